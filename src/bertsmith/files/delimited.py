@@ -1,0 +1,86 @@
+"""The rows of a CSV or TSV file."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from bertsmith.errors import InputError
+from bertsmith.files.lines import MAX_ROW, read_lines
+
+SEPARATOR_NAMES = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "bar"}
+_EXCEL_HINT = re.compile(r'"?sep=([\t;,|])"?\s*', re.IGNORECASE)
+_TSV_FIELD = r'(?:"(?:[^"]++|"")*+"|[^"\t]*+)'
+_WELL_QUOTED_TSV = re.compile(rf"{_TSV_FIELD}(?:\t{_TSV_FIELD})*+\n?")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quoted: bool
+
+
+def find_separator(lines: list[str]) -> str:
+    """The separator that gives the most of these lines one and the same number of fields."""
+    if lines and (hint := _EXCEL_HINT.fullmatch(lines[0])):
+        return hint[1]
+
+    def agreement(separator: str) -> float:
+        widths = [len(row) for row in _csv_reader(iter(lines), separator, strict=False) if row]
+        agreeing = max(Counter(width for width in widths if width > 1).values(), default=0)
+        return agreeing / max(1, len(widths))
+
+    best = max(SEPARATOR_NAMES, key=agreement)
+    return best if agreement(best) >= 0.5 else ","
+
+
+def find_dialect(path: Path, encoding: str, separator: str) -> Dialect:
+    return Dialect(separator, separator != "\t" or _quotes_are_csv(path, encoding))
+
+
+def _quotes_are_csv(path: Path, encoding: str) -> bool:
+    """Most TSV writers leave quotes bare. Reading those as CSV would merge rows, so one bad field settles it."""
+    open_row: list[str] = []
+    quotes = size = 0
+    for _, line in read_lines(path, encoding):
+        if not open_row and '"' not in line:
+            continue
+        open_row.append(line)
+        quotes, size = quotes + line.count('"'), size + len(line)
+        if quotes % 2 == 0:
+            if not _WELL_QUOTED_TSV.fullmatch("".join(open_row)):
+                return False
+            open_row, quotes, size = [], 0, 0
+        elif size > MAX_ROW:
+            return False
+    return not open_row
+
+
+def _csv_reader(lines: Iterator[str], separator: str, strict: bool) -> Iterator[list[str]]:
+    csv.field_size_limit(max(MAX_ROW, csv.field_size_limit()))
+    return csv.reader(lines, delimiter=separator, strict=strict, skipinitialspace=True)
+
+
+def read_cells(path: Path, encoding: str, dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not empty, with the line that it starts on."""
+    last_line = 0
+
+    def lines() -> Iterator[str]:
+        nonlocal last_line
+        for last_line, line in read_lines(path, encoding):
+            yield "" if last_line == 1 and _EXCEL_HINT.fullmatch(line) else line
+
+    bare = (line.removesuffix("\n").split(dialect.separator) for line in lines())
+    first_line = 1
+    try:
+        for cells in _csv_reader(lines(), dialect.separator, strict=True) if dialect.quoted else bare:
+            if any(map(str.strip, cells)):
+                yield first_line, cells
+            first_line = last_line + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {first_line}: a quote is not closed properly ({error}). "
+            'Put the whole field in quotes, and write a quote inside it as "".'
+        ) from None

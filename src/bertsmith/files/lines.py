@@ -1,0 +1,73 @@
+"""Lines of text from a file, compressed or not, in bounded memory."""
+
+import bz2
+import gzip
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+
+from bertsmith.errors import InputError
+
+MAX_ROW = 2**24
+_FRAGMENT = 2**16
+_OPENERS: dict[str, Callable[..., IO[str]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_BREAKS = (re.compile(r".*(?:[.!?]\s|[。！？])", re.DOTALL), re.compile(r".*[\s，、；]", re.DOTALL))
+# Stands for a byte that the encoding cannot read, under `surrogateescape`.
+_UNREADABLE = re.compile("[\udc80-\udcff]")
+_OTHER_ENCODING = (
+    "If it is text, name its encoding with --encoding: gbk for Chinese Windows, utf-16 for Excel's Unicode text, "
+    "cp1252 for Western Windows."
+)
+
+
+def content_suffix(path: Path) -> str:
+    """`.csv` for both `a.CSV` and `a.csv.gz`."""
+    return (path.with_suffix("") if path.suffix.lower() in _OPENERS else path).suffix.lower()
+
+
+def last_break(text: str) -> int:
+    """Where to cut `text`: after the last sentence or else word in its second half, or else at its end."""
+    return next((found.end() for mark in _BREAKS if (found := mark.match(text, len(text) // 2))), len(text))
+
+
+def read_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    """Numbered lines with their newlines. A line over the limit is refused."""
+    for number, line in _read(path, encoding, MAX_ROW + 1):
+        if len(line) > MAX_ROW:
+            raise InputError(
+                f"{path}, line {number}: a row may have up to {MAX_ROW:,} characters. "
+                "If this is plain text, pass --format text."
+            )
+        yield number, line
+
+
+def read_fragments(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    """Like `read_lines`, but a line of any length comes as several fragments with the same number."""
+    carried, number = "", 0
+    for number, text in _read(path, encoding, _FRAGMENT):
+        text = carried + text
+        cut = len(text) if text.endswith("\n") or len(text) < _FRAGMENT else last_break(text)
+        carried = text[cut:]
+        yield number, text[:cut]
+    if carried:
+        yield number, carried
+
+
+def _read(path: Path, encoding: str, most: int) -> Iterator[tuple[int, str]]:
+    opener: Callable[..., IO[str]] = _OPENERS.get(path.suffix.lower(), open)
+    number = 1
+    try:
+        # Bad bytes pass the decoder and are refused here, because only here is their line known.
+        with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
+            while text := file.readline(most):
+                if "\0" in text or (not text.isascii() and _UNREADABLE.search(text)):
+                    raise InputError(f"{path}, line {number}: this is not {encoding} text. {_OTHER_ENCODING}")
+                yield number, text.removeprefix("\ufeff")
+                number += text.endswith("\n")
+    except UnicodeError:
+        raise InputError(f"{path}, line {number}: this is not {encoding} text. {_OTHER_ENCODING}") from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None

@@ -1,0 +1,38 @@
+"""How to read the user's data files."""
+
+from dataclasses import dataclass
+from os import PathLike
+from typing import Self
+
+from bertsmith.errors import InputError, check_choice
+
+FORMATS = ("text", "wiki", "jsonl", "csv", "tsv", "pairs")
+
+AnyPath = str | PathLike[str]
+Columns = str | int | list[str] | list[int] | list[str | int] | tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What is None or empty is inferred from each file."""
+
+    text_columns: tuple[str, ...] = ()
+    header: bool | None = None
+    format: str | None = None
+    encoding: str = "utf-8"
+
+    @classmethod
+    def given(
+        cls, text_column: Columns | None, header: bool | None, format: str | None, encoding: str | None
+    ) -> Self:
+        listed = [text_column] if isinstance(text_column, str | int) else text_column or []
+        if len(listed) > 2:
+            raise InputError("Give --text-column once for a text, or twice for a pair.")
+        if format is not None:
+            format = format.lower()
+            check_choice("--format", format, FORMATS)
+        try:
+            "".encode(encoding or "utf-8")
+        except LookupError:
+            raise InputError(f"There is no encoding {encoding!r}. Common ones are utf-8, gbk and utf-16.") from None
+        return cls(tuple(map(str, listed)), header, format, encoding or "utf-8")

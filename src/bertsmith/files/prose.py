@@ -1,0 +1,34 @@
+"""Files of running text: plain, or WikiExtractor's `<doc>` blocks."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from bertsmith.files.lines import read_fragments
+
+WIKI_TAG = re.compile(r"\s*(?:<doc(?:\s[^\n]*)?>|</doc>)\s*")
+
+
+@dataclass(frozen=True)
+class Prose:
+    path: Path
+    encoding: str
+    wiki: bool
+
+    @property
+    def description(self) -> str:
+        return "WikiExtractor documents" if self.wiki else "plain text, with a blank line between documents"
+
+    def paragraphs(self) -> Iterator[tuple[str, bool]]:
+        """Each paragraph, and whether it opens a document."""
+        opens, previous = True, 0
+        for number, text in read_fragments(self.path, self.encoding):
+            if self.wiki and WIKI_TAG.fullmatch(text):
+                opens = True
+            elif text.strip():
+                yield text, opens
+                opens = False
+            elif not self.wiki and number != previous:
+                opens = True
+            previous = number

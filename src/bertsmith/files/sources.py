@@ -1,0 +1,103 @@
+"""A corpus as a stream of paragraphs and pairs, from files or from memory."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from bertsmith.errors import InputError
+from bertsmith.files.formats import open_data_file
+from bertsmith.files.options import AnyPath, ReadOptions
+from bertsmith.files.paths import hash_files, hash_values, list_files
+from bertsmith.files.prose import Prose
+from bertsmith.files.tables import Table
+from bertsmith.notes import note
+
+Paths = AnyPath | Iterable[AnyPath]
+Texts = Iterable[str | Sequence[str] | Mapping[str, Any]]
+
+
+class Passage(NamedTuple):
+    """A paragraph, or with `pair` a whole document of two sentences."""
+
+    text: str
+    opens_document: bool
+    pair: str | None = None
+
+
+@dataclass(frozen=True)
+class InMemory:
+    texts: list[list[str]]
+
+    def rows(self, skipped: Counter[str]) -> Iterator[list[str]]:
+        return iter(self.texts)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    fingerprint: str  # changes with the contents and with how they are read, not with a file's name
+    parts: Sequence[Prose | Table | InMemory]
+
+    def passages(self, skipped: Counter[str]) -> Iterator[Passage]:
+        """Counts in `skipped`, by reason, whatever it leaves out."""
+        for part in self.parts:
+            empty = True
+            for passage in _passages(part, skipped):
+                empty = False
+                yield passage
+            skipped["files with no text"] += empty
+
+
+def _passages(part: Prose | Table | InMemory, skipped: Counter[str]) -> Iterator[Passage]:
+    if isinstance(part, Prose):
+        yield from (Passage(*paragraph) for paragraph in part.paragraphs())
+        return
+    for cells in part.rows(skipped):
+        if not all(map(str.strip, cells)):
+            skipped["rows with an empty text"] += 1
+        elif len(cells) == 2:
+            yield Passage(cells[0], True, cells[1])
+        else:
+            paragraphs = filter(str.strip, cells[0].split("\n"))
+            yield from (Passage(paragraph, index == 0) for index, paragraph in enumerate(paragraphs))
+
+
+def open_source(paths: Paths | None, texts: Texts | None, options: ReadOptions) -> Source:
+    """Looks at the start of every file, so that most mistakes show before the long work."""
+    if (paths is None) == (texts is None):
+        raise InputError("Give either files or texts=, and not both.")
+    if texts is not None:
+        rows = [text_and_pair(text) for text in ([texts] if isinstance(texts, str) else texts)]
+        return Source("the given texts", hash_values(rows), [InMemory(rows)])
+    files = list_files([] if paths is None else paths)
+    if not files:
+        raise InputError("Give at least one file.")
+    parts = [open_data_file(path, options) for path in files]
+    by_description = defaultdict(list)
+    for part in parts:
+        by_description[part.description].append(str(part.path))
+    for description, names in by_description.items():
+        note(f"Reading {_some(names)} as {description}.")
+    fingerprint = hash_values(hash_files(files), [part.description for part in parts], options.encoding)
+    return Source(_some(list(map(str, files))), fingerprint, parts)
+
+
+def _some(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"
+
+
+def text_and_pair(text: object) -> list[str]:
+    """One string for a text, and two for a pair."""
+    if isinstance(text, Mapping):
+        text = [text.get("text"), text["pair"]] if text.get("pair") is not None else text.get("text")
+    if isinstance(text, str):
+        return [text]
+    if isinstance(text, Sequence) and len(text) == 2 and all(isinstance(cell, str) for cell in text):
+        return list(text)
+    raise InputError(f"A text is a string, two strings, or a dict of text and pair, not {repr(text)[:60]}.")
+
+
+def note_skipped(skipped: Mapping[str, int]) -> None:
+    if counts := [f"{reason}: {count:,}" for reason, count in skipped.items() if count]:
+        note(f"Skipped {'; '.join(counts)}.")
