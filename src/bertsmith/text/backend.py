@@ -1,0 +1,49 @@
+"""BERT's tokenization, as set up in the `tokenizers` library."""
+
+import re
+
+import tokenizers
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
+
+from bertsmith.text.vocabulary import Vocabulary
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def without_surrogates(text: str) -> str:
+    """JSON can hold half an emoji, which UTF-8 cannot. Its stand-in keeps the offsets and gives no token."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def splitting_into_words(model: models.Model, vocabulary: Vocabulary) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=vocabulary.split_hanzi,
+        strip_accents=vocabulary.strip_accents,
+        lowercase=vocabulary.lowercase,
+    )
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    return backend
+
+
+def plain_backend(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
+    """It adds no special token, and reads a typed `[SEP]` as text."""
+    # A blank or repeated line keeps its id under a name that no word can match, because it has a space.
+    ids = {
+        line if vocabulary.ids.get(line) == index else f"[unusable {index}]": index
+        for index, line in enumerate(vocabulary.lines)
+    }
+    backend = splitting_into_words(models.WordPiece(ids, unk_token=vocabulary.specials.unk), vocabulary)
+    backend.decoder = decoders.WordPiece()
+    backend.add_tokens([AddedToken(added.content, normalized=added.normalized) for added in vocabulary.added])
+    return backend
+
+
+def standard_backend(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
+    """The one that other tools expect in `tokenizer.json`."""
+    backend, specials = plain_backend(vocabulary), vocabulary.specials
+    backend.add_special_tokens(list(specials))
+    backend.post_processor = processors.BertProcessing(
+        (specials.sep, vocabulary.ids[specials.sep]), (specials.cls, vocabulary.ids[specials.cls])
+    )
+    return backend

@@ -1,0 +1,145 @@
+"""Learning a vocabulary from a corpus. The same text always gives the same vocabulary."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from tokenizers import models, trainers
+
+from bertsmith.errors import InputError
+from bertsmith.notes import counted, note
+from bertsmith.text.backend import splitting_into_words, without_surrogates
+from bertsmith.text.sentences import stretches
+from bertsmith.text.vocabulary import CONTINUATION, Vocabulary
+
+KINDS = ("wordpiece", "word", "char")
+_SAMPLE_CHARACTERS = 2**24
+_COUNTING_BATCH = 2**20
+_SMALLEST, _LARGEST = 2**11, 2**15
+_RARE = 1e-6
+
+
+@dataclass(frozen=True)
+class _Survey:
+    sample: list[str]  # bounded, and spread evenly over the corpus
+    characters: dict[str, int]  # counted over all of it
+
+
+def _survey(texts: Iterable[str]) -> _Survey:
+    sample: list[str] = []
+    uncounted: list[str] = []
+    counts = np.zeros(0x110000, dtype=np.int64)
+    stride, sample_size, uncounted_size = 1, 0, 0
+
+    def count() -> None:
+        found = np.bincount(np.frombuffer("".join(uncounted).encode("utf-32-le"), dtype="<u4"))
+        counts[: len(found)] += found
+        uncounted.clear()
+
+    for index, text in enumerate(piece for whole in texts for piece in stretches(without_surrogates(whole))):
+        uncounted.append(text + " ")
+        uncounted_size += len(text)
+        if uncounted_size > _COUNTING_BATCH:
+            count()
+            uncounted_size = 0
+        if index % stride == 0:
+            sample.append(text)
+            sample_size += len(text)
+            if sample_size > _SAMPLE_CHARACTERS:
+                sample, stride = sample[::2], 2 * stride
+                sample_size = sum(map(len, sample))
+    count()
+    return _Survey(sample, {chr(code): int(counts[code]) for code in np.flatnonzero(counts)})
+
+
+class _Alphabet:
+    """The corpus's characters once normalised, commonest first."""
+
+    def __init__(self, characters: dict[str, int], blank: Vocabulary) -> None:
+        backend = splitting_into_words(models.WordPiece(), blank)
+        normalize = backend.normalizer.normalize_str
+        self.counts: Counter[str] = Counter()
+        for character, count in characters.items():
+            for normalized in normalize(character).replace(" ", ""):
+                self.counts[normalized] += count
+        self.total = self.counts.total()
+        self.ranked = sorted(self.counts, key=lambda character: (-self.counts[character], character))
+        # Hanzi and punctuation always stand alone, so they need no `##` form.
+        self._alone = {
+            c for c in self.ranked if len(backend.pre_tokenizer.pre_tokenize_str(normalize(f"a{c}"))) > 1
+        }
+
+    def tokens(self, characters: list[str]) -> list[str]:
+        return sorted(characters) + sorted(CONTINUATION + c for c in characters if c not in self._alone)
+
+    def worth_keeping(self, size: int) -> list[str]:
+        """All of them, unless the strays of foreign names and formulas would crowd out word pieces."""
+        is_chinese = sum(self.counts[c] for c in self._alone if c.isalpha()) > self.total / 10
+        if is_chinese or len(self.tokens(self.ranked)) <= size / 10:
+            return self.ranked
+        return [character for character in self.ranked if self.counts[character] >= _RARE * self.total]
+
+    def fitting(self, characters: list[str], room: int) -> list[str]:
+        sizes = np.cumsum([1 if character in self._alone else 2 for character in characters])
+        return characters[: np.searchsorted(sizes, room, side="right")]
+
+
+def learn_vocabulary(texts: Iterable[str], name: str, kind: str, size: int | None, cased: bool) -> Vocabulary:
+    survey = _survey(texts)
+    blank = Vocabulary((), lowercase=not cased)
+    alphabet = _Alphabet(survey.characters, blank)
+    if not alphabet.total:
+        raise InputError(f"There is no text in {name}. Give a file that is not empty.")
+    if kind == "word":
+        tokens = _words(survey.sample, blank, size or _LARGEST)
+    elif kind == "char":
+        room = size - len(blank.specials) if size else 2 * len(alphabet.ranked)
+        tokens = [*blank.specials, *alphabet.tokens(alphabet.fitting(alphabet.ranked, room))]
+    else:
+        tokens = _word_pieces(survey, alphabet, blank, size)
+    if size and len(tokens) < size:
+        note(f"The text has only enough for {len(tokens):,} of the {size:,} tokens that were asked for.")
+    if kind != "word" and (lost := alphabet.counts.keys() - set(tokens)):
+        coverage = 1 - sum(alphabet.counts[character] for character in lost) / alphabet.total
+        note(
+            f"Character coverage is {math.floor(coverage * 1e4) / 1e4:.2%}: the vocabulary leaves out the "
+            f"{counted(len(lost), 'rarest character')}. A larger --vocab-size keeps more."
+        )
+    return replace(blank, lines=tuple(tokens))
+
+
+def _fitting_size(survey: _Survey) -> int:
+    """It grows with the square root of the number of words, so that the rarer pieces are still seen often."""
+    words = max(1, survey.characters.get(" ", 0))
+    return min(max(_SMALLEST, 2 ** int(math.log2(4 * math.sqrt(words)))), _LARGEST)
+
+
+def _word_pieces(survey: _Survey, alphabet: _Alphabet, blank: Vocabulary, size: int | None) -> list[str]:
+    characters = alphabet.worth_keeping(size or _fitting_size(survey))
+    size = size or max(_fitting_size(survey), len(alphabet.tokens(characters)) + _fitting_size(survey) // 2)
+    characters = alphabet.fitting(characters, size - len(blank.specials))
+    # The trainer numbers `##` forms in hash order and breaks ties by number. Handing them over sorted fixes both.
+    first_tokens = [*blank.specials, *alphabet.tokens(characters)]
+    trainer = trainers.WordPieceTrainer(
+        vocab_size=size,
+        special_tokens=first_tokens,
+        initial_alphabet=characters,
+        limit_alphabet=len(characters),
+        show_progress=False,
+    )
+    tokens = _trained(survey.sample, models.WordPiece(), trainer, blank)[:size]
+    return tokens + alphabet.tokens(alphabet.fitting(alphabet.ranked[len(characters) :], size - len(tokens)))
+
+
+def _words(sample: list[str], blank: Vocabulary, size: int) -> list[str]:
+    trainer = trainers.WordLevelTrainer(vocab_size=size, special_tokens=list(blank.specials), show_progress=False)
+    return _trained(sample, models.WordLevel(), trainer, blank)
+
+
+def _trained(sample: list[str], model: models.Model, trainer: trainers.Trainer, blank: Vocabulary) -> list[str]:
+    backend = splitting_into_words(model, blank)
+    backend.train_from_iterator(sample, trainer)
+    ids = backend.get_vocab(with_added_tokens=False)
+    return sorted(ids, key=ids.__getitem__)

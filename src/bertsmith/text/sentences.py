@@ -1,0 +1,27 @@
+"""Paragraphs to sentences, in English and Chinese alike."""
+
+from collections.abc import Iterator
+
+import sentencex
+
+from bertsmith.files.lines import last_break
+from bertsmith.text.backend import without_surrogates
+
+# The splitter's time grows with the square of a stretch in which a quote is never closed.
+_STRETCH = 4096
+
+
+def stretches(text: str) -> Iterator[str]:
+    """The text in pieces of bounded size, cut between sentences or else words where it has any."""
+    start = 0
+    while len(text) - start > _STRETCH:
+        end = start + last_break(text[start : start + _STRETCH])
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
+def split_sentences(paragraph: str) -> list[str]:
+    # The English rules know the Chinese stops too, so mixed text needs no guess at its language.
+    found = (sentencex.segment("en", stretch) for stretch in stretches(without_surrogates(paragraph)))
+    return [sentence for sentences in found for sentence in sentences]

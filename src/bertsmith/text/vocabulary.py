@@ -1,0 +1,54 @@
+"""A vocabulary: its tokens in order of id, and how text is normalised before they are looked up."""
+
+from dataclasses import astuple, dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from bertsmith.files.paths import hash_values
+
+CONTINUATION = "##"
+
+
+class Specials(NamedTuple):
+    pad: str = "[PAD]"
+    unk: str = "[UNK]"
+    cls: str = "[CLS]"
+    sep: str = "[SEP]"
+    mask: str = "[MASK]"
+
+
+class Added(NamedTuple):
+    """A token that was added to a finished vocabulary. It is matched whole, before text is split into words."""
+
+    content: str
+    normalized: bool
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    lines: tuple[str, ...]  # those of vocab.txt, blank and repeated ones too
+    lowercase: bool = True
+    strip_accents: bool | None = None  # None follows `lowercase`
+    split_hanzi: bool = True
+    specials: Specials = Specials()  # noqa: RUF009 (immutable)
+    added: tuple[Added, ...] = ()
+
+    @cached_property
+    def tokens(self) -> tuple[str, ...]:
+        """The token of each id."""
+        past_the_lines = dict.fromkeys(added.content for added in self.added).keys() - set(self.lines)
+        return self.lines + tuple(added.content for added in self.added if added.content in past_the_lines)
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        """Of two equal lines the later one counts, as in Google's tokenizer and in `transformers`."""
+        return {token: index for index, token in enumerate(self.tokens) if token}
+
+    @cached_property
+    def ordinary_ids(self) -> list[int]:
+        """The ids that text can have, but for the unknown token."""
+        return sorted(index for token, index in self.ids.items() if token not in self.specials)
+
+    @property
+    def fingerprint(self) -> str:
+        return hash_values(astuple(self))
