@@ -1,0 +1,186 @@
+"""BERT (Devlin et al., 2019), from embeddings to pre-training heads, on packed batches."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from bertsmith.errors import InputError
+from bertsmith.nn.attention import Boundaries, Grid, attend
+from bertsmith.nn.batch import Ints, PackedBatch, round_up
+from bertsmith.nn.config import BertConfig
+from bertsmith.nn.dropout import dropout
+
+# The CPU compiles a kernel for each new shape, so a few filler rows keep the number of shapes small.
+_ROW_STEP = 16
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": functional.gelu,
+    "gelu_new": partial(functional.gelu, approximate="tanh"),
+    "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+def _normal(rows: int, columns: int, config: BertConfig) -> nn.Parameter:
+    weight = torch.empty(rows, columns)
+    return nn.Parameter(weight if weight.is_meta else weight.normal_(std=config.initializer_range))
+
+
+def dense(inputs: int, outputs: int, config: BertConfig) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, device="meta")
+    layer.weight, layer.bias = _normal(outputs, inputs, config), nn.Parameter(torch.zeros(outputs))
+    return layer
+
+
+def _norm(config: BertConfig) -> nn.LayerNorm:
+    return nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+
+
+def _with_filler(indices: Ints, device: torch.device) -> Tensor:
+    filled = np.zeros(round_up(len(indices), _ROW_STEP), dtype=np.int64)
+    filled[: len(indices)] = indices
+    return torch.as_tensor(filled, device=device)
+
+
+class Embeddings(nn.Module):
+    """A token enters as the sum of three vectors: what it is, where it stands, and which segment it is in."""
+
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.tokens = _normal(config.vocab_size, config.hidden_size, config)
+        self.positions = _normal(config.max_position_embeddings, config.hidden_size, config)
+        self.segments = _normal(config.type_vocab_size, config.hidden_size, config)
+        self.norm = _norm(config)
+
+    def forward(self, batch: PackedBatch, tied: bool) -> Tensor:
+        if batch.segments.max() >= len(self.segments):
+            raise InputError("This model has too few segment types for a pair. It takes single texts only.")
+        device = self.tokens.device
+        # A tied head gives the table a dense gradient. Adding a sparse one to it spares a second table of zeros.
+        sparse = tied and device.type == "cpu"
+        ids = _with_filler(batch.ids, device)
+        x = functional.embedding(ids, self.tokens, self.config.pad_token_id, sparse=sparse)
+        x = x + functional.embedding(_with_filler(batch.segments, device), self.segments)
+        x = x + functional.embedding(_with_filler(batch.positions, device), self.positions)
+        x = self.norm(x)
+        if torch.is_autocast_enabled(device.type):
+            # From here on the residual stream stays in low precision, which spares a cast at every product.
+            x = x.to(torch.get_autocast_dtype(device.type))
+        return dropout(x, self.config.hidden_dropout_prob * self.training)
+
+
+class Block(nn.Module):
+    """Self-attention, then a feed-forward network. Each is added to its input and then normalised."""
+
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        self.config = config
+        hidden = config.hidden_size
+        self.query = dense(hidden, hidden, config)
+        self.key = dense(hidden, hidden, config)
+        self.value = dense(hidden, hidden, config)
+        self.attention_output = dense(hidden, hidden, config)
+        self.attention_norm = _norm(config)
+        self.expand = dense(hidden, config.intermediate_size, config)
+        self.contract = dense(config.intermediate_size, hidden, config)
+        self.output_norm = _norm(config)
+
+    def forward(self, x: Tensor, context: Tensor, boundaries: Boundaries) -> Tensor:
+        """Updates the rows `x` [R, H], which look at all the rows `context` [T, H]."""
+        rate = self.config.hidden_dropout_prob * self.training
+        attention_rate = self.config.attention_probs_dropout_prob * self.training
+        attended = attend(self.query(x), self.key(context), self.value(context), boundaries, attention_rate)
+        x = self.attention_norm(dropout(self.attention_output(attended), rate, residual=x))
+        expanded = _ACTIVATIONS[self.config.hidden_act](self.expand(x))
+        return self.output_norm(dropout(self.contract(expanded), rate, residual=x))
+
+
+class BertOutput(NamedTuple):
+    last_hidden_state: Tensor  # [B, L, H], zero at padding
+    pooler_output: Tensor  # [B, H]
+
+
+class Bert(nn.Module):
+    """The embeddings, the encoder and the pooler."""
+
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embeddings = Embeddings(config)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
+        self.pooler = dense(config.hidden_size, config.hidden_size, config)
+
+    def encode(self, batch: PackedBatch, rows: Ints | None = None, *, tied: bool = False) -> Tensor:
+        """The final vectors [R, H] of the given rows, or of all. The last block works on those rows alone.
+
+        `tied` promises that the loss also reads the whole token table, as the masked-word head does.
+        """
+        heads = self.config.num_attention_heads
+        x = self.embeddings(batch, tied)
+        boundaries = Boundaries.of(batch.lengths, len(x), heads, like=x)
+        *earlier, last = self.blocks
+        for block in earlier:
+            x = block(x, x, boundaries)
+        if rows is None:
+            return last(x, x, boundaries)[: len(batch.ids)]
+        wanted = x.index_select(0, _with_filler(rows, x.device))
+        queries = Grid(batch.owners[rows], len(wanted), boundaries.groups, heads, x.device)
+        return last(wanted, x, replace(boundaries, queries=queries))[: len(rows)]
+
+    def pool(self, first_tokens: Tensor) -> Tensor:
+        """A vector for each text, from the final vector of its [CLS]."""
+        return torch.tanh(self.pooler(first_tokens))
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
+    ) -> BertOutput:
+        """Takes padded [B, L] tensors, as `transformers.BertModel` does, and does no work on the padding."""
+        real = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
+        if not real.any(dim=1).all():
+            raise InputError("Every row of attention_mask needs at least one token.")
+        segments = torch.zeros_like(input_ids) if token_type_ids is None else token_type_ids
+        fields = (input_ids[real], segments[real], real.nonzero()[:, 1], real.sum(dim=1))
+        batch = PackedBatch(*(field.cpu().numpy() for field in fields))
+        packed = self.encode(batch)
+        padded = packed.new_zeros(*input_ids.shape, packed.shape[1]).index_put((real,), packed)
+        return BertOutput(padded, self.pool(packed[batch.starts]))
+
+
+class MaskedWordHead(nn.Module):
+    """Its output weights are the token embeddings themselves, so only the bias lives here."""
+
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.dense = dense(config.hidden_size, config.hidden_size, config)
+        self.norm = _norm(config)
+        self.bias = nn.Parameter(torch.zeros(config.vocab_size))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(_ACTIVATIONS[self.config.hidden_act](self.dense(x)))
+
+
+class PretrainingBert(nn.Module):
+    """BERT with its two pre-training heads."""
+
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.bert = Bert(config)
+        self.masked_word = MaskedWordHead(config)
+        self.next_sentence = dense(config.hidden_size, 2, config)
+
+    def word_logits(self, x: Tensor, vocabulary_size: int) -> Tensor:
+        """[R, H] to [R, V]. Spare embedding rows, past the vocabulary's end, are left out."""
+        weight, bias = self.bert.embeddings.tokens, self.masked_word.bias
+        return functional.linear(self.masked_word(x), weight[:vocabulary_size], bias[:vocabulary_size])
+
+    def next_logits(self, first_tokens: Tensor) -> Tensor:
+        """[B, H] to [B, 2]. As in Google's release, class 0 is a true continuation."""
+        return self.next_sentence(self.bert.pool(first_tokens))

@@ -1,0 +1,39 @@
+"""Dropout that is quick on a CPU, where PyTorch's own draws its random numbers one at a time."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_LEVELS = 2**16
+
+
+class _Masked(torch.autograd.Function):
+    """`residual + scale * mask * x` in one pass, with the scale kept in full precision."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, residual: Tensor | None, mask: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(mask)
+        ctx.scale = scale
+        return torch.addcmul(x.new_zeros(()) if residual is None else residual, x, mask, value=scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        (mask,) = ctx.saved_tensors
+        grad_x = torch.addcmul(grad.new_zeros(()), grad, mask, value=ctx.scale)
+        return grad_x, grad if ctx.needs_input_grad[1] else None, None, None
+
+
+def dropout(x: Tensor, rate: float, residual: Tensor | None = None) -> Tensor:
+    """Drops elements of `x`, then adds `residual`. It follows `torch.manual_seed`."""
+    if rate == 0 or x.device.type != "cpu":
+        x = functional.dropout(x, rate)
+        return x if residual is None else residual + x
+    dropped_levels = min(round(rate * _LEVELS), _LEVELS - 1)
+    # One 64-bit draw decides four elements.
+    generator = np.random.SFC64(int(torch.randint(2**62, ())))
+    draws = torch.from_numpy(generator.random_raw(x.numel() // 4 + 1).view(np.int16)[: x.numel()])
+    mask = torch.ge(draws.view(x.shape), dropped_levels - _LEVELS // 2, out=x.new_empty(x.shape))
+    return _Masked.apply(x, residual, mask, _LEVELS / (_LEVELS - dropped_levels))

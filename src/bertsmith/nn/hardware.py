@@ -1,0 +1,77 @@
+"""Which device does the arithmetic, and in what precision."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from bertsmith.errors import InputError, check_choice
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: str
+
+    @staticmethod
+    def choose(device: str | None, precision: str) -> "Hardware":
+        check_choice("--precision", precision, ("auto", *PRECISIONS))
+        found = _find_device(device)
+        return Hardware(found, _native_precision(found) if precision == "auto" else precision)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return PRECISIONS[self.precision]
+
+    @property
+    def memory(self) -> int | None:
+        """In bytes, where the system tells."""
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else None
+
+    def autocast(self) -> torch.autocast:
+        low = self.precision != "fp32"
+        return torch.autocast(self.device.type, self.dtype if low else None, enabled=low)
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Random numbers follow `seed` inside the block. The caller's go on unchanged after it."""
+        on_cpu = self.device.type == "cpu"
+        with torch.random.fork_rng([] if on_cpu else [self.device], device_type=self.device.type):
+            torch.default_generator.manual_seed(seed)
+            if not on_cpu:
+                module = torch.get_device_module(self.device)
+                module.set_rng_state(torch.Generator(self.device).manual_seed(seed).get_state(), self.device)
+            yield
+
+    def __str__(self) -> str:
+        return f"{self.device} in {self.precision}"
+
+
+CPU = Hardware(torch.device("cpu"), "fp32")
+
+
+def _find_device(name: str | None) -> torch.device:
+    present = ["cpu"]
+    if torch.cuda.is_available():
+        present += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if torch.backends.mps.is_available():
+        present.append("mps")
+    if name in (None, "auto"):
+        return torch.device("cuda" if "cuda" in present else "cpu")
+    if str(name).lower() not in present:
+        raise InputError(f"There is no device {name!r} here. --device can be {', '.join(present)}.")
+    return torch.device(str(name).lower())
+
+
+def _native_precision(device: torch.device) -> str:
+    """Emulated bf16 is slower than fp32, so only the real instructions count."""
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
+    native = device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    return "bf16" if native else "fp32"
