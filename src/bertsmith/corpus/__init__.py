@@ -1,0 +1,1 @@
+"""Tokens to pre-training examples: the token cache, pair sampling and masking."""

@@ -1,0 +1,112 @@
+"""An endless, shuffled stream of masked batches that can start again at any of them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from random import Random
+from typing import NamedTuple
+
+import numpy as np
+
+from bertsmith.corpus.masking import MaskedBatch, Masker
+from bertsmith.corpus.pairs import NO_LABEL, Example, Sampler, Sampling
+from bertsmith.corpus.parts import Part
+from bertsmith.nn.batch import PackedBatch, pack
+from bertsmith.text.tokenizer import Tokenizer
+
+# Examples are shuffled within a block of this many runs, which are drawn from all over the corpus.
+_BLOCK_RUNS = 256
+# A larger step is worked through in pieces, so memory does not grow with --batch-tokens.
+MICRO_BATCH_TOKENS = 4096
+
+
+class Cursor(NamedTuple):
+    epoch: int = 0
+    block: int = 0
+    step: int = 0
+
+
+@dataclass(frozen=True)
+class MaskedStep:
+    """The data of one update of the weights."""
+
+    batches: list[MaskedBatch]
+    trimmed: int
+    cursor: Cursor  # where the next step starts
+    epochs: float  # how many will be done once this step is
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(batch.packed.ids) for batch in self.batches)
+
+    @property
+    def longest(self) -> int:
+        return max(int(batch.packed.lengths.max()) for batch in self.batches)
+
+    @property
+    def tallies(self) -> dict[str, int]:
+        return {
+            "targets": sum(len(batch.targets) for batch in self.batches),
+            "pairs": sum(int((batch.next_labels != NO_LABEL).sum()) for batch in self.batches),
+            "trimmed": self.trimmed,
+        }
+
+
+@dataclass(frozen=True)
+class Stream:
+    part: Part
+    tokenizer: Tokenizer
+    sampling: Sampling
+    mask_rate: float
+    batch_tokens: int
+    seed: int
+
+    def steps(self, start: Sequence[int] = ()) -> Iterator[MaskedStep]:
+        start, masker = Cursor(*start), Masker(self.tokenizer, self.mask_rate)
+        runs = len(self.part.starts)
+        for epoch in count(start.epoch):
+            order = np.random.default_rng([self.seed, epoch]).permutation(runs)
+            blocks = np.array_split(order, -(-runs // _BLOCK_RUNS))
+            for block in range(start.block if epoch == start.epoch else 0, len(blocks)):
+                steps = _grouped(self._examples(blocks[block].tolist(), epoch, block), self.batch_tokens)
+                for index in range(start.step if (epoch, block) == start[:2] else 0, len(steps)):
+                    generator = np.random.default_rng([self.seed, epoch, block, index + 1])
+                    batches = [
+                        masker(self._pack(group), np.array([example.label for example in group]), generator)
+                        for group in _grouped(steps[index], MICRO_BATCH_TOKENS)
+                    ]
+                    trimmed = sum(example.trimmed for example in steps[index])
+                    epochs = epoch + (block + (index + 1) / len(steps)) / len(blocks)
+                    yield MaskedStep(batches, trimmed, Cursor(epoch, block, index + 1), epochs)
+
+    def _examples(self, runs: list[int], epoch: int, block: int) -> list[Example]:
+        random = Random(f"{self.seed} {epoch} {block}")
+        sampler = Sampler(self.part, self.sampling, random)
+        examples = [example for run in runs for example in sampler.examples(run)]
+        random.shuffle(examples)
+        return examples
+
+    def _pack(self, examples: list[Example]) -> PackedBatch:
+        tokens, start, end = self.part.corpus.tokens, [self.tokenizer.cls_id], [self.tokenizer.sep_id]
+        texts = []
+        for example in examples:
+            first = tokens[example.first_start : example.first_end]
+            second = tokens[example.second_start : example.second_end]
+            texts.append(np.concatenate((start, first, end, second, end) if len(second) else (start, first, end)))
+        return pack(texts, [example.first_end - example.first_start + 2 for example in examples])
+
+
+def _grouped(examples: list[Example], most_tokens: int) -> list[list[Example]]:
+    """Groups of about equal size, so that the last is no tiny, noisy step. Each has at least one example."""
+    lengths = [example.length for example in examples]
+    total = sum(lengths)
+    limit = min(most_tokens, total / -(-total // most_tokens) + max(lengths))
+    groups: list[list[Example]] = [[]]
+    size = 0
+    for example, length in zip(examples, lengths, strict=True):
+        if size and size + length > limit:
+            groups.append([])
+            size = 0
+        groups[-1].append(example)
+        size += length
+    return groups
