@@ -1,0 +1,98 @@
+"""A whole model, to and from a standard Hugging Face folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from bertsmith.errors import InputError, check_range
+from bertsmith.files.model_files import ModelFiles
+from bertsmith.nn.bert import MaskedWordHead, PretrainingBert, dense
+from bertsmith.nn.config import MAX_POSITIONS
+from bertsmith.nn.hardware import CPU
+from bertsmith.notes import note
+from bertsmith.store.config import read_config, write_config
+from bertsmith.store.record import VOCABULARY, Record, read_record
+from bertsmith.store.weights import has_own_decoder, read_weights, standard_name, take_weights, write_weights
+from bertsmith.text.tokenizer import Tokenizer
+from bertsmith.text.vocabulary_files import read_vocabulary, write_vocabulary
+
+MASKED_WORD, NEXT_SENTENCE = "masked_word", "next_sentence"
+HEAD_NAMES = {MASKED_WORD: "masked-word head", NEXT_SENTENCE: "next-sentence head"}
+# The parts that a checkpoint may lack, and the head that is useless without each.
+_OPTIONAL_PARTS = {"masked_word": MASKED_WORD, "next_sentence": NEXT_SENTENCE, "bert.pooler": NEXT_SENTENCE}
+
+
+@dataclass(frozen=True)
+class TrainedBert:
+    """A network with its tokenizer, and which parts of it have learned anything."""
+
+    name: str
+    network: PretrainingBert
+    tokenizer: Tokenizer
+    heads: frozenset[str] = frozenset()
+    positions: int = 0
+    sinusoidal: bool = False
+
+    def require(self, head: str) -> None:
+        if head not in self.heads:
+            raise InputError(
+                f"{self.name} has no trained {HEAD_NAMES[head]}, so its answers would be random. "
+                "Use another model, or train the head with `bertsmith pretrain --model`."
+            )
+
+
+def read_model(files: ModelFiles) -> tuple[TrainedBert, Record | None]:
+    record = read_record(files)
+    if record and record.kind == VOCABULARY:
+        raise InputError(f"{files.name} is a vocabulary, not a model. Train one with `bertsmith pretrain --vocab`.")
+    config = read_config(files)
+    tokenizer = Tokenizer(read_vocabulary(files))
+    if len(tokenizer) > config.vocab_size:
+        raise InputError(
+            f"{files.name} has {len(tokenizer):,} tokens in its vocabulary and only {config.vocab_size:,} "
+            "embedding rows. Restore the vocabulary that it was trained with."
+        )
+    with torch.device("meta"):
+        network = PretrainingBert(config)
+    heads = _load_weights(network, files)
+    positions = config.max_position_embeddings
+    if record:
+        check_range(f"trained_positions of {files.name}", record.trained_positions, 3, MAX_POSITIONS)
+        heads, positions = heads & set(map(str, record.trained_heads)), min(positions, record.trained_positions)
+    sinusoidal = bool(record and record.sinusoidal)
+    return TrainedBert(files.name, network, tokenizer, frozenset(heads), positions, sinusoidal), record
+
+
+def _load_weights(network: PretrainingBert, files: ModelFiles) -> set[str]:
+    """Returns the heads that were there whole. The others get starting weights."""
+    weights = read_weights(files)
+    missing = take_weights(network, weights, files.name)
+    if needed := [name for name in missing if not name.startswith(tuple(_OPTIONAL_PARTS))]:
+        others = f" and {len(needed) - 1} more" if len(needed) > 1 else ""
+        raise InputError(
+            f"{files.name} lacks the tensor {standard_name(needed[0])}{others}. Restore or download its weights."
+        )
+    if f"bert.encoder.layer.{len(network.bert.blocks)}.output.dense.weight" in weights:
+        note(f"{files.name} has more layers than the {len(network.bert.blocks)} of its config. They are left out.")
+    lacking = {part for part in _OPTIONAL_PARTS if any(name.startswith(part) for name in missing)}
+    if has_own_decoder(weights):
+        note(f"The masked-word head of {files.name} is not tied to its embeddings, as BERT's is. It is left out.")
+        lacking.add("masked_word")
+    with CPU.seeded(0):
+        for part in sorted(lacking):
+            network.set_submodule(part, _new_part(network, part))
+    return HEAD_NAMES.keys() - {_OPTIONAL_PARTS[part] for part in lacking}
+
+
+def _new_part(network: PretrainingBert, part: str) -> torch.nn.Module:
+    if part == "masked_word":
+        return MaskedWordHead(network.config)
+    outputs, inputs = network.get_parameter(f"{part}.weight").shape
+    return dense(inputs, outputs, network.config)
+
+
+def write_model(folder: Path, model: TrainedBert) -> None:
+    write_weights(folder, model.network)
+    write_vocabulary(folder, model.tokenizer.vocabulary, model.positions)
+    write_config(folder, model.network.config)

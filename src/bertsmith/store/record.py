@@ -1,0 +1,45 @@
+"""`bertsmith.json`: what only we need to know about a folder."""
+
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, get_origin
+
+from bertsmith import __version__
+from bertsmith.errors import InputError
+from bertsmith.files.atomic import write_json
+from bertsmith.files.model_files import ModelFiles
+from bertsmith.files.paths import RECORD_FILE
+
+FORMAT_VERSION = 1
+MODEL, VOCABULARY = "model", "vocabulary"
+
+
+@dataclass(frozen=True)
+class Record:
+    kind: str
+    finished: bool = True
+    task: str = ""
+    trained_heads: list[str] = field(default_factory=list)
+    trained_positions: int = 0
+    sinusoidal: bool = False
+    options: dict[str, Any] = field(default_factory=dict)  # as they were given
+    hashes: dict[str, Any] = field(default_factory=dict)  # of the data, the vocabulary and the starting weights
+    settings: dict[str, Any] = field(default_factory=dict)  # as they were derived
+    run: dict[str, Any] = field(default_factory=dict)  # the result so far
+
+
+def read_record(files: ModelFiles) -> Record | None:
+    if not files.find(RECORD_FILE):
+        return None
+    stored = files.settings(RECORD_FILE)
+    version = stored.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(f"{files.name} was written by a newer bertsmith, in format {version}. Upgrade bertsmith.")
+    for entry in fields(Record):
+        if not isinstance(stored.get(entry.name), get_origin(entry.type) or entry.type):  # type: ignore[arg-type]
+            raise InputError(f"{files.folder / RECORD_FILE} is damaged: it has no proper {entry.name}. Restore it.")
+    return Record(**{entry.name: stored[entry.name] for entry in fields(Record)})
+
+
+def write_record(folder: Path, record: Record) -> None:
+    write_json(folder / RECORD_FILE, {"format_version": FORMAT_VERSION, "bertsmith": __version__} | asdict(record))
