@@ -1,0 +1,134 @@
+"""BERT's two objectives, masked words and next sentence: their loss, and their figures on a text."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bertsmith.corpus.masking import MaskedBatch
+from bertsmith.corpus.pairs import NO_LABEL, Sampling
+from bertsmith.corpus.parts import Part
+from bertsmith.corpus.stream import MICRO_BATCH_TOKENS, MaskedStep, Stream
+from bertsmith.errors import InputError
+from bertsmith.nn.batch import Ints
+from bertsmith.nn.bert import PretrainingBert
+from bertsmith.nn.hardware import Hardware
+from bertsmith.nn.word_loss import word_loss
+from bertsmith.store.folder import MASKED_WORD, NEXT_SENTENCE, TrainedBert
+from bertsmith.tasks.protocol import Progress
+
+# Every model is scored alike, whatever its training used.
+_SCORING_RATE, _SCORING_LENGTH, _SCORING_SEED = 0.15, 128, 2018
+# A small text is masked several times over, until this many tokens have been seen.
+_FEWEST_SCORED = 4096
+_QUICK_TOKENS = 8192
+
+
+def _head_inputs(network: PretrainingBert, batch: MaskedBatch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The vectors of the chosen tokens and their targets, then those of each pair's [CLS] and their labels."""
+    labelled = batch.next_labels != NO_LABEL
+    rows = np.concatenate([batch.rows, batch.packed.starts[labelled]])
+    vectors = network.bert.encode(batch.packed, rows, tied=len(batch.rows) > 0)
+    words, firsts = vectors.split([len(batch.rows), len(rows) - len(batch.rows)])
+    targets, labels = (
+        torch.as_tensor(a, device=vectors.device) for a in (batch.targets, batch.next_labels[labelled])
+    )
+    return words, targets, firsts, labels
+
+
+def _with_something_to_predict(step: MaskedStep) -> list[MaskedBatch]:
+    return [batch for batch in step.batches if len(batch.rows) or (batch.next_labels != NO_LABEL).any()]
+
+
+def step_losses(network: PretrainingBert, words: int, step: MaskedStep, hardware: Hardware) -> Iterator[Tensor]:
+    """Each micro-batch's share of the mean loss on masked words plus the mean loss on pairs."""
+    counts, head = step.tallies, network.masked_word
+    for batch in _with_something_to_predict(step):
+        with hardware.autocast():
+            chosen, targets, firsts, labels = _head_inputs(network, batch)
+            loss = torch.zeros((), device=hardware.device)
+            if len(targets):
+                summed = word_loss(
+                    head(chosen).to(chosen.dtype), network.bert.embeddings.tokens, head.bias, targets, words
+                )
+                loss = loss + summed / counts["targets"]
+            if len(labels):
+                summed = functional.cross_entropy(network.next_logits(firsts).float(), labels, reduction="sum")
+                loss = loss + summed / counts["pairs"]
+        yield loss
+
+
+@dataclass(frozen=True)
+class Scorer:
+    model: TrainedBert
+    hardware: Hardware
+    counts: Ints | None = None  # of each token in the training text, to show what frequency alone would score
+
+    @torch.no_grad()
+    def __call__(self, part: Part) -> dict[str, float]:
+        length = min(self.model.positions, _SCORING_LENGTH)
+        sampling = Sampling(length, NEXT_SENTENCE in self.model.heads and part.corpus.has_pairs)
+        stream = Stream(part, self.model.tokenizer, sampling, _SCORING_RATE, MICRO_BATCH_TOKENS, _SCORING_SEED)
+        rounds = -(-_FEWEST_SCORED // part.tokens)
+        sums: dict[str, float] = defaultdict(float)
+        sizes: dict[str, int] = defaultdict(int)
+        self.model.network.eval()
+        for step in takewhile(lambda step: step.cursor.epoch < rounds, stream.steps()):
+            for batch in _with_something_to_predict(step):
+                for name, values in self._figures(batch).items():
+                    sums[name] += float(values.sum(dtype=np.float64))
+                    sizes[name] += len(values)
+        return {name: sums[name] / size for name, size in sizes.items() if size}
+
+    def _figures(self, batch: MaskedBatch) -> dict[str, np.ndarray]:
+        network, tokenizer = self.model.network, self.model.tokenizer
+        with self.hardware.autocast():
+            chosen, targets, firsts, labels = _head_inputs(network, batch)
+            logits = network.word_logits(chosen, len(tokenizer)).float()
+            next_logits = network.next_logits(firsts)
+        losses = functional.cross_entropy(logits, targets, reduction="none").cpu().numpy()
+        if not np.isfinite(losses).all():
+            raise InputError("The model's loss is not finite. Try --precision fp32, or train with a lower --lr.")
+        figures = {
+            "mlm_loss": losses,
+            "mlm_accuracy": (logits.argmax(-1) == targets).cpu().numpy(),
+            "nsp_accuracy": (next_logits.argmax(-1) == labels).cpu().numpy(),
+        }
+        if self.counts is not None:
+            # Copying the tokens left in view also beats frequency, so the gain counts only the hidden ones.
+            hidden = batch.packed.ids[batch.rows] == tokenizer.mask_id
+            figures["unigram_loss"] = -np.log((self.counts[batch.targets] + 1) / (self.counts + 1).sum())
+            figures["context_gain"] = (figures["unigram_loss"] - losses)[hidden]
+        return figures
+
+
+@dataclass(frozen=True)
+class Pretraining:
+    start: TrainedBert
+    hardware: Hardware
+    stream: Stream
+    valid: Part
+    counts: Ints  # of each token in the training text
+
+    def steps(self, cursor: Sequence[int]) -> Iterator[MaskedStep]:
+        return self.stream.steps(cursor)
+
+    def losses(self, step: MaskedStep) -> Iterator[Tensor]:
+        return step_losses(self.start.network, len(self.start.tokenizer), step, self.hardware)
+
+    def model_after(self, progress: Progress) -> TrainedBert:
+        taught = {
+            head for head, tally in ((MASKED_WORD, "targets"), (NEXT_SENTENCE, "pairs")) if progress.tallies[tally]
+        }
+        return replace(
+            self.start, heads=self.start.heads | taught, positions=max(self.start.positions, progress.longest)
+        )
+
+    def validate(self, progress: Progress, quick: bool) -> dict[str, float]:
+        part = self.valid.only(self.valid.spread_runs(_QUICK_TOKENS)) if quick else self.valid
+        return Scorer(self.model_after(progress), self.hardware, self.counts)(part)

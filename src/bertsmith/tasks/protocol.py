@@ -1,0 +1,102 @@
+"""What the training loop and the inference engine ask of a task."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from bertsmith.text.tokenizer import Tokenizer
+from bertsmith.text.windows import Span
+
+
+class Step(Protocol):
+    """The data of one update of the weights."""
+
+    @property
+    def tokens(self) -> int: ...
+    @property
+    def longest(self) -> int: ...
+    @property
+    def tallies(self) -> dict[str, int]:
+        """Whatever the task wants summed over the run."""
+
+    @property
+    def cursor(self) -> Sequence[int]:
+        """Where the next step starts."""
+
+    @property
+    def epochs(self) -> float:
+        """How many are done once this step is."""
+
+
+@dataclass
+class Progress:
+    """What a run has done so far."""
+
+    steps: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    epochs: float = 0.0
+    longest: int = 0
+    cursor: Sequence[int] = ()
+    tallies: dict[str, int] = field(default_factory=dict)
+    history: list[dict[str, float]] = field(default_factory=list)  # a row for each validation
+
+    def add(self, step: Step, seconds: float) -> None:
+        self.steps += 1
+        self.tokens += step.tokens
+        self.seconds += seconds
+        self.epochs, self.cursor, self.longest = step.epochs, step.cursor, max(self.longest, step.longest)
+        self.tallies = {name: self.tallies.get(name, 0) + count for name, count in step.tallies.items()}
+
+
+class Objective(Protocol):
+    def steps(self, cursor: Sequence[int]) -> Iterator[Step]: ...
+
+    def losses(self, step: Any) -> Iterator[Tensor]:
+        """One for each micro-batch. They sum to the step's loss, however the step is divided."""
+
+    def validate(self, progress: Progress, quick: bool) -> dict[str, float]: ...
+
+
+class Window(NamedTuple):
+    """What the encoder reads at once."""
+
+    ids: list[int]
+    first_length: int  # of the first segment
+    rows: Sequence[int]  # the tokens whose vectors the task wants
+
+
+class Predictor(Protocol):
+    def windows(self, sides: list[str], remarks: Counter[str]) -> list[Window]:
+        """`sides` is one text, or the two of a pair. Whatever the user should know is counted in `remarks`."""
+
+    def read(self, vectors: Tensor) -> Any:
+        """Reduces one window's rows [R, H] to what the answer needs."""
+
+    def answer(self, readings: list[Any]) -> Any: ...
+
+
+class Tokens(NamedTuple):
+    """A text, or a pair with its separator, without the start and end tokens."""
+
+    ids: list[int]
+    separator: int | None
+
+    @staticmethod
+    def joined(tokenizer: Tokenizer, sides: list[list[int]]) -> "Tokens":
+        if len(sides) == 1:
+            return Tokens(sides[0], None)
+        return Tokens([*sides[0], tokenizer.sep_id, *sides[1]], len(sides[0]))
+
+    def window(self, tokenizer: Tokenizer, span: Span, rows: Sequence[int]) -> Window:
+        ids = [tokenizer.cls_id, *self.ids[span.start : span.end], tokenizer.sep_id]
+        if self.separator is not None and span.start <= self.separator < span.end:
+            return Window(ids, self.separator - span.start + 2, rows)
+        return Window(ids, len(ids), rows)
+
+
+def read_in_windows(length: int) -> str:
+    return f"longer than the model's {length} tokens, and read in windows"

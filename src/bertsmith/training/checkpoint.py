@@ -1,0 +1,48 @@
+"""All that an unfinished run needs to go on, in one file, so that its parts are always of the same step."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from bertsmith.errors import InputError
+from bertsmith.store.output import CHECKPOINT_FILE
+from bertsmith.store.weights import standard_name, write_tensors
+from bertsmith.tasks.protocol import Progress
+from bertsmith.training.optimizer import Optimizer
+
+_ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
+
+
+def write_checkpoint(folder: Path, optimizer: Optimizer, progress: Progress) -> None:
+    tensors = {}
+    for name, parameter in optimizer.parameters.items():
+        for kind, tensor in {"weight": parameter, **optimizer.adamw.state.get(parameter, {})}.items():
+            tensors[f"{kind}/{standard_name(name)}"] = tensor.detach().cpu()
+    metadata = {"progress": json.dumps(asdict(progress)), "scaler": json.dumps(optimizer.scaler.state_dict())}
+    write_tensors(folder / CHECKPOINT_FILE, tensors, metadata)
+
+
+@torch.no_grad()
+def restore_checkpoint(folder: Path, optimizer: Optimizer) -> Progress:
+    path = folder / CHECKPOINT_FILE
+    try:
+        with safe_open(path, "pt") as file:
+            stored = set(file.keys())
+            for name, parameter in optimizer.parameters.items():
+                parameter.copy_(file.get_tensor(f"weight/{standard_name(name)}"))
+                if f"step/{standard_name(name)}" in stored:
+                    optimizer.adamw.state[parameter] = {
+                        kind: file.get_tensor(f"{kind}/{standard_name(name)}").to(parameter.device, copy=True)
+                        for kind in _ADAM_STATE
+                    }
+            if scaler := json.loads(file.metadata()["scaler"]):
+                optimizer.scaler.load_state_dict(scaler)
+            return Progress(**json.loads(file.metadata()["progress"]))
+    except (OSError, SafetensorError, RuntimeError, KeyError, TypeError, ValueError):
+        raise InputError(
+            f"{path} is missing or damaged, so the run cannot resume. To go on from the saved weights, "
+            f"add --model {folder} --overwrite. To start again, add --overwrite."
+        ) from None

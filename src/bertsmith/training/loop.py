@@ -1,0 +1,108 @@
+"""The training loop."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+from statistics import fmean
+from time import perf_counter
+
+import torch
+from torch import nn
+
+from bertsmith.nn.hardware import Hardware
+from bertsmith.notes import counted, note
+from bertsmith.tasks.protocol import Objective, Progress, Step
+from bertsmith.training.budget import Budget
+from bertsmith.training.checkpoint import restore_checkpoint, write_checkpoint
+from bertsmith.training.display import Display
+from bertsmith.training.optimizer import FEWEST_WARMUP_STEPS, Optimizer, Schedule
+from bertsmith.training.stopping import Stopping
+
+SECONDS_BETWEEN_SAVES = 300
+SECONDS_BETWEEN_VALIDATIONS = 10
+# Validation takes at most this share of a run's time, and a long run needs no more than a curve's worth of it.
+_VALIDATION_SHARE, _CURVE_GROWTH = 0.03, 0.02
+
+
+@dataclass
+class Trainer:
+    network: nn.Module
+    objective: Objective
+    hardware: Hardware
+    budget: Budget
+    schedule: Schedule
+    dropout: bool
+    seed: int
+    progress: Progress = field(default_factory=Progress)
+    metrics: dict[str, float] = field(default_factory=dict)  # the latest
+
+    def __post_init__(self) -> None:
+        self.network.to(self.hardware.device)
+        self._optimizer = Optimizer(self.network, self.schedule, self.hardware)
+        self._steps: Iterator[Step] = self.objective.steps(self.progress.cursor)
+        self._losses: list[float] = []
+        self._lr = 0.0
+
+    def restore(self, folder: Path) -> None:
+        self.progress = restore_checkpoint(folder, self._optimizer)
+        self._steps = self.objective.steps(self.progress.cursor)
+
+    def write_checkpoint(self, folder: Path) -> None:
+        write_checkpoint(folder, self._optimizer, self.progress)
+
+    def step(self) -> None:
+        started, progress = perf_counter(), self.progress
+        step = next(self._steps)
+        self._lr = self.schedule.lr_at(self.budget.spent_halfway_through(step, progress), progress.steps)
+        self.network.train(self.dropout)
+        # A step's dropout follows from its number alone, so neither a resume nor a validation changes it.
+        with self.hardware.seeded(Random(f"{self.seed} {progress.steps}").getrandbits(63)), torch.enable_grad():
+            self._losses.append(self._optimizer.update(self.objective.losses(step), self._lr))
+        progress.add(step, perf_counter() - started)
+
+    def run(self, save: Callable[[bool], None]) -> None:
+        """Spends the budget. `save` is told whether the run has finished."""
+        with Stopping() as stopping:
+            try:
+                self._spend_budget(stopping, save)
+                self._validate(quick=False)
+            except (KeyboardInterrupt, SystemExit):
+                if self.progress.steps:
+                    with stopping.held():
+                        save(False)
+                    note(
+                        f"Stopped after {counted(self.progress.steps, 'step')}. The model is saved and usable, "
+                        "and the same command resumes the run."
+                    )
+                raise
+            with stopping.held():
+                save(True)
+        if self.progress.steps < FEWEST_WARMUP_STEPS:
+            note(f"The warm-up takes {FEWEST_WARMUP_STEPS} steps, and outlasted the run. Give it a larger budget.")
+
+    def _spend_budget(self, stopping: Stopping, save: Callable[[bool], None]) -> None:
+        progress = self.progress
+        validate_at, saved_at = progress.seconds + SECONDS_BETWEEN_VALIDATIONS, progress.seconds
+        with Display() as display:
+            while self.budget.spent(progress) < 1:
+                if progress.steps and progress.seconds >= validate_at:
+                    started = perf_counter()
+                    self._validate(quick=True)
+                    display.validated(self.metrics)
+                    pauses = ((perf_counter() - started) / _VALIDATION_SHARE, progress.seconds * _CURVE_GROWTH)
+                    validate_at = progress.seconds + max(SECONDS_BETWEEN_VALIDATIONS, *pauses)
+                with stopping.held():
+                    if progress.steps and progress.seconds >= saved_at + SECONDS_BETWEEN_SAVES:
+                        save(False)
+                        saved_at = progress.seconds
+                    self.step()
+                display.stepped(progress, self.budget.spent(progress))
+
+    def _validate(self, quick: bool) -> None:
+        progress = self.progress
+        self.metrics = self.objective.validate(progress, quick)
+        row = {"step": progress.steps, "tokens": progress.tokens, "train_seconds": progress.seconds}
+        training = {"lr": self._lr, "train_loss": fmean(self._losses)} if self._losses else {}
+        progress.history.append(row | training | self.metrics)
+        self._losses.clear()

@@ -1,0 +1,67 @@
+"""From a step's losses to new weights: AdamW, clipping and the schedule of the learning rate."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from bertsmith.errors import InputError
+from bertsmith.nn.hardware import Hardware
+
+# Adam's estimates are noise for its first steps, however short the run.
+FEWEST_WARMUP_STEPS = 20
+_WEIGHT_DECAY, _CLIP_NORM = 0.01, 1.0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    lr: float
+    warmup_share: float
+    decay_share: float  # the last part of the budget, over which the rate falls to zero
+    beta2: float
+    epsilon: float
+
+    def lr_at(self, spent: float, step: int) -> float:
+        rising = min(spent / self.warmup_share, (step + 1) / FEWEST_WARMUP_STEPS)
+        return self.lr * min(rising, 1, (1 - spent) / self.decay_share)
+
+
+class Optimizer:
+    def __init__(self, network: nn.Module, schedule: Schedule, hardware: Hardware) -> None:
+        self.parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
+        matrices = [p for p in self.parameters.values() if p.ndim > 1]
+        norms_and_biases = [p for p in self.parameters.values() if p.ndim == 1]
+        self.adamw = torch.optim.AdamW(
+            [{"params": matrices, "weight_decay": _WEIGHT_DECAY}, {"params": norms_and_biases, "weight_decay": 0}],
+            betas=(0.9, schedule.beta2),
+            eps=schedule.epsilon,
+            fused=True,
+        )
+        self.scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
+
+    def update(self, losses: Iterable[Tensor], lr: float) -> float:
+        """Returns the step's loss. The weights stay as they were if it is not finite."""
+        parts = []
+        for loss in losses:
+            self.scaler.scale(loss).backward()
+            parts.append(loss.detach())
+        if not parts:
+            return 0.0
+        self.scaler.unscale_(self.adamw)
+        gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
+        # A dot product is several times quicker on a CPU than PyTorch's norm.
+        squares = torch.stack([gradient.flatten() @ gradient.flatten() for gradient in gradients])
+        total, norm = torch.stack([torch.stack(parts).sum(), squares.sum().sqrt()]).tolist()
+        # In fp16 gradients overflow now and then. The scaler skips that step and lowers its scale.
+        if not math.isfinite(total) or not (math.isfinite(norm) or self.scaler.is_enabled()):
+            raise InputError("Training diverged: the loss is not finite. Try a lower --lr, or --precision fp32.")
+        if norm > _CLIP_NORM:
+            torch._foreach_mul_(gradients, _CLIP_NORM / norm)
+        for group in self.adamw.param_groups:
+            group["lr"] = lr
+        self.scaler.step(self.adamw)
+        self.scaler.update()
+        self.adamw.zero_grad()
+        return total
