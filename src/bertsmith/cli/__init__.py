@@ -1,0 +1,1 @@
+"""Parse, call, print. Each command imports its work when it runs, so that `--help` does not wait for torch."""

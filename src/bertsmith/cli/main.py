@@ -1,0 +1,56 @@
+"""The `bertsmith` command: its table of commands, and how the process starts and ends."""
+
+import io
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from bertsmith import __version__
+from bertsmith.cli.allocator import keep_freed_memory
+from bertsmith.cli.model_commands import embed, evaluate, info, predict
+from bertsmith.cli.text_commands import tokenize, vocab
+from bertsmith.cli.training_commands import demo, pretrain
+from bertsmith.errors import InputError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # it would take [MASK] for a style
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+for command in (demo, vocab, tokenize, pretrain, evaluate, predict, embed, info):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"bertsmith {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _bertsmith(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """From raw text to a working BERT, in English or Chinese."""
+
+
+def run(arguments: list[str] | None = None) -> None:
+    """Always ends in `SystemExit`."""
+    try:
+        app(arguments, prog_name="bertsmith")
+    except (InputError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+
+
+def main() -> None:
+    keep_freed_memory()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    run()

@@ -1,0 +1,46 @@
+"""The arguments and options that several commands share."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from bertsmith.errors import InputError
+from bertsmith.files.inputs import read_inputs
+from bertsmith.files.options import FORMATS, ReadOptions
+
+ModelName = Annotated[str, Argument(metavar="MODEL", help="A model folder, or a name on the Hugging Face hub.")]
+Corpus = Annotated[list[Path], Argument(metavar="CORPUS...", help="Files or folders of text.")]
+Texts = Annotated[list[str] | None, Argument(metavar="[TEXT]...", help="Each is one input.")]
+OutputFolder = Annotated[str, Option("-o", "--output", metavar="DIR", help="The folder to write.")]
+Pair = Annotated[str | None, Option(metavar="TEXT", help="The second text of a pair.")]
+InputFile = Annotated[Path | None, Option("--input", metavar="FILE", help="One input for each line or row.")]
+VocabSize = Annotated[int | None, Option(metavar="N", help="By default, a size that fits the corpus.")]
+Cased = Annotated[bool, Option("--cased", help="Keep capitals and accents.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that the folder holds.")]
+
+TextColumn = Annotated[
+    list[str] | None, Option(metavar="COL", help="A table's header, or a number from 1. Twice for pairs.")
+]
+Header = Annotated[
+    bool | None, Option("--header/--no-header", help="Whether a table's first row names its columns.")
+]
+Format = Annotated[str | None, Option(metavar="NAME", help=f"{', '.join(FORMATS)}. Inferred by default.")]
+Encoding = Annotated[str | None, Option(metavar="NAME", help="Of the data files: utf-8 by default, gbk, utf-16...")]
+
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Device = Annotated[str | None, Option(metavar="NAME", help="cpu, cuda, cuda:1 or mps. By default CUDA if present.")]
+Precision = Annotated[str, Option(metavar="NAME", help="auto, fp32, bf16 or fp16. auto follows the hardware.")]
+
+
+def given_inputs(
+    texts: list[str] | None, pair: str | None, file: Path | None, reading: ReadOptions
+) -> Iterable[dict[str, str]]:
+    if bool(texts) == (file is not None):
+        raise InputError("Give either texts or --input FILE.")
+    if file is not None and pair is not None:
+        raise InputError("--pair goes with a typed text. For pairs in a file, pass --text-column twice.")
+    if file is not None:
+        return read_inputs(file, reading)
+    return [{"text": text} if pair is None else {"text": text, "pair": pair} for text in texts or []]

@@ -1,0 +1,77 @@
+"""`vocab` and `tokenize`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from bertsmith.cli import options as opt
+from bertsmith.cli.printing import print_json, print_tokens
+from bertsmith.files.options import ReadOptions
+from bertsmith.notes import counted, note
+
+
+def vocab(
+    corpus: opt.Corpus,
+    output: opt.OutputFolder,
+    kind: Annotated[str, Option(metavar="NAME", help="wordpiece, word or char.")] = "wordpiece",
+    vocab_size: opt.VocabSize = None,
+    cased: opt.Cased = False,
+    text_column: opt.TextColumn = None,
+    header: opt.Header = None,
+    format: opt.Format = None,
+    encoding: opt.Encoding = None,
+    json: opt.Json = False,
+) -> None:
+    """Learn a vocabulary from text.
+
+    Example: bertsmith vocab corpus/ -o my-vocab --vocab-size 8000
+    """
+    from bertsmith.workflows.vocab import train_vocab
+
+    tokenizer = train_vocab(
+        corpus,
+        output,
+        kind=kind,
+        vocab_size=vocab_size,
+        cased=cased,
+        text_column=text_column,
+        header=header,
+        format=format,
+        encoding=encoding,
+    )
+    if json:
+        print_json({"vocab_size": len(tokenizer), "kind": kind, "cased": cased})
+    else:
+        print(f"Saved a vocabulary of {len(tokenizer):,} tokens in {output}.")
+
+
+def tokenize(
+    source: Annotated[str, Argument(metavar="MODEL|VOCAB", help="A model, a vocabulary folder or a vocab.txt.")],
+    texts: opt.Texts = None,
+    pair: opt.Pair = None,
+    input: opt.InputFile = None,
+    max_length: Annotated[int | None, Option(metavar="N", help="Cut or pad to this many tokens.")] = None,
+    text_column: opt.TextColumn = None,
+    header: opt.Header = None,
+    format: opt.Format = None,
+    encoding: opt.Encoding = None,
+    json: opt.Json = False,
+) -> None:
+    """Show the tokens, ids and segments of a text.
+
+    Example: bertsmith tokenize google-bert/bert-base-uncased "Penguins are flightless."
+    """
+    from bertsmith.text.tokenizer import Tokenizer
+    from bertsmith.text.unknowns import Unknowns
+
+    inputs = opt.given_inputs(texts, pair, input, ReadOptions.given(text_column, header, format, encoding))
+    tokenizer = Tokenizer.load(source)
+    unknowns, cut = Unknowns(tokenizer), 0
+    for given in inputs:
+        result = tokenizer.tokenize(given["text"], given.get("pair"), max_length=max_length)
+        unknowns.add(list(given.values()))
+        cut += result["cut"]
+        (print_json if json else print_tokens)(result)
+    unknowns.say()
+    if cut:
+        note(f"Cut {counted(cut, 'token')} to fit --max-length {max_length}.")

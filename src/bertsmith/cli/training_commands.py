@@ -1,0 +1,103 @@
+"""`pretrain` and `demo`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from bertsmith.cli import options as opt
+from bertsmith.cli.printing import print_json, print_metrics, print_prediction
+
+_TIME_HELP = "Training time, such as 90s, 10m or 2h."
+
+
+def pretrain(
+    corpus: opt.Corpus,
+    output: opt.OutputFolder,
+    model: Annotated[str | None, Option("--model", metavar="MODEL", help="Continue from this checkpoint.")] = None,
+    vocab: Annotated[str | None, Option(metavar="FILE|DIR", help="By default, one is learned.")] = None,
+    vocab_size: opt.VocabSize = None,
+    cased: opt.Cased = False,
+    preset: Annotated[
+        str | None, Option(metavar="NAME", help="tiny, mini (the default), small, medium, base or large.")
+    ] = None,
+    layers: Annotated[int | None, Option(metavar="N", help="In place of the preset's.")] = None,
+    hidden: Annotated[int | None, Option(metavar="N", help="The width, in place of the preset's.")] = None,
+    heads: Annotated[int | None, Option(metavar="N", help="By default, one for each 64 of the width.")] = None,
+    positions: Annotated[str | None, Option(metavar="NAME", help="learned (the default) or sinusoidal.")] = None,
+    objective: Annotated[str, Option(metavar="NAME", help="mlm+nsp, or mlm for masked words alone.")] = "mlm+nsp",
+    recipe: Annotated[str, Option(metavar="NAME", help="fast, or paper for the settings of 2018.")] = "fast",
+    time: Annotated[
+        str | None, Option("--time", metavar="TIME", help=f"{_TIME_HELP} By default 10m, or 40 epochs if sooner.")
+    ] = None,
+    tokens: Annotated[str | None, Option(metavar="N", help="A budget in tokens, such as 3M.")] = None,
+    steps: Annotated[int | None, Option(metavar="N", help="A budget in updates of the weights.")] = None,
+    epochs: Annotated[float | None, Option(metavar="N", help="A budget in passes over the corpus.")] = None,
+    valid: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="Text to measure on. By default, some is held out.")
+    ] = None,
+    max_length: Annotated[int | None, Option(metavar="N", help="Tokens in an example, 128 by default.")] = None,
+    batch_tokens: Annotated[int | None, Option(metavar="N", help="Tokens in a step.")] = None,
+    lr: Annotated[float | None, Option(metavar="X", help="The peak learning rate.")] = None,
+    seed: Annotated[int, Option(metavar="N", help="For the weights, the order and the masks.")] = 0,
+    overwrite: opt.Overwrite = False,
+    text_column: opt.TextColumn = None,
+    header: opt.Header = None,
+    format: opt.Format = None,
+    encoding: opt.Encoding = None,
+    device: opt.Device = None,
+    precision: opt.Precision = "auto",
+    json: opt.Json = False,
+) -> None:
+    """Pre-train a BERT on raw text. The same command resumes it.
+
+    Example: bertsmith pretrain corpus/ -o my-bert --time 10m
+    """
+    # Each option is the library's keyword of the same name.
+    keywords = {name: value for name, value in locals().items() if name != "json"}
+    from bertsmith.workflows.pretrain import pretrain
+
+    _print_run(output, pretrain(**keywords).run, json)
+
+
+def demo(
+    output: opt.OutputFolder = "bertsmith-demo",
+    time: Annotated[str, Option("--time", metavar="TIME", help=_TIME_HELP)] = "100s",
+    overwrite: opt.Overwrite = False,
+    device: opt.Device = None,
+    precision: opt.Precision = "auto",
+    json: opt.Json = False,
+) -> None:
+    """Train a first BERT in two minutes, with no download.
+
+    Example: bertsmith demo
+    """
+    from bertsmith.workflows.demo import QUESTIONS, train_demo
+
+    model = train_demo(output, time, overwrite, device, precision)
+    _print_run(output, model.run, json)
+    if json:
+        return
+    print("\nIt has read only Python's language reference. Here are its guesses:\n")
+    for question, result in zip(QUESTIONS, model.predict(QUESTIONS), strict=True):
+        print_prediction({"text": question}, result)
+    print(
+        "\nWhat to try next:\n"
+        f'  bertsmith predict {shlex.quote(output)} "The [MASK] statement ends the loop."\n'
+        f"  bertsmith info {shlex.quote(output)}\n"
+        "  bertsmith pretrain your-text.txt -o my-bert --time 10m"
+    )
+
+
+def _print_run(output: str, run: Any, json: bool) -> None:
+    from bertsmith.training.budget import clock
+
+    if json:
+        print_json(run)
+        return
+    print(
+        f"{output}: {run['steps']:,} steps, {run['tokens']:,} tokens and {run['epochs']:.2f} epochs in "
+        f"{clock(run['train_seconds'])}, at {run['tokens'] / run['train_seconds']:,.0f} tokens/s"
+    )
+    print_metrics(run["metrics"])

@@ -1,0 +1,229 @@
+"""From raw text to a pre-trained BERT."""
+
+from dataclasses import asdict, dataclass, replace
+
+from bertsmith.corpus.pairs import Sampling
+from bertsmith.corpus.parts import SMALLEST_TO_SPLIT, Part, hold_out
+from bertsmith.corpus.stream import Stream
+from bertsmith.corpus.token_cache import prepare
+from bertsmith.errors import InputError
+from bertsmith.files.model_files import ModelFiles
+from bertsmith.files.options import AnyPath, Columns, ReadOptions
+from bertsmith.files.paths import hash_files
+from bertsmith.files.sources import Paths, Source, Texts, open_source
+from bertsmith.nn.batch import Ints
+from bertsmith.nn.hardware import Hardware
+from bertsmith.notes import counted, note
+from bertsmith.store.folder import TrainedBert, read_model
+from bertsmith.store.output import Output, claim_output, is_same_folder
+from bertsmith.store.record import MODEL, VOCABULARY, Record
+from bertsmith.store.weights import weight_files
+from bertsmith.tasks.pretraining import Pretraining
+from bertsmith.text.tokenizer import Tokenizer
+from bertsmith.text.vocabulary import Vocabulary
+from bertsmith.text.vocabulary_files import open_vocabulary
+from bertsmith.training.budget import Budget
+from bertsmith.training.loop import Trainer
+from bertsmith.workflows.info import describe_shape
+from bertsmith.workflows.model import Model
+from bertsmith.workflows.recipes import Options, Settings
+from bertsmith.workflows.runs import run_to_continue, save_run
+from bertsmith.workflows.starting import check_memory, new_config, new_model, start_new_heads
+from bertsmith.workflows.vocab import vocabulary_for
+
+# In nats, on hidden tokens.
+_LEAST_CONTEXT_GAIN = 0.1
+
+
+@dataclass(frozen=True)
+class Job:
+    """A command's inputs, once they have been found and checked."""
+
+    options: Options
+    hardware: Hardware
+    source: Source
+    valid: Source | None = None
+    vocabulary: Vocabulary | None = None
+    start: ModelFiles | None = None
+
+
+def pretrain(
+    corpus: Paths | None = None,
+    output: AnyPath | None = None,
+    *,
+    texts: Texts | None = None,
+    model: AnyPath | None = None,
+    vocab: AnyPath | Tokenizer | None = None,
+    vocab_size: int | None = None,
+    cased: bool = False,
+    preset: str | None = None,
+    layers: int | None = None,
+    hidden: int | None = None,
+    heads: int | None = None,
+    positions: str | None = None,
+    objective: str = "mlm+nsp",
+    recipe: str = "fast",
+    text_column: Columns | None = None,
+    header: bool | None = None,
+    format: str | None = None,
+    encoding: str | None = None,
+    time: str | float | None = None,
+    tokens: str | float | None = None,
+    steps: int | None = None,
+    epochs: float | None = None,
+    valid: Paths | None = None,
+    max_length: int | None = None,
+    batch_tokens: int | None = None,
+    lr: float | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+    device: str | None = None,
+    precision: str = "auto",
+) -> Model:
+    """Pre-trains on files and folders, or on `texts`, and saves to `output`. The same call resumes its run."""
+    if output is None:
+        raise InputError("Give an output folder for the model.")
+    options = Options(
+        vocab_size=vocab_size,
+        cased=bool(cased),
+        preset=preset,
+        layers=layers,
+        hidden=hidden,
+        heads=heads,
+        positions=positions,
+        objective=objective,
+        recipe=recipe,
+        max_length=max_length,
+        batch_tokens=batch_tokens,
+        lr=lr,
+        seed=seed,
+        **asdict(Budget.given(time, tokens, steps, epochs)),
+    ).checked(has_model=model is not None, has_vocabulary=vocab is not None)
+    hardware, reading = Hardware.choose(device, precision), ReadOptions.given(text_column, header, format, encoding)
+    in_place = is_same_folder(model, output)
+    with claim_output(output, replaces_any_model=in_place and overwrite) as out:
+        job = Job(
+            options,
+            hardware,
+            open_source(corpus, texts, reading),
+            None if valid is None else open_source(valid, None, reading),
+            vocab.vocabulary
+            if isinstance(vocab, Tokenizer)
+            else None
+            if vocab is None
+            else open_vocabulary(vocab, cased),
+            None if model is None else ModelFiles.locate(model),
+        )
+        asked = _as_record(job)
+        if in_place and not overwrite and out.previous and out.previous.hashes.get("model"):
+            # The run has since replaced the weights that it started from.
+            asked.hashes["model"] = out.previous.hashes["model"]
+        onto_its_vocabulary = out.previous and out.previous.kind == VOCABULARY and is_same_folder(vocab, output)
+        earlier = None if overwrite or onto_its_vocabulary else run_to_continue(out, asked)
+        if earlier and earlier.finished:
+            note(f"{out.folder} already holds this run, finished. Pass --overwrite to train it again.")
+        else:
+            _train(job, out, asked, earlier)
+        return Model(ModelFiles.locate(out.folder), hardware)
+
+
+def _as_record(job: Job) -> Record:
+    hashes = {
+        "data": job.source.fingerprint,
+        "valid": job.valid and job.valid.fingerprint,
+        "vocab": job.vocabulary and job.vocabulary.fingerprint,
+        "model": job.start and hash_files(weight_files(job.start)),
+    }
+    return Record(MODEL, task="fill", options=asdict(job.options), hashes=hashes)
+
+
+def _train(job: Job, out: Output, asked: Record, earlier: Record | None) -> None:
+    if earlier:
+        job, out.continues_previous = replace(job, start=ModelFiles.locate(out.folder)), True
+    trainer, objective, settings = set_up(job, Settings.restore(earlier.settings) if earlier else None)
+    if earlier:
+        trainer.restore(out.folder)
+        note(f"Resuming after step {trainer.progress.steps:,}.")
+    asked = replace(asked, settings=asdict(settings))
+    trainer.run(lambda finished: save_run(out, asked, objective.model_after(trainer.progress), trainer, finished))
+    _say_how_it_went(trainer, settings)
+
+
+def set_up(job: Job, stored: Settings | None = None) -> tuple[Trainer, Pretraining, Settings]:
+    """Everything up to the first step. The quick checks come before the long work on the corpus."""
+    options, hardware = job.options, job.hardware
+    start = read_model(job.start)[0] if job.start else None
+    config = start.network.config if start else replace(options.shape(), vocab_size=1)
+    check_memory(config, 0, hardware)
+    if start:
+        tokenizer = start.tokenizer
+    else:
+        tokenizer = Tokenizer(job.vocabulary or vocabulary_for(job.source, options.vocab_size, options.cased))
+        config = new_config(options, tokenizer)
+    settings = stored or Settings.derive(options, config, adapting=start is not None)
+    train, valid, counts = _prepare_parts(job, tokenizer)
+    if settings.next_sentence and not train.corpus.has_pairs:
+        note(
+            "Every document is a single sentence, so none has a next one. Training on masked words alone. "
+            "For pairs, put a document's sentences on adjacent lines, or give two text columns."
+        )
+        settings = replace(settings, next_sentence=False)
+    check_memory(config, min(settings.max_length, train.tokens), hardware)
+    start = start or new_model(job.source.name, options, tokenizer)
+    if not stored:
+        start_new_heads(start, options, settings, counts)
+    start.network.bert.embeddings.positions.requires_grad_(not start.sinusoidal)
+    _announce(start, settings, hardware)
+    sampling = Sampling(settings.max_length, settings.next_sentence, settings.short_share)
+    stream = Stream(train, tokenizer, sampling, settings.mask_rate, settings.batch_tokens, settings.seed)
+    objective = Pretraining(start, hardware, stream, valid, counts)
+    trainer = Trainer(
+        start.network, objective, hardware, settings.budget, settings.schedule, settings.dropout, settings.seed
+    )
+    return trainer, objective, settings
+
+
+def _prepare_parts(job: Job, tokenizer: Tokenizer) -> tuple[Part, Part, Ints]:
+    """The text to train on, the text to measure on, and how often each token stands in the first."""
+    given_valid = job.valid and Part.whole(prepare(job.valid, tokenizer))
+    corpus = prepare(job.source, tokenizer)
+    train, held_out = (Part.whole(corpus), None) if given_valid else hold_out(corpus)
+    valid = given_valid or held_out
+    size = f"{counted(corpus.documents, 'document')}, {counted(corpus.sentences, 'sentence')}"
+    size += f" and {counted(len(corpus.tokens), 'token')}"
+    if valid:
+        note(
+            f"The corpus has {size}. Measuring on {valid.tokens:,} {'held-out' if held_out else '--valid'} tokens."
+        )
+    else:
+        note(
+            f"The corpus has {size}, too few to hold any out (that takes {SMALLEST_TO_SPLIT:,}). "
+            "The metrics are on the training text, so they show memory. Pass --valid for a fair measure."
+        )
+    return train, valid or train, corpus.counts - (held_out.token_counts() if held_out else 0)
+
+
+def _announce(start: TrainedBert, settings: Settings, hardware: Hardware) -> None:
+    shape = describe_shape(start.network.config)
+    note(
+        f"The model has {counted(shape['layers'], 'layer')}, width {shape['hidden']}, "
+        f"{counted(shape['heads'], 'head')}, {len(start.tokenizer):,} tokens in its vocabulary "
+        f"and {shape['parameters']:,} parameters."
+    )
+    note(f"Training on {hardware} for {settings.budget}: {settings}.")
+
+
+def _say_how_it_went(trainer: Trainer, settings: Settings) -> None:
+    tallies, tokens = trainer.progress.tallies, trainer.progress.tokens
+    if trimmed := tallies["trimmed"]:
+        note(
+            f"Dropped {counted(trimmed, 'token')} ({trimmed / (tokens + trimmed):.1%}) "
+            f"by trimming pairs to length {settings.max_length}. A larger --max-length keeps more."
+        )
+    if settings.next_sentence and not tallies["pairs"]:
+        note("The text gave no true and false pairs to compare, so only masked words were trained.")
+    if trainer.metrics.get("context_gain", 0) < _LEAST_CONTEXT_GAIN:
+        note(
+            "The model has learned nothing past word frequency: on hidden tokens it is no better than the unigram "
+            "baseline. Give it a larger budget, or more text."
+        )

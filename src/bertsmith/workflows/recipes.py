@@ -1,0 +1,147 @@
+"""What `pretrain` was asked for, and the settings that follow from it."""
+
+import math
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from bertsmith.errors import InputError, check_choice, check_range
+from bertsmith.nn.config import MAX_POSITIONS, BertConfig, shaped
+from bertsmith.training.budget import Budget
+from bertsmith.training.optimizer import Schedule
+
+_DEFAULT_PRESET, _DEFAULT_LENGTH = "mini", 128
+# A small corpus is learned by heart long before ten minutes are up.
+_DEFAULT_BUDGET = Budget(time=600, epochs=40)
+_SHORTEST_PAIR = 5
+_ADAPTING_SLOWDOWN = 5
+
+
+@dataclass(frozen=True)
+class Recipe:
+    mask_rate: float
+    dropout: bool
+    head_start: bool  # the weights of `nn.start`
+    schedule: Schedule
+    lr_follows_shape: bool  # then the schedule's rate is that of 4 layers of width 256
+    short_share: float = 0.1
+
+
+RECIPES = {
+    "fast": Recipe(0.30, False, True, Schedule(1e-3, 0.05, 0.50, beta2=0.98, epsilon=1e-8), True),
+    "paper": Recipe(0.15, True, False, Schedule(1e-4, 0.01, 0.99, beta2=0.999, epsilon=1e-6), False),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Those that decide what a run becomes, as they were given. None leaves the choice to us."""
+
+    vocab_size: int | None = None
+    cased: bool = False
+    preset: str | None = None
+    layers: int | None = None
+    hidden: int | None = None
+    heads: int | None = None
+    positions: str | None = None
+    objective: str = "mlm+nsp"
+    recipe: str = "fast"
+    time: float | None = None
+    tokens: int | None = None
+    steps: int | None = None
+    epochs: float | None = None
+    max_length: int | None = None
+    batch_tokens: int | None = None
+    lr: float | None = None
+    seed: int = 0
+
+    def checked(self, has_model: bool, has_vocabulary: bool) -> "Options":
+        check_choice("--recipe", self.recipe, RECIPES)
+        check_choice("--objective", self.objective, ("mlm+nsp", "mlm"))
+        check_choice("--positions", self.positions or "learned", ("learned", "sinusoidal"))
+        ranges = {
+            "seed": (0, 2**63 - 1),
+            "max_length": (_SHORTEST_PAIR, MAX_POSITIONS),
+            "batch_tokens": (1, 2**24),
+            "layers": (1, 128),
+            "hidden": (1, 8192),
+            "heads": (1, 256),
+        }
+        for name, (low, high) in ranges.items():
+            if getattr(self, name) is not None:
+                check_range(flag(name), getattr(self, name), low, high)
+        if self.lr is not None and not (isinstance(self.lr, Real) and 0 < self.lr <= 1):
+            raise InputError(f"--lr must be above 0 and at most 1, such as 1e-4, not {self.lr!r}.")
+        of_the_model = ("vocab_size", "cased", "preset", "layers", "hidden", "heads", "positions")
+        clashing = [flag(name) for name in of_the_model if getattr(self, name)] + ["--vocab"] * has_vocabulary
+        if has_model and clashing:
+            raise InputError(f"--model brings its own shape and vocabulary. Leave out {' and '.join(clashing)}.")
+        if has_vocabulary and self.vocab_size is not None:
+            raise InputError("--vocab brings its own size. Leave out --vocab-size.")
+        self.shape()
+        # A sweep may hand over NumPy's numbers, which JSON cannot store.
+        return replace(
+            self, **{name: value.item() for name, value in vars(self).items() if isinstance(value, np.generic)}
+        )
+
+    def shape(self) -> BertConfig:
+        return shaped(self.preset or _DEFAULT_PRESET, self.layers, self.hidden, self.heads)
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Derived once and stored with the run, so that it resumes alike even if the recipes have changed."""
+
+    budget: Budget
+    schedule: Schedule
+    max_length: int
+    batch_tokens: int
+    mask_rate: float
+    short_share: float
+    next_sentence: bool
+    dropout: bool
+    seed: int
+
+    @staticmethod
+    def derive(options: Options, config: BertConfig, adapting: bool) -> "Settings":
+        recipe, budget = (
+            RECIPES[options.recipe],
+            Budget(options.time, options.tokens, options.steps, options.epochs),
+        )
+        max_length = options.max_length or min(_DEFAULT_LENGTH, config.max_position_embeddings)
+        check_range("With this model, --max-length", max_length, _SHORTEST_PAIR, config.max_position_embeddings)
+        lr = recipe.schedule.lr
+        if recipe.lr_follows_shape:
+            lr *= min(2, 256 / config.hidden_size * math.sqrt(4 / config.num_hidden_layers))
+        if adapting:
+            lr /= _ADAPTING_SLOWDOWN
+        return Settings(
+            budget=_DEFAULT_BUDGET if budget == Budget() else budget,
+            schedule=replace(recipe.schedule, lr=options.lr or float(f"{lr:.2g}")),
+            max_length=max_length,
+            batch_tokens=options.batch_tokens or (4096 if config.hidden_size > 256 else 2048),
+            mask_rate=recipe.mask_rate,
+            short_share=recipe.short_share,
+            next_sentence=options.objective == "mlm+nsp",
+            dropout=recipe.dropout,
+            seed=options.seed,
+        )
+
+    @staticmethod
+    def restore(stored: dict[str, Any]) -> "Settings":
+        return replace(
+            Settings(**stored), budget=Budget(**stored["budget"]), schedule=Schedule(**stored["schedule"])
+        )
+
+    def __str__(self) -> str:
+        return (
+            f"{'masked words and next sentence' if self.next_sentence else 'masked words'}, "
+            f"{self.mask_rate:.0%} masking, {'with' if self.dropout else 'no'} dropout, length {self.max_length}, "
+            f"{self.batch_tokens:,} tokens a step, learning rate {self.schedule.lr:g}, seed {self.seed}"
+        )

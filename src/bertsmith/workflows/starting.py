@@ -1,0 +1,60 @@
+"""The network that pre-training starts from."""
+
+from dataclasses import replace
+
+from bertsmith.errors import InputError
+from bertsmith.nn.batch import Ints
+from bertsmith.nn.bert import PretrainingBert
+from bertsmith.nn.config import BertConfig
+from bertsmith.nn.hardware import CPU, Hardware
+from bertsmith.nn.start import start_at_token_frequency, start_reading_neighbours, start_with_sinusoids
+from bertsmith.notes import note
+from bertsmith.store.folder import HEAD_NAMES, MASKED_WORD, NEXT_SENTENCE, TrainedBert
+from bertsmith.text.tokenizer import Tokenizer
+from bertsmith.workflows.info import describe_shape
+from bertsmith.workflows.recipes import RECIPES, Options, Settings
+
+# A weight, its gradient and Adam's two moments, in fp32.
+_BYTES_A_PARAMETER = 16
+
+
+def new_config(options: Options, tokenizer: Tokenizer) -> BertConfig:
+    shape = options.shape()
+    positions = max(shape.max_position_embeddings, options.max_length or 0)
+    return replace(
+        shape, vocab_size=len(tokenizer), pad_token_id=tokenizer.pad_id, max_position_embeddings=positions
+    )
+
+
+def check_memory(config: BertConfig, length: int, hardware: Hardware) -> None:
+    """Counts only what training cannot do without, so nothing that would fit is refused."""
+    scores = (
+        config.num_hidden_layers * config.num_attention_heads * length**2 if hardware.device.type == "cpu" else 0
+    )
+    needed = _BYTES_A_PARAMETER * describe_shape(config)["parameters"] + scores * hardware.dtype.itemsize
+    if hardware.memory and needed > hardware.memory:
+        raise InputError(
+            f"Training this model takes over {needed / 2**30:,.0f} GB, and the {hardware.device.type} has "
+            f"{hardware.memory / 2**30:.0f}. Choose a smaller --preset, --hidden, --layers or --max-length."
+        )
+
+
+def new_model(name: str, options: Options, tokenizer: Tokenizer) -> TrainedBert:
+    sinusoidal = options.positions == "sinusoidal"
+    with CPU.seeded(options.seed):
+        network = PretrainingBert(new_config(options, tokenizer))
+    if sinusoidal:
+        start_with_sinusoids(network.bert)
+    if RECIPES[options.recipe].head_start:
+        start_reading_neighbours(network.bert, sinusoidal)
+    return TrainedBert(name, network, tokenizer, sinusoidal=sinusoidal)
+
+
+def start_new_heads(model: TrainedBert, options: Options, settings: Settings, counts: Ints) -> None:
+    new_heads = [
+        head for head in (MASKED_WORD, *[NEXT_SENTENCE] * settings.next_sentence) if head not in model.heads
+    ]
+    if MASKED_WORD in new_heads and RECIPES[options.recipe].head_start:
+        start_at_token_frequency(model.network, counts)
+    for head in new_heads if model.positions else ():
+        note(f"{model.name} has no trained {HEAD_NAMES[head]}, so that head is new.")
