@@ -1,0 +1,229 @@
+"""Pre-training speed and memory, beside `transformers`' BertForPreTraining.
+
+    python benchmarks/pretrain.py CORPUS VOCAB_TXT --preset mini
+
+Every contender trains the same shape on the same examples with the same masks: length 128, 15% masking, dropout 0.1,
+fused AdamW, clipping at 1. Each lives in a process of its own, and they take turns, so a slow moment of the machine
+falls on all alike. Only real tokens count, and the time includes making the batches.
+"""
+
+import argparse
+import multiprocessing
+import platform
+import resource
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from multiprocessing.connection import Connection
+from statistics import median
+from time import perf_counter
+
+import numpy as np
+import torch
+
+from bertsmith.cli.allocator import keep_freed_memory
+from bertsmith.corpus.masking import MaskedBatch
+from bertsmith.corpus.pairs import NO_LABEL
+from bertsmith.files.options import ReadOptions
+from bertsmith.files.sources import open_source
+from bertsmith.nn.config import PRESETS, BertConfig
+from bertsmith.nn.hardware import Hardware
+from bertsmith.tasks.pretraining import Pretraining
+from bertsmith.text.vocabulary_files import open_vocabulary
+from bertsmith.training.loop import Trainer
+from bertsmith.workflows.pretrain import Job, set_up
+from bertsmith.workflows.recipes import Options
+
+OURS, CEILING = "bertsmith", "matrix products"
+# One step, which returns its tokens and the floating-point operations that it needed.
+Work = Callable[[], tuple[int, float]]
+
+
+def our_run(arguments: argparse.Namespace) -> tuple[Trainer, Pretraining]:
+    options = Options(preset=arguments.preset, recipe="paper", steps=10**6, batch_tokens=arguments.batch_tokens)
+    source = open_source(arguments.corpus, None, ReadOptions())
+    job = Job(
+        options, Hardware.choose(arguments.device, "auto"), source, vocabulary=open_vocabulary(arguments.vocab)
+    )
+    return set_up(job)[:2]
+
+
+def needed_operations(config: BertConfig, batch: MaskedBatch) -> float:
+    """Those of the matrix products, with no padding, and in the last layer only for the rows that a head reads."""
+    hidden, layers, lengths = config.hidden_size, config.num_hidden_layers, batch.packed.lengths
+    tokens, read = lengths.sum(), len(batch.rows) + len(lengths)
+    dense = hidden**2 * (12 * (layers - 1) * tokens + 2 * tokens + 10 * read)
+    attention = 2 * hidden * (lengths**2).sum() * (layers - 1 + read / tokens)
+    head = len(batch.rows) * hidden * (hidden + config.vocab_size)
+    return 6.0 * (dense + attention + head)
+
+
+def ours(arguments: argparse.Namespace, allocator: bool = True) -> Work:
+    if allocator:
+        keep_freed_memory()
+    trainer, objective = our_run(arguments)
+    twin = objective.steps(())
+
+    def work() -> tuple[int, float]:
+        trainer.step()
+        step = next(twin)
+        return step.tokens, sum(needed_operations(objective.start.network.config, b) for b in step.batches)
+
+    return work
+
+
+def padded(batch: MaskedBatch, device: torch.device) -> dict[str, torch.Tensor]:
+    packed = batch.packed
+    labels = np.full(len(packed.ids), -100)
+    labels[batch.rows] = batch.targets
+
+    def grid(values: np.ndarray | int, filler: int = 0) -> np.ndarray:
+        result = np.full((len(packed.lengths), packed.lengths.max()), filler)
+        result[packed.owners, packed.positions] = values
+        return result
+
+    arrays = {
+        "input_ids": grid(packed.ids),
+        "token_type_ids": grid(packed.segments),
+        "attention_mask": grid(1),
+        "labels": grid(labels, -100),
+        "next_sentence_label": np.where(batch.next_labels == NO_LABEL, -100, batch.next_labels),
+    }
+    return {name: torch.as_tensor(array, device=device) for name, array in arrays.items()}
+
+
+def peer(arguments: argparse.Namespace, precision: str, compiled: bool = False, allocator: bool = False) -> Work:
+    import transformers
+
+    if allocator:
+        keep_freed_memory()
+    _, objective = our_run(arguments)
+    hardware, steps = Hardware.choose(arguments.device, precision), objective.stream.steps()
+    config = transformers.BertConfig(
+        **asdict(objective.start.network.config), attn_implementation=arguments.attention
+    )
+    objective.start.network.to("meta")
+    model = transformers.BertForPreTraining(config).to(hardware.device).train()
+    forward = torch.compile(model) if compiled else model
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0.01, fused=True)
+
+    def work() -> tuple[int, float]:
+        step = next(steps)
+        for batch in step.batches:
+            inputs = padded(batch, hardware.device)
+            for tensor in inputs.values() if compiled else ():
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+            with hardware.autocast():
+                loss = forward(**inputs).loss
+            (loss / len(step.batches)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return step.tokens, 0
+
+    return work
+
+
+def ceiling(arguments: argparse.Namespace) -> Work:
+    keep_freed_memory()
+    hardware = Hardware.choose(arguments.device, "auto")
+    size = 2048 if hardware.device.type == "cpu" else 8192
+    square = torch.randn(size, size, device=hardware.device, dtype=hardware.dtype)
+    other = square.clone()
+
+    def work() -> tuple[int, float]:
+        for _ in range(4):
+            torch.mm(square, other.T)
+        return 0, 4 * 2.0 * size**3
+
+    return work
+
+
+CONTENDERS: dict[str, Callable[[argparse.Namespace], Work]] = {
+    OURS: ours,
+    CEILING: ceiling,
+    "transformers fp32": partial(peer, precision="fp32"),
+    "transformers bf16": partial(peer, precision="bf16"),
+    "transformers compiled": partial(peer, precision="auto", compiled=True),
+    "bertsmith, stock allocator": partial(ours, allocator=False),
+    "transformers, our allocator": partial(peer, precision="auto", allocator=True),
+}
+
+
+def serve(name: str, arguments: argparse.Namespace, pipe: Connection) -> None:
+    work = CONTENDERS[name](arguments)
+    on_gpu = Hardware.choose(arguments.device, "auto").device.type == "cuda"
+    while steps := pipe.recv():
+        started = perf_counter()
+        tokens, operations = np.sum([work() for _ in range(steps)], axis=0)
+        if on_gpu:
+            torch.cuda.synchronize()
+        seconds = perf_counter() - started
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        memory = torch.cuda.max_memory_allocated() if on_gpu else resident
+        pipe.send({"tokens": tokens / seconds, "operations": operations / seconds, "memory": memory})
+
+
+def measure(arguments: argparse.Namespace) -> dict[str, list[dict[str, float]]]:
+    context, pipes = multiprocessing.get_context("spawn"), {}
+
+    def turn(name: str, steps: int) -> dict[str, float]:
+        pipes[name].send(steps)
+        return pipes[name].recv()
+
+    for name in CONTENDERS:
+        if not any(word in name for word in arguments.skip):
+            pipes[name], theirs = context.Pipe()
+            context.Process(target=serve, args=(name, arguments, theirs), daemon=True).start()
+            theirs.close()
+            turn(name, 2 * arguments.steps)
+    rounds = [{name: turn(name, arguments.steps) for name in pipes} for _ in range(arguments.rounds)]
+    for pipe in pipes.values():
+        pipe.send(0)
+    return {name: [results[name] for results in rounds] for name in pipes}
+
+
+def report(results: dict[str, list[dict[str, float]]]) -> None:
+    def ratios(name: str, key: str) -> list[float]:
+        return [mine[key] / theirs[key] for mine, theirs in zip(results[OURS], results[name], strict=True)]
+
+    print("| Contender | Tokens a second | Our speed over theirs (range) | Peak memory, GB | Ours over theirs |")
+    print("|---|---|---|---|---|")
+    for name, rounds in results.items():
+        if name != CEILING:
+            speed = ratios(name, "tokens")
+            print(
+                f"| {name} | {median(r['tokens'] for r in rounds):,.0f} "
+                f"| {median(speed):.2f} ({min(speed):.2f} to {max(speed):.2f}) "
+                f"| {rounds[-1]['memory'] / 1e9:.2f} | {ratios(name, 'memory')[-1]:.2f} |"
+            )
+    rates = {name: median(r["operations"] for r in results[name]) / 1e9 for name in (OURS, CEILING)}
+    print(
+        f"\nLarge matrix products: {rates[CEILING]:.0f} GFLOP/s. Our training: {rates[OURS]:.0f} GFLOP/s, "
+        f"{median(ratios(CEILING, 'operations')):.0%} of that."
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("corpus")
+    parser.add_argument("vocab", help="the vocab.txt of bert-base-uncased")
+    parser.add_argument("--preset", choices=PRESETS, default="mini")
+    parser.add_argument("--batch-tokens", type=int, help="by default, what bertsmith chooses")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--steps", type=int, default=3, help="in each turn")
+    parser.add_argument("--attention", choices=("eager", "sdpa"), default="sdpa", help="the peer's")
+    parser.add_argument(
+        "--skip", action="append", default=[], help="leave out the contenders with this in their name"
+    )
+    parser.add_argument("--device")
+    arguments = parser.parse_args()
+    results = measure(arguments)
+    hardware = Hardware.choose(arguments.device, "auto")
+    print(f"{arguments.preset} on {hardware}, {torch.get_num_threads()} threads, {platform.machine()}\n")
+    report(results)
+
+
+if __name__ == "__main__":
+    main()
