@@ -2,13 +2,14 @@
 
     python benchmarks/prepare.py CORPUS VOCAB_TXT
 
-The peer reads the same files and encodes their lines by its quickest call, and keeps nothing. We also hash the files,
-split sentences, count tokens and write the cache.
+The peer is handed the text in memory, encodes its lines by its quickest call, and keeps nothing. We also hash, unpack
+and read the files, split sentences, count tokens and write the cache.
 """
 
 import argparse
 import logging
 import os
+from collections import Counter
 from collections.abc import Callable
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -16,10 +17,11 @@ from time import perf_counter
 
 from bertsmith.corpus.token_cache import prepare
 from bertsmith.files.options import ReadOptions
-from bertsmith.files.paths import list_files
 from bertsmith.files.sources import open_source
 from bertsmith.text.backend import plain_backend
 from bertsmith.text.tokenizer import Tokenizer
+
+LINES_A_CALL = 4096
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -30,19 +32,18 @@ def timed(work: Callable[[], object]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("corpus", help="uncompressed text")
+    parser.add_argument("corpus")
     parser.add_argument("vocab")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     logging.getLogger("bertsmith").disabled = True
-    tokenizer, files = Tokenizer.load(arguments.vocab), list_files(arguments.corpus)
+    tokenizer = Tokenizer.load(arguments.vocab)
     backend = plain_backend(tokenizer.vocabulary)
+    lines = [passage.text for passage in open_source(arguments.corpus, None, ReadOptions()).passages(Counter())]
 
     def peer() -> None:
-        for path in files:
-            with path.open(encoding="utf-8") as file:
-                while lines := file.readlines(2**20):
-                    backend.encode_batch_fast(lines)
+        for start in range(0, len(lines), LINES_A_CALL):
+            backend.encode_batch_fast(lines[start : start + LINES_A_CALL])
 
     def ours() -> None:
         prepare(open_source(arguments.corpus, None, ReadOptions()), tokenizer)
@@ -52,7 +53,7 @@ def main() -> None:
         with TemporaryDirectory() as os.environ["BERTSMITH_CACHE"]:
             rounds.append((timed(peer), timed(ours), timed(ours)))
     alone, first, second = map(median, zip(*rounds, strict=True))
-    print(f"{sum(path.stat().st_size for path in files) / 1e6:.1f} MB")
+    print(f"{sum(len(line.encode()) for line in lines) / 1e6:.1f} MB")
     print(f"tokenizers alone: {alone:.1f} s")
     print(f"bertsmith: {first:.1f} s, {median(run[1] / run[0] for run in rounds):.2f} times as long")
     print(f"bertsmith, second run: {second:.2f} s")

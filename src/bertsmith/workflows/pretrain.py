@@ -107,11 +107,7 @@ def pretrain(
             hardware,
             open_source(corpus, texts, reading),
             None if valid is None else open_source(valid, None, reading),
-            vocab.vocabulary
-            if isinstance(vocab, Tokenizer)
-            else None
-            if vocab is None
-            else open_vocabulary(vocab, cased),
+            None if vocab is None else _given_vocabulary(vocab, cased),
             None if model is None else ModelFiles.locate(model),
         )
         asked = _as_record(job)
@@ -125,6 +121,10 @@ def pretrain(
         else:
             _train(job, out, asked, earlier)
         return Model(ModelFiles.locate(out.folder), hardware)
+
+
+def _given_vocabulary(vocab: AnyPath | Tokenizer, cased: bool) -> Vocabulary:
+    return vocab.vocabulary if isinstance(vocab, Tokenizer) else open_vocabulary(vocab, cased)
 
 
 def _as_record(job: Job) -> Record:

@@ -1,0 +1,101 @@
+import inspect
+
+import numpy as np
+import pytest
+
+import bertsmith
+from bertsmith.cli import training_commands
+from support.commands import call, flags, python, spawn
+from support.samples import SPECK, write
+
+
+def test_from_a_vocabulary_to_a_scored_model(tmp_path, corpus_file):
+    vocab, model = tmp_path / "vocab", tmp_path / "model"
+    assert call("vocab", corpus_file, "-o", vocab, "--kind", "word", "--json").json["vocab_size"] == 34
+    command = ["pretrain", corpus_file, "-o", model, "--vocab", vocab, "--steps", 3, *flags(SPECK)]
+    run = call(*command, "--json").json
+    assert run["steps"] == 3 and 600 < run["tokens"] <= 768 and run["train_seconds"] > 0
+    assert {"mlm_loss", "mlm_accuracy", "nsp_accuracy"} <= set(run["metrics"])
+    assert f"{run['metrics']['mlm_loss']:.4f}" in call(*command).out
+    scored = call("evaluate", model, corpus_file, "--json").json
+    assert (scored["task"], scored["rows"]) == ("fill", 240)
+    info = call("info", model, "--json").json
+    assert [info[key] for key in ("layers", "hidden", "heads", "vocab_size", "task")] == [1, 16, 2, 34, "fill"]
+
+
+@pytest.mark.parametrize(
+    ("preset", "parameters", "thumb"), [("base", 109_482_240, 108_375_552), ("large", 335_141_888, 333_244_416)]
+)
+def test_info_of_a_preset(preset, parameters, thumb):
+    info = call("info", preset, "--json").json
+    assert (info["parameters"], info["rule_of_thumb"]) == (parameters, thumb)
+    assert f"{parameters:,}" in call("info", preset).out
+
+
+def test_tokenize(trained):
+    result = call("tokenize", trained, "The cat", "--pair", "milk", "--max-length", 7, "--json").json
+    assert result["tokens"] == ["[CLS]", "the", "cat", "[SEP]", "milk", "[SEP]", "[PAD]"]
+    assert result["segments"] == [0, 0, 0, 0, 1, 1, 0]
+    assert result["offsets"][1:5] == [[0, 3], [4, 7], [0, 0], [0, 4]]
+
+
+def test_predict_gives_a_line_for_each_line_of_a_file(tmp_path, trained):
+    path = write(tmp_path / "in.txt", "The bee makes [MASK] in the barn.\n\nThe hen lays [MASK] in the barn.\n")
+    results = call("predict", trained, "--input", path, "--json").lines
+    assert [[mask[0]["token"] for mask in result["masks"]] for result in results] == [["honey"], [], ["eggs"]]
+
+
+def test_predict_shows_the_text_as_typed_but_no_escape_codes(trained):
+    first, second = call("predict", trained, "The BEE makes [MASK] in the barn.\x1b").out.splitlines()
+    assert first == "The BEE makes [MASK] in the barn. "
+    assert second.split()[0] == "honey"
+
+
+def test_a_pair_without_a_mask_is_judged(trained):
+    assert call("predict", trained, "The cat.", "--pair", "The dog.", "--json").json["label"] in ("next", "random")
+
+
+def test_embed_saves_what_it_prints(tmp_path, trained):
+    printed = call("embed", trained, "the cat", "the dog", "-o", tmp_path / "out.npy", "--json").lines
+    saved = np.load(tmp_path / "out.npy")
+    np.testing.assert_array_equal(saved, [line["embedding"] for line in printed])
+    np.testing.assert_array_equal(saved, bertsmith.load(trained).embed(["the cat", "the dog"]))
+
+
+def test_the_demo_fills_masks_and_says_what_to_try(tmp_path):
+    done = call("demo", "-o", tmp_path, "--time", "1s")
+    assert done.code == 0
+    assert done.out.count("%") >= 20 and f"bertsmith predict {tmp_path}" in done.out
+
+
+def test_a_mistake_is_one_message_and_exit_code_2(tmp_path):
+    done = spawn("pretrain", write(tmp_path / "empty.txt", ""), "-o", tmp_path / "model")
+    assert (done.code, done.out) == (2, "")
+    assert done.err.splitlines()[-1].startswith(f"Error: There is no text in {tmp_path / 'empty.txt'}.")
+    assert "Traceback" not in done.err
+
+
+def test_each_option_of_pretrain_is_the_librarys_keyword_with_the_same_default():
+    command, library = (inspect.signature(f).parameters for f in (training_commands.pretrain, bertsmith.pretrain))
+    assert set(command) - {"json"} == set(library) - {"texts"}
+    for name in set(command) - {"json", "corpus", "output"}:
+        assert command[name].default == library[name].default
+
+
+def test_help_does_not_import_torch():
+    code = "import sys\nfrom bertsmith.cli.main import run\ntry: run(['pretrain', '--help'])\n"
+    code += "except SystemExit: sys.exit('torch' in sys.modules)"
+    done = python(code)
+    assert done.code == 0 and "Example: bertsmith pretrain" in done.out
+
+
+def test_the_library_changes_no_global_state():
+    code = """
+import json, logging, os, signal, torch
+def state():
+    return dict(os.environ), torch.get_num_threads(), torch.initial_seed(), signal.getsignal(15), logging.root.handlers[:]
+before = state()
+from bertsmith import *
+print(json.dumps(state() == before))
+"""
+    assert python(code).json is True

@@ -1,0 +1,46 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+import bertsmith
+from support.samples import story
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=60,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BERTSMITH_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty token cache."""
+    monkeypatch.setenv("BERTSMITH_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def corpus_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("corpus") / "story.txt"
+    path.write_text("\n\n".join(story(240)), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, corpus_file):
+    """The folder of a small finished run. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("trained") / "model"
+    bertsmith.pretrain(
+        corpus_file, folder, layers=2, hidden=64, max_length=32, batch_tokens=512, steps=250, precision="fp32"
+    )
+    return folder

@@ -1,0 +1,69 @@
+from itertools import islice, pairwise, takewhile
+
+import numpy as np
+import pytest
+
+from bertsmith.corpus import stream as stream_module
+from bertsmith.corpus.pairs import Sampling
+from bertsmith.corpus.parts import Part
+from bertsmith.corpus.stream import MICRO_BATCH_TOKENS, Stream
+from support.samples import corpus_of, numbered_documents, numbered_tokenizer
+
+TOKENIZER = numbered_tokenizer(12_000)
+
+
+def stream(next_sentence=True, batch_tokens=512, seed=0):
+    part = Part.whole(corpus_of(numbered_documents([[6] * 10] * 200), TOKENIZER))
+    return Stream(part, TOKENIZER, Sampling(32, next_sentence), 0.15, batch_tokens, seed)
+
+
+def unmasked(batch):
+    ids = batch.packed.ids.copy()
+    ids[batch.rows] = batch.targets
+    return ids
+
+
+def epoch(steps, number):
+    steps = takewhile(lambda step: step.cursor.epoch <= number, steps)
+    return [batch for step in steps if step.cursor.epoch == number for batch in step.batches]
+
+
+def test_an_example_is_cls_a_sep_b_sep_with_its_segments():
+    batch = next(stream().steps()).batches[0]
+    cuts = batch.packed.starts[1:]
+    for ids, segments in zip(np.split(unmasked(batch), cuts), np.split(batch.packed.segments, cuts), strict=True):
+        separators = np.flatnonzero(ids == TOKENIZER.sep_id)
+        assert ids[0] == TOKENIZER.cls_id
+        assert len(separators) <= 2 and separators[-1] == len(ids) - 1
+        np.testing.assert_array_equal(segments, np.arange(len(ids)) > separators[0])
+
+
+def test_each_epoch_has_every_token_once_in_a_new_order_under_new_masks():
+    epochs = [epoch(stream(next_sentence=False).steps(), number) for number in (0, 1)]
+    orders = [np.concatenate([unmasked(batch) for batch in batches]) for batches in epochs]
+    for order in orders:
+        np.testing.assert_array_equal(np.sort(order[order >= 5]), np.arange(5, 12_005))
+    assert not np.array_equal(*orders)
+    before, after = ({int(target) for batch in batches for target in batch.targets} for batches in epochs)
+    assert len(before & after) / len(before) == pytest.approx(0.15, abs=0.04)
+
+
+def test_the_seed_changes_the_batches():
+    assert not np.array_equal(*(next(stream(seed=seed).steps()).batches[0].targets for seed in (0, 1)))
+
+
+def test_it_starts_again_from_any_cursor(monkeypatch):
+    monkeypatch.setattr(stream_module, "_BLOCK_RUNS", 10)
+    source = stream(batch_tokens=2000)
+    steps = list(islice(source.steps(), 30))
+    assert steps[-1].cursor.epoch >= 2 and max(step.cursor.block for step in steps) >= 2
+    for step, following in pairwise(steps):
+        again = next(source.steps(list(step.cursor)))
+        assert again.cursor == following.cursor
+        np.testing.assert_array_equal(again.batches[0].packed.ids, following.batches[0].packed.ids)
+
+
+def test_a_large_step_comes_in_bounded_pieces():
+    step = next(stream(batch_tokens=10_000).steps())
+    assert 2 * MICRO_BATCH_TOKENS < step.tokens <= 10_000
+    assert all(len(batch.packed.ids) <= MICRO_BATCH_TOKENS for batch in step.batches)

@@ -1,0 +1,51 @@
+from itertools import count, islice
+
+import numpy as np
+import pytest
+
+import bertsmith
+from bertsmith import InputError
+from bertsmith.workflows.model import stream_predictions
+from support.samples import story
+
+
+@pytest.fixture(scope="module")
+def model(trained):
+    return bertsmith.load(trained, precision="fp32")
+
+
+def test_each_input_gets_its_own_answer_in_order_across_batches(model):
+    texts = [text[: 7 * index] for index, text in enumerate(story(120))]
+    np.testing.assert_allclose(model.embed(texts), [model.embed(text) for text in texts], atol=1e-5)
+
+
+def test_inputs_without_a_mask_keep_their_place_and_are_counted(model, caplog):
+    results = model.predict(["", "[MASK]", "no mask", "[MASK] [MASK]", " "])
+    assert [len(result["masks"]) for result in results] == [0, 1, 0, 2, 0]
+    assert "3 inputs were without a [MASK]" in caplog.text
+
+
+def test_no_inputs(model):
+    assert model.predict([]) == []
+    assert model.embed([]).shape == (0, 64)
+
+
+@pytest.mark.parametrize("rest", ["[MASK]", ""])
+def test_answers_come_before_the_inputs_end(model, rest):
+    asked = count()
+    inputs = (rest if next(asked) else "[MASK]" for _ in range(100_000))
+    assert len(list(islice(stream_predictions(model, inputs, None), 5))) == 5
+    assert next(asked) < 2000
+
+
+@pytest.mark.parametrize("given", [None, 7, [None], [{"pair": "a"}], b"bytes"], ids=repr)
+def test_what_is_not_text_is_refused(model, given):
+    with pytest.raises(InputError, match="string"):
+        model.predict(given)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_low_precision_stays_close(trained, model, precision):
+    texts = ["", *story(3)]
+    low, full = bertsmith.load(trained, precision=precision).embed(texts), model.embed(texts)
+    assert ((low * full).sum(1) / np.linalg.norm(low, axis=1) / np.linalg.norm(full, axis=1)).min() > 0.999

@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+from bertsmith import InputError
+from bertsmith.nn.hardware import CPU, Hardware
+
+
+@pytest.mark.parametrize(("avx", "amx", "chosen"), [(0, 0, "fp32"), (1, 0, "bf16"), (0, 1, "bf16")])
+def test_bf16_only_where_the_processor_has_it(monkeypatch, avx, amx, chosen):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: avx)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
+    assert Hardware.choose("cpu", "auto").precision == chosen
+
+
+def test_a_missing_device_lists_those_that_exist():
+    with pytest.raises(InputError, match=r"no device 'cuda:99'.*cpu"):
+        Hardware.choose("cuda:99", "auto")
+
+
+def test_seeding_leaves_the_callers_random_numbers_alone():
+    before = torch.get_rng_state()
+    with CPU.seeded(5):
+        torch.rand(3)
+    assert torch.equal(torch.get_rng_state(), before)

@@ -1,0 +1,31 @@
+"""What tests need from outside the repository: real data, and models from the hub."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from bertsmith.errors import InputError
+from bertsmith.files.model_files import ModelFiles
+from bertsmith.store.weights import weight_files
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+def _unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def shared(name):
+    path = REPOSITORY.parent / "shared" / "data" / name
+    if not path.exists():
+        _unavailable(f"needs the real data in ../shared/data/{name}")
+    return path
+
+
+def hub(name):
+    try:
+        weight_files(ModelFiles.locate(name))
+    except InputError as error:
+        _unavailable(f"needs {name} from the Hugging Face hub: {error}")
+    return name

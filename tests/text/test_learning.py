@@ -1,0 +1,76 @@
+from random import Random
+
+import pytest
+import transformers
+
+from bertsmith import InputError, train_vocab
+from bertsmith.text import learning
+from support.commands import spawn
+from support.samples import SPECIALS, story, write
+
+HANZI = [chr(0x4E00 + index) for index in range(3000)]
+
+
+@pytest.fixture(scope="module")
+def mixed_text(tmp_path_factory):
+    random = Random(0)
+    words = ["".join(random.choices("abcdefgh", k=random.randint(2, 9))) for _ in range(6000)]
+    units = [*HANZI, *HANZI[:300] * 9, *words]
+    random.shuffle(units)
+    lines = [" ".join(units[start : start + 20]) for start in range(0, len(units), 20)]
+    return write(tmp_path_factory.mktemp("mixed") / "text.txt", "\n".join(lines))
+
+
+def test_two_processes_learn_identical_files_and_lose_no_character(tmp_path, mixed_text):
+    for name in "12":
+        done = spawn(
+            "vocab", mixed_text, "-o", tmp_path / name, "--vocab-size", 5000, "--json", PYTHONHASHSEED=name
+        )
+        assert done.json["vocab_size"] == 5000
+    for file in ("vocab.txt", "tokenizer.json", "tokenizer_config.json"):
+        assert (tmp_path / "1" / file).read_bytes() == (tmp_path / "2" / file).read_bytes()
+    assert set(HANZI) <= set((tmp_path / "1" / "vocab.txt").read_text(encoding="utf-8").split())
+
+
+def test_a_small_size_keeps_the_commonest_characters_and_reports_coverage(caplog):
+    tokenizer = train_vocab(texts=["".join(HANZI), "".join(HANZI[-495:])], vocab_size=500)
+    assert set(tokenizer.vocab) == {*SPECIALS, *HANZI[-495:]}
+    # 990 of 3,495 characters.
+    assert "coverage is 28.32%" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        ("word", ["cat", "[UNK]", "猫", "狗"]),
+        ("char", ["c", "##a", "##t", "c", "##a", "##t", "##s", "猫", "狗"]),
+        ("wordpiece", ["cat", "cat", "##s", "猫", "狗"]),
+    ],
+)
+def test_each_kind_is_stored_as_a_standard_tokenizer(tmp_path, kind, expected):
+    tokenizer = train_vocab(texts=["cat cat is 猫狗 猫狗"], output=tmp_path, kind=kind)
+    assert tokenizer.tokenize("Cat cats 猫狗")["tokens"][1:-1] == expected
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).tokenize("Cat cats 猫狗") == expected
+
+
+def test_cased_keeps_capitals_and_accents():
+    assert train_vocab(texts=["Café café"], cased=True).tokenize("Café")["tokens"][1] == "Café"
+    assert train_vocab(texts=["Café café"]).tokenize("Café")["tokens"][1] == "cafe"
+
+
+def test_the_sample_is_bounded_but_reaches_the_end_and_every_character(monkeypatch):
+    monkeypatch.setattr(learning, "_SAMPLE_CHARACTERS", 2000)
+    survey = learning._survey(["early words"] * 3001 + ["鱻"] + ["late words"] * 3000)
+    assert sum(map(len, survey.sample)) <= 2000
+    assert survey.sample.count("late words") == pytest.approx(len(survey.sample) / 2, abs=2)
+    assert survey.characters["鱻"] == 1
+
+
+def test_a_size_that_the_text_cannot_fill_is_reported(caplog):
+    assert len(train_vocab(texts=story(3), vocab_size=5000)) < 300
+    assert "of the 5,000 tokens that were asked for" in caplog.text
+
+
+def test_no_text_is_an_error():
+    with pytest.raises(InputError, match="no text"):
+        train_vocab(texts=[" ", "\u200b"])

@@ -1,0 +1,31 @@
+from itertools import pairwise
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bertsmith.text.windows import even_cuts, overlapping, trim_longer
+
+
+@given(first=st.integers(0, 60), second=st.integers(0, 60), room=st.integers(0, 80))
+def test_trimming_equals_taking_one_token_at_a_time_from_the_longer_side(first, second, room):
+    expected = [first, second]
+    while sum(expected) > room:
+        expected[expected[1] > expected[0]] -= 1
+    got = trim_longer(first, second, room)
+    assert sorted(got) == sorted(expected)
+    assert got[0] <= first and got[1] <= second
+
+
+@given(length=st.integers(1, 500), room=st.integers(1, 60))
+def test_even_cuts_fit_and_differ_by_at_most_one(length, room):
+    sizes = [end - start for start, end in pairwise(even_cuts(7, 7 + length, room))]
+    assert sum(sizes) == length
+    assert 0 < min(sizes) <= max(sizes) <= min(room, min(sizes) + 1)
+
+
+@given(length=st.integers(0, 500), room=st.integers(1, 60))
+def test_each_token_is_owned_once_by_a_window_that_holds_it(length, room):
+    spans = overlapping(length, room)
+    assert [index for span in spans for index in span.owned] == list(range(length))
+    for span in spans:
+        assert 0 <= span.start <= span.owned.start <= span.owned.stop <= span.end <= min(length, span.start + room)

@@ -1,0 +1,49 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from bertsmith import InputError
+from bertsmith.nn.hardware import CPU
+from bertsmith.training.optimizer import Optimizer, Schedule
+from bertsmith.workflows.recipes import RECIPES
+
+PAPER = RECIPES["paper"].schedule
+
+
+def network():
+    with CPU.seeded(0):
+        return nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 1))
+
+
+@pytest.mark.parametrize(("spent", "lr"), [(0.005, 0.5e-4), (0.01, 1e-4), (0.505, 0.5e-4), (1, 0)])
+def test_the_paper_warms_up_and_then_decays_linearly(spent, lr):
+    assert PAPER.lr_at(spent, step=int(spent * 1e6)) == pytest.approx(lr)
+
+
+def test_a_short_run_still_warms_up():
+    assert Schedule(1.0, 0.05, 0.5, 0.98, 1e-8).lr_at(0.1, step=4) == pytest.approx(0.25)
+
+
+def test_steps_equal_adamw_with_clipping_and_no_decay_on_norms_and_biases():
+    ours = network()
+    theirs = copy.deepcopy(ours)
+    decayed = [theirs[0].weight, theirs[2].weight]
+    spared = [theirs[0].bias, theirs[1].weight, theirs[1].bias, theirs[2].bias]
+    groups = [{"params": decayed, "weight_decay": 0.01}, {"params": spared, "weight_decay": 0}]
+    reference, optimizer = torch.optim.AdamW(groups, lr=0.1, eps=1e-6), Optimizer(ours, PAPER, CPU)
+    for scale in (100, 0.01, 5):
+        optimizer.update([scale * ours(torch.eye(4)).square().sum()], 0.1)
+        reference.zero_grad()
+        (scale * theirs(torch.eye(4)).square().sum()).backward()
+        nn.utils.clip_grad_norm_(theirs.parameters(), 1)
+        reference.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_a_loss_that_is_not_finite_changes_no_weight():
+    model = network()
+    with pytest.raises(InputError, match="diverged"):
+        Optimizer(model, PAPER, CPU).update([model(torch.eye(4)).sum() * torch.inf], 0.1)
+    torch.testing.assert_close(model.state_dict(), network().state_dict(), atol=0, rtol=0)
