@@ -2,8 +2,8 @@
 
     python benchmarks/prepare.py CORPUS VOCAB_TXT
 
-The peer is handed the text in memory, encodes its lines by its quickest call, and keeps nothing. We also hash, unpack
-and read the files, split sentences, count tokens and write the cache.
+The peer is handed the text in memory, encodes its lines by its quickest call, and keeps nothing. We also hash,
+unpack and read the files, split sentences, count tokens and write the cache.
 """
 
 import argparse

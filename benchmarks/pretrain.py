@@ -2,9 +2,9 @@
 
     python benchmarks/pretrain.py CORPUS VOCAB_TXT --preset mini
 
-Every contender trains the same shape on the same examples with the same masks: length 128, 15% masking, dropout 0.1,
-fused AdamW, clipping at 1. Each lives in a process of its own, and they take turns, so a slow moment of the machine
-falls on all alike. Only real tokens count, and the time includes making the batches.
+Every contender trains the same shape on the same examples with the same masks: length 128, 15% masking, dropout
+0.1, fused AdamW, clipping at 1. Each lives in a process of its own, and they take turns, so a slow moment of the
+machine falls on all alike. Only real tokens count, and the time includes making the batches.
 """
 
 import argparse

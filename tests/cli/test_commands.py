@@ -93,7 +93,8 @@ def test_the_library_changes_no_global_state():
     code = """
 import json, logging, os, signal, torch
 def state():
-    return dict(os.environ), torch.get_num_threads(), torch.initial_seed(), signal.getsignal(15), logging.root.handlers[:]
+    of_torch = torch.get_num_threads(), torch.initial_seed()
+    return dict(os.environ), of_torch, signal.getsignal(15), logging.root.handlers[:]
 before = state()
 from bertsmith import *
 print(json.dumps(state() == before))

@@ -88,10 +88,11 @@ def test_the_longer_side_is_trimmed_away_from_where_the_two_meet():
 
 def test_a_tenth_of_the_examples_are_short():
     part = whole([[2] * 1000] * 12)
-    lengths = np.array([example.length for example in draw(part, 66, 10, next_sentence=False, short_share=0.1)])
-    usual = np.array([example.length for example in draw(part, 66, 10, next_sentence=False)])
     # The end of a run leaves a short example either way.
-    assert (lengths < 66).mean() - (usual < 66).mean() == pytest.approx(0.1, abs=0.04)
+    run_ends = set(part.corpus.sentence_edges[part.ends].tolist())
+    examples = draw(part, 66, 10, next_sentence=False, short_share=0.1)
+    short = [example.length < 66 for example in examples if example.first_end not in run_ends]
+    assert np.mean(short) == pytest.approx(0.1, abs=0.02)
 
 
 @pytest.mark.parametrize("shapes", [[[10] * 8] * 300, [[10] * 2400]], ids=["many documents", "one document"])

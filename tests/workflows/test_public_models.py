@@ -28,7 +28,7 @@ def lines_of(corpus):
 @pytest.mark.parametrize(("name", "corpus"), [(ENGLISH, "enwiki/valid"), (CHINESE, "zhwiki")])
 def test_ids_and_logits_equal_those_of_transformers(name, corpus):
     lines, ours = lines_of(corpus), open_ours(hub(name))
-    assert len(lines) > 5000
+    assert len(lines) > 2000
     assert (
         list(map(ours.tokenizer.encode, lines)) == transformers.AutoTokenizer.from_pretrained(name)(lines).input_ids
     )

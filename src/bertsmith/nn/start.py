@@ -4,6 +4,8 @@ A stock BERT sits near the unigram loss until it has worked out what its positio
 that wait, and the result is still an ordinary BERT.
 """
 
+from itertools import cycle
+
 import torch
 from torch import Tensor
 
@@ -57,11 +59,12 @@ def start_reading_neighbours(bert: Bert, sinusoidal: bool) -> None:
     rows = min(len(embeddings.tokens), len(embeddings.positions))
     entering = embeddings.norm(embeddings.tokens[:rows] + embeddings.positions[:rows])
     gain = (_PEAK_SCORE * head_width**0.5 / entering[:, :width].square().sum(1).mean()).sqrt()
-    queries = [gain * _shift(frequencies, offset) for offset in _OFFSETS]
+    # The offsets run on from block to block, so that a model with one head also looks both ways.
+    queries = cycle([gain * _shift(frequencies, offset) for offset in _OFFSETS])
     for block in bert.blocks:
-        for head, first in enumerate(range(0, hidden, head_width)):
+        for first in range(0, hidden, head_width):
             block.get_parameter("key.weight")[first : first + width, :width] = gain * torch.eye(width)
-            block.get_parameter("query.weight")[first : first + width, :width] = queries[head % len(queries)]
+            block.get_parameter("query.weight")[first : first + width, :width] = next(queries)
 
 
 def _shift(frequencies: Tensor, offset: int) -> Tensor:
