@@ -29,6 +29,7 @@ from bertsmith.files.options import ReadOptions
 from bertsmith.files.sources import open_source
 from bertsmith.nn.config import PRESETS, BertConfig
 from bertsmith.nn.hardware import Hardware
+from bertsmith.nn.linear import product
 from bertsmith.tasks.pretraining import Pretraining
 from bertsmith.text.vocabulary_files import open_vocabulary
 from bertsmith.training.loop import Trainer
@@ -36,6 +37,8 @@ from bertsmith.workflows.pretrain import Job, set_up
 from bertsmith.workflows.recipes import Options
 
 OURS, CEILING = "bertsmith", "matrix products"
+# Enough that the ceiling is a sustained rate, as training's is.
+_PRODUCTS_A_STEP = 32
 # One step, which returns its tokens and the floating-point operations that it needed.
 Work = Callable[[], tuple[int, float]]
 
@@ -126,6 +129,7 @@ def peer(arguments: argparse.Namespace, precision: str, compiled: bool = False, 
 
 
 def ceiling(arguments: argparse.Namespace) -> Work:
+    """Large square products, by the same kernel as our layers."""
     keep_freed_memory()
     hardware = Hardware.choose(arguments.device, "auto")
     size = 2048 if hardware.device.type == "cpu" else 8192
@@ -133,9 +137,9 @@ def ceiling(arguments: argparse.Namespace) -> Work:
     other = square.clone()
 
     def work() -> tuple[int, float]:
-        for _ in range(4):
-            torch.mm(square, other.T)
-        return 0, 4 * 2.0 * size**3
+        for _ in range(_PRODUCTS_A_STEP):
+            product(square, other)
+        return 0, _PRODUCTS_A_STEP * 2.0 * size**3
 
     return work
 

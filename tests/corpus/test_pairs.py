@@ -87,7 +87,7 @@ def test_the_longer_side_is_trimmed_away_from_where_the_two_meet():
 
 
 def test_a_tenth_of_the_examples_are_short():
-    part = whole([[2] * 1000] * 12)
+    part = whole([[2] * 12_000])
     # The end of a run leaves a short example either way.
     run_ends = set(part.corpus.sentence_edges[part.ends].tolist())
     examples = draw(part, 66, 10, next_sentence=False, short_share=0.1)

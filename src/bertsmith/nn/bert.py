@@ -15,6 +15,7 @@ from bertsmith.nn.attention import Boundaries, Grid, attend
 from bertsmith.nn.batch import Ints, PackedBatch, round_up
 from bertsmith.nn.config import BertConfig
 from bertsmith.nn.dropout import dropout
+from bertsmith.nn.linear import Linear
 
 # The CPU compiles a kernel for each new shape, so a few filler rows keep the number of shapes small.
 _ROW_STEP = 16
@@ -31,8 +32,8 @@ def _normal(rows: int, columns: int, config: BertConfig) -> nn.Parameter:
     return nn.Parameter(weight if weight.is_meta else weight.normal_(std=config.initializer_range))
 
 
-def dense(inputs: int, outputs: int, config: BertConfig) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs, device="meta")
+def dense(inputs: int, outputs: int, config: BertConfig) -> Linear:
+    layer = Linear(inputs, outputs, device="meta")
     layer.weight, layer.bias = _normal(outputs, inputs, config), nn.Parameter(torch.zeros(outputs))
     return layer
 

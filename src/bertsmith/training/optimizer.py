@@ -57,8 +57,8 @@ class Optimizer:
         # In fp16 gradients overflow now and then. The scaler skips that step and lowers its scale.
         if not math.isfinite(total) or not (math.isfinite(norm) or self.scaler.is_enabled()):
             raise InputError("Training diverged: the loss is not finite. Try a lower --lr, or --precision fp32.")
-        if norm > _CLIP_NORM:
-            torch._foreach_mul_(gradients, _CLIP_NORM / norm)
+        # Fused AdamW divides the gradients by this as it reads them, so clipping needs no pass of its own.
+        self.adamw.grad_scale = squares.new_full((), max(1, norm / _CLIP_NORM))  # type: ignore[attr-defined]
         for group in self.adamw.param_groups:
             group["lr"] = lr
         self.scaler.step(self.adamw)

@@ -1,0 +1,38 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from bertsmith.nn.hardware import CPU, Hardware
+from bertsmith.nn.linear import Linear
+
+
+def twins(inputs, outputs):
+    with CPU.seeded(0):
+        ours, theirs = Linear(inputs, outputs), nn.Linear(inputs, outputs)
+    theirs.load_state_dict(ours.state_dict())
+    return ours, theirs
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 2e-2)])
+@given(rows=st.integers(0, 40), inputs=st.integers(1, 70), outputs=st.integers(1, 70), strided=st.booleans())
+def test_values_and_gradients_equal_pytorchs_layer(precision, tolerance, rows, inputs, outputs, strided):
+    hardware, results = Hardware.choose("cpu", precision), []
+    with CPU.seeded(1):
+        x = torch.randn(inputs, rows).T if strided else torch.randn(rows, inputs)
+        x, pull = x.to(hardware.dtype).requires_grad_(), torch.randn(outputs).to(hardware.dtype).expand(rows, -1)
+    for layer in twins(inputs, outputs):
+        with hardware.autocast():
+            y = layer(x)
+        results.append((y, *torch.autograd.grad(y, (x, *layer.parameters()), pull)))
+    torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
+
+
+def test_a_penalty_on_the_gradient_can_be_trained():
+    results = []
+    for layer in twins(5, 3):
+        x = torch.eye(5, requires_grad=True)
+        (slope,) = torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)
+        results.append(torch.autograd.grad(slope.square().sum(), layer.weight))
+    torch.testing.assert_close(*results)
