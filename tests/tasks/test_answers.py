@@ -52,6 +52,11 @@ def test_fill_gives_the_likeliest_words(model, reference, encode, sides):
     np.testing.assert_allclose([[g["score"] for g in mask] for mask in masks], expected.values, atol=1e-5)
 
 
+def test_a_masks_brackets_are_not_counted_as_unknown(model, caplog):
+    model.predict("the [MASK] ☃")
+    assert "does not know 1 of 2 tokens" in caplog.text
+
+
 def test_every_mask_of_a_long_text_is_filled_in_order(model, caplog):
     masks = model.predict("[MASK] " + "cat " * 100 + "[MASK] " + "dog " * 100 + "[MASK]")["masks"]
     assert "longer than the model's 16 tokens" in caplog.text

@@ -75,6 +75,6 @@ def test_unknown_characters_are_named_as_they_were_typed():
     spans = [span for span, token in zip(result["offsets"], result["tokens"], strict=True) if token == "[UNK]"]
     assert [text[start:end] for start, end in spans] == list("“𠮷”……")
     unknowns = Unknowns(tokenizer)
-    unknowns.add([text])
+    unknowns.pieces([text])
     assert "5 of 9 tokens (55.56%, which is high)" in unknowns.report
     assert unknowns.report.endswith("… “ 𠮷 ”")

@@ -9,7 +9,7 @@ from rich.cells import cell_len
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 _METRIC_NOTES = {
     "mlm_loss": "nats for each masked word; lower is better",
-    "unigram_loss": "the same, for word frequency alone",
+    "unigram_loss": "the loss of word frequency alone",
     "context_gain": "nats that context saves on a hidden word",
     "nsp_accuracy": "chance is 0.5",
 }

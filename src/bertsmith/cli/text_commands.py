@@ -69,7 +69,7 @@ def tokenize(
     unknowns, cut = Unknowns(tokenizer), 0
     for given in inputs:
         result = tokenizer.tokenize(given["text"], given.get("pair"), max_length=max_length)
-        unknowns.add(list(given.values()))
+        unknowns.pieces(list(given.values()))
         cut += result["cut"]
         (print_json if json else print_tokens)(result)
     unknowns.say()

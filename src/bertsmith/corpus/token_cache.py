@@ -119,8 +119,7 @@ def _build(folder: Path, source: Source, tokenizer: Tokenizer) -> None:
             files[name].write(np.asarray(values, dtype=layout[name]).tobytes())
 
         for batch in _read_ahead(_batches(source, skipped)):
-            pieces = tokenizer.pieces(batch.sentences)
-            unknowns.add(batch.sentences, pieces)
+            pieces = unknowns.pieces(batch.sentences)
             lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
             tokens = np.fromiter(chain.from_iterable(pieces), np.int64, lengths.sum())
             kept, starts_pair = lengths > 0, np.zeros(len(pieces), dtype=bool)

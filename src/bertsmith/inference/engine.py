@@ -46,9 +46,8 @@ class Engine:
         size, remarks, unknowns = 0, Counter[str](), Unknowns(self.model.tokenizer)
         for given in inputs:
             sides = text_and_pair(given)
-            unknowns.add(sides)
             predictor = choose(sides)
-            windows = predictor.windows(sides, remarks)
+            windows = predictor.windows(sides, unknowns.pieces, remarks)
             jobs.append(job := _Job(predictor, len(windows)))
             for window in windows:
                 if size + len(window.ids) > _BATCH_TOKENS:

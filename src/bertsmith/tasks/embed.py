@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from bertsmith.store.config import Pooling
 from bertsmith.store.folder import TrainedBert
-from bertsmith.tasks.protocol import Tokens, Window, read_in_windows
+from bertsmith.tasks.protocol import Encode, Tokens, Window, read_in_windows
 from bertsmith.text.windows import Span, even_cuts
 
 Vector = NDArray[np.float32]
@@ -22,9 +22,9 @@ class Embed:
         self._tokenizer, self._pooling = model.tokenizer, pooling
         self._length = max(3, min(model.positions, pooling.max_length or model.positions))
 
-    def windows(self, sides: list[str], remarks: Counter[str]) -> list[Window]:
+    def windows(self, sides: list[str], encode: Encode, remarks: Counter[str]) -> list[Window]:
         tokenizer = self._tokenizer
-        tokens = Tokens.joined(tokenizer, tokenizer.pieces(sides))
+        tokens = Tokens.joined(tokenizer, encode(sides))
         windows = []
         for start, end in pairwise(even_cuts(0, len(tokens.ids), self._length - 2)):
             rows = range(1 if self._pooling.mode == "cls" else end - start + 2)

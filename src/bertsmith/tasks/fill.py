@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bertsmith.store.folder import MASKED_WORD, TrainedBert
-from bertsmith.tasks.protocol import Tokens, Window, read_in_windows
+from bertsmith.tasks.protocol import Encode, Tokens, Window, read_in_windows
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.windows import overlapping
 
@@ -27,9 +27,9 @@ class Fill:
         self._mask = mask_pattern(model.tokenizer)
         self._candidates = torch.tensor(model.tokenizer.vocabulary.ordinary_ids, dtype=torch.long)
 
-    def windows(self, sides: list[str], remarks: Counter[str]) -> list[Window]:
+    def windows(self, sides: list[str], encode: Encode, remarks: Counter[str]) -> list[Window]:
         tokenizer = self._tokenizer
-        tokens = Tokens.joined(tokenizer, [self._with_masks(side) for side in sides])
+        tokens = Tokens.joined(tokenizer, [self._with_masks(encode(self._mask.split(side))) for side in sides])
         spans, windows = overlapping(len(tokens.ids), self._model.positions - 2), []
         for span in spans:
             if rows := [1 + index - span.start for index in span.owned if tokens.ids[index] == tokenizer.mask_id]:
@@ -38,8 +38,7 @@ class Fill:
         remarks[read_in_windows(self._model.positions)] += bool(windows) and len(spans) > 1
         return windows
 
-    def _with_masks(self, text: str) -> list[int]:
-        stretches = self._tokenizer.pieces(self._mask.split(text))
+    def _with_masks(self, stretches: list[list[int]]) -> list[int]:
         return [index for stretch in stretches for index in (*stretch, self._tokenizer.mask_id)][:-1]
 
     def read(self, vectors: Tensor) -> list[Guesses]:

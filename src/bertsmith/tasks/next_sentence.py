@@ -8,7 +8,7 @@ from torch import Tensor
 from bertsmith.corpus.pairs import NEXT
 from bertsmith.errors import InputError
 from bertsmith.store.folder import NEXT_SENTENCE, TrainedBert
-from bertsmith.tasks.protocol import Tokens, Window
+from bertsmith.tasks.protocol import Encode, Tokens, Window
 from bertsmith.text.windows import Span, trim_longer
 
 
@@ -17,11 +17,11 @@ class NextSentence:
         model.require(NEXT_SENTENCE)
         self._model = model
 
-    def windows(self, sides: list[str], remarks: Counter[str]) -> list[Window]:
+    def windows(self, sides: list[str], encode: Encode, remarks: Counter[str]) -> list[Window]:
         if len(sides) == 1:
             raise InputError("The task next judges two texts. Give the second with --pair, or in a second column.")
         tokenizer, positions = self._model.tokenizer, self._model.positions
-        first, second = tokenizer.pieces(sides)
+        first, second = encode(sides)
         before, after = trim_longer(len(first), len(second), positions - 3)
         cut = before + after < len(first) + len(second)
         remarks[f"longer than the model's {positions} tokens, and cut to where the two texts meet"] += cut

@@ -1,7 +1,7 @@
 """What the training loop and the inference engine ask of a task."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -9,6 +9,9 @@ from torch import Tensor
 
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.windows import Span
+
+# Texts to the ids of their own tokens.
+Encode = Callable[[Sequence[str]], list[list[int]]]
 
 
 class Step(Protocol):
@@ -70,7 +73,7 @@ class Window(NamedTuple):
 
 
 class Predictor(Protocol):
-    def windows(self, sides: list[str], remarks: Counter[str]) -> list[Window]:
+    def windows(self, sides: list[str], encode: Encode, remarks: Counter[str]) -> list[Window]:
         """`sides` is one text, or the two of a pair. Whatever the user should know is counted in `remarks`."""
 
     def read(self, vectors: Tensor) -> Any:

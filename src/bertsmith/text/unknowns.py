@@ -19,14 +19,17 @@ class Unknowns:
         self._culprits: Counter[str] = Counter()
         self._is_unknown = cache(lambda character: tokenizer.unk_id in tokenizer.spans(character).ids)
 
-    def add(self, texts: Sequence[str], pieces: Sequence[list[int]] | None = None) -> None:
-        for text, ids in zip(texts, pieces or self._tokenizer.pieces(texts), strict=True):
+    def pieces(self, texts: Sequence[str]) -> list[list[int]]:
+        """`Tokenizer.pieces`, with the unknown ones counted."""
+        pieces = self._tokenizer.pieces(texts)
+        for text, ids in zip(texts, pieces, strict=True):
             unknown = ids.count(self._tokenizer.unk_id)
             self._tokens += len(ids)
             self._unknown += unknown
             if unknown and self._sampled < _SAMPLE:
                 self._sampled += len(text)
                 self._blame(text)
+        return pieces
 
     def _blame(self, text: str) -> None:
         spans = self._tokenizer.spans(text)

@@ -26,7 +26,7 @@ from bertsmith.training.budget import Budget
 from bertsmith.training.loop import Trainer
 from bertsmith.workflows.info import describe_shape
 from bertsmith.workflows.model import Model
-from bertsmith.workflows.recipes import Options, Settings
+from bertsmith.workflows.recipes import RECIPES, Options, Settings
 from bertsmith.workflows.runs import run_to_continue, save_run
 from bertsmith.workflows.starting import check_memory, new_config, new_model, start_new_heads
 from bertsmith.workflows.vocab import vocabulary_for
@@ -170,6 +170,8 @@ def set_up(job: Job, stored: Settings | None = None) -> tuple[Trainer, Pretraini
         settings = replace(settings, next_sentence=False)
     check_memory(config, min(settings.max_length, train.tokens), hardware)
     start = start or new_model(job.source.name, options, tokenizer)
+    if not stored and len(train.corpus.tokens) < SMALLEST_TO_SPLIT:
+        settings = replace(settings, short_share=RECIPES[options.recipe].tiny_corpus_short_share)
     if not stored:
         start_new_heads(start, options, settings, counts)
     start.network.bert.embeddings.positions.requires_grad_(not start.sinusoidal)

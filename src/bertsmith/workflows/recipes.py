@@ -26,12 +26,14 @@ class Recipe:
     head_start: bool  # the weights of `nn.start`
     schedule: Schedule
     lr_follows_shape: bool  # then the schedule's rate is that of 4 layers of width 256
+    # A tiny corpus is read hundreds of times. Cut alike each time, its pairs are told apart by length alone.
+    tiny_corpus_short_share: float
     short_share: float = 0.1
 
 
 RECIPES = {
-    "fast": Recipe(0.30, False, True, Schedule(1e-3, 0.05, 0.50, beta2=0.98, epsilon=1e-8), True),
-    "paper": Recipe(0.15, True, False, Schedule(1e-4, 0.01, 0.99, beta2=0.999, epsilon=1e-6), False),
+    "fast": Recipe(0.30, False, True, Schedule(1e-3, 0.05, 0.50, beta2=0.98, epsilon=1e-8), True, 0.5),
+    "paper": Recipe(0.15, True, False, Schedule(1e-4, 0.01, 0.99, beta2=0.999, epsilon=1e-6), False, 0.1),
 }
 
 
