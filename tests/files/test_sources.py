@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from bertsmith import InputError
 from bertsmith.files import lines
+from bertsmith.files.inputs import read_inputs
 from bertsmith.files.options import ReadOptions
 from bertsmith.files.sources import open_source
 from support.outside import shared
@@ -88,6 +89,7 @@ def test_a_label_beside_an_article_is_not_a_pair(tmp_path):
     ("name", "content", "message"),
     [
         ("p.tsv", "Is it far?\tNot very.\nIs it late?\tA little.\nNo tab here\n", r"p.tsv, line 3: .*missing tab"),
+        ("a.tsv", f"{FIRST}\t\n{SECOND}\t\n{FIRST}\tcheck this one again\n", "which column"),
         ("p.txt", "Is it far?\\tNot very.\nIs it late?\\tA little.\n", r"p.txt, line 1: .*real tab"),
         ("a.csv", 'text\nfine\n"never closed\nmore\n', r"a.csv, line 3: a quote is not closed"),
         ("a.csv", "id,text\n1,fine\n2,one, two\n", r"a.csv, line 3: 3 columns where the table has 2"),
@@ -151,3 +153,37 @@ def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch):
 )
 def test_real_corpora_give_their_published_counts(name, count):
     assert len(documents(shared(name))) == count
+
+
+@pytest.mark.parametrize("labels", [("体育类新闻", "财经类新闻"), ("arts and leisure", "science and nature")])
+def test_a_long_label_that_repeats_is_not_a_pair(tmp_path, labels):
+    path = write(tmp_path / "news.tsv", "".join(f"{labels[n % 2]}\t{FIRST} {n}\n" for n in range(6)))
+    assert documents(path) == [[f"{FIRST} {n}"] for n in range(6)]
+
+
+def test_a_question_with_many_answers_is_a_pair(tmp_path):
+    path = write(tmp_path / "faq.tsv", "".join(f"When is it?\t{FIRST} {n}\n" for n in range(6)))
+    assert documents(path) == [["When is it?", f"{FIRST} {n}"] for n in range(6)]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("text", {}), ("text", {"header": True}), ("0", {"header": True}), ("note", {"text_column": "note"})],
+)
+def test_the_header_over_a_pandas_index_is_no_title(tmp_path, name, options):
+    path = write(tmp_path / "a.csv", f',{name}\n0,"{FIRST}"\n1,{SECOND}\n')
+    assert documents(path, **options) == [[FIRST], [SECOND]]
+
+
+def test_many_rows_of_one_cell_are_no_title(tmp_path):
+    path = write(tmp_path / "a.tsv", "note\tremark\n" + f"{FIRST}\t\n" * 20 + "Comment\tlate\n")
+    assert documents(path, text_column=1, header=True) == [[FIRST]] * 20 + [["Comment"]]
+
+
+@pytest.mark.parametrize(
+    ("content", "empty_rows"), [('text\none\n""\n\ntwo\n', 1), ("sep=,\n\nid,text\n1,one\n2,\n,\n3,two\n", 2)]
+)
+def test_an_empty_cell_is_an_input_and_an_empty_row_is_counted(tmp_path, caplog, content, empty_rows):
+    inputs = read_inputs(write(tmp_path / "a.csv", content), ReadOptions.given(None, None, None, None))
+    assert [given["text"] for given in inputs] == ["one", "", "two"]
+    assert f"Skipped empty rows: {empty_rows}." in caplog.text

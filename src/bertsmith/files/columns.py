@@ -19,6 +19,7 @@ _NUMBER = re.compile(r"[-+]?[\d.,:/ -]*\d%?")
 _CODE = re.compile(r"(?=.*\d)[!-~]+")
 _WORD = re.compile(r"[\u3400-\u9fff]|[^\s\u3400-\u9fff]+")
 _NAME = re.compile(r"[\w #()/-]{0,40}")
+_SENTENCE_ENDS = tuple(".?!。？！")
 
 
 def header_key(name: str) -> str:
@@ -65,8 +66,9 @@ def _text_candidates(rows: list[list[str]], width: int) -> list[int]:
         numbers_or_codes = _share([is_number(cell) or bool(_CODE.fullmatch(cell[:200])) for cell in cells]) > 0.9
         words = _words(cells)
         repeats = len(cells) >= 4 and len(set(cells)) <= min(len(cells) / 2, 30)
+        phrases = words <= 6 and _share([cell.endswith(_SENTENCE_ENDS) for cell in cells]) < 0.5
         # A short answer beside its question is text. A word or two beside a whole article is its label.
-        label = words <= 2 and words < longest and (repeats or longest >= 30)
+        label = words < longest and ((repeats or longest >= 30) if words <= 2 else (repeats and phrases))
         return bool(cells) and not numbers_or_codes and not label
 
     return [index for index, cells in enumerate(columns) if is_text(cells)]
@@ -96,7 +98,9 @@ def choose_text_columns(
     if wanted or known:
         return tuple(map(find, wanted or known))
     candidates = [0] if width == 1 else _text_candidates(rows, width)
-    if len(candidates) == 1 or len(candidates) == width == 2:
+    # A column of occasional remarks is no second side: as pairs, most rows would be lost.
+    mostly_full = all(2 * len(_column(rows, index)) >= len(rows) for index in candidates)
+    if len(candidates) == 1 or (len(candidates) == width == 2 and mostly_full):
         return tuple(candidates)
     raise InputError(
         f"{path}: which column holds the text? Pass --text-column, or pass it twice for pairs. "

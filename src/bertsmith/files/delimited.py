@@ -64,20 +64,21 @@ def _csv_reader(lines: Iterator[str], separator: str, strict: bool) -> Iterator[
 
 
 def read_cells(path: Path, encoding: str, dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not empty, with the line that it starts on."""
-    last_line = 0
+    """Each row, with the line that it starts on. A blank line has no cells."""
+    first_line, last_line = 1, 0
 
     def lines() -> Iterator[str]:
-        nonlocal last_line
+        nonlocal first_line, last_line
         for last_line, line in read_lines(path, encoding):
-            yield "" if last_line == 1 and _EXCEL_HINT.fullmatch(line) else line
+            if last_line == 1 and _EXCEL_HINT.fullmatch(line):
+                first_line = 2
+            else:
+                yield line
 
-    bare = (line.removesuffix("\n").split(dialect.separator) for line in lines())
-    first_line = 1
+    bare = (line.removesuffix("\n").split(dialect.separator) if line.strip() else [] for line in lines())
     try:
         for cells in _csv_reader(lines(), dialect.separator, strict=True) if dialect.quoted else bare:
-            if any(map(str.strip, cells)):
-                yield first_line, cells
+            yield first_line, cells
             first_line = last_line + 1
     except csv.Error as error:
         raise InputError(

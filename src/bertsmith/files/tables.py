@@ -15,6 +15,7 @@ from bertsmith.files.options import ReadOptions
 
 Row = TypeVar("Row")
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 200, 2**20
+_MOST_TITLE_ROWS = 10
 
 
 def first_rows(rows: Iterable[Row]) -> list[Row]:
@@ -26,6 +27,10 @@ def first_rows(rows: Iterable[Row]) -> list[Row]:
         if size > _SAMPLE_CHARACTERS:
             break
     return sample
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
 
 
 def _describe(labels: list[str]) -> str:
@@ -45,7 +50,7 @@ class DelimitedTable:
     @staticmethod
     def open(path: Path, separator: str, options: ReadOptions) -> "DelimitedTable":
         dialect = find_dialect(path, options.encoding, separator)
-        rows = [cells for _, cells in first_rows(read_cells(path, options.encoding, dialect))]
+        rows = first_rows(cells for _, cells in read_cells(path, options.encoding, dialect) if _filled(cells))
         widths = Counter(len(cells) for cells in rows)
         width = max(widths, key=lambda size: (widths[size], size), default=1)
         wanted = options.text_columns or (("1", "2") if options.format == "pairs" else ())
@@ -66,8 +71,15 @@ class DelimitedTable:
     def rows(self, skipped: Counter[str]) -> Iterator[list[str]]:
         separator = SEPARATOR_NAMES[self.dialect.separator]
         skipped["title rows above the header"] += self.title_rows
-        rows = read_cells(self.path, self.encoding, self.dialect)
-        for line, cells in islice(rows, self.title_rows + bool(self.names), None):
+        heading = self.title_rows + bool(self.names)
+        for line, cells in read_cells(self.path, self.encoding, self.dialect):
+            # In a table of one column, `""` is how a writer tells an empty text from a blank line.
+            if not _filled(cells) and (heading or not len(cells) == self.width == 1):
+                skipped["empty rows"] += 1
+                continue
+            if heading:
+                heading -= 1
+                continue
             if len(cells) <= max(self.columns):
                 raise InputError(
                     f"{self.path}, line {line}: there is no column {max(self.columns) + 1}. Add the missing "
@@ -91,12 +103,13 @@ def _find_header(
     if header is False or not rows:
         return 0, None
     # A title fills one cell of its row.
-    titles = next((n for n, cells in enumerate(rows) if sum(bool(cell.strip()) for cell in cells) > 1), 0)
-    for index in dict.fromkeys((titles if width > 1 else 0, 0)):
-        names = rows[index]
-        if len(names) >= min(width, 2) and (header or looks_like_header(names, rows[index + 1 :], wanted)):
-            return index, names
-    return 0, None
+    titles = next((n for n, cells in enumerate(rows[: _MOST_TITLE_ROWS + 1]) if _filled(cells) > 1), 0)
+    places = [index for index in (titles if width > 1 else 0, 0) if len(rows[index]) >= min(width, 2)]
+    likely = [index for index in places if looks_like_header(rows[index], rows[index + 1 :], wanted)]
+    # So does the header that pandas writes over its index and one column.
+    forced = sorted(places) if not rows[0][0].strip() else places
+    chosen = likely or (forced if header else [])
+    return (chosen[0], rows[chosen[0]]) if chosen else (0, None)
 
 
 @dataclass(frozen=True)
