@@ -194,3 +194,24 @@ def test_a_bad_option_stops_before_the_long_work(tmp_path, caplog, options, mess
     with pytest.raises(InputError, match=message):
         train(tmp_path / "model", **options)
     assert not caplog.text
+
+
+def test_valid_files_inside_the_corpus_are_not_trained_on(tmp_path, caplog):
+    write(tmp_path / "data" / "train.txt", "\n\n".join(story(4)))
+    valid = write(tmp_path / "data" / "valid.txt", story(1)[0] + " The fjord.")
+    model = bertsmith.pretrain(tmp_path / "data", tmp_path / "model", valid=valid, steps=2, **SPECK)
+    assert "Left 1 file of --valid out" in caplog.text
+    assert "The corpus has 4 documents" in caplog.text
+    assert not any("j" in token for token in model.tokenizer.vocab)
+
+
+class Frame(list):
+    columns = ("text",)
+
+
+@pytest.mark.parametrize("texts", [{"text": ["The cat.", "The dog."]}, Frame(["text"])], ids=["dict", "frame"])
+def test_a_whole_table_is_not_taken_for_texts(trained, tmp_path, texts):
+    with pytest.raises(InputError, match=r"A text is a string|Give one column"):
+        train(tmp_path, texts)
+    with pytest.raises(InputError, match=r"A text is a string|Give one column"):
+        bertsmith.load(trained).embed(texts)

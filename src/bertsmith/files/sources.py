@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from bertsmith.errors import InputError
@@ -11,7 +12,7 @@ from bertsmith.files.options import AnyPath, ReadOptions
 from bertsmith.files.paths import hash_files, hash_values, list_files
 from bertsmith.files.prose import Prose
 from bertsmith.files.tables import Table
-from bertsmith.notes import note
+from bertsmith.notes import counted, note
 
 Paths = AnyPath | Iterable[AnyPath]
 Texts = Iterable[str | Sequence[str] | Mapping[str, Any]]
@@ -63,16 +64,19 @@ def _passages(part: Prose | Table | InMemory, skipped: Counter[str]) -> Iterator
             yield from (Passage(paragraph, index == 0) for index, paragraph in enumerate(paragraphs))
 
 
-def open_source(paths: Paths | None, texts: Texts | None, options: ReadOptions) -> Source:
-    """Looks at the start of every file, so that most mistakes show before the long work."""
+def open_source(
+    paths: Paths | None, texts: Texts | None, options: ReadOptions, valid: Source | None = None
+) -> Source:
+    """Looks at the start of every file, so that most mistakes show early. The files of `valid` are left out."""
     if (paths is None) == (texts is None):
         raise InputError("Give either files or texts=, and not both.")
     if texts is not None:
-        rows = [text_and_pair(text) for text in ([texts] if isinstance(texts, str) else texts)]
+        rows = [text_and_pair(text) for text in listed(texts)]
         return Source("the given texts", hash_values(rows), [InMemory(rows)])
     files = list_files([] if paths is None else paths)
     if not files:
         raise InputError("Give at least one file.")
+    files = _without(files, valid) if valid else files
     parts = [open_data_file(path, options) for path in files]
     by_description = defaultdict(list)
     for part in parts:
@@ -83,19 +87,45 @@ def open_source(paths: Paths | None, texts: Texts | None, options: ReadOptions) 
     return Source(_some(list(map(str, files))), fingerprint, parts)
 
 
+def _without(files: list[Path], valid: Source) -> list[Path]:
+    held_out = {part.path.resolve() for part in valid.parts if not isinstance(part, InMemory)}
+    kept = [path for path in files if path.resolve() not in held_out]
+    if not kept:
+        note("--valid is the training text itself, so the metrics show memory.")
+    elif len(kept) < len(files):
+        note(f"Left {counted(len(files) - len(kept), 'file')} of --valid out of the training text.")
+    return kept or files
+
+
 def _some(names: list[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"
+
+
+def is_one(texts: object) -> bool:
+    return isinstance(texts, str | Mapping)
+
+
+def listed(texts: Any) -> Iterable[Any]:
+    """One text or many, as many."""
+    if hasattr(texts, "columns"):
+        # Iterating over a data frame gives the names of its columns.
+        raise InputError('Give one column of the table, such as table["text"], and not the whole of it.')
+    if not isinstance(texts, Iterable):
+        raise InputError(f"Give a string, a dict of text and pair, or a list of them, not {repr(texts)[:60]}.")
+    return [texts] if is_one(texts) else texts
 
 
 def text_and_pair(text: object) -> list[str]:
     """One string for a text, and two for a pair."""
     if isinstance(text, Mapping):
-        text = [text.get("text"), text["pair"]] if text.get("pair") is not None else text.get("text")
-    if isinstance(text, str):
-        return [text]
-    if isinstance(text, Sequence) and len(text) == 2 and all(isinstance(cell, str) for cell in text):
-        return list(text)
-    raise InputError(f"A text is a string, two strings, or a dict of text and pair, not {repr(text)[:60]}.")
+        sides = [text.get("text")] if text.get("pair") is None else [text.get("text"), text["pair"]]
+    else:
+        sides = list(text) if isinstance(text, Sequence) and not is_one(text) and len(text) == 2 else [text]
+    if all(isinstance(side, str) for side in sides):
+        return sides
+    raise InputError(
+        f"A text is a string, two strings, or a dict with a string for text and for pair, not {repr(text)[:60]}."
+    )
 
 
 def note_skipped(skipped: Mapping[str, int]) -> None:

@@ -1,6 +1,6 @@
 """A trained model, ready to answer."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from bertsmith.corpus.parts import Part
 from bertsmith.corpus.token_cache import prepare
-from bertsmith.errors import InputError, check_choice
+from bertsmith.errors import check_choice
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.options import AnyPath, Columns, ReadOptions
-from bertsmith.files.sources import Paths, Texts, open_source
+from bertsmith.files.sources import Paths, Texts, is_one, listed, open_source
 from bertsmith.inference.engine import Engine, Input
 from bertsmith.nn.hardware import Hardware
 from bertsmith.notes import counted, note
@@ -40,14 +40,14 @@ class Model:
 
     def predict(self, inputs: Input | Iterable[Input], *, task: str | None = None) -> Any:
         """The task is `fill`, or `next` for a pair without a mask. One input gives one result; a list, a list."""
-        results = list(stream_predictions(self, _listed(inputs), task))
-        return results[0] if _is_one(inputs) else results
+        results = list(stream_predictions(self, listed(inputs), task))
+        return results[0] if is_one(inputs) else results
 
     def embed(self, inputs: Input | Iterable[Input]) -> NDArray[np.float32]:
         """[H] for one input, and [N, H] for a list."""
         row = np.dtype((np.float32, (self._bert.network.config.hidden_size,)))
-        vectors: NDArray[Any] = np.fromiter(stream_embeddings(self, _listed(inputs)), row)
-        return vectors[0] if _is_one(inputs) else vectors
+        vectors: NDArray[Any] = np.fromiter(stream_embeddings(self, listed(inputs)), row)
+        return vectors[0] if is_one(inputs) else vectors
 
     def evaluate(
         self,
@@ -107,13 +107,3 @@ def stream_predictions(model: Model, inputs: Iterable[Input], task: str | None) 
 def stream_embeddings(model: Model, inputs: Iterable[Input]) -> Iterator[Vector]:
     embed = Embed(model._bert, read_pooling(model._files))
     return model._engine.answers(inputs, lambda _: embed)
-
-
-def _is_one(inputs: object) -> bool:
-    return isinstance(inputs, str | Mapping)
-
-
-def _listed(inputs: Any) -> Iterable[Input]:
-    if not isinstance(inputs, Iterable):
-        raise InputError(f"Give a string, a dict of text and pair, or a list of them, not {repr(inputs)[:60]}.")
-    return [inputs] if _is_one(inputs) else inputs  # type: ignore[list-item]

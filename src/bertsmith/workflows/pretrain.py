@@ -102,11 +102,12 @@ def pretrain(
     hardware, reading = Hardware.choose(device, precision), ReadOptions.given(text_column, header, format, encoding)
     in_place = is_same_folder(model, output)
     with claim_output(output, replaces_any_model=in_place and overwrite) as out:
+        valid_source = None if valid is None else open_source(valid, None, reading)
         job = Job(
             options,
             hardware,
-            open_source(corpus, texts, reading),
-            None if valid is None else open_source(valid, None, reading),
+            open_source(corpus, texts, reading, valid_source),
+            valid_source,
             None if vocab is None else _given_vocabulary(vocab, cased),
             None if model is None else ModelFiles.locate(model),
         )
