@@ -215,3 +215,18 @@ def test_a_whole_table_is_not_taken_for_texts(trained, tmp_path, texts):
         train(tmp_path, texts)
     with pytest.raises(InputError, match=r"A text is a string|Give one column"):
         bertsmith.load(trained).embed(texts)
+
+
+def test_saving_with_transformers_keeps_the_trained_length(trained, tmp_path):
+    transformers.AutoModelForPreTraining.from_pretrained(trained).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(trained).save_pretrained(tmp_path)
+    assert bertsmith.load(tmp_path).info()["max_length"] == bertsmith.load(trained).info()["max_length"] <= 32
+
+
+def test_any_width_gets_heads_that_divide_it(tmp_path):
+    assert train(tmp_path, hidden=200, heads=None).info()["heads"] == 2
+
+
+def test_a_loaded_model_is_no_name_for_one(trained, tmp_path):
+    with pytest.raises(InputError, match="as its folder or its name"):
+        adapt(bertsmith.load(trained), tmp_path)

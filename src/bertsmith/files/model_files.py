@@ -24,6 +24,8 @@ class ModelFiles:
 
     @staticmethod
     def locate(model: AnyPath) -> "ModelFiles":
+        if not isinstance(model, str | os.PathLike):
+            raise InputError(f"Give a model as its folder or its name, not as {repr(model)[:60]}.")
         name = os.fspath(model)
         folder = Path(name).expanduser()
         if name and os.path.isdir(folder):

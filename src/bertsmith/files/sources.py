@@ -118,7 +118,7 @@ def listed(texts: Any) -> Iterable[Any]:
 def text_and_pair(text: object) -> list[str]:
     """One string for a text, and two for a pair."""
     if isinstance(text, Mapping):
-        sides = [text.get("text")] if text.get("pair") is None else [text.get("text"), text["pair"]]
+        sides: list[Any] = [text.get("text")] if text.get("pair") is None else [text.get("text"), text["pair"]]
     else:
         sides = list(text) if isinstance(text, Sequence) and not is_one(text) and len(text) == 2 else [text]
     if all(isinstance(side, str) for side in sides):

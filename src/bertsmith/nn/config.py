@@ -68,9 +68,10 @@ def shaped(
     """A preset, with any of its dimensions replaced."""
     check_choice("--preset", preset, PRESETS)
     hidden = PRESETS[preset][1] if hidden is None else hidden
+    narrowest_heads = max((n for n in range(1, hidden // HEAD_WIDTH + 1) if hidden % n == 0), default=1)
     return BertConfig(
         hidden_size=hidden,
         num_hidden_layers=PRESETS[preset][0] if layers is None else layers,
-        num_attention_heads=max(1, hidden // HEAD_WIDTH) if heads is None else heads,
+        num_attention_heads=narrowest_heads if heads is None else heads,
         intermediate_size=4 * hidden,
     )

@@ -60,6 +60,9 @@ def read_model(files: ModelFiles) -> tuple[TrainedBert, Record | None]:
     if record:
         check_range(f"trained_positions of {files.name}", record.trained_positions, 3, MAX_POSITIONS)
         heads, positions = heads & set(map(str, record.trained_heads)), min(positions, record.trained_positions)
+    elif isinstance(length := files.settings("tokenizer_config.json").get("model_max_length"), int) and length >= 3:
+        # `save_pretrained` drops our record, and keeps this.
+        positions = min(positions, length)
     sinusoidal = bool(record and record.sinusoidal)
     return TrainedBert(files.name, network, tokenizer, frozenset(heads), positions, sinusoidal), record
 

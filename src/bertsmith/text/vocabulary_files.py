@@ -61,13 +61,24 @@ def _tokens(files: ModelFiles, config: dict[str, Any], stored: dict[str, Any]) -
             f"{files.name} has a {config.get('tokenizer_class', kind)} tokenizer, not BERT's WordPiece."
         )
     if path := files.find("vocab.txt"):
-        return read_token_lines(path)
+        lines = read_token_lines(path)
+        _note_disagreement(files.name, lines, stored.get("model", {}).get("vocab"))
+        return lines
     if not stored:
         raise InputError(f"{files.name} has no vocab.txt or tokenizer.json. Copy the model's vocabulary into it.")
     by_id = {index: token for token, index in stored["model"]["vocab"].items()}
     if max(by_id, default=0) > 2 * len(by_id):
         raise KeyError("most ids have no token")
     return tuple(by_id.get(index, "") for index in range(max(by_id, default=0) + 1))
+
+
+def _note_disagreement(name: str, lines: tuple[str, ...], stored_ids: dict[str, int] | None) -> None:
+    ids = {token: index for index, token in enumerate(lines) if token}
+    if stored_ids and (differing := [token for token, index in ids.items() if stored_ids.get(token) != index]):
+        note(
+            f"The vocab.txt and tokenizer.json of {name} disagree on {counted(len(differing), 'token')}, such as "
+            f"{differing[0]!r}. bertsmith reads the first and transformers the second. Delete the outdated one."
+        )
 
 
 def _added(

@@ -43,6 +43,6 @@ def restore_checkpoint(folder: Path, optimizer: Optimizer) -> Progress:
             return Progress(**json.loads(file.metadata()["progress"]))
     except (OSError, SafetensorError, RuntimeError, KeyError, TypeError, ValueError):
         raise InputError(
-            f"{path} is missing or damaged, so the run cannot resume. To go on from the saved weights, "
-            f"add --model {folder} --overwrite. To start again, add --overwrite."
+            f"{path} is missing or damaged, so the run cannot resume. To start again, add --overwrite. To go on "
+            f"from the saved weights, also put --model {folder} in place of any options for shape and vocabulary."
         ) from None

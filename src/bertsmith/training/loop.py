@@ -72,8 +72,8 @@ class Trainer:
                     with stopping.held():
                         save(False)
                     note(
-                        f"Stopped after {counted(self.progress.steps, 'step')}. The model is saved and usable, "
-                        "and the same command resumes the run."
+                        f"Stopped after {counted(self.progress.steps, 'step')}. The model is saved and usable. "
+                        "The same command resumes the run, unless it has --overwrite, which starts again."
                     )
                 raise
             with stopping.held():

@@ -50,6 +50,8 @@ def train_vocab(
             options = {"kind": kind, "vocab_size": len(vocabulary.lines), "cased": bool(cased)}
             with out.saving(Record(VOCABULARY, options=options, hashes={"data": source.fingerprint})) as folder:
                 write_vocabulary(folder, vocabulary)
+            if out.previous:
+                note(f"Replaced the vocabulary that {out.folder} held.")
     note_skipped(skipped)
     return Tokenizer(vocabulary)
 
