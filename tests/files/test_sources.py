@@ -70,6 +70,7 @@ def test_a_folder_is_read_in_order_and_a_files_end_closes_a_document(tmp_path, c
     ("name", "template", "options"),
     [
         ("pairs.txt", "{}\t{}\n{}\t{}\n", {}),
+        ("trailing.csv", "{},{},\n{},{},\n", {}),
         ("pairs.tsv", "Question\tAnswer\n{}\t{}\n{}\t{}\n", {}),
         ("wide.csv", "id,q,note,a\n1,{},x,{}\n2,{},y,{}\n", {"text_column": ["Q", "a"]}),
         ("reversed.tsv", "{1}\tx\t{0}\n{3}\ty\t{2}\n", {"text_column": [3, 1]}),
@@ -90,6 +91,7 @@ def test_a_label_beside_an_article_is_not_a_pair(tmp_path):
     [
         ("p.tsv", "Is it far?\tNot very.\nIs it late?\tA little.\nNo tab here\n", r"p.tsv, line 3: .*missing tab"),
         ("a.tsv", f"{FIRST}\t\n{SECOND}\t\n{FIRST}\tcheck this one again\n", "which column"),
+        ("a.tsv", "Is it far?;Not very.\n" * 3, "no tabs, and a semicolon.*--format csv"),
         ("p.txt", "Is it far?\\tNot very.\nIs it late?\\tA little.\n", r"p.txt, line 1: .*real tab"),
         ("a.csv", 'text\nfine\n"never closed\nmore\n', r"a.csv, line 3: a quote is not closed"),
         ("a.csv", "id,text\n1,fine\n2,one, two\n", r"a.csv, line 3: 3 columns where the table has 2"),

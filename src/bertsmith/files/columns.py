@@ -100,7 +100,8 @@ def choose_text_columns(
     candidates = [0] if width == 1 else _text_candidates(rows, width)
     # A column of occasional remarks is no second side: as pairs, most rows would be lost.
     mostly_full = all(2 * len(_column(rows, index)) >= len(rows) for index in candidates)
-    if len(candidates) == 1 or (len(candidates) == width == 2 and mostly_full):
+    in_use = sum(bool(_column(rows, index)) for index in range(width))
+    if len(candidates) == 1 or (len(candidates) == in_use == 2 and mostly_full):
         return tuple(candidates)
     raise InputError(
         f"{path}: which column holds the text? Pass --text-column, or pass it twice for pairs. "

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from bertsmith.errors import InputError
-from bertsmith.files.delimited import find_separator
+from bertsmith.files.delimited import SEPARATOR_NAMES, find_separator
 from bertsmith.files.lines import content_suffix, read_fragments
 from bertsmith.files.options import ReadOptions
 from bertsmith.files.prose import WIKI_TAG, Prose
@@ -40,6 +40,8 @@ def _infer(path: Path, lines: list[str], options: ReadOptions) -> str:
     by_suffix = _BY_SUFFIX.get(content_suffix(path))
     if not lines:
         return "text"
+    if by_suffix == "tsv":
+        _check_tabs(path, lines)
     if by_suffix:
         return by_suffix
     if any(map(WIKI_TAG.fullmatch, lines[:3])):
@@ -49,3 +51,14 @@ def _infer(path: Path, lines: list[str], options: ReadOptions) -> str:
     if 2 * sum("\t" in line.strip() for line in lines) >= len(lines):
         return "tsv"
     return "csv" if options.text_columns or options.header else "text"
+
+
+def _check_tabs(path: Path, lines: list[str]) -> None:
+    if len(lines) < 3 or any("\t" in line for line in lines):
+        return
+    separator = find_separator(lines)
+    if separator in lines[0] and len({line.count(separator) for line in lines}) == 1:
+        raise InputError(
+            f"{path} has no tabs, and a {SEPARATOR_NAMES[separator]} in every line. Pass --format csv if that "
+            "separates its columns, or --format tsv if it is part of the text."
+        )
