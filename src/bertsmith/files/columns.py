@@ -58,8 +58,7 @@ def looks_like_header(first: list[str], rest: list[list[str]], wanted: tuple[str
     return names_numbers or names_prose or not _KNOWN_HEADERS.isdisjoint(keys)
 
 
-def _text_candidates(rows: list[list[str]], width: int) -> list[int]:
-    columns = [_column(rows, index) for index in range(width)]
+def _text_candidates(columns: list[list[str]]) -> list[int]:
     longest = max(map(_words, columns))
 
     def is_text(cells: list[str]) -> bool:
@@ -97,10 +96,11 @@ def choose_text_columns(
     known = next((headers for headers in _TEXT_HEADERS if set(headers) <= set(keys)), ())
     if wanted or known:
         return tuple(map(find, wanted or known))
-    candidates = [0] if width == 1 else _text_candidates(rows, width)
+    columns = [_column(rows, index) for index in range(width)]
+    candidates = [0] if width == 1 else _text_candidates(columns)
     # A column of occasional remarks is no second side: as pairs, most rows would be lost.
-    mostly_full = all(2 * len(_column(rows, index)) >= len(rows) for index in candidates)
-    in_use = sum(bool(_column(rows, index)) for index in range(width))
+    mostly_full = all(2 * len(columns[index]) >= len(rows) for index in candidates)
+    in_use = sum(map(bool, columns))
     if len(candidates) == 1 or (len(candidates) == in_use == 2 and mostly_full):
         return tuple(candidates)
     raise InputError(

@@ -104,12 +104,15 @@ def _find_header(
         return 0, None
     # A title fills one cell of its row.
     titles = next((n for n, cells in enumerate(rows[: _MOST_TITLE_ROWS + 1]) if _filled(cells) > 1), 0)
-    places = [index for index in (titles if width > 1 else 0, 0) if len(rows[index]) >= min(width, 2)]
-    likely = [index for index in places if looks_like_header(rows[index], rows[index + 1 :], wanted)]
-    # So does the header that pandas writes over its index and one column.
-    forced = sorted(places) if not rows[0][0].strip() else places
-    chosen = likely or (forced if header else [])
-    return (chosen[0], rows[chosen[0]]) if chosen else (0, None)
+    places = [n for n in dict.fromkeys((titles if width > 1 else 0, 0)) if len(rows[n]) >= min(width, 2)]
+    for index in places:
+        if looks_like_header(rows[index], rows[index + 1 :], wanted):
+            return index, rows[index]
+    if not header or not places:
+        return 0, None
+    # A first row that opens with an empty cell is no title: pandas writes it over its index and one column.
+    index = max(places) if rows[0][0].strip() else min(places)
+    return index, rows[index]
 
 
 @dataclass(frozen=True)

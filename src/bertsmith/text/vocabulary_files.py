@@ -73,8 +73,9 @@ def _tokens(files: ModelFiles, config: dict[str, Any], stored: dict[str, Any]) -
 
 
 def _note_disagreement(name: str, lines: tuple[str, ...], stored_ids: dict[str, int] | None) -> None:
-    ids = {token: index for index, token in enumerate(lines) if token}
-    if stored_ids and (differing := [token for token, index in ids.items() if stored_ids.get(token) != index]):
+    if not stored_ids:
+        return
+    if differing := [token for token, index in Vocabulary(lines).ids.items() if stored_ids.get(token) != index]:
         note(
             f"The vocab.txt and tokenizer.json of {name} disagree on {counted(len(differing), 'token')}, such as "
             f"{differing[0]!r}. bertsmith reads the first and transformers the second. Delete the outdated one."

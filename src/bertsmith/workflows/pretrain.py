@@ -171,9 +171,9 @@ def set_up(job: Job, stored: Settings | None = None) -> tuple[Trainer, Pretraini
         settings = replace(settings, next_sentence=False)
     check_memory(config, min(settings.max_length, train.tokens), hardware)
     start = start or new_model(job.source.name, options, tokenizer)
-    if not stored and len(train.corpus.tokens) < SMALLEST_TO_SPLIT:
-        settings = replace(settings, short_share=RECIPES[options.recipe].tiny_corpus_short_share)
     if not stored:
+        if len(train.corpus.tokens) < SMALLEST_TO_SPLIT:
+            settings = replace(settings, short_share=RECIPES[options.recipe].tiny_corpus_short_share)
         start_new_heads(start, options, settings, counts)
     start.network.bert.embeddings.positions.requires_grad_(not start.sinusoidal)
     _announce(start, settings, hardware)
