@@ -1,19 +1,36 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from bertsmith.nn.bert import PretrainingBert
-from bertsmith.nn.config import shaped
+from bertsmith.nn.config import PRESETS, shaped
 from bertsmith.nn.hardware import CPU
-from bertsmith.nn.start import start_at_token_frequency, start_reading_neighbours, start_with_sinusoids
+from bertsmith.nn.start import (
+    position_width,
+    start_at_token_frequency,
+    start_reading_neighbours,
+    start_with_sinusoids,
+    start_with_word_vectors,
+)
 from support.oracle import random_batch
 
 
 def network(**shape):
     with CPU.seeded(0):
-        return PretrainingBert(shaped("mini", **shape)).eval()
+        return PretrainingBert(replace(shaped("mini", **shape), vocab_size=1000)).eval()
+
+
+def started(sinusoidal, **shape):
+    model = network(**shape)
+    width = model.config.hidden_size - position_width(model.config, sinusoidal)
+    if sinusoidal:
+        start_with_sinusoids(model.bert)
+    start_with_word_vectors(model, torch.randn(1000, width, generator=torch.Generator().manual_seed(1)))
+    start_reading_neighbours(model.bert, sinusoidal)
+    return model
 
 
 def test_sinusoids_follow_the_formula():
@@ -26,16 +43,21 @@ def test_sinusoids_follow_the_formula():
 
 
 @pytest.mark.parametrize("sinusoidal", [False, True])
+@pytest.mark.parametrize("hidden", sorted({width for _, width in PRESETS.values()}))
 @torch.no_grad()
-def test_each_head_starts_on_its_own_neighbour(sinusoidal):
-    bert = network(layers=1).bert
-    if sinusoidal:
-        start_with_sinusoids(bert)
-    start_reading_neighbours(bert, sinusoidal)
-    x = bert.embeddings(random_batch([128], words=30_000), tied=False)
-    query, key = (layer(x).view(128, 4, 64) for layer in (bert.blocks[0].query, bert.blocks[0].key))
+def test_each_head_starts_on_its_own_neighbour(sinusoidal, hidden):
+    bert, heads = started(sinusoidal, layers=1, hidden=hidden).bert, hidden // 64
+    x = bert.embeddings(random_batch([128], words=1000), tied=False)
+    query, key = (layer(x).view(128, heads, 64) for layer in (bert.blocks[0].query, bert.blocks[0].key))
     offsets = torch.einsum("qad,kad->aqk", query, key).argmax(-1) - torch.arange(128)
-    assert offsets.mode().values.tolist() == [1, -1, 2, -2]
+    assert offsets.mode().values.tolist() == ([1, -1, 2, -2] * 4)[:heads]
+
+
+@torch.no_grad()
+def test_word_vectors_reach_the_head_so_a_token_in_view_is_guessed():
+    model, batch = started(False, layers=2, hidden=128), random_batch([128], words=1000)
+    guesses = model.word_logits(model.bert.encode(batch), 1000).argmax(-1)
+    assert (guesses.numpy() == batch.ids).mean() > 0.9
 
 
 def test_the_frequency_start_predicts_the_smoothed_counts():

@@ -1,10 +1,13 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
 from bertsmith import InputError
+from bertsmith.nn.bert import PretrainingBert
+from bertsmith.nn.config import shaped
 from bertsmith.nn.hardware import CPU
 from bertsmith.training.optimizer import Optimizer, Schedule
 from bertsmith.workflows.recipes import RECIPES
@@ -69,3 +72,14 @@ def test_a_host_that_runs_ahead_learns_of_divergence_late_and_loses_no_weight(mo
     with pytest.raises(InputError, match="diverged"):
         optimizer.read_losses()
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_the_embedding_tables_take_their_share_of_the_rate():
+    model = PretrainingBert(replace(shaped("tiny", 1, 16), vocab_size=8))
+    before = copy.deepcopy(model.state_dict())
+    optimizer = Optimizer(model, replace(PAPER, epsilon=1e-12, embedding_share=0.25), CPU)
+    optimizer.update([lambda: sum(parameter.sum() for parameter in model.parameters())], 0.1)
+    # Adam's first step moves each weight by the rate itself.
+    moves = {name: round((before[name] - weight).mean().item(), 3) for name, weight in model.state_dict().items()}
+    tables = {f"bert.embeddings.{name}" for name in ("tokens", "positions", "segments")}
+    assert moves == {name: 0.025 if name in tables else 0.1 for name in moves}

@@ -26,7 +26,8 @@ def pretrain(
         int | None, Option(metavar="N", help="Give the --model tokens for the words that it splits most.")
     ] = None,
     preset: Annotated[
-        str | None, Option(metavar="NAME", help="tiny, mini (the default), small, medium, base or large.")
+        str | None,
+        Option(metavar="NAME", help="tiny, mini, small, medium, base or large. By default, what suits the run."),
     ] = None,
     layers: Annotated[int | None, Option(metavar="N", help="In place of the preset's.")] = None,
     hidden: Annotated[int | None, Option(metavar="N", help="The width, in place of the preset's.")] = None,

@@ -1,4 +1,4 @@
-"""Starting weights that already know something: where a token's neighbours are, and how common each token is.
+"""Starting weights that already know where neighbours are, which tokens are alike, and how common each is.
 
 A stock BERT sits near the unigram loss until it has worked out what its position table means. These starts skip
 that wait, and the result is still an ordinary BERT.
@@ -11,10 +11,14 @@ from torch import Tensor
 
 from bertsmith.nn.batch import Ints
 from bertsmith.nn.bert import Bert, PretrainingBert
+from bertsmith.nn.config import BertConfig
 
-_WAVE_DIMENSIONS = 64
-_WAVE_AMPLITUDE = 0.07
-_SLOWEST_WAVE, _FASTEST_WAVE = 0.03, 1.6
+_TOKEN_DEVIATION, _WAVE_AMPLITUDE = 0.05, 0.08
+# These two are divided by √H.
+_HEAD_GAIN, _BLOCK_DEVIATION = 22.6, 0.7
+_WIDENED = ("value", "attention_output", "expand")
+_FEWEST_WAVE_DIMENSIONS, _MOST_WAVE_DIMENSIONS = 16, 64
+_SLOWEST_WAVE, _FASTEST_WAVE = 0.03, 2.2
 _OFFSETS = (1, -1, 2, -2)
 # The attention score that a head starts with for its neighbour.
 _PEAK_SCORE = 6.5
@@ -38,19 +42,45 @@ def start_with_sinusoids(bert: Bert) -> None:
     table.copy_(_waves(positions, _sinusoid_frequencies(hidden))[:, :hidden] * hidden**-0.5)
 
 
+def position_width(config: BertConfig, sinusoidal: bool) -> int:
+    """How many of the first dimensions are set aside for position. The rest say what a token is."""
+    hidden = config.hidden_size
+    # The frequencies of sinusoids lie close together, so it takes more of them to tell places apart.
+    wanted = hidden if sinusoidal else max(hidden // 8, _FEWEST_WAVE_DIMENSIONS)
+    return min(wanted, _MOST_WAVE_DIMENSIONS, hidden // config.num_attention_heads, hidden // 2) // 2 * 2
+
+
+@torch.no_grad()
+def start_with_word_vectors(network: PretrainingBert, vectors: Tensor) -> None:
+    """Puts `vectors` [V, W] in the last W dimensions, and lets them through to the masked-word head."""
+    bert, head, hidden = network.bert, network.masked_word, network.config.hidden_size
+    width = hidden - vectors.shape[1]
+    bert.embeddings.tokens[:, :width] = 0
+    bert.embeddings.tokens[:, width:] = _TOKEN_DEVIATION * vectors
+    head.dense.weight.copy_(torch.diag((torch.arange(hidden) >= width).float()))
+    head.norm.weight.fill_(_HEAD_GAIN * hidden**-0.5)
+    # At BERT's deviation of 0.02, a narrow block passes on next to nothing of what it reads.
+    gain = _BLOCK_DEVIATION * hidden**-0.5 / network.config.initializer_range
+    for block in bert.blocks:
+        value, output, expand = (block.get_parameter(f"{name}.weight") for name in _WIDENED)
+        for weight in (value, output, expand):
+            weight *= gain
+        value[:, :width], output[:width] = 0, 0
+
+
 @torch.no_grad()
 def start_reading_neighbours(bert: Bert, sinusoidal: bool) -> None:
-    """Sets some dimensions aside for position, and points each head at the token 1 or 2 places away."""
+    """Fills the dimensions for position, and points each head at the token 1 or 2 places away."""
     embeddings, hidden = bert.embeddings, bert.config.hidden_size
-    head_width = hidden // bert.config.num_attention_heads
-    waves = min(_WAVE_DIMENSIONS, head_width, hidden // 2) // 2
-    if waves == 0:
+    head_width, width = hidden // bert.config.num_attention_heads, position_width(bert.config, sinusoidal)
+    if width == 0:
         return
-    width = 2 * waves
     if sinusoidal:
-        frequencies = _sinusoid_frequencies(hidden)[:waves]
+        frequencies = _sinusoid_frequencies(hidden)[: width // 2]
     else:
-        frequencies = torch.linspace(_SLOWEST_WAVE, _FASTEST_WAVE, waves, dtype=torch.float64)
+        # Evenly spaced frequencies would all come back into step at some distance.
+        spread = torch.linspace(0, 1, width // 2, dtype=torch.float64) ** 1.5
+        frequencies = _SLOWEST_WAVE + (_FASTEST_WAVE - _SLOWEST_WAVE) * spread
         embeddings.positions.zero_()
         embeddings.positions[:, :width] = _WAVE_AMPLITUDE * _waves(len(embeddings.positions), frequencies)
     embeddings.segments.zero_()

@@ -31,6 +31,12 @@ class Schedule:
     beta2: float
     epsilon: float
     token_share: float = 1.0  # of the rate, for the table of seen tokens
+    embedding_share: float = 1.0  # of the rate, for the whole tables of tokens, positions and segments
+
+    def share_of(self, parameter: str) -> float:
+        if parameter == "seen_tokens":
+            return self.token_share
+        return self.embedding_share if parameter.endswith((".tokens", ".positions", ".segments")) else 1
 
     def lr_at(self, spent: float, step: int) -> float:
         rising = min(spent / self.warmup_share, (step + 1) / FEWEST_WARMUP_STEPS)
@@ -40,15 +46,11 @@ class Schedule:
 class Optimizer:
     def __init__(self, network: nn.Module, schedule: Schedule, hardware: Hardware) -> None:
         self.parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
-        matrices = [p for name, p in self.parameters.items() if p.ndim > 1 and name != "seen_tokens"]
-        tokens = [p for name, p in self.parameters.items() if name == "seen_tokens"]
-        norms_and_biases = [p for p in self.parameters.values() if p.ndim == 1]
+        groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+        for name, parameter in self.parameters.items():
+            groups.setdefault((_WEIGHT_DECAY * (parameter.ndim > 1), schedule.share_of(name)), []).append(parameter)
         self.adamw = torch.optim.AdamW(
-            [
-                {"params": matrices, "weight_decay": _WEIGHT_DECAY, "share": 1},
-                {"params": norms_and_biases, "weight_decay": 0, "share": 1},
-                {"params": tokens, "weight_decay": _WEIGHT_DECAY, "share": schedule.token_share},
-            ],
+            [{"params": group, "weight_decay": decay, "share": share} for (decay, share), group in groups.items()],
             betas=(0.9, schedule.beta2),
             eps=schedule.epsilon,
             fused=hardware.device.type in _FUSED_DEVICES,

@@ -34,7 +34,7 @@ from bertsmith.workflows.info import describe_shape
 from bertsmith.workflows.model import Model
 from bertsmith.workflows.recipes import RECIPES, Options, Settings
 from bertsmith.workflows.runs import resume, run_once, save_run, training_output
-from bertsmith.workflows.starting import check_memory, new_config, new_model, start_new_heads
+from bertsmith.workflows.starting import best_config, check_memory, new_config, new_model, start_new_heads
 from bertsmith.workflows.vocab import vocabulary_for
 
 # In nats, on hidden tokens.
@@ -208,8 +208,12 @@ def set_up(job: Job, stored: Settings | None = None) -> tuple[Trainer, Pretraini
     check_memory(config, 0, hardware)
     start, tokenizer = _with_tokenizer(job, start, None if stored else options.add_words)
     config = start.network.config if start else new_config(options, tokenizer)
-    settings = stored or Settings.derive(options, config, adapting=start is not None)
+    options.length(config)
     train, valid, counts = _prepare_parts(job, tokenizer)
+    workload = options.workload(config, train.tokens, hardware)
+    if not (start or options.gives_shape):
+        config = best_config(options, tokenizer, workload)
+    settings = stored or Settings.derive(options, config, workload, adapting=start is not None)
     if settings.next_sentence and not train.corpus.has_pairs:
         note(
             "Every document is a single sentence, so none has a next one. Training on masked words alone. "
@@ -217,7 +221,7 @@ def set_up(job: Job, stored: Settings | None = None) -> tuple[Trainer, Pretraini
         )
         settings = replace(settings, next_sentence=False)
     check_memory(config, min(settings.max_length, train.tokens), hardware)
-    start = start or new_model(job.source.name, options, tokenizer)
+    start = start or new_model(job.source.name, options, config, tokenizer, train)
     if not stored:
         if len(train.corpus.tokens) < SMALLEST_TO_SPLIT:
             settings = replace(settings, short_share=RECIPES[options.recipe].tiny_corpus_short_share)

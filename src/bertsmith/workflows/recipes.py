@@ -7,16 +7,20 @@ from typing import Any, Self
 
 import numpy as np
 
+from bertsmith.corpus.word_vectors import SAMPLE_TOKENS
 from bertsmith.errors import InputError, check_choice, check_range
 from bertsmith.nn.config import MAX_POSITIONS, BertConfig, shaped
+from bertsmith.nn.hardware import Hardware
 from bertsmith.training.budget import Budget
 from bertsmith.training.optimizer import Schedule
+from bertsmith.workflows.sizing import Workload
 
-_DEFAULT_PRESET, _DEFAULT_LENGTH = "mini", 128
+_PRESET_TO_ALTER, _DEFAULT_LENGTH, _MOST_BATCH_TOKENS = "mini", 128, 2**17
 # A small corpus is learned by heart long before ten minutes are up.
 _DEFAULT_BUDGET = Budget(time=600, epochs=40)
 SHORTEST_PAIR = 5
 _ADAPTING_SLOWDOWN = 5
+_EMBEDDING_PACE = 0.8
 _RANGES = {
     "seed": (0, 2**63 - 1),
     "max_length": (SHORTEST_PAIR, MAX_POSITIONS),
@@ -34,7 +38,8 @@ class Recipe:
     dropout: bool
     head_start: bool  # the weights of `nn.start`
     schedule: Schedule
-    lr_follows_shape: bool  # then the schedule's rate is that of 4 layers of width 256
+    # The rate follows the shape, from that of 4 layers of width 256, and the steps follow the length of the run.
+    follows_workload: bool
     # A tiny corpus is read hundreds of times. Cut alike each time, its pairs are told apart by length alone.
     tiny_corpus_short_share: float
     short_share: float = 0.1
@@ -108,8 +113,24 @@ class Options(TrainingOptions):
         self.shape()
         return replace(checked, masking="word") if has_dictionary else checked
 
+    @property
+    def gives_shape(self) -> bool:
+        return any((self.preset, self.layers, self.hidden, self.heads))
+
     def shape(self) -> BertConfig:
-        return shaped(self.preset or _DEFAULT_PRESET, self.layers, self.hidden, self.heads)
+        return shaped(self.preset or _PRESET_TO_ALTER, self.layers, self.hidden, self.heads)
+
+    def length(self, config: BertConfig) -> int:
+        length = self.max_length or min(_DEFAULT_LENGTH, config.max_position_embeddings)
+        check_range("With this model, --max-length", length, SHORTEST_PAIR, config.max_position_embeddings)
+        return length
+
+    def usual_batch_tokens(self, config: BertConfig) -> int:
+        return self.batch_tokens or (4096 if config.hidden_size > 256 else 2048)
+
+    def workload(self, config: BertConfig, corpus_tokens: int, hardware: Hardware) -> Workload:
+        budget = _DEFAULT_BUDGET if self.budget == Budget() else self.budget
+        return Workload(budget, corpus_tokens, self.usual_batch_tokens(config), hardware)
 
 
 def flag(name: str) -> str:
@@ -133,20 +154,27 @@ class Settings:
     whole_words: bool = False
 
     @staticmethod
-    def derive(options: Options, config: BertConfig, adapting: bool) -> "Settings":
-        recipe, budget = RECIPES[options.recipe], options.budget
-        max_length = options.max_length or min(_DEFAULT_LENGTH, config.max_position_embeddings)
-        check_range("With this model, --max-length", max_length, SHORTEST_PAIR, config.max_position_embeddings)
-        lr = recipe.schedule.lr
-        if recipe.lr_follows_shape:
+    def derive(options: Options, config: BertConfig, workload: Workload, adapting: bool) -> "Settings":
+        recipe = RECIPES[options.recipe]
+        lr, batch_tokens = recipe.schedule.lr, options.usual_batch_tokens(config)
+        if recipe.follows_workload and not (options.batch_tokens or options.steps):
+            # A longer run gains from larger steps, and so keeps a GPU busy.
+            nearest = 2 ** round(math.log2(workload.useful_tokens(config)) / 2)
+            batch_tokens = min(max(nearest, batch_tokens // 2), _MOST_BATCH_TOKENS)
+        if recipe.follows_workload:
             lr *= min(2, 256 / config.hidden_size * math.sqrt(4 / config.num_hidden_layers))
         if adapting:
             lr /= _ADAPTING_SLOWDOWN
+        embedding_share = 1.0
+        if recipe.head_start and not adapting:
+            # A run that reads less text than was counted would wash out what the counts put in the embeddings.
+            passes = workload.tokens(config) / min(workload.corpus_tokens, SAMPLE_TOKENS)
+            embedding_share = round(min(max(_EMBEDDING_PACE * math.sqrt(passes), 0.1), 1), 2)
         return Settings(
-            budget=_DEFAULT_BUDGET if budget == Budget() else budget,
-            schedule=replace(recipe.schedule, lr=options.lr or float(f"{lr:.2g}")),
-            max_length=max_length,
-            batch_tokens=options.batch_tokens or (4096 if config.hidden_size > 256 else 2048),
+            budget=workload.budget,
+            schedule=replace(recipe.schedule, lr=options.lr or float(f"{lr:.2g}"), embedding_share=embedding_share),
+            max_length=options.length(config),
+            batch_tokens=batch_tokens,
             mask_rate=recipe.mask_rate,
             short_share=recipe.short_share,
             next_sentence=options.objective != "mlm",

@@ -1,19 +1,31 @@
 """The network that pre-training starts from."""
 
+import math
 from dataclasses import replace
 
+import torch
+
+from bertsmith.corpus.parts import Part
+from bertsmith.corpus.word_vectors import word_vectors
 from bertsmith.errors import InputError
 from bertsmith.nn.batch import Ints
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.config import BertConfig
 from bertsmith.nn.hardware import CPU, Hardware
-from bertsmith.nn.start import start_at_token_frequency, start_reading_neighbours, start_with_sinusoids
+from bertsmith.nn.start import (
+    position_width,
+    start_at_token_frequency,
+    start_reading_neighbours,
+    start_with_sinusoids,
+    start_with_word_vectors,
+)
 from bertsmith.notes import note
 from bertsmith.store.folder import HEAD_NAMES, MASKED_WORD, NEXT_SENTENCE, TrainedBert
 from bertsmith.tasks.pretraining import BYTES_A_PARAMETER
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.workflows.info import describe_shape
 from bertsmith.workflows.recipes import RECIPES, Options, Settings
+from bertsmith.workflows.sizing import Workload
 
 
 def new_config(options: Options, tokenizer: Tokenizer) -> BertConfig:
@@ -24,12 +36,31 @@ def new_config(options: Options, tokenizer: Tokenizer) -> BertConfig:
     )
 
 
-def check_memory(config: BertConfig, length: int, hardware: Hardware) -> None:
-    """Counts only what training cannot do without, so nothing that would fit is refused."""
+def best_config(options: Options, tokenizer: Tokenizer, workload: Workload) -> BertConfig:
+    """The largest preset that the run can train well, and that leaves half of every rank's memory free."""
+    hardware = workload.hardware
+    memory = -hardware.ranks.highest(-(hardware.memory or math.inf))[0]
+    for preset in workload.worthy_presets(len(tokenizer)):
+        config = new_config(replace(options, preset=preset), tokenizer)
+        if 2 * _least_memory(config, options.length(config), hardware) <= memory:
+            break
+    note(
+        f"Chose --preset {preset}, which suits this budget, corpus and hardware: "
+        f"it will train on about {float(f'{workload.tokens(config):.1g}'):,.0f} tokens."
+    )
+    return config
+
+
+def _least_memory(config: BertConfig, length: int, hardware: Hardware) -> int:
     scores = (
         config.num_hidden_layers * config.num_attention_heads * length**2 if hardware.device.type == "cpu" else 0
     )
-    needed = BYTES_A_PARAMETER * describe_shape(config)["parameters"] + scores * hardware.dtype.itemsize
+    return BYTES_A_PARAMETER * describe_shape(config)["parameters"] + scores * hardware.dtype.itemsize
+
+
+def check_memory(config: BertConfig, length: int, hardware: Hardware) -> None:
+    """Counts only what training cannot do without, so nothing that would fit is refused."""
+    needed = _least_memory(config, length, hardware)
     if hardware.memory and needed > hardware.memory:
         raise InputError(
             f"Training this model takes over {needed / 2**30:,.0f} GB, and the {hardware.device.type} has "
@@ -37,13 +68,16 @@ def check_memory(config: BertConfig, length: int, hardware: Hardware) -> None:
         )
 
 
-def new_model(name: str, options: Options, tokenizer: Tokenizer) -> TrainedBert:
+def new_model(name: str, options: Options, config: BertConfig, tokenizer: Tokenizer, text: Part) -> TrainedBert:
     sinusoidal = options.positions == "sinusoidal"
     with CPU.seeded(options.seed):
-        network = PretrainingBert(new_config(options, tokenizer))
+        network = PretrainingBert(config)
     if sinusoidal:
         start_with_sinusoids(network.bert)
     if RECIPES[options.recipe].head_start:
+        note("Counting which tokens stand together, for the starting weights.")
+        vectors = word_vectors(text, config.hidden_size - position_width(config, sinusoidal), options.seed)
+        start_with_word_vectors(network, torch.from_numpy(vectors))
         start_reading_neighbours(network.bert, sinusoidal)
     return TrainedBert(name, network, tokenizer, sinusoidal=sinusoidal)
 

@@ -1,0 +1,116 @@
+"""Whether a choice in pre-training makes a better model: a line for each comparison in docs/recipes.md.
+
+    python benchmarks/payoff.py DATA RUNS [LINE...]
+
+DATA holds the data sets, and RUNS keeps the models, so a stopped line resumes. It runs on one thread. Each model is
+pre-trained once and fine-tuned with three seeds, on short budgets that are the same for all.
+"""
+
+import argparse
+import json
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import mean, stdev
+from typing import Any
+
+import torch
+from finetune import SETS, TINY
+
+import bertsmith
+from bertsmith.cli.allocator import keep_freed_memory
+from bertsmith.files.options import ReadOptions
+from bertsmith.files.sources import open_source
+from bertsmith.nn.config import PRESETS
+from bertsmith.nn.hardware import Hardware
+from bertsmith.workflows.pretrain import Job, set_up
+from bertsmith.workflows.recipes import Options
+
+SEEDS = (0, 1, 2)
+BUDGETS = {"sst2": {"tokens": "300k"}, "chemprot": {"epochs": 2}}
+# `paper` gets the best rate of the peer in recipe.py. Its own is for a million steps.
+RECIPES = {"fast": {}, "whole_words": {"masking": "word"}, "paper": {"recipe": "paper", "lr": 5e-4}}
+Figures = dict[str, Any]
+
+
+def fine_tuned(root: Path, runs: Path, model: str | Path, name: str) -> Figures:
+    """The validation rows come out of the training file, and the score is on the test file, or else on dev."""
+    data, scores = SETS[name], []
+    for seed in SEEDS:
+        folder = runs / f"{name}-{Path(model).name}-{seed}"
+        tuned = bertsmith.finetune(root / data.train, folder, model=model, seed=seed, **BUDGETS[name])
+        scores.append(tuned.evaluate(root / data.test)["metrics"]["accuracy"])
+    return {name: {"accuracy": mean(scores), "deviation": stdev(scores), "seeds": scores}}
+
+
+def from_wikipedia(root: Path, output: Path, **options: Any) -> Figures:
+    run = bertsmith.pretrain(root / "enwiki/train", output, vocab_size=8192, **options).run
+    return {"tokens": run["tokens"], "mlm_loss": run["metrics"]["mlm_loss"]}
+
+
+def recipe(name: str, preset: str, time: str, root: Path, runs: Path) -> Figures:
+    folder = runs / f"{name}-{preset}"
+    figures = from_wikipedia(root, folder, preset=preset, time=time, **RECIPES[name])
+    return figures | fine_tuned(root, runs, folder, "sst2") | fine_tuned(root, runs, folder, "chemprot")
+
+
+def adapted(root: Path, runs: Path) -> Figures:
+    """The unlabelled abstracts are those of ChemProt's training file, and some on other medical topics."""
+    sources = (
+        open_source(root / "biomed_unlabelled" / name, None, ReadOptions.given(column, None, None, None, None))
+        for name, column in (
+            ("chemprot_training_abstracts.tsv", "3"),
+            ("medical_tc_test.csv.gz", "medical_abstract"),
+        )
+    )
+    texts = [passage.text for source in sources for passage in source.passages(Counter())]
+    run = bertsmith.pretrain(texts=texts, output=runs / "adapted", model=TINY, epochs=1).run
+    losses = {"before": run["metrics_before"]["mlm_loss"], "after": run["metrics"]["mlm_loss"]}
+    return losses | {"tokens": run["tokens"]} | fine_tuned(root, runs, runs / "adapted", "chemprot")
+
+
+def not_adapted(root: Path, runs: Path) -> Figures:
+    return fine_tuned(root, runs, TINY, "chemprot")
+
+
+def first_steps(preset: str, root: Path, _: Path) -> Figures:
+    """Scored on the progress bar's sample, because the large shapes are slow to score."""
+    options = Options(preset=preset, vocab_size=8192, steps=40, batch_tokens=512)
+    source = open_source(root / "enwiki/train", None, ReadOptions())
+    trainer, objective, _settings = set_up(Job(options, Hardware.choose(None, "auto"), source))
+    while trainer.budget.spent(trainer.progress) < 1:
+        trainer.step()
+    return {"tokens": trainer.progress.tokens} | objective.validate(trainer.progress, quick=True)
+
+
+def shape(preset: str, time: str, root: Path, runs: Path) -> Figures:
+    return from_wikipedia(root, runs / f"{preset}-{time}", preset=preset, time=time)
+
+
+LINES: dict[str, Callable[[Path, Path], Figures]] = {
+    **{name: partial(recipe, name, "tiny", "90s") for name in RECIPES},
+    **{f"{name}_mini": partial(recipe, name, "mini", "4m") for name in ("fast", "paper")},
+    "adapted": adapted,
+    "not_adapted": not_adapted,
+    **{preset: partial(first_steps, preset) for preset in PRESETS},
+    "tiny_4m": partial(shape, "tiny", "4m"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("runs", type=Path)
+    parser.add_argument("lines", nargs="*", help=f"by default all: {', '.join(LINES)}")
+    arguments = parser.parse_args()
+    keep_freed_memory()
+    torch.set_num_threads(1)
+    arguments.runs.mkdir(parents=True, exist_ok=True)
+    for name in arguments.lines or LINES:
+        figures = json.dumps(LINES[name](arguments.data, arguments.runs), default=float)
+        print(name, json.loads(figures, parse_float=lambda number: round(float(number), 4)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
