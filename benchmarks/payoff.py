@@ -57,12 +57,10 @@ def recipe(name: str, preset: str, time: str, root: Path, runs: Path) -> Figures
 
 def adapted(root: Path, runs: Path) -> Figures:
     """The unlabelled abstracts are those of ChemProt's training file, and some on other medical topics."""
+    columns = {"chemprot_training_abstracts.tsv": "3", "medical_tc_test.csv.gz": "medical_abstract"}
     sources = (
         open_source(root / "biomed_unlabelled" / name, None, ReadOptions.given(column, None, None, None, None))
-        for name, column in (
-            ("chemprot_training_abstracts.tsv", "3"),
-            ("medical_tc_test.csv.gz", "medical_abstract"),
-        )
+        for name, column in columns.items()
     )
     texts = [passage.text for source in sources for passage in source.passages(Counter())]
     run = bertsmith.pretrain(texts=texts, output=runs / "adapted", model=TINY, epochs=1).run

@@ -3,8 +3,8 @@
     python benchmarks/recipe.py CORPUS VALID RUNS
 
 Both sides train `mini` with 8,192 pieces on masked words and next sentences, at the same time and on one thread
-each. The peer has our allocator setting, and the best of several learning rates in shorter trials. Our time includes
-building the starting weights. RUNS keeps the curves, so a stopped benchmark goes on, and gets the plot.
+each. The peer has our allocator setting, and the best of several learning rates in shorter trials. Our time
+includes building the starting weights. RUNS gets the plot, and keeps the curves, so a stopped benchmark goes on.
 """
 
 import argparse

@@ -21,7 +21,7 @@ from support.samples import (
 
 
 def test_association_by_hand():
-    # Of 8 pairs, [0, 0] stands 3 * 8 / (4 * 3) = 2 times as often as by chance, [0, 1] 0.4 times and [1, 1] 1.6 times.
+    # Of 8 pairs, [0, 0] stands 3 * 8 / (4 * 3) = 2 times as often as by chance, [0, 1] 0.4 and [1, 1] 1.6.
     got = association(sparse.csr_array([[3.0, 1.0], [0.0, 4.0]])).toarray()
     expected = np.diag([np.log(2) * 3**0.25, np.log(1.6) * 5**0.25])
     np.testing.assert_allclose(got, expected / np.linalg.norm(expected))

@@ -27,7 +27,7 @@ def pretrain(
     ] = None,
     preset: Annotated[
         str | None,
-        Option(metavar="NAME", help="tiny, mini, small, medium, base or large. By default, what suits the run."),
+        Option(metavar="NAME", help="tiny, mini, small, medium, base or large. Chosen by default."),
     ] = None,
     layers: Annotated[int | None, Option(metavar="N", help="In place of the preset's.")] = None,
     hidden: Annotated[int | None, Option(metavar="N", help="The width, in place of the preset's.")] = None,

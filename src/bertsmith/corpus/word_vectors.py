@@ -59,7 +59,8 @@ def neighbour_counts(text: Part, distance: int) -> sparse.csr_array:
     spans = np.stack([corpus.sentence_edges[text.starts], corpus.sentence_edges[text.ends]], axis=1)
     counts = sparse.csr_array((size, size))
     for chunk in np.array_split(spans, min(len(spans), -(-text.tokens // _CHUNK_TOKENS))):
-        runs = (corpus.tokens[start:end].astype(np.int64) for start, end in chunk)
+        # One endless sentence is sampled too.
+        runs = (corpus.tokens[start:end][:_CHUNK_TOKENS].astype(np.int64) for start, end in chunk)
         pairs, uses = np.unique(
             np.concatenate([run[:-distance] * size + run[distance:] for run in runs]), return_counts=True
         )

@@ -12,7 +12,7 @@ from bertsmith.nn.hardware import Hardware
 from bertsmith.nn.linear import product
 from bertsmith.training.budget import Budget
 
-# The tokens from which a preset beats the one before it in the same time. docs/pretraining.md has their sources.
+# The tokens from which a preset beats the one before it in the same time. docs/recipes.md has their sources.
 _WORTH_IT_FROM = {"mini": 2e6, "small": 4e7, "medium": 2e8, "base": 1e9, "large": 6e9}
 # Past this many epochs, a repeat teaches little (Muennighoff et al., 2023).
 _USEFUL_EPOCHS = 16
