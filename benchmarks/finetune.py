@@ -20,12 +20,8 @@ from scipy.stats import spearmanr
 import bertsmith
 from bertsmith.cli.allocator import keep_freed_memory
 from bertsmith.files.labelled import Dataset, read_dataset
-from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.options import ReadOptions
 from bertsmith.files.roles import Expected
-from bertsmith.nn.bert import PretrainingBert
-from bertsmith.nn.hardware import CPU
-from bertsmith.store.folder import read_model, write_model
 
 TINY, MINILM = "google/bert_uncased_L-2_H-128_A-2", "sentence-transformers/all-MiniLM-L6-v2"
 BASE, CHINESE = "google-bert/bert-base-uncased", "google-bert/bert-base-chinese"
@@ -111,18 +107,6 @@ def hub_squad2(root: Path, runs: Path) -> Figures:
     return {"bertsmith": report["metrics"], **report["labels"]}
 
 
-def own_pretraining(root: Path, runs: Path) -> Figures:
-    pretrained, random = runs / "mini", runs / "mini-random"
-    bertsmith.pretrain(root / "enwiki/train", pretrained, time="5m")
-    model = read_model(ModelFiles.locate(pretrained))[0]
-    random.mkdir(exist_ok=True)
-    with CPU.seeded(0):
-        write_model(random, replace(model, network=PretrainingBert(model.network.config)))
-    starts = {"pre-trained": pretrained, "random weights": random}
-    data = SETS["chemprot"]
-    return {name: tuned(root, runs, data, start, epochs=2)[1]["bertsmith"] for name, start in starts.items()}
-
-
 LINES: dict[str, Callable[[Path, Path], Figures]] = {
     "mrpc": partial(plain, "mrpc", BASE),
     "resume_ner": partial(plain, "resume_ner", CHINESE),
@@ -135,7 +119,6 @@ LINES: dict[str, Callable[[Path, Path], Figures]] = {
     "similarity": similarity,
     "freeze": partial(plain, "chemprot", TINY, freeze=True),
     "hub_squad2": hub_squad2,
-    "own_pretraining": own_pretraining,
 }
 
 

@@ -19,6 +19,7 @@ from time import perf_counter
 
 import torch
 from pretrain import padded
+from threadpoolctl import threadpool_limits
 
 from bertsmith.cli.allocator import keep_freed_memory
 from bertsmith.files.model_files import ModelFiles
@@ -120,6 +121,7 @@ def hardware() -> Hardware:
 def on_one_thread() -> None:
     keep_freed_memory()
     torch.set_num_threads(1)
+    threadpool_limits(1)  # NumPy's, which the word vectors use
 
 
 def score(model: TrainedBert, objective: Pretraining, point: float) -> dict[str, float]:

@@ -64,7 +64,7 @@ def start_with_word_vectors(network: PretrainingBert, vectors: Tensor) -> None:
     for block in bert.blocks:
         value, output, expand = (block.get_parameter(f"{name}.weight") for name in _WIDENED)
         for weight in (value, output, expand):
-            weight *= gain
+            weight.mul_(gain)
         value[:, :width], output[:width] = 0, 0
 
 
