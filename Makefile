@@ -1,14 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-torch lint
 
 demo: .venv/installed
 	@$(BIN)/bertsmith demo
 	@echo "(Run \`source $(BIN)/activate\` first, to put bertsmith on your PATH.)"
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# The kernels are private operators of PyTorch. This tests them on another release: make test-torch TORCH=2.11.0
+test-torch:
+	$(PYTHON) -m venv --clear build/torch
+	build/torch/bin/pip install --quiet torch==$(TORCH) --editable . hypothesis pytest transformers
+	build/torch/bin/pytest tests/nn/test_linear.py tests/inference/test_fixed.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import functools
+import os
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,6 +8,7 @@ import bertsmith
 from support.samples import story
 from support.tasks import QUICK, rows_for
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -8,13 +8,25 @@ if TYPE_CHECKING:
     from bertsmith.nn.bert import Bert
     from bertsmith.nn.config import BertConfig
     from bertsmith.text.tokenizer import Tokenizer
+    from bertsmith.workflows.distill import distill
     from bertsmith.workflows.finetune import finetune
     from bertsmith.workflows.model import Model, load
     from bertsmith.workflows.pretrain import pretrain
     from bertsmith.workflows.vocab import train_vocab
 
 __version__ = "0.1.0"
-__all__ = ["Bert", "BertConfig", "InputError", "Model", "Tokenizer", "finetune", "load", "pretrain", "train_vocab"]
+__all__ = [
+    "Bert",
+    "BertConfig",
+    "InputError",
+    "Model",
+    "Tokenizer",
+    "distill",
+    "finetune",
+    "load",
+    "pretrain",
+    "train_vocab",
+]
 
 # Loaded on first use, because importing torch takes seconds.
 _HOMES = {
@@ -23,6 +35,7 @@ _HOMES = {
     "InputError": "errors",
     "Model": "workflows.model",
     "Tokenizer": "text.tokenizer",
+    "distill": "workflows.distill",
     "finetune": "workflows.finetune",
     "load": "workflows.model",
     "pretrain": "workflows.pretrain",

@@ -1,6 +1,7 @@
 """The one error that users are meant to see, and the checks on options that raise it."""
 
 from collections.abc import Collection
+from importlib.util import find_spec
 from numbers import Integral
 
 
@@ -16,3 +17,8 @@ def check_choice(option: str, value: object, choices: Collection[str]) -> None:
 def check_range(option: str, value: object, low: int, high: int) -> None:
     if not isinstance(value, Integral) or not low <= int(value) <= high:
         raise InputError(f"{option} must be a whole number from {low:,} to {high:,}, not {value!r}.")
+
+
+def require_extra(extra: str, job: str, *modules: str) -> None:
+    if missing := [module for module in modules if not find_spec(module)]:
+        raise InputError(f"{job} needs {', '.join(missing)}. Install it with: pip install 'bertsmith[{extra}]'")

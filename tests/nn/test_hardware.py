@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from bertsmith import InputError
+from bertsmith.nn import hardware
 from bertsmith.nn.hardware import CPU, Hardware
 
 
@@ -22,3 +23,17 @@ def test_seeding_leaves_the_callers_random_numbers_alone():
     with CPU.seeded(5):
         torch.rand(3)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(("quota", "asked", "started"), [(2, None, [2]), (64, None, []), (2, "64", [])])
+def test_threads_stay_within_a_containers_quota_unless_the_user_sets_them(monkeypatch, quota, asked, started):
+    counts = []
+    monkeypatch.setenv("OMP_NUM_THREADS", asked or "")
+    if not asked:
+        monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr("joblib.cpu_count", lambda: quota)
+    monkeypatch.setattr("torch.get_num_threads", lambda: 64)
+    monkeypatch.setattr("torch.set_num_threads", counts.append)
+    hardware._keep_threads_within_quota.cache_clear()
+    Hardware.choose("cpu", "fp32")
+    assert counts == started

@@ -1,6 +1,7 @@
-"""What tests need from outside the repository: real data, and models from the hub."""
+"""What tests need from outside the repository: real data, models from the hub, and a browser."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -29,3 +30,7 @@ def hub(name):
     except InputError as error:
         _unavailable(f"needs {name} from the Hugging Face hub: {error}")
     return name
+
+
+def program(name):
+    return shutil.which(name) or _unavailable(f"needs {name} on the PATH")

@@ -10,8 +10,9 @@ import typer
 from bertsmith import __version__
 from bertsmith.cli.allocator import keep_freed_memory
 from bertsmith.cli.model_commands import embed, evaluate, info, predict
+from bertsmith.cli.shipping_commands import export, serve
 from bertsmith.cli.text_commands import tokenize, vocab
-from bertsmith.cli.training_commands import demo, finetune, pretrain
+from bertsmith.cli.training_commands import demo, distill, finetune, pretrain
 from bertsmith.errors import InputError
 
 app = typer.Typer(
@@ -21,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # it would take [MASK] for a style
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (demo, vocab, tokenize, pretrain, finetune, evaluate, predict, embed, info):
+for command in (demo, vocab, tokenize, pretrain, finetune, evaluate, predict, embed, info, distill, export, serve):
     app.command()(command)
 
 

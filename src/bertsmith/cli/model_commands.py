@@ -38,7 +38,7 @@ def predict(
     sheet: opt.Sheet = None,
     encoding: opt.Encoding = None,
     device: opt.Device = None,
-    precision: opt.Precision = "auto",
+    precision: opt.InferencePrecision = "auto",
     json: opt.Json = False,
 ) -> None:
     """Answer a model's task for each text, or fill its masks.
@@ -71,7 +71,7 @@ def embed(
     sheet: opt.Sheet = None,
     encoding: opt.Encoding = None,
     device: opt.Device = None,
-    precision: opt.Precision = "auto",
+    precision: opt.InferencePrecision = "auto",
     json: opt.Json = False,
 ) -> None:
     """Turn each text into a vector.
@@ -106,7 +106,7 @@ def evaluate(
     sheet: opt.Sheet = None,
     encoding: opt.Encoding = None,
     device: opt.Device = None,
-    precision: opt.Precision = "auto",
+    precision: opt.InferencePrecision = "auto",
     json: opt.Json = False,
 ) -> None:
     """Score a model on its task, beside the trivial baseline.

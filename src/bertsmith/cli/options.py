@@ -35,10 +35,18 @@ BatchTokens = Annotated[int | None, Option(metavar="N", help="Tokens in a step."
 LearningRate = Annotated[float | None, Option(metavar="X", help="The peak learning rate.")]
 TokenBudget = Annotated[str | None, Option(metavar="N", help="A budget in tokens, such as 3M.")]
 StepBudget = Annotated[int | None, Option(metavar="N", help="A budget in updates of the weights.")]
+TuningEpochs = Annotated[float | None, Option(metavar="N", help="By default, what suits the data and the model.")]
+WindowLength = Annotated[int | None, Option(metavar="N", help="Tokens in a window. A longer text has several.")]
+ValidRows = Annotated[
+    list[Path] | None, Option(metavar="FILE", help="Rows that pick the best epoch. By default some are held out.")
+]
 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="cpu, cuda, cuda:1 or mps. By default CUDA if present.")]
 Precision = Annotated[str, Option(metavar="NAME", help="auto, fp32, bf16 or fp16. auto follows the hardware.")]
+InferencePrecision = Annotated[
+    str, Option(metavar="NAME", help="auto, fp32, bf16, fp16, or int8 for more speed on a CPU.")
+]
 
 
 def typed_inputs(

@@ -40,6 +40,20 @@ def print_report(report: dict[str, Any]) -> None:
         _print_confusion(report["confusion"])
 
 
+def print_comparison(run: dict[str, Any]) -> None:
+    teacher, student = (
+        own["metrics"] | {name: own[name] for name in ("layers", "parameters", "rows_per_second")}
+        for own in (run["teacher"], run["student"])
+    )
+    rows = [
+        [name, value, student[name], f"{student[name] / value:.3f}" if value else ""]
+        for name, value in teacher.items()
+    ]
+    _print_table(["", "teacher", "student", "ratio"], rows)
+    if run["scored_against"] == "teacher":
+        print("  The teacher's own answers stand for the truth. Pass --valid to score both on labels.")
+
+
 def _print_confusion(table: dict[str, dict[str, int]]) -> None:
     labels = in_order({*table, *(guess for row in table.values() for guess in row)})
     if len(labels) > _WIDEST_MATRIX:

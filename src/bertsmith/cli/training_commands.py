@@ -1,4 +1,4 @@
-"""`pretrain`, `finetune` and `demo`."""
+"""`pretrain`, `finetune`, `distill` and `demo`."""
 
 import shlex
 from pathlib import Path
@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from bertsmith.cli import options as opt
 from bertsmith.cli.printing import print_json, print_prediction
-from bertsmith.cli.reports import print_report
+from bertsmith.cli.reports import print_comparison, print_report
 from bertsmith.files.roles import TASKS
 from bertsmith.notes import counted
 
@@ -92,19 +92,12 @@ def finetune(
     freeze: Annotated[
         bool, Option("--freeze", help="Keep the encoder fixed, and learn a mix of its layers.")
     ] = False,
-    valid: Annotated[
-        list[Path] | None,
-        Option(metavar="FILE", help="Rows that pick the best epoch. By default some are held out."),
-    ] = None,
-    epochs: Annotated[
-        float | None, Option(metavar="N", help="By default, what suits the data and the model.")
-    ] = None,
+    valid: opt.ValidRows = None,
+    epochs: opt.TuningEpochs = None,
     time: Annotated[str | None, Option("--time", metavar="TIME", help=_TIME_HELP)] = None,
     tokens: opt.TokenBudget = None,
     steps: opt.StepBudget = None,
-    max_length: Annotated[
-        int | None, Option(metavar="N", help="Tokens in a window. A longer text has several.")
-    ] = None,
+    max_length: opt.WindowLength = None,
     batch_tokens: opt.BatchTokens = None,
     lr: opt.LearningRate = None,
     seed: Annotated[int, Option(metavar="N", help="For the split, the head and the order.")] = 0,
@@ -127,6 +120,41 @@ def finetune(
     from bertsmith.workflows.finetune import finetune
 
     _print_run(output, finetune(**keywords).run, json)
+
+
+def distill(
+    teacher: Annotated[str, Argument(metavar="TEACHER", help="A fine-tuned model: a folder or a name.")],
+    data: Annotated[list[Path], Argument(metavar="FILE...", help="Labelled files, or a text on each line.")],
+    output: opt.OutputFolder,
+    layers: Annotated[int | None, Option(metavar="N", help="By default, half of the teacher's.")] = None,
+    valid: opt.ValidRows = None,
+    epochs: opt.TuningEpochs = None,
+    time: Annotated[str | None, Option("--time", metavar="TIME", help=_TIME_HELP)] = None,
+    tokens: opt.TokenBudget = None,
+    steps: opt.StepBudget = None,
+    max_length: opt.WindowLength = None,
+    batch_tokens: opt.BatchTokens = None,
+    lr: opt.LearningRate = None,
+    seed: Annotated[int, Option(metavar="N", help="For the split and the order.")] = 0,
+    overwrite: opt.Overwrite = False,
+    text_column: opt.TextColumn = None,
+    label_column: opt.LabelColumn = None,
+    header: opt.Header = None,
+    format: opt.Format = None,
+    sheet: opt.Sheet = None,
+    encoding: opt.Encoding = None,
+    device: opt.Device = None,
+    precision: opt.Precision = "auto",
+    json: opt.Json = False,
+) -> None:
+    """Train a shallower, quicker copy of a fine-tuned model. The same command resumes it.
+
+    Example: bertsmith distill my-classifier reviews.txt -o my-student --valid dev.csv
+    """
+    keywords = {name: value for name, value in locals().items() if name != "json"}
+    from bertsmith.workflows.distill import distill
+
+    _print_run(output, distill(**keywords).run, json)
 
 
 def demo(
@@ -173,4 +201,4 @@ def _print_run(output: str, run: Any, json: bool) -> None:
     )
     if "best_epoch" in run:
         print(f"Kept epoch {run['best_epoch']:.3g}, the best on {counted(run['rows'], 'validation row')}:")
-    print_report(run)
+    (print_comparison if "teacher" in run else print_report)(run)

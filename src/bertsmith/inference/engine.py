@@ -1,16 +1,15 @@
 """Inputs to answers: in order, in packed batches, and in memory that does not grow with their number."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import groupby
+from dataclasses import dataclass
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from bertsmith.errors import InputError
+from bertsmith.nn.batch import runs_within
 from bertsmith.nn.hardware import Hardware
 from bertsmith.notes import counted, note
 from bertsmith.store.folder import TrainedBert
@@ -18,29 +17,48 @@ from bertsmith.store.weights import is_finite
 from bertsmith.tasks.protocol import Predictor, Window, pack_windows, say_remarks
 from bertsmith.text.unknowns import Unknowns
 
-_BATCH_TOKENS = 2048
-_MOST_WAITING = 1024
+# On a CPU, a batch's widest tensor should stay in the cache.
+_CACHED_VALUES, _FEWEST_BATCH_TOKENS, _MOST_BATCH_TOKENS = 3 * 2**20, 512, 2048
+# This much is sorted by length at once, which makes attention's groups few and large.
+_SORTED_BATCHES, _MOST_WAITING = 8, 1024
 _SECONDS_BETWEEN_NOTES = 60
+Choose = Callable[[Sequence[str]], Predictor]
 
 
 @dataclass
-class _Job:
+class Job:
+    """An input on its way to its answer."""
+
     predictor: Predictor
     sides: Sequence[str]
     windows: list[Window]
-    readings: list[Any] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.readings: list[Any] = [None] * len(self.windows)
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(window.ids) for window in self.windows)
+
+    def parts(self) -> list["Part"]:
+        return [Part(self, number, window) for number, window in enumerate(self.windows)]
 
     def answer(self) -> Any:
         return self.predictor.answer(self.sides, self.windows, self.readings)
 
 
-def fix_for_inference(model: TrainedBert, hardware: Hardware) -> None:
-    for network in (model.network, *([model.head.network] if model.head else [])):
-        network.to(hardware.device).eval().requires_grad_(False)
-    # Cast once, not at each use. The norms and the heads stay in fp32.
-    for layer in model.network.bert.blocks.modules():
-        if isinstance(layer, nn.Linear):
-            layer.to(hardware.dtype)
+class Part(NamedTuple):
+    job: Job
+    number: int
+    window: Window
+
+
+def plan(
+    inputs: Iterable[Sequence[str]], choose: Choose, encoder: Unknowns, remarks: Counter[str]
+) -> Iterator[Job]:
+    for sides in encoder.read_ahead(inputs, lambda sides: sides if choose(sides).takes_pieces else ()):
+        predictor = choose(sides)
+        yield Job(predictor, sides, predictor.windows(sides, encoder, remarks))
 
 
 @dataclass
@@ -49,49 +67,52 @@ class Engine:
     hardware: Hardware
     noun: str | None = "input"  # what its notes call an input. With None it makes none
 
+    @property
+    def batch_tokens(self) -> int:
+        if self.hardware.device.type != "cpu":
+            return _MOST_BATCH_TOKENS
+        cached = _CACHED_VALUES // self.model.network.config.intermediate_size
+        return min(max(cached, _FEWEST_BATCH_TOKENS), _MOST_BATCH_TOKENS)
+
     def ask(self, inputs: Iterable[Sequence[str]], predictor: Predictor) -> Iterator[Any]:
         return self.answers(inputs, lambda _: predictor)
 
-    def answers(
-        self, inputs: Iterable[Sequence[str]], choose: Callable[[Sequence[str]], Predictor]
-    ) -> Iterator[Any]:
-        jobs: deque[_Job] = deque()
-        batch: list[tuple[_Job, Window]] = []
-        size, remarks, encoder = 0, Counter[str](), Unknowns(self.model.tokenizer)
-        answered, noted_at = 0, monotonic()
-        for sides in encoder.read_ahead(inputs, lambda sides: sides if choose(sides).takes_pieces else ()):
-            predictor = choose(sides)
-            jobs.append(job := _Job(predictor, sides, predictor.windows(sides, encoder, remarks)))
-            for window in job.windows:
-                if size + len(window.ids) > _BATCH_TOKENS:
-                    self._read(batch)
-                    size = 0
-                batch.append((job, window))
-                size += len(window.ids)
-            if len(jobs) > _MOST_WAITING:
-                self._read(batch)
-                size = 0
-            while jobs and len(jobs[0].readings) == len(jobs[0].windows):
-                yield jobs.popleft().answer()
-                answered += 1
+    def answers(self, inputs: Iterable[Sequence[str]], choose: Choose) -> Iterator[Any]:
+        remarks, encoder, noted_at = Counter[str](), Unknowns(self.model.tokenizer), monotonic()
+        for answered, job in enumerate(self._done(plan(inputs, choose, encoder, remarks)), 1):
+            yield job.answer()
             if self.noun and monotonic() > noted_at + _SECONDS_BETWEEN_NOTES:
                 note(f"Answered {counted(answered, self.noun)} so far.")
                 noted_at = monotonic()
-        self._read(batch)
-        yield from (job.answer() for job in jobs)
         if self.noun:
             encoder.say()
             say_remarks(remarks, self.noun)
 
+    def _done(self, jobs: Iterator[Job]) -> Iterator[Job]:
+        while True:
+            waiting, room = [], _SORTED_BATCHES * self.batch_tokens
+            for job in jobs:
+                waiting.append(job)
+                if (room := room - job.tokens) <= 0 or len(waiting) == _MOST_WAITING:
+                    break
+            if not waiting:
+                return
+            self.read([part for job in waiting for part in job.parts()])
+            yield from waiting
+
     @torch.no_grad()
-    def _read(self, batch: list[tuple[_Job, Window]]) -> None:
-        """Hands each job its windows' readings, and empties the batch."""
-        for outputs_of, run in groupby(batch, lambda entry: entry[0].predictor.outputs):
-            jobs, windows = zip(*run, strict=True)
-            with self.hardware.autocast():
-                outputs = outputs_of(*pack_windows(windows)).float()
-            if not is_finite(outputs):
-                raise InputError(f"{self.model.name} overflows on {self.hardware}. Try --precision fp32.")
-            for job, own in zip(jobs, outputs.split([len(window.rows) for window in windows]), strict=True):
-                job.readings.append(job.predictor.read(own))
-        batch.clear()
+    def read(self, parts: Iterable[Part]) -> None:
+        """Hands each job the readings of these windows."""
+        by_network = defaultdict(list)
+        for part in sorted(parts, key=lambda part: len(part.window.ids)):
+            by_network[part.job.predictor.outputs].append(part)
+        for outputs_of, alike in by_network.items():
+            for run in runs_within((len(part.window.ids) for part in alike), self.batch_tokens):
+                windows = [part.window for part in alike[run]]
+                with self.hardware.autocast():
+                    outputs = outputs_of(*pack_windows(windows)).float()
+                if not is_finite(outputs):
+                    raise InputError(f"{self.model.name} overflows on {self.hardware}. Try --precision fp32.")
+                rows = outputs.split([len(window.rows) for window in windows])
+                for (job, number, _), own in zip(alike[run], rows, strict=True):
+                    job.readings[number] = job.predictor.read(own)

@@ -5,7 +5,7 @@ attended there, and moved back to their rows.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,7 +14,6 @@ from torch.nn import functional
 
 from bertsmith.nn.batch import Ints, ranks_within, round_up
 from bertsmith.nn.dropout import dropout
-from bertsmith.nn.flash import Edges
 from bertsmith.nn.transfer import to_device
 
 # The CPU compiles a kernel for each new shape, so grids come in few sizes.
@@ -23,6 +22,12 @@ _LENGTH_STEP = 8
 _GROUP_COST = 4 * 128 * 128
 # Under this many multiplications, compiling a bf16 kernel for the shape costs more than it saves. fp32 needs none.
 _SMALL_PRODUCT = 10**7
+
+
+class Attention(Protocol):
+    """Another way to keep texts apart, for a kernel or a runtime that needs its own. It has no dropout."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor: ...
 
 
 class _Move(NamedTuple):
@@ -120,10 +125,10 @@ def _group_by_length(lengths: Ints) -> list[Ints]:
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries | Edges, dropout_rate: float
+    query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries | Attention, dropout_rate: float
 ) -> Tensor:
     """softmax(QKᵀ / √D) V for each head of each text. Query [R, H], key and value [T, H], result [R, H]."""
-    if isinstance(boundaries, Edges):
+    if not isinstance(boundaries, Boundaries):
         return boundaries.attend(query, key, value)
     groups = zip(
         boundaries.queries.spread(query),

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bertsmith.errors import InputError
-from bertsmith.nn.attention import Boundaries, Grid, attend
+from bertsmith.nn.attention import Attention, Boundaries, Grid, attend
 from bertsmith.nn.batch import Ints, PackedBatch, round_up
 from bertsmith.nn.compiling import Compiled
 from bertsmith.nn.config import BertConfig
@@ -22,7 +22,7 @@ from bertsmith.nn.transfer import to_device
 
 # The CPU compiles a kernel for each new shape, so a few filler rows keep the number of shapes small.
 _ROW_STEP = 16
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_new": partial(functional.gelu, approximate="tanh"),
     "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
@@ -62,18 +62,21 @@ class Embeddings(nn.Module):
         self.segments = _normal(config.type_vocab_size, config.hidden_size, config)
         self.norm = _norm(config)
 
+    def summed(
+        self, ids: Tensor, segments: Tensor, positions: Tensor, tokens: Tensor | None = None, sparse: bool = False
+    ) -> Tensor:
+        table, pad_id = (self.tokens, self.config.pad_token_id) if tokens is None else (tokens, None)
+        x = functional.embedding(ids, table, pad_id, sparse=sparse) + functional.embedding(segments, self.segments)
+        return self.norm(x + functional.embedding(positions, self.positions))
+
     def forward(self, batch: PackedBatch, tied: bool = False, tokens: Tensor | None = None) -> Tensor:
         if batch.segments.max() >= len(self.segments):
             raise InputError("This model has too few segment types for a pair. It takes single texts only.")
         device = self.tokens.device
         # A tied head gives the table a dense gradient. Adding a sparse one to it spares a second table of zeros.
         sparse = tied and device.type == "cpu"
-        ids = _with_filler(batch.ids, device)
-        table, pad_id = (self.tokens, self.config.pad_token_id) if tokens is None else (tokens, None)
-        x = functional.embedding(ids, table, pad_id, sparse=sparse)
-        x = x + functional.embedding(_with_filler(batch.segments, device), self.segments)
-        x = x + functional.embedding(_with_filler(batch.positions, device), self.positions)
-        x = self.norm(x)
+        ids, segments, positions = (_with_filler(a, device) for a in (batch.ids, batch.segments, batch.positions))
+        x = self.summed(ids, segments, positions, tokens, sparse)
         if torch.is_autocast_enabled(device.type):
             # From here on the residual stream stays in low precision, which spares a cast at every product.
             x = x.to(torch.get_autocast_dtype(device.type))
@@ -96,13 +99,13 @@ class Block(nn.Module):
         self.contract = dense(config.intermediate_size, hidden, config)
         self.output_norm = _norm(config)
 
-    def forward(self, x: Tensor, context: Tensor, boundaries: Boundaries | Edges) -> Tensor:
+    def forward(self, x: Tensor, context: Tensor, boundaries: Boundaries | Attention) -> Tensor:
         """Updates the rows `x` [R, H], which look at all the rows `context` [T, H]."""
         rate = self.config.hidden_dropout_prob * self.training
         attention_rate = self.config.attention_probs_dropout_prob * self.training
         attended = attend(self.query(x), self.key(context), self.value(context), boundaries, attention_rate)
         x = self.attention_norm(dropout(self.attention_output(attended), rate, residual=x))
-        expanded = _ACTIVATIONS[self.config.hidden_act](self.expand(x))
+        expanded = ACTIVATIONS[self.config.hidden_act](self.expand(x))
         return self.output_norm(dropout(self.contract(expanded), rate, residual=x))
 
 
@@ -192,7 +195,7 @@ class MaskedWordHead(nn.Module):
         self.bias = nn.Parameter(torch.zeros(config.vocab_size))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(_ACTIVATIONS[self.config.hidden_act](self.dense(x)))
+        return self.norm(ACTIVATIONS[self.config.hidden_act](self.dense(x)))
 
 
 class PretrainingBert(nn.Module):

@@ -4,13 +4,17 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 
+import joblib
 import torch
 
 from bertsmith.errors import InputError, check_choice
+from bertsmith.nn.linear import HAS_ONEDNN
 from bertsmith.nn.ranks import ALONE, Ranks, join, launched_rank
 
-PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# int8 is for the blocks' products, and all that lies between them is in fp32.
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.float32}
 
 
 @dataclass(frozen=True)
@@ -22,12 +26,19 @@ class Hardware:
     @staticmethod
     def choose(device: str | None, precision: str) -> "Hardware":
         check_choice("--precision", precision, ("auto", *PRECISIONS))
-        found = _find_device(device)
+        found = _find_device("cpu" if precision == "int8" and device in (None, "auto") else device)
+        if precision == "int8" and not (found.type == "cpu" and HAS_ONEDNN):
+            raise InputError("--precision int8 runs on x86 CPUs only. Leave it out here.")
+        _keep_threads_within_quota()
         return Hardware(found, _native_precision(found) if precision == "auto" else precision)
 
     @staticmethod
     def for_training(device: str | None, precision: str) -> "Hardware":
         """Under `torchrun` it joins the other ranks, and takes the GPU of its own number on this machine."""
+        if precision == "int8":
+            raise InputError(
+                "--precision int8 is for inference. Train without it, and give it to predict or serve."
+            )
         chosen = Hardware.choose(device, precision)
         if launched_rank() is None:
             return chosen
@@ -47,7 +58,7 @@ class Hardware:
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else None
 
     def autocast(self) -> torch.autocast:
-        low = self.precision != "fp32"
+        low = self.dtype != torch.float32
         return torch.autocast(self.device.type, self.dtype if low else None, enabled=low)
 
     @contextmanager
@@ -67,6 +78,13 @@ class Hardware:
 
 
 CPU = Hardware(torch.device("cpu"), "fp32")
+
+
+@cache
+def _keep_threads_within_quota() -> None:
+    """PyTorch counts the host's cores, even in a container that may use two of them."""
+    if "OMP_NUM_THREADS" not in os.environ and (usable := joblib.cpu_count()) < torch.get_num_threads():
+        torch.set_num_threads(usable)
 
 
 def _find_device(name: str | None) -> torch.device:

@@ -1,8 +1,8 @@
 """The matrix product of a linear layer, by the quickest kernel there is.
 
 On an x86 CPU, PyTorch's own linear layer copies the bias into the result before it multiplies, and in fp32 it calls
-MKL, which is slow on AMD processors with AVX-512. oneDNN's operator does neither. It is private, so only this file
-names it.
+MKL, which is slow on AMD processors with AVX-512. oneDNN's operators do neither, and also multiply in int8.
+They are private, so only this file names them.
 """
 
 import platform
@@ -12,8 +12,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+# Without VNNI, pairs of products are summed in 16 bits, and larger weights would overflow them.
+INT8_WEIGHT_LIMIT = 127 if torch.cpu._is_vnni_supported() else 63
+# The layout of a weight is chosen for this many rows, and serves any number.
+_USUAL_ROWS = 512
+_FUSED_ACTIVATIONS = {
+    "gelu": ("gelu", "none"),
+    "gelu_new": ("gelu", "tanh"),
+    "gelu_pytorch_tanh": ("gelu", "tanh"),
+    "relu": ("relu", ""),
+    None: ("none", ""),
+}
 _ONEDNN_TYPES: tuple[torch.dtype, ...] = ()
-if torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64"):
+if HAS_ONEDNN:
     # With AVX2 alone, MKL is the quicker of the two.
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
         _ONEDNN_TYPES += (torch.float32,)
@@ -31,6 +43,35 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if _suits_onednn(x) and (weight.is_contiguous() or x.dtype == torch.float32):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return functional.linear(x, weight, bias)
+
+
+def laid_out(weight: Tensor) -> Tensor:
+    """A weight that will not change, as the quickest kernel reads it. If it `is_mkldnn`, use `fused_product`."""
+    if _suits_onednn(weight):
+        return torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+    return weight
+
+
+def fused_product(
+    x: Tensor, weight: Tensor, bias: Tensor, activation: str | None, residual: Tensor | None
+) -> Tensor:
+    """With either the activation or the residual sum, in the same pass."""
+    if residual is not None:
+        return torch.ops.mkldnn._linear_pointwise.binary(x, residual, weight, bias, "add")
+    name, algorithm = _FUSED_ACTIVATIONS[activation]
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, name, [], algorithm)
+
+
+def laid_out_int8(codes: Tensor) -> Tensor:
+    return torch.ops.onednn.qlinear_prepack(codes, [_USUAL_ROWS, codes.shape[1]])
+
+
+def int8_product(codes: Tensor, zero: int, weight: Tensor, scales: Tensor) -> Tensor:
+    """`(codes - zero) @ weight.T * scales` in fp32. The layout is for unsigned codes whose `zero` is not 0."""
+    no_shift = torch.zeros(1, dtype=torch.long)
+    return torch.ops.onednn.qlinear_pointwise(
+        codes, 1.0, zero, weight, scales, no_shift, None, 1.0, 0, torch.float32, "none", [], ""
+    )
 
 
 class _Product(torch.autograd.Function):

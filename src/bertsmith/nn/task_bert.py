@@ -60,11 +60,15 @@ class TaskBert(nn.Module):
         else:
             x = self.bert.encode(batch, rows)
         with torch.autocast(x.device.type, enabled=False):
-            x = self.mix(x) if self.mix else self.bert.pool(x.float()) if self.pooled else x.float()
-            if self.head is None:
-                return x
-            x = self.head(dropout(x, self.config.hidden_dropout_prob * self.training))
-            return x if (self._shift, self._scale) == (0, 1) else x * self._scale + self._shift
+            return self.read(x.float())
+
+    def read(self, x: Tensor) -> Tensor:
+        """The head alone, on the encoder's vectors."""
+        x = self.mix(x) if self.mix else self.bert.pool(x) if self.pooled else x
+        if self.head is None:
+            return x
+        x = self.head(dropout(x, self.config.hidden_dropout_prob * self.training))
+        return x if (self._shift, self._scale) == (0, 1) else x * self._scale + self._shift
 
     @torch.no_grad()
     def _layers(self, batch: PackedBatch, rows: Ints | None) -> Tensor:

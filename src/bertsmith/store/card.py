@@ -51,7 +51,7 @@ pipeline("fill-mask", model="path/to/this/folder")("A text with a [MASK] in it."
 
 def write_card(folder: Path, model: TrainedBert, record: Record) -> None:
     card = _CARD.format(
-        **(_of_task(model.head.settings) if model.head else _of_pretraining(model)),
+        **(_of_task(model.head.settings, record) if model.head else _of_pretraining(model)),
         config=model.network.config,
         run=record.run,
         state="The run finished." if record.finished else "**The run has not finished.**",
@@ -68,13 +68,14 @@ def _of_pretraining(model: TrainedBert) -> dict[str, str]:
     return {"pipeline": "fill-mask", "how": "Pre-trained", "heads": f"Trained heads: {heads}", "usage": _FILL}
 
 
-def _of_task(settings: HeadSettings) -> dict[str, str]:
+def _of_task(settings: HeadSettings, record: Record) -> dict[str, str]:
+    how = "Distilled" if record.command == "distill" else "Fine-tuned"
     others = ', "pair": "Another."' * (settings.layout.sides == 2)
     others += ', "choices": ["One ending.", "Another."]' * (settings.task == "choice")
     labels = f", with the {len(settings.labels):,} labels of `config.json`" if settings.labels else ""
     return {
         "pipeline": _PIPELINES[settings.task],
-        "how": "Given a head on its frozen layers, which only bertsmith runs," if settings.frozen else "Fine-tuned",
+        "how": "Given a head on its frozen layers, which only bertsmith runs," if settings.frozen else how,
         "heads": f"Task: {settings.task}{labels}. The metrics are on the validation rows",
         "usage": _PREDICT.format(others=others),
     }

@@ -16,7 +16,7 @@ from bertsmith.nn.hardware import CPU
 from bertsmith.notes import note
 from bertsmith.store.config import Pooling, read_config, read_pooling, write_config, write_pooling
 from bertsmith.store.head import Head, HeadSettings, declared_head, read_head
-from bertsmith.store.record import VOCABULARY, Record, read_record
+from bertsmith.store.record import EXPORT, VOCABULARY, Record, read_record
 from bertsmith.store.weights import has_own_decoder, read_weights, standard_name, take_weights, write_weights
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary_files import read_vocabulary, write_vocabulary
@@ -41,6 +41,11 @@ class TrainedBert:
     pooling: Callable[[], Pooling] = Pooling  # read on demand, as only embeddings need one that we can run
     sentence_order: bool = False  # the next-sentence head tells a pair from the same pair swapped
 
+    @property
+    def own_head(self) -> Head | None:
+        """The one that answers by default. A checkpoint with both kinds of head is a pre-trained model first."""
+        return None if MASKED_WORD in self.heads else self.head
+
     def require(self, head: str) -> None:
         if head not in self.heads:
             raise InputError(
@@ -53,6 +58,8 @@ def read_model(files: ModelFiles) -> tuple[TrainedBert, Record | None]:
     record = read_record(files)
     if record and record.kind == VOCABULARY:
         raise InputError(f"{files.name} is a vocabulary, not a model. Train one with `bertsmith pretrain --vocab`.")
+    if record and record.kind == EXPORT:
+        raise InputError(f"{files.name} is an export, for ONNX Runtime. Give the model that it was made from.")
     config = read_config(files)
     tokenizer = Tokenizer(read_vocabulary(files))
     if len(tokenizer) > config.vocab_size:

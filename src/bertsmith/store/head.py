@@ -1,7 +1,7 @@
 """A task's head: its settings, as we store them or as another's config implies them, and its weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -59,6 +59,11 @@ class HeadSettings:
                 f"The bertsmith.json of {model} has no proper settings for its head. Restore it."
             ) from None
         return settings
+
+    @property
+    def expected(self) -> Expected:
+        """Of a file for this head."""
+        return replace(self.layout, task=self.task)
 
     @property
     def stored_as(self) -> str:

@@ -11,7 +11,7 @@ from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import RECORD_FILE
 
 FORMAT_VERSION = 1
-MODEL, VOCABULARY = "model", "vocabulary"
+MODEL, VOCABULARY, EXPORT = "model", "vocabulary", "model in ONNX"
 _OPTIONAL: dict[str, Any] = {"sentence_order": False}
 
 
@@ -28,6 +28,11 @@ class Record:
     hashes: dict[str, Any] = field(default_factory=dict)  # of the data, the vocabulary and the starting weights
     settings: dict[str, Any] = field(default_factory=dict)  # as they were derived
     run: dict[str, Any] = field(default_factory=dict)  # the result so far
+
+    @property
+    def command(self) -> str:
+        """The one that trained this model."""
+        return "pretrain" if self.task == "fill" else "distill" if "teacher" in self.hashes else "finetune"
 
 
 def read_record(files: ModelFiles) -> Record | None:

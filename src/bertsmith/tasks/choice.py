@@ -51,6 +51,9 @@ class Choice(WholeText):
         scores = softmax(np.bincount(parts, np.concatenate(readings)[:, 0]) / np.bincount(parts))
         return {"choice": int(scores.argmax()), "scores": scores.tolist()}
 
+    def as_label(self, answer: dict[str, Any]) -> int:
+        return answer["choice"]
+
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
         truths = [example.label for example in examples]
         guesses = [answer["choice"] for answer in self.answers(examples, ask)]

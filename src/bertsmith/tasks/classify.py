@@ -75,6 +75,9 @@ class Classify(WholeText):
         label = max(scores, key=scores.__getitem__)
         return {"label": label, "score": scores[label], "scores": scores}
 
+    def as_label(self, answer: dict[str, Any]) -> str:
+        return answer["label"]
+
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
         truths = [example.label for example in examples]
         guesses = [answer["label"] for answer in self.answers(examples, ask)]

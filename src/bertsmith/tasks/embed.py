@@ -30,6 +30,13 @@ class Embed:
         head = model.head if model.head and model.head.settings.task == "similarity" else None
         self.outputs: Callable[..., Tensor] = head.network if head else model.network.bert.encode
 
+    @staticmethod
+    def of(model: TrainedBert) -> "Embed":
+        """With the pooling and the length that the model declares."""
+        head = model.head
+        length = head.settings.length if head and head.settings.task == "similarity" else model.positions
+        return Embed(model, model.pooling(), length)
+
     def windows(self, sides: Sequence[str], encoder: Unknowns, remarks: Counter[str]) -> list[Window]:
         windows = self.pieced(*encoder.pieces(sides))
         remarks[read_in_windows(self.length)] += len(windows) > 1

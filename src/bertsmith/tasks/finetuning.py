@@ -26,11 +26,11 @@ class Course:
     token_ids: Ints  # those that the lessons have
 
     @staticmethod
-    def of(task: Task, examples: Iterable[Example]) -> "Course":
+    def of(task: Task, examples: Iterable[Example], lessons_of: Callable[..., list[Lesson]]) -> "Course":
         encoder, remarks = Unknowns(task.tokenizer), Counter[str]()
         lessons, seen = [], np.zeros(len(task.tokenizer), dtype=bool)
         for example in encoder.read_ahead(examples, lambda example: example.texts * task.takes_pieces):
-            for windows, target, weight in task.lessons(example, encoder, remarks):
+            for windows, target, weight in lessons_of(example, encoder, remarks):
                 # A list of ids takes nine times the memory.
                 compact = [w._replace(ids=np.array(w.ids, dtype=np.int32), places=()) for w in windows]
                 lessons.append(Lesson(compact, target, weight))

@@ -106,6 +106,9 @@ class Multilabel(WholeText):
         )
         return report
 
+    def as_label(self, answer: dict[str, Any]) -> tuple[str, ...]:
+        return tuple(answer["labels"])
+
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
         return self._report(examples, [answer["labels"] for answer in self.answers(examples, ask)])
 

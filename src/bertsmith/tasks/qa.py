@@ -112,6 +112,9 @@ class QuestionAnswering(Task):
         _, start, end, score = max(spans)
         return {"answer": sides[1][start:end], "start": start, "end": end, "score": score}
 
+    def as_label(self, answer: dict[str, Any]) -> tuple[Answer, ...]:
+        return (Answer(answer["answer"], answer["start"]),) if answer["answer"] else ()
+
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
         in_chinese = 2 * sum(bool(qa_scores.HANZI.search(example.texts[0])) for example in examples) > len(examples)
         rule = qa_scores.chinese if in_chinese else qa_scores.english

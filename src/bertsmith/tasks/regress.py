@@ -44,6 +44,9 @@ class Regress(WholeText):
     def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Floats]) -> dict[str, Any]:
         return {"value": float(self.merged_readings(readings)[0])}
 
+    def as_label(self, answer: dict[str, Any]) -> float:
+        return answer["value"]
+
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
         truths = [example.label for example in examples]
 

@@ -108,6 +108,9 @@ class Similarity(Task):
         ]
         return torch.tensor(known).fill_diagonal_(False)
 
+    def as_label(self, answer: dict[str, Any]) -> float:
+        return answer["similarity"]
+
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
         if examples[0].label is None:
             return self._recall(examples, ask)

@@ -94,6 +94,15 @@ class Task(ABC):
     @abstractmethod
     def lessons(self, example: Example, encoder: Unknowns, remarks: Counter[str]) -> list[Lesson]: ...
 
+    def bare_lessons(self, example: Example, encoder: Unknowns, remarks: Counter[str]) -> list[Lesson]:
+        """With no target, where a teacher will give one."""
+        windows = self.windows(example.texts, encoder, remarks)
+        return [Lesson(windows, None)] if windows else []
+
+    @abstractmethod
+    def as_label(self, answer: dict[str, Any]) -> Any:
+        """The label of a row for which this answer is the right one."""
+
     @abstractmethod
     def loss(self, outputs: Tensor, lessons: Sequence[Lesson]) -> Tensor:
         """Summed over the lessons. `outputs` [R, C] has their windows' rows, in order."""

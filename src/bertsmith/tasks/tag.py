@@ -129,13 +129,13 @@ class Tag(Task):
             )
         return {"entities": entities}
 
+    def as_label(self, answer: dict[str, Any]) -> Annotation:
+        return Annotation(tuple(Entity(e["start"], e["end"], e["label"]) for e in answer["entities"]))
+
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
         rows, pairs = [], []
         for example, answer in zip(examples, self.answers(examples, ask), strict=True):
-            truth, guess = (
-                example.label.entities,
-                [Entity(e["start"], e["end"], e["label"]) for e in answer["entities"]],
-            )
+            truth, guess = example.label.entities, list(self.as_label(answer).entities)
             if starts := example.label.word_starts:
                 # The file's words are the unit, as they are to conlleval and seqeval.
                 places = list(zip(starts, [*starts[1:], len(example.texts[0])], strict=True))

@@ -1,5 +1,6 @@
 """From labelled rows to a model for their task."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from bertsmith.files.roles import Expected
 from bertsmith.files.sources import Paths
 from bertsmith.inference.engine import Engine
 from bertsmith.nn.hardware import CPU, Hardware
-from bertsmith.notes import counted, note
+from bertsmith.notes import note
 from bertsmith.store.config import Pooling
 from bertsmith.store.folder import TrainedBert, read_model
 from bertsmith.store.head import MAX_LABELS, Head, HeadSettings
@@ -121,6 +122,18 @@ def _train(job: Job, out: Output, asked: Record, earlier: Record | None) -> None
     trainer, objective, tuning = set_up(
         replace(job, start=ModelFiles.locate(out.folder)) if earlier else job, earlier
     )
+    train_and_save(out, asked, earlier, trainer, objective, tuning)
+
+
+def train_and_save(
+    out: Output,
+    asked: Record,
+    earlier: Record | None,
+    trainer: Trainer,
+    objective: Finetuning,
+    tuning: Tuning,
+    final_figures: Callable[[], Report] = dict,
+) -> None:
     if earlier:
         resume(out, trainer)
     model, head, best = objective.task.model, objective.task.head, trainer.best
@@ -137,6 +150,7 @@ def _train(job: Job, out: Output, asked: Record, earlier: Record | None) -> None
             "task": settings.task,
             **objective.report,
             "best_epoch": best.epoch if best and finished else None,
+            **(final_figures() if finished else {}),
         }
         save_run(out, record, saved, trainer, finished, outcome)
 
@@ -162,7 +176,7 @@ def set_up(job: Job, earlier: Record | None = None) -> tuple[Trainer, Finetuning
         model = replace(model, pooling=lambda: pooling)
 
     task = TASKS[train.task](model, head)
-    course = Course.of(task, train.examples)
+    course = Course.of(task, train.examples, task.lessons)
     if not course.lessons:
         raise InputError(f"No row of {train.name} has anything to train on. Check --text-column and --max-length.")
     task.start(course.lessons, new_outputs)
@@ -173,11 +187,7 @@ def set_up(job: Job, earlier: Record | None = None) -> tuple[Trainer, Finetuning
         tuning = Tuning.restore(earlier.settings["tuning"])
     else:
         tuning = Tuning.derive(options, start.network.config, course, task)
-    note(
-        f"Training{' the head alone' * options.freeze} on {hardware} for {tuning.budget}: "
-        f"{counted(int(course.sizes.sum()), 'token')} an epoch, {tuning.batch_tokens:,} a step, length {length}, "
-        f"learning rate {tuning.schedule.lr:g}, seed {tuning.seed}."
-    )
+    note(f"Training{' the head alone' * options.freeze} {tuning.describe(course, task, hardware)}")
     engine = Engine(model, hardware, "validation row")
 
     def score() -> Report:

@@ -1,7 +1,7 @@
 """Labelled data for training and for scoring: splitting it, and saying what the user should know of it."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -94,16 +94,23 @@ def split(data: Dataset, seed: int) -> tuple[Dataset, Dataset]:
     if isinstance(examples[0].label, float) and len(examples) >= 2 * _SCORE_BANDS:
         for rank, row in enumerate(sorted(range(len(examples)), key=lambda row: examples[row].label)):
             classes[row] = (rank * _SCORE_BANDS // len(examples),)
-    chosen = validation_rows([twin_key(task.twin_texts(example)) for example in examples], classes, seed)
+    chosen = held_out_rows([twin_key(task.twin_texts(example)) for example in examples], classes, seed)
     if not chosen:
+        return data, data
+    train = [example for row, example in enumerate(examples) if row not in chosen]
+    return replace(data, examples=train), replace(data, examples=[examples[row] for row in sorted(chosen)])
+
+
+def held_out_rows(keys: Sequence[str], classes: Sequence[Sequence[Hashable]], seed: int) -> set[int]:
+    chosen = validation_rows(keys, classes, seed)
+    if chosen:
+        note(
+            f"Training on {counted(len(keys) - len(chosen), 'row')} and validating on {len(chosen):,}, held out "
+            "with near-twins kept together. Pass --valid to train on them all."
+        )
+    else:
         note(
             "There are too few distinct rows to hold any out. The metrics are on the training rows, so they show "
             "memory. Pass --valid for a fair measure."
         )
-        return data, data
-    note(
-        f"Training on {counted(len(examples) - len(chosen), 'row')} and validating on {len(chosen):,}, held out "
-        "with near-twins kept together. Pass --valid to train on them all."
-    )
-    train = [example for row, example in enumerate(examples) if row not in chosen]
-    return replace(data, examples=train), replace(data, examples=[examples[row] for row in sorted(chosen)])
+    return chosen

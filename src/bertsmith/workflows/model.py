@@ -1,7 +1,6 @@
 """A trained model, ready to answer."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -17,7 +16,8 @@ from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.options import AnyPath, Columns, ReadOptions
 from bertsmith.files.roles import Expected
 from bertsmith.files.sources import Paths, Texts, is_one, listed, open_source, text_and_pair
-from bertsmith.inference.engine import Engine, fix_for_inference
+from bertsmith.inference.engine import Choose, Engine
+from bertsmith.inference.fixed import fix_for_inference
 from bertsmith.nn.hardware import Hardware
 from bertsmith.notes import counted, note
 from bertsmith.store.folder import MASKED_WORD, TrainedBert, read_model
@@ -28,6 +28,7 @@ from bertsmith.tasks.next_sentence import NextSentence
 from bertsmith.tasks.pretraining import Scorer
 from bertsmith.tasks.protocol import Predictor
 from bertsmith.tasks.table import TASKS
+from bertsmith.workflows.export import export_model
 from bertsmith.workflows.info import describe_shape
 from bertsmith.workflows.labelled_data import check_labels, numbered_like
 
@@ -39,11 +40,10 @@ class Model:
     """Get one from `bertsmith.load`, `bertsmith.pretrain` or `bertsmith.finetune`."""
 
     def __init__(self, files: ModelFiles, hardware: Hardware) -> None:
-        self._hardware = hardware
+        self._files, self._hardware = files, hardware
         self._bert, self._record = read_model(files)
         fix_for_inference(self._bert, hardware)
-        # A checkpoint with both kinds of head is a pre-trained model first.
-        self._head = None if MASKED_WORD in self._bert.heads else self._bert.head
+        self._head = self._bert.own_head
         self._engine = Engine(self._bert, hardware)
         self.tokenizer = self._bert.tokenizer
         self.run: dict[str, Any] | None = self._record.run if self._record else None
@@ -84,7 +84,7 @@ class Model:
         settings = self._head.settings
         if texts is not None:
             raise InputError(f"The task {settings.task} is scored on labelled data. Give files or rows=.")
-        labelled = read_dataset(data, rows, reading, _expected(settings))
+        labelled = read_dataset(data, rows, reading, settings.expected)
         if self._record is None:
             settings = numbered_like(labelled, settings)
         task = TASKS[settings.task](self._bert, Head(settings, self._head.network))
@@ -118,6 +118,14 @@ class Model:
             "finished": self._record.finished if self._record else True,
         }
 
+    def export(self, output: AnyPath) -> dict[str, Any]:
+        """Writes fp32 ONNX with its tokenizer and labels, once it has been checked against the model."""
+        # The weights in use have been laid out for this machine's kernels.
+        stored, record = read_model(self._files)
+        if record != self._record:
+            raise InputError(f"{self._bert.name} has changed since it was loaded. Load it again.")
+        return export_model(stored, output)
+
     def __repr__(self) -> str:
         return f"<bertsmith.Model {self._bert.name!r} on {self._hardware}>"
 
@@ -131,14 +139,14 @@ def load(model: AnyPath, *, device: str | None = None, precision: str = "auto") 
     return loaded
 
 
-def _expected(settings: HeadSettings) -> Expected:
-    return replace(settings.layout, task=settings.task)
+def engine_of(model: Model) -> Engine:
+    return model._engine
 
 
 def expected_input(model: Model, task: str | None) -> Expected | None:
     """What a model's task, and the file that it was trained on, say of the columns to read."""
     if model._head and task in (None, model._head.settings.task):
-        return _expected(model._head.settings)
+        return model._head.settings.expected
     return Expected(task) if task in TASKS else None
 
 
@@ -152,7 +160,7 @@ def _predictor(bert: TrainedBert, task: str) -> Predictor:
     raise InputError(f"{bert.name} has no trained head for the task {task}. Train one with `bertsmith finetune`.")
 
 
-def stream_predictions(model: Model, inputs: Iterable[Input], task: str | None) -> Iterator[dict[str, Any]]:
+def predictor_choice(model: Model, task: str | None) -> Choose:
     predictor_for, mask = cache(partial(_predictor, model._bert)), mask_pattern(model.tokenizer)
     if task is not None:
         check_choice("--task", task, [*_PREDICTORS, *TASKS])
@@ -163,10 +171,12 @@ def stream_predictions(model: Model, inputs: Iterable[Input], task: str | None) 
             raise InputError(f"Choices are for the task choice, and this is {task or 'fill'}.")
         return predictor_for(task or ("next" if len(sides) == 2 and not any(map(mask.search, sides)) else "fill"))
 
-    return model._engine.answers(map(sides_of, inputs), choose)
+    return choose
+
+
+def stream_predictions(model: Model, inputs: Iterable[Input], task: str | None) -> Iterator[dict[str, Any]]:
+    return model._engine.answers(map(sides_of, inputs), predictor_choice(model, task))
 
 
 def stream_embeddings(model: Model, inputs: Iterable[Input]) -> Iterator[Vector]:
-    bert = model._bert
-    length = bert.head.settings.length if bert.head and bert.head.settings.task == "similarity" else bert.positions
-    return model._engine.ask(map(text_and_pair, inputs), Embed(bert, bert.pooling(), length))
+    return model._engine.ask(map(text_and_pair, inputs), Embed.of(model._bert))

@@ -27,6 +27,7 @@ _HASHED = {
     "valid": "the --valid data",
     "vocab": "the --vocab",
     "model": "the starting --model",
+    "teacher": "the teacher",
     "dictionary": "the --dictionary",
 }
 
@@ -81,7 +82,7 @@ def _run_to_continue(output: Output, asked: Record) -> Record | None:
         return None
     if previous.kind != MODEL:
         raise InputError(
-            f"{output.folder} holds a vocabulary. Pass --overwrite to replace it, or give -o another folder."
+            f"{output.folder} holds a {previous.kind}. Pass --overwrite to replace it, or give -o another folder."
         )
     changes = [
         f"{flag(name)} was {_shown(name, previous.options.get(name))} and is now {_shown(name, value)}"
@@ -91,8 +92,8 @@ def _run_to_continue(output: Output, asked: Record) -> Record | None:
     changes += [
         f"{_HASHED[name]} has changed" for name, hash in asked.hashes.items() if previous.hashes.get(name) != hash
     ]
-    if (previous.task == "fill") != (asked.task == "fill"):
-        changes = [f"it is from {'pretrain' if previous.task == 'fill' else 'finetune'}"]
+    if previous.command != asked.command:
+        changes = [f"it is from {previous.command}"]
     if changes:
         raise InputError(
             f"{output.folder} holds another run: {'; '.join(changes)}. "

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from bertsmith.nn.config import BertConfig
+from bertsmith.nn.hardware import Hardware
+from bertsmith.notes import counted
 from bertsmith.tasks.finetuning import Course
 from bertsmith.tasks.supervised import Task
 from bertsmith.training.budget import Budget
@@ -33,10 +35,12 @@ class Tuning:
     seed: int
 
     @staticmethod
-    def derive(options: TuningOptions, config: BertConfig, course: Course, task: Task) -> "Tuning":
+    def derive(
+        options: TuningOptions, config: BertConfig, course: Course, task: Task, rate_factor: float = 1
+    ) -> "Tuning":
         # A smaller model takes larger steps, and needs more of them.
         smallness = min(_BASE_SIZE / (config.num_hidden_layers * config.hidden_size), 100)
-        lr = _FROZEN_LR if options.freeze else _BASE_LR * smallness**0.6
+        lr = _FROZEN_LR if options.freeze else rate_factor * _BASE_LR * smallness**0.6
         token_share = min(1, smallness**-0.6) if task.memorises_words else 1
         wanted_steps = _FROZEN_STEPS if options.freeze else _BASE_STEPS * max(1, smallness) ** 0.45
         lessons = len(course.lessons)
@@ -55,6 +59,13 @@ class Tuning:
             # About 3 GB of activations in fp32.
             micro_batch_tokens=min(max(round(2560 * smallness), 512), 8192),
             seed=options.seed,
+        )
+
+    def describe(self, course: Course, task: Task, hardware: Hardware) -> str:
+        return (
+            f"on {hardware} for {self.budget}: {counted(int(course.sizes.sum()), 'token')} an epoch, "
+            f"{self.batch_tokens:,} a step, length {task.settings.length}, learning rate {self.schedule.lr:g}, "
+            f"seed {self.seed}."
         )
 
     @staticmethod

@@ -1,0 +1,100 @@
+"""Writing a model as ONNX, and checking the file against the model."""
+
+import logging
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+import torch
+from numpy.typing import NDArray
+
+from bertsmith.errors import InputError
+from bertsmith.inference.padded import INPUTS, PaddedModel
+from bertsmith.inference.sample import SAMPLES
+from bertsmith.nn.batch import pack
+from bertsmith.store.folder import TrainedBert
+from bertsmith.tasks.embed import Embed
+from bertsmith.text.backend import standard_backend
+
+ONNX_FILE = "model.onnx"
+_OPSET = 18
+# Of an output's largest value, or of 1. Rounding in fp32 gives about a hundredth of it.
+_TOLERANCE = 1e-3
+
+
+def padding_tokenizer(model: TrainedBert, length: int) -> tokenizers.Tokenizer:
+    """It pads a batch and cuts a long text, so that its output always fits the network."""
+    backend = standard_backend(model.tokenizer.vocabulary)
+    backend.enable_padding(pad_id=model.tokenizer.pad_id, pad_token=model.tokenizer.vocabulary.specials.pad)
+    backend.enable_truncation(length)
+    return backend
+
+
+def write_onnx(path: Path, padded: PaddedModel) -> None:
+    sample = tuple(torch.full((2, 3), value) for value in (0, 1, 0))
+    sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}
+    # The exporter tells of its own deprecations and of libraries that it would also support.
+    log = logging.getLogger("torch.onnx")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(
+                padded,
+                sample,
+                path,
+                input_names=INPUTS,
+                output_names=padded.outputs,
+                dynamic_shapes=[sizes] * len(INPUTS),
+                opset_version=_OPSET,
+                dynamo=True,
+                external_data=False,
+                verbose=False,
+            )
+    finally:
+        log.setLevel(level)
+
+
+def check_onnx(folder: Path, model: TrainedBert, padded: PaddedModel, length: int) -> dict[str, Any]:
+    """Runs the folder's files as a user would, beside our own tokenizer and packed batches."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # its official builds report to Microsoft
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(folder / ONNX_FILE, providers=["CPUExecutionProvider"])
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    texts = [(text, pair if model.network.config.type_vocab_size > 1 else None) for text, pair in SAMPLES]
+    longest = " ".join(text for text, _ in SAMPLES) * 8
+    difference = 0.0
+    for batch in (texts, [(longest, None)]):
+        encodings = tokenizer.encode_batch([text if pair is None else (text, pair) for text, pair in batch])
+        fields = zip(*((e.ids, e.attention_mask, e.type_ids) for e in encodings), strict=True)
+        results = session.run(
+            None, {name: np.array(rows, np.int64) for name, rows in zip(INPUTS, fields, strict=True)}
+        )
+        for row, (text, pair) in enumerate(batch):
+            fitted = min(length, len(model.tokenizer.encode(text, pair)))
+            own = model.tokenizer.tokenize(text, pair, max_length=fitted)
+            for result, expected in zip(results, _own_outputs(model, padded, own), strict=True):
+                gap = np.abs(result[row, : len(expected)] - expected).max() / max(1, np.abs(expected).max())
+                difference = float(np.maximum(difference, gap))
+    if not difference <= _TOLERANCE:
+        raise InputError(
+            f"The ONNX file differs from {model.name} by {difference:.2g}, so nothing was saved. "
+            "Upgrade torch, onnxscript and onnxruntime, and try again."
+        )
+    return {"texts": len(texts) + 1, "difference": difference}
+
+
+def _own_outputs(model: TrainedBert, padded: PaddedModel, tokens: dict[str, Any]) -> list[NDArray[Any]]:
+    batch, head = pack([tokens["ids"]], [tokens["segments"].count(0)]), padded.head
+    if head and head.pooled:
+        return [head(batch, batch.starts)[0].numpy()]
+    x = head(batch, None) if head else model.network.bert.encode(batch)
+    if not padded.pooling:
+        return list(x.T.numpy()) if padded.task == "qa" else [x.numpy()]
+    embed = Embed(model, padded.pooling, len(x))
+    vector = embed.answer((), [], [embed.read(x[:1] if padded.pooling.mode == "cls" else x)])
+    return [model.network.word_logits(x, padded.words).numpy(), vector] if padded.task == "fill" else [vector]

@@ -1,0 +1,204 @@
+"""From a fine-tuned teacher to a shallower student."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from itertools import accumulate, takewhile
+from time import perf_counter
+
+from bertsmith.errors import InputError, check_range
+from bertsmith.files.examples import Example
+from bertsmith.files.labelled import Rows
+from bertsmith.files.model_files import ModelFiles
+from bertsmith.files.options import AnyPath, Columns, ReadOptions
+from bertsmith.files.paths import hash_files, hash_values
+from bertsmith.files.sources import Paths, Texts
+from bertsmith.inference.engine import Engine
+from bertsmith.inference.fixed import fix_for_inference
+from bertsmith.nn.hardware import Hardware
+from bertsmith.notes import counted, note
+from bertsmith.store.folder import TrainedBert, read_model
+from bertsmith.store.head import Head
+from bertsmith.store.output import Output, is_same_folder
+from bertsmith.store.record import MODEL, Record
+from bertsmith.store.weights import weight_files
+from bertsmith.tasks.distilling import Distilling, student_of
+from bertsmith.tasks.finetuning import Course
+from bertsmith.tasks.supervised import Report, Task
+from bertsmith.tasks.table import TASKS
+from bertsmith.training.best import Best
+from bertsmith.training.budget import Budget
+from bertsmith.training.loop import Trainer
+from bertsmith.workflows.finetune import train_and_save
+from bertsmith.workflows.info import describe_shape
+from bertsmith.workflows.model import Model
+from bertsmith.workflows.recipes import SHORTEST_PAIR
+from bertsmith.workflows.runs import run_once, training_output
+from bertsmith.workflows.starting import check_memory
+from bertsmith.workflows.teaching_data import TeachingData, TeachingReader
+from bertsmith.workflows.tuning import Tuning, TuningOptions
+
+# A student has far to go from where it starts, and a teacher's targets are not noisy, as labels are.
+_RATE_FACTOR = 4
+_TIMED_CHARACTERS, _TIMED_ROUNDS = 8000, 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudentOptions(TuningOptions):
+    layers: int
+
+
+def distill(
+    teacher: AnyPath,
+    data: Paths | None = None,
+    output: AnyPath | None = None,
+    *,
+    texts: Texts | None = None,
+    rows: Rows | None = None,
+    layers: int | None = None,
+    text_column: Columns | None = None,
+    label_column: str | int | None = None,
+    header: bool | None = None,
+    format: str | None = None,
+    sheet: str | int | None = None,
+    encoding: str | None = None,
+    time: str | float | None = None,
+    tokens: str | float | None = None,
+    steps: int | None = None,
+    epochs: float | None = None,
+    valid: Paths | Rows | None = None,
+    max_length: int | None = None,
+    batch_tokens: int | None = None,
+    lr: float | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+    device: str | None = None,
+    precision: str = "auto",
+) -> Model:
+    """Trains a student of `teacher` on files, `texts` or labelled `rows`. The same call resumes its run."""
+    if output is None or is_same_folder(teacher, output):
+        raise InputError("Give an output folder that is not the teacher's.")
+    budget, hardware = asdict(Budget.given(time, tokens, steps, epochs)), Hardware.for_training(device, precision)
+    reading = ReadOptions.given(text_column, header, format, encoding, sheet, label_column)
+    with training_output(output, hardware.ranks, replaces_any_model=False) as out:
+        files = ModelFiles.locate(teacher)
+        model, record = read_model(files)
+        head = _teaching_head(model).settings
+        most = model.network.config.num_hidden_layers - 1
+        if layers is not None:
+            check_range("With this teacher, --layers", layers, 1, most)
+        options = StudentOptions(
+            layers=layers or (most + 1) // 2,
+            max_length=max_length,
+            batch_tokens=batch_tokens,
+            lr=lr,
+            seed=seed,
+            **budget,
+        ).in_range()
+        if max_length is not None:
+            check_range("With this teacher, --max-length", max_length, SHORTEST_PAIR, head.length)
+        taught = TeachingReader(model.name, head, reading, record is None).read(data, texts, rows, valid, seed)
+        hashes = {
+            "data": hash_values(taught.train),
+            "valid": hash_values(taught.valid),
+            "teacher": hash_files(weight_files(files)),
+        }
+        asked = Record(MODEL, task=head.task, options=asdict(options), hashes=hashes)
+        run = _Run(model, taught, options, hardware)
+        run_once(out, hardware.ranks, asked, overwrite, False, lambda earlier: run.train(out, asked, earlier))
+        return Model(ModelFiles.locate(out.folder), hardware)
+
+
+def _teaching_head(model: TrainedBert) -> Head:
+    if model.own_head is None:
+        raise InputError(f"{model.name} has no task to teach. Give it one with `bertsmith finetune`.")
+    if model.own_head.settings.frozen:
+        raise InputError(
+            f"{model.name} reads all its layers, so none can go. Fine-tune a teacher without --freeze."
+        )
+    if model.network.config.num_hidden_layers == 1:
+        raise InputError(f"{model.name} has one layer, so no student can be shallower.")
+    return model.own_head
+
+
+def _task_of(model: TrainedBert) -> Task:
+    assert model.head is not None
+    return TASKS[model.head.settings.task](model, model.head)
+
+
+@dataclass(frozen=True)
+class _Run:
+    teacher: TrainedBert
+    data: TeachingData
+    options: StudentOptions
+    hardware: Hardware
+
+    def train(self, out: Output, asked: Record, earlier: Record | None) -> None:
+        options, hardware = self.options, self.hardware
+        task = _task_of(student_of(self.teacher, options.layers, options.max_length))
+        config = task.model.network.config
+        check_memory(config, 0, hardware)
+        fix_for_inference(self.teacher, hardware)
+        course = Course.of(task, self.data.train, task.bare_lessons)
+        if not course.lessons:
+            raise InputError("No row has anything to train on. Check --text-column.")
+        if earlier:
+            tuning = Tuning.restore(earlier.settings["tuning"])
+        else:
+            tuning = Tuning.derive(options, config, course, task, _RATE_FACTOR)
+        note(f"Training a student of {counted(options.layers, 'layer')} {tuning.describe(course, task, hardware)}")
+        truths = cache(self._truths)
+        engine = Engine(task.model, hardware, None)
+        objective = Distilling(
+            task,
+            hardware,
+            course,
+            lambda: {"rows": len(truths())} | task.evaluate(truths(), engine.ask),
+            tuning.batch_tokens,
+            tuning.micro_batch_tokens,
+            tuning.seed,
+            teacher=_task_of(self.teacher).head.network,
+        )
+        best = Best(task.headline)
+        trainer = Trainer(
+            task.head.network, objective, hardware, tuning.budget, tuning.schedule, False, tuning.seed, best
+        )
+        train_and_save(out, asked, earlier, trainer, objective, tuning, lambda: self._compare(objective, truths))
+
+    def _truths(self) -> list[Example]:
+        if self.data.labelled:
+            return self.data.valid
+        task = _task_of(self.teacher)
+        answers = task.answers(self.data.valid, Engine(self.teacher, self.hardware, "validation row").ask)
+        return [Example(e.texts, task.as_label(answer)) for e, answer in zip(self.data.valid, answers, strict=True)]
+
+    def _compare(self, objective: Distilling, truths: Callable[[], list[Example]]) -> Report:
+        note("Scoring the teacher, and timing both models.")
+        network, head = deepcopy((objective.task.model.network, objective.task.head))
+        models = {"teacher": self.teacher, "student": replace(objective.task.model, network=network, head=head)}
+        fix_for_inference(models["student"], self.hardware)
+        of_teacher = _task_of(self.teacher).evaluate(truths(), Engine(self.teacher, self.hardware, None).ask)
+        sizes = accumulate((sum(map(len, example.texts)) for example in truths()), initial=0)
+        timed = truths()[: sum(1 for _ in takewhile(lambda size: size < _TIMED_CHARACTERS, sizes))]
+        rounds = [
+            {name: self._seconds(model, timed) for name, model in models.items()} for _ in range(_TIMED_ROUNDS)
+        ]
+        return {"scored_against": "labels" if self.data.labelled else "teacher"} | {
+            name: {
+                "metrics": report["metrics"],
+                **_size(models[name]),
+                "rows_per_second": len(timed) / min(seconds[name] for seconds in rounds),
+            }
+            for name, report in (("teacher", of_teacher), ("student", objective.report))
+        }
+
+    def _seconds(self, model: TrainedBert, examples: list[Example]) -> float:
+        started = perf_counter()
+        list(_task_of(model).answers(examples, Engine(model, self.hardware, None).ask))
+        return perf_counter() - started
+
+
+def _size(model: TrainedBert) -> dict[str, int]:
+    shape = describe_shape(model.network.config)
+    return {"layers": shape["layers"], "parameters": shape["parameters"]}

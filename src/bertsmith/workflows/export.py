@@ -1,0 +1,41 @@
+"""From a model to a folder that ONNX Runtime runs."""
+
+from dataclasses import asdict
+from typing import Any
+
+from bertsmith.errors import InputError, require_extra
+from bertsmith.files.atomic import write_text
+from bertsmith.files.options import AnyPath
+from bertsmith.inference.onnx import ONNX_FILE, check_onnx, padding_tokenizer, write_onnx
+from bertsmith.inference.padded import INPUTS, PaddedModel
+from bertsmith.store.config import write_config
+from bertsmith.store.folder import TrainedBert
+from bertsmith.store.output import claim_output
+from bertsmith.store.record import EXPORT, Record
+from bertsmith.tasks.embed import Embed
+from bertsmith.text.vocabulary_files import write_vocabulary
+
+
+def export_model(model: TrainedBert, output: AnyPath) -> dict[str, Any]:
+    """`model` is as it was read: in fp32, and not yet fixed for inference."""
+    require_extra("onnx", "export", "onnx", "onnxscript", "onnxruntime")
+    padded, head = PaddedModel(model), model.own_head
+    length = Embed.of(model).length if padded.pooling else head.settings.length if head else model.positions
+    with claim_output(output) as out:
+        if out.previous and out.previous.kind != EXPORT:
+            raise InputError(f"{out.folder} holds a {out.previous.kind}. Give -o a new folder for the export.")
+        result: dict[str, Any] = {
+            "task": padded.task,
+            "inputs": list(INPUTS),
+            "outputs": padded.outputs,
+            "labels": list(head.settings.labels) if head else [],
+            "max_length": length,
+        }
+        settings = {"head": asdict(head.settings)} if head else {}
+        with out.saving(Record(EXPORT, task=padded.task or "", settings=settings, run=result)) as folder:
+            write_onnx(folder / ONNX_FILE, padded)
+            write_config(folder, model.network.config, head.config() if head else {})
+            write_vocabulary(folder, model.tokenizer.vocabulary, length)
+            write_text(folder / "tokenizer.json", padding_tokenizer(model, length).to_str())
+            result |= check_onnx(folder, model, padded, length)
+    return result

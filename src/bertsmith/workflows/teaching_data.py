@@ -1,0 +1,99 @@
+"""The texts that a student learns on, and the rows that it is scored on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bertsmith.corpus.split import twin_key
+from bertsmith.errors import InputError
+from bertsmith.files.examples import Example
+from bertsmith.files.inputs import read_inputs, sides_of
+from bertsmith.files.labelled import Dataset, Rows
+from bertsmith.files.options import ReadOptions
+from bertsmith.files.paths import list_files
+from bertsmith.files.prose import Prose
+from bertsmith.files.sources import Paths, Texts, listed, note_skipped
+from bertsmith.notes import counted, note
+from bertsmith.store.head import HeadSettings
+from bertsmith.tasks.table import TASKS
+from bertsmith.workflows.labelled_data import check_labels, held_out_rows, numbered_like, read_like, split
+
+
+@dataclass(frozen=True)
+class TeachingData:
+    train: list[Example]
+    valid: list[Example]
+    labelled: bool  # the validation rows. Otherwise the teacher's answers stand for the truth
+
+
+@dataclass(frozen=True)
+class TeachingReader:
+    teacher: str
+    head: HeadSettings
+    reading: ReadOptions
+    numbered: bool  # whether the labels may be given by their numbers, as for a model of the hub
+
+    def read(
+        self, data: Paths | None, texts: Texts | None, rows: Rows | None, valid: Any, seed: int
+    ) -> TeachingData:
+        if sum(given is not None for given in (data, texts, rows)) != 1:
+            raise InputError("Give just one of files, texts= and rows=.")
+        parts = [] if rows is None else [self._labelled(rows if hasattr(rows, "columns") else list(rows))]
+        bare = [] if texts is None else [Example(tuple(sides_of(given)), None) for given in listed(texts)]
+        for path in list_files(data or []):
+            found = self._file(path)
+            if isinstance(found, Dataset):
+                parts.append(found)
+            else:
+                bare += found
+        labelled, kept = [e for part in parts for e in part.examples], [e for e in bare if "".join(e.texts).strip()]
+        note_skipped({"empty texts": len(bare) - len(kept)})
+        if not labelled and not kept:
+            raise InputError("There is no text to learn from. Give a file with a text on each line.")
+        if valid is not None:
+            return TeachingData(labelled + kept, self._labelled(valid).examples, True)
+        if not labelled:
+            note("With no labels, the student is scored on how often it agrees with its teacher.")
+            chosen = held_out_rows([self._key(example) for example in kept], [()] * len(kept), seed)
+            train = [example for row, example in enumerate(kept) if row not in chosen]
+            return TeachingData(train, [kept[row] for row in sorted(chosen)] or train, False)
+        learned, scored = split(replace(parts[0], examples=labelled), seed)
+        note("If the teacher has learned the validation rows, they flatter it. Pass --valid for a fair comparison.")
+        return TeachingData(learned.examples + self._apart_from(scored.examples, kept), scored.examples, True)
+
+    def _key(self, example: Example) -> str:
+        return twin_key(TASKS[self.head.task].twin_texts(example))
+
+    def _apart_from(self, valid: Sequence[Example], examples: list[Example]) -> list[Example]:
+        held = set(map(self._key, valid))
+        apart = [example for example in examples if self._key(example) not in held]
+        note_skipped({"texts that are also validation rows": len(examples) - len(apart)})
+        return apart
+
+    def _labelled(self, given: Any) -> Dataset:
+        data = read_like(given, self.reading, self.head.expected, self.head.labels)
+        names = numbered_like(data, self.head).labels if self.numbered else self.head.labels
+        if names != self.head.labels:
+            name_of = partial(_renamed, dict(zip(names, self.head.labels, strict=True)))
+            data = replace(data, examples=[Example(texts, name_of(label)) for texts, label in data.examples])
+        check_labels(data, self.head, self.teacher)
+        return data
+
+    def _file(self, path: Path) -> Dataset | list[Example]:
+        file = read_inputs(path, self.reading, self.head.expected)
+        if not isinstance(file.data, Prose) and file.data.width > len(file.columns):
+            try:
+                return self._labelled(path)
+            except InputError as error:
+                if self.reading.label_column is not None:
+                    raise
+                note(f"Taking {path} as text with no labels, which is enough to learn from. As for labels: {error}")
+        examples = [Example(tuple(sides_of(given)), None) for given in file]
+        note(f"{path} has {counted(len(examples), 'text')}.")
+        return examples
+
+
+def _renamed(names: dict[str, str], label: str | tuple[str, ...]) -> Any:
+    return names[label] if isinstance(label, str) else tuple(names[one] for one in label)

@@ -1,0 +1,103 @@
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import bertsmith
+from bertsmith import InputError
+from bertsmith.training.loop import Trainer
+from support.commands import call
+from support.samples import write
+from support.tasks import QUICK, TASKS, as_input, rows_for
+
+HEADLINES = {"classify": "accuracy", "multilabel": "micro_f1", "tag": "f1", "qa": "f1", "choice": "accuracy"}
+
+
+@pytest.fixture(scope="module")
+def start(corpus_file, tmp_path_factory):
+    """With several heads that can learn to look anywhere, which a student of one layer needs."""
+    folder = tmp_path_factory.mktemp("start")
+    bertsmith.pretrain(corpus_file, folder, layers=2, hidden=64, heads=4, max_length=32, recipe="paper", steps=1)
+    return folder
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_student_learns_any_task_from_text_alone(start, tmp_path, task):
+    rows, folder, metric = rows_for(task, 300), tmp_path / "teacher", HEADLINES.get(task, "pearson")
+    teacher = bertsmith.finetune(rows=rows, output=folder, model=start, task=task, epochs=4, **QUICK)
+    student = bertsmith.distill(folder, texts=map(as_input, rows), output=tmp_path / "student", epochs=4, **QUICK)
+    run = student.run
+    assert run["scored_against"] == "teacher" and run["teacher"]["metrics"][metric] == pytest.approx(1)
+    assert (run["teacher"]["layers"], run["student"]["layers"], student.info()["task"]) == (2, 1, task)
+    kept, full = (
+        model.evaluate(rows=rows_for(task, 100, seed=2))["metrics"][metric] for model in (student, teacher)
+    )
+    assert kept > 0.9 * full > 0.4
+
+
+def test_the_report_has_both_models_true_figures_and_the_student_is_a_standard_folder(tuned, tmp_path):
+    valid = write(
+        tmp_path / "valid.jsonl", "".join(f"{json.dumps(row)}\n" for row in rows_for("classify", 40, seed=3))
+    )
+    texts = write(tmp_path / "texts.txt", "".join(f"{row['text']}\n\n" for row in rows_for("classify", 50)))
+    command = ("distill", tuned("classify"), texts, "-o", tmp_path / "student", "--valid", valid, "--steps", 1)
+    run = call(*command, "--precision", "fp32", "--json").json
+    assert run["steps"] == 1 and run["scored_against"] == "labels" and run["metrics"] == run["student"]["metrics"]
+    for name, folder in (("teacher", tuned("classify")), ("student", tmp_path / "student")):
+        reference = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+        assert run[name]["parameters"] == reference.bert.num_parameters()
+        assert run[name]["metrics"] == bertsmith.load(folder, precision="fp32").evaluate(valid)["metrics"]
+    assert "rows_per_second" in call(*command).out
+
+
+@pytest.mark.parametrize(
+    ("header", "extra", "against"), [("text,label", "{label}", "labels"), ("text,source", "web", "teacher")]
+)
+def test_a_table_is_scored_on_labels_only_if_it_has_the_teachers(tuned, tmp_path, header, extra, against):
+    lines = [f"{row['text']},{extra.format(**row)}\n" for row in rows_for("classify", 60)]
+    table = write(tmp_path / "rows.csv", "".join([f"{header}\n", *lines]))
+    assert bertsmith.distill(tuned("classify"), table, tmp_path / "s", steps=1).run["scored_against"] == against
+
+
+def test_a_stopped_run_resumes_to_the_same_weights(tuned, tmp_path, monkeypatch):
+    def distill(name):
+        bertsmith.distill(tuned("tag"), rows=rows_for("tag", 60), output=tmp_path / name, steps=12, **QUICK)
+        return load_file(tmp_path / name / "model.safetensors")
+
+    whole, step = distill("whole"), Trainer.step
+
+    def stopping(trainer):
+        step(trainer)
+        if trainer.progress.steps == 7:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Trainer, "step", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        distill("stopped")
+    torch.testing.assert_close(distill("stopped"), whole, atol=0, rtol=0)
+    with pytest.raises(InputError, match="it is from distill"):
+        bertsmith.finetune(rows=rows_for("tag", 60), output=tmp_path / "whole", model=tuned("tag"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"layers": 2}, "--layers must be a whole number from 1 to 1"),
+        ({"texts": ["", " "]}, "no text to learn from"),
+        ({"texts": None}, "just one of"),
+        ({"texts": [{"text": "a", "pair": "b"}]}, "takes single texts"),
+    ],
+)
+def test_mistakes_are_named_and_leave_nothing(tuned, tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        bertsmith.distill(tuned("classify"), output=tmp_path / "s", **{"texts": ["the owl"]} | options)
+    assert not (tmp_path / "s").exists()
+
+
+def test_a_teacher_needs_a_task_and_is_never_written_over(trained, tuned, tmp_path):
+    with pytest.raises(InputError, match="no task to teach"):
+        bertsmith.distill(trained, texts=["a"], output=tmp_path)
+    with pytest.raises(InputError, match="not the teacher's"):
+        bertsmith.distill(tuned("tag"), texts=["a"], output=tuned("tag"), overwrite=True)
