@@ -1,0 +1,140 @@
+"""The other ways to turn texts into mean-pooled vectors, each as its makers advise."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+Padded = dict[str, np.ndarray]
+Run = Callable[[list[Padded]], list[np.ndarray]]  # batches to their last hidden states
+INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+
+
+class Peer:
+    def __init__(self, model: str, run: Run) -> None:
+        from transformers import AutoTokenizer
+
+        self._tokenizer, self._run = AutoTokenizer.from_pretrained(model).backend_tokenizer, run
+
+    def embed(self, texts: list[str], batch_tokens: int) -> np.ndarray:
+        """Sorted by length, so that there is little padding."""
+        rows = [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts)]
+        groups: list[list[int]] = [[]]
+        for index in sorted(range(len(rows)), key=lambda index: len(rows[index])):
+            if groups[-1] and (len(groups[-1]) + 1) * len(rows[index]) > batch_tokens:
+                groups.append([])
+            groups[-1].append(index)
+        batches = [_padded([rows[index] for index in group]) for group in groups]
+        vectors = {
+            index: states[row, : len(rows[index])].mean(0)
+            for group, states in zip(groups, self._run(batches), strict=True)
+            for row, index in enumerate(group)
+        }
+        return np.stack([vectors[index] for index in range(len(rows))])
+
+
+def _padded(rows: list[list[int]]) -> Padded:
+    ids, mask = (np.zeros((len(rows), len(rows[-1])), np.int64) for _ in range(2))
+    for index, row in enumerate(rows):
+        ids[index, : len(row)], mask[index, : len(row)] = row, 1
+    return dict(zip(INPUTS, (ids, mask, np.zeros_like(ids)), strict=True))
+
+
+def convert(model: str, folder: Path) -> None:
+    """ONNX Runtime gets its own optimiser for transformers, which fuses attention and the norms."""
+    from ctranslate2.converters import TransformersConverter
+    from onnx import TensorProto
+    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.transformers.optimizer import optimize_model
+    from transformers import AutoModel
+
+    class States(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.bert = AutoModel.from_pretrained(model, attn_implementation="eager", add_pooling_layer=False)
+
+        def forward(self, ids: torch.Tensor, mask: torch.Tensor, segments: torch.Tensor) -> torch.Tensor:
+            # The form of mask that the optimiser knows.
+            bias = (1.0 - mask[:, None, None, :].float()) * -10000.0
+            return self.bert.encoder(self.bert.embeddings(ids, segments), bias)[0]
+
+    if (folder / "ctranslate2").exists():
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    torch.onnx.export(
+        States().eval(),
+        tuple(torch.ones(2, 8, dtype=torch.long) for _ in INPUTS),
+        folder / "plain.onnx",
+        input_names=INPUTS,
+        dynamic_axes={name: {0: "batch", 1: "length"} for name in INPUTS},
+        opset_version=17,
+        dynamo=False,
+    )
+    fused = optimize_model(str(folder / "plain.onnx"), "bert")
+    print(
+        "ONNX Runtime fused:",
+        {k: n for k, n in fused.get_fused_operator_statistics().items() if n},
+        file=sys.stderr,
+    )
+    fused.save_model_to_file(str(folder / "fp32.onnx"))
+    quantize_dynamic(
+        folder / "fp32.onnx", folder / "int8.onnx", extra_options={"DefaultTensorType": TensorProto.FLOAT}
+    )
+    TransformersConverter(model).convert(str(folder / "ctranslate2"))
+
+
+def with_transformers(dtype: torch.dtype, model: str, _: Path) -> Peer:
+    from transformers import AutoModel
+
+    network = AutoModel.from_pretrained(model, dtype=dtype, add_pooling_layer=False).eval()
+
+    @torch.inference_mode()
+    def run(batch: Padded) -> np.ndarray:
+        return network(**{name: torch.from_numpy(rows) for name, rows in batch.items()})[0].float().numpy()
+
+    return Peer(model, lambda batches: list(map(run, batches)))
+
+
+def with_onnxruntime(precision: str, model: str, folder: Path) -> Peer:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(folder / f"{precision}.onnx", options, ["CPUExecutionProvider"])
+    return Peer(model, lambda batches: [session.run(None, batch)[0] for batch in batches])
+
+
+def with_openvino(hint: str, model: str, folder: Path) -> Peer:
+    """It takes bf16 where the processor has it."""
+    import openvino
+
+    compiled = openvino.Core().compile_model(folder / "plain.onnx", "CPU", {"PERFORMANCE_HINT": hint})
+    requests, states = openvino.AsyncInferQueue(compiled), {}
+    requests.set_callback(lambda request, n: states.update({n: request.get_output_tensor(0).data.copy()}))
+
+    def run(batches: list[Padded]) -> list[np.ndarray]:
+        for number, batch in enumerate(batches):
+            requests.start_async(batch, number)
+        requests.wait_all()
+        return [states.pop(number) for number in range(len(batches))]
+
+    return Peer(model, run)
+
+
+def with_ctranslate2(precision: str, model: str, folder: Path) -> Peer:
+    import ctranslate2
+
+    threads = torch.get_num_threads()
+    encoder = ctranslate2.Encoder(str(folder / "ctranslate2"), compute_type=precision, intra_threads=threads)
+
+    def run(batch: Padded) -> np.ndarray:
+        rows = [
+            ids[mask == 1].tolist() for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)
+        ]
+        return np.array(encoder.forward_batch(rows).last_hidden_state)
+
+    return Peer(model, lambda batches: list(map(run, batches)))
