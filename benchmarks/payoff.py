@@ -30,7 +30,7 @@ from bertsmith.workflows.recipes import Options
 SEEDS = (0, 1, 2)
 BUDGETS = {"sst2": {"tokens": "300k"}, "chemprot": {"epochs": 2}}
 # `paper` gets the best rate of the peer in recipe.py. Its own is for a million steps.
-RECIPES = {"fast": {}, "whole_words": {"masking": "word"}, "paper": {"recipe": "paper", "lr": 5e-4}}
+RECIPES = {"fast": {}, "single_tokens": {"masking": "token"}, "paper": {"recipe": "paper", "lr": 5e-4}}
 Figures = dict[str, Any]
 
 
@@ -82,17 +82,17 @@ def first_steps(preset: str, root: Path, _: Path) -> Figures:
     return {"tokens": trainer.progress.tokens} | objective.validate(trainer.progress, quick=True)
 
 
-def shape(preset: str, time: str, root: Path, runs: Path) -> Figures:
-    return from_wikipedia(root, runs / f"{preset}-{time}", preset=preset, time=time)
+def shape(preset: str, root: Path, runs: Path) -> Figures:
+    return from_wikipedia(root, runs / f"single_tokens-{preset}-4m", preset=preset, time="4m", masking="token")
 
 
 LINES: dict[str, Callable[[Path, Path], Figures]] = {
-    **{name: partial(recipe, name, "tiny", "90s") for name in RECIPES},
+    **{name: partial(recipe, name, "tiny", "90s") for name in ("fast", "single_tokens")},
     **{f"{name}_mini": partial(recipe, name, "mini", "4m") for name in ("fast", "paper")},
     "adapted": adapted,
     "not_adapted": not_adapted,
     **{preset: partial(first_steps, preset) for preset in PRESETS},
-    "tiny_4m": partial(shape, "tiny", "4m"),
+    **{f"{preset}_4m": partial(shape, preset) for preset in ("tiny", "mini")},
 }
 
 

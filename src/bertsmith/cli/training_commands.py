@@ -38,7 +38,7 @@ def pretrain(
     ] = "mlm+nsp",
     recipe: Annotated[str, Option(metavar="NAME", help="fast, or paper for the settings of 2018.")] = "fast",
     masking: Annotated[
-        str | None, Option(metavar="NAME", help="token (the default), or word for whole words.")
+        str | None, Option(metavar="NAME", help="token or word. By default, word for a new model with fast.")
     ] = None,
     dictionary: Annotated[
         Path | None, Option(metavar="FILE", help="Terms to mask whole, one on each line.")
@@ -196,7 +196,7 @@ def _print_run(output: str, run: Any, json: bool) -> None:
         print_json(run)
         return
     print(
-        f"{output}: {run['steps']:,} steps, {run['tokens']:,} tokens and {run['epochs']:.2f} epochs in "
+        f"{output}: {counted(run['steps'], 'step')}, {run['tokens']:,} tokens and {run['epochs']:.2f} epochs in "
         f"{clock(run['train_seconds'])}, at {run['tokens'] / run['train_seconds']:,.0f} tokens/s"
     )
     if "best_epoch" in run:
