@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
+import httpx2
 import numpy as np
 import openai
 import pytest
@@ -53,10 +54,14 @@ def figures(client):
     return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 
 
-def wait_for_requests(client, count):
+def wait_until(client, figure, count):
     deadline = time.monotonic() + 30
-    while figures(client)["bertsmith_waiting_requests",] < count:
+    while figures(client).get(figure, 0) < count:
         assert time.monotonic() < deadline
+
+
+def wait_for_requests(client, count):
+    wait_until(client, ("bertsmith_waiting_requests",), count)
 
 
 @pytest.fixture
@@ -84,11 +89,11 @@ def test_each_of_many_clients_gets_its_own_answer_or_error(client, model):
     faulty = [
         (422, "Input 1: A text is", '{"inputs": ["fine", 7]}'),
         (422, "inputs: Field required", "{}"),
-        (422, "JSON decode error", '{"inputs": '),
-        (400, "parsing the body", "[" * 100_000),
+        (422, "not valid JSON", '{"inputs": '),
+        (400, "nested too deeply", "[" * 100_000),
         (422, "Choices are for", '{"inputs": {"text": "a", "choices": ["b", "c"]}}'),
         (413, "200,000", json.dumps({"inputs": "a" * 200_001})),
-        (413, "2,048 inputs", json.dumps({"inputs": ["a"] * 2049})),
+        (413, "2,049 inputs", json.dumps({"inputs": ["a"] * 2049})),
         (413, "4,194,304 bytes", json.dumps({"inputs": ["a" * 100_000] * 42})),
     ]
     bodies = [*(json.dumps({"inputs": t, "normalize": False}) for t in (*texts, "", [])), *(f[2] for f in faulty)]
@@ -196,6 +201,28 @@ def test_rerank_orders_by_the_scores_of_transformers(tmp_path, labels):
         )
     assert_alike(plain, [{"index": n, "score": 1 / (1 + math.exp(-raw[n]))} for n in order])
     assert_alike(full, [{"index": n, "score": raw[n], "text": texts[n]} for n in order])
+
+
+def test_a_long_text_ranks_by_its_best_window(tmp_path):
+    reference = random_reference(
+        transformers.BertForSequenceClassification, num_labels=1, max_position_embeddings=14
+    )
+    halves = ["the cat " * 5, "a dog " * 5]
+    with serving(bertsmith.load(save_reference(reference, tmp_path), precision="fp32")) as client:
+        ranks = client.post("/rerank", json={"query": "a", "texts": [*halves, "".join(halves)]}).json()
+        assert client.post("/rerank", json={"query": "a" * 9000, "texts": ["b"] * 2000}).status_code == 413
+    first, second, whole = (rank["score"] for rank in sorted(ranks, key=lambda rank: rank["index"]))
+    assert first != pytest.approx(second, abs=1e-4) and whole == pytest.approx(max(first, second), abs=1e-6)
+
+
+def test_the_work_of_a_client_that_has_left_is_dropped(model, held):
+    with serving(model) as client:
+        with pytest.raises(httpx2.ReadTimeout):
+            client.post("/embed", json={"inputs": story(300)}, timeout=1)
+        wait_until(client, ("bertsmith_requests_total", "/embed", "499"), 1)
+        held.set()
+        assert client.post("/embed", json={"inputs": "a"}).status_code == 200
+        assert figures(client)["bertsmith_batch_tokens_sum",] <= 2048 + 3
 
 
 def test_requests_that_cannot_be_met_say_why(client):

@@ -61,6 +61,25 @@ def test_a_table_is_scored_on_labels_only_if_it_has_the_teachers(tuned, tmp_path
     assert bertsmith.distill(tuned("classify"), table, tmp_path / "s", steps=1).run["scored_against"] == against
 
 
+@pytest.mark.parametrize(("labels", "against"), [(["beast", *[""] * 4], "labels"), (["beast", *"1234"], "teacher")])
+def test_rows_without_one_of_the_teachers_labels_are_learned_from(tuned, tmp_path, labels, against):
+    rows = [f"the owl {'a ' * n},{labels[n % 5]}\n" for n in range(20)]
+    table = write(tmp_path / "rows.csv", "".join(["text,label\n", *rows]))
+    run = bertsmith.distill(tuned("classify"), table, tmp_path / "s", epochs=1).run
+    # All 20 rows have 270 tokens, and the 4 labelled ones 46.
+    assert run["scored_against"] == against and run["tokens"] > 180
+
+
+def test_a_sentence_encoder_learns_from_single_texts_and_a_reader_does_not(tuned, tmp_path):
+    texts = [row["text"] for row in rows_for("classify", 41)]
+    assert (
+        "spearman"
+        in bertsmith.distill(tuned("similarity"), texts=texts, output=tmp_path / "s", steps=1).run["metrics"]
+    )
+    with pytest.raises(InputError, match="a column for each"):
+        bertsmith.distill(tuned("qa"), texts=texts, output=tmp_path / "r")
+
+
 def test_a_stopped_run_resumes_to_the_same_weights(tuned, tmp_path, monkeypatch):
     def distill(name):
         bertsmith.distill(tuned("tag"), rows=rows_for("tag", 60), output=tmp_path / name, steps=12, **QUICK)

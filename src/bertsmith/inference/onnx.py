@@ -15,7 +15,7 @@ from bertsmith.errors import InputError
 from bertsmith.inference.padded import INPUTS, PaddedModel
 from bertsmith.inference.sample import SAMPLES
 from bertsmith.nn.batch import pack
-from bertsmith.store.folder import TrainedBert
+from bertsmith.store.folder import MASKED_WORD, TrainedBert
 from bertsmith.tasks.embed import Embed
 from bertsmith.text.backend import standard_backend
 
@@ -27,8 +27,9 @@ _TOLERANCE = 1e-3
 
 def padding_tokenizer(model: TrainedBert, length: int) -> tokenizers.Tokenizer:
     """It pads a batch and cuts a long text, so that its output always fits the network."""
-    backend = standard_backend(model.tokenizer.vocabulary)
-    backend.enable_padding(pad_id=model.tokenizer.pad_id, pad_token=model.tokenizer.vocabulary.specials.pad)
+    vocabulary = model.tokenizer.vocabulary
+    backend = standard_backend(vocabulary, [vocabulary.specials.mask] * (MASKED_WORD in model.heads))
+    backend.enable_padding(pad_id=model.tokenizer.pad_id, pad_token=vocabulary.specials.pad)
     backend.enable_truncation(length)
     return backend
 
@@ -42,20 +43,22 @@ def write_onnx(path: Path, padded: PaddedModel) -> None:
     log.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
-            torch.onnx.export(
+            program = torch.onnx.export(
                 padded,
                 sample,
-                path,
                 input_names=INPUTS,
                 output_names=padded.outputs,
                 dynamic_shapes=[sizes] * len(INPUTS),
                 opset_version=_OPSET,
                 dynamo=True,
-                external_data=False,
                 verbose=False,
             )
     finally:
         log.setLevel(level)
+    assert program is not None
+    for node in program.model.graph:
+        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    program.save(path)
 
 
 def check_onnx(folder: Path, model: TrainedBert, padded: PaddedModel, length: int) -> dict[str, Any]:
@@ -66,7 +69,7 @@ def check_onnx(folder: Path, model: TrainedBert, padded: PaddedModel, length: in
     session = onnxruntime.InferenceSession(folder / ONNX_FILE, providers=["CPUExecutionProvider"])
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     texts = [(text, pair if model.network.config.type_vocab_size > 1 else None) for text, pair in SAMPLES]
-    longest = " ".join(text for text, _ in SAMPLES) * 8
+    longest = " ".join(text for text, _ in SAMPLES).replace(".", " [SEP]", 1) * 8
     difference = 0.0
     for batch in (texts, [(longest, None)]):
         encodings = tokenizer.encode_batch([text if pair is None else (text, pair) for text, pair in batch])

@@ -1,6 +1,5 @@
 """The routes."""
 
-import asyncio
 from base64 import b64encode
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -17,7 +16,6 @@ from starlette.exceptions import HTTPException
 
 from bertsmith import __version__
 from bertsmith.errors import InputError
-from bertsmith.inference.engine import Choose
 from bertsmith.serve import bodies
 from bertsmith.serve.bodies import checked_inputs
 from bertsmith.serve.gate import Gate, Metrics, error_response, json_response
@@ -25,6 +23,7 @@ from bertsmith.serve.limits import Refusal
 from bertsmith.serve.queue import Answered, RequestQueue
 from bertsmith.serve.retrieval import Relevance, shaped, truncated
 from bertsmith.tasks.embed import Embed
+from bertsmith.tasks.protocol import Predictor
 from bertsmith.workflows.model import Model, engine_of, predictor_choice
 
 _PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
@@ -63,12 +62,12 @@ class Routes:
 
     async def rerank(self, body: bodies.Rerank) -> Response:
         """The texts' indices and scores, best first, as Text Embeddings Inference gives them."""
-        relevance, pairs = Relevance(self._bert), checked_inputs([[body.query, text] for text in body.texts])
-        answered = await self._ask(pairs, self._choice(None), body, relevance.length)
+        relevance, pairs = self._relevance, checked_inputs([[body.query, text] for text in body.texts])
+        answered = await self._ask(pairs, relevance, body, relevance.length)
         ranks: list[dict[str, Any]] = [
-            {"index": n, "score": relevance.score(answer, body.raw_scores)}
+            {"index": n, "score": raw if body.raw_scores else score}
             | ({"text": body.texts[n]} if body.return_text else {})
-            for n, answer in enumerate(answered.answers)
+            for n, (raw, score) in enumerate(answered.answers)
         ]
         return self._response(sorted(ranks, key=lambda rank: -rank["score"]), answered)
 
@@ -87,6 +86,10 @@ class Routes:
         return Response(page, media_type="text/html", headers={"Content-Security-Policy": _PAGE_POLICY})
 
     @cached_property
+    def _relevance(self) -> Relevance:
+        return Relevance(self._bert)
+
+    @cached_property
     def _embedder(self) -> Embed:
         """It leaves normalising to the request."""
         pooling = replace(self._bert.pooling(), normalize=False)
@@ -98,22 +101,14 @@ class Routes:
             raise InputError("Choices are for /predict. Give each text by itself.")
         if dimensions and dimensions > self._info["hidden"]:
             raise InputError(f"This model's vectors have {self._info['hidden']} dimensions, not {dimensions}.")
-        answered = await self._ask(inputs, lambda _: embedder, cut, embedder.length)
+        answered = await self._ask(inputs, embedder, cut, embedder.length)
         return answered._replace(answers=shaped(answered.answers, dimensions, normalize))
 
     async def _ask(
-        self, inputs: list[Sequence[str]], choose: Choose, cut: bodies.Truncating, length: int
+        self, inputs: list[Sequence[str]], predictor: Predictor, cut: bodies.Truncating, length: int
     ) -> Answered:
-        if not cut.truncate:
-            return await self.queue.ask(inputs, choose)
-        shorten = partial(
-            truncated, tokenizer=self._bert.tokenizer, length=length, direction=cut.truncation_direction
-        )
-        kept: list[Sequence[str]] = await asyncio.to_thread(lambda: list(map(shorten, inputs)))
-        answered = await self.queue.ask(kept, choose)
-        remark = f"cut to the window of {length} tokens"
-        answered.remarks.update(remark for sides, whole in zip(kept, inputs, strict=True) if sides != list(whole))
-        return answered
+        shorten = partial(truncated, self._bert.tokenizer, length, cut.truncation_direction)
+        return await self.queue.ask(inputs, lambda _: predictor, shorten if cut.truncate else None)
 
     def _response(self, content: Any, answered: Answered) -> Response:
         for remark, count in answered.remarks.items():
@@ -127,7 +122,8 @@ async def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         status, message = 422, _first_fault(error, request)
     elif isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
+        status = error.status_code
+        message = "The body is not JSON in UTF-8, or is nested too deeply." if status == 400 else error.detail
     elif isinstance(error, Refusal | InputError):
         status, message = getattr(error, "status", 422), str(error)
     return error_response(request.url.path, status, message)
@@ -137,6 +133,8 @@ def _first_fault(error: RequestValidationError, request: Request) -> str:
     if "json" not in request.headers.get("content-type", "").lower():
         return "Send JSON, with the header `Content-Type: application/json`."
     fault = error.errors()[0]
+    if fault["type"] == "json_invalid":
+        return f"The body is not valid JSON, from character {fault['loc'][-1]}."
     return f"{'.'.join(map(str, fault['loc']))[:100]}: {fault['msg']}."
 
 
@@ -159,6 +157,7 @@ def create_app(model: Model, api_key: str | None = None) -> FastAPI:
     app.post("/v1/embeddings")(routes.embeddings)
     app.get("/info")(routes.info)
     app.get("/health")(routes.health)
+    app.head("/health", include_in_schema=False)(routes.health)
     app.get("/metrics")(routes.metrics)
     app.get("/", include_in_schema=False)(routes.page)
     return app

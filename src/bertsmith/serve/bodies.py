@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt
 from bertsmith.errors import InputError
 from bertsmith.files.inputs import sides_of
 from bertsmith.serve import limits
-from bertsmith.serve.limits import Refusal
+from bertsmith.serve.limits import characters_of, check_size
 
 
 class Predict(BaseModel):
@@ -47,21 +47,13 @@ class Embeddings(BaseModel):
 def checked_inputs(given: Any) -> list[Sequence[str]]:
     """One input or a list of them, as the texts of each."""
     listed = given if isinstance(given, list) else [given]
-    if len(listed) > limits.MAX_INPUTS:
-        raise Refusal(
-            413, f"A request may have {limits.MAX_INPUTS:,} inputs, and this has {len(listed):,}. Split it."
-        )
+    check_size("The request", len(listed), "inputs", limits.MAX_INPUTS)
     inputs: list[Sequence[str]] = []
     for index, one in enumerate(listed):
         try:
             inputs.append(sides_of(one))
         except InputError as error:
-            raise InputError(f"Input {index}: {error}") from None
-        # A prompt is read once with each of its endings.
-        first, *others = inputs[-1]
-        size = (len(first) + 1) * max(1, len(others)) - 1 + sum(map(len, others))
-        if size > limits.MAX_CHARACTERS:
-            raise Refusal(
-                413, f"Input {index} has {size:,} characters, and the limit is {limits.MAX_CHARACTERS:,}."
-            )
+            raise InputError(f"Input {index}: {error} Token ids are not taken.") from None
+        check_size(f"Input {index}", characters_of(inputs[-1]), "characters", limits.MAX_INPUT_CHARACTERS)
+    check_size("The request", sum(map(characters_of, inputs)), "characters", limits.MAX_REQUEST_CHARACTERS)
     return inputs

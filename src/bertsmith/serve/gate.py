@@ -1,5 +1,6 @@
 """What every request passes: the key, the size of its body, the count of it, and one form for errors."""
 
+import asyncio
 import json
 from collections.abc import Mapping
 from hmac import compare_digest
@@ -15,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from bertsmith.serve import limits
 
 _OPEN_ROUTES = ("/", "/health", "/metrics", "/openapi.json")
+_CLIENT_LEFT = 499  # as nginx counts it
 _ERROR_TYPES = {401: "unauthorized", 429: "overloaded", 500: "backend"}
 
 
@@ -44,6 +46,45 @@ class Metrics:
         self.remarks = Counter("bertsmith_remarks", "Inputs that were long or odd.", ["remark"], registry=registry)
 
 
+class _Exchange:
+    """One request's messages. The work is given up if its client leaves before the answer starts."""
+
+    def __init__(self, receive: Receive, send: Send) -> None:
+        self._receive, self._send = receive, send
+        self._received, self._has_body = 0, asyncio.Event()
+        self.status: int | None = None
+
+    async def run(self, app: ASGIApp, scope: Scope) -> None:
+        work = asyncio.ensure_future(app(scope, self._receive_within_limit, self._send_and_note))
+        watch = asyncio.ensure_future(self._cancel_when_left(work))
+        try:
+            await work
+        except asyncio.CancelledError:
+            if self.status != _CLIENT_LEFT:
+                raise
+        finally:
+            watch.cancel()
+
+    async def _cancel_when_left(self, work: asyncio.Future[None]) -> None:
+        await self._has_body.wait()
+        if (await self._receive())["type"] == "http.disconnect" and self.status is None:
+            self.status = _CLIENT_LEFT
+            work.cancel()
+
+    async def _receive_within_limit(self) -> Message:
+        message = await self._receive()
+        self._received += len(message.get("body", b""))
+        if self._received > limits.MAX_BODY_BYTES:
+            raise HTTPException(413, f"A body may have {limits.MAX_BODY_BYTES:,} bytes. Split the request.")
+        if not message.get("more_body"):
+            self._has_body.set()
+        return message
+
+    async def _send_and_note(self, message: Message) -> None:
+        self.status = message.get("status", self.status)
+        await self._send(message)
+
+
 class Gate:
     def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics) -> None:
         self._app, self._key, self._metrics = app, api_key, metrics
@@ -52,27 +93,14 @@ class Gate:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        started, status, received = perf_counter(), 500, 0
-
-        async def receive_within_limit() -> Message:
-            nonlocal received
-            message = await receive()
-            if (received := received + len(message.get("body", b""))) > limits.MAX_BODY_BYTES:
-                raise HTTPException(413, f"A body may have {limits.MAX_BODY_BYTES:,} bytes. Split the request.")
-            return message
-
-        async def send_and_note(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
+        started, exchange = perf_counter(), _Exchange(receive, send)
         locked = error_response(scope["path"], 401, "Send the API key, as `Authorization: Bearer KEY`.")
         try:
-            await (self._app if self._admits(scope) else locked)(scope, receive_within_limit, send_and_note)
+            await exchange.run(self._app if self._admits(scope) else locked, scope)
         finally:
             # By route and not by path, so that clients cannot add series without end.
             route = getattr(scope.get("route"), "path", "other")
-            self._metrics.requests.labels(route, status).inc()
+            self._metrics.requests.labels(route, exchange.status or 500).inc()
             self._metrics.seconds.labels(route).observe(perf_counter() - started)
 
     def _admits(self, scope: Scope) -> bool:

@@ -2,18 +2,19 @@
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any, NamedTuple
 
 from bertsmith.inference.engine import Choose, Engine, Job, Part, plan
 from bertsmith.serve import limits
-from bertsmith.serve.limits import Refusal
+from bertsmith.serve.limits import Refusal, characters_of
 from bertsmith.text.unknowns import Unknowns
+
+Shorten = Callable[[Sequence[str], Counter[str]], Sequence[str]]
 
 
 class Answered(NamedTuple):
@@ -22,22 +23,36 @@ class Answered(NamedTuple):
     remarks: Counter[str]
 
 
-@dataclass(eq=False)
 class _Request:
-    inputs: list[Sequence[str]]
-    choose: Choose
-    outcome: Future[Answered] = field(default_factory=Future)
-    remarks: Counter[str] = field(default_factory=Counter)
-    jobs: list[Job] = field(default_factory=list)
-    unread: deque[Part] = field(default_factory=deque)
+    """Its inputs are tokenized and answered as its turns come."""
 
-    def start(self, encoder: Unknowns) -> None:
-        self.jobs = list(plan(self.inputs, self.choose, encoder, self.remarks))
-        self.unread.extend(part for job in self.jobs for part in job.parts())
+    def __init__(self, jobs: Iterable[Job], remarks: Counter[str]) -> None:
+        self.outcome: Future[Answered] = Future()
+        self.outcome.set_running_or_notify_cancel()  # so that the thread can always deliver it
+        self.wanted = True
+        self.upcoming: Part | None = None
+        self._remarks, self._tokens, self._answers = remarks, 0, list[Any]()
+        self._started: deque[Job] = deque()
+        self._parts = self._parts_of(jobs)
 
-    def finish(self) -> None:
-        answers = [job.answer() for job in self.jobs]
-        self.outcome.set_result(Answered(answers, sum(job.tokens for job in self.jobs), +self.remarks))
+    def _parts_of(self, jobs: Iterable[Job]) -> Iterator[Part]:
+        for job in jobs:
+            self._started.append(job)
+            self._tokens += job.tokens
+            yield from job.parts()
+
+    def advance(self) -> None:
+        self.upcoming = next(self._parts, None)
+
+    def answer_what_is_read(self) -> None:
+        while self._started and not (self.upcoming and self.upcoming.job is self._started[0]):
+            self._answers.append(self._started.popleft().answer())
+        if not self.upcoming:
+            self.outcome.set_result(Answered(self._answers, self._tokens, +self._remarks))
+
+    @property
+    def is_open(self) -> bool:
+        return self.wanted and not self.outcome.done()
 
 
 @contextmanager
@@ -46,7 +61,8 @@ def _errors_go_to(*requests: _Request) -> Iterator[None]:
         yield
     except Exception as error:
         for request in requests:
-            request.outcome.set_exception(error)
+            if request.is_open:
+                request.outcome.set_exception(error)
 
 
 class RequestQueue:
@@ -65,19 +81,20 @@ class RequestQueue:
             self._arrivals.put(None)
             thread.join()
 
-    async def ask(self, inputs: list[Sequence[str]], choose: Choose) -> Answered:
-        characters = sum(len(side) for sides in inputs for side in sides)
+    async def ask(self, inputs: list[Sequence[str]], choose: Choose, shorten: Shorten | None = None) -> Answered:
+        characters, remarks = sum(map(characters_of, inputs)), Counter[str]()
         if self.waiting >= limits.MAX_WAITING_REQUESTS or (
             self._characters + characters > limits.MAX_WAITING_CHARACTERS
         ):
             raise Refusal(429, "The queue is full. Try again shortly.")
-        request = _Request(inputs, choose)
-        request.outcome.set_running_or_notify_cancel()  # so that the thread can always deliver it
+        kept = (shorten(sides, remarks) if shorten else sides for sides in inputs)
+        request = _Request(plan(kept, choose, Unknowns(self._engine.model.tokenizer), remarks), remarks)
         self.waiting, self._characters = self.waiting + 1, self._characters + characters
         try:
             self._arrivals.put(request)
             return await asyncio.wrap_future(request.outcome)
         finally:
+            request.wanted = False
             self.waiting, self._characters = self.waiting - 1, self._characters - characters
 
     def _work(self) -> None:
@@ -85,32 +102,35 @@ class RequestQueue:
         while True:
             if turns and self._arrivals.empty():
                 self._read_a_batch(turns)
-                continue
-            if (request := self._arrivals.get()) is None:
+            elif (request := self._arrivals.get()) is None:
                 return
-            with _errors_go_to(request):
-                request.start(Unknowns(self._engine.model.tokenizer))
-                if request.unread:
-                    turns.append(request)
-                else:
-                    request.finish()
+            else:
+                with _errors_go_to(request):
+                    request.advance()
+                    request.answer_what_is_read()
+                turns.append(request)
 
     def _read_a_batch(self, turns: deque[_Request]) -> None:
         parts, tokens, taking_part = list[Part](), 0, set[_Request]()
-        while turns and (not parts or tokens + len(turns[0].unread[0].window.ids) <= self._engine.batch_tokens):
-            request = turns.popleft()
+        while turns:
+            request, part = turns[0], turns[0].upcoming
+            if not (part and request.is_open):
+                turns.popleft()
+                continue
+            if parts and tokens + len(part.window.ids) > self._engine.batch_tokens:
+                break
+            turns.rotate(-1)
             taking_part.add(request)
-            parts.append(request.unread.popleft())
-            tokens += len(parts[-1].window.ids)
-            if request.unread:
-                turns.append(request)
+            parts.append(part)
+            tokens += len(part.window.ids)
+            with _errors_go_to(request):
+                request.advance()
+        if not parts:
+            return
         with _errors_go_to(*taking_part):
             self._engine.read(parts)
             self._on_batch(tokens)
         for request in taking_part:
-            if request.outcome.done():
-                if request.unread:
-                    turns.remove(request)
-            elif not request.unread:
+            if request.is_open:
                 with _errors_go_to(request):
-                    request.finish()
+                    request.answer_what_is_read()

@@ -1,21 +1,28 @@
 """Embeddings and relevance scores, in the forms that search clients expect."""
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit
+from torch import Tensor
 
 from bertsmith.errors import InputError
 from bertsmith.files.labels import is_flag, is_set
 from bertsmith.store.folder import TrainedBert
 from bertsmith.tasks.embed import Vector
+from bertsmith.tasks.protocol import Window
+from bertsmith.tasks.table import TASKS
 from bertsmith.text.tokenizer import Tokenizer
+from bertsmith.text.unknowns import Unknowns
 from bertsmith.text.windows import trim_longer
 
 
-def truncated(sides: Sequence[str], tokenizer: Tokenizer, length: int, direction: str) -> list[str]:
+def truncated(
+    tokenizer: Tokenizer, length: int, direction: str, sides: Sequence[str], remarks: Counter[str]
+) -> list[str]:
     """Cut between words to what one window holds, from the longer text first."""
     spans = [tokenizer.spans(side) for side in sides]
     rooms = trim_longer(len(spans[0]), sum(map(len, spans[1:])), length - len(sides) - 1)
@@ -29,6 +36,7 @@ def truncated(sides: Sequence[str], tokenizer: Tokenizer, length: int, direction
         else:
             last_cut = words[-room - 1]
             kept.append(side[offsets[words.index(last_cut) + words.count(last_cut) - 1][1] :])
+    remarks[f"cut to the window of {length} tokens"] += kept != list(sides)
     return kept
 
 
@@ -38,29 +46,39 @@ def shaped(vectors: list[Vector], dimensions: int | None, normalize: bool) -> li
 
 
 class Relevance:
-    """How well a text suits a query, from a model's answer to the pair."""
+    """How well a text suits a query. A cross-encoder gives a long text the score of its best window."""
+
+    takes_pieces: ClassVar[bool] = True
 
     def __init__(self, model: TrainedBert) -> None:
-        settings = model.own_head.settings if model.own_head else None
-        self._task, labels = settings.task if settings else None, settings.labels if settings else ()
-        flags = {is_set(flag): label for label in labels if is_flag(flag := label.removeprefix("LABEL_"))}
-        self._no, self._yes = flags.get(False), flags.get(True)
-        says_yes_or_no = self._task == "classify" and len(flags) == len(labels) == 2
-        if (
-            not settings
-            or settings.layout.sides == 1
-            or not (says_yes_or_no or self._task in ("regress", "similarity"))
-        ):
+        head = model.own_head
+        name, labels = head.settings.task if head else None, head.settings.labels if head else ()
+        self._labels = {is_set(flag): label for label in labels if is_flag(flag := label.removeprefix("LABEL_"))}
+        says_yes_or_no = name == "classify" and len(self._labels) == len(labels) == 2
+        if not head or head.settings.layout.sides == 1 or not (says_yes_or_no or name in ("regress", "similarity")):
             raise InputError(
                 f"{model.name} cannot rank. That takes a model that gives a pair a number, a similarity, "
                 "or one of the labels 0 and 1."
             )
-        self.length = settings.length
+        self._task = TASKS[head.settings.task](model, head)
+        self.outputs, self.length = self._task.outputs, head.settings.length
 
-    def score(self, answer: dict[str, Any], raw: bool) -> float:
-        if self._task == "similarity":
-            return answer["similarity"]
-        if self._task == "regress":
-            return answer["value"] if raw else float(expit(answer["value"]))
-        no, yes = (max(answer["scores"][label], 1e-300) for label in (self._no, self._yes))
-        return float(np.log(yes / no)) if raw else yes
+    def windows(self, sides: Sequence[str], encoder: Unknowns, remarks: Counter[str]) -> list[Window]:
+        return self._task.windows(sides, encoder, remarks)
+
+    def read(self, vectors: Tensor) -> Any:
+        return self._task.read(vectors)
+
+    def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Any]) -> tuple[float, float]:
+        """The raw score, and the one that is shown by default."""
+        if self._task.settings.task == "similarity":
+            cosine = self._task.answer(sides, windows, readings)["similarity"]
+            return cosine, cosine
+        logit = max(self._logit(self._task.answer(sides, [w], [r])) for w, r in zip(windows, readings, strict=True))
+        return logit, float(expit(logit))
+
+    def _logit(self, answer: dict[str, Any]) -> float:
+        if "value" in answer:
+            return answer["value"]
+        no, yes = (max(answer["scores"][self._labels[flag]], 1e-300) for flag in (False, True))
+        return float(np.log(yes / no))

@@ -1,7 +1,11 @@
 """Taking a port, and serving on it until a signal."""
 
+import os
+import re
+import signal
 import socket
 from ipaddress import ip_address
+from types import FrameType
 
 from bertsmith.errors import InputError, check_range, require_extra
 from bertsmith.notes import note
@@ -14,9 +18,17 @@ def serve(model: str, host: str, port: int, api_key: str | None, device: str | N
 
     from bertsmith.serve.app import create_app
 
+    class Server(uvicorn.Server):
+        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+            if sig == signal.SIGINT and self.should_exit:
+                os._exit(128 + sig)  # a batch cannot be interrupted, and nothing needs saving
+            if sig == signal.SIGINT:
+                note("Finishing what is in flight. Ctrl-C again stops at once.")
+            super().handle_exit(sig, frame)
+
     check_range("--port", port, 0, 65_535)
-    if api_key is not None and (not api_key or api_key != api_key.strip()):
-        raise InputError("The --api-key is empty, or starts or ends with a space. Give another, or leave it out.")
+    if api_key is not None and not re.fullmatch("[!-~]+", api_key):
+        raise InputError("The --api-key is empty, or has a space or a character outside ASCII. Give another.")
     # Before the model is loaded, so that a port in use shows at once.
     with _listening(host, port) as listener:
         app = create_app(load(model, device=device, precision=precision), api_key)
@@ -24,7 +36,7 @@ def serve(model: str, host: str, port: int, api_key: str | None, device: str | N
         if api_key is None and not ip_address(address).is_loopback:
             note("Anyone who can reach this machine can use the model. Pass --api-key to limit that.")
         note(f"Serving {model} at http://{f'[{address}]' if ':' in address else address}:{port}/")
-        uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+        Server(uvicorn.Config(app, log_level="warning")).run([listener])
 
 
 def _listening(host: str, port: int) -> socket.socket:

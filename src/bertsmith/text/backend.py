@@ -39,10 +39,10 @@ def plain_backend(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
     return backend
 
 
-def standard_backend(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
-    """The one that other tools expect in `tokenizer.json`."""
+def standard_backend(vocabulary: Vocabulary, typed: list[str] | None = None) -> tokenizers.Tokenizer:
+    """For `tokenizer.json`. Other tools expect it to read every special token in a text, and not just `typed`."""
     backend, specials = plain_backend(vocabulary), vocabulary.specials
-    backend.add_special_tokens(list(specials))
+    backend.add_special_tokens(list(specials) if typed is None else typed)
     backend.post_processor = processors.BertProcessing(
         (specials.sep, vocabulary.ids[specials.sep]), (specials.cls, vocabulary.ids[specials.cls])
     )

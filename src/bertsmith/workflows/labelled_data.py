@@ -60,17 +60,24 @@ def numbered_like(data: Dataset, settings: HeadSettings) -> HeadSettings:
     return replace(settings, labels=numbers)
 
 
+def _known_labels(settings: HeadSettings) -> Collection[str]:
+    if settings.task == "tag":
+        return {split_tag(tag)[1] for tag in settings.labels if tag.upper() != OUTSIDE}
+    return settings.labels
+
+
+def unknown_labels(data: Dataset, settings: HeadSettings) -> list[str]:
+    return in_order(label_counts(data).keys() - set(_known_labels(settings)))
+
+
 def check_labels(data: Dataset, settings: HeadSettings, learner: str) -> None:
-    known: Collection[str] = settings.labels
-    if data.task == "tag":
-        known = {split_tag(tag)[1] for tag in settings.labels if tag.upper() != OUTSIDE}
     counts = label_counts(data)
-    if not (unknown := in_order(counts.keys() - set(known))):
+    if not (unknown := unknown_labels(data, settings)):
         return
     if len(unknown) == len(counts) and (len(counts) > 1 or len(data.examples) > 1):
         raise InputError(
             f"{data.name} has none of the labels of {learner}. It has {listing(unknown)}, in place of "
-            f"{listing(in_order(known))}. Rename them, or check --label-column."
+            f"{listing(in_order(_known_labels(settings)))}. Rename them, or check --label-column."
         )
     note(
         f"{data.name} has {counted(len(unknown), 'label')} never seen by {learner}: {listing(unknown)}. "

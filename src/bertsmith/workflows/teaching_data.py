@@ -15,10 +15,19 @@ from bertsmith.files.options import ReadOptions
 from bertsmith.files.paths import list_files
 from bertsmith.files.prose import Prose
 from bertsmith.files.sources import Paths, Texts, listed, note_skipped
-from bertsmith.notes import counted, note
+from bertsmith.notes import note
 from bertsmith.store.head import HeadSettings
 from bertsmith.tasks.table import TASKS
-from bertsmith.workflows.labelled_data import check_labels, held_out_rows, numbered_like, read_like, split
+from bertsmith.workflows.labelled_data import (
+    check_labels,
+    held_out_rows,
+    label_counts,
+    numbered_like,
+    read_like,
+    say_overlap,
+    split,
+    unknown_labels,
+)
 
 
 @dataclass(frozen=True)
@@ -43,17 +52,18 @@ class TeachingReader:
         parts = [] if rows is None else [self._labelled(rows if hasattr(rows, "columns") else list(rows))]
         bare = [] if texts is None else [Example(tuple(sides_of(given)), None) for given in listed(texts)]
         for path in list_files(data or []):
-            found = self._file(path)
-            if isinstance(found, Dataset):
-                parts.append(found)
-            else:
-                bare += found
-        labelled, kept = [e for part in parts for e in part.examples], [e for e in bare if "".join(e.texts).strip()]
+            part, others = self._file(path)
+            parts, bare = parts + ([part] if part else []), bare + others
+        labelled = [example for part in parts for example in part.examples]
+        kept = [example for example in bare if "".join(example.texts).strip()]
         note_skipped({"empty texts": len(bare) - len(kept)})
+        kept = self._paired(kept)
         if not labelled and not kept:
             raise InputError("There is no text to learn from. Give a file with a text on each line.")
         if valid is not None:
-            return TeachingData(labelled + kept, self._labelled(valid).examples, True)
+            scored = self._labelled(valid)
+            say_overlap(replace(scored, examples=labelled + kept), scored)
+            return TeachingData(labelled + kept, scored.examples, True)
         if not labelled:
             note("With no labels, the student is scored on how often it agrees with its teacher.")
             chosen = held_out_rows([self._key(example) for example in kept], [()] * len(kept), seed)
@@ -62,6 +72,17 @@ class TeachingReader:
         learned, scored = split(replace(parts[0], examples=labelled), seed)
         note("If the teacher has learned the validation rows, they flatter it. Pass --valid for a fair comparison.")
         return TeachingData(learned.examples + self._apart_from(scored.examples, kept), scored.examples, True)
+
+    def _paired(self, examples: list[Example]) -> list[Example]:
+        singles = [example.texts[0] for example in examples if len(example.texts) == 1]
+        task, sides = self.head.task, self.head.layout.sides
+        if singles and task == "similarity":
+            note("A sentence encoder is scored on pairs, so single texts are taken two at a time.")
+            pairs = zip(singles[::2], [*singles[1::2], singles[0]], strict=False)
+            return [example for example in examples if len(example.texts) > 1] + [Example(p, None) for p in pairs]
+        if singles and (task in ("qa", "choice") or sides == 2):
+            raise InputError(f"{self.teacher} takes several texts in a row. Give a table with a column for each.")
+        return examples
 
     def _key(self, example: Example) -> str:
         return twin_key(TASKS[self.head.task].twin_texts(example))
@@ -81,18 +102,30 @@ class TeachingReader:
         check_labels(data, self.head, self.teacher)
         return data
 
-    def _file(self, path: Path) -> Dataset | list[Example]:
+    def _file(self, path: Path) -> tuple[Dataset | None, list[Example]]:
+        """Its labelled rows, and the others."""
         file = read_inputs(path, self.reading, self.head.expected)
+        examples, data = [Example(tuple(sides_of(given)), None) for given in file], None
         if not isinstance(file.data, Prose) and file.data.width > len(file.columns):
             try:
-                return self._labelled(path)
+                data = self._mostly_known(self._labelled(path))
             except InputError as error:
                 if self.reading.label_column is not None:
                     raise
                 note(f"Taking {path} as text with no labels, which is enough to learn from. As for labels: {error}")
-        examples = [Example(tuple(sides_of(given)), None) for given in file]
-        note(f"{path} has {counted(len(examples), 'text')}.")
-        return examples
+        if data is None:
+            return None, examples
+        if len(data.examples) == len(examples):
+            return data, []
+        note(f"The rows of {path} that have no label are learned from too.")
+        known = {example.texts for example in data.examples}
+        return data, [example for example in examples if example.texts not in known]
+
+    def _mostly_known(self, data: Dataset) -> Dataset:
+        counts = label_counts(data)
+        if 2 * sum(counts[label] for label in unknown_labels(data, self.head)) > counts.total():
+            raise InputError(f"most of those in {data.name} are not the teacher's.")
+        return data
 
 
 def _renamed(names: dict[str, str], label: str | tuple[str, ...]) -> Any:
