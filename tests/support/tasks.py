@@ -5,7 +5,7 @@ from random import Random
 from support.samples import HABITS, PLACES
 
 ANIMALS = list(HABITS)
-BIRDS = ("owl", "hen")
+BIRDS, BARN_ANIMALS = ("owl", "hen"), ("owl", "cat")
 
 
 def sentence(animal, place):
@@ -17,7 +17,10 @@ def _classify(random, animal, place):
 
 
 def _multilabel(random, animal, place):
-    return {"text": sentence(animal, place), "labels": ["bird"] * (animal in BIRDS) + ["barn"] * (place == "barn")}
+    return {
+        "text": sentence(animal, place),
+        "labels": ["bird"] * (animal in BIRDS) + ["barn"] * (animal in BARN_ANIMALS),
+    }
 
 
 def _regress(random, animal, place):

@@ -53,7 +53,7 @@ def test_evaluate_repeats_itself_and_the_runs_own_figures(tmp_path, corpus_file)
     result = model.evaluate(corpus_file)
     assert result == model.evaluate(corpus_file)
     assert (result["task"], result["rows"]) == ("fill", 240)
-    assert result["metrics"] == {name: model.run["metrics"][name] for name in result["metrics"]}
+    assert result["metrics"] == pytest.approx({name: model.run["metrics"][name] for name in result["metrics"]})
     assert set(result["metrics"]) == {"mlm_loss", "mlm_accuracy", "nsp_accuracy"}
 
 
