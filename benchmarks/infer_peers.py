@@ -45,7 +45,7 @@ def _padded(rows: list[list[int]]) -> Padded:
 
 
 def convert(model: str, folder: Path) -> None:
-    """ONNX Runtime gets its own optimiser for transformers, which fuses attention and the norms."""
+    """ONNX Runtime gets its own optimiser for transformers, and what that fused is printed."""
     from ctranslate2.converters import TransformersConverter
     from onnx import TensorProto
     from onnxruntime.quantization import quantize_dynamic
@@ -58,7 +58,6 @@ def convert(model: str, folder: Path) -> None:
             self.bert = AutoModel.from_pretrained(model, attn_implementation="eager", add_pooling_layer=False)
 
         def forward(self, ids: torch.Tensor, mask: torch.Tensor, segments: torch.Tensor) -> torch.Tensor:
-            # The form of mask that the optimiser knows.
             bias = (1.0 - mask[:, None, None, :].float()) * -10000.0
             return self.bert.encoder(self.bert.embeddings(ids, segments), bias)[0]
 
@@ -69,7 +68,7 @@ def convert(model: str, folder: Path) -> None:
         States().eval(),
         tuple(torch.ones(2, 8, dtype=torch.long) for _ in INPUTS),
         folder / "plain.onnx",
-        input_names=INPUTS,
+        input_names=list(INPUTS),
         dynamic_axes={name: {0: "batch", 1: "length"} for name in INPUTS},
         opset_version=17,
         dynamo=False,

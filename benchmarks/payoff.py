@@ -30,7 +30,7 @@ from bertsmith.workflows.recipes import Options
 SEEDS = (0, 1, 2)
 BUDGETS = {"sst2": {"tokens": "300k"}, "chemprot": {"epochs": 2}}
 # `paper` gets the best rate of the peer in recipe.py. Its own is for a million steps.
-RECIPES = {"fast": {}, "single_tokens": {"masking": "token"}, "paper": {"recipe": "paper", "lr": 5e-4}}
+RECIPES = {"fast": {}, "whole_words": {"masking": "word"}, "paper": {"recipe": "paper", "lr": 5e-4}}
 Figures = dict[str, Any]
 
 
@@ -74,7 +74,7 @@ def not_adapted(root: Path, runs: Path) -> Figures:
 
 def first_steps(preset: str, root: Path, _: Path) -> Figures:
     """Scored on the progress bar's sample, because the large shapes are slow to score."""
-    options = Options(preset=preset, vocab_size=8192, steps=40, batch_tokens=512)
+    options = Options(preset=preset, vocab_size=8192, steps=40, batch_tokens=512, masking="word")
     source = open_source(root / "enwiki/train", None, ReadOptions())
     trainer, objective, _settings = set_up(Job(options, Hardware.choose(None, "auto"), source))
     while trainer.budget.spent(trainer.progress) < 1:
@@ -82,17 +82,13 @@ def first_steps(preset: str, root: Path, _: Path) -> Figures:
     return {"tokens": trainer.progress.tokens} | objective.validate(trainer.progress, quick=True)
 
 
-def shape(preset: str, root: Path, runs: Path) -> Figures:
-    return from_wikipedia(root, runs / f"single_tokens-{preset}-4m", preset=preset, time="4m", masking="token")
-
-
 LINES: dict[str, Callable[[Path, Path], Figures]] = {
-    **{name: partial(recipe, name, "tiny", "90s") for name in ("fast", "single_tokens")},
-    **{f"{name}_mini": partial(recipe, name, "mini", "4m") for name in ("fast", "paper")},
+    **{f"{name}_mini": partial(recipe, name, "mini", "4m") for name in RECIPES},
+    **{f"{name}_tiny": partial(recipe, name, "tiny", "90s") for name in ("fast", "whole_words")},
     "adapted": adapted,
     "not_adapted": not_adapted,
     **{preset: partial(first_steps, preset) for preset in PRESETS},
-    **{f"{preset}_4m": partial(shape, preset) for preset in ("tiny", "mini")},
+    "tiny_4m": lambda root, runs: from_wikipedia(root, runs / "tiny-4m", preset="tiny", time="4m"),
 }
 
 

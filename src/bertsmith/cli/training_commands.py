@@ -38,7 +38,7 @@ def pretrain(
     ] = "mlm+nsp",
     recipe: Annotated[str, Option(metavar="NAME", help="fast, or paper for the settings of 2018.")] = "fast",
     masking: Annotated[
-        str | None, Option(metavar="NAME", help="token or word. By default, word for a new model with fast.")
+        str | None, Option(metavar="NAME", help="token (the default), or word for whole words.")
     ] = None,
     dictionary: Annotated[
         Path | None, Option(metavar="FILE", help="Terms to mask whole, one on each line.")

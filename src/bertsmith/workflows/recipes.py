@@ -35,7 +35,6 @@ _RANGES = {
 @dataclass(frozen=True)
 class Recipe:
     mask_rate: float
-    masking: str
     dropout: bool
     head_start: bool  # the weights of `nn.start`
     schedule: Schedule
@@ -47,8 +46,8 @@ class Recipe:
 
 
 RECIPES = {
-    "fast": Recipe(0.30, "word", False, True, Schedule(1e-3, 0.05, 0.50, beta2=0.98, epsilon=1e-8), True, 0.5),
-    "paper": Recipe(0.15, "token", True, False, Schedule(1e-4, 0.01, 0.99, beta2=0.999, epsilon=1e-6), False, 0.1),
+    "fast": Recipe(0.30, False, True, Schedule(1e-3, 0.05, 0.50, beta2=0.98, epsilon=1e-8), True, 0.5),
+    "paper": Recipe(0.15, True, False, Schedule(1e-4, 0.01, 0.99, beta2=0.999, epsilon=1e-6), False, 0.1),
 }
 
 
@@ -166,8 +165,6 @@ class Settings:
             lr *= min(2, 256 / config.hidden_size * math.sqrt(4 / config.num_hidden_layers))
         if adapting:
             lr /= _ADAPTING_SLOWDOWN
-        # Most public checkpoints learned on single tokens.
-        masking = options.masking or ("token" if adapting else recipe.masking)
         embedding_share = 1.0
         if recipe.head_start and not adapting:
             # A run that reads less text than was counted would wash out what the counts put in the embeddings.
@@ -184,7 +181,7 @@ class Settings:
             dropout=recipe.dropout,
             seed=options.seed,
             sentence_order=options.objective == "mlm+sop",
-            whole_words=masking == "word",
+            whole_words=options.masking == "word",
         )
 
     @staticmethod
