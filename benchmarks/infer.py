@@ -133,7 +133,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("converted", type=Path)
     parser.add_argument("--model", default=BASE)
-    parser.add_argument("--tokens", type=int, default=4000, help="of each data set")
+    parser.add_argument("--tokens", type=int, default=3000, help="of each data set")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--skip", action="append", default=[], help="peers with this in their name")
     arguments = parser.parse_args()
