@@ -7,7 +7,7 @@ from torch import nn
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.inference.fixed import fix_for_inference
+from bertsmith.inference.fixed import EvenRuns, fix_for_inference
 from bertsmith.inference.products import Int8Product
 from bertsmith.nn import linear
 from bertsmith.nn.batch import pack
@@ -115,3 +115,16 @@ def test_int8_is_refused_for_training_and_without_its_kernel(monkeypatch):
     monkeypatch.setattr("bertsmith.nn.hardware.HAS_ONEDNN", False)
     with pytest.raises(InputError, match="x86"):
         Hardware.choose(None, "int8")
+
+
+@torch.no_grad()
+def test_long_texts_in_bf16_attend_as_in_fp64():
+    lengths, heads = np.array([210, 210, 3, 240]), 4
+    with CPU.seeded(0):
+        parts = torch.randn(lengths.sum() + 5, 3 * 256).bfloat16().chunk(3, dim=1)
+    found = EvenRuns.of(lengths, lengths, heads).attend(*parts)
+    for end, length in zip(lengths.cumsum(), lengths, strict=True):
+        q, k, v = (part[end - length : end].double().view(length, heads, 64) for part in parts)
+        expected = torch.einsum("hij,jhd->ihd", (torch.einsum("ihd,jhd->hij", q, k) / 8).softmax(-1), v)
+        torch.testing.assert_close(found[end - length : end].double(), expected.flatten(1), atol=0.02, rtol=0)
+    assert not found[-5:].any()

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from bertsmith.errors import InputError
+from bertsmith.inference.fixed import FixedBert
+from bertsmith.inference.streams import dealt, side_by_side
 from bertsmith.nn.batch import runs_within
 from bertsmith.nn.hardware import Hardware
 from bertsmith.notes import counted, note
@@ -53,6 +55,10 @@ class Part(NamedTuple):
     window: Window
 
 
+def _tokens(part: Part) -> int:
+    return len(part.window.ids)
+
+
 def plan(
     inputs: Iterable[Sequence[str]], choose: Choose, encoder: Unknowns, remarks: Counter[str]
 ) -> Iterator[Job]:
@@ -74,6 +80,11 @@ class Engine:
         cached = _CACHED_VALUES // self.model.network.config.intermediate_size
         return min(max(cached, _FEWEST_BATCH_TOKENS), _MOST_BATCH_TOKENS)
 
+    @property
+    def _streams(self) -> int:
+        """A model that is still learning leaves the threads as its training has them."""
+        return torch.get_num_threads() if isinstance(self.model.network.bert, FixedBert) else 1
+
     def ask(self, inputs: Iterable[Sequence[str]], predictor: Predictor) -> Iterator[Any]:
         return self.answers(inputs, lambda _: predictor)
 
@@ -90,7 +101,7 @@ class Engine:
 
     def _done(self, jobs: Iterator[Job]) -> Iterator[Job]:
         while True:
-            waiting, room = [], _SORTED_BATCHES * self.batch_tokens
+            waiting, room = [], max(_SORTED_BATCHES, self._streams) * self.batch_tokens
             for job in jobs:
                 waiting.append(job)
                 if (room := room - job.tokens) <= 0 or len(waiting) == _MOST_WAITING:
@@ -100,19 +111,26 @@ class Engine:
             self.read([part for job in waiting for part in job.parts()])
             yield from waiting
 
-    @torch.no_grad()
     def read(self, parts: Iterable[Part]) -> None:
         """Hands each job the readings of these windows."""
         by_network = defaultdict(list)
-        for part in sorted(parts, key=lambda part: len(part.window.ids)):
+        for part in parts:
             by_network[part.job.predictor.outputs].append(part)
-        for outputs_of, alike in by_network.items():
-            for run in runs_within((len(part.window.ids) for part in alike), self.batch_tokens):
-                windows = [part.window for part in alike[run]]
-                with self.hardware.autocast():
-                    outputs = outputs_of(*pack_windows(windows)).float()
-                if not is_finite(outputs):
-                    raise InputError(f"{self.model.name} overflows on {self.hardware}. Try --precision fp32.")
-                rows = outputs.split([len(window.rows) for window in windows])
-                for (job, number, _), own in zip(alike[run], rows, strict=True):
-                    job.readings[number] = job.predictor.read(own)
+        for alike in by_network.values():
+            shares = dealt(alike, _tokens, self._streams)
+            batches = [
+                share[run] for share in shares for run in runs_within(map(_tokens, share), self.batch_tokens)
+            ]
+            batches.sort(key=lambda batch: -sum(map(_tokens, batch)))  # so that the streams end together
+            side_by_side(self._read_batch, batches, len(shares))
+
+    @torch.no_grad()
+    def _read_batch(self, parts: list[Part]) -> None:
+        windows = [part.window for part in parts]
+        with self.hardware.autocast():
+            outputs = parts[0].job.predictor.outputs(*pack_windows(windows)).float()
+        if not is_finite(outputs):
+            raise InputError(f"{self.model.name} overflows on {self.hardware}. Try --precision fp32.")
+        rows = outputs.split([len(window.rows) for window in windows])
+        for (job, number, _), own in zip(parts, rows, strict=True):
+            job.readings[number] = job.predictor.read(own)

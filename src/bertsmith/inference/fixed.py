@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from bertsmith.inference.products import FloatProduct, Int8Product
 from bertsmith.inference.sample import sample_batch
-from bertsmith.nn.attention import Attention, Boundaries, attend
+from bertsmith.nn.attention import SMALL_PRODUCT, Attention, Boundaries, attend
 from bertsmith.nn.batch import Ints, PackedBatch, round_up
 from bertsmith.nn.bert import Bert, Block
 from bertsmith.nn.hardware import Hardware
@@ -36,15 +36,24 @@ class EvenRuns:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         result = query.new_zeros(query.shape)
-        shape = (-1, self.heads, query.shape[1] // self.heads)
-        # bf16 would compile a kernel for each length.
-        with torch.autocast("cpu", enabled=False):
-            for texts, asking, asked in self.runs:
-                parts = (query[asking], key[asked], value[asked])
-                q, k, v = (part.float().view(texts, *shape).transpose(1, 2) for part in parts)
-                attended = functional.scaled_dot_product_attention(q, k, v)
-                result[asking].view(texts, *shape).copy_(attended.transpose(1, 2))
+        for texts, asking, asked in self.runs:
+            q, k, v = (
+                self._grid(query, texts, asking),
+                self._grid(key, texts, asked),
+                self._grid(value, texts, asked),
+            )
+            if q.dtype == torch.bfloat16 and q.numel() // texts * k.shape[2] >= SMALL_PRODUCT:
+                attended = (q * q.shape[3] ** -0.5 @ k.mT).softmax(-1) @ v
+            else:
+                attended = functional.scaled_dot_product_attention(q.float(), k.float(), v.float())
+            self._grid(result, texts, asking).copy_(attended)
         return result
+
+    def _grid(self, x: Tensor, texts: int, rows: slice) -> Tensor:
+        """A view [texts, heads, length, D]. It is one operation, because a short text pays for their number."""
+        length, width, step = (rows.stop - rows.start) // texts, x.shape[1] // self.heads, x.stride(0)
+        start = x.storage_offset() + rows.start * step
+        return x.as_strided((texts, self.heads, length, width), (length * step, width, step, 1), start)
 
 
 class FixedBlock(nn.Module):
@@ -65,10 +74,14 @@ class FixedBlock(nn.Module):
         self._expand, self._contract = product(block.expand), product(block.contract)
 
     def forward(self, x: Tensor, context: Tensor, boundaries: Boundaries | Attention) -> Tensor:
-        *queries, key, value = self._projections(context).split(self.config.hidden_size, dim=1)
+        *queries, key, value = self._projections(context).chunk(2 if self._query else 3, dim=1)
         attended = attend(self._query(x) if self._query else queries[0], key, value, boundaries, 0)
-        x = self.attention_norm(self._attention_output(attended, residual=x))
-        return self.output_norm(self._contract(self._expand(x, self.config.hidden_act), residual=x))
+        x = _normalised(self._attention_output(attended, residual=x), self.attention_norm)
+        return _normalised(self._contract(self._expand(x, self.config.hidden_act), residual=x), self.output_norm)
+
+
+def _normalised(x: Tensor, norm: nn.LayerNorm) -> Tensor:
+    return torch.layer_norm(x, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
 
 
 def _with_filler(rows: int) -> int:
@@ -90,8 +103,12 @@ class FixedBert(Bert):
     def encode(
         self, batch: PackedBatch, rows: Ints | None = None, *, tied: bool = False, tokens: Tensor | None = None
     ) -> Tensor:
-        heads, lengths = self.config.num_attention_heads, batch.lengths
         x = self.embeddings(batch)[: _with_filler(len(batch.ids))]
+        with torch.inference_mode(), torch.autocast("cpu", enabled=False):
+            return self._through_blocks(x, batch, rows)
+
+    def _through_blocks(self, x: Tensor, batch: PackedBatch, rows: Ints | None) -> Tensor:
+        heads, lengths = self.config.num_attention_heads, batch.lengths
         runs = EvenRuns.of(lengths, lengths, heads)
         *earlier, last = self.blocks
         for block in earlier:

@@ -42,7 +42,8 @@ class Int8Product:
         weight, bias = _joined(layers)
         mean = sample.mean(0)
         self._bias, self._zero = bias + weight @ mean, _LOW if activated else _MIDDLE
-        self._rounder = torch.tensor(_ROUNDER + self._zero)
+        # A whole row, because PyTorch vectorises an operation only if at most one of its inputs is a scalar.
+        self._rounder = torch.full_like(mean, _ROUNDER + self._zero)
         self._evening: tuple[Tensor, Tensor] | None = None
         if not activated:
             spread, reach = (sample - mean).abs().amax(0), weight.abs().amax(0)

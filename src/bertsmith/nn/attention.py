@@ -21,7 +21,7 @@ _LENGTH_STEP = 8
 # One more group costs about as much as this many scores of padding.
 _GROUP_COST = 4 * 128 * 128
 # Under this many multiplications, compiling a bf16 kernel for the shape costs more than it saves. fp32 needs none.
-_SMALL_PRODUCT = 10**7
+SMALL_PRODUCT = 10**7
 
 
 class Attention(Protocol):
@@ -144,7 +144,7 @@ def attend(
 def _products(query: Tensor, key: Tensor, value: Tensor, key_bias: Tensor, dropout_rate: float) -> Tensor:
     # On a CPU, in bf16, two plain products train several times faster than PyTorch's fused kernel.
     dtype = query.dtype
-    if dtype.itemsize == 2 and query.numel() * key.shape[1] < _SMALL_PRODUCT:
+    if dtype.itemsize == 2 and query.numel() * key.shape[1] < SMALL_PRODUCT:
         query, key, value, key_bias = (x.float() for x in (query, key, value, key_bias))
     with torch.autocast("cpu", enabled=False):
         scores = torch.baddbmm(key_bias, query * query.shape[-1] ** -0.5, key.mT)
