@@ -25,7 +25,7 @@ class FloatProduct:
         self._weight = linear.laid_out(weight)
 
     def __call__(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
-        if self._weight.is_mkldnn:
+        if linear.suits_fused_product(x, self._weight):
             return linear.fused_product(x, self._weight, self._bias, activation, residual)
         return _finished(functional.linear(x, self._weight, self._bias), activation, residual)
 

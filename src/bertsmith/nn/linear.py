@@ -17,6 +17,8 @@ HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower()
 INT8_WEIGHT_LIMIT = 127 if torch.cpu._is_vnni_supported() else 63
 # The layout of a weight is chosen for this many rows, and serves any number.
 _USUAL_ROWS = 512
+# Up to here oneDNN is quicker than MKL even with AVX2 alone.
+_FEW_ROWS = 128
 _FUSED_ACTIVATIONS = {
     "gelu": ("gelu", "none"),
     "gelu_new": ("gelu", "tanh"),
@@ -46,10 +48,15 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def laid_out(weight: Tensor) -> Tensor:
-    """A weight that will not change, as the quickest kernel reads it. If it `is_mkldnn`, use `fused_product`."""
+    """A weight that will not change, as the quickest kernel reads it."""
     if _suits_onednn(weight):
         return torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
     return weight
+
+
+def suits_fused_product(x: Tensor, weight: Tensor) -> bool:
+    """For a weight that is `laid_out`."""
+    return weight.is_mkldnn or (HAS_ONEDNN and x.dtype == torch.float32 and len(x) <= _FEW_ROWS)
 
 
 def fused_product(

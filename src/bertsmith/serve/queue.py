@@ -5,8 +5,9 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from threading import Thread
+from time import monotonic
 from typing import Any, NamedTuple
 
 from bertsmith.inference.engine import Choose, Engine, Job, Part, plan
@@ -15,6 +16,8 @@ from bertsmith.serve.limits import Refusal, characters_of
 from bertsmith.text.unknowns import Unknowns
 
 Shorten = Callable[[Sequence[str], Counter[str]], Sequence[str]]
+# The longest wait for the next batch to fill, as a share of the time that the last one took.
+_PATIENCE = 0.2
 
 
 class Answered(NamedTuple):
@@ -99,18 +102,28 @@ class RequestQueue:
 
     def _work(self) -> None:
         turns: deque[_Request] = deque()
+        expected, patient_until = 0, 0.0
         while True:
-            if turns and self._arrivals.empty():
-                self._read_a_batch(turns)
-            elif (request := self._arrivals.get()) is None:
+            patience = max(0, patient_until - monotonic()) if len(turns) < expected else 0
+            try:
+                request = self._arrivals.get(timeout=patience if turns else None)
+            except Empty:
+                started = monotonic()
+                served = self._read_a_batch(turns)
+                # Clients that have their answers tend to ask again, and the first few would waste a batch.
+                expected = 0 if any(request.is_open for request in served) else len(served)
+                patient_until = (now := monotonic()) + _PATIENCE * (now - started)
+                turns = deque(request for request in turns if request.is_open)
+                continue
+            if request is None:
                 return
-            else:
-                with _errors_go_to(request):
-                    request.advance()
-                    request.answer_what_is_read()
-                turns.append(request)
+            with _errors_go_to(request):
+                request.advance()
+                request.answer_what_is_read()
+            turns.append(request)
 
-    def _read_a_batch(self, turns: deque[_Request]) -> None:
+    def _read_a_batch(self, turns: deque[_Request]) -> set[_Request]:
+        """Gives the requests that took part."""
         parts, tokens, taking_part = list[Part](), 0, set[_Request]()
         while turns:
             request, part = turns[0], turns[0].upcoming
@@ -126,7 +139,7 @@ class RequestQueue:
             with _errors_go_to(request):
                 request.advance()
         if not parts:
-            return
+            return taking_part
         with _errors_go_to(*taking_part):
             self._engine.read(parts)
             self._on_batch(tokens)
@@ -134,3 +147,4 @@ class RequestQueue:
             if request.is_open:
                 with _errors_go_to(request):
                     request.answer_what_is_read()
+        return taking_part
