@@ -14,7 +14,7 @@ test: .venv/installed-dev
 test-torch:
 	$(PYTHON) -m venv --clear build/torch
 	build/torch/bin/pip install --quiet torch==$(TORCH) --editable . hypothesis pytest transformers
-	build/torch/bin/pytest tests/nn/test_linear.py tests/inference/test_fixed.py
+	build/torch/bin/pytest tests/nn/test_linear.py tests/inference/test_fixed.py tests/inference/test_streams.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -18,9 +18,9 @@ from bertsmith.cli.allocator import keep_freed_memory
 # The teacher's start and budget, the student's budget, and the metric.
 LINES = {
     "sst2": (MINILM, {"tokens": "300k"}, {"tokens": "400k"}, "accuracy"),
-    "resume_ner": (CHINESE, {"tokens": "60k"}, {"tokens": "80k"}, "f1"),
+    "resume_ner": (CHINESE, {"tokens": "200k"}, {"tokens": "260k"}, "f1"),
 }
-ROUNDS, TIMED_ROWS = 3, 100
+ROUNDS, TIMED_ROWS = 9, 100
 
 
 def measure(name: str, root: Path, runs: Path) -> str:

@@ -134,7 +134,7 @@ def main() -> None:
     parser.add_argument("converted", type=Path)
     parser.add_argument("--model", default=BASE)
     parser.add_argument("--tokens", type=int, default=3000, help="of each data set")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--skip", action="append", default=[], help="peers with this in their name")
     arguments = parser.parse_args()
     model, hardware = arguments.model, Hardware.choose("cpu", "auto")

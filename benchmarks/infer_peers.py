@@ -44,18 +44,25 @@ def _padded(rows: list[list[int]]) -> Padded:
     return dict(zip(INPUTS, (ids, mask, np.zeros_like(ids)), strict=True))
 
 
+def _attention(_: object, *given: torch.Tensor, **__: object) -> tuple[torch.Tensor, None]:
+    """In the form that ONNX Runtime's optimiser recognises. It misses that of transformers 5."""
+    query, key, value, bias = given
+    scores = query @ key.transpose(2, 3) / int(query.shape[-1]) ** 0.5 + bias
+    return (scores.softmax(-1) @ value).transpose(1, 2).contiguous(), None
+
+
 def convert(model: str, folder: Path) -> None:
     """ONNX Runtime gets its own optimiser for transformers, and what that fused is printed."""
     from ctranslate2.converters import TransformersConverter
     from onnx import TensorProto
     from onnxruntime.quantization import quantize_dynamic
     from onnxruntime.transformers.optimizer import optimize_model
-    from transformers import AutoModel
+    from transformers import AttentionInterface, AutoModel
 
     class States(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.bert = AutoModel.from_pretrained(model, attn_implementation="eager", add_pooling_layer=False)
+            self.bert = AutoModel.from_pretrained(model, attn_implementation="fusable", add_pooling_layer=False)
 
         def forward(self, ids: torch.Tensor, mask: torch.Tensor, segments: torch.Tensor) -> torch.Tensor:
             bias = (1.0 - mask[:, None, None, :].float()) * -10000.0
@@ -64,8 +71,10 @@ def convert(model: str, folder: Path) -> None:
     if (folder / "ctranslate2").exists():
         return
     folder.mkdir(parents=True, exist_ok=True)
+    AttentionInterface.register("fusable", _attention)
+    states = States().eval()
     torch.onnx.export(
-        States().eval(),
+        states,
         tuple(torch.ones(2, 8, dtype=torch.long) for _ in INPUTS),
         folder / "plain.onnx",
         input_names=list(INPUTS),
@@ -73,7 +82,8 @@ def convert(model: str, folder: Path) -> None:
         opset_version=17,
         dynamo=False,
     )
-    fused = optimize_model(str(folder / "plain.onnx"), "bert")
+    config = states.bert.config
+    fused = optimize_model(str(folder / "plain.onnx"), "bert", config.num_attention_heads, config.hidden_size)
     print(
         "ONNX Runtime fused:",
         {k: n for k, n in fused.get_fused_operator_statistics().items() if n},
