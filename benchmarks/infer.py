@@ -50,6 +50,7 @@ CONTENDERS: dict[str, Callable[[str, Path], Any]] = {
     "transformers, bf16": partial(peers.with_transformers, torch.bfloat16),
     "ONNX Runtime, fp32": partial(peers.with_onnxruntime, "fp32"),
     "ONNX Runtime, dynamic int8": partial(peers.with_onnxruntime, "int8"),
+    "ONNX Runtime, dynamic int8, attention not fused": partial(peers.with_onnxruntime, "int8-unfused"),
     "OpenVINO, for latency": partial(peers.with_openvino, "LATENCY"),
     "OpenVINO, for throughput": partial(peers.with_openvino, "THROUGHPUT"),
     "CTranslate2, fp32": partial(peers.with_ctranslate2, "float32"),

@@ -83,16 +83,15 @@ def convert(model: str, folder: Path) -> None:
         dynamo=False,
     )
     config = states.bert.config
-    fused = optimize_model(str(folder / "plain.onnx"), "bert", config.num_attention_heads, config.hidden_size)
-    print(
-        "ONNX Runtime fused:",
-        {k: n for k, n in fused.get_fused_operator_statistics().items() if n},
-        file=sys.stderr,
-    )
-    fused.save_model_to_file(str(folder / "fp32.onnx"))
-    quantize_dynamic(
-        folder / "fp32.onnx", folder / "int8.onnx", extra_options={"DefaultTensorType": TensorProto.FLOAT}
-    )
+    # Without the shape it leaves attention alone, which can be quicker on long texts.
+    for suffix, shape in (("", (config.num_attention_heads, config.hidden_size)), ("-unfused", ())):
+        fused = optimize_model(str(folder / "plain.onnx"), "bert", *shape)
+        counts = {name: count for name, count in fused.get_fused_operator_statistics().items() if count}
+        print("ONNX Runtime fused:", counts, file=sys.stderr)
+        fused.save_model_to_file(str(fp32 := folder / f"fp32{suffix}.onnx"))
+        quantize_dynamic(
+            fp32, folder / f"int8{suffix}.onnx", extra_options={"DefaultTensorType": TensorProto.FLOAT}
+        )
     TransformersConverter(model).convert(str(folder / "ctranslate2"))
 
 

@@ -57,7 +57,7 @@ def main() -> None:
     parser.add_argument("--model", default=BASE)
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--clients", type=int, default=32)
-    parser.add_argument("--tokens", type=int, default=12000)
+    parser.add_argument("--tokens", type=int, default=20_000)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     keep_freed_memory()

@@ -19,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import bertsmith
 from bertsmith.inference.engine import Engine
 from bertsmith.serve import limits
+from bertsmith.serve.gate import json_response
 from support.commands import COMMAND, call
 from support.oracle import random_reference, save_reference
 from support.samples import story
@@ -251,3 +252,10 @@ def test_a_taken_port_and_an_empty_key_are_refused(trained):
         outcome = call("serve", trained, "--port", taken.getsockname()[1])
     assert outcome.code == 2 and "another --host or --port" in outcome.err
     assert "--api-key is empty" in call("serve", trained, "--port", 0, "--api-key", "").err
+
+
+def test_half_an_emoji_goes_back_as_it_came():
+    assert json.loads(json_response({"text": "好 \ud83d", "score": 0.1}).body) == {
+        "text": "好 \ud83d",
+        "score": 0.1,
+    }

@@ -118,9 +118,8 @@ class Engine:
             by_network[part.job.predictor.outputs].append(part)
         for alike in by_network.values():
             shares = dealt(alike, _tokens, self._streams)
-            batches = [
-                share[run] for share in shares for run in runs_within(map(_tokens, share), self.batch_tokens)
-            ]
+            budget = max(self.batch_tokens // len(shares), _FEWEST_BATCH_TOKENS)  # the streams share the cache
+            batches = [share[run] for share in shares for run in runs_within(map(_tokens, share), budget)]
             batches.sort(key=lambda batch: -sum(map(_tokens, batch)))  # so that the streams end together
             side_by_side(self._read_batch, batches, len(shares))
 
