@@ -81,8 +81,10 @@ def sample(data: Path, name: str, tokenizer: bertsmith.Tokenizer, tokens: int) -
     return texts[: len(totals)], totals[-1]
 
 
-def ceilings(model: str) -> dict[str, float]:
-    """Tokens a second if the blocks' products were all the work, at the best rate that a large one reaches."""
+def report_ceilings(
+    pools: dict[str, ProcessPoolExecutor], model: str, texts: list[str], tokens: int, rounds: int
+) -> None:
+    """The ceiling is the rate if the blocks' products were all the work, at the best pace of a large one."""
     info, dtype = bertsmith.load(model).info(), Hardware.choose("cpu", "auto").dtype
     x, weight = torch.randn(1024, 2048), torch.randn(1024, 2048)
     codes = x.to(torch.int8).view(torch.uint8), 128, linear.laid_out_int8(weight.to(torch.int8)), torch.ones(1024)
@@ -91,7 +93,12 @@ def ceilings(model: str) -> dict[str, float]:
         "bertsmith, int8": partial(linear.int8_product, *codes),
     }
     a_token = 12 * info["layers"] * info["hidden"] ** 2
-    return {name: x.numel() * len(weight) / quickest(product) / a_token for name, product in products.items()}
+    for name, product in products.items():
+        shares = []
+        for _ in range(rounds):
+            ceiling = x.numel() * len(weight) / quickest(product) / a_token
+            shares.append(tokens / pools[name].submit(timed, [texts], 0).result()[0] / ceiling)
+        print(f"{name}: {median(shares):.0%} of the ceiling ({min(shares):.0%} to {max(shares):.0%})", flush=True)
 
 
 def quickest(work: Callable[[], object]) -> float:
@@ -142,9 +149,7 @@ def main() -> None:
     skipped = arguments.skip + ["bf16"] * (hardware.precision != "bf16")
     peers.convert(model, arguments.converted)
     tokenizer, spawn = bertsmith.Tokenizer.load(model), multiprocessing.get_context("spawn")
-    print(
-        f"On {hardware}. Ceilings:", ", ".join(f"{rate:,.0f} for {name}" for name, rate in ceilings(model).items())
-    )
+    print(f"On {hardware}.")
     with ExitStack() as stack:
         pools = {
             name: stack.enter_context(ProcessPoolExecutor(1, spawn, start, (name, model, arguments.converted)))
@@ -158,6 +163,7 @@ def main() -> None:
             texts, tokens = sample(arguments.data, name, tokenizer, arguments.tokens)
             results = race(pools, [texts], arguments.rounds)
             report(f"{name}, tokens a second", results, lambda seconds, tokens=tokens: f"{tokens / seconds:,.0f}")
+            report_ceilings(pools, model, texts, tokens, arguments.rounds)
 
 
 if __name__ == "__main__":
