@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 
 import bertsmith
 from bertsmith import InputError
+from bertsmith.nn import linear
 from bertsmith.store.config import Pooling, write_pooling
 from support.commands import call, python
 from support.oracle import random_reference, save_reference
@@ -42,8 +43,9 @@ def run_export(folder, inputs):
         ("choice", "MultipleChoice"),
     ],
 )
-def test_logits_equal_those_of_transformers_on_padded_pairs(trained, tuned, tmp_path, task, kind):
+def test_logits_equal_those_of_transformers_on_padded_pairs(trained, tuned, tmp_path, monkeypatch, task, kind):
     source = trained if task == "fill" else tuned(task)
+    monkeypatch.setattr(linear, "_ONEDNN_TYPES", (torch.float32,) * linear.HAS_ONEDNN)  # as with AVX-512
     result = call("export", source, "-o", tmp_path, "--json").json
     assert result["task"] == task and result["difference"] < 1e-4
     reference = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(source)

@@ -36,6 +36,8 @@ if HAS_ONEDNN:
 
 
 def _suits_onednn(x: Tensor) -> bool:
+    if torch.compiler.is_exporting():  # ONNX has no such operators
+        return False
     return x.device.type == "cpu" and x.dtype in _ONEDNN_TYPES and x.ndim == 2 and len(x) > 0
 
 
