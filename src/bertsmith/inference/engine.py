@@ -54,9 +54,8 @@ class Part(NamedTuple):
     number: int
     window: Window
 
-
-def _tokens(part: Part) -> int:
-    return len(part.window.ids)
+    def tokens(self) -> int:
+        return len(self.window.ids)
 
 
 def plan(
@@ -117,10 +116,10 @@ class Engine:
         for part in parts:
             by_network[part.job.predictor.outputs].append(part)
         for alike in by_network.values():
-            shares = dealt(alike, _tokens, self._streams)
+            shares = dealt(alike, Part.tokens, self._streams)
             budget = max(self.batch_tokens // len(shares), _FEWEST_BATCH_TOKENS)  # the streams share the cache
-            batches = [share[run] for share in shares for run in runs_within(map(_tokens, share), budget)]
-            batches.sort(key=lambda batch: -sum(map(_tokens, batch)))  # so that the streams end together
+            batches = [share[run] for share in shares for run in runs_within(map(Part.tokens, share), budget)]
+            batches.sort(key=lambda batch: -sum(map(Part.tokens, batch)))  # so that the streams end together
             side_by_side(self._read_batch, batches, len(shares))
 
     @torch.no_grad()

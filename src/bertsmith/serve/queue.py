@@ -130,12 +130,12 @@ class RequestQueue:
             if not (part and request.is_open):
                 turns.popleft()
                 continue
-            if parts and tokens + len(part.window.ids) > self._engine.batch_tokens:
+            if parts and tokens + part.tokens() > self._engine.batch_tokens:
                 break
             turns.rotate(-1)
             taking_part.add(request)
             parts.append(part)
-            tokens += len(part.window.ids)
+            tokens += part.tokens()
             with _errors_go_to(request):
                 request.advance()
         if not parts:
