@@ -29,13 +29,14 @@ def measure(name: str, root: Path, runs: Path) -> str:
     train, valid, test = root / data.train, data.valid and root / data.valid, root / data.test
     teacher = bertsmith.finetune(train, folder, model=start, valid=valid, **teaching)
     student = bertsmith.distill(folder, train, runs / f"{name}-student", valid=valid, **learning)
-    models = (teacher, student, bertsmith.load(folder, precision="int8"))
-    full, kept, in_int8 = (model.evaluate(test)["metrics"][metric] for model in models)
+    models = (teacher, student, *(bertsmith.load(folder, precision=precision) for precision in ("fp32", "int8")))
+    full, kept, in_fp32, in_int8 = (model.evaluate(test)["metrics"][metric] for model in models)
     texts = [example.texts[0] for example in data.read(root, data.test).examples[:TIMED_ROWS]]
     ratios = [seconds(teacher, texts) / seconds(student, texts) for _ in range(ROUNDS)]
     return (
-        f"{name}, {metric}: teacher {full:.4f}, in int8 {in_int8:.4f}; student {kept:.4f} ({kept / full:.1%}), "
-        f"{median(ratios):.2f} times as fast ({min(ratios):.2f} to {max(ratios):.2f})"
+        f"{name}, {metric}: teacher {full:.4f}, in fp32 {in_fp32:.4f}, in int8 {in_int8:.4f}; "
+        f"student {kept:.4f} ({kept / full:.1%}), {median(ratios):.2f} times as fast "
+        f"({min(ratios):.2f} to {max(ratios):.2f})"
     )
 
 
