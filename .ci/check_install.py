@@ -15,6 +15,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 CHECKOUT = Path(__file__).resolve().parents[1]
+TORCH = "torch==2.13.0"
 ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONPATH": "", "BERTSMITH_CACHE": "cache"}
 DISHES, VERDICTS = "饭面汤茶菜鱼肉粥", {"好评": "很好吃", "差评": "太难吃"}
 
@@ -34,7 +35,8 @@ def install(scripts: Path, from_git: bool) -> None:
     if not from_git:
         run(*pip, "wheel", "--no-deps", "--wheel-dir", "dist", CHECKOUT)
     package = f"git+{CHECKOUT.as_uri()}" if from_git else next(Path("dist").glob("*.whl"))
-    run(*pip, "install", "--no-compile", "--constraint", CHECKOUT / "constraints.txt", package)
+    # As a user installs it, so that a new release which breaks us fails here. Only torch is held, for its size.
+    run(*pip, "install", "--no-compile", TORCH, package)
     files = run(*pip, "show", "--files", "bertsmith")
     assert "py.typed" in files and "LICENSE" in files
 
