@@ -172,7 +172,8 @@ CONTENDERS: dict[str, Callable[[argparse.Namespace], Work]] = {
     "transformers bf16": partial(peer, precision="bf16"),
     "transformers compiled": partial(peer, precision="auto", compiled=True),
     "bertsmith, stock allocator": partial(ours, allocator=False),
-    "transformers, our allocator": partial(peer, precision="auto", allocator=True),
+    "transformers eager, our allocator": partial(peer, precision="auto", allocator=True),
+    "transformers, our allocator and compiled": partial(peer, precision="auto", compiled=True, allocator=True),
 }
 
 
