@@ -1,4 +1,7 @@
-"""Telling the user what was chosen, skipped, cut or guessed."""
+"""Telling the user what was chosen, skipped, cut or guessed, through the logger `bertsmith`.
+
+`status` and `note` log at INFO, and `warn` and `caveat` at WARNING. A run's report repeats all but `status`.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -7,6 +10,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from time import monotonic
 
+from bertsmith.keywords import for_the_reader
+
+logger = logging.getLogger("bertsmith")
 _SECONDS_BETWEEN_BEATS = 60
 
 
@@ -21,10 +27,31 @@ _quiet = ContextVar("quiet", default=False)
 
 
 def status(message: str) -> None:
-    """What the program is doing. Unlike a note, it is of no interest later."""
+    """What the program is doing."""
+    _log(logging.INFO, message)
+
+
+def note(message: str) -> None:
+    """What was found or chosen."""
+    kept_notes().findings.append(_log(logging.INFO, message))
+
+
+def warn(message: str) -> None:
+    """What was skipped, cut, guessed or replaced. Python prints it even if the program never set logging up."""
+    kept_notes().findings.append(_log(logging.WARNING, message))
+
+
+def caveat(message: str) -> None:
+    """A warning that changes how a run's metrics should be read."""
+    kept_notes().caveats.append(_log(logging.WARNING, message))
+
+
+def _log(level: int, message: str) -> str:
+    """Returns the message as the user saw it."""
+    message = for_the_reader(message)
     if not _quiet.get():
-        # Python prints warnings on stderr even in a program that never set logging up.
-        logging.getLogger("bertsmith").warning(message)
+        logger.log(level, message)
+    return message
 
 
 class Heartbeat:
@@ -38,17 +65,6 @@ class Heartbeat:
         if monotonic() > self._said_at + _SECONDS_BETWEEN_BEATS:
             status(f"{self._verb} {counted(self._done, self._noun)} so far.")
             self._said_at = monotonic()
-
-
-def note(message: str) -> None:
-    status(message)
-    kept_notes().findings.append(message)
-
-
-def caveat(message: str) -> None:
-    """A note that changes how a run's figures should be read."""
-    status(message)
-    kept_notes().caveats.append(message)
 
 
 def kept_notes() -> Notes:

@@ -81,7 +81,7 @@ def test_parquet_excel_and_memory(tmp_path):
 
 def test_sheets(tmp_path):
     book = workbook(tmp_path / "a.xlsx", Train=ROWS, Test=[["text", "label"], [1984, 1], ["007", 2], ["lost"]])
-    with pytest.raises(InputError, match=r"several sheets: Train, Test.*--sheet"):
+    with pytest.raises(InputError, match=r"several sheets: Train, Test.*sheet="):
         read(book)
     assert pairs(read(book, sheet="test")) == pairs(read(book, sheet=2)) == [("1984", "1"), ("007", "2")]
 
@@ -157,12 +157,12 @@ def test_the_right_ending_by_number_letter_or_text(tmp_path, labels):
         ("a.csv", "text,label\nfine,1\nso, good,1\n", {}, r"line 3: 3 columns where the table has 2"),
         ("a.csv", "text,label\na,1.5\nb,n/a\nc,2.5\n", {}, r"line 3: the label 'n/a' is not a number"),
         ("a.csv", 'text,label\na,"1,200"\nb,900\n', {"task": "regress"}, "thousands or decimals"),
-        ("a.csv", "text,colour,size\na,red,big\nb,blue,small\n", {}, r"--label-column.*colour \('red'\), size"),
+        ("a.csv", "text,colour,size\na,red,big\nb,blue,small\n", {}, r"label_column=.*colour \('red'\), size"),
         ("a.csv", "text\nfine\n", {}, "no column of labels"),
         ("a.csv", "text,label\n", {}, "has no rows"),
         ("a.csv", "text,label\nfine,\n", {}, "no row with a label"),
         ("a.csv", "text,label\nfine,1\n", {"label_column": "y"}, "has no column 'y'"),
-        ("a.csv", "text,label\nfine,1\n", {"task": "qa"}, "--text-column"),
+        ("a.csv", "text,label\nfine,1\n", {"task": "qa"}, "text_column="),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}\n', {}, r"line 2: there is no 'label'"),
         ("a.jsonl", '{"text": "a", "choices": ["b", "c"], "label": 7}\n', {}, r"line 1: .*none of the 2 endings"),
         ("a.json", '[{"text": "a", "label": 1},\n{"text": ]', {}, r"a.json, line 2: this is not valid JSON"),

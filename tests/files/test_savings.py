@@ -114,11 +114,11 @@ def test_a_header_shows_csv_under_another_name(tmp_path, name, separator):
 def test_without_a_header_the_separator_is_named(tmp_path, caplog, separator):
     path = write(tmp_path / "a.tsv", delimited(BARE, separator))
     for read, expected in READERS.values():
-        with pytest.raises(InputError, match=r"has no tabs.*--format csv"):
+        with pytest.raises(InputError, match=r"has no tabs.*format=\"csv\""):
             read(path, ReadOptions())
         assert read(path, ReadOptions(format="csv")) == expected
     assert len(texts(path.rename(tmp_path / "a.txt"), ReadOptions())) == len(TEXTS)
-    assert "If it separates columns, pass --format csv" in caplog.text
+    assert 'If it separates columns, pass format="csv"' in caplog.text
 
 
 # Texts and labels that look like names of columns, units or totals.
@@ -161,7 +161,7 @@ def test_prose_with_commas_is_no_table(tmp_path):
 def test_a_header_that_is_told_only_by_its_shape_is_quoted(tmp_path, caplog):
     path = write(tmp_path / "a.csv", delimited([["Great food"], *zip(TEXTS)]))
     assert texts(path, ReadOptions()) == TEXTS
-    assert "if 'Great food' is data, pass --no-header" in caplog.text
+    assert "if 'Great food' is data, pass header=False" in caplog.text
     assert texts(path, ReadOptions(header=False)) == ["Great food", *TEXTS]
 
 
@@ -196,7 +196,7 @@ def test_windows_line_ends_and_encodings(tmp_path, name, encoding):
     expected = read(write(tmp_path / name, content), ReadOptions())
     path = write(tmp_path / name, content.replace("\n", "\r\n").encode(encoding))
     if encoding != "utf-8-sig":
-        with pytest.raises(InputError, match=rf"{name}, line \d+: .*--encoding"):
+        with pytest.raises(InputError, match=rf"{name}, line \d+: .*encoding="):
             read(path, ReadOptions())
     assert read(path, ReadOptions(encoding=encoding.removesuffix("-sig"))) == expected != []
 

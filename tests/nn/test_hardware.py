@@ -47,7 +47,7 @@ def test_running_out_of_memory_says_what_to_change(trained, tmp_path, monkeypatc
     monkeypatch.setattr(Embeddings, "forward", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(InputError, match=r"does not fit in the free memory of cpu.*smaller model"):
         model.embed("The cat.")
-    with pytest.raises(InputError, match="Lower --batch-tokens"):
+    with pytest.raises(InputError, match="Lower batch_tokens="):
         bertsmith.pretrain(texts=story(3), output=tmp_path, steps=1, recipe="paper", **SPECK)
     monkeypatch.setattr(Embeddings, "forward", lambda *_: torch.ones(2) + torch.ones(3))
     with pytest.raises(RuntimeError, match="must match"):

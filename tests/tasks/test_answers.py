@@ -80,7 +80,7 @@ def test_a_long_pair_is_judged_where_its_texts_meet(model, caplog):
 
 
 def test_next_needs_a_pair(model):
-    with pytest.raises(InputError, match="--pair"):
+    with pytest.raises(InputError, match='the key "pair"'):
         model.predict("the cat", task="next")
 
 

@@ -242,8 +242,8 @@ def test_learning_says_what_is_lost(caplog, text, options, said):
     ("options", "complaint"),
     [
         ({"kind": "whitespace", "min_count": 3}, "No word stands 3 times"),
-        ({"kind": "whitespace", "min_count": 0}, "--min-count must be"),
-        ({"min_count": 2}, "goes with --kind whitespace"),
+        ({"kind": "whitespace", "min_count": 0}, "min_count= must be"),
+        ({"min_count": 2}, 'goes with kind="whitespace"'),
     ],
 )
 def test_a_count_that_cannot_be_met_is_refused(options, complaint):

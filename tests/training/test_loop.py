@@ -121,7 +121,7 @@ def test_with_no_good_checkpoint_of_its_own_a_run_says_what_to_do(tmp_path, text
         interrupt(monkeypatch, steps, text, tmp_path, seed=1)
     interrupt(monkeypatch, 2, text, tmp_path, overwrite=True)
     os.truncate(tmp_path / "checkpoint.safetensors", 1000)
-    with pytest.raises(InputError, match=r"cannot resume.*--overwrite"):
+    with pytest.raises(InputError, match=r"cannot resume.*overwrite=True"):
         bertsmith.pretrain(text, tmp_path, **OPTIONS)
 
 

@@ -103,7 +103,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(tuned, tmp_path, monkeypatch)
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"layers": 2}, "--layers must be a whole number from 1 to 1"),
+        ({"layers": 2}, "layers= must be a whole number from 1 to 1"),
         ({"texts": ["", " "]}, "no text to learn from"),
         ({"texts": None}, "just one of"),
         ({"texts": [{"text": "a", "pair": "b"}]}, "takes single texts"),

@@ -162,7 +162,7 @@ def test_a_finished_run_is_not_repeated_and_a_corrected_label_is_named(trained, 
         == bertsmith.finetune(rows=rows, task="classify", **options).run
     )
     assert "already holds this run" in caplog.text
-    with pytest.raises(InputError, match=r"the data has changed.*--overwrite"):
+    with pytest.raises(InputError, match=r"the data has changed.*overwrite=True"):
         bertsmith.finetune(rows=[rows[0] | {"label": "b"}, *rows[1:]], **options)
 
 
@@ -194,8 +194,8 @@ def test_what_is_odd_in_the_validation_data_is_said(trained, tmp_path, caplog):
     [
         ({"rows": labelled("a")}, "It takes two to classify"),
         ({"valid": labelled("x", "y")}, "has none of the labels"),
-        ({"task": "ner"}, "--task must be one of"),
-        ({"max_length": 9999}, "--max-length must be"),
+        ({"task": "ner"}, "task= must be one of"),
+        ({"max_length": 9999}, "max_length= must be"),
         ({"model": None}, "the model to start from"),
         ({"rows": "a.csv"}, "rows= takes a list of dicts"),
     ],

@@ -165,7 +165,7 @@ def test_the_same_command_on_a_finished_run_gives_its_result(tmp_path, caplog):
 
 def test_a_change_is_named_and_overwrite_accepts_it(tmp_path):
     train(tmp_path)
-    with pytest.raises(InputError, match=r"--steps was 2 and is now 3; the data has changed.*--overwrite"):
+    with pytest.raises(InputError, match=r"steps= was 2 and is now 3; the data has changed.*overwrite=True"):
         train(tmp_path, [text.replace("cat", "cot") for text in story(4)], steps=3)
     assert train(tmp_path, steps=3, overwrite=True).run["steps"] == 3
 
@@ -182,16 +182,16 @@ def test_the_paper_recipe_is_stored_as_the_paper_gives_it(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"hidden": 30, "heads": 4}, "multiple of --heads"),
-        ({"preset": "huge"}, "--preset must be one of tiny"),
-        ({"recipe": "slow"}, "--recipe must be"),
-        ({"max_length": 2}, "--max-length must be"),
-        ({"masking": "span"}, "--masking must be"),
-        ({"masking": "token", "dictionary": "any"}, "Leave out --masking token"),
+        ({"hidden": 30, "heads": 4}, "multiple of heads="),
+        ({"preset": "huge"}, "preset= must be one of tiny"),
+        ({"recipe": "slow"}, "recipe= must be"),
+        ({"max_length": 2}, "max_length= must be"),
+        ({"masking": "span"}, "masking= must be"),
+        ({"masking": "token", "dictionary": "any"}, 'Leave out masking="token"'),
         ({"dictionary": "missing.txt"}, "Cannot read missing.txt"),
-        ({"add_words": 10}, "extends the vocabulary of a --model"),
-        ({"lr": 0}, "--lr must be"),
-        ({"model": "any"}, "--model brings its own shape"),
+        ({"add_words": 10}, "extends the vocabulary of a model="),
+        ({"lr": 0}, "lr= must be"),
+        ({"model": "any"}, "model= brings its own shape"),
         ({"layers": 128, "hidden": 8192}, "the limit is 10,000,000,000"),
         ({"layers": 24, "hidden": 2048}, "the cpu has 8. Choose a smaller"),
     ],
@@ -208,7 +208,7 @@ def test_valid_files_inside_the_corpus_are_not_trained_on(tmp_path, caplog):
     write(tmp_path / "data" / "train.txt", "\n\n".join(story(4)))
     valid = write(tmp_path / "data" / "valid.txt", story(1)[0] + " The fjord.")
     model = bertsmith.pretrain(tmp_path / "data", tmp_path / "model", valid=valid, steps=2, **SPECK)
-    assert "Left 1 file of --valid out" in caplog.text
+    assert "Left 1 file of valid= out" in caplog.text
     assert "The corpus has 4 documents" in caplog.text
     assert not any("j" in token for token in model.tokenizer.vocab)
 

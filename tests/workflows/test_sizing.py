@@ -71,4 +71,4 @@ def test_steps_and_the_embeddings_rate_grow_with_the_run(options, batch_tokens, 
 def test_the_choice_is_said_and_any_given_dimension_turns_it_off(tmp_path, caplog, shape, expected):
     info = bertsmith.pretrain(texts=story(4), output=tmp_path, steps=1, **shape).info()
     assert (info["layers"], info["hidden"]) == expected
-    assert ("Chose --preset tiny" in caplog.text) == (not shape)
+    assert ('Chose preset="tiny"' in caplog.text) == (not shape)

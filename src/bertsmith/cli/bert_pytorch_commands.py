@@ -7,7 +7,7 @@ from typing import NoReturn
 from typer import Context
 
 from bertsmith.errors import InputError
-from bertsmith.notes import note
+from bertsmith.notes import note, warn
 
 # argparse reads the flags, as it does there: typer has no list after one flag, and no abbreviations.
 UNPARSED = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
@@ -75,7 +75,7 @@ def bert(context: Context) -> None:
     given, others = bert_parser().parse_known_args(context.args)
     for flags, reason in _IGNORED.items():
         if getattr(given, flags[-1].removeprefix("--")) is not None:
-            note(f"Ignored {flags[-1]}: {reason}.")
+            warn(f"Ignored {flags[-1]}: {reason}.")
     options = {
         "-o": given.output_path,
         "--vocab": given.vocab_path,
@@ -141,13 +141,13 @@ def _device(given: Namespace) -> str | None:
     from bertsmith.nn.ranks import launched_rank
 
     if not (given.with_cuda and torch.cuda.is_available()):
-        note(f"Ignored --cuda_devices: {'there is no CUDA device' if given.with_cuda else '--with_cuda is false'}.")
+        warn(f"Ignored --cuda_devices: {'there is no CUDA device' if given.with_cuda else '--with_cuda is false'}.")
         return unlisted
     if launched_rank() is not None:
-        note("Ignored --cuda_devices: under torchrun each rank takes its own GPU. Set CUDA_VISIBLE_DEVICES.")
+        warn("Ignored --cuda_devices: under torchrun each rank takes its own GPU. Set CUDA_VISIBLE_DEVICES.")
         return None
     if len(given.cuda_devices) > 1:
-        note("Ignored all but the first of --cuda_devices. To train on several, start the command with torchrun.")
+        warn("Ignored all but the first of --cuda_devices. To train on several, start the command with torchrun.")
     return f"cuda:{given.cuda_devices[0]}"
 
 

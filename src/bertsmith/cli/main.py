@@ -1,6 +1,7 @@
 """The `bertsmith` command: its table of commands, and how the process starts and ends."""
 
 import io
+import logging
 import os
 import signal
 import sys
@@ -16,6 +17,8 @@ from bertsmith.cli.shipping_commands import export, serve
 from bertsmith.cli.text_commands import tokenize, vocab
 from bertsmith.cli.training_commands import demo, distill, finetune, pretrain
 from bertsmith.errors import InputError
+from bertsmith.keywords import speaking_of_flags
+from bertsmith.notes import logger
 
 app = typer.Typer(
     add_completion=False,
@@ -60,7 +63,8 @@ def _bertsmith(
 def run(arguments: list[str] | None = None) -> None:
     """Always ends in `SystemExit`."""
     try:
-        app(arguments, prog_name="bertsmith")
+        with speaking_of_flags():
+            app(arguments, prog_name="bertsmith")
     except (InputError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
@@ -75,4 +79,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False  # a library that sets up the root logger would print every line again
     run()

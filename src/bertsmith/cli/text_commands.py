@@ -7,7 +7,7 @@ from typer import Argument, Option
 from bertsmith.cli import options as opt
 from bertsmith.cli.printing import print_json, print_tokens
 from bertsmith.files.options import ReadOptions
-from bertsmith.notes import counted, note
+from bertsmith.notes import counted, warn
 
 
 def vocab(
@@ -81,4 +81,4 @@ def tokenize(
         (print_json if json else print_tokens)(result)
     unknowns.say()
     if cut:
-        note(f"Cut {counted(cut, 'token')} to fit --max-length {max_length}.")
+        warn(f"Cut {counted(cut, 'token')} to fit --max-length {max_length}.")

@@ -19,7 +19,7 @@ from bertsmith.files.json_files import read_object
 from bertsmith.files.paths import hash_values
 from bertsmith.files.sources import Source, note_skipped
 from bertsmith.nn.batch import Ints
-from bertsmith.notes import Heartbeat, note, status
+from bertsmith.notes import Heartbeat, status, warn
 from bertsmith.text.sentences import split_sentences
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.unknowns import Unknowns
@@ -67,7 +67,7 @@ def prepare(source: Source, tokenizer: Tokenizer) -> Corpus:
     report = read_object(folder / "report.json")
     note_skipped(report["skipped"])
     if report["unknowns"]:
-        note(report["unknowns"])
+        warn(report["unknowns"])
     # Plain arrays over the maps: slicing a `memmap` is several times slower.
     arrays = {name: np.asarray(np.memmap(folder / name, dtype, "r")) for name, dtype in _layout(tokenizer).items()}
     return Corpus(**arrays)

@@ -9,7 +9,7 @@ import rjieba
 from numpy.typing import NDArray
 
 from bertsmith.nn.batch import Ints
-from bertsmith.notes import counted, note
+from bertsmith.notes import counted, warn
 from bertsmith.text.tokenizer import Tokenizer
 
 _HANZI = re.compile("[\u3400-\u9fff]")
@@ -27,7 +27,7 @@ class Words:
         spellings = tokenizer.pieces(terms)
         known = [tuple(ids) for ids in spellings if ids and tokenizer.unk_id not in ids]
         if len(known) < len(terms):
-            note(f"Skipped {counted(len(terms) - len(known), 'dictionary term')} that the vocabulary cannot spell.")
+            warn(f"Skipped {counted(len(terms) - len(known), 'dictionary term')} that the vocabulary cannot spell.")
         self._terms = set(known)
         self._prefixes = {term[:length] for term in known for length in range(1, len(term) + 1)}
         self._opens_term = np.zeros(len(tokenizer), dtype=bool)

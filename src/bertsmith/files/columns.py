@@ -9,6 +9,7 @@ from statistics import median
 
 from bertsmith.errors import InputError
 from bertsmith.files.headers import TEXT_HEADERS, header_key, names_ids
+from bertsmith.keywords import either
 
 _NUMBER = re.compile(r"[-+]?[\d.,:/ -]*\d%?")
 _CODE = re.compile(r"(?=.*\d)[!-~]+")
@@ -85,7 +86,8 @@ class Columns:
         longest = max(words.values(), default=0)
         return [index for index in words if _is_text(self.cells[index], words[index], longest)]
 
-    def which_text(self, candidates: Sequence[int], how: str = "or pass it twice for pairs") -> InputError:
+    def which_text(self, candidates: Sequence[int], how: str | None = None) -> InputError:
+        how = how or either("or pass it twice for pairs", "or a list of two for pairs")
         return InputError(
             f"{self.table}: which column holds the text? Pass --text-column, {how}. "
             f"The candidates are {self.listing(candidates or range(len(self.cells)))}."

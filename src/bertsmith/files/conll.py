@@ -14,7 +14,7 @@ from bertsmith.files.margins import MOST_TITLE_ROWS
 from bertsmith.files.options import ReadOptions
 from bertsmith.files.tables import first_rows
 from bertsmith.files.tags import OUTSIDE, is_tag
-from bertsmith.notes import note
+from bertsmith.notes import warn
 
 _SUFFIXES = (".conll", ".bio", ".iob", ".iob2", ".bioes", ".bmes")
 # Not `str.split`, to which a no-break or an ideographic space is no word.
@@ -93,7 +93,7 @@ def _read_blocks(path: Path, encoding: str) -> tuple[list[str], list[Block]]:
             # An empty first field is a space that has a tag, or else an indent.
             blocks[-1].append((number, fields[1:] if not fields[0] and len(fields) > 2 else fields))
     if remarks:
-        note(f"Skipped titles, headers, comments and -DOCSTART- lines in {path}: {remarks:,}.")
+        warn(f"Skipped titles, headers, comments and -DOCSTART- lines in {path}: {remarks:,}.")
     return names, list(filter(None, blocks))
 
 

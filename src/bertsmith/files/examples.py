@@ -14,7 +14,7 @@ from bertsmith.files.spans import from_spans, from_tags, listed_entities
 from bertsmith.files.squad import parse_answers
 from bertsmith.files.tables import Grid, Row, Table
 from bertsmith.files.tags import BIO, OUTSIDE, bare_role, scheme_of, split_tag
-from bertsmith.notes import counted, note
+from bertsmith.notes import counted, warn
 
 
 class Example(NamedTuple):
@@ -82,7 +82,7 @@ class _LabelSets(Reader):
     def survey(self, rows: list[Row]) -> None:
         self._marked = labels.are_marks([self.spelled(row) for row in rows])
         if self._marked:
-            note("The lists of 0 and 1 are read as marks, and each label is named by its place, from 0.")
+            warn("The lists of 0 and 1 are read as marks, and each label is named by its place, from 0.")
 
     def read(self, row: Row) -> Example:
         if len(self.roles.labels) > 1:
@@ -116,7 +116,7 @@ class _Choices(Reader):
             most = max(len(endings) for _, endings in given)
             self.first_choice = labels.first_choice(map(self.spelled, rows), most, self.first_choice)
             if self.first_choice:
-                note("The labels number the endings from 1. Predictions number them from 0.")
+                warn("The labels number the endings from 1. Predictions number them from 0.")
 
     def read(self, row: Row) -> Example | None:
         texts, cell, first = self.texts(row), self.spelled(row), None if self._by_text else self.first_choice
@@ -192,12 +192,12 @@ def reader_for(table: Table, roles: Roles, rows: list[Row], expected: Expected) 
                 and header_key(table.title_of(column)) != "labels"
             ):
                 task = "regress"
-                note("Beside semicolons, a comma is read as decimal. For several labels, pass --task multilabel.")
+                warn("Beside semicolons, a comma is read as decimal. For several labels, pass --task multilabel.")
             else:
-                note(
+                warn(
                     "Numbers with a comma between them are read as several labels. "
                     "For decimals, pass --task regress."
                 )
         if task == "classify" and OUTSIDE in cells and any(cell.startswith("B-") for cell in cells):
-            note("The labels look like tags, and are read as classes. For entities, save it as CoNLL, with tabs.")
+            warn("The labels look like tags, and are read as classes. For entities, save it as CoNLL, with tabs.")
     return (_READERS[task] if roles.labels else Reader)(table, roles._replace(task=task), rows, expected)

@@ -14,7 +14,7 @@ from bertsmith.files.options import ReadOptions
 from bertsmith.files.paths import list_files
 from bertsmith.files.prose import WIKI_TAG, Prose
 from bertsmith.files.roles import Expected, find_roles
-from bertsmith.files.sources import note_skipped, text_and_pair
+from bertsmith.files.sources import note_skipped, pair_of, text_and_pair
 from bertsmith.files.tables import Row, Table
 from bertsmith.files.text_tables import TextTable
 from bertsmith.notes import note
@@ -25,9 +25,17 @@ def sides_of(given: object) -> list[str]:
     if not isinstance(given, Mapping) or given.get("choices") is None:
         return text_and_pair(given)
     choices = given["choices"]
-    if isinstance(choices, str) or not isinstance(choices, Sequence) or len(choices) < 2 or given.get("pair"):
+    if isinstance(choices, str) or not isinstance(choices, Sequence) or len(choices) < 2 or pair_of(given):
         raise InputError("Give two or more choices, as a list of strings, and no pair beside them.")
     return [text for side in (given.get("text"), *choices) for text in text_and_pair({"text": side})]
+
+
+def unused_keys(given: object) -> list[str]:
+    """Those of a dict that `sides_of` does not read."""
+    if not isinstance(given, Mapping):
+        return []
+    pair = ["pair", "text_pair"] if given.get("pair") is None else ["pair"]
+    return [str(key) for key in given if key not in ("text", "choices", *pair)]
 
 
 def as_input(sides: Sequence[str]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from bertsmith.files.sources import Paths, note_skipped
 from bertsmith.files.tables import Grid, Objects, Table
 from bertsmith.files.tags import BIO
 from bertsmith.files.totals import FOOT_ROWS, looks_like_totals
-from bertsmith.notes import counted, note
+from bertsmith.notes import counted, note, warn
 
 Rows = Iterable[Mapping[str, Any] | Sequence[Any]]
 # Taken from all over the file, which may be sorted by label.
@@ -99,12 +99,12 @@ def _read_table(table: Table, options: ReadOptions, expected: Expected) -> Datas
     note(f"Reading {table.name} as {roles.describe(table)}: {counted(len(examples), 'row')}, task {task}.")
     note_skipped(skipped)
     for row in (row for row in rows[-FOOT_ROWS:] if looks_like_totals(row.cells)):
-        note(
+        warn(
             f"{table.where(row)} looks like totals, but does not add up, so it is kept. Remove it if it is no data."
         )
     reader.remarks["rows with an empty text"] += sum(not example.texts[0].strip() for example in examples)
     for remark, count in (+reader.remarks).items():
-        note(f"In {table.name}, {remark}: {count:,}.")
+        warn(f"In {table.name}, {remark}: {count:,}.")
     if not examples:
         raise InputError(f"{table.name} has no row with a label. Check --label-column.")
     layout = Expected(

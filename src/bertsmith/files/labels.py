@@ -11,7 +11,7 @@ from unicodedata import normalize
 from bertsmith.errors import InputError
 from bertsmith.files.cells import as_text, structured
 from bertsmith.files.headers import names_amounts, names_classes
-from bertsmith.notes import counted, note
+from bertsmith.notes import counted, warn
 
 _WHOLE = re.compile(r"\+?(-?\d+)(?:\.0*)?")
 _DECIMAL = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?", re.IGNORECASE)
@@ -42,7 +42,7 @@ def spellings(labels: Iterable[str], known: Sequence[str], source: str) -> dict[
         for label, _ in counts.most_common()
     }
     if respelled := [label for label in table if table[label] != label]:
-        note(
+        warn(
             f"In {source}, {counted(sum(map(counts.__getitem__, respelled)), 'label')} had another spelling and "
             f"went by the usual one, such as {respelled[0]!r} for {table[respelled[0]]!r}."
         )

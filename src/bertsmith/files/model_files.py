@@ -12,7 +12,7 @@ from bertsmith.files.foreign_checkpoints import refuse_foreign_checkpoint
 from bertsmith.files.json_files import read_object
 from bertsmith.files.options import AnyPath
 from bertsmith.files.paths import user_path
-from bertsmith.notes import note
+from bertsmith.notes import warn
 
 _HUB_NAME = re.compile(r"(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _LFS_POINTER = b"version https://git-lfs"
@@ -95,4 +95,4 @@ def _download(name: str, filename: str, commit: str | None) -> Path | None:
 
 @cache
 def _note_offline(name: str, endpoint: str) -> None:
-    note(f"{endpoint} cannot be reached. Using only those files of {name} that were downloaded before.")
+    warn(f"{endpoint} cannot be reached. Using only those files of {name} that were downloaded before.")

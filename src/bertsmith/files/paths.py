@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bertsmith.errors import InputError
 from bertsmith.files.options import AnyPath
-from bertsmith.notes import counted, note
+from bertsmith.notes import counted, warn
 
 # Marks a folder that we wrote: a model or a vocabulary.
 RECORD_FILE = "bertsmith.json"
@@ -36,7 +36,7 @@ def list_files(paths: AnyPath | Iterable[AnyPath]) -> list[Path]:
             raise InputError(f"There is no file or folder {str(path)[:200]}.")
     distinct = list({path.resolve(): path for path in found}.values())
     if len(distinct) < len(found):
-        note(f"Skipped {counted(len(found) - len(distinct), 'file')} given more than once.")
+        warn(f"Skipped {counted(len(found) - len(distinct), 'file')} given more than once.")
     return distinct
 
 
@@ -60,7 +60,7 @@ def _walk(folder: Path) -> list[Path]:
         else:
             skipped += 1
     if skipped:
-        note(f"Skipped {counted(skipped, 'hidden file, broken link or model folder')} in {folder}.")
+        warn(f"Skipped {counted(skipped, 'hidden file, broken link or model folder')} in {folder}.")
     if not files:
         raise InputError(f"The folder {folder} has no files in it.")
     return files

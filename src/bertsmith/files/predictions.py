@@ -20,7 +20,7 @@ from bertsmith.files.lines import content_suffix, open_text
 from bertsmith.files.parquet import arrow
 from bertsmith.files.paths import file_to_write
 from bertsmith.files.tables import Grid, Objects, Row, Table
-from bertsmith.notes import counted, note
+from bertsmith.notes import counted, note, warn
 
 _KINDS = {".csv": "CSV", ".tsv": "TSV", ".jsonl": "JSON Lines", ".ndjson": "JSON Lines", ".json": "JSON"}
 _KINDS |= {".xlsx": "Excel", ".parquet": "Parquet"}
@@ -89,7 +89,7 @@ class PredictionFile:
         taken = set(map(header_key, self.names))
         added = {key: _unused(PREDICTED + key, taken) for _, answer in first for key in answer}
         if earlier := [PREDICTED + key for key, name in added.items() if name != PREDICTED + key]:
-            note(f"The input has its own {', '.join(earlier)}, so the new columns have a number after their names.")
+            warn(f"The input has its own {', '.join(earlier)}, so the new columns have a number after their names.")
         rows = (pair for pair, _ in zip(chain(first, answered), written, strict=False))
         writers: dict[str, Callable[[Path, Answered, dict[str, str], Counter[str]], None]] = {
             **dict.fromkeys(("CSV", "TSV"), self._delimited),
@@ -100,7 +100,7 @@ class PredictionFile:
         with replacing(self.path) as partial:
             writers[self.kind](partial, rows, added, remarks)
         for remark, cells in (+remarks).items():
-            note(f"In {self.path}, {counted(cells, 'cell')} {remark}.")
+            warn(f"In {self.path}, {counted(cells, 'cell')} {remark}.")
         return next(written)
 
     def _cells(self, row: Row) -> list[Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bertsmith.files.delimited import SEPARATOR_NAMES
 from bertsmith.files.lines import read_fragments
-from bertsmith.notes import note
+from bertsmith.notes import warn
 
 WIKI_TAG = re.compile(r"\s*(?:<doc(?:\s[^\n]*)?>|</doc>)\s*")
 
@@ -26,7 +26,7 @@ class Prose:
     def say_doubt(self) -> None:
         if self.separator:
             name = SEPARATOR_NAMES[self.separator]
-            note(f"The lines of {self.path} have a {name} in them. If it separates columns, pass --format csv.")
+            warn(f"The lines of {self.path} have a {name} in them. If it separates columns, pass --format csv.")
 
     def paragraphs(self) -> Iterator[tuple[str, bool]]:
         """Each paragraph, and whether it opens a document."""

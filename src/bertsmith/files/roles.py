@@ -12,6 +12,7 @@ from bertsmith.files.labels import has_fraction, is_flag, is_score, label_key, s
 from bertsmith.files.options import ReadOptions
 from bertsmith.files.spans import holds_entities
 from bertsmith.files.tables import Table
+from bertsmith.keywords import either
 
 # How many texts a row has: the fewest and the most.
 _SIDES = {"tag": (1, 1), "qa": (2, 2), "similarity": (2, 2), "choice": (2, 64)}
@@ -182,7 +183,7 @@ def _text_columns(columns: Columns, task: str | None, sides: int | None, label: 
     ):
         return tuple(found)
     if not fewest <= len(found) <= most:
-        how = {(1, 1): "once", (1, 2): "or pass it twice for pairs", (2, 2): "twice"}
+        how = {(1, 1): either("once", "one column"), (1, 2): None, (2, 2): either("twice", "a list of two")}
         raise columns.which_text(found, how.get((fewest, most), "for the prompt and for each ending"))
     if task == "qa":
         found.sort(key=lambda n: sum(map(len, columns.cells[n])))  # the context is the longer
@@ -239,5 +240,6 @@ def _check_sides(table: Table, task: str | None, sides: int | None, given: int) 
         wanted = f"{fewest}" if fewest == most else f"{fewest} to {most}"
         raise InputError(
             f"{table.name}: {'the model' if sides else f'the task {task}'} takes {wanted} text "
-            f"column{'s' * (most > 1)}, not {given}. Pass --text-column once for each."
+            f"column{'s' * (most > 1)}, not {given}. "
+            f"Pass --text-column {either('once for each', 'a list of them')}."
         )

@@ -12,7 +12,7 @@ from bertsmith.files.options import AnyPath, ReadOptions
 from bertsmith.files.paths import hash_files, hash_values, list_files
 from bertsmith.files.prose import Prose
 from bertsmith.files.text_tables import TextTable
-from bertsmith.notes import caveat, counted, note
+from bertsmith.notes import caveat, counted, note, warn
 
 Paths = AnyPath | Iterable[AnyPath]
 Texts = Iterable[str | Sequence[str] | Mapping[str, Any]]
@@ -93,7 +93,7 @@ def _without(files: list[Path], valid: Source) -> list[Path]:
     if not kept:
         caveat("--valid is the training text itself, so the metrics show memory.")
     elif len(kept) < len(files):
-        note(f"Left {counted(len(files) - len(kept), 'file')} of --valid out of the training text.")
+        warn(f"Left {counted(len(files) - len(kept), 'file')} of --valid out of the training text.")
     return kept or files
 
 
@@ -118,7 +118,8 @@ def listed(texts: Any) -> Iterable[Any]:
 def text_and_pair(text: object) -> list[str]:
     """One string for a text, and two for a pair."""
     if isinstance(text, Mapping):
-        sides: list[Any] = [text.get("text")] if text.get("pair") is None else [text.get("text"), text["pair"]]
+        pair = pair_of(text)
+        sides: list[Any] = [text.get("text")] if pair is None else [text.get("text"), pair]
     else:
         sides = list(text) if isinstance(text, Sequence) and not is_one(text) and len(text) == 2 else [text]
     if all(isinstance(side, str) for side in sides):
@@ -128,6 +129,12 @@ def text_and_pair(text: object) -> list[str]:
     )
 
 
+def pair_of(given: Mapping[str, Any]) -> Any:
+    """`text_pair` is what `transformers` calls it."""
+    pair, text_pair = given.get("pair"), given.get("text_pair")
+    return text_pair if pair is None else pair
+
+
 def note_skipped(skipped: Mapping[str, int]) -> None:
     if counts := [f"{reason}: {count:,}" for reason, count in skipped.items() if count]:
-        note(f"Skipped {'; '.join(counts)}.")
+        warn(f"Skipped {'; '.join(counts)}.")

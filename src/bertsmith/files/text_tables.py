@@ -10,6 +10,7 @@ from bertsmith.files.columns import Columns, choose_text_columns
 from bertsmith.files.headers import header_key
 from bertsmith.files.options import ReadOptions
 from bertsmith.files.tables import Objects, Table
+from bertsmith.keywords import either
 
 
 def first_columns(table: Table) -> Columns:
@@ -27,7 +28,8 @@ class TextTable:
     @staticmethod
     def of(path: Path, table: Table, options: ReadOptions) -> "TextTable":
         if len(options.text_columns) > 2:
-            raise InputError("Give --text-column once for a text, or twice for a pair.")
+            how = either("once for a text, or twice", "one column for a text, or a list of two")
+            raise InputError(f"Give --text-column {how} for a pair.")
         wanted = options.text_columns or (("1", "2") if options.format == "pairs" else ())
         return TextTable(path, table, choose_text_columns(first_columns(table), wanted) if table.sample else (0,))
 

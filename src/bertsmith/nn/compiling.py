@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bertsmith.notes import note
+from bertsmith.notes import warn
 
 
 class Compiled:
@@ -25,5 +25,5 @@ class Compiled:
             except torch._dynamo.exc.TorchDynamoException as error:
                 self._compiled = None
                 reason = str(error).strip().partition("\n")[0]
-                note(f"torch.compile failed, so training goes on without it, more slowly: {reason}")
+                warn(f"torch.compile failed, so training goes on without it, more slowly: {reason}")
         return self._plain(*arguments)

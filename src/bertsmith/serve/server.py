@@ -8,7 +8,7 @@ from ipaddress import ip_address
 from types import FrameType
 
 from bertsmith.errors import InputError, check_range, require_extra
-from bertsmith.notes import note
+from bertsmith.notes import note, warn
 from bertsmith.workflows.model import load
 
 
@@ -34,7 +34,7 @@ def serve(model: str, host: str, port: int, api_key: str | None, device: str | N
         app = create_app(load(model, device=device, precision=precision), api_key)
         address, port = listener.getsockname()[:2]
         if api_key is None and not ip_address(address).is_loopback:
-            note("Anyone who can reach this machine can use the model. Pass --api-key to limit that.")
+            warn("Anyone who can reach this machine can use the model. Pass --api-key to limit that.")
         note(f"Serving {model} at http://{f'[{address}]' if ':' in address else address}:{port}/")
         Server(uvicorn.Config(app, log_level="warning")).run([listener])
 

@@ -13,7 +13,7 @@ from bertsmith.files.model_files import ModelFiles
 from bertsmith.nn.bert import MaskedWordHead, PretrainingBert, dense
 from bertsmith.nn.config import MAX_POSITIONS
 from bertsmith.nn.hardware import CPU
-from bertsmith.notes import note
+from bertsmith.notes import warn
 from bertsmith.store.config import Pooling, read_config, read_pooling, write_config, write_pooling
 from bertsmith.store.head import Head, HeadSettings, declared_head, read_head
 from bertsmith.store.record import EXPORT, VOCABULARY, Record, read_record
@@ -104,7 +104,7 @@ def _load_head(
     head = read_head(network.bert, settings, weights, files.name)
     if head and (standard_name("bert.pooler.weight") in weights or not head.network.pooled):
         return head
-    note(f"{files.name} is meant for the task {settings.task}, and its weights lack that head.")
+    warn(f"{files.name} is meant for the task {settings.task}, and its weights lack that head.")
     return None
 
 
@@ -117,10 +117,10 @@ def _load_weights(network: PretrainingBert, weights: dict[str, Tensor], files: M
             f"{files.name} lacks the tensor {standard_name(needed[0])}{others}. Restore or download its weights."
         )
     if f"bert.encoder.layer.{len(network.bert.blocks)}.output.dense.weight" in weights:
-        note(f"{files.name} has more layers than the {len(network.bert.blocks)} of its config. They are left out.")
+        warn(f"{files.name} has more layers than the {len(network.bert.blocks)} of its config. They are left out.")
     lacking = {part for part in _OPTIONAL_PARTS if any(name.startswith(part) for name in missing)}
     if has_own_decoder(weights):
-        note(f"The masked-word head of {files.name} is not tied to its embeddings, as BERT's is. It is left out.")
+        warn(f"The masked-word head of {files.name} is not tied to its embeddings, as BERT's is. It is left out.")
         lacking.add("masked_word")
     with CPU.seeded(0):
         for part in sorted(lacking):

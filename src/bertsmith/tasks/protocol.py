@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bertsmith.nn.batch import Ints, PackedBatch, pack
-from bertsmith.notes import counted, note
+from bertsmith.notes import counted, warn
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.unknowns import Unknowns
 from bertsmith.text.windows import Span
@@ -139,4 +139,4 @@ def read_in_windows(length: int) -> str:
 
 def say_remarks(remarks: Counter[str], noun: str) -> None:
     for remark, count in (+remarks).items():
-        note(f"{counted(count, noun)} {'was' if count == 1 else 'were'} {remark}.")
+        warn(f"{counted(count, noun)} {'was' if count == 1 else 'were'} {remark}.")

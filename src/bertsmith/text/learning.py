@@ -9,7 +9,7 @@ import numpy as np
 from tokenizers import models, trainers
 
 from bertsmith.errors import InputError
-from bertsmith.notes import counted, note
+from bertsmith.notes import counted, warn
 from bertsmith.text.backend import splitting_into_words, without_surrogates
 from bertsmith.text.sentences import stretches
 from bertsmith.text.vocabulary import CONTINUATION, WORD_VOCAB_SPECIALS, Specials, Vocabulary, whitespace_vocabulary
@@ -107,10 +107,10 @@ def learn_vocabulary(
     else:
         tokens = _word_pieces(survey, alphabet, blank, size)
     if size and len(tokens) < size:
-        note(f"The text has only enough for {len(tokens):,} of the {size:,} tokens that were asked for.")
+        warn(f"The text has only enough for {len(tokens):,} of the {size:,} tokens that were asked for.")
     if kind != "word" and (lost := alphabet.counts.keys() - set(tokens)):
         coverage = 1 - sum(alphabet.counts[character] for character in lost) / alphabet.total
-        note(
+        warn(
             f"Character coverage is {math.floor(coverage * 1e4) / 1e4:.2%}: the vocabulary leaves out the "
             f"{counted(len(lost), 'rarest character')}. A larger --vocab-size keeps more."
         )
@@ -134,14 +134,14 @@ def _between_spaces(texts: Iterable[str], name: str, size: int, min_count: int) 
     words = ranked[: size - len(WORD_VOCAB_SPECIALS)]
     if len(words) < len(counts):
         lost = 1 - sum(counts[word] for word in words) / counts.total()
-        note(f"Left out the {counted(len(counts) - len(words), 'rarest word')}, {lost:.2%} of the text.")
+        warn(f"Left out the {counted(len(counts) - len(words), 'rarest word')}, {lost:.2%} of the text.")
     if all(counts[token] == 1 for token in Specials()):
-        note(
+        warn(
             f"{name} looks like a vocabulary, and as a corpus its tokens get other ids. To keep them, give the "
             "file itself to --vocab, or to `bert -v`."
         )
     if sum(len(word.encode()) * count for word, count in counts.items()) > _LONGEST_MEAN_WORD * counts.total():
-        note(
+        warn(
             f"There are few spaces in {name}, so whole phrases became tokens. Put spaces between its words, or "
             "use `bertsmith vocab --kind wordpiece`, which needs none."
         )

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from tokenizers import Encoding
 
-from bertsmith.notes import counted, note
+from bertsmith.notes import counted, warn
 from bertsmith.text.tokenizer import Tokenizer
 
 # Finding the culprits needs offsets, which are slow. A sample of this many characters names the commonest.
@@ -84,4 +84,4 @@ class Unknowns:
 
     def say(self) -> None:
         if self.report:
-            note(self.report)
+            warn(self.report)

@@ -12,7 +12,7 @@ from bertsmith.files.limits import MAX_TOKENS, check_bytes
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.options import AnyPath
 from bertsmith.files.paths import user_path
-from bertsmith.notes import counted, note
+from bertsmith.notes import counted, warn
 from bertsmith.text.backend import SPACES, standard_backend
 from bertsmith.text.vocabulary import Added, Specials, Vocabulary
 from bertsmith.text.word_vocab import is_pickle, read_word_vocab
@@ -96,7 +96,7 @@ def _note_disagreement(name: str, lines: tuple[str, ...], stored_ids: dict[str, 
     if not stored_ids:
         return
     if differing := [token for token, index in Vocabulary(lines).ids.items() if stored_ids.get(token) != index]:
-        note(
+        warn(
             f"The vocab.txt and tokenizer.json of {name} disagree on {counted(len(differing), 'token')}, such as "
             f"{differing[0]!r}. bertsmith reads the first and transformers the second. Delete the outdated one."
         )
@@ -129,7 +129,7 @@ def _settled(vocabulary: Vocabulary, name: str, lowercase: bool | None) -> Vocab
         raise InputError(f"The vocabulary {name} lacks {', '.join(missing)}. Add each as a line at its end.")
     unusable = [n + 1 for n, line in enumerate(vocabulary.lines) if vocabulary.ids.get(line) != n]
     if unusable:
-        note(
+        warn(
             f"The vocabulary {name} has {counted(len(unusable), 'blank or repeated line')}, first at line "
             f"{unusable[0]}. Each keeps its id, and a repeated token takes the id of its last line."
         )
@@ -137,7 +137,7 @@ def _settled(vocabulary: Vocabulary, name: str, lowercase: bool | None) -> Vocab
         lettered = [t for t in vocabulary.lines if t.lower() != t.upper() and not _MARKER.fullmatch(t)]
         lowercase = sum(token != token.lower() for token in lettered) <= len(lettered) / 100
         reading = "uncased, as it has next to no capitals" if lowercase else "cased, as it has capitals"
-        note(f"The vocabulary {name} has no tokenizer settings. Reading it as {reading}.")
+        warn(f"The vocabulary {name} has no tokenizer settings. Reading it as {reading}.")
     return replace(vocabulary, lowercase=bool(lowercase))
 
 

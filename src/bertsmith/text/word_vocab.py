@@ -6,7 +6,7 @@ import pickletools
 from pathlib import Path
 
 from bertsmith.errors import InputError
-from bertsmith.notes import counted, note
+from bertsmith.notes import counted, warn
 from bertsmith.text.backend import unusable_name, without_surrogates
 from bertsmith.text.vocabulary import WORD_VOCAB_SPECIALS, Vocabulary, whitespace_vocabulary
 
@@ -70,7 +70,7 @@ def read_word_vocab(content: bytes, name: str) -> Vocabulary:
         word if without_surrogates(word).split() == [word] else unusable_name(n) for n, word in enumerate(words)
     ]
     if unusable := [word for word, line in zip(words, lines, strict=True) if word != line]:
-        note(
+        warn(
             f"The vocabulary {name} has {counted(len(unusable), 'word')} that splitting on spaces never gives, "
             f"such as {unusable[0][:40]!r}. Each keeps its id."
         )

@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from bertsmith.errors import InputError
-from bertsmith.notes import note
+from bertsmith.notes import warn
 from bertsmith.store.output import CHECKPOINT_FILE, PREVIOUS_CHECKPOINT_FILE
 from bertsmith.store.weights import standard_name, write_tensors
 from bertsmith.tasks.protocol import Progress
@@ -37,7 +37,7 @@ def restore_checkpoint(folder: Path, optimizer: Optimizer, best: Best | None) ->
         with suppress(OSError, SafetensorError, RuntimeError, KeyError, TypeError, ValueError):
             progress = _restore(path, optimizer, best)
             if path == previous:
-                note(f"{newest} is missing or damaged, so the run goes back to the checkpoint before it.")
+                warn(f"{newest} is missing or damaged, so the run goes back to the checkpoint before it.")
             return progress
     raise InputError(
         f"{newest} is missing or damaged, so the run cannot resume. To start again, add --overwrite. To go on "

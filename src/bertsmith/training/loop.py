@@ -14,7 +14,7 @@ from torch import nn
 
 from bertsmith.nn.bert import Bert
 from bertsmith.nn.hardware import Hardware
-from bertsmith.notes import caveat, counted, status
+from bertsmith.notes import caveat, counted, warn
 from bertsmith.tasks.protocol import Objective, Progress, Step
 from bertsmith.training.best import Best
 from bertsmith.training.budget import Budget
@@ -89,7 +89,7 @@ class Trainer:
                 with stopping.held():
                     if self.progress.steps:
                         save(False)
-                        status(
+                        warn(
                             f"Stopped after {counted(self.progress.steps, 'step')}. The model is saved and usable. "
                             "The same command resumes the run, unless it has --overwrite, which starts again."
                         )

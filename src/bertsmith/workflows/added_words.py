@@ -8,7 +8,7 @@ import torch
 
 from bertsmith.corpus.parts import Part
 from bertsmith.nn.bert import PretrainingBert
-from bertsmith.notes import counted, note
+from bertsmith.notes import counted, note, warn
 from bertsmith.store.folder import TrainedBert
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary import CONTINUATION, Vocabulary
@@ -29,7 +29,7 @@ def with_words_added(model: TrainedBert, text: Part, wanted: int) -> TrainedBert
     chosen = sorted(waste, key=lambda pieces: (-waste[pieces], pieces))[:wanted]
     words = tuple(_spelling(pieces, vocabulary) for pieces in chosen)
     if len(words) < wanted:
-        note(
+        warn(
             f"Of the {wanted:,} words to add, the corpus has only {len(words):,} that are split and stand "
             f"{_FEWEST_USES} times or more. Hanzi always stay single."
         )

@@ -16,7 +16,7 @@ from bertsmith.inference.attention_maps import attention_maps
 from bertsmith.inference.engine import Engine
 from bertsmith.nn.batch import PackedBatch, pack
 from bertsmith.nn.bert import Bert
-from bertsmith.notes import note
+from bertsmith.notes import warn
 from bertsmith.report.explanation_page import Draw, Guessed, explanation_page
 from bertsmith.report.page import Page
 from bertsmith.store.folder import MASKED_WORD, NEXT_SENTENCE, TrainedBert
@@ -67,7 +67,7 @@ def explain(engine: Engine, plain: Bert, sides: Sequence[str]) -> Page:
         shown = len(window.ids) - len(pieces) - 1
         remarks.append(f"The pieces and attention cover {shown} of the input's {size:,} tokens, run by themselves.")
     for remark in remarks:
-        note(remark)
+        warn(remark)
     batch, names = pack([window.ids], [window.first_length]), tokenizer.vocabulary.tokens
     content |= {
         "remarks": remarks,

@@ -12,7 +12,7 @@ from bertsmith.files.labels import in_order, label_key
 from bertsmith.files.options import ReadOptions
 from bertsmith.files.roles import Expected
 from bertsmith.files.tags import OUTSIDE, split_tag
-from bertsmith.notes import caveat, counted, note
+from bertsmith.notes import caveat, counted, note, warn
 from bertsmith.store.head import HeadSettings
 from bertsmith.tasks.table import TASKS
 
@@ -56,7 +56,7 @@ def numbered_like(data: Dataset, settings: HeadSettings) -> HeadSettings:
     given, numbers = set(map(label_key, label_counts(data))), list(map(str, range(len(settings.labels))))
     if data.task == "tag" or not given or not given <= set(numbers) or given & set(map(label_key, settings.labels)):
         return settings
-    note(f"Taking the labels for the model's numbers: {listing(map('{} is {}'.format, numbers, settings.labels))}.")
+    warn(f"Taking the labels for the model's numbers: {listing(map('{} is {}'.format, numbers, settings.labels))}.")
     return replace(settings, labels=numbers)
 
 
@@ -79,7 +79,7 @@ def check_labels(data: Dataset, settings: HeadSettings, learner: str) -> None:
             f"{data.name} has none of the labels of {learner}. It has {listing(unknown)}, in place of "
             f"{listing(in_order(_known_labels(settings)))}. Rename them, or check --label-column."
         )
-    note(
+    warn(
         f"{data.name} has {counted(len(unknown), 'label')} never seen by {learner}: {listing(unknown)}. "
         f"They stand there {counted(sum(counts[name] for name in unknown), 'time')}, and count as mistakes."
     )

@@ -21,7 +21,7 @@ from bertsmith.files.sources import Paths, Texts, is_one, listed, open_source, t
 from bertsmith.inference.engine import SMALLER_MODEL, Choose, Engine
 from bertsmith.inference.fixed import fix_for_inference
 from bertsmith.nn.hardware import Hardware
-from bertsmith.notes import counted, keeping_notes, note
+from bertsmith.notes import counted, keeping_notes, note, warn
 from bertsmith.report.page import Page
 from bertsmith.store.folder import MASKED_WORD, TrainedBert, read_model
 from bertsmith.store.head import Head, HeadSettings
@@ -102,7 +102,7 @@ class Model:
         check_labels(labelled, settings, self._bert.name)
         report = task.evaluate(labelled.examples, Engine(self._bert, self._hardware, "row").ask)
         for warning in report["warnings"]:
-            note(warning)
+            warn(warning)
         return {"task": settings.name, "rows": len(labelled.examples)} | report
 
     def _evaluate_pretraining(
@@ -169,7 +169,7 @@ def load(model: AnyPath, *, device: str | None = None, precision: str = "auto") 
     hardware = Hardware.choose(device, precision)
     loaded = Model(ModelFiles.locate(model), hardware)
     if loaded._record and not loaded._record.finished:
-        note(f"{model} is from a run that was interrupted or has not finished. Its training command resumes it.")
+        warn(f"{model} is from a run that was interrupted or has not finished. Its training command resumes it.")
     return loaded
 
 

@@ -17,7 +17,7 @@ from bertsmith.files.paths import hash_files, hash_values
 from bertsmith.files.sources import Paths, Source, Texts, open_source
 from bertsmith.nn.batch import Ints
 from bertsmith.nn.hardware import CPU, Hardware
-from bertsmith.notes import caveat, counted, note, status
+from bertsmith.notes import caveat, counted, note, status, warn
 from bertsmith.store.folder import MASKED_WORD, TrainedBert, read_model
 from bertsmith.store.output import Output, is_same_folder
 from bertsmith.store.record import MODEL, VOCABULARY, Record
@@ -220,7 +220,7 @@ def set_up(job: Job, stored: Settings | None = None) -> tuple[Trainer, Pretraini
         config = best_config(options, tokenizer, workload)
     settings = stored or Settings.derive(options, config, workload, adapting=start is not None)
     if settings.next_sentence and not train.corpus.has_pairs:
-        note(
+        warn(
             "Every document is a single sentence, so none has a next one. Training on masked words alone. "
             "For pairs, put a document's sentences on adjacent lines, or give two text columns."
         )
@@ -272,7 +272,7 @@ def _announce(start: TrainedBert, settings: Settings, hardware: Hardware) -> Non
 
 def _say_how_it_went(trainer: Trainer, settings: Settings) -> None:
     if trimmed := trainer.progress.tallies["trimmed"]:
-        note(
+        warn(
             f"Dropped {counted(trimmed, 'token')} ({trimmed / (trainer.progress.tokens + trimmed):.1%}) "
             f"by trimming pairs to length {settings.max_length}. A larger --max-length keeps more."
         )

@@ -13,7 +13,7 @@ from bertsmith.files.options import AnyPath
 from bertsmith.files.paths import hash_values, user_path
 from bertsmith.nn.hardware import Hardware
 from bertsmith.nn.ranks import Ranks
-from bertsmith.notes import keeping_notes, kept_notes, note, status
+from bertsmith.notes import keeping_notes, kept_notes, status, warn
 from bertsmith.report.run_page import Account, run_page
 from bertsmith.store.card import write_card
 from bertsmith.store.folder import TrainedBert, write_model
@@ -76,7 +76,7 @@ def run_once(
         asked.hashes["model"] = output.previous.hashes["model"]
     earlier = None if overwrite else _run_to_continue(output, asked)
     if earlier and earlier.finished:
-        note(f"{output.folder} already holds this run, finished. Pass --overwrite to train it again.")
+        warn(f"{output.folder} already holds this run, finished. Pass --overwrite to train it again.")
     else:
         train(earlier)
         if ranks.leads:

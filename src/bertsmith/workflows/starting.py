@@ -19,7 +19,7 @@ from bertsmith.nn.start import (
     start_with_sinusoids,
     start_with_word_vectors,
 )
-from bertsmith.notes import note, status
+from bertsmith.notes import status, warn
 from bertsmith.store.folder import HEAD_NAMES, MASKED_WORD, NEXT_SENTENCE, TrainedBert
 from bertsmith.tasks.pretraining import BYTES_A_PARAMETER
 from bertsmith.text.tokenizer import Tokenizer
@@ -89,4 +89,4 @@ def start_new_heads(model: TrainedBert, options: Options, settings: Settings, co
     if MASKED_WORD in new_heads and RECIPES[options.recipe].head_start:
         start_at_token_frequency(model.network, counts)
     for head in new_heads if model.positions else ():
-        note(f"{model.name} has no trained {HEAD_NAMES[head]}, so that head is new.")
+        warn(f"{model.name} has no trained {HEAD_NAMES[head]}, so that head is new.")

@@ -15,7 +15,7 @@ from bertsmith.files.options import ReadOptions
 from bertsmith.files.paths import list_files
 from bertsmith.files.prose import Prose
 from bertsmith.files.sources import Paths, Texts, listed, note_skipped
-from bertsmith.notes import note
+from bertsmith.notes import note, warn
 from bertsmith.store.head import HeadSettings
 from bertsmith.tasks.table import TASKS
 from bertsmith.workflows.labelled_data import (
@@ -70,14 +70,14 @@ class TeachingReader:
             train = [example for row, example in enumerate(kept) if row not in chosen]
             return TeachingData(train, [kept[row] for row in sorted(chosen)] or train, False)
         learned, scored = split(replace(parts[0], examples=labelled), seed)
-        note("If the teacher has learned the validation rows, they flatter it. Pass --valid for a fair comparison.")
+        warn("If the teacher has learned the validation rows, they flatter it. Pass --valid for a fair comparison.")
         return TeachingData(learned.examples + self._apart_from(scored.examples, kept), scored.examples, True)
 
     def _paired(self, examples: list[Example]) -> list[Example]:
         singles = [example.texts[0] for example in examples if len(example.texts) == 1]
         task, sides = self.head.task, self.head.layout.sides
         if singles and task == "similarity":
-            note("A sentence encoder is scored on pairs, so single texts are taken two at a time.")
+            warn("A sentence encoder is scored on pairs, so single texts are taken two at a time.")
             pairs = zip(singles[::2], [*singles[1::2], singles[0]], strict=False)
             return [example for example in examples if len(example.texts) > 1] + [Example(p, None) for p in pairs]
         if singles and (task in ("qa", "choice") or sides == 2):
@@ -112,7 +112,7 @@ class TeachingReader:
             except InputError as error:
                 if self.reading.label_column is not None:
                     raise
-                note(f"Taking {path} as text with no labels, which is enough to learn from. As for labels: {error}")
+                warn(f"Taking {path} as text with no labels, which is enough to learn from. As for labels: {error}")
         if data is None:
             return None, examples
         if len(data.examples) == len(examples):
