@@ -18,6 +18,7 @@ from bertsmith.files.cells import structured
 from bertsmith.files.inputs import read_inputs
 from bertsmith.files.limits import MAX_DEPTH, MAX_ROW, MAX_TOKENS
 from bertsmith.files.options import ReadOptions
+from support.outside import needs_memory_limit
 from support.samples import write
 
 CAPPED = """
@@ -90,12 +91,12 @@ BOMBS = {
 }
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces RLIMIT_AS.")
+@needs_memory_limit
 @pytest.mark.parametrize("name", BOMBS)
 def test_a_refusal_needs_under_512_mb(tmp_path, name):
     make, message = BOMBS[name]
     command = [sys.executable, "-c", CAPPED, make(tmp_path / name)]
-    outcome = subprocess.run(command, capture_output=True, text=True, timeout=30)
+    outcome = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=30)
     assert re.search(message, outcome.stdout), outcome.stderr
 
 

@@ -1,8 +1,9 @@
-"""What tests need from outside the repository: real data, models from the hub, packages and a browser."""
+"""What tests need from outside the repository: real data, hub models, packages, a browser, and the system."""
 
 import importlib.util
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,16 @@ from bertsmith.files.model_files import ModelFiles
 from bertsmith.store.weights import weight_files
 
 REPOSITORY = Path(__file__).parents[2]
+
+# A system that lacks one of these skips the test, also in CI. `signal.SIGHUP` and `signal.SIGKILL` do not exist on
+# Windows, so name them inside a test, not in its decorators.
+_WINDOWS = sys.platform == "win32"
+needs_signals = pytest.mark.skipif(_WINDOWS, reason="needs POSIX signals, which Windows lacks")
+needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="needs a fork that is safe with PyTorch: Linux's")
+needs_resource = pytest.mark.skipif(_WINDOWS, reason="needs the module resource, which Windows lacks")
+needs_memory_limit = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS, enforced only by Linux")
+needs_posix_files = pytest.mark.skipif(_WINDOWS, reason="needs POSIX modes, links, FIFOs or terminals")
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc or /dev/full")
 
 
 def _unavailable(reason):

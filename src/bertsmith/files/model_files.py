@@ -24,6 +24,10 @@ class ModelFiles:
     folder: Path
     hub_commit: str | None = None  # every file comes from the one commit
 
+    def __post_init__(self) -> None:
+        # Files are read long after a model is loaded, and by then the program may have changed directory.
+        object.__setattr__(self, "folder", self.folder.absolute())
+
     @staticmethod
     def locate(model: AnyPath) -> "ModelFiles":
         if not isinstance(model, str | os.PathLike):
