@@ -8,14 +8,26 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith.errors import InputError
+from bertsmith.files import hub
 from bertsmith.files.foreign_checkpoints import refuse_foreign_checkpoint
 from bertsmith.files.json_files import read_object
 from bertsmith.files.options import AnyPath
-from bertsmith.files.paths import user_path
+from bertsmith.files.paths import RECORD_FILE, user_path
 from bertsmith.notes import warn
 
 _HUB_NAME = re.compile(r"(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _LFS_POINTER = b"version https://git-lfs"
+# Any one of a group will do.
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_VOCABULARY_FILES = ("vocab.txt", "tokenizer.json")
+# Whoever fetched a vocabulary fetched its settings too, if there were any. The files of sentence-transformers are
+# not here: `transformers` leaves them on the hub, and without them a model would pool the wrong tokens.
+_OPTIONAL_FILES = ("tokenizer_config.json", "added_tokens.json", RECORD_FILE)
 
 
 @dataclass(frozen=True)
@@ -44,15 +56,11 @@ class ModelFiles:
         if not _HUB_NAME.fullmatch(name) or not isinstance(model, str):
             raise InputError(f"There is no folder {name[:200]!r}.")
         try:
-            config = _download(name, "config.json", None)
-        except InputError:
+            config = hub.download_config(name)
+        except hub.NoSuchModel:
             if inside_a_folder:
                 raise InputError(f"There is no folder {name!r}.") from None
             raise
-        if config is None:
-            raise InputError(
-                f"There is no folder {name!r}, and no model of that name with a config.json on the hub."
-            )
         return ModelFiles(name, config.parent, hub_commit=config.parent.name)
 
     def find(self, filename: str) -> Path | None:
@@ -60,7 +68,7 @@ class ModelFiles:
             raise InputError(f"{self.name} refers to {filename}, which lies outside the model's folder.")
         path = self.folder / filename
         if not path.is_file():
-            return _download(self.name, filename, self.hub_commit) if self.hub_commit else None
+            return self._download(filename) if self.hub_commit else None
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
@@ -71,32 +79,29 @@ class ModelFiles:
         path = self.find(filename)
         return read_object(path) if path else {}
 
-
-def _download(name: str, filename: str, commit: str | None) -> Path | None:
-    # Imported here, so that a local folder never touches the network code.
-    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
-
-    try:
-        if commit and try_to_load_from_cache(name, filename, revision=commit) is not None:
-            return None  # it is not in the snapshot, so the cache's answer is that the hub lacks it
-        return Path(hf_hub_download(name, filename, revision=commit))
-    except errors.RemoteEntryNotFoundError:
-        return None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise InputError(f"There is no folder {name!r}, and no public model of that name on the hub.") from None
-    except OSError as error:
-        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-        if status == 404:
-            return None  # as a mirror says it
-        if commit and status is None and isinstance(error, errors.LocalEntryNotFoundError):
-            _note_offline(name, constants.ENDPOINT)
+    def _download(self, filename: str) -> Path | None:
+        try:
+            return hub.download(self.name, filename, self.folder)
+        except hub.NoAnswer as error:
+            if not self._has_cached(_WEIGHT_FILES):
+                raise
+            if not self._can_do_without(filename):
+                raise InputError(
+                    f"{error} If you know that the cached copy is whole, give its folder as the model: {self.folder}"
+                ) from None
+            _warn_of_cached_copy(self.name)
             return None
-        raise InputError(
-            f"There is no folder {name!r}, and its {filename} could not be fetched from {constants.ENDPOINT} "
-            f"({status or type(error).__name__}). Check the name and the network, or set HF_ENDPOINT to a mirror."
-        ) from None
+
+    def _can_do_without(self, filename: str) -> bool:
+        """For a copy that another program cached, which never asked the hub about every file that we read."""
+        if filename in _VOCABULARY_FILES:
+            return self._has_cached(_VOCABULARY_FILES)
+        return filename in _OPTIONAL_FILES or filename in _WEIGHT_FILES
+
+    def _has_cached(self, filenames: tuple[str, ...]) -> bool:
+        return any((self.folder / filename).is_file() for filename in filenames)
 
 
 @cache
-def _note_offline(name: str, endpoint: str) -> None:
-    warn(f"{endpoint} cannot be reached. Using only those files of {name} that were downloaded before.")
+def _warn_of_cached_copy(name: str) -> None:
+    warn(f"The hub could not be asked about {name}. Using only those of its files that were downloaded before.")
