@@ -1,5 +1,6 @@
 """The entities of a text, from tags on its words or from character spans."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
@@ -11,6 +12,7 @@ from bertsmith.files.tags import OUTSIDE, Entity, entities_of, is_tag
 
 _AFTER_EMOJI = "entities after an emoji or a rare hanzi, which are misplaced if the offsets count UTF-16 units"
 _UTF16 = "The offsets count UTF-16 units, as JavaScript does, where an emoji is two. Export them as code points."
+_TWO_UTF16_UNITS = re.compile("[\U00010000-\U0010ffff]")
 
 
 class Annotation(NamedTuple):
@@ -51,10 +53,11 @@ def holds_entities(cell: Any, words: int) -> bool:
 def from_spans(text: str, spans: Sequence[Any], remarks: Counter[str]) -> Annotation:
     """doccano's `[start, end, label]`, or objects with those fields."""
     entities = set()
+    first_emoji = _TWO_UTF16_UNITS.search(text)
     for span in spans:
         start, end, label = _checked(text, span)
         quoted = text[start:end]
-        if not (isinstance(span, dict) and "text" in span) and max(text[:end]) > "\uffff":
+        if not (isinstance(span, dict) and "text" in span) and first_emoji and first_emoji.start() < end:
             # No row can prove it, so the user is shown one.
             doubt = f"{_AFTER_EMOJI} (check that {quoted[:40]!r} is meant)"
             remarks[next((remark for remark in remarks if remark.startswith(_AFTER_EMOJI)), doubt)] += 1

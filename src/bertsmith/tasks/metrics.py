@@ -1,5 +1,6 @@
 """Figures that several tasks share. scikit-learn and SciPy take a second to import, so only scoring does it."""
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
@@ -25,8 +26,23 @@ def class_metrics(truths: Sequence[str], guesses: Sequence[str]) -> dict[str, fl
         return {
             "accuracy": float(metrics.accuracy_score(truths, guesses)),
             "macro_f1": float(metrics.f1_score(truths, guesses, average="macro")),
-            "matthews": float(metrics.matthews_corrcoef(truths, guesses)),
+            "matthews": matthews(truths, guesses),
         }
+
+
+def matthews(truths: Sequence[str], guesses: Sequence[str]) -> float:
+    """Matthews' correlation for any number of classes (Gorodkin, 2004). Zero where one side is constant.
+
+    It needs only each label's totals. scikit-learn builds the whole confusion matrix, gigabytes at 15,000 labels.
+    """
+    rows, true_counts, guessed_counts = len(truths), Counter(truths), Counter(guesses)
+    hits = sum(truth == guess for truth, guess in zip(truths, guesses, strict=True))
+    covariance = hits * rows - sum(count * guessed_counts[label] for label, count in true_counts.items())
+    true_variance = rows**2 - sum(count**2 for count in true_counts.values())
+    guessed_variance = rows**2 - sum(count**2 for count in guessed_counts.values())
+    if not true_variance or not guessed_variance:
+        return 0.0
+    return covariance / math.sqrt(true_variance * guessed_variance)
 
 
 def correlations(truths: Sequence[float], guesses: Sequence[float]) -> dict[str, float]:
