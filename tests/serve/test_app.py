@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import bertsmith
 from bertsmith.inference.engine import Engine
 from bertsmith.serve import limits
-from bertsmith.serve.gate import json_response
+from bertsmith.serve.answers import json_response
 from support.commands import COMMAND, call
 from support.oracle import random_reference, save_reference
 from support.samples import story

@@ -11,7 +11,7 @@ from bertsmith.files.labelled import read_dataset
 from bertsmith.files.options import ReadOptions
 from bertsmith.files.roles import Expected
 from bertsmith.nn.hardware import CPU
-from bertsmith.tasks.multilabel import best_threshold
+from bertsmith.tasks.multilabel import best_threshold, threshold_levels
 from bertsmith.text.unknowns import Unknowns
 from bertsmith.workflows.finetune import read_job, set_up
 from bertsmith.workflows.tuning import TuningOptions
@@ -79,4 +79,5 @@ def test_pairs_that_share_a_text_are_not_each_others_negatives():
 
 def test_a_threshold_lies_midway_in_the_best_gap():
     scores = np.array([0.05, 0.10, 0.30, 0.35])
-    assert best_threshold(scores, scores > 0.2) == pytest.approx(0.2, abs=0.011)
+    counts, true_counts = (np.bincount(threshold_levels(own), minlength=98) for own in (scores, scores[2:]))
+    assert best_threshold(counts, true_counts) == pytest.approx(0.2, abs=0.011)

@@ -33,11 +33,19 @@ def taught(task, text, annotation):
     return [(tokens[token], LABELS[tag]) for token, tag in rows], " ".join(+remarks)
 
 
+def finished(steps):
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return end.value
+
+
 def answered(task, text, tag_of_token):
     """What the task answers if the network is sure of these tags."""
     windows, tokens = task.windows([text], Unknowns(task.tokenizer), Counter()), task.tokenizer.vocabulary.tokens
     tags = [[LABELS.index(tag_of_token.get(tokens[w.ids[row]], "O")) for row in w.rows] for w in windows]
-    entities = task.answer([text], windows, [9 * np.eye(len(LABELS))[own] for own in tags])["entities"]
+    entities = finished(task.answer([text], windows, [9 * np.eye(len(LABELS))[own] for own in tags]))["entities"]
     assert all(text[entity["start"] : entity["end"]] == entity["text"] for entity in entities)
     return [(entity["start"], entity["end"], entity["label"]) for entity in entities]
 
@@ -101,11 +109,11 @@ def test_decoding_finds_the_best_possible_sequence(scheme, words, seed):
     paths = [(path, [tags[n] for n in path]) for path in product(range(len(tags)), repeat=words)]
     possible = [path for path, named in paths if tags_of(entities_of(named), words, scheme) == named]
     best = max(possible, key=lambda path: logits[range(words), path].sum())
-    assert tuple(TagPaths(tags, opens_with_inside=False).best(logits)) == best
+    assert tuple(finished(TagPaths(tags, opens_with_inside=False).best(logits))) == best
 
 
 def test_another_s_model_may_open_an_entity_with_i():
-    assert TagPaths(["O", "B-X", "I-X"], opens_with_inside=True).best(np.array([[1.0, 0, 2]])) == [2]
+    assert finished(TagPaths(["O", "B-X", "I-X"], opens_with_inside=True).best(np.array([[1.0, 0, 2]]))) == [2]
 
 
 def test_entity_metrics_equal_seqevals(tuned, tmp_path):

@@ -1,7 +1,7 @@
 """Inputs to answers: in order, in packed batches, and in memory that does not grow with their number."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from bertsmith.nn.hardware import Hardware
 from bertsmith.notes import Heartbeat
 from bertsmith.store.folder import TrainedBert
 from bertsmith.store.weights import is_finite
-from bertsmith.tasks.protocol import Predictor, Window, pack_windows, say_remarks
+from bertsmith.tasks.protocol import Predictor, Result, Window, pack_windows, say_remarks, stepwise
 from bertsmith.text.unknowns import Unknowns
 
 # On a CPU, a batch's widest tensor should stay in the cache.
@@ -24,6 +24,8 @@ _CACHED_VALUES, _FEWEST_BATCH_TOKENS, _MOST_BATCH_TOKENS = 3 * 2**20, 512, 2048
 _SORTED_BATCHES, _MOST_WAITING = 8, 1024
 SMALLER_MODEL = "Use another --device, or a smaller model, such as one from `bertsmith distill`."
 Choose = Callable[[Sequence[str]], Predictor]
+# Work that returns a result. It yields the parts that must be read before it goes on, or none, just to pause.
+Steps = Generator[list["Part"], None, Result]
 
 
 @dataclass
@@ -44,8 +46,17 @@ class Job:
     def parts(self) -> list["Part"]:
         return [Part(self, number, window) for number, window in enumerate(self.windows)]
 
-    def answer(self) -> Any:
-        return self.predictor.answer(self.sides, self.windows, self.readings)
+    def answering(self) -> Steps[Any]:
+        """The steps to its answer, once its windows have been read."""
+        steps = stepwise(self.predictor.answer(self.sides, self.windows, self.readings))
+        try:
+            windows = next(steps)
+            while True:
+                follow_up = Job(self.predictor, self.sides, list(windows))
+                yield follow_up.parts()
+                windows = steps.send(follow_up.readings)
+        except StopIteration as end:
+            return end.value
 
 
 class Part(NamedTuple):
@@ -90,12 +101,22 @@ class Engine:
         remarks, encoder = Counter[str](), Unknowns(self.model.tokenizer)
         heartbeat = Heartbeat("Answered", self.noun) if self.noun else None
         for job in self._done(plan(inputs, choose, encoder, remarks)):
-            yield job.answer()
+            yield self._answer(job)
             if heartbeat:
                 heartbeat.add()
         if self.noun:
             encoder.say()
             say_remarks(remarks, self.noun)
+
+    def _answer(self, job: Job) -> Any:
+        steps = job.answering()
+        while True:
+            try:
+                parts = next(steps)
+            except StopIteration as end:
+                return end.value
+            if parts:
+                self.read(parts)
 
     def _done(self, jobs: Iterator[Job]) -> Iterator[Job]:
         while True:

@@ -1,41 +1,30 @@
 """What every request passes: the key, the size of its body, the count of it, and one form for errors."""
 
 import asyncio
-import json
-from collections.abc import Mapping
 from hmac import compare_digest
 from time import perf_counter
-from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
-from pydantic_core import PydanticSerializationError, to_json
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from bertsmith.serve import limits
+from bertsmith.serve.answers import json_response
 
-_OPEN_ROUTES = ("/", "/health", "/metrics", "/openapi.json")
+_OPEN_TO_READ = ("/", "/health", "/metrics", "/openapi.json")
 _CLIENT_LEFT = 499  # as nginx counts it
-_ERROR_TYPES = {401: "unauthorized", 429: "overloaded", 500: "backend"}
-
-
-def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    try:
-        body = to_json(content)  # ten times as quick as the standard library at a vector
-    except PydanticSerializationError:
-        body = json.dumps(content).encode()  # in ASCII, which can hold the half of an emoji that a client sent
-    return Response(body, status, headers, "application/json")
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
+_ERROR_TYPES = {401: "unauthorized", 429: "overloaded", 500: "backend", 503: "unhealthy"}
 
 
 def error_response(path: str, status: int, message: str) -> Response:
     kind = _ERROR_TYPES.get(status, "validation")
     for_openai = {"error": {"message": message, "type": kind, "code": status}}
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
-    return json_response(
-        for_openai if path.startswith("/v1/") else {"error": message, "error_type": kind}, status, headers
-    )
+    is_openai = path.startswith("/v1/") or path == "/embeddings"
+    content = for_openai if is_openai else {"error": message, "error_type": kind}
+    return json_response(content, status, _ERROR_HEADERS.get(status))
 
 
 class Metrics:
@@ -64,8 +53,10 @@ class _Exchange:
         try:
             await work
         except asyncio.CancelledError:
-            if self.status != _CLIENT_LEFT:
-                raise
+            # Either the client has left, or the server is stopping and will wait no longer.
+            if self.status is None:
+                stopping = error_response(scope["path"], 503, "The server is stopping. Send the request again.")
+                await stopping(scope, self._receive, self._send_and_note)
         finally:
             watch.cancel()
 
@@ -76,7 +67,11 @@ class _Exchange:
             work.cancel()
 
     async def _receive_within_limit(self) -> Message:
-        message = await self._receive()
+        try:
+            async with asyncio.timeout(limits.MAX_STALL_SECONDS):
+                message = await self._receive()
+        except TimeoutError:
+            raise HTTPException(408, f"No more of the body came for {limits.MAX_STALL_SECONDS} seconds.") from None
         self._received += len(message.get("body", b""))
         if self._received > limits.MAX_BODY_BYTES:
             raise HTTPException(413, f"A body may have {limits.MAX_BODY_BYTES:,} bytes. Split the request.")
@@ -108,7 +103,7 @@ class Gate:
             self._metrics.seconds.labels(route).observe(perf_counter() - started)
 
     def _admits(self, scope: Scope) -> bool:
-        if self._key is None or scope["path"] in _OPEN_ROUTES:
+        if self._key is None or (scope["method"] in ("GET", "HEAD") and scope["path"] in _OPEN_TO_READ):
             return True
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
         return scheme.lower() == "bearer" and compare_digest(key.strip().encode("latin-1"), self._key.encode())

@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 
 MAX_BODY_BYTES = 4 * 2**20
-MAX_INPUTS = 2048
+MAX_ANSWER_BYTES = 128 * 2**20
+MAX_INPUTS, MAX_CHOICES = 2048, 10_000
 MAX_INPUT_CHARACTERS, MAX_REQUEST_CHARACTERS = 200_000, 4_000_000
 MAX_WAITING_REQUESTS, MAX_WAITING_CHARACTERS = 256, 16_000_000
+MAX_STALL_SECONDS = 60
+# After a signal, requests get this long to finish. The process has ended by the second, whatever it was doing.
+GRACE_SECONDS, LAST_SECOND = 20, 27
 
 
 class Refusal(Exception):

@@ -1,76 +1,109 @@
-"""Many requests, one thread that computes. Their windows take turns, so a large request holds up no small one."""
+"""Many requests, one thread that computes. They take turns, so a costly request holds up no small one.
+
+A request is a generator. Between batches it gets a little time for its own steps: tokenizing, decoding, writing
+JSON. Whenever it yields windows, it waits until batches, which all requests share, have read them.
+"""
 
 import asyncio
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import heapq
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from operator import attrgetter
 from queue import Empty, SimpleQueue
 from threading import Thread
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
-from bertsmith.inference.engine import Choose, Engine, Job, Part, plan
+from bertsmith.inference.engine import Engine, Part, Steps
 from bertsmith.serve import limits
-from bertsmith.serve.limits import Refusal, characters_of
-from bertsmith.text.unknowns import Unknowns
+from bertsmith.serve.limits import Refusal
+from bertsmith.tasks.protocol import Result
 
-Shorten = Callable[[Sequence[str], Counter[str]], Sequence[str]]
 # The longest wait for the next batch to fill, as a share of the time that the last one took.
 _PATIENCE = 0.2
-
-
-class Answered(NamedTuple):
-    answers: list[Any]
-    tokens: int
-    remarks: Counter[str]
+# What all requests together may spend on their own steps, before and after each batch.
+_STEP_SECONDS = 0.01
 
 
 class _Request:
-    """Its inputs are tokenized and answered as its turns come."""
-
-    def __init__(self, jobs: Iterable[Job], remarks: Counter[str]) -> None:
-        self.outcome: Future[Answered] = Future()
+    def __init__(self, steps: Steps[Any]) -> None:
+        self._steps = steps
+        self.outcome: Future[Any] = Future()
         self.outcome.set_running_or_notify_cancel()  # so that the thread can always deliver it
         self.wanted = True
-        self.upcoming: Part | None = None
-        self._remarks, self._tokens, self._answers = remarks, 0, list[Any]()
-        self._started: deque[Job] = deque()
-        self._parts = self._parts_of(jobs)
-
-    def _parts_of(self, jobs: Iterable[Job]) -> Iterator[Part]:
-        for job in jobs:
-            self._started.append(job)
-            self._tokens += job.tokens
-            yield from job.parts()
-
-    def advance(self) -> None:
-        self.upcoming = next(self._parts, None)
-
-    def answer_what_is_read(self) -> None:
-        while self._started and not (self.upcoming and self.upcoming.job is self._started[0]):
-            self._answers.append(self._started.popleft().answer())
-        if not self.upcoming:
-            self.outcome.set_result(Answered(self._answers, self._tokens, +self._remarks))
+        self.unread: deque[Part] = deque()
+        self.waiting_since = monotonic()
+        self.seconds_used = 0.0
+        self.tokens_read = 0
 
     @property
     def is_open(self) -> bool:
         return self.wanted and not self.outcome.done()
 
+    def take_steps(self, deadline: float) -> None:
+        """Takes at least one, and stops when it needs a batch."""
+        started = monotonic()
+        try:
+            self.unread.extend(next(self._steps))
+            while not self.unread and monotonic() < deadline:
+                self.unread.extend(next(self._steps))
+        except StopIteration as end:
+            self.outcome.set_result(end.value)
+        except Exception as error:
+            self.outcome.set_exception(error)
+        self.seconds_used += monotonic() - started
 
-@contextmanager
-def _errors_go_to(*requests: _Request) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        for request in requests:
-            if request.is_open:
-                request.outcome.set_exception(error)
+    def tokens_after_next_part(self) -> int:
+        return self.tokens_read + self.unread[0].tokens()
+
+    def take_part(self) -> Part:
+        part = self.unread.popleft()
+        self.tokens_read += part.tokens()
+        self.waiting_since = monotonic()
+        return part
+
+
+def _take_steps(requests: list[_Request]) -> None:
+    """Those that have used the least time go first."""
+    deadline = monotonic() + _STEP_SECONDS
+    for request in sorted(requests, key=attrgetter("seconds_used")):
+        if request.is_open and not request.unread:
+            request.take_steps(deadline)
+            if monotonic() >= deadline:
+                return
+
+
+def _fill_batch(waiting: list[_Request], room: int) -> tuple[list[Part], set[_Request]]:
+    """The parts of the next batch, and the requests that they belong to.
+
+    The request that has waited longest gets one window, so that none starves. The rest of the room goes to those
+    that have had the fewest tokens read, so that a small one never queues behind costly ones.
+    """
+    oldest = min(waiting, key=attrgetter("waiting_since"))
+    parts, served = [oldest.take_part()], {oldest}
+    room -= parts[0].tokens()
+    turns = [(request.tokens_after_next_part(), index) for index, request in enumerate(waiting) if request.unread]
+    heapq.heapify(turns)
+    while turns:
+        _, index = heapq.heappop(turns)
+        request = waiting[index]
+        if request.unread[0].tokens() > room:
+            continue
+        parts.append(request.take_part())
+        served.add(request)
+        room -= parts[-1].tokens()
+        if request.unread:
+            heapq.heappush(turns, (request.tokens_after_next_part(), index))
+    return parts, served
 
 
 class RequestQueue:
     def __init__(self, engine: Engine, on_batch: Callable[[int], None]) -> None:
         self._engine, self._on_batch = engine, on_batch
+        # There is always room for a second window beside the oldest request's.
+        self.batch_tokens = max(engine.batch_tokens, 2 * engine.model.positions)
         self._arrivals: SimpleQueue[_Request | None] = SimpleQueue()
         self.waiting = self._characters = 0  # only the event loop changes these
 
@@ -84,67 +117,54 @@ class RequestQueue:
             self._arrivals.put(None)
             thread.join()
 
-    async def ask(self, inputs: list[Sequence[str]], choose: Choose, shorten: Shorten | None = None) -> Answered:
-        characters, remarks = sum(map(characters_of, inputs)), Counter[str]()
+    async def run(self, steps: Steps[Result], characters: int) -> Result:
+        """Cancelling this drops the steps that are left."""
         if self.waiting >= limits.MAX_WAITING_REQUESTS or (
             self._characters + characters > limits.MAX_WAITING_CHARACTERS
         ):
             raise Refusal(429, "The queue is full. Try again shortly.")
-        kept = (shorten(sides, remarks) if shorten else sides for sides in inputs)
-        request = _Request(plan(kept, choose, Unknowns(self._engine.model.tokenizer), remarks), remarks)
-        self.waiting, self._characters = self.waiting + 1, self._characters + characters
+        request = _Request(steps)
+        self.waiting += 1
+        self._characters += characters
         try:
             self._arrivals.put(request)
             return await asyncio.wrap_future(request.outcome)
         finally:
             request.wanted = False
-            self.waiting, self._characters = self.waiting - 1, self._characters - characters
+            self.waiting -= 1
+            self._characters -= characters
 
     def _work(self) -> None:
-        turns: deque[_Request] = deque()
+        requests: list[_Request] = []
         expected, patient_until = 0, 0.0
         while True:
-            patience = max(0, patient_until - monotonic()) if len(turns) < expected else 0
+            patience = max(0, patient_until - monotonic()) if len(requests) < expected else 0
             try:
-                request = self._arrivals.get(timeout=patience if turns else None)
+                arrival = self._arrivals.get(timeout=patience if requests else None)
             except Empty:
                 started = monotonic()
-                served = self._read_a_batch(turns)
-                # Clients that have their answers tend to ask again, and the first few would waste a batch.
-                expected = 0 if any(request.is_open for request in served) else len(served)
-                patient_until = (now := monotonic()) + _PATIENCE * (now - started)
-                turns = deque(request for request in turns if request.is_open)
+                expected = self._take_turns(requests)
+                patient_until = monotonic() + _PATIENCE * (monotonic() - started)
+                requests = [request for request in requests if request.is_open]
                 continue
-            if request is None:
+            if arrival is None:
                 return
-            with _errors_go_to(request):
-                request.advance()
-                request.answer_what_is_read()
-            turns.append(request)
+            requests.append(arrival)
+            del arrival  # or an idle server would keep its last answer
 
-    def _read_a_batch(self, turns: deque[_Request]) -> set[_Request]:
-        """Gives the requests that took part."""
-        parts, tokens, taking_part = list[Part](), 0, set[_Request]()
-        while turns:
-            request, part = turns[0], turns[0].upcoming
-            if not (part and request.is_open):
-                turns.popleft()
-                continue
-            if parts and tokens + part.tokens() > self._engine.batch_tokens:
-                break
-            turns.rotate(-1)
-            taking_part.add(request)
-            parts.append(part)
-            tokens += part.tokens()
-            with _errors_go_to(request):
-                request.advance()
-        if not parts:
-            return taking_part
-        with _errors_go_to(*taking_part):
+    def _take_turns(self, requests: list[_Request]) -> int:
+        """Runs one batch, with steps before and after it. Returns how many requests are worth waiting for."""
+        _take_steps(requests)
+        waiting = [request for request in requests if request.is_open and request.unread]
+        if not waiting:
+            return 0
+        parts, served = _fill_batch(waiting, self.batch_tokens)
+        try:
             self._engine.read(parts)
-            self._on_batch(tokens)
-        for request in taking_part:
-            if request.is_open:
-                with _errors_go_to(request):
-                    request.answer_what_is_read()
-        return taking_part
+            self._on_batch(sum(part.tokens() for part in parts))
+        except Exception as error:
+            for request in served:
+                request.outcome.set_exception(error)
+        _take_steps(requests)
+        # Clients that have their answers tend to ask again, and the first few would waste a batch.
+        return 0 if any(request.is_open for request in served) else len(served)

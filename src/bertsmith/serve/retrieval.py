@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import expit
 from torch import Tensor
 
@@ -13,7 +12,7 @@ from bertsmith.errors import InputError
 from bertsmith.files.labels import is_flag, is_set
 from bertsmith.store.folder import TrainedBert
 from bertsmith.tasks.embed import Vector
-from bertsmith.tasks.protocol import Window
+from bertsmith.tasks.protocol import Stepwise, Window, stepwise
 from bertsmith.tasks.table import task_of
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.unknowns import Unknowns
@@ -40,9 +39,9 @@ def truncated(
     return kept
 
 
-def shaped(vectors: list[Vector], dimensions: int | None, normalize: bool) -> list[NDArray[np.float32]]:
-    cut = [vector[:dimensions] for vector in vectors]
-    return [vector / np.linalg.norm(vector).clip(min=1e-12) for vector in cut] if normalize else cut
+def shaped(vector: Vector, dimensions: int | None, normalize: bool) -> Vector:
+    cut = vector[:dimensions]
+    return cut / np.linalg.norm(cut).clip(min=1e-12) if normalize else cut
 
 
 class Relevance:
@@ -69,12 +68,17 @@ class Relevance:
     def read(self, vectors: Tensor) -> Any:
         return self._task.read(vectors)
 
-    def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Any]) -> tuple[float, float]:
+    def answer(
+        self, sides: Sequence[str], windows: list[Window], readings: list[Any]
+    ) -> Stepwise[tuple[float, float]]:
         """The raw score, and the one that is shown by default."""
         if self._task.settings.task == "similarity":
-            cosine = self._task.answer(sides, windows, readings)["similarity"]
-            return cosine, cosine
-        logit = max(self._logit(self._task.answer(sides, [w], [r])) for w, r in zip(windows, readings, strict=True))
+            answer = yield from stepwise(self._task.answer(sides, windows, readings))
+            return answer["similarity"], answer["similarity"]
+        logit = -np.inf
+        for window, reading in zip(windows, readings, strict=True):
+            answer = yield from stepwise(self._task.answer(sides, [window], [reading]))
+            logit = max(logit, self._logit(answer))
         return logit, float(expit(logit))
 
     def _logit(self, answer: dict[str, Any]) -> float:

@@ -5,10 +5,12 @@ import re
 import signal
 import socket
 from ipaddress import ip_address
+from threading import Timer
 from types import FrameType
 
 from bertsmith.errors import InputError, check_range, require_extra
 from bertsmith.notes import note, warn
+from bertsmith.serve import limits
 from bertsmith.workflows.model import load
 
 
@@ -24,6 +26,10 @@ def serve(model: str, host: str, port: int, api_key: str | None, device: str | N
                 os._exit(128 + sig)  # a batch cannot be interrupted, and nothing needs saving
             if sig == signal.SIGINT:
                 note("Finishing what is in flight. Ctrl-C again stops at once.")
+            if not self.should_exit:
+                last_resort = Timer(limits.LAST_SECOND, os._exit, [128 + sig])
+                last_resort.daemon = True
+                last_resort.start()
             super().handle_exit(sig, frame)
 
     check_range("--port", port, 0, 65_535)
@@ -36,7 +42,8 @@ def serve(model: str, host: str, port: int, api_key: str | None, device: str | N
         if api_key is None and not ip_address(address).is_loopback:
             warn("Anyone who can reach this machine can use the model. Pass --api-key to limit that.")
         note(f"Serving {model} at http://{f'[{address}]' if ':' in address else address}:{port}/")
-        Server(uvicorn.Config(app, log_level="warning")).run([listener])
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=limits.GRACE_SECONDS)
+        Server(config).run([listener])
 
 
 def _listening(host: str, port: int) -> socket.socket:

@@ -66,8 +66,8 @@ class Choice(WholeText):
         name = f"{sides[1 + choice]} ({answer['scores'][choice]:.1%})"
         return [Claim.whole(name, lambda other: log_odds(other["scores"][choice]))]
 
-    def errors(self, examples: Sequence[Example], answers: Sequence[dict[str, Any]]) -> list[float]:
-        return [max(a["scores"]) * (a["choice"] != e.label) for e, a in zip(examples, answers, strict=True)]
+    def error(self, example: Example, answer: dict[str, Any]) -> float:
+        return max(answer["scores"]) * (answer["choice"] != example.label)
 
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
         truths = [example.label for example in examples]

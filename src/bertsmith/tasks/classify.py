@@ -72,8 +72,9 @@ class Classify(WholeText):
         return functional.cross_entropy(self.merged(outputs, lessons), targets(lessons, outputs), reduction="sum")
 
     def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Floats]) -> dict[str, Any]:
-        scores = dict(zip(self.settings.labels, softmax(self.merged_readings(readings)).tolist(), strict=True))
-        label = max(scores, key=scores.__getitem__)
+        chances = softmax(self.merged_readings(readings))
+        scores = dict(zip(self.settings.labels, chances.tolist(), strict=True))
+        label = self.settings.labels[int(chances.argmax())]
         return {"label": label, "score": scores[label], "scores": scores}
 
     def as_label(self, answer: dict[str, Any]) -> str:
@@ -83,8 +84,8 @@ class Classify(WholeText):
         label = answer["label"]
         return [Claim.whole(f"{label} ({answer['score']:.1%})", lambda other: log_odds(other["scores"][label]))]
 
-    def errors(self, examples: Sequence[Example], answers: Sequence[dict[str, Any]]) -> list[float]:
-        return [a["score"] * (a["label"] != e.label) for e, a in zip(examples, answers, strict=True)]
+    def error(self, example: Example, answer: dict[str, Any]) -> float:
+        return answer["score"] * (answer["label"] != example.label)
 
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
         truths = [example.label for example in examples]

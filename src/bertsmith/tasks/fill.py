@@ -12,8 +12,8 @@ from torch import Tensor
 
 from bertsmith.nn.hardware import Hardware
 from bertsmith.store.folder import TrainedBert
-from bertsmith.tasks.guessing import GUESSES, Guesser, Guesses
-from bertsmith.tasks.protocol import Tokens, Window, read_in_windows
+from bertsmith.tasks.guessing import GUESSES, Candidates, Guesser, Guesses
+from bertsmith.tasks.protocol import PAUSE, Stepwise, Tokens, Window, read_in_windows
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.unknowns import Unknowns
 from bertsmith.text.windows import overlapping
@@ -62,36 +62,40 @@ class Fill:
                 after = next(n for n in range(row, len(window.ids)) if window.ids[n] != mask_id)
                 yield number, window, range(row, after)
 
-    def read(self, vectors: Tensor) -> list[Guesses]:
-        return self._guesser.guesses(self._guesser.log_probabilities(vectors))
+    def read(self, vectors: Tensor) -> list[Candidates]:
+        return list(self._guesser.best(self._guesser.log_probabilities(vectors), _BEAMS))
 
-    def answer(self, sides: Sequence[str], windows: list[Window], readings: list[list[Guesses]]) -> dict[str, Any]:
+    def answer(
+        self, sides: Sequence[str], windows: list[Window], readings: list[list[Candidates]]
+    ) -> Stepwise[dict[str, Any]]:
+        masks, guesses = [], []
+        for reading in readings:
+            masks += reading
+            guesses += [self._guesser.named(candidates[:GUESSES]) for candidates in reading]
+            yield PAUSE
         runs = (run for run in self._adjacent(windows) if len(run[2]) <= _LONGEST_PHRASE)
-        return {
-            "masks": [guesses for reading in readings for guesses in reading],
-            "phrases": [
-                {"masks": list(range(first, first + len(rows))), "guesses": self._together(window, rows)}
-                for first, window, rows in islice(runs, _MOST_PHRASES)
-            ],
-        }
+        phrases = []
+        for first, window, rows in islice(runs, _MOST_PHRASES):
+            together = yield from self._together(window, rows, masks[first])
+            phrases.append({"masks": list(range(first, first + len(rows))), "guesses": together})
+        return {"masks": guesses, "phrases": phrases}
 
-    def _together(self, window: Window, rows: range) -> Guesses:
+    def _together(self, window: Window, rows: range, firsts: Candidates) -> Stepwise[Guesses]:
         """A beam search from the left: each mask is guessed with the guesses before it written in."""
-        guesser, beams = self._guesser, [(0.0, list[int]())]
-        for row in rows:
-            tried = [
+        beams = [(value, [index]) for index, value in firsts]
+        for row in rows[1:]:
+            readings = yield [
                 Window([*window.ids[: rows.start], *ids, *window.ids[row:]], window.first_length, (row,))
                 for _, ids in beams
             ]
-            nexts = guesser.best(guesser.log_probabilities(guesser.vectors(tried)), _BEAMS)
             longer = (
                 (so_far + value, [*ids, index])
-                for (so_far, ids), options in zip(beams, nexts, strict=True)
-                for index, value in options
+                for (so_far, ids), (candidates,) in zip(beams, readings, strict=True)
+                for index, value in candidates
             )
             beams = nlargest(_BEAMS, longer)
-        tokens = self._tokenizer.vocabulary.tokens
+        tokens, spelled = self._tokenizer.vocabulary.tokens, self._guesser.spelled
         return [
-            {"text": guesser.spelled(ids), "tokens": [tokens[index] for index in ids], "score": math.exp(value)}
+            {"text": spelled(ids), "tokens": [tokens[index] for index in ids], "score": math.exp(value)}
             for value, ids in beams[:GUESSES]
         ]

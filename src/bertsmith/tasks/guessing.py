@@ -1,5 +1,6 @@
 """What the masked-word head makes of hidden tokens."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,10 +15,12 @@ from bertsmith.store.folder import MASKED_WORD, TrainedBert
 from bertsmith.tasks.protocol import Window, pack_windows
 
 GUESSES = 5
-_TOKENS_AT_ONCE, _ROWS_AT_ONCE = 2048, 256
+_TOKENS_AT_ONCE, _ROWS_AT_ONCE = 2048, 64
 _WIDE = "[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]"
 _SPACE_IN_CHINESE = re.compile(f"(?<={_WIDE}) | (?={_WIDE})")
 Guesses = list[dict[str, Any]]
+# The likeliest ids for one place, best first, each with its log probability.
+Candidates = list[tuple[int, float]]
 
 
 class Guesser:
@@ -28,7 +31,7 @@ class Guesser:
 
     @torch.no_grad()
     def vectors(self, windows: Sequence[Window]) -> Tensor:
-        """[R, H], for the few windows that cannot wait for the engine, because they follow from its results."""
+        """[R, H], without the engine, for the few windows that a page shows."""
         runs = runs_within((len(window.ids) for window in windows), _TOKENS_AT_ONCE)
         with self._hardware.autocast():
             return torch.cat([self._network.bert.encode(*pack_windows(windows[run])).float() for run in runs])
@@ -38,7 +41,7 @@ class Guesser:
         """[R, H] to [R, V]."""
         return self._network.word_logits(vectors, len(self._tokenizer)).log_softmax(-1).cpu()
 
-    def best(self, log_probabilities: Tensor, count: int) -> Iterator[list[tuple[int, float]]]:
+    def best(self, log_probabilities: Tensor, count: int) -> Iterator[Candidates]:
         """For each row, its likeliest ordinary ids, with their log probabilities."""
         best = log_probabilities[:, self._candidates].topk(min(count, len(self._candidates)))
         for ids, values in zip(self._candidates[best.indices].tolist(), best.values.tolist(), strict=True):
@@ -54,11 +57,11 @@ class Guesser:
             yield from zip(own.tolist(), self.guesses(scores, count), strict=True)
 
     def guesses(self, log_probabilities: Tensor, count: int = GUESSES) -> list[Guesses]:
+        return list(map(self.named, self.best(log_probabilities, count)))
+
+    def named(self, candidates: Candidates) -> Guesses:
         tokens = self._tokenizer.vocabulary.tokens
-        return [
-            [{"token": tokens[index], "score": float(np.exp(value))} for index, value in row]
-            for row in self.best(log_probabilities, count)
-        ]
+        return [{"token": tokens[index], "score": math.exp(value)} for index, value in candidates]
 
     def spelled(self, ids: Sequence[int]) -> str:
         return _SPACE_IN_CHINESE.sub("", self._tokenizer.decode(ids))

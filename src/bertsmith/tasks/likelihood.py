@@ -16,7 +16,7 @@ from bertsmith.errors import InputError
 from bertsmith.nn.hardware import Hardware
 from bertsmith.store.folder import TrainedBert
 from bertsmith.tasks.guessing import GUESSES, Guesser, Guesses
-from bertsmith.tasks.protocol import Tokens, Window, read_in_windows
+from bertsmith.tasks.protocol import PAUSE, Stepwise, Tokens, Window, read_in_windows
 from bertsmith.text.unknowns import Unknowns
 from bertsmith.text.windows import overlapping
 
@@ -79,13 +79,16 @@ class Likelihood:
     def read(self, vectors: Tensor) -> Tensor:
         return vectors.clone()
 
-    def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Tensor]) -> dict[str, Any]:
+    def answer(
+        self, sides: Sequence[str], windows: list[Window], readings: list[Tensor]
+    ) -> Stepwise[dict[str, Any]]:
         tokens, words = self._read(sides, self._tokenizer.spans)
         pieces, names = [piece for word in words for piece in word], self._tokenizer.vocabulary.tokens
         truths = [tokens.ids[piece.place] for piece in pieces]
         judged = self._guesser.judged(torch.cat(readings[: len(pieces)]), truths) if pieces else ()
-        scored: dict[_Piece, dict[str, Any]] = {
-            piece: {
+        scored: dict[_Piece, dict[str, Any]] = {}
+        for piece, truth, (own, guesses) in zip(pieces, truths, judged, strict=True):
+            scored[piece] = {
                 "token": names[truth],
                 "text": sides[piece.segment][piece.start : piece.end],
                 **_place(piece, piece),
@@ -93,8 +96,7 @@ class Likelihood:
                 "log_likelihood": own,
                 "suggestions": guesses,
             }
-            for piece, truth, (own, guesses) in zip(pieces, truths, judged, strict=True)
-        }
+            yield PAUSE
         hidden = dict(zip(pieces, readings, strict=False))
         hidden |= zip((word[0] for word in words if len(word) > 1), readings[len(pieces) :], strict=True)
         known = [word for word in words if all(tokens.ids[piece.place] != self._tokenizer.unk_id for piece in word)]

@@ -35,13 +35,16 @@ _CANDIDATES = np.arange(2, 99) / 100
 _FEWEST_FOR_OWN_THRESHOLD = 20
 
 
-def best_threshold(scores: NDArray[np.float64], truths: NDArray[np.bool_]) -> float:
-    """That of the best F1. Of equals the middle one, which leaves the widest margin."""
-    guessed, hits = (
-        len(ordered) - np.searchsorted(ordered, _CANDIDATES)
-        for ordered in (np.sort(scores, axis=None), np.sort(scores[truths]))
-    )
-    f1 = hits / np.maximum(1, guessed + truths.sum())
+def threshold_levels(scores: NDArray[np.float64]) -> NDArray[np.intp]:
+    """How many of the candidate thresholds each score reaches."""
+    return np.searchsorted(_CANDIDATES, scores, side="right")
+
+
+def best_threshold(scores_by_level: NDArray[np.int64], true_scores_by_level: NDArray[np.int64]) -> float:
+    """That of the best F1, from counts of scores. Of equals the middle one, which leaves the widest margin."""
+    guessed = scores_by_level.sum() - scores_by_level.cumsum()[:-1]
+    hits = true_scores_by_level.sum() - true_scores_by_level.cumsum()[:-1]
+    f1 = hits / np.maximum(1, guessed + true_scores_by_level.sum())
     best = _CANDIDATES[f1 == f1.max()]
     return float(best[len(best) // 2])
 
@@ -101,15 +104,28 @@ class Multilabel(WholeText):
         return [self.settings.labels[number] for number in sorted(chosen, key=lambda number: -scores[number])]
 
     def validate(self, examples: Sequence[Example], ask: Ask) -> Report:
-        scores = np.array([list(answer["scores"].values()) for answer in self.answers(examples, ask)])
-        truths = self._marked([self.target(example.label) for example in examples])
-        common = best_threshold(scores, truths)
+        # A table of rows by labels would take gigabytes. Only scores that reach a candidate are kept.
+        names = self.settings.labels
+        counts = np.zeros((len(names), len(_CANDIDATES) + 1), dtype=np.int64)
+        true_counts = np.zeros_like(counts)
+        contenders = []
+        for example, answer in zip(examples, self.answers(examples, ask), strict=True):
+            scores = np.fromiter(answer["scores"].values(), np.float64)
+            numbers = np.flatnonzero(scores >= _CANDIDATES[0])
+            levels = threshold_levels(scores[numbers])
+            counts[numbers, levels] += 1
+            truths = self.target(example.label)
+            true_counts[truths, threshold_levels(scores[truths])] += 1
+            contenders.append((numbers.astype(np.int32), levels.astype(np.uint8)))
+        common = best_threshold(counts.sum(0), true_counts.sum(0))
         thresholds = [
-            best_threshold(own_scores, own) if own.sum() >= _FEWEST_FOR_OWN_THRESHOLD else common
-            for own_scores, own in zip(scores.T, truths.T, strict=True)
+            best_threshold(own, true) if true.sum() >= _FEWEST_FOR_OWN_THRESHOLD else common
+            for own, true in zip(counts, true_counts, strict=True)
         ]
         self.head.settings = replace(self.settings, thresholds=thresholds)
-        report = self._report(examples, list(map(self._chosen, scores)))
+        needed = threshold_levels(np.array(thresholds))
+        chosen = (numbers[levels >= needed[numbers]] for numbers, levels in contenders)
+        report = self._report(examples, [[names[number] for number in numbers] for numbers in chosen])
         report["warnings"].append(
             "The thresholds were chosen on these same rows, so new rows will score a little lower."
         )
@@ -138,12 +154,10 @@ class Multilabel(WholeText):
 
         return list(map(claim, answer["labels"])) or [claim(max(scores, key=scores.get), ", too low to be given")]
 
-    def errors(self, examples: Sequence[Example], answers: Sequence[dict[str, Any]]) -> list[float]:
-        def error(truth: Sequence[str], answer: dict[str, Any]) -> float:
-            wrong = set(truth) ^ set(answer["labels"])
-            return max((abs(answer["scores"].get(label, 0) - (label in truth)) for label in wrong), default=0)
-
-        return [error(example.label, answer) for example, answer in zip(examples, answers, strict=True)]
+    def error(self, example: Example, answer: dict[str, Any]) -> float:
+        truths = set(example.label)
+        wrong = truths ^ set(answer["labels"])
+        return max((abs(answer["scores"].get(label, 0) - (label in truths)) for label in wrong), default=0)
 
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
         return self._report(examples, [answer["labels"] for answer in self.answers(examples, ask)])

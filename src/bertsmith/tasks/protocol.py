@@ -1,9 +1,9 @@
 """What the training loop and the inference engine ask of a task."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -89,6 +89,20 @@ class Window(NamedTuple):
     places: Sequence[tuple[int, int]] = ()  # where its rows stand in the text
 
 
+Result = TypeVar("Result")
+# Long work, as a generator that returns its result. It yields windows and is sent their readings,
+# or yields `PAUSE`. Wherever it yields, a server can turn to other requests, or drop this one.
+Stepwise = Generator[Sequence[Window], list[Any], Result]
+PAUSE: Sequence[Window] = ()
+
+
+def stepwise(answer: Any) -> Stepwise[Any]:
+    """What `Predictor.answer` gave, whether that is the answer or the steps to it."""
+    if isinstance(answer, Generator):
+        return (yield from answer)
+    return answer
+
+
 def pack_windows(windows: Sequence[Window]) -> tuple[PackedBatch, Ints | None]:
     """The batch, and the rows that are wanted of it. None stands for all."""
     packed = pack([window.ids for window in windows], [window.first_length for window in windows])
@@ -111,7 +125,8 @@ class Predictor(Protocol):
     def read(self, vectors: Tensor) -> Any:
         """Reduces one window's rows [R, H] to what the answer needs."""
 
-    def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Any]) -> Any: ...
+    def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Any]) -> Any:
+        """The answer, or a `Stepwise` if that takes long or needs more windows read."""
 
 
 class Tokens(NamedTuple):

@@ -149,12 +149,14 @@ class QuestionAnswering(Task):
         name = f"{answer['answer'] or 'no answer'} ({answer['score']:.1%})"
         return [Claim(name, strengths, span=(1, *edges) if answer["answer"] else None)]
 
-    def errors(self, examples: Sequence[Example], answers: Sequence[dict[str, Any]]) -> list[float]:
-        rule = _scoring(examples)[1]
-        return [
-            answer["score"] * (1 - rule(answer["answer"] or "", [truth.text for truth in example.label])[1])
-            for example, answer in zip(examples, answers, strict=True)
-        ]
+    def review(self, examples: Sequence[Example], ask: Ask) -> list[Judged]:
+        _, rule = _scoring(examples)
+        rows = []
+        for example, answer in zip(examples, self.answers(examples, ask), strict=True):
+            _, f1 = rule(answer["answer"] or "", [truth.text for truth in example.label])
+            error = answer["score"] * (1 - f1)
+            rows.append(self.judged(example, answer)._replace(error=error, right=not error))
+        return rows
 
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
         scoring, rule = _scoring(examples)

@@ -51,8 +51,8 @@ class Regress(WholeText):
     def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
         return [Claim.whole(self.in_words(answer["value"], sides), lambda other: other["value"], "the value")]
 
-    def errors(self, examples: Sequence[Example], answers: Sequence[dict[str, Any]]) -> list[float]:
-        return [abs(answer["value"] - example.label) for example, answer in zip(examples, answers, strict=True)]
+    def error(self, example: Example, answer: dict[str, Any]) -> float:
+        return abs(answer["value"] - example.label)
 
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
         truths = [example.label for example in examples]

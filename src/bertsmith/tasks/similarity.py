@@ -117,14 +117,19 @@ class Similarity(Task):
             Claim.whole(f"similarity {answer['similarity']:.3f}", lambda other: other["similarity"], "the cosine")
         ]
 
-    def errors(self, examples: Sequence[Example], answers: Sequence[dict[str, Any]]) -> list[float]:
+    def _review_scores(self, examples: Sequence[Example], ask: Ask) -> list[Judged]:
+        answers = list(self.answers(examples, ask))
         cosines, truths = np.array([answer["similarity"] for answer in answers]), [e.label for e in examples]
         # Cosines and scores have different scales, so each cosine stands for the score of its rank.
-        return np.abs(np.sort(truths)[cosines.argsort().argsort()] - truths).tolist()
+        errors = np.abs(np.sort(truths)[cosines.argsort().argsort()] - truths).tolist()
+        return [
+            self.judged(example, answer)._replace(error=error)
+            for example, answer, error in zip(examples, answers, errors, strict=True)
+        ]
 
     def review(self, examples: Sequence[Example], ask: Ask) -> list[Judged]:
         if examples[0].label is not None:
-            return super().review(examples, ask)
+            return self._review_scores(examples, ask)
         pairs, rows = {example.texts for example in examples}, []
         for example, (nearest, cosine) in zip(examples, self._nearest(examples, ask), strict=True):
             first, second = example.texts

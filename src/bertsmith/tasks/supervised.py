@@ -21,7 +21,7 @@ from bertsmith.nn.transfer import to_device
 from bertsmith.store.folder import TrainedBert
 from bertsmith.store.head import Head, HeadSettings
 from bertsmith.tasks.claims import Claim, Judged
-from bertsmith.tasks.protocol import Predictor, Tokens, Window, read_in_windows
+from bertsmith.tasks.protocol import Predictor, Stepwise, Tokens, Window, read_in_windows
 from bertsmith.text.unknowns import Unknowns
 from bertsmith.text.windows import Span, paired_cuts
 
@@ -90,7 +90,9 @@ class Task(ABC):
         return vectors.cpu().numpy()
 
     @abstractmethod
-    def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Any]) -> dict[str, Any]: ...
+    def answer(
+        self, sides: Sequence[str], windows: list[Window], readings: list[Any]
+    ) -> dict[str, Any] | Stepwise[dict[str, Any]]: ...
 
     @abstractmethod
     def lessons(self, example: Example, encoder: Unknowns, remarks: Counter[str]) -> list[Lesson]: ...
@@ -115,18 +117,18 @@ class Task(ABC):
     def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
         """For `explain`, which finds the words that each rests on."""
 
-    @abstractmethod
-    def errors(self, examples: Sequence[Example], answers: Sequence[dict[str, Any]]) -> list[float]:
-        """Each row's `Judged.error`."""
+    def error(self, example: Example, answer: dict[str, Any]) -> float:
+        """The row's `Judged.error`."""
+        return float(self.as_label(answer) != example.label)
 
     def review(self, examples: Sequence[Example], ask: Ask) -> list[Judged]:
-        """For the report."""
-        answers = list(self.answers(examples, ask))
-        graded = isinstance(self.as_label(answers[0]), float)
-        return [
-            self.judged(example, answer)._replace(error=error, right=None if graded else not error)
-            for example, answer, error in zip(examples, answers, self.errors(examples, answers), strict=True)
-        ]
+        """For the report. No answer is kept, as each may have a score for every label."""
+        rows = []
+        for example, answer in zip(examples, self.answers(examples, ask), strict=True):
+            error = self.error(example, answer)
+            right = None if isinstance(self.as_label(answer), float) else not error
+            rows.append(self.judged(example, answer)._replace(error=error, right=right))
+        return rows
 
     @abstractmethod
     def loss(self, outputs: Tensor, lessons: Sequence[Lesson]) -> Tensor:

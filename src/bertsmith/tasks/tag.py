@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from bertsmith.files.tags import OUTSIDE, Entity, entities_of, scheme_of, tag_se
 from bertsmith.nn.transfer import to_device
 from bertsmith.tasks.claims import Claim, Judged, Outcome, log_odds
 from bertsmith.tasks.metrics import confusion, retrieval
-from bertsmith.tasks.protocol import Tokens, Window, read_in_windows
+from bertsmith.tasks.protocol import PAUSE, Stepwise, Tokens, Window, read_in_windows
 from bertsmith.tasks.supervised import (
     Ask,
     Floats,
@@ -112,7 +113,8 @@ class Tag(Task):
     def lessons(self, example: Example, encoder: Unknowns, remarks: Counter[str]) -> list[Lesson]:
         windows = self.windows(example.texts, encoder, remarks)
         places = [place for window in windows for place in window.places]
-        tags = iter(tags_of(_on_words(example.label.entities, places, remarks), len(places), self._scheme))
+        starts, ends = [start for start, _ in places], [end for _, end in places]
+        tags = iter(tags_of(_on_words(example.label.entities, starts, ends, remarks), len(places), self._scheme))
         return [Lesson([w], np.array([self._numbers[next(tags)] for _ in w.rows]), len(w.rows)) for w in windows]
 
     def start(self, lessons: Sequence[Lesson], new_outputs: list[int]) -> None:
@@ -125,17 +127,25 @@ class Tag(Task):
         tags = to_device(np.concatenate([lesson.target for lesson in lessons]), outputs.device)
         return functional.cross_entropy(outputs, tags.long(), reduction="sum")
 
-    def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Floats]) -> dict[str, Any]:
+    def answer(
+        self, sides: Sequence[str], windows: list[Window], readings: list[Floats]
+    ) -> Stepwise[dict[str, Any]]:
         if not windows:
             return {"entities": []}
-        logits, places = np.concatenate(readings), [place for window in windows for place in window.places]
-        path = self._paths.best(logits)
-        scores, entities = softmax(logits)[np.arange(len(path)), path], []
+        path = yield from self._paths.best(np.concatenate(readings))
+        scores: list[float] = []
+        for logits in readings:
+            tags = path[len(scores) : len(scores) + len(logits)]
+            scores += softmax(logits)[np.arange(len(tags)), tags].tolist()
+            yield PAUSE
+        places = [place for window in windows for place in window.places]
+        entities = []
         for first, after, label in entities_of([self.settings.labels[tag] for tag in path], self._paths.bare):
-            start, end, score = places[first][0], places[after - 1][1], float(scores[first:after].mean())
+            start, end, score = places[first][0], places[after - 1][1], fmean(scores[first:after])
             entities.append(
                 {"text": sides[0][start:end], "label": label, "start": start, "end": end, "score": score}
             )
+            yield PAUSE
         return {"entities": entities}
 
     def as_label(self, answer: dict[str, Any]) -> Annotation:
@@ -156,7 +166,7 @@ class Tag(Task):
     def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
         def claim(entity: dict[str, Any]) -> Claim:
             start, end, label = _identity(entity)
-            tags = [n for n, tag in enumerate(self.settings.labels) if self._label_of(tag) == label]
+            tags = self._tags_by_label[label]
 
             def strengths(outcome: Outcome) -> dict[Hashable, float]:
                 """That each of its words is in some entity of its label, wherever that begins and ends."""
@@ -171,16 +181,18 @@ class Tag(Task):
 
         return list(map(claim, answer["entities"]))
 
-    def _label_of(self, tag: str) -> str | None:
-        return next((entity.label for entity in entities_of([tag], self._paths.bare)), None)
+    @cached_property
+    def _tags_by_label(self) -> dict[str, list[int]]:
+        numbers: dict[str, list[int]] = {}
+        for number, tag in enumerate(self.settings.labels):
+            for entity in entities_of([tag], self._paths.bare):
+                numbers.setdefault(entity.label, []).append(number)
+        return numbers
 
-    def errors(self, examples: Sequence[Example], answers: Sequence[dict[str, Any]]) -> list[float]:
-        def error(example: Example, answer: dict[str, Any]) -> float:
-            missed, spurious = _differences(example, answer)
-            # The answer does not say how sure the model is that there is no entity.
-            return max([entity["score"] for entity in spurious] + [0.5] * bool(missed), default=0)
-
-        return list(map(error, examples, answers))
+    def error(self, example: Example, answer: dict[str, Any]) -> float:
+        missed, spurious = _differences(example, answer)
+        # The answer does not say how sure the model is that there is no entity.
+        return max([entity["score"] for entity in spurious] + [0.5] * bool(missed), default=0)
 
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
         rows, pairs = [], []
@@ -213,21 +225,31 @@ def _comparable(entities: Iterable[Entity], example: Example) -> list[Entity]:
     """Where a file has words, they are the unit, as they are to conlleval and seqeval."""
     if not (starts := example.label.word_starts):
         return list(entities)
-    return _on_words(entities, list(zip(starts, [*starts[1:], len(example.texts[0])], strict=True)), Counter())
+    return _on_words(entities, starts, _word_ends(example), Counter())
+
+
+def _word_ends(example: Example) -> list[int]:
+    return [*example.label.word_starts[1:], len(example.texts[0])]
 
 
 def _differences(example: Example, answer: dict[str, Any]) -> tuple[list[Entity], list[dict[str, Any]]]:
     """The true entities that the answer lacks, and those of the answer that are not true."""
-    truths = {tuple(_comparable([entity], example)): entity for entity in example.label.entities}
-    guesses = {tuple(_comparable([_identity(entity)], example)): entity for entity in answer["entities"]}
-    return [truths[key] for key in truths if key not in guesses], [
-        guesses[key] for key in guesses if key not in truths
-    ]
+    starts, ends = example.label.word_starts, _word_ends(example)
+
+    def key(entity: Entity) -> tuple[Entity, ...]:
+        return tuple(_on_words([entity], starts, ends, Counter()) if starts else [entity])
+
+    truths = {key(entity): entity for entity in example.label.entities}
+    guesses = {key(_identity(entity)): entity for entity in answer["entities"]}
+    missed = [entity for place, entity in truths.items() if place not in guesses]
+    spurious = [entity for place, entity in guesses.items() if place not in truths]
+    return missed, spurious
 
 
-def _on_words(entities: Iterable[Entity], places: Sequence[tuple[int, int]], remarks: Counter[str]) -> list[Entity]:
+def _on_words(
+    entities: Iterable[Entity], starts: Sequence[int], ends: Sequence[int], remarks: Counter[str]
+) -> list[Entity]:
     """From characters to the words that they touch. Of two that overlap, the earlier or longer is kept."""
-    starts, ends = [start for start, _ in places], [end for _, end in places]
     kept: list[Entity] = []
     faults = set()
     for start, end, label in sorted(entities, key=lambda entity: (entity.start, -entity.end)):

@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import pairwise, starmap
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bertsmith.files.tags import bare_role, split_tag
+from bertsmith.tasks.protocol import PAUSE, Stepwise
 
 
 class TagPaths:
@@ -27,14 +27,17 @@ class TagPaths:
         for tag in np.flatnonzero(np.isin(roles, ["I", "E"])):
             self._continued[tag, : len(open_tags[labels[tag]])] = open_tags[labels[tag]]
 
-    def _may_follow(self, first: int, second: int) -> bool:
-        return bool(self._may_end[first] and self._may_start[second]) or first in self._continued[second]
+    def _is_possible(self, path: NDArray[np.intp]) -> bool:
+        before, after = path[:-1], path[1:]
+        starts_anew = self._may_end[before] & self._may_start[after]
+        continues = (self._continued[after] == before[:, None]).any(1)
+        return bool(self._may_start[path[0]] and self._may_end[path[-1]] and (starts_anew | continues).all())
 
-    def best(self, logits: NDArray[np.float32]) -> list[int]:
+    def best(self, logits: NDArray[np.float32]) -> Stepwise[list[int]]:
         """By Viterbi's algorithm, from the logits [words, tags]."""
-        path = logits.argmax(1).tolist()
-        if self._may_start[path[0]] and self._may_end[path[-1]] and all(starmap(self._may_follow, pairwise(path))):
-            return path
+        likeliest = logits.argmax(1)
+        if self._is_possible(likeliest):
+            return likeliest.tolist()
         totals, pointers = np.where(self._may_start, logits[0].astype(np.float64), -np.inf), []
         for row in logits[1:]:
             best_end = np.where(self._may_end, totals, -np.inf).argmax()
@@ -42,8 +45,10 @@ class TagPaths:
                 [np.where(self._may_start & self._may_end[best_end], best_end, -1), self._continued]
             )
             arriving = np.where(ways < 0, -np.inf, totals[ways])
-            pointers.append(ways[np.arange(len(ways)), arriving.argmax(1)])
+            # There are at most 20,000 tags, and a pointer for each of them at each word.
+            pointers.append(ways[np.arange(len(ways)), arriving.argmax(1)].astype(np.int16))
             totals = arriving.max(1) + row
+            yield PAUSE
         path = [int(np.where(self._may_end, totals, -np.inf).argmax())]
         for previous in reversed(pointers):
             path.append(int(previous[path[-1]]))

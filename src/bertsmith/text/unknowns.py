@@ -18,8 +18,8 @@ Item = TypeVar("Item")
 
 
 class Unknowns:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, names_culprits: bool = True) -> None:
+        self._tokenizer, self._names_culprits = tokenizer, names_culprits
         self._tokens = self._unknown = self._sampled = 0
         self._ready: dict[str, list[int]] = {}
         self._culprits: Counter[str] = Counter()
@@ -58,7 +58,7 @@ class Unknowns:
         unknown = ids.count(self._tokenizer.unk_id)
         self._tokens += len(ids)
         self._unknown += unknown
-        if unknown and self._sampled < _SAMPLE:
+        if unknown and self._names_culprits and self._sampled < _SAMPLE:
             self._sampled += len(text)
             self._blame(text)
 

@@ -13,7 +13,7 @@ from bertsmith.inference.engine import Engine
 from bertsmith.nn.batch import Ints, PackedBatch
 from bertsmith.report.explanation_page import Influence, Stretch
 from bertsmith.tasks.claims import Claim, Outcome
-from bertsmith.tasks.protocol import Window
+from bertsmith.tasks.protocol import Stepwise, Window, stepwise
 from bertsmith.tasks.supervised import Task
 from bertsmith.text.unknowns import Unknowns
 from bertsmith.text.windows import even_cuts
@@ -60,8 +60,9 @@ class _Weighing:
 
     def answer(
         self, sides: Sequence[str], windows: list[Window], readings: list[Any]
-    ) -> list[dict[Hashable, float]]:
-        outcome = Outcome(self.task.answer(sides, windows, readings), windows, readings)
+    ) -> Stepwise[list[dict[Hashable, float]]]:
+        answer = yield from stepwise(self.task.answer(sides, windows, readings))
+        outcome = Outcome(answer, windows, readings)
         return [claim.strengths(outcome) for claim in self.claims]
 
 

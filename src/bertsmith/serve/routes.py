@@ -1,0 +1,230 @@
+"""What each route does. Anything that may take long is a generator, which the queue runs in turns."""
+
+import time
+from base64 import b64encode
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from fastapi import Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from bertsmith.errors import InputError
+from bertsmith.inference.engine import Steps
+from bertsmith.serve import bodies, tei
+from bertsmith.serve.answers import (
+    FLOAT_BYTES,
+    JsonList,
+    LargeResponse,
+    check_answer_size,
+    checking_predictions,
+    encoded,
+    json_response,
+)
+from bertsmith.serve.gate import Metrics
+from bertsmith.serve.queue import RequestQueue
+from bertsmith.serve.retrieval import Relevance, shaped
+from bertsmith.serve.work import Work
+from bertsmith.tasks.embed import Embed, Vector
+from bertsmith.workflows.model import Model, engine_of, predictor_choice
+
+_PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
+_HOW_TO_PAIR = 'To score a pair, send {"inputs": [[text, pair]]}'
+_NOT_A_PAIR = f"read as single texts, not as one pair. {_HOW_TO_PAIR}"
+
+
+class Routes:
+    def __init__(self, model: Model) -> None:
+        self._engine = engine_of(model)
+        self._bert, self._tokenizer = self._engine.model, model.tokenizer
+        self._name = Path(self._bert.name).resolve().name
+        self._info, self._started = model.info(), int(time.time())
+        self._choice = cache(partial(predictor_choice, model))
+        head = self._bert.own_head
+        self._sides = head.settings.layout.sides if head else None  # None where the model does not say
+        self.counts = Metrics()
+        self.queue = RequestQueue(self._engine, self.counts.batch_tokens.observe)
+        self.counts.waiting.set_function(lambda: self.queue.waiting)
+
+    async def predict(self, body: bodies.Predict) -> Response:
+        """A list of results, as `Model.predict` gives them."""
+        work, choose = Work(body.inputs, self._tokenizer), self._choice(body.task)
+        if bodies.is_two_strings(body.inputs) and body.task in (None, self._info["task"]):
+            if self._sides == 2:
+                raise InputError(
+                    f"A list of two strings is two inputs, and this model takes pairs. {_HOW_TO_PAIR}."
+                )
+            if self._sides is None and tei.is_classifier(self._bert):
+                work.remarks[_NOT_A_PAIR] = 2
+
+        def steps() -> Steps[bytearray]:
+            results = JsonList()
+            yield from checking_predictions(work.inputs, choose, self._tokenizer)
+            yield from work.answering(choose, results.append)
+            return results.closed()
+
+        return await self._respond(work, steps())
+
+    async def embed(self, body: bodies.Embed) -> Response:
+        """A vector for each input, as Text Embeddings Inference gives them."""
+        work = self._work_for_vectors(body.inputs, body.dimensions)
+
+        def steps() -> Steps[bytearray]:
+            vectors = JsonList()
+
+            def write(vector: Vector) -> None:
+                vectors.append(shaped(vector, body.dimensions, body.normalize).tolist())
+
+            yield from self._embedding(work, body, write)
+            return vectors.closed()
+
+        return await self._respond(work, steps())
+
+    async def embeddings(self, body: bodies.Embeddings) -> Response:
+        """For OpenAI's clients."""
+        work = self._work_for_vectors(body.input, body.dimensions)
+
+        def steps() -> Steps[bytearray]:
+            data = JsonList(b'{"object":"list","data":[')
+
+            def write(vector: Vector) -> None:
+                unit = shaped(vector, body.dimensions, normalize=True)
+                packed = body.encoding_format == "base64"
+                embedding = b64encode(unit.astype("<f4").tobytes()).decode() if packed else unit.tolist()
+                data.append({"object": "embedding", "index": data.length, "embedding": embedding})
+
+            yield from self._embedding(work, bodies.Truncating(), write)
+            usage = {"prompt_tokens": work.tokens, "total_tokens": work.tokens}
+            return data.closed(b'],"model":%b,"usage":%b}' % (encoded(self._name), encoded(usage)))
+
+        return await self._respond(work, steps())
+
+    async def similarity(self, body: bodies.Similarity) -> Response:
+        """The cosine of each sentence to the source sentence, as Text Embeddings Inference gives them."""
+        work = Work([body.inputs.source_sentence, *body.inputs.sentences], self._tokenizer)
+
+        def steps() -> Steps[bytes]:
+            vectors: list[Vector] = []
+            options = body.parameters or bodies.Truncating()
+            yield from self._embedding(work, options, lambda vector: vectors.append(shaped(vector, None, True)))
+            source, *others = vectors
+            return encoded([float(source @ other) for other in others])
+
+        return await self._respond(work, steps())
+
+    async def rerank(self, body: bodies.Rerank) -> Response:
+        """The texts' indices and scores, best first, as Text Embeddings Inference gives them."""
+        relevance, work = self._relevance, Work([[body.query, text] for text in body.texts], self._tokenizer)
+
+        def steps() -> Steps[bytes]:
+            scores: list[tuple[float, float]] = []
+            yield from work.truncating(body, relevance.length)
+            yield from work.answering(lambda _: relevance, scores.append)
+            ranks: list[dict[str, Any]] = [
+                {"index": index, "score": raw if body.raw_scores else score}
+                | ({"text": body.texts[index]} if body.return_text else {})
+                for index, (raw, score) in enumerate(scores)
+            ]
+            ranks.sort(key=lambda rank: -rank["score"])
+            return encoded(ranks[: body.top_n])
+
+        return await self._respond(work, steps())
+
+    async def tokenize(self, body: bodies.Tokenize) -> Response:
+        """A list of tokens for each text, as Text Embeddings Inference gives them."""
+        work = Work(body.inputs, self._tokenizer)
+        if any(len(sides) > 1 for sides in work.inputs):
+            raise InputError("/tokenize takes a text or a list of texts, and no pairs or choices.")
+        texts = [text for (text,) in work.inputs]
+        return await self._respond(work, tei.tokenizing(texts, self._tokenizer, body.add_special_tokens))
+
+    async def by_model_type(self, body: dict[str, Any]) -> Response:
+        """For `huggingface_hub.InferenceClient`. Takes the body of /rerank or /similarity, or else `inputs`: a
+        classifier gives their labels, and any other model their vectors."""
+        inputs = body.get("inputs")
+        if "query" in body:
+            return await self.rerank(bodies.parsed(bodies.Rerank, body))
+        if isinstance(inputs, dict) and "source_sentence" in inputs:
+            return await self.similarity(bodies.parsed(bodies.Similarity, body))
+        if tei.is_classifier(self._bert):
+            return await self._classify(bodies.parsed(bodies.Classify, body))
+        return await self.embed(bodies.parsed(bodies.Embed, body))
+
+    async def models(self) -> Response:
+        """For OpenAI's clients."""
+        model = {"id": self._name, "object": "model", "created": self._started, "owned_by": "bertsmith"}
+        return json_response({"object": "list", "data": [model]})
+
+    async def info(self) -> Response:
+        return json_response(self._description)
+
+    async def health(self) -> Response:
+        return json_response({"status": "ok"})
+
+    async def metrics(self) -> Response:
+        return Response(generate_latest(self.counts.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def page(self) -> Response:
+        page = (files(__package__) / "page.html").read_bytes()
+        return Response(page, media_type="text/html", headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    @cached_property
+    def _description(self) -> dict[str, Any]:
+        length = self._info["max_length"] if tei.is_classifier(self._bert) else self._embedder.length
+        for_tei = tei.described(self._engine, self._name, length, self.queue.batch_tokens)
+        return for_tei | self._info | {"model": self._name, "texts": self._sides}
+
+    @cached_property
+    def _relevance(self) -> Relevance:
+        return Relevance(self._bert)
+
+    @cached_property
+    def _embedder(self) -> Embed:
+        """It leaves normalising to the request."""
+        pooling = replace(self._bert.pooling(), normalize=False)
+        return Embed.of(replace(self._bert, pooling=lambda: pooling))
+
+    def _work_for_vectors(self, given: Any, dimensions: int | None) -> Work:
+        work, hidden = Work(given, self._tokenizer), self._info["hidden"]
+        if any(len(sides) > 2 for sides in work.inputs):
+            raise InputError("Choices are for /predict. Give each text by itself.")
+        if dimensions and dimensions > hidden:
+            raise InputError(f"This model's vectors have {hidden} dimensions, not {dimensions}.")
+        check_answer_size(len(work.inputs) * (dimensions or hidden) * FLOAT_BYTES)
+        return work
+
+    def _embedding(self, work: Work, options: bodies.Truncating, take: Callable[[Vector], None]) -> Steps[None]:
+        yield from work.truncating(options, self._embedder.length)
+        yield from work.answering(lambda _: self._embedder, take)
+
+    async def _classify(self, body: bodies.Classify) -> Response:
+        is_pair = bodies.is_two_strings(body.inputs) and self._sides != 1
+        work = Work([body.inputs] if is_pair else body.inputs, self._tokenizer)
+        if any(len(sides) > 2 for sides in work.inputs):
+            raise InputError("Choices are for /predict. Give each text by itself.")
+        options = body.parameters or bodies.ClassifyParameters()
+        scorer = tei.LabelScores(
+            self._bert, "none" if body.raw_scores else options.function_to_apply, options.top_k
+        )
+        one_result = [{"label": label, "score": 0} for label in scorer.labels[: options.top_k]]
+        check_answer_size(len(work.inputs) * (len(encoded(one_result)) + FLOAT_BYTES * len(one_result)))
+        # TEI gives one input a flat list. `InferenceClient`, which always sends `parameters`, needs it nested.
+        is_flat = body.parameters is None and (is_pair or not isinstance(body.inputs, list))
+
+        def steps() -> Steps[bytearray]:
+            results = JsonList(b"" if is_flat else b"[")
+            yield from work.truncating(body, scorer.length)
+            yield from work.answering(lambda _: scorer, results.append)
+            return results.closed(b"" if is_flat else b"]")
+
+        return await self._respond(work, steps())
+
+    async def _respond(self, work: Work, steps: Steps[bytes | bytearray]) -> Response:
+        body = await self.queue.run(steps, work.characters)
+        for remark, count in (+work.remarks).items():
+            self.counts.remarks.labels(remark).inc(count)
+        notes = work.notes()
+        return LargeResponse(body, {"X-Bertsmith-Notes": notes} if notes else {})

@@ -1,0 +1,126 @@
+"""Labels, tokens and a model's description, in the forms of Hugging Face's Text Embeddings Inference (TEI)."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, ClassVar
+
+from scipy.special import expit
+from torch import Tensor
+
+from bertsmith import __version__
+from bertsmith.inference.engine import Engine, Steps
+from bertsmith.serve import limits
+from bertsmith.serve.answers import JsonList
+from bertsmith.store.folder import TrainedBert
+from bertsmith.store.head import HeadSettings
+from bertsmith.tasks.protocol import Window
+from bertsmith.tasks.supervised import WholeText, softmax
+from bertsmith.tasks.table import task_of
+from bertsmith.text.tokenizer import Tokenizer
+from bertsmith.text.unknowns import Unknowns
+
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_TOKENS_A_STEP = 1000
+
+
+def is_classifier(model: TrainedBert) -> bool:
+    """To TEI, that is any model that scores a whole text or pair."""
+    return model.own_head is not None and model.own_head.settings.task in ("classify", "multilabel", "regress")
+
+
+def label_names(settings: HeadSettings) -> Sequence[str]:
+    return settings.labels or ["LABEL_0"]
+
+
+class LabelScores:
+    """A list of `{label, score}`, best first."""
+
+    takes_pieces: ClassVar[bool] = True
+
+    def __init__(self, model: TrainedBert, function: str | None, top_k: int | None) -> None:
+        task = task_of(model)
+        assert isinstance(task, WholeText)
+        self._task = task
+        self.outputs, self.length = task.outputs, task.settings.length
+        self.labels, self._top_k = label_names(task.settings), top_k
+        self._function = function or ("softmax" if task.settings.task == "classify" else "sigmoid")
+
+    def windows(self, sides: Sequence[str], encoder: Unknowns, remarks: Counter[str]) -> list[Window]:
+        return self._task.windows(sides, encoder, remarks)
+
+    def read(self, vectors: Tensor) -> Any:
+        return self._task.read(vectors)
+
+    def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Any]) -> list[dict[str, Any]]:
+        logits = scores = self._task.merged_readings(readings)
+        if self._function == "softmax":
+            scores = softmax(logits)
+        elif self._function == "sigmoid":
+            scores = expit(logits)
+        best = (-logits).argsort(kind="stable")[: self._top_k]
+        return [{"label": self.labels[index], "score": float(scores[index])} for index in best]
+
+
+def tokenizing(texts: Sequence[str], tokenizer: Tokenizer, add_special_tokens: bool) -> Steps[bytearray]:
+    """A list of tokens for each text. `start` and `stop` count bytes of UTF-8, as they do in TEI."""
+
+    def special(index: int) -> dict[str, Any]:
+        text = tokenizer.vocabulary.tokens[index]
+        return {"id": index, "text": text, "special": True, "start": None, "stop": None}
+
+    answer = JsonList()
+    for text in texts:
+        spans = tokenizer.spans(text)
+        yield []
+        places = [0, *accumulate(len(character.encode(errors="surrogatepass")) for character in text)]
+        answer.open_list()
+        if add_special_tokens:
+            answer.append(special(tokenizer.cls_id))
+        for number, (index, (start, end)) in enumerate(zip(spans.ids, spans.offsets, strict=True)):
+            answer.append(
+                {
+                    "id": index,
+                    "text": text[start:end],
+                    "special": False,
+                    "start": places[start],
+                    "stop": places[end],
+                }
+            )
+            if number % _TOKENS_A_STEP == 0:
+                yield []
+        if add_special_tokens:
+            answer.append(special(tokenizer.sep_id))
+        answer.close_list()
+    return answer.closed()
+
+
+def described(engine: Engine, name: str, max_length: int, batch_tokens: int) -> dict[str, Any]:
+    """The keys of TEI's `/info`."""
+    precision = engine.hardware.precision
+    return {
+        "model_id": name,
+        "model_sha": None,
+        "model_dtype": _DTYPES.get(precision, precision),
+        "model_type": _model_type(engine.model),
+        "max_concurrent_requests": limits.MAX_WAITING_REQUESTS,
+        "max_input_length": max_length,
+        "max_batch_tokens": batch_tokens,
+        "max_batch_requests": None,
+        "max_client_batch_size": limits.MAX_INPUTS,
+        "auto_truncate": False,
+        "tokenization_workers": 1,
+        "version": __version__,
+        "sha": None,
+        "docker_label": None,
+    }
+
+
+def _model_type(model: TrainedBert) -> dict[str, Any]:
+    if model.own_head is None or not is_classifier(model):
+        return {"embedding": {"pooling": model.pooling().mode}}
+    settings = model.own_head.settings
+    labels = label_names(settings)
+    kind = "reranker" if settings.task == "regress" and settings.layout.sides != 1 else "classifier"
+    id2label = {str(index): label for index, label in enumerate(labels)}
+    return {kind: {"id2label": id2label, "label2id": {label: index for index, label in enumerate(labels)}}}

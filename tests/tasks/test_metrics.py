@@ -1,0 +1,39 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import f1_score, matthews_corrcoef
+
+from bertsmith.tasks.metrics import class_metrics, matthews
+from bertsmith.tasks.multilabel import best_threshold, threshold_levels
+
+
+@pytest.mark.filterwarnings("ignore:A single label")
+@given(st.lists(st.tuples(st.sampled_from("abcd"), st.sampled_from("abce")), min_size=1))
+def test_matthews_equals_scikit_learns(rows):
+    truths, guesses = zip(*rows, strict=True)
+    assert matthews(truths, guesses) == pytest.approx(matthews_corrcoef(truths, guesses))
+
+
+def test_many_labels_need_no_table_of_labels_by_labels():
+    labels = [f"class{number}" for number in range(4000)]
+    tracemalloc.start()
+    try:
+        metrics = class_metrics(labels, labels)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert metrics == {"accuracy": 1, "macro_f1": 1, "matthews": 1}
+    assert peak < len(labels) ** 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_threshold_has_a_better_f1_than_the_chosen_one(seed):
+    random = np.random.default_rng(seed)
+    scores = random.integers(0, 101, 60) / 100  # so that scores fall on thresholds
+    truths = random.random(60) < scores
+    counts, true_counts = (np.bincount(threshold_levels(own), minlength=98) for own in (scores, scores[truths]))
+    best = max(f1_score(truths, scores >= percent / 100) for percent in range(2, 99))
+    assert f1_score(truths, scores >= best_threshold(counts, true_counts)) == pytest.approx(best)
