@@ -117,11 +117,13 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, text, undist
 
 
 def test_with_no_good_checkpoint_of_its_own_a_run_says_what_to_do(tmp_path, text, monkeypatch):
-    for steps in (3, 7):
-        interrupt(monkeypatch, steps, text, tmp_path, seed=1)
+    interrupt(monkeypatch, 3, text, tmp_path, seed=1)
     interrupt(monkeypatch, 2, text, tmp_path, overwrite=True)
-    os.truncate(tmp_path / "checkpoint.safetensors", 1000)
-    with pytest.raises(InputError, match=r"cannot resume.*overwrite=True"):
+    for checkpoint in tmp_path.rglob("checkpoint.safetensors"):
+        os.truncate(checkpoint, 1000)
+    with pytest.raises(InputError, match=r"cannot resume\. To start again, add overwrite=True"):
+        bertsmith.pretrain(text, tmp_path, seed=1, **OPTIONS)
+    with pytest.raises(InputError, match=r"cannot resume\. To start again, remove .*bertsmith-unfinished"):
         bertsmith.pretrain(text, tmp_path, **OPTIONS)
 
 

@@ -14,11 +14,13 @@ from bertsmith.cli.allocator import keep_freed_memory
 from bertsmith.cli.bert_pytorch_commands import UNPARSED, bert, bert_vocab
 from bertsmith.cli.model_commands import embed, evaluate, explain, info, predict
 from bertsmith.cli.shipping_commands import export, serve
+from bertsmith.cli.streams import StderrHandler, even_if_unread, flush_streams
 from bertsmith.cli.text_commands import tokenize, vocab
 from bertsmith.cli.training_commands import demo, distill, finetune, pretrain
 from bertsmith.errors import InputError
 from bertsmith.keywords import speaking_of_flags
 from bertsmith.notes import logger
+from bertsmith.training.stopping import exit_signals
 
 app = typer.Typer(
     add_completion=False,
@@ -64,9 +66,11 @@ def run(arguments: list[str] | None = None) -> None:
     """Always ends in `SystemExit`."""
     try:
         with speaking_of_flags():
-            app(arguments, prog_name="bertsmith")
+            # On Windows, click would expand *, ?, ~ and %NAME% in every argument, texts too.
+            app(arguments, prog_name="bertsmith", windows_expand_args=False)
     except (InputError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        with even_if_unread(sys.stderr):
+            print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
 
 
@@ -75,11 +79,15 @@ def main() -> None:
         # Python then cannot pass on a Chinese argument or file name, and its UTF-8 mode is only set at its start.
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     keep_freed_memory()
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for exit_signal in exit_signals():
+        signal.signal(exit_signal, lambda number, _: sys.exit(128 + number))
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-    logger.addHandler(logging.StreamHandler())
+    logger.addHandler(StderrHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False  # a library that sets up the root logger would print every line again
-    run()
+    try:
+        run()
+    finally:
+        flush_streams()

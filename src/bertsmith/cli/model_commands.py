@@ -1,6 +1,8 @@
 """`predict`, `embed`, `evaluate`, `info` and `explain`."""
 
 import os
+import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +11,7 @@ from typer import Argument, Option
 from bertsmith.cli import options as opt
 from bertsmith.cli.printing import print_info, print_json, print_prediction
 from bertsmith.cli.reports import print_report
+from bertsmith.cli.streams import even_if_unread
 from bertsmith.files.options import ReadOptions
 from bertsmith.files.paths import list_files
 from bertsmith.nn.config import PRESETS, shaped
@@ -54,11 +57,17 @@ def predict(
 
     def show(given: dict[str, Any], result: dict[str, Any]) -> None:
         if json:
-            print_json(result)
+            _print_beside(output, result)
         elif not output:
             print_prediction(given, result)
 
     answer_rows(load(model, device=device, precision=precision), input or typed, reading, task, output, show)
+
+
+def _print_beside(output: Path | None, result: dict[str, Any]) -> None:
+    """With a file to write, the work goes on after a reader such as `head` has left."""
+    with even_if_unread(sys.stdout) if output else nullcontext():
+        print_json(result)
 
 
 def embed(
@@ -88,7 +97,7 @@ def embed(
     for vector in saved_as_they_pass(vectors, loaded.info()["hidden"], output) if output else vectors:
         rows += 1
         if json:
-            print_json({"embedding": vector.tolist()})
+            _print_beside(output, {"embedding": vector.tolist()})
         elif not output:
             print(" ".join(f"{value:.6g}" for value in vector))
     if output:

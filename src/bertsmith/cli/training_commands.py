@@ -1,6 +1,7 @@
 """`pretrain`, `finetune`, `distill` and `demo`."""
 
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +10,7 @@ from typer import Argument, Option
 from bertsmith.cli import options as opt
 from bertsmith.cli.printing import print_json, print_prediction
 from bertsmith.cli.reports import print_comparison, print_report
+from bertsmith.cli.streams import even_if_unread
 from bertsmith.files.options import STANDARD_TASKS
 from bertsmith.notes import counted
 
@@ -190,13 +192,19 @@ def demo(
 
 def _print_run(output: str, run: Any, json: bool) -> None:
     from bertsmith.nn.ranks import launched_rank
-    from bertsmith.training.budget import clock
 
     if launched_rank():
         return
-    if json:
-        print_json(run)
-        return
+    with even_if_unread(sys.stdout):
+        if json:
+            print_json(run)
+        else:
+            _print_summary(output, run)
+
+
+def _print_summary(output: str, run: Any) -> None:
+    from bertsmith.training.budget import clock
+
     print(
         f"{output}: {counted(run['steps'], 'step')}, {run['tokens']:,} tokens and {run['epochs']:.2f} epochs in "
         f"{clock(run['train_seconds'])}, at {run['tokens'] / run['train_seconds']:,.0f} tokens/s"

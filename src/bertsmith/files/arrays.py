@@ -7,15 +7,14 @@ import numpy as np
 from numpy.lib.format import write_array_header_1_0
 from numpy.typing import NDArray
 
-from bertsmith.files.atomic import replacing
-from bertsmith.files.paths import file_to_write
+from bertsmith.files.output_file import OutputFile
 
 
 def saved_as_they_pass(
     rows: Iterable[NDArray[np.float32]], width: int, path: Path
 ) -> Iterator[NDArray[np.float32]]:
     """The file appears once the last row has passed."""
-    with replacing(file_to_write(path, [".npy"])) as partial, partial.open("wb") as file:
+    with OutputFile.checked(path, [".npy"]).writing() as file:
         # NumPy pads the header so that the number of rows can grow in place.
         header, count = {"descr": "<f4", "fortran_order": False}, 0
         write_array_header_1_0(file, header | {"shape": (count, width)})

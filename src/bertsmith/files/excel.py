@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from datetime import date, datetime, time, timedelta
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
@@ -49,10 +49,19 @@ def _named_sheet(names: list[str], wanted: str, path: Path) -> str:
     return by_key[header_key(wanted)]
 
 
-def write_sheet(path: Path, rows: Iterable[list[Any]], remarks: Counter[str]) -> None:
+def write_sheet(file: IO[bytes], rows: Iterable[list[Any]], remarks: Counter[str]) -> None:
+    from xlsxwriter.exceptions import FileCreateError
+
+    try:
+        _write_workbook(file, rows, remarks)
+    except FileCreateError as error:
+        raise error.args[0] from None  # the OSError that it wraps
+
+
+def _write_workbook(file: IO[bytes], rows: Iterable[list[Any]], remarks: Counter[str]) -> None:
     from xlsxwriter import Workbook
 
-    with Workbook(path, {"constant_memory": True, "remove_timezone": True}) as book:
+    with Workbook(file, {"constant_memory": True, "remove_timezone": True}) as book:
         sheet = book.add_worksheet()
         formats = {kind: book.add_format({"num_format": code}) for kind, code in _TIMES.items()}
         for number, cells in enumerate(rows):

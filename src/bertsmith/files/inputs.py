@@ -15,6 +15,7 @@ from bertsmith.files.paths import list_files
 from bertsmith.files.prose import WIKI_TAG, Prose
 from bertsmith.files.roles import Expected, find_roles
 from bertsmith.files.sources import note_skipped, pair_of, text_and_pair
+from bertsmith.files.stamps import Stamp
 from bertsmith.files.tables import Row, Table
 from bertsmith.files.text_tables import TextTable
 from bertsmith.notes import note
@@ -47,12 +48,17 @@ def as_input(sides: Sequence[str]) -> dict[str, Any]:
 @dataclass(frozen=True)
 class InputFile:
     path: Path
+    stamp: Stamp
     data: Prose | Table
     columns: tuple[int, ...] = (0,)
     task: str | None = None
 
     def rows(self, skipped: Counter[str]) -> Iterator[tuple[Row, dict[str, Any]]]:
         """Each row as it stands, and the input that it holds."""
+        with self.stamp.unchanged():
+            yield from self._rows(skipped)
+
+    def _rows(self, skipped: Counter[str]) -> Iterator[tuple[Row, dict[str, Any]]]:
         if isinstance(self.data, Table):
             for row in self.data.rows(skipped, self.columns):
                 yield row, as_input(texts_of(self.data, row, self.columns, self.task))
@@ -73,16 +79,19 @@ def read_inputs(path: Path, options: ReadOptions, expected: Expected | None = No
     """Opens the file at once, so that a mistake shows early, and reads it as it is asked for."""
     if path.is_dir():
         raise InputError(f"--input takes one file, and {path} is a folder.")
-    (path,) = list_files(path)
+    path, *others = list_files(path)
+    if others:
+        raise InputError(f"--input takes one file, and its pattern matches {len(others) + 1:,}.")
+    stamp = Stamp.of(path)
     data = open_data_file(path, options, *((expected.task, expected.headers) if expected else ()))
     if isinstance(data, Prose):
         note(f"Reading {path} as one text a line.")
         data.say_doubt()
-        return InputFile(path, data)
+        return InputFile(path, stamp, data)
     if expected and data.sample:
         roles = find_roles(data, data.sample, options, expected, labelled=False)
         note(f"Reading {path} as {roles.describe(data)}.")
-        return InputFile(path, data, roles.texts, roles.task)
+        return InputFile(path, stamp, data, roles.texts, roles.task)
     texts = TextTable.of(path, data, options)
     note(f"Reading {path} as {texts.description}.")
-    return InputFile(path, data, texts.columns)
+    return InputFile(path, stamp, data, texts.columns)

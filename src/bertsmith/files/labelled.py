@@ -16,6 +16,7 @@ from bertsmith.files.paths import list_files
 from bertsmith.files.prose import Prose
 from bertsmith.files.roles import Expected, find_roles
 from bertsmith.files.sources import Paths, note_skipped
+from bertsmith.files.stamps import Stamp
 from bertsmith.files.tables import Grid, Objects, Table
 from bertsmith.files.tags import BIO
 from bertsmith.files.totals import FOOT_ROWS, looks_like_totals
@@ -44,7 +45,8 @@ def read_dataset(paths: Paths | None, rows: Rows | None, options: ReadOptions, e
     parts: list[Dataset] = []
     for path in list_files(paths or []):
         known = parts[0].layout if parts else expected
-        parts.append(_read_table(_open_labelled(path, options, known), options, known))
+        with Stamp.of(path).unchanged():
+            parts.append(_read_table(_open_labelled(path, options, known), options, known))
     if not parts:
         raise InputError("Give at least one file.")
     if len({example.label is None for part in parts for example in part.examples[:1]}) > 1:

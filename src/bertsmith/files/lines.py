@@ -3,9 +3,11 @@
 import bz2
 import gzip
 import lzma
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -77,7 +79,10 @@ def read_pieces(path: Path, encoding: str, most: int, newline: str | None = None
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def open_text(path: Path, suffix: str, encoding: str) -> IO[str]:
-    """To write, compressed as `suffix` says. Half an emoji, which JSON can hold, is written as its escape."""
+@contextmanager
+def writing_text(file: IO[bytes], suffix: str, encoding: str) -> Iterator[IO[str]]:
+    """Compressed as `suffix` says, and `file` stays open. Half an emoji, which JSON can hold, is escaped."""
     opener: Callable[..., IO[str]] = _OPENERS.get(suffix.lower(), open)
-    return opener(path, "wt", encoding=encoding, errors="backslashreplace", newline="")
+    target = file if suffix.lower() in _OPENERS else os.dup(file.fileno())
+    with opener(target, "wt", encoding=encoding, errors="backslashreplace", newline="") as text:
+        yield text

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from glob import glob
 from pathlib import Path
 
 from bertsmith.errors import InputError
@@ -32,6 +33,8 @@ def list_files(paths: AnyPath | Iterable[AnyPath]) -> list[Path]:
             found.append(path)
         elif os.path.exists(path):
             raise InputError(f"{path} is a pipe or a device, and data is read more than once. Save it as a file.")
+        elif not os.path.lexists(path) and (matches := sorted(glob(str(path), recursive=True))):  # noqa: PTH207
+            found += list_files(matches)  # Windows' shells leave wildcards to the program
         else:
             raise InputError(f"There is no file or folder {str(path)[:200]}.")
     distinct = list({path.resolve(): path for path in found}.values())
@@ -64,18 +67,6 @@ def _walk(folder: Path) -> list[Path]:
     if not files:
         raise InputError(f"The folder {folder} has no files in it.")
     return files
-
-
-def file_to_write(given: AnyPath, suffixes: Collection[str] = ()) -> Path:
-    """With `suffixes`, a slip of the hand cannot replace a file of another kind."""
-    path = user_path(given)
-    if os.path.isdir(path) or not os.path.isdir(path.parent):
-        raise InputError(f"-o takes the name of a file in a folder that exists, not {path}.")
-    if suffixes and path.suffix.lower() not in suffixes:
-        raise InputError(f"-o takes a file that ends in {' or '.join(suffixes)}, not {path.name}.")
-    if not os.access(path.parent, os.W_OK):
-        raise InputError(f"Cannot write in {path.parent}. Give -o a file in another folder.")
-    return path
 
 
 def hash_files(paths: Iterable[Path]) -> str:

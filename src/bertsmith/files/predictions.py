@@ -6,19 +6,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, count, islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from bertsmith.errors import InputError
-from bertsmith.files.atomic import replacing
 from bertsmith.files.cells import as_text, encodable
 from bertsmith.files.delimited import write_cells
 from bertsmith.files.excel import EXCEL_CHARACTERS, EXCEL_COLUMNS, EXCEL_ROWS, write_sheet
 from bertsmith.files.headers import PREDICTED, header_key
 from bertsmith.files.json_files import json_line
 from bertsmith.files.limits import MAX_COLUMNS, wide_table
-from bertsmith.files.lines import content_suffix, open_text
+from bertsmith.files.lines import content_suffix, writing_text
+from bertsmith.files.output_file import OutputFile
 from bertsmith.files.parquet import arrow
-from bertsmith.files.paths import file_to_write
 from bertsmith.files.tables import Grid, Objects, Row, Table
 from bertsmith.notes import counted, note, warn
 
@@ -59,7 +58,7 @@ class PredictionFile:
     @staticmethod
     def plan(path: Path, source_path: Path | None, source: Table | None, rows: Iterable[Row]) -> "PredictionFile":
         """Reads the input through once, so that a bad row or a limit shows before any work is done."""
-        path = file_to_write(path)
+        path = OutputFile.checked(path).path
         if source_path and os.path.exists(path) and path.samefile(source_path):
             raise InputError(f"-o would write over the input {source_path}. Give it another name.")
         kind = _kind_of(path, source_path, source)
@@ -91,14 +90,14 @@ class PredictionFile:
         if earlier := [PREDICTED + key for key, name in added.items() if name != PREDICTED + key]:
             warn(f"The input has its own {', '.join(earlier)}, so the new columns have a number after their names.")
         rows = (pair for pair, _ in zip(chain(first, answered), written, strict=False))
-        writers: dict[str, Callable[[Path, Answered, dict[str, str], Counter[str]], None]] = {
+        writers: dict[str, Callable[[IO[bytes], Answered, dict[str, str], Counter[str]], None]] = {
             **dict.fromkeys(("CSV", "TSV"), self._delimited),
             **dict.fromkeys(("JSON", "JSON Lines"), self._json),
             "Excel": self._excel,
             "Parquet": self._parquet,
         }
-        with replacing(self.path) as partial:
-            writers[self.kind](partial, rows, added, remarks)
+        with OutputFile(self.path).writing() as draft:
+            writers[self.kind](draft, rows, added, remarks)
         for remark, cells in (+remarks).items():
             warn(f"In {self.path}, {counted(cells, 'cell')} {remark}.")
         return next(written)
@@ -123,15 +122,15 @@ class PredictionFile:
         for row, answer in rows:
             yield [*self._cells(row), *(_flat(key, answer.get(key)) for key in added)]
 
-    def _delimited(self, path: Path, rows: Answered, added: dict[str, str], remarks: Counter[str]) -> None:
+    def _delimited(self, draft: IO[bytes], rows: Answered, added: dict[str, str], remarks: Counter[str]) -> None:
         own = self.source.separator if isinstance(self.source, Grid) and self.source.kind == "CSV" else None
         # Excel takes a CSV file without a byte-order mark for the local code page.
-        with open_text(path, self.path.suffix, "utf-8-sig" if self.kind == "CSV" else "utf-8") as file:
+        with writing_text(draft, self.path.suffix, "utf-8-sig" if self.kind == "CSV" else "utf-8") as file:
             write_cells(file, "\t" if self.kind == "TSV" else own or ",", self._grid(rows, added), remarks)
 
-    def _json(self, path: Path, rows: Answered, added: dict[str, str], remarks: Counter[str]) -> None:
+    def _json(self, draft: IO[bytes], rows: Answered, added: dict[str, str], remarks: Counter[str]) -> None:
         names, is_array = self._distinct_names(), self.kind == "JSON"
-        with open_text(path, self.path.suffix, "utf-8") as file:
+        with writing_text(draft, self.path.suffix, "utf-8") as file:
             file.write("[" * is_array)
             for index, (row, answer) in enumerate(rows):
                 fields = row.fields or dict(zip(names, self._cells(row), strict=True))
@@ -141,16 +140,16 @@ class PredictionFile:
                 file.write(f"{',' * bool(index)}\n{line}" if is_array else f"{line}\n")
             file.write("\n]\n" * is_array)
 
-    def _excel(self, path: Path, rows: Answered, added: dict[str, str], remarks: Counter[str]) -> None:
-        write_sheet(path, self._grid(rows, added), remarks)
+    def _excel(self, draft: IO[bytes], rows: Answered, added: dict[str, str], remarks: Counter[str]) -> None:
+        write_sheet(draft, self._grid(rows, added), remarks)
 
-    def _parquet(self, path: Path, rows: Answered, added: dict[str, str], remarks: Counter[str]) -> None:
+    def _parquet(self, draft: IO[bytes], rows: Answered, added: dict[str, str], remarks: Counter[str]) -> None:
         pyarrow, rows = arrow(), iter(rows)
         typed = self.source is not None and self.source.kind == "Parquet"
         own = pyarrow.parquet.read_schema(self.source.name) if self.source and typed else None
         fields = list(own) if own else [(name, "string") for name in self._distinct_names()]
         schema = pyarrow.schema(fields + [(name, _NUMBERS.get(key, "string")) for key, name in added.items()])
-        with pyarrow.parquet.ParquetWriter(path, schema) as writer:
+        with pyarrow.parquet.ParquetWriter(draft, schema) as writer:
             while batch := list(islice(rows, _ROW_GROUP)):
                 table = [
                     [

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from bertsmith.files.formats import open_text_file
 from bertsmith.files.options import AnyPath, ReadOptions
 from bertsmith.files.paths import hash_files, hash_values, list_files
 from bertsmith.files.prose import Prose
+from bertsmith.files.stamps import Stamp
 from bertsmith.files.text_tables import TextTable
 from bertsmith.notes import caveat, counted, note, warn
 
@@ -39,14 +41,16 @@ class Source:
     name: str
     fingerprint: str  # changes with the contents and with how they are read, not with a file's name
     parts: Sequence[Prose | TextTable | InMemory]
+    stamps: Sequence[Stamp] = ()  # of each part's file, from before it was hashed
 
     def passages(self, skipped: Counter[str]) -> Iterator[Passage]:
         """Counts in `skipped`, by reason, whatever it leaves out."""
-        for part in self.parts:
+        for index, part in enumerate(self.parts):
             empty = True
-            for passage in _passages(part, skipped):
-                empty = False
-                yield passage
+            with self.stamps[index].unchanged() if self.stamps else nullcontext():
+                for passage in _passages(part, skipped):
+                    empty = False
+                    yield passage
             skipped["files with no text"] += empty
 
 
@@ -77,6 +81,7 @@ def open_source(
     if not files:
         raise InputError("Give at least one file.")
     files = _without(files, valid) if valid else files
+    stamps = [Stamp.of(path) for path in files]
     parts = [open_text_file(path, options) for path in files]
     by_description = defaultdict(list)
     for part in parts:
@@ -84,7 +89,9 @@ def open_source(
     for description, names in by_description.items():
         note(f"Reading {_some(names)} as {description}.")
     fingerprint = hash_values(hash_files(files), [part.description for part in parts], options.encoding)
-    return Source(_some(list(map(str, files))), fingerprint, parts)
+    for stamp in stamps:
+        stamp.check()
+    return Source(_some(list(map(str, files))), fingerprint, parts, stamps)
 
 
 def _without(files: list[Path], valid: Source) -> list[Path]:

@@ -17,6 +17,7 @@ from bertsmith.notes import warn
 from bertsmith.store.config import Pooling, read_config, read_pooling, write_config, write_pooling
 from bertsmith.store.head import Head, HeadSettings, declared_head, read_head
 from bertsmith.store.record import EXPORT, VOCABULARY, Record, read_record
+from bertsmith.store.staging import finish_killed_save
 from bertsmith.store.weights import has_own_decoder, read_weights, standard_name, take_weights, write_weights
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary_files import read_vocabulary, write_vocabulary
@@ -55,6 +56,7 @@ class TrainedBert:
 
 
 def read_model(files: ModelFiles) -> tuple[TrainedBert, Record | None]:
+    finish_killed_save(files.folder)
     record = read_record(files)
     if record and record.kind == VOCABULARY:
         raise InputError(f"{files.name} is a vocabulary, not a model. Train one with `bertsmith pretrain --vocab`.")

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from bertsmith.errors import InputError
 from bertsmith.notes import warn
-from bertsmith.store.output import CHECKPOINT_FILE, PREVIOUS_CHECKPOINT_FILE
+from bertsmith.store.staging import CHECKPOINT_FILE, PREVIOUS_CHECKPOINT_FILE, SUCCESSOR_FOLDER
 from bertsmith.store.weights import standard_name, write_tensors
 from bertsmith.tasks.protocol import Progress
 from bertsmith.training.best import Best
@@ -39,9 +39,11 @@ def restore_checkpoint(folder: Path, optimizer: Optimizer, best: Best | None) ->
             if path == previous:
                 warn(f"{newest} is missing or damaged, so the run goes back to the checkpoint before it.")
             return progress
+    start_again = f"remove {folder}" if folder.name == SUCCESSOR_FOLDER else "add --overwrite"
     raise InputError(
-        f"{newest} is missing or damaged, so the run cannot resume. To start again, add --overwrite. To go on "
-        f"from the saved weights, also put --model {folder} in place of any options for shape and vocabulary."
+        f"{newest} is missing or damaged, so the run cannot resume. To start again, {start_again}. To go on from "
+        f"the saved weights, add --overwrite, and put --model {folder} in place of any options for shape and "
+        "vocabulary."
     )
 
 

@@ -1,9 +1,11 @@
 """A run's curves for TensorBoard, if that is installed."""
 
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from bertsmith.notes import warn
 from bertsmith.store.output import CURVES_FOLDER
 
 _SUFFIX = ".bertsmith"
@@ -15,11 +17,19 @@ class Curves:
         self._folder = output / CURVES_FOLDER
         self._writer: Any = None
         self._drawn = 0
+        self._failed = False
 
     def draw(self, history: list[dict[str, float]]) -> None:
         """Adds the rows that are new."""
-        if len(history) == self._drawn or not find_spec("tensorboard"):
+        if self._failed or len(history) == self._drawn or not find_spec("tensorboard"):
             return
+        try:
+            self._add_rows(history)
+        except Exception as error:  # a broken TensorBoard must not cost the run
+            self._failed = True
+            warn(f"The run goes on without its TensorBoard curves, which could not be written: {error}")
+
+    def _add_rows(self, history: list[dict[str, float]]) -> None:
         if self._writer is None:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -36,4 +46,5 @@ class Curves:
 
     def close(self) -> None:
         if self._writer is not None:
-            self._writer.close()
+            with suppress(Exception):
+                self._writer.close()

@@ -1,4 +1,9 @@
-"""Showing a run's progress: as a bar on a terminal, and as occasional lines in a log."""
+"""Showing a run's progress: as a bar on a terminal or in a notebook, and as occasional lines in a log."""
+
+import logging
+from contextlib import suppress
+from html import escape
+from typing import Any
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -6,10 +11,11 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from bertsmith.notes import status
+from bertsmith.notes import logger, status
 from bertsmith.tasks.protocol import Progress
 from bertsmith.training.budget import clock
 
+_SECONDS_BETWEEN_DRAWS = 0.25
 _LABELS = {
     "mlm_loss": "loss {:.3f}",
     "unigram_loss": "(unigram {:.3f})",
@@ -24,32 +30,88 @@ def describe_metrics(metrics: dict[str, float]) -> str:
     return shown.replace(", (", " (") or ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        self.quiet = True  # rich would end the process
+
+
+class _TerminalBar:
+    def __init__(self, console: Console) -> None:
+        self._live = Live(console=console, transient=True, auto_refresh=False)
+
+    def draw(self, spent: float, summary: str, metrics: str) -> None:
+        top = Table.grid(padding=(0, 1))
+        top.add_row(ProgressBar(1, spent, width=24), Text(summary))
+        self._live.start()
+        self._live.update(Group(top, Text(metrics)), refresh=True)
+
+    def close(self) -> None:
+        self._live.stop()
+
+
+class _NotebookBar:
+    """One output of the cell, updated in place. rich's own needs ipywidgets."""
+
+    def __init__(self) -> None:
+        self._output: Any = None
+
+    def draw(self, spent: float, summary: str, metrics: str) -> None:
+        from IPython.display import display
+
+        html = f'<progress value="{spent:.4f}"></progress> {escape(summary)}<br>{escape(metrics)}'
+        content = {"text/html": html, "text/plain": f"{summary}\n{metrics}"}
+        if self._output is None:
+            self._output = display(content, raw=True, display_id=True)
+        else:
+            self._output.update(content, raw=True)
+
+    def close(self) -> None:
+        """The last state stays in the notebook."""
+
+
+def _choose_bar() -> _TerminalBar | _NotebookBar | None:
+    if logger.level > logging.INFO:
+        return None  # the user has silenced progress
+    console = _Console(stderr=True)
+    if console.is_jupyter:
+        return _NotebookBar()
+    return _TerminalBar(console) if console.is_terminal else None
+
+
 class Display:
     def __init__(self) -> None:
-        console = Console(stderr=True)
-        self._live = Live(console=console, transient=True, auto_refresh=False) if console.is_terminal else None
-        self._status, self._metrics, self._drawn_at = "", "", float("-inf")
+        self._bar = _choose_bar()
+        self._summary = ""
+        self._metrics = ""
+        self._drawn_at = float("-inf")
 
     def __enter__(self) -> "Display":
-        if self._live:
-            self._live.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._live:
-            self._live.stop()
+        self._close_bar()
 
     def stepped(self, progress: Progress, spent: float) -> None:
         spent = min(spent, 1)
-        speed, left = progress.tokens / progress.seconds, progress.seconds * (1 - spent) / spent
-        self._status = f"{spent:.0%}, step {progress.steps:,}, {speed:,.0f} tokens/s, {clock(round(left))} left"
-        if self._live and progress.seconds - self._drawn_at > 0.25:
+        speed = progress.tokens / progress.seconds
+        seconds_left = round(progress.seconds * (1 - spent) / spent)
+        self._summary = f"{spent:.0%}, step {progress.steps:,}, {speed:,.0f} tokens/s, {clock(seconds_left)} left"
+
+        is_due = spent == 1 or progress.seconds - self._drawn_at > _SECONDS_BETWEEN_DRAWS
+        if self._bar and is_due:
             self._drawn_at = progress.seconds
-            top = Table.grid(padding=(0, 1))
-            top.add_row(ProgressBar(1, spent, width=24), Text(self._status))
-            self._live.update(Group(top, Text(self._metrics)), refresh=True)
+            try:
+                self._bar.draw(spent, self._summary, self._metrics)
+            except Exception:  # whatever is wrong with the display, it must not cost the run
+                self._close_bar()
 
     def validated(self, metrics: dict[str, float]) -> None:
         self._metrics = describe_metrics(metrics)
-        if not self._live:
-            status(f"{self._status}: {self._metrics}")
+        if not self._bar:
+            status(f"{self._summary}: {self._metrics}")
+
+    def _close_bar(self) -> None:
+        bar, self._bar = self._bar, None
+        if bar:
+            with suppress(Exception):
+                bar.close()

@@ -1,6 +1,5 @@
 """The training loop."""
 
-import signal
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -74,8 +73,8 @@ class Trainer:
             self._optimizer.update(self.objective.losses(step), self._lr)
         progress.add(step, perf_counter() - started)
 
-    def run(self, save: Callable[[bool], None], output: Path) -> None:
-        """Spends the budget. `save` is told whether the run has finished."""
+    def run(self, save: Callable[[bool], None], output: Path, how_to_resume: str = "") -> None:
+        """Spends the budget. `save` is told whether the run has finished, and the curves go in `output`."""
         if not self.hardware.ranks.leads:
             self._follow()
             return
@@ -85,21 +84,19 @@ class Trainer:
                 if not self.best or self.best.judged < self.progress.steps:
                     self._validate(stopping, quick=False)
                 self._go_back_to_best()
-            except (KeyboardInterrupt, SystemExit) as stop:
+            except (KeyboardInterrupt, SystemExit):
                 with stopping.held():
                     if self.progress.steps:
                         save(False)
-                        warn(
-                            f"Stopped after {counted(self.progress.steps, 'step')}. The model is saved and usable. "
-                            "The same command resumes the run, unless it has --overwrite, which starts again."
-                        )
-                    self._dismiss(signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM)
+                        warn(f"Stopped after {counted(self.progress.steps, 'step')}. {how_to_resume}")
+                    self._dismiss(stopping.received)
                 raise
             if self.progress.steps < FEWEST_WARMUP_STEPS:
                 caveat(f"The warm-up takes {FEWEST_WARMUP_STEPS} steps, and outlasted the run. Raise its budget.")
             with stopping.held():
-                save(True)
                 curves.draw(self.progress.history)
+                curves.close()  # the last save may remove their folder
+                save(True)
                 self._dismiss(0)
 
     def _follow(self) -> None:

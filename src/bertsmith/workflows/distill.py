@@ -81,7 +81,7 @@ def distill(
         raise InputError("Give an output folder that is not the teacher's.")
     budget, hardware = asdict(Budget.given(time, tokens, steps, epochs)), Hardware.for_training(device, precision)
     reading = ReadOptions.given(text_column, header, format, encoding, sheet, label_column)
-    with training_output(output, hardware, replaces_any_model=False) as out:
+    with training_output(output, hardware, in_place=False, overwrite=overwrite) as out:
         files = ModelFiles.locate(teacher)
         model, record = read_model(files)
         head = _teaching_head(model).settings

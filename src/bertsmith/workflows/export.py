@@ -8,7 +8,6 @@ from bertsmith.files.atomic import write_text
 from bertsmith.files.options import AnyPath
 from bertsmith.inference.onnx import ONNX_FILE, check_onnx, padding_tokenizer, write_onnx
 from bertsmith.inference.padded import INPUTS, PaddedModel
-from bertsmith.notes import warn
 from bertsmith.store.config import write_config
 from bertsmith.store.folder import TrainedBert
 from bertsmith.store.output import claim_output
@@ -25,8 +24,6 @@ def export_model(model: TrainedBert, output: AnyPath) -> dict[str, Any]:
     with claim_output(output) as out:
         if out.previous and out.previous.kind != EXPORT:
             raise InputError(f"{out.folder} holds a {out.previous.kind}. Give -o a new folder for the export.")
-        if out.previous:
-            warn(f"Replacing the export in {out.folder}.")
         result: dict[str, Any] = {
             "task": padded.task,
             "inputs": list(INPUTS),

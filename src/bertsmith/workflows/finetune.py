@@ -89,7 +89,7 @@ def finetune(
     hardware = Hardware.for_training(device, precision)
     reading = ReadOptions.given(text_column, header, format, encoding, sheet, label_column)
     in_place = is_same_folder(model, output)
-    with training_output(output, hardware, replaces_any_model=in_place and overwrite) as out:
+    with training_output(output, hardware, in_place, overwrite) as out:
         job = read_job(options, hardware, read_dataset(data, rows, reading, expected), valid, reading, model)
         hashes = {
             "data": hash_values(job.data.examples),
@@ -121,9 +121,9 @@ def read_job(
 
 
 def _train(job: Job, out: Output, asked: Record, earlier: Record | None) -> None:
-    trainer, objective, tuning = set_up(
-        replace(job, start=ModelFiles.locate(out.folder)) if earlier else job, earlier
-    )
+    if earlier:
+        job = replace(job, start=ModelFiles.locate(out.working.folder))
+    trainer, objective, tuning = set_up(job, earlier)
     train_and_save(out, asked, earlier, trainer, objective, tuning)
 
 

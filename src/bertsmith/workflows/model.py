@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 from bertsmith.corpus.parts import Part
 from bertsmith.corpus.token_cache import prepare
 from bertsmith.errors import InputError, check_choice
-from bertsmith.files.atomic import write_text
 from bertsmith.files.inputs import sides_of
 from bertsmith.files.labelled import Rows, read_dataset
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.options import AnyPath, ColumnNames, ReadOptions
-from bertsmith.files.paths import file_to_write
+from bertsmith.files.output_file import OutputFile
 from bertsmith.files.roles import Expected
 from bertsmith.files.sources import Paths, Texts, is_one, listed, open_source, text_and_pair
 from bertsmith.inference.engine import SMALLER_MODEL, Choose, Engine
@@ -146,10 +145,11 @@ class Model:
         """
         others = {name: value for name, value in (("pair", pair), ("choices", choices)) if value is not None}
         sides = sides_of({**(text if isinstance(text, Mapping) else {"text": text}), **others})
-        path = None if output is None else file_to_write(output, (".html", ".htm"))
+        file = None if output is None else OutputFile.checked(output, (".html", ".htm"))
         page = explain(self._engine, self._as_stored().network.bert, sides)
-        if path:
-            write_text(path, page)
+        if file:
+            with file.writing() as draft:
+                draft.write(page.encode(errors="replace"))
         return page
 
     def _as_stored(self) -> TrainedBert:

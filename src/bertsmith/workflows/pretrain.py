@@ -33,7 +33,7 @@ from bertsmith.workflows import accounts, reasons
 from bertsmith.workflows.added_words import with_words_added
 from bertsmith.workflows.model import Model
 from bertsmith.workflows.recipes import RECIPES, Options, Settings
-from bertsmith.workflows.runs import resume, run_once, save_run, training_output
+from bertsmith.workflows.runs import resume, run_once, run_trainer, save_run, training_output
 from bertsmith.workflows.starting import best_config, check_memory, new_config, new_model, start_new_heads
 from bertsmith.workflows.vocab import vocabulary_for
 
@@ -133,12 +133,12 @@ def pretrain(
     if output is None:
         raise InputError("Give an output folder for the model.")
     hardware, in_place = Hardware.for_training(device, precision), is_same_folder(model, output)
-    with training_output(output, hardware, replaces_any_model=in_place and overwrite) as out:
+    with training_output(output, hardware, in_place, overwrite) as out:
         job = read_job(hardware)
         asked = _as_record(job)
-        onto_its_vocabulary = out.previous and out.previous.kind == VOCABULARY and is_same_folder(vocab, output)
-        afresh = bool(overwrite or onto_its_vocabulary)
-        run_once(out, hardware.ranks, asked, afresh, in_place, lambda earlier: _train(job, out, asked, earlier))
+        if out.replaces == VOCABULARY and is_same_folder(vocab, output):
+            out.replaces = None  # the model keeps this vocabulary
+        run_once(out, hardware.ranks, asked, overwrite, in_place, lambda earlier: _train(job, out, asked, earlier))
         return Model(ModelFiles.locate(out.folder), hardware)
 
 
@@ -177,7 +177,7 @@ def _with_tokenizer(
 
 def _train(job: Job, out: Output, asked: Record, earlier: Record | None) -> None:
     if earlier:
-        job = replace(job, start=ModelFiles.locate(out.folder))
+        job = replace(job, start=ModelFiles.locate(out.working.folder))
     trainer, objective, settings = set_up(job, Settings.restore(earlier.settings) if earlier else None)
     if earlier:
         resume(out, trainer)
@@ -197,7 +197,7 @@ def _train(job: Job, out: Output, asked: Record, earlier: Record | None) -> None
         )
         save_run(out, asked, model, trainer, finished, outcome, account)
 
-    trainer.run(save, out.folder)
+    run_trainer(out, trainer, save)
 
 
 def _metrics_before(trainer: Trainer) -> dict[str, float]:

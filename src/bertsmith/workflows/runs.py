@@ -1,14 +1,16 @@
 """A training run and its folder: whether a command continues what is there, and saving."""
 
 import json
+import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from bertsmith.errors import InputError
 from bertsmith.files.atomic import write_text
-from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.options import AnyPath
 from bertsmith.files.paths import hash_values, user_path
 from bertsmith.nn.hardware import Hardware
@@ -17,9 +19,10 @@ from bertsmith.notes import keeping_notes, kept_notes, status, warn
 from bertsmith.report.run_page import Account, run_page
 from bertsmith.store.card import write_card
 from bertsmith.store.folder import TrainedBert, write_model
-from bertsmith.store.output import REPORT_FILE, Output, claim_output
-from bertsmith.store.record import MODEL, Record, read_record
+from bertsmith.store.output import REPORT_FILE, Output, claim_output, has_successor
+from bertsmith.store.record import MODEL, Record
 from bertsmith.training.budget import clock
+from bertsmith.training.curves import Curves
 from bertsmith.training.loop import Trainer
 from bertsmith.workflows.recipes import flag
 
@@ -34,9 +37,12 @@ _HASHED = {
 
 
 @contextmanager
-def training_output(output: AnyPath, hardware: Hardware, replaces_any_model: bool) -> Iterator[Output]:
+def training_output(output: AnyPath, hardware: Hardware, in_place: bool, overwrite: bool) -> Iterator[Output]:
+    """`in_place` is whether the run starts from the model in `output`, which may then be a third party's."""
     remedy = "Lower --batch-tokens or --max-length, or take a smaller --preset or --model."
+    replaces_any_model = in_place and (overwrite or has_successor(output))
     with (
+        torch.inference_mode(False),
         hardware.within_memory(remedy),
         keeping_notes(),
         _shared(output, hardware.ranks, replaces_any_model) as out,
@@ -56,7 +62,7 @@ def _shared(output: AnyPath, ranks: Ranks, replaces_any_model: bool) -> Iterator
     folder = user_path(output)
     if not folder.is_dir():
         raise InputError(f"Rank {ranks.rank} cannot see {folder}. Give -o a folder that all the machines share.")
-    yield Output(folder, read_record(ModelFiles(str(folder), folder)))
+    yield Output.read(folder)
 
 
 def run_once(
@@ -71,55 +77,113 @@ def run_once(
     digest = int(hash_values(asked.options, asked.hashes)[:12], 16)
     if ranks.highest(digest, -digest) != [digest, -digest]:
         raise InputError("The ranks differ in their options, data or model. Give every machine the same.")
-    if in_place and not overwrite and output.previous and output.previous.hashes.get("model"):
-        # The run has since replaced the weights that it started from.
-        asked.hashes["model"] = output.previous.hashes["model"]
-    earlier = None if overwrite else _run_to_continue(output, asked)
+
+    earlier = _run_to_continue(output, asked, overwrite, in_place)
     if earlier and earlier.finished:
         warn(f"{output.folder} already holds this run, finished. Pass --overwrite to train it again.")
-    else:
-        train(earlier)
-        if ranks.leads:
-            status(f"The run's report is {output.folder / REPORT_FILE}.")
+        return
+    if output.successor:
+        warn(f"This run will replace the {output.replaces or MODEL} in {output.folder}, once it has finished.")
+    train(earlier)
+    if ranks.leads:
+        status(f"The run's report is {output.folder / REPORT_FILE}.")
 
 
-def resume(output: Output, trainer: Trainer) -> None:
-    output.continues_previous = True
-    trainer.restore(output.folder)
-    status(f"Resuming after step {trainer.progress.steps:,}.")
+def _run_to_continue(output: Output, asked: Record, overwrite: bool, in_place: bool) -> Record | None:
+    """The earlier run of this very command, if the folder holds one. Anything else there needs --overwrite.
 
-
-def _run_to_continue(output: Output, asked: Record) -> Record | None:
-    """The earlier run of this very command, if the folder holds one. Anything else there needs --overwrite."""
-    previous = output.previous
-    if previous is None:
+    A run that will replace something gets `output.successor` to work in.
+    """
+    successor = output.read_successor()
+    if successor.previous and not _differences(successor.previous, asked):
+        output.successor = successor
+        return successor.previous
+    if overwrite:
+        if output.replaces or successor.previous:
+            output.successor = successor
         return None
-    if previous.kind != MODEL:
-        raise InputError(
-            f"{output.folder} holds a {previous.kind}. Pass --overwrite to replace it, or give -o another folder."
-        )
-    changes = [
-        f"{flag(name)} was {_shown(name, previous.options.get(name))} and is now {_shown(name, value)}"
-        for name, value in asked.options.items()
-        if previous.options.get(name) != value
-    ]
-    changes += [
-        f"{_HASHED[name]} has changed" for name, hash in asked.hashes.items() if previous.hashes.get(name) != hash
-    ]
-    if previous.command != asked.command:
-        changes = [f"it is from {previous.command}"]
-    if changes:
-        raise InputError(
-            f"{output.folder} holds another run: {'; '.join(changes)}. "
-            "Pass --overwrite to replace that run, or give -o another folder."
-        )
-    return previous
+
+    previous = output.previous
+    if previous and in_place and previous.hashes.get("model"):
+        # The run has since replaced the weights that it started from.
+        asked.hashes["model"] = previous.hashes["model"]
+    if previous and previous.kind == MODEL and not _differences(previous, asked):
+        return previous
+
+    if successor.previous:
+        held = f"another run, unfinished: {'; '.join(_differences(successor.previous, asked))}"
+    elif previous and previous.kind == MODEL:
+        held = f"another run: {'; '.join(_differences(previous, asked))}"
+    elif output.replaces:
+        held = f"a {output.replaces}"
+    else:
+        return None
+    raise InputError(f"{output.folder} holds {held}. Pass --overwrite to replace it, or give -o another folder.")
+
+
+def _differences(earlier: Record, asked: Record) -> list[str]:
+    if earlier.command != asked.command:
+        return [f"it is from {earlier.command}"]
+    differences = []
+    for name, value in asked.options.items():
+        old_value = earlier.options.get(name)
+        if old_value != value:
+            differences.append(f"{flag(name)} was {_shown(name, old_value)} and is now {_shown(name, value)}")
+    for name, digest in asked.hashes.items():
+        if earlier.hashes.get(name) != digest:
+            differences.append(f"{_HASHED[name]} has changed")
+    return differences
 
 
 def _shown(name: str, value: Any) -> str:
     if value is None or isinstance(value, bool):
         return "given" if value else "not given"
     return clock(value) if name == "time" else str(value)
+
+
+def resume(output: Output, trainer: Trainer) -> None:
+    output.working.continues_previous = True
+    trainer.restore(output.working.folder)
+    status(f"Resuming after step {trainer.progress.steps:,}.")
+
+
+def run_trainer(output: Output, trainer: Trainer, save: Callable[[bool], None]) -> None:
+    if trainer.hardware.ranks.leads:
+        _check_disk_space(output, trainer)
+    if output.successor:
+        how_to_resume = (
+            f"What {output.folder} held is as it was, and this run is saved in {output.successor.folder}. "
+            "The same command resumes it."
+        )
+    else:
+        how_to_resume = (
+            "The model is saved and usable. "
+            "The same command resumes the run, unless it has --overwrite, which starts again."
+        )
+    trainer.run(save, output.working.folder, how_to_resume)
+
+
+def _check_disk_space(output: Output, trainer: Trainer) -> None:
+    parameters = list(trainer.network.parameters())
+    model_bytes = sum(parameter.nbytes for parameter in parameters)
+    # A checkpoint has each trained weight and AdamW's two moments, and in fine-tuning the best weights too.
+    copies = 4 if trainer.best else 3
+    checkpoint_bytes = copies * sum(parameter.nbytes for parameter in parameters if parameter.requires_grad)
+    one_save = model_bytes + checkpoint_bytes
+    # A save is written beside the last one, and the checkpoint before that.
+    peak = 2 * one_save + checkpoint_bytes
+
+    free = shutil.disk_usage(output.folder).free
+    if output.working.continues_previous:
+        peak -= sum(path.stat().st_size for path in output.working.folder.glob("*.safetensors"))
+    has = f"The disk of {output.folder} has {free / 2**20:,.0f} MB free"
+    if free < one_save:
+        raise InputError(
+            f"{has}, and one save of this run takes {one_save / 2**20:,.0f} MB. "
+            "Make room, or give -o a folder on another disk."
+        )
+    if free < peak:
+        warn(f"{has}, and a run of more than a few minutes needs {peak / 2**20:,.0f} MB for its checkpoints.")
 
 
 def save_run(
@@ -164,3 +228,6 @@ def save_run(
         write_text(folder / REPORT_FILE, run_page(heading, record.run, progress, account))
         if not finished:
             trainer.write_checkpoint(folder)
+    if finished and output.successor:
+        with closing(Curves(output.folder)) as curves:
+            curves.draw(progress.history)

@@ -11,7 +11,7 @@ from bertsmith.tasks.finetuning import Finetuning
 from bertsmith.tasks.supervised import Report
 from bertsmith.training.loop import Trainer
 from bertsmith.workflows import accounts, reasons
-from bertsmith.workflows.runs import resume, save_run
+from bertsmith.workflows.runs import resume, run_trainer, save_run
 from bertsmith.workflows.tuning import Tuning
 
 
@@ -47,4 +47,4 @@ def train_and_save(
         account = accounts.of_finetuning(objective, reasons.of_finetuning(asked, tuning, objective), finished)
         save_run(out, record, saved, trainer, finished, outcome, account)
 
-    trainer.run(save, out.folder)
+    run_trainer(out, trainer, save)

@@ -8,7 +8,7 @@ from bertsmith.files.cache import cached
 from bertsmith.files.options import AnyPath, ColumnNames, ReadOptions
 from bertsmith.files.paths import hash_values
 from bertsmith.files.sources import Paths, Source, Texts, note_skipped, open_source
-from bertsmith.notes import status, warn
+from bertsmith.notes import status
 from bertsmith.store.output import claim_output
 from bertsmith.store.record import VOCABULARY, Record
 from bertsmith.text.learning import KINDS, MOST_TOKENS, learn_vocabulary
@@ -55,8 +55,6 @@ def train_vocab(
             options = {"kind": kind, "vocab_size": len(vocabulary.lines), "cased": not vocabulary.lowercase}
             with out.saving(Record(VOCABULARY, options=options, hashes={"data": source.fingerprint})) as folder:
                 write_vocabulary(folder, vocabulary)
-            if out.previous:
-                warn(f"Replaced the vocabulary that {out.folder} held.")
     note_skipped(skipped)
     return Tokenizer(vocabulary)
 
