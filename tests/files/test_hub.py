@@ -162,7 +162,8 @@ def test_unreachable_weights_are_not_taken_for_absent(hub, disconnect):
     hub.failures["model.safetensors"] = 503, {}
     message()
     disconnect()
-    assert f"model.safetensors of {NAME}" in (said := message())
+    said = message()
+    assert f"model.safetensors of {NAME}" in said
     assert_claims_no_lack(said)
 
 
@@ -177,7 +178,8 @@ def test_an_unreachable_hub(hub, point_at, name):
 
 def test_offline_mode(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert "HF_HUB_OFFLINE is set" in (said := message())
+    said = message()
+    assert "HF_HUB_OFFLINE is set" in said
     assert_claims_no_lack(said)
 
 

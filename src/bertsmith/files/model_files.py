@@ -87,7 +87,7 @@ class ModelFiles:
                 raise
             if not self._can_do_without(filename):
                 raise InputError(
-                    f"{error} If you know that the cached copy is whole, give its folder as the model: {self.folder}"
+                    f"{error} If you know that the cached copy is whole, give its folder instead: {self.folder}"
                 ) from None
             _warn_of_cached_copy(self.name)
             return None

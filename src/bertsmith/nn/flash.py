@@ -1,5 +1,6 @@
 """Flash attention on a GPU, which reads a packed batch as it is."""
 
+from functools import cache
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from bertsmith.nn.batch import Ints, round_up
 from bertsmith.nn.transfer import to_device
+from bertsmith.notes import warn
 
 _WIDEST_HEAD, _HEAD_STEP = 128, 8
 # The kernel wants only a bound on the length, and a steady one spares a compilation.
@@ -20,7 +22,18 @@ def has_flash(x: Tensor) -> bool:
         x.is_cuda
         and torch.backends.cuda.is_flash_attention_available()
         and torch.cuda.get_device_capability(x.device) >= (8, 0)
+        and _has_varlen_attn()
     )
+
+
+@cache
+def _has_varlen_attn() -> bool:
+    try:
+        from torch.nn.attention.varlen import varlen_attn  # noqa: F401
+    except ImportError:
+        warn(f"PyTorch {torch.__version__} lacks varlen_attn, so attention runs on padded batches, more slowly.")
+        return False
+    return True
 
 
 class Edges(NamedTuple):

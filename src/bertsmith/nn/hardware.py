@@ -11,8 +11,10 @@ import joblib
 import torch
 
 from bertsmith.errors import InputError, check_choice
-from bertsmith.nn.linear import HAS_ONEDNN
+from bertsmith.nn import private
+from bertsmith.nn.linear import HAS_INT8
 from bertsmith.nn.ranks import ALONE, Ranks, join, launched_rank
+from bertsmith.notes import warn
 
 # int8 is for the blocks' products, and all that lies between them is in fp32.
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.float32}
@@ -29,8 +31,12 @@ class Hardware:
     def choose(device: str | None, precision: str) -> "Hardware":
         check_choice("--precision", precision, ("auto", *PRECISIONS))
         found = _find_device("cpu" if precision == "int8" and device in (None, "auto") else device)
-        if precision == "int8" and not (found.type == "cpu" and HAS_ONEDNN):
+        if precision == "int8" and not (found.type == "cpu" and private.IS_X86_WITH_ONEDNN):
             raise InputError("--precision int8 runs on x86 CPUs only. Leave it out here.")
+        if found.type == "cpu" and private.IS_X86_WITH_ONEDNN:
+            _warn_of_missing_operators()
+        if precision == "int8" and not HAS_INT8:
+            precision = "auto"
         _keep_threads_within_quota()
         return Hardware(found, _native_precision(found) if precision == "auto" else precision)
 
@@ -100,6 +106,17 @@ def _keep_threads_within_quota() -> None:
         torch.set_num_threads(usable)
 
 
+@cache
+def _warn_of_missing_operators() -> None:
+    absent = private.missing(*private.FLOAT_OPERATORS, *private.INT8_OPERATORS, *private.CPU_QUERIES)
+    if absent:
+        without_int8 = "" if HAS_INT8 else " --precision int8 falls back to the default precision."
+        warn(
+            f"PyTorch {torch.__version__} lacks {', '.join(absent)}, so its standard operators are used instead, "
+            f"which may be slower.{without_int8}"
+        )
+
+
 def _find_device(name: str | None) -> torch.device:
     present = ["cpu"]
     if torch.cuda.is_available():
@@ -117,5 +134,5 @@ def _native_precision(device: torch.device) -> str:
     """Emulated bf16 is slower than fp32, so only the real instructions count."""
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
-    native = device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    native = device.type == "cpu" and (private.cpu_has("avx512_bf16") or private.cpu_has("amx_tile"))
     return "bf16" if native else "fp32"

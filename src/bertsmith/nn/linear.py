@@ -2,19 +2,21 @@
 
 On an x86 CPU, PyTorch's own linear layer copies the bias into the result before it multiplies, and in fp32 it calls
 MKL, which is slow on AMD processors with AVX-512. oneDNN's operators do neither, and also multiply in int8.
-They are private, so only this file names them.
+They are private, so only this file calls them, and a PyTorch that lacks one gets its own linear layer.
 """
 
-import platform
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+from bertsmith.nn.private import FLOAT_OPERATORS, INT8_OPERATORS, IS_X86_WITH_ONEDNN, cpu_has, missing
+
+HAS_ONEDNN = IS_X86_WITH_ONEDNN and not missing(*FLOAT_OPERATORS)
+HAS_INT8 = IS_X86_WITH_ONEDNN and not missing(*INT8_OPERATORS)
 # Without VNNI, pairs of products are summed in 16 bits, and larger weights would overflow them.
-INT8_WEIGHT_LIMIT = 127 if torch.cpu._is_vnni_supported() else 63
+INT8_WEIGHT_LIMIT = 127 if cpu_has("vnni") else 63
 # The layout of a weight is chosen for this many rows, and serves any number.
 _USUAL_ROWS = 512
 # Up to here oneDNN is quicker than MKL even with AVX2 alone.
