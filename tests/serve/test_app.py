@@ -4,7 +4,6 @@ import re
 import signal
 import socket
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
@@ -14,7 +13,6 @@ import openai
 import pytest
 import torch
 import transformers
-from prometheus_client.parser import text_string_to_metric_families
 
 import bertsmith
 from bertsmith.inference.engine import Engine
@@ -22,8 +20,9 @@ from bertsmith.serve import limits
 from bertsmith.serve.answers import json_response
 from support.commands import COMMAND, call
 from support.oracle import random_reference, save_reference
+from support.outside import needs_signals
 from support.samples import story
-from support.server import client_of, serving
+from support.server import client_of, figures, serving, wait_for_requests, wait_until
 from support.tasks import TASKS, as_input, rows_for
 
 JSON = {"Content-Type": "application/json"}
@@ -48,21 +47,6 @@ def assert_alike(found, expected):
     ]
     assert shapes[0] == shapes[1]
     np.testing.assert_allclose(*np.array(floats, dtype=float), rtol=1e-4, atol=1e-5)
-
-
-def figures(client):
-    families = text_string_to_metric_families(client.get("/metrics").text)
-    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
-
-
-def wait_until(client, figure, count):
-    deadline = time.monotonic() + 30
-    while figures(client).get(figure, 0) < count:
-        assert time.monotonic() < deadline
-
-
-def wait_for_requests(client, count):
-    wait_until(client, ("bertsmith_waiting_requests",), count)
 
 
 @pytest.fixture
@@ -234,6 +218,7 @@ def test_requests_that_cannot_be_met_say_why(client):
     assert "64 dimensions" in client.post("/embed", json={"inputs": "a", "dimensions": 65}).json()["error"]
 
 
+@needs_signals
 def test_sigterm_finishes_what_is_in_flight(trained):
     with subprocess.Popen([*COMMAND, "serve", trained, "--port", "0"], stderr=subprocess.PIPE, text=True) as server:
         try:

@@ -1,11 +1,13 @@
 """A server on a free port of this machine, for the length of a test."""
 
 import socket
+import time
 from contextlib import contextmanager
 from threading import Thread
 
 import httpx2
 import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
 
 from bertsmith.serve.app import create_app
 
@@ -26,3 +28,18 @@ def serving(model, api_key=None):
 
 def client_of(url):
     return httpx2.Client(base_url=url, timeout=60, trust_env=False)
+
+
+def figures(client):
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+
+def wait_until(client, figure, count):
+    deadline = time.monotonic() + 30
+    while figures(client).get(figure, 0) < count:
+        assert time.monotonic() < deadline
+
+
+def wait_for_requests(client, count):
+    wait_until(client, ("bertsmith_waiting_requests",), count)

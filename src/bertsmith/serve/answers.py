@@ -19,8 +19,8 @@ from bertsmith.tasks.protocol import Predictor
 from bertsmith.tasks.tag import Tag
 from bertsmith.text.tokenizer import Tokenizer
 
-# The usual bytes in JSON of a float with its comma, of a mask's guesses, and of a token's likelihood.
-FLOAT_BYTES, _MASK_BYTES, _LIKELIHOOD_BYTES = 22, 230, 360
+# The usual bytes in JSON of a float, of a result's other fields, of a mask's guesses, and of a token's likelihood.
+FLOAT_BYTES, _RESULT_BYTES, _MASK_BYTES, _LIKELIHOOD_BYTES = 22, 40, 230, 360
 _SENT_AT_ONCE = 2**20
 
 
@@ -53,7 +53,7 @@ def checking_predictions(inputs: list[Sequence[str]], choose: Choose, tokenizer:
         if isinstance(predictor, Classify | Multilabel):
             if predictor not in score_bytes:
                 labels = predictor.settings.labels
-                score_bytes[predictor] = len(encoded(labels)) + FLOAT_BYTES * len(labels)
+                score_bytes[predictor] = _RESULT_BYTES + len(encoded(labels)) + FLOAT_BYTES * len(labels)
             size += score_bytes[predictor]
         elif isinstance(predictor, Fill):
             size += _MASK_BYTES * sum(len(mask.findall(side)) for side in sides)

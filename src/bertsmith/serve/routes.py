@@ -202,9 +202,12 @@ class Routes:
 
     async def _classify(self, body: bodies.Classify) -> Response:
         is_pair = bodies.is_two_strings(body.inputs) and self._sides != 1
-        work = Work([body.inputs] if is_pair else body.inputs, self._tokenizer)
+        listed = body.inputs if isinstance(body.inputs, list) and not is_pair else [body.inputs]
+        # In TEI's batches, a single text is a list of one.
+        work = Work([one[0] if isinstance(one, list) and len(one) == 1 else one for one in listed], self._tokenizer)
         if any(len(sides) > 2 for sides in work.inputs):
             raise InputError("Choices are for /predict. Give each text by itself.")
+        work.remarks["given as two strings, and read as a pair"] += is_pair
         options = body.parameters or bodies.ClassifyParameters()
         scorer = tei.LabelScores(
             self._bert, "none" if body.raw_scores else options.function_to_apply, options.top_k

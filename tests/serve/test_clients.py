@@ -1,0 +1,173 @@
+"""Clients of Text Embeddings Inference (TEI) and of OpenAI, against models of `transformers`."""
+
+import numpy as np
+import openai
+import pytest
+import torch
+import transformers
+from huggingface_hub import InferenceClient
+from huggingface_hub.errors import HfHubHTTPError
+
+import bertsmith
+from support.oracle import random_reference, save_reference
+from support.server import serving
+
+KEY = "sesame"
+LABELS = ["sad", "calm", "glad"]
+
+
+def hub_client(client, key=KEY, route=""):
+    return InferenceClient(f"{client.base_url}{route}", token=key)
+
+
+def oracle_and_server(folder, kind, **settings):
+    reference = random_reference(kind, **settings)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(save_reference(reference, folder))
+
+    @torch.no_grad()
+    def outputs(*texts):
+        return reference(**tokenizer(*texts, return_tensors="pt"))[0][0]
+
+    with serving(bertsmith.load(folder, precision="fp32"), KEY) as client:
+        client.headers["Authorization"] = f"Bearer {KEY}"
+        yield outputs, client
+
+
+@pytest.fixture(scope="module")
+def encoder_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("encoder")
+
+
+@pytest.fixture(scope="module")
+def encoder(encoder_folder):
+    yield from oracle_and_server(encoder_folder, transformers.BertModel)
+
+
+@pytest.fixture(scope="module")
+def classifier(tmp_path_factory):
+    kind = transformers.BertForSequenceClassification
+    yield from oracle_and_server(tmp_path_factory.mktemp("classifier"), kind, id2label=dict(enumerate(LABELS)))
+
+
+@pytest.fixture(scope="module")
+def cross_encoder(tmp_path_factory):
+    kind = transformers.BertForSequenceClassification
+    yield from oracle_and_server(tmp_path_factory.mktemp("cross"), kind, num_labels=1)
+
+
+def ranked(scores):
+    order = scores.argsort(descending=True)
+    return [{"label": LABELS[index], "score": pytest.approx(float(scores[index]), abs=1e-5)} for index in order]
+
+
+def test_feature_extraction_and_sentence_similarity(encoder):
+    (outputs, client), texts = encoder, ["the cat", "a dog", "the cat dog"]
+    means = torch.stack([outputs(text).mean(0) for text in texts])
+    units, hub = torch.nn.functional.normalize(means).numpy(), hub_client(client)
+    np.testing.assert_allclose(hub.feature_extraction(texts[0]), units[:1], atol=1e-5)
+    np.testing.assert_allclose(hub.feature_extraction(texts, normalize=False, truncate=True), means, atol=1e-5)
+    for asked in (hub, hub_client(client, route="/similarity")):
+        np.testing.assert_allclose(asked.sentence_similarity(texts[0], texts), units @ units[0], atol=1e-5)
+
+
+def test_posting_to_the_root_needs_the_key_though_the_page_does_not(encoder):
+    _, client = encoder
+    with pytest.raises(HfHubHTTPError, match="API key"):
+        hub_client(client, "wrong").feature_extraction("a")
+    assert client.get("/", headers={"Authorization": ""}).status_code == 200
+    assert client.post("/", json={"inputs": "a", "normalize": "maybe"}).json()["error"].startswith("normalize: ")
+    assert client.post("/", json=["a"]).status_code == 422
+
+
+def test_text_classification(classifier):
+    outputs, client = classifier
+    logits, hub = outputs("the cat"), hub_client(client)
+    for options, expected in (
+        ({}, ranked(logits.softmax(0))),
+        ({"top_k": 2, "function_to_apply": "sigmoid"}, ranked(logits.sigmoid())[:2]),
+    ):
+        found = hub.text_classification("the cat", **options)
+        assert [{"label": item.label, "score": item.score} for item in found] == expected
+
+
+def test_the_root_reads_pairs_and_batches_as_tei_does(classifier):
+    outputs, client = classifier
+    single, pair = ranked(outputs("a dog")), ranked(outputs("a dog", "the cat"))
+    for inputs, expected in (
+        ("a dog", single),
+        (["a dog", "the cat"], pair),
+        ([["a dog"], ["a dog", "the cat"]], [single, pair]),
+    ):
+        assert client.post("/", json={"inputs": inputs, "raw_scores": True}).json() == expected
+
+
+def test_predict_says_that_two_strings_are_no_pair(cross_encoder, tuned):
+    outputs, client = cross_encoder
+    singles = client.post("/predict", json={"inputs": ["a dog", "the cat"]})
+    expected = [float(outputs(text)) for text in ("a dog", "the cat")]
+    assert [result["value"] for result in singles.json()] == pytest.approx(expected, abs=1e-5)
+    assert singles.headers["X-Bertsmith-Notes"].startswith("2 read as single texts, not as one pair")
+    for pair in (["a dog", "the cat"], {"text": "a dog", "text_pair": "the cat"}):
+        response = client.post("/predict", json={"inputs": [pair]})
+        assert response.json() == [{"value": pytest.approx(float(outputs("a dog", "the cat")), abs=1e-5)}]
+        assert "X-Bertsmith-Notes" not in response.headers
+    with serving(bertsmith.load(tuned("similarity"))) as client:
+        assert "[[text, pair]]" in client.post("/predict", json={"inputs": ["a", "b"]}).json()["error"]
+
+
+def test_unread_keys_are_named_in_the_header_and_not_in_the_metrics(classifier):
+    _, client = classifier
+    inputs = [{"text": "a", "context": "b"}, {"text": "a", "好\r\nX: y": 1}, {"text": "a"}]
+    notes = client.post("/predict", json={"inputs": inputs}).headers["X-Bertsmith-Notes"]
+    assert notes == "2 with keys that were not read (context, %E5%A5%BD%0D%0AX%3A%20y)"
+    assert "context" not in client.get("/metrics").text
+
+
+def test_rerank_keeps_the_top_n(cross_encoder):
+    (outputs, client), texts = cross_encoder, ["a", "the cat", "dog dog", "cat"]
+    best = sorted(range(4), key=lambda index: -float(outputs("the", texts[index])))
+    for route in ("/rerank", "/"):
+        ranks = client.post(route, json={"query": "the", "texts": texts, "top_n": 2}).json()
+        assert [rank["index"] for rank in ranks] == best[:2]
+
+
+def test_tokenize_counts_bytes_as_tei_does(encoder, encoder_folder):
+    (_, client), text = encoder, "The 好 cat"
+    ids = transformers.AutoTokenizer.from_pretrained(encoder_folder)(text)["input_ids"]
+    places = [("[CLS]", None, None), ("The", 0, 3), ("好", 4, 7), ("cat", 8, 11), ("[SEP]", None, None)]
+    expected = [
+        {"id": index, "text": piece, "special": start is None, "start": start, "stop": stop}
+        for index, (piece, start, stop) in zip(ids, places, strict=True)
+    ]
+    assert client.post("/tokenize", json={"inputs": text}).json() == [expected]
+    bare = client.post("/tokenize", json={"inputs": ["", text], "add_special_tokens": False})
+    assert bare.json() == [[], expected[1:-1]]
+
+
+def test_info_has_the_keys_of_tei(encoder, classifier, cross_encoder):
+    urls = [str(client.base_url) for _, client in (encoder, classifier, cross_encoder)]
+    infos = [InferenceClient(url, provider="hf-inference", token=KEY).get_endpoint_info() for url in urls]
+    assert [info["model_type"] for info in infos] == [
+        {"embedding": {"pooling": "mean"}},
+        {
+            "classifier": {
+                "id2label": {"0": "sad", "1": "calm", "2": "glad"},
+                "label2id": {"sad": 0, "calm": 1, "glad": 2},
+            }
+        },
+        {"reranker": {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}},
+    ]
+    assert (infos[0]["model_dtype"], infos[0]["max_client_batch_size"]) == ("float32", 2048)
+    assert (infos[0]["model_id"], infos[0]["max_input_length"]) == (infos[0]["model"], infos[0]["max_length"])
+
+
+def test_openai_lists_the_model_and_is_told_how_to_stop_sending_ids(encoder, encoder_folder):
+    _, client = encoder
+    versioned, bare = (
+        openai.OpenAI(base_url=f"{client.base_url}{path}", api_key=KEY, http_client=client) for path in ("/v1", "")
+    )
+    assert [model.id for model in versioned.models.list()] == [encoder_folder.name]
+    assert bare.embeddings.create(model="any", input="a") == versioned.embeddings.create(model="any", input="a")
+    for ids in ([[1, 2, 3]], [1] * 3000):
+        with pytest.raises(openai.UnprocessableEntityError, match="check_embedding_ctx_length=False"):
+            bare.embeddings.create(model="any", input=ids)
