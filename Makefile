@@ -1,7 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# TORCH=2.13.0 asks for that release of PyTorch. Nothing else is ever pinned.
+INSTALL = $(PYTHON) scripts/install.py $(if $(TORCH),--torch $(TORCH))
+# They pass through each dependency, and need no real data.
+OLDEST_TESTS ?= tests/cli/test_commands.py tests/corpus/test_words.py tests/files tests/inference/test_streams.py \
+	tests/nn tests/serve/test_app.py tests/test_stored.py tests/text tests/training/test_display.py \
+	tests/workflows/test_export.py tests/workflows/test_pretrain.py
 
-.PHONY: demo test test-install test-torch lint
+.PHONY: demo test test-install test-oldest test-torch lint
 
 demo: .venv/installed
 	@$(BIN)/bertsmith demo
@@ -13,11 +19,19 @@ test: .venv/installed-dev
 test-install:
 	$(PYTHON) .ci/check_install.py
 
-# The kernels are private operators of PyTorch. This tests them on another release: make test-torch TORCH=2.11.0
+# Each dependency at its floor. The tests' own tools are the newest that work with those.
+test-oldest:
+	$(PYTHON) -m venv --clear build/oldest
+	$(PYTHON) .ci/floors.py > build/floors.txt
+	build/oldest/bin/pip install --only-binary :all: --constraint build/floors.txt \
+		--editable '.[onnx,parquet,serve,tensorboard]' httpx2 hypothesis openai pandas playwright pytest transformers
+	build/oldest/bin/pytest $(OLDEST_TESTS)
+
+# The kernels are private operators of PyTorch. This tests them on another release: make test-torch TORCH=2.16.0
 test-torch:
 	$(PYTHON) -m venv --clear build/torch
-	build/torch/bin/pip install --quiet torch==$(TORCH) --editable . hypothesis pytest transformers
-	build/torch/bin/pytest tests/nn/test_linear.py tests/inference/test_fixed.py tests/inference/test_streams.py
+	build/torch/bin/pip install torch==$(TORCH) --editable '.[dev]'
+	build/torch/bin/pytest tests/nn tests/inference tests/training/test_gpu_path.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -25,13 +39,10 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
-
-.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+.venv/installed: pyproject.toml
+	@$(INSTALL)
 	@touch $@
 
-.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+.venv/installed-dev: pyproject.toml
+	@$(INSTALL) --extras dev
 	@touch $@ .venv/installed

@@ -15,7 +15,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 CHECKOUT = Path(__file__).resolve().parents[1]
-TORCH = "torch==2.13.0"
+TORCH = f"torch=={os.environ.get('TORCH', '2.13.0')}"
 ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONPATH": "", "BERTSMITH_CACHE": "cache"}
 DISHES, VERDICTS = "饭面汤茶菜鱼肉粥", {"好评": "很好吃", "差评": "太难吃"}
 
