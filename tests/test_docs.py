@@ -43,7 +43,9 @@ def test_the_readmes_commands_lead_from_raw_text_to_a_served_classifier(tmp_path
         if command[0] != "serve":
             assert (done := call(*command)).code == 0, done.err
             continue
-        with subprocess.Popen([*COMMAND, *command, "--port", "0"], stderr=subprocess.PIPE, text=True) as server:
+        with subprocess.Popen(
+            [*COMMAND, *command, "--port", "0"], stderr=subprocess.PIPE, encoding="utf-8"
+        ) as server:
             try:
                 address = next(found[0] for line in server.stderr if (found := re.search(r"http://[\d.:]+", line)))
                 with client_of(address) as client:

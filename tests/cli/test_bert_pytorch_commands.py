@@ -50,7 +50,7 @@ def test_the_commands_of_its_readme_give_a_standard_folder(tmp_path):
     network, loading = transformers.BertForPreTraining.from_pretrained(
         "output/bert.model", output_loading_info=True
     )
-    config, record = network.config, json.loads((tmp_path / "output/bert.model/bertsmith.json").read_text())
+    config, record = network.config, json.loads((tmp_path / "output/bert.model/bertsmith.json").read_text("utf-8"))
     assert not loading["missing_keys"]
     assert (config.num_hidden_layers, config.hidden_size, config.num_attention_heads) == (8, 256, 8)
     assert (record["run"]["epochs"], record["settings"]["max_length"]) == (10, 20)

@@ -127,4 +127,4 @@ def test_a_refusal_writes_nothing(tuned, tmp_path, content, name, message):
     source = write(tmp_path / "in.csv", content)
     outcome = call("predict", tuned("classify"), "--input", source, "-o", tmp_path / name)
     assert outcome.code == 2 and message in outcome.err
-    assert list(tmp_path.iterdir()) == [source] and source.read_text() == content
+    assert list(tmp_path.iterdir()) == [source] and source.read_text("utf-8") == content

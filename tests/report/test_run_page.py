@@ -73,7 +73,7 @@ def test_a_mistake_among_bare_pairs_shows_the_text_that_was_found(view, trained,
 @pytest.mark.parametrize("task", TASKS)
 def test_every_task_has_a_curve_and_a_baseline_for_each_metric_and_fits_a_phone(view, tuned, task):
     page = view(tuned(task) / "report.html", viewport={"width": 400, "height": 800})
-    metrics = json.loads((tuned(task) / "bertsmith.json").read_text())["run"]["metrics"]
+    metrics = json.loads((tuned(task) / "bertsmith.json").read_text("utf-8"))["run"]["metrics"]
     for name in metrics:
         chart = page.locator(f"figure:has(b:text-is('{name}'))")
         assert [chart.locator(part).count() for part in ("circle", "circle.dots", "polyline.baseline")] == [4, 1, 1]

@@ -27,7 +27,7 @@ def folder(tmp_path, reference):
 
 
 def edit_json(path, **changes):
-    write(path, json.dumps(json.loads(path.read_text()) | changes))
+    write(path, json.dumps(json.loads(path.read_text("utf-8")) | changes))
 
 
 def edit_weights(folder, change):
@@ -67,7 +67,7 @@ def in_shards(folder, reference):
 
 
 def with_googles_config(folder, _):
-    config = json.loads((folder / "config.json").read_text())
+    config = json.loads((folder / "config.json").read_text("utf-8"))
     (folder / "config.json").unlink()
     del config["model_type"], config["architectures"], config["layer_norm_eps"], config["pad_token_id"]
     write(folder / "bert_config.json", json.dumps(config))

@@ -119,7 +119,7 @@ def test_the_hubs_task_models(name, task, inputs):
 def test_a_head_that_is_not_in_the_weights_never_answers(tmp_path, caplog):
     folder = save_reference(random_reference(transformers.BertModel), tmp_path)
     config = folder / "config.json"
-    config.write_text(config.read_text().replace("BertModel", "BertForQuestionAnswering"))
+    config.write_text(config.read_text("utf-8").replace("BertModel", "BertForQuestionAnswering"))
     with pytest.raises(InputError, match="no trained head for the task qa"):
         bertsmith.load(folder).predict({"text": "a", "pair": "b"}, task="qa")
     assert "its weights lack that head" in caplog.text

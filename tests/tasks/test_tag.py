@@ -141,4 +141,4 @@ def test_the_scheme_and_the_split_by_character_survive_saving(trained, tmp_path)
     path = write(tmp_path / "a.bmes", "c B-X\na M-X\nt E-X\n. O\n\nq S-X\n")
     bertsmith.finetune(path, tmp_path / "out", model=trained, steps=1, **QUICK)
     assert bertsmith.load(tmp_path / "out").info()["labels"] == ["O", "B-X", "M-X", "E-X", "S-X"]
-    assert json.loads((tmp_path / "out" / "bertsmith.json").read_text())["settings"]["head"]["by_character"]
+    assert json.loads((tmp_path / "out" / "bertsmith.json").read_text("utf-8"))["settings"]["head"]["by_character"]

@@ -130,7 +130,7 @@ def test_fill_reads_both_spellings_of_the_mask(model):
     )
     assert square["masks"][0][0]["score"] == pytest.approx(best["score"], abs=1e-5)
     assert angled["masks"][0][0] == pytest.approx(square["masks"][0][0])
-    assert "with a <mask> in it" in (model / "README.md").read_text()
+    assert "with a <mask> in it" in (model / "README.md").read_text("utf-8")
 
 
 def test_words_that_no_text_can_give_keep_their_ids(tmp_path, caplog):

@@ -136,4 +136,4 @@ def test_a_missing_compiler_is_said_once_and_stops_nothing(monkeypatch, caplog):
 
 def test_starting_up_does_not_load_the_compiler():
     script = "import sys, bertsmith.workflows.model; print('torch._dynamo' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
+    assert subprocess.check_output([sys.executable, "-c", script], encoding="utf-8").strip() == "False"

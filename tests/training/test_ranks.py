@@ -62,14 +62,14 @@ def torchrun(ranks, *arguments, cwd=None):
 
 
 def history(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text("utf-8").splitlines()]
 
 
 @pytest.fixture(scope="module")
 def one_and_three(tmp_path_factory, trained):
     root = tmp_path_factory.mktemp("ranks")
     model = shutil.copytree(trained, root / "model")
-    config = json.loads((model / "config.json").read_text())
+    config = json.loads((model / "config.json").read_text("utf-8"))
     write(model / "config.json", json.dumps(config | {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}))
 
     def tuning(task, valid=7, **options):

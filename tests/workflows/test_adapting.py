@@ -32,7 +32,7 @@ def test_sentence_order_is_learned_and_remembered(tmp_path):
 
 def test_a_record_without_the_later_keys_opens_and_is_the_same_run(tmp_path, caplog):
     run = bertsmith.pretrain(texts=story(3), output=tmp_path, steps=1, **SPECK).run
-    record = json.loads((tmp_path / "bertsmith.json").read_text())
+    record = json.loads((tmp_path / "bertsmith.json").read_text("utf-8"))
     del record["sentence_order"], record["options"]["masking"], record["options"]["add_words"]
     del record["hashes"]["dictionary"]
     write(tmp_path / "bertsmith.json", json.dumps(record))

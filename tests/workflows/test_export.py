@@ -91,7 +91,7 @@ def test_the_manuals_program_gives_the_models_labels_without_torch(tuned, tmp_pa
     outcome = python(f"{code}\nimport sys; assert 'torch' not in sys.modules", cwd=tmp_path, PYTHONUTF8="1")
     assert outcome.code == 0, outcome.err
     assert outcome.out.split() == [result["label"] for result in model.predict(texts)] == ["鸟", "beast"]
-    assert json.loads((tmp_path / "my-onnx/bertsmith.json").read_text())["run"]["difference"] < 1e-4
+    assert json.loads((tmp_path / "my-onnx/bertsmith.json").read_text("utf-8"))["run"]["difference"] < 1e-4
     assert b"bertsmith/nn" not in (tmp_path / "my-onnx/model.onnx").read_bytes()
     feed, _ = run_export(tmp_path / "my-onnx", [typed := "the [SEP] [MASK] owl"])
     assert feed["input_ids"].tolist() == [model.tokenizer.encode(typed)]

@@ -250,6 +250,6 @@ def test_bf16_starts_at_the_loss_of_fp32(trained, tmp_path, task, freeze):
     def loss(precision):
         options = {"model": trained, "task": task, "freeze": freeze, "steps": 1, "precision": precision}
         bertsmith.finetune(rows=rows_for(task, 20), output=tmp_path / precision, **options)
-        return json.loads((tmp_path / precision / "metrics.jsonl").read_text())["train_loss"]
+        return json.loads((tmp_path / precision / "metrics.jsonl").read_text("utf-8"))["train_loss"]
 
     assert loss("bf16") == pytest.approx(loss("fp32"), rel=0.05)

@@ -172,7 +172,7 @@ def test_a_change_is_named_and_overwrite_accepts_it(tmp_path):
 
 def test_the_paper_recipe_is_stored_as_the_paper_gives_it(tmp_path):
     train(tmp_path, recipe="paper")
-    settings = json.loads((tmp_path / "bertsmith.json").read_text())["settings"]
+    settings = json.loads((tmp_path / "bertsmith.json").read_text("utf-8"))["settings"]
     assert (settings["mask_rate"], settings["short_share"], settings["dropout"]) == (0.15, 0.1, True)
     assert (settings["schedule"]["lr"], settings["schedule"]["beta2"]) == (1e-4, 0.999)
     config = transformers.AutoConfig.from_pretrained(tmp_path)
