@@ -1,6 +1,8 @@
 import json
 import os
+import shutil
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -12,6 +14,7 @@ from bertsmith import InputError
 from bertsmith.training import curves, loop
 from bertsmith.training.loop import Trainer
 from support.commands import flags, python, spawn
+from support.outside import needs_posix_files, needs_signals
 from support.samples import SPECK, story, write
 
 # The command line, with a signal that arrives in the middle of one step.
@@ -75,13 +78,13 @@ def history(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="a process cannot signal itself there")
-@pytest.mark.parametrize(("number", "at", "code"), [(signal.SIGINT, 3, 130), (signal.SIGTERM, 7, 143)])
+@needs_signals
+@pytest.mark.parametrize(("name", "at", "code"), [("SIGINT", 3, 130), ("SIGTERM", 7, 143)])
 def test_a_signal_leaves_a_usable_model_that_resumes_bit_for_bit(
-    tmp_path, text, undisturbed, caplog, number, at, code
+    tmp_path, text, undisturbed, caplog, name, at, code
 ):
     command = ["pretrain", text, "-o", tmp_path, *flags(OPTIONS), "--json"]
-    stopped = python(SIGNALLED, int(number), at, *command)
+    stopped = python(SIGNALLED, int(signal.Signals[name]), at, *command)
     assert stopped.code == code
     assert f"Stopped after {at} steps" in stopped.err and "Traceback" not in stopped.err
     assert bertsmith.load(tmp_path).predict("The [MASK] drinks milk.")["masks"]
@@ -93,6 +96,94 @@ def test_a_signal_leaves_a_usable_model_that_resumes_bit_for_bit(
     assert resumed.json["steps"] == 12
     assert weights(tmp_path) == undisturbed
     assert not list(tmp_path.glob("checkpoint*"))
+
+
+# The command line on a terminal of its own. It waits at its third step until that terminal has been closed.
+ON_A_TERMINAL = """
+import fcntl, os, signal, sys, termios
+from bertsmith.cli.main import main
+from bertsmith.training import display
+from bertsmith.training.loop import Trainer
+fcntl.ioctl(2, termios.TIOCSCTTY, 0)
+signal.signal(signal.SIGHUP, getattr(signal, sys.argv.pop(1)))
+step, display._SECONDS_BETWEEN_DRAWS = Trainer.step, 0
+def waiting(self):
+    if self.progress.steps == 2:
+        os.write(2, b"CLOSE NOW")
+        os.read(0, 1)
+    step(self)
+Trainer.step = waiting
+main()
+"""
+
+
+@needs_posix_files
+@pytest.mark.parametrize(("hangup", "code", "steps"), [("SIG_DFL", 129, 3), ("SIG_IGN", 0, 12)])
+def test_a_closed_terminal_costs_nothing(tmp_path, text, undisturbed, hangup, code, steps):
+    ours, theirs = os.openpty()
+    command = [sys.executable, "-c", ON_A_TERMINAL, hangup, "pretrain", text, "-o", tmp_path, *flags(OPTIONS)]
+    streams = {"stdin": subprocess.PIPE, "stdout": theirs, "stderr": theirs}
+    with subprocess.Popen(
+        command, **streams, start_new_session=True, env=os.environ | {"TERM": "xterm"}
+    ) as process:
+        os.close(theirs)
+        shown = b""
+        while b"CLOSE NOW" not in shown:
+            shown += os.read(ours, 4096)
+        os.close(ours)
+    assert b"tokens/s" in shown
+    assert (process.returncode, bertsmith.load(tmp_path).run["steps"]) == (code, steps)
+    bertsmith.pretrain(text, tmp_path, **OPTIONS)
+    assert weights(tmp_path) == undisturbed
+
+
+@pytest.mark.parametrize("resumed_with_overwrite", [False, True])
+def test_a_model_stays_until_its_successor_has_finished(
+    tmp_path, trained, text, undisturbed, monkeypatch, caplog, resumed_with_overwrite
+):
+    folder = shutil.copytree(trained, tmp_path / "model")
+    interrupt(monkeypatch, 5, text, folder, overwrite=True)
+    assert weights(folder) == weights(trained)
+    assert bertsmith.load(folder / "bertsmith-unfinished").run["steps"] == 5
+    assert "Replaced" not in caplog.text
+    with pytest.raises(InputError, match="another run, unfinished: seed= was 0 and is now 1"):
+        bertsmith.pretrain(text, folder, seed=1, **OPTIONS)
+
+    bertsmith.pretrain(text, folder, overwrite=resumed_with_overwrite, **OPTIONS)
+    assert "Resuming after step 5" in caplog.text and "Replaced the model that" in caplog.text
+    assert weights(folder) == undisturbed
+    assert {path.name for path in folder.iterdir()} == {path.name for path in trained.iterdir()}
+    drawn = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("validation/mlm_loss")
+    assert [point.step for point in drawn] == [12]
+
+
+def test_a_third_party_model_trained_in_place_stays_too(tmp_path, trained, text, monkeypatch, caplog):
+    folder = shutil.copytree(trained, tmp_path / "model")
+    (folder / "bertsmith.json").unlink()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        fail_at(patch, 2, KeyboardInterrupt)
+        bertsmith.pretrain(text, folder, model=folder, steps=4, overwrite=True)
+    assert weights(folder) == weights(trained)
+    with pytest.raises(InputError, match="another run, unfinished"):
+        bertsmith.pretrain(text, folder, model=folder, steps=5)
+    assert bertsmith.pretrain(text, folder, model=folder, steps=4).run["steps"] == 4
+    assert "Resuming after step 2" in caplog.text
+
+
+def test_a_disk_with_no_room_for_a_checkpoint_is_refused_before_the_first_step(tmp_path, text, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)
+    # The weights take 56 kB, and their checkpoint three times that.
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100_000))
+    fail_at(monkeypatch, 0, AssertionError)
+    with pytest.raises(InputError, match="one save of this run takes"):
+        bertsmith.pretrain(text, tmp_path, **OPTIONS)
+
+
+def test_broken_curves_do_not_stop_the_run(tmp_path, text, undisturbed, caplog):
+    write(tmp_path / "tensorboard", "a file, where a folder should be")
+    bertsmith.pretrain(text, tmp_path, **OPTIONS)
+    assert weights(tmp_path) == undisturbed
+    assert "without its TensorBoard curves" in caplog.text
 
 
 def test_a_crash_resumes_from_the_last_timed_save(tmp_path, text, undisturbed, monkeypatch, caplog):

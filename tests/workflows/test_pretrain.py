@@ -213,15 +213,11 @@ def test_valid_files_inside_the_corpus_are_not_trained_on(tmp_path, caplog):
     assert not any("j" in token for token in model.tokenizer.vocab)
 
 
-class Frame(list):
-    columns = ("text",)
-
-
-@pytest.mark.parametrize("texts", [{"text": ["The cat.", "The dog."]}, Frame(["text"])], ids=["dict", "frame"])
-def test_a_whole_table_is_not_taken_for_texts(trained, tmp_path, texts):
-    with pytest.raises(InputError, match=r"A text is a string|Give one column"):
+def test_a_dict_of_columns_is_not_taken_for_texts(trained, tmp_path):
+    texts = {"text": ["The cat.", "The dog."]}
+    with pytest.raises(InputError, match="A text is a string"):
         train(tmp_path, texts)
-    with pytest.raises(InputError, match=r"A text is a string|Give one column"):
+    with pytest.raises(InputError, match="A text is a string"):
         bertsmith.load(trained).embed(texts)
 
 

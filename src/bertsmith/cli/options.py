@@ -18,7 +18,7 @@ Choice = Annotated[list[str] | None, Option(metavar="TEXT", help="An ending to c
 InputFile = Annotated[Path | None, Option("--input", metavar="FILE", help="One input for each line or row.")]
 VocabSize = Annotated[int | None, Option(metavar="N", help="By default, a size that fits the corpus.")]
 Cased = Annotated[bool, Option("--cased", help="Keep capitals and accents.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that the folder holds.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the folder's model, once this run has finished.")]
 
 TextColumn = Annotated[
     list[str] | None, Option(metavar="COL", help="A table's header, or a number from 1. Twice for pairs.")
@@ -38,14 +38,15 @@ StepBudget = Annotated[int | None, Option(metavar="N", help="A budget in updates
 TuningEpochs = Annotated[float | None, Option(metavar="N", help="By default, what suits the data and the model.")]
 WindowLength = Annotated[int | None, Option(metavar="N", help="Tokens in a window. A longer text has several.")]
 ValidRows = Annotated[
-    list[Path] | None, Option(metavar="FILE", help="Rows that pick the best epoch. By default some are held out.")
+    list[Path] | None,
+    Option(metavar="FILE|SHARE", help="Rows that pick the best epoch, or a share to hold out, such as 0.2."),
 ]
 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="cpu, cuda, cuda:1 or mps. By default CUDA if present.")]
 Precision = Annotated[str, Option(metavar="NAME", help="auto, fp32, bf16 or fp16. auto follows the hardware.")]
 InferencePrecision = Annotated[
-    str, Option(metavar="NAME", help="auto, fp32, bf16, fp16, or int8 for more speed on a CPU.")
+    str, Option(metavar="NAME", help="auto, fp32, bf16, fp16, or int8, which is faster on an x86 CPU without AMX.")
 ]
 
 

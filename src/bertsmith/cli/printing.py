@@ -1,5 +1,6 @@
 """Results, as JSON or for people."""
 
+from collections.abc import Mapping
 from heapq import nsmallest
 from typing import Any
 
@@ -18,14 +19,14 @@ def plain(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def print_prediction(given: dict[str, Any], result: dict[str, Any]) -> None:
+def print_prediction(given: Mapping[str, Any], result: Mapping[str, Any]) -> None:
     shown = plain(" | ".join(given[side] for side in ("text", "pair") if side in given))
     print(shown if len(shown) <= 200 else f"{shown[:200]}...")
     for line in _answer_lines(given, result):
         print(f"  {plain(line)}")
 
 
-def _answer_lines(given: dict[str, Any], result: dict[str, Any]) -> list[str]:
+def _answer_lines(given: Mapping[str, Any], result: Mapping[str, Any]) -> list[str]:
     match result:
         case {"masks": masks, "phrases": phrases}:
             return [_guesses(guesses, "token") for guesses in masks] + [
@@ -75,7 +76,7 @@ def _chance(score: float) -> str:
     return f"{score:.1%}" if score >= 0.0005 else f"{score:.0e}"
 
 
-def print_tokens(result: dict[str, Any]) -> None:
+def print_tokens(result: Mapping[str, Any]) -> None:
     rows = {name: [plain(str(cell)) for cell in result[name]] for name in ("tokens", "ids", "segments")}
     widths = [max(map(cell_len, column)) for column in zip(*rows.values(), strict=True)]
     for name, cells in rows.items():
@@ -83,7 +84,7 @@ def print_tokens(result: dict[str, Any]) -> None:
         print(f"{name:<9}{' '.join(padded)}".rstrip())
 
 
-def print_info(name: str, info: dict[str, Any]) -> None:
+def print_info(name: str, info: Mapping[str, Any]) -> None:
     print(
         f"{name}: {info['layers']} layers, width {info['hidden']}, {info['heads']} heads, "
         f"{info['vocab_size']:,} tokens, length {info['max_length']}"

@@ -1,6 +1,6 @@
 """How a model did: its metrics beside the baseline, each label's figures, and the confusion matrix."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich.cells import cell_len, set_cell_size
@@ -11,7 +11,7 @@ from bertsmith.tasks.metrics import METRIC_MEANINGS, commonest_labels, commonest
 _WIDEST_MATRIX, _WIDEST_LABEL = 16, 32
 
 
-def print_report(report: dict[str, Any]) -> None:
+def print_report(report: Mapping[str, Any]) -> None:
     if "baseline" not in report:
         before = report.get("metrics_before", {})
         for name, value in report["metrics"].items():
@@ -33,7 +33,7 @@ def print_report(report: dict[str, Any]) -> None:
         _print_confusion(report["confusion"])
 
 
-def print_comparison(run: dict[str, Any]) -> None:
+def print_comparison(run: Mapping[str, Any]) -> None:
     teacher, student = (
         own["metrics"] | {name: own[name] for name in ("layers", "parameters", "rows_per_second")}
         for own in (run["teacher"], run["student"])

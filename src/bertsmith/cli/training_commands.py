@@ -53,7 +53,8 @@ def pretrain(
     steps: opt.StepBudget = None,
     epochs: Annotated[float | None, Option(metavar="N", help="A budget in passes over the corpus.")] = None,
     valid: Annotated[
-        list[Path] | None, Option(metavar="FILE", help="Text to measure on. By default, some is held out.")
+        list[Path] | None,
+        Option(metavar="FILE|SHARE", help="Text to measure on, or a share to hold out, such as 0.2."),
     ] = None,
     max_length: Annotated[int | None, Option(metavar="N", help="Tokens in an example, 128 by default.")] = None,
     batch_tokens: opt.BatchTokens = None,

@@ -71,10 +71,13 @@ class Part:
         return counts
 
 
-def hold_out(corpus: Corpus) -> tuple[Part, Part | None]:
+def hold_out(corpus: Corpus, share: float | None = None) -> tuple[Part, Part | None]:
     """The part to train on and the part to measure on. The seed has no say, so runs can be compared."""
     whole = Part.whole(corpus)
-    if whole.tokens < SMALLEST_TO_SPLIT or len(whole.starts) < 10:
+    if share and len(whole.starts) > 1:
+        held_out = whole.spread_runs(share * whole.tokens)[: len(whole.starts) - 1]
+    elif whole.tokens >= SMALLEST_TO_SPLIT and len(whole.starts) >= 10:
+        held_out = whole.spread_runs(min(_HELD_OUT_SHARE * whole.tokens, _HELD_OUT_TOKENS))
+    else:
         return whole, None
-    held_out = whole.spread_runs(min(_HELD_OUT_SHARE * whole.tokens, _HELD_OUT_TOKENS))
     return whole.only(np.delete(np.arange(len(whole.starts)), held_out)), whole.only(held_out)

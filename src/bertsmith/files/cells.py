@@ -56,6 +56,8 @@ def _spelled(cell: str) -> Any:
 
 def builtin(value: Any) -> Any:
     """With lists, dicts and plain numbers in place of tuples and of NumPy's types."""
+    if type(value).__name__ in ("NAType", "NaTType"):  # pandas' missing values
+        return None
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         return {key: builtin(item) for key, item in value.items()}

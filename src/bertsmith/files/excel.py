@@ -4,7 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from datetime import date, datetime, time, timedelta
+from io import BytesIO
 from pathlib import Path
+from traceback import clear_frames
 from typing import IO, Any
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
@@ -52,10 +54,15 @@ def _named_sheet(names: list[str], wanted: str, path: Path) -> str:
 def write_sheet(file: IO[bytes], rows: Iterable[list[Any]], remarks: Counter[str]) -> None:
     from xlsxwriter.exceptions import FileCreateError
 
+    # A zip file that fails halfway complains again when it is collected, so it is packed in memory.
+    packed = BytesIO()
     try:
-        _write_workbook(file, rows, remarks)
+        _write_workbook(packed, rows, remarks)
     except FileCreateError as error:
-        raise error.args[0] from None  # the OSError that it wraps
+        cause = error.args[0]
+        clear_frames(cause.__traceback__)  # so that the zip file is collected while `packed` is open
+        raise cause from None
+    file.write(packed.getbuffer())
 
 
 def _write_workbook(file: IO[bytes], rows: Iterable[list[Any]], remarks: Counter[str]) -> None:

@@ -1,7 +1,9 @@
 """The inputs of `predict`, `embed` and `tokenize`: one for each line of plain text, or each row of a table."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,16 +11,17 @@ from typing import Any
 from bertsmith.errors import InputError
 from bertsmith.files.examples import texts_of
 from bertsmith.files.formats import open_data_file
+from bertsmith.files.frames import is_frame, table_in_memory
 from bertsmith.files.lines import read_lines
 from bertsmith.files.options import ReadOptions
 from bertsmith.files.paths import list_files
 from bertsmith.files.prose import WIKI_TAG, Prose
 from bertsmith.files.roles import Expected, find_roles
-from bertsmith.files.sources import note_skipped, pair_of, text_and_pair
+from bertsmith.files.sources import listed, note_skipped, pair_of, text_and_pair
 from bertsmith.files.stamps import Stamp
 from bertsmith.files.tables import Row, Table
 from bertsmith.files.text_tables import TextTable
-from bertsmith.notes import note
+from bertsmith.notes import note, warn
 
 
 def sides_of(given: object) -> list[str]:
@@ -48,14 +51,14 @@ def as_input(sides: Sequence[str]) -> dict[str, Any]:
 @dataclass(frozen=True)
 class InputFile:
     path: Path
-    stamp: Stamp
+    stamp: Stamp | None  # a data frame has none
     data: Prose | Table
     columns: tuple[int, ...] = (0,)
     task: str | None = None
 
     def rows(self, skipped: Counter[str]) -> Iterator[tuple[Row, dict[str, Any]]]:
         """Each row as it stands, and the input that it holds."""
-        with self.stamp.unchanged():
+        with self.stamp.unchanged() if self.stamp else nullcontext():
             yield from self._rows(skipped)
 
     def _rows(self, skipped: Counter[str]) -> Iterator[tuple[Row, dict[str, Any]]]:
@@ -88,6 +91,35 @@ def read_inputs(path: Path, options: ReadOptions, expected: Expected | None = No
         note(f"Reading {path} as one text a line.")
         data.say_doubt()
         return InputFile(path, stamp, data)
+    return _table_inputs(path, stamp, data, options, expected)
+
+
+def read_frame_inputs(frame: Any, options: ReadOptions, expected: Expected | None) -> InputFile:
+    table = table_in_memory(frame)
+    return _table_inputs(Path(table.name), None, table, options, expected)
+
+
+def given_in_python(inputs: Any, expected: Expected | None) -> Iterator[Any]:
+    """One input, many, or the rows of a data frame. The keys of dicts that are not read are named at the end."""
+    if is_frame(inputs):
+        try:
+            rows = read_frame_inputs(inputs, ReadOptions(), expected)
+        except InputError as error:
+            problem = " ".join(part for part in re.split(r"(?<=\.) ", str(error)) if "column=" not in part)
+            raise InputError(f'{problem} Give just the columns to read, as in frame[["text"]].') from None
+        yield from rows
+        return
+    unused: dict[str, None] = {}
+    for given in listed(inputs):
+        unused |= dict.fromkeys(unused_keys(given))
+        yield given
+    if unused:
+        warn(f"These keys of the inputs were not read: {', '.join(list(unused)[:10])}.")
+
+
+def _table_inputs(
+    path: Path, stamp: Stamp | None, data: Table, options: ReadOptions, expected: Expected | None
+) -> InputFile:
     if expected and data.sample:
         roles = find_roles(data, data.sample, options, expected, labelled=False)
         note(f"Reading {path} as {roles.describe(data)}.")

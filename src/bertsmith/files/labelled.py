@@ -3,26 +3,26 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from bertsmith.errors import InputError
-from bertsmith.files.cells import as_text, builtin
+from bertsmith.files.cells import as_text
 from bertsmith.files.examples import Example, reader_for
 from bertsmith.files.formats import open_data_file
+from bertsmith.files.frames import Frame, files_or_rows, table_in_memory
 from bertsmith.files.options import ReadOptions
 from bertsmith.files.paths import list_files
 from bertsmith.files.prose import Prose
 from bertsmith.files.roles import Expected, find_roles
 from bertsmith.files.sources import Paths, note_skipped
 from bertsmith.files.stamps import Stamp
-from bertsmith.files.tables import Grid, Objects, Table
+from bertsmith.files.tables import Table
 from bertsmith.files.tags import BIO
 from bertsmith.files.totals import FOOT_ROWS, looks_like_totals
 from bertsmith.notes import counted, note, warn
 
-Rows = Iterable[Mapping[str, Any] | Sequence[Any]]
+Rows = Iterable[Mapping[str, Any] | Sequence[Any]] | Frame
 # Taken from all over the file, which may be sorted by label.
 _SAMPLE_ROWS = 1000
 
@@ -37,11 +37,12 @@ class Dataset:
     by_character: bool = False
 
 
-def read_dataset(paths: Paths | None, rows: Rows | None, options: ReadOptions, expected: Expected) -> Dataset:
-    if (paths is None) == (rows is None):
+def read_dataset(data: Paths | Rows | None, rows: Rows | None, options: ReadOptions, expected: Expected) -> Dataset:
+    if (data is None) == (rows is None):
         raise InputError("Give either files or rows=, and not both.")
+    paths, rows = files_or_rows(data) if rows is None else (None, rows)
     if rows is not None:
-        return _read_table(_in_memory(rows), options, expected)
+        return _read_table(table_in_memory(rows), options, expected)
     parts: list[Dataset] = []
     for path in list_files(paths or []):
         known = parts[0].layout if parts else expected
@@ -65,17 +66,6 @@ def _open_labelled(path: Path, options: ReadOptions, expected: Expected) -> Tabl
     if any(as_text(cells[0]).startswith("__label__") for cells in data.sample[:1]):
         raise InputError(f"{path} is in fastText's form. Save it as a table, with a column for the labels.")
     return data
-
-
-def _in_memory(rows: Any) -> Table:
-    given = rows.to_dict("records") if hasattr(rows, "columns") and hasattr(rows, "to_dict") else rows
-    given = list(map(builtin, given)) if isinstance(given, Iterable) else [given]
-    if all(isinstance(row, dict) for row in given):
-        return Objects.open("rows=", "objects", "row", partial(enumerate, given, 1))
-    if all(isinstance(row, list) for row in given):
-        grid = Grid.open("rows=", partial(enumerate, given, 1), None, False, ())
-        return replace(grid, kind="tuples")
-    raise InputError('rows= takes a list of dicts, such as {"text": "Fine.", "label": "good"}, or a data frame.')
 
 
 def _read_table(table: Table, options: ReadOptions, expected: Expected) -> Dataset:

@@ -40,8 +40,13 @@ class ModelFiles:
         # Files are read long after a model is loaded, and by then the program may have changed directory.
         object.__setattr__(self, "folder", self.folder.absolute())
 
+    def __fspath__(self) -> str:
+        return os.fspath(self.folder)
+
     @staticmethod
     def locate(model: AnyPath) -> "ModelFiles":
+        if isinstance(model, ModelFiles):
+            return model
         if not isinstance(model, str | os.PathLike):
             raise InputError(f"Give a model as its folder or its name, not as {repr(model)[:60]}.")
         name = os.fspath(model)

@@ -16,16 +16,11 @@ from typing import IO
 from bertsmith.errors import InputError
 from bertsmith.files.atomic import PARTIAL_SUFFIX, replacing
 from bertsmith.files.options import AnyPath
-from bertsmith.files.paths import RECORD_FILE, user_path
+from bertsmith.files.paths import RECORD_FILE, SETTINGS_FILES, user_path
 from bertsmith.notes import warn
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
-_MODEL_FILES = (
-    *_WEIGHT_FILES,
-    *("*config.json", "config_sentence_transformers.json", "modules.json", "*.index.json", "*.onnx"),
-    *("vocab.txt", "vocab.json", "merges.txt", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
-    *(RECORD_FILE, "metrics.jsonl", "report.html"),
-)
+_MODEL_FILES = (*_WEIGHT_FILES, *SETTINGS_FILES, "*.onnx", "metrics.jsonl", "report.html")
 # These stand for a stream that is already open, even if the shell has pointed it at a regular file.
 _OPEN_STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/*", "/proc/*/fd/*")
 _WRITE_BITS = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH

@@ -14,6 +14,20 @@ from bertsmith.notes import counted, warn
 
 # Marks a folder that we wrote: a model or a vocabulary.
 RECORD_FILE = "bertsmith.json"
+# What a model's folder may hold to describe its weights and its tokenizer, as patterns.
+SETTINGS_FILES = (
+    RECORD_FILE,
+    "*config.json",
+    "*.index.json",
+    "config_sentence_transformers.json",
+    "modules.json",
+    "added_tokens.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "vocab.json",
+    "vocab.txt",
+)
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from bertsmith.errors import InputError
 from bertsmith.files.formats import open_text_file
+from bertsmith.files.frames import Frame, files_or_rows, is_frame, table_in_memory
 from bertsmith.files.options import AnyPath, ReadOptions
 from bertsmith.files.paths import hash_files, hash_values, list_files
 from bertsmith.files.prose import Prose
@@ -17,7 +18,7 @@ from bertsmith.files.text_tables import TextTable
 from bertsmith.notes import caveat, counted, note, warn
 
 Paths = AnyPath | Iterable[AnyPath]
-Texts = Iterable[str | Sequence[str] | Mapping[str, Any]]
+Texts = Iterable[str | Sequence[str] | Mapping[str, Any]] | Frame
 
 
 class Passage(NamedTuple):
@@ -69,11 +70,18 @@ def _passages(part: Prose | TextTable | InMemory, skipped: Counter[str]) -> Iter
 
 
 def open_source(
-    paths: Paths | None, texts: Texts | None, options: ReadOptions, valid: Source | None = None
+    corpus: Paths | Frame | None, texts: Texts | None, options: ReadOptions, valid: Source | None = None
 ) -> Source:
     """Looks at the start of every file, so that most mistakes show early. The files of `valid` are left out."""
-    if (paths is None) == (texts is None):
+    if (corpus is None) == (texts is None):
         raise InputError("Give either files or texts=, and not both.")
+    paths, texts = files_or_rows(corpus) if texts is None else (None, texts)
+    if is_frame(texts):
+        table = table_in_memory(texts)
+        columns = TextTable.of(Path(table.name), table, options)
+        note(f"Reading {table.name} as {columns.description}.")
+        rows = list(columns.rows(Counter()))
+        return Source(table.name, hash_values(rows), [InMemory(rows)])
     if texts is not None:
         rows = [text_and_pair(text) for text in listed(texts)]
         return Source("the given texts", hash_values(rows), [InMemory(rows)])
@@ -114,9 +122,6 @@ def is_one(texts: object) -> bool:
 
 def listed(texts: Any) -> Iterable[Any]:
     """One text or many, as many."""
-    if hasattr(texts, "columns"):
-        # Iterating over a data frame gives the names of its columns.
-        raise InputError('Give one column of the table, such as table["text"], and not the whole of it.')
     if not isinstance(texts, Iterable):
         raise InputError(f"Give a string, a dict of text and pair, or a list of them, not {repr(texts)[:60]}.")
     return [texts] if is_one(texts) else texts

@@ -3,6 +3,7 @@
 import logging
 import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +92,7 @@ def check_onnx(folder: Path, model: TrainedBert, padded: PaddedModel, length: in
     return {"texts": len(texts) + 1, "difference": difference}
 
 
-def _own_outputs(model: TrainedBert, padded: PaddedModel, tokens: dict[str, Any]) -> list[NDArray[Any]]:
+def _own_outputs(model: TrainedBert, padded: PaddedModel, tokens: Mapping[str, Any]) -> list[NDArray[Any]]:
     batch, head = pack([tokens["ids"]], [tokens["segments"].count(0)]), padded.head
     if head and head.pooled:
         return [head(batch, batch.starts)[0].numpy()]

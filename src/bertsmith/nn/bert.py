@@ -172,7 +172,16 @@ class Bert(nn.Module):
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
     ) -> BertOutput:
-        """Takes padded [B, L] tensors, as `transformers.BertModel` does, and does no work on the padding."""
+        """Takes padded tensors, as `transformers.BertModel` does, and does no work on the padding.
+
+        Args:
+            input_ids: Token ids [B, L].
+            attention_mask: 1 for a token and 0 for padding [B, L]. By default there is no padding.
+            token_type_ids: The segment of each token [B, L], 0 by default.
+
+        Returns:
+            `last_hidden_state` [B, L, H], which is zero at the padding, and `pooler_output` [B, H].
+        """
         real = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
         if not real.any(dim=1).all():
             raise InputError("Every row of attention_mask needs at least one token.")

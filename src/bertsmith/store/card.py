@@ -1,8 +1,11 @@
 """The model card."""
 
+import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from bertsmith.files.atomic import write_text
+from bertsmith.notes import counted
 from bertsmith.store.folder import HEAD_NAMES, TrainedBert
 from bertsmith.store.head import HeadSettings
 from bertsmith.store.record import Record
@@ -12,26 +15,27 @@ _CARD = """\
 library_name: transformers
 pipeline_tag: {pipeline}
 tags: [bert, bertsmith]
----
+{metadata}---
 
 # A BERT of {config.num_hidden_layers} layers and width {config.hidden_size}
 
 {how} with bertsmith for {run[steps]:,} steps, on {run[tokens]:,} tokens. {state}
 
-- Vocabulary: {words:,} tokens, {casing}.
+{start}- Vocabulary: {words:,} tokens, {casing}.
 - {heads}.
 - Trained positions: {positions}. bertsmith reads a longer text in windows. Elsewhere, cut it to this length.
 
 | Metric | Value |
 |---|---|
 {metrics}
-
+{labels}
 `bertsmith.json` has the settings, and `metrics.jsonl` has the curves.
 
 ```python
 {usage}
 ```
 """
+_SHOWN_LABELS = 200
 _PIPELINES = {
     **dict.fromkeys(("classify", "multilabel", "regress"), "text-classification"),
     "tag": "token-classification",
@@ -52,6 +56,7 @@ pipeline("fill-mask", model="path/to/this/folder")("A text with a {mask} in it."
 def write_card(folder: Path, model: TrainedBert, record: Record) -> None:
     card = _CARD.format(
         **(_of_task(model.head.settings, record) if model.head else _of_pretraining(model)),
+        **_of_base_model(record),
         config=model.network.config,
         run=record.run,
         state="The run finished." if record.finished else "**The run has not finished.**",
@@ -63,20 +68,50 @@ def write_card(folder: Path, model: TrainedBert, record: Record) -> None:
     write_text(folder / "README.md", card)
 
 
+def _of_base_model(record: Record) -> dict[str, str]:
+    if not record.base_model:
+        return {"metadata": "", "start": ""}
+    # As JSON, a name is one line of YAML or Markdown whatever it holds.
+    name = json.dumps(record.base_model["name"], ensure_ascii=False)
+    role = "Teacher" if record.command == "distill" else "Started from"
+    # The hub refuses a card whose base_model is not one of its own.
+    on_the_hub = "revision" in record.base_model
+    return {
+        "metadata": f"base_model: {name}\n" if on_the_hub else "",
+        "start": f"- {role}: `{name[1:-1].replace('`', '')}`.\n",
+    }
+
+
+def _labels(labels: Sequence[str]) -> str:
+    if not labels:
+        return ""
+    shown = json.dumps(list(labels[:_SHOWN_LABELS]), ensure_ascii=False)
+    which = f"The first {_SHOWN_LABELS} of its" if len(labels) > _SHOWN_LABELS else "Its"
+    return f"\n{which} {counted(len(labels), 'label')}:\n\n```json\n{shown}\n```\n"
+
+
 def _of_pretraining(model: TrainedBert) -> dict[str, str]:
     heads = ", ".join(HEAD_NAMES[head] for head in sorted(model.heads)) or "none"
     usage = _FILL.format(mask=model.tokenizer.vocabulary.specials.mask)
-    return {"pipeline": "fill-mask", "how": "Pre-trained", "heads": f"Trained heads: {heads}", "usage": usage}
+    return {
+        "pipeline": "fill-mask",
+        "how": "Pre-trained",
+        "heads": f"Trained heads: {heads}",
+        "usage": usage,
+        "labels": "",
+    }
 
 
 def _of_task(settings: HeadSettings, record: Record) -> dict[str, str]:
     how = "Distilled" if record.command == "distill" else "Fine-tuned"
     others = ', "pair": "Another."' * (settings.layout.sides == 2)
     others += ', "choices": ["One ending.", "Another."]' * (settings.task == "choice")
-    labels = f", with the {len(settings.labels):,} labels of `config.json`" if settings.labels else ""
+    training_rows = counted(record.settings["training_rows"], "row")
+    validation_rows = counted(record.run.get("rows", 0), "validation row")
     return {
         "pipeline": _PIPELINES[settings.task],
         "how": "Given a head on its frozen layers, which only bertsmith runs," if settings.frozen else how,
-        "heads": f"Task: {settings.task}{labels}. The metrics are on the validation rows",
+        "heads": f"Task: {settings.task}, learned from {training_rows}. The metrics are on {validation_rows}",
+        "labels": _labels(settings.labels),
         "usage": _PREDICT.format(others=others),
     }

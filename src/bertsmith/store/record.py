@@ -12,7 +12,7 @@ from bertsmith.files.paths import RECORD_FILE
 
 FORMAT_VERSION = 1
 MODEL, VOCABULARY, EXPORT = "model", "vocabulary", "model in ONNX"
-_OPTIONAL: dict[str, Any] = {"sentence_order": False}
+_OPTIONAL: dict[str, Any] = {"sentence_order": False, "base_model": {}}
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,21 @@ class Record:
     hashes: dict[str, Any] = field(default_factory=dict)  # of the data, the vocabulary and the starting weights
     settings: dict[str, Any] = field(default_factory=dict)  # as they were derived
     run: dict[str, Any] = field(default_factory=dict)  # the result so far
+    base_model: dict[str, str] = field(default_factory=dict)  # the starting model, or the teacher
 
     @property
     def command(self) -> str:
         """The one that trained this model."""
         return "pretrain" if self.task == "fill" else "distill" if "teacher" in self.hashes else "finetune"
+
+
+def base_model(files: ModelFiles | None) -> dict[str, str]:
+    """A folder goes by its name alone, because its path may say more than a shared model should."""
+    if files is None:
+        return {}
+    if files.hub_commit:
+        return {"name": files.name, "revision": files.hub_commit}
+    return {"name": files.folder.resolve().name}
 
 
 def read_record(files: ModelFiles) -> Record | None:

@@ -25,12 +25,15 @@ class Course:
     lessons: list[Lesson]
     sizes: Ints  # of each lesson, in tokens
     token_ids: Ints  # those that the lessons have
+    rows: int = 0
 
     @staticmethod
     def of(task: Task, examples: Iterable[Example], lessons_of: Callable[..., list[Lesson]]) -> "Course":
         encoder, remarks, heartbeat = Unknowns(task.tokenizer), Counter[str](), Heartbeat("Tokenized", "row")
         lessons, seen = [], np.zeros(len(task.tokenizer), dtype=bool)
+        rows = 0
         for example in encoder.read_ahead(examples, lambda example: example.texts * task.takes_pieces):
+            rows += 1
             for windows, target, weight in lessons_of(example, encoder, remarks):
                 # A list of ids takes nine times the memory.
                 compact = [w._replace(ids=np.array(w.ids, dtype=np.int32), places=()) for w in windows]
@@ -41,7 +44,7 @@ class Course:
         encoder.say()
         say_remarks(remarks, "training row")
         sizes = np.array([_size(lesson.windows) for lesson in lessons], dtype=np.int64)
-        return Course(lessons, sizes, np.flatnonzero(seen))
+        return Course(lessons, sizes, np.flatnonzero(seen), rows)
 
     def steps_an_epoch(self, batch_tokens: int) -> int:
         return min(len(self.sizes), -(-int(self.sizes.sum()) // batch_tokens))

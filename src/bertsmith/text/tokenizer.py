@@ -1,12 +1,12 @@
 """Text to token ids, and back."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from tokenizers import Encoding
 
 from bertsmith.errors import InputError, check_range
 from bertsmith.files.options import AnyPath
+from bertsmith.results import Tokens
 from bertsmith.text.backend import plain_backend, without_surrogates
 from bertsmith.text.vocabulary import Vocabulary
 from bertsmith.text.vocabulary_files import open_vocabulary
@@ -31,7 +31,14 @@ class Tokenizer:
 
     @classmethod
     def load(cls, source: AnyPath) -> "Tokenizer":
-        """From a `vocab.txt`, a pickled `WordVocab`, a vocabulary or model folder, or a name on the hub."""
+        """Opens a vocabulary.
+
+        Args:
+            source: A `vocab.txt`, a pickled `WordVocab`, a vocabulary or model folder, or a name on the hub.
+
+        Returns:
+            Its tokenizer.
+        """
         return cls(open_vocabulary(source))
 
     @property
@@ -43,11 +50,29 @@ class Tokenizer:
         return len(self.vocabulary.tokens)
 
     def encode(self, text: str, pair: str | None = None, *, max_length: int | None = None) -> list[int]:
-        """The ids of `[CLS] text [SEP]`, or of `[CLS] text [SEP] pair [SEP]`."""
+        """Turns a text into token ids.
+
+        Args:
+            text: The text, or the first of a pair.
+            pair: The second text.
+            max_length: Cut or pad to this many tokens.
+
+        Returns:
+            The ids of `[CLS] text [SEP]`, or of `[CLS] text [SEP] pair [SEP]`.
+        """
         return self.tokenize(text, pair, max_length=max_length)["ids"]
 
-    def tokenize(self, text: str, pair: str | None = None, *, max_length: int | None = None) -> dict[str, Any]:
-        """`tokens`, `ids`, `segments` and `offsets`, cut or padded to `max_length`, and how many were `cut`."""
+    def tokenize(self, text: str, pair: str | None = None, *, max_length: int | None = None) -> Tokens:
+        """Turns a text into tokens, and says where each came from.
+
+        Args:
+            text: The text, or the first of a pair.
+            pair: The second text.
+            max_length: Cut or pad to this many tokens.
+
+        Returns:
+            A dict of `tokens`, `ids`, `segments` and `offsets`, and how many tokens were `cut`.
+        """
         sides = [self.spans(side) for side in ([text] if pair is None else [text, pair])]
         kept = [len(side) for side in sides]
         if max_length is not None:
@@ -69,7 +94,14 @@ class Tokenizer:
         }
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text of these ids, without `[CLS]`, `[SEP]` and `[PAD]`."""
+        """Turns token ids back into text.
+
+        Args:
+            ids: The token ids.
+
+        Returns:
+            Their text, without `[CLS]`, `[SEP]` and `[PAD]`.
+        """
         shown = [int(index) for index in ids if index not in (self.cls_id, self.sep_id, self.pad_id)]
         for index in shown:
             check_range("A token id", index, 0, len(self) - 1)

@@ -21,7 +21,7 @@ from bertsmith.notes import counted, status
 from bertsmith.store.folder import TrainedBert, read_model
 from bertsmith.store.head import Head
 from bertsmith.store.output import Output, is_same_folder
-from bertsmith.store.record import MODEL, Record
+from bertsmith.store.record import MODEL, Record, base_model
 from bertsmith.store.weights import weight_files
 from bertsmith.tasks.distilling import Distilling, student_of
 from bertsmith.tasks.finetuning import Course
@@ -31,7 +31,7 @@ from bertsmith.training.best import Best
 from bertsmith.training.budget import Budget
 from bertsmith.training.loop import Trainer
 from bertsmith.workflows.info import describe_shape
-from bertsmith.workflows.model import Model
+from bertsmith.workflows.model import Model, files_of
 from bertsmith.workflows.recipes import SHORTEST_PAIR
 from bertsmith.workflows.runs import run_once, training_output
 from bertsmith.workflows.starting import check_memory
@@ -50,8 +50,8 @@ class StudentOptions(TuningOptions):
 
 
 def distill(
-    teacher: AnyPath,
-    data: Paths | None = None,
+    teacher: AnyPath | Model,
+    data: Paths | Rows | None = None,
     output: AnyPath | None = None,
     *,
     texts: Texts | None = None,
@@ -67,7 +67,7 @@ def distill(
     tokens: str | float | None = None,
     steps: int | None = None,
     epochs: float | None = None,
-    valid: Paths | Rows | None = None,
+    valid: Paths | Rows | float | None = None,
     max_length: int | None = None,
     batch_tokens: int | None = None,
     lr: float | None = None,
@@ -76,7 +76,41 @@ def distill(
     device: str | None = None,
     precision: str = "auto",
 ) -> Model:
-    """Trains a student of `teacher` on files, `texts` or labelled `rows`. The same call resumes its run."""
+    """Trains a shallower, faster copy of a fine-tuned model. The same call resumes its run.
+
+    Args:
+        teacher: The fine-tuned model: a folder, a name on the Hugging Face hub, or a `Model`.
+        data: Files or a data frame to learn on, with labels or without.
+        output: The folder to save the student in.
+        texts: Texts with no labels, in place of `data`.
+        rows: Labelled dicts, tuples or a data frame, in place of `data`.
+        layers: The student's layers. By default, half of the teacher's.
+        text_column: A table's column of texts, by header or by number from 1, or a list of two for pairs.
+        label_column: The column of labels.
+        header: Whether a table's first row names its columns.
+        format: The files' format, such as "text", "csv" or "jsonl". It is inferred by default, as are the columns.
+        sheet: The sheet of a workbook that has several, by name or by number from 1.
+        encoding: The files' encoding, UTF-8 by default.
+        time: A budget of training time, in seconds or as "90s", "10m" or "2h". Give one budget at most.
+        tokens: A budget in tokens, such as 3_000_000 or "3M".
+        steps: A budget in updates of the weights.
+        epochs: A budget in passes over the data. By default, what suits the data and the student.
+        valid: The labelled files or rows to score both models on, or the share to hold out, such as 0.2.
+        max_length: The tokens in one window, up to the teacher's.
+        batch_tokens: The tokens in one step.
+        lr: The peak learning rate.
+        seed: The seed of all that is random.
+        overwrite: Replace another model in `output`, once this run has finished.
+        device: "cpu", "cuda", "cuda:1" or "mps". By default CUDA if there is one.
+        precision: "fp32", "bf16" or "fp16". "auto" follows the hardware.
+
+    Returns:
+        The student, whose `run` compares it with the teacher.
+
+    Raises:
+        InputError: For a mistake in a file, an argument or a model folder.
+    """
+    teacher = files_of(teacher)
     if output is None or is_same_folder(teacher, output):
         raise InputError("Give an output folder that is not the teacher's.")
     budget, hardware = asdict(Budget.given(time, tokens, steps, epochs)), Hardware.for_training(device, precision)
@@ -104,7 +138,7 @@ def distill(
             "valid": hash_values(taught.valid),
             "teacher": hash_files(weight_files(files)),
         }
-        asked = Record(MODEL, task=head.task, options=asdict(options), hashes=hashes)
+        asked = Record(MODEL, task=head.task, options=asdict(options), hashes=hashes, base_model=base_model(files))
         run = _Run(model, taught, options, hardware)
         run_once(out, hardware.ranks, asked, overwrite, False, lambda earlier: run.train(out, asked, earlier))
         return Model(ModelFiles.locate(out.folder), hardware)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from bertsmith.corpus.split import held_out_share
 from bertsmith.errors import InputError, check_range
 from bertsmith.files.labelled import Dataset, Rows, read_dataset
 from bertsmith.files.labels import label_key
@@ -20,7 +21,7 @@ from bertsmith.store.config import Pooling
 from bertsmith.store.folder import TrainedBert, read_model
 from bertsmith.store.head import MAX_LABELS, Head, HeadSettings
 from bertsmith.store.output import Output, is_same_folder
-from bertsmith.store.record import MODEL, Record
+from bertsmith.store.record import MODEL, Record, base_model
 from bertsmith.store.weights import weight_files
 from bertsmith.tasks.finetuning import Course, Finetuning
 from bertsmith.tasks.supervised import Report, Task
@@ -29,7 +30,7 @@ from bertsmith.training.best import Best
 from bertsmith.training.budget import Budget
 from bertsmith.training.loop import Trainer
 from bertsmith.workflows.labelled_data import check_labels, listing, read_like, say_labels, say_overlap, split
-from bertsmith.workflows.model import Model
+from bertsmith.workflows.model import Model, files_of
 from bertsmith.workflows.recipes import SHORTEST_PAIR
 from bertsmith.workflows.runs import run_once, training_output
 from bertsmith.workflows.starting import check_memory
@@ -49,14 +50,15 @@ class Job:
     data: Dataset
     valid: Dataset | None
     head: HeadSettings  # but for its length, which follows from the model
+    valid_share: float | None = None
 
 
 def finetune(
-    data: Paths | None = None,
+    data: Paths | Rows | None = None,
     output: AnyPath | None = None,
     *,
     rows: Rows | None = None,
-    model: AnyPath | None = None,
+    model: AnyPath | Model | None = None,
     task: str | None = None,
     freeze: bool = False,
     text_column: ColumnNames | None = None,
@@ -69,7 +71,7 @@ def finetune(
     tokens: str | float | None = None,
     steps: int | None = None,
     epochs: float | None = None,
-    valid: Paths | Rows | None = None,
+    valid: Paths | Rows | float | None = None,
     max_length: int | None = None,
     batch_tokens: int | None = None,
     lr: float | None = None,
@@ -78,7 +80,40 @@ def finetune(
     device: str | None = None,
     precision: str = "auto",
 ) -> Model:
-    """Fine-tunes `model` on a file, or on `rows`, and saves to `output`. The same call resumes its run."""
+    """Teaches a model a task from labelled data. The same call resumes its run.
+
+    Args:
+        data: A file, a folder, a list of files, or a data frame.
+        output: The folder to save the model in.
+        rows: Dicts, tuples or a data frame, in place of `data`.
+        model: The model to start from: a folder, a name on the Hugging Face hub, or a `Model`.
+        task: "classify", "multilabel", "regress", "tag", "qa", "choice" or "similarity". Inferred by default.
+        freeze: Keep the encoder fixed, and learn a mix of its layers.
+        text_column: A table's column of texts, by header or by number from 1, or a list of two for pairs.
+        label_column: The column of labels.
+        header: Whether a table's first row names its columns.
+        format: The files' format, such as "text", "csv" or "jsonl". It is inferred by default, as are the columns.
+        sheet: The sheet of a workbook that has several, by name or by number from 1.
+        encoding: The files' encoding, UTF-8 by default.
+        time: A budget of training time, in seconds or as "90s", "10m" or "2h". Give one budget at most.
+        tokens: A budget in tokens, such as 3_000_000 or "3M".
+        steps: A budget in updates of the weights.
+        epochs: A budget in passes over the data. By default, what suits the data and the model.
+        valid: The files or rows that pick the best epoch, or the share to hold out for that, such as 0.2.
+        max_length: The tokens in one window. A longer text is read in several.
+        batch_tokens: The tokens in one step.
+        lr: The peak learning rate.
+        seed: The seed of all that is random.
+        overwrite: Replace another model in `output`, once this run has finished.
+        device: "cpu", "cuda", "cuda:1" or "mps". By default CUDA if there is one.
+        precision: "fp32", "bf16" or "fp16". "auto" follows the hardware.
+
+    Returns:
+        The model of the best epoch, whose `run` has the metrics on the validation rows.
+
+    Raises:
+        InputError: For a mistake in a file, an argument or a model folder.
+    """
     if output is None or model is None:
         raise InputError("Give an output folder, and the model to start from.")
     expected = Expected(None if task is None else standard_task(task))
@@ -88,15 +123,18 @@ def finetune(
     ).in_range()
     hardware = Hardware.for_training(device, precision)
     reading = ReadOptions.given(text_column, header, format, encoding, sheet, label_column)
+    model = files_of(model)
     in_place = is_same_folder(model, output)
     with training_output(output, hardware, in_place, overwrite) as out:
         job = read_job(options, hardware, read_dataset(data, rows, reading, expected), valid, reading, model)
         hashes = {
             "data": hash_values(job.data.examples),
-            "valid": job.valid and hash_values(job.valid.examples),
+            "valid": hash_values(job.valid.examples) if job.valid else job.valid_share,
             "model": hash_files(weight_files(job.start)),
         }
-        asked = Record(MODEL, task=job.data.task, options=asdict(job.options), hashes=hashes)
+        asked = Record(
+            MODEL, task=job.data.task, options=asdict(job.options), hashes=hashes, base_model=base_model(job.start)
+        )
         run_once(out, hardware.ranks, asked, overwrite, in_place, lambda earlier: _train(job, out, asked, earlier))
         return Model(ModelFiles.locate(out.folder), hardware)
 
@@ -113,11 +151,14 @@ def read_job(
     if len(head.labels) > MAX_LABELS:
         raise InputError(f"{data.name} has {len(head.labels):,} labels, and the limit is {MAX_LABELS:,}.")
     say_labels(data)
-    if valid is not None:
+    share = held_out_share(valid)
+    if share is not None:
+        valid = None
+    elif valid is not None:
         valid = read_like(valid, reading, data.layout, head.labels)
         check_labels(valid, head, "the training data")
         say_overlap(data, valid)
-    return Job(replace(options, task=name), hardware, ModelFiles.locate(model), data, valid, head)
+    return Job(replace(options, task=name), hardware, ModelFiles.locate(model), data, valid, head, share)
 
 
 def _train(job: Job, out: Output, asked: Record, earlier: Record | None) -> None:
@@ -139,7 +180,7 @@ def set_up_task(
     length = earlier.settings["length"] if earlier else _window_length(start, job)
     if not options.freeze:
         check_memory(start.network.config, 0, hardware)
-    train, valid = (job.data, job.valid) if job.valid else split(job.data, options.seed)
+    train, valid = (job.data, job.valid) if job.valid else split(job.data, options.seed, job.valid_share)
     with CPU.seeded(options.seed):
         head = Head.new(start.network.bert, replace(job.head, length=length))
     new_outputs = _inherit(head, start, quiet=bool(earlier))

@@ -1,7 +1,7 @@
 """Labelled data for training and for scoring: splitting it, and saying what the user should know of it."""
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,10 +22,7 @@ _SCORE_BANDS = 5
 
 def read_like(given: Any, options: ReadOptions, expected: Expected, labels: Sequence[str]) -> Dataset:
     """Files, or rows in memory, with their labels spelled as these are."""
-    is_rows = hasattr(given, "columns") or (
-        isinstance(given, list | tuple) and any(isinstance(row, Mapping | list | tuple) for row in given[:1])
-    )
-    data = read_dataset(None if is_rows else given, given if is_rows else None, options, expected)
+    data = read_dataset(given, None, options, expected)
     return TASKS[data.task].normalised(data, labels)
 
 
@@ -95,25 +92,27 @@ def say_overlap(train: Dataset, valid: Dataset) -> None:
         )
 
 
-def split(data: Dataset, seed: int) -> tuple[Dataset, Dataset]:
+def split(data: Dataset, seed: int, share: float | None = None) -> tuple[Dataset, Dataset]:
     task, examples = TASKS[data.task], data.examples
     classes = [task.classes(example.label) for example in examples]
     if isinstance(examples[0].label, float) and len(examples) >= 2 * _SCORE_BANDS:
         for rank, row in enumerate(sorted(range(len(examples)), key=lambda row: examples[row].label)):
             classes[row] = (rank * _SCORE_BANDS // len(examples),)
-    chosen = held_out_rows([twin_key(task.twin_texts(example)) for example in examples], classes, seed)
+    chosen = held_out_rows([twin_key(task.twin_texts(example)) for example in examples], classes, seed, share)
     if not chosen:
         return data, data
     train = [example for row, example in enumerate(examples) if row not in chosen]
     return replace(data, examples=train), replace(data, examples=[examples[row] for row in sorted(chosen)])
 
 
-def held_out_rows(keys: Sequence[str], classes: Sequence[Sequence[Hashable]], seed: int) -> set[int]:
-    chosen = validation_rows(keys, classes, seed)
+def held_out_rows(
+    keys: Sequence[str], classes: Sequence[Sequence[Hashable]], seed: int, share: float | None
+) -> set[int]:
+    chosen = validation_rows(keys, classes, seed, share)
     if chosen:
         note(
             f"Training on {counted(len(keys) - len(chosen), 'row')} and validating on {len(chosen):,}, held out "
-            "with near-twins kept together. Pass --valid to train on them all."
+            "with near-twins kept together. Give --valid a file to train on them all."
         )
     else:
         caveat(

@@ -1,29 +1,39 @@
 """A trained model, ready to answer."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
-from typing import Any
+from contextlib import suppress
+from copy import copy, deepcopy
+from functools import cache, lru_cache, partial
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, cast, overload
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from bertsmith.corpus.parts import Part
 from bertsmith.corpus.token_cache import prepare
 from bertsmith.errors import InputError, check_choice
-from bertsmith.files.inputs import sides_of
+from bertsmith.files.frames import Frame
+from bertsmith.files.inputs import given_in_python, sides_of
 from bertsmith.files.labelled import Rows, read_dataset
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.options import AnyPath, ColumnNames, ReadOptions
 from bertsmith.files.output_file import OutputFile
 from bertsmith.files.roles import Expected
-from bertsmith.files.sources import Paths, Texts, is_one, listed, open_source, text_and_pair
+from bertsmith.files.sources import Paths, Texts, is_one, open_source, text_and_pair
+from bertsmith.files.stamps import Stamp
 from bertsmith.inference.engine import SMALLER_MODEL, Choose, Engine
 from bertsmith.inference.fixed import fix_for_inference
 from bertsmith.nn.hardware import Hardware
 from bertsmith.notes import counted, keeping_notes, note, warn
 from bertsmith.report.page import Page
+from bertsmith.results import Evaluation, Export, Info, Prediction, Run
 from bertsmith.store.folder import MASKED_WORD, TrainedBert, read_model
 from bertsmith.store.head import Head, HeadSettings
+from bertsmith.store.snapshot import Snapshot
+from bertsmith.store.weights import weight_files
 from bertsmith.tasks.embed import Embed, Vector
 from bertsmith.tasks.fill import Fill, mask_pattern
 from bertsmith.tasks.likelihood import Likelihood
@@ -45,35 +55,63 @@ _PREDICTORS: dict[str, Callable[[TrainedBert, Hardware], Predictor]] = {
 
 
 class Model:
-    """Get one from `bertsmith.load`, `bertsmith.pretrain` or `bertsmith.finetune`."""
+    """A trained model. Get one from `bertsmith.load`, `bertsmith.pretrain` or `bertsmith.finetune`.
+
+    It can be copied, pickled, and sent to a process pool.
+
+    Attributes:
+        tokenizer: Its `Tokenizer`.
+        run: How its training went, as a `bertsmith.results.Run`. None for a third-party model.
+    """
 
     def __init__(self, files: ModelFiles, hardware: Hardware) -> None:
+        _use_one_thread_after_fork()
         self._files, self._hardware = files, hardware
-        with hardware.within_memory(SMALLER_MODEL):
+        with hardware.within_memory(SMALLER_MODEL), torch.inference_mode(False):
             self._bert, self._record = read_model(files)
             fix_for_inference(self._bert, hardware)
+        self._stamps = tuple(map(Stamp.of, weight_files(files)))
         self._head = self._bert.own_head
         self._engine = Engine(self._bert, hardware)
         self.tokenizer = self._bert.tokenizer
-        self.run: dict[str, Any] | None = self._record.run if self._record else None
+        self.run: Run | None = cast(Run, deepcopy(self._record.run)) if self._record else None
 
-    def predict(self, inputs: Input | Iterable[Input], *, task: str | None = None) -> Any:
-        """One input gives one result, and a list gives a list.
+    @overload
+    def predict(self, inputs: Input, *, task: str | None = None) -> Prediction: ...  # type: ignore[overload-overlap]
 
-        By default the task is the model's own. A pre-trained model's is `fill`, or `next` for a pair with no mask.
+    @overload
+    def predict(self, inputs: Iterable[Input] | Frame, *, task: str | None = None) -> list[Prediction]: ...
+
+    def predict(self, inputs: Input | Iterable[Input] | Frame, *, task: str | None = None) -> Any:
+        """Answers the model's task.
+
+        Args:
+            inputs: A string, a dict of `text` with `pair` or `choices`, a list of those, or a data frame.
+            task: By default the model's own. A pre-trained model's is "fill", or "next" for a pair with no mask,
+                and it can do "likelihood". Any model can do "similarity".
+
+        Returns:
+            A `bertsmith.results.Prediction` for one input, and otherwise a list with one for each, in order.
         """
-        results = list(stream_predictions(self, listed(inputs), task))
+        results = list(stream_predictions(self, given_in_python(inputs, expected_input(self, task)), task))
         return results[0] if is_one(inputs) else results
 
-    def embed(self, inputs: Input | Iterable[Input]) -> NDArray[np.float32]:
-        """[H] for one input, and [N, H] for a list."""
+    def embed(self, inputs: Input | Iterable[Input] | Frame) -> NDArray[np.float32]:
+        """Turns texts into vectors.
+
+        Args:
+            inputs: A string, a dict of `text` with `pair`, a list of those, or a data frame.
+
+        Returns:
+            An array [H] for one input, and otherwise [N, H].
+        """
         row = np.dtype((np.float32, (self._bert.network.config.hidden_size,)))
-        vectors: NDArray[Any] = np.fromiter(stream_embeddings(self, listed(inputs)), row)
+        vectors: NDArray[Any] = np.fromiter(stream_embeddings(self, given_in_python(inputs, None)), row)
         return vectors[0] if is_one(inputs) else vectors
 
     def evaluate(
         self,
-        data: Paths | None = None,
+        data: Paths | Rows | None = None,
         *,
         texts: Texts | None = None,
         rows: Rows | None = None,
@@ -83,8 +121,23 @@ class Model:
         format: str | None = None,
         sheet: str | int | None = None,
         encoding: str | None = None,
-    ) -> dict[str, Any]:
-        """Scores a task's model on labelled files or `rows`, and a pre-trained one on a corpus or `texts`."""
+    ) -> Evaluation:
+        """Scores a fine-tuned model on labelled data, and a pre-trained one on raw text.
+
+        Args:
+            data: A file, a folder, a list of files, or a data frame.
+            texts: Raw text in memory, in place of `data`.
+            rows: Labelled dicts, tuples or a data frame, in place of `data`.
+            text_column: A table's column of texts, by header or by number from 1, or a list of two for pairs.
+            label_column: The column of labels.
+            header: Whether a table's first row names its columns.
+            format: The files' format, such as "text", "csv" or "jsonl". Inferred by default.
+            sheet: The sheet of a workbook that has several, by name or by number from 1.
+            encoding: The files' encoding, UTF-8 by default.
+
+        Returns:
+            A `bertsmith.results.Evaluation`: the `metrics`, and for a task the trivial `baseline` beside them.
+        """
         reading = ReadOptions.given(text_column, header, format, encoding, sheet, label_column)
         if self._head is None and rows is None and label_column is None:
             return self._evaluate_pretraining(data, texts, reading)
@@ -102,22 +155,24 @@ class Model:
         report = task.evaluate(labelled.examples, Engine(self._bert, self._hardware, "row").ask)
         for warning in report["warnings"]:
             warn(warning)
-        return {"task": settings.name, "rows": len(labelled.examples)} | report
+        return cast(Evaluation, {"task": settings.name, "rows": len(labelled.examples)} | report)
 
-    def _evaluate_pretraining(
-        self, data: Paths | None, texts: Texts | None, reading: ReadOptions
-    ) -> dict[str, Any]:
+    def _evaluate_pretraining(self, data: Any, texts: Texts | None, reading: ReadOptions) -> Evaluation:
         self._bert.require(MASKED_WORD)
         corpus = prepare(open_source(data, texts, reading), self.tokenizer)
         note(f"Scoring {counted(len(corpus.tokens), 'token')}.")
         metrics = Scorer(self._bert, self._hardware)(Part.whole(corpus))
         return {"task": "fill", "rows": corpus.documents, "metrics": metrics}
 
-    def info(self) -> dict[str, Any]:
-        """The shape, where the parameters are, and what has been trained."""
+    def info(self) -> Info:
+        """Describes the model.
+
+        Returns:
+            A `bertsmith.results.Info`: the shape, where the parameters are, and what has been trained.
+        """
         info = describe_shape(self._bert.network.config)
         settings = self._head.settings if self._head else None
-        return info | {
+        info |= {
             "task": settings.name if settings else "fill" if MASKED_WORD in self._bert.heads else None,
             "labels": list(settings.labels) if settings else [],
             "max_length": settings.length if settings else self._bert.positions,
@@ -126,10 +181,18 @@ class Model:
             },
             "finished": self._record.finished if self._record else True,
         }
+        return cast(Info, info)
 
-    def export(self, output: AnyPath) -> dict[str, Any]:
-        """Writes fp32 ONNX with its tokenizer and labels, once it has been checked against the model."""
-        return export_model(self._as_stored(), output)
+    def export(self, output: AnyPath) -> Export:
+        """Writes fp32 ONNX with its tokenizer and labels, once it has been checked against the model.
+
+        Args:
+            output: The folder to write.
+
+        Returns:
+            A `bertsmith.results.Export`: the graph's inputs and outputs, and how closely it matches the model.
+        """
+        return cast(Export, export_model(self._as_stored(), output))
 
     def explain(
         self,
@@ -139,9 +202,16 @@ class Model:
         choices: Sequence[str] | None = None,
         output: AnyPath | None = None,
     ) -> Page:
-        """An HTML page that follows one input through the model, saved in `output` if given.
+        """Follows one input through the model, on an HTML page.
 
-        It is a string, which a notebook shows as the page.
+        Args:
+            text: The text, or a dict as for `predict`.
+            pair: The second text of a pair.
+            choices: The endings, for a model that chooses.
+            output: An `.html` file to save the page in.
+
+        Returns:
+            The page as a string, which a notebook shows as the page.
         """
         others = {name: value for name, value in (("pair", pair), ("choices", choices)) if value is not None}
         sides = sides_of({**(text if isinstance(text, Mapping) else {"text": text}), **others})
@@ -154,18 +224,91 @@ class Model:
 
     def _as_stored(self) -> TrainedBert:
         """The weights in use have been laid out for this machine's kernels."""
-        with keeping_notes(quiet=True):  # they were made when it was loaded
-            stored, record = read_model(self._files)
-        if record != self._record:
-            raise InputError(f"{self._bert.name} has changed since it was loaded. Load it again.")
-        return stored
+        with keeping_notes(quiet=True), torch.inference_mode(False):  # the notes were made when it was loaded
+            return read_model(self._unchanged_files())[0]
+
+    def _unchanged_files(self) -> ModelFiles:
+        if any(Stamp.of(stamp.path) != stamp for stamp in self._stamps):
+            raise InputError(
+                f"{self._bert.name} has changed or moved since it was loaded, and this needs its files. "
+                "Load it again."
+            )
+        return self._files
+
+    def __copy__(self) -> "Model":
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self))
+        return duplicate
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        """Nothing changes the weights, so copies share them."""
+        duplicate = copy(self)
+        duplicate.run = deepcopy(self.run, memo)
+        return duplicate
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the model's files, so it also opens on a machine that lacks the folder."""
+        with suppress(InputError):
+            self._bert.pooling()  # so that a model of the hub has downloaded these settings
+        snapshot = Snapshot.of(self._unchanged_files())
+        return _from_snapshot, (snapshot, str(self._hardware.device), self._hardware.precision)
 
     def __repr__(self) -> str:
         return f"<bertsmith.Model {self._bert.name!r} on {self._hardware}>"
 
 
+def _from_snapshot(snapshot: Snapshot, device: str, precision: str) -> Model:
+    """Stored pickles name this function."""
+    files = snapshot.unpack()
+    return _reopen(files, tuple(map(Stamp.of, weight_files(files))), device, precision)
+
+
+def _by_reference(model: Model) -> tuple[Any, ...]:
+    """A process pool pickles the model with every task, and its workers can read the folder."""
+    hardware = model._hardware
+    return _reopen, (model._unchanged_files(), model._stamps, str(hardware.device), hardware.precision)
+
+
+ForkingPickler.register(Model, _by_reference)
+
+
+def _reopen(files: ModelFiles, stamps: tuple[Stamp, ...], device: str, precision: str) -> Model:
+    return copy(_load_once(files, stamps, device, precision))
+
+
+@lru_cache(maxsize=2)
+def _load_once(files: ModelFiles, stamps: tuple[Stamp, ...], device: str, precision: str) -> Model:
+    """`stamps` is part of the cache's key, so that a folder which has been trained again is read again."""
+    with keeping_notes(quiet=True):
+        return Model(files, Hardware.choose(device, precision))
+
+
+@cache
+def _use_one_thread_after_fork() -> None:
+    """OpenMP's threads do not survive a fork, and a child that asked for them would wait for ever."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
+
+
+def files_of(model: AnyPath | Model) -> AnyPath:
+    """For the arguments that take a loaded model as well as a folder or a name."""
+    return model._unchanged_files() if isinstance(model, Model) else model
+
+
 def load(model: AnyPath, *, device: str | None = None, precision: str = "auto") -> Model:
-    """Opens a model folder, or a BERT on the Hugging Face hub."""
+    """Opens a model.
+
+    Args:
+        model: A model folder, or a name on the Hugging Face hub.
+        device: "cpu", "cuda", "cuda:1" or "mps". By default CUDA if there is one.
+        precision: "fp32", "bf16", "fp16", or "int8" on an x86 CPU. "auto" follows the hardware.
+
+    Returns:
+        The model, ready to answer.
+
+    Raises:
+        InputError: If the model cannot be found, fetched or read.
+    """
     hardware = Hardware.choose(device, precision)
     loaded = Model(ModelFiles.locate(model), hardware)
     if loaded._record and not loaded._record.finished:

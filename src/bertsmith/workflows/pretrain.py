@@ -2,15 +2,17 @@
 
 import math
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from bertsmith.corpus.pairs import Sampling
 from bertsmith.corpus.parts import SMALLEST_TO_SPLIT, Part, hold_out
+from bertsmith.corpus.split import held_out_share
 from bertsmith.corpus.stream import Stream
 from bertsmith.corpus.token_cache import prepare
 from bertsmith.corpus.words import Words
 from bertsmith.errors import InputError
 from bertsmith.files.dictionary import read_terms
+from bertsmith.files.frames import Frame
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.options import AnyPath, ColumnNames, ReadOptions
 from bertsmith.files.paths import hash_files, hash_values
@@ -18,9 +20,10 @@ from bertsmith.files.sources import Paths, Source, Texts, open_source
 from bertsmith.nn.batch import Ints
 from bertsmith.nn.hardware import CPU, Hardware
 from bertsmith.notes import caveat, counted, note, status, warn
+from bertsmith.results import CorpusSize
 from bertsmith.store.folder import MASKED_WORD, TrainedBert, read_model
 from bertsmith.store.output import Output, is_same_folder
-from bertsmith.store.record import MODEL, VOCABULARY, Record
+from bertsmith.store.record import MODEL, VOCABULARY, Record, base_model
 from bertsmith.store.weights import weight_files
 from bertsmith.tasks.pretraining import Pretraining
 from bertsmith.text.tokenizer import Tokenizer
@@ -31,7 +34,7 @@ from bertsmith.training.display import describe_metrics
 from bertsmith.training.loop import Trainer
 from bertsmith.workflows import accounts, reasons
 from bertsmith.workflows.added_words import with_words_added
-from bertsmith.workflows.model import Model
+from bertsmith.workflows.model import Model, files_of
 from bertsmith.workflows.recipes import RECIPES, Options, Settings
 from bertsmith.workflows.runs import resume, run_once, run_trainer, save_run, training_output
 from bertsmith.workflows.starting import best_config, check_memory, new_config, new_model, start_new_heads
@@ -52,14 +55,15 @@ class Job:
     vocabulary: Vocabulary | None = None
     start: ModelFiles | None = None
     terms: list[str] | None = None
+    valid_share: float | None = None
 
 
 def pretrain(
-    corpus: Paths | None = None,
+    corpus: Paths | Frame | None = None,
     output: AnyPath | None = None,
     *,
     texts: Texts | None = None,
-    model: AnyPath | None = None,
+    model: AnyPath | Model | None = None,
     vocab: AnyPath | Tokenizer | None = None,
     vocab_size: int | None = None,
     cased: bool = False,
@@ -83,7 +87,7 @@ def pretrain(
     tokens: str | float | None = None,
     steps: int | None = None,
     epochs: float | None = None,
-    valid: Paths | None = None,
+    valid: Paths | Frame | float | None = None,
     max_length: int | None = None,
     batch_tokens: int | None = None,
     lr: float | None = None,
@@ -92,9 +96,50 @@ def pretrain(
     device: str | None = None,
     precision: str = "auto",
 ) -> Model | Any:
-    """Pre-trains on files and folders, or on `texts`, and saves to `output`. The same call resumes its run.
+    """Pre-trains a BERT on raw text. The same call resumes its run. Settings left out follow from the recipe.
 
-    With `prepare_only` it fills the token cache, leaves `output` alone, and returns the corpus's size as a dict.
+    Args:
+        corpus: A file, a folder, a list of them, or a data frame.
+        output: The folder to save the model in.
+        texts: Documents or pairs in memory, in place of `corpus`.
+        model: A model to go on from: a folder, a name on the Hugging Face hub, or a `Model`.
+        vocab: A `vocab.txt`, a folder or a `Tokenizer`. By default a vocabulary is learned from the corpus.
+        vocab_size: The size of the vocabulary to learn.
+        cased: Keep capitals and accents.
+        add_words: Give `model` tokens for this many of the words that it splits most.
+        preset: "tiny", "mini", "small", "medium", "base" or "large". By default, what suits the budget.
+        layers: The number of layers, in place of the preset's.
+        hidden: The width, in place of the preset's.
+        heads: The number of attention heads. By default, one for each 64 of the width.
+        positions: "learned" (the default) or "sinusoidal".
+        objective: "mlm+nsp", "mlm+sop" for sentence order, or "mlm" for masked words alone.
+        recipe: "fast", or "paper" for the settings of 2018.
+        masking: "token" (the default), or "word" for whole words.
+        dictionary: A file of terms to mask whole, one on each line.
+        prepare_only: Fill the token cache, and stop.
+        text_column: A table's column of texts, by header or by number from 1, or a list of two for pairs.
+        header: Whether a table's first row names its columns.
+        format: The files' format, such as "text", "csv" or "jsonl". It is inferred by default, as are the columns.
+        sheet: The sheet of a workbook that has several, by name or by number from 1.
+        encoding: The files' encoding, UTF-8 by default.
+        time: A budget of training time, in seconds or as "90s", "10m" or "2h". Give one budget at most.
+        tokens: A budget in tokens, such as 3_000_000 or "3M".
+        steps: A budget in updates of the weights.
+        epochs: A budget in passes over the data. The default is 10 minutes, or 40 epochs if that is sooner.
+        valid: Text to measure on, or the share of the corpus to hold out, such as 0.2. By default up to 5%.
+        max_length: The tokens in one example, 128 by default.
+        batch_tokens: The tokens in one step.
+        lr: The peak learning rate.
+        seed: The seed of all that is random.
+        overwrite: Replace another model in `output`, once this run has finished.
+        device: "cpu", "cuda", "cuda:1" or "mps". By default CUDA if there is one.
+        precision: "fp32", "bf16" or "fp16". "auto" follows the hardware.
+
+    Returns:
+        The trained model, whose `run` has the metrics. With `prepare_only`, a `bertsmith.results.CorpusSize`.
+
+    Raises:
+        InputError: For a mistake in a file, an argument or a model folder.
     """
     options = Options(
         vocab_size=vocab_size,
@@ -115,9 +160,11 @@ def pretrain(
         **asdict(Budget.given(time, tokens, steps, epochs)),
     ).checked(has_model=model is not None, has_vocabulary=vocab is not None, has_dictionary=dictionary is not None)
     reading = ReadOptions.given(text_column, header, format, encoding, sheet)
+    model = None if model is None else files_of(model)
+    share = held_out_share(valid)
 
     def read_job(hardware: Hardware) -> Job:
-        valid_source = None if valid is None else open_source(valid, None, reading)
+        valid_source = None if valid is None or share else open_source(cast(Paths, valid), None, reading)
         return Job(
             options,
             hardware,
@@ -126,6 +173,7 @@ def pretrain(
             None if vocab is None else _given_vocabulary(vocab, cased),
             None if model is None else ModelFiles.locate(model),
             None if dictionary is None else read_terms(dictionary, reading.encoding),
+            share,
         )
 
     if prepare_only:
@@ -149,15 +197,15 @@ def _given_vocabulary(vocab: AnyPath | Tokenizer, cased: bool) -> Vocabulary:
 def _as_record(job: Job) -> Record:
     hashes = {
         "data": job.source.fingerprint,
-        "valid": job.valid and job.valid.fingerprint,
+        "valid": job.valid.fingerprint if job.valid else job.valid_share,
         "vocab": job.vocabulary and job.vocabulary.fingerprint,
         "model": job.start and hash_files(weight_files(job.start)),
         "dictionary": job.terms and hash_values(job.terms),
     }
-    return Record(MODEL, task="fill", options=asdict(job.options), hashes=hashes)
+    return Record(MODEL, task="fill", options=asdict(job.options), hashes=hashes, base_model=base_model(job.start))
 
 
-def _prepare_only(job: Job) -> dict[str, int]:
+def _prepare_only(job: Job) -> CorpusSize:
     tokenizer = _with_tokenizer(job, read_model(job.start)[0] if job.start else None, job.options.add_words)[1]
     corpus = _prepare_parts(job, tokenizer)[0].corpus
     return {"documents": corpus.documents, "sentences": corpus.sentences, "tokens": len(corpus.tokens)}
@@ -247,7 +295,7 @@ def _prepare_parts(job: Job, tokenizer: Tokenizer) -> tuple[Part, Part, Ints]:
     """The text to train on, the text to measure on, and how often each token stands in the first."""
     given_valid = job.valid and Part.whole(prepare(job.valid, tokenizer))
     corpus = prepare(job.source, tokenizer)
-    train, held_out = (Part.whole(corpus), None) if given_valid else hold_out(corpus)
+    train, held_out = (Part.whole(corpus), None) if given_valid else hold_out(corpus, job.valid_share)
     valid = given_valid or held_out
     size = f"{counted(corpus.documents, 'document')}, {counted(corpus.sentences, 'sentence')}"
     size += f" and {counted(len(corpus.tokens), 'token')}"
@@ -258,7 +306,7 @@ def _prepare_parts(job: Job, tokenizer: Tokenizer) -> tuple[Part, Part, Ints]:
     else:
         caveat(
             f"The corpus has {size}, too few to hold any out (that takes {SMALLEST_TO_SPLIT:,}). "
-            "The metrics are on the training text, so they show memory. Pass --valid for a fair measure."
+            "The metrics are on the training text, so they show memory. Give --valid other text for a fair measure."
         )
     return train, valid or train, corpus.counts - (held_out.token_counts() if held_out else 0)
 

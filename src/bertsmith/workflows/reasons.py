@@ -147,7 +147,9 @@ def of_finetuning(asked: Record, tuning: Tuning, objective: Finetuning) -> list[
         (
             "Epoch kept",
             f"the best by {headline[0] if scored else ' or else '.join(headline)}",
-            "On the --valid rows." if asked.hashes["valid"] and not distilling else "On the validation rows.",
+            "On the --valid rows."
+            if isinstance(asked.hashes["valid"], str) and not distilling
+            else "On the validation rows.",
         ),
         ("Seed", str(tuning.seed), _why(options, ("seed",), "The default.")),
     ]

@@ -32,9 +32,13 @@ def train_and_save(
         # A window never reaches a position that neither pre-training nor this run has trained.
         positions = max(model.positions, trainer.progress.longest)
         settings = replace(head.settings, length=min(head.settings.length, positions))
-        record = replace(
-            asked, settings={"head": asdict(settings), "tuning": asdict(tuning), "length": head.settings.length}
-        )
+        derived = {
+            "head": asdict(settings),
+            "tuning": asdict(tuning),
+            "length": head.settings.length,
+            "training_rows": objective.course.rows,
+        }
+        record = replace(asked, settings=derived)
         saved = replace(model, positions=positions, head=Head(settings, head.network))
         outcome = {
             "task": settings.name,

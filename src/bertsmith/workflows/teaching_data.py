@@ -6,10 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bertsmith.corpus.split import twin_key
+from bertsmith.corpus.split import held_out_share, twin_key
 from bertsmith.errors import InputError
 from bertsmith.files.examples import Example
-from bertsmith.files.inputs import read_inputs, sides_of
+from bertsmith.files.frames import files_or_rows, is_frame
+from bertsmith.files.inputs import read_frame_inputs, read_inputs, sides_of
 from bertsmith.files.labelled import Dataset, Rows
 from bertsmith.files.options import ReadOptions
 from bertsmith.files.paths import list_files
@@ -45,33 +46,48 @@ class TeachingReader:
     numbered: bool  # whether the labels may be given by their numbers, as for a model of the hub
 
     def read(
-        self, data: Paths | None, texts: Texts | None, rows: Rows | None, valid: Any, seed: int
+        self, data: Paths | Rows | None, texts: Texts | None, rows: Rows | None, valid: Any, seed: int
     ) -> TeachingData:
         if sum(given is not None for given in (data, texts, rows)) != 1:
             raise InputError("Give just one of files, texts= and rows=.")
-        parts = [] if rows is None else [self._labelled(rows if hasattr(rows, "columns") else list(rows))]
-        bare = [] if texts is None else [Example(tuple(sides_of(given)), None) for given in listed(texts)]
-        for path in list_files(data or []):
-            part, others = self._file(path)
-            parts, bare = parts + ([part] if part else []), bare + others
+        share = held_out_share(valid)
+        parts, bare = self._read_parts(data, texts, rows)
         labelled = [example for part in parts for example in part.examples]
         kept = [example for example in bare if "".join(example.texts).strip()]
         note_skipped({"empty texts": len(bare) - len(kept)})
         kept = self._paired(kept)
         if not labelled and not kept:
             raise InputError("There is no text to learn from. Give a file with a text on each line.")
-        if valid is not None:
+        if valid is not None and share is None:
             scored = self._labelled(valid)
             say_overlap(replace(scored, examples=labelled + kept), scored)
             return TeachingData(labelled + kept, scored.examples, True)
         if not labelled:
             note("With no labels, the student is scored on how often it agrees with its teacher.")
-            chosen = held_out_rows([self._key(example) for example in kept], [()] * len(kept), seed)
+            chosen = held_out_rows([self._key(example) for example in kept], [()] * len(kept), seed, share)
             train = [example for row, example in enumerate(kept) if row not in chosen]
             return TeachingData(train, [kept[row] for row in sorted(chosen)] or train, False)
-        learned, scored = split(replace(parts[0], examples=labelled), seed)
-        warn("If the teacher has learned the validation rows, they flatter it. Pass --valid for a fair comparison.")
+        learned, scored = split(replace(parts[0], examples=labelled), seed, share)
+        warn("If the teacher has learned the validation rows, they flatter it. Give --valid rows it has not seen.")
         return TeachingData(learned.examples + self._apart_from(scored.examples, kept), scored.examples, True)
+
+    def _read_parts(self, data: Any, texts: Any, rows: Any) -> tuple[list[Dataset], list[Example]]:
+        """The labelled rows, and the others."""
+        if rows is not None:
+            return [self._labelled(rows)], []
+        if is_frame(texts):
+            texts = read_frame_inputs(texts, self.reading, self.head.expected)
+        if texts is not None:
+            return [], [Example(tuple(sides_of(given)), None) for given in listed(texts)]
+
+        paths, table = files_or_rows(data)
+        parts, bare = [], []
+        for source in list_files(paths) if table is None else [table]:
+            part, others = self._file(source)
+            bare += others
+            if part:
+                parts.append(part)
+        return parts, bare
 
     def _paired(self, examples: list[Example]) -> list[Example]:
         singles = [example.texts[0] for example in examples if len(example.texts) == 1]
@@ -102,13 +118,15 @@ class TeachingReader:
         check_labels(data, self.head, self.teacher)
         return data
 
-    def _file(self, path: Path) -> tuple[Dataset | None, list[Example]]:
-        """Its labelled rows, and the others."""
-        file = read_inputs(path, self.reading, self.head.expected)
+    def _file(self, source: Any) -> tuple[Dataset | None, list[Example]]:
+        """The labelled rows of a file or a data frame, and its others."""
+        read = read_inputs if isinstance(source, Path) else read_frame_inputs
+        file = read(source, self.reading, self.head.expected)
+        path = file.path
         examples, data = [Example(tuple(sides_of(given)), None) for given in file], None
         if not isinstance(file.data, Prose) and file.data.width > len(file.columns):
             try:
-                data = self._mostly_known(self._labelled(path))
+                data = self._mostly_known(self._labelled(source))
             except InputError as error:
                 if self.reading.label_column is not None:
                     raise

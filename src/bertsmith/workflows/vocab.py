@@ -5,6 +5,7 @@ from pathlib import Path
 
 from bertsmith.errors import InputError, check_choice, check_range
 from bertsmith.files.cache import cached
+from bertsmith.files.frames import Frame
 from bertsmith.files.options import AnyPath, ColumnNames, ReadOptions
 from bertsmith.files.paths import hash_values
 from bertsmith.files.sources import Paths, Source, Texts, note_skipped, open_source
@@ -22,7 +23,7 @@ _SMALLEST = 8
 
 
 def train_vocab(
-    corpus: Paths | None = None,
+    corpus: Paths | Frame | None = None,
     output: AnyPath | None = None,
     *,
     texts: Texts | None = None,
@@ -36,7 +37,28 @@ def train_vocab(
     sheet: str | int | None = None,
     encoding: str | None = None,
 ) -> Tokenizer:
-    """Learns a vocabulary of word pieces, whole words or characters, and saves it in `output` if given."""
+    """Learns a vocabulary from raw text.
+
+    Args:
+        corpus: A file, a folder, a list of them, or a data frame.
+        output: A folder to save the vocabulary in.
+        texts: Documents or pairs in memory, in place of `corpus`.
+        kind: "wordpiece", "word", "char", or "whitespace" for text that is already split.
+        vocab_size: The most tokens to keep. By default, a size that fits the corpus.
+        min_count: With "whitespace", how often a word must occur to be kept.
+        cased: Keep capitals and accents.
+        text_column: A table's column of texts, by header or by number from 1, or a list of two for pairs.
+        header: Whether a table's first row names its columns.
+        format: The files' format, such as "text", "csv" or "jsonl". It is inferred by default, as are the columns.
+        sheet: The sheet of a workbook that has several, by name or by number from 1.
+        encoding: The files' encoding, UTF-8 by default.
+
+    Returns:
+        The tokenizer of the new vocabulary.
+
+    Raises:
+        InputError: For a mistake in a file, an argument or a model folder.
+    """
     check_choice("--kind", kind, KINDS)
     check_range("--min-count", min_count, 1, 2**31)
     if min_count > 1 and kind != "whitespace":

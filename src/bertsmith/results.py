@@ -1,0 +1,152 @@
+"""The keys of each result, for type checkers and editors. The results themselves are plain dicts.
+
+They are the same keys that `--json` prints. A type with `total=False` has those of its keys that apply to the task.
+"""
+
+from typing import Any, TypedDict
+
+Metrics = dict[str, float]
+
+
+class Guess(TypedDict):
+    token: str
+    score: float
+
+
+class PhraseGuess(TypedDict):
+    text: str
+    tokens: list[str]
+    score: float
+
+
+class Phrase(TypedDict):
+    """Adjacent masks, filled together."""
+
+    masks: list[int]
+    guesses: list[PhraseGuess]
+
+
+class Entity(TypedDict):
+    text: str
+    label: str
+    start: int
+    end: int
+    score: float
+
+
+class Suspect(TypedDict):
+    """A word that may be a typo."""
+
+    text: str
+    segment: int
+    start: int
+    end: int
+    score: float
+    suggestions: list[Guess]
+
+
+class ScoredToken(Suspect):
+    token: str
+    log_likelihood: float
+
+
+class Prediction(TypedDict, total=False):
+    """From `Model.predict`."""
+
+    label: str  # classify, next
+    score: float  # classify, next, qa
+    scores: Any  # a dict by label. For choice, a list by ending
+    labels: list[str]  # multilabel
+    value: float  # regress
+    entities: list[Entity]  # tag
+    answer: str | None  # qa, as are start and end
+    start: int | None
+    end: int | None
+    choice: int
+    similarity: float
+    masks: list[list[Guess]]  # fill, as is phrases
+    phrases: list[Phrase]
+    log_likelihood: float  # likelihood, as are tokens and suspects
+    tokens: list[ScoredToken]
+    suspects: list[Suspect]
+
+
+class Evaluation(TypedDict, total=False):
+    """From `Model.evaluate`."""
+
+    task: str
+    rows: int
+    metrics: Metrics
+    baseline: Metrics  # of a trivial answer, such as the commonest label
+    labels: dict[str, Metrics]
+    confusion: dict[str, dict[str, int]]  # from true label to predicted label to count
+    scoring: str  # whose rules a qa model was scored by
+    warnings: list[str]
+
+
+class ComparedModel(TypedDict):
+    metrics: Metrics
+    layers: int
+    parameters: int
+    rows_per_second: float
+
+
+class Run(Evaluation, total=False):
+    """`Model.run`. The evaluation is on the validation data."""
+
+    steps: int
+    tokens: int
+    epochs: float
+    train_seconds: float
+    best_epoch: float | None
+    metrics_before: Metrics  # of the starting model
+    scored_against: str  # from `distill`, as are teacher and student
+    teacher: ComparedModel
+    student: ComparedModel
+
+
+class Info(TypedDict):
+    """From `Model.info`."""
+
+    task: str | None
+    labels: list[str]
+    finished: bool
+    layers: int
+    hidden: int
+    heads: int
+    vocab_size: int
+    max_length: int
+    parameters: int
+    parameters_by_part: dict[str, int]
+    head_parameters: dict[str, int]
+    rule_of_thumb: int
+
+
+class CorpusSize(TypedDict):
+    """From `pretrain(prepare_only=True)`."""
+
+    documents: int
+    sentences: int
+    tokens: int
+
+
+class Tokens(TypedDict):
+    """From `Tokenizer.tokenize`."""
+
+    tokens: list[str]
+    ids: list[int]
+    segments: list[int]
+    offsets: list[list[int]]
+    cut: int
+
+
+class Export(TypedDict):
+    """From `Model.export`."""
+
+    task: str | None
+    inputs: list[str]
+    outputs: list[str]
+    labels: list[str]
+    max_length: int
+    texts: int  # how many the export was checked on
+    difference: float  # the largest that the check found
