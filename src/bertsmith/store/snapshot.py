@@ -1,7 +1,6 @@
 """A model's files as bytes, so that a pickled model opens where its folder is not."""
 
 import hashlib
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bertsmith.files.cache import cached
@@ -9,26 +8,24 @@ from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import SETTINGS_FILES, hash_values
 from bertsmith.store.weights import weight_files
 
+# Contents by path within the folder. Built-in types only, so that a stored pickle depends on no class of ours.
+Snapshot = dict[str, bytes]
 
-@dataclass(frozen=True)
-class Snapshot:
-    files: ModelFiles
-    contents: dict[str, bytes]  # by path within the folder
 
-    @staticmethod
-    def of(files: ModelFiles) -> "Snapshot":
-        paths = weight_files(files)
-        for pattern in (*SETTINGS_FILES, "*/config.json"):
-            paths += files.folder.glob(pattern)
-        return Snapshot(files, {path.relative_to(files.folder).as_posix(): path.read_bytes() for path in paths})
+def take_snapshot(files: ModelFiles) -> Snapshot:
+    paths = weight_files(files)
+    for pattern in (*SETTINGS_FILES, "*/config.json"):
+        paths += files.folder.glob(pattern)
+    return {path.relative_to(files.folder).as_posix(): path.read_bytes() for path in paths}
 
-    def unpack(self) -> ModelFiles:
-        """Into the cache, once for each distinct model."""
 
-        def write(folder: Path) -> None:
-            for name, content in self.contents.items():
-                (folder / name).parent.mkdir(exist_ok=True)
-                (folder / name).write_bytes(content)
+def unpack_snapshot(name: str, snapshot: Snapshot) -> ModelFiles:
+    """Into the cache, once for each distinct model."""
 
-        digests = {name: hashlib.sha256(content).hexdigest() for name, content in self.contents.items()}
-        return replace(self.files, folder=cached("model", hash_values(digests), write), hub_commit=None)
+    def write(folder: Path) -> None:
+        for path, content in snapshot.items():
+            (folder / path).parent.mkdir(exist_ok=True)
+            (folder / path).write_bytes(content)
+
+    digests = {path: hashlib.sha256(content).hexdigest() for path, content in snapshot.items()}
+    return ModelFiles(name, cached("model", hash_values(digests), write))

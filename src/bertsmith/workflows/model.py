@@ -32,7 +32,7 @@ from bertsmith.report.page import Page
 from bertsmith.results import Evaluation, Export, Info, Prediction, Run
 from bertsmith.store.folder import MASKED_WORD, TrainedBert, read_model
 from bertsmith.store.head import Head, HeadSettings
-from bertsmith.store.snapshot import Snapshot
+from bertsmith.store.snapshot import Snapshot, take_snapshot, unpack_snapshot
 from bertsmith.store.weights import weight_files
 from bertsmith.tasks.embed import Embed, Vector
 from bertsmith.tasks.fill import Fill, mask_pattern
@@ -250,16 +250,16 @@ class Model:
         """A pickle holds the model's files, so it also opens on a machine that lacks the folder."""
         with suppress(InputError):
             self._bert.pooling()  # so that a model of the hub has downloaded these settings
-        snapshot = Snapshot.of(self._unchanged_files())
-        return _from_snapshot, (snapshot, str(self._hardware.device), self._hardware.precision)
+        snapshot = take_snapshot(self._unchanged_files())
+        return _from_snapshot, (self._files.name, snapshot, str(self._hardware.device), self._hardware.precision)
 
     def __repr__(self) -> str:
         return f"<bertsmith.Model {self._bert.name!r} on {self._hardware}>"
 
 
-def _from_snapshot(snapshot: Snapshot, device: str, precision: str) -> Model:
+def _from_snapshot(name: str, snapshot: Snapshot, device: str, precision: str) -> Model:
     """Stored pickles name this function."""
-    files = snapshot.unpack()
+    files = unpack_snapshot(name, snapshot)
     return _reopen(files, tuple(map(Stamp.of, weight_files(files))), device, precision)
 
 
