@@ -19,12 +19,12 @@ test: .venv/installed-dev
 test-install:
 	$(PYTHON) .ci/check_install.py
 
-# Each dependency at its floor. The tests' own tools are the newest that work with those.
+# Each dependency at its floor, for which Python 3.11 has wheels. The tests' own tools are the newest that work with those.
 test-oldest:
 	$(PYTHON) -m venv --clear build/oldest
 	$(PYTHON) .ci/floors.py > build/floors.txt
-	build/oldest/bin/pip install --only-binary :all: --constraint build/floors.txt \
-		--editable '.[onnx,parquet,serve,tensorboard]' httpx2 hypothesis openai pandas playwright pytest transformers
+	build/oldest/bin/pip install --constraint build/floors.txt --editable '.[onnx,parquet,serve,tensorboard]' \
+		httpx2 hypothesis openai pandas playwright pytest sentence-transformers seqeval transformers
 	build/oldest/bin/pytest $(OLDEST_TESTS)
 
 # The kernels are private operators of PyTorch. This tests them on another release: make test-torch TORCH=2.16.0

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import bertsmith
+from bertsmith.files import hub
 from bertsmith.tasks.table import TASKS
 from support.commands import COMMAND, call
 from support.samples import story, write
@@ -57,6 +58,15 @@ def test_the_readmes_commands_lead_from_raw_text_to_a_served_classifier(tmp_path
     for page in ("README.md", "README.zh.md"):
         exec(blocks(page, "python"), names := {})
         assert names["classifier"].info()["labels"] == ["beast", "鸟"]
+
+
+def test_the_install_page_quotes_what_the_code_says():
+    page = (CHECKOUT / "docs/installing.md").read_text("utf-8")
+    quoted = re.findall(r"^\| `(.+?)` \|", page.partition("## Models from the hub")[2], re.MULTILINE)
+    source = Path(hub.__file__).read_text("utf-8")
+    assert quoted and [words for words in quoted if words not in source] == []
+    (ceiling,) = re.findall(r'"torch(<[\d.]+)"', page)
+    assert re.search(rf'"torch>=[\d.]+,{ceiling}"', (CHECKOUT / "pyproject.toml").read_text("utf-8"))
 
 
 def test_the_example_of_a_new_task_needs_one_line_in_the_table(trained, tmp_path, monkeypatch):
