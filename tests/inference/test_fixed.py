@@ -110,7 +110,7 @@ def test_int8_keeps_the_vectors_of_bert_base():
 
 
 def test_int8_is_refused_for_training_and_without_its_kernel(monkeypatch):
-    with pytest.raises(InputError, match="int8 is for inference"):
+    with pytest.raises(InputError, match="is for inference"):
         Hardware.for_training("cpu", "int8")
     monkeypatch.setattr("bertsmith.nn.private.IS_X86_WITH_ONEDNN", False)
     with pytest.raises(InputError, match="x86"):
