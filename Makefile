@@ -24,7 +24,7 @@ test-oldest:
 	$(PYTHON) -m venv --clear build/oldest
 	$(PYTHON) .ci/floors.py > build/floors.txt
 	build/oldest/bin/pip install --constraint build/floors.txt --editable '.[onnx,parquet,serve,tensorboard]' \
-		httpx2 hypothesis openai pandas playwright pytest sentence-transformers seqeval transformers
+		bert-pytorch httpx2 hypothesis ipykernel openai pandas playwright pytest sentence-transformers seqeval
 	build/oldest/bin/pytest $(OLDEST_TESTS)
 
 # The kernels are private operators of PyTorch. This tests them on another release: make test-torch TORCH=2.16.0
