@@ -20,17 +20,17 @@ from finetune import SETS
 from left_to_right import CausalBert, ClassifyAtTheEnd, NextToken, TagAtTheEnd
 from recipe import hardware, on_one_thread
 
-from bertsmith.files.model_files import ModelFiles
-from bertsmith.files.options import ReadOptions
-from bertsmith.files.sources import open_source
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.sources import open_source
+from bertsmith.disk.model_files import ModelFiles
 from bertsmith.inference.engine import Engine
 from bertsmith.nn.start import start_reading_neighbours
+from bertsmith.runs.labelled_data import read_like
+from bertsmith.runs.recipes import Options
+from bertsmith.runs.tuning import TuningOptions
 from bertsmith.store.folder import read_model, write_model
 from bertsmith.tasks.table import TASKS
 from bertsmith.workflows import finetune, pretrain
-from bertsmith.workflows.labelled_data import read_like
-from bertsmith.workflows.recipes import Options
-from bertsmith.workflows.tuning import TuningOptions
 
 LENGTH = 128
 # The metric that is published, and the epochs of fine-tuning.

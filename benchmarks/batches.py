@@ -12,8 +12,8 @@ from bertsmith.corpus.parts import Part
 from bertsmith.corpus.stream import Stream
 from bertsmith.corpus.token_cache import prepare
 from bertsmith.corpus.words import Words
-from bertsmith.files.options import ReadOptions
-from bertsmith.files.sources import open_source
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.sources import open_source
 from bertsmith.text.tokenizer import Tokenizer
 
 

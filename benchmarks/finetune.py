@@ -19,9 +19,9 @@ from scipy.stats import spearmanr
 
 import bertsmith
 from bertsmith.cli.allocator import keep_freed_memory
-from bertsmith.files.labelled import Dataset, read_dataset
-from bertsmith.files.options import ReadOptions
-from bertsmith.files.roles import Expected
+from bertsmith.data.labelled import Dataset, read_dataset
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.tables.roles import ColumnSchema
 
 TINY, MINILM = "google/bert_uncased_L-2_H-128_A-2", "sentence-transformers/all-MiniLM-L6-v2"
 BASE, CHINESE = "google-bert/bert-base-uncased", "google-bert/bert-base-chinese"
@@ -35,7 +35,7 @@ class Data:
     options: dict[str, Any] = field(default_factory=dict)
 
     def read(self, root: Path, split: str) -> Dataset:
-        return read_dataset(root / split, None, ReadOptions(), Expected(self.options.get("task")))
+        return read_dataset(root / split, None, ReadOptions(), ColumnSchema(self.options.get("task")))
 
 
 STSB = Data("stsb/sts-train.csv", "stsb/sts-dev.csv", "stsb/sts-test.csv", {"task": "regress"})

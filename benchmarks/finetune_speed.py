@@ -22,13 +22,13 @@ from time import perf_counter
 import torch
 
 from bertsmith.cli.allocator import keep_freed_memory
-from bertsmith.files.labelled import Dataset, read_dataset
-from bertsmith.files.options import ReadOptions
-from bertsmith.files.roles import Expected
-from bertsmith.nn.hardware import Hardware
+from bertsmith.data.labelled import Dataset, read_dataset
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.runs.tuning import TuningOptions
+from bertsmith.runtime.hardware import Hardware
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.workflows.finetune import read_job, set_up
-from bertsmith.workflows.tuning import TuningOptions
 
 OURS = "bertsmith"
 
@@ -42,7 +42,7 @@ def grouped_rows(arguments: argparse.Namespace) -> Dataset:
     """The rows in the order that the peer's `group_by_length` gives them."""
     from transformers.trainer_pt_utils import get_length_grouped_indices
 
-    data = read_dataset(arguments.file, None, ReadOptions(), Expected())
+    data = read_dataset(arguments.file, None, ReadOptions(), ColumnSchema())
     lengths = lengths_of(data, arguments.model)
     order = get_length_grouped_indices(lengths, arguments.batch, generator=torch.Generator().manual_seed(0))
     batches = [order[start : start + arguments.batch] for start in range(0, len(order), arguments.batch)]

@@ -27,8 +27,8 @@ from finetune import BASE, SETS
 
 import bertsmith
 from bertsmith.cli.allocator import keep_freed_memory
-from bertsmith.nn import linear
-from bertsmith.nn.hardware import Hardware
+from bertsmith.kernels import linear
+from bertsmith.runtime.hardware import Hardware
 
 BATCH_TOKENS = (256, 512, 2048)
 SINGLE_TEXTS = 20

@@ -11,15 +11,16 @@ from torch import Tensor
 
 from bertsmith.corpus.masking import MaskedBatch
 from bertsmith.corpus.stream import MaskedStep, Stream
+from bertsmith.indexing import Ints
+from bertsmith.kernels.word_loss import word_loss
 from bertsmith.nn.attention import Boundaries
-from bertsmith.nn.batch import Ints, PackedBatch
+from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.bert import Bert
-from bertsmith.nn.word_loss import word_loss
-from bertsmith.tasks.classify import Classify
-from bertsmith.tasks.pretraining import Pretraining
+from bertsmith.tasks.objectives.pretraining import Pretraining
 from bertsmith.tasks.protocol import Loss, Progress, Window
-from bertsmith.tasks.tag import Tag
-from bertsmith.text.unknowns import Unknowns
+from bertsmith.tasks.supervised.classify import Classify
+from bertsmith.tasks.supervised.tag import Tag
+from bertsmith.text.counting import CountingTokenizer
 
 
 class CausalBert(Bert):
@@ -88,7 +89,7 @@ class ClassifyAtTheEnd(Classify):
 class TagAtTheEnd(Tag):
     """Likewise for a word, whose first piece has not seen the rest of it."""
 
-    def _words(self, text: str, encoder: Unknowns) -> tuple[list[int], dict[int, tuple[int, int]]]:
+    def _words(self, text: str, encoder: CountingTokenizer) -> tuple[list[int], dict[int, tuple[int, int]]]:
         ids, words = super()._words(text, encoder)
         afters = [*words, len(ids)][1:]
         return ids, {after - 1: place for after, place in zip(afters, words.values(), strict=True)}

@@ -20,12 +20,12 @@ from finetune import SETS, TINY
 
 import bertsmith
 from bertsmith.cli.allocator import keep_freed_memory
-from bertsmith.files.options import ReadOptions
-from bertsmith.files.sources import open_source
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.sources import open_source
 from bertsmith.nn.config import PRESETS
-from bertsmith.nn.hardware import Hardware
+from bertsmith.runs.recipes import Options
+from bertsmith.runtime.hardware import Hardware
 from bertsmith.workflows.pretrain import Job, set_up
-from bertsmith.workflows.recipes import Options
 
 SEEDS = (0, 1, 2)
 BUDGETS = {"sst2": {"tokens": "300k"}, "chemprot": {"epochs": 2}}

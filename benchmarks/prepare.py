@@ -16,8 +16,8 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 
 from bertsmith.corpus.token_cache import prepare
-from bertsmith.files.options import ReadOptions
-from bertsmith.files.sources import open_source
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.sources import open_source
 from bertsmith.text.backend import plain_backend
 from bertsmith.text.tokenizer import Tokenizer
 

@@ -29,17 +29,17 @@ import torch
 from bertsmith.cli.allocator import keep_freed_memory
 from bertsmith.corpus.masking import MaskedBatch
 from bertsmith.corpus.pairs import NO_LABEL
-from bertsmith.files.options import ReadOptions
-from bertsmith.files.sources import open_source
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.sources import open_source
+from bertsmith.kernels.linear import product
 from bertsmith.nn.config import PRESETS, BertConfig
-from bertsmith.nn.hardware import Hardware
-from bertsmith.nn.linear import product
-from bertsmith.nn.transfer import to_device
-from bertsmith.tasks.pretraining import Pretraining, micro_batch_tokens
+from bertsmith.runs.recipes import Options
+from bertsmith.runtime.hardware import Hardware
+from bertsmith.runtime.transfer import to_device
+from bertsmith.tasks.objectives.pretraining import Pretraining, micro_batch_tokens
 from bertsmith.text.vocabulary_files import open_vocabulary
 from bertsmith.training.loop import SECONDS_BEFORE_COMPILING, Trainer
 from bertsmith.workflows.pretrain import Job, set_up
-from bertsmith.workflows.recipes import Options
 
 OURS, CEILING = "bertsmith", "matrix products"
 # Enough that the ceiling is a sustained rate, as training's is.

@@ -22,17 +22,17 @@ from pretrain import padded
 from threadpoolctl import threadpool_limits
 
 from bertsmith.cli.allocator import keep_freed_memory
-from bertsmith.files.model_files import ModelFiles
-from bertsmith.files.options import ReadOptions
-from bertsmith.files.sources import open_source
-from bertsmith.nn.hardware import Hardware
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.sources import open_source
+from bertsmith.disk.model_files import ModelFiles
+from bertsmith.runs.recipes import Options
+from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import TrainedBert, read_model, write_model
-from bertsmith.tasks.pretraining import Pretraining, Scorer
+from bertsmith.tasks.objectives.pretraining import Pretraining, Scorer
 from bertsmith.text.vocabulary_files import write_vocabulary
 from bertsmith.training.loop import Trainer
 from bertsmith.training.optimizer import Schedule
 from bertsmith.workflows.pretrain import Job, set_up
-from bertsmith.workflows.recipes import Options
 
 PEER_RATES = (2.5e-4, 5e-4, 1e-3)
 # Our short runs get these shares of the peer's time.

@@ -15,8 +15,8 @@ from random import Random
 from statistics import fmean
 
 import bertsmith
-from bertsmith.files.options import ReadOptions
-from bertsmith.files.sources import open_source
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.sources import open_source
 from bertsmith.text.sentences import split_sentences
 
 # The model, the text, the length of a sentence, and what a slip can hit.

@@ -10,7 +10,7 @@ import transformers
 from left_to_right import CausalBert, NextToken
 
 from bertsmith.corpus.masking import Masker
-from bertsmith.nn.hardware import CPU
+from bertsmith.runtime.hardware import CPU
 from support.oracle import open_ours, padded, padded_inputs, random_batch, random_reference, save_reference
 
 

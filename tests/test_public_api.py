@@ -82,7 +82,7 @@ def printed_keys(folder, trained, tuned):
             for t in ("fill", "next", "likelihood")
         },
     }
-    with patch("bertsmith.tasks.likelihood._SUSPICION", 0):  # so that so small a model has suspects
+    with patch("bertsmith.tasks.pretrained.likelihood._SUSPICION", 0):  # so that so small a model has suspects
         for name, command in commands.items():
             yield from keys(name, call(*command, "--json").json)
     for task in TASKS:

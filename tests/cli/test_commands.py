@@ -86,7 +86,7 @@ def test_each_option_of_pretrain_is_the_librarys_keyword_with_the_same_default()
 
 def test_help_imports_neither_torch_nor_the_readers():
     code = "import sys\nfrom bertsmith.cli.main import run\ntry: run(['pretrain', '--help'])\n"
-    code += "except SystemExit: sys.exit('torch' in sys.modules or 'bertsmith.files.tables' in sys.modules)"
+    code += "except SystemExit: sys.exit('torch' in sys.modules or 'bertsmith.data.tables.table' in sys.modules)"
     done = python(code)
     assert done.code == 0 and "Example: bertsmith pretrain" in done.out
 

@@ -9,7 +9,7 @@ from bertsmith.corpus import stream as stream_module
 from bertsmith.corpus.pairs import Sampling
 from bertsmith.corpus.parts import Part
 from bertsmith.corpus.stream import MICRO_BATCH_TOKENS, Stream
-from bertsmith.nn.ranks import ALONE, Ranks
+from bertsmith.runtime.ranks import ALONE, Ranks
 from support.samples import corpus_of, numbered_documents, numbered_tokenizer
 
 TOKENIZER, FEW_WORDS = numbered_tokenizer(12_000), numbered_tokenizer(1080)

@@ -7,8 +7,8 @@ import pytest
 from bertsmith import InputError
 from bertsmith.corpus import token_cache
 from bertsmith.corpus.token_cache import prepare
-from bertsmith.files.options import ReadOptions
-from bertsmith.files.sources import open_source
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.sources import open_source
 from support.commands import python
 from support.samples import corpus_of, tokenizer_of, write
 
@@ -66,8 +66,8 @@ def test_a_killed_preparation_is_not_taken_as_complete(tmp_path, cache, caplog):
     code = """
 import os, sys
 from bertsmith.corpus import token_cache
-from bertsmith.files.options import ReadOptions
-from bertsmith.files.sources import open_source
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.sources import open_source
 from bertsmith.text.tokenizer import Tokenizer, Vocabulary
 token_cache.write_json = lambda *_: os._exit(9)
 lines = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "A", ".")
@@ -97,8 +97,8 @@ PEAK_HEAP = """
 import sys
 from bertsmith import Tokenizer
 from bertsmith.corpus.token_cache import prepare
-from bertsmith.files.options import ReadOptions
-from bertsmith.files.sources import open_source
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.sources import open_source
 for path in sys.argv[2:]:
     prepare(open_source(path, None, ReadOptions()), Tokenizer.load(sys.argv[1]))
     print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))

@@ -12,7 +12,7 @@ from bertsmith.corpus.pairs import Sampling
 from bertsmith.corpus.parts import Part
 from bertsmith.corpus.stream import Stream
 from bertsmith.corpus.words import Words
-from bertsmith.files.dictionary import read_terms
+from bertsmith.data.dictionary import read_terms
 from bertsmith.nn.batch import pack
 from support.samples import corpus_of, tokenizer_of, write
 

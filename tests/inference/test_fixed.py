@@ -7,11 +7,11 @@ from torch import nn
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.inference.fixed import EvenRuns, fix_for_inference
-from bertsmith.inference.products import Int8Product
-from bertsmith.nn import linear
+from bertsmith.inference.fixed import SameLengthAttention, fix_for_inference
+from bertsmith.kernels import linear
+from bertsmith.kernels.packed_linear import Int8Linear
 from bertsmith.nn.batch import pack
-from bertsmith.nn.hardware import CPU, Hardware
+from bertsmith.runtime.hardware import CPU, Hardware
 from support.oracle import TOKENS, open_ours, padded_inputs, random_reference, save_reference
 from support.outside import hub, shared
 from support.samples import story
@@ -76,7 +76,7 @@ def test_int8_copes_with_a_loud_channel_a_loud_token_and_a_silent_one(activated)
     else:
         x[:, 7] = 80 + 30 * x[:, 7]
         layer.weight[:, 7] /= 30
-    product = Int8Product([layer], x[:200], activated)
+    product = Int8Linear([layer], x[:200], activated)
     x[-1] *= 1000
     x[-2] = 0
     gaps, sizes = (product(x[200:]) - layer(x[200:])).norm(dim=1), layer(x[200:]).norm(dim=1)
@@ -112,7 +112,7 @@ def test_int8_keeps_the_vectors_of_bert_base():
 def test_int8_is_refused_for_training_and_without_its_kernel(monkeypatch):
     with pytest.raises(InputError, match="is for inference"):
         Hardware.for_training("cpu", "int8")
-    monkeypatch.setattr("bertsmith.nn.private.IS_X86_WITH_ONEDNN", False)
+    monkeypatch.setattr("bertsmith.runtime.private.IS_X86_WITH_ONEDNN", False)
     with pytest.raises(InputError, match="x86"):
         Hardware.choose(None, "int8")
 
@@ -122,7 +122,7 @@ def test_long_texts_in_bf16_attend_as_in_fp64():
     lengths, heads = np.array([210, 210, 3, 240]), 4
     with CPU.seeded(0):
         parts = torch.randn(lengths.sum() + 5, 3 * 256).bfloat16().chunk(3, dim=1)
-    found = EvenRuns.of(lengths, lengths, heads).attend(*parts)
+    found = SameLengthAttention.of(lengths, lengths, heads).attend(*parts)
     for end, length in zip(lengths.cumsum(), lengths, strict=True):
         q, k, v = (part[end - length : end].double().view(length, heads, 64) for part in parts)
         expected = torch.einsum("hij,jhd->ihd", (torch.einsum("ihd,jhd->hij", q, k) / 8).softmax(-1), v)

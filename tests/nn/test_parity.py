@@ -11,10 +11,10 @@ import bertsmith
 from bertsmith.corpus.masking import MaskedBatch
 from bertsmith.corpus.stream import Cursor, MaskedStep
 from bertsmith.nn.batch import PackedBatch
-from bertsmith.nn.hardware import CPU, Hardware
+from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.store.folder import write_model
 from bertsmith.store.weights import standard_name
-from bertsmith.tasks.pretraining import step_losses
+from bertsmith.tasks.objectives.pretraining import step_losses
 from support.oracle import (
     TOKENS,
     assert_same_logits,

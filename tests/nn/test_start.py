@@ -7,7 +7,6 @@ import torch
 
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.config import PRESETS, shaped
-from bertsmith.nn.hardware import CPU
 from bertsmith.nn.start import (
     position_width,
     start_at_token_frequency,
@@ -15,6 +14,7 @@ from bertsmith.nn.start import (
     start_with_sinusoids,
     start_with_word_vectors,
 )
+from bertsmith.runtime.hardware import CPU
 from support.oracle import random_batch
 
 

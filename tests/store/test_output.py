@@ -5,8 +5,8 @@ import pytest
 
 import bertsmith
 from bertsmith import InputError
+from bertsmith.runs import run
 from bertsmith.store.output import claim_output
-from bertsmith.workflows import runs
 from support.samples import SPECK, story, write
 
 
@@ -48,7 +48,7 @@ def test_a_full_disk_leaves_the_earlier_model_whole(trained, tmp_path, monkeypat
         raise OSError(errno.ENOSPC, "No space left on device")
 
     folder = shutil.copytree(trained, tmp_path / "model")
-    monkeypatch.setattr(runs, "write_card", no_room)
+    monkeypatch.setattr(run, "write_card", no_room)
     with pytest.raises(InputError, match="No space left"):
         train(folder, overwrite=True)
     assert contents(folder) == contents(trained)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import transformers
 
-from bertsmith.files.model_files import ModelFiles
+from bertsmith.disk.model_files import ModelFiles
 from bertsmith.nn.batch import pack
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.config import BertConfig

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from bertsmith.disk.model_files import ModelFiles
 from bertsmith.errors import InputError
-from bertsmith.files.model_files import ModelFiles
 from bertsmith.store.weights import weight_files
 
 REPOSITORY = Path(__file__).parents[2]

@@ -6,8 +6,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from bertsmith import InputError, Tokenizer
+from bertsmith.text.counting import CountingTokenizer
 from bertsmith.text.tokenizer import MAX_TEXT
-from bertsmith.text.unknowns import Unknowns
 from support.outside import shared
 from support.samples import SPECIALS, tokenizer_of, write
 
@@ -74,7 +74,7 @@ def test_unknown_characters_are_named_as_they_were_typed():
     result = tokenizer.tokenize(text)
     spans = [span for span, token in zip(result["offsets"], result["tokens"], strict=True) if token == "[UNK]"]
     assert [text[start:end] for start, end in spans] == list("“𠮷”……")
-    unknowns = Unknowns(tokenizer)
+    unknowns = CountingTokenizer(tokenizer)
     unknowns.pieces([text])
     assert "5 of 9 tokens (55.56%, which is high)" in unknowns.report
     assert unknowns.report.endswith("… “ 𠮷 ”")

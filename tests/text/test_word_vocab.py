@@ -12,8 +12,8 @@ import bertsmith
 from bertsmith import InputError, Tokenizer
 from bertsmith.corpus.token_cache import prepare
 from bertsmith.corpus.words import Words
-from bertsmith.files.options import ReadOptions
-from bertsmith.files.sources import open_source
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.sources import open_source
 from bertsmith.text import vocabulary_files
 from bertsmith.text.sentences import split_sentences
 from bertsmith.text.vocabulary import Vocabulary

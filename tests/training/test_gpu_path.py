@@ -12,15 +12,16 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bertsmith.files.options import ReadOptions
-from bertsmith.files.sources import open_source
-from bertsmith.nn import bert, flash, linear
-from bertsmith.nn.compiling import Compiled
-from bertsmith.nn.hardware import CPU, Hardware
-from bertsmith.tasks.pretraining import step_losses
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.sources import open_source
+from bertsmith.kernels import flash, linear
+from bertsmith.nn import bert
+from bertsmith.runs.recipes import Options
+from bertsmith.runtime.compiling import Compiled
+from bertsmith.runtime.hardware import CPU, Hardware
+from bertsmith.tasks.objectives.pretraining import step_losses
 from bertsmith.training import loop
 from bertsmith.workflows.pretrain import Job, set_up
-from bertsmith.workflows.recipes import Options
 
 HAS_FLASH = torch.cuda.is_available() and flash.has_flash(torch.empty(0, device="cuda"))
 

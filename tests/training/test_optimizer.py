@@ -8,9 +8,9 @@ from torch import nn
 from bertsmith import InputError
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.config import shaped
-from bertsmith.nn.hardware import CPU
+from bertsmith.runs.recipes import RECIPES
+from bertsmith.runtime.hardware import CPU
 from bertsmith.training.optimizer import Optimizer, Schedule
-from bertsmith.workflows.recipes import RECIPES
 
 PAPER = RECIPES["paper"].schedule
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import bertsmith
-from bertsmith.nn.ranks import Ranks
+from bertsmith.runtime.ranks import Ranks
 from support.commands import flags, spawn
 from support.samples import SPECK, story, write
 from support.tasks import rows_for
@@ -24,7 +24,7 @@ import json, os, sys
 import bertsmith
 from safetensors.torch import save_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from bertsmith.tasks import pretraining
+from bertsmith.tasks.objectives import pretraining
 pretraining.MICRO_BATCH_TOKENS = 100  # so that each rank has several
 steps = []
 def keep(adamw, *_):

@@ -12,7 +12,7 @@ from sklearn.preprocessing import MultiLabelBinarizer
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.tasks.classify import Classify
+from bertsmith.tasks.supervised.classify import Classify
 from bertsmith.training.loop import Trainer
 from support.outside import hub
 from support.samples import PLACES, SPECK, write

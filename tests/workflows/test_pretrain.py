@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.nn.hardware import Hardware
+from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import write_model
 from support.commands import spawn
 from support.oracle import assert_same_logits, open_ours, random_batch, random_reference, save_reference
@@ -79,7 +79,7 @@ def test_a_run_that_learned_nothing_says_so(tmp_path, caplog):
     "texts", [["hi"], ["One line.", "Two lines.\nThree lines."], [("Why?", "Because.")]], ids=str
 )
 def test_the_smallest_corpora_train(tmp_path, monkeypatch, texts, precision):
-    monkeypatch.setattr("bertsmith.tasks.pretraining._FEWEST_SCORED", 256)
+    monkeypatch.setattr("bertsmith.tasks.objectives.pretraining._FEWEST_SCORED", 256)
     run = train(tmp_path, texts, batch_tokens=1, steps=5, precision=precision).run
     assert run["steps"] == 5 and run["tokens"] >= 15
     assert math.isfinite(run["metrics"]["mlm_loss"])

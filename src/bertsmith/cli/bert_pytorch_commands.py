@@ -138,7 +138,7 @@ def _device(given: Namespace) -> str | None:
         return unlisted
     import torch
 
-    from bertsmith.nn.ranks import launched_rank
+    from bertsmith.runtime.ranks import launched_rank
 
     if not (given.with_cuda and torch.cuda.is_available()):
         warn(f"Ignored --cuda_devices: {'there is no CUDA device' if given.with_cuda else '--with_cuda is false'}.")

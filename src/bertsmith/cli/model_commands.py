@@ -12,8 +12,8 @@ from bertsmith.cli import options as opt
 from bertsmith.cli.printing import print_info, print_json, print_prediction
 from bertsmith.cli.reports import print_report
 from bertsmith.cli.streams import even_if_unread
-from bertsmith.files.options import ReadOptions
-from bertsmith.files.paths import list_files
+from bertsmith.data.options import ReadOptions
+from bertsmith.disk.paths import list_files
 from bertsmith.nn.config import PRESETS, shaped
 from bertsmith.notes import counted, note
 
@@ -89,7 +89,7 @@ def embed(
     Example: bertsmith embed my-bert --input sentences.txt -o vectors.npy
     """
     inputs = opt.given_inputs(texts, None, input, ReadOptions.given(text_column, header, format, encoding, sheet))
-    from bertsmith.files.arrays import saved_as_they_pass
+    from bertsmith.data.arrays import saved_as_they_pass
     from bertsmith.workflows.model import load, stream_embeddings
 
     loaded = load(model, device=device, precision=precision)
@@ -150,7 +150,7 @@ def info(
 
     Example: bertsmith info base
     """
-    from bertsmith.workflows.info import describe_shape
+    from bertsmith.nn.parameters import describe_shape
     from bertsmith.workflows.model import load
 
     is_preset = model in PRESETS and not os.path.isdir(model)

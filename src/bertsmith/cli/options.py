@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from bertsmith.data.options import FORMATS, ReadOptions
 from bertsmith.errors import InputError
-from bertsmith.files.options import FORMATS, ReadOptions
 
 ModelName = Annotated[str, Argument(metavar="MODEL", help="A model folder, or a name on the Hugging Face hub.")]
 Corpus = Annotated[list[Path], Argument(metavar="CORPUS...", help="Files or folders of text.")]
@@ -68,7 +68,7 @@ def typed_inputs(
 def given_inputs(
     texts: list[str] | None, pair: str | None, file: Path | None, reading: ReadOptions
 ) -> Iterable[dict[str, Any]]:
-    from bertsmith.files.inputs import read_inputs
+    from bertsmith.data.inputs import read_inputs
 
     typed = typed_inputs(texts, file, pair)
     return read_inputs(file, reading) if file else typed

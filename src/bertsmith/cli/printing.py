@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from bertsmith.files.json_files import json_line
+from bertsmith.disk.json_files import json_line
 from bertsmith.notes import counted
 
 

@@ -13,7 +13,7 @@ def export(model: opt.ModelName, output: opt.OutputFolder, json: opt.Json = Fals
 
     Example: bertsmith export my-classifier -o my-classifier-onnx
     """
-    from bertsmith.files.model_files import ModelFiles
+    from bertsmith.disk.model_files import ModelFiles
     from bertsmith.store.folder import read_model
     from bertsmith.workflows.export import export_model
 

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from bertsmith.cli import options as opt
 from bertsmith.cli.printing import print_json, print_tokens
-from bertsmith.files.options import ReadOptions
+from bertsmith.data.options import ReadOptions
 from bertsmith.notes import counted, warn
 
 
@@ -68,12 +68,12 @@ def tokenize(
 
     Example: bertsmith tokenize google-bert/bert-base-uncased "Penguins are flightless."
     """
+    from bertsmith.text.counting import CountingTokenizer
     from bertsmith.text.tokenizer import Tokenizer
-    from bertsmith.text.unknowns import Unknowns
 
     inputs = opt.given_inputs(texts, pair, input, ReadOptions.given(text_column, header, format, encoding, sheet))
     tokenizer = Tokenizer.load(source)
-    unknowns, cut = Unknowns(tokenizer), 0
+    unknowns, cut = CountingTokenizer(tokenizer), 0
     for given in inputs:
         result = tokenizer.tokenize(given["text"], given.get("pair"), max_length=max_length)
         unknowns.pieces(list(given.values()))

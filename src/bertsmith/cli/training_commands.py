@@ -11,7 +11,7 @@ from bertsmith.cli import options as opt
 from bertsmith.cli.printing import print_json, print_prediction
 from bertsmith.cli.reports import print_comparison, print_report
 from bertsmith.cli.streams import even_if_unread
-from bertsmith.files.options import STANDARD_TASKS
+from bertsmith.data.options import STANDARD_TASKS
 from bertsmith.notes import counted
 
 _TIME_HELP = "Training time, such as 90s, 10m or 2h."
@@ -192,7 +192,7 @@ def demo(
 
 
 def _print_run(output: str, run: Any, json: bool) -> None:
-    from bertsmith.nn.ranks import launched_rank
+    from bertsmith.runtime.ranks import launched_rank
 
     if launched_rank():
         return

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bertsmith.corpus.words import Words
-from bertsmith.nn.batch import Ints, PackedBatch
+from bertsmith.indexing import Ints
+from bertsmith.nn.batch import PackedBatch
 from bertsmith.text.tokenizer import Tokenizer
 
 _MASKED_SHARE, _RANDOM_SHARE = 0.8, 0.1

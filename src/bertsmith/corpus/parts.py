@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from bertsmith.corpus.token_cache import Corpus
-from bertsmith.nn.batch import Ints
+from bertsmith.indexing import Ints
 
 _RUN_TOKENS = 2048
 _SMALL_RUN_TOKENS = 512

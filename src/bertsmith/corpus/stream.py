@@ -12,8 +12,9 @@ from bertsmith.corpus.masking import MaskedBatch, Masker
 from bertsmith.corpus.pairs import NO_LABEL, Example, Sampler, Sampling
 from bertsmith.corpus.parts import Part
 from bertsmith.corpus.words import Words
-from bertsmith.nn.batch import PackedBatch, pack, runs_within
-from bertsmith.nn.ranks import Ranks
+from bertsmith.indexing import runs_within
+from bertsmith.nn.batch import PackedBatch, pack
+from bertsmith.runtime.ranks import Ranks
 from bertsmith.text.tokenizer import Tokenizer
 
 # Examples are shuffled within a block of this many runs, which are drawn from all over the corpus.

@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bertsmith.data.sources import Source, note_skipped
+from bertsmith.disk.atomic import write_json
+from bertsmith.disk.cache import cached
+from bertsmith.disk.json_files import read_object
+from bertsmith.disk.paths import hash_values
 from bertsmith.errors import InputError
-from bertsmith.files.atomic import write_json
-from bertsmith.files.cache import cached
-from bertsmith.files.json_files import read_object
-from bertsmith.files.paths import hash_values
-from bertsmith.files.sources import Source, note_skipped
-from bertsmith.nn.batch import Ints
+from bertsmith.indexing import Ints
 from bertsmith.notes import Heartbeat, status, warn
+from bertsmith.text.counting import CountingTokenizer
 from bertsmith.text.sentences import split_sentences
 from bertsmith.text.tokenizer import Tokenizer
-from bertsmith.text.unknowns import Unknowns
 
 # Raise it when the files, or the way that text becomes sentences, change.
 _VERSION = 2
@@ -109,7 +109,11 @@ def _read_ahead(batches: Iterator[_Batch]) -> Iterator[_Batch]:
 def _build(folder: Path, source: Source, tokenizer: Tokenizer) -> None:
     status(f"Tokenizing {source.name}.")
     skipped: Counter[str] = Counter()
-    unknowns, layout, heartbeat = Unknowns(tokenizer), _layout(tokenizer), Heartbeat("Tokenized", "sentence")
+    unknowns, layout, heartbeat = (
+        CountingTokenizer(tokenizer),
+        _layout(tokenizer),
+        Heartbeat("Tokenized", "sentence"),
+    )
     counts = np.zeros(len(tokenizer), dtype=np.int64)
     token_total, sentence_total, last_document = 0, 0, -1
     with ExitStack() as stack:

@@ -8,7 +8,7 @@ import numpy as np
 import rjieba
 from numpy.typing import NDArray
 
-from bertsmith.nn.batch import Ints
+from bertsmith.indexing import Ints
 from bertsmith.notes import counted, warn
 from bertsmith.text.tokenizer import Tokenizer
 

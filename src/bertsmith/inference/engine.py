@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 
 from bertsmith.errors import InputError
+from bertsmith.indexing import runs_within
 from bertsmith.inference.fixed import FixedBert
-from bertsmith.inference.streams import dealt, side_by_side
-from bertsmith.nn.batch import runs_within
-from bertsmith.nn.hardware import Hardware
 from bertsmith.notes import Heartbeat
+from bertsmith.runtime.hardware import Hardware
+from bertsmith.runtime.streams import side_by_side, split_evenly
 from bertsmith.store.folder import TrainedBert
 from bertsmith.store.weights import is_finite
 from bertsmith.tasks.protocol import Predictor, Result, Window, pack_windows, say_remarks, stepwise
-from bertsmith.text.unknowns import Unknowns
+from bertsmith.text.counting import CountingTokenizer
 
 # On a CPU, a batch's widest tensor should stay in the cache.
 _CACHED_VALUES, _FEWEST_BATCH_TOKENS, _MOST_BATCH_TOKENS = 3 * 2**20, 512, 2048
@@ -69,7 +69,7 @@ class Part(NamedTuple):
 
 
 def plan(
-    inputs: Iterable[Sequence[str]], choose: Choose, encoder: Unknowns, remarks: Counter[str]
+    inputs: Iterable[Sequence[str]], choose: Choose, encoder: CountingTokenizer, remarks: Counter[str]
 ) -> Iterator[Job]:
     for sides in encoder.read_ahead(inputs, lambda sides: sides if choose(sides).takes_pieces else ()):
         predictor = choose(sides)
@@ -98,7 +98,7 @@ class Engine:
         return self.answers(inputs, lambda _: predictor)
 
     def answers(self, inputs: Iterable[Sequence[str]], choose: Choose) -> Iterator[Any]:
-        remarks, encoder = Counter[str](), Unknowns(self.model.tokenizer)
+        remarks, encoder = Counter[str](), CountingTokenizer(self.model.tokenizer)
         heartbeat = Heartbeat("Answered", self.noun) if self.noun else None
         for job in self._done(plan(inputs, choose, encoder, remarks)):
             yield self._answer(job)
@@ -136,7 +136,7 @@ class Engine:
         for part in parts:
             by_network[part.job.predictor.outputs].append(part)
         for alike in by_network.values():
-            shares = dealt(alike, Part.tokens, self._streams)
+            shares = split_evenly(alike, Part.tokens, self._streams)
             budget = max(self.batch_tokens // len(shares), _FEWEST_BATCH_TOKENS)  # the streams share the cache
             batches = [share[run] for share in shares for run in runs_within(map(Part.tokens, share), budget)]
             batches.sort(key=lambda batch: -sum(map(Part.tokens, batch)))  # so that the streams end together

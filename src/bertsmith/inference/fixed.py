@@ -7,24 +7,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bertsmith.inference.products import FloatProduct, Int8Product
+from bertsmith.indexing import Ints, round_up
 from bertsmith.inference.sample import sample_batch
+from bertsmith.kernels.packed_linear import Int8Linear, PackedLinear
 from bertsmith.nn.attention import SMALL_PRODUCT, Attention, Boundaries, attend
-from bertsmith.nn.batch import Ints, PackedBatch, round_up
+from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.bert import Bert, Block
-from bertsmith.nn.hardware import Hardware
+from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import TrainedBert
 
 
 @dataclass(frozen=True)
-class EvenRuns:
+class SameLengthAttention:
     """Attention with no padding and no mask: neighbouring texts of one length are a grid as they stand."""
 
     runs: list[tuple[int, slice, slice]]  # how many texts, their rows among the queries, and among the keys
     heads: int
 
     @staticmethod
-    def of(queries: Ints, keys: Ints, heads: int) -> "EvenRuns":
+    def of(queries: Ints, keys: Ints, heads: int) -> "SameLengthAttention":
         """From how many of each there are in each text."""
         changes = np.flatnonzero((np.diff(queries) != 0) | (np.diff(keys) != 0)) + 1
         edges = np.concatenate([[0], changes, [len(keys)]])
@@ -32,7 +33,7 @@ class EvenRuns:
             a.tolist() for a in (np.diff(edges), *(np.append(0, n.cumsum())[edges] for n in (queries, keys)))
         )
         runs = [(count, slice(*query_at[n : n + 2]), slice(*key_at[n : n + 2])) for n, count in enumerate(texts)]
-        return EvenRuns([run for run in runs if run[1].stop > run[1].start], heads)
+        return SameLengthAttention([run for run in runs if run[1].stop > run[1].start], heads)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         result = query.new_zeros(query.shape)
@@ -62,10 +63,10 @@ class FixedBlock(nn.Module):
     def __init__(self, block: Block, last: bool, dtype: torch.dtype, samples: dict[nn.Module, Tensor]) -> None:
         super().__init__()
 
-        def product(*layers: nn.Linear) -> FloatProduct | Int8Product:
+        def product(*layers: nn.Linear) -> PackedLinear | Int8Linear:
             if samples:
-                return Int8Product(list(layers), samples[layers[0]], activated=layers[0] is block.contract)
-            return FloatProduct(list(layers), dtype)
+                return Int8Linear(list(layers), samples[layers[0]], activated=layers[0] is block.contract)
+            return PackedLinear(list(layers), dtype)
 
         self.config, self.attention_norm, self.output_norm = block.config, block.attention_norm, block.output_norm
         self._query = product(block.query) if last else None
@@ -109,7 +110,7 @@ class FixedBert(Bert):
 
     def _through_blocks(self, x: Tensor, batch: PackedBatch, rows: Ints | None) -> Tensor:
         heads, lengths = self.config.num_attention_heads, batch.lengths
-        runs = EvenRuns.of(lengths, lengths, heads)
+        runs = SameLengthAttention.of(lengths, lengths, heads)
         *earlier, last = self.blocks
         for block in earlier:
             x = block(x, x, runs)
@@ -117,7 +118,7 @@ class FixedBert(Bert):
             return last(x, x, runs)[: len(batch.ids)]
         order = np.argsort(rows, kind="stable")
         wanted = x[np.pad(rows[order], (0, _rows_with_filler(len(rows)) - len(rows)))]
-        runs = EvenRuns.of(np.bincount(batch.owners[rows], minlength=len(lengths)), lengths, heads)
+        runs = SameLengthAttention.of(np.bincount(batch.owners[rows], minlength=len(lengths)), lengths, heads)
         return last(wanted, x, runs)[np.argsort(order)]
 
 

@@ -17,7 +17,7 @@ from bertsmith.inference.padded import INPUTS, PaddedModel
 from bertsmith.inference.sample import SAMPLES
 from bertsmith.nn.batch import pack
 from bertsmith.store.folder import MASKED_WORD, TrainedBert
-from bertsmith.tasks.embed import Embed
+from bertsmith.tasks.pretrained.embed import Embed
 from bertsmith.text.backend import standard_backend
 
 ONNX_FILE = "model.onnx"

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bertsmith.nn.batch import Ints, ranks_within, round_up
-from bertsmith.nn.dropout import dropout
-from bertsmith.nn.transfer import to_device
+from bertsmith.indexing import Ints, ranks_within, round_up
+from bertsmith.kernels.dropout import dropout
+from bertsmith.runtime.transfer import to_device
 
 # The CPU compiles a kernel for each new shape, so grids come in few sizes.
 _LENGTH_STEP = 8

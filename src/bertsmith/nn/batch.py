@@ -1,12 +1,11 @@
 """A packed batch: the texts' tokens end to end, and their boundaries."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
+from bertsmith.indexing import Ints, ranks_within
 
 
 @dataclass(frozen=True)
@@ -29,30 +28,9 @@ class PackedBatch:
         return np.repeat(np.arange(len(self.lengths)), self.lengths)
 
 
-def ranks_within(lengths: Ints) -> Ints:
-    """Counts from 0 in each run: lengths 2 and 3 give 0 1 0 1 2."""
-    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-
-
 def pack(texts: Sequence[Sequence[int] | Ints], first_lengths: Sequence[int]) -> PackedBatch:
     """Joins texts of token ids. Past its first length, a text's tokens are in the second segment."""
     lengths = np.array([len(text) for text in texts], dtype=np.int64)
     positions = ranks_within(lengths)
     segments = (positions >= np.repeat(first_lengths, lengths)).astype(np.int64)
     return PackedBatch(np.concatenate(texts, dtype=np.int64), segments, positions, lengths)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
-def runs_within(sizes: Iterable[int], limit: int) -> Iterator[slice]:
-    """As long as they can be within the limit. What is over it stands alone."""
-    start = total = index = 0
-    for index, size in enumerate(sizes):
-        if total and total + size > limit:
-            yield slice(start, index)
-            start, total = index, 0
-        total += size
-    if total:
-        yield slice(start, index + 1)

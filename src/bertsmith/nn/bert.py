@@ -1,8 +1,8 @@
 """BERT (Devlin et al., 2019), from embeddings to pre-training heads, on packed batches."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,23 +11,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bertsmith.errors import InputError
+from bertsmith.indexing import Ints, round_up
+from bertsmith.kernels.activations import ACTIVATIONS
+from bertsmith.kernels.dropout import dropout
+from bertsmith.kernels.flash import Edges
+from bertsmith.kernels.linear import Linear
 from bertsmith.nn.attention import Attention, Boundaries, Grid, attend
-from bertsmith.nn.batch import Ints, PackedBatch, round_up
-from bertsmith.nn.compiling import Compiled
+from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.config import BertConfig
-from bertsmith.nn.dropout import dropout
-from bertsmith.nn.flash import Edges
-from bertsmith.nn.linear import Linear
-from bertsmith.nn.transfer import to_device
+from bertsmith.runtime.compiling import Compiled
+from bertsmith.runtime.transfer import to_device
 
 # The CPU compiles a kernel for each new shape, so a few filler rows keep the number of shapes small.
 _ROW_STEP = 16
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": functional.gelu,
-    "gelu_new": partial(functional.gelu, approximate="tanh"),
-    "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-}
 
 
 def _normal(rows: int, columns: int, config: BertConfig) -> nn.Parameter:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from bertsmith.disk.limits import MAX_TOKENS
 from bertsmith.errors import InputError, check_choice, check_range
-from bertsmith.files.limits import MAX_TOKENS
 
 HEAD_WIDTH = 64
 MAX_POSITIONS = 65_536

@@ -9,7 +9,7 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from bertsmith.nn.batch import Ints
+from bertsmith.indexing import Ints
 from bertsmith.nn.bert import Bert, PretrainingBert
 from bertsmith.nn.config import BertConfig
 

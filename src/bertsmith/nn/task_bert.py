@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bertsmith.nn.batch import Ints, PackedBatch
+from bertsmith.indexing import Ints
+from bertsmith.kernels.dropout import dropout
+from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.bert import Bert, dense
-from bertsmith.nn.dropout import dropout
-from bertsmith.nn.transfer import to_device
+from bertsmith.runtime.transfer import to_device
 
 
 def reduce_runs(x: Tensor, lengths: Ints | list[int], how: str = "mean") -> Tensor:

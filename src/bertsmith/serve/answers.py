@@ -11,12 +11,12 @@ from starlette.types import Receive, Scope, Send
 from bertsmith.inference.engine import Choose, Steps
 from bertsmith.serve import limits
 from bertsmith.serve.limits import Refusal
-from bertsmith.tasks.classify import Classify
-from bertsmith.tasks.fill import Fill, mask_pattern
-from bertsmith.tasks.likelihood import Likelihood
-from bertsmith.tasks.multilabel import Multilabel
+from bertsmith.tasks.pretrained.fill import Fill, mask_pattern
+from bertsmith.tasks.pretrained.likelihood import Likelihood
 from bertsmith.tasks.protocol import Predictor
-from bertsmith.tasks.tag import Tag
+from bertsmith.tasks.supervised.classify import Classify
+from bertsmith.tasks.supervised.multilabel import Multilabel
+from bertsmith.tasks.supervised.tag import Tag
 from bertsmith.text.tokenizer import Tokenizer
 
 # The usual bytes in JSON of a float, of a result's other fields, of a mask's guesses, and of a token's likelihood.

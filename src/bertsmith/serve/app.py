@@ -8,8 +8,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from bertsmith import __version__
+from bertsmith.disk.limits import TOO_DEEP
 from bertsmith.errors import InputError
-from bertsmith.files.limits import TOO_DEEP
 from bertsmith.serve.gate import Gate, error_response
 from bertsmith.serve.limits import Refusal
 from bertsmith.serve.routes import Routes

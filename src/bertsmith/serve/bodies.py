@@ -6,9 +6,9 @@ from typing import Any, Literal, TypeVar
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, model_validator
 
+from bertsmith.data.inputs import sides_of
+from bertsmith.disk.limits import TOO_DEEP, is_too_deep
 from bertsmith.errors import InputError
-from bertsmith.files.inputs import sides_of
-from bertsmith.files.limits import TOO_DEEP, is_too_deep
 from bertsmith.serve import limits
 from bertsmith.serve.limits import Refusal, characters_of, check_size
 

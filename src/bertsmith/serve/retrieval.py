@@ -8,14 +8,14 @@ import numpy as np
 from scipy.special import expit
 from torch import Tensor
 
+from bertsmith.data.labels.values import is_flag, is_set
 from bertsmith.errors import InputError
-from bertsmith.files.labels import is_flag, is_set
 from bertsmith.store.folder import TrainedBert
-from bertsmith.tasks.embed import Vector
+from bertsmith.tasks.pretrained.embed import Vector
 from bertsmith.tasks.protocol import Stepwise, Window, stepwise
 from bertsmith.tasks.table import task_of
+from bertsmith.text.counting import CountingTokenizer
 from bertsmith.text.tokenizer import Tokenizer
-from bertsmith.text.unknowns import Unknowns
 from bertsmith.text.windows import trim_longer
 
 
@@ -62,7 +62,7 @@ class Relevance:
         self._task = task_of(model)
         self.outputs, self.length = self._task.outputs, head.settings.length
 
-    def windows(self, sides: Sequence[str], encoder: Unknowns, remarks: Counter[str]) -> list[Window]:
+    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         return self._task.windows(sides, encoder, remarks)
 
     def read(self, vectors: Tensor) -> Any:

@@ -28,7 +28,7 @@ from bertsmith.serve.gate import Metrics
 from bertsmith.serve.queue import RequestQueue
 from bertsmith.serve.retrieval import Relevance, shaped
 from bertsmith.serve.work import Work
-from bertsmith.tasks.embed import Embed, Vector
+from bertsmith.tasks.pretrained.embed import Embed, Vector
 from bertsmith.workflows.model import Model, engine_of, predictor_choice
 
 _PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"

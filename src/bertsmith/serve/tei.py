@@ -15,10 +15,10 @@ from bertsmith.serve.answers import JsonList
 from bertsmith.store.folder import TrainedBert
 from bertsmith.store.head import HeadSettings
 from bertsmith.tasks.protocol import Window
-from bertsmith.tasks.supervised import WholeText, softmax
+from bertsmith.tasks.supervised.task import WholeText, softmax
 from bertsmith.tasks.table import task_of
+from bertsmith.text.counting import CountingTokenizer
 from bertsmith.text.tokenizer import Tokenizer
-from bertsmith.text.unknowns import Unknowns
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _TOKENS_A_STEP = 1000
@@ -46,7 +46,7 @@ class LabelScores:
         self.labels, self._top_k = label_names(task.settings), top_k
         self._function = function or ("softmax" if task.settings.task == "classify" else "sigmoid")
 
-    def windows(self, sides: Sequence[str], encoder: Unknowns, remarks: Counter[str]) -> list[Window]:
+    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         return self._task.windows(sides, encoder, remarks)
 
     def read(self, vectors: Tensor) -> Any:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 from urllib.parse import quote
 
-from bertsmith.files.inputs import unused_keys
+from bertsmith.data.inputs import unused_keys
 from bertsmith.inference.engine import Choose, Job, Steps
 from bertsmith.serve.bodies import Truncating, checked_inputs
 from bertsmith.serve.limits import characters_of
 from bertsmith.serve.retrieval import truncated
+from bertsmith.text.counting import CountingTokenizer
 from bertsmith.text.tokenizer import Tokenizer
-from bertsmith.text.unknowns import Unknowns
 
 # Enough is tokenized ahead to fill several batches.
 _TOKENS_AHEAD = 8192
@@ -43,7 +43,7 @@ class Work:
 
     def answering(self, choose: Choose, take: Callable[[Any], None]) -> Steps[None]:
         """Hands each answer to `take`, in order, and keeps none."""
-        tokenizer = Unknowns(self._tokenizer, names_culprits=False)
+        tokenizer = CountingTokenizer(self._tokenizer, names_culprits=False)
         jobs: list[Job] = []
         ahead = 0
         for sides in self.inputs:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from bertsmith.files.atomic import write_text
+from bertsmith.disk.atomic import write_text
 from bertsmith.notes import counted
 from bertsmith.store.folder import HEAD_NAMES, TrainedBert
 from bertsmith.store.head import HeadSettings

@@ -4,11 +4,11 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from bertsmith.disk.atomic import write_json
+from bertsmith.disk.foreign_checkpoints import refuse_foreign_checkpoint
+from bertsmith.disk.json_files import read_json
+from bertsmith.disk.model_files import ModelFiles
 from bertsmith.errors import InputError
-from bertsmith.files.atomic import write_json
-from bertsmith.files.foreign_checkpoints import refuse_foreign_checkpoint
-from bertsmith.files.json_files import read_json
-from bertsmith.files.model_files import ModelFiles
 from bertsmith.nn.config import BertConfig
 
 CONFIG_FILE, MODULES_FILE = "config.json", "modules.json"

@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from bertsmith.disk.model_files import ModelFiles
 from bertsmith.errors import InputError, check_range
-from bertsmith.files.model_files import ModelFiles
 from bertsmith.nn.bert import MaskedWordHead, PretrainingBert, dense
 from bertsmith.nn.config import MAX_POSITIONS
-from bertsmith.nn.hardware import CPU
 from bertsmith.notes import warn
+from bertsmith.runtime.hardware import CPU
 from bertsmith.store.config import Pooling, read_config, read_pooling, write_config, write_pooling
 from bertsmith.store.head import Head, HeadSettings, declared_head, read_head
 from bertsmith.store.record import EXPORT, VOCABULARY, Record, read_record

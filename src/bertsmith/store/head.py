@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bertsmith.data.options import STANDARD_TASKS
+from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.disk.model_files import ModelFiles
 from bertsmith.errors import InputError, check_choice, check_range
-from bertsmith.files.model_files import ModelFiles
-from bertsmith.files.options import STANDARD_TASKS
-from bertsmith.files.roles import Expected
 from bertsmith.nn.bert import Bert
 from bertsmith.nn.config import MAX_POSITIONS
 from bertsmith.nn.task_bert import TaskBert
@@ -43,7 +43,7 @@ class HeadSettings:
     length: int  # of a window
     labels: Sequence[str] = ()
     frozen: bool = False
-    layout: Expected = Expected()  # noqa: RUF009 (immutable)
+    layout: ColumnSchema = ColumnSchema()  # noqa: RUF009 (immutable)
     thresholds: Sequence[float] = ()  # multilabel
     by_character: bool = False  # tag
     opens_with_inside: bool = True  # tag: I- may open an entity, as in IOB1
@@ -54,7 +54,7 @@ class HeadSettings:
     @staticmethod
     def restore(stored: Any, model: str) -> "HeadSettings":
         try:
-            settings = HeadSettings(**stored | {"layout": Expected(**stored["layout"])})
+            settings = HeadSettings(**stored | {"layout": ColumnSchema(**stored["layout"])})
             check_choice("task", settings.task, STANDARD_TASKS)
             check_range("length", settings.length, 5, MAX_POSITIONS)
             check_range("answer_length", settings.answer_length, 1, MAX_POSITIONS)
@@ -73,7 +73,7 @@ class HeadSettings:
         return str(self.variant or self.task)
 
     @property
-    def expected(self) -> Expected:
+    def expected(self) -> ColumnSchema:
         """Of a file for this head."""
         return replace(self.layout, task=self.task)
 

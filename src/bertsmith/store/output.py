@@ -10,10 +10,9 @@ from pathlib import Path
 
 from filelock import Timeout
 
+from bertsmith.disk.model_files import ModelFiles
+from bertsmith.disk.paths import RECORD_FILE, AnyPath, user_path
 from bertsmith.errors import InputError
-from bertsmith.files.model_files import ModelFiles
-from bertsmith.files.options import AnyPath
-from bertsmith.files.paths import RECORD_FILE, user_path
 from bertsmith.notes import warn
 from bertsmith.store import staging
 from bertsmith.store.config import POOLING_FILES

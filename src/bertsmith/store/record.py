@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, get_origin
 
 from bertsmith import __version__
+from bertsmith.disk.atomic import write_json
+from bertsmith.disk.model_files import ModelFiles
+from bertsmith.disk.paths import RECORD_FILE
 from bertsmith.errors import InputError
-from bertsmith.files.atomic import write_json
-from bertsmith.files.model_files import ModelFiles
-from bertsmith.files.paths import RECORD_FILE
 
 FORMAT_VERSION = 1
 MODEL, VOCABULARY, EXPORT = "model", "vocabulary", "model in ONNX"

@@ -3,9 +3,9 @@
 import hashlib
 from pathlib import Path
 
-from bertsmith.files.cache import cached
-from bertsmith.files.model_files import ModelFiles
-from bertsmith.files.paths import SETTINGS_FILES, hash_values
+from bertsmith.disk.cache import cached
+from bertsmith.disk.model_files import ModelFiles
+from bertsmith.disk.paths import SETTINGS_FILES, hash_values
 from bertsmith.store.weights import weight_files
 
 # Contents by path within the folder. Built-in types only, so that a stored pickle depends on no class of ours.

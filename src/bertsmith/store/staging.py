@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from bertsmith.files.paths import RECORD_FILE
+from bertsmith.disk.paths import RECORD_FILE
 from bertsmith.store.config import CONFIG_FILE, POOLING_FILES
 
 STAGING_FOLDER = ".bertsmith.saving"

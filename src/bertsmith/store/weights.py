@@ -10,10 +10,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from bertsmith.disk.atomic import replacing
+from bertsmith.disk.foreign_checkpoints import refuse_foreign_checkpoint
+from bertsmith.disk.model_files import ModelFiles
 from bertsmith.errors import InputError
-from bertsmith.files.atomic import replacing
-from bertsmith.files.foreign_checkpoints import refuse_foreign_checkpoint
-from bertsmith.files.model_files import ModelFiles
 
 WEIGHTS_FILE = "model.safetensors"
 _STANDARD_NAMES = {

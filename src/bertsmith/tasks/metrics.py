@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from heapq import nlargest
 from typing import Any
 
-from bertsmith.files.labels import in_order
+from bertsmith.data.labels.values import in_order
 
 METRIC_MEANINGS = {
     "mlm_loss": "nats for each masked word; lower is better",

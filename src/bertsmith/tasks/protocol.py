@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bertsmith.nn.batch import Ints, PackedBatch, pack
+from bertsmith.indexing import Ints
+from bertsmith.nn.batch import PackedBatch, pack
 from bertsmith.notes import counted, warn
+from bertsmith.text.counting import CountingTokenizer
 from bertsmith.text.tokenizer import Tokenizer
-from bertsmith.text.unknowns import Unknowns
 from bertsmith.text.windows import Span
 
 Loss = Callable[[], Tensor]
@@ -119,7 +120,7 @@ class Predictor(Protocol):
     def outputs(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
         """[R, C], by the network."""
 
-    def windows(self, sides: Sequence[str], encoder: Unknowns, remarks: Counter[str]) -> list[Window]:
+    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         """`sides` is one text, or the two of a pair. Whatever the user should know is counted in `remarks`."""
 
     def read(self, vectors: Tensor) -> Any:

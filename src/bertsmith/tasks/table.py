@@ -1,17 +1,17 @@
 """The tasks that `finetune` teaches."""
 
+from bertsmith.data.options import STANDARD_TASKS
 from bertsmith.errors import InputError, check_choice
-from bertsmith.files.options import STANDARD_TASKS
 from bertsmith.store.folder import TrainedBert
 from bertsmith.store.head import HeadSettings
-from bertsmith.tasks.choice import Choice
-from bertsmith.tasks.classify import Classify
-from bertsmith.tasks.multilabel import Multilabel
-from bertsmith.tasks.qa import QuestionAnswering
-from bertsmith.tasks.regress import Regress
-from bertsmith.tasks.similarity import Similarity
-from bertsmith.tasks.supervised import Task
-from bertsmith.tasks.tag import Tag
+from bertsmith.tasks.supervised.choice import Choice
+from bertsmith.tasks.supervised.classify import Classify
+from bertsmith.tasks.supervised.multilabel import Multilabel
+from bertsmith.tasks.supervised.qa import QuestionAnswering
+from bertsmith.tasks.supervised.regress import Regress
+from bertsmith.tasks.supervised.similarity import Similarity
+from bertsmith.tasks.supervised.tag import Tag
+from bertsmith.tasks.supervised.task import Task
 
 TASKS: dict[str, type[Task]] = {
     "classify": Classify,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import sentencex
 
-from bertsmith.files.lines import last_break
+from bertsmith.disk.lines import last_break
 from bertsmith.text.backend import without_surrogates
 
 # The splitter's time grows with the square of a stretch in which a quote is never closed.

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from tokenizers import Encoding
 
+from bertsmith.disk.paths import AnyPath
 from bertsmith.errors import InputError, check_range
-from bertsmith.files.options import AnyPath
 from bertsmith.results import Tokens
 from bertsmith.text.backend import plain_backend, without_surrogates
 from bertsmith.text.vocabulary import Vocabulary

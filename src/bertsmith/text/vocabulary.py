@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from bertsmith.files.paths import hash_values
+from bertsmith.disk.paths import hash_values
 
 CONTINUATION = "##"
 # BERT-pytorch's, in order of id.

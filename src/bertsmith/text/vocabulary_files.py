@@ -5,13 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from bertsmith.disk.atomic import write_json, write_text
+from bertsmith.disk.foreign_checkpoints import refuse_foreign_checkpoint
+from bertsmith.disk.limits import MAX_TOKENS, check_bytes
+from bertsmith.disk.model_files import ModelFiles
+from bertsmith.disk.paths import AnyPath, user_path
 from bertsmith.errors import InputError
-from bertsmith.files.atomic import write_json, write_text
-from bertsmith.files.foreign_checkpoints import refuse_foreign_checkpoint
-from bertsmith.files.limits import MAX_TOKENS, check_bytes
-from bertsmith.files.model_files import ModelFiles
-from bertsmith.files.options import AnyPath
-from bertsmith.files.paths import user_path
 from bertsmith.notes import counted, warn
 from bertsmith.text.backend import SPACES, standard_backend
 from bertsmith.text.vocabulary import Added, Specials, Vocabulary

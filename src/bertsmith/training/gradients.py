@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from bertsmith.nn.hardware import Hardware
+from bertsmith.runtime.hardware import Hardware
 from bertsmith.tasks.protocol import Loss
 
 

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from bertsmith.nn.bert import Bert
-from bertsmith.nn.hardware import Hardware
 from bertsmith.notes import caveat, counted, warn
+from bertsmith.runtime.hardware import Hardware
 from bertsmith.tasks.protocol import Objective, Progress, Step
 from bertsmith.training.best import Best
 from bertsmith.training.budget import Budget

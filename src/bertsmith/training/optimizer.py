@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from bertsmith.errors import InputError
-from bertsmith.nn.hardware import Hardware
-from bertsmith.nn.transfer import Download
+from bertsmith.runtime.hardware import Hardware
+from bertsmith.runtime.transfer import Download
 from bertsmith.tasks.protocol import Loss
 from bertsmith.training.gradients import Gradients
 

@@ -2,7 +2,7 @@
 
 from pydoc_data.topics import topics
 
-from bertsmith.files.options import AnyPath
+from bertsmith.disk.paths import AnyPath
 from bertsmith.workflows.model import Model
 from bertsmith.workflows.pretrain import pretrain
 

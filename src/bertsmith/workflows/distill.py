@@ -7,37 +7,37 @@ from functools import cache
 from itertools import accumulate, takewhile
 from time import perf_counter
 
+from bertsmith.data.labelled import Rows
+from bertsmith.data.labels.examples import Example
+from bertsmith.data.options import ColumnNames, ReadOptions
+from bertsmith.data.sources import Paths, Texts
+from bertsmith.disk.model_files import ModelFiles
+from bertsmith.disk.paths import AnyPath, hash_files, hash_values
 from bertsmith.errors import InputError, check_range
-from bertsmith.files.examples import Example
-from bertsmith.files.labelled import Rows
-from bertsmith.files.model_files import ModelFiles
-from bertsmith.files.options import AnyPath, ColumnNames, ReadOptions
-from bertsmith.files.paths import hash_files, hash_values
-from bertsmith.files.sources import Paths, Texts
 from bertsmith.inference.engine import Engine
 from bertsmith.inference.fixed import fix_for_inference
-from bertsmith.nn.hardware import Hardware
+from bertsmith.nn.parameters import describe_shape
 from bertsmith.notes import counted, status
+from bertsmith.runs.recipes import SHORTEST_PAIR
+from bertsmith.runs.run import run_once, training_output
+from bertsmith.runs.starting import check_memory
+from bertsmith.runs.task_runs import train_and_save
+from bertsmith.runs.teaching_data import TeachingData, TeachingReader
+from bertsmith.runs.tuning import Tuning, TuningOptions
+from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import TrainedBert, read_model
 from bertsmith.store.head import Head
 from bertsmith.store.output import Output, is_same_folder
 from bertsmith.store.record import MODEL, Record, base_model
 from bertsmith.store.weights import weight_files
-from bertsmith.tasks.distilling import Distilling, student_of
-from bertsmith.tasks.finetuning import Course
-from bertsmith.tasks.supervised import Report
+from bertsmith.tasks.objectives.distilling import Distilling, student_of
+from bertsmith.tasks.objectives.finetuning import TokenizedDataset
+from bertsmith.tasks.supervised.task import Report
 from bertsmith.tasks.table import task_of
 from bertsmith.training.best import Best
 from bertsmith.training.budget import Budget
 from bertsmith.training.loop import Trainer
-from bertsmith.workflows.info import describe_shape
 from bertsmith.workflows.model import Model, files_of
-from bertsmith.workflows.recipes import SHORTEST_PAIR
-from bertsmith.workflows.runs import run_once, training_output
-from bertsmith.workflows.starting import check_memory
-from bertsmith.workflows.task_runs import train_and_save
-from bertsmith.workflows.teaching_data import TeachingData, TeachingReader
-from bertsmith.workflows.tuning import Tuning, TuningOptions
 
 # A student has far to go from where it starts, and a teacher's targets are not noisy, as labels are.
 _RATE_FACTOR = 4
@@ -169,7 +169,7 @@ class _Run:
         config = task.model.network.config
         check_memory(config, 0, hardware)
         fix_for_inference(self.teacher, hardware)
-        course = Course.of(task, self.data.train, task.bare_lessons)
+        course = TokenizedDataset.of(task, self.data.train, task.bare_lessons)
         if not course.lessons:
             raise InputError("No row has anything to train on. Check --text-column.")
         if earlier:

@@ -3,16 +3,16 @@
 from dataclasses import asdict
 from typing import Any
 
+from bertsmith.disk.atomic import write_text
+from bertsmith.disk.paths import AnyPath
 from bertsmith.errors import InputError, require_extra
-from bertsmith.files.atomic import write_text
-from bertsmith.files.options import AnyPath
 from bertsmith.inference.onnx import ONNX_FILE, check_onnx, padding_tokenizer, write_onnx
 from bertsmith.inference.padded import INPUTS, PaddedModel
 from bertsmith.store.config import write_config
 from bertsmith.store.folder import TrainedBert
 from bertsmith.store.output import claim_output
 from bertsmith.store.record import EXPORT, Record
-from bertsmith.tasks.embed import Embed
+from bertsmith.tasks.pretrained.embed import Embed
 from bertsmith.text.vocabulary_files import write_vocabulary
 
 

@@ -6,36 +6,36 @@ from typing import Any
 import torch
 
 from bertsmith.corpus.split import held_out_share
+from bertsmith.data.labelled import Dataset, Rows, read_dataset
+from bertsmith.data.labels.values import label_key
+from bertsmith.data.options import ColumnNames, ReadOptions
+from bertsmith.data.sources import Paths
+from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.disk.model_files import ModelFiles
+from bertsmith.disk.paths import AnyPath, hash_files, hash_values
 from bertsmith.errors import InputError, check_range
-from bertsmith.files.labelled import Dataset, Rows, read_dataset
-from bertsmith.files.labels import label_key
-from bertsmith.files.model_files import ModelFiles
-from bertsmith.files.options import AnyPath, ColumnNames, ReadOptions
-from bertsmith.files.paths import hash_files, hash_values
-from bertsmith.files.roles import Expected
-from bertsmith.files.sources import Paths
 from bertsmith.inference.engine import Engine
-from bertsmith.nn.hardware import CPU, Hardware
 from bertsmith.notes import note, status
+from bertsmith.runs.labelled_data import check_labels, listing, read_like, say_labels, say_overlap, split
+from bertsmith.runs.recipes import SHORTEST_PAIR
+from bertsmith.runs.run import run_once, training_output
+from bertsmith.runs.starting import check_memory
+from bertsmith.runs.task_runs import train_and_save
+from bertsmith.runs.tuning import Tuning, TuningOptions
+from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.store.config import Pooling
 from bertsmith.store.folder import TrainedBert, read_model
 from bertsmith.store.head import MAX_LABELS, Head, HeadSettings
 from bertsmith.store.output import Output, is_same_folder
 from bertsmith.store.record import MODEL, Record, base_model
 from bertsmith.store.weights import weight_files
-from bertsmith.tasks.finetuning import Course, Finetuning
-from bertsmith.tasks.supervised import Report, Task
+from bertsmith.tasks.objectives.finetuning import Finetuning, TokenizedDataset
+from bertsmith.tasks.supervised.task import Report, Task
 from bertsmith.tasks.table import TASKS, standard_task, task_type
 from bertsmith.training.best import Best
 from bertsmith.training.budget import Budget
 from bertsmith.training.loop import Trainer
-from bertsmith.workflows.labelled_data import check_labels, listing, read_like, say_labels, say_overlap, split
 from bertsmith.workflows.model import Model, files_of
-from bertsmith.workflows.recipes import SHORTEST_PAIR
-from bertsmith.workflows.runs import run_once, training_output
-from bertsmith.workflows.starting import check_memory
-from bertsmith.workflows.task_runs import train_and_save
-from bertsmith.workflows.tuning import Tuning, TuningOptions
 
 _LONGEST_DEFAULT = 512
 
@@ -116,7 +116,7 @@ def finetune(
     """
     if output is None or model is None:
         raise InputError("Give an output folder, and the model to start from.")
-    expected = Expected(None if task is None else standard_task(task))
+    expected = ColumnSchema(None if task is None else standard_task(task))
     budget = asdict(Budget.given(time, tokens, steps, epochs))
     options = TuningOptions(
         task=task, freeze=bool(freeze), max_length=max_length, batch_tokens=batch_tokens, lr=lr, seed=seed, **budget
@@ -190,7 +190,7 @@ def set_up_task(
         model = replace(model, pooling=lambda: pooling)
 
     task = kind(model, head)
-    course = Course.of(task, train.examples, task.lessons)
+    course = TokenizedDataset.of(task, train.examples, task.lessons)
     if not course.lessons:
         raise InputError(f"No row of {train.name} has anything to train on. Check --text-column and --max-length.")
     task.start(course.lessons, new_outputs)

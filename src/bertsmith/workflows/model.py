@@ -14,37 +14,38 @@ from numpy.typing import NDArray
 
 from bertsmith.corpus.parts import Part
 from bertsmith.corpus.token_cache import prepare
+from bertsmith.data.frames import Frame
+from bertsmith.data.inputs import given_in_python, sides_of
+from bertsmith.data.labelled import Rows, read_dataset
+from bertsmith.data.options import ColumnNames, ReadOptions
+from bertsmith.data.sources import Paths, Texts, is_one, open_source, text_and_pair
+from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.disk.model_files import ModelFiles
+from bertsmith.disk.output_file import OutputFile
+from bertsmith.disk.paths import AnyPath
+from bertsmith.disk.stamps import Stamp
 from bertsmith.errors import InputError, check_choice
-from bertsmith.files.frames import Frame
-from bertsmith.files.inputs import given_in_python, sides_of
-from bertsmith.files.labelled import Rows, read_dataset
-from bertsmith.files.model_files import ModelFiles
-from bertsmith.files.options import AnyPath, ColumnNames, ReadOptions
-from bertsmith.files.output_file import OutputFile
-from bertsmith.files.roles import Expected
-from bertsmith.files.sources import Paths, Texts, is_one, open_source, text_and_pair
-from bertsmith.files.stamps import Stamp
 from bertsmith.inference.engine import SMALLER_MODEL, Choose, Engine
 from bertsmith.inference.fixed import fix_for_inference
-from bertsmith.nn.hardware import Hardware
+from bertsmith.nn.parameters import describe_shape
 from bertsmith.notes import counted, keeping_notes, note, warn
 from bertsmith.report.page import Page
 from bertsmith.results import Evaluation, Export, Info, Prediction, Run
+from bertsmith.runs.labelled_data import check_labels, numbered_like
+from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import MASKED_WORD, TrainedBert, read_model
 from bertsmith.store.head import Head, HeadSettings
 from bertsmith.store.snapshot import Snapshot, take_snapshot, unpack_snapshot
 from bertsmith.store.weights import weight_files
-from bertsmith.tasks.embed import Embed, Vector
-from bertsmith.tasks.fill import Fill, mask_pattern
-from bertsmith.tasks.likelihood import Likelihood
-from bertsmith.tasks.next_sentence import NextSentence
-from bertsmith.tasks.pretraining import Scorer
+from bertsmith.tasks.objectives.pretraining import Scorer
+from bertsmith.tasks.pretrained.embed import Embed, Vector
+from bertsmith.tasks.pretrained.fill import Fill, mask_pattern
+from bertsmith.tasks.pretrained.likelihood import Likelihood
+from bertsmith.tasks.pretrained.next_sentence import NextSentence
 from bertsmith.tasks.protocol import Predictor
 from bertsmith.tasks.table import TASKS, standard_task, task_of, task_type
-from bertsmith.workflows.explain import explain
+from bertsmith.workflows.explain.page import explain
 from bertsmith.workflows.export import export_model
-from bertsmith.workflows.info import describe_shape
-from bertsmith.workflows.labelled_data import check_labels, numbered_like
 
 Input = str | Mapping[str, Any]
 _PREDICTORS: dict[str, Callable[[TrainedBert, Hardware], Predictor]] = {
@@ -320,11 +321,11 @@ def engine_of(model: Model) -> Engine:
     return model._engine
 
 
-def expected_input(model: Model, task: str | None) -> Expected | None:
+def expected_input(model: Model, task: str | None) -> ColumnSchema | None:
     """What a model's task, and the file that it was trained on, say of the columns to read."""
     if model._head and task in (None, model._head.settings.name):
         return model._head.settings.expected
-    return Expected(standard_task(task)) if task in TASKS else None
+    return ColumnSchema(standard_task(task)) if task in TASKS else None
 
 
 def _predictor(bert: TrainedBert, hardware: Hardware, task: str) -> Predictor:

@@ -6,11 +6,11 @@ from itertools import tee
 from pathlib import Path
 from typing import Any
 
-from bertsmith.files.inputs import read_inputs
-from bertsmith.files.options import ReadOptions
-from bertsmith.files.predictions import PredictionFile
-from bertsmith.files.sources import note_skipped
-from bertsmith.files.tables import Row, Table
+from bertsmith.data.inputs import read_inputs
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.predictions import PredictionFile
+from bertsmith.data.sources import note_skipped
+from bertsmith.data.tables.table import Row, Table
 from bertsmith.notes import counted, note
 from bertsmith.workflows.model import Model, expected_input, stream_predictions
 

@@ -10,34 +10,34 @@ from bertsmith.corpus.split import held_out_share
 from bertsmith.corpus.stream import Stream
 from bertsmith.corpus.token_cache import prepare
 from bertsmith.corpus.words import Words
+from bertsmith.data.dictionary import read_terms
+from bertsmith.data.frames import Frame
+from bertsmith.data.options import ColumnNames, ReadOptions
+from bertsmith.data.sources import Paths, Source, Texts, open_source
+from bertsmith.disk.model_files import ModelFiles
+from bertsmith.disk.paths import AnyPath, hash_files, hash_values
 from bertsmith.errors import InputError
-from bertsmith.files.dictionary import read_terms
-from bertsmith.files.frames import Frame
-from bertsmith.files.model_files import ModelFiles
-from bertsmith.files.options import AnyPath, ColumnNames, ReadOptions
-from bertsmith.files.paths import hash_files, hash_values
-from bertsmith.files.sources import Paths, Source, Texts, open_source
-from bertsmith.nn.batch import Ints
-from bertsmith.nn.hardware import CPU, Hardware
+from bertsmith.indexing import Ints
 from bertsmith.notes import caveat, counted, note, status, warn
 from bertsmith.results import CorpusSize
+from bertsmith.runs import reasons, report_content
+from bertsmith.runs.added_words import with_words_added
+from bertsmith.runs.recipes import RECIPES, Options, Settings
+from bertsmith.runs.run import resume, run_once, run_trainer, save_run, training_output
+from bertsmith.runs.starting import best_config, check_memory, new_config, new_model, start_new_heads
+from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.store.folder import MASKED_WORD, TrainedBert, read_model
 from bertsmith.store.output import Output, is_same_folder
 from bertsmith.store.record import MODEL, VOCABULARY, Record, base_model
 from bertsmith.store.weights import weight_files
-from bertsmith.tasks.pretraining import Pretraining
+from bertsmith.tasks.objectives.pretraining import Pretraining
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary import Vocabulary
 from bertsmith.text.vocabulary_files import open_vocabulary
 from bertsmith.training.budget import Budget
 from bertsmith.training.display import describe_metrics
 from bertsmith.training.loop import Trainer
-from bertsmith.workflows import accounts, reasons
-from bertsmith.workflows.added_words import with_words_added
 from bertsmith.workflows.model import Model, files_of
-from bertsmith.workflows.recipes import RECIPES, Options, Settings
-from bertsmith.workflows.runs import resume, run_once, run_trainer, save_run, training_output
-from bertsmith.workflows.starting import best_config, check_memory, new_config, new_model, start_new_heads
 from bertsmith.workflows.vocab import vocabulary_for
 
 # In nats, on hidden tokens.
@@ -240,7 +240,7 @@ def _train(job: Job, out: Output, asked: Record, earlier: Record | None) -> None
         model = objective.model_after(trainer.progress)
         if finished:
             _say_how_it_went(trainer, settings)
-        account = accounts.of_pretraining(
+        account = report_content.of_pretraining(
             objective, model, trainer.metrics, reasons.of_pretraining(asked, settings, model), finished
         )
         save_run(out, asked, model, trainer, finished, outcome, account)

@@ -3,12 +3,12 @@
 from collections import Counter
 from pathlib import Path
 
+from bertsmith.data.frames import Frame
+from bertsmith.data.options import ColumnNames, ReadOptions
+from bertsmith.data.sources import Paths, Source, Texts, note_skipped, open_source
+from bertsmith.disk.cache import cached
+from bertsmith.disk.paths import AnyPath, hash_values
 from bertsmith.errors import InputError, check_choice, check_range
-from bertsmith.files.cache import cached
-from bertsmith.files.frames import Frame
-from bertsmith.files.options import AnyPath, ColumnNames, ReadOptions
-from bertsmith.files.paths import hash_values
-from bertsmith.files.sources import Paths, Source, Texts, note_skipped, open_source
 from bertsmith.notes import status
 from bertsmith.store.output import claim_output
 from bertsmith.store.record import VOCABULARY, Record

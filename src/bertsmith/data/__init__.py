@@ -1,0 +1,1 @@
+"""Users' files to records, and predictions back to files."""

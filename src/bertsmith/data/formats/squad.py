@@ -1,0 +1,73 @@
+"""Questions and their answers: SQuAD 1 and 2, CMRC, and tables of the same."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bertsmith.data.tables.cells import as_text
+from bertsmith.errors import InputError
+
+_MOVED = "answers that are not at their offset, and were moved to the nearest place that has their text"
+_ABSENT = "answers that are nowhere in their context, and so are scored but not trained on"
+_GUESSED = "answers that have no offset and stand in several places, of which the first was taken"
+
+
+class Answer(NamedTuple):
+    text: str
+    start: int | None  # None if the context does not have it
+
+
+def is_squad(document: Any) -> bool:
+    articles = document.get("data") if isinstance(document, dict) else document
+    return isinstance(articles, list) and any(isinstance(one, dict) and "paragraphs" in one for one in articles[:1])
+
+
+def questions_in(document: Any, path: Path) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = []
+    try:
+        for article in document["data"] if isinstance(document, dict) else document:
+            for paragraph in article["paragraphs"]:
+                for asked in paragraph["qas"]:
+                    row = {"id": asked.get("id"), "question": asked["question"], "context": paragraph["context"]}
+                    if str(asked.get("is_impossible")).lower() == "true":
+                        row["answers"] = []
+                    elif "answers" in asked:
+                        row["answers"] = asked["answers"]
+                    rows.append(row)
+    except (AttributeError, KeyError, TypeError) as error:
+        fault = f"{error} is missing" if isinstance(error, KeyError) else "a part has the wrong type"
+        raise InputError(
+            f"{path}, question {len(rows) + 1}: {fault}. SQuAD's form is data, paragraphs, then context and qas."
+        ) from None
+    return rows
+
+
+def parse_answers(cell: Any, offset: Any, context: str, remarks: Counter[str]) -> tuple[Answer, ...]:
+    """From a list of objects, an object of lists, or a text with its `offset`. None at all means "no answer"."""
+    if isinstance(cell, dict):
+        texts, starts = (v if isinstance(v, list) else [v] for v in (cell["text"], cell.get("answer_start")))
+        given = list(zip(texts, starts + [None] * len(texts), strict=False))
+    elif isinstance(cell, list):
+        given = [(one["text"], one.get("answer_start")) if isinstance(one, dict) else (one, None) for one in cell]
+    else:
+        given = [(cell, offset)]
+    return tuple(
+        _located(as_text(text), int(float(as_text(start))) if as_text(start).strip() else None, context, remarks)
+        for text, start in given
+        if as_text(text).strip()
+    )
+
+
+def _located(text: str, start: int | None, context: str, remarks: Counter[str]) -> Answer:
+    if start is not None and start >= 0 and context.startswith(text, start):
+        return Answer(text, start)
+    text = text.strip()
+    places = [found.start() for found in re.finditer(f"(?={re.escape(text)})", context)]
+    if not places:
+        remarks[_ABSENT] += 1
+    elif start is not None:
+        remarks[_MOVED] += 1
+    elif len(places) > 1:
+        remarks[_GUESSED] += 1
+    return Answer(text, min(places, key=lambda place: abs(place - (start or 0)), default=None))

@@ -1,0 +1,129 @@
+"""The inputs of `predict`, `embed` and `tokenize`: one for each line of plain text, or each row of a table."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bertsmith.data.formats.prose import WIKI_TAG, Prose
+from bertsmith.data.frames import is_frame, table_in_memory
+from bertsmith.data.labels.examples import texts_of
+from bertsmith.data.opening import open_data_file
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.sources import listed, note_skipped, pair_of, text_and_pair
+from bertsmith.data.tables.roles import ColumnSchema, find_roles
+from bertsmith.data.tables.table import Row, Table
+from bertsmith.data.tables.text_tables import TextTable
+from bertsmith.disk.lines import read_lines
+from bertsmith.disk.paths import list_files
+from bertsmith.disk.stamps import Stamp
+from bertsmith.errors import InputError
+from bertsmith.notes import note, warn
+
+
+def sides_of(given: object) -> list[str]:
+    """A text; the two of a pair; or a prompt and its endings."""
+    if not isinstance(given, Mapping) or given.get("choices") is None:
+        return text_and_pair(given)
+    choices = given["choices"]
+    if isinstance(choices, str) or not isinstance(choices, Sequence) or len(choices) < 2 or pair_of(given):
+        raise InputError("Give two or more choices, as a list of strings, and no pair beside them.")
+    return [text for side in (given.get("text"), *choices) for text in text_and_pair({"text": side})]
+
+
+def unused_keys(given: object) -> list[str]:
+    """Those of a dict that `sides_of` does not read."""
+    if not isinstance(given, Mapping):
+        return []
+    pair = ["pair", "text_pair"] if given.get("pair") is None else ["pair"]
+    return [str(key) for key in given if key not in ("text", "choices", *pair)]
+
+
+def as_input(sides: Sequence[str]) -> dict[str, Any]:
+    if len(sides) > 2:
+        return {"text": sides[0], "choices": list(sides[1:])}
+    return dict(zip(("text", "pair"), sides, strict=False))
+
+
+@dataclass(frozen=True)
+class InputFile:
+    path: Path
+    stamp: Stamp | None  # a data frame has none
+    data: Prose | Table
+    columns: tuple[int, ...] = (0,)
+    task: str | None = None
+
+    def rows(self, skipped: Counter[str]) -> Iterator[tuple[Row, dict[str, Any]]]:
+        """Each row as it stands, and the input that it holds."""
+        with self.stamp.unchanged() if self.stamp else nullcontext():
+            yield from self._rows(skipped)
+
+    def _rows(self, skipped: Counter[str]) -> Iterator[tuple[Row, dict[str, Any]]]:
+        if isinstance(self.data, Table):
+            for row in self.data.rows(skipped, self.columns):
+                yield row, as_input(texts_of(self.data, row, self.columns, self.task))
+            return
+        for number, line in read_lines(self.path, self.data.encoding):
+            if self.data.wiki and WIKI_TAG.fullmatch(line):
+                skipped["<doc> tags"] += 1
+            else:
+                yield Row(number, [text := line.removesuffix("\n")]), {"text": text}
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        skipped: Counter[str] = Counter()
+        yield from (given for _, given in self.rows(skipped))
+        note_skipped(skipped)
+
+
+def read_inputs(path: Path, options: ReadOptions, expected: ColumnSchema | None = None) -> InputFile:
+    """Opens the file at once, so that a mistake shows early, and reads it as it is asked for."""
+    if path.is_dir():
+        raise InputError(f"--input takes one file, and {path} is a folder.")
+    path, *others = list_files(path)
+    if others:
+        raise InputError(f"--input takes one file, and its pattern matches {len(others) + 1:,}.")
+    stamp = Stamp.of(path)
+    data = open_data_file(path, options, *((expected.task, expected.headers) if expected else ()))
+    if isinstance(data, Prose):
+        note(f"Reading {path} as one text a line.")
+        data.say_doubt()
+        return InputFile(path, stamp, data)
+    return _table_inputs(path, stamp, data, options, expected)
+
+
+def read_frame_inputs(frame: Any, options: ReadOptions, expected: ColumnSchema | None) -> InputFile:
+    table = table_in_memory(frame)
+    return _table_inputs(Path(table.name), None, table, options, expected)
+
+
+def given_in_python(inputs: Any, expected: ColumnSchema | None) -> Iterator[Any]:
+    """One input, many, or the rows of a data frame. The keys of dicts that are not read are named at the end."""
+    if is_frame(inputs):
+        try:
+            rows = read_frame_inputs(inputs, ReadOptions(), expected)
+        except InputError as error:
+            problem = " ".join(part for part in re.split(r"(?<=\.) ", str(error)) if "column=" not in part)
+            raise InputError(f'{problem} Give just the columns to read, as in frame[["text"]].') from None
+        yield from rows
+        return
+    unused: dict[str, None] = {}
+    for given in listed(inputs):
+        unused |= dict.fromkeys(unused_keys(given))
+        yield given
+    if unused:
+        warn(f"These keys of the inputs were not read: {', '.join(list(unused)[:10])}.")
+
+
+def _table_inputs(
+    path: Path, stamp: Stamp | None, data: Table, options: ReadOptions, expected: ColumnSchema | None
+) -> InputFile:
+    if expected and data.sample:
+        roles = find_roles(data, data.sample, options, expected, labelled=False)
+        note(f"Reading {path} as {roles.describe(data)}.")
+        return InputFile(path, stamp, data, roles.texts, roles.task)
+    texts = TextTable.of(path, data, options)
+    note(f"Reading {path} as {texts.description}.")
+    return InputFile(path, stamp, data, texts.columns)

@@ -1,0 +1,44 @@
+"""How to read the user's data files."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from bertsmith.errors import InputError, check_choice
+
+FORMATS = ("text", "wiki", "jsonl", "csv", "tsv", "pairs", "json", "xlsx", "parquet", "squad", "conll")
+STANDARD_TASKS = ("classify", "multilabel", "regress", "tag", "qa", "choice", "similarity")
+
+ColumnNames = str | int | list[str] | list[int] | list[str | int] | tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What is None or empty is inferred from each file."""
+
+    text_columns: tuple[str, ...] = ()
+    header: bool | None = None
+    format: str | None = None
+    encoding: str = "utf-8"
+    sheet: str | None = None
+    label_column: str | None = None
+
+    @classmethod
+    def given(
+        cls,
+        text_column: ColumnNames | None,
+        header: bool | None,
+        format: str | None,
+        encoding: str | None,
+        sheet: str | int | None = None,
+        label_column: str | int | None = None,
+    ) -> Self:
+        listed = [text_column] if isinstance(text_column, str | int) else text_column or []
+        if format is not None:
+            format = format.lower()
+            check_choice("--format", format, FORMATS)
+        try:
+            "".encode(encoding or "utf-8")
+        except LookupError:
+            raise InputError(f"There is no encoding {encoding!r}. Common ones are utf-8, gbk and utf-16.") from None
+        sheet, label_column = (None if name is None else str(name) for name in (sheet, label_column))
+        return cls(tuple(map(str, listed)), header, format, encoding or "utf-8", sheet, label_column)

@@ -1,0 +1,64 @@
+"""A cell of any table, as text or as the list or object that it spells."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from bertsmith.disk.limits import MAX_DEPTH, is_too_deep
+
+_NUMPY_ITEM = r"""'[^']*'|"[^"]*"|-?\d++(?:\.\d*)?"""
+_NUMPY_LIST = re.compile(rf"\[\s*(?:(?:{_NUMPY_ITEM})\s+)+(?:{_NUMPY_ITEM})\s*\]")
+_NUMPY_ARRAY = re.compile(r"array\((\[[^\]]*\]),\s+dtype=\w+\)")
+_LONGEST_LITERAL = 2**18
+
+
+def as_text(cell: Any) -> str:
+    """As a CSV file would hold it."""
+    if isinstance(cell, str):
+        return cell
+    if cell is None or (isinstance(cell, float) and cell != cell):
+        return ""
+    if isinstance(cell, list | tuple | dict):
+        return json.dumps(cell, ensure_ascii=False, default=str)
+    # Excel stores every number as a float.
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() and abs(cell) < 1e16 else cell)
+
+
+def encodable(cell: Any) -> Any:
+    """JSON can hold half an emoji, which UTF-8 cannot."""
+    return cell.encode(errors="backslashreplace").decode() if isinstance(cell, str) else cell
+
+
+def structured(cell: Any) -> Any:
+    """The list or object that a cell spells as JSON, or as Python or NumPy prints it. Or else the cell."""
+    if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
+        return cell
+    value = _spelled(cell)
+    return cell if cell.count("[") + cell.count("{") > MAX_DEPTH and is_too_deep(value) else value
+
+
+def _spelled(cell: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    if len(cell) > _LONGEST_LITERAL:
+        return cell
+    text = f"[{','.join(re.findall(_NUMPY_ITEM, cell))}]" if _NUMPY_LIST.fullmatch(cell.strip()) else cell.strip()
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        # It reads literals alone, and runs nothing.
+        return builtin(ast.literal_eval(_NUMPY_ARRAY.sub(r"\1", text)))
+    return cell
+
+
+def builtin(value: Any) -> Any:
+    """With lists, dicts and plain numbers in place of tuples and of NumPy's types."""
+    if type(value).__name__ in ("NAType", "NaTType"):  # pandas' missing values
+        return None
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {key: builtin(item) for key, item in value.items()}
+    return list(map(builtin, value)) if isinstance(value, list | tuple) else value

@@ -1,0 +1,1 @@
+"""Paths, atomic writing, caches, limits, and the files of a model."""

@@ -1,0 +1,60 @@
+"""The cache of prepared corpora. Anything in it can be made again, so it may be deleted at any time."""
+
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from bertsmith.disk.atomic import PARTIAL_SUFFIX, write_json
+from bertsmith.disk.json_files import read_object
+from bertsmith.errors import InputError
+
+_MANIFEST = "sizes.json"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("BERTSMITH_CACHE") or user_cache_path("bertsmith")).expanduser()
+
+
+def cached(kind: str, key: str, build: Callable[[Path], None]) -> Path:
+    """The folder that `build` filled for this key. An entry that is not whole is built again."""
+    entry = cache_folder() / f"{kind}-{key[:32]}"
+    if _is_whole(entry):
+        return entry
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(entry.with_suffix(".lock")):
+            if not _is_whole(entry):
+                _rebuild(entry, build)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write the cache in {entry.parent}: {error.strerror}. Set BERTSMITH_CACHE to another folder."
+        ) from None
+    return entry
+
+
+def _rebuild(entry: Path, build: Callable[[Path], None]) -> None:
+    partial = entry.with_suffix(PARTIAL_SUFFIX)
+    for stale in (entry, partial):
+        shutil.rmtree(stale, ignore_errors=True)
+    partial.mkdir()
+    try:
+        build(partial)
+        write_json(partial / _MANIFEST, _sizes(partial))
+        partial.rename(entry)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _sizes(entry: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in entry.iterdir() if path.name != _MANIFEST}
+
+
+def _is_whole(entry: Path) -> bool:
+    try:
+        return read_object(entry / _MANIFEST).items() <= _sizes(entry).items()
+    except (OSError, InputError):
+        return False

@@ -1,0 +1,89 @@
+"""JSON: a file that is one value, or a file with an object on each line."""
+
+import json
+from collections.abc import Iterator
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from bertsmith.disk.limits import MAX_DEPTH, MAX_WHOLE, TOO_DEEP, check_bytes, is_too_deep
+from bertsmith.disk.lines import read_lines, read_pieces
+from bertsmith.errors import InputError
+
+_MAX_SETTINGS_BYTES, _PIECE = 2**28, 2**20
+# Legal inside a JSON string, but many readers of JSON Lines would end the line there.
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+_RESTORE = "Restore the file, or download it again."
+_ONE_A_LINE = "JSON Lines has one whole object a line. For one array of them, pass --format json."
+
+
+def _parse(text: str, where: str, remedy: str) -> Any:
+    try:
+        value = json.loads(text, strict=False)
+        if text.count("[") + text.count("{") > MAX_DEPTH and is_too_deep(value):
+            raise RecursionError
+    except RecursionError:
+        raise InputError(f"{where}: this JSON is {TOO_DEEP}.") from None
+    except ValueError as error:
+        if isinstance(error, json.JSONDecodeError) and "\n" in text.rstrip():
+            where += f", line {error.lineno}"
+        raise InputError(f"{where}: this is not valid JSON ({getattr(error, 'msg', error)}). {remedy}") from None
+    return value
+
+
+def _as_object(value: Any, where: str, remedy: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"{where}: this is not a JSON object. {remedy}")
+    return value
+
+
+def read_json(path: Path) -> Any:
+    """A model's settings, and no data."""
+    check_bytes(path, _MAX_SETTINGS_BYTES, "a model's settings")
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    return _parse(text, str(path), "Save it as UTF-8." if "\0" in text else _RESTORE)
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    return _as_object(read_json(path), str(path), _RESTORE)
+
+
+def read_objects(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number, line in read_lines(path, encoding):
+        if line.strip():
+            where = f"{path}, line {number}"
+            yield number, _as_object(_parse(line, where, _ONE_A_LINE), where, _ONE_A_LINE)
+
+
+def read_document(path: Path, encoding: str) -> Any:
+    """A data file that is one value, which has to be in memory whole."""
+    # Measured first, so that a refusal costs no memory.
+    if any(size > MAX_WHOLE for size in accumulate(len(text) for _, text in read_pieces(path, encoding, _PIECE))):
+        raise InputError(f"{path}: JSON may have up to {MAX_WHOLE:,} characters. Save it as JSON Lines.")
+    whole = "".join(text for _, text in read_pieces(path, encoding, _PIECE))
+    return _parse(whole, str(path), "Correct it, or pass --format jsonl for an object a line.")
+
+
+def objects_in(document: Any, path: Path) -> list[dict[str, Any]]:
+    """The rows of an array, of an object around one array, or of an object of columns as pandas writes it."""
+    if isinstance(document, dict):
+        arrays = [value for value in document.values() if isinstance(value, list)]
+        columns = [list(value.values()) if isinstance(value, dict) else value for value in document.values()]
+        if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
+            names = document["columns"]
+            document = [
+                dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in document["data"]
+            ]
+        elif len(arrays) == 1 and arrays[0] and isinstance(arrays[0][0], dict) and "text" not in document:
+            document = arrays[0]
+        elif all(isinstance(column, list) for column in columns) and len(set(map(len, columns))) == 1:
+            document = [dict(zip(document, cells, strict=True)) for cells in zip(*columns, strict=True)]
+    rows = document if isinstance(document, list) else [document]
+    return [
+        {"text": row} if isinstance(row, str) else _as_object(row, f"{path}, item {n}", "Give each row as one.")
+        for n, row in enumerate(rows, 1)
+    ]
+
+
+def json_line(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str).translate(_LINE_BREAKS)

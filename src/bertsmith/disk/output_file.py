@@ -1,0 +1,126 @@
+"""The file that -o names: checked before the work, and replaced only by a complete one."""
+
+import os
+import shutil
+import stat
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from glob import escape
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
+
+from bertsmith.disk.atomic import PARTIAL_SUFFIX, replacing
+from bertsmith.disk.paths import RECORD_FILE, SETTINGS_FILES, AnyPath, user_path
+from bertsmith.errors import InputError
+from bertsmith.notes import warn
+
+_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
+_MODEL_FILES = (*_WEIGHT_FILES, *SETTINGS_FILES, "*.onnx", "metrics.jsonl", "report.html")
+# These stand for a stream that is already open, even if the shell has pointed it at a regular file.
+_OPEN_STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/*", "/proc/*/fd/*")
+_WRITE_BITS = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
+
+
+@dataclass(frozen=True)
+class OutputFile:
+    path: Path  # as the user named it, which may be a link
+
+    @staticmethod
+    def checked(given: AnyPath, suffixes: Collection[str] = ()) -> "OutputFile":
+        """With `suffixes`, a slip of the hand cannot replace a file of another kind."""
+        output = OutputFile(user_path(given))
+        if output._is_stream:
+            return output
+        path, target = output.path, output._target
+        if os.path.isdir(target) or not os.path.isdir(target.parent):
+            raise InputError(f"-o takes the name of a file in a folder that exists, not {path}.")
+        if suffixes and path.suffix.lower() not in suffixes:
+            raise InputError(f"-o takes a file that ends in {' or '.join(suffixes)}, not {path.name}.")
+        if _belongs_to_a_model(path.absolute()) or _belongs_to_a_model(target):
+            raise InputError(f"{path} is one of a model's own files. Give -o another name.")
+        if not os.access(target.parent, os.W_OK):
+            raise InputError(f"Cannot write in {target.parent}. Give -o a file in another folder.")
+        if os.path.exists(target):
+            output._check_may_be_replaced()
+        return output
+
+    @property
+    def _target(self) -> Path:
+        return Path(os.path.realpath(self.path))
+
+    @property
+    def _is_stream(self) -> bool:
+        """A device or a pipe, which is written into and never replaced."""
+        if any(fnmatch(self.path.as_posix(), pattern) for pattern in _OPEN_STREAMS):
+            return True
+        return os.path.exists(self.path) and not (self.path.is_file() or self.path.is_dir())
+
+    def _check_may_be_replaced(self) -> None:
+        # The system would let root write it, but the missing bit says what its owner wants.
+        if not self.path.stat().st_mode & _WRITE_BITS:
+            raise InputError(f"{self.path} is read-only. Give -o another name, or make the file writable.")
+        try:
+            self.path.open("r+b").close()
+        except OSError as error:
+            raise InputError(
+                f"Cannot write {self.path}: {error.strerror}. "
+                "If a program such as Excel has it open, close it. Otherwise give -o another name."
+            ) from None
+
+    @contextmanager
+    def writing(self) -> Iterator[IO[bytes]]:
+        """Gives a draft to write, which becomes the output if the block ends well.
+
+        The draft has no name, so the system removes it even if the process is killed.
+        """
+        try:
+            with TemporaryFile(dir=None if self._is_stream else self._target.parent) as draft:
+                yield draft
+                if self._is_stream:
+                    _copy(draft, self.path, "ab")
+                else:
+                    self._replace_with(draft)
+        except BrokenPipeError:
+            raise  # the reader has seen enough
+        except OSError as error:
+            raise InputError(f"Cannot write {self.path}: {error.strerror or error}.") from None
+
+    def _replace_with(self, draft: IO[bytes]) -> None:
+        target = self._target
+        existed = target.exists()
+        try:
+            with replacing(target) as partial:
+                _copy(draft, partial, "wb")
+        except PermissionError:
+            # On Windows, Excel may have opened the file since the work began.
+            names = (target.with_stem(f"{target.stem} ({number})") for number in count(2))
+            spare = next(name for name in names if not name.exists())
+            with replacing(spare) as partial:
+                _copy(draft, partial, "wb")
+            raise InputError(
+                f"Cannot replace {self.path}, which another program may have open. The result is in {spare}."
+            ) from None
+        if existed:
+            warn(f"Replaced the earlier {self.path}.")
+        for leftover in target.parent.glob(f".{escape(target.name)}.[0-9]*{PARTIAL_SUFFIX}"):
+            with suppress(OSError):
+                leftover.unlink()
+
+
+def _copy(draft: IO[bytes], path: Path, mode: str) -> None:
+    draft.seek(0)
+    with path.open(mode) as file:
+        shutil.copyfileobj(draft, file)
+
+
+def _belongs_to_a_model(path: Path) -> bool:
+    folder = path.parent
+    if not any(fnmatch(path.name.lower(), pattern) for pattern in _MODEL_FILES):
+        return False
+    has_weights = any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
+    is_a_module = (folder.parent / "modules.json").exists() and path.name == "config.json"
+    return (folder / RECORD_FILE).exists() or is_a_module or (has_weights and any(folder.glob("*config.json")))

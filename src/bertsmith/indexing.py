@@ -1,0 +1,29 @@
+"""Arithmetic on lengths and row numbers."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+
+def ranks_within(lengths: Ints) -> Ints:
+    """Counts from 0 in each run: lengths 2 and 3 give 0 1 0 1 2."""
+    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def runs_within(sizes: Iterable[int], limit: int) -> Iterator[slice]:
+    """As long as they can be within the limit. What is over it stands alone."""
+    start = total = index = 0
+    for index, size in enumerate(sizes):
+        if total and total + size > limit:
+            yield slice(start, index)
+            start, total = index, 0
+        total += size
+    if total:
+        yield slice(start, index + 1)

@@ -1,0 +1,122 @@
+"""Labelled data for training and for scoring: splitting it, and saying what the user should know of it."""
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from bertsmith.corpus.split import twin_key, validation_rows
+from bertsmith.data.labelled import Dataset, read_dataset
+from bertsmith.data.labels.tags import OUTSIDE, split_tag
+from bertsmith.data.labels.values import in_order, label_key
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.errors import InputError
+from bertsmith.notes import caveat, counted, note, warn
+from bertsmith.store.head import HeadSettings
+from bertsmith.tasks.table import TASKS
+
+_SHOWN_LABELS = 30
+_SCORE_BANDS = 5
+
+
+def read_like(given: Any, options: ReadOptions, expected: ColumnSchema, labels: Sequence[str]) -> Dataset:
+    """Files, or rows in memory, with their labels spelled as these are."""
+    data = read_dataset(given, None, options, expected)
+    return TASKS[data.task].normalised(data, labels)
+
+
+def label_counts(data: Dataset) -> Counter[str]:
+    classes = TASKS[data.task].classes
+    return Counter(name for example in data.examples for name in classes(example.label) if isinstance(name, str))
+
+
+def listing(names: Iterable[str]) -> str:
+    shown = [name[:60] for name in names]
+    more = f" and {len(shown) - _SHOWN_LABELS:,} more" if len(shown) > _SHOWN_LABELS else ""
+    return ", ".join(shown[:_SHOWN_LABELS]) + more
+
+
+def say_labels(data: Dataset) -> None:
+    if counts := label_counts(data):
+        sizes = listing(f"{label[:40]} ({counts[label]:,})" for label in in_order(counts))
+        note(f"The data has {counted(len(counts), 'label')}: {sizes}.")
+    elif isinstance(data.examples[0].label, float):
+        values = [example.label for example in data.examples]
+        note(f"The scores run from {min(values):g} to {max(values):g}.")
+    if data.by_character:
+        note("The file is tagged by character, and the model will read raw text that way too.")
+
+
+def numbered_like(data: Dataset, settings: HeadSettings) -> HeadSettings:
+    """The hub's data sets give a label by its number, where the models that were trained on them have its name."""
+    given, numbers = set(map(label_key, label_counts(data))), list(map(str, range(len(settings.labels))))
+    if data.task == "tag" or not given or not given <= set(numbers) or given & set(map(label_key, settings.labels)):
+        return settings
+    warn(f"Taking the labels for the model's numbers: {listing(map('{} is {}'.format, numbers, settings.labels))}.")
+    return replace(settings, labels=numbers)
+
+
+def _known_labels(settings: HeadSettings) -> Collection[str]:
+    if settings.task == "tag":
+        return {split_tag(tag)[1] for tag in settings.labels if tag.upper() != OUTSIDE}
+    return settings.labels
+
+
+def unknown_labels(data: Dataset, settings: HeadSettings) -> list[str]:
+    return in_order(label_counts(data).keys() - set(_known_labels(settings)))
+
+
+def check_labels(data: Dataset, settings: HeadSettings, learner: str) -> None:
+    counts = label_counts(data)
+    if not (unknown := unknown_labels(data, settings)):
+        return
+    if len(unknown) == len(counts) and (len(counts) > 1 or len(data.examples) > 1):
+        raise InputError(
+            f"{data.name} has none of the labels of {learner}. It has {listing(unknown)}, in place of "
+            f"{listing(in_order(_known_labels(settings)))}. Rename them, or check --label-column."
+        )
+    warn(
+        f"{data.name} has {counted(len(unknown), 'label')} never seen by {learner}: {listing(unknown)}. "
+        f"They stand there {counted(sum(counts[name] for name in unknown), 'time')}, and count as mistakes."
+    )
+
+
+def say_overlap(train: Dataset, valid: Dataset) -> None:
+    seen = {twin_key(example.texts) for example in train.examples}
+    if shared := sum(twin_key(example.texts) in seen for example in valid.examples):
+        caveat(
+            f"{shared:,} of the {counted(len(valid.examples), 'validation row')} "
+            f"({shared / len(valid.examples):.1%}) also stand in the training data, but for punctuation and case. "
+            "They flatter the metrics."
+        )
+
+
+def split(data: Dataset, seed: int, share: float | None = None) -> tuple[Dataset, Dataset]:
+    task, examples = TASKS[data.task], data.examples
+    classes = [task.classes(example.label) for example in examples]
+    if isinstance(examples[0].label, float) and len(examples) >= 2 * _SCORE_BANDS:
+        for rank, row in enumerate(sorted(range(len(examples)), key=lambda row: examples[row].label)):
+            classes[row] = (rank * _SCORE_BANDS // len(examples),)
+    chosen = held_out_rows([twin_key(task.twin_texts(example)) for example in examples], classes, seed, share)
+    if not chosen:
+        return data, data
+    train = [example for row, example in enumerate(examples) if row not in chosen]
+    return replace(data, examples=train), replace(data, examples=[examples[row] for row in sorted(chosen)])
+
+
+def held_out_rows(
+    keys: Sequence[str], classes: Sequence[Sequence[Hashable]], seed: int, share: float | None
+) -> set[int]:
+    chosen = validation_rows(keys, classes, seed, share)
+    if chosen:
+        note(
+            f"Training on {counted(len(keys) - len(chosen), 'row')} and validating on {len(chosen):,}, held out "
+            "with near-twins kept together. Give --valid a file to train on them all."
+        )
+    else:
+        caveat(
+            "There are too few distinct rows to hold any out. The metrics are on the training rows, so they show "
+            "memory. Pass --valid for a fair measure."
+        )
+    return chosen

@@ -1,0 +1,71 @@
+"""How many tokens a run will get through, and the shape that suits that many."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from time import perf_counter
+
+import torch
+
+from bertsmith.kernels.linear import product
+from bertsmith.nn.config import BertConfig, shaped
+from bertsmith.runtime.hardware import Hardware
+from bertsmith.training.budget import Budget
+
+# The tokens from which a preset beats the one before it in the same time. docs/recipes.md has their sources.
+_WORTH_IT_FROM = {"mini": 2e6, "small": 4e7, "medium": 2e8, "base": 1e9, "large": 6e9}
+# Past this many epochs, a repeat teaches little (Muennighoff et al., 2023).
+_USEFUL_EPOCHS = 16
+# Training's share of the rate of large matrix products.
+_EFFICIENCY = 0.5
+_TIMING_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Workload:
+    budget: Budget
+    corpus_tokens: int
+    step_tokens: int  # for a budget in steps
+    hardware: Hardware
+
+    def tokens(self, config: BertConfig) -> float:
+        """About how many a model of this shape will train on."""
+        budget, hidden = self.budget, config.hidden_size
+        operations = 6 * hidden * (12 * config.num_hidden_layers * hidden + 0.3 * config.vocab_size)
+        limits = (
+            budget.tokens,
+            budget.steps and budget.steps * self.step_tokens,
+            budget.epochs and budget.epochs * self.corpus_tokens,
+            budget.time and budget.time * self._operations_a_second / operations,
+        )
+        return min(limit for limit in limits if limit)
+
+    def useful_tokens(self, config: BertConfig) -> float:
+        return min(self.tokens(config), _USEFUL_EPOCHS * self.corpus_tokens)
+
+    def worthy_presets(self, vocab_size: int) -> list[str]:
+        """From the largest down."""
+        return [
+            preset
+            for preset, tokens in reversed(_WORTH_IT_FROM.items())
+            if self.useful_tokens(replace(shaped(preset), vocab_size=vocab_size)) >= tokens
+        ] + ["tiny"]
+
+    @cached_property
+    def _operations_a_second(self) -> float:
+        # The ranks must choose alike, and go at the pace of the slowest.
+        ranks = self.hardware.ranks
+        return _EFFICIENCY * ranks.size * -ranks.highest(-product_rate(self.hardware))[0]
+
+
+def product_rate(hardware: Hardware) -> float:
+    """Floating-point operations a second, from the quickest of a few matrix products."""
+    size = {"cpu": 512, "cuda": 8192}.get(hardware.device.type, 2048)
+    square = torch.ones(size, size, device=hardware.device, dtype=hardware.dtype)
+    quickest, tries, deadline = math.inf, 0, perf_counter() + _TIMING_SECONDS
+    # The first try also loads the kernel.
+    while tries < 2 or perf_counter() < deadline:
+        started = perf_counter()
+        product(square, square)[0, 0].item()
+        quickest, tries = min(quickest, perf_counter() - started), tries + 1
+    return 2 * size**3 / quickest

@@ -1,0 +1,1 @@
+"""Devices, precision, threads and ranks."""

@@ -1,0 +1,138 @@
+"""Which device does the arithmetic, and in what precision."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+
+import joblib
+import torch
+
+from bertsmith.errors import InputError, check_choice
+from bertsmith.notes import warn
+from bertsmith.runtime import private
+from bertsmith.runtime.private import HAS_INT8
+from bertsmith.runtime.ranks import ALONE, Ranks, join, launched_rank
+
+# int8 is for the blocks' products, and all that lies between them is in fp32.
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.float32}
+_NO_MEMORY = re.compile("can't allocate memory|not enough memory|out of memory|Cannot allocate memory")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: str
+    ranks: Ranks = ALONE
+
+    @staticmethod
+    def choose(device: str | None, precision: str) -> "Hardware":
+        check_choice("--precision", precision, ("auto", *PRECISIONS))
+        found = _find_device("cpu" if precision == "int8" and device in (None, "auto") else device)
+        if precision == "int8" and not (found.type == "cpu" and private.IS_X86_WITH_ONEDNN):
+            raise InputError("--precision int8 runs on x86 CPUs only. Leave it out here.")
+        if found.type == "cpu" and private.IS_X86_WITH_ONEDNN:
+            _warn_of_missing_operators()
+        if precision == "int8" and not HAS_INT8:
+            precision = "auto"
+        _keep_threads_within_quota()
+        return Hardware(found, _native_precision(found) if precision == "auto" else precision)
+
+    @staticmethod
+    def for_training(device: str | None, precision: str) -> "Hardware":
+        """Under `torchrun` it joins the other ranks, and takes the GPU of its own number on this machine."""
+        if precision == "int8":
+            raise InputError(
+                "--precision int8 is for inference. Train without it, and give it to predict or serve."
+            )
+        chosen = Hardware.choose(device, precision)
+        if launched_rank() is None:
+            return chosen
+        if chosen.device == torch.device("cuda"):
+            chosen = Hardware.choose(f"cuda:{os.environ.get('LOCAL_RANK', 0)}", precision)
+        return Hardware(chosen.device, chosen.precision, join(chosen.device))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return PRECISIONS[self.precision]
+
+    @property
+    def memory(self) -> int | None:
+        """In bytes, where the system tells."""
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else None
+
+    @contextmanager
+    def within_memory(self, remedy: str) -> Iterator[None]:
+        """For the memory that no estimate foresees, such as that which other programs hold."""
+        try:
+            yield
+        except RuntimeError as error:
+            # Only CUDA's error has a class of its own.
+            if not (isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error))):
+                raise
+            raise InputError(f"The model does not fit in the free memory of {self.device}. {remedy}") from None
+
+    def autocast(self) -> torch.autocast:
+        low = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype if low else None, enabled=low)
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Random numbers follow `seed` inside the block. The caller's go on unchanged after it."""
+        on_cpu = self.device.type == "cpu"
+        with torch.random.fork_rng([] if on_cpu else [self.device], device_type=self.device.type):
+            torch.default_generator.manual_seed(seed)
+            if not on_cpu:
+                module = torch.get_device_module(self.device)
+                module.set_rng_state(torch.Generator(self.device).manual_seed(seed).get_state(), self.device)
+            yield
+
+    def __str__(self) -> str:
+        where = self.device if self.ranks.size == 1 else f"{self.ranks.size} {self.device.type} ranks"
+        return f"{where} in {self.precision}"
+
+
+CPU = Hardware(torch.device("cpu"), "fp32")
+
+
+@cache
+def _keep_threads_within_quota() -> None:
+    """PyTorch counts the host's cores, even in a container that may use two of them."""
+    if "OMP_NUM_THREADS" not in os.environ and (usable := joblib.cpu_count()) < torch.get_num_threads():
+        torch.set_num_threads(usable)
+
+
+@cache
+def _warn_of_missing_operators() -> None:
+    absent = private.missing(*private.FLOAT_OPERATORS, *private.INT8_OPERATORS, *private.CPU_QUERIES)
+    if absent:
+        without_int8 = "" if HAS_INT8 else " --precision int8 falls back to the default precision."
+        warn(
+            f"PyTorch {torch.__version__} lacks {', '.join(absent)}, so its standard operators are used instead, "
+            f"which may be slower.{without_int8}"
+        )
+
+
+def _find_device(name: str | None) -> torch.device:
+    present = ["cpu"]
+    if torch.cuda.is_available():
+        present += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if torch.backends.mps.is_available():
+        present.append("mps")
+    if name in (None, "auto"):
+        return torch.device("cuda" if "cuda" in present else "cpu")
+    if str(name).lower() not in present:
+        raise InputError(f"There is no device {name!r} here. --device can be {', '.join(present)}.")
+    return torch.device(str(name).lower())
+
+
+def _native_precision(device: torch.device) -> str:
+    """Emulated bf16 is slower than fp32, so only the real instructions count."""
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
+    native = device.type == "cpu" and (private.cpu_has("avx512_bf16") or private.cpu_has("amx_tile"))
+    return "bf16" if native else "fp32"

@@ -1,0 +1,79 @@
+"""The processes that `torchrun` starts to train one model. Rank 0 leads: it alone validates, speaks and writes."""
+
+import atexit
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, distributed
+
+from bertsmith.errors import InputError
+from bertsmith.indexing import Ints
+
+# A rank may wait through a whole preparation or validation. One that dies is noticed at once all the same.
+_PATIENCE = timedelta(days=14)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    control: Any = None  # a group on the CPU, so that waiting holds no device
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def highest(self, *values: float) -> list[float]:
+        """Waits for every rank, and gives the highest that any has of each value."""
+        if self.size == 1:
+            return list(values)
+        message = torch.tensor(values, dtype=torch.float64)
+        try:
+            distributed.all_reduce(message, distributed.ReduceOp.MAX, self.control)
+        except RuntimeError:
+            raise InputError(f"Rank {self.rank} has lost another rank, whose own message says why.") from None
+        return message.tolist()
+
+    def wait(self) -> None:
+        self.highest(0)
+
+    def summed(self, x: Tensor) -> Tensor:
+        """Over the ranks, in place, with no gradient."""
+        if self.size > 1:
+            distributed.all_reduce(x)
+        return x
+
+    def share(self, sizes: Sequence[int] | Ints) -> slice:
+        """This rank's run of the items, of about the same total size as each other's. It may be empty."""
+        middles = np.cumsum(sizes) - np.asarray(sizes) / 2
+        edges = np.sum(sizes) * np.array([self.rank, self.rank + 1]) / self.size
+        return slice(*np.searchsorted(middles, edges).tolist())
+
+
+ALONE = Ranks()
+
+
+def launched_rank() -> int | None:
+    """None unless this process is one of several."""
+    several = os.environ.get("WORLD_SIZE", "1") != "1" and {"RANK", "MASTER_ADDR"} <= os.environ.keys()
+    return int(os.environ["RANK"]) if several else None
+
+
+@cache
+def join(device: torch.device) -> Ranks:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not distributed.is_initialized():
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+    control = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+    ranks = Ranks(distributed.get_rank(), distributed.get_world_size(), control)
+    logging.getLogger("bertsmith").disabled |= not ranks.leads
+    return ranks

@@ -1,0 +1,89 @@
+"""A shallower student learns to give what its teacher gives, layer by layer and at the head. It needs no labels."""
+
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bertsmith.indexing import Ints, runs_within
+from bertsmith.nn.batch import PackedBatch
+from bertsmith.nn.task_bert import TaskBert
+from bertsmith.runtime.transfer import to_device
+from bertsmith.store.folder import TrainedBert
+from bertsmith.tasks.objectives.finetuning import Finetuning, TrainingStep
+from bertsmith.tasks.protocol import Loss, Window, pack_windows
+
+# This share of the tokens is swapped for any other, so that the student also learns words that its text lacks.
+_SWAPPED = 0.1
+_MEASURED_LESSONS = 32
+
+
+def student_of(teacher: TrainedBert, layers: int, length: int | None) -> TrainedBert:
+    """It starts as a copy, with evenly spaced blocks from the first to the last."""
+    network, head = deepcopy((teacher.network, teacher.head))
+    assert head is not None
+    blocks, config = network.bert.blocks, replace(network.config, num_hidden_layers=layers)
+    network.bert.blocks = nn.ModuleList(blocks[round(n)] for n in np.linspace(0, len(blocks) - 1, layers))
+    network.config = network.bert.config = head.network.config = config
+    head.settings = replace(head.settings, length=length or head.settings.length)
+    # With the same embeddings, the two are compared on the same footing.
+    network.bert.embeddings.requires_grad_(False)
+    network.bert.pooler.requires_grad_(head.network.pooled)
+    return replace(teacher, network=network, head=head, heads=frozenset())
+
+
+@dataclass(kw_only=True)
+class Distilling(Finetuning):
+    teacher: TaskBert
+
+    def losses(self, step: TrainingStep) -> list[Loss]:
+        windows = [window for lesson in step.lessons for window in lesson.windows]
+        sizes, rows = [len(window.ids) for window in windows], sum(len(window.rows) for window in windows)
+        own = self.hardware.ranks.share(sizes)
+        runs = runs_within(sizes[own], self.micro_batch_tokens)
+        return [partial(self._loss, windows[own][run], step.tokens, rows) for run in runs]
+
+    def _loss(self, windows: list[Window], step_tokens: int, step_rows: int) -> Tensor:
+        batch, rows = pack_windows(windows)
+        batch = self._varied(batch)
+        ours, theirs = self._run(self.task.head.network, batch, rows), self._targets(batch, rows)
+        # The squared gap between logits teaches as well as a softened softmax (Kim et al., 2021), for any task.
+        *in_layers, at_head = (
+            (own - target).square().mean(1).sum() / variance
+            for own, target, variance in zip(ours, theirs, self._variances, strict=True)
+        )
+        return torch.stack(in_layers).mean() / step_tokens + at_head / step_rows
+
+    def _run(self, network: TaskBert, batch: PackedBatch, rows: Ints | None) -> list[Tensor]:
+        """Each block's vectors, and then the head's outputs."""
+        with self.hardware.autocast():
+            _, *layers = (x.float() for x in network.bert.layers(batch))
+        last = layers[-1]
+        return [*layers, network.read(last if rows is None else last[to_device(rows, last.device)])]
+
+    @torch.no_grad()
+    def _targets(self, batch: PackedBatch, rows: Ints | None) -> list[Tensor]:
+        *layers, outputs = self._run(self.teacher, batch, rows)
+        depth = self.task.head.network.config.num_hidden_layers
+        return [*(layers[(n + 1) * len(layers) // depth - 1] for n in range(depth)), outputs]
+
+    @cached_property
+    def _variances(self) -> list[Tensor]:
+        """Of each target over some of the text, so that a price, a logit and a layer count alike."""
+        lessons = self.course.lessons
+        windows = [lesson.windows[0] for lesson in lessons[:: -(-len(lessons) // _MEASURED_LESSONS)]]
+        runs = runs_within((len(window.ids) for window in windows), self.micro_batch_tokens)
+        targets = zip(*(self._targets(*pack_windows(windows[run])) for run in runs), strict=True)
+        return [x.var(0, correction=0).mean() + 1e-4 * x.square().mean() + 1e-12 for x in map(torch.cat, targets)]
+
+    def _varied(self, batch: PackedBatch) -> PackedBatch:
+        swapped = (torch.rand(len(batch.ids)).numpy() < _SWAPPED) & np.isin(batch.ids, self._words)
+        others = self._words[torch.randint(len(self._words), (len(batch.ids),)).numpy()]
+        return replace(batch, ids=np.where(swapped, others, batch.ids))
+
+    @cached_property
+    def _words(self) -> Ints:
+        return np.array(self.task.tokenizer.vocabulary.ordinary_ids, dtype=np.int64)

@@ -1,0 +1,178 @@
+"""BERT's two objectives, masked words and next sentence: their loss, and their figures on a text."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import takewhile
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bertsmith.corpus.masking import MaskedBatch
+from bertsmith.corpus.pairs import NO_LABEL, Sampling
+from bertsmith.corpus.parts import Part
+from bertsmith.corpus.stream import MICRO_BATCH_TOKENS, MaskedStep, Stream
+from bertsmith.errors import InputError
+from bertsmith.indexing import Ints
+from bertsmith.kernels.word_loss import word_loss
+from bertsmith.nn.bert import PretrainingBert
+from bertsmith.runtime.hardware import Hardware
+from bertsmith.runtime.transfer import to_device
+from bertsmith.store.folder import MASKED_WORD, NEXT_SENTENCE, TrainedBert
+from bertsmith.tasks.protocol import Loss, Progress
+
+# Every model is scored alike, whatever its training used.
+_SCORING_RATE, _SCORING_LENGTH, _SCORING_SEED = 0.15, 128, 2018
+# A small text is masked several times over, until this many tokens have been seen.
+_FEWEST_SCORED = 4096
+_QUICK_TOKENS = 8192
+_GPU_MICRO_BATCH_TOKENS, _USABLE_MEMORY = 65_536, 0.6
+# A weight, its gradient and Adam's two moments, in fp32.
+BYTES_A_PARAMETER = 16
+
+
+def _head_inputs(network: PretrainingBert, batch: MaskedBatch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The vectors of the chosen tokens and their targets, then those of each pair's [CLS] and their labels."""
+    labelled = batch.next_labels != NO_LABEL
+    rows = np.concatenate([batch.rows, batch.packed.starts[labelled]])
+    vectors = network.bert.encode(batch.packed, rows, tied=len(batch.rows) > 0)
+    words, firsts = vectors.split([len(batch.rows), len(rows) - len(batch.rows)])
+    targets, labels = (to_device(a, vectors.device) for a in (batch.targets, batch.next_labels[labelled]))
+    return words, targets, firsts, labels
+
+
+def _with_something_to_predict(batches: list[MaskedBatch]) -> list[MaskedBatch]:
+    return [batch for batch in batches if len(batch.rows) or (batch.next_labels != NO_LABEL).any()]
+
+
+def micro_batch_tokens(network: PretrainingBert, mask_rate: float, length: int, hardware: Hardware) -> int:
+    """How many to work on at once. It goes by the memory there is and not by what is free, so that runs repeat."""
+    most = _GPU_MICRO_BATCH_TOKENS if hardware.device.type == "cuda" else MICRO_BATCH_TOKENS
+    if hardware.memory is None:
+        return most
+    config = network.config
+    # What a layer keeps of a token for the backward pass, with room for the norms that a GPU runs in fp32.
+    layer = 16 * config.hidden_size + 2 * config.intermediate_size + 3 * config.num_attention_heads * length
+    # A chosen token's logits and their gradient are each there twice, in fp32.
+    token = config.num_hidden_layers * layer * hardware.dtype.itemsize + mask_rate * config.vocab_size * 16
+    spare = hardware.memory - BYTES_A_PARAMETER * sum(p.numel() for p in network.parameters())
+    return min(max(int(_USABLE_MEMORY * spare / token), length), most)
+
+
+def step_losses(
+    network: PretrainingBert, words: int, step: MaskedStep, hardware: Hardware, most_tokens: int
+) -> list[Loss]:
+    """Each micro-batch's share of the mean loss on masked words plus the mean loss on pairs."""
+    counts, head = step.tallies, network.masked_word
+
+    def loss_of(batch: MaskedBatch) -> Tensor:
+        with hardware.autocast():
+            chosen, targets, firsts, labels = _head_inputs(network, batch)
+            loss = torch.zeros((), device=hardware.device)
+            if len(targets):
+                summed = word_loss(
+                    head(chosen).to(chosen.dtype), network.bert.embeddings.tokens, head.bias, targets, words
+                )
+                loss = loss + summed / counts["targets"]
+            if len(labels):
+                summed = functional.cross_entropy(network.next_logits(firsts).float(), labels, reduction="sum")
+                loss = loss + summed / counts["pairs"]
+        return loss
+
+    batches = _with_something_to_predict(step.share(hardware.ranks, most_tokens))
+    return [partial(loss_of, batch) for batch in batches]
+
+
+@dataclass(frozen=True)
+class Scorer:
+    model: TrainedBert
+    hardware: Hardware
+    counts: Ints | None = None  # of each token in the training text, to show what frequency alone would score
+
+    @torch.no_grad()
+    def __call__(self, part: Part) -> dict[str, float]:
+        length = min(self.model.positions, _SCORING_LENGTH)
+        in_pairs = NEXT_SENTENCE in self.model.heads and part.corpus.has_pairs
+        sampling = Sampling(length, in_pairs, sentence_order=self.model.sentence_order)
+        stream = Stream(part, self.model.tokenizer, sampling, _SCORING_RATE, MICRO_BATCH_TOKENS, _SCORING_SEED)
+        rounds = -(-_FEWEST_SCORED // part.tokens)
+        sums: dict[str, float] = defaultdict(float)
+        sizes: dict[str, int] = defaultdict(int)
+        self.model.network.eval()
+        for step in takewhile(lambda step: step.cursor.epoch < rounds, stream.steps()):
+            for batch in _with_something_to_predict(step.batches):
+                for name, values in self._figures(batch).items():
+                    sums[name] += float(values.sum(dtype=np.float64))
+                    sizes[name] += len(values)
+        return {name: sums[name] / size for name, size in sizes.items() if size}
+
+    def _figures(self, batch: MaskedBatch) -> dict[str, np.ndarray]:
+        network, tokenizer = self.model.network, self.model.tokenizer
+        with self.hardware.autocast():
+            chosen, targets, firsts, labels = _head_inputs(network, batch)
+            logits = network.word_logits(chosen, len(tokenizer)).float()
+            next_logits = network.next_logits(firsts)
+        losses = functional.cross_entropy(logits, targets, reduction="none").cpu().numpy()
+        if not np.isfinite(losses).all():
+            raise InputError("The model's loss is not finite. Try --precision fp32, or train with a lower --lr.")
+        figures = {
+            "mlm_loss": losses,
+            "mlm_accuracy": (logits.argmax(-1) == targets).cpu().numpy(),
+            "nsp_accuracy": (next_logits.argmax(-1) == labels).cpu().numpy(),
+        }
+        if self.counts is not None:
+            # Copying the tokens left in view also beats frequency, so the gain counts only the hidden ones.
+            hidden = batch.packed.ids[batch.rows] == tokenizer.mask_id
+            figures["unigram_loss"] = -np.log((self.counts[batch.targets] + 1) / (self.counts + 1).sum())
+            figures["context_gain"] = (figures["unigram_loss"] - losses)[hidden]
+        return figures
+
+
+@dataclass(frozen=True)
+class Pretraining:
+    start: TrainedBert
+    hardware: Hardware
+    stream: Stream
+    valid: Part
+    counts: Ints  # of each token in the training text
+
+    def steps(self, cursor: Sequence[int]) -> Iterator[MaskedStep]:
+        return self.stream.steps(cursor)
+
+    def losses(self, step: MaskedStep) -> list[Loss]:
+        return step_losses(self.start.network, len(self.start.tokenizer), step, self.hardware, self._most_tokens)
+
+    @cached_property
+    def _most_tokens(self) -> int:
+        stream = self.stream
+        return micro_batch_tokens(self.start.network, stream.mask_rate, stream.sampling.max_length, self.hardware)
+
+    def model_after(self, progress: Progress) -> TrainedBert:
+        taught = {
+            head for head, tally in ((MASKED_WORD, "targets"), (NEXT_SENTENCE, "pairs")) if progress.tallies[tally]
+        }
+        return self._having_learned(taught, progress.longest)
+
+    def _having_learned(self, heads: set[str], length: int) -> TrainedBert:
+        start = self.start
+        order = self.stream.sampling.sentence_order if NEXT_SENTENCE in heads else start.sentence_order
+        return replace(
+            start, heads=start.heads | heads, positions=max(start.positions, length), sentence_order=order
+        )
+
+    def score_start(self) -> dict[str, float]:
+        """On the examples that the trained model will be scored on."""
+        sampling = self.stream.sampling
+        model = self._having_learned({NEXT_SENTENCE} if sampling.next_sentence else set(), sampling.max_length)
+        return Scorer(model, self.hardware, self.counts)(self.valid)
+
+    @cached_property
+    def quick_part(self) -> Part:
+        return self.valid.only(self.valid.spread_runs(_QUICK_TOKENS))
+
+    def validate(self, progress: Progress, quick: bool) -> dict[str, float]:
+        part = self.quick_part if quick else self.valid
+        return Scorer(self.model_after(progress), self.hardware, self.counts)(part)

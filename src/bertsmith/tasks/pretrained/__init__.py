@@ -1,0 +1,1 @@
+"""What a pre-trained model can answer as it is."""

@@ -1,0 +1,73 @@
+"""What the masked-word head makes of hidden tokens."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bertsmith.indexing import runs_within
+from bertsmith.runtime.hardware import Hardware
+from bertsmith.store.folder import MASKED_WORD, TrainedBert
+from bertsmith.tasks.protocol import Window, pack_windows
+
+GUESSES = 5
+_TOKENS_AT_ONCE, _ROWS_AT_ONCE = 2048, 64
+_WIDE = "[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]"
+_SPACE_IN_CHINESE = re.compile(f"(?<={_WIDE}) | (?={_WIDE})")
+Guesses = list[dict[str, Any]]
+# The likeliest ids for one place, best first, each with its log probability.
+Candidates = list[tuple[int, float]]
+
+
+class Guesser:
+    def __init__(self, model: TrainedBert, hardware: Hardware) -> None:
+        model.require(MASKED_WORD)
+        self._network, self._tokenizer, self._hardware = model.network, model.tokenizer, hardware
+        self._candidates = torch.tensor(model.tokenizer.vocabulary.ordinary_ids, dtype=torch.long)
+
+    @torch.no_grad()
+    def vectors(self, windows: Sequence[Window]) -> Tensor:
+        """[R, H], without the engine, for the few windows that a page shows."""
+        runs = runs_within((len(window.ids) for window in windows), _TOKENS_AT_ONCE)
+        with self._hardware.autocast():
+            return torch.cat([self._network.bert.encode(*pack_windows(windows[run])).float() for run in runs])
+
+    @torch.no_grad()
+    def log_probabilities(self, vectors: Tensor) -> Tensor:
+        """[R, H] to [R, V]."""
+        return self._network.word_logits(vectors, len(self._tokenizer)).log_softmax(-1).cpu()
+
+    def best(self, log_probabilities: Tensor, count: int) -> Iterator[Candidates]:
+        """For each row, its likeliest ordinary ids, with their log probabilities."""
+        best = log_probabilities[:, self._candidates].topk(min(count, len(self._candidates)))
+        for ids, values in zip(self._candidates[best.indices].tolist(), best.values.tolist(), strict=True):
+            yield list(zip(ids, values, strict=True))
+
+    def judged(
+        self, vectors: Tensor, truths: Sequence[int], count: int = GUESSES
+    ) -> Iterator[tuple[float, Guesses]]:
+        """For each row, the log probability of its true token, and its best guesses."""
+        for start in range(0, len(vectors), _ROWS_AT_ONCE):
+            scores = self.log_probabilities(vectors[start : start + _ROWS_AT_ONCE])
+            own = scores[np.arange(len(scores)), list(truths[start : start + _ROWS_AT_ONCE])]
+            yield from zip(own.tolist(), self.guesses(scores, count), strict=True)
+
+    def guesses(self, log_probabilities: Tensor, count: int = GUESSES) -> list[Guesses]:
+        return list(map(self.named, self.best(log_probabilities, count)))
+
+    def named(self, candidates: Candidates) -> Guesses:
+        tokens = self._tokenizer.vocabulary.tokens
+        return [{"token": tokens[index], "score": math.exp(value)} for index, value in candidates]
+
+    def spelled(self, ids: Sequence[int]) -> str:
+        return _SPACE_IN_CHINESE.sub("", self._tokenizer.decode(ids))
+
+    def hiding(self, window: Window, first: int, after: int) -> Window:
+        """With one mask in place of these rows, and only its vector wanted."""
+        ids = np.concatenate([window.ids[:first], [self._tokenizer.mask_id], window.ids[after:]]).astype(np.int32)
+        shortened = (after - first - 1) * (first < window.first_length)
+        return Window(ids, window.first_length - shortened, (first,))

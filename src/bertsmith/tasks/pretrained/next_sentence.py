@@ -1,0 +1,41 @@
+"""Judging whether the second text of a pair follows the first."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from bertsmith.corpus.pairs import NEXT
+from bertsmith.errors import InputError
+from bertsmith.store.folder import NEXT_SENTENCE, TrainedBert
+from bertsmith.tasks.protocol import Tokens, Window
+from bertsmith.text.counting import CountingTokenizer
+from bertsmith.text.windows import Span, trim_longer
+
+
+class NextSentence:
+    takes_pieces: ClassVar[bool] = True
+
+    def __init__(self, model: TrainedBert) -> None:
+        model.require(NEXT_SENTENCE)
+        self._model, self.outputs = model, model.network.bert.encode
+
+    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
+        if len(sides) == 1:
+            raise InputError("The task next judges two texts. Give the second with --pair, or in a second column.")
+        tokenizer, positions = self._model.tokenizer, self._model.positions
+        first, second = encoder.pieces(sides)
+        before, after = trim_longer(len(first), len(second), positions - 3)
+        cut = before + after < len(first) + len(second)
+        remarks[f"longer than the model's {positions} tokens, and cut to where the two texts meet"] += cut
+        span = Span(len(first) - before, len(first) + 1 + after, range(0))
+        return [Tokens.joined(tokenizer, [first, second]).window(tokenizer, span, [0])]
+
+    def read(self, vectors: Tensor) -> float:
+        return float(self._model.network.next_logits(vectors).softmax(-1)[0, NEXT])
+
+    def answer(self, sides: Sequence[str], windows: list[Window], readings: list[float]) -> dict[str, Any]:
+        scores = {"next": readings[0], "random": 1 - readings[0]}
+        label = max(scores, key=scores.__getitem__)
+        return {"label": label, "score": scores[label], "scores": scores}

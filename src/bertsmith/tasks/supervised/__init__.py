@@ -1,0 +1,1 @@
+"""The tasks that learn from labelled rows."""

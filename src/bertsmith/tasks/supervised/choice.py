@@ -1,0 +1,81 @@
+"""The best of several endings for a prompt."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from bertsmith.data.labels.examples import Example
+from bertsmith.errors import InputError
+from bertsmith.nn.task_bert import reduce_runs
+from bertsmith.tasks.claims import Claim, Judged, log_odds
+from bertsmith.tasks.metrics import confusion
+from bertsmith.tasks.protocol import Window, read_in_windows
+from bertsmith.tasks.supervised.task import (
+    Ask,
+    Floats,
+    Report,
+    TrainingExample,
+    WholeText,
+    constant_warning,
+    loss_among_rows,
+    softmax,
+    targets,
+)
+from bertsmith.text.counting import CountingTokenizer
+
+
+class Choice(WholeText):
+    headline = ("accuracy",)
+
+    @staticmethod
+    def classes(label: int) -> Sequence[int]:
+        return (label,)
+
+    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
+        if len(sides) < 3:
+            raise InputError(f"{self.model.name} picks an ending. Give two or more with --choice, or in columns.")
+        prompt, *endings = encoder.pieces(sides)
+        windows = [w._replace(part=n) for n, ending in enumerate(endings) for w in self.pieced([prompt, ending])]
+        remarks[read_in_windows(self.settings.length)] += len(windows) > len(endings)
+        return windows
+
+    def loss(self, outputs: Tensor, lessons: Sequence[TrainingExample]) -> Tensor:
+        sizes = [np.bincount([window.part for window in lesson.windows]) for lesson in lessons]
+        by_ending = reduce_runs(outputs, np.concatenate(sizes))[:, 0]
+        return loss_among_rows(by_ending, list(map(len, sizes)), targets(lessons, outputs))
+
+    def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Floats]) -> dict[str, Any]:
+        parts = [window.part for window in windows]
+        scores = softmax(np.bincount(parts, np.concatenate(readings)[:, 0]) / np.bincount(parts))
+        return {"choice": int(scores.argmax()), "scores": scores.tolist()}
+
+    def as_label(self, answer: dict[str, Any]) -> int:
+        return answer["choice"]
+
+    def in_words(self, label: int, sides: Sequence[str]) -> str:
+        return sides[1 + label]
+
+    def judged(self, example: Example, answer: dict[str, Any]) -> Judged:
+        return super().judged(example, answer)._replace(score=max(answer["scores"]))
+
+    def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
+        choice = answer["choice"]
+        name = f"{sides[1 + choice]} ({answer['scores'][choice]:.1%})"
+        return [Claim.whole(name, lambda other: log_odds(other["scores"][choice]))]
+
+    def error(self, example: Example, answer: dict[str, Any]) -> float:
+        return max(answer["scores"]) * (answer["choice"] != example.label)
+
+    def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
+        truths = [example.label for example in examples]
+        guesses = [answer["choice"] for answer in self.answers(examples, ask)]
+        ((commonest, count),) = Counter(truths).most_common(1)
+        return {
+            "metrics": {"accuracy": float(np.equal(truths, guesses).mean())},
+            "baseline": {"name": f"always {commonest}", "metrics": {"accuracy": count / len(truths)}},
+            "confusion": confusion(zip(map(str, truths), map(str, guesses), strict=True)),
+            "warnings": constant_warning(truths, guesses),
+        }

@@ -1,0 +1,104 @@
+"""One label for a text or a pair."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.nn import functional
+
+from bertsmith.data.labelled import Dataset
+from bertsmith.data.labels.examples import Example
+from bertsmith.data.labels.values import in_order, spellings
+from bertsmith.errors import InputError
+from bertsmith.tasks.claims import Claim, log_odds
+from bertsmith.tasks.metrics import class_metrics, confusion, retrieval
+from bertsmith.tasks.protocol import Window
+from bertsmith.tasks.supervised.task import (
+    Ask,
+    Floats,
+    Report,
+    TrainingExample,
+    WholeText,
+    constant_warning,
+    softmax,
+    start_biases,
+    targets,
+)
+
+
+class Classify(WholeText):
+    # Accuracy would prefer an epoch that never names a rare label.
+    headline = ("macro_f1",)
+
+    @staticmethod
+    def normalised(data: Dataset, known: Sequence[str]) -> Dataset:
+        spelling = spellings((example.label for example in data.examples), known, data.name)
+        return replace(data, examples=[Example(texts, spelling[label]) for texts, label in data.examples])
+
+    @staticmethod
+    def settings_for(data: Dataset) -> dict[str, Any]:
+        labels = in_order({example.label for example in data.examples})
+        if len(labels) < 2:
+            raise InputError(
+                f"Every row of {data.name} has the label {labels[0][:40]!r}. It takes two to classify."
+            )
+        if len(labels) > max(20, 0.8 * len(data.examples)):
+            raise InputError(
+                f"{data.name} has {len(labels):,} labels in {len(data.examples):,} rows, such as "
+                f"{labels[0][:40]!r}, which leaves nothing to learn. Check --label-column and --task."
+            )
+        return {"labels": labels}
+
+    @staticmethod
+    def classes(label: str) -> Sequence[str]:
+        return (label,)
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {label: number for number, label in enumerate(self.settings.labels)}
+
+    def target(self, label: str) -> int:
+        return self._numbers[label]
+
+    def start(self, lessons: Sequence[TrainingExample], new_outputs: list[int]) -> None:
+        counts = np.bincount([lesson.target for lesson in lessons], minlength=len(self._numbers)) + 1
+        start_biases(self.head, new_outputs, np.log(counts / counts.mean()))
+
+    def loss(self, outputs: Tensor, lessons: Sequence[TrainingExample]) -> Tensor:
+        return functional.cross_entropy(self.merged(outputs, lessons), targets(lessons, outputs), reduction="sum")
+
+    def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Floats]) -> dict[str, Any]:
+        chances = softmax(self.merged_readings(readings))
+        scores = dict(zip(self.settings.labels, chances.tolist(), strict=True))
+        label = self.settings.labels[int(chances.argmax())]
+        return {"label": label, "score": scores[label], "scores": scores}
+
+    def as_label(self, answer: dict[str, Any]) -> str:
+        return answer["label"]
+
+    def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
+        label = answer["label"]
+        return [Claim.whole(f"{label} ({answer['score']:.1%})", lambda other: log_odds(other["scores"][label]))]
+
+    def error(self, example: Example, answer: dict[str, Any]) -> float:
+        return answer["score"] * (answer["label"] != example.label)
+
+    def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
+        truths = [example.label for example in examples]
+        guesses = [answer["label"] for answer in self.answers(examples, ask)]
+        ((commonest, _),) = Counter(truths).most_common(1)
+        pairs = list(zip(truths, guesses, strict=True))
+        return {
+            "metrics": class_metrics(truths, guesses),
+            "baseline": {
+                "name": f"always {commonest}",
+                "metrics": class_metrics(truths, [commonest] * len(truths)),
+            },
+            "labels": retrieval(([(truth,)], [(guess,)]) for truth, guess in pairs)[1],
+            "confusion": confusion(pairs),
+            "warnings": constant_warning(truths, guesses),
+        }

@@ -1,0 +1,180 @@
+"""Any number of labels for a text or a pair."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from bertsmith.data.labelled import Dataset
+from bertsmith.data.labels.examples import Example
+from bertsmith.data.labels.values import in_order, spellings
+from bertsmith.errors import InputError
+from bertsmith.runtime.transfer import to_device
+from bertsmith.tasks.claims import Claim, Judged, log_odds
+from bertsmith.tasks.metrics import retrieval
+from bertsmith.tasks.protocol import Window
+from bertsmith.tasks.supervised.task import (
+    Ask,
+    Floats,
+    Report,
+    TrainingExample,
+    WholeText,
+    constant_warning,
+    start_biases,
+)
+
+_CANDIDATES = np.arange(2, 99) / 100
+# A threshold that is fitted to fewer true rows than this is noise, and the label takes the common one.
+_FEWEST_FOR_OWN_THRESHOLD = 20
+
+
+def threshold_levels(scores: NDArray[np.float64]) -> NDArray[np.intp]:
+    """How many of the candidate thresholds each score reaches."""
+    return np.searchsorted(_CANDIDATES, scores, side="right")
+
+
+def best_threshold(scores_by_level: NDArray[np.int64], true_scores_by_level: NDArray[np.int64]) -> float:
+    """That of the best F1, from counts of scores. Of equals the middle one, which leaves the widest margin."""
+    guessed = scores_by_level.sum() - scores_by_level.cumsum()[:-1]
+    hits = true_scores_by_level.sum() - true_scores_by_level.cumsum()[:-1]
+    f1 = hits / np.maximum(1, guessed + true_scores_by_level.sum())
+    best = _CANDIDATES[f1 == f1.max()]
+    return float(best[len(best) // 2])
+
+
+class Multilabel(WholeText):
+    headline = ("micro_f1",)
+    # A label holds for a text if it holds anywhere in it.
+    merge = "amax"
+
+    @staticmethod
+    def normalised(data: Dataset, known: Sequence[str]) -> Dataset:
+        spelling = spellings((label for example in data.examples for label in example.label), known, data.name)
+        examples = [Example(texts, tuple(sorted({spelling[n] for n in names}))) for texts, names in data.examples]
+        return replace(data, examples=examples)
+
+    @staticmethod
+    def settings_for(data: Dataset) -> dict[str, Any]:
+        labels = in_order({label for example in data.examples for label in example.label})
+        if not labels:
+            raise InputError(f"No row of {data.name} has a label. Check --label-column.")
+        return {"labels": labels}
+
+    @staticmethod
+    def classes(label: Sequence[str]) -> Sequence[str]:
+        return label
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {label: number for number, label in enumerate(self.settings.labels)}
+
+    def target(self, label: Sequence[str]) -> list[int]:
+        return [self._numbers[name] for name in label if name in self._numbers]
+
+    def _marked(self, rows: Sequence[list[int]]) -> NDArray[np.bool_]:
+        marks = np.zeros((len(rows), len(self.settings.labels)), dtype=bool)
+        for row, numbers in enumerate(rows):
+            marks[row, numbers] = True
+        return marks
+
+    def start(self, lessons: Sequence[TrainingExample], new_outputs: list[int]) -> None:
+        counts = np.bincount([n for lesson in lessons for n in lesson.target], minlength=len(self._numbers))
+        start_biases(self.head, new_outputs, np.log((counts + 1) / (len(lessons) - counts + 1)))
+
+    def loss(self, outputs: Tensor, lessons: Sequence[TrainingExample]) -> Tensor:
+        marks = to_device(self._marked([lesson.target for lesson in lessons]), outputs.device, outputs.dtype)
+        return functional.binary_cross_entropy_with_logits(self.merged(outputs, lessons), marks, reduction="sum")
+
+    def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Floats]) -> dict[str, Any]:
+        scores = np.exp(-np.logaddexp(0, -self.merged_readings(readings)))
+        return {
+            "labels": self._chosen(scores),
+            "scores": dict(zip(self.settings.labels, scores.tolist(), strict=True)),
+        }
+
+    def _chosen(self, scores: NDArray[np.float64]) -> list[str]:
+        chosen = np.flatnonzero(scores >= (self.settings.thresholds or 0.5)).tolist()
+        return [self.settings.labels[number] for number in sorted(chosen, key=lambda number: -scores[number])]
+
+    def validate(self, examples: Sequence[Example], ask: Ask) -> Report:
+        # A table of rows by labels would take gigabytes. Only scores that reach a candidate are kept.
+        names = self.settings.labels
+        counts = np.zeros((len(names), len(_CANDIDATES) + 1), dtype=np.int64)
+        true_counts = np.zeros_like(counts)
+        contenders = []
+        for example, answer in zip(examples, self.answers(examples, ask), strict=True):
+            scores = np.fromiter(answer["scores"].values(), np.float64)
+            numbers = np.flatnonzero(scores >= _CANDIDATES[0])
+            levels = threshold_levels(scores[numbers])
+            counts[numbers, levels] += 1
+            truths = self.target(example.label)
+            true_counts[truths, threshold_levels(scores[truths])] += 1
+            contenders.append((numbers.astype(np.int32), levels.astype(np.uint8)))
+        common = best_threshold(counts.sum(0), true_counts.sum(0))
+        thresholds = [
+            best_threshold(own, true) if true.sum() >= _FEWEST_FOR_OWN_THRESHOLD else common
+            for own, true in zip(counts, true_counts, strict=True)
+        ]
+        self.head.settings = replace(self.settings, thresholds=thresholds)
+        needed = threshold_levels(np.array(thresholds))
+        chosen = (numbers[levels >= needed[numbers]] for numbers, levels in contenders)
+        report = self._report(examples, [[names[number] for number in numbers] for numbers in chosen])
+        report["warnings"].append(
+            "The thresholds were chosen on these same rows, so new rows will score a little lower."
+        )
+        return report
+
+    def as_label(self, answer: dict[str, Any]) -> tuple[str, ...]:
+        return tuple(answer["labels"])
+
+    def in_words(self, label: Sequence[str], sides: Sequence[str]) -> str:
+        return ", ".join(label) or "no label"
+
+    def judged(self, example: Example, answer: dict[str, Any]) -> Judged:
+        truth, guess = (
+            self.in_words([f"{label} ({answer['scores'].get(label, 0):.0%})" for label in labels], ())
+            for labels in (example.label, answer["labels"])
+        )
+        return Judged(example.texts, truth, guess, None)
+
+    def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
+        scores = answer["scores"]
+
+        def claim(label: str, remark: str = "") -> Claim:
+            return Claim.whole(
+                f"{label} ({scores[label]:.1%}{remark})", lambda other: log_odds(other["scores"][label])
+            )
+
+        return list(map(claim, answer["labels"])) or [claim(max(scores, key=scores.get), ", too low to be given")]
+
+    def error(self, example: Example, answer: dict[str, Any]) -> float:
+        truths = set(example.label)
+        wrong = truths ^ set(answer["labels"])
+        return max((abs(answer["scores"].get(label, 0) - (label in truths)) for label in wrong), default=0)
+
+    def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
+        return self._report(examples, [answer["labels"] for answer in self.answers(examples, ask)])
+
+    def _report(self, examples: Sequence[Example], guesses: list[list[str]]) -> Report:
+        truths = [example.label for example in examples]
+
+        def scored(guesses: list[list[str]]) -> tuple[dict[str, float], dict[str, Any]]:
+            overall, by_label = retrieval((zip(t), zip(g)) for t, g in zip(truths, guesses, strict=True))
+            macro = fmean([figures["f1"] for figures in by_label.values()] or [0])
+            return {"micro_f1": overall["f1"], "macro_f1": macro}, by_label
+
+        commonest = [label for label, _ in Counter(label for labels in truths for label in labels).most_common(1)]
+        metrics, by_label = scored(guesses)
+        return {
+            "metrics": metrics,
+            "baseline": {"name": f"always {''.join(commonest)}", "metrics": scored([commonest] * len(truths))[0]},
+            "labels": by_label,
+            "warnings": constant_warning(truths, list(map(frozenset, guesses))),
+        }

@@ -1,0 +1,190 @@
+"""The stretch of a context that answers a question, or none."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+from torch import Tensor
+
+from bertsmith.data.formats.squad import Answer
+from bertsmith.data.labelled import Dataset
+from bertsmith.data.labels.examples import Example
+from bertsmith.errors import InputError
+from bertsmith.tasks.claims import Claim, Judged, Outcome, log_odds
+from bertsmith.tasks.protocol import Tokens, Window, read_in_windows
+from bertsmith.tasks.supervised import qa_scores
+from bertsmith.tasks.supervised.task import (
+    Ask,
+    Floats,
+    Report,
+    Task,
+    TrainingExample,
+    loss_among_rows,
+    softmax,
+    targets,
+)
+from bertsmith.text.counting import CountingTokenizer
+from bertsmith.text.windows import Span, overlapping, trim_longer
+
+# A window's first row is its [CLS], which stands for "not in this window". The rest are its context.
+_NOT_HERE = (0, 0)
+_CHARACTERS_BEFORE_ANSWER = 200
+
+
+class QuestionAnswering(Task):
+    headline = ("f1",)
+    takes_pieces = False
+
+    @staticmethod
+    def settings_for(data: Dataset) -> dict[str, Any]:
+        if all(answer.start is None for example in data.examples for answer in example.label):
+            raise InputError(f"No answer in {data.name} stands in its context. Give the question's column first.")
+        return {"may_abstain": not all(example.label for example in data.examples)}
+
+    @staticmethod
+    def twin_texts(example: Example) -> Sequence[str]:
+        return example.texts[1:]
+
+    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
+        if len(sides) != 2:
+            raise InputError("The task qa takes a question and its context. Give the context with --pair.")
+        question, context, room = encoder.spans(sides[0]).ids, encoder.spans(sides[1]), self.settings.length - 3
+        ids, offsets = context.ids, context.offsets
+        kept, _ = trim_longer(len(question), len(ids), room)
+        remarks[f"given a question of over {room // 2} tokens, of which only the end was read"] += kept < len(
+            question
+        )
+        question, windows = question[len(question) - kept :], []
+        for start, end in dict.fromkeys(span[:2] for span in overlapping(len(ids), room - kept)):
+            tokens = Tokens.joined(self.tokenizer, [question, ids[start:end]])
+            rows = [0, *range(kept + 2, kept + 2 + end - start)]
+            window = tokens.window(self.tokenizer, Span(0, len(tokens.ids), range(0)), rows)
+            windows.append(window._replace(places=offsets[start:end]))
+        remarks[read_in_windows(self.settings.length)] += len(windows) > 1
+        return windows
+
+    def lessons(self, example: Example, encoder: CountingTokenizer, remarks: Counter[str]) -> list[TrainingExample]:
+        windows = self.windows(example.texts, encoder, remarks)
+        answer = next((answer for answer in example.label if answer.start is not None), None)
+        if answer is None:
+            return [] if example.label else [TrainingExample([window], _NOT_HERE) for window in windows]
+        end = answer.start + len(answer.text)
+        covered = sorted(
+            {place for w in windows for place in w.places if place[1] > answer.start and place[0] < end}
+        )
+        lessons = []
+        for window in windows:
+            rows = [
+                1 + n for n, place in enumerate(window.places) if covered and covered[0] <= place <= covered[-1]
+            ]
+            whole = rows and (window.places[rows[0] - 1], window.places[rows[-1] - 1]) == (covered[0], covered[-1])
+            lessons.append(TrainingExample([window], (rows[0], rows[-1]) if whole else _NOT_HERE))
+        if all(lesson.target == _NOT_HERE for lesson in lessons):
+            remarks["given an answer that fits in no window, and left out of training"] += 1
+            return []
+        return lessons
+
+    def start(self, lessons: Sequence[TrainingExample], new_outputs: list[int]) -> None:
+        usual = int(np.quantile([last - first + 1 for first, last in (lesson.target for lesson in lessons)], 0.995))
+        self.head.settings = replace(self.settings, answer_length=max(30, usual))
+
+    def loss(self, outputs: Tensor, lessons: Sequence[TrainingExample]) -> Tensor:
+        lengths = [len(lesson.windows[0].rows) for lesson in lessons]
+        return loss_among_rows(outputs, lengths, targets(lessons, outputs)) / 2
+
+    @cached_property
+    def _goes_on(self) -> NDArray[np.bool_]:
+        """Whether each token of the vocabulary is the later part of a word."""
+        return np.array(self.tokenizer.vocabulary.continues)
+
+    def _best_span(self, window: Window, logits: Floats) -> tuple[float, int, int, float]:
+        """Of whole words: its logit, its place in the context, and its probability within the window."""
+        goes_on, longest = self._goes_on[window.ids[window.rows[1] :]], self.settings.answer_length
+        starts = np.where(goes_on[:-1], -np.inf, logits[1:, 0])
+        ends = np.pad(np.where(goes_on[1:], -np.inf, logits[1:, 1]), (0, longest - 1), constant_values=-np.inf)
+        totals = starts[:, None] + sliding_window_view(ends, longest)
+        first, more = divmod(int(totals.argmax()), longest)
+        chances = softmax(logits.T)
+        chance = chances[0, 1 + first] * chances[1, 1 + first + more]
+        return float(totals[first, more]), window.places[first][0], window.places[first + more][1], float(chance)
+
+    def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Floats]) -> dict[str, Any]:
+        spans = [self._best_span(w, logits) for w, logits in zip(windows, readings, strict=True) if w.places]
+        # Most windows lack the answer, so "none" counts only as much as in the window that doubts it most.
+        doubting = min(readings, key=lambda logits: logits[0].sum())
+        if not spans or (self.settings.may_abstain and doubting[0].sum() > max(spans)[0]):
+            return {"answer": None, "start": None, "end": None, "score": float(softmax(doubting.T)[:, 0].prod())}
+        _, start, end, score = max(spans)
+        return {"answer": sides[1][start:end], "start": start, "end": end, "score": score}
+
+    def as_label(self, answer: dict[str, Any]) -> tuple[Answer, ...]:
+        return (Answer(answer["answer"], answer["start"]),) if answer["answer"] else ()
+
+    def in_words(self, label: Sequence[Answer], sides: Sequence[str]) -> str:
+        return " / ".join(dict.fromkeys(answer.text for answer in label)) or "no answer"
+
+    def judged(self, example: Example, answer: dict[str, Any]) -> Judged:
+        starts = [truth.start for truth in example.label if truth.start is not None] or [answer["start"] or 0]
+        (question, context), skipped = example.texts, max(0, starts[0] - _CHARACTERS_BEFORE_ANSWER)
+        return super().judged(example, answer)._replace(texts=(question, "…" * bool(skipped) + context[skipped:]))
+
+    def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
+        edges = answer["start"], answer["end"]
+
+        def strengths(outcome: Outcome) -> dict[Hashable, float]:
+            """Of the start and the end, each in the window that is surest of it. For no answer, the least sure."""
+            found: dict[Hashable, list[float]] = {}
+            for window, logits in zip(outcome.windows, outcome.readings, strict=True):
+                for edge, chances in enumerate(softmax(logits.T)):
+                    for row, place in enumerate([(None, None), *window.places] if window.places else ()):
+                        if place[edge] == edges[edge]:
+                            found.setdefault(edge, []).append(log_odds(chances[row]))
+            return {edge: (max if answer["answer"] else min)(values) for edge, values in found.items()}
+
+        name = f"{answer['answer'] or 'no answer'} ({answer['score']:.1%})"
+        return [Claim(name, strengths, span=(1, *edges) if answer["answer"] else None)]
+
+    def review(self, examples: Sequence[Example], ask: Ask) -> list[Judged]:
+        _, rule = _scoring(examples)
+        rows = []
+        for example, answer in zip(examples, self.answers(examples, ask), strict=True):
+            _, f1 = rule(answer["answer"] or "", [truth.text for truth in example.label])
+            error = answer["score"] * (1 - f1)
+            rows.append(self.judged(example, answer)._replace(error=error, right=not error))
+        return rows
+
+    def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
+        scoring, rule = _scoring(examples)
+        truths: list[Sequence[Answer]] = [example.label for example in examples]
+
+        def scored(guesses: Sequence[str]) -> NDArray[np.float64]:
+            return np.array([rule(g, [a.text for a in truth]) for g, truth in zip(guesses, truths, strict=True)])
+
+        def means(scores: NDArray[np.float64]) -> dict[str, float]:
+            return dict(zip(("exact_match", "f1"), scores.mean(0).tolist(), strict=True))
+
+        guesses = [answer["answer"] or "" for answer in self.answers(examples, ask)]
+        scores, answerable = scored(guesses), np.array(list(map(bool, truths)))
+        baselines = [
+            {"name": "never an answer", "metrics": means(scored([""] * len(examples)))},
+            {"name": "the whole context", "metrics": means(scored([example.texts[1] for example in examples]))},
+        ]
+        kinds = {"with an answer": answerable, "with none": ~answerable} if 0 < answerable.mean() < 1 else {}
+        never = answerable.any() and not any(guesses)
+        return {
+            "metrics": means(scores),
+            "baseline": max(baselines, key=lambda baseline: baseline["metrics"]["f1"]),  # type: ignore[index]
+            "labels": {kind: means(scores[rows]) | {"support": int(rows.sum())} for kind, rows in kinds.items()},
+            "scoring": scoring,
+            "warnings": ["The predictions are constant: the model never gives an answer."] * bool(never),
+        }
+
+
+def _scoring(examples: Sequence[Example]) -> tuple[str, Callable[[str, list[str]], tuple[float, float]]]:
+    in_chinese = 2 * sum(bool(qa_scores.HANZI.search(example.texts[0])) for example in examples) > len(examples)
+    return ("CMRC 2018", qa_scores.chinese) if in_chinese else ("SQuAD", qa_scores.english)

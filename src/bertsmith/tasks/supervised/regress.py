@@ -1,0 +1,78 @@
+"""A number for a text or a pair."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bertsmith.data.labelled import Dataset
+from bertsmith.data.labels.examples import Example
+from bertsmith.errors import InputError
+from bertsmith.tasks.claims import Claim
+from bertsmith.tasks.metrics import correlations
+from bertsmith.tasks.protocol import Window
+from bertsmith.tasks.supervised.task import (
+    Ask,
+    Floats,
+    Report,
+    TrainingExample,
+    WholeText,
+    constant_warning,
+    targets,
+)
+
+
+def check_varied(data: Dataset) -> None:
+    if len({example.label for example in data.examples}) < 2:
+        raise InputError(f"Every row of {data.name} has the same score. Check --label-column.")
+
+
+class Regress(WholeText):
+    headline = ("-rmse",)
+    _spread = 1.0
+
+    @staticmethod
+    def settings_for(data: Dataset) -> dict[str, Any]:
+        check_varied(data)
+        return {}
+
+    @torch.no_grad()
+    def start(self, lessons: Sequence[TrainingExample], new_outputs: list[int]) -> None:
+        values, network = np.array([lesson.target for lesson in lessons]), self.head.network
+        self._spread = float(values.std()) or 1.0
+        if new_outputs and network.head:
+            network.head.weight *= self._spread
+            network.head.bias.fill_(values.mean())
+        network.learn_in_units(float(values.mean()), self._spread)
+
+    def loss(self, outputs: Tensor, lessons: Sequence[TrainingExample]) -> Tensor:
+        return ((self.merged(outputs, lessons)[:, 0] - targets(lessons, outputs)) / self._spread).square().sum()
+
+    def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Floats]) -> dict[str, Any]:
+        return {"value": float(self.merged_readings(readings)[0])}
+
+    def as_label(self, answer: dict[str, Any]) -> float:
+        return answer["value"]
+
+    def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
+        return [Claim.whole(self.in_words(answer["value"], sides), lambda other: other["value"], "the value")]
+
+    def error(self, example: Example, answer: dict[str, Any]) -> float:
+        return abs(answer["value"] - example.label)
+
+    def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
+        truths = [example.label for example in examples]
+
+        def scored(guesses: list[float]) -> dict[str, float]:
+            return correlations(truths, guesses) | {
+                "rmse": float(np.mean(np.subtract(truths, guesses) ** 2) ** 0.5)
+            }
+
+        guesses, mean = [answer["value"] for answer in self.answers(examples, ask)], float(np.mean(truths))
+        return {
+            "metrics": scored(guesses),
+            "baseline": {"name": f"always {mean:.4g}", "metrics": scored([mean] * len(truths))},
+            "warnings": constant_warning(truths, guesses),
+        }

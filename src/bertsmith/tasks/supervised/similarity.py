@@ -1,0 +1,175 @@
+"""A sentence encoder: two texts are as alike as the cosine of their vectors."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bertsmith.data.labelled import Dataset
+from bertsmith.data.labels.examples import Example
+from bertsmith.errors import InputError
+from bertsmith.nn.task_bert import reduce_runs
+from bertsmith.runtime.transfer import to_device
+from bertsmith.store.folder import TrainedBert
+from bertsmith.store.head import Head
+from bertsmith.tasks.claims import Claim, Judged
+from bertsmith.tasks.metrics import correlations
+from bertsmith.tasks.pretrained.embed import Embed
+from bertsmith.tasks.protocol import Window, read_in_windows
+from bertsmith.tasks.supervised.regress import check_varied
+from bertsmith.tasks.supervised.task import Ask, Report, Task, TrainingExample, constant_warning, targets
+from bertsmith.text.counting import CountingTokenizer
+
+# Cosines lie close together, and a softmax needs them spread.
+_SHARPNESS = 20
+_COSINES_AT_ONCE = 2**24
+
+
+def _unit(vectors: Any) -> Any:
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-12)
+
+
+class Similarity(Task):
+    headline = ("spearman", "recall_at_1")
+    compares_lessons = True
+
+    def __init__(self, model: TrainedBert, head: Head) -> None:
+        super().__init__(model, head)
+        self._pooling = model.pooling()
+        self._embed = Embed(model, self._pooling, head.settings.length)
+        self._first_texts: dict[int, set[int]] = {}
+
+    @staticmethod
+    def settings_for(data: Dataset) -> dict[str, Any]:
+        if data.examples[0].label is not None:
+            check_varied(data)
+        elif len({example.texts[1] for example in data.examples}) < 2:
+            raise InputError(f"Every pair of {data.name} has the same second text. Check --text-column.")
+        return {}
+
+    @staticmethod
+    def twin_texts(example: Example) -> Sequence[str]:
+        return example.texts[:1] if example.label is None else example.texts
+
+    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
+        if len(sides) != 2:
+            raise InputError(
+                "The task similarity compares two texts. Give the second with --pair, or in a second column. "
+                "For the vector of one text, use embed."
+            )
+        windows = [
+            w._replace(part=n) for n, ids in enumerate(encoder.pieces(sides)) for w in self._embed.pieced(ids)
+        ]
+        remarks[read_in_windows(self._embed.length)] += len(windows) > 2
+        return windows
+
+    def read(self, vectors: Tensor) -> tuple[Tensor, int]:
+        return self._embed.read(vectors)
+
+    def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Any]) -> dict[str, Any]:
+        second = next(index for index, window in enumerate(windows) if window.part)
+        one, other = (_unit(self._embed.answer((), [], own)) for own in (readings[:second], readings[second:]))
+        return {"similarity": float(np.clip(one @ other, -1, 1))}
+
+    def lessons(self, example: Example, encoder: CountingTokenizer, remarks: Counter[str]) -> list[TrainingExample]:
+        windows = self.windows(example.texts, encoder, remarks)
+        if example.label is not None:
+            return [TrainingExample(windows, example.label)]
+        # Texts with the same tokens are one text to the model.
+        first, second = (hash(tuple(tuple(w.ids) for w in windows if w.part == part)) for part in (0, 1))
+        self._first_texts.setdefault(second, set()).add(first)
+        return [TrainingExample(windows, (first, second))]
+
+    def loss(self, outputs: Tensor, lessons: Sequence[TrainingExample]) -> Tensor:
+        sizes = [
+            sum(len(w.rows) for w in lesson.windows if w.part == part) for lesson in lessons for part in (0, 1)
+        ]
+        vectors = functional.normalize(
+            reduce_runs(outputs, sizes, "amax" if self._pooling.mode == "max" else "mean")
+        )
+        firsts, seconds = vectors[::2], vectors[1::2]
+        if isinstance(lessons[0].target, tuple):
+            logits = _SHARPNESS * firsts @ seconds.T
+            logits = logits.masked_fill(to_device(self._not_negatives(lessons), outputs.device), -torch.inf)
+            return -logits.log_softmax(1).diagonal().sum()
+        # CoSENT (Su, 2022): each pair's cosine should be under those of the pairs that score higher.
+        cosines, scores = _SHARPNESS * (firsts * seconds).sum(1), targets(lessons, outputs)
+        excess = (cosines[:, None] - cosines).masked_fill(scores[:, None] >= scores, -torch.inf).flatten()
+        return functional.pad(excess, (0, 1)).logsumexp(0) * len(lessons)
+
+    def _not_negatives(self, lessons: Sequence[TrainingExample]) -> Tensor:
+        """[B, B]: another row's second text is no negative if the data pairs it with this first text too."""
+        pairs = [lesson.target for lesson in lessons]
+        known = [
+            [first == second or first in self._first_texts[second] for _, second in pairs] for first, _ in pairs
+        ]
+        return torch.tensor(known).fill_diagonal_(False)
+
+    def as_label(self, answer: dict[str, Any]) -> float:
+        return answer["similarity"]
+
+    def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
+        return [
+            Claim.whole(f"similarity {answer['similarity']:.3f}", lambda other: other["similarity"], "the cosine")
+        ]
+
+    def _review_scores(self, examples: Sequence[Example], ask: Ask) -> list[Judged]:
+        answers = list(self.answers(examples, ask))
+        cosines, truths = np.array([answer["similarity"] for answer in answers]), [e.label for e in examples]
+        # Cosines and scores have different scales, so each cosine stands for the score of its rank.
+        errors = np.abs(np.sort(truths)[cosines.argsort().argsort()] - truths).tolist()
+        return [
+            self.judged(example, answer)._replace(error=error)
+            for example, answer, error in zip(examples, answers, errors, strict=True)
+        ]
+
+    def review(self, examples: Sequence[Example], ask: Ask) -> list[Judged]:
+        if examples[0].label is not None:
+            return self._review_scores(examples, ask)
+        pairs, rows = {example.texts for example in examples}, []
+        for example, (nearest, cosine) in zip(examples, self._nearest(examples, ask), strict=True):
+            first, second = example.texts
+            right = (first, nearest) in pairs
+            rows.append(Judged([first], second, nearest, None, 0 if right else 1 + cosine, right))
+        return rows
+
+    def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
+        if examples[0].label is None:
+            return self._recall(examples, ask)
+        truths = [example.label for example in examples]
+        guesses = [answer["similarity"] for answer in self.answers(examples, ask)]
+        return {
+            "metrics": correlations(truths, guesses),
+            "baseline": {"name": "always the same", "metrics": {"pearson": 0.0, "spearman": 0.0}},
+            "warnings": constant_warning(truths, guesses),
+        }
+
+    def _recall(self, examples: Sequence[Example], ask: Ask) -> Report:
+        firsts, seconds = zip(*(example.texts for example in examples), strict=True)
+        counts, pairs = Counter(seconds), {example.texts for example in examples}
+        nearest = [text for text, _ in self._nearest(examples, ask)]
+
+        def scored(guesses: list[str]) -> dict[str, float]:
+            return {"recall_at_1": sum(pair in pairs for pair in zip(firsts, guesses, strict=True)) / len(firsts)}
+
+        commonest = [counts.most_common(1)[0][0]] * len(firsts)
+        return {
+            "metrics": scored(nearest),
+            "baseline": {"name": "the commonest second text", "metrics": scored(commonest)},
+            "candidates": len(counts),
+            "warnings": constant_warning(seconds, nearest),
+        }
+
+    def _nearest(self, examples: Sequence[Example], ask: Ask) -> Iterator[tuple[str, float]]:
+        """For each first text, the nearest of the second texts, and its cosine."""
+        firsts, seconds = zip(*(example.texts for example in examples), strict=True)
+        candidates = list(dict.fromkeys(seconds))
+        queries, stored = (_unit(np.stack(list(ask(zip(texts), self._embed)))) for texts in (firsts, candidates))
+        for block in np.array_split(queries, 1 + len(queries) * len(stored) // _COSINES_AT_ONCE):
+            for cosines in block @ stored.T:
+                best = cosines.argmax()
+                yield candidates[best], float(cosines[best])

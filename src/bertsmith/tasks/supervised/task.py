@@ -1,0 +1,214 @@
+"""What the tasks that learn from labelled rows have in common."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+from bertsmith.data.labelled import Dataset
+from bertsmith.data.labels.examples import Example
+from bertsmith.errors import InputError
+from bertsmith.indexing import Ints
+from bertsmith.nn.batch import PackedBatch
+from bertsmith.nn.task_bert import reduce_runs
+from bertsmith.runtime.transfer import to_device
+from bertsmith.store.folder import TrainedBert
+from bertsmith.store.head import Head, HeadSettings
+from bertsmith.tasks.claims import Claim, Judged
+from bertsmith.tasks.protocol import Predictor, Stepwise, Tokens, Window, read_in_windows
+from bertsmith.text.counting import CountingTokenizer
+from bertsmith.text.windows import Span, paired_cuts
+
+Floats = NDArray[np.float32]
+# Has a predictor answer these inputs.
+Ask = Callable[[Iterable[Sequence[str]], Predictor], Iterator[Any]]
+# `metrics`, `baseline`, any `warnings`, and whatever else shows how a model did.
+Report = dict[str, Any]
+
+
+class TrainingExample(NamedTuple):
+    """Windows whose outputs make one term of the loss."""
+
+    windows: Sequence[Window]
+    target: Any
+    weight: int = 1  # how many answers that term sums over
+
+
+class Task(ABC):
+    """A predictor that can also be taught and scored."""
+
+    headline: ClassVar[tuple[str, ...]]  # the metric that picks the best epoch, as `Best` takes it
+    # Whether a step's lessons are compared with each other, so that the step cannot be divided.
+    compares_lessons: ClassVar[bool] = False
+    # Whether a quickly learning token table would learn the answers by heart, as it does a tagger's names.
+    memorises_words: ClassVar[bool] = False
+    takes_pieces: ClassVar[bool] = True
+
+    def __init__(self, model: TrainedBert, head: Head) -> None:
+        self.model, self.head, self.tokenizer = model, head, model.tokenizer
+
+    def outputs(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
+        return self.head.network(batch, rows)
+
+    @property
+    def settings(self) -> HeadSettings:
+        return self.head.settings
+
+    @staticmethod
+    def normalised(data: Dataset, known: Sequence[str]) -> Dataset:
+        """With one spelling for each label."""
+        return data
+
+    @staticmethod
+    def settings_for(data: Dataset) -> dict[str, Any]:
+        """The fields of `HeadSettings` that the training data decides."""
+        return {}
+
+    @staticmethod
+    def classes(label: Any) -> Sequence[Hashable]:
+        """The classes of a row, for a split that is fair to each."""
+        return ()
+
+    @staticmethod
+    def twin_texts(example: Example) -> Sequence[str]:
+        """Rows that have these alike must not be on both sides of a split."""
+        return example.texts
+
+    def start(self, lessons: Sequence[TrainingExample], new_outputs: list[int]) -> None:  # noqa: B027 (optional)
+        """Readies the head for these lessons."""
+
+    @abstractmethod
+    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]: ...
+
+    def read(self, vectors: Tensor) -> Any:
+        return vectors.cpu().numpy()
+
+    @abstractmethod
+    def answer(
+        self, sides: Sequence[str], windows: list[Window], readings: list[Any]
+    ) -> dict[str, Any] | Stepwise[dict[str, Any]]: ...
+
+    @abstractmethod
+    def lessons(
+        self, example: Example, encoder: CountingTokenizer, remarks: Counter[str]
+    ) -> list[TrainingExample]: ...
+
+    def bare_lessons(
+        self, example: Example, encoder: CountingTokenizer, remarks: Counter[str]
+    ) -> list[TrainingExample]:
+        """With no target, where a teacher will give one."""
+        windows = self.windows(example.texts, encoder, remarks)
+        return [TrainingExample(windows, None)] if windows else []
+
+    @abstractmethod
+    def as_label(self, answer: dict[str, Any]) -> Any:
+        """The label of a row for which this answer is the right one."""
+
+    def in_words(self, label: Any, sides: Sequence[str]) -> str:
+        return f"{label:.{7 if abs(label) >= 1000 else 4}g}" if isinstance(label, float) else str(label)
+
+    def judged(self, example: Example, answer: dict[str, Any]) -> Judged:
+        truth, guess = (self.in_words(label, example.texts) for label in (example.label, self.as_label(answer)))
+        return Judged(example.texts, truth, guess, answer.get("score"))
+
+    @abstractmethod
+    def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
+        """For `explain`, which finds the words that each rests on."""
+
+    def error(self, example: Example, answer: dict[str, Any]) -> float:
+        """The row's `Judged.error`."""
+        return float(self.as_label(answer) != example.label)
+
+    def review(self, examples: Sequence[Example], ask: Ask) -> list[Judged]:
+        """For the report. No answer is kept, as each may have a score for every label."""
+        rows = []
+        for example, answer in zip(examples, self.answers(examples, ask), strict=True):
+            error = self.error(example, answer)
+            right = None if isinstance(self.as_label(answer), float) else not error
+            rows.append(self.judged(example, answer)._replace(error=error, right=right))
+        return rows
+
+    @abstractmethod
+    def loss(self, outputs: Tensor, lessons: Sequence[TrainingExample]) -> Tensor:
+        """Summed over the lessons. `outputs` [R, C] has their windows' rows, in order."""
+
+    @abstractmethod
+    def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report: ...
+
+    def validate(self, examples: Sequence[Example], ask: Ask) -> Report:
+        """As `evaluate`, but settings may be chosen on these examples."""
+        return self.evaluate(examples, ask)
+
+    def answers(self, examples: Sequence[Example], ask: Ask) -> Iterator[dict[str, Any]]:
+        return ask((example.texts for example in examples), self)
+
+
+class WholeText(Task):
+    """One answer for a text or a pair. A long one is read in windows, whose outputs are merged before the loss."""
+
+    merge: ClassVar[str] = "mean"
+
+    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
+        wanted = self.settings.layout.sides
+        if len(sides) > 2 or wanted not in (None, len(sides)):
+            remedy = "Give the second with --pair, or in a second column." if wanted == 2 else "Give just one."
+            raise InputError(f"{self.model.name} takes {'pairs of' if wanted == 2 else 'single'} texts. {remedy}")
+        windows = self.pieced(encoder.pieces(sides))
+        remarks[read_in_windows(self.settings.length)] += len(windows) > 1
+        return windows
+
+    def pieced(self, sides: list[list[int]]) -> list[Window]:
+        windows = []
+        for cuts in paired_cuts([len(side) for side in sides], self.settings.length - len(sides) - 1):
+            tokens = Tokens.joined(self.tokenizer, [side[cut] for side, cut in zip(sides, cuts, strict=True)])
+            windows.append(tokens.window(self.tokenizer, Span(0, len(tokens.ids), range(0)), (0,)))
+        return windows
+
+    def lessons(self, example: Example, encoder: CountingTokenizer, remarks: Counter[str]) -> list[TrainingExample]:
+        return [TrainingExample(self.windows(example.texts, encoder, remarks), self.target(example.label))]
+
+    def target(self, label: Any) -> Any:
+        return label
+
+    def merged(self, outputs: Tensor, lessons: Sequence[TrainingExample]) -> Tensor:
+        return reduce_runs(outputs, [len(lesson.windows) for lesson in lessons], self.merge)
+
+    def merged_readings(self, readings: list[Floats]) -> NDArray[np.float64]:
+        logits = np.concatenate(readings, dtype=np.float64)
+        return logits[0] if len(logits) == 1 else logits.max(0) if self.merge == "amax" else logits.mean(0)
+
+
+def targets(lessons: Sequence[TrainingExample], like: Tensor) -> Tensor:
+    return to_device([lesson.target for lesson in lessons], like.device)
+
+
+def loss_among_rows(logits: Tensor, lengths: list[int], right_rows: Tensor) -> Tensor:
+    """Each run of rows competes for its lesson's target."""
+    padded = pad_sequence(list(logits.split(lengths)), batch_first=True, padding_value=-torch.inf)
+    return functional.cross_entropy(padded, right_rows, reduction="sum")
+
+
+def softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
+    powers = np.exp(logits - logits.max(-1, keepdims=True), dtype=np.float64)
+    return powers / powers.sum(-1, keepdims=True)
+
+
+@torch.no_grad()
+def start_biases(head: Head, new_outputs: list[int], logits: NDArray[Any]) -> None:
+    """A new head that knows how rare each label is does not spend its first steps bending the encoder to that."""
+    layer = head.network.head
+    if layer is not None and len(new_outputs) == len(logits):
+        layer.bias.copy_(torch.from_numpy(logits))
+
+
+def constant_warning(truths: Sequence[Hashable], guesses: Sequence[Hashable]) -> list[str]:
+    if len(set(guesses)) == 1 < len(set(truths)):
+        return ["The predictions are constant: the model gives every row the same answer."]
+    return []

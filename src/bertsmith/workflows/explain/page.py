@@ -1,0 +1,148 @@
+"""Following one input through a model."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from bertsmith.corpus.masking import Masker
+from bertsmith.corpus.pairs import NO_LABEL
+from bertsmith.errors import InputError
+from bertsmith.inference.attention_maps import attention_maps
+from bertsmith.inference.engine import Engine
+from bertsmith.nn.batch import PackedBatch, pack
+from bertsmith.nn.bert import Bert
+from bertsmith.notes import warn
+from bertsmith.report.explanation_page import Draw, Guessed, explanation_page
+from bertsmith.report.page import Page
+from bertsmith.runs.reasons import shape_in_words
+from bertsmith.store.folder import MASKED_WORD, NEXT_SENTENCE, TrainedBert
+from bertsmith.tasks.pretrained.fill import pieces_with_masks
+from bertsmith.tasks.pretrained.guessing import Guesser
+from bertsmith.tasks.pretrained.next_sentence import NextSentence
+from bertsmith.tasks.protocol import Tokens, Window
+from bertsmith.tasks.supervised.task import Task
+from bertsmith.tasks.table import task_of
+from bertsmith.text.counting import CountingTokenizer
+from bertsmith.text.tokenizer import Tokenizer
+from bertsmith.text.windows import Span, trim_longer
+from bertsmith.workflows.explain.influence import influences
+
+MOST_TOKENS = 5000
+# A page holds every head's weight for every pair of the tokens that it shows.
+_SHOWN_TOKENS = 128
+_PAPER_MASK_RATE, _DRAWS, _SHOWN_DRAWS = 0.15, 400, 20
+
+
+def explain(engine: Engine, plain: Bert, sides: Sequence[str]) -> Page:
+    """`plain` is the encoder of the engine's model as it is stored, and not as it is laid out for speed."""
+    model, tokenizer = engine.model, engine.model.tokenizer
+    size = sum(map(len, tokenizer.pieces(sides)))
+    if not 0 < size <= MOST_TOKENS:
+        raise InputError(
+            f"explain takes a text of 1 to {MOST_TOKENS:,} tokens, and this one has {size:,}. "
+            "A sentence or two reads best."
+        )
+    content: dict[str, Any] = {"name": model.name, "shape": shape_in_words(model), "sides": sides}
+    head = model.own_head
+    if head and head.settings.task == "similarity" and len(sides) == 1:
+        head = None  # one text has a vector, and no answer
+    if head:
+        task = task_of(model)
+        (answer,) = engine.ask([sides], task)
+        content |= influences(task, replace(engine, noun=None), sides, answer)
+        content |= {"task": head.settings.name, "answer": task.in_words(task.as_label(answer), sides)}
+        pieces, remarks = _read_by(task, sides, answer)
+    else:
+        pieces, remarks = _read_to_fill(model, sides), []
+        if len(sides) == 2 and NEXT_SENTENCE in model.heads and tokenizer.mask_id not in chain(*pieces):
+            content["follows"] = next(engine.ask([sides], NextSentence(model)))["scores"]["next"]
+    length = min(_SHOWN_TOKENS, model.positions)
+    window = _shown(tokenizer, pieces, length)
+    if sum(map(len, pieces)) + len(pieces) + 1 > length:
+        shown = len(window.ids) - len(pieces) - 1
+        remarks.append(f"The pieces and attention cover {shown} of the input's {size:,} tokens, run by themselves.")
+    for remark in remarks:
+        warn(remark)
+    batch, names = pack([window.ids], [window.first_length]), tokenizer.vocabulary.tokens
+    content |= {
+        "remarks": remarks,
+        "tokens": [names[index] for index in window.ids],
+        "ids": batch.ids.tolist(),
+        "segments": batch.segments.tolist(),
+        "examples": _training_examples(tokenizer, batch),
+        "mask_rate": _PAPER_MASK_RATE,
+        "guessed": _guesses(engine, window) if MASKED_WORD in model.heads else None,
+    }
+    return explanation_page(content, attention_maps(plain, batch).numpy())
+
+
+def _read_to_fill(model: TrainedBert, sides: Sequence[str]) -> list[list[int]]:
+    if len(sides) > 2:
+        raise InputError(f"Choices are for the task choice, and {model.name} has no head for it.")
+    encoder = CountingTokenizer(model.tokenizer)
+    pieces = [pieces_with_masks(side, model.tokenizer, encoder) for side in sides]
+    encoder.say()
+    return pieces
+
+
+def _read_by(task: Task, sides: Sequence[str], answer: dict[str, Any]) -> tuple[list[list[int]], list[str]]:
+    """The segments of the first window that the task reads, or of the first with the ending that it chose."""
+    windows = task.windows(sides, CountingTokenizer(task.tokenizer), Counter())
+    if not windows:
+        raise InputError("The text has no word for the model to read.")
+    window = next(window for window in windows if window.part == answer.get("choice", 0))
+    ids, first = list(window.ids), window.first_length
+    which = "the one with the chosen ending" if "choice" in answer else "the first"
+    remark = (
+        f"The model reads this input in {len(windows):,} passes. The pieces and attention are those of {which}."
+    )
+    return [ids[1 : first - 1], *[ids[first:-1]] * (first < len(ids))], [remark] * (len(windows) > 1)
+
+
+def _shown(tokenizer: Tokenizer, pieces: list[list[int]], length: int) -> Window:
+    kept = trim_longer(len(pieces[0]), sum(map(len, pieces[1:])), length - len(pieces) - 1)
+    tokens = Tokens.joined(tokenizer, [side[:size] for side, size in zip(pieces, kept, strict=False)])
+    return tokens.window(tokenizer, Span(0, len(tokens.ids), range(0)), ())
+
+
+def _training_examples(tokenizer: Tokenizer, batch: PackedBatch) -> list[Draw]:
+    """Draws of pre-training's own masker. The first is picked, to show as many of the three fates as it can."""
+    masker, generator, names = (
+        Masker(tokenizer, _PAPER_MASK_RATE),
+        np.random.default_rng(0),
+        tokenizer.vocabulary.tokens,
+    )
+
+    def draw() -> Draw:
+        masked = masker(batch, np.array([NO_LABEL]), generator)
+        shown = masked.packed.ids[masked.rows].tolist()
+        return {
+            row: (
+                "masked" if index == tokenizer.mask_id else "kept" if index == truth else "replaced",
+                names[index],
+            )
+            for row, index, truth in zip(masked.rows.tolist(), shown, masked.targets.tolist(), strict=True)
+        }
+
+    def variety(example: Draw) -> tuple[int, bool]:
+        fates = {fate for fate, _ in example.values()}
+        return len(fates), "masked" in fates
+
+    draws = [draw() for _ in range(_DRAWS)]
+    return [max(draws, key=variety), *draws[: _SHOWN_DRAWS - 1]]
+
+
+def _guesses(engine: Engine, window: Window) -> list[Guessed]:
+    tokenizer, guesser = engine.model.tokenizer, Guesser(engine.model, engine.hardware)
+    rows = [row for row, index in enumerate(window.ids) if index not in (tokenizer.cls_id, tokenizer.sep_id)]
+    vectors = guesser.vectors([guesser.hiding(window, row, row + 1) for row in rows])
+    judged = guesser.judged(vectors, [window.ids[row] for row in rows])
+    return [
+        Guessed(row, None if window.ids[row] == tokenizer.mask_id else math.exp(own), guesses)
+        for row, (own, guesses) in zip(rows, judged, strict=True)
+    ]

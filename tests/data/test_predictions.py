@@ -1,0 +1,130 @@
+import csv
+import datetime
+import gzip
+import json
+import zipfile
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import xlsxwriter
+from python_calamine import CalamineWorkbook
+
+from bertsmith.data.predictions import PredictionFile
+from bertsmith.data.tables.table import Row
+from support.commands import call
+from support.samples import write
+from support.tasks import sentence
+
+OWL, CAT = sentence("owl", "barn"), sentence("cat", "barn")
+ADDED = ["predicted_label", "predicted_score", "predicted_scores"]
+
+
+@pytest.fixture
+def predict(tuned, tmp_path):
+    def run(source, name, task="classify"):
+        outcome = call("predict", tuned(task), "--input", source, "-o", tmp_path / name)
+        assert (outcome.code, outcome.out) == (0, ""), outcome.err
+        return tmp_path / name
+
+    return run
+
+
+def cells(path, separator=","):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.reader(file, delimiter=separator))
+
+
+def test_a_table_comes_back_with_its_own_columns_first(predict, tmp_path):
+    source = write(tmp_path / "in.csv", f"id;label;Text;remark\n007;old;{OWL};see this\n8;;;\n9;x;{CAT};\n")
+    header, *rows = cells(predict(source, "out.csv"), ";")
+    assert header == ["id", "label", "Text", "remark", *ADDED]
+    assert [row[:4] for row in rows] == [["007", "old", OWL, "see this"], ["8", "", "", ""], ["9", "x", CAT, ""]]
+    assert [rows[0][4], rows[2][4]] == ["鸟", "beast"]
+    assert json.loads(rows[0][6])["鸟"] == float(rows[0][5])
+    assert cells(predict(tmp_path / "out.csv", "again.csv"), ";")[0][4:] == [
+        *ADDED,
+        *(f"{name}_2" for name in ADDED),
+    ]
+
+
+def test_a_table_without_a_header_gets_none_and_loses_no_cell(predict, tmp_path):
+    rows = cells(predict(write(tmp_path / "in.tsv", f"1\t{OWL}\n2\t{CAT}\n3\t{CAT}\tlate\n"), "out.tsv"), "\t")
+    assert [row[:4] for row in rows] == [["1", OWL, "", "鸟"], ["2", CAT, "", "beast"], ["3", CAT, "late", "beast"]]
+
+
+def test_excel_keeps_its_types_and_gets_no_formula(predict, tmp_path):
+    day = datetime.date(2024, 2, 29)
+    with xlsxwriter.Workbook(
+        tmp_path / "in.xlsx", {"strings_to_formulas": False, "default_date_format": "d/m/yy"}
+    ) as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, ["text", "day", "price", "remark"])
+        sheet.write_row(1, 0, [OWL, day, 2.5, "=1+1"])
+    output = predict(tmp_path / "in.xlsx", "out.xlsx")
+    assert CalamineWorkbook.from_path(output).get_sheet_by_index(0).to_python()[1][:5] == [
+        OWL,
+        day,
+        2.5,
+        "=1+1",
+        "鸟",
+    ]
+    assert b"<f>" not in zipfile.ZipFile(output).read("xl/worksheets/sheet1.xml")
+
+
+def test_csv_gets_no_formula(predict, tmp_path, caplog):
+    rows = cells(predict(write(tmp_path / "in.txt", "=cmd|x\n-1.5\n@SUM(A1)\n\n"), "out.csv"))
+    assert [row[0] for row in rows] == ["text", "'=cmd|x", "-1.5", "'@SUM(A1)", ""]
+    assert "2 cells got a ' in front" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.tsv", "out.xlsx"])
+def test_no_header_cell_or_label_becomes_a_formula(tmp_path, name):
+    risky = ["=1+1", "+A1", "-A1", "@A1", " =1", "\t=1", "\r=1", "\ufeff=1", "＝1+1", "＋A1", "－A1", "＠A1"]
+    tame = ["{=1}", "<r></r></is></c><c><f>1</f></c><c><is><r></r>", "-1.5", float("inf")]
+    names = [f"{text}{n}" for n, text in enumerate(risky)] + list("abcd")
+    rows = [(Row(n, [], dict(zip(names, risky + tame, strict=True))), {"label": t}) for n, t in enumerate(risky)]
+    PredictionFile.plan(path := tmp_path / name, None, None, (row for row, _ in rows)).write(rows)
+    expected = [[*names, "predicted_label"], *([*risky, *map(str, tame), label] for label in risky)]
+    if name == "out.xlsx":
+        assert b"<f" not in zipfile.ZipFile(path).read("xl/worksheets/sheet1.xml")
+        assert CalamineWorkbook.from_path(path).get_sheet_by_index(0).to_python() == expected
+    else:
+        guarded = [["'" * (cell in risky + names[:-4]) + cell for cell in row] for row in expected]
+        assert cells(path, "," if name == "out.csv" else "\t") == guarded
+
+
+def test_parquet_keeps_its_schema(predict, tmp_path):
+    table = pyarrow.table({"n": pyarrow.array([1, None], "int8"), "text": [OWL, CAT], "seen": [[1], []]})
+    pyarrow.parquet.write_table(table, tmp_path / "in.parquet")
+    written = pyarrow.parquet.read_table(predict(tmp_path / "in.parquet", "out.parquet"))
+    assert written.select(table.column_names).to_pylist() == table.to_pylist() and written["n"].type == "int8"
+    assert written["predicted_label"].to_pylist() == ["鸟", "beast"]
+
+
+def test_json_keeps_its_fields_and_nests_the_answers(predict, tmp_path):
+    objects = [{"text": OWL, "meta": {"a": 1}}] * 300 + [{"text": CAT, "late": "\u2028"}]
+    source = write(tmp_path / "in.json", json.dumps(objects))
+    array = json.loads(predict(source, "out.json", "tag").read_text(encoding="utf-8"))
+    lines = gzip.decompress(predict(source, "out.jsonl.gz", "tag").read_bytes()).decode().splitlines()
+    assert array == list(map(json.loads, lines))
+    assert [row.pop("predicted_entities")[0]["text"] for row in array] == ["owl"] * 300 + ["cat"]
+    assert array == objects and cells(predict(source, "out.csv"))[0] == ["text", "meta", "late", *ADDED]
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        ("text\nfine\n", "in.csv", "would write over the input"),
+        ("text\nfine\n", "out.pdf", "-o takes a file that ends in"),
+        ("text\nfine\n", "missing/out.csv", "a folder that exists"),
+        ("id,text\n1,fine\n2\n", "out.csv", "line 3"),
+        ("text\n" + "a" * 40_000, "out.xlsx", "past what Excel holds"),
+    ],
+    ids=lambda value: value[:16],
+)
+def test_a_refusal_writes_nothing(tuned, tmp_path, content, name, message):
+    source = write(tmp_path / "in.csv", content)
+    outcome = call("predict", tuned("classify"), "--input", source, "-o", tmp_path / name)
+    assert outcome.code == 2 and message in outcome.err
+    assert list(tmp_path.iterdir()) == [source] and source.read_text("utf-8") == content

@@ -1,0 +1,73 @@
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier, get_ident
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import bertsmith
+from bertsmith.inference.engine import Engine
+from bertsmith.kernels.linear import HAS_ONEDNN
+from bertsmith.runtime.streams import side_by_side, split_evenly
+from support.samples import story
+
+
+@pytest.fixture
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+def threads_here_and_in_a_new_thread():
+    with ThreadPoolExecutor(1) as pool:
+        return torch.get_num_threads(), pool.submit(torch.get_num_threads).result()
+
+
+@given(sizes=st.lists(st.integers(1, 512), min_size=1, max_size=60), streams=st.integers(1, 5))
+def test_every_item_is_dealt_once_and_shares_are_even(sizes, streams):
+    shares = split_evenly(range(len(sizes)), sizes.__getitem__, streams)
+    assert sorted(index for share in shares for index in share) == list(range(len(sizes)))
+    loads = [sum(sizes[index] for index in share) for share in shares]
+    assert len(shares) in (1, streams)
+    assert min(loads) >= 0.85 * max(loads)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "shares"),
+    [([100, 200, 100], [[200], [100, 100]]), ([20, 30, 10], [[30, 20, 10]]), ([200, 500], [[500, 200]])],
+)
+def test_little_or_uneven_work_is_not_divided(sizes, shares):
+    assert split_evenly(sizes, int, 2) == shares
+
+
+def test_streams_run_at_once_on_one_core_each_and_leave_the_thread_count_alone(three_threads):
+    together, seen = Barrier(3, timeout=60), []
+
+    def work(_):
+        together.wait()
+        seen.append(torch.get_num_threads())
+
+    side_by_side(work, range(6), 3)
+    assert seen == [1] * 6
+    assert threads_here_and_in_a_new_thread() == (3, 3)
+
+
+def test_the_error_of_a_stream_reaches_the_caller(three_threads):
+    with pytest.raises(ZeroDivisionError):
+        side_by_side(lambda number: 1 / number, [1, 0, 2], 3)
+    assert threads_here_and_in_a_new_thread() == (3, 3)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", *["int8"] * HAS_ONEDNN])
+def test_streams_give_each_text_the_vector_that_it_has_alone(trained, three_threads, monkeypatch, precision):
+    model, texts, readers = bertsmith.load(trained, precision=precision), story(60), set()
+    alone = np.stack([model.embed(text) for text in texts])
+    read = Engine._read_batch
+    monkeypatch.setattr(Engine, "_read_batch", lambda *given: (readers.add(get_ident()), read(*given)))
+    np.testing.assert_allclose(model.embed(texts), alone, atol=1e-5 if precision == "fp32" else 0.03)
+    assert readers
+    assert get_ident() not in readers

@@ -1,0 +1,83 @@
+from collections import Counter
+from dataclasses import replace
+from itertools import islice, pairwise, takewhile
+
+import numpy as np
+import pytest
+import torch
+
+from bertsmith.data.labelled import read_dataset
+from bertsmith.data.labels.examples import Example
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.runs.tuning import TuningOptions
+from bertsmith.runtime.hardware import CPU
+from bertsmith.tasks.supervised.multilabel import best_threshold, threshold_levels
+from bertsmith.text.counting import CountingTokenizer
+from bertsmith.workflows.finetune import read_job, set_up
+from support.oracle import untrained_task
+from support.tasks import TASKS, rows_for
+
+
+def objective_for(task, model, **options):
+    data = read_dataset(None, rows_for(task, 40), ReadOptions(), ColumnSchema(task))
+    return set_up(read_job(TuningOptions(**options), CPU, data, None, ReadOptions(), model))[1]
+
+
+def gradients(objective, step):
+    network = objective.task.head.network
+    network.zero_grad()
+    for loss in objective.losses(step):
+        loss().backward()
+    return {name: parameter.grad for name, parameter in network.named_parameters() if parameter.grad is not None}
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_dividing_a_step_does_not_change_its_gradients(trained, task):
+    # At this length every text has several windows, and a row does not fit in the small micro-batch.
+    objective = objective_for(task, trained, max_length=8, batch_tokens=200)
+    objective.task.head.network.eval().bert.requires_grad_(True)
+    step = next(objective.steps(()))
+    whole, divided = gradients(objective, step), gradients(replace(objective, micro_batch_tokens=10), step)
+    assert whole["bert.blocks.0.query.weight"].abs().max() > 0
+    torch.testing.assert_close(divided, whole, atol=1e-4, rtol=1e-3)
+
+
+def test_the_table_of_seen_tokens_gets_the_whole_tables_gradient(trained):
+    objective = objective_for("classify", trained)
+    network, step = objective.task.head.network.train(), next(objective.steps(()))
+    with CPU.seeded(0):
+        seen = gradients(objective, step)["seen_tokens"]
+    network.seen_tokens = None
+    network.bert.requires_grad_(True)
+    with CPU.seeded(0):
+        whole = gradients(objective, step)["bert.embeddings.tokens"]
+    torch.testing.assert_close(seen, whole[objective.course.token_ids])
+    assert seen.abs().sum() == pytest.approx(whole.abs().sum().item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("batch_tokens", [1, 35, 10_000])
+def test_an_epoch_has_each_lesson_once_and_resumes_anywhere(trained, batch_tokens):
+    objective = objective_for("classify", trained, batch_tokens=batch_tokens)
+    steps = list(takewhile(lambda step: step.epochs <= 2, objective.steps(())))
+    assert Counter(id(lesson) for step in steps for lesson in step.lessons) == dict.fromkeys(
+        map(id, objective.course.lessons), 2
+    )
+    for done, following in pairwise(steps):
+        (resumed,) = islice(objective.steps(done.cursor), 1)
+        assert list(map(id, resumed.lessons)) == list(map(id, following.lessons))
+
+
+def test_pairs_that_share_a_text_are_not_each_others_negatives():
+    task = untrained_task("similarity", tuple("abcxy"))
+    rows = [("a", "x"), ("b", "X"), ("c", "y"), ("a", "y")]
+    lessons = [task.lessons(Example(row, None), CountingTokenizer(task.tokenizer), Counter())[0] for row in rows]
+    # With all vectors alike, a row's loss is the logarithm of the number of texts that it chooses among.
+    loss = task.loss(torch.ones(3 * 2 * len(rows), 4), lessons)
+    assert loss.item() == pytest.approx(np.log([1, 3, 3, 1]).sum(), abs=1e-4)
+
+
+def test_a_threshold_lies_midway_in_the_best_gap():
+    scores = np.array([0.05, 0.10, 0.30, 0.35])
+    counts, true_counts = (np.bincount(threshold_levels(own), minlength=98) for own in (scores, scores[2:]))
+    assert best_threshold(counts, true_counts) == pytest.approx(0.2, abs=0.011)
