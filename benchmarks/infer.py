@@ -87,10 +87,15 @@ def report_ceilings(
     """The ceiling is the rate if the blocks' products were all the work, at the best pace of a large one."""
     info, dtype = bertsmith.load(model).info(), Hardware.choose("cpu", "auto").dtype
     x, weight = torch.randn(1024, 2048), torch.randn(1024, 2048)
-    codes = x.to(torch.int8).view(torch.uint8), 128, linear.laid_out_int8(weight.to(torch.int8)), torch.ones(1024)
+    codes = (
+        x.to(torch.int8).view(torch.uint8),
+        128,
+        linear.pack_int8_weight(weight.to(torch.int8)),
+        torch.ones(1024),
+    )
     products = {
         "bertsmith": partial(linear.product, x.to(dtype), weight.to(dtype)),
-        "bertsmith, int8": partial(linear.int8_product, *codes),
+        "bertsmith, int8": partial(linear.int8_matmul, *codes),
     }
     a_token = 12 * info["layers"] * info["hidden"] ** 2
     for name, product in products.items():

@@ -13,9 +13,9 @@ from bertsmith.corpus.masking import MaskedBatch
 from bertsmith.corpus.stream import MaskedStep, Stream
 from bertsmith.indexing import Ints
 from bertsmith.kernels.word_loss import word_loss
-from bertsmith.nn.attention import Boundaries
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.bert import Bert
+from bertsmith.nn.layout import Layout
 from bertsmith.tasks.objectives.pretraining import Pretraining
 from bertsmith.tasks.protocol import Loss, Progress, Window
 from bertsmith.tasks.supervised.classify import Classify
@@ -31,15 +31,14 @@ class CausalBert(Bert):
         causal.embeddings, causal.blocks, causal.pooler = bert.embeddings, bert.blocks, bert.pooler
         return causal
 
-    def encode(
-        self, batch: PackedBatch, rows: Ints | None = None, *, tied: bool = False, tokens: Tensor | None = None
-    ) -> Tensor:
-        x = self.embeddings(batch, tied, tokens)
-        boundaries = Boundaries.of(batch.lengths, len(x), self.config.num_attention_heads, like=x)
-        biases = [bias + torch.full_like(bias[0].T * bias[0], -torch.inf).triu(1) for bias in boundaries.key_biases]
-        for block in self.blocks:
-            x = block(x, x, replace(boundaries, key_biases=biases))
-        return x[: len(batch.ids)] if rows is None else x[rows]
+    def lay_out(self, batch: PackedBatch, rows: Ints | None) -> Layout:
+        layout = super().lay_out(batch, None)
+        hiding_later_tokens = torch.tensor([[0, 0, -1e9]])  # by distance: before, at and after the query
+
+        def causal(query, key, value, window, bias, dropout):
+            return layout.attention(query, key, value, window, hiding_later_tokens, dropout)
+
+        return replace(layout, attention=causal, wanted=layout.wanted if rows is None else torch.from_numpy(rows))
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ from bertsmith.corpus.masking import MaskedBatch
 from bertsmith.corpus.pairs import NO_LABEL
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
-from bertsmith.kernels.linear import product
+from bertsmith.kernels.linear import matmul
 from bertsmith.nn.config import PRESETS, BertConfig
 from bertsmith.runs.recipes import Options
 from bertsmith.runtime.hardware import Hardware
@@ -159,7 +159,7 @@ def ceiling(arguments: argparse.Namespace) -> Work:
 
     def work() -> tuple[int, float]:
         for _ in range(_PRODUCTS_A_STEP):
-            product(square, other)
+            matmul(square, other)
         return 0, _PRODUCTS_A_STEP * 2.0 * size**3
 
     return work

@@ -47,7 +47,7 @@ def test_sinusoids_follow_the_formula():
 @torch.no_grad()
 def test_each_head_starts_on_its_own_neighbour(sinusoidal, hidden):
     bert, heads = started(sinusoidal, layers=1, hidden=hidden).bert, hidden // 64
-    x = bert.embeddings(random_batch([128], words=1000), tied=False)
+    x = next(bert.hidden_states(random_batch([128], words=1000)))
     query, key = (layer(x).view(128, heads, 64) for layer in (bert.blocks[0].query, bert.blocks[0].key))
     offsets = torch.einsum("qad,kad->aqk", query, key).argmax(-1) - torch.arange(128)
     assert offsets.mode().values.tolist() == ([1, -1, 2, -2] * 4)[:heads]

@@ -14,16 +14,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
-from bertsmith.kernels import flash, linear
-from bertsmith.nn import bert
+from bertsmith.kernels import flash_attention, linear
+from bertsmith.nn import layout
 from bertsmith.runs.recipes import Options
 from bertsmith.runtime.compiling import Compiled
 from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.tasks.objectives.pretraining import step_losses
 from bertsmith.training import loop
 from bertsmith.workflows.pretrain import Job, set_up
+from support.oracle import random_batch
 
-HAS_FLASH = torch.cuda.is_available() and flash.has_flash(torch.empty(0, device="cuda"))
+HAS_FLASH = torch.cuda.is_available() and flash_attention.has_flash(torch.device("cuda"))
 
 
 @torch.compiler.disable
@@ -47,12 +48,12 @@ def hardware(request, monkeypatch):
     else:
         compile = torch.compile
         monkeypatch.setattr(torch, "compile", lambda f, **options: compile(f, backend="aot_eager", **options))
-        monkeypatch.setattr(flash, "has_flash", lambda x: True)
+        monkeypatch.setattr(flash_attention, "has_flash", lambda device: True)
         monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", plain_varlen)
         monkeypatch.setattr(linear, "_ONEDNN_TYPES", ())
         # In fp16 the CPU also takes the GPU's way to the loss.
         yield Hardware.choose("cpu", "fp16")
-    bert._compiled_block.cache_clear()
+    layout.compiled_block.cache_clear()
 
 
 def run_on(hardware, corpus_file, **options):
@@ -71,24 +72,26 @@ def test_flash_attention_gives_the_loss_and_gradients_of_the_cpu(hardware, corpu
     _, objective = run_on(CPU, corpus_file)
     network, words, step = objective.start.network.eval(), len(objective.start.tokenizer), next(objective.steps(()))
     twin = copy.deepcopy(network).to(hardware.device)
-    twin.bert.compiles = compiles
+    twin.bert.planner.compiles = compiles
     assert step.tokens % 16, "so that there are filler rows"
     with caplog.at_level(logging.INFO, "bertsmith"):
         loss, got = gradient(twin, words, step, hardware)
     expected_loss, expected = gradient(network, words, step, CPU)
     assert loss == pytest.approx(expected_loss, rel=0.01)
     assert (got - expected).norm() < 0.05 * expected.norm()
-    assert bert._compiled_block.cache_info().currsize == compiles
+    assert layout.compiled_block.cache_info().currsize == compiles
     assert "torch.compile failed" not in caplog.text
 
 
 def test_only_what_the_kernel_can_do_is_sent_to_it(hardware):
-    x, lengths = torch.zeros(16, 64, device=hardware.device, dtype=hardware.dtype), torch.tensor([3, 9]).numpy()
-    assert flash.Edges.of(lengths, x, 2, 0).offsets.tolist() == [0, 3, 12, 16]
-    assert flash.Edges.of(lengths, x[:12], 2, 0).offsets.tolist() == [0, 3, 12]
-    assert flash.Edges.of(lengths, x, 2, 0.1) is None
-    assert flash.Edges.of(lengths, x.float(), 2, 0) is None
-    assert flash.Edges.of(lengths, x, 16, 0) is None
+    def attention(lengths=(3, 9), dtype=hardware.dtype, head_width=32, training=False):
+        batch, weight = random_batch(lengths), torch.zeros(1, device=hardware.device, dtype=dtype)
+        return layout.Planner(2, head_width, 0.1).lay_out(batch, None, weight, training).attention
+
+    assert attention().offsets.tolist() == [0, 3, 12, 16]
+    assert attention(lengths=(7, 9)).offsets.tolist() == [0, 7, 16]
+    for unsuited in (attention(training=True), attention(dtype=torch.float32), attention(head_width=4)):
+        assert not isinstance(unsuited, flash_attention.FlashAttention)
 
 
 class NoReading(TorchDispatchMode):
@@ -114,13 +117,21 @@ def test_a_step_does_not_wait_for_the_device(hardware, corpus_file):
     assert trainer.progress.steps == 2
 
 
-def test_only_a_long_run_compiles(corpus_file):
-    trainer, objective = run_on(CPU, corpus_file)
+def test_only_a_long_run_calls_the_compiler(hardware, corpus_file, monkeypatch):
+    graphs = []
+
+    def recording(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", lambda f, **options: torch._dynamo.optimize(recording, **options)(f))
+    trainer, _ = run_on(hardware, corpus_file)
     trainer.step()
-    assert not objective.start.network.bert.compiles
+    assert not graphs
     trainer.progress.seconds = loop.SECONDS_BEFORE_COMPILING
     trainer.step()
-    assert objective.start.network.bert.compiles
+    assert graphs
 
 
 def test_a_missing_compiler_is_said_once_and_stops_nothing(monkeypatch, caplog):

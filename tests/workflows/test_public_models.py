@@ -1,13 +1,13 @@
 """Google's checkpoints, on real text."""
 
 import json
+import math
 
 import pytest
+import torch
 import transformers
 
 import bertsmith
-from bertsmith.nn.batch import pack
-from support.oracle import assert_same_logits, open_ours
 from support.outside import hub, shared
 
 ENGLISH, CHINESE, TINY = (
@@ -26,17 +26,23 @@ def lines_of(corpus):
 
 
 @pytest.mark.parametrize(("name", "corpus"), [(ENGLISH, "enwiki/valid"), (CHINESE, "zhwiki")])
-def test_ids_and_logits_equal_those_of_transformers(name, corpus):
-    lines, ours = lines_of(corpus), open_ours(hub(name))
+def test_ids_and_predictions_equal_those_of_transformers(name, corpus):
+    lines, tokenizer = lines_of(corpus), transformers.AutoTokenizer.from_pretrained(hub(name))
     assert len(lines) > 2000
-    assert (
-        list(map(ours.tokenizer.encode, lines)) == transformers.AutoTokenizer.from_pretrained(name)(lines).input_ids
-    )
+    assert list(map(bertsmith.Tokenizer.load(name).encode, lines)) == tokenizer(lines).input_ids
 
     by_length = sorted(filter(None, lines), key=len)
-    pairs = [ours.tokenizer.tokenize(text[:300], "a") for text in by_length[:: len(by_length) // 5]]
-    batch = pack([pair["ids"] for pair in pairs], [pair["segments"].count(0) for pair in pairs])
-    assert_same_logits(ours, transformers.BertForPreTraining.from_pretrained(name), batch, 1e-3)
+    texts = [f"{text[:300]} [MASK] {text[:9]}" for text in by_length[:: len(by_length) // 5]]
+    answers = bertsmith.load(name, precision="fp32").predict([{"text": text, "pair": "a"} for text in texts])
+    reference = transformers.BertForMaskedLM.from_pretrained(name)
+    inputs = tokenizer(texts, ["a"] * len(texts), padding=True, return_tensors="pt")
+    with torch.no_grad():
+        expected = reference(**inputs).logits[inputs.input_ids == tokenizer.mask_token_id].log_softmax(-1)
+    for answer, scores in zip(answers, expected, strict=True):
+        for guess in answer["masks"][0]:
+            assert math.log(guess["score"]) == pytest.approx(
+                scores[tokenizer.vocab[guess["token"]]].item(), abs=1e-3
+            )
 
 
 def test_googles_heads_answer_sensibly():

@@ -1,30 +1,31 @@
-"""Where each head looks. The quick kernels never hold these weights, so they are worked out here the plain way."""
+"""Where each head looks. The fast kernels never hold these weights, so the plain formula is run."""
 
+from collections import deque
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from bertsmith.nn.attention import PlainAttention
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.bert import Bert
+from bertsmith.nn.layout import Layout
 
 
 @dataclass
-class _Recording:
-    heads: int
-    weights: list[Tensor] = field(default_factory=list)
+class _RecordingAttention(PlainAttention):
+    recorded: list[Tensor] = field(default_factory=list)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        query, key, value = (x.unflatten(1, (self.heads, -1)).transpose(0, 1) for x in (query, key, value))
-        self.weights.append((query @ key.mT * query.shape[-1] ** -0.5).softmax(-1))
-        return (self.weights[-1] @ value).transpose(0, 1).flatten(1)
+    def weights(self, query: Tensor, key: Tensor, window: int | None, bias: Tensor | None) -> Tensor:
+        weights = super().weights(query, key, window, bias)
+        self.recorded.append(weights)
+        return weights
 
 
 @torch.no_grad()
 def attention_maps(bert: Bert, text: PackedBatch) -> Tensor:
     """[layers, A, T, T] for a batch of one text. A row is a token that looks, and sums to 1."""
-    recording = _Recording(bert.config.num_attention_heads)
-    x = bert.eval().embeddings(text)[: len(text.ids)]
-    for block in bert.blocks:
-        x = block(x, x, recording)
-    return torch.stack(recording.weights)
+    ids, segments, positions = map(torch.from_numpy, (text.ids, text.segments, text.positions))
+    attention = _RecordingAttention(torch.from_numpy(text.owners), positions, bert.config.num_attention_heads)
+    deque(bert.eval().layers(Layout(ids, segments, positions, attention)), maxlen=0)
+    return torch.stack(attention.recorded)

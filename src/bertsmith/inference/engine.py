@@ -9,7 +9,6 @@ import torch
 
 from bertsmith.errors import InputError
 from bertsmith.indexing import runs_within
-from bertsmith.inference.fixed import FixedBert
 from bertsmith.notes import Heartbeat
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.runtime.streams import side_by_side, split_evenly
@@ -92,7 +91,7 @@ class Engine:
     @property
     def _streams(self) -> int:
         """A model that is still learning leaves the threads as its training has them."""
-        return torch.get_num_threads() if isinstance(self.model.network.bert, FixedBert) else 1
+        return torch.get_num_threads() if self.model.network.bert.planner.for_cpu_inference else 1
 
     def ask(self, inputs: Iterable[Sequence[str]], predictor: Predictor) -> Iterator[Any]:
         return self.answers(inputs, lambda _: predictor)
@@ -142,7 +141,7 @@ class Engine:
             batches.sort(key=lambda batch: -sum(map(Part.tokens, batch)))  # so that the streams end together
             side_by_side(self._read_batch, batches, len(shares))
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _read_batch(self, parts: list[Part]) -> None:
         windows = [part.window for part in parts]
         with self.hardware.within_memory(SMALLER_MODEL), self.hardware.autocast():

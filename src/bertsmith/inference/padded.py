@@ -1,25 +1,15 @@
 """A model as other runtimes take it: from padded tensors, through the same blocks and heads."""
 
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from bertsmith.nn.attention import PlainAttention
+from bertsmith.nn.layout import Layout
 from bertsmith.store.folder import MASKED_WORD, TrainedBert
 
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
-
-
-@dataclass(frozen=True)
-class Padding:
-    key_bias: Tensor  # [B, 1, 1, L]
-    heads: int
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        query, key, value = (x.unflatten(2, (self.heads, -1)).transpose(1, 2) for x in (query, key, value))
-        scores = query @ key.mT * query.shape[-1] ** -0.5 + self.key_bias
-        return (scores.softmax(-1) @ value).transpose(1, 2).flatten(2)
 
 
 class PaddedModel(nn.Module):
@@ -40,10 +30,10 @@ class PaddedModel(nn.Module):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor) -> tuple[Tensor, ...]:
         bert, head, real = self.network.bert, self.head, attention_mask.float()[:, :, None]
-        padding = Padding((real.mT[:, None] - 1) * torch.finfo().max, bert.config.num_attention_heads)
-        layers = [bert.embeddings.summed(input_ids, token_type_ids, torch.arange(input_ids.shape[1]))]
-        for block in bert.blocks:
-            layers.append(block(layers[-1], layers[-1], padding))
+        positions = torch.arange(input_ids.shape[1])
+        # A row's padding counts as a second text, which the first cannot see.
+        attention = PlainAttention(attention_mask, positions, bert.config.num_attention_heads)
+        layers = list(bert.layers(Layout(input_ids, token_type_ids, positions, attention)))
         x = layers[-1]
         if head and head.mix:
             x = head.read(torch.stack([_mean(layer, real) if head.pooled else layer for layer in layers], dim=-1))

@@ -28,9 +28,10 @@ class _Masked(torch.autograd.Function):
 
 def dropout(x: Tensor, rate: float, residual: Tensor | None = None) -> Tensor:
     """Drops elements of `x`, then adds `residual`. It follows `torch.manual_seed`."""
-    if rate == 0 or x.device.type != "cpu":
-        x = functional.dropout(x, rate)
+    if rate == 0:
         return x if residual is None else residual + x
+    if x.device.type != "cpu":
+        return dropout(functional.dropout(x, rate), 0, residual)
     dropped_levels = min(round(rate * _LEVELS), _LEVELS - 1)
     # One 64-bit draw decides four elements.
     generator = np.random.SFC64(int(torch.randint(2**62, ())))

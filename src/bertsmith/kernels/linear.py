@@ -1,4 +1,4 @@
-"""The matrix product of a linear layer, by the quickest kernel there is.
+"""The matrix multiplication of a linear layer, by the fastest kernel there is.
 
 On an x86 CPU, PyTorch's own linear layer copies the bias into the result before it multiplies, and in fp32 it calls
 MKL, which is slow on AMD processors with AVX-512. oneDNN's operators do neither, and also multiply in int8.
@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from bertsmith.kernels.activations import ACTIVATIONS
+from bertsmith.kernels.dropout import dropout as apply_dropout
 from bertsmith.runtime.private import (
     HAS_ONEDNN,
     cpu_has,
@@ -44,7 +46,7 @@ def _suits_onednn(x: Tensor) -> bool:
     return x.device.type == "cpu" and x.dtype in _ONEDNN_TYPES and x.ndim == 2 and len(x) > 0
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, for tensors of one type. It has no gradient."""
     # The operator copies a transposed weight, which pays only where the other choice is MKL.
     if _suits_onednn(x) and (weight.is_contiguous() or x.dtype == torch.float32):
@@ -52,19 +54,19 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return functional.linear(x, weight, bias)
 
 
-def laid_out(weight: Tensor) -> Tensor:
+def pack_weight(weight: Tensor) -> Tensor:
     """A weight that will not change, as the quickest kernel reads it."""
     if _suits_onednn(weight):
         return torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
     return weight
 
 
-def suits_fused_product(x: Tensor, weight: Tensor) -> bool:
-    """For a weight that is `laid_out`."""
+def suits_fused_matmul(x: Tensor, weight: Tensor) -> bool:
+    """For a weight from `pack_weight`."""
     return weight.is_mkldnn or (HAS_ONEDNN and x.dtype == torch.float32 and len(x) <= _FEW_ROWS)
 
 
-def fused_product(
+def fused_matmul(
     x: Tensor, weight: Tensor, bias: Tensor, activation: str | None, residual: Tensor | None
 ) -> Tensor:
     """With either the activation or the residual sum, in the same pass."""
@@ -74,11 +76,11 @@ def fused_product(
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, name, [], algorithm)
 
 
-def laid_out_int8(codes: Tensor) -> Tensor:
+def pack_int8_weight(codes: Tensor) -> Tensor:
     return torch.ops.onednn.qlinear_prepack(codes, [_USUAL_ROWS, codes.shape[1]])
 
 
-def int8_product(codes: Tensor, zero: int, weight: Tensor, scales: Tensor) -> Tensor:
+def int8_matmul(codes: Tensor, zero: int, weight: Tensor, scales: Tensor) -> Tensor:
     """`(codes - zero) @ weight.T * scales` in fp32. The layout is for unsigned codes whose `zero` is not 0."""
     no_shift = torch.zeros(1, dtype=torch.long)
     return torch.ops.onednn.qlinear_pointwise(
@@ -86,18 +88,18 @@ def int8_product(codes: Tensor, zero: int, weight: Tensor, scales: Tensor) -> Te
     )
 
 
-class _Product(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return product(x, weight, bias)
+        return matmul(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         of_x, of_weight, of_bias = ctx.needs_input_grad
-        # Only PyTorch's own product can be differentiated a second time.
-        multiply = functional.linear if torch.is_grad_enabled() else product
+        # Only PyTorch's own multiplication can be differentiated a second time.
+        multiply = functional.linear if torch.is_grad_enabled() else matmul
         return (
             multiply(grad, weight.T) if of_x else None,
             grad.T @ x if of_weight else None,
@@ -106,9 +108,18 @@ class _Product(torch.autograd.Function):
 
 
 class Linear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(
+        self, input: Tensor, activation: str | None = None, dropout: float = 0, residual: Tensor | None = None
+    ) -> Tensor:
+        """`residual + dropout(activation(input @ weight.T + bias))`. Faster layers do these steps in one pass."""
+        y = self._multiply(input)
+        if activation:
+            y = ACTIVATIONS[activation](y)
+        return apply_dropout(y, dropout, residual)
+
+    def _multiply(self, input: Tensor) -> Tensor:
         low = torch.is_autocast_enabled("cpu")
         dtype = torch.get_autocast_dtype("cpu") if low else self.weight.dtype
         if not _suits_onednn(input) or input.dtype != dtype:
             return super().forward(input)
-        return _Product.apply(input, self.weight.to(dtype), self.bias.to(dtype))
+        return _Matmul.apply(input, self.weight.to(dtype), self.bias.to(dtype))

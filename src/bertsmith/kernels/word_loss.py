@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bertsmith.indexing import round_up
-from bertsmith.kernels.linear import product
+from bertsmith.kernels.linear import matmul
 
 # Products are quickest when the vocabulary fills whole tiles, and the rows come in few shapes.
 _VOCABULARY_STEP, _ROW_STEP = 64, 16
@@ -30,7 +30,7 @@ class _WordLoss(torch.autograd.Function):
         rows, columns = len(x), round_up(words, _VOCABULARY_STEP)
         x = _resized(x, rows, round_up(rows, _ROW_STEP), x.dtype)
         table = _resized(weight, words, columns, x.dtype)
-        grad_logits = product(x, table, _resized(bias, words, columns, x.dtype, -torch.inf)).softmax(-1)
+        grad_logits = matmul(x, table, _resized(bias, words, columns, x.dtype, -torch.inf)).softmax(-1)
         # Indexed, because in bf16 `gather` and `scatter_` copy the whole buffer to fp32 and back.
         at_targets = torch.arange(rows), targets
         right = grad_logits[at_targets]
@@ -46,7 +46,7 @@ class _WordLoss(torch.autograd.Function):
         rows, words, table_rows = ctx.sizes
         grad_weight = _resized(grad_logits.T @ (x * float(scale)), words, table_rows, torch.float32)
         grad_bias = _resized(grad_logits.sum(0), words, table_rows, torch.float32) * scale
-        return product(grad_logits, table.T)[:rows] * float(scale), grad_weight, grad_bias, None, None
+        return matmul(grad_logits, table.T)[:rows] * float(scale), grad_weight, grad_bias, None, None
 
 
 def word_loss(x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, words: int) -> Tensor:

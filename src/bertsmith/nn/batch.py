@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
+from bertsmith.errors import InputError
 from bertsmith.indexing import Ints, ranks_within
 
 
@@ -16,6 +18,18 @@ class PackedBatch:
     segments: Ints  # [T]
     positions: Ints  # [T]
     lengths: Ints  # [B]
+
+    @staticmethod
+    def from_padded(ids: Tensor, segments: Tensor, is_token: Tensor) -> "PackedBatch":
+        """From tensors [B, L], without their padding."""
+        if not is_token.any(dim=1).all():
+            raise InputError("Every row of attention_mask needs at least one token.")
+        return PackedBatch(
+            ids=ids[is_token].cpu().numpy(),
+            segments=segments[is_token].cpu().numpy(),
+            positions=is_token.nonzero()[:, 1].cpu().numpy(),
+            lengths=is_token.sum(dim=1).cpu().numpy(),
+        )
 
     @property
     def starts(self) -> Ints:

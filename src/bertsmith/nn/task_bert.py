@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from bertsmith.indexing import Ints
 from bertsmith.kernels.dropout import dropout
 from bertsmith.nn.batch import PackedBatch
-from bertsmith.nn.bert import Bert, dense
+from bertsmith.nn.bert import Bert
+from bertsmith.nn.layers import dense
 from bertsmith.runtime.transfer import to_device
 
 
@@ -74,7 +75,7 @@ class TaskBert(nn.Module):
     @torch.no_grad()
     def _layers(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
         self.bert.eval()
-        layers = (x.float() for x in self.bert.layers(batch))
+        layers = (x.float() for x in self.bert.hidden_states(batch))
         if self.pooled:
             # A fixed [CLS] was never taught to sum its text up, and the mean does it better.
             return torch.stack([reduce_runs(x, batch.lengths) for x in layers], dim=-1)

@@ -7,7 +7,7 @@ from time import perf_counter
 
 import torch
 
-from bertsmith.kernels.linear import product
+from bertsmith.kernels.linear import matmul
 from bertsmith.nn.config import BertConfig, shaped
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.training.budget import Budget
@@ -66,6 +66,6 @@ def product_rate(hardware: Hardware) -> float:
     # The first try also loads the kernel.
     while tries < 2 or perf_counter() < deadline:
         started = perf_counter()
-        product(square, square)[0, 0].item()
+        matmul(square, square)[0, 0].item()
         quickest, tries = min(quickest, perf_counter() - started), tries + 1
     return 2 * size**3 / quickest

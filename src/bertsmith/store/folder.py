@@ -10,8 +10,9 @@ from torch import Tensor
 
 from bertsmith.disk.model_files import ModelFiles
 from bertsmith.errors import InputError, check_range
-from bertsmith.nn.bert import MaskedWordHead, PretrainingBert, dense
+from bertsmith.nn.bert import MaskedWordHead, PretrainingBert
 from bertsmith.nn.config import MAX_POSITIONS
+from bertsmith.nn.layers import dense
 from bertsmith.notes import warn
 from bertsmith.runtime.hardware import CPU
 from bertsmith.store.config import Pooling, read_config, read_pooling, write_config, write_pooling

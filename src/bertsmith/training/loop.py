@@ -66,7 +66,7 @@ class Trainer:
         self._lr = self.schedule.lr_at(self.budget.spent_halfway_through(step, progress), progress.steps)
         self.network.train(self.dropout)
         for encoder in self._encoders:
-            encoder.compiles = progress.seconds >= SECONDS_BEFORE_COMPILING
+            encoder.planner.compiles = progress.seconds >= SECONDS_BEFORE_COMPILING
         # A step's dropout follows from its number alone, so neither a resume nor a validation changes it.
         seed = Random(f"{self.seed} {progress.steps}").getrandbits(63) ^ self.hardware.ranks.rank
         with self.hardware.seeded(seed), torch.enable_grad():

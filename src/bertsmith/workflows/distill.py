@@ -1,9 +1,8 @@
 """From a fine-tuned teacher to a shallower student."""
 
 from collections.abc import Callable
-from copy import deepcopy
-from dataclasses import asdict, dataclass, replace
-from functools import cache
+from dataclasses import asdict, dataclass
+from functools import cache, cached_property
 from itertools import accumulate, takewhile
 from time import perf_counter
 
@@ -15,7 +14,7 @@ from bertsmith.disk.model_files import ModelFiles
 from bertsmith.disk.paths import AnyPath, hash_files, hash_values
 from bertsmith.errors import InputError, check_range
 from bertsmith.inference.engine import Engine
-from bertsmith.inference.fixed import fix_for_inference
+from bertsmith.inference.optimize import optimize_for_inference
 from bertsmith.nn.parameters import describe_shape
 from bertsmith.notes import counted, status
 from bertsmith.runs.recipes import SHORTEST_PAIR
@@ -158,17 +157,20 @@ def _teaching_head(model: TrainedBert) -> Head:
 
 @dataclass(frozen=True)
 class _Run:
-    teacher: TrainedBert
+    stored_teacher: TrainedBert
     data: TeachingData
     options: StudentOptions
     hardware: Hardware
 
+    @cached_property
+    def teacher(self) -> TrainedBert:
+        return optimize_for_inference(self.stored_teacher, self.hardware)
+
     def train(self, out: Output, asked: Record, earlier: Record | None) -> None:
         options, hardware = self.options, self.hardware
-        task = task_of(student_of(self.teacher, options.layers, options.max_length))
+        task = task_of(student_of(self.stored_teacher, options.layers, options.max_length))
         config = task.model.network.config
         check_memory(config, 0, hardware)
-        fix_for_inference(self.teacher, hardware)
         course = TokenizedDataset.of(task, self.data.train, task.bare_lessons)
         if not course.lessons:
             raise InputError("No row has anything to train on. Check --text-column.")
@@ -214,9 +216,7 @@ class _Run:
 
     def _compare(self, objective: Distilling, truths: Callable[[], list[Example]]) -> Report:
         status("Scoring the teacher, and timing both models.")
-        network, head = deepcopy((objective.task.model.network, objective.task.head))
-        models = {"teacher": self.teacher, "student": replace(objective.task.model, network=network, head=head)}
-        fix_for_inference(models["student"], self.hardware)
+        models = {"teacher": self.teacher, "student": optimize_for_inference(objective.task.model, self.hardware)}
         of_teacher = task_of(self.teacher).evaluate(truths(), Engine(self.teacher, self.hardware, None).ask)
         sizes = accumulate((sum(map(len, example.texts)) for example in truths()), initial=0)
         timed = truths()[: sum(1 for _ in takewhile(lambda size: size < _TIMED_CHARACTERS, sizes))]

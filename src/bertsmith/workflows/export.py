@@ -17,7 +17,7 @@ from bertsmith.text.vocabulary_files import write_vocabulary
 
 
 def export_model(model: TrainedBert, output: AnyPath) -> dict[str, Any]:
-    """`model` is as it was read: in fp32, and not yet fixed for inference."""
+    """`model` is as it was read, and not its copy that is optimized for inference."""
     require_extra("onnx", "export", "onnx", "onnxscript", "onnxruntime")
     padded, head = PaddedModel(model), model.own_head
     length = Embed.of(model).length if padded.pooling else head.settings.length if head else model.positions

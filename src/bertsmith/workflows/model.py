@@ -26,7 +26,7 @@ from bertsmith.disk.paths import AnyPath
 from bertsmith.disk.stamps import Stamp
 from bertsmith.errors import InputError, check_choice
 from bertsmith.inference.engine import SMALLER_MODEL, Choose, Engine
-from bertsmith.inference.fixed import fix_for_inference
+from bertsmith.inference.optimize import optimize_for_inference
 from bertsmith.nn.parameters import describe_shape
 from bertsmith.notes import counted, keeping_notes, note, warn
 from bertsmith.report.page import Page
@@ -69,8 +69,8 @@ class Model:
         _use_one_thread_after_fork()
         self._files, self._hardware = files, hardware
         with hardware.within_memory(SMALLER_MODEL), torch.inference_mode(False):
-            self._bert, self._record = read_model(files)
-            fix_for_inference(self._bert, hardware)
+            self._stored, self._record = read_model(files)
+            self._bert = optimize_for_inference(self._stored, hardware)
         self._stamps = tuple(map(Stamp.of, weight_files(files)))
         self._head = self._bert.own_head
         self._engine = Engine(self._bert, hardware)
@@ -193,7 +193,7 @@ class Model:
         Returns:
             A `bertsmith.results.Export`: the graph's inputs and outputs, and how closely it matches the model.
         """
-        return cast(Export, export_model(self._as_stored(), output))
+        return cast(Export, export_model(self._stored, output))
 
     def explain(
         self,
@@ -217,16 +217,11 @@ class Model:
         others = {name: value for name, value in (("pair", pair), ("choices", choices)) if value is not None}
         sides = sides_of({**(text if isinstance(text, Mapping) else {"text": text}), **others})
         file = None if output is None else OutputFile.checked(output, (".html", ".htm"))
-        page = explain(self._engine, self._as_stored().network.bert, sides)
+        page = explain(self._engine, self._stored.network.bert, sides)
         if file:
             with file.writing() as draft:
                 draft.write(page.encode(errors="replace"))
         return page
-
-    def _as_stored(self) -> TrainedBert:
-        """The weights in use have been laid out for this machine's kernels."""
-        with keeping_notes(quiet=True), torch.inference_mode(False):  # the notes were made when it was loaded
-            return read_model(self._unchanged_files())[0]
 
     def _unchanged_files(self) -> ModelFiles:
         if any(Stamp.of(stamp.path) != stamp for stamp in self._stamps):

@@ -60,7 +60,7 @@ class Distilling(Finetuning):
     def _run(self, network: TaskBert, batch: PackedBatch, rows: Ints | None) -> list[Tensor]:
         """Each block's vectors, and then the head's outputs."""
         with self.hardware.autocast():
-            _, *layers = (x.float() for x in network.bert.layers(batch))
+            _, *layers = (x.float() for x in network.bert.hidden_states(batch))
         last = layers[-1]
         return [*layers, network.read(last if rows is None else last[to_device(rows, last.device)])]
 

@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from torch import nn
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.inference.fixed import SameLengthAttention, fix_for_inference
+from bertsmith.inference.optimize import optimize_for_inference
 from bertsmith.kernels import linear
 from bertsmith.kernels.packed_linear import Int8Linear
 from bertsmith.nn.batch import pack
@@ -38,7 +40,7 @@ def twins(request, tmp_path_factory):
     ours = open_ours(save_reference(reference, tmp_path_factory.mktemp("reference")))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(linear, "_ONEDNN_TYPES", onednn_types)
-        fix_for_inference(ours, CPU)
+        ours = optimize_for_inference(ours, CPU)
     return ours.network.bert, reference.bert
 
 
@@ -61,7 +63,7 @@ def test_the_int8_kernel_is_exact_even_at_the_ends_of_its_range(zero, rows, inpu
     with CPU.seeded(rows):
         codes = torch.randint(255 * top, 256, (rows, inputs))
         weight, scales = torch.randint(limit if top else -limit, limit + 1, (19, inputs)), torch.rand(19)
-    found = linear.int8_product(codes.byte(), zero, linear.laid_out_int8(weight.to(torch.int8)), scales)
+    found = linear.int8_matmul(codes.byte(), zero, linear.pack_int8_weight(weight.to(torch.int8)), scales)
     torch.testing.assert_close(found, (codes - zero) @ weight.T * scales)
 
 
@@ -76,10 +78,10 @@ def test_int8_copes_with_a_loud_channel_a_loud_token_and_a_silent_one(activated)
     else:
         x[:, 7] = 80 + 30 * x[:, 7]
         layer.weight[:, 7] /= 30
-    product = Int8Linear([layer], x[:200], activated)
+    quantized = Int8Linear([layer], x[:200], activated)
     x[-1] *= 1000
     x[-2] = 0
-    gaps, sizes = (product(x[200:]) - layer(x[200:])).norm(dim=1), layer(x[200:]).norm(dim=1)
+    gaps, sizes = (quantized(x[200:]) - layer(x[200:])).norm(dim=1), layer(x[200:]).norm(dim=1)
     assert (gaps / sizes.clamp(min=sizes.median())).max() < 0.03
 
 
@@ -117,14 +119,17 @@ def test_int8_is_refused_for_training_and_without_its_kernel(monkeypatch):
         Hardware.choose(None, "int8")
 
 
-@torch.no_grad()
-def test_long_texts_in_bf16_attend_as_in_fp64():
-    lengths, heads = np.array([210, 210, 3, 240]), 4
-    with CPU.seeded(0):
-        parts = torch.randn(lengths.sum() + 5, 3 * 256).bfloat16().chunk(3, dim=1)
-    found = SameLengthAttention.of(lengths, lengths, heads).attend(*parts)
-    for end, length in zip(lengths.cumsum(), lengths, strict=True):
-        q, k, v = (part[end - length : end].double().view(length, heads, 64) for part in parts)
-        expected = torch.einsum("hij,jhd->ihd", (torch.einsum("ihd,jhd->hij", q, k) / 8).softmax(-1), v)
-        torch.testing.assert_close(found[end - length : end].double(), expected.flatten(1), atol=0.02, rtol=0)
-    assert not found[-5:].any()
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("int8", marks=needs_x86)])
+def test_the_stored_model_stays_whole(tuned, precision):
+    stored, untouched = open_ours(tuned("classify")), open_ours(tuned("classify"))
+    optimize_for_inference(stored, Hardware.choose("cpu", precision))
+    batch = pack([[2, 9, 8, 3]], [4])
+    torch.testing.assert_close(stored.head.network.state_dict(), untouched.head.network.state_dict())
+    assert torch.equal(stored.network.bert.encode(batch), untouched.network.bert.encode(batch))
+
+
+def test_explain_and_export_need_no_folder(tuned, tmp_path):
+    model = bertsmith.load(shutil.copytree(tuned("classify"), tmp_path / "model"))
+    shutil.rmtree(tmp_path / "model")
+    assert "owl" in model.explain("The owl.")
+    assert model.export(tmp_path / "onnx")["difference"] < 1e-4

@@ -16,12 +16,12 @@ _WIDEST_HEAD, _HEAD_STEP = 128, 8
 _LENGTH_STEP = 128
 
 
-def has_flash(x: Tensor) -> bool:
+def has_flash(device: torch.device) -> bool:
     """PyTorch's kernel needs Ampere or later, and is not in every build."""
     return (
-        x.is_cuda
+        device.type == "cuda"
         and torch.backends.cuda.is_flash_attention_available()
-        and torch.cuda.get_device_capability(x.device) >= (8, 0)
+        and torch.cuda.get_device_capability(device) >= (8, 0)
         and _has_varlen_attn()
     )
 
@@ -36,27 +36,31 @@ def _has_varlen_attn() -> bool:
     return True
 
 
-class Edges(NamedTuple):
-    """Where each text starts, and where the last ends."""
+def suits_flash(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
+    """The kernel has no fp32. It also has no dropout, window or bias, which the caller must see to."""
+    is_supported_head = head_width <= _WIDEST_HEAD and head_width % _HEAD_STEP == 0
+    return dtype.itemsize == 2 and is_supported_head and has_flash(device)
 
-    offsets: Tensor
+
+class FlashAttention(NamedTuple):
+    offsets: Tensor  # where each text starts, and where the last ends
     longest: int
     heads: int
 
     @staticmethod
-    def of(lengths: Ints, x: Tensor, heads: int, dropout_rate: float) -> "Edges | None":
-        """For the rows `x` [T, H]. None where the kernel cannot serve: it has no dropout and no fp32."""
-        width = x.shape[1] // heads
-        if dropout_rate or x.dtype.itemsize != 2 or width > _WIDEST_HEAD or width % _HEAD_STEP or not has_flash(x):
-            return None
+    def of(lengths: Ints, rows: int, heads: int, device: torch.device) -> "FlashAttention":
         # Filler rows are a text of their own. The kernel would leave stray memory in a row that is in none.
-        offsets = np.unique(np.concatenate([[0], np.cumsum(lengths), [len(x)]]))
+        offsets = np.unique(np.concatenate([[0], np.cumsum(lengths), [rows]]))
         longest = round_up(int(lengths.max()), _LENGTH_STEP)
-        return Edges(to_device(offsets, x.device, torch.int32), longest, heads)
+        return FlashAttention(to_device(offsets, device, torch.int32), longest, heads)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, window: int | None, bias: Tensor | None, dropout: float
+    ) -> Tensor:
         # Importing it loads PyTorch's compiler, which would slow every start on a CPU.
         from torch.nn.attention.varlen import varlen_attn
 
-        q, k, v = (x.unflatten(1, (self.heads, -1)) for x in (query, key, value))
-        return cast(Tensor, varlen_attn(q, k, v, self.offsets, self.offsets, self.longest, self.longest)).flatten(1)
+        assert window is None and bias is None and not dropout
+        query, key, value = (x.unflatten(1, (self.heads, -1)) for x in (query, key, value))
+        attended = varlen_attn(query, key, value, self.offsets, self.offsets, self.longest, self.longest)
+        return cast(Tensor, attended).flatten(1)

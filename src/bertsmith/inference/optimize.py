@@ -1,0 +1,69 @@
+"""A copy of a model that is fast to run and cannot learn. The model itself stays as it is."""
+
+from copy import deepcopy
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from bertsmith.inference.sample import sample_batch
+from bertsmith.kernels.packed_linear import Int8Linear, PackedLinear
+from bertsmith.runtime.hardware import Hardware
+from bertsmith.store.folder import TrainedBert
+
+
+@torch.no_grad()
+def optimize_for_inference(model: TrainedBert, hardware: Hardware) -> TrainedBert:
+    """The blocks' linear layers are swapped for faster ones. Embeddings, norms and heads stay in fp32."""
+    fast = _copy_sharing_weights(model, hardware.device)
+    bert = fast.network.bert
+    if hardware.device.type != "cpu":
+        for layer in _linear_layers(bert.blocks).values():
+            layer.to(hardware.dtype)
+        return fast
+
+    samples = _sample_inputs(fast) if hardware.precision == "int8" else {}
+
+    def packed(*layers: nn.Linear, after_activation: bool = False) -> nn.Module:
+        if samples:
+            return Int8Linear(layers, samples[layers[0]], after_activation)
+        return PackedLinear(layers, hardware.dtype)
+
+    for block in bert.blocks:
+        layers = _linear_layers(block)
+        block.joined_qkv = packed(layers.pop("query"), layers.pop("key"), layers.pop("value"))
+        for name, layer in layers.items():
+            setattr(block, name, packed(layer, after_activation=name == "contract"))
+    bert.planner.for_cpu_inference = True
+    return fast
+
+
+def _copy_sharing_weights(model: TrainedBert, device: torch.device) -> TrainedBert:
+    """New modules around the same memory, unless the weights must move to another device."""
+    networks = nn.ModuleList([model.network, model.head.network] if model.head else [model.network])
+    shared = {id(weight): nn.Parameter(weight.to(device), requires_grad=False) for weight in networks.parameters()}
+    network, head = deepcopy((model.network, model.head), shared)
+    network.eval()
+    if head:
+        head.network.eval()
+    return replace(model, network=network, head=head)
+
+
+def _linear_layers(module: nn.Module) -> dict[str, nn.Linear]:
+    return {name: layer for name, layer in module.named_modules() if isinstance(layer, nn.Linear)}
+
+
+def _sample_inputs(model: TrainedBert) -> dict[nn.Module, Tensor]:
+    """What each linear layer reads when the model runs on the sample texts."""
+    bert = model.network.bert
+    batch = sample_batch(model.tokenizer, model.positions, pairs=bert.config.type_vocab_size > 1)
+    inputs: dict[nn.Module, Tensor] = {}
+
+    def record(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        inputs[layer] = arguments[0][: len(batch.ids)]
+
+    hooks = [layer.register_forward_pre_hook(record) for layer in _linear_layers(bert.blocks).values()]
+    bert.encode(batch)
+    for hook in hooks:
+        hook.remove()
+    return inputs

@@ -1,0 +1,130 @@
+"""A packed batch as the tensors that the encoder reads, with the fastest attention that can serve it.
+
+All of this is for speed, and none of it changes a result.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bertsmith.indexing import Ints, round_up
+from bertsmith.kernels.flash_attention import FlashAttention, suits_flash
+from bertsmith.kernels.grouped_attention import GroupedAttention
+from bertsmith.kernels.same_length_attention import SameLengthAttention
+from bertsmith.nn.attention import Attention
+from bertsmith.nn.batch import PackedBatch
+from bertsmith.runtime.compiling import Compiled
+from bertsmith.runtime.transfer import to_device
+
+# The CPU compiles a kernel for each new shape, so a few filler rows keep the number of shapes small.
+_ROW_STEP = 16
+
+
+def _call(block: nn.Module, *arguments: object) -> Tensor:
+    return block(*arguments)
+
+
+@dataclass(frozen=True)
+class Layout:
+    ids: Tensor  # [T]
+    segments: Tensor  # [T]
+    positions: Tensor  # [T]
+    attention: Attention
+    # A head often reads only some rows, and then the last block updates those alone.
+    last_rows: Tensor | None = None
+    last_attention: Attention | None = None
+    wanted: Tensor | range | None = None  # the rows of the last block's output that the caller asked for
+    run_block: Callable[..., Tensor] = _call
+
+    def take_wanted(self, x: Tensor) -> Tensor:
+        if isinstance(self.wanted, range):
+            return x[: len(self.wanted)]
+        return x if self.wanted is None else x.index_select(0, self.wanted)
+
+
+@dataclass
+class Planner:
+    """Lays out the batches of one encoder."""
+
+    heads: int
+    head_width: int
+    attention_dropout: float
+    for_cpu_inference: bool = False
+    compiles: bool = False  # the blocks, when they learn with flash attention
+
+    def lay_out(self, batch: PackedBatch, rows: Ints | None, weight: Tensor, training: bool) -> Layout:
+        """`rows` are those that the caller wants, or None for all. `weight` shows the encoder's device and type."""
+        device = weight.device
+        is_autocast = torch.is_autocast_enabled(device.type)
+        dtype = torch.get_autocast_dtype(device.type) if is_autocast else weight.dtype
+        has_dropout = training and self.attention_dropout > 0
+
+        if self.for_cpu_inference:
+            return self._for_cpu_inference(batch, rows, device)
+        if suits_flash(device, dtype, self.head_width) and not has_dropout:
+            return self._for_flash(batch, rows, device)
+        return self._in_groups(batch, rows, device, dtype)
+
+    def _in_groups(self, batch: PackedBatch, rows: Ints | None, device: torch.device, dtype: torch.dtype) -> Layout:
+        size = round_up(len(batch.ids), _ROW_STEP)
+        attention = GroupedAttention.of(batch.lengths, size, self.heads, device, dtype)
+        layout = _for_all_rows(batch, size, attention, device)
+        if rows is None:
+            return layout
+        last_rows = _with_filler(rows, round_up(len(rows), _ROW_STEP), device)
+        last_attention = attention.for_queries(batch.owners[rows], len(last_rows))
+        return replace(layout, last_rows=last_rows, last_attention=last_attention, wanted=range(len(rows)))
+
+    def _for_flash(self, batch: PackedBatch, rows: Ints | None, device: torch.device) -> Layout:
+        """The last block updates every row, so that one compiled block serves all layers."""
+        size = round_up(len(batch.ids), _ROW_STEP)
+        layout = _for_all_rows(batch, size, FlashAttention.of(batch.lengths, size, self.heads, device), device)
+        if self.compiles and torch.is_grad_enabled():
+            layout = replace(layout, run_block=compiled_block())
+        return layout if rows is None else replace(layout, wanted=to_device(rows, device))
+
+    def _for_cpu_inference(self, batch: PackedBatch, rows: Ints | None, device: torch.device) -> Layout:
+        lengths = batch.lengths
+        attention = SameLengthAttention(lengths, lengths, self.heads)
+        layout = _for_all_rows(batch, _inference_size(len(batch.ids)), attention, device)
+        if rows is None:
+            return layout
+        order = np.argsort(rows, kind="stable")  # this attention needs each text's queries together
+        query_counts = np.bincount(batch.owners[rows], minlength=len(lengths))
+        return replace(
+            layout,
+            last_rows=_with_filler(rows[order], _inference_size(len(rows)), device),
+            last_attention=SameLengthAttention(query_counts, lengths, self.heads),
+            wanted=to_device(np.argsort(order), device),
+        )
+
+
+def _for_all_rows(batch: PackedBatch, size: int, attention: Attention, device: torch.device) -> Layout:
+    return Layout(
+        ids=_with_filler(batch.ids, size, device),
+        segments=_with_filler(batch.segments, size, device),
+        positions=_with_filler(batch.positions, size, device),
+        attention=attention,
+        wanted=range(len(batch.ids)),
+    )
+
+
+def _inference_size(rows: int) -> int:
+    """A short text cannot afford much filler, and a long one can."""
+    step = 2 ** max(0, rows.bit_length() - 5)
+    return round_up(rows, min(step, _ROW_STEP))
+
+
+def _with_filler(indices: Ints, size: int, device: torch.device) -> Tensor:
+    filled = np.zeros(size, dtype=np.int64)
+    filled[: len(indices)] = indices
+    return to_device(filled, device)
+
+
+@cache
+def compiled_block() -> Compiled:
+    return Compiled(_call)
