@@ -3,7 +3,7 @@ BIN := .venv/bin
 # TORCH=2.13.0 asks for that release of PyTorch. Nothing else is ever pinned.
 INSTALL = $(PYTHON) scripts/install.py $(if $(TORCH),--torch $(TORCH))
 # They pass through each dependency, and need no real data.
-OLDEST_TESTS ?= tests/cli/test_commands.py tests/corpus/test_words.py tests/files tests/runtime/test_streams.py \
+OLDEST_TESTS ?= tests/cli/test_commands.py tests/corpus/test_words.py tests/data tests/disk tests/runtime/test_streams.py \
 	tests/nn tests/serve/test_app.py tests/test_stored.py tests/text tests/training/test_display.py \
 	tests/workflows/test_export.py tests/workflows/test_pretrain.py
 

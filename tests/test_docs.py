@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import bertsmith
-from bertsmith.files import hub
+from bertsmith.disk import hub
 from bertsmith.tasks.table import TASKS
 from support.commands import COMMAND, call
 from support.samples import story, write
