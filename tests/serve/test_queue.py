@@ -15,16 +15,23 @@ def model(trained):
     return bertsmith.load(trained, precision="fp32")
 
 
+@pytest.fixture
+def unhurried(monkeypatch):
+    """So that the batches do not depend on this machine's speed."""
+    monkeypatch.setattr(queue, "_TURN_SECONDS", 60)
+    monkeypatch.setattr(queue, "_ALL_TURNS_SECONDS", 60)
+
+
 def predicting(model, inputs, task=None):
     return Work(inputs, model.tokenizer).answering(predictor_choice(model, task), lambda _: None)
 
 
+@pytest.mark.usefixtures("unhurried")
 @pytest.mark.parametrize(("patience", "returning", "batches"), [(1e5, 3, [3, 3]), (0.2, 1, [3, 1])])
 def test_a_batch_waits_a_while_for_as_many_clients_as_the_last_had(
     model, monkeypatch, patience, returning, batches
 ):
     monkeypatch.setattr(queue, "_PATIENCE", patience)
-    monkeypatch.setattr(queue, "_STEP_SECONDS", 60)
     tokens = []
     requests = queue.RequestQueue(engine_of(model), tokens.append)
 
@@ -43,8 +50,8 @@ def test_a_batch_waits_a_while_for_as_many_clients_as_the_last_had(
     assert tokens == [3 * texts for texts in batches]
 
 
-def passes_before_a_small_request(model, monkeypatch, costly):
-    """It arrives during the third batch. Counts the windows of each pass through the network from then on."""
+def batches_before_a_small_request(model, monkeypatch, costly):
+    """It arrives during the third batch. Counts the later batches that go without it."""
     requests, passes = queue.RequestQueue(engine_of(model), lambda _: None), []
     reached, arrived, read = Event(), Event(), Engine.read
 
@@ -71,6 +78,7 @@ def passes_before_a_small_request(model, monkeypatch, costly):
     return next(number for number, sides in enumerate(passes) if ["a [MASK]"] in sides) - 3
 
 
+@pytest.mark.usefixtures("unhurried")
 @pytest.mark.parametrize(
     ("inputs", "task", "clients"),
     [
@@ -81,9 +89,8 @@ def passes_before_a_small_request(model, monkeypatch, costly):
     ids=["beam search", "likelihood", "many clients"],
 )
 def test_a_small_request_is_in_the_next_batch(model, monkeypatch, inputs, task, clients):
-    monkeypatch.setattr(queue, "_STEP_SECONDS", 60)
     costly = [predicting(model, inputs, task) for _ in range(clients)]
-    assert passes_before_a_small_request(model, monkeypatch, costly) == 0
+    assert batches_before_a_small_request(model, monkeypatch, costly) == 0
 
 
 def test_endless_steps_hold_up_nobody_and_end_when_their_client_leaves(model):

@@ -23,8 +23,9 @@ from bertsmith.tasks.protocol import Result
 
 # The longest wait for the next batch to fill, as a share of the time that the last one took.
 _PATIENCE = 0.2
-# What all requests together may spend on their own steps, before and after each batch.
-_STEP_SECONDS = 0.01
+# What one request, and all together, may spend on their own steps before and after each batch. The total must
+# cover a whole batch of small requests, or the batches would run part empty.
+_TURN_SECONDS, _ALL_TURNS_SECONDS = 0.01, 0.1
 
 
 class _Request:
@@ -67,10 +68,10 @@ class _Request:
 
 def _take_steps(requests: list[_Request]) -> None:
     """Those that have used the least time go first."""
-    deadline = monotonic() + _STEP_SECONDS
+    deadline = monotonic() + _ALL_TURNS_SECONDS
     for request in sorted(requests, key=attrgetter("seconds_used")):
         if request.is_open and not request.unread:
-            request.take_steps(deadline)
+            request.take_steps(monotonic() + _TURN_SECONDS)
             if monotonic() >= deadline:
                 return
 
