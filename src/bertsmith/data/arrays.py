@@ -13,10 +13,11 @@ from bertsmith.disk.output_file import OutputFile
 def saved_as_they_pass(
     rows: Iterable[NDArray[np.float32]], width: int, path: Path
 ) -> Iterator[NDArray[np.float32]]:
-    """The file appears once the last row has passed."""
+    """Yields each row after writing it. The file appears once the last row has been yielded."""
     with OutputFile.checked(path, [".npy"]).writing() as file:
         # NumPy pads the header so that the number of rows can grow in place.
-        header, count = {"descr": "<f4", "fortran_order": False}, 0
+        header = {"descr": "<f4", "fortran_order": False}
+        count = 0
         write_array_header_1_0(file, header | {"shape": (count, width)})
         for row in rows:
             file.write(row.astype("<f4").tobytes())

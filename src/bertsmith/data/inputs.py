@@ -78,7 +78,7 @@ class InputFile:
         note_skipped(skipped)
 
 
-def read_inputs(path: Path, options: ReadOptions, expected: ColumnSchema | None = None) -> InputFile:
+def read_inputs(path: Path, options: ReadOptions, schema: ColumnSchema | None = None) -> InputFile:
     """Opens the file at once, so that a mistake shows early, and reads it as it is asked for."""
     if path.is_dir():
         raise InputError(f"--input takes one file, and {path} is a folder.")
@@ -86,24 +86,24 @@ def read_inputs(path: Path, options: ReadOptions, expected: ColumnSchema | None 
     if others:
         raise InputError(f"--input takes one file, and its pattern matches {len(others) + 1:,}.")
     stamp = Stamp.of(path)
-    data = open_data_file(path, options, *((expected.task, expected.headers) if expected else ()))
+    data = open_data_file(path, options, *((schema.task, schema.headers) if schema else ()))
     if isinstance(data, Prose):
         note(f"Reading {path} as one text a line.")
         data.say_doubt()
         return InputFile(path, stamp, data)
-    return _table_inputs(path, stamp, data, options, expected)
+    return _table_inputs(path, stamp, data, options, schema)
 
 
-def read_frame_inputs(frame: Any, options: ReadOptions, expected: ColumnSchema | None) -> InputFile:
+def read_frame_inputs(frame: Any, options: ReadOptions, schema: ColumnSchema | None) -> InputFile:
     table = table_in_memory(frame)
-    return _table_inputs(Path(table.name), None, table, options, expected)
+    return _table_inputs(Path(table.name), None, table, options, schema)
 
 
-def given_in_python(inputs: Any, expected: ColumnSchema | None) -> Iterator[Any]:
+def given_in_python(inputs: Any, schema: ColumnSchema | None) -> Iterator[Any]:
     """One input, many, or the rows of a data frame. The keys of dicts that are not read are named at the end."""
     if is_frame(inputs):
         try:
-            rows = read_frame_inputs(inputs, ReadOptions(), expected)
+            rows = read_frame_inputs(inputs, ReadOptions(), schema)
         except InputError as error:
             problem = " ".join(part for part in re.split(r"(?<=\.) ", str(error)) if "column=" not in part)
             raise InputError(f'{problem} Give just the columns to read, as in frame[["text"]].') from None
@@ -118,10 +118,10 @@ def given_in_python(inputs: Any, expected: ColumnSchema | None) -> Iterator[Any]
 
 
 def _table_inputs(
-    path: Path, stamp: Stamp | None, data: Table, options: ReadOptions, expected: ColumnSchema | None
+    path: Path, stamp: Stamp | None, data: Table, options: ReadOptions, schema: ColumnSchema | None
 ) -> InputFile:
-    if expected and data.sample:
-        roles = find_roles(data, data.sample, options, expected, labelled=False)
+    if schema and data.sample:
+        roles = find_roles(data, data.sample, options, schema, labelled=False)
         note(f"Reading {path} as {roles.describe(data)}.")
         return InputFile(path, stamp, data, roles.texts, roles.task)
     texts = TextTable.of(path, data, options)

@@ -38,16 +38,16 @@ class Dataset:
 
 
 def read_dataset(
-    data: Paths | Rows | None, rows: Rows | None, options: ReadOptions, expected: ColumnSchema
+    data: Paths | Rows | None, rows: Rows | None, options: ReadOptions, schema: ColumnSchema
 ) -> Dataset:
     if (data is None) == (rows is None):
         raise InputError("Give either files or rows=, and not both.")
     paths, rows = files_or_rows(data) if rows is None else (None, rows)
     if rows is not None:
-        return _read_table(table_in_memory(rows), options, expected)
+        return _read_table(table_in_memory(rows), options, schema)
     parts: list[Dataset] = []
     for path in list_files(paths or []):
-        known = parts[0].layout if parts else expected
+        known = parts[0].layout if parts else schema
         with Stamp.of(path).unchanged():
             parts.append(_read_table(_open_labelled(path, options, known), options, known))
     if not parts:
@@ -57,12 +57,12 @@ def read_dataset(
     return replace(parts[0], examples=[example for part in parts for example in part.examples])
 
 
-def _open_labelled(path: Path, options: ReadOptions, expected: ColumnSchema) -> Table:
-    data = open_data_file(path, options, expected.task, expected.headers)
+def _open_labelled(path: Path, options: ReadOptions, schema: ColumnSchema) -> Table:
+    data = open_data_file(path, options, schema.task, schema.headers)
     if isinstance(data, Prose) and not options.format:
         # Labelled data is never mere text, whatever the file's name.
-        format = "conll" if expected.task == "tag" else "csv"
-        data = open_data_file(path, replace(options, format=format), expected.task, expected.headers)
+        format = "conll" if schema.task == "tag" else "csv"
+        data = open_data_file(path, replace(options, format=format), schema.task, schema.headers)
     if isinstance(data, Prose):
         raise InputError(f"Plain text has no labels. Give {path} another --format.")
     if any(as_text(cells[0]).startswith("__label__") for cells in data.sample[:1]):
@@ -70,15 +70,15 @@ def _open_labelled(path: Path, options: ReadOptions, expected: ColumnSchema) -> 
     return data
 
 
-def _read_table(table: Table, options: ReadOptions, expected: ColumnSchema) -> Dataset:
+def _read_table(table: Table, options: ReadOptions, schema: ColumnSchema) -> Dataset:
     everything = [row.cells for row in table.rows(Counter())]
     if not everything:
         raise InputError(f"{table.name} has no rows.")
-    roles = find_roles(table, everything[:: -(-len(everything) // _SAMPLE_ROWS)], options, expected, labelled=True)
+    roles = find_roles(table, everything[:: -(-len(everything) // _SAMPLE_ROWS)], options, schema, labelled=True)
     del everything
     skipped: Counter[str] = Counter()
     rows = list(table.rows(skipped, roles.texts, roles.labels))
-    reader, examples = reader_for(table, roles, rows, expected), []
+    reader, examples = reader_for(table, roles, rows, schema), []
     task = reader.roles.task or ""
     for row in rows:
         try:

@@ -2,9 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, count, islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,31 +21,66 @@ from bertsmith.disk.output_file import OutputFile
 from bertsmith.errors import InputError
 from bertsmith.notes import counted, note, warn
 
-_KINDS = {".csv": "CSV", ".tsv": "TSV", ".jsonl": "JSON Lines", ".ndjson": "JSON Lines", ".json": "JSON"}
-_KINDS |= {".xlsx": "Excel", ".parquet": "Parquet"}
-_NUMBERS = {"score": "float64", "value": "float64", "similarity": "float64", "start": "int64", "end": "int64"}
-_NUMBERS |= {"choice": "int64", "log_likelihood": "float64"}
+_KINDS = {
+    ".csv": "CSV",
+    ".tsv": "TSV",
+    ".jsonl": "JSON Lines",
+    ".ndjson": "JSON Lines",
+    ".json": "JSON",
+    ".xlsx": "Excel",
+    ".parquet": "Parquet",
+}
+# Parquet's type for each key of a prediction that is not a string.
+_NUMERIC_TYPES = {
+    "score": "float64",
+    "value": "float64",
+    "similarity": "float64",
+    "log_likelihood": "float64",
+    "start": "int64",
+    "end": "int64",
+    "choice": "int64",
+}
 _ROW_GROUP = 4096
+_ROOM_FOR_PREDICTIONS = 8  # columns
 
 Answered = Iterable[tuple[Row, Mapping[str, Any]]]
 
 
-def _unused(name: str, taken: set[str]) -> str:
-    free = next(n for n in chain([name], (f"{name}_{n}" for n in count(2))) if header_key(n) not in taken)
-    taken.add(header_key(free))
-    return free
+def _unused_name(name: str, taken: set[str]) -> str:
+    """`name`, or else `name_2` and so on. Adds it to `taken`."""
+    candidate, number = name, 1
+    while header_key(candidate) in taken:
+        number += 1
+        candidate = f"{name}_{number}"
+    taken.add(header_key(candidate))
+    return candidate
 
 
-def _kind_of(path: Path, source_path: Path | None, source: Table | None) -> str:
-    """By its suffix. One that says nothing, or that the input has with other content, follows the input."""
-    suffix, own = content_suffix(path), source.kind if source else "TSV"
-    kind = _KINDS.get(suffix)
-    misnamed = (own, suffix) in (("JSON Lines", ".json"), ("TSV", ".csv"))
-    if suffix in ("", ".txt") or (source and source_path and misnamed and content_suffix(source_path) == suffix):
-        kind = {"CoNLL": "JSON Lines", "SQuAD": "JSON"}.get(own, own)
-    if not kind or (kind in ("Excel", "Parquet") and suffix != path.suffix.lower()):
+def _output_kind(path: Path, source_path: Path | None, source: Table | None) -> str:
+    """The format that the suffix names. With no telling suffix, the output has the input's format."""
+    suffix = content_suffix(path)
+    input_kind = source.kind if source else "TSV"
+    is_misnamed = (input_kind, suffix) in (("JSON Lines", ".json"), ("TSV", ".csv"))
+    has_same_suffix = source is not None and source_path is not None and content_suffix(source_path) == suffix
+    if suffix not in ("", ".txt") and not (is_misnamed and has_same_suffix):
+        kind = _KINDS.get(suffix)
+    elif input_kind in _KINDS.values():
+        kind = input_kind
+    else:
+        kind = "JSON" if input_kind == "SQuAD" else "JSON Lines"
+    is_compressed = suffix != path.suffix.lower()
+    if not kind or (kind in ("Excel", "Parquet") and is_compressed):
         raise InputError(f"-o takes a file that ends in {', '.join(_KINDS)}, not {path.name}.")
     return kind
+
+
+def _check_fits_excel(row: Row, rows: int, width: int) -> None:
+    has_long_cell = any(len(as_text(cell)) > EXCEL_CHARACTERS for cell in row.cells)
+    if rows >= EXCEL_ROWS or width > EXCEL_COLUMNS - _ROOM_FOR_PREDICTIONS or has_long_cell:
+        raise InputError(
+            f"Row {row.number} of the input is past what Excel holds: {EXCEL_ROWS - 1:,} rows, "
+            f"{EXCEL_COLUMNS:,} columns, and {EXCEL_CHARACTERS:,} characters a cell. Give -o a .csv or .jsonl file."
+        )
 
 
 @dataclass
@@ -61,46 +96,63 @@ class PredictionFile:
         path = OutputFile.checked(path).path
         if source_path and os.path.exists(path) and path.samefile(source_path):
             raise InputError(f"-o would write over the input {source_path}. Give it another name.")
-        kind = _kind_of(path, source_path, source)
+        kind = _output_kind(path, source_path, source)
         if kind == "Parquet":
-            arrow()
+            arrow()  # fails if it is not installed
+
         fields: dict[str, None] = {}
-        width, total = source.width if source else 0, 0
-        for row in rows:
+        width = source.width if source else 0
+        for total, row in enumerate(rows, 1):
             fields |= dict.fromkeys(row.fields or ())
-            width, total = max(width, len(row.cells), len(fields)), total + 1
+            width = max(width, len(row.cells), len(fields))
             if width > MAX_COLUMNS and not kind.startswith("JSON"):
                 raise wide_table(f"Row {row.number} of the input")
-            if kind == "Excel" and (total >= EXCEL_ROWS or width > EXCEL_COLUMNS - 8 or _too_long(row.cells)):
-                raise InputError(
-                    f"Row {row.number} of the input is past what Excel holds: {EXCEL_ROWS - 1:,} rows, "
-                    f"{EXCEL_COLUMNS:,} columns, and "
-                    f"{EXCEL_CHARACTERS:,} characters a cell. Give -o a .csv or .jsonl file."
-                )
-        given = list(source.names or []) if isinstance(source, Grid) else list(fields) or ["text"]
-        unnamed = [f"column_{n + 1}" for n in range(len(given), width)] if isinstance(source, Grid) else []
-        return PredictionFile(path, kind, source, given + unnamed)
+            if kind == "Excel":
+                _check_fits_excel(row, total, width)
+
+        if isinstance(source, Grid):
+            names = list(source.names or [])
+            names += [f"column_{index + 1}" for index in range(len(names), width)]
+        else:
+            names = list(fields) or ["text"]
+        return PredictionFile(path, kind, source, names)
 
     def write(self, answered: Answered) -> int:
-        """The file appears once it is whole. Returns the number of rows."""
-        answered, written, remarks = iter(answered), count(), Counter[str]()
+        """Returns the number of rows. The file appears once it is complete."""
+        answered = iter(answered)
         first = list(islice(answered, 1))
-        taken = set(map(header_key, self.names))
-        added = {key: _unused(PREDICTED + key, taken) for _, answer in first for key in answer}
-        if earlier := [PREDICTED + key for key, name in added.items() if name != PREDICTED + key]:
-            warn(f"The input has its own {', '.join(earlier)}, so the new columns have a number after their names.")
-        rows = (pair for pair, _ in zip(chain(first, answered), written, strict=False))
-        writers: dict[str, Callable[[IO[bytes], Answered, dict[str, str], Counter[str]], None]] = {
-            **dict.fromkeys(("CSV", "TSV"), self._delimited),
-            **dict.fromkeys(("JSON", "JSON Lines"), self._json),
-            "Excel": self._excel,
-            "Parquet": self._parquet,
-        }
+        added = self._added_columns(first[0][1] if first else {})
+        written = 0
+
+        def rows() -> Answered:
+            nonlocal written
+            for pair in chain(first, answered):
+                written += 1
+                yield pair
+
+        remarks: Counter[str] = Counter()
         with OutputFile(self.path).writing() as draft:
-            writers[self.kind](draft, rows, added, remarks)
-        for remark, cells in (+remarks).items():
-            warn(f"In {self.path}, {counted(cells, 'cell')} {remark}.")
-        return next(written)
+            if self.kind in ("CSV", "TSV"):
+                self._write_delimited(draft, rows(), added, remarks)
+            elif self.kind == "Excel":
+                write_sheet(draft, self._grid(rows(), added), remarks)
+            elif self.kind == "Parquet":
+                self._write_parquet(draft, rows(), added)
+            else:
+                self._write_json(draft, rows(), added)
+        for remark, cells in remarks.items():
+            if cells:
+                warn(f"In {self.path}, {counted(cells, 'cell')} {remark}.")
+        return written
+
+    def _added_columns(self, answer: Mapping[str, Any]) -> dict[str, str]:
+        """From each key of a prediction to the name of its column."""
+        taken = set(map(header_key, self.names))
+        added = {key: _unused_name(PREDICTED + key, taken) for key in answer}
+        clashes = [PREDICTED + key for key, name in added.items() if name != PREDICTED + key]
+        if clashes:
+            warn(f"The input has its own {', '.join(clashes)}, so the new columns have a number after their names.")
+        return added
 
     def _cells(self, row: Row) -> list[Any]:
         if row.fields is not None:
@@ -108,66 +160,77 @@ class PredictionFile:
         return row.cells + [""] * (len(self.names) - len(row.cells))
 
     def _distinct_names(self) -> list[str]:
+        if isinstance(self.source, Objects):
+            return self.names
         taken: set[str] = set()
-        own = isinstance(self.source, Objects)
-        return self.names if own else [_unused(n or f"column_{i}", taken) for i, n in enumerate(self.names, 1)]
+        return [_unused_name(name or f"column_{number}", taken) for number, name in enumerate(self.names, 1)]
 
     def _grid(self, rows: Answered, added: dict[str, str]) -> Iterator[list[Any]]:
         if self.source is None or self.source.names:
             yield [*self.names, *added.values()]
         else:
-            note(
-                f"{self.path} has no header, as the input has none. Its last columns: {', '.join(added.values())}."
-            )
+            new_names = ", ".join(added.values())
+            note(f"{self.path} has no header, as the input has none. Its last columns: {new_names}.")
         for row, answer in rows:
-            yield [*self._cells(row), *(_flat(key, answer.get(key)) for key in added)]
+            yield self._cells(row) + _answer_cells(answer, added)
 
-    def _delimited(self, draft: IO[bytes], rows: Answered, added: dict[str, str], remarks: Counter[str]) -> None:
-        own = self.source.separator if isinstance(self.source, Grid) and self.source.kind == "CSV" else None
+    def _write_delimited(
+        self, draft: IO[bytes], rows: Answered, added: dict[str, str], remarks: Counter[str]
+    ) -> None:
+        separator = "\t" if self.kind == "TSV" else ","
+        if self.kind == "CSV" and isinstance(self.source, Grid) and self.source.kind == "CSV":
+            separator = self.source.separator or separator
         # Excel takes a CSV file without a byte-order mark for the local code page.
-        with writing_text(draft, self.path.suffix, "utf-8-sig" if self.kind == "CSV" else "utf-8") as file:
-            write_cells(file, "\t" if self.kind == "TSV" else own or ",", self._grid(rows, added), remarks)
+        encoding = "utf-8-sig" if self.kind == "CSV" else "utf-8"
+        with writing_text(draft, self.path.suffix, encoding) as file:
+            write_cells(file, separator, self._grid(rows, added), remarks)
 
-    def _json(self, draft: IO[bytes], rows: Answered, added: dict[str, str], remarks: Counter[str]) -> None:
-        names, is_array = self._distinct_names(), self.kind == "JSON"
+    def _json_lines(self, rows: Answered, added: dict[str, str]) -> Iterator[str]:
+        names = self._distinct_names()
+        for row, answer in rows:
+            fields = dict(row.fields or zip(names, self._cells(row), strict=True))
+            for key, value in answer.items():
+                fields[added.get(key, PREDICTED + key)] = value
+            yield json_line(fields)
+
+    def _write_json(self, draft: IO[bytes], rows: Answered, added: dict[str, str]) -> None:
+        lines = self._json_lines(rows, added)
         with writing_text(draft, self.path.suffix, "utf-8") as file:
-            file.write("[" * is_array)
-            for index, (row, answer) in enumerate(rows):
-                fields = row.fields or dict(zip(names, self._cells(row), strict=True))
-                line = json_line(
-                    {**fields, **{added.get(key, PREDICTED + key): value for key, value in answer.items()}}
-                )
-                file.write(f"{',' * bool(index)}\n{line}" if is_array else f"{line}\n")
-            file.write("\n]\n" * is_array)
+            if self.kind == "JSON Lines":
+                file.writelines(f"{line}\n" for line in lines)
+                return
+            file.write("[")
+            for index, line in enumerate(lines):
+                file.write(f",\n{line}" if index else f"\n{line}")
+            file.write("\n]\n")
 
-    def _excel(self, draft: IO[bytes], rows: Answered, added: dict[str, str], remarks: Counter[str]) -> None:
-        write_sheet(draft, self._grid(rows, added), remarks)
+    def _write_parquet(self, draft: IO[bytes], rows: Answered, added: dict[str, str]) -> None:
+        pyarrow = arrow()
+        keeps_types = self.source is not None and self.source.kind == "Parquet"
+        if self.source and keeps_types:
+            fields = list(pyarrow.parquet.read_schema(self.source.name))
+        else:
+            fields = [(name, "string") for name in self._distinct_names()]
+        fields += [(name, _NUMERIC_TYPES.get(key, "string")) for key, name in added.items()]
+        schema = pyarrow.schema(fields)
 
-    def _parquet(self, draft: IO[bytes], rows: Answered, added: dict[str, str], remarks: Counter[str]) -> None:
-        pyarrow, rows = arrow(), iter(rows)
-        typed = self.source is not None and self.source.kind == "Parquet"
-        own = pyarrow.parquet.read_schema(self.source.name) if self.source and typed else None
-        fields = list(own) if own else [(name, "string") for name in self._distinct_names()]
-        schema = pyarrow.schema(fields + [(name, _NUMBERS.get(key, "string")) for key, name in added.items()])
+        rows = iter(rows)
         with pyarrow.parquet.ParquetWriter(draft, schema) as writer:
             while batch := list(islice(rows, _ROW_GROUP)):
-                table = [
-                    [
-                        *(self._cells(row) if typed else map(as_text, self._cells(row))),
-                        *(_flat(key, answer.get(key)) for key in added),
-                    ]
-                    for row, answer in batch
-                ]
+                table = []
+                for row, answer in batch:
+                    cells = self._cells(row) if keeps_types else list(map(as_text, self._cells(row)))
+                    table.append(cells + _answer_cells(answer, added))
                 columns = [list(map(encodable, column)) for column in zip(*table, strict=True)]
                 writer.write_table(pyarrow.table(columns, schema=schema))
 
 
-def _too_long(cells: Iterable[Any]) -> bool:
-    return any(len(as_text(cell)) > EXCEL_CHARACTERS for cell in cells)
+def _answer_cells(answer: Mapping[str, Any], keys: Iterable[str]) -> list[Any]:
+    return [_flattened(key, answer.get(key)) for key in keys]
 
 
-def _flat(key: str, value: Any) -> Any:
-    """Labels stand as the training data has them, and whatever else is nested as JSON."""
+def _flattened(key: str, value: Any) -> Any:
+    """Labels are written as the training data has them, and any other list or object as JSON."""
     if key == "labels" and not any("," in label for label in value):
         return ",".join(value)
     return as_text(value) if isinstance(value, list | dict) else value

@@ -20,14 +20,14 @@ def cache_folder() -> Path:
 
 
 def cached(kind: str, key: str, build: Callable[[Path], None]) -> Path:
-    """The folder that `build` filled for this key. An entry that is not whole is built again."""
+    """The folder that `build` filled for this key. An entry that is incomplete is built again."""
     entry = cache_folder() / f"{kind}-{key[:32]}"
-    if _is_whole(entry):
+    if _is_complete(entry):
         return entry
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(entry.with_suffix(".lock")):
-            if not _is_whole(entry):
+            if not _is_complete(entry):
                 _rebuild(entry, build)
     except OSError as error:
         raise InputError(
@@ -53,7 +53,7 @@ def _sizes(entry: Path) -> dict[str, int]:
     return {path.name: path.stat().st_size for path in entry.iterdir() if path.name != _MANIFEST}
 
 
-def _is_whole(entry: Path) -> bool:
+def _is_complete(entry: Path) -> bool:
     try:
         return read_object(entry / _MANIFEST).items() <= _sizes(entry).items()
     except (OSError, InputError):

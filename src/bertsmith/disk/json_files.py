@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,8 @@ from bertsmith.disk.limits import MAX_DEPTH, MAX_WHOLE, TOO_DEEP, check_bytes, i
 from bertsmith.disk.lines import read_lines, read_pieces
 from bertsmith.errors import InputError
 
-_MAX_SETTINGS_BYTES, _PIECE = 2**28, 2**20
+_MAX_SETTINGS_BYTES = 2**28
+_PIECE = 2**20  # characters
 # Legal inside a JSON string, but many readers of JSON Lines would end the line there.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 _RESTORE = "Restore the file, or download it again."
@@ -38,10 +38,11 @@ def _as_object(value: Any, where: str, remedy: str) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> Any:
-    """A model's settings, and no data."""
+    """Reads one of a model's settings files. Data files go through `read_document` or `read_objects`."""
     check_bytes(path, _MAX_SETTINGS_BYTES, "a model's settings")
     text = path.read_text(encoding="utf-8-sig", errors="replace")
-    return _parse(text, str(path), "Save it as UTF-8." if "\0" in text else _RESTORE)
+    remedy = "Save it as UTF-8." if "\0" in text else _RESTORE
+    return _parse(text, str(path), remedy)
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -56,33 +57,49 @@ def read_objects(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any
 
 
 def read_document(path: Path, encoding: str) -> Any:
-    """A data file that is one value, which has to be in memory whole."""
+    """Reads a data file that is one JSON value, which has to be in memory whole."""
     # Measured first, so that a refusal costs no memory.
-    if any(size > MAX_WHOLE for size in accumulate(len(text) for _, text in read_pieces(path, encoding, _PIECE))):
-        raise InputError(f"{path}: JSON may have up to {MAX_WHOLE:,} characters. Save it as JSON Lines.")
+    size = 0
+    for _, text in read_pieces(path, encoding, _PIECE):
+        size += len(text)
+        if size > MAX_WHOLE:
+            raise InputError(f"{path}: JSON may have up to {MAX_WHOLE:,} characters. Save it as JSON Lines.")
     whole = "".join(text for _, text in read_pieces(path, encoding, _PIECE))
     return _parse(whole, str(path), "Correct it, or pass --format jsonl for an object a line.")
 
 
 def objects_in(document: Any, path: Path) -> list[dict[str, Any]]:
-    """The rows of an array, of an object around one array, or of an object of columns as pandas writes it."""
-    if isinstance(document, dict):
-        arrays = [value for value in document.values() if isinstance(value, list)]
-        columns = [list(value.values()) if isinstance(value, dict) else value for value in document.values()]
-        if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
-            names = document["columns"]
-            document = [
-                dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in document["data"]
-            ]
-        elif len(arrays) == 1 and arrays[0] and isinstance(arrays[0][0], dict) and "text" not in document:
-            document = arrays[0]
-        elif all(isinstance(column, list) for column in columns) and len(set(map(len, columns))) == 1:
-            document = [dict(zip(document, cells, strict=True)) for cells in zip(*columns, strict=True)]
-    rows = document if isinstance(document, list) else [document]
-    return [
-        {"text": row} if isinstance(row, str) else _as_object(row, f"{path}, item {n}", "Give each row as one.")
-        for n, row in enumerate(rows, 1)
-    ]
+    """The rows of a JSON document, each as an object. A bare string is a text."""
+    objects = []
+    for number, row in enumerate(_rows_in(document), 1):
+        if isinstance(row, str):
+            objects.append({"text": row})
+        else:
+            objects.append(_as_object(row, f"{path}, item {number}", "Give each row as one."))
+    return objects
+
+
+def _rows_in(document: Any) -> list[Any]:
+    if isinstance(document, list):
+        return document
+    if not isinstance(document, dict):
+        return [document]
+
+    # pandas' orient="split"
+    names, rows = document.get("columns"), document.get("data")
+    if isinstance(names, list) and isinstance(rows, list):
+        return [dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in rows]
+
+    # An object around one array of objects
+    arrays = [value for value in document.values() if isinstance(value, list)]
+    if len(arrays) == 1 and arrays[0] and isinstance(arrays[0][0], dict) and "text" not in document:
+        return arrays[0]
+
+    # An object of columns, which is pandas' default
+    columns = [list(value.values()) if isinstance(value, dict) else value for value in document.values()]
+    if all(isinstance(column, list) for column in columns) and len(set(map(len, columns))) == 1:
+        return [dict(zip(document, cells, strict=True)) for cells in zip(*columns, strict=True)]
+    return [document]
 
 
 def json_line(value: Any) -> str:

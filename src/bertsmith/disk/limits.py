@@ -21,17 +21,20 @@ def wide_table(where: str) -> InputError:
     return InputError(f"{where}: a table may have up to {MAX_COLUMNS:,} columns. Keep those that are needed.")
 
 
-def check_bytes(path: Path, most: int, kind: str) -> None:
-    if path.stat().st_size > most:
-        raise InputError(f"{path} is too large for {kind}: the limit is {most >> 20} MB.")
+def check_bytes(path: Path, max_bytes: int, kind: str) -> None:
+    if path.stat().st_size > max_bytes:
+        raise InputError(f"{path} is too large for {kind}: the limit is {max_bytes >> 20} MB.")
 
 
 def is_too_deep(value: Any) -> bool:
-    """A level at a time, as recursion is what such a value would break."""
+    """Walks one level at a time, because such a value would overflow a recursive walk."""
     level = [value] if isinstance(value, list | dict) else []
     for _ in range(MAX_DEPTH):
         if not level:
-            break
-        inside = (item for own in level for item in (own.values() if isinstance(own, dict) else own))
-        level = [item for item in inside if isinstance(item, list | dict)]
+            return False
+        next_level = []
+        for container in level:
+            items = container.values() if isinstance(container, dict) else container
+            next_level += [item for item in items if isinstance(item, list | dict)]
+        level = next_level
     return bool(level)

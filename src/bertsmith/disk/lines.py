@@ -32,7 +32,11 @@ def content_suffix(path: Path) -> str:
 
 def last_break(text: str) -> int:
     """Where to cut `text`: after the last sentence or else word in its second half, or else at its end."""
-    return next((found.end() for mark in _BREAKS if (found := mark.match(text, len(text) // 2))), len(text))
+    for pattern in _BREAKS:
+        found = pattern.match(text, len(text) // 2)
+        if found:
+            return found.end()
+    return len(text)
 
 
 def read_lines(path: Path, encoding: str, newline: str | None = None) -> Iterator[tuple[int, str]]:
@@ -48,7 +52,8 @@ def read_fragments(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
     carried, number = "", 0
     for number, text in read_pieces(path, encoding, _FRAGMENT):
         text = carried + text
-        cut = len(text) if text.endswith("\n") or len(text) < _FRAGMENT else last_break(text)
+        is_complete = text.endswith("\n") or len(text) < _FRAGMENT
+        cut = len(text) if is_complete else last_break(text)
         carried = text[cut:]
         yield number, text[:cut]
     if carried:

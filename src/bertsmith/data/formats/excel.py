@@ -17,12 +17,14 @@ from bertsmith.data.tables.column_names import header_key
 from bertsmith.errors import InputError
 from bertsmith.notes import note
 
-EXCEL_ROWS, EXCEL_COLUMNS, EXCEL_CHARACTERS = 1_048_576, 16_384, 32_767
+EXCEL_ROWS = 1_048_576
+EXCEL_COLUMNS = 16_384
+EXCEL_CHARACTERS = 32_767  # in a cell
 _TIMES = {date: "yyyy-mm-dd", datetime: "yyyy-mm-dd hh:mm:ss", time: "hh:mm:ss", timedelta: "[h]:mm:ss"}
 
 
 def read_sheet(path: Path, sheet: str | None) -> list[list[Any]]:
-    """From the cell A1 on, so that rows and columns have the numbers that the user sees."""
+    """Reads from the cell A1 on, so that rows and columns have the numbers that the user sees."""
     check_workbook(path)
     try:
         with path.open("rb") as file:
@@ -45,7 +47,8 @@ def _only_sheet(book: CalamineWorkbook, path: Path) -> str:
 
 
 def _named_sheet(names: list[str], wanted: str, path: Path) -> str:
-    by_key = {str(number): name for number, name in enumerate(names, 1)} | {header_key(n): n for n in names}
+    by_key = {str(number): name for number, name in enumerate(names, 1)}
+    by_key |= {header_key(name): name for name in names}
     if header_key(wanted) not in by_key:
         raise InputError(f"{path} has no sheet {wanted!r}. Its sheets are {', '.join(names)}.")
     return by_key[header_key(wanted)]
@@ -76,7 +79,8 @@ def _write_workbook(file: IO[bytes], rows: Iterable[list[Any]], remarks: Counter
                 if _keeps_its_type(cell):
                     sheet.write(number, column, cell, formats.get(type(cell)))
                 elif text := encodable(as_text(cell)):
-                    remarks[f"were cut to Excel's {EXCEL_CHARACTERS:,} characters"] += len(text) > EXCEL_CHARACTERS
+                    if len(text) > EXCEL_CHARACTERS:
+                        remarks[f"were cut to Excel's {EXCEL_CHARACTERS:,} characters"] += 1
                     sheet.write_string(number, column, text)
 
 
@@ -84,4 +88,6 @@ def _keeps_its_type(cell: Any) -> bool:
     """Excel would round a longer whole number, and can hold infinity only as a formula."""
     if isinstance(cell, int):
         return abs(cell) < 1e15
-    return math.isfinite(cell) if isinstance(cell, float) else isinstance(cell, tuple(_TIMES))
+    if isinstance(cell, float):
+        return math.isfinite(cell)
+    return isinstance(cell, tuple(_TIMES))

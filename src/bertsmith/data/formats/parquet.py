@@ -9,7 +9,7 @@ from bertsmith.errors import InputError, require_extra
 
 # Few, because a value that is stored once may stand in every row.
 _BATCH_ROWS = 8
-_MOST_ROW_BYTES = 4 * MAX_ROW
+_MAX_ROW_BYTES = 4 * MAX_ROW
 
 
 def arrow() -> Any:
@@ -25,7 +25,8 @@ def read_parquet(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         with pyarrow.parquet.ParquetFile(path) as file:
             _check_size(path, file.metadata)
             batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            rows = (row for batch in batches for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
                 if sum(len(cell) for cell in row.values() if isinstance(cell, str)) > MAX_ROW:
                     raise long_row(f"{path}, row {number}")
                 yield number, row
@@ -34,9 +35,9 @@ def read_parquet(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def _check_size(path: Path, metadata: Any) -> None:
-    """Before anything is unpacked."""
+    """Checks the limits before anything is decompressed."""
     if metadata.num_columns > MAX_COLUMNS:
         raise wide_table(str(path))
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        if group.total_byte_size > _MOST_ROW_BYTES * max(1, group.num_rows):
+        if group.total_byte_size > _MAX_ROW_BYTES * max(1, group.num_rows):
             raise long_row(str(path))

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,9 @@ class Answer(NamedTuple):
 
 def is_squad(document: Any) -> bool:
     articles = document.get("data") if isinstance(document, dict) else document
-    return isinstance(articles, list) and any(isinstance(one, dict) and "paragraphs" in one for one in articles[:1])
+    if not isinstance(articles, list) or not articles:
+        return False
+    return isinstance(articles[0], dict) and "paragraphs" in articles[0]
 
 
 def questions_in(document: Any, path: Path) -> list[dict[str, Any]]:
@@ -44,30 +47,37 @@ def questions_in(document: Any, path: Path) -> list[dict[str, Any]]:
 
 
 def parse_answers(cell: Any, offset: Any, context: str, remarks: Counter[str]) -> tuple[Answer, ...]:
-    """From a list of objects, an object of lists, or a text with its `offset`. None at all means "no answer"."""
+    """Reads a list of objects, an object of lists, or a text with its `offset`. An empty cell means "no answer"."""
     if isinstance(cell, dict):
-        texts, starts = (v if isinstance(v, list) else [v] for v in (cell["text"], cell.get("answer_start")))
-        given = list(zip(texts, starts + [None] * len(texts), strict=False))
+        given = list(zip_longest(_as_list(cell["text"]), _as_list(cell.get("answer_start"))))
     elif isinstance(cell, list):
         given = [(one["text"], one.get("answer_start")) if isinstance(one, dict) else (one, None) for one in cell]
     else:
         given = [(cell, offset)]
-    return tuple(
-        _located(as_text(text), int(float(as_text(start))) if as_text(start).strip() else None, context, remarks)
-        for text, start in given
-        if as_text(text).strip()
-    )
+
+    answers = []
+    for text, start in given:
+        if as_text(text).strip():
+            start = int(float(as_text(start))) if as_text(start).strip() else None
+            answers.append(_locate(as_text(text), start, context, remarks))
+    return tuple(answers)
 
 
-def _located(text: str, start: int | None, context: str, remarks: Counter[str]) -> Answer:
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _locate(text: str, start: int | None, context: str, remarks: Counter[str]) -> Answer:
     if start is not None and start >= 0 and context.startswith(text, start):
         return Answer(text, start)
     text = text.strip()
     places = [found.start() for found in re.finditer(f"(?={re.escape(text)})", context)]
     if not places:
         remarks[_ABSENT] += 1
-    elif start is not None:
+        return Answer(text, None)
+    if start is not None:
         remarks[_MOVED] += 1
     elif len(places) > 1:
         remarks[_GUESSED] += 1
-    return Answer(text, min(places, key=lambda place: abs(place - (start or 0)), default=None))
+    nearest = min(places, key=lambda place: abs(place - (start or 0)))
+    return Answer(text, nearest)

@@ -46,8 +46,8 @@ class Reader:
 
     scheme, by_character = BIO, False
 
-    def __init__(self, table: Table, roles: Roles, rows: list[Row], expected: ColumnSchema) -> None:
-        self.table, self.roles, self.first_choice = table, roles, expected.first_choice
+    def __init__(self, table: Table, roles: Roles, rows: list[Row], schema: ColumnSchema) -> None:
+        self.table, self.roles, self.first_choice = table, roles, schema.first_choice
         self.keys = list(map(header_key, table.names or []))
         self.remarks: Counter[str] = Counter()
         self.survey(rows)
@@ -178,7 +178,7 @@ _READERS: dict[str, type[Reader]] = {
 }
 
 
-def reader_for(table: Table, roles: Roles, rows: list[Row], expected: ColumnSchema) -> Reader:
+def reader_for(table: Table, roles: Roles, rows: list[Row], schema: ColumnSchema) -> Reader:
     task = roles.task
     if task is None:
         (column,) = roles.labels
@@ -200,4 +200,4 @@ def reader_for(table: Table, roles: Roles, rows: list[Row], expected: ColumnSche
                 )
         if task == "classify" and OUTSIDE in cells and any(cell.startswith("B-") for cell in cells):
             warn("The labels look like tags, and are read as classes. For entities, save it as CoNLL, with tabs.")
-    return (_READERS[task] if roles.labels else Reader)(table, roles._replace(task=task), rows, expected)
+    return (_READERS[task] if roles.labels else Reader)(table, roles._replace(task=task), rows, schema)

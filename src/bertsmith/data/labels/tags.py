@@ -26,18 +26,27 @@ class Entity(NamedTuple):
 
 @lru_cache(maxsize=2**16)
 def _letter_and_label(tag: str) -> tuple[str, str]:
-    found = next(filter(None, (form.fullmatch(tag) for form in _FORMS)), None)
-    return (found["letter"].upper(), found["label"] or _UNTYPED) if found else ("", tag)
+    """`("B", "PER")` for `B-PER`, and `("", "PER")` for a tag with no prefix."""
+    for form in _FORMS:
+        found = form.fullmatch(tag)
+        if found:
+            return found["letter"].upper(), found["label"] or _UNTYPED
+    return "", tag
 
 
 def is_tag(text: str) -> bool:
-    return text.upper() == OUTSIDE or bool(_letter_and_label(text)[0])
+    letter, _ = _letter_and_label(text)
+    return text.upper() == OUTSIDE or bool(letter)
 
 
 def split_tag(tag: str, bare: str = "I") -> tuple[str, str]:
-    """Its role, one of B, I, E, S and O, and its label. A tag with no prefix has the role `bare`."""
+    """A tag's role, one of B, I, E, S and O, and its label. A tag with no prefix has the role `bare`."""
+    if tag.upper() == OUTSIDE:
+        return OUTSIDE, ""
     letter, label = _letter_and_label(tag)
-    return (OUTSIDE, "") if tag.upper() == OUTSIDE else (_ROLES.get(letter, letter) or bare, label)
+    if not letter:
+        return bare, label
+    return _ROLES.get(letter, letter), label
 
 
 def bare_role(tags: Iterable[str]) -> str:
@@ -49,11 +58,13 @@ def scheme_of(tags: Iterable[str]) -> str:
     letters = {_letter_and_label(tag)[0] for tag in tags} - {""}
     if letters <= {"B", "I"}:
         return BIO
-    return "BILU" if letters & {"L", "U"} else "BMES" if "M" in letters else "BIES"
+    if letters & {"L", "U"}:
+        return "BILU"
+    return "BMES" if "M" in letters else "BIES"
 
 
 def entities_of(tags: Sequence[str], bare: str = "I") -> list[Entity]:
-    """In words. As in conlleval, a tag that cannot go on with the entity before it starts a new one."""
+    """Entities in word positions. As in conlleval, a tag that cannot continue an entity starts a new one."""
     entities: list[Entity] = []
     is_open = False
     for index, tag in enumerate(tags):
@@ -70,10 +81,12 @@ def tags_of(entities: Iterable[Entity], words: int, scheme: str) -> list[str]:
     first, middle, last, single = list(scheme)
     tags = [OUTSIDE] * words
     for start, end, label in entities:
-        letters = single if end - start == 1 else first + middle * (end - start - 2) + last
+        length = end - start
+        letters = single if length == 1 else first + middle * (length - 2) + last
         tags[start:end] = [f"{letter}-{label}" for letter in letters]
     return tags
 
 
 def tag_set(labels: Iterable[str], scheme: str) -> list[str]:
-    return [OUTSIDE, *(f"{letter}-{label}" for label in labels for letter in dict.fromkeys(scheme))]
+    letters = dict.fromkeys(scheme)
+    return [OUTSIDE, *(f"{letter}-{label}" for label in labels for letter in letters)]

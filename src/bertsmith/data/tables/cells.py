@@ -17,15 +17,16 @@ _LONGEST_LITERAL = 2**18
 
 
 def as_text(cell: Any) -> str:
-    """As a CSV file would hold it."""
+    """The cell as a CSV file would hold it."""
     if isinstance(cell, str):
         return cell
     if cell is None or (isinstance(cell, float) and cell != cell):
         return ""
     if isinstance(cell, list | tuple | dict):
         return json.dumps(cell, ensure_ascii=False, default=str)
-    # Excel stores every number as a float.
-    return str(int(cell) if isinstance(cell, float) and cell.is_integer() and abs(cell) < 1e16 else cell)
+    if isinstance(cell, float) and cell.is_integer() and abs(cell) < 1e16:
+        return str(int(cell))  # Excel stores every number as a float
+    return str(cell)
 
 
 def encodable(cell: Any) -> Any:
@@ -37,16 +38,20 @@ def structured(cell: Any) -> Any:
     """The list or object that a cell spells as JSON, or as Python or NumPy prints it. Or else the cell."""
     if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
         return cell
-    value = _spelled(cell)
-    return cell if cell.count("[") + cell.count("{") > MAX_DEPTH and is_too_deep(value) else value
+    value = _parse_literal(cell)
+    if cell.count("[") + cell.count("{") > MAX_DEPTH and is_too_deep(value):
+        return cell
+    return value
 
 
-def _spelled(cell: str) -> Any:
+def _parse_literal(cell: str) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(cell)
     if len(cell) > _LONGEST_LITERAL:
         return cell
-    text = f"[{','.join(re.findall(_NUMPY_ITEM, cell))}]" if _NUMPY_LIST.fullmatch(cell.strip()) else cell.strip()
+    text = cell.strip()
+    if _NUMPY_LIST.fullmatch(text):  # NumPy prints no commas
+        text = "[" + ",".join(re.findall(_NUMPY_ITEM, text)) + "]"
     with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         # It reads literals alone, and runs nothing.
@@ -55,7 +60,7 @@ def _spelled(cell: str) -> Any:
 
 
 def builtin(value: Any) -> Any:
-    """With lists, dicts and plain numbers in place of tuples and of NumPy's types."""
+    """The value with lists, dicts and plain numbers in place of tuples and of NumPy's types."""
     if type(value).__name__ in ("NAType", "NaTType"):  # pandas' missing values
         return None
     value = value.tolist() if hasattr(value, "tolist") else value

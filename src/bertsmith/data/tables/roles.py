@@ -53,7 +53,7 @@ class Roles(NamedTuple):
 
 
 def find_roles(
-    table: Table, sample: list[list[Any]], options: ReadOptions, expected: ColumnSchema, labelled: bool
+    table: Table, sample: list[list[Any]], options: ReadOptions, schema: ColumnSchema, labelled: bool
 ) -> Roles:
     """What the options say comes first, then what is expected, then the headers, and last the cells."""
     columns = Columns.of(table.name, table.names, [list(map(as_text, cells)) for cells in sample], table.width)
@@ -63,39 +63,37 @@ def find_roles(
     label = None if options.label_column is None else columns.find(options.label_column, "--label-column")
     if label in texts:
         raise InputError("--label-column is one of the --text-column. Give each column one role.")
-    known_texts, known_label = _remembered(columns, expected)
+    known_texts, known_label = _remembered(columns, schema)
     texts = texts or (() if label in known_texts else known_texts)
     if label is None and known_label not in texts:
         label = known_label
 
-    task = expected.task or _task_by_shape(columns, label)
+    task = schema.task or _task_by_shape(columns, label)
     if label is None:
         own = {"qa": headers.ANSWER_HEADERS, "tag": headers.TAGS_HEADERS}.get(task or "", [])
         last = [*headers.ANSWER_HEADERS, ("answerkey",)] * (task in ("choice", "classify"))
         label = next((n for n in columns.named(own + headers.LABEL_HEADERS + last) if n not in texts), None)
-    texts = texts or _text_columns(columns, task, expected.sides, label)
+    texts = texts or _text_columns(columns, task, schema.sides, label)
     if task is None and len(texts) > 2:
         task = "choice"
-    _check_sides(table, task, expected.sides, len(texts))
+    _check_sides(table, task, schema.sides, len(texts))
     if not labelled:
         return Roles(task, texts)
     labels = _label_columns(columns, task, texts) if label is None else (label,)
     return Roles(task or (None if labels else "similarity"), texts, labels)
 
 
-def _remembered(columns: Columns, expected: ColumnSchema) -> tuple[tuple[int, ...], int | None]:
-    if not expected.width:
-        texts = columns.named([list(map(headers.header_key, expected.texts))])
-        return texts, next(
-            iter(columns.named([[headers.header_key(expected.label)]] if expected.label else [])), None
-        )
-    if columns.names or len(columns.cells) != expected.width:
+def _remembered(columns: Columns, schema: ColumnSchema) -> tuple[tuple[int, ...], int | None]:
+    if not schema.width:
+        texts = columns.named([list(map(headers.header_key, schema.texts))])
+        return texts, next(iter(columns.named([[headers.header_key(schema.label)]] if schema.label else [])), None)
+    if columns.names or len(columns.cells) != schema.width:
         return (), None
-    texts, running = tuple(map(columns.find, expected.texts)), columns.running_text(range(expected.width))
+    texts, running = tuple(map(columns.find, schema.texts)), columns.running_text(range(schema.width))
     # An id and a text are as wide as a text and a label.
     if len(running) >= len(texts) and not set(texts) <= set(running):
         return (), None
-    return texts, columns.find(expected.label) if expected.label else None
+    return texts, columns.find(schema.label) if schema.label else None
 
 
 def _endings(columns: Columns) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Rows of totals at the foot of a table. `Average` can be a review too, so their figures must add up."""
+"""Rows of totals at the foot of a table. `Average` can be a review too, so their numbers must add up."""
 
 import math
 import re
@@ -11,44 +11,62 @@ from bertsmith.data.tables.cells import as_text
 # A sum and a mean, and a line or two on the source.
 FOOT_ROWS = 4
 _TOTAL = re.compile(
-    r"(?:(?:grand )?totals?|sum|[合总總] ?[计計]|总和|(average|mean|平均值?))\s?[:：]?", re.IGNORECASE
+    r"(?:(?:grand )?totals?|sum|[合总總] ?[计計]|总和|(?P<mean>average|mean|平均值?))\s?[:：]?", re.IGNORECASE
 )
 
 
-def _figure(cell: Any) -> float | None:
+def _number_in(cell: Any) -> float | None:
     text = as_text(cell).strip()
-    return (
-        parse_number(text, commas_are_decimal=True)
-        if len(text) < 25 and "e" not in text.lower() and is_score(text)
-        else None
-    )
+    if len(text) < 25 and "e" not in text.lower() and is_score(text):
+        return parse_number(text, commas_are_decimal=True)
+    return None
 
 
-def _claimed(cells: list[Any]) -> tuple[dict[int, float], bool]:
-    """Its figures by column, if it has only those after a word such as `Total`, and whether they are means."""
-    filled = [n for n, cell in enumerate(cells) if as_text(cell).strip()]
-    if not filled or not (word := _TOTAL.fullmatch(as_text(cells[filled[0]]).strip())):
+def _claimed_totals(cells: list[Any]) -> tuple[dict[int, float], bool]:
+    """The row's numbers by column, and whether they are means.
+
+    There are none unless the row is a word such as `Total`, followed by numbers alone.
+    """
+    filled = (column for column, cell in enumerate(cells) if as_text(cell).strip())
+    first = next(filled, None)
+    word = None if first is None else _TOTAL.fullmatch(as_text(cells[first]).strip())
+    if not word:
         return {}, False
-    figures = {n: figure for n in filled[1:] if (figure := _figure(cells[n])) is not None}
-    return figures if len(figures) == len(filled) - 1 else {}, bool(word[1])
+    numbers = {}
+    for column in filled:
+        number = _number_in(cells[column])
+        if number is None:
+            return {}, False
+        numbers[column] = number
+    return numbers, bool(word["mean"])
 
 
 def looks_like_totals(cells: list[Any]) -> bool:
-    return bool(_claimed(cells)[0])
+    numbers, _ = _claimed_totals(cells)
+    return bool(numbers)
 
 
 def adds_up(cells: list[Any], above: Iterable[list[Any]]) -> bool:
-    """Whether one of its figures is its column's sum, mean or count, and no value of that column besides."""
-    claimed, are_means = _claimed(cells)
-    sums, counts, repeated = dict.fromkeys(claimed, 0.0), dict.fromkeys(claimed, 0), set()
+    """Whether one of the row's numbers is its column's sum, mean or count, and is nowhere else in that column."""
+    claimed, are_means = _claimed_totals(cells)
+    sums = dict.fromkeys(claimed, 0.0)
+    counts = dict.fromkeys(claimed, 0)
+    repeated = set()
     for row in above:
-        for n in claimed:
-            if n < len(row) and (value := _figure(row[n])) is not None:
-                sums[n], counts[n] = sums[n] + value, counts[n] + 1
-                repeated |= {n} if value == claimed[n] else set()
-    return any(
-        math.isclose(claimed[n], true, rel_tol=1e-6, abs_tol=0.0051 if claimed[n] % 1 == 0 else 0.051)
-        for n in claimed.keys() - repeated
-        if counts[n] > 1
-        for true in ([sums[n] / counts[n]] if are_means else [sums[n], counts[n]])
-    )
+        for column in claimed:
+            value = _number_in(row[column]) if column < len(row) else None
+            if value is None:
+                continue
+            sums[column] += value
+            counts[column] += 1
+            if value == claimed[column]:
+                repeated.add(column)
+
+    for column, number in claimed.items():
+        if column in repeated or counts[column] < 2:
+            continue
+        totals = [sums[column] / counts[column]] if are_means else [sums[column], counts[column]]
+        rounding = 0.0051 if number % 1 == 0 else 0.051
+        if any(math.isclose(number, total, rel_tol=1e-6, abs_tol=rounding) for total in totals):
+            return True
+    return False
