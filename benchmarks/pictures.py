@@ -16,13 +16,19 @@ CHECKOUT = Path(__file__).parents[1]
 
 
 def chart(readme: str, path: Path) -> None:
-    rows = re.findall(r"^\| (.+) \| (\d\.\d) \| (.+) \|$", readme.replace("`", ""), re.MULTILINE)
-    figure = Figure(figsize=(7.5, 2.7), layout="constrained")
+    rows = re.findall(r"^\| (.+) \| (\d\.\d) \| (\d\.\d) \|$", readme.replace("`", ""), re.MULTILINE)
+    jobs, at_its_best, as_installed = zip(*rows, strict=True)
+    figure = Figure(figsize=(7.5, 3), layout="constrained")
     axes = figure.subplots()
-    names, ratios = [f"{job}, beside {peer}" for job, _, peer in rows], [float(ratio) for _, ratio, _ in rows]
-    axes.bar_label(axes.barh(names, ratios, 0.65, color="#2a5bd7"), fmt="%.1f×", padding=4)
+    series = (("at its best", at_its_best, -0.18, "#2a5bd7"), ("as installed", as_installed, 0.22, "#b9c8ee"))
+    for label, ratios, shift, colour in series:
+        places = [row + shift for row in range(len(jobs))]
+        bars = axes.barh(places, list(map(float, ratios)), 0.38, color=colour, label=f"beside transformers {label}")
+        axes.bar_label(bars, fmt="%.1f×", padding=4)
     axes.axvline(1, color="#f3a85b", linestyle="--")
-    axes.set(xticks=[1], xticklabels=["transformers"], xlim=(0, 1.1 * max(ratios)))
+    axes.set(xticks=[1], xticklabels=["transformers"], yticks=range(len(jobs)), yticklabels=jobs)
+    axes.margins(x=0.1)
+    axes.legend(loc="lower right", frameon=False)
     axes.set_title("Speed on two CPU cores, as a multiple of that of transformers", fontsize=11, loc="left")
     axes.invert_yaxis()
     axes.tick_params(length=0)
