@@ -29,7 +29,7 @@ from bertsmith.runs.labelled_data import read_like
 from bertsmith.runs.recipes import Options
 from bertsmith.runs.tuning import TuningOptions
 from bertsmith.store.folder import read_model, write_model
-from bertsmith.tasks.table import TASKS
+from bertsmith.tasks.table import task_class
 from bertsmith.workflows import finetune, pretrain
 
 LENGTH = 128
@@ -103,7 +103,7 @@ class Bench:
         options = TuningOptions(freeze=line.freeze, epochs=epochs, lr=lr, seed=seed)
         train = files.read(self.data, files.train)
         job = finetune.read_job(options, hardware(), train, self.data / files.valid, reading, folder)
-        start, task_type = read_model(ModelFiles.locate(folder))[0], TASKS[train.task]
+        start, task_type = read_model(ModelFiles.locate(folder))[0], task_class(train.task)
         if line.objective == "left-to-right":
             start.network.bert = CausalBert.sharing(start.network.bert)
             task_type = ClassifyAtTheEnd if train.task == "classify" else TagAtTheEnd

@@ -4,6 +4,7 @@ import csv
 import re
 import shlex
 import subprocess
+from dataclasses import replace
 from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 
 import bertsmith
 from bertsmith.disk import hub
-from bertsmith.tasks.table import TASKS
+from bertsmith.task_table import TASKS
 from support.commands import COMMAND, call
 from support.samples import story, write
 from support.server import client_of
@@ -70,8 +71,9 @@ def test_the_install_page_quotes_what_the_code_says():
 
 
 def test_the_example_of_a_new_task_needs_one_line_in_the_table(trained, tmp_path, monkeypatch):
-    exec(blocks("docs/architecture.md", "python"), names := {})
-    monkeypatch.setitem(TASKS, "ordinal", names["Ordinal"])
+    (tmp_path / "ordinal_task.py").write_text(blocks("docs/architecture.md", "python"), encoding="utf-8")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(TASKS, "ordinal", replace(TASKS["classify"], implementation="ordinal_task:Ordinal"))
     rows, options = rows_for("classify", 60), QUICK | {"model": trained, "steps": 4}
     plain = bertsmith.finetune(rows=rows, output=tmp_path / "plain", **options)
     bertsmith.finetune(rows=rows, output=tmp_path / "ordinal", task="ordinal", **options)

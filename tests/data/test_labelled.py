@@ -15,7 +15,7 @@ from bertsmith import InputError
 from bertsmith.data.labelled import read_dataset
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.roles import ColumnSchema
-from bertsmith.tasks.table import TASKS
+from bertsmith.tasks.table import task_class
 from support.outside import shared
 from support.samples import write
 
@@ -29,7 +29,7 @@ ROWS = [
 def read(path=None, rows=None, task=None, **options):
     names = ("text_column", "header", "format", "encoding", "sheet", "label_column")
     data = read_dataset(path, rows, ReadOptions.given(*map(options.get, names)), ColumnSchema(task))
-    return TASKS[data.task].normalised(data, ())
+    return task_class(data.task).normalised(data, ())
 
 
 def pairs(data):

@@ -10,7 +10,7 @@ from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.config import BertConfig
 from bertsmith.store.folder import TrainedBert, read_model
 from bertsmith.store.head import Head, HeadSettings
-from bertsmith.tasks.table import TASKS
+from bertsmith.tasks.table import task_class
 from support.samples import SPECIALS, WORDS, tokenizer_of, write
 
 TOKENS = (*SPECIALS, *WORDS)
@@ -87,4 +87,4 @@ def untrained_task(task, tokens, length=64, **settings):
         vocab_size=len(tokenizer), hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4
     )
     model = TrainedBert("untrained", PretrainingBert(config), tokenizer, positions=length)
-    return TASKS[task](model, Head.new(model.network.bert, HeadSettings(task, length, **settings)))
+    return task_class(task)(model, Head.new(model.network.bert, HeadSettings(task, length, **settings)))

@@ -16,6 +16,7 @@ from bertsmith.data.options import ReadOptions
 from bertsmith.disk.paths import list_files
 from bertsmith.nn.config import PRESETS, shaped
 from bertsmith.notes import counted, note
+from bertsmith.task_table import PRETRAINING_TASK
 
 
 def predict(
@@ -138,7 +139,7 @@ def evaluate(
     if json:
         print_json(result)
     else:
-        print(f"{model} on {counted(result['rows'], 'document' if result['task'] == 'fill' else 'row')}:")
+        print(f"{model} on {counted(result['rows'], 'document' if result['task'] == PRETRAINING_TASK else 'row')}:")
         print_report(result)
 
 

@@ -11,8 +11,8 @@ from bertsmith.cli import options as opt
 from bertsmith.cli.printing import print_json, print_prediction
 from bertsmith.cli.reports import print_comparison, print_report
 from bertsmith.cli.streams import even_if_unread
-from bertsmith.data.options import STANDARD_TASKS
 from bertsmith.notes import counted
+from bertsmith.task_table import TASKS
 
 _TIME_HELP = "Training time, such as 90s, 10m or 2h."
 
@@ -91,9 +91,7 @@ def finetune(
     data: Annotated[list[Path], Argument(metavar="FILE...", help="A table, CoNLL, or SQuAD's JSON.")],
     output: opt.OutputFolder,
     model: Annotated[str, Option("--model", metavar="MODEL", help="The BERT to start from: a folder or a name.")],
-    task: Annotated[
-        str | None, Option(metavar="NAME", help=f"{', '.join(STANDARD_TASKS)}. Inferred by default.")
-    ] = None,
+    task: Annotated[str | None, Option(metavar="NAME", help=f"{', '.join(TASKS)}. Inferred by default.")] = None,
     freeze: Annotated[
         bool, Option("--freeze", help="Keep the encoder fixed, and learn a mix of its layers.")
     ] = False,

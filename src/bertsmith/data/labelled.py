@@ -21,6 +21,7 @@ from bertsmith.disk.paths import list_files
 from bertsmith.disk.stamps import Stamp
 from bertsmith.errors import InputError
 from bertsmith.notes import counted, note, warn
+from bertsmith.task_table import LabelKind, label_kind
 
 Rows = Iterable[Mapping[str, Any] | Sequence[Any]] | Frame
 # Taken from all over the file, which may be sorted by label.
@@ -61,7 +62,7 @@ def _open_labelled(path: Path, options: ReadOptions, schema: ColumnSchema) -> Ta
     data = open_data_file(path, options, schema.task, schema.headers)
     if isinstance(data, Prose) and not options.format:
         # Labelled data is never mere text, whatever the file's name.
-        format = "conll" if schema.task == "tag" else "csv"
+        format = "conll" if label_kind(schema.task) is LabelKind.ENTITIES else "csv"
         data = open_data_file(path, replace(options, format=format), schema.task, schema.headers)
     if isinstance(data, Prose):
         raise InputError(f"Plain text has no labels. Give {path} another --format.")
@@ -103,7 +104,7 @@ def _read_table(table: Table, options: ReadOptions, schema: ColumnSchema) -> Dat
         raise InputError(f"{table.name} has no row with a label. Check --label-column.")
     layout = ColumnSchema(
         task,
-        None if task == "choice" else len(examples[0].texts),
+        None if label_kind(task) is LabelKind.CHOICE else len(examples[0].texts),
         list(map(table.title_of, roles.texts)),
         table.title_of(roles.labels[0]) if len(roles.labels) == 1 else None,
         None if table.names else table.width,

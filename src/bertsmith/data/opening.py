@@ -24,6 +24,7 @@ from bertsmith.data.tables.text_tables import TextTable
 from bertsmith.disk.json_files import objects_in, read_document, read_objects
 from bertsmith.disk.lines import content_suffix, read_fragments
 from bertsmith.errors import InputError
+from bertsmith.task_table import LabelKind, label_kind
 
 _BY_SUFFIX = {
     **{f".{format}": format for format in ("csv", "tsv", "jsonl", "parquet")},
@@ -91,7 +92,11 @@ def _infer(path: Path, sample: list[tuple[int, str]], options: ReadOptions, task
     by_suffix = _BY_SUFFIX.get(suffix)
     if not lines:
         return "text"
-    if task in (None, "tag") and by_suffix in (None, "tsv") and looks_like_conll(lines, suffix):
+    if (
+        label_kind(task) in (None, LabelKind.ENTITIES)
+        and by_suffix in (None, "tsv")
+        and looks_like_conll(lines, suffix)
+    ):
         return "conll"
     tabbed = sum("\t" in line.strip() for line in lines)
     if by_suffix == "tsv" and 2 * tabbed < len(lines) and find_separator(lines) != "\t":

@@ -6,7 +6,6 @@ from typing import Self
 from bertsmith.errors import InputError, check_choice
 
 FORMATS = ("text", "wiki", "jsonl", "csv", "tsv", "pairs", "json", "xlsx", "parquet", "squad", "conll")
-STANDARD_TASKS = ("classify", "multilabel", "regress", "tag", "qa", "choice", "similarity")
 
 ColumnNames = str | int | list[str] | list[int] | list[str | int] | tuple[str | int, ...]
 

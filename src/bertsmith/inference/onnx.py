@@ -98,7 +98,7 @@ def _own_outputs(model: TrainedBert, padded: PaddedModel, tokens: Mapping[str, A
         return [head(batch, batch.starts)[0].numpy()]
     x = head(batch, None) if head else model.network.bert.encode(batch)
     if not padded.pooling:
-        return list(x.T.numpy()) if padded.task == "qa" else [x.numpy()]
+        return list(x.T.numpy()) if len(padded.outputs) > 1 else [x.numpy()]
     embed = Embed(model, padded.pooling, len(x))
     vector = embed.answer((), [], [embed.read(x[:1] if padded.pooling.mode == "cls" else x)])
-    return [model.network.word_logits(x, padded.words).numpy(), vector] if padded.task == "fill" else [vector]
+    return [model.network.word_logits(x, padded.words).numpy(), vector] if padded.fills_masks else [vector]

@@ -1,6 +1,5 @@
 """A model as other runtimes take it: from padded tensors, through the same blocks and heads."""
 
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -8,6 +7,7 @@ from torch.nn import functional
 from bertsmith.nn.attention import PlainAttention
 from bertsmith.nn.layout import Layout
 from bertsmith.store.folder import MASKED_WORD, TrainedBert
+from bertsmith.task_table import PRETRAINING_TASK, gives_embeddings
 
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
@@ -17,16 +17,16 @@ class PaddedModel(nn.Module):
         super().__init__()
         head = model.own_head
         self.network, self.head = model.network, head.network if head else None
-        self.task = head.settings.task if head else "fill" if MASKED_WORD in model.heads else None
         self.words = len(model.tokenizer)
-        self.pooling = model.pooling() if self.task in (None, "fill", "similarity") else None
+        self.fills_masks = not head and MASKED_WORD in model.heads
+        self.pooling = model.pooling() if not head or gives_embeddings(head.settings.task) else None
+        self.task = PRETRAINING_TASK if self.fills_masks else None
+        if head:
+            self.task = head.settings.task
+            self.outputs = list(head.settings.spec.onnx_outputs)
+        else:
+            self.outputs = ["logits", "embeddings"] if self.fills_masks else ["embeddings"]
         self.eval().requires_grad_(False)
-
-    @property
-    def outputs(self) -> list[str]:
-        if self.task == "qa":
-            return ["start_logits", "end_logits"]
-        return ["logits"] * (self.task not in (None, "similarity")) + ["embeddings"] * bool(self.pooling)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor) -> tuple[Tensor, ...]:
         bert, head, real = self.network.bert, self.head, attention_mask.float()[:, :, None]
@@ -40,11 +40,11 @@ class PaddedModel(nn.Module):
         elif head:
             x = head.read(x[:, 0] if head.pooled else x)
         if not self.pooling:
-            return x.unbind(-1) if self.task == "qa" else (x,)
+            return x.unbind(-1) if len(self.outputs) > 1 else (x,)
         mode = self.pooling.mode
         vectors = x[:, 0] if mode == "cls" else _mean(x, real) if mode == "mean" else (x + (real - 1) * 1e9).amax(1)
         vectors = functional.normalize(vectors) if self.pooling.normalize else vectors
-        return (self.network.word_logits(x, self.words), vectors) if self.task == "fill" else (vectors,)
+        return (self.network.word_logits(x, self.words), vectors) if self.fills_masks else (vectors,)
 
 
 def _mean(x: Tensor, real: Tensor) -> Tensor:

@@ -14,7 +14,8 @@ from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.errors import InputError
 from bertsmith.notes import caveat, counted, note, warn
 from bertsmith.store.head import HeadSettings
-from bertsmith.tasks.table import TASKS
+from bertsmith.task_table import LabelKind, label_kind
+from bertsmith.tasks.table import task_class
 
 _SHOWN_LABELS = 30
 _SCORE_BANDS = 5
@@ -23,11 +24,11 @@ _SCORE_BANDS = 5
 def read_like(given: Any, options: ReadOptions, expected: ColumnSchema, labels: Sequence[str]) -> Dataset:
     """Files, or rows in memory, with their labels spelled as these are."""
     data = read_dataset(given, None, options, expected)
-    return TASKS[data.task].normalised(data, labels)
+    return task_class(data.task).normalised(data, labels)
 
 
 def label_counts(data: Dataset) -> Counter[str]:
-    classes = TASKS[data.task].classes
+    classes = task_class(data.task).classes
     return Counter(name for example in data.examples for name in classes(example.label) if isinstance(name, str))
 
 
@@ -51,14 +52,19 @@ def say_labels(data: Dataset) -> None:
 def numbered_like(data: Dataset, settings: HeadSettings) -> HeadSettings:
     """The hub's data sets give a label by its number, where the models that were trained on them have its name."""
     given, numbers = set(map(label_key, label_counts(data))), list(map(str, range(len(settings.labels))))
-    if data.task == "tag" or not given or not given <= set(numbers) or given & set(map(label_key, settings.labels)):
+    if (
+        label_kind(data.task) is LabelKind.ENTITIES
+        or not given
+        or not given <= set(numbers)
+        or given & set(map(label_key, settings.labels))
+    ):
         return settings
     warn(f"Taking the labels for the model's numbers: {listing(map('{} is {}'.format, numbers, settings.labels))}.")
     return replace(settings, labels=numbers)
 
 
 def _known_labels(settings: HeadSettings) -> Collection[str]:
-    if settings.task == "tag":
+    if settings.spec.label is LabelKind.ENTITIES:
         return {split_tag(tag)[1] for tag in settings.labels if tag.upper() != OUTSIDE}
     return settings.labels
 
@@ -93,7 +99,7 @@ def say_overlap(train: Dataset, valid: Dataset) -> None:
 
 
 def split(data: Dataset, seed: int, share: float | None = None) -> tuple[Dataset, Dataset]:
-    task, examples = TASKS[data.task], data.examples
+    task, examples = task_class(data.task), data.examples
     classes = [task.classes(example.label) for example in examples]
     if isinstance(examples[0].label, float) and len(examples) >= 2 * _SCORE_BANDS:
         for rank, row in enumerate(sorted(range(len(examples)), key=lambda row: examples[row].label)):

@@ -28,7 +28,8 @@ from bertsmith.runs.labelled_data import (
     unknown_labels,
 )
 from bertsmith.store.head import HeadSettings
-from bertsmith.tasks.table import TASKS
+from bertsmith.task_table import LabelKind, gives_embeddings, label_kind
+from bertsmith.tasks.table import task_class
 
 
 @dataclass(frozen=True)
@@ -92,16 +93,16 @@ class TeachingReader:
     def _paired(self, examples: list[Example]) -> list[Example]:
         singles = [example.texts[0] for example in examples if len(example.texts) == 1]
         task, sides = self.head.task, self.head.layout.sides
-        if singles and task == "similarity":
+        if singles and gives_embeddings(task):
             warn("A sentence encoder is scored on pairs, so single texts are taken two at a time.")
             pairs = zip(singles[::2], [*singles[1::2], singles[0]], strict=False)
             return [example for example in examples if len(example.texts) > 1] + [Example(p, None) for p in pairs]
-        if singles and (task in ("qa", "choice") or sides == 2):
+        if singles and (label_kind(task) in (LabelKind.ANSWERS, LabelKind.CHOICE) or sides == 2):
             raise InputError(f"{self.teacher} takes several texts in a row. Give a table with a column for each.")
         return examples
 
     def _key(self, example: Example) -> str:
-        return twin_key(TASKS[self.head.task].twin_texts(example))
+        return twin_key(task_class(self.head.task).twin_texts(example))
 
     def _apart_from(self, valid: Sequence[Example], examples: list[Example]) -> list[Example]:
         held = set(map(self._key, valid))

@@ -9,6 +9,7 @@ from bertsmith.notes import counted
 from bertsmith.store.folder import HEAD_NAMES, TrainedBert
 from bertsmith.store.head import HeadSettings
 from bertsmith.store.record import Record
+from bertsmith.task_table import LabelKind
 
 _CARD = """\
 ---
@@ -36,13 +37,6 @@ tags: [bert, bertsmith]
 ```
 """
 _SHOWN_LABELS = 200
-_PIPELINES = {
-    **dict.fromkeys(("classify", "multilabel", "regress"), "text-classification"),
-    "tag": "token-classification",
-    "qa": "question-answering",
-    "choice": "multiple-choice",
-    "similarity": "sentence-similarity",
-}
 _PREDICT = """\
 import bertsmith
 
@@ -104,12 +98,15 @@ def _of_pretraining(model: TrainedBert) -> dict[str, str]:
 
 def _of_task(settings: HeadSettings, record: Record) -> dict[str, str]:
     how = "Distilled" if record.command == "distill" else "Fine-tuned"
-    others = ', "pair": "Another."' * (settings.layout.sides == 2)
-    others += ', "choices": ["One ending.", "Another."]' * (settings.task == "choice")
+    others = ""
+    if settings.layout.sides == 2:
+        others += ', "pair": "Another."'
+    if settings.spec.label is LabelKind.CHOICE:
+        others += ', "choices": ["One ending.", "Another."]'
     training_rows = counted(record.settings["training_rows"], "row")
     validation_rows = counted(record.run.get("rows", 0), "validation row")
     return {
-        "pipeline": _PIPELINES[settings.task],
+        "pipeline": settings.spec.pipeline,
         "how": "Given a head on its frozen layers, which only bertsmith runs," if settings.frozen else how,
         "heads": f"Task: {settings.task}, learned from {training_rows}. The metrics are on {validation_rows}",
         "labels": _labels(settings.labels),

@@ -20,6 +20,7 @@ from bertsmith.store.head import Head, HeadSettings, declared_head, read_head
 from bertsmith.store.record import EXPORT, VOCABULARY, Record, read_record
 from bertsmith.store.staging import finish_killed_save
 from bertsmith.store.weights import has_own_decoder, read_weights, standard_name, take_weights, write_weights
+from bertsmith.task_table import gives_embeddings
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary_files import read_vocabulary, write_vocabulary
 
@@ -145,5 +146,5 @@ def write_model(folder: Path, model: TrainedBert) -> None:
     write_vocabulary(folder, model.tokenizer.vocabulary, model.positions)
     write_config(folder, config, head.config() if head else {})
     # Without its mix of layers, a frozen model would open there and give the vectors of the untrained one.
-    if head and head.settings.task == "similarity" and not head.settings.frozen:
+    if head and gives_embeddings(head.settings.task) and not head.settings.frozen:
         write_pooling(folder, replace(model.pooling(), max_length=head.settings.length), config.hidden_size)

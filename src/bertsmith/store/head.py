@@ -3,43 +3,31 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bertsmith.data.options import STANDARD_TASKS
 from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.disk.model_files import ModelFiles
-from bertsmith.errors import InputError, check_choice, check_range
+from bertsmith.errors import InputError, check_range
 from bertsmith.nn.bert import Bert
 from bertsmith.nn.config import MAX_POSITIONS
 from bertsmith.nn.task_bert import TaskBert
 from bertsmith.store.config import CONFIG_FILE, MODULES_FILE
 from bertsmith.store.weights import standard_name, take_weights
+from bertsmith.task_table import TASKS, HeadKind, TaskSpec
 
 MAX_LABELS = 20_000
-_SEQUENCE = "BertForSequenceClassification"
-_ARCHITECTURES = {
-    **dict.fromkeys(("classify", "multilabel", "regress"), _SEQUENCE),
-    "tag": "BertForTokenClassification",
-    "qa": "BertForQuestionAnswering",
-    "choice": "BertForMultipleChoice",
-    "similarity": "BertModel",
-}
-_PROBLEM_TYPES = {
-    "classify": "single_label_classification",
-    "multilabel": "multi_label_classification",
-    "regress": "regression",
-}
-_OUTPUTS = {"regress": 1, "choice": 1, "qa": 2, "similarity": 0}
+_FAMILY = "Bert"  # the prefix of the `transformers` class
 
 
 @dataclass(frozen=True)
 class HeadSettings:
     """The defaults are those for a model that we did not train."""
 
-    task: str  # the one of the seven whose files and head it has
+    task: str  # its row in the task table
     length: int  # of a window
     labels: Sequence[str] = ()
     frozen: bool = False
@@ -49,13 +37,14 @@ class HeadSettings:
     opens_with_inside: bool = True  # tag: I- may open an entity, as in IOB1
     answer_length: int = 50  # qa, in tokens
     may_abstain: bool = True  # qa
-    variant: str = ""  # the name of a task that extends that one
+    variant: str = ""  # of an added task, in folders that name the built-in one that it extends as their `task`
 
     @staticmethod
     def restore(stored: Any, model: str) -> "HeadSettings":
         try:
             settings = HeadSettings(**stored | {"layout": ColumnSchema(**stored["layout"])})
-            check_choice("task", settings.task, STANDARD_TASKS)
+            if not isinstance(settings.task, str):
+                raise TypeError
             check_range("length", settings.length, 5, MAX_POSITIONS)
             check_range("answer_length", settings.answer_length, 1, MAX_POSITIONS)
             lists = {str: (*settings.labels, *settings.layout.texts), Real: settings.thresholds}
@@ -65,12 +54,17 @@ class HeadSettings:
             raise InputError(
                 f"The bertsmith.json of {model} has no proper settings for its head. Restore it."
             ) from None
+        check_task_exists(settings.task)
         _check_label_count(len(settings.labels), model)
         return settings
 
     @property
     def name(self) -> str:
         return str(self.variant or self.task)
+
+    @property
+    def spec(self) -> TaskSpec:
+        return TASKS[self.task]
 
     @property
     def expected(self) -> ColumnSchema:
@@ -80,7 +74,7 @@ class HeadSettings:
     @property
     def stored_as(self) -> str:
         # `transformers` must not take a frozen model's head for one of its own.
-        return "frozen_head.output" if self.frozen else "qa_outputs" if self.task == "qa" else "classifier"
+        return "frozen_head.output" if self.frozen else self.spec.output_layer
 
 
 @dataclass
@@ -90,16 +84,19 @@ class Head:
 
     @staticmethod
     def new(bert: Bert, settings: HeadSettings) -> "Head":
-        outputs = _OUTPUTS.get(settings.task, len(settings.labels))
-        pooled = settings.task not in ("tag", "qa", "similarity")
-        return Head(settings, TaskBert(bert, outputs, pooled, settings.frozen))
+        spec = settings.spec
+        outputs = len(settings.labels) if spec.outputs is None else spec.outputs
+        network = TaskBert(bert, outputs, spec.head is HeadKind.PER_TEXT, settings.frozen)
+        if spec.extra_module:
+            network.add_module("extra", resolve_name(spec.extra_module)(bert.config))
+        return Head(settings, network)
 
     def tensors(self) -> dict[str, Tensor]:
         """By standard name. `transformers` has no pooler in its models for tags and answers."""
         return {
             self._stored_name(name): tensor
             for name, tensor in self.network.tensors().items()
-            if not (self.settings.task in ("tag", "qa") and name.startswith("bert.pooler."))
+            if not (self.settings.spec.head is HeadKind.PER_TOKEN and name.startswith("bert.pooler."))
         }
 
     def _stored_name(self, ours: str) -> str:
@@ -107,11 +104,20 @@ class Head:
 
     def config(self) -> dict[str, Any]:
         """What `config.json` says of it."""
-        task, labels = self.settings.task, ["value"] if self.settings.task == "regress" else self.settings.labels
-        config: dict[str, Any] = {"architectures": ["BertModel" if self.settings.frozen else _ARCHITECTURES[task]]}
-        if labels:
-            config |= {"id2label": dict(enumerate(labels)), "label2id": {name: n for n, name in enumerate(labels)}}
-        return config | ({"problem_type": _PROBLEM_TYPES[task]} if task in _PROBLEM_TYPES else {})
+        spec = self.settings.spec
+        suffix = "Model" if self.settings.frozen else spec.class_suffix
+        config: dict[str, Any] = {"architectures": [_FAMILY + suffix]}
+        if labels := spec.output_labels or self.settings.labels:
+            config["id2label"] = dict(enumerate(labels))
+            config["label2id"] = {name: index for index, name in enumerate(labels)}
+        if spec.problem_type:
+            config["problem_type"] = spec.problem_type
+        return config
+
+
+def check_task_exists(name: str) -> None:
+    if name not in TASKS:
+        raise InputError(f"The model is for the task {name}, which this release of bertsmith lacks.")
 
 
 def _check_label_count(count: int, model: str) -> None:
@@ -128,22 +134,27 @@ def read_head(bert: Bert, settings: HeadSettings, weights: dict[str, Tensor], mo
 
 
 def declared_head(files: ModelFiles, weights: dict[str, Tensor], length: int) -> HeadSettings | None:
-    """Of a model that we did not train."""
+    """The head that a third-party model's config declares."""
     config = files.settings(CONFIG_FILE)
     declared, names = str(config.get("architectures")), config.get("id2label")
     names = names if isinstance(names, dict) else {}
     outputs = weights["classifier.bias"].numel() if "classifier.bias" in weights else 0
     _check_label_count(max(outputs, len(names)), files.name)
-    task = next((task for task, name in _ARCHITECTURES.items() if name in declared and task != "similarity"), None)
-    if task is None:
+    matches = [
+        task
+        for task, spec in TASKS.items()
+        if spec.head is not HeadKind.EMBEDDING and _FAMILY + spec.class_suffix in declared
+    ]
+    if not matches:
         return HeadSettings("similarity", length) if files.find(MODULES_FILE) else None
-    if task in _OUTPUTS or "classifier.bias" not in weights:
+    task = matches[0]
+    if TASKS[task].outputs is not None or "classifier.bias" not in weights:
         return HeadSettings(task, length)
+    if TASKS[task].problem_type:
+        # Several tasks share this class. With no `problem_type`, one output means a regression.
+        named = [match for match in matches if TASKS[match].problem_type == str(config.get("problem_type"))]
+        task = named[0] if named else "regress" if outputs == 1 else "classify"
+    if TASKS[task].outputs is not None:
+        return HeadSettings(task, length) if outputs == TASKS[task].outputs else None
     labels = [str(names.get(str(index), f"LABEL_{index}")) for index in range(outputs)]
-    if task == "tag":
-        return HeadSettings(task, length, labels)
-    by_problem = {problem: task for task, problem in _PROBLEM_TYPES.items()}
-    task = by_problem.get(str(config.get("problem_type")), "regress" if outputs == 1 else "classify")
-    if task == "regress":
-        return HeadSettings(task, length) if outputs == 1 else None
     return HeadSettings(task, length, labels)

@@ -18,6 +18,7 @@ from bertsmith.store import staging
 from bertsmith.store.config import POOLING_FILES
 from bertsmith.store.record import MODEL, Record, read_record, write_record
 from bertsmith.store.staging import CHECKPOINT_FILES, SEALS, STAGING_FOLDER, SUCCESSOR_FOLDER
+from bertsmith.task_table import gives_embeddings
 
 CURVES_FOLDER = "tensorboard"
 REPORT_FILE = "report.html"
@@ -78,7 +79,7 @@ class Output:
         if not self.continues_previous:
             # One model's weights beside another's vocabulary would load, and be wrong.
             names += SEALS
-            if self.previous and self.previous.task == "similarity":
+            if self.previous and gives_embeddings(self.previous.task):
                 names += POOLING_FILES
         if self.successor:
             names.append(SUCCESSOR_FOLDER)

@@ -9,6 +9,7 @@ from bertsmith.disk.atomic import write_json
 from bertsmith.disk.model_files import ModelFiles
 from bertsmith.disk.paths import RECORD_FILE
 from bertsmith.errors import InputError
+from bertsmith.task_table import PRETRAINING_TASK
 
 FORMAT_VERSION = 1
 MODEL, VOCABULARY, EXPORT = "model", "vocabulary", "model in ONNX"
@@ -33,7 +34,9 @@ class Record:
     @property
     def command(self) -> str:
         """The one that trained this model."""
-        return "pretrain" if self.task == "fill" else "distill" if "teacher" in self.hashes else "finetune"
+        return (
+            "pretrain" if self.task == PRETRAINING_TASK else "distill" if "teacher" in self.hashes else "finetune"
+        )
 
 
 def base_model(files: ModelFiles | None) -> dict[str, str]:

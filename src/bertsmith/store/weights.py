@@ -47,6 +47,8 @@ _DECODER, _DECODER_BIAS = "cls.predictions.decoder.weight", "cls.predictions.dec
 
 
 def standard_name(ours: str) -> str:
+    if ours.startswith("extra."):  # a task's own module, which no other library has a name for
+        return ours
     layer = re.search(r"\d+", ours)
     general = re.sub(r"\d+", "N", ours)
     module, _, tensor = general.rpartition(".")

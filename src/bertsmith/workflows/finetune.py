@@ -13,7 +13,7 @@ from bertsmith.data.sources import Paths
 from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.disk.model_files import ModelFiles
 from bertsmith.disk.paths import AnyPath, hash_files, hash_values
-from bertsmith.errors import InputError, check_range
+from bertsmith.errors import InputError, check_choice, check_range
 from bertsmith.inference.engine import Engine
 from bertsmith.notes import note, status
 from bertsmith.runs.labelled_data import check_labels, listing, read_like, say_labels, say_overlap, split
@@ -29,9 +29,10 @@ from bertsmith.store.head import MAX_LABELS, Head, HeadSettings
 from bertsmith.store.output import Output, is_same_folder
 from bertsmith.store.record import MODEL, Record, base_model
 from bertsmith.store.weights import weight_files
+from bertsmith.task_table import TASKS, gives_embeddings
 from bertsmith.tasks.objectives.finetuning import Finetuning, TokenizedDataset
 from bertsmith.tasks.supervised.task import Report, Task
-from bertsmith.tasks.table import TASKS, standard_task, task_type
+from bertsmith.tasks.table import task_class
 from bertsmith.training.best import Best
 from bertsmith.training.budget import Budget
 from bertsmith.training.loop import Trainer
@@ -116,7 +117,9 @@ def finetune(
     """
     if output is None or model is None:
         raise InputError("Give an output folder, and the model to start from.")
-    expected = ColumnSchema(None if task is None else standard_task(task))
+    if task is not None:
+        check_choice("--task", task, TASKS)
+    expected = ColumnSchema(task)
     budget = asdict(Budget.given(time, tokens, steps, epochs))
     options = TuningOptions(
         task=task, freeze=bool(freeze), max_length=max_length, batch_tokens=batch_tokens, lr=lr, seed=seed, **budget
@@ -142,12 +145,9 @@ def finetune(
 def read_job(
     options: TuningOptions, hardware: Hardware, data: Dataset, valid: Any, reading: ReadOptions, model: AnyPath
 ) -> Job:
-    name = options.task or data.task
-    task, variant = TASKS[name], name * (name != data.task)
+    task = task_class(data.task)
     data = task.normalised(data, ())
-    head = HeadSettings(
-        data.task, 0, frozen=options.freeze, layout=data.layout, variant=variant, **task.settings_for(data)
-    )
+    head = HeadSettings(data.task, 0, frozen=options.freeze, layout=data.layout, **task.settings_for(data))
     if len(head.labels) > MAX_LABELS:
         raise InputError(f"{data.name} has {len(head.labels):,} labels, and the limit is {MAX_LABELS:,}.")
     say_labels(data)
@@ -158,7 +158,7 @@ def read_job(
         valid = read_like(valid, reading, data.layout, head.labels)
         check_labels(valid, head, "the training data")
         say_overlap(data, valid)
-    return Job(replace(options, task=name), hardware, ModelFiles.locate(model), data, valid, head, share)
+    return Job(replace(options, task=data.task), hardware, ModelFiles.locate(model), data, valid, head, share)
 
 
 def _train(job: Job, out: Output, asked: Record, earlier: Record | None) -> None:
@@ -170,7 +170,7 @@ def _train(job: Job, out: Output, asked: Record, earlier: Record | None) -> None
 
 def set_up(job: Job, earlier: Record | None = None) -> tuple[Trainer, Finetuning, Tuning]:
     """Everything up to the first step."""
-    return set_up_task(job, read_model(job.start)[0], task_type(job.head), earlier)
+    return set_up_task(job, read_model(job.start)[0], task_class(job.head.task), earlier)
 
 
 def set_up_task(
@@ -185,7 +185,7 @@ def set_up_task(
         head = Head.new(start.network.bert, replace(job.head, length=length))
     new_outputs = _inherit(head, start, quiet=bool(earlier))
     model = replace(start, head=head, heads=frozenset())
-    if head.settings.task == "similarity":
+    if gives_embeddings(head.settings.task):
         pooling = Pooling() if options.freeze else replace(start.pooling(), normalize=True, max_length=None)
         model = replace(model, pooling=lambda: pooling)
 
@@ -227,7 +227,7 @@ def set_up_task(
 
 
 def _window_length(start: TrainedBert, job: Job) -> int:
-    declared = start.pooling().max_length if job.head.task == "similarity" else None
+    declared = start.pooling().max_length if gives_embeddings(job.head.task) else None
     length = job.options.max_length or max(SHORTEST_PAIR, min(start.positions, declared or _LONGEST_DEFAULT))
     # Positions that a frozen encoder never learned would stay unlearned.
     most = start.positions if job.options.freeze else start.network.config.max_position_embeddings
@@ -239,7 +239,7 @@ def _window_length(start: TrainedBert, job: Job) -> int:
 def _inherit(head: Head, start: TrainedBert, quiet: bool) -> list[int]:
     """Copies what the starting model's head has learned of this task, label by label. Returns the new outputs."""
     old, layer, settings = start.head, head.network.head, head.settings
-    same_kind = old and (old.settings.task, old.settings.frozen) == (settings.task, settings.frozen)
+    same_kind = old and old.settings.spec.has_same_head(settings.spec) and old.settings.frozen == settings.frozen
     outputs = list(range(len(layer.bias))) if layer else []
     names: list[Any] = list(settings.labels) or outputs
     old_rows: dict[Any, int] = {}
@@ -247,8 +247,9 @@ def _inherit(head: Head, start: TrainedBert, quiet: bool) -> list[int]:
         spelling = {label_key(name): name for name in settings.labels}
         old_names = [name if name in names else spelling.get(label_key(name), name) for name in old.settings.labels]
         old_rows = {name: row for row, name in enumerate(old_names or outputs)}
-        if head.network.mix and old.network.mix:
-            head.network.mix.load_state_dict(old.network.mix.state_dict())
+        for name, module in head.network.named_children():
+            if name not in ("bert", "head"):
+                module.load_state_dict(old.network.get_submodule(name).state_dict())
         for row, name in enumerate(names):
             if layer and old.network.head and name in old_rows:
                 layer.weight[row], layer.bias[row] = (p[old_rows[name]] for p in old.network.head.parameters())

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy, deepcopy
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, cast, overload
@@ -37,13 +38,14 @@ from bertsmith.store.folder import MASKED_WORD, TrainedBert, read_model
 from bertsmith.store.head import Head, HeadSettings
 from bertsmith.store.snapshot import Snapshot, take_snapshot, unpack_snapshot
 from bertsmith.store.weights import weight_files
+from bertsmith.task_table import TASKS, LabelKind, gives_embeddings, label_kind
 from bertsmith.tasks.objectives.pretraining import Scorer
 from bertsmith.tasks.pretrained.embed import Embed, Vector
 from bertsmith.tasks.pretrained.fill import Fill, mask_pattern
 from bertsmith.tasks.pretrained.likelihood import Likelihood
 from bertsmith.tasks.pretrained.next_sentence import NextSentence
 from bertsmith.tasks.protocol import Predictor
-from bertsmith.tasks.table import TASKS, standard_task, task_of, task_type
+from bertsmith.tasks.table import task_class, task_of
 from bertsmith.workflows.explain.page import explain
 from bertsmith.workflows.export import export_model
 
@@ -150,7 +152,7 @@ class Model:
         labelled = read_dataset(data, rows, reading, settings.expected)
         if self._record is None:
             settings = numbered_like(labelled, settings)
-        task = task_type(settings)(self._bert, Head(settings, self._head.network))
+        task = task_of(replace(self._bert, head=Head(settings, self._head.network)))
         labelled = task.normalised(labelled, settings.labels)
         check_labels(labelled, settings, self._bert.name)
         report = task.evaluate(labelled.examples, Engine(self._bert, self._hardware, "row").ask)
@@ -320,7 +322,7 @@ def expected_input(model: Model, task: str | None) -> ColumnSchema | None:
     """What a model's task, and the file that it was trained on, say of the columns to read."""
     if model._head and task in (None, model._head.settings.name):
         return model._head.settings.expected
-    return ColumnSchema(standard_task(task)) if task in TASKS else None
+    return ColumnSchema(task) if task in TASKS else None
 
 
 def _predictor(bert: TrainedBert, hardware: Hardware, task: str) -> Predictor:
@@ -328,8 +330,8 @@ def _predictor(bert: TrainedBert, hardware: Hardware, task: str) -> Predictor:
         return _PREDICTORS[task](bert, hardware)
     if bert.head and bert.head.settings.name == task:
         return task_of(bert)
-    if task == "similarity":
-        return TASKS[task](bert, Head.new(bert.network.bert, HeadSettings(task, bert.positions)))
+    if gives_embeddings(task):
+        return task_class(task)(bert, Head.new(bert.network.bert, HeadSettings(task, bert.positions)))
     raise InputError(f"{bert.name} has no trained head for the task {task}. Train one with `bertsmith finetune`.")
 
 
@@ -338,7 +340,7 @@ def predictor_choice(model: Model, task: str | None) -> Choose:
     if task is not None:
         check_choice("--task", task, [*_PREDICTORS, *TASKS])
     task = task or (model._head.settings.name if model._head else None)
-    takes_choices = task in TASKS and standard_task(task) == "choice"
+    takes_choices = label_kind(task) is LabelKind.CHOICE
 
     def choose(sides: Sequence[str]) -> Predictor:
         if len(sides) > 2 and not takes_choices:

@@ -30,6 +30,7 @@ from bertsmith.store.folder import MASKED_WORD, TrainedBert, read_model
 from bertsmith.store.output import Output, is_same_folder
 from bertsmith.store.record import MODEL, VOCABULARY, Record, base_model
 from bertsmith.store.weights import weight_files
+from bertsmith.task_table import PRETRAINING_TASK
 from bertsmith.tasks.objectives.pretraining import Pretraining
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary import Vocabulary
@@ -202,7 +203,9 @@ def _as_record(job: Job) -> Record:
         "model": job.start and hash_files(weight_files(job.start)),
         "dictionary": job.terms and hash_values(job.terms),
     }
-    return Record(MODEL, task="fill", options=asdict(job.options), hashes=hashes, base_model=base_model(job.start))
+    return Record(
+        MODEL, task=PRETRAINING_TASK, options=asdict(job.options), hashes=hashes, base_model=base_model(job.start)
+    )
 
 
 def _prepare_only(job: Job) -> CorpusSize:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from bertsmith.data.formats.conll import is_by_character
@@ -15,6 +16,7 @@ from bertsmith.data.tables.roles import ColumnSchema, Roles
 from bertsmith.data.tables.table import Grid, Row, Table
 from bertsmith.errors import InputError
 from bertsmith.notes import counted, warn
+from bertsmith.task_table import TASKS, LabelKind, TaskSpec, label_kind
 
 
 class Example(NamedTuple):
@@ -25,10 +27,10 @@ class Example(NamedTuple):
 
 
 def texts_of(table: Table, row: Row, columns: Sequence[int], task: str | None) -> tuple[str, ...]:
-    if task == "tag" and isinstance(row.cells[columns[0]], list):
+    if label_kind(task) is LabelKind.ENTITIES and isinstance(row.cells[columns[0]], list):
         words = list(map(as_text, row.cells[columns[0]]))
         return (("" if is_by_character([words]) else " ").join(words),)
-    if task != "choice":
+    if label_kind(task) is not LabelKind.CHOICE:
         return tuple(table.text(row, column) for column in columns)
     listed = structured(row.cells[columns[-1]]) if len(columns) == 2 else None
     listed = listed.get("text") if isinstance(listed, dict) else listed
@@ -167,15 +169,18 @@ class _Answers(Reader):
             raise InputError("each answer needs its text, and a whole number as any answer_start.") from None
 
 
-_READERS: dict[str, type[Reader]] = {
-    "classify": _Classes,
-    "multilabel": _LabelSets,
-    "regress": _Numbers,
-    "similarity": _Numbers,
-    "choice": _Choices,
-    "tag": _Entities,
-    "qa": _Answers,
+_READERS: dict[LabelKind, type[Reader]] = {
+    LabelKind.CLASS: _Classes,
+    LabelKind.LABEL_SET: _LabelSets,
+    LabelKind.NUMBER: _Numbers,
+    LabelKind.CHOICE: _Choices,
+    LabelKind.ENTITIES: _Entities,
+    LabelKind.ANSWERS: _Answers,
 }
+
+
+def _reader_class(spec: TaskSpec) -> type[Reader]:
+    return resolve_name(spec.reader) if spec.reader else _READERS[spec.label]
 
 
 def reader_for(table: Table, roles: Roles, rows: list[Row], schema: ColumnSchema) -> Reader:
@@ -184,7 +189,7 @@ def reader_for(table: Table, roles: Roles, rows: list[Row], schema: ColumnSchema
         (column,) = roles.labels
         cells = [cell for row in rows if (cell := as_text(row.cells[column]).strip())]
         task = values.infer_task(cells, header_key(table.title_of(column))) if cells else "classify"
-        if task == "multilabel" and all(map(values.is_decimal, cells)):
+        if label_kind(task) is LabelKind.LABEL_SET and all(map(values.is_decimal, cells)):
             # Where a comma marks decimals, a spreadsheet saves CSV with semicolons.
             if (
                 isinstance(table, Grid)
@@ -198,6 +203,11 @@ def reader_for(table: Table, roles: Roles, rows: list[Row], schema: ColumnSchema
                     "Numbers with a comma between them are read as several labels. "
                     "For decimals, pass --task regress."
                 )
-        if task == "classify" and OUTSIDE in cells and any(cell.startswith("B-") for cell in cells):
+        if (
+            label_kind(task) is LabelKind.CLASS
+            and OUTSIDE in cells
+            and any(cell.startswith("B-") for cell in cells)
+        ):
             warn("The labels look like tags, and are read as classes. For entities, save it as CoNLL, with tabs.")
-    return (_READERS[task] if roles.labels else Reader)(table, roles._replace(task=task), rows, schema)
+    reader = _reader_class(TASKS[task]) if roles.labels else Reader
+    return reader(table, roles._replace(task=task), rows, schema)

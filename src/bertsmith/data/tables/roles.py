@@ -13,9 +13,12 @@ from bertsmith.data.tables.columns import Columns, is_code, is_number
 from bertsmith.data.tables.table import Table
 from bertsmith.errors import InputError
 from bertsmith.keywords import either
+from bertsmith.task_table import TASKS, LabelKind, label_kind
 
-# How many texts a row has: the fewest and the most.
-_SIDES = {"tag": (1, 1), "qa": (2, 2), "similarity": (2, 2), "choice": (2, 64)}
+_OWN_LABEL_HEADERS: dict[LabelKind | None, Any] = {
+    LabelKind.ANSWERS: headers.ANSWER_HEADERS,
+    LabelKind.ENTITIES: headers.TAGS_HEADERS,
+}
 
 
 @dataclass(frozen=True)
@@ -70,8 +73,9 @@ def find_roles(
 
     task = schema.task or _task_by_shape(columns, label)
     if label is None:
-        own = {"qa": headers.ANSWER_HEADERS, "tag": headers.TAGS_HEADERS}.get(task or "", [])
-        last = [*headers.ANSWER_HEADERS, ("answerkey",)] * (task in ("choice", "classify"))
+        kind = label_kind(task)
+        own = _OWN_LABEL_HEADERS.get(kind, [])
+        last = [*headers.ANSWER_HEADERS, ("answerkey",)] if kind in (LabelKind.CHOICE, LabelKind.CLASS) else []
         label = next((n for n in columns.named(own + headers.LABEL_HEADERS + last) if n not in texts), None)
     texts = texts or _text_columns(columns, task, schema.sides, label)
     if task is None and len(texts) > 2:
@@ -154,22 +158,23 @@ def _picks(cells: list[str], endings: int) -> bool:
 
 
 def _text_columns(columns: Columns, task: str | None, sides: int | None, label: int | None) -> tuple[int, ...]:
-    endings = _endings(columns) if task == "choice" else ()
+    kind = label_kind(task)
+    endings = _endings(columns) if kind is LabelKind.CHOICE else ()
     keys, free = columns.keys, _others(columns, [label, *endings])
     fewest, most = (1, 1) if endings else _bounds(task, sides)
-    by_task: dict[str, Sequence[Sequence[str]]] = {
-        "qa": headers.QUESTION_HEADERS,
-        "choice": headers.PROMPT_HEADERS,
-        "tag": [*headers.TEXT_HEADERS, *headers.WORDS_HEADERS],
+    by_kind: dict[LabelKind | None, Sequence[Sequence[str]]] = {
+        LabelKind.ANSWERS: headers.QUESTION_HEADERS,
+        LabelKind.CHOICE: headers.PROMPT_HEADERS,
+        LabelKind.ENTITIES: [*headers.TEXT_HEADERS, *headers.WORDS_HEADERS],
     }
-    choices = by_task.get(task or "", [*headers.PAIR_HEADERS, *headers.TEXT_HEADERS])
+    choices = by_kind.get(kind, [*headers.PAIR_HEADERS, *headers.TEXT_HEADERS])
     named = columns.named(names for names in choices if fewest <= len(names) <= most)
     if named and label not in named:
         return named + endings
 
     found = [n for n in columns.running_text(free) if not keys or not headers.names_labels(keys[n])]
-    found = [n for n in found if columns.mostly_full(n) or (task == "choice" and len(found) > 3)] or found
-    if len(found) > fewest and task != "choice":
+    found = [n for n in found if columns.mostly_full(n) or (kind is LabelKind.CHOICE and len(found) > 3)] or found
+    if len(found) > fewest and kind is not LabelKind.CHOICE:
         found = [n for n in found if not _is_labels(columns.cells[n]) and not _is_id(columns, n)] or found
     if len(free) == fewest and len(found) < fewest:
         found = free
@@ -183,30 +188,31 @@ def _text_columns(columns: Columns, task: str | None, sides: int | None, label: 
     if not fewest <= len(found) <= most:
         how = {(1, 1): either("once", "one column"), (1, 2): None, (2, 2): either("twice", "a list of two")}
         raise columns.which_text(found, how.get((fewest, most), "for the prompt and for each ending"))
-    if task == "qa":
+    if kind is LabelKind.ANSWERS:
         found.sort(key=lambda n: sum(map(len, columns.cells[n])))  # the context is the longer
     return (*found, *endings)
 
 
 def _label_columns(columns: Columns, task: str | None, texts: tuple[int, ...]) -> tuple[int, ...]:
     """None for bare pairs."""
+    kind = label_kind(task)
     keys, cells = columns.keys, columns.cells
     candidates = [n for n in _others(columns, texts) if cells[n] and not columns.named_as_id(n)]
     flags = [n for n in candidates if keys and all(map(is_flag, cells[n]))]
-    if task == "multilabel" and len(flags) > 1:
+    if kind is LabelKind.LABEL_SET and len(flags) > 1:
         return tuple(flags)
-    may_lack_one = len(texts) == 2 and task in (None, "similarity")
-    if task in ("regress", "similarity"):
+    may_lack_one = len(texts) == 2 and (task is None or TASKS[task].label_optional)
+    if kind is LabelKind.NUMBER:
         numbers = [n for n in candidates if 2 * sum(map(is_score, cells[n])) > len(cells[n])]
         candidates = numbers if may_lack_one else numbers or candidates
     if may_lack_one:
         candidates = [n for n in candidates if not _is_id(columns, n) or (keys and headers.names_labels(keys[n]))]
-    if task == "qa" and keys:
+    if kind is LabelKind.ANSWERS and keys:
         candidates = []
     preferences: list[Callable[[int], object]] = [
-        lambda n: task == "choice" and _picks(cells[n], len(texts) - 1),
+        lambda n: kind is LabelKind.CHOICE and _picks(cells[n], len(texts) - 1),
         lambda n: keys and headers.names_labels(keys[n]),
-        lambda n: (task in ("regress", "similarity") or not (task or keys)) and any(map(has_fraction, cells[n])),
+        lambda n: (kind is LabelKind.NUMBER or not (task or keys)) and any(map(has_fraction, cells[n])),
         lambda n: not _is_id(columns, n),
         lambda n: columns.mostly_full(n) and len(set(cells[n])) > 1,
         lambda n: n not in columns.running_text([n, *texts]) or _is_labels(cells[n]),
@@ -221,15 +227,18 @@ def _label_columns(columns: Columns, task: str | None, texts: tuple[int, ...]) -
             f"The candidates are {columns.listing(candidates)}."
         )
     if not candidates and not may_lack_one:
+        wanted = "answers" if kind is LabelKind.ANSWERS else "labels"
         raise InputError(
-            f"{columns.table} has no column of {'answers' if task == 'qa' else 'labels'}. Add one, or name it with "
+            f"{columns.table} has no column of {wanted}. Add one, or name it with "
             f"--label-column. Its columns are {columns.listing(range(len(cells)))}."
         )
     return tuple(candidates)
 
 
 def _bounds(task: str | None, sides: int | None) -> tuple[int, int]:
-    return (sides, sides) if sides else _SIDES.get(task or "", (1, 2))
+    if sides:
+        return sides, sides
+    return TASKS[task].text_columns if task else (1, 2)
 
 
 def _check_sides(table: Table, task: str | None, sides: int | None, given: int) -> None:

@@ -21,6 +21,7 @@ from bertsmith.report.explanation_page import Draw, Guessed, explanation_page
 from bertsmith.report.page import Page
 from bertsmith.runs.reasons import shape_in_words
 from bertsmith.store.folder import MASKED_WORD, NEXT_SENTENCE, TrainedBert
+from bertsmith.task_table import gives_embeddings
 from bertsmith.tasks.pretrained.fill import pieces_with_masks
 from bertsmith.tasks.pretrained.guessing import Guesser
 from bertsmith.tasks.pretrained.next_sentence import NextSentence
@@ -49,7 +50,7 @@ def explain(engine: Engine, plain: Bert, sides: Sequence[str]) -> Page:
         )
     content: dict[str, Any] = {"name": model.name, "shape": shape_in_words(model), "sides": sides}
     head = model.own_head
-    if head and head.settings.task == "similarity" and len(sides) == 1:
+    if head and gives_embeddings(head.settings.task) and len(sides) == 1:
         head = None  # one text has a vector, and no answer
     if head:
         task = task_of(model)
