@@ -8,7 +8,7 @@ from statistics import median
 from time import perf_counter
 
 from bertsmith.corpus.pairs import Sampling
-from bertsmith.corpus.parts import Part
+from bertsmith.corpus.parts import CorpusPart
 from bertsmith.corpus.stream import Stream
 from bertsmith.corpus.token_cache import prepare
 from bertsmith.corpus.words import Words
@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     tokenizer = Tokenizer.load(arguments.vocab)
-    part = Part.whole(prepare(open_source(arguments.corpus, None, ReadOptions()), tokenizer))
+    part = CorpusPart.whole(prepare(open_source(arguments.corpus, None, ReadOptions()), tokenizer))
     streams = {
         masking: Stream(part, tokenizer, Sampling(128, True, 0.1), 0.3, 65_536, 0, words)
         for masking, words in (("token", None), ("word", Words(tokenizer)))

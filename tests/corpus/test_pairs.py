@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bertsmith.corpus.pairs import NEXT, NO_LABEL, RANDOM, SWAPPED, Sampler, Sampling
-from bertsmith.corpus.parts import Part, hold_out
+from bertsmith.corpus.parts import CorpusPart, hold_out
 from support.samples import corpus_of, numbered_documents, numbered_tokenizer, tokenizer_of
 
 TOKENIZER, FEW_WORDS = numbered_tokenizer(30_000), numbered_tokenizer(4050)
@@ -15,7 +15,7 @@ TOKENIZER, FEW_WORDS = numbered_tokenizer(30_000), numbered_tokenizer(4050)
 
 def whole(shapes):
     tokenizer = FEW_WORDS if sum(map(sum, shapes)) <= 4050 else TOKENIZER
-    return Part.whole(corpus_of(numbered_documents(shapes), tokenizer))
+    return CorpusPart.whole(corpus_of(numbered_documents(shapes), tokenizer))
 
 
 def draw(part, length, epochs=1, next_sentence=True, short_share=0.0, order=False):
@@ -51,7 +51,7 @@ def test_in_a_lone_document_negatives_do_not_touch_the_first_text():
 def test_a_false_answer_is_an_answer_and_never_the_true_one():
     pairs = [("q", "yes"), ("q q", "yes"), ("q q q", "yes"), ("q q q q", "no")]
     corpus = corpus_of(pairs, tokenizer := tokenizer_of("q", "yes", "no"))
-    examples = draw(Part.whole(corpus), 16, epochs=100)
+    examples = draw(CorpusPart.whole(corpus), 16, epochs=100)
     assert Counter(example.label for example in examples)[RANDOM] > 150
     for example in examples:
         answer = tokenizer.decode(corpus.tokens[second(example)])
@@ -103,7 +103,7 @@ def test_every_label_tells_the_truth_about_its_pair(shapes, length, order):
 
 
 def test_the_longer_side_is_trimmed_away_from_where_the_two_meet():
-    (example,) = draw(Part.whole(corpus_of([("q " * 30, "a a a")], tokenizer_of("q", "a"))), 13)
+    (example,) = draw(CorpusPart.whole(corpus_of([("q " * 30, "a a a")], tokenizer_of("q", "a"))), 13)
     assert (first(example), second(example), example.trimmed) == (range(23, 30), range(30, 33), 23)
 
 

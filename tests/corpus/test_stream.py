@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from bertsmith.corpus import stream as stream_module
 from bertsmith.corpus.pairs import Sampling
-from bertsmith.corpus.parts import Part
+from bertsmith.corpus.parts import CorpusPart
 from bertsmith.corpus.stream import MICRO_BATCH_TOKENS, Stream
 from bertsmith.runtime.ranks import ALONE, Ranks
 from support.samples import corpus_of, numbered_documents, numbered_tokenizer
@@ -16,7 +16,7 @@ TOKENIZER, FEW_WORDS = numbered_tokenizer(12_000), numbered_tokenizer(1080)
 
 
 def stream(next_sentence=True, batch_tokens=512, seed=0):
-    part = Part.whole(corpus_of(numbered_documents([[6] * 10] * 200), TOKENIZER))
+    part = CorpusPart.whole(corpus_of(numbered_documents([[6] * 10] * 200), TOKENIZER))
     return Stream(part, TOKENIZER, Sampling(32, next_sentence), 0.15, batch_tokens, seed)
 
 
@@ -106,7 +106,7 @@ def texts_in(batches):
     ranks=st.integers(1, 4),
 )
 def test_any_ranks_and_micro_batches_pack_each_text_of_a_step_once(shapes, batch_tokens, most_tokens, ranks):
-    part = Part.whole(corpus_of(numbered_documents(shapes), FEW_WORDS))
+    part = CorpusPart.whole(corpus_of(numbered_documents(shapes), FEW_WORDS))
     step = next(Stream(part, FEW_WORDS, Sampling(16, True), 0.15, batch_tokens, 0).steps())
     batches = [batch for rank in range(ranks) for batch in step.share(Ranks(rank, ranks), most_tokens)]
     assert 0 < step.tokens <= batch_tokens

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from bertsmith.corpus.parts import Part, hold_out
+from bertsmith.corpus.parts import CorpusPart, hold_out
 from bertsmith.corpus.word_vectors import association, neighbour_counts, word_vectors
 from support.samples import (
     HABITS,
@@ -30,7 +30,7 @@ def test_association_by_hand():
 @pytest.mark.parametrize("distance", [1, 2])
 def test_counts_are_those_of_a_plain_loop_however_the_text_is_chunked(monkeypatch, distance):
     monkeypatch.setattr("bertsmith.corpus.word_vectors._CHUNK_TOKENS", 700)
-    part = Part.whole(corpus_of(story(40), tokenizer_of(*WORDS)))
+    part = CorpusPart.whole(corpus_of(story(40), tokenizer_of(*WORDS)))
     expected, edges = Counter(), part.corpus.sentence_edges
     for start, end in zip(edges[part.starts], edges[part.ends], strict=True):
         ids = part.corpus.tokens[start:end].tolist()
@@ -40,7 +40,7 @@ def test_counts_are_those_of_a_plain_loop_however_the_text_is_chunked(monkeypatc
 
 def test_words_that_stand_in_the_same_places_get_like_vectors():
     tokenizer = tokenizer_of(*WORDS)
-    vectors = word_vectors(Part.whole(corpus_of(story(100), tokenizer)), 64, seed=0)
+    vectors = word_vectors(CorpusPart.whole(corpus_of(story(100), tokenizer)), 64, seed=0)
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     places, animals = (vectors[[tokenizer.vocab[word] for word in words]] for words in (PLACES, HABITS))
     assert (places @ places.T).min() > (places @ animals.T).max() + 0.2
@@ -57,5 +57,5 @@ def test_held_out_text_is_never_counted():
 @given(st.lists(st.sampled_from(WORDS[:4]), min_size=1, max_size=12), st.integers(1, 300))
 def test_any_text_gives_every_token_a_finite_vector_of_a_usual_size(words, width):
     tokenizer = tokenizer_of(*WORDS)
-    vectors = word_vectors(Part.whole(corpus_of([" ".join(words)], tokenizer)), width, seed=0)
+    vectors = word_vectors(CorpusPart.whole(corpus_of([" ".join(words)], tokenizer)), width, seed=0)
     assert vectors.shape == (len(tokenizer), width) and 0.5 < vectors.std() < 1.5

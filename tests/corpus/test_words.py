@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from bertsmith import InputError
 from bertsmith.corpus.masking import Masker
 from bertsmith.corpus.pairs import Sampling
-from bertsmith.corpus.parts import Part
+from bertsmith.corpus.parts import CorpusPart
 from bertsmith.corpus.stream import Stream
 from bertsmith.corpus.words import Words
 from bertsmith.data.dictionary import read_terms
@@ -40,7 +40,7 @@ def test_terms_that_cannot_be_spelled_are_counted(caplog):
 
 
 def test_the_real_loader_chooses_words_whole_and_keeps_the_rate():
-    part = Part.whole(corpus_of(["我在图书馆 a flightless bird " * 6] * 200, TOKENIZER))
+    part = CorpusPart.whole(corpus_of(["我在图书馆 a flightless bird " * 6] * 200, TOKENIZER))
     stream = Stream(part, TOKENIZER, Sampling(64, False), 0.15, 2048, 0, Words(TOKENIZER))
     batches = [step.batches[0] for step in islice(stream.steps(), 20)]
     for batch in batches:

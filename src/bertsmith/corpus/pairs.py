@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bertsmith.corpus.parts import Part
+from bertsmith.corpus.parts import CorpusPart
 from bertsmith.text.windows import even_cuts, trim_longer
 
 NEXT, RANDOM, NO_LABEL = 0, 1, -1
@@ -17,7 +17,7 @@ SWAPPED = RANDOM  # the same head learns sentence order
 _NEGATIVE_TRIES = 20
 
 
-class Example(NamedTuple):
+class SegmentPair(NamedTuple):
     """Two spans of the corpus's tokens. With no second segment, its span is empty."""
 
     first_start: int
@@ -42,11 +42,11 @@ class Sampling:
 
 
 class Sampler:
-    def __init__(self, part: Part, sampling: Sampling, random: Random) -> None:
+    def __init__(self, part: CorpusPart, sampling: Sampling, random: Random) -> None:
         self._part, self._corpus, self._sampling, self._random = part, part.corpus, sampling, random
         self._room = sampling.max_length - (3 if sampling.next_sentence else 2)
 
-    def examples(self, run: int) -> Iterator[Example]:
+    def examples(self, run: int) -> Iterator[SegmentPair]:
         start, end = int(self._part.starts[run]), int(self._part.ends[run])
         document = self._document_of(start)
         while start < end:
@@ -78,14 +78,14 @@ class Sampler:
             else self._room
         )
 
-    def _single_segments(self, edges: list[int]) -> Iterator[Example]:
+    def _single_segments(self, edges: list[int]) -> Iterator[SegmentPair]:
         first = 0
         while first < len(edges) - 1:
             last = max(first + 1, bisect_right(edges, edges[first] + self._target()) - 1)
-            yield Example(edges[first], edges[last])
+            yield SegmentPair(edges[first], edges[last])
             first = last
 
-    def _pairs(self, document: int, edges: list[int]) -> Iterator[Example]:
+    def _pairs(self, document: int, edges: list[int]) -> Iterator[SegmentPair]:
         first = 0
         while first < len(edges) - 2:
             target = self._target()
@@ -96,9 +96,9 @@ class Sampler:
             # Sentences that gave way to a random B begin the next example.
             first = middle if example.label == RANDOM and not self._sampling.sentence_order else last
         if first < len(edges) - 1:
-            yield Example(edges[first], edges[first + 1])
+            yield SegmentPair(edges[first], edges[first + 1])
 
-    def _pair(self, document: int, start: int, middle: int, end: int, target: int) -> Example:
+    def _pair(self, document: int, start: int, middle: int, end: int, target: int) -> SegmentPair:
         one, other = (start, middle), (middle, end)
         if self._sampling.sentence_order:
             label = self._random.choice((NEXT, SWAPPED))
@@ -111,7 +111,9 @@ class Sampler:
         lengths = one[1] - one[0], other[1] - other[0]
         first, second = trim_longer(*lengths, self._room)
         # The ends that meet are kept: that is where a continuation shows.
-        return Example(one[1] - first, one[1], other[0], other[0] + second, label, sum(lengths) - first - second)
+        return SegmentPair(
+            one[1] - first, one[1], other[0], other[0] + second, label, sum(lengths) - first - second
+        )
 
     def _negative(self, document: int, start: int, middle: int, end: int, wanted: int) -> tuple[int, int] | None:
         """Sentences of another document, or in a lone document, sentences that do not touch A."""

@@ -16,7 +16,7 @@ SMALLEST_TO_SPLIT = 10_000
 
 
 @dataclass(frozen=True)
-class Part:
+class CorpusPart:
     """Some of a corpus. Run r is the sentences from `starts[r]` up to `ends[r]`, in the corpus's order."""
 
     corpus: Corpus
@@ -24,7 +24,7 @@ class Part:
     ends: Ints
 
     @staticmethod
-    def whole(corpus: Corpus) -> "Part":
+    def whole(corpus: Corpus) -> "CorpusPart":
         total = len(corpus.tokens)
         size = min(_RUN_TOKENS, max(_SMALL_RUN_TOKENS, total // 200))
         cuts = np.searchsorted(corpus.sentence_edges, np.arange(0, total, size), side="right") - 1
@@ -34,10 +34,10 @@ class Part:
             corpus.sentence_edges[past] - corpus.sentence_edges[first] <= size
         )
         starts = np.unique(np.where(stays_whole, first, cuts))
-        return Part(corpus, starts, np.append(starts[1:], corpus.sentences))
+        return CorpusPart(corpus, starts, np.append(starts[1:], corpus.sentences))
 
-    def only(self, runs: Ints) -> "Part":
-        return Part(self.corpus, self.starts[runs], self.ends[runs])
+    def only(self, runs: Ints) -> "CorpusPart":
+        return CorpusPart(self.corpus, self.starts[runs], self.ends[runs])
 
     def spread_runs(self, tokens: float) -> Ints:
         """Evenly spaced runs that hold about this many tokens."""
@@ -71,9 +71,9 @@ class Part:
         return counts
 
 
-def hold_out(corpus: Corpus, share: float | None = None) -> tuple[Part, Part | None]:
+def hold_out(corpus: Corpus, share: float | None = None) -> tuple[CorpusPart, CorpusPart | None]:
     """The part to train on and the part to measure on. The seed has no say, so runs can be compared."""
-    whole = Part.whole(corpus)
+    whole = CorpusPart.whole(corpus)
     if share and len(whole.starts) > 1:
         held_out = whole.spread_runs(share * whole.tokens)[: len(whole.starts) - 1]
     elif whole.tokens >= SMALLEST_TO_SPLIT and len(whole.starts) >= 10:

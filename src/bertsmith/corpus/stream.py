@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bertsmith.corpus.masking import MaskedBatch, Masker
-from bertsmith.corpus.pairs import NO_LABEL, Example, Sampler, Sampling
-from bertsmith.corpus.parts import Part
+from bertsmith.corpus.pairs import NO_LABEL, Sampler, Sampling, SegmentPair
+from bertsmith.corpus.parts import CorpusPart
 from bertsmith.corpus.words import Words
 from bertsmith.indexing import runs_within
 from bertsmith.nn.batch import PackedBatch, pack
@@ -73,7 +73,7 @@ class MaskedStep:
 
 @dataclass(frozen=True)
 class Stream:
-    part: Part
+    part: CorpusPart
     tokenizer: Tokenizer
     sampling: Sampling
     mask_rate: float
@@ -99,14 +99,14 @@ class Stream:
                     epochs = epoch + (block + (index + 1) / len(steps)) / len(blocks)
                     yield MaskedStep(batches, trimmed, Cursor(epoch, block, index + 1), epochs)
 
-    def _examples(self, runs: list[int], epoch: int, block: int) -> list[Example]:
+    def _examples(self, runs: list[int], epoch: int, block: int) -> list[SegmentPair]:
         random = Random(f"{self.seed} {epoch} {block}")
         sampler = Sampler(self.part, self.sampling, random)
         examples = [example for run in runs for example in sampler.examples(run)]
         random.shuffle(examples)
         return examples
 
-    def _pack(self, examples: list[Example]) -> PackedBatch:
+    def _pack(self, examples: list[SegmentPair]) -> PackedBatch:
         tokens, start, end = self.part.corpus.tokens, [self.tokenizer.cls_id], [self.tokenizer.sep_id]
         texts = []
         for example in examples:
@@ -116,12 +116,12 @@ class Stream:
         return pack(texts, [example.first_end - example.first_start + 2 for example in examples])
 
 
-def _grouped(examples: list[Example], most_tokens: int) -> list[list[Example]]:
+def _grouped(examples: list[SegmentPair], most_tokens: int) -> list[list[SegmentPair]]:
     """Groups of about equal size, so that the last is no tiny, noisy step. Each has at least one example."""
     lengths = [example.length for example in examples]
     total = sum(lengths)
     limit = min(most_tokens, total / -(-total // most_tokens) + max(lengths))
-    groups: list[list[Example]] = [[]]
+    groups: list[list[SegmentPair]] = [[]]
     size = 0
     for example, length in zip(examples, lengths, strict=True):
         if size and size + length > limit:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from bertsmith.corpus.parts import Part
+from bertsmith.corpus.parts import CorpusPart
 
 SAMPLE_TOKENS = 2**24
 _CHUNK_TOKENS = 2**21
@@ -22,7 +22,7 @@ _ITERATIONS = 2
 _NOISE = 0.1
 
 
-def word_vectors(text: Part, width: int, seed: int) -> NDArray[np.float32]:
+def word_vectors(text: CorpusPart, width: int, seed: int) -> NDArray[np.float32]:
     """[V, width], with a deviation of about 1. A token that the text lacks gets a random vector."""
     from sklearn.utils.extmath import randomized_svd  # slow to import
 
@@ -44,7 +44,7 @@ def word_vectors(text: Part, width: int, seed: int) -> NDArray[np.float32]:
     return vectors
 
 
-def _contexts(text: Part) -> sparse.csr_array:
+def _contexts(text: CorpusPart) -> sparse.csr_array:
     """A row for each token, and a column for each neighbour on each side at each distance."""
     blocks = []
     for distance, weight in enumerate(_DISTANCE_WEIGHTS, 1):
@@ -53,7 +53,7 @@ def _contexts(text: Part) -> sparse.csr_array:
     return sparse.hstack(blocks, format="csr", dtype=np.float32)
 
 
-def neighbour_counts(text: Part, distance: int) -> sparse.csr_array:
+def neighbour_counts(text: CorpusPart, distance: int) -> sparse.csr_array:
     """At [a, b], how often b stands `distance` places after a."""
     corpus, size = text.corpus, len(text.corpus.counts)
     spans = np.stack([corpus.sentence_edges[text.starts], corpus.sentence_edges[text.ends]], axis=1)

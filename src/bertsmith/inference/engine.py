@@ -68,11 +68,11 @@ class Part(NamedTuple):
 
 
 def plan(
-    inputs: Iterable[Sequence[str]], choose: Choose, encoder: CountingTokenizer, remarks: Counter[str]
+    inputs: Iterable[Sequence[str]], choose: Choose, tokenizer: CountingTokenizer, remarks: Counter[str]
 ) -> Iterator[Job]:
-    for sides in encoder.read_ahead(inputs, lambda sides: sides if choose(sides).takes_pieces else ()):
+    for sides in tokenizer.read_ahead(inputs, lambda sides: sides if choose(sides).takes_pieces else ()):
         predictor = choose(sides)
-        yield Job(predictor, sides, predictor.windows(sides, encoder, remarks))
+        yield Job(predictor, sides, predictor.windows(sides, tokenizer, remarks))
 
 
 @dataclass
@@ -97,14 +97,14 @@ class Engine:
         return self.answers(inputs, lambda _: predictor)
 
     def answers(self, inputs: Iterable[Sequence[str]], choose: Choose) -> Iterator[Any]:
-        remarks, encoder = Counter[str](), CountingTokenizer(self.model.tokenizer)
+        remarks, tokenizer = Counter[str](), CountingTokenizer(self.model.tokenizer)
         heartbeat = Heartbeat("Answered", self.noun) if self.noun else None
-        for job in self._done(plan(inputs, choose, encoder, remarks)):
+        for job in self._done(plan(inputs, choose, tokenizer, remarks)):
             yield self._answer(job)
             if heartbeat:
                 heartbeat.add()
         if self.noun:
-            encoder.say()
+            tokenizer.say()
             say_remarks(remarks, self.noun)
 
     def _answer(self, job: Job) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from bertsmith.corpus.parts import Part
+from bertsmith.corpus.parts import CorpusPart
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.notes import counted, note, warn
 from bertsmith.store.folder import TrainedBert
@@ -19,7 +19,7 @@ _FEWEST_USES = 5
 _SHOWN = 5
 
 
-def with_words_added(model: TrainedBert, text: Part, wanted: int) -> TrainedBert:
+def with_words_added(model: TrainedBert, text: CorpusPart, wanted: int) -> TrainedBert:
     vocabulary, sample = model.tokenizer.vocabulary, text.only(text.spread_runs(_SAMPLE_TOKENS))
     waste = {
         pieces: uses * (len(pieces) - 1)
@@ -42,7 +42,7 @@ def with_words_added(model: TrainedBert, text: Part, wanted: int) -> TrainedBert
     return replace(model, tokenizer=tokenizer, network=_grown(model.network, len(vocabulary.tokens), chosen))
 
 
-def _split_words(text: Part, vocabulary: Vocabulary) -> Counter[tuple[int, ...]]:
+def _split_words(text: CorpusPart, vocabulary: Vocabulary) -> Counter[tuple[int, ...]]:
     continues, edges = np.array(vocabulary.continues), text.corpus.sentence_edges
     words: Counter[tuple[int, ...]] = Counter()
     for start, end in zip(edges[text.starts], edges[text.ends], strict=True):

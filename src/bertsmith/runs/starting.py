@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from bertsmith.corpus.parts import Part
+from bertsmith.corpus.parts import CorpusPart
 from bertsmith.corpus.word_vectors import word_vectors
 from bertsmith.errors import InputError
 from bertsmith.indexing import Ints
@@ -68,7 +68,9 @@ def check_memory(config: BertConfig, length: int, hardware: Hardware) -> None:
         )
 
 
-def new_model(name: str, options: Options, config: BertConfig, tokenizer: Tokenizer, text: Part) -> TrainedBert:
+def new_model(
+    name: str, options: Options, config: BertConfig, tokenizer: Tokenizer, text: CorpusPart
+) -> TrainedBert:
     sinusoidal = options.positions == "sinusoidal"
     with CPU.seeded(options.seed):
         network = PretrainingBert(config)

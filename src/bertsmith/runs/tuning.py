@@ -45,7 +45,7 @@ class Tuning:
         wanted_steps = _FROZEN_STEPS if options.freeze else _BASE_STEPS * max(1, smallness) ** 0.45
         lessons = len(course.lessons)
         # The more pairs there are in a step, the more each is compared with.
-        fewest, most = 16 if task.compares_lessons else 8, 128 if lessons > 250_000 else 64
+        fewest, most = 16 if task.compares_examples else 8, 128 if lessons > 250_000 else 64
         lessons_a_step = min(max(2 ** round(math.log2(math.sqrt(lessons) / 2.5)), fewest), most)
         batch_tokens = options.batch_tokens or round(lessons_a_step * course.sizes.mean())
         fewest_epochs = 3 if lessons <= 100_000 else 2 if lessons <= 500_000 else 1

@@ -62,8 +62,8 @@ class Relevance:
         self._task = task_of(model)
         self.outputs, self.length = self._task.outputs, head.settings.length
 
-    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
-        return self._task.windows(sides, encoder, remarks)
+    def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
+        return self._task.windows(sides, tokenizer, remarks)
 
     def read(self, vectors: Tensor) -> Any:
         return self._task.read(vectors)

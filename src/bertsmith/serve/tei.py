@@ -46,8 +46,8 @@ class LabelScores:
         self.labels, self._top_k = label_names(task.settings), top_k
         self._function = function or ("softmax" if task.settings.task == "classify" else "sigmoid")
 
-    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
-        return self._task.windows(sides, encoder, remarks)
+    def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
+        return self._task.windows(sides, tokenizer, remarks)
 
     def read(self, vectors: Tensor) -> Any:
         return self._task.read(vectors)

@@ -59,7 +59,7 @@ def correlations(truths: Sequence[float], guesses: Sequence[float]) -> dict[str,
         }
 
 
-def _figures(hits: int, guessed: int, support: int) -> dict[str, Any]:
+def _metrics(hits: int, guessed: int, support: int) -> dict[str, Any]:
     return {
         "precision": hits / max(1, guessed),
         "recall": hits / max(1, support),
@@ -79,9 +79,9 @@ def retrieval(
             for item in items:
                 counts[str(item[-1])] += 1
     by_label = {
-        label: _figures(hits[label], guessed[label], support[label]) for label in in_order(support | guessed)
+        label: _metrics(hits[label], guessed[label], support[label]) for label in in_order(support | guessed)
     }
-    return _figures(hits.total(), guessed.total(), support.total()), by_label
+    return _metrics(hits.total(), guessed.total(), support.total()), by_label
 
 
 def confusion(pairs: Iterable[tuple[str, str]]) -> dict[str, dict[str, int]]:
@@ -105,4 +105,4 @@ def commonest_mistakes(table: dict[str, dict[str, int]]) -> list[tuple[str, str,
 def commonest_labels(by_label: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
     """As many as anyone would read, in the order that they had."""
     commonest = set(nlargest(_SHOWN_LABELS, by_label, lambda label: by_label[label]["support"]))
-    return {label: figures for label, figures in by_label.items() if label in commonest}
+    return {label: metrics for label, metrics in by_label.items() if label in commonest}

@@ -120,7 +120,7 @@ class Predictor(Protocol):
     def outputs(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
         """[R, C], by the network."""
 
-    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
+    def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         """`sides` is one text, or the two of a pair. Whatever the user should know is counted in `remarks`."""
 
     def read(self, vectors: Tensor) -> Any:

@@ -171,7 +171,7 @@ class _Run:
         task = task_of(student_of(self.stored_teacher, options.layers, options.max_length))
         config = task.model.network.config
         check_memory(config, 0, hardware)
-        course = TokenizedDataset.of(task, self.data.train, task.bare_lessons)
+        course = TokenizedDataset.of(task, self.data.train, task.unlabelled_examples)
         if not course.lessons:
             raise InputError("No row has anything to train on. Check --text-column.")
         if earlier:

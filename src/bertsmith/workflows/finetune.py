@@ -190,7 +190,7 @@ def set_up_task(
         model = replace(model, pooling=lambda: pooling)
 
     task = kind(model, head)
-    course = TokenizedDataset.of(task, train.examples, task.lessons)
+    course = TokenizedDataset.of(task, train.examples, task.training_examples)
     if not course.lessons:
         raise InputError(f"No row of {train.name} has anything to train on. Check --text-column and --max-length.")
     task.start(course.lessons, new_outputs)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from bertsmith.corpus.parts import Part
+from bertsmith.corpus.parts import CorpusPart
 from bertsmith.corpus.token_cache import prepare
 from bertsmith.data.frames import Frame
 from bertsmith.data.inputs import given_in_python, sides_of
@@ -164,7 +164,7 @@ class Model:
         self._bert.require(MASKED_WORD)
         corpus = prepare(open_source(data, texts, reading), self.tokenizer)
         note(f"Scoring {counted(len(corpus.tokens), 'token')}.")
-        metrics = Scorer(self._bert, self._hardware)(Part.whole(corpus))
+        metrics = Scorer(self._bert, self._hardware)(CorpusPart.whole(corpus))
         return {"task": "fill", "rows": corpus.documents, "metrics": metrics}
 
     def info(self) -> Info:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, cast
 
 from bertsmith.corpus.pairs import Sampling
-from bertsmith.corpus.parts import SMALLEST_TO_SPLIT, Part, hold_out
+from bertsmith.corpus.parts import SMALLEST_TO_SPLIT, CorpusPart, hold_out
 from bertsmith.corpus.split import held_out_share
 from bertsmith.corpus.stream import Stream
 from bertsmith.corpus.token_cache import prepare
@@ -222,7 +222,7 @@ def _with_tokenizer(
             job.vocabulary or vocabulary_for(job.source, job.options.vocab_size, job.options.cased)
         )
     if new_words:
-        start = with_words_added(start, Part.whole(prepare(job.source, start.tokenizer)), new_words)
+        start = with_words_added(start, CorpusPart.whole(prepare(job.source, start.tokenizer)), new_words)
     return start, start.tokenizer
 
 
@@ -294,11 +294,11 @@ def set_up(job: Job, stored: Settings | None = None) -> tuple[Trainer, Pretraini
     return trainer, objective, settings
 
 
-def _prepare_parts(job: Job, tokenizer: Tokenizer) -> tuple[Part, Part, Ints]:
+def _prepare_parts(job: Job, tokenizer: Tokenizer) -> tuple[CorpusPart, CorpusPart, Ints]:
     """The text to train on, the text to measure on, and how often each token stands in the first."""
-    given_valid = job.valid and Part.whole(prepare(job.valid, tokenizer))
+    given_valid = job.valid and CorpusPart.whole(prepare(job.valid, tokenizer))
     corpus = prepare(job.source, tokenizer)
-    train, held_out = (Part.whole(corpus), None) if given_valid else hold_out(corpus, job.valid_share)
+    train, held_out = (CorpusPart.whole(corpus), None) if given_valid else hold_out(corpus, job.valid_share)
     valid = given_valid or held_out
     size = f"{counted(corpus.documents, 'document')}, {counted(corpus.sentences, 'sentence')}"
     size += f" and {counted(len(corpus.tokens), 'token')}"

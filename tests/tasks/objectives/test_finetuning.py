@@ -71,7 +71,9 @@ def test_an_epoch_has_each_lesson_once_and_resumes_anywhere(trained, batch_token
 def test_pairs_that_share_a_text_are_not_each_others_negatives():
     task = untrained_task("similarity", tuple("abcxy"))
     rows = [("a", "x"), ("b", "X"), ("c", "y"), ("a", "y")]
-    lessons = [task.lessons(Example(row, None), CountingTokenizer(task.tokenizer), Counter())[0] for row in rows]
+    lessons = [
+        task.training_examples(Example(row, None), CountingTokenizer(task.tokenizer), Counter())[0] for row in rows
+    ]
     # With all vectors alike, a row's loss is the logarithm of the number of texts that it chooses among.
     loss = task.loss(torch.ones(3 * 2 * len(rows), 4), lessons)
     assert loss.item() == pytest.approx(np.log([1, 3, 3, 1]).sum(), abs=1e-4)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import bertsmith
-from bertsmith.corpus.parts import Part
+from bertsmith.corpus.parts import CorpusPart
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.config import shaped
 from bertsmith.nn.start import start_at_token_frequency
@@ -24,7 +24,7 @@ def test_the_figures_of_a_model_that_knows_only_frequency(tmp_path):
         model.network.masked_word.norm.weight.zero_()
         model.network.masked_word.norm.bias.zero_()
     start_at_token_frequency(model.network, counts)
-    metrics = Scorer(model, CPU, counts)(Part.whole(corpus_of(["cat " * 50], model.tokenizer)))
+    metrics = Scorer(model, CPU, counts)(CorpusPart.whole(corpus_of(["cat " * 50], model.tokenizer)))
     # Each token's count is raised by one.
     loss = -math.log(3 * len(TOKENS) / (4 * len(TOKENS) - 1))
     expected = {"mlm_loss": loss, "unigram_loss": loss, "context_gain": 0, "mlm_accuracy": 1}

@@ -15,7 +15,9 @@ TOKENS = (*"他在北京她也哪，。？wq", "os", "##lo")
 
 
 def lessons_of(task, question, context, *answers):
-    return task.lessons(Example((question, context), answers), CountingTokenizer(task.tokenizer), Counter())
+    return task.training_examples(
+        Example((question, context), answers), CountingTokenizer(task.tokenizer), Counter()
+    )
 
 
 def test_the_target_is_the_mention_at_the_offset():

@@ -25,7 +25,7 @@ TOKENS = ("ann", "7", ".", "25", "os", "##lo", "iphone", "##15", "w", "åŽ»", "äº
 def taught(task, text, annotation):
     """Each trained token with its tag, and the remarks."""
     remarks = Counter()
-    lessons = task.lessons(Example((text,), annotation), CountingTokenizer(task.tokenizer), remarks)
+    lessons = task.training_examples(Example((text,), annotation), CountingTokenizer(task.tokenizer), remarks)
     tokens = task.tokenizer.vocabulary.tokens
     rows = [
         (window.ids[row], tag) for (window,), tags, _ in lessons for row, tag in zip(window.rows, tags, strict=True)

@@ -104,7 +104,7 @@ class Finetuning:
 
     def losses(self, step: TrainingStep) -> list[Loss]:
         weight = sum(lesson.weight for lesson in step.lessons)
-        if self.task.compares_lessons:
+        if self.task.compares_examples:
             return [lambda: self._compared(step.lessons) / weight]
 
         def loss_of(lessons: list[TrainingExample]) -> Tensor:

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from bertsmith.corpus.masking import MaskedBatch
 from bertsmith.corpus.pairs import NO_LABEL, Sampling
-from bertsmith.corpus.parts import Part
+from bertsmith.corpus.parts import CorpusPart
 from bertsmith.corpus.stream import MICRO_BATCH_TOKENS, MaskedStep, Stream
 from bertsmith.errors import InputError
 from bertsmith.indexing import Ints
@@ -93,7 +93,7 @@ class Scorer:
     counts: Ints | None = None  # of each token in the training text, to show what frequency alone would score
 
     @torch.no_grad()
-    def __call__(self, part: Part) -> dict[str, float]:
+    def __call__(self, part: CorpusPart) -> dict[str, float]:
         length = min(self.model.positions, _SCORING_LENGTH)
         in_pairs = NEXT_SENTENCE in self.model.heads and part.corpus.has_pairs
         sampling = Sampling(length, in_pairs, sentence_order=self.model.sentence_order)
@@ -136,7 +136,7 @@ class Pretraining:
     start: TrainedBert
     hardware: Hardware
     stream: Stream
-    valid: Part
+    valid: CorpusPart
     counts: Ints  # of each token in the training text
 
     def steps(self, cursor: Sequence[int]) -> Iterator[MaskedStep]:
@@ -170,7 +170,7 @@ class Pretraining:
         return Scorer(model, self.hardware, self.counts)(self.valid)
 
     @cached_property
-    def quick_part(self) -> Part:
+    def quick_part(self) -> CorpusPart:
         return self.valid.only(self.valid.spread_runs(_QUICK_TOKENS))
 
     def validate(self, progress: Progress, quick: bool) -> dict[str, float]:

@@ -37,8 +37,8 @@ class Embed:
         length = head.settings.length if head and head.settings.task == "similarity" else model.positions
         return Embed(model, model.pooling(), length)
 
-    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
-        windows = self.pieced(*encoder.pieces(sides))
+    def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
+        windows = self.pieced(*tokenizer.pieces(sides))
         remarks[read_in_windows(self.length)] += len(windows) > 1
         return windows
 

@@ -26,8 +26,8 @@ def mask_pattern(tokenizer: Tokenizer) -> re.Pattern[str]:
     return re.compile(rf"\[MASK\]|{re.escape(tokenizer.vocabulary.specials.mask)}", re.IGNORECASE)
 
 
-def pieces_with_masks(side: str, tokenizer: Tokenizer, encoder: CountingTokenizer) -> list[int]:
-    stretches = encoder.pieces(mask_pattern(tokenizer).split(side))
+def pieces_with_masks(side: str, tokenizer: Tokenizer, counting: CountingTokenizer) -> list[int]:
+    stretches = counting.pieces(mask_pattern(tokenizer).split(side))
     return [index for stretch in stretches for index in (*stretch, tokenizer.mask_id)][:-1]
 
 
@@ -38,13 +38,17 @@ class Fill:
         self._guesser, self._tokenizer, self._length = Guesser(model, hardware), model.tokenizer, model.positions
         self.outputs = model.network.bert.encode
 
-    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
-        tokenizer = self._tokenizer
-        tokens = Tokens.joined(tokenizer, [pieces_with_masks(side, tokenizer, encoder) for side in sides])
+    def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
+        counting = tokenizer
+        tokens = Tokens.joined(
+            self._tokenizer, [pieces_with_masks(side, self._tokenizer, counting) for side in sides]
+        )
         spans, windows = overlapping(len(tokens.ids), self._length - 2), []
         for span in spans:
-            if rows := [1 + index - span.start for index in span.owned if tokens.ids[index] == tokenizer.mask_id]:
-                windows.append(tokens.window(tokenizer, span, rows))
+            if rows := [
+                1 + index - span.start for index in span.owned if tokens.ids[index] == self._tokenizer.mask_id
+            ]:
+                windows.append(tokens.window(self._tokenizer, span, rows))
         remarks["without a [MASK] to fill"] += not windows
         remarks[read_in_windows(self._length)] += bool(windows) and len(spans) > 1
         sizes = [len(rows) for _, _, rows in self._adjacent(windows)]

@@ -56,8 +56,8 @@ class Likelihood:
         words = [list(word) for _, word in groupby(pieces, lambda piece: (piece.segment, piece.word))]
         return Tokens.joined(self._tokenizer, [encoding.ids for encoding in encodings]), words
 
-    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
-        tokens, words = self._read(sides, encoder.spans)
+    def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
+        tokens, words = self._read(sides, tokenizer.spans)
         if len(tokens.ids) > MOST_TOKENS:
             raise InputError(
                 f"The task likelihood takes up to {MOST_TOKENS:,} tokens an input, and this one has "

@@ -21,16 +21,16 @@ class NextSentence:
         model.require(NEXT_SENTENCE)
         self._model, self.outputs = model, model.network.bert.encode
 
-    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
+    def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         if len(sides) == 1:
             raise InputError("The task next judges two texts. Give the second with --pair, or in a second column.")
-        tokenizer, positions = self._model.tokenizer, self._model.positions
-        first, second = encoder.pieces(sides)
+        own, positions = self._model.tokenizer, self._model.positions
+        first, second = tokenizer.pieces(sides)
         before, after = trim_longer(len(first), len(second), positions - 3)
         cut = before + after < len(first) + len(second)
         remarks[f"longer than the model's {positions} tokens, and cut to where the two texts meet"] += cut
         span = Span(len(first) - before, len(first) + 1 + after, range(0))
-        return [Tokens.joined(tokenizer, [first, second]).window(tokenizer, span, [0])]
+        return [Tokens.joined(own, [first, second]).window(own, span, [0])]
 
     def read(self, vectors: Tensor) -> float:
         return float(self._model.network.next_logits(vectors).softmax(-1)[0, NEXT])

@@ -34,18 +34,18 @@ class Choice(WholeText):
     def classes(label: int) -> Sequence[int]:
         return (label,)
 
-    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
+    def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         if len(sides) < 3:
             raise InputError(f"{self.model.name} picks an ending. Give two or more with --choice, or in columns.")
-        prompt, *endings = encoder.pieces(sides)
+        prompt, *endings = tokenizer.pieces(sides)
         windows = [w._replace(part=n) for n, ending in enumerate(endings) for w in self.pieced([prompt, ending])]
         remarks[read_in_windows(self.settings.length)] += len(windows) > len(endings)
         return windows
 
-    def loss(self, outputs: Tensor, lessons: Sequence[TrainingExample]) -> Tensor:
-        sizes = [np.bincount([window.part for window in lesson.windows]) for lesson in lessons]
+    def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
+        sizes = [np.bincount([window.part for window in example.windows]) for example in examples]
         by_ending = reduce_runs(outputs, np.concatenate(sizes))[:, 0]
-        return loss_among_rows(by_ending, list(map(len, sizes)), targets(lessons, outputs))
+        return loss_among_rows(by_ending, list(map(len, sizes)), targets(examples, outputs))
 
     def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Floats]) -> dict[str, Any]:
         parts = [window.part for window in windows]

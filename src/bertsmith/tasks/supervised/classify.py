@@ -64,12 +64,12 @@ class Classify(WholeText):
     def target(self, label: str) -> int:
         return self._numbers[label]
 
-    def start(self, lessons: Sequence[TrainingExample], new_outputs: list[int]) -> None:
-        counts = np.bincount([lesson.target for lesson in lessons], minlength=len(self._numbers)) + 1
+    def start(self, examples: Sequence[TrainingExample], new_outputs: list[int]) -> None:
+        counts = np.bincount([example.target for example in examples], minlength=len(self._numbers)) + 1
         start_biases(self.head, new_outputs, np.log(counts / counts.mean()))
 
-    def loss(self, outputs: Tensor, lessons: Sequence[TrainingExample]) -> Tensor:
-        return functional.cross_entropy(self.merged(outputs, lessons), targets(lessons, outputs), reduction="sum")
+    def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
+        return functional.cross_entropy(self.merged(outputs, examples), targets(examples, outputs), reduction="sum")
 
     def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Floats]) -> dict[str, Any]:
         chances = softmax(self.merged_readings(readings))

@@ -84,13 +84,13 @@ class Multilabel(WholeText):
             marks[row, numbers] = True
         return marks
 
-    def start(self, lessons: Sequence[TrainingExample], new_outputs: list[int]) -> None:
-        counts = np.bincount([n for lesson in lessons for n in lesson.target], minlength=len(self._numbers))
-        start_biases(self.head, new_outputs, np.log((counts + 1) / (len(lessons) - counts + 1)))
+    def start(self, examples: Sequence[TrainingExample], new_outputs: list[int]) -> None:
+        counts = np.bincount([n for example in examples for n in example.target], minlength=len(self._numbers))
+        start_biases(self.head, new_outputs, np.log((counts + 1) / (len(examples) - counts + 1)))
 
-    def loss(self, outputs: Tensor, lessons: Sequence[TrainingExample]) -> Tensor:
-        marks = to_device(self._marked([lesson.target for lesson in lessons]), outputs.device, outputs.dtype)
-        return functional.binary_cross_entropy_with_logits(self.merged(outputs, lessons), marks, reduction="sum")
+    def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
+        marks = to_device(self._marked([example.target for example in examples]), outputs.device, outputs.dtype)
+        return functional.binary_cross_entropy_with_logits(self.merged(outputs, examples), marks, reduction="sum")
 
     def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Floats]) -> dict[str, Any]:
         scores = np.exp(-np.logaddexp(0, -self.merged_readings(readings)))
@@ -167,7 +167,7 @@ class Multilabel(WholeText):
 
         def scored(guesses: list[list[str]]) -> tuple[dict[str, float], dict[str, Any]]:
             overall, by_label = retrieval((zip(t), zip(g)) for t, g in zip(truths, guesses, strict=True))
-            macro = fmean([figures["f1"] for figures in by_label.values()] or [0])
+            macro = fmean([metrics["f1"] for metrics in by_label.values()] or [0])
             return {"micro_f1": overall["f1"], "macro_f1": macro}, by_label
 
         commonest = [label for label, _ in Counter(label for labels in truths for label in labels).most_common(1)]

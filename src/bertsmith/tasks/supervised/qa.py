@@ -50,10 +50,10 @@ class QuestionAnswering(Task):
     def twin_texts(example: Example) -> Sequence[str]:
         return example.texts[1:]
 
-    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
+    def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         if len(sides) != 2:
             raise InputError("The task qa takes a question and its context. Give the context with --pair.")
-        question, context, room = encoder.spans(sides[0]).ids, encoder.spans(sides[1]), self.settings.length - 3
+        question, context, room = tokenizer.spans(sides[0]).ids, tokenizer.spans(sides[1]), self.settings.length - 3
         ids, offsets = context.ids, context.offsets
         kept, _ = trim_longer(len(question), len(ids), room)
         remarks[f"given a question of over {room // 2} tokens, of which only the end was read"] += kept < len(
@@ -68,8 +68,10 @@ class QuestionAnswering(Task):
         remarks[read_in_windows(self.settings.length)] += len(windows) > 1
         return windows
 
-    def lessons(self, example: Example, encoder: CountingTokenizer, remarks: Counter[str]) -> list[TrainingExample]:
-        windows = self.windows(example.texts, encoder, remarks)
+    def training_examples(
+        self, example: Example, tokenizer: CountingTokenizer, remarks: Counter[str]
+    ) -> list[TrainingExample]:
+        windows = self.windows(example.texts, tokenizer, remarks)
         answer = next((answer for answer in example.label if answer.start is not None), None)
         if answer is None:
             return [] if example.label else [TrainingExample([window], _NOT_HERE) for window in windows]
@@ -77,25 +79,27 @@ class QuestionAnswering(Task):
         covered = sorted(
             {place for w in windows for place in w.places if place[1] > answer.start and place[0] < end}
         )
-        lessons = []
+        examples = []
         for window in windows:
             rows = [
                 1 + n for n, place in enumerate(window.places) if covered and covered[0] <= place <= covered[-1]
             ]
             whole = rows and (window.places[rows[0] - 1], window.places[rows[-1] - 1]) == (covered[0], covered[-1])
-            lessons.append(TrainingExample([window], (rows[0], rows[-1]) if whole else _NOT_HERE))
-        if all(lesson.target == _NOT_HERE for lesson in lessons):
+            examples.append(TrainingExample([window], (rows[0], rows[-1]) if whole else _NOT_HERE))
+        if all(example.target == _NOT_HERE for example in examples):
             remarks["given an answer that fits in no window, and left out of training"] += 1
             return []
-        return lessons
+        return examples
 
-    def start(self, lessons: Sequence[TrainingExample], new_outputs: list[int]) -> None:
-        usual = int(np.quantile([last - first + 1 for first, last in (lesson.target for lesson in lessons)], 0.995))
+    def start(self, examples: Sequence[TrainingExample], new_outputs: list[int]) -> None:
+        usual = int(
+            np.quantile([last - first + 1 for first, last in (example.target for example in examples)], 0.995)
+        )
         self.head.settings = replace(self.settings, answer_length=max(30, usual))
 
-    def loss(self, outputs: Tensor, lessons: Sequence[TrainingExample]) -> Tensor:
-        lengths = [len(lesson.windows[0].rows) for lesson in lessons]
-        return loss_among_rows(outputs, lengths, targets(lessons, outputs)) / 2
+    def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
+        lengths = [len(example.windows[0].rows) for example in examples]
+        return loss_among_rows(outputs, lengths, targets(examples, outputs)) / 2
 
     @cached_property
     def _goes_on(self) -> NDArray[np.bool_]:

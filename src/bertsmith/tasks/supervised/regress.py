@@ -39,16 +39,16 @@ class Regress(WholeText):
         return {}
 
     @torch.no_grad()
-    def start(self, lessons: Sequence[TrainingExample], new_outputs: list[int]) -> None:
-        values, network = np.array([lesson.target for lesson in lessons]), self.head.network
+    def start(self, examples: Sequence[TrainingExample], new_outputs: list[int]) -> None:
+        values, network = np.array([example.target for example in examples]), self.head.network
         self._spread = float(values.std()) or 1.0
         if new_outputs and network.head:
             network.head.weight *= self._spread
             network.head.bias.fill_(values.mean())
         network.learn_in_units(float(values.mean()), self._spread)
 
-    def loss(self, outputs: Tensor, lessons: Sequence[TrainingExample]) -> Tensor:
-        return ((self.merged(outputs, lessons)[:, 0] - targets(lessons, outputs)) / self._spread).square().sum()
+    def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
+        return ((self.merged(outputs, examples)[:, 0] - targets(examples, outputs)) / self._spread).square().sum()
 
     def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Floats]) -> dict[str, Any]:
         return {"value": float(self.merged_readings(readings)[0])}

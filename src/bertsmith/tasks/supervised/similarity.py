@@ -35,7 +35,7 @@ def _unit(vectors: Any) -> Any:
 
 class Similarity(Task):
     headline = ("spearman", "recall_at_1")
-    compares_lessons = True
+    compares_examples = True
 
     def __init__(self, model: TrainedBert, head: Head) -> None:
         super().__init__(model, head)
@@ -55,14 +55,14 @@ class Similarity(Task):
     def twin_texts(example: Example) -> Sequence[str]:
         return example.texts[:1] if example.label is None else example.texts
 
-    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
+    def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         if len(sides) != 2:
             raise InputError(
                 "The task similarity compares two texts. Give the second with --pair, or in a second column. "
                 "For the vector of one text, use embed."
             )
         windows = [
-            w._replace(part=n) for n, ids in enumerate(encoder.pieces(sides)) for w in self._embed.pieced(ids)
+            w._replace(part=n) for n, ids in enumerate(tokenizer.pieces(sides)) for w in self._embed.pieced(ids)
         ]
         remarks[read_in_windows(self._embed.length)] += len(windows) > 2
         return windows
@@ -75,8 +75,10 @@ class Similarity(Task):
         one, other = (_unit(self._embed.answer((), [], own)) for own in (readings[:second], readings[second:]))
         return {"similarity": float(np.clip(one @ other, -1, 1))}
 
-    def lessons(self, example: Example, encoder: CountingTokenizer, remarks: Counter[str]) -> list[TrainingExample]:
-        windows = self.windows(example.texts, encoder, remarks)
+    def training_examples(
+        self, example: Example, tokenizer: CountingTokenizer, remarks: Counter[str]
+    ) -> list[TrainingExample]:
+        windows = self.windows(example.texts, tokenizer, remarks)
         if example.label is not None:
             return [TrainingExample(windows, example.label)]
         # Texts with the same tokens are one text to the model.
@@ -84,26 +86,26 @@ class Similarity(Task):
         self._first_texts.setdefault(second, set()).add(first)
         return [TrainingExample(windows, (first, second))]
 
-    def loss(self, outputs: Tensor, lessons: Sequence[TrainingExample]) -> Tensor:
+    def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
         sizes = [
-            sum(len(w.rows) for w in lesson.windows if w.part == part) for lesson in lessons for part in (0, 1)
+            sum(len(w.rows) for w in example.windows if w.part == part) for example in examples for part in (0, 1)
         ]
         vectors = functional.normalize(
             reduce_runs(outputs, sizes, "amax" if self._pooling.mode == "max" else "mean")
         )
         firsts, seconds = vectors[::2], vectors[1::2]
-        if isinstance(lessons[0].target, tuple):
+        if isinstance(examples[0].target, tuple):
             logits = _SHARPNESS * firsts @ seconds.T
-            logits = logits.masked_fill(to_device(self._not_negatives(lessons), outputs.device), -torch.inf)
+            logits = logits.masked_fill(to_device(self._not_negatives(examples), outputs.device), -torch.inf)
             return -logits.log_softmax(1).diagonal().sum()
         # CoSENT (Su, 2022): each pair's cosine should be under those of the pairs that score higher.
-        cosines, scores = _SHARPNESS * (firsts * seconds).sum(1), targets(lessons, outputs)
+        cosines, scores = _SHARPNESS * (firsts * seconds).sum(1), targets(examples, outputs)
         excess = (cosines[:, None] - cosines).masked_fill(scores[:, None] >= scores, -torch.inf).flatten()
-        return functional.pad(excess, (0, 1)).logsumexp(0) * len(lessons)
+        return functional.pad(excess, (0, 1)).logsumexp(0) * len(examples)
 
-    def _not_negatives(self, lessons: Sequence[TrainingExample]) -> Tensor:
+    def _not_negatives(self, examples: Sequence[TrainingExample]) -> Tensor:
         """[B, B]: another row's second text is no negative if the data pairs it with this first text too."""
-        pairs = [lesson.target for lesson in lessons]
+        pairs = [example.target for example in examples]
         known = [
             [first == second or first in self._first_texts[second] for _, second in pairs] for first, _ in pairs
         ]

@@ -82,10 +82,10 @@ class Tag(Task):
     def _paths(self) -> TagPaths:
         return TagPaths(self.settings.labels, self.settings.opens_with_inside)
 
-    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
+    def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         if len(sides) != 1:
             raise InputError(f"{self.model.name} tags single texts. Give just one.")
-        ids, words = self._words(sides[0], encoder)
+        ids, words = self._words(sides[0], tokenizer)
         spans, windows = overlapping(len(ids), self.settings.length - 2), []
         for span in spans:
             if firsts := [index for index in span.owned if index in words]:
@@ -94,10 +94,10 @@ class Tag(Task):
         remarks[read_in_windows(self.settings.length)] += len(spans) > 1
         return windows
 
-    def _words(self, text: str, encoder: CountingTokenizer) -> tuple[list[int], dict[int, tuple[int, int]]]:
+    def _words(self, text: str, tokenizer: CountingTokenizer) -> tuple[list[int], dict[int, tuple[int, int]]]:
         """The text's tokens, and for each token that opens a word, where that word stands in the text."""
         spaced = self.settings.by_character
-        tokens = encoder.spans(" ".join(text) if spaced else text)
+        tokens = tokenizer.spans(" ".join(text) if spaced else text)
         words: dict[int, tuple[int, int]] = {}
         first, previous = 0, None
         for index, (word, (start, end)) in enumerate(zip(tokens.word_ids, tokens.offsets, strict=True)):
@@ -110,8 +110,10 @@ class Tag(Task):
             words[first], previous = (words.get(first, (start,))[0], end), word
         return tokens.ids, words
 
-    def lessons(self, example: Example, encoder: CountingTokenizer, remarks: Counter[str]) -> list[TrainingExample]:
-        windows = self.windows(example.texts, encoder, remarks)
+    def training_examples(
+        self, example: Example, tokenizer: CountingTokenizer, remarks: Counter[str]
+    ) -> list[TrainingExample]:
+        windows = self.windows(example.texts, tokenizer, remarks)
         places = [place for window in windows for place in window.places]
         starts, ends = [start for start, _ in places], [end for _, end in places]
         tags = iter(tags_of(_on_words(example.label.entities, starts, ends, remarks), len(places), self._scheme))
@@ -120,14 +122,14 @@ class Tag(Task):
             for w in windows
         ]
 
-    def start(self, lessons: Sequence[TrainingExample], new_outputs: list[int]) -> None:
+    def start(self, examples: Sequence[TrainingExample], new_outputs: list[int]) -> None:
         counts = (
-            np.bincount(np.concatenate([lesson.target for lesson in lessons]), minlength=len(self._numbers)) + 1
+            np.bincount(np.concatenate([example.target for example in examples]), minlength=len(self._numbers)) + 1
         )
         start_biases(self.head, new_outputs, np.log(counts) - np.log(counts).mean())
 
-    def loss(self, outputs: Tensor, lessons: Sequence[TrainingExample]) -> Tensor:
-        tags = to_device(np.concatenate([lesson.target for lesson in lessons]), outputs.device)
+    def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
+        tags = to_device(np.concatenate([example.target for example in examples]), outputs.device)
         return functional.cross_entropy(outputs, tags.long(), reduction="sum")
 
     def answer(

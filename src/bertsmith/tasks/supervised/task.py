@@ -45,8 +45,8 @@ class Task(ABC):
     """A predictor that can also be taught and scored."""
 
     headline: ClassVar[tuple[str, ...]]  # the metric that picks the best epoch, as `Best` takes it
-    # Whether a step's lessons are compared with each other, so that the step cannot be divided.
-    compares_lessons: ClassVar[bool] = False
+    # Whether a step's examples are compared with each other, so that the step cannot be divided.
+    compares_examples: ClassVar[bool] = False
     # Whether a quickly learning token table would learn the answers by heart, as it does a tagger's names.
     memorises_words: ClassVar[bool] = False
     takes_pieces: ClassVar[bool] = True
@@ -81,11 +81,13 @@ class Task(ABC):
         """Rows that have these alike must not be on both sides of a split."""
         return example.texts
 
-    def start(self, lessons: Sequence[TrainingExample], new_outputs: list[int]) -> None:  # noqa: B027 (optional)
-        """Readies the head for these lessons."""
+    def start(self, examples: Sequence[TrainingExample], new_outputs: list[int]) -> None:  # noqa: B027 (optional)
+        """Readies the head for these examples."""
 
     @abstractmethod
-    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]: ...
+    def windows(
+        self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]
+    ) -> list[Window]: ...
 
     def read(self, vectors: Tensor) -> Any:
         return vectors.cpu().numpy()
@@ -96,15 +98,15 @@ class Task(ABC):
     ) -> dict[str, Any] | Stepwise[dict[str, Any]]: ...
 
     @abstractmethod
-    def lessons(
-        self, example: Example, encoder: CountingTokenizer, remarks: Counter[str]
+    def training_examples(
+        self, example: Example, tokenizer: CountingTokenizer, remarks: Counter[str]
     ) -> list[TrainingExample]: ...
 
-    def bare_lessons(
-        self, example: Example, encoder: CountingTokenizer, remarks: Counter[str]
+    def unlabelled_examples(
+        self, example: Example, tokenizer: CountingTokenizer, remarks: Counter[str]
     ) -> list[TrainingExample]:
         """With no target, where a teacher will give one."""
-        windows = self.windows(example.texts, encoder, remarks)
+        windows = self.windows(example.texts, tokenizer, remarks)
         return [TrainingExample(windows, None)] if windows else []
 
     @abstractmethod
@@ -136,8 +138,8 @@ class Task(ABC):
         return rows
 
     @abstractmethod
-    def loss(self, outputs: Tensor, lessons: Sequence[TrainingExample]) -> Tensor:
-        """Summed over the lessons. `outputs` [R, C] has their windows' rows, in order."""
+    def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
+        """Summed over the examples. `outputs` [R, C] has their windows' rows, in order."""
 
     @abstractmethod
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report: ...
@@ -155,12 +157,12 @@ class WholeText(Task):
 
     merge: ClassVar[str] = "mean"
 
-    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
+    def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         wanted = self.settings.layout.sides
         if len(sides) > 2 or wanted not in (None, len(sides)):
             remedy = "Give the second with --pair, or in a second column." if wanted == 2 else "Give just one."
             raise InputError(f"{self.model.name} takes {'pairs of' if wanted == 2 else 'single'} texts. {remedy}")
-        windows = self.pieced(encoder.pieces(sides))
+        windows = self.pieced(tokenizer.pieces(sides))
         remarks[read_in_windows(self.settings.length)] += len(windows) > 1
         return windows
 
@@ -171,26 +173,28 @@ class WholeText(Task):
             windows.append(tokens.window(self.tokenizer, Span(0, len(tokens.ids), range(0)), (0,)))
         return windows
 
-    def lessons(self, example: Example, encoder: CountingTokenizer, remarks: Counter[str]) -> list[TrainingExample]:
-        return [TrainingExample(self.windows(example.texts, encoder, remarks), self.target(example.label))]
+    def training_examples(
+        self, example: Example, tokenizer: CountingTokenizer, remarks: Counter[str]
+    ) -> list[TrainingExample]:
+        return [TrainingExample(self.windows(example.texts, tokenizer, remarks), self.target(example.label))]
 
     def target(self, label: Any) -> Any:
         return label
 
-    def merged(self, outputs: Tensor, lessons: Sequence[TrainingExample]) -> Tensor:
-        return reduce_runs(outputs, [len(lesson.windows) for lesson in lessons], self.merge)
+    def merged(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
+        return reduce_runs(outputs, [len(example.windows) for example in examples], self.merge)
 
     def merged_readings(self, readings: list[Floats]) -> NDArray[np.float64]:
         logits = np.concatenate(readings, dtype=np.float64)
         return logits[0] if len(logits) == 1 else logits.max(0) if self.merge == "amax" else logits.mean(0)
 
 
-def targets(lessons: Sequence[TrainingExample], like: Tensor) -> Tensor:
-    return to_device([lesson.target for lesson in lessons], like.device)
+def targets(examples: Sequence[TrainingExample], like: Tensor) -> Tensor:
+    return to_device([example.target for example in examples], like.device)
 
 
 def loss_among_rows(logits: Tensor, lengths: list[int], right_rows: Tensor) -> Tensor:
-    """Each run of rows competes for its lesson's target."""
+    """Each run of rows competes for its example's target."""
     padded = pad_sequence(list(logits.split(lengths)), batch_first=True, padding_value=-torch.inf)
     return functional.cross_entropy(padded, right_rows, reduction="sum")
 

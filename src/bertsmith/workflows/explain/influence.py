@@ -53,8 +53,8 @@ class _Weighing:
     def outputs(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
         return self.task.outputs(batch, rows)
 
-    def windows(self, sides: Sequence[str], encoder: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
-        return self.task.windows(sides, encoder, remarks)
+    def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
+        return self.task.windows(sides, tokenizer, remarks)
 
     def read(self, vectors: Tensor) -> Any:
         return self.task.read(vectors)

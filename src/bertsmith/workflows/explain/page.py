@@ -85,9 +85,9 @@ def explain(engine: Engine, plain: Bert, sides: Sequence[str]) -> Page:
 def _read_to_fill(model: TrainedBert, sides: Sequence[str]) -> list[list[int]]:
     if len(sides) > 2:
         raise InputError(f"Choices are for the task choice, and {model.name} has no head for it.")
-    encoder = CountingTokenizer(model.tokenizer)
-    pieces = [pieces_with_masks(side, model.tokenizer, encoder) for side in sides]
-    encoder.say()
+    tokenizer = CountingTokenizer(model.tokenizer)
+    pieces = [pieces_with_masks(side, model.tokenizer, tokenizer) for side in sides]
+    tokenizer.say()
     return pieces
 
 
