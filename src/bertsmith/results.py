@@ -108,6 +108,7 @@ class Run(Evaluation, total=False):
 class Info(TypedDict):
     """From `Model.info`."""
 
+    architecture: str  # the `model_type` of its config
     task: str | None
     labels: list[str]
     finished: bool

@@ -126,8 +126,8 @@ def test_too_few_embedding_rows(tmp_path, reference):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "roberta"}, "is a roberta model"),
-        ({"position_embedding_type": "relative_key"}, "relative_key position"),
+        ({"model_type": "albert"}, "architecture albert. bertsmith runs bert, .*modernbert"),
+        ({"position_embedding_type": "relative_key"}, "position_embedding_type is 'relative_key'"),
         ({"auto_map": {"AutoModel": "custom.Model"}}, "custom-code"),
         ({"hidden_size": 10**9}, "hidden_size must be"),
         ({"hidden_size": 64}, "the config calls for"),

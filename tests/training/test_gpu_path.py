@@ -16,6 +16,7 @@ from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
 from bertsmith.kernels import flash_attention, linear
 from bertsmith.nn import layout
+from bertsmith.nn.architecture import Architecture
 from bertsmith.runs.recipes import Options
 from bertsmith.runtime.compiling import Compiled
 from bertsmith.runtime.hardware import CPU, Hardware
@@ -84,13 +85,19 @@ def test_flash_attention_gives_the_loss_and_gradients_of_the_cpu(hardware, corpu
 
 
 def test_only_what_the_kernel_can_do_is_sent_to_it(hardware):
-    def attention(lengths=(3, 9), dtype=hardware.dtype, head_width=32, training=False):
+    def attention(lengths=(3, 9), dtype=hardware.dtype, head_width=32, training=False, **architecture):
         batch, weight = random_batch(lengths), torch.zeros(1, device=hardware.device, dtype=dtype)
-        return layout.Planner(2, head_width, 0.1).lay_out(batch, None, weight, training).attention
+        config = Architecture(hidden_size=2 * head_width, num_attention_heads=2, **architecture)
+        return layout.Planner(config).lay_out(batch, None, weight, training).attention
 
     assert attention().offsets.tolist() == [0, 3, 12, 16]
     assert attention(lengths=(7, 9)).offsets.tolist() == [0, 7, 16]
-    for unsuited in (attention(training=True), attention(dtype=torch.float32), attention(head_width=4)):
+    for unsuited in (
+        attention(training=True),
+        attention(dtype=torch.float32),
+        attention(head_width=4),
+        attention(relative_buckets=32),
+    ):
         assert not isinstance(unsuited, flash_attention.FlashAttention)
 
 

@@ -86,7 +86,7 @@ def print_tokens(result: Mapping[str, Any]) -> None:
 
 def print_info(name: str, info: Mapping[str, Any]) -> None:
     print(
-        f"{name}: {info['layers']} layers, width {info['hidden']}, {info['heads']} heads, "
+        f"{name}: {info['architecture']}, {info['layers']} layers, width {info['hidden']}, {info['heads']} heads, "
         f"{info['vocab_size']:,} tokens, length {info['max_length']}"
         + (f", task {info['task']}" if info["task"] else "")
     )

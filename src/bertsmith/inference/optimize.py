@@ -33,7 +33,7 @@ def optimize_for_inference(model: TrainedBert, hardware: Hardware) -> TrainedBer
         layers = _linear_layers(block)
         block.joined_qkv = packed(layers.pop("query"), layers.pop("key"), layers.pop("value"))
         for name, layer in layers.items():
-            setattr(block, name, packed(layer, after_activation=name == "contract"))
+            setattr(block, name, packed(layer, after_activation=name == "contract" and not block.gate))
     bert.planner.for_cpu_inference = True
     return fast
 

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from bertsmith.nn.attention import PlainAttention
 from bertsmith.nn.layout import Layout
+from bertsmith.nn.task_bert import TaskBert
 from bertsmith.store.folder import MASKED_WORD, TrainedBert
 from bertsmith.task_table import PRETRAINING_TASK, gives_embeddings
 
@@ -36,15 +37,22 @@ class PaddedModel(nn.Module):
         layers = list(bert.layers(Layout(input_ids, token_type_ids, positions, attention)))
         x = layers[-1]
         if head and head.mix:
-            x = head.read(torch.stack([_mean(layer, real) if head.pooled else layer for layer in layers], dim=-1))
+            x = head.read(torch.stack([_gather(head, layer, real) for layer in layers], dim=-1))
         elif head:
-            x = head.read(x[:, 0] if head.pooled else x)
+            x = head.read(_gather(head, x, real))
         if not self.pooling:
             return x.unbind(-1) if len(self.outputs) > 1 else (x,)
         mode = self.pooling.mode
         vectors = x[:, 0] if mode == "cls" else _mean(x, real) if mode == "mean" else (x + (real - 1) * 1e9).amax(1)
         vectors = functional.normalize(vectors) if self.pooling.normalize else vectors
         return (self.network.word_logits(x, self.words), vectors) if self.fills_masks else (vectors,)
+
+
+def _gather(head: TaskBert, x: Tensor, real: Tensor) -> Tensor:
+    """As `TaskBert.gather`, from [B, L, H]."""
+    if head.reads_mean:
+        return _mean(x, real)
+    return x[:, 0] if head.pooled else x
 
 
 def _mean(x: Tensor, real: Tensor) -> Tensor:

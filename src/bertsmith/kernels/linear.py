@@ -90,7 +90,7 @@ def int8_matmul(codes: Tensor, zero: int, weight: Tensor, scales: Tensor) -> Ten
 
 class _Matmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
         return matmul(x, weight, bias)
 
@@ -122,4 +122,5 @@ class Linear(nn.Linear):
         dtype = torch.get_autocast_dtype("cpu") if low else self.weight.dtype
         if not _suits_onednn(input) or input.dtype != dtype:
             return super().forward(input)
-        return _Matmul.apply(input, self.weight.to(dtype), self.bias.to(dtype))
+        bias = None if self.bias is None else self.bias.to(dtype)
+        return _Matmul.apply(input, self.weight.to(dtype), bias)

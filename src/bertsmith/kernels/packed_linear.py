@@ -82,9 +82,10 @@ class Int8Linear(nn.Module):
 
 
 def _joined(layers: Sequence[nn.Linear]) -> tuple[Tensor, Tensor]:
-    if len(layers) == 1:
-        return layers[0].weight.detach(), layers[0].bias.detach()
-    return torch.cat([layer.weight for layer in layers]), torch.cat([layer.bias for layer in layers])
+    weight = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight.detach()
+    if layers[0].bias is None:
+        return weight, weight.new_zeros(len(weight))
+    return weight, torch.cat([layer.bias for layer in layers])
 
 
 def _floored(ranges: Tensor) -> Tensor:

@@ -2,6 +2,9 @@
 
 A batch is packed: the tokens of all its texts stand end to end, with no padding. So `x` is [T, H], and only
 attention needs to know where one text ends and the next begins. `__init__.py` has the legend of shapes.
+
+The same code runs BERT's relatives. `architecture.py` lists how they differ, and a first reading can skip each part
+that is None for BERT.
 """
 
 from collections import deque
@@ -15,68 +18,99 @@ from torch.nn import functional
 from bertsmith.errors import InputError
 from bertsmith.indexing import Ints
 from bertsmith.kernels.dropout import dropout
-from bertsmith.kernels.linear import Linear
+from bertsmith.nn.architecture import Architecture
 from bertsmith.nn.attention import Attention
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.config import BertConfig
 from bertsmith.nn.layers import dense, layer_norm, table
 from bertsmith.nn.layout import Layout, Planner
+from bertsmith.nn.positions import Rotation, relative_bias, rotations_for
 
 
 class Embeddings(nn.Module):
     """A token enters as the sum of three vectors: what it is, which segment it is in, and where it stands."""
 
-    def __init__(self, config: BertConfig) -> None:
+    def __init__(self, config: Architecture) -> None:
         super().__init__()
         self.config = config
-        self.tokens = table(config.vocab_size, config.hidden_size, config)
-        self.positions = table(config.max_position_embeddings, config.hidden_size, config)
-        self.segments = table(config.type_vocab_size, config.hidden_size, config)
-        self.norm = layer_norm(config.hidden_size, config)
+        width = config.embedding_width
+        position_rows = config.first_position + config.max_position_embeddings
+        self.tokens = table(config.vocab_size, width, config)
+        self.positions = table(position_rows, width, config) if config.has_positions else None
+        self.segments = table(config.type_vocab_size, width, config) if config.has_segments else None
+        self.norm = layer_norm(width, config, present=config.has_embedding_norm)
+        self.task_types = table(config.task_types, width, config) if config.task_types else None  # ERNIE
+        self.widen = dense(width, config.hidden_size, config) if width != config.hidden_size else None  # ELECTRA
 
     def look_up(self, ids: Tensor, sparse_gradient: bool = False) -> Tensor:
         return functional.embedding(ids, self.tokens, self.config.pad_token_id, sparse=sparse_gradient)
 
+    def train_positions(self, trainable: bool) -> None:
+        if self.positions is not None:
+            self.positions.requires_grad_(trainable)
+
     def forward(self, token_vectors: Tensor, segments: Tensor, positions: Tensor) -> Tensor:
-        x = token_vectors + functional.embedding(segments, self.segments)
-        x = x + functional.embedding(positions, self.positions)
+        x = token_vectors
+        if self.segments is not None:
+            x = x + functional.embedding(segments, self.segments)
+        if self.positions is not None:
+            x = x + functional.embedding(self.config.first_position + positions, self.positions)
+        if self.task_types is not None:
+            x = x + self.task_types[0]
         x = self.norm(x)
         if torch.is_autocast_enabled(x.device.type):
             # From here on x stays in low precision, which spares a cast at every linear layer.
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        return dropout(x, self.config.hidden_dropout_prob if self.training else 0)
+        x = dropout(x, self.config.dropouts_when(self.training).embeddings)
+        return self.widen(x) if self.widen else x
 
 
 class Block(nn.Module):
-    """Self-attention, then a feed-forward network. Each is added to its input, and the sum is normalised."""
+    """Self-attention, then a feed-forward network. Each is added to its input, and BERT normalises the sum."""
 
-    def __init__(self, config: BertConfig) -> None:
+    def __init__(self, config: Architecture, index: int) -> None:
         super().__init__()
         self.config = config
-        hidden = config.hidden_size
-        self.query = dense(hidden, hidden, config)
-        self.key = dense(hidden, hidden, config)
-        self.value = dense(hidden, hidden, config)
-        self.attention_output = dense(hidden, hidden, config)
-        self.attention_norm = layer_norm(hidden, config)
-        self.expand = dense(hidden, config.intermediate_size, config)
-        self.contract = dense(config.intermediate_size, hidden, config)
+        self.kind = config.kind_of_block(index)
+        hidden, inner = config.hidden_size, config.intermediate_size
+        self.query = dense(hidden, hidden, config, config.attention_bias)
+        self.key = dense(hidden, hidden, config, config.attention_bias)
+        self.value = dense(hidden, hidden, config, config.attention_bias)
+        self.attention_output = dense(hidden, hidden, config, config.attention_bias)
+        self.attention_norm = layer_norm(hidden, config, present=index > 0 or config.has_first_norm)
+        self.expand = dense(hidden, inner, config, config.feed_forward_bias)
+        self.gate = dense(hidden, inner, config, config.feed_forward_bias) if config.gated else None  # ModernBERT
+        self.contract = dense(inner, hidden, config, config.feed_forward_bias)
         self.output_norm = layer_norm(hidden, config)
         self.joined_qkv: nn.Module | None = None  # inference puts the first three layers into one
 
-    def forward(self, x: Tensor, attention: Attention, rows: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        attention: Attention,
+        rows: Tensor | None = None,
+        rotation: Rotation | None = None,
+        score_bias: Tensor | None = None,
+    ) -> Tensor:
         """[T, H] to [T, H]. With `rows`, only those are updated, and the result is [R, H]."""
-        hidden_dropout = self.config.hidden_dropout_prob if self.training else 0
-        attention_dropout = self.config.attention_probs_dropout_prob if self.training else 0
+        rates = self.config.dropouts_when(self.training)
+        norm_first = self.config.norm_first
 
-        query, key, value = self.project(x, rows)
-        attended = attention(query, key, value, None, None, attention_dropout)
-        x = self.attention_output(attended, dropout=hidden_dropout, residual=select(x, rows))
-        x = self.attention_norm(x)
+        query, key, value = self.project(self.attention_norm(x) if norm_first else x, rows)
+        if rotation:
+            query, key = rotation(query), rotation(key)
+        attended = attention(query, key, value, self.kind.window, score_bias, rates.attention_weights)
+        x = self.attention_output(attended, dropout=rates.attention_output, residual=select(x, rows))
+        if not norm_first:
+            x = self.attention_norm(x)
 
-        expanded = self.expand(x, activation=self.config.hidden_act)
-        x = self.contract(expanded, dropout=hidden_dropout, residual=x)
-        return self.output_norm(x)
+        inputs = self.output_norm(x) if norm_first else x
+        expanded = self.expand(inputs, activation=self.config.hidden_act)
+        if self.gate:
+            expanded = expanded * self.gate(inputs)
+        expanded = dropout(expanded, rates.after_activation)
+        x = self.contract(expanded, dropout=rates.feed_forward_output, residual=x)
+        return x if norm_first else self.output_norm(x)
 
     def project(self, x: Tensor, rows: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         if self.joined_qkv:
@@ -104,11 +138,19 @@ class Bert(nn.Module):
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
         self.config = config
+        config = Architecture.of(config)
+        hidden, heads, buckets = config.hidden_size, config.num_attention_heads, config.relative_buckets
         self.embeddings = Embeddings(config)
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
-        self.pooler: Linear = dense(config.hidden_size, config.hidden_size, config)
-        heads = config.num_attention_heads
-        self.planner = Planner(heads, config.hidden_size // heads, config.attention_probs_dropout_prob)
+        self.blocks = nn.ModuleList(Block(config, index) for index in range(config.num_hidden_layers))
+        self.pooler = dense(hidden, hidden, config, config.head_bias)
+        self.pooler_norm = layer_norm(hidden, config, present=config.has_pooler_norm)  # ModernBERT
+        self.final_norm = layer_norm(hidden, config, present=config.has_final_norm)  # ModernBERT
+        self.relative_positions = table(buckets, heads, config) if buckets else None  # MPNet
+        self.planner = Planner(config)
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.embeddings.config
 
     def layers(self, layout: Layout, token_vectors: Tensor | None = None) -> Iterator[Tensor]:
         """The output of the embeddings, and then that of each block."""
@@ -116,12 +158,16 @@ class Bert(nn.Module):
             token_vectors = self.embeddings.look_up(layout.ids)
         x = self.embeddings(token_vectors, layout.segments, layout.positions)
         yield x
-        for block in self.blocks:
-            if block is self.blocks[-1] and layout.last_attention:
+
+        rotations = rotations_for(self.architecture, layout.positions, x.dtype)
+        score_bias = None if self.relative_positions is None else relative_bias(self.relative_positions)
+        for number, block in enumerate(self.blocks, 1):
+            is_last = number == len(self.blocks)
+            if is_last and layout.last_attention:
                 x = block(x, layout.last_attention, layout.last_rows)
             else:
-                x = layout.run_block(block, x, layout.attention)
-            yield x
+                x = layout.run_block(block, x, layout.attention, None, rotations.get(block.kind), score_bias)
+            yield self.final_norm(x) if is_last else x
 
     def encode(
         self, batch: PackedBatch, rows: Ints | None = None, *, tied: bool = False, tokens: Tensor | None = None
@@ -146,13 +192,15 @@ class Bert(nn.Module):
         return map(layout.take_wanted, self.layers(layout))
 
     def lay_out(self, batch: PackedBatch, rows: Ints | None) -> Layout:
-        if batch.segments.max() >= self.config.type_vocab_size:
+        if self.architecture.has_segments and batch.segments.max() >= self.config.type_vocab_size:
             raise InputError("This model has too few segment types for a pair. It takes single texts only.")
         return self.planner.lay_out(batch, rows, self.embeddings.tokens, self.training)
 
     def pool(self, first_tokens: Tensor) -> Tensor:
         """A vector for each text, from the final vector of its [CLS]."""
-        return torch.tanh(self.pooler(first_tokens))
+        config = self.architecture
+        x = dropout(first_tokens, config.dropouts_when(self.training).before_pooler)
+        return self.pooler_norm(self.pooler(x, activation=config.pooler_activation))
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
@@ -178,15 +226,15 @@ class Bert(nn.Module):
 class MaskedWordHead(nn.Module):
     """Its output weights are the token embeddings themselves, so only their bias lives here."""
 
-    def __init__(self, config: BertConfig) -> None:
+    def __init__(self, config: Architecture) -> None:
         super().__init__()
-        self.config = config
-        self.dense = dense(config.hidden_size, config.hidden_size, config)
-        self.norm = layer_norm(config.hidden_size, config)
+        self.activation = config.masked_word_activation or config.hidden_act
+        self.dense = dense(config.hidden_size, config.embedding_width, config, config.head_bias)
+        self.norm = layer_norm(config.embedding_width, config)
         self.bias = nn.Parameter(torch.zeros(config.vocab_size))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(self.dense(x, activation=self.config.hidden_act))
+        return self.norm(self.dense(x, activation=self.activation))
 
 
 class PretrainingBert(nn.Module):
@@ -194,10 +242,10 @@ class PretrainingBert(nn.Module):
 
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
-        self.config = config
-        self.bert = Bert(config)
-        self.masked_word = MaskedWordHead(config)
-        self.next_sentence = dense(config.hidden_size, 2, config)
+        self.config = Architecture.of(config)
+        self.bert = Bert(self.config)
+        self.masked_word = MaskedWordHead(self.config)
+        self.next_sentence = dense(config.hidden_size, 2, config) if self.config.has_next_sentence else None
 
     def word_logits(self, x: Tensor, vocabulary_size: int) -> Tensor:
         """[R, H] to [R, V]. Spare embedding rows, past the vocabulary's end, are left out."""
@@ -207,4 +255,5 @@ class PretrainingBert(nn.Module):
 
     def next_logits(self, first_tokens: Tensor) -> Tensor:
         """[B, H] to [B, 2]. As in Google's release, class 0 is a true continuation."""
+        assert self.next_sentence is not None
         return self.next_sentence(self.bert.pool(first_tokens))

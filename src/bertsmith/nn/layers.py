@@ -1,9 +1,10 @@
 """New layers, with BERT's starting weights: normal with a small standard deviation, and biases of zero."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from bertsmith.kernels.linear import Linear
+from bertsmith.nn.architecture import Architecture
 from bertsmith.nn.config import BertConfig
 
 
@@ -14,12 +15,26 @@ def table(rows: int, columns: int, config: BertConfig) -> nn.Parameter:
     return nn.Parameter(weight)
 
 
-def dense(inputs: int, outputs: int, config: BertConfig) -> Linear:
-    layer = Linear(inputs, outputs, device="meta")
+def dense(inputs: int, outputs: int, config: BertConfig, bias: bool = True) -> Linear:
+    layer = Linear(inputs, outputs, bias=bias, device="meta")
     layer.weight = table(outputs, inputs, config)
-    layer.bias = nn.Parameter(torch.zeros(outputs))
+    if bias:
+        layer.bias = nn.Parameter(torch.zeros(outputs))
     return layer
 
 
-def layer_norm(width: int, config: BertConfig) -> nn.LayerNorm:
-    return nn.LayerNorm(width, config.layer_norm_eps)
+def layer_norm(width: int, config: Architecture, present: bool = True) -> nn.Module:
+    if not present:
+        return nn.Identity()
+    kind = _UnbiasedLayerNorm if config.unbiased_norm else nn.LayerNorm
+    return kind(width, config.layer_norm_eps, bias=config.norm_bias)
+
+
+class _UnbiasedLayerNorm(nn.LayerNorm):
+    """BERT-pytorch's. It also adds epsilon to the standard deviation, and not to the variance."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = input.float()
+        centred = x - x.mean(-1, keepdim=True)
+        deviation = (centred.square().sum(-1, keepdim=True) / (x.shape[-1] - 1)).sqrt()
+        return (self.weight * centred / (deviation + self.eps) + self.bias).to(input.dtype)

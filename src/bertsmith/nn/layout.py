@@ -15,6 +15,7 @@ from bertsmith.indexing import Ints, round_up
 from bertsmith.kernels.flash_attention import FlashAttention, suits_flash
 from bertsmith.kernels.grouped_attention import GroupedAttention
 from bertsmith.kernels.same_length_attention import SameLengthAttention
+from bertsmith.nn.architecture import Architecture
 from bertsmith.nn.attention import Attention
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.runtime.compiling import Compiled
@@ -50,22 +51,28 @@ class Layout:
 class Planner:
     """Lays out the batches of one encoder."""
 
-    heads: int
-    head_width: int
-    attention_dropout: float
+    config: Architecture
     for_cpu_inference: bool = False
     compiles: bool = False  # the blocks, when they learn with flash attention
+
+    @property
+    def heads(self) -> int:
+        return self.config.num_attention_heads
 
     def lay_out(self, batch: PackedBatch, rows: Ints | None, weight: Tensor, training: bool) -> Layout:
         """`rows` are those that the caller wants, or None for all. `weight` shows the encoder's device and type."""
         device = weight.device
         is_autocast = torch.is_autocast_enabled(device.type)
         dtype = torch.get_autocast_dtype(device.type) if is_autocast else weight.dtype
-        has_dropout = training and self.attention_dropout > 0
+        has_dropout = self.config.dropouts_when(training).attention_weights > 0
+        # A window, a rotation and a bias all go by position, which a query loses when it is picked out of its text.
+        goes_by_position = bool(self.config.block_kinds or self.config.relative_buckets)
 
+        if goes_by_position and rows is not None:
+            return replace(self.lay_out(batch, None, weight, training), wanted=to_device(rows, device))
         if self.for_cpu_inference:
             return self._for_cpu_inference(batch, rows, device)
-        if suits_flash(device, dtype, self.head_width) and not has_dropout:
+        if suits_flash(device, dtype, self.config.head_width) and not (has_dropout or goes_by_position):
             return self._for_flash(batch, rows, device)
         return self._in_groups(batch, rows, device, dtype)
 

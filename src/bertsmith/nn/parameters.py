@@ -12,11 +12,11 @@ _PARTS = {
     "masked_word_head": ("masked_word.",),
     "next_sentence_head": ("next_sentence.",),
     "layer_norms": ("norm.",),
-    "token_embeddings": (".tokens",),
-    "position_embeddings": (".positions",),
-    "segment_embeddings": (".segments",),
+    "token_embeddings": (".tokens", ".widen."),
+    "position_embeddings": (".positions", ".relative_positions"),
+    "segment_embeddings": (".segments", ".task_types"),
     "attention": (".query.", ".key.", ".value.", ".attention_output."),
-    "feed_forward": (".expand.", ".contract."),
+    "feed_forward": (".expand.", ".gate.", ".contract."),
     "pooler": (".pooler.",),
 }
 
@@ -26,10 +26,13 @@ def describe_shape(config: BertConfig) -> dict[str, Any]:
         network = PretrainingBert(config)
     sizes: dict[str, int] = {}
     for name, parameter in network.named_parameters():
+        if name.startswith("bert.pooler") and not network.config.has_own_pooler:
+            continue
         part = next(part for part, marks in _PARTS.items() if any(mark in name for mark in marks))
         sizes[part] = sizes.get(part, 0) + parameter.numel()
-    heads = {part: sizes.pop(part) for part in ("masked_word_head", "next_sentence_head")}
+    heads = {part: sizes.pop(part, 0) for part in ("masked_word_head", "next_sentence_head")}
     return {
+        "architecture": network.config.family,
         "parameters": sum(sizes.values()),
         "layers": config.num_hidden_layers,
         "hidden": config.hidden_size,

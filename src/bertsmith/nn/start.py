@@ -37,6 +37,7 @@ def _sinusoid_frequencies(hidden: int) -> Tensor:
 def start_with_sinusoids(bert: Bert) -> None:
     """The table of Vaswani et al. (2017). They multiply the tokens by √H. Dividing the table does the same."""
     table = bert.embeddings.positions
+    assert table is not None
     positions, hidden = table.shape
     table.copy_(_waves(positions, _sinusoid_frequencies(hidden))[:, :hidden] * hidden**-0.5)
 
@@ -57,7 +58,7 @@ def start_with_word_vectors(network: PretrainingBert, vectors: Tensor) -> None:
     bert.embeddings.tokens[:, :width] = 0
     bert.embeddings.tokens[:, width:] = _TOKEN_DEVIATION * vectors
     head.dense.weight.copy_(torch.diag((torch.arange(hidden) >= width).float()))
-    head.norm.weight.fill_(_HEAD_GAIN * hidden**-0.5)
+    head.get_parameter("norm.weight").fill_(_HEAD_GAIN * hidden**-0.5)
     # At BERT's deviation of 0.02, a narrow block passes on next to nothing of what it reads.
     gain = _BLOCK_DEVIATION * hidden**-0.5 / network.config.initializer_range
     for block in bert.blocks:
@@ -72,6 +73,7 @@ def start_reading_neighbours(bert: Bert, sinusoidal: bool, offsets: tuple[int, .
     """Fills the dimensions for position, and points each head at the token one of `offsets` away."""
     embeddings, hidden = bert.embeddings, bert.config.hidden_size
     head_width, width = hidden // bert.config.num_attention_heads, position_width(bert.config, sinusoidal)
+    assert embeddings.positions is not None and embeddings.segments is not None
     if width == 0:
         return
     if sinusoidal:

@@ -28,13 +28,16 @@ class LayerMix(nn.Module):
 
     def __init__(self, bert: Bert) -> None:
         super().__init__()
-        config = bert.config
+        config = bert.architecture
+        self._normalises = config.norm_first  # such blocks' outputs grow from layer to layer
         self.layers = nn.Parameter(torch.zeros(config.num_hidden_layers + 1))
         self.expand = dense(config.hidden_size, config.hidden_size, config)
         self.contract = dense(config.hidden_size, config.hidden_size, config)
 
     def forward(self, layers: Tensor) -> Tensor:
         """[R, H, layers] to [R, H]."""
+        if self._normalises:
+            layers = nn.functional.layer_norm(layers.mT, layers.shape[-2:-1]).mT
         x = layers @ self.layers.softmax(0)
         return x + self.contract(nn.functional.gelu(self.expand(x)))
 
@@ -47,46 +50,74 @@ class TaskBert(nn.Module):
 
     def __init__(self, bert: Bert, outputs: int, pooled: bool, frozen: bool) -> None:
         super().__init__()
-        self.config, self.bert, self.pooled = bert.config, bert, pooled
+        self.config = bert.architecture
+        self.bert = bert
+        self.pooled = pooled
         self.mix = LayerMix(bert) if frozen else None
         self.head = dense(bert.config.hidden_size, outputs, bert.config) if outputs else None
         self.seen_tokens: nn.Parameter | None = None
-        self._seen_ids = self._slots = np.empty(0, dtype=np.int64)
-        self._shift, self._scale = 0.0, 1.0
+        self._seen_ids = np.empty(0, dtype=np.int64)
+        self._slots = np.empty(0, dtype=np.int64)
+        self._shift = 0.0
+        self._scale = 1.0
+
+    @property
+    def uses_pooler(self) -> bool:
+        reads_tokens = self.head is not None and self.config.pooler_reads_tokens
+        return self.mix is None and (self.pooled or reads_tokens)
+
+    @property
+    def reads_mean(self) -> bool:
+        """Of a text's tokens, in place of its first. A frozen [CLS] was never taught to sum its text up."""
+        return self.pooled and (self.mix is not None or self.config.pools_mean)
 
     def forward(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
         if self.mix:
-            x = self._layers(batch, rows)
-        elif self.seen_tokens is not None and self.training:
-            x = self.bert.encode(replace(batch, ids=self._slots[batch.ids]), rows, tokens=self.seen_tokens)
+            x = self._frozen_layers(batch, rows)
+        elif self.reads_mean:
+            x = self.gather(self._encode(batch, None), batch, rows)
         else:
-            x = self.bert.encode(batch, rows)
+            x = self._encode(batch, rows)
         with torch.autocast(x.device.type, enabled=False):
             return self.read(x.float())
 
+    def gather(self, x: Tensor, batch: PackedBatch, rows: Ints | None) -> Tensor:
+        """From every token's vector [T, H] to those that the head reads [R, H]."""
+        if self.reads_mean:
+            return reduce_runs(x.float(), batch.lengths)
+        return x.float() if rows is None else x[to_device(rows, x.device)].float()
+
     def read(self, x: Tensor) -> Tensor:
         """The head alone, on the encoder's vectors."""
-        x = self.mix(x) if self.mix else self.bert.pool(x) if self.pooled else x
+        if self.mix:
+            x = self.mix(x)
+        if self.uses_pooler:
+            x = self.bert.pool(x)
         if self.head is None:
             return x
-        x = self.head(dropout(x, self.config.hidden_dropout_prob * self.training))
+        x = self.head(dropout(x, self.config.dropouts_when(self.training).classifier))
         return x if (self._shift, self._scale) == (0, 1) else x * self._scale + self._shift
 
+    def _encode(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
+        if self.seen_tokens is not None and self.training:
+            return self.bert.encode(replace(batch, ids=self._slots[batch.ids]), rows, tokens=self.seen_tokens)
+        return self.bert.encode(batch, rows)
+
     @torch.no_grad()
-    def _layers(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
+    def _frozen_layers(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
         self.bert.eval()
-        layers = (x.float() for x in self.bert.hidden_states(batch))
-        if self.pooled:
-            # A fixed [CLS] was never taught to sum its text up, and the mean does it better.
-            return torch.stack([reduce_runs(x, batch.lengths) for x in layers], dim=-1)
-        return torch.stack([x if rows is None else x[to_device(rows, x.device)] for x in layers], dim=-1)
+        return torch.stack([self.gather(x, batch, rows) for x in self.bert.hidden_states(batch)], dim=-1)
+
+    def train_pooler_if_used(self) -> None:
+        self.bert.pooler.requires_grad_(self.uses_pooler)
+        self.bert.pooler_norm.requires_grad_(self.uses_pooler)
 
     def prepare_to_learn(self, token_ids: Ints) -> None:
         """Of the token table, only the rows that the data has can get a gradient. They are trained in a table of
         their own, which on a small model saves most of a step's time.
         """
         self.bert.requires_grad_(self.mix is None)
-        self.bert.pooler.requires_grad_(self.pooled and self.mix is None)
+        self.train_pooler_if_used()
         if self.mix is None:
             table = self.bert.embeddings.tokens.requires_grad_(False)
             self._seen_ids, self._slots = token_ids, np.zeros(len(table), dtype=np.int64)

@@ -84,6 +84,16 @@ def new_model(
     return TrainedBert(name, network, tokenizer, sinusoidal=sinusoidal)
 
 
+def check_objective(model: TrainedBert, objective: str) -> None:
+    config = model.network.config
+    if config.has_next_sentence or objective == "mlm":
+        return
+    lack = f"{model.name} is a {config.family} model, which has no head for pairs of sentences."
+    if objective == "mlm+sop":
+        raise InputError(f"{lack} Leave out --objective.")
+    warn(f"{lack} Training on masked words alone.")
+
+
 def start_new_heads(model: TrainedBert, options: Options, settings: Settings, counts: Ints) -> None:
     new_heads = [
         head for head in (MASKED_WORD, *[NEXT_SENTENCE] * settings.next_sentence) if head not in model.heads

@@ -1,6 +1,6 @@
 """`config.json`, and the pooling that a sentence-transformers folder declares."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,28 @@ from bertsmith.disk.foreign_checkpoints import refuse_foreign_checkpoint
 from bertsmith.disk.json_files import read_json
 from bertsmith.disk.model_files import ModelFiles
 from bertsmith.errors import InputError
-from bertsmith.nn.config import BertConfig
+from bertsmith.nn.architecture import Architecture
+from bertsmith.store.families import FAMILIES
+from bertsmith.store.families.family import Family
 
 CONFIG_FILE, MODULES_FILE = "config.json", "modules.json"
 POOLING_FILES = (MODULES_FILE, "sentence_bert_config.json", "1_Pooling/config.json")
-_REQUIRED = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
+# These describe the head that a checkpoint had, or the way that it was stored.
+_OUTDATED_BY_TRAINING = (
+    "id2label",
+    "label2id",
+    "num_labels",
+    "_num_labels",
+    "problem_type",
+    "finetuning_task",
+    "sbert_ce_default_activation_function",
+    "sentence_transformers",
+    "_name_or_path",
+    "dtype",
+    "torch_dtype",
+    "transformers_version",
+    "transformers_weights",
+)
 _POOLINGS = {
     "mean": "mean",
     "mean_tokens": "mean",
@@ -24,38 +41,40 @@ _POOLINGS = {
 }
 
 
-def read_config(files: ModelFiles) -> BertConfig:
+def read_config(files: ModelFiles) -> Architecture:
     refuse_foreign_checkpoint(files.folder)
     stored = files.settings(CONFIG_FILE) or files.settings("bert_config.json")
     if not stored:
         raise InputError(f"{files.name} is not a model folder: it has no {CONFIG_FILE}.")
-    if other := _other_architecture(stored):
-        raise InputError(f"{files.name} is a {other} model. bertsmith runs BERT only.")
-    if missing := [name for name in _REQUIRED if name not in stored]:
-        raise InputError(
-            f"The config of {files.name} lacks {', '.join(missing)}. Restore it, or download it again."
-        )
+    model_type = str(stored.get("model_type", "bert"))
+    if model_type not in FAMILIES:
+        raise InputError(f"{files.name} has the architecture {model_type}. bertsmith runs {', '.join(FAMILIES)}.")
+    if stored.get("auto_map"):
+        raise InputError(f"{files.name} is a custom-code model, and bertsmith runs no code from a model's folder.")
+    if stored.get("is_decoder"):
+        raise InputError(f"{files.name} is a decoder model. bertsmith runs encoders only.")
     try:
-        return BertConfig(
-            **{field.name: stored[field.name] for field in fields(BertConfig) if field.name in stored}
-        )
+        return replace(FAMILIES[model_type].read_config(stored), family=model_type, stored_config=stored)
     except InputError as error:
         raise InputError(f"The config of {files.name}: {error}") from None
+    except (AttributeError, ArithmeticError, LookupError, TypeError):
+        raise InputError(f"The config of {files.name} is damaged. Restore it, or download it again.") from None
 
 
-def _other_architecture(stored: dict[str, Any]) -> str | None:
-    if stored.get("model_type", "bert") != "bert":
-        return str(stored["model_type"])
-    if stored.get("position_embedding_type") not in (None, "absolute"):
-        return f"{stored['position_embedding_type']} position"
-    if stored.get("auto_map"):
-        return "custom-code"
-    return "decoder" if stored.get("is_decoder") else None
+def family_of(config: Architecture) -> Family:
+    return FAMILIES[config.family]
 
 
-def write_config(folder: Path, config: BertConfig, of_head: dict[str, Any]) -> None:
-    kind = {"architectures": ["BertForPreTraining"], "model_type": "bert", "tie_word_embeddings": True}
-    write_json(folder / CONFIG_FILE, kind | asdict(config) | of_head)
+def write_config(folder: Path, config: Architecture, of_head: dict[str, Any]) -> None:
+    """The checkpoint's own config, but for what has changed."""
+    family = family_of(config)
+    kept = {key: value for key, value in config.stored_config.items() if key not in _OUTDATED_BY_TRAINING}
+    kind = {
+        "architectures": [family.class_prefix + family.pretraining_class],
+        "model_type": family.model_type,
+        "tie_word_embeddings": True,
+    }
+    write_json(folder / CONFIG_FILE, {**kept, **kind, **family.write_config(config), **of_head})
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,18 @@ from torch import Tensor
 
 from bertsmith.disk.model_files import ModelFiles
 from bertsmith.errors import InputError, check_range
+from bertsmith.nn.architecture import Architecture
 from bertsmith.nn.bert import MaskedWordHead, PretrainingBert
 from bertsmith.nn.config import MAX_POSITIONS
-from bertsmith.nn.layers import dense
+from bertsmith.nn.layers import dense, layer_norm
 from bertsmith.notes import warn
 from bertsmith.runtime.hardware import CPU
-from bertsmith.store.config import Pooling, read_config, read_pooling, write_config, write_pooling
+from bertsmith.store.config import Pooling, family_of, read_config, read_pooling, write_config, write_pooling
+from bertsmith.store.families.family import Family, Naming
 from bertsmith.store.head import Head, HeadSettings, declared_head, read_head
 from bertsmith.store.record import EXPORT, VOCABULARY, Record, read_record
 from bertsmith.store.staging import finish_killed_save
-from bertsmith.store.weights import has_own_decoder, read_weights, standard_name, take_weights, write_weights
+from bertsmith.store.weights import read_weights, take_weights, write_weights
 from bertsmith.task_table import gives_embeddings
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary_files import read_vocabulary, write_vocabulary
@@ -27,7 +29,12 @@ from bertsmith.text.vocabulary_files import read_vocabulary, write_vocabulary
 MASKED_WORD, NEXT_SENTENCE = "masked_word", "next_sentence"
 HEAD_NAMES = {MASKED_WORD: "masked-word head", NEXT_SENTENCE: "next-sentence head"}
 # The parts that a checkpoint may lack, and the head that is useless without each.
-_OPTIONAL_PARTS = {"masked_word": MASKED_WORD, "next_sentence": NEXT_SENTENCE, "bert.pooler": NEXT_SENTENCE}
+_OPTIONAL_PARTS = {
+    "masked_word": MASKED_WORD,
+    "next_sentence": NEXT_SENTENCE,
+    "bert.pooler": NEXT_SENTENCE,
+    "bert.pooler_norm": NEXT_SENTENCE,
+}
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,12 @@ class TrainedBert:
         return None if MASKED_WORD in self.heads else self.head
 
     def require(self, head: str) -> None:
+        config = self.network.config
+        if head == NEXT_SENTENCE and not config.has_next_sentence:
+            raise InputError(
+                f"{self.name} is a {config.family} model, which has no {HEAD_NAMES[head]}. "
+                "Put a [MASK] in the pair, or compare its texts with --task similarity."
+            )
         if head not in self.heads:
             raise InputError(
                 f"{self.name} has no trained {HEAD_NAMES[head]}, so its answers would be random. "
@@ -79,70 +92,104 @@ def read_model(files: ModelFiles) -> tuple[TrainedBert, Record | None]:
             f"The weights of {files.name} take {size / 2**30:,.0f} GB, and this machine has "
             f"{CPU.memory / 2**30:.0f}. Use a smaller model, or a machine with more memory."
         )
-    weights = read_weights(files)
-    heads = _load_weights(network, weights, files)
-    positions = config.max_position_embeddings
+    family = family_of(config)
+    weights = read_weights(files, family)
+    positions = _trained_positions(files, config, record)
+    settings = _head_settings(files, family, weights, record, positions)
+    naming = settings.naming(family) if settings else family.naming(family.pretraining_class)
+    lacking = _load_weights(network, weights, naming, files)
+
+    heads = HEAD_NAMES.keys() - {_OPTIONAL_PARTS[part] for part in lacking}
+    if not config.has_next_sentence:
+        heads.discard(NEXT_SENTENCE)
+    if record:
+        heads &= set(map(str, record.trained_heads))
+    head = read_head(network.bert, settings, weights, files.name) if settings else None
+    if settings and (head is None or (head.network.uses_pooler and "bert.pooler" in lacking)):
+        warn(f"{files.name} is meant for the task {settings.task}, and its weights lack that head.")
+        head = None
+
+    model = TrainedBert(
+        files.name,
+        network,
+        tokenizer,
+        heads=frozenset(heads),
+        positions=positions,
+        sinusoidal=record.sinusoidal if record else False,
+        head=head,
+        pooling=cache(partial(read_pooling, files)),
+        sentence_order=record.sentence_order if record else False,
+    )
+    return model, record
+
+
+def _trained_positions(files: ModelFiles, config: Architecture, record: Record | None) -> int:
     if record:
         check_range(f"trained_positions of {files.name}", record.trained_positions, 3, MAX_POSITIONS)
-        heads, positions = heads & set(map(str, record.trained_heads)), min(positions, record.trained_positions)
-    elif isinstance(length := files.settings("tokenizer_config.json").get("model_max_length"), int) and length >= 3:
-        # `save_pretrained` drops our record, and keeps this.
-        positions = min(positions, length)
-    sinusoidal, sentence_order = (record.sinusoidal, record.sentence_order) if record else (False, False)
-    head, pooling = _load_head(network, weights, files, record, positions), cache(partial(read_pooling, files))
-    return TrainedBert(
-        files.name, network, tokenizer, frozenset(heads), positions, sinusoidal, head, pooling, sentence_order
-    ), record
+        return min(config.max_position_embeddings, record.trained_positions)
+    # `save_pretrained` drops our record, and keeps this.
+    length = files.settings("tokenizer_config.json").get("model_max_length")
+    if isinstance(length, int) and length >= 3:
+        return min(config.max_position_embeddings, length)
+    return config.max_position_embeddings
 
 
-def _load_head(
-    network: PretrainingBert, weights: dict[str, Tensor], files: ModelFiles, record: Record | None, positions: int
-) -> Head | None:
-    if record:
-        stored = record.settings.get("head")
-        settings = None if stored is None else HeadSettings.restore(stored, files.name)
-    else:
-        settings = declared_head(files, weights, positions)
-    if settings is None:
-        return None
-    head = read_head(network.bert, settings, weights, files.name)
-    if head and (standard_name("bert.pooler.weight") in weights or not head.network.pooled):
-        return head
-    warn(f"{files.name} is meant for the task {settings.task}, and its weights lack that head.")
-    return None
+def _head_settings(
+    files: ModelFiles, family: Family, weights: dict[str, Tensor], record: Record | None, positions: int
+) -> HeadSettings | None:
+    if record is None:
+        return declared_head(files, family, weights, positions)
+    stored = record.settings.get("head")
+    return None if stored is None else HeadSettings.restore(stored, files.name)
 
 
-def _load_weights(network: PretrainingBert, weights: dict[str, Tensor], files: ModelFiles) -> set[str]:
-    """Returns the heads that were there whole. The others get starting weights."""
-    missing = take_weights(network, weights, files.name)
-    if needed := [name for name in missing if not name.startswith(tuple(_OPTIONAL_PARTS))]:
+def _load_weights(
+    network: PretrainingBert, weights: dict[str, Tensor], naming: Naming, files: ModelFiles
+) -> set[str]:
+    """Returns the optional parts that were not there whole. They get starting weights."""
+    missing = take_weights(network, weights, naming, files.name)
+    if needed := [name for name in missing if not _optional_part(name)]:
         others = f" and {len(needed) - 1} more" if len(needed) > 1 else ""
         raise InputError(
-            f"{files.name} lacks the tensor {standard_name(needed[0])}{others}. Restore or download its weights."
+            f"{files.name} lacks the tensor {naming.stored_name(needed[0])}{others}. "
+            "Restore or download its weights."
         )
-    if f"bert.encoder.layer.{len(network.bert.blocks)}.output.dense.weight" in weights:
-        warn(f"{files.name} has more layers than the {len(network.bert.blocks)} of its config. They are left out.")
-    lacking = {part for part in _OPTIONAL_PARTS if any(name.startswith(part) for name in missing)}
-    if has_own_decoder(weights):
+    layers = network.config.num_hidden_layers
+    if naming.stored_name(f"bert.blocks.{layers}.contract.weight") in weights:
+        warn(f"{files.name} has more layers than the {layers} of its config. They are left out.")
+
+    lacking = set(filter(None, map(_optional_part, missing)))
+    if family_of(network.config).has_untied_decoder(weights):
         warn(f"The masked-word head of {files.name} is not tied to its embeddings, as BERT's is. It is left out.")
         lacking.add("masked_word")
     with CPU.seeded(0):
         for part in sorted(lacking):
-            network.set_submodule(part, _new_part(network, part))
-    return HEAD_NAMES.keys() - {_OPTIONAL_PARTS[part] for part in lacking}
+            network.set_submodule(part, _new_part(network.config, part))
+    return lacking
 
 
-def _new_part(network: PretrainingBert, part: str) -> torch.nn.Module:
+def _optional_part(parameter: str) -> str | None:
+    return next((part for part in _OPTIONAL_PARTS if parameter.startswith(f"{part}.")), None)
+
+
+def _new_part(config: Architecture, part: str) -> torch.nn.Module:
+    hidden = config.hidden_size
     if part == "masked_word":
-        return MaskedWordHead(network.config)
-    outputs, inputs = network.get_parameter(f"{part}.weight").shape
-    return dense(inputs, outputs, network.config)
+        return MaskedWordHead(config)
+    if part == "next_sentence":
+        return dense(hidden, 2, config)
+    if part == "bert.pooler":
+        return dense(hidden, hidden, config, config.head_bias)
+    return layer_norm(hidden, config)
 
 
 def write_model(folder: Path, model: TrainedBert) -> None:
     head, config = model.head, model.network.config
-    whole = {standard_name(name): tensor for name, tensor in model.network.state_dict().items()}
-    write_weights(folder, head.tensors() if head else whole)
+    family = family_of(config)
+    if head:
+        write_weights(folder, head.tensors())
+    else:
+        write_weights(folder, family.naming(family.pretraining_class).store(model.network.state_dict()))
     write_vocabulary(folder, model.tokenizer.vocabulary, model.positions)
     write_config(folder, config, head.config() if head else {})
     # Without its mix of layers, a frozen model would open there and give the vectors of the untrained one.

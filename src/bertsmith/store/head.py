@@ -15,12 +15,12 @@ from bertsmith.errors import InputError, check_range
 from bertsmith.nn.bert import Bert
 from bertsmith.nn.config import MAX_POSITIONS
 from bertsmith.nn.task_bert import TaskBert
-from bertsmith.store.config import CONFIG_FILE, MODULES_FILE
-from bertsmith.store.weights import standard_name, take_weights
+from bertsmith.store.config import CONFIG_FILE, MODULES_FILE, family_of
+from bertsmith.store.families.family import ENCODER, Family, Naming
+from bertsmith.store.weights import FROZEN_HEAD, take_weights
 from bertsmith.task_table import TASKS, HeadKind, TaskSpec
 
 MAX_LABELS = 20_000
-_FAMILY = "Bert"  # the prefix of the `transformers` class
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,13 @@ class HeadSettings:
         return replace(self.layout, task=self.task)
 
     @property
-    def stored_as(self) -> str:
+    def class_suffix(self) -> str:
         # `transformers` must not take a frozen model's head for one of its own.
-        return "frozen_head.output" if self.frozen else self.spec.output_layer
+        return ENCODER if self.frozen else self.spec.class_suffix
+
+    def naming(self, family: Family) -> Naming:
+        output_layer = "frozen_head.output" if self.frozen else self.spec.output_layer
+        return family.naming(self.class_suffix, {**FROZEN_HEAD, "head": output_layer})
 
 
 @dataclass
@@ -91,22 +95,18 @@ class Head:
             network.add_module("extra", resolve_name(spec.extra_module)(bert.config))
         return Head(settings, network)
 
-    def tensors(self) -> dict[str, Tensor]:
-        """By standard name. `transformers` has no pooler in its models for tags and answers."""
-        return {
-            self._stored_name(name): tensor
-            for name, tensor in self.network.tensors().items()
-            if not (self.settings.spec.head is HeadKind.PER_TOKEN and name.startswith("bert.pooler."))
-        }
+    @property
+    def family(self) -> Family:
+        return family_of(self.network.config)
 
-    def _stored_name(self, ours: str) -> str:
-        return standard_name(ours).replace("classifier", self.settings.stored_as)
+    def tensors(self) -> dict[str, Tensor]:
+        """By the names of its class in `transformers`."""
+        return self.settings.naming(self.family).store(self.network.tensors())
 
     def config(self) -> dict[str, Any]:
         """What `config.json` says of it."""
         spec = self.settings.spec
-        suffix = "Model" if self.settings.frozen else spec.class_suffix
-        config: dict[str, Any] = {"architectures": [_FAMILY + suffix]}
+        config: dict[str, Any] = {"architectures": [self.family.class_prefix + self.settings.class_suffix]}
         if labels := spec.output_labels or self.settings.labels:
             config["id2label"] = dict(enumerate(labels))
             config["label2id"] = {name: index for index, name in enumerate(labels)}
@@ -130,26 +130,30 @@ def read_head(bert: Bert, settings: HeadSettings, weights: dict[str, Tensor], mo
     with torch.device("meta"):
         head = Head.new(bert, settings)
     own = torch.nn.ModuleDict({name: part for name, part in head.network.named_children() if name != "bert"})
-    return None if take_weights(own, weights, model, head._stored_name) else head
+    return None if take_weights(own, weights, settings.naming(head.family), model) else head
 
 
-def declared_head(files: ModelFiles, weights: dict[str, Tensor], length: int) -> HeadSettings | None:
+def declared_head(
+    files: ModelFiles, family: Family, weights: dict[str, Tensor], length: int
+) -> HeadSettings | None:
     """The head that a third-party model's config declares."""
     config = files.settings(CONFIG_FILE)
     declared, names = str(config.get("architectures")), config.get("id2label")
     names = names if isinstance(names, dict) else {}
-    outputs = weights["classifier.bias"].numel() if "classifier.bias" in weights else 0
-    _check_label_count(max(outputs, len(names)), files.name)
+    _check_label_count(len(names), files.name)
     matches = [
         task
         for task, spec in TASKS.items()
-        if spec.head is not HeadKind.EMBEDDING and _FAMILY + spec.class_suffix in declared
+        if spec.head is not HeadKind.EMBEDDING and spec.class_suffix in declared
     ]
     if not matches:
         return HeadSettings("similarity", length) if files.find(MODULES_FILE) else None
     task = matches[0]
-    if TASKS[task].outputs is not None or "classifier.bias" not in weights:
+    output_bias = HeadSettings(task, length).naming(family).take(weights, "head.bias")
+    if TASKS[task].outputs is not None or output_bias is None:
         return HeadSettings(task, length)
+    outputs = output_bias.numel()
+    _check_label_count(outputs, files.name)
     if TASKS[task].problem_type:
         # Several tasks share this class. With no `problem_type`, one output means a regression.
         named = [match for match in matches if TASKS[match].problem_type == str(config.get("problem_type"))]

@@ -1,8 +1,6 @@
-"""Weight files, and the table between our tensors' names and the standard ones."""
+"""Reading and writing files of weights."""
 
 import pickle
-import re
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -14,46 +12,22 @@ from bertsmith.disk.atomic import replacing
 from bertsmith.disk.foreign_checkpoints import refuse_foreign_checkpoint
 from bertsmith.disk.model_files import ModelFiles
 from bertsmith.errors import InputError
+from bertsmith.store.families.bert import BERT
+from bertsmith.store.families.family import Family, Naming
 
 WEIGHTS_FILE = "model.safetensors"
-_STANDARD_NAMES = {
-    "bert.embeddings.tokens": "bert.embeddings.word_embeddings.weight",
-    "bert.embeddings.positions": "bert.embeddings.position_embeddings.weight",
-    "bert.embeddings.segments": "bert.embeddings.token_type_embeddings.weight",
-    "bert.embeddings.norm": "bert.embeddings.LayerNorm",
-    "bert.blocks.N.query": "bert.encoder.layer.N.attention.self.query",
-    "bert.blocks.N.key": "bert.encoder.layer.N.attention.self.key",
-    "bert.blocks.N.value": "bert.encoder.layer.N.attention.self.value",
-    "bert.blocks.N.attention_output": "bert.encoder.layer.N.attention.output.dense",
-    "bert.blocks.N.attention_norm": "bert.encoder.layer.N.attention.output.LayerNorm",
-    "bert.blocks.N.expand": "bert.encoder.layer.N.intermediate.dense",
-    "bert.blocks.N.contract": "bert.encoder.layer.N.output.dense",
-    "bert.blocks.N.output_norm": "bert.encoder.layer.N.output.LayerNorm",
-    "bert.pooler": "bert.pooler.dense",
-    "masked_word.dense": "cls.predictions.transform.dense",
-    "masked_word.norm": "cls.predictions.transform.LayerNorm",
-    "masked_word.bias": "cls.predictions.bias",
-    "next_sentence": "cls.seq_relationship",
-    "head": "classifier",
+# Of our own parts, which no other library has a name for.
+FROZEN_HEAD = {
     "mix.layers": "frozen_head.layers",
     "mix.expand": "frozen_head.expand",
     "mix.contract": "frozen_head.contract",
-    "seen_tokens": "seen_tokens",  # in checkpoints only
 }
-# How older releases, and checkpoints of the encoder alone, spell the standard names.
-_RESPELLINGS = {r"\.gamma$": ".weight", r"\.beta$": ".bias", r"^(?=(embeddings|encoder|pooler)\.)": "bert."}
-_TOKENS, _WORD_BIAS = _STANDARD_NAMES["bert.embeddings.tokens"], _STANDARD_NAMES["masked_word.bias"]
-_DECODER, _DECODER_BIAS = "cls.predictions.decoder.weight", "cls.predictions.decoder.bias"
+_CHECKPOINT_NAMING = Naming({**BERT.names, **FROZEN_HEAD, "head": "classifier"})
 
 
 def standard_name(ours: str) -> str:
-    if ours.startswith("extra."):  # a task's own module, which no other library has a name for
-        return ours
-    layer = re.search(r"\d+", ours)
-    general = re.sub(r"\d+", "N", ours)
-    module, _, tensor = general.rpartition(".")
-    name = _STANDARD_NAMES.get(general) or f"{_STANDARD_NAMES[module]}.{tensor}"
-    return name.replace(".N.", f".{layer[0]}.") if layer else name
+    """A tensor's name in a checkpoint, which is BERT's in every family."""
+    return _CHECKPOINT_NAMING.stored_name(ours)
 
 
 def weight_files(files: ModelFiles) -> list[Path]:
@@ -72,19 +46,11 @@ def _shard(files: ModelFiles, name: str) -> Path:
     raise InputError(f"{files.name} lacks {name}, a part of its weights. Restore it, or download the model again.")
 
 
-def read_weights(files: ModelFiles) -> dict[str, Tensor]:
-    """By standard name."""
-    weights = {}
+def read_weights(files: ModelFiles, family: Family) -> dict[str, Tensor]:
+    weights: dict[str, Tensor] = {}
     for path in weight_files(files):
-        for name, tensor in _read_tensors(path).items():
-            for pattern, spelling in _RESPELLINGS.items():
-                name = re.sub(pattern, spelling, name)
-            weights[name] = tensor
-    # A file keeps just one name of two tied tensors, and writers differ on which.
-    for name, twin in ((_TOKENS, _DECODER), (_WORD_BIAS, _DECODER_BIAS)):
-        if twin in weights:
-            weights.setdefault(name, weights[twin])
-    return weights
+        weights |= _read_tensors(path)
+    return family.normalised(weights)
 
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:
@@ -99,32 +65,24 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
         ) from None
 
 
-def has_own_decoder(weights: dict[str, Tensor]) -> bool:
-    return _DECODER in weights and not torch.equal(weights[_DECODER], weights[_TOKENS])
-
-
-def take_weights(
-    network: nn.Module,
-    weights: dict[str, Tensor],
-    model_name: str,
-    stored_name: Callable[[str], str] = standard_name,
-) -> list[str]:
+def take_weights(network: nn.Module, weights: dict[str, Tensor], naming: Naming, model_name: str) -> list[str]:
     """Gives the network a copy of each of its tensors that is there, and returns our names of the others."""
     found, missing = {}, []
     for ours, expected in network.named_parameters():
-        name = stored_name(ours)
-        if name not in weights:
+        tensor = naming.take(weights, ours)
+        if tensor is None:
             missing.append(ours)
             continue
-        if weights[name].shape != expected.shape or not weights[name].is_floating_point():
+        where = f"{model_name}: {naming.stored_name(ours)}"
+        if tensor.shape != expected.shape or not tensor.is_floating_point():
             raise InputError(
-                f"{model_name}: {name} is {list(weights[name].shape)} of {weights[name].dtype}, and the config "
-                f"calls for {list(expected.shape)} of floats. Restore the config that was saved with them."
+                f"{where} is {list(tensor.shape)} of {tensor.dtype}, and the config calls for "
+                f"{list(expected.shape)} of floats. Restore the config that was saved with them."
             )
         # A copy, so that the file may be replaced while the model is in use.
-        found[ours] = weights[name].to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        found[ours] = tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         if not is_finite(found[ours]):
-            raise InputError(f"{model_name}: {name} holds NaN or infinity. Use a copy from before it diverged.")
+            raise InputError(f"{where} holds NaN or infinity. Use a copy from before it diverged.")
     network.load_state_dict(found, strict=False, assign=True)
     return missing
 

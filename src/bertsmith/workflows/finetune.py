@@ -196,7 +196,7 @@ def set_up_task(
     task.start(course.lessons, new_outputs)
     head.network.prepare_to_learn(course.token_ids)
     if start.sinusoidal:
-        start.network.bert.embeddings.positions.requires_grad_(False)
+        start.network.bert.embeddings.train_positions(False)
     if earlier:
         tuning = Tuning.restore(earlier.settings["tuning"])
     else:

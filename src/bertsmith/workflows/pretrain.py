@@ -24,7 +24,14 @@ from bertsmith.runs import reasons, report_content
 from bertsmith.runs.added_words import with_words_added
 from bertsmith.runs.recipes import RECIPES, Options, Settings
 from bertsmith.runs.run import resume, run_once, run_trainer, save_run, training_output
-from bertsmith.runs.starting import best_config, check_memory, new_config, new_model, start_new_heads
+from bertsmith.runs.starting import (
+    best_config,
+    check_memory,
+    check_objective,
+    new_config,
+    new_model,
+    start_new_heads,
+)
 from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.store.folder import MASKED_WORD, TrainedBert, read_model
 from bertsmith.store.output import Output, is_same_folder
@@ -260,6 +267,8 @@ def set_up(job: Job, stored: Settings | None = None) -> tuple[Trainer, Pretraini
     """Everything up to the first step. The quick checks come before the long work on the corpus."""
     options, hardware = job.options, job.hardware
     start = replace(read_model(job.start)[0], head=None) if job.start else None
+    if start and not stored:
+        check_objective(start, options.objective)
     config = start.network.config if start else replace(options.shape(), vocab_size=1)
     check_memory(config, 0, hardware)
     start, tokenizer = _with_tokenizer(job, start, None if stored else options.add_words)
@@ -270,6 +279,8 @@ def set_up(job: Job, stored: Settings | None = None) -> tuple[Trainer, Pretraini
     if not (start or options.gives_shape):
         config = best_config(options, tokenizer, workload)
     settings = stored or Settings.derive(options, config, workload, adapting=start is not None)
+    if settings.next_sentence and start and not start.network.config.has_next_sentence:
+        settings = replace(settings, next_sentence=False)
     if settings.next_sentence and not train.corpus.has_pairs:
         warn(
             "Every document is a single sentence, so none has a next one. Training on masked words alone. "
@@ -282,7 +293,7 @@ def set_up(job: Job, stored: Settings | None = None) -> tuple[Trainer, Pretraini
         if len(train.corpus.tokens) < SMALLEST_TO_SPLIT:
             settings = replace(settings, short_share=RECIPES[options.recipe].tiny_corpus_short_share)
         start_new_heads(start, options, settings, counts)
-    start.network.bert.embeddings.positions.requires_grad_(not start.sinusoidal)
+    start.network.bert.embeddings.train_positions(not start.sinusoidal)
     _announce(start, settings, hardware)
     sampling = Sampling(settings.max_length, settings.next_sentence, settings.short_share, settings.sentence_order)
     words = Words(tokenizer, job.terms or ()) if settings.whole_words else None

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from bertsmith.indexing import Ints, runs_within
+from bertsmith.nn.architecture import Architecture
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.task_bert import TaskBert
-from bertsmith.runtime.transfer import to_device
 from bertsmith.store.folder import TrainedBert
 from bertsmith.tasks.objectives.finetuning import Finetuning, TrainingStep
 from bertsmith.tasks.protocol import Loss, Window, pack_windows
@@ -25,14 +25,28 @@ def student_of(teacher: TrainedBert, layers: int, length: int | None) -> Trained
     """It starts as a copy, with evenly spaced blocks from the first to the last."""
     network, head = deepcopy((teacher.network, teacher.head))
     assert head is not None
-    blocks, config = network.bert.blocks, replace(network.config, num_hidden_layers=layers)
-    network.bert.blocks = nn.ModuleList(blocks[round(n)] for n in np.linspace(0, len(blocks) - 1, layers))
-    network.config = network.bert.config = head.network.config = config
+    bert = network.bert
+    bert.blocks = nn.ModuleList(bert.blocks[index] for index in _spread_blocks(network.config, layers))
+    config = replace(network.config, num_hidden_layers=layers, block_kinds=network.config.block_kinds[:layers])
+    network.config = bert.config = bert.embeddings.config = head.network.config = config
     head.settings = replace(head.settings, length=length or head.settings.length)
     # With the same embeddings, the two are compared on the same footing.
     network.bert.embeddings.requires_grad_(False)
-    network.bert.pooler.requires_grad_(head.network.pooled)
+    head.network.train_pooler_if_used()
     return replace(teacher, network=network, head=head, heads=frozenset())
+
+
+def _spread_blocks(teacher: Architecture, layers: int) -> list[int]:
+    """The student keeps the teacher's pattern of local and global blocks, which a config gives by its period."""
+    chosen: list[int] = []
+    for index, ideal in enumerate(np.linspace(0, teacher.num_hidden_layers - 1, layers).round().tolist()):
+        candidates = [
+            other
+            for other in range(teacher.num_hidden_layers)
+            if other not in chosen and teacher.kind_of_block(other) == teacher.kind_of_block(index)
+        ]
+        chosen.append(candidates[np.abs(np.array(candidates) - ideal).argmin()])
+    return chosen
 
 
 @dataclass(kw_only=True)
@@ -61,8 +75,7 @@ class Distilling(Finetuning):
         """Each block's vectors, and then the head's outputs."""
         with self.hardware.autocast():
             _, *layers = (x.float() for x in network.bert.hidden_states(batch))
-        last = layers[-1]
-        return [*layers, network.read(last if rows is None else last[to_device(rows, last.device)])]
+        return [*layers, network.read(network.gather(layers[-1], batch, rows))]
 
     @torch.no_grad()
     def _targets(self, batch: PackedBatch, rows: Ints | None) -> list[Tensor]:

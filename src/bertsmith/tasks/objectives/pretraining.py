@@ -114,7 +114,7 @@ class Scorer:
         with self.hardware.autocast():
             chosen, targets, firsts, labels = _head_inputs(network, batch)
             logits = network.word_logits(chosen, len(tokenizer)).float()
-            next_logits = network.next_logits(firsts)
+            next_logits = network.next_logits(firsts) if len(labels) else firsts.new_zeros(0, 2)
         losses = functional.cross_entropy(logits, targets, reduction="none").cpu().numpy()
         if not np.isfinite(losses).all():
             raise InputError("The model's loss is not finite. Try --precision fp32, or train with a lower --lr.")
