@@ -59,7 +59,7 @@ def adapted(root: Path, runs: Path) -> Figures:
     """The unlabelled abstracts are those of ChemProt's training file, and some on other medical topics."""
     columns = {"chemprot_training_abstracts.tsv": "3", "medical_tc_test.csv.gz": "medical_abstract"}
     sources = (
-        open_source(root / "biomed_unlabelled" / name, None, ReadOptions.given(column, None, None, None, None))
+        open_source(root / "biomed_unlabelled" / name, None, ReadOptions.given(column))
         for name, column in columns.items()
     )
     texts = [passage.text for source in sources for passage in source.passages(Counter())]

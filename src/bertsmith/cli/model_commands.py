@@ -12,7 +12,7 @@ from bertsmith.cli import options as opt
 from bertsmith.cli.printing import print_info, print_json, print_prediction
 from bertsmith.cli.reports import print_report
 from bertsmith.cli.streams import even_if_unread
-from bertsmith.data.options import ReadOptions
+from bertsmith.data.options import ReadOptions, reading_arguments
 from bertsmith.disk.paths import list_files
 from bertsmith.nn.config import PRESETS, shaped
 from bertsmith.notes import counted, note
@@ -51,7 +51,7 @@ def predict(
     Example: bertsmith predict my-classifier --input reviews.xlsx -o answered.xlsx
     """
     typed = opt.typed_inputs(texts, input, pair, choice)
-    reading = ReadOptions.given(text_column, header, format, encoding, sheet, label_column)
+    reading = ReadOptions.from_arguments(locals())
     list_files(input or [])
     from bertsmith.workflows.model import load
     from bertsmith.workflows.predict import answer_rows
@@ -89,7 +89,7 @@ def embed(
 
     Example: bertsmith embed my-bert --input sentences.txt -o vectors.npy
     """
-    inputs = opt.given_inputs(texts, None, input, ReadOptions.given(text_column, header, format, encoding, sheet))
+    inputs = opt.given_inputs(texts, None, input, ReadOptions.from_arguments(locals()))
     from bertsmith.data.arrays import saved_as_they_pass
     from bertsmith.workflows.model import load, stream_embeddings
 
@@ -127,15 +127,7 @@ def evaluate(
     from bertsmith.workflows.model import load
 
     loaded = load(model, device=device, precision=precision)
-    result = loaded.evaluate(
-        files,
-        text_column=text_column,
-        label_column=label_column,
-        header=header,
-        format=format,
-        sheet=sheet,
-        encoding=encoding,
-    )
+    result = loaded.evaluate(files, **reading_arguments(locals()))
     if json:
         print_json(result)
     else:

@@ -71,7 +71,7 @@ def tokenize(
     from bertsmith.text.counting import CountingTokenizer
     from bertsmith.text.tokenizer import Tokenizer
 
-    inputs = opt.given_inputs(texts, pair, input, ReadOptions.given(text_column, header, format, encoding, sheet))
+    inputs = opt.given_inputs(texts, pair, input, ReadOptions.from_arguments(locals()))
     tokenizer = Tokenizer.load(source)
     unknowns, cut = CountingTokenizer(tokenizer), 0
     for given in inputs:

@@ -1,7 +1,9 @@
 """How to read the user's data files."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from inspect import signature
+from typing import Any, Self
 
 from bertsmith.errors import InputError, check_choice
 
@@ -22,12 +24,17 @@ class ReadOptions:
     label_column: str | None = None
 
     @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+        """The reading options among a public function's or a command's `locals()`."""
+        return cls.given(**reading_arguments(arguments))
+
+    @classmethod
     def given(
         cls,
-        text_column: ColumnNames | None,
-        header: bool | None,
-        format: str | None,
-        encoding: str | None,
+        text_column: ColumnNames | None = None,
+        header: bool | None = None,
+        format: str | None = None,
+        encoding: str | None = None,
         sheet: str | int | None = None,
         label_column: str | int | None = None,
     ) -> Self:
@@ -41,3 +48,8 @@ class ReadOptions:
             raise InputError(f"There is no encoding {encoding!r}. Common ones are utf-8, gbk and utf-16.") from None
         sheet, label_column = (None if name is None else str(name) for name in (sheet, label_column))
         return cls(tuple(map(str, listed)), header, format, encoding or "utf-8", sheet, label_column)
+
+
+def reading_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that `ReadOptions.given` takes. Its parameters have the options' public names."""
+    return {name: arguments[name] for name in signature(ReadOptions.given).parameters if name in arguments}

@@ -1,7 +1,8 @@
 """What `pretrain` was asked for, and the settings that follow from it."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
 from numbers import Real
 from typing import Any, Self
 
@@ -64,6 +65,17 @@ class TrainingOptions:
     lr: float | None = None
     seed: int = 0
 
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+        """The options among a public function's `locals()`. Each field is the argument of the same name."""
+        values = {field.name: arguments[field.name] for field in fields(cls) if field.name in arguments}
+        budget = Budget.given(values["time"], values["tokens"], values["steps"], values["epochs"])
+        values |= asdict(budget)
+        for field in fields(cls):
+            if field.type is bool and field.name in values:
+                values[field.name] = bool(values[field.name])
+        return cls(**values).in_range()
+
     @property
     def budget(self) -> Budget:
         return Budget(self.time, self.tokens, self.steps, self.epochs)
@@ -99,7 +111,6 @@ class Options(TrainingOptions):
         check_choice("--objective", self.objective, ("mlm+nsp", "mlm+sop", "mlm"))
         check_choice("--masking", self.masking or "token", ("token", "word"))
         check_choice("--positions", self.positions or "learned", ("learned", "sinusoidal"))
-        checked = self.in_range()
         of_the_model = ("vocab_size", "cased", "preset", "layers", "hidden", "heads", "positions")
         clashing = [flag(name) for name in of_the_model if getattr(self, name)] + ["--vocab"] * has_vocabulary
         if has_model and clashing:
@@ -111,7 +122,7 @@ class Options(TrainingOptions):
         if has_dictionary and self.masking == "token":
             raise InputError("--dictionary lists words to mask whole. Leave out --masking token.")
         self.shape()
-        return replace(checked, masking="word") if has_dictionary else checked
+        return replace(self, masking="word") if has_dictionary else self
 
     @property
     def gives_shape(self) -> bool:

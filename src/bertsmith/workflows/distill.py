@@ -34,7 +34,6 @@ from bertsmith.tasks.objectives.finetuning import TokenizedDataset
 from bertsmith.tasks.supervised.task import Report
 from bertsmith.tasks.table import task_of
 from bertsmith.training.best import Best
-from bertsmith.training.budget import Budget
 from bertsmith.training.loop import Trainer
 from bertsmith.workflows.model import Model, files_of
 
@@ -112,8 +111,8 @@ def distill(
     teacher = files_of(teacher)
     if output is None or is_same_folder(teacher, output):
         raise InputError("Give an output folder that is not the teacher's.")
-    budget, hardware = asdict(Budget.given(time, tokens, steps, epochs)), Hardware.for_training(device, precision)
-    reading = ReadOptions.given(text_column, header, format, encoding, sheet, label_column)
+    hardware = Hardware.for_training(device, precision)
+    reading = ReadOptions.from_arguments(locals())
     with training_output(output, hardware, in_place=False, overwrite=overwrite) as out:
         files = ModelFiles.locate(teacher)
         model, record = read_model(files)
@@ -121,14 +120,8 @@ def distill(
         most = model.network.config.num_hidden_layers - 1
         if layers is not None:
             check_range("With this teacher, --layers", layers, 1, most)
-        options = StudentOptions(
-            layers=layers or (most + 1) // 2,
-            max_length=max_length,
-            batch_tokens=batch_tokens,
-            lr=lr,
-            seed=seed,
-            **budget,
-        ).in_range()
+        layers = layers or (most + 1) // 2
+        options = StudentOptions.from_arguments(locals())
         if max_length is not None:
             check_range("With this teacher, --max-length", max_length, SHORTEST_PAIR, head.length)
         taught = TeachingReader(model.name, head, reading, record is None).read(data, texts, rows, valid, seed)

@@ -34,7 +34,6 @@ from bertsmith.tasks.objectives.finetuning import Finetuning, TokenizedDataset
 from bertsmith.tasks.supervised.task import Report, Task
 from bertsmith.tasks.table import task_class
 from bertsmith.training.best import Best
-from bertsmith.training.budget import Budget
 from bertsmith.training.loop import Trainer
 from bertsmith.workflows.model import Model, files_of
 
@@ -120,12 +119,9 @@ def finetune(
     if task is not None:
         check_choice("--task", task, TASKS)
     expected = ColumnSchema(task)
-    budget = asdict(Budget.given(time, tokens, steps, epochs))
-    options = TuningOptions(
-        task=task, freeze=bool(freeze), max_length=max_length, batch_tokens=batch_tokens, lr=lr, seed=seed, **budget
-    ).in_range()
+    options = TuningOptions.from_arguments(locals())
     hardware = Hardware.for_training(device, precision)
-    reading = ReadOptions.given(text_column, header, format, encoding, sheet, label_column)
+    reading = ReadOptions.from_arguments(locals())
     model = files_of(model)
     in_place = is_same_folder(model, output)
     with training_output(output, hardware, in_place, overwrite) as out:

@@ -141,7 +141,7 @@ class Model:
         Returns:
             A `bertsmith.results.Evaluation`: the `metrics`, and for a task the trivial `baseline` beside them.
         """
-        reading = ReadOptions.given(text_column, header, format, encoding, sheet, label_column)
+        reading = ReadOptions.from_arguments(locals())
         if self._head is None and rows is None and label_column is None:
             return self._evaluate_pretraining(data, texts, reading)
         if self._head is None:

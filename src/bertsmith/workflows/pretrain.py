@@ -42,7 +42,6 @@ from bertsmith.tasks.objectives.pretraining import Pretraining
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary import Vocabulary
 from bertsmith.text.vocabulary_files import open_vocabulary
-from bertsmith.training.budget import Budget
 from bertsmith.training.display import describe_metrics
 from bertsmith.training.loop import Trainer
 from bertsmith.workflows.model import Model, files_of
@@ -149,25 +148,10 @@ def pretrain(
     Raises:
         InputError: For a mistake in a file, an argument or a model folder.
     """
-    options = Options(
-        vocab_size=vocab_size,
-        cased=bool(cased),
-        preset=preset,
-        layers=layers,
-        hidden=hidden,
-        heads=heads,
-        positions=positions,
-        objective=objective,
-        recipe=recipe,
-        masking=masking,
-        add_words=add_words,
-        max_length=max_length,
-        batch_tokens=batch_tokens,
-        lr=lr,
-        seed=seed,
-        **asdict(Budget.given(time, tokens, steps, epochs)),
-    ).checked(has_model=model is not None, has_vocabulary=vocab is not None, has_dictionary=dictionary is not None)
-    reading = ReadOptions.given(text_column, header, format, encoding, sheet)
+    options = Options.from_arguments(locals()).checked(
+        has_model=model is not None, has_vocabulary=vocab is not None, has_dictionary=dictionary is not None
+    )
+    reading = ReadOptions.from_arguments(locals())
     model = None if model is None else files_of(model)
     share = held_out_share(valid)
 

@@ -63,7 +63,7 @@ def train_vocab(
     check_range("--min-count", min_count, 1, 2**31)
     if min_count > 1 and kind != "whitespace":
         raise InputError(f"--min-count goes with --kind whitespace. To limit --kind {kind}, use --vocab-size.")
-    source = open_source(corpus, texts, ReadOptions.given(text_column, header, format, encoding, sheet))
+    source = open_source(corpus, texts, ReadOptions.from_arguments(locals()))
     skipped: Counter[str] = Counter()
     if output is None:
         vocabulary = _learn(source, kind, vocab_size, cased, skipped, min_count)
