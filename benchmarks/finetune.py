@@ -109,6 +109,8 @@ def hub_squad2(root: Path, runs: Path) -> Figures:
 
 LINES: dict[str, Callable[[Path, Path], Figures]] = {
     "mrpc": partial(plain, "mrpc", BASE),
+    "mrpc_roberta": partial(plain, "mrpc", "FacebookAI/roberta-base"),
+    "mrpc_modernbert": partial(plain, "mrpc", "answerdotai/ModernBERT-base"),
     "resume_ner": partial(plain, "resume_ner", CHINESE),
     "sst2": partial(plain, "sst2", TINY),
     **{name: partial(beside_trainer, name, TINY) for name in ("chemprot", "stsb", "wnut17", "goemotions")},

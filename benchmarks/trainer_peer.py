@@ -62,12 +62,12 @@ def trainer_for(
 ) -> hf.Trainer:
     hf.logging.set_verbosity_error()
     hf.set_seed(0)
-    tokenizer, names = hf.BertTokenizer.from_pretrained(model), label_names(data)
+    tokenizer, names = hf.AutoTokenizer.from_pretrained(model), label_names(data)
     options: dict[str, Any] = {"num_labels": len(names), "attn_implementation": attention}
     if data.task == "multilabel":
         options["problem_type"] = "multi_label_classification"
     tags = data.task == "tag"
-    kind = hf.BertForTokenClassification if tags else hf.BertForSequenceClassification
+    kind = hf.AutoModelForTokenClassification if tags else hf.AutoModelForSequenceClassification
     quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
     trainer = hf.Trainer(
         kind.from_pretrained(model, **options),

@@ -34,6 +34,8 @@ class PackedLinear(nn.Module):
             return linear.fused_matmul(x, self._weight, self._bias, activation, residual)
         return _finish(functional.linear(x, self._weight, self._bias), activation, residual)
 
+    __call__ = forward  # no hook is ever set, and a short text pays for each step in Python
+
 
 class Int8Linear(nn.Module):
     """Each token and each output channel has its own scale, so no text's result depends on another's.
@@ -79,6 +81,8 @@ class Int8Linear(nn.Module):
         codes = torch.addcmul(self._rounder, x, scales.reciprocal()).view(torch.int32).to(torch.uint8)
         y = linear.int8_matmul(codes, self._zero_point, self._weight, self._weight_scales)
         return _finish(torch.addcmul(self._bias, y, scales, out=y), activation, residual)
+
+    __call__ = forward
 
 
 def _joined(layers: Sequence[nn.Linear]) -> tuple[Tensor, Tensor]:

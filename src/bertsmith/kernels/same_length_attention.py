@@ -35,10 +35,15 @@ class SameLengthAttention:
         self, query: Tensor, key: Tensor, value: Tensor, window: int | None, bias: Tensor | None, dropout: float
     ) -> Tensor:
         result = query.new_zeros(query.shape)
-        with torch.autocast("cpu", enabled=False):
+        # The kernel chooses its own precision. A `torch.autocast` block in every layer would slow a short text.
+        was_autocast = torch.is_autocast_enabled("cpu")
+        torch.set_autocast_enabled("cpu", False)
+        try:
             for queries, keys in self._runs:
                 grids = self._grid(query, queries), self._grid(key, keys), self._grid(value, keys)
                 self._grid(result, queries).copy_(attend(cpu_inference_kernel, grids, None, window, bias, dropout))
+        finally:
+            torch.set_autocast_enabled("cpu", was_autocast)
         return result
 
     def _grid(self, x: Tensor, rows: _Rows) -> Tensor:
