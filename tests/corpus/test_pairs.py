@@ -18,8 +18,14 @@ def whole(shapes):
     return CorpusPart.whole(corpus_of(numbered_documents(shapes), tokenizer))
 
 
+def length_of(example):
+    """With [CLS] and each [SEP]."""
+    second = example.second_end - example.second_start
+    return example.first_end - example.first_start + 2 + (second + 1 if second else 0)
+
+
 def draw(part, length, epochs=1, next_sentence=True, short_share=0.0, order=False):
-    sampler = Sampler(part, Sampling(length, next_sentence, short_share, order), Random(0))
+    sampler = Sampler(part, Sampling(length, next_sentence, short_share, order), tokenizer_of().template, Random(0))
     return [example for _ in range(epochs) for run in range(len(part.starts)) for example in sampler.examples(run)]
 
 
@@ -65,7 +71,7 @@ def test_where_no_negative_exists_no_pair_is_labelled():
 
 def test_a_line_of_2000_tokens_is_used_whole_at_length_32():
     examples = draw(whole([[2000]]), 32)
-    assert all(3 <= example.length <= 32 for example in examples)
+    assert all(3 <= length_of(example) <= 32 for example in examples)
     assert {token for example in examples for token in (*first(example), *second(example))} == set(range(2000))
 
 
@@ -76,7 +82,7 @@ def test_a_line_of_2000_tokens_is_used_whole_at_length_32():
 )
 def test_examples_fit_and_every_token_is_used_or_counted(shapes, length, next_sentence):
     examples = draw(whole(shapes), length, next_sentence=next_sentence, short_share=0.1)
-    assert all(example.length <= length and first(example) for example in examples)
+    assert all(length_of(example) <= length and first(example) for example in examples)
     used = Counter(t for e in examples for t in (*first(e), *(second(e) if e.label != RANDOM else ())))
     assert set(used.values()) == {1}
     assert sum(map(sum, shapes)) - len(used) <= sum(example.trimmed for example in examples)
@@ -112,7 +118,7 @@ def test_a_tenth_of_the_examples_are_short():
     # The end of a run leaves a short example either way.
     run_ends = set(part.corpus.sentence_edges[part.ends].tolist())
     examples = draw(part, 66, 10, next_sentence=False, short_share=0.1)
-    short = [example.length < 66 for example in examples if example.first_end not in run_ends]
+    short = [length_of(example) < 66 for example in examples if example.first_end not in run_ends]
     assert np.mean(short) == pytest.approx(0.1, abs=0.02)
 
 

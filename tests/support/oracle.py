@@ -87,4 +87,8 @@ def untrained_task(task, tokens, length=64, **settings):
         vocab_size=len(tokenizer), hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4
     )
     model = TrainedBert("untrained", PretrainingBert(config), tokenizer, positions=length)
+    return task_on(model, task, length, **settings)
+
+
+def task_on(model, task, length, **settings):
     return task_class(task)(model, Head.new(model.network.bert, HeadSettings(task, length, **settings)))

@@ -36,9 +36,11 @@ def shared(name):
     return path
 
 
-def hub(name):
+def hub(name, weights=True):
     try:
-        weight_files(ModelFiles.locate(name))
+        files = ModelFiles.locate(name)
+        if weights:
+            weight_files(files)
     except InputError as error:
         _unavailable(f"needs {name} from the Hugging Face hub: {error}")
     return name

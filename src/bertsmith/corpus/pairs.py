@@ -1,4 +1,4 @@
-"""Cutting documents into examples: `[CLS] A [SEP] B [SEP]`, where B follows A half of the time."""
+"""Cutting documents into examples of two segments, A and B, where B follows A half of the time."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bertsmith.corpus.parts import CorpusPart
+from bertsmith.text.template import Template
 from bertsmith.text.windows import even_cuts, trim_longer
 
 NEXT, RANDOM, NO_LABEL = 0, 1, -1
@@ -27,11 +28,6 @@ class SegmentPair(NamedTuple):
     label: int = NO_LABEL
     trimmed: int = 0  # tokens that did not fit
 
-    @property
-    def length(self) -> int:
-        second = self.second_end - self.second_start
-        return self.first_end - self.first_start + 2 + (second + 1 if second else 0)
-
 
 @dataclass(frozen=True)
 class Sampling:
@@ -42,9 +38,12 @@ class Sampling:
 
 
 class Sampler:
-    def __init__(self, part: CorpusPart, sampling: Sampling, random: Random) -> None:
-        self._part, self._corpus, self._sampling, self._random = part, part.corpus, sampling, random
-        self._room = sampling.max_length - (3 if sampling.next_sentence else 2)
+    def __init__(self, part: CorpusPart, sampling: Sampling, template: Template, random: Random) -> None:
+        self._part = part
+        self._corpus = part.corpus
+        self._sampling = sampling
+        self._random = random
+        self._room = template.room(sampling.max_length, sides=2 if sampling.next_sentence else 1)
 
     def examples(self, run: int) -> Iterator[SegmentPair]:
         start, end = int(self._part.starts[run]), int(self._part.ends[run])
@@ -72,11 +71,9 @@ class Sampler:
 
     def _target(self) -> int:
         """Now and then an example is short, because the texts that a model meets later often are."""
-        return (
-            self._random.randint(2, self._room)
-            if self._random.random() < self._sampling.short_share
-            else self._room
-        )
+        if self._random.random() < self._sampling.short_share:
+            return self._random.randint(2, self._room)
+        return self._room
 
     def _single_segments(self, edges: list[int]) -> Iterator[SegmentPair]:
         first = 0
@@ -102,12 +99,14 @@ class Sampler:
         one, other = (start, middle), (middle, end)
         if self._sampling.sentence_order:
             label = self._random.choice((NEXT, SWAPPED))
-            one, other = (other, one) if label == SWAPPED else (one, other)
+            if label == SWAPPED:
+                one, other = other, one
         else:
             # Drawn before the coin is tossed, so that the labels stay even where no negative can be found.
             negative = self._negative(document, start, middle, end, target - (middle - start))
             label = NO_LABEL if negative is None else self._random.choice((NEXT, RANDOM))
-            other = negative if negative and label == RANDOM else other
+            if negative and label == RANDOM:
+                other = negative
         lengths = one[1] - one[0], other[1] - other[0]
         first, second = trim_longer(*lengths, self._room)
         # The ends that meet are kept: that is where a continuation shows.
@@ -125,7 +124,9 @@ class Sampler:
             first, second = (edges.searchsorted([start, middle], side="right") - 1).tolist()
             barred_start = first - 1
             low, high = part.rank(barred_start), part.rank(second + 1)
-        for _ in range(_NEGATIVE_TRIES if high - low < total else 0):
+        if high - low >= total:
+            return None
+        for _ in range(_NEGATIVE_TRIES):
             rank = self._random.randrange(total - (high - low))
             sentence, stop = part.sentence_at(rank if rank < low else rank + high - low)
             other = self._document_of(sentence)

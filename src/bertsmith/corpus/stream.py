@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bertsmith.corpus.masking import MaskedBatch, Masker
 from bertsmith.corpus.pairs import NO_LABEL, Sampler, Sampling, SegmentPair
@@ -15,6 +16,7 @@ from bertsmith.corpus.words import Words
 from bertsmith.indexing import runs_within
 from bertsmith.nn.batch import PackedBatch, pack
 from bertsmith.runtime.ranks import Ranks
+from bertsmith.text.template import Template
 from bertsmith.text.tokenizer import Tokenizer
 
 # Examples are shuffled within a block of this many runs, which are drawn from all over the corpus.
@@ -56,7 +58,8 @@ class MaskedStep:
 
     def share(self, ranks: Ranks, most_tokens: int) -> list[MaskedBatch]:
         """Every rank draws the whole step, so the examples and masks do not depend on how many there are."""
-        own, batches, first = ranks.share(np.concatenate([b.packed.lengths for b in self.batches])), [], 0
+        own = ranks.share(np.concatenate([batch.packed.lengths for batch in self.batches]))
+        batches, first = [], 0
         for batch in self.batches:
             start, end = max(own.start - first, 0), min(own.stop - first, len(batch.next_labels))
             if start < end:
@@ -82,18 +85,20 @@ class Stream:
     words: Words | None = None  # for whole-word masking
 
     def steps(self, start: Sequence[int] = ()) -> Iterator[MaskedStep]:
-        start, masker = Cursor(*start), Masker(self.tokenizer, self.mask_rate, self.words)
+        start = Cursor(*start)
+        masker = Masker(self.tokenizer, self.mask_rate, self.words)
+        template = self.tokenizer.template
         runs = len(self.part.starts)
         for epoch in count(start.epoch):
             order = np.random.default_rng([self.seed, epoch]).permutation(runs)
             blocks = np.array_split(order, -(-runs // _BLOCK_RUNS))
             for block in range(start.block if epoch == start.epoch else 0, len(blocks)):
-                steps = _grouped(self._examples(blocks[block].tolist(), epoch, block), self.batch_tokens)
+                steps = _grouped(self._examples(blocks[block].tolist(), epoch, block), self.batch_tokens, template)
                 for index in range(start.step if (epoch, block) == start[:2] else 0, len(steps)):
                     generator = np.random.default_rng([self.seed, epoch, block, index + 1])
                     batches = [
                         masker(self._pack(group), np.array([example.label for example in group]), generator)
-                        for group in _grouped(steps[index], MICRO_BATCH_TOKENS)
+                        for group in _grouped(steps[index], MICRO_BATCH_TOKENS, template)
                     ]
                     trimmed = sum(example.trimmed for example in steps[index])
                     epochs = epoch + (block + (index + 1) / len(steps)) / len(blocks)
@@ -101,24 +106,35 @@ class Stream:
 
     def _examples(self, runs: list[int], epoch: int, block: int) -> list[SegmentPair]:
         random = Random(f"{self.seed} {epoch} {block}")
-        sampler = Sampler(self.part, self.sampling, random)
+        sampler = Sampler(self.part, self.sampling, self.tokenizer.template, random)
         examples = [example for run in runs for example in sampler.examples(run)]
         random.shuffle(examples)
         return examples
 
     def _pack(self, examples: list[SegmentPair]) -> PackedBatch:
-        tokens, start, end = self.part.corpus.tokens, [self.tokenizer.cls_id], [self.tokenizer.sep_id]
-        texts = []
+        tokens, template = self.part.corpus.tokens, self.tokenizer.template
+        opening, separator, closing = map(np.array, (template.opening, template.separator, template.closing))
+        texts: list[NDArray[Any]] = []
+        first_lengths = []
         for example in examples:
             first = tokens[example.first_start : example.first_end]
             second = tokens[example.second_start : example.second_end]
-            texts.append(np.concatenate((start, first, end, second, end) if len(second) else (start, first, end)))
-        return pack(texts, [example.first_end - example.first_start + 2 for example in examples])
+            if len(second):
+                texts.append(np.concatenate((opening, first, separator, second, closing)))
+                first_lengths.append(template.first_length((len(first), len(second))))
+            else:
+                texts.append(np.concatenate((opening, first, closing)))
+                first_lengths.append(len(texts[-1]))
+        return pack(texts, first_lengths)
 
 
-def _grouped(examples: list[SegmentPair], most_tokens: int) -> list[list[SegmentPair]]:
+def _grouped(examples: list[SegmentPair], most_tokens: int, template: Template) -> list[list[SegmentPair]]:
     """Groups of about equal size, so that the last is no tiny, noisy step. Each has at least one example."""
-    lengths = [example.length for example in examples]
+    around_one, around_two = template.size(1), template.size(2)
+    lengths = []
+    for first_start, first_end, second_start, second_end, _, _ in examples:
+        second = second_end - second_start
+        lengths.append(first_end - first_start + second + (around_two if second else around_one))
     total = sum(lengths)
     limit = min(most_tokens, total / -(-total // most_tokens) + max(lengths))
     groups: list[list[SegmentPair]] = [[]]

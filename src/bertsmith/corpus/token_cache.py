@@ -81,13 +81,35 @@ class _Batch:
     characters: int = 0
 
 
-def _batches(source: Source, only_at_spaces: bool, skipped: Counter[str]) -> Iterator[_Batch]:
+def _with_spaces_in_front(sentences: list[str], opens_document: bool, space: str) -> list[str]:
+    """Gives the space between two sentences to the second, for a tokenizer whose tokens hold spaces.
+
+    The end of a paragraph counts as a space, as the next is joined to it.
+    """
+    moved = []
+    follows_space = not opens_document
+    for sentence in sentences:
+        if stripped := sentence.strip():
+            moved.append(space + stripped if follows_space or sentence[0].isspace() else stripped)
+        if sentence:
+            follows_space = sentence[-1].isspace()
+    return moved
+
+
+def _batches(source: Source, tokenizer: Tokenizer, skipped: Counter[str]) -> Iterator[_Batch]:
+    only_at_spaces = tokenizer.vocabulary.whitespace
+    # SentencePiece puts a space before every text by itself.
+    space = "" if tokenizer.spelling.text(tokenizer.spans("a").ids).startswith(" ") else " "
     batch, document = _Batch(), 0
     for text, opens_document, pair in source.passages(skipped):
         document += opens_document
         if pair is not None:
             batch.pair_starts.append(len(batch.sentences))
         sentences = split_sentences(text, only_at_spaces) if pair is None else [text, pair]
+        if tokenizer.spelling.holds_spaces and pair is None:
+            sentences = _with_spaces_in_front(sentences, opens_document, space)
+        elif tokenizer.spelling.holds_spaces and pair is not None:
+            sentences = [text.strip(), space + pair.strip() if pair.strip() else ""]
         batch.sentences += sentences
         batch.documents += [document] * len(sentences)
         batch.characters += len(text) + len(pair or "")
@@ -109,11 +131,9 @@ def _read_ahead(batches: Iterator[_Batch]) -> Iterator[_Batch]:
 def _build(folder: Path, source: Source, tokenizer: Tokenizer) -> None:
     status(f"Tokenizing {source.name}.")
     skipped: Counter[str] = Counter()
-    unknowns, layout, heartbeat = (
-        CountingTokenizer(tokenizer),
-        _layout(tokenizer),
-        Heartbeat("Tokenized", "sentence"),
-    )
+    counting = CountingTokenizer(tokenizer)
+    layout = _layout(tokenizer)
+    heartbeat = Heartbeat("Tokenized", "sentence")
     counts = np.zeros(len(tokenizer), dtype=np.int64)
     token_total, sentence_total, last_document = 0, 0, -1
     with ExitStack() as stack:
@@ -122,8 +142,8 @@ def _build(folder: Path, source: Source, tokenizer: Tokenizer) -> None:
         def append(name: str, values: Any) -> None:
             files[name].write(np.asarray(values, dtype=layout[name]).tobytes())
 
-        for batch in _read_ahead(_batches(source, tokenizer.vocabulary.whitespace, skipped)):
-            pieces = unknowns.pieces(batch.sentences)
+        for batch in _read_ahead(_batches(source, tokenizer, skipped)):
+            pieces = counting.pieces(batch.sentences)
             lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
             tokens = np.fromiter(chain.from_iterable(pieces), np.int64, lengths.sum())
             kept, starts_pair = lengths > 0, np.zeros(len(pieces), dtype=bool)
@@ -138,7 +158,8 @@ def _build(folder: Path, source: Source, tokenizer: Tokenizer) -> None:
             append("document_edges", sentence_total + opens)
             append("is_pair", starts_pair[kept][opens])
             counts += np.bincount(tokens, minlength=len(counts))
-            token_total, sentence_total = token_total + len(tokens), sentence_total + int(kept.sum())
+            token_total += len(tokens)
+            sentence_total += int(kept.sum())
             last_document = documents[-1]
             heartbeat.add(len(pieces))
         append("sentence_edges", token_total)
@@ -146,6 +167,6 @@ def _build(folder: Path, source: Source, tokenizer: Tokenizer) -> None:
         append("counts", counts)
     if not token_total:
         raise InputError(f"There is no text in {source.name}. Give a file that is not empty.")
-    if token_total == counts[tokenizer.unk_id]:
-        raise InputError(f"Nothing in {source.name} is in the vocabulary. {unknowns.report}")
-    write_json(folder / "report.json", {"skipped": skipped, "unknowns": unknowns.report})
+    if tokenizer.unk_id is not None and token_total == counts[tokenizer.unk_id]:
+        raise InputError(f"Nothing in {source.name} is in the vocabulary. {counting.report}")
+    write_json(folder / "report.json", {"skipped": skipped, "unknowns": counting.report})

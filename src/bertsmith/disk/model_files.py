@@ -26,7 +26,7 @@ _WEIGHT_FILES = (
 _VOCABULARY_FILES = ("vocab.txt", "tokenizer.json")
 # Whoever fetched a vocabulary fetched its settings too, if there were any. The files of sentence-transformers are
 # not here: `transformers` leaves them on the hub, and without them a model would pool the wrong tokens.
-_OPTIONAL_FILES = ("tokenizer_config.json", "added_tokens.json", RECORD_FILE)
+_OPTIONAL_FILES = ("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json", RECORD_FILE)
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,10 @@ def check_onnx(folder: Path, model: TrainedBert, padded: PaddedModel, length: in
     session = onnxruntime.InferenceSession(folder / ONNX_FILE, providers=["CPUExecutionProvider"])
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     texts = [(text, pair if model.network.config.type_vocab_size > 1 else None) for text, pair in SAMPLES]
-    longest = " ".join(text for text, _ in SAMPLES).replace(".", " [SEP]", 1) * 8
+    longest = " ".join(text for text, _ in SAMPLES)
+    if not model.tokenizer.vocabulary.pipeline:  # a checkpoint's own tokenizer.json is exported as it is
+        longest = longest.replace(".", " [SEP]", 1)
+    longest *= 8
     difference = 0.0
     for batch in (texts, [(longest, None)]):
         encodings = tokenizer.encode_batch([text if pair is None else (text, pair) for text, pair in batch])

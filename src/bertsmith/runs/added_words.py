@@ -7,11 +7,12 @@ import numpy as np
 import torch
 
 from bertsmith.corpus.parts import CorpusPart
+from bertsmith.errors import InputError
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.notes import counted, note, warn
 from bertsmith.store.folder import TrainedBert
+from bertsmith.text.spelling import Spelling
 from bertsmith.text.tokenizer import Tokenizer
-from bertsmith.text.vocabulary import CONTINUATION, Vocabulary
 
 _SAMPLE_TOKENS = 2**23
 # A rarer word would keep its starting vector, which says less than its pieces do.
@@ -19,15 +20,24 @@ _FEWEST_USES = 5
 _SHOWN = 5
 
 
+def check_can_add_words(model: TrainedBert) -> None:
+    if pipeline := model.tokenizer.vocabulary.pipeline:
+        raise InputError(
+            f"--add-words works only with BERT's own tokenizer, and {model.name} has a {pipeline.kind} tokenizer "
+            "with other rules. Leave it out."
+        )
+
+
 def with_words_added(model: TrainedBert, text: CorpusPart, wanted: int) -> TrainedBert:
-    vocabulary, sample = model.tokenizer.vocabulary, text.only(text.spread_runs(_SAMPLE_TOKENS))
+    vocabulary, spelling = model.tokenizer.vocabulary, model.tokenizer.spelling
+    sample = text.only(text.spread_runs(_SAMPLE_TOKENS))
     waste = {
         pieces: uses * (len(pieces) - 1)
-        for pieces, uses in _split_words(sample, vocabulary).items()
-        if uses >= _FEWEST_USES and any(map(str.isalpha, _spelling(pieces, vocabulary)))
+        for pieces, uses in _split_words(sample, spelling).items()
+        if uses >= _FEWEST_USES and any(map(str.isalpha, spelling.text(pieces)))
     }
     chosen = sorted(waste, key=lambda pieces: (-waste[pieces], pieces))[:wanted]
-    words = tuple(_spelling(pieces, vocabulary) for pieces in chosen)
+    words = tuple(spelling.text(pieces).strip() for pieces in chosen)
     if len(words) < wanted:
         warn(
             f"Of the {wanted:,} words to add, the corpus has only {len(words):,} that are split and stand "
@@ -42,18 +52,14 @@ def with_words_added(model: TrainedBert, text: CorpusPart, wanted: int) -> Train
     return replace(model, tokenizer=tokenizer, network=_grown(model.network, len(vocabulary.tokens), chosen))
 
 
-def _split_words(text: CorpusPart, vocabulary: Vocabulary) -> Counter[tuple[int, ...]]:
-    continues, edges = np.array(vocabulary.continues), text.corpus.sentence_edges
+def _split_words(text: CorpusPart, spelling: Spelling) -> Counter[tuple[int, ...]]:
+    edges = text.corpus.sentence_edges
     words: Counter[tuple[int, ...]] = Counter()
     for start, end in zip(edges[text.starts], edges[text.ends], strict=True):
-        ids = text.corpus.tokens[start:end]
-        cuts = np.append(np.flatnonzero(~continues[ids]), len(ids))
+        ids = text.corpus.tokens[start:end].astype(np.int64)
+        cuts = np.append(np.flatnonzero(spelling.word_starts(ids)), len(ids))
         words.update(tuple(ids[cuts[n] : cuts[n + 1]].tolist()) for n in np.flatnonzero(np.diff(cuts) > 1))
     return words
-
-
-def _spelling(pieces: tuple[int, ...], vocabulary: Vocabulary) -> str:
-    return "".join(vocabulary.tokens[piece].removeprefix(CONTINUATION) for piece in pieces)
 
 
 def _grown(network: PretrainingBert, kept: int, words: list[tuple[int, ...]]) -> PretrainingBert:

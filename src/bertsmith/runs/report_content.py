@@ -49,21 +49,22 @@ def _spread(count: int, most: int) -> list[int]:
 
 def _masked_samples(objective: Pretraining, model: TrainedBert) -> list[MaskedSample]:
     tokenizer, part, guesser = model.tokenizer, objective.valid, Guesser(model, objective.hardware)
-    tokens, edges, names = part.corpus.tokens, part.corpus.sentence_edges, tokenizer.vocabulary.tokens
+    tokens, edges, template = part.corpus.tokens, part.corpus.sentence_edges, tokenizer.template
     generator, samples = np.random.default_rng(0), []
     model.network.eval()
     for rank in _spread(int(part.sentences_before[-1]), _SAMPLES):
         sentence, run_end = part.sentence_at(rank)
         start = edges[sentence]
-        ids = tokens[start : min(edges[run_end], start + min(_SAMPLE_TOKENS, model.positions - 2))].tolist()
-        words = [n for n, index in enumerate(ids) if names[index].isalnum()] or range(len(ids))
+        ids = tokens[
+            start : min(edges[run_end], start + min(_SAMPLE_TOKENS, template.room(model.positions)))
+        ].tolist()
+        words = [n for n, index in enumerate(ids) if tokenizer.spelling.shown(index).isalnum()] or range(len(ids))
         hidden = int(generator.choice(words))
-        window = Window([tokenizer.cls_id, *ids, tokenizer.sep_id], len(ids) + 2, ())
-        ((_, guesses),) = guesser.judged(
-            guesser.vectors([guesser.hiding(window, hidden + 1, hidden + 2)]), [ids[hidden]]
-        )
+        row = len(template.opening) + hidden
+        window = guesser.hiding(Window.of(template, [ids]), row, row + 1)
+        ((_, guesses),) = guesser.judged(guesser.vectors([window]), [ids[hidden]])
         before, after = guesser.spelled(ids[:hidden]), guesser.spelled(ids[hidden + 1 :])
-        samples.append(MaskedSample(before, names[ids[hidden]], after, guesses))
+        samples.append(MaskedSample(before, tokenizer.spelling.shown_in_turn(ids)[hidden], after, guesses))
     return samples
 
 

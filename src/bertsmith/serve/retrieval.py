@@ -16,27 +16,34 @@ from bertsmith.tasks.protocol import Stepwise, Window, stepwise
 from bertsmith.tasks.table import task_of
 from bertsmith.text.counting import CountingTokenizer
 from bertsmith.text.tokenizer import Tokenizer
-from bertsmith.text.windows import trim_longer
+from bertsmith.text.windows import trim_sides
 
 
 def truncated(
     tokenizer: Tokenizer, length: int, direction: str, sides: Sequence[str], remarks: Counter[str]
 ) -> list[str]:
     """Cut between words to what one window holds, from the longer text first."""
-    spans = [tokenizer.spans(side) for side in sides]
-    rooms = trim_longer(len(spans[0]), sum(map(len, spans[1:])), length - len(sides) - 1)
-    kept = []
-    for side, tokens, room in zip(sides, spans, rooms, strict=False):
-        words, offsets = tokens.word_ids, tokens.offsets
-        if room == len(words):
-            kept.append(side)
-        elif direction.lower() == "right":
-            kept.append(side[: offsets[words.index(words[room])][0]])
-        else:
-            last_cut = words[-room - 1]
-            kept.append(side[offsets[words.index(last_cut) + words.count(last_cut) - 1][1] :])
+    lengths = [len(ids) for ids in tokenizer.pieces(sides)]
+    rooms = trim_sides(lengths, tokenizer.template.room(length, len(sides)))
+    kept = [
+        side if room == size else _cut(tokenizer, side, room, keep_start=direction.lower() == "right")
+        for side, size, room in zip(sides, lengths, rooms, strict=False)
+    ]
     remarks[f"cut to the window of {length} tokens"] += kept != list(sides)
     return kept
+
+
+def _cut(tokenizer: Tokenizer, text: str, room: int, keep_start: bool) -> str:
+    # What is left can have other tokens than it had within the whole, so it is measured again.
+    while len(spans := tokenizer.spans(text)) > room:
+        if keep_start:
+            ends = [word.end for word in spans.words() if word.tokens.stop <= room and word.end < len(text)]
+            text = text[: max(ends, default=0)]
+        else:
+            first = len(spans) - room
+            starts = [word.start for word in spans.words() if word.tokens.start >= first and word.start > 0]
+            text = text[min(starts, default=len(text)) :]
+    return text
 
 
 def shaped(vector: Vector, dimensions: int | None, normalize: bool) -> Vector:

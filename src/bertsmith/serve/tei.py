@@ -76,7 +76,8 @@ def tokenizing(texts: Sequence[str], tokenizer: Tokenizer, add_special_tokens: b
         places = [0, *accumulate(len(character.encode(errors="surrogatepass")) for character in text)]
         answer.open_list()
         if add_special_tokens:
-            answer.append(special(tokenizer.cls_id))
+            for index in tokenizer.template.opening:
+                answer.append(special(index))
         for number, (index, (start, end)) in enumerate(zip(spans.ids, spans.offsets, strict=True)):
             answer.append(
                 {
@@ -90,7 +91,8 @@ def tokenizing(texts: Sequence[str], tokenizer: Tokenizer, add_special_tokens: b
             if number % _TOKENS_A_STEP == 0:
                 yield []
         if add_special_tokens:
-            answer.append(special(tokenizer.sep_id))
+            for index in tokenizer.template.closing:
+                answer.append(special(index))
         answer.close_list()
     return answer.closed()
 

@@ -13,7 +13,7 @@ from bertsmith.indexing import Ints
 from bertsmith.nn.batch import PackedBatch, pack
 from bertsmith.notes import counted, warn
 from bertsmith.text.counting import CountingTokenizer
-from bertsmith.text.tokenizer import Tokenizer
+from bertsmith.text.template import Template
 from bertsmith.text.windows import Span
 
 Loss = Callable[[], Tensor]
@@ -67,7 +67,9 @@ class Progress:
         self.steps += 1
         self.tokens += step.tokens
         self.seconds += seconds
-        self.epochs, self.cursor, self.longest = step.epochs, step.cursor, max(self.longest, step.longest)
+        self.epochs = step.epochs
+        self.cursor = step.cursor
+        self.longest = max(self.longest, step.longest)
         self.tallies = {name: self.tallies.get(name, 0) + count for name, count in step.tallies.items()}
 
 
@@ -84,10 +86,16 @@ class Window(NamedTuple):
     """What the encoder reads at once."""
 
     ids: list[int] | NDArray[Any]
-    first_length: int  # of the first segment
+    first_length: int  # how many of them are in the first segment
     rows: Sequence[int]  # the tokens whose vectors the task wants
     part: int = 0  # which of an input's texts it reads, where they are read apart
     places: Sequence[tuple[int, int]] = ()  # where its rows stand in the text
+    word_edges: NDArray[np.bool_] | None = None  # [R, 2]: whether a word starts at each place, and whether one ends
+
+    @staticmethod
+    def of(template: Template, sides: Sequence[Sequence[int]], rows: Sequence[int] = ()) -> "Window":
+        """One text or two, with their special tokens."""
+        return Window(template.wrap(sides), template.first_length([len(side) for side in sides]), rows)
 
 
 Result = TypeVar("Result")
@@ -130,22 +138,30 @@ class Predictor(Protocol):
         """The answer, or a `Stepwise` if that takes long or needs more windows read."""
 
 
-class Tokens(NamedTuple):
-    """A text, or a pair with its separator, without the start and end tokens."""
+class JoinedText:
+    """A text, or a pair with its separator, as one run of tokens for windows to slide over."""
 
-    ids: list[int]
-    separator: int | None
+    def __init__(self, template: Template, sides: Sequence[Sequence[int]]) -> None:
+        self.template = template
+        self.ids = template.join(sides)
+        self._lengths = [len(side) for side in sides]
 
-    @staticmethod
-    def joined(tokenizer: Tokenizer, sides: list[list[int]]) -> "Tokens":
-        if len(sides) == 1:
-            return Tokens(sides[0], None)
-        return Tokens([*sides[0], tokenizer.sep_id, *sides[1]], len(sides[0]))
+    @property
+    def starts(self) -> list[int]:
+        """Where each text starts among the ids."""
+        return [start - len(self.template.opening) for start in self.template.starts(self._lengths)]
 
-    def window(self, tokenizer: Tokenizer, span: Span, rows: Sequence[int]) -> Window:
-        ids = [tokenizer.cls_id, *self.ids[span.start : span.end], tokenizer.sep_id]
-        if self.separator is not None and span.start <= self.separator < span.end:
-            return Window(ids, self.separator - span.start + 2, rows)
+    def row(self, span: Span, place: int) -> int:
+        """Where the token at this place stands in the window of this span."""
+        return len(self.template.opening) + place - span.start
+
+    def window(self, span: Span, rows: Sequence[int] = ()) -> Window:
+        """A span that lacks the separator is read as a single text."""
+        ids = self.template.wrap([self.ids[span.start : span.end]])
+        separator = self._lengths[0]
+        if len(self._lengths) > 1 and span.start <= separator < span.end:
+            first_length = self.template.first_length([separator - span.start, span.end - self.starts[1]])
+            return Window(ids, first_length, rows)
         return Window(ids, len(ids), rows)
 
 

@@ -5,6 +5,8 @@ import re
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
+from bertsmith.text.pipeline import unusable_name
+from bertsmith.text.template import Template
 from bertsmith.text.vocabulary import Vocabulary
 
 # Where Python's `str.split` splits: at Unicode's white space, and at four control characters.
@@ -28,13 +30,11 @@ def splitting_into_words(model: models.Model, vocabulary: Vocabulary) -> tokeniz
     return backend
 
 
-def unusable_name(index: int) -> str:
-    """It keeps an id taken. No word can match it, because it has a space."""
-    return f"[unusable {index}]"
-
-
 def plain_backend(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
-    """It adds no special token, and reads a typed `[SEP]` as text."""
+    """A tokenizer that adds no special token, and reads a typed `[SEP]` as text."""
+    if vocabulary.pipeline:
+        specials = {*vocabulary.specials, *(vocabulary.tokens[index] for index in template_of(vocabulary).ids)}
+        return vocabulary.pipeline.plain(specials - {""}, vocabulary.ids)
     ids = {
         line if vocabulary.ids.get(line) == index else unusable_name(index): index
         for index, line in enumerate(vocabulary.lines)
@@ -51,9 +51,22 @@ def plain_backend(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
 
 def standard_backend(vocabulary: Vocabulary, typed: list[str] | None = None) -> tokenizers.Tokenizer:
     """For `tokenizer.json`. Other tools expect it to read every special token in a text, and not just `typed`."""
+    if vocabulary.pipeline:
+        return vocabulary.pipeline.whole()
     backend, specials = plain_backend(vocabulary), vocabulary.specials
     backend.add_special_tokens(list(specials) if typed is None else typed)
-    backend.post_processor = processors.BertProcessing(
-        (specials.sep, vocabulary.ids[specials.sep]), (specials.cls, vocabulary.ids[specials.cls])
-    )
+    backend.post_processor = _post_processor(vocabulary)
     return backend
+
+
+def _post_processor(vocabulary: Vocabulary) -> processors.PostProcessor:
+    if vocabulary.pipeline:
+        return vocabulary.pipeline.without_vocabulary().post_processor
+    cls, sep = vocabulary.specials.cls, vocabulary.specials.sep
+    return processors.BertProcessing((sep, vocabulary.ids[sep]), (cls, vocabulary.ids[cls]))
+
+
+def template_of(vocabulary: Vocabulary) -> Template:
+    template = Template.learn(_post_processor(vocabulary))
+    assert template is not None  # any other was refused when it was read
+    return template

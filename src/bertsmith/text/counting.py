@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import TypeVar
 
-from tokenizers import Encoding
-
 from bertsmith.notes import counted, warn
+from bertsmith.text.spans import Spans
 from bertsmith.text.tokenizer import Tokenizer
 
 # Finding the culprits needs offsets, which are slow. A sample of this many characters names the commonest.
@@ -18,6 +17,8 @@ Item = TypeVar("Item")
 
 
 class CountingTokenizer:
+    """A tokenizer that counts the unknown tokens in what it is given."""
+
     def __init__(self, tokenizer: Tokenizer, names_culprits: bool = True) -> None:
         self._tokenizer, self._names_culprits = tokenizer, names_culprits
         self._tokens = self._unknown = self._sampled = 0
@@ -32,8 +33,10 @@ class CountingTokenizer:
             ahead, texts, size = [], [], 0
             for item in waiting:
                 ahead.append(item)
-                texts += (own := list(texts_of(item)))
-                if (size := size + sum(map(len, own))) > _AHEAD_CHARACTERS or len(ahead) == _AHEAD_ITEMS:
+                own = list(texts_of(item))
+                texts += own
+                size += sum(map(len, own))
+                if size > _AHEAD_CHARACTERS or len(ahead) == _AHEAD_ITEMS:
                     break
             if not ahead:
                 return
@@ -48,14 +51,15 @@ class CountingTokenizer:
             self._count(text, ids)
         return pieces
 
-    def spans(self, text: str) -> Encoding:
+    def spans(self, text: str) -> Spans:
         """`Tokenizer.spans`, likewise."""
         spans = self._tokenizer.spans(text)
         self._count(text, spans.ids)
         return spans
 
     def _count(self, text: str, ids: list[int]) -> None:
-        unknown = ids.count(self._tokenizer.unk_id)
+        unknown_id = self._tokenizer.unk_id
+        unknown = 0 if unknown_id is None else ids.count(unknown_id)
         self._tokens += len(ids)
         self._unknown += unknown
         if unknown and self._names_culprits and self._sampled < _SAMPLE:

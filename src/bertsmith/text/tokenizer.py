@@ -1,33 +1,43 @@
 """Text to token ids, and back."""
 
 from collections.abc import Iterable, Sequence
-
-from tokenizers import Encoding
+from typing import cast
 
 from bertsmith.disk.paths import AnyPath
 from bertsmith.errors import InputError, check_range
 from bertsmith.results import Tokens
-from bertsmith.text.backend import plain_backend, without_surrogates
+from bertsmith.text.backend import plain_backend, template_of, without_surrogates
+from bertsmith.text.spans import Spans, regrouped
+from bertsmith.text.spelling import Spelling
 from bertsmith.text.vocabulary import Vocabulary
 from bertsmith.text.vocabulary_files import open_vocabulary
-from bertsmith.text.windows import trim_longer
+from bertsmith.text.windows import trim_sides
 
 MAX_TEXT = 2_000_000
 _MAX_LENGTH = 2**20
 
 
 class Tokenizer:
-    """BERT's WordPiece tokenizer. A special token that is typed in a text, such as `[SEP]`, is ordinary text.
+    """A model's tokenizer: BERT's WordPiece, or whatever its `tokenizer.json` describes.
 
+    A special token that is typed in a text, such as `[SEP]`, is ordinary text.
     With a vocabulary of BERT-pytorch's kind, it looks up whatever stands between spaces.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self._backend = plain_backend(vocabulary)
-        self.pad_id, self.unk_id, self.cls_id, self.sep_id, self.mask_id = (
-            vocabulary.ids[name] for name in vocabulary.specials
-        )
+        self.template = template_of(vocabulary)
+        self.spelling = Spelling(vocabulary)
+        ids, specials = vocabulary.ids, vocabulary.specials
+        self.pad_id = ids[specials.pad]
+        self.unk_id = ids.get(specials.unk)  # byte-level BPE may have none
+        self.cls_id = ids[specials.cls]
+        self.sep_id = ids[specials.sep]
+        self.mask_id = ids[specials.mask]
+
+    def __reduce__(self) -> tuple[type["Tokenizer"], tuple[Vocabulary]]:
+        return type(self), (self.vocabulary,)
 
     @classmethod
     def load(cls, source: AnyPath) -> "Tokenizer":
@@ -58,7 +68,7 @@ class Tokenizer:
             max_length: Cut or pad to this many tokens.
 
         Returns:
-            The ids of `[CLS] text [SEP]`, or of `[CLS] text [SEP] pair [SEP]`.
+            The ids of `[CLS] text [SEP]`, or of `[CLS] text [SEP] pair [SEP]`, in the model's own special tokens.
         """
         return self.tokenize(text, pair, max_length=max_length)["ids"]
 
@@ -74,23 +84,22 @@ class Tokenizer:
             A dict of `tokens`, `ids`, `segments` and `offsets`, and how many tokens were `cut`.
         """
         sides = [self.spans(side) for side in ([text] if pair is None else [text, pair])]
-        kept = [len(side) for side in sides]
+        template, lengths = self.template, [len(side) for side in sides]
         if max_length is not None:
-            check_range("--max-length", max_length, len(sides) + 1, _MAX_LENGTH)
-            kept = list(trim_longer(kept[0], sum(kept[1:]), max_length - len(sides) - 1))
-        ids, segments, offsets = [self.cls_id], [0], [(0, 0)]
-        for segment, (side, size) in enumerate(zip(sides, kept, strict=False)):
-            ids += [*side.ids[:size], self.sep_id]
-            offsets += [*side.offsets[:size], (0, 0)]
-            segments += [segment] * (size + 1)
+            check_range("--max-length", max_length, template.size(len(sides)), _MAX_LENGTH)
+            lengths = trim_sides(lengths, template.room(max_length, len(sides)))
+        ids = template.wrap([side.ids[:length] for side, length in zip(sides, lengths, strict=True)])
         padding = (max_length or len(ids)) - len(ids)
         ids += [self.pad_id] * padding
+        offsets = [(0, 0)] * len(ids)
+        for side, start, length in zip(sides, template.starts(lengths), lengths, strict=True):
+            offsets[start : start + length] = side.offsets[:length]
         return {
             "tokens": [self.vocabulary.tokens[index] for index in ids],
             "ids": ids,
-            "segments": segments + [0] * padding,
-            "offsets": [list(span) for span in offsets + [(0, 0)] * padding],
-            "cut": sum(map(len, sides)) - sum(kept),
+            "segments": template.segments(lengths) + [0] * padding,
+            "offsets": [list(span) for span in offsets],
+            "cut": sum(map(len, sides)) - sum(lengths),
         }
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -102,14 +111,22 @@ class Tokenizer:
         Returns:
             Their text, without `[CLS]`, `[SEP]` and `[PAD]`.
         """
-        shown = [int(index) for index in ids if index not in (self.cls_id, self.sep_id, self.pad_id)]
+        hidden = {*self.template.ids, self.pad_id}
+        shown = [int(index) for index in ids if int(index) not in hidden]
         for index in shown:
             check_range("A token id", index, 0, len(self) - 1)
-        return self._backend.decode(shown)
+        if not self.vocabulary.pipeline:
+            return self._backend.decode(shown)
+        if self._backend.decoder is None:
+            return self.spelling.text(shown).strip()
+        return self._backend.decoder.decode([self.vocabulary.tokens[index] for index in shown])
 
-    def spans(self, text: str) -> Encoding:
-        """A text's own tokens, with their offsets."""
-        return self._backend.encode(_checked(text))
+    def spans(self, text: str) -> Spans:
+        """A text's own tokens, with their offsets and words."""
+        encoding = self._backend.encode(_checked(text))
+        if self.vocabulary.pipeline:
+            return regrouped(text, encoding, self.spelling)
+        return Spans(encoding.ids, encoding.offsets, cast(list[int], encoding.word_ids))
 
     def pieces(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text's own tokens, worked out on all cores."""

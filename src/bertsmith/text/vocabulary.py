@@ -1,11 +1,12 @@
 """A vocabulary: its tokens in order of id, and how text is normalised before they are looked up."""
 
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bertsmith.disk.paths import hash_values
+from bertsmith.text.pipeline import Pipeline
 
 CONTINUATION = "##"
 # BERT-pytorch's, in order of id.
@@ -36,6 +37,9 @@ class Vocabulary:
     specials: Specials = Specials()  # noqa: RUF009 (immutable)
     added: tuple[Added, ...] = ()
     whitespace: bool = False  # a token is whatever stands between spaces, as it is written: there are no pieces
+    # A tokenizer.json other than BERT's. It decides everything, and `lines` are just its tokens.
+    pipeline: Pipeline | None = None
+    settings: dict[str, Any] = field(default_factory=dict, compare=False)  # of the checkpoint, to be written back
 
     @cached_property
     def tokens(self) -> tuple[str, ...]:
@@ -51,20 +55,35 @@ class Vocabulary:
     @cached_property
     def ordinary_ids(self) -> list[int]:
         """The ids that text can have, but for the unknown token."""
-        return sorted(index for token, index in self.ids.items() if token not in self.specials)
-
-    @cached_property
-    def continues(self) -> list[bool]:
-        """For each id, whether it is a later piece of a word."""
-        if self.whitespace:
-            return [False] * len(self.tokens)
-        return [token.startswith(CONTINUATION) and token != CONTINUATION for token in self.tokens]
+        special = set(self.specials)
+        if self.pipeline:
+            special |= {token["content"] for token in self.pipeline.added_tokens if token["special"]}
+        return sorted(index for token, index in self.ids.items() if token not in special)
 
     @property
+    def mask_strips(self) -> tuple[bool, bool]:
+        """Whether a typed mask takes in the white space before it, and that after it."""
+        for token in self.pipeline.added_tokens if self.pipeline else ():
+            if token["content"] == self.specials.mask:
+                return token["lstrip"], token["rstrip"]
+        return False, False
+
+    @cached_property
     def fingerprint(self) -> str:
         # Stored runs hold it, so a field that came later counts only where it is set.
-        *original, whitespace = astuple(self)
-        return hash_values([*original, whitespace] if whitespace else original)
+        values: list[Any] = [
+            self.lines,
+            self.lowercase,
+            self.strip_accents,
+            self.split_hanzi,
+            self.specials,
+            self.added,
+        ]
+        if self.whitespace:
+            values.append(self.whitespace)
+        if self.pipeline:
+            values.append(self.pipeline.definition)
+        return hash_values(values)
 
 
 def whitespace_vocabulary(words: Iterable[str]) -> Vocabulary:

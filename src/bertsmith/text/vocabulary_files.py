@@ -1,5 +1,6 @@
-"""Reading and writing `vocab.txt` and the tokenizer's settings beside it."""
+"""Reading and writing a tokenizer's files."""
 
+import json
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,9 @@ from bertsmith.disk.paths import AnyPath, user_path
 from bertsmith.errors import InputError
 from bertsmith.notes import counted, warn
 from bertsmith.text.backend import SPACES, standard_backend
+from bertsmith.text.pipeline import Pipeline
+from bertsmith.text.pipeline_files import pipeline_vocabulary, splits_as_bert, without_tokenizer_json, wraps_as_bert
+from bertsmith.text.tokenizer_settings import GENERIC_CLASS, TokenizerSettings
 from bertsmith.text.vocabulary import Added, Specials, Vocabulary
 from bertsmith.text.word_vocab import is_pickle, read_word_vocab
 
@@ -21,13 +25,19 @@ _SPECIALS = Specials()._asdict()
 _MARKER = re.compile(r"\[.+\]|<.+>")
 # `BertTokenizer` would put BERT's splitting in place of that of tokenizer.json.
 _GENERIC_TOKENIZER = {
-    "tokenizer_class": "PreTrainedTokenizerFast",
+    "tokenizer_class": GENERIC_CLASS,
     "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
 }
 
 
 def open_vocabulary(source: AnyPath, cased: bool = False) -> Vocabulary:
     """From a vocabulary file, a folder or a name on the hub. `cased` overrides what the files say."""
+    vocabulary = _open(source, cased)
+    # It may go to a BERT of ours, which must not be saved with the tokenizer class of another family.
+    return vocabulary if vocabulary.pipeline else replace(vocabulary, settings={})
+
+
+def _open(source: AnyPath, cased: bool) -> Vocabulary:
     path = user_path(source)
     if path.suffix.lower() != ".txt" and not path.is_file():
         return read_vocabulary(ModelFiles.locate(source), cased)
@@ -44,22 +54,48 @@ def open_vocabulary(source: AnyPath, cased: bool = False) -> Vocabulary:
 
 
 def read_vocabulary(files: ModelFiles, cased: bool = False) -> Vocabulary:
-    config, stored = files.settings("tokenizer_config.json"), files.settings("tokenizer.json")
+    stored = files.settings("tokenizer.json")
     try:
-        normalizer = stored.get("normalizer") or {}
-        specials = Specials(*(_content(config.get(f"{role}_token") or name) for role, name in _SPECIALS.items()))
-        vocabulary = Vocabulary(
-            _tokens(files, config, stored),
-            strip_accents=config.get("strip_accents", normalizer.get("strip_accents")),
-            split_hanzi=bool(config.get("tokenize_chinese_chars", normalizer.get("handle_chinese_chars", True))),
-            specials=specials,
-            added=_added(files, config, stored, specials),
-            whitespace=_splits_on_spaces(stored),
-        )
+        settings = TokenizerSettings.read(files, stored)
+        if not stored and not ((settings.is_bert or settings.is_generic) and files.find("vocab.txt")):
+            stored = without_tokenizer_json(files, settings)
+        specials = Specials(*(settings.special(role) or name for role, name in _SPECIALS.items()))
+        if stored and not _is_our_kind(stored, settings, specials):
+            return pipeline_vocabulary(files.name, stored, settings, cased)
+        return _bert_vocabulary(files, stored, settings, specials, cased)
     except InputError:
         raise
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except (AttributeError, LookupError, TypeError, ValueError):
         raise InputError(f"The tokenizer files of {files.name} are damaged. Restore or download them.") from None
+
+
+def _is_our_kind(stored: dict[str, Any], settings: TokenizerSettings, specials: Specials) -> bool:
+    """Whether a list of tokens and a few flags say all that this tokenizer.json does."""
+    if _splits_on_spaces(stored):
+        return True
+    added = (token for token in settings.added.values() if token["content"] not in specials)
+    if any(token["single_word"] or token["lstrip"] or token["rstrip"] for token in added):
+        return False
+    pipeline = Pipeline(stored)
+    return splits_as_bert(pipeline) and wraps_as_bert(pipeline, specials)
+
+
+def _bert_vocabulary(
+    files: ModelFiles, stored: dict[str, Any], settings: TokenizerSettings, specials: Specials, cased: bool
+) -> Vocabulary:
+    config, normalizer = settings.config, stored.get("normalizer") or {}
+    lines = _lines(files, stored)
+    added = {token["content"]: token["normalized"] for token in settings.added.values()}
+    added |= {marker: False for marker in settings.extra_specials if marker in lines and marker not in added}
+    vocabulary = Vocabulary(
+        lines,
+        strip_accents=config.get("strip_accents", normalizer.get("strip_accents")),
+        split_hanzi=bool(config.get("tokenize_chinese_chars", normalizer.get("handle_chinese_chars", True))),
+        specials=specials,
+        added=tuple(Added(content, normalized) for content, normalized in added.items() if content not in specials),
+        whitespace=_splits_on_spaces(stored),
+        settings=settings.kept if settings.is_bert or settings.is_generic else {},
+    )
     lowercase = config.get("do_lower_case", normalizer.get("lowercase"))
     return _settled(vocabulary, files.name, False if cased or vocabulary.whitespace else lowercase)
 
@@ -69,26 +105,12 @@ def _splits_on_spaces(stored: dict[str, Any]) -> bool:
     return stored.get("model", {}).get("type") == "WordLevel" and pattern == {"Regex": SPACES}
 
 
-def _content(token: str | dict[str, Any]) -> str:
-    return token if isinstance(token, str) else token["content"]
-
-
-def _tokens(files: ModelFiles, config: dict[str, Any], stored: dict[str, Any]) -> tuple[str, ...]:
-    kind = stored.get("model", {}).get("type", "WordPiece")
-    if not (kind == "WordPiece" or _splits_on_spaces(stored)) or "Japanese" in str(config.get("tokenizer_class")):
-        raise InputError(
-            f"{files.name} has a {config.get('tokenizer_class', kind)} tokenizer, not BERT's WordPiece."
-        )
+def _lines(files: ModelFiles, stored: dict[str, Any]) -> tuple[str, ...]:
     if path := files.find("vocab.txt"):
         lines = read_token_lines(path)
         _note_disagreement(files.name, lines, stored.get("model", {}).get("vocab"))
         return lines
-    if not stored:
-        raise InputError(f"{files.name} has no vocab.txt or tokenizer.json. Copy the model's vocabulary into it.")
-    by_id = {index: token for token, index in stored["model"]["vocab"].items()}
-    if max(by_id, default=0) > 2 * len(by_id):
-        raise KeyError("most ids have no token")
-    return tuple(by_id.get(index, "") for index in range(max(by_id, default=0) + 1))
+    return Pipeline({"model": stored["model"]}).tokens()
 
 
 def _note_disagreement(name: str, lines: tuple[str, ...], stored_ids: dict[str, int] | None) -> None:
@@ -99,16 +121,6 @@ def _note_disagreement(name: str, lines: tuple[str, ...], stored_ids: dict[str, 
             f"The vocab.txt and tokenizer.json of {name} disagree on {counted(len(differing), 'token')}, such as "
             f"{differing[0]!r}. bertsmith reads the first and transformers the second. Delete the outdated one."
         )
-
-
-def _added(
-    files: ModelFiles, config: dict[str, Any], stored: dict[str, Any], specials: Specials
-) -> tuple[Added, ...]:
-    by_id = {index: {"content": content} for content, index in files.settings("added_tokens.json").items()}
-    by_id |= {int(index): token for index, token in config.get("added_tokens_decoder", {}).items()}
-    by_id |= {token["id"]: token for token in stored.get("added_tokens", [])}
-    added = [Added(token["content"], bool(token.get("normalized", True))) for _, token in sorted(by_id.items())]
-    return tuple(token for token in added if token.content not in specials)
 
 
 def read_token_lines(path: Path) -> tuple[str, ...]:
@@ -145,14 +157,21 @@ def write_token_lines(path: Path, vocabulary: Vocabulary) -> None:
 
 
 def write_vocabulary(folder: Path, vocabulary: Vocabulary, max_length: int | None = None) -> None:
-    write_token_lines(folder / "vocab.txt", vocabulary)
-    write_text(folder / "tokenizer.json", standard_backend(vocabulary).to_str())
-    config = {
-        **(_GENERIC_TOKENIZER if vocabulary.whitespace else {"tokenizer_class": "BertTokenizer"}),
-        "do_lower_case": vocabulary.lowercase,
-        "strip_accents": vocabulary.strip_accents,
-        "tokenize_chinese_chars": vocabulary.split_hanzi,
-        **{f"{role}_token": name for role, name in vocabulary.specials._asdict().items()},
-        **({"model_max_length": max_length} if max_length else {}),
-    }
+    config = {f"{role}_token": name for role, name in vocabulary.specials._asdict().items() if name}
+    if vocabulary.pipeline:
+        write_text(folder / "tokenizer.json", json.dumps(vocabulary.pipeline.definition, ensure_ascii=False))
+        config = vocabulary.settings | config
+    else:
+        write_token_lines(folder / "vocab.txt", vocabulary)
+        write_text(folder / "tokenizer.json", standard_backend(vocabulary).to_str())
+        config = {
+            "tokenizer_class": "BertTokenizer",
+            **(_GENERIC_TOKENIZER if vocabulary.whitespace else vocabulary.settings),
+            "do_lower_case": vocabulary.lowercase,
+            "strip_accents": vocabulary.strip_accents,
+            "tokenize_chinese_chars": vocabulary.split_hanzi,
+            **config,
+        }
+    if max_length:
+        config["model_max_length"] = max_length
     write_json(folder / "tokenizer_config.json", config)

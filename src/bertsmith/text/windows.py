@@ -1,5 +1,6 @@
 """Fitting tokens into a model's length."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -18,6 +19,11 @@ def trim_longer(first: int, second: int, room: int) -> tuple[int, int]:
         return first, second
     shorter = min(first, second, room // 2)
     return (shorter, room - shorter) if first <= second else (room - shorter, shorter)
+
+
+def trim_sides(lengths: Sequence[int], room: int) -> list[int]:
+    """`trim_longer`, for one text or two."""
+    return list(trim_longer(lengths[0], sum(lengths[1:]), room))[: len(lengths)]
 
 
 def even_cuts(start: int, end: int, room: int) -> list[int]:
@@ -44,7 +50,7 @@ def paired_cuts(lengths: list[int], room: int) -> list[list[slice]]:
     """
     if sum(lengths) <= room:
         return [[slice(None)] * len(lengths)]
-    rooms = trim_longer(lengths[0], sum(lengths[1:]), room)
-    sides = [list(pairwise(even_cuts(0, size, max(1, own)))) for size, own in zip(lengths, rooms, strict=False)]
+    rooms = trim_sides(lengths, room)
+    sides = [list(pairwise(even_cuts(0, size, max(1, own)))) for size, own in zip(lengths, rooms, strict=True)]
     windows = max(map(len, sides))
     return [[slice(*side[index * len(side) // windows]) for side in sides] for index in range(windows)]

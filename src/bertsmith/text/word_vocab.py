@@ -7,7 +7,8 @@ from pathlib import Path
 
 from bertsmith.errors import InputError
 from bertsmith.notes import counted, warn
-from bertsmith.text.backend import unusable_name, without_surrogates
+from bertsmith.text.backend import without_surrogates
+from bertsmith.text.pipeline import unusable_name
 from bertsmith.text.vocabulary import WORD_VOCAB_SPECIALS, Vocabulary, whitespace_vocabulary
 
 # What pickle writes for an object of strings, numbers, lists and dicts. With no tuple of several items and only a

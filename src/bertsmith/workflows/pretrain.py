@@ -21,7 +21,7 @@ from bertsmith.indexing import Ints
 from bertsmith.notes import caveat, counted, note, status, warn
 from bertsmith.results import CorpusSize
 from bertsmith.runs import reasons, report_content
-from bertsmith.runs.added_words import with_words_added
+from bertsmith.runs.added_words import check_can_add_words, with_words_added
 from bertsmith.runs.recipes import RECIPES, Options, Settings
 from bertsmith.runs.run import resume, run_once, run_trainer, save_run, training_output
 from bertsmith.runs.starting import (
@@ -213,6 +213,7 @@ def _with_tokenizer(
             job.vocabulary or vocabulary_for(job.source, job.options.vocab_size, job.options.cased)
         )
     if new_words:
+        check_can_add_words(start)
         start = with_words_added(start, CorpusPart.whole(prepare(job.source, start.tokenizer)), new_words)
     return start, start.tokenizer
 

@@ -14,26 +14,26 @@ from support.oracle import untrained_task
 TOKENS = (*"他在北京她也哪，。？wq", "os", "##lo")
 
 
-def lessons_of(task, question, context, *answers):
+def examples_of(task, question, context, *answers):
     return task.training_examples(
         Example((question, context), answers), CountingTokenizer(task.tokenizer), Counter()
     )
 
 
 def test_the_target_is_the_mention_at_the_offset():
-    (lesson,) = lessons_of(untrained_task("qa", TOKENS), "哪？", "他在北京，她也在北京。", Answer("北京", 8))
-    assert [lesson.windows[0].places[row - 1] for row in lesson.target] == [(8, 9), (9, 10)]
+    (example,) = examples_of(untrained_task("qa", TOKENS), "哪？", "他在北京，她也在北京。", Answer("北京", 8))
+    assert [example.windows[0].places[row - 1] for row in example.target] == [(8, 9), (9, 10)]
 
 
 @given(st.integers(0, 60), st.integers(0, 200), st.integers(0, 200))
 def test_any_answer_is_taught_and_found_beside_any_question(question_words, before, after):
     task, question = untrained_task("qa", TOKENS, length=24), "北京 " + "q " * question_words
     context = "w " * before + "北京" + " w" * after
-    lessons = lessons_of(task, question, context, Answer("北京", 2 * before))
-    assert lessons and all(len(lesson.windows[0].ids) <= 24 for lesson in lessons)
-    windows, readings = [lesson.windows[0] for lesson in lessons], []
+    examples = examples_of(task, question, context, Answer("北京", 2 * before))
+    assert examples and all(len(example.windows[0].ids) <= 24 for example in examples)
+    windows, readings = [example.windows[0] for example in examples], []
     assert len({place for window in windows for place in window.places}) == before + 2 + after
-    for (window,), target, _ in lessons:
+    for (window,), target, _ in examples:
         readings.append(np.zeros((len(window.rows), 2)))
         readings[-1][target, [0, 1]] = 9
     answer = task.answer([question, context], windows, readings)

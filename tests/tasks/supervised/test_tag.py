@@ -25,10 +25,12 @@ TOKENS = ("ann", "7", ".", "25", "os", "##lo", "iphone", "##15", "w", "åŽ»", "äº
 def taught(task, text, annotation):
     """Each trained token with its tag, and the remarks."""
     remarks = Counter()
-    lessons = task.training_examples(Example((text,), annotation), CountingTokenizer(task.tokenizer), remarks)
+    examples = task.training_examples(Example((text,), annotation), CountingTokenizer(task.tokenizer), remarks)
     tokens = task.tokenizer.vocabulary.tokens
     rows = [
-        (window.ids[row], tag) for (window,), tags, _ in lessons for row, tag in zip(window.rows, tags, strict=True)
+        (window.ids[row], tag)
+        for (window,), tags, _ in examples
+        for row, tag in zip(window.rows, tags, strict=True)
     ]
     return [(tokens[token], LABELS[tag]) for token, tag in rows], " ".join(+remarks)
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from bertsmith.store.config import Pooling
 from bertsmith.store.folder import TrainedBert
-from bertsmith.tasks.protocol import Tokens, Window, read_in_windows
+from bertsmith.tasks.protocol import JoinedText, Window, read_in_windows
 from bertsmith.text.counting import CountingTokenizer
 from bertsmith.text.windows import Span, even_cuts
 
@@ -25,7 +25,7 @@ class Embed:
 
     def __init__(self, model: TrainedBert, pooling: Pooling, length: int) -> None:
         self._tokenizer, self._pooling = model.tokenizer, pooling
-        self.length = max(3, min(length, pooling.max_length or length))
+        self.length = max(model.tokenizer.template.size() + 1, min(length, pooling.max_length or length))
         # A frozen sentence encoder has learned nothing but its mix of layers.
         head = model.head if model.head and model.head.settings.task == "similarity" else None
         self.outputs: Callable[..., Tensor] = head.network if head else model.network.bert.encode
@@ -43,11 +43,12 @@ class Embed:
         return windows
 
     def pieced(self, *sides: list[int]) -> list[Window]:
-        tokenizer = self._tokenizer
-        tokens, windows = Tokens.joined(tokenizer, list(sides)), []
-        for start, end in pairwise(even_cuts(0, len(tokens.ids), self.length - 2)):
-            rows = range(1 if self._pooling.mode == "cls" else end - start + 2)
-            windows.append(tokens.window(tokenizer, Span(start, end, range(start, end)), rows))
+        template = self._tokenizer.template
+        text = JoinedText(template, sides)
+        windows = []
+        for start, end in pairwise(even_cuts(0, len(text.ids), template.room(self.length))):
+            rows = range(1 if self._pooling.mode == "cls" else end - start + template.size())
+            windows.append(text.window(Span(start, end, range(start, end)), rows))
         return windows
 
     def read(self, vectors: Tensor) -> tuple[Tensor, int]:

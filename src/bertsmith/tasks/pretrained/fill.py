@@ -13,7 +13,7 @@ from torch import Tensor
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import TrainedBert
 from bertsmith.tasks.pretrained.guessing import GUESSES, Candidates, Guesser, Guesses
-from bertsmith.tasks.protocol import PAUSE, Stepwise, Tokens, Window, read_in_windows
+from bertsmith.tasks.protocol import PAUSE, JoinedText, Stepwise, Window, read_in_windows
 from bertsmith.text.counting import CountingTokenizer
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.windows import overlapping
@@ -27,28 +27,37 @@ def mask_pattern(tokenizer: Tokenizer) -> re.Pattern[str]:
 
 
 def pieces_with_masks(side: str, tokenizer: Tokenizer, counting: CountingTokenizer) -> list[int]:
-    stretches = counting.pieces(mask_pattern(tokenizer).split(side))
-    return [index for stretch in stretches for index in (*stretch, tokenizer.mask_id)][:-1]
+    """The ids of a text in which `[MASK]` and the model's own mask token both stand for a mask."""
+    stretches = mask_pattern(tokenizer).split(side)
+    strips_before, strips_after = tokenizer.vocabulary.mask_strips
+    if strips_before:
+        stretches[:-1] = [stretch.rstrip() for stretch in stretches[:-1]]
+    if strips_after:
+        stretches[1:] = [stretch.lstrip() for stretch in stretches[1:]]
+    ids, *others = counting.pieces(stretches)
+    ids = list(ids)
+    for other in others:
+        ids += [tokenizer.mask_id, *other]
+    return ids
 
 
 class Fill:
     takes_pieces: ClassVar[bool] = False
 
     def __init__(self, model: TrainedBert, hardware: Hardware) -> None:
-        self._guesser, self._tokenizer, self._length = Guesser(model, hardware), model.tokenizer, model.positions
+        self._guesser = Guesser(model, hardware)
+        self._tokenizer = model.tokenizer
+        self._length = model.positions
         self.outputs = model.network.bert.encode
 
     def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
-        counting = tokenizer
-        tokens = Tokens.joined(
-            self._tokenizer, [pieces_with_masks(side, self._tokenizer, counting) for side in sides]
-        )
-        spans, windows = overlapping(len(tokens.ids), self._length - 2), []
+        template, mask_id = self._tokenizer.template, self._tokenizer.mask_id
+        text = JoinedText(template, [pieces_with_masks(side, self._tokenizer, tokenizer) for side in sides])
+        spans = overlapping(len(text.ids), template.room(self._length))
+        windows = []
         for span in spans:
-            if rows := [
-                1 + index - span.start for index in span.owned if tokens.ids[index] == self._tokenizer.mask_id
-            ]:
-                windows.append(tokens.window(self._tokenizer, span, rows))
+            if rows := [text.row(span, place) for place in span.owned if text.ids[place] == mask_id]:
+                windows.append(text.window(span, rows))
         remarks["without a [MASK] to fill"] += not windows
         remarks[read_in_windows(self._length)] += bool(windows) and len(spans) > 1
         sizes = [len(rows) for _, _, rows in self._adjacent(windows)]
@@ -60,7 +69,8 @@ class Fill:
 
     def _adjacent(self, windows: list[Window]) -> Iterator[tuple[int, Window, range]]:
         """For each run of masks: the number of its first, the window that owns that, and its rows there."""
-        mask_id, masks = self._tokenizer.mask_id, [(window, row) for window in windows for row in window.rows]
+        mask_id = self._tokenizer.mask_id
+        masks = [(window, row) for window in windows for row in window.rows]
         for number, (window, row) in enumerate(masks):
             if window.ids[row - 1] != mask_id and window.ids[row + 1] == mask_id:
                 after = next(n for n in range(row, len(window.ids)) if window.ids[n] != mask_id)
@@ -98,8 +108,7 @@ class Fill:
                 for index, value in candidates
             )
             beams = nlargest(_BEAMS, longer)
-        tokens, spelled = self._tokenizer.vocabulary.tokens, self._guesser.spelled
+        shown, spelled = self._tokenizer.spelling.shown_in_turn, self._guesser.spelled
         return [
-            {"text": spelled(ids), "tokens": [tokens[index] for index in ids], "score": math.exp(value)}
-            for value, ids in beams[:GUESSES]
+            {"text": spelled(ids), "tokens": shown(ids), "score": math.exp(value)} for value, ids in beams[:GUESSES]
         ]

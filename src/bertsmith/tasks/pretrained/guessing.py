@@ -27,7 +27,7 @@ class Guesser:
     def __init__(self, model: TrainedBert, hardware: Hardware) -> None:
         model.require(MASKED_WORD)
         self._network, self._tokenizer, self._hardware = model.network, model.tokenizer, hardware
-        self._candidates = torch.tensor(model.tokenizer.vocabulary.ordinary_ids, dtype=torch.long)
+        self._candidates = torch.tensor(model.tokenizer.spelling.readable_ids, dtype=torch.long)
 
     @torch.no_grad()
     def vectors(self, windows: Sequence[Window]) -> Tensor:
@@ -42,7 +42,7 @@ class Guesser:
         return self._network.word_logits(vectors, len(self._tokenizer)).log_softmax(-1).cpu()
 
     def best(self, log_probabilities: Tensor, count: int) -> Iterator[Candidates]:
-        """For each row, its likeliest ordinary ids, with their log probabilities."""
+        """For each row, its likeliest ids that can be read as text, with their log probabilities."""
         best = log_probabilities[:, self._candidates].topk(min(count, len(self._candidates)))
         for ids, values in zip(self._candidates[best.indices].tolist(), best.values.tolist(), strict=True):
             yield list(zip(ids, values, strict=True))
@@ -60,14 +60,16 @@ class Guesser:
         return list(map(self.named, self.best(log_probabilities, count)))
 
     def named(self, candidates: Candidates) -> Guesses:
-        tokens = self._tokenizer.vocabulary.tokens
-        return [{"token": tokens[index], "score": math.exp(value)} for index, value in candidates]
+        shown = self._tokenizer.spelling.shown
+        return [{"token": shown(index), "score": math.exp(value)} for index, value in candidates]
 
     def spelled(self, ids: Sequence[int]) -> str:
+        if self._tokenizer.spelling.holds_spaces:
+            return self._tokenizer.spelling.text(ids).strip()
         return _SPACE_IN_CHINESE.sub("", self._tokenizer.decode(ids))
 
     def hiding(self, window: Window, first: int, after: int) -> Window:
-        """With one mask in place of these rows, and only its vector wanted."""
+        """The window with one mask in place of these rows, and only its vector wanted."""
         ids = np.concatenate([window.ids[:first], [self._tokenizer.mask_id], window.ids[after:]]).astype(np.int32)
-        shortened = (after - first - 1) * (first < window.first_length)
+        shortened = after - first - 1 if first < window.first_length else 0
         return Window(ids, window.first_length - shortened, (first,))

@@ -9,19 +9,19 @@ from itertools import groupby
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from tokenizers import Encoding
 from torch import Tensor
 
 from bertsmith.errors import InputError
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import TrainedBert
 from bertsmith.tasks.pretrained.guessing import GUESSES, Guesser, Guesses
-from bertsmith.tasks.protocol import PAUSE, Stepwise, Tokens, Window, read_in_windows
+from bertsmith.tasks.protocol import PAUSE, JoinedText, Stepwise, Window, read_in_windows
 from bertsmith.text.counting import CountingTokenizer
+from bertsmith.text.spans import Spans
 from bertsmith.text.windows import overlapping
 
-# Each token costs a pass over its window.
-MOST_TOKENS = 10_000
+# Each token costs a pass over its window, so the window stays as short as BERT's where a model allows more.
+MOST_TOKENS, _LONGEST_WINDOW = 10_000, 512
 # A word is suspect if the best guesses in its place are ten thousand times as likely.
 _SUSPICION, _MOST_SUSPECTS = math.log(10_000), 5
 # Among this many guesses, a like spelling counts for up to this many nats.
@@ -29,52 +29,58 @@ _CORRECTIONS, _SPELLING_WEIGHT = 200, 15
 
 
 class _Piece(NamedTuple):
-    place: int  # among the ids of the text, or of the pair with its separator
+    place: int  # among the ids of the joined text
+    token_id: int
     segment: int
-    word: int | None
+    word: int
     start: int
     end: int
 
 
 class Likelihood:
-    """Its windows hide each token in turn, and then each word of several tokens."""
+    """A predictor whose windows hide each token in turn, and then each word of several tokens."""
 
     takes_pieces: ClassVar[bool] = False
 
     def __init__(self, model: TrainedBert, hardware: Hardware) -> None:
-        self._guesser, self._tokenizer, self._length = Guesser(model, hardware), model.tokenizer, model.positions
+        self._guesser = Guesser(model, hardware)
+        self._tokenizer = model.tokenizer
+        self._length = min(model.positions, _LONGEST_WINDOW)
         self.outputs = model.network.bert.encode
 
-    def _read(self, sides: Sequence[str], spans: Callable[[str], Encoding]) -> tuple[Tokens, list[list[_Piece]]]:
+    def _read(
+        self, sides: Sequence[str], spans_of: Callable[[str], Spans]
+    ) -> tuple[JoinedText, list[list[_Piece]]]:
         """The ids, and the pieces of each word."""
-        encodings = list(map(spans, sides))
-        pieces = (
-            _Piece(segment * (len(encodings[0]) + 1) + index, segment, word, *offsets)
-            for segment, encoding in enumerate(encodings)
-            for index, (word, offsets) in enumerate(zip(encoding.word_ids, encoding.offsets, strict=True))
-        )
+        tokenized = [spans_of(side) for side in sides]
+        text = JoinedText(self._tokenizer.template, [spans.ids for spans in tokenized])
+        pieces = []
+        for segment, (spans, first) in enumerate(zip(tokenized, text.starts, strict=True)):
+            for n, (start, end) in enumerate(spans.offsets):
+                pieces.append(_Piece(first + n, spans.ids[n], segment, spans.word_ids[n], start, end))
         words = [list(word) for _, word in groupby(pieces, lambda piece: (piece.segment, piece.word))]
-        return Tokens.joined(self._tokenizer, [encoding.ids for encoding in encodings]), words
+        return text, words
 
     def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
-        tokens, words = self._read(sides, tokenizer.spans)
-        if len(tokens.ids) > MOST_TOKENS:
+        text, words = self._read(sides, tokenizer.spans)
+        if len(text.ids) > MOST_TOKENS:
             raise InputError(
                 f"The task likelihood takes up to {MOST_TOKENS:,} tokens an input, and this one has "
-                f"{len(tokens.ids):,}. Split it into sentences or paragraphs."
+                f"{len(text.ids):,}. Split it into sentences or paragraphs."
             )
-        spans = overlapping(len(tokens.ids), self._length - 2)
+        spans = overlapping(len(text.ids), text.template.room(self._length))
         remarks[read_in_windows(self._length)] += len(spans) > 1
-        whole = {span: tokens.window(self._tokenizer, span, ()) for span in spans}
+        whole = {span: text.window(span) for span in spans}
         owners = [span for span in spans for _ in span.owned]
 
         def hiding(pieces: list[_Piece]) -> Window:
             span = owners[pieces[0].place]
             after = min(pieces[-1].place + 1, span.end)
-            return self._guesser.hiding(whole[span], 1 + pieces[0].place - span.start, 1 + after - span.start)
+            return self._guesser.hiding(whole[span], text.row(span, pieces[0].place), text.row(span, after))
 
         singles = [[piece] for word in words for piece in word]
-        return list(map(hiding, singles + [word for word in words if len(word) > 1]))
+        split_words = [word for word in words if len(word) > 1]
+        return [hiding(pieces) for pieces in singles + split_words]
 
     def read(self, vectors: Tensor) -> Tensor:
         return vectors.clone()
@@ -82,14 +88,15 @@ class Likelihood:
     def answer(
         self, sides: Sequence[str], windows: list[Window], readings: list[Tensor]
     ) -> Stepwise[dict[str, Any]]:
-        tokens, words = self._read(sides, self._tokenizer.spans)
-        pieces, names = [piece for word in words for piece in word], self._tokenizer.vocabulary.tokens
-        truths = [tokens.ids[piece.place] for piece in pieces]
+        _, words = self._read(sides, self._tokenizer.spans)
+        pieces = [piece for word in words for piece in word]
+        truths = [piece.token_id for piece in pieces]
+        names = self._tokenizer.spelling.shown_in_turn(truths)
         judged = self._guesser.judged(torch.cat(readings[: len(pieces)]), truths) if pieces else ()
         scored: dict[_Piece, dict[str, Any]] = {}
-        for piece, truth, (own, guesses) in zip(pieces, truths, judged, strict=True):
+        for piece, name, (own, guesses) in zip(pieces, names, judged, strict=True):
             scored[piece] = {
-                "token": names[truth],
+                "token": name,
                 "text": sides[piece.segment][piece.start : piece.end],
                 **_place(piece, piece),
                 "score": math.exp(own),
@@ -97,33 +104,38 @@ class Likelihood:
                 "suggestions": guesses,
             }
             yield PAUSE
-        hidden = dict(zip(pieces, readings, strict=False))
-        hidden |= zip((word[0] for word in words if len(word) > 1), readings[len(pieces) :], strict=True)
-        known = [word for word in words if all(tokens.ids[piece.place] != self._tokenizer.unk_id for piece in word)]
+        # By its first piece, the vector of the one mask that stood for each word.
+        vectors = dict(zip(pieces, readings, strict=False))
+        vectors |= zip((word[0] for word in words if len(word) > 1), readings[len(pieces) :], strict=True)
+        doubted = _most_doubted([word for word in words if self._is_legible(word)], scored)
         return {
             "log_likelihood": math.fsum(token["log_likelihood"] for token in scored.values()),
-            "suspects": [
-                self._suspect(sides, word, [scored[piece] for piece in word], hidden[word[0]])
-                for word in _most_doubted(known, scored)
-            ],
+            "suspects": [self._suspect(sides, word, scored, vectors[word[0]]) for word in doubted],
             "tokens": list(scored.values()),
         }
 
+    def _is_legible(self, word: list[_Piece]) -> bool:
+        """Whether it is neither white space nor unknown to the vocabulary."""
+        return word[0].start < word[-1].end and all(piece.token_id != self._tokenizer.unk_id for piece in word)
+
     def _suspect(
-        self, sides: Sequence[str], word: list[_Piece], tokens: list[dict[str, Any]], vector: Tensor
+        self, sides: Sequence[str], word: list[_Piece], scored: dict[_Piece, dict[str, Any]], vector: Tensor
     ) -> dict[str, Any]:
         text = sides[word[0].segment][word[0].start : word[-1].end]
-        (guesses,) = self._guesser.guesses(self._guesser.log_probabilities(vector), _CORRECTIONS)
-        vocabulary, own = self._tokenizer.vocabulary, [token["token"] for token in tokens]
+        (candidates,) = self._guesser.best(self._guesser.log_probabilities(vector), _CORRECTIONS)
+        own = [piece.token_id for piece in word]
+        # What replaces a word stands apart from the word before it, or is attached to that, as the word itself is.
+        follows_space = self._tokenizer.spelling.follows_space
         others = [
-            g for g in guesses if [g["token"]] != own and not vocabulary.continues[vocabulary.ids[g["token"]]]
+            (index, value)
+            for index, value in candidates
+            if [index] != own and follows_space(index) == follows_space(own[0])
         ]
-        score = math.prod(token["score"] for token in tokens)
         return {
             "text": text,
             **_place(word[0], word[-1]),
-            "score": score,
-            "suggestions": _spelled_like(text, others),
+            "score": math.prod(scored[piece]["score"] for piece in word),
+            "suggestions": _spelled_like(text, self._guesser.named(others)),
         }
 
 
@@ -139,20 +151,20 @@ def _most_doubted(words: list[list[_Piece]], scored: dict[_Piece, dict[str, Any]
     """A rare name is unlikely too. A mistake is unlikely where the model is sure of something else."""
 
     def shortfall(word: list[_Piece]) -> float:
-        tokens = (scored[piece] for piece in word)
-        rivals = ((token, best) for token in tokens for best in token["suggestions"][:1])
-        return sum(
-            token["log_likelihood"] - _log(best) for token, best in rivals if best["token"] != token["token"]
-        )
+        total = 0.0
+        for piece in word:
+            token = scored[piece]
+            for best in token["suggestions"][:1]:
+                if best["token"] != token["token"]:
+                    total += token["log_likelihood"] - _log(best)
+        return total
 
     return [word for word in nsmallest(_MOST_SUSPECTS, words, shortfall) if shortfall(word) < -_SUSPICION]
 
 
 def _spelled_like(text: str, guesses: Guesses) -> Guesses:
     def fit(guess: dict[str, Any]) -> float:
-        return (
-            _log(guess)
-            + _SPELLING_WEIGHT * SequenceMatcher(None, guess["token"].lower(), text[:100].lower()).ratio()
-        )
+        likeness = SequenceMatcher(None, guess["token"].lower(), text[:100].lower()).ratio()
+        return _log(guess) + _SPELLING_WEIGHT * likeness
 
     return nlargest(GUESSES, guesses, fit)

@@ -9,9 +9,9 @@ from torch import Tensor
 from bertsmith.corpus.pairs import NEXT
 from bertsmith.errors import InputError
 from bertsmith.store.folder import NEXT_SENTENCE, TrainedBert
-from bertsmith.tasks.protocol import Tokens, Window
+from bertsmith.tasks.protocol import Window
 from bertsmith.text.counting import CountingTokenizer
-from bertsmith.text.windows import Span, trim_longer
+from bertsmith.text.windows import trim_longer
 
 
 class NextSentence:
@@ -24,13 +24,12 @@ class NextSentence:
     def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         if len(sides) == 1:
             raise InputError("The task next judges two texts. Give the second with --pair, or in a second column.")
-        own, positions = self._model.tokenizer, self._model.positions
+        template, positions = self._model.tokenizer.template, self._model.positions
         first, second = tokenizer.pieces(sides)
-        before, after = trim_longer(len(first), len(second), positions - 3)
+        before, after = trim_longer(len(first), len(second), template.room(positions, sides=2))
         cut = before + after < len(first) + len(second)
         remarks[f"longer than the model's {positions} tokens, and cut to where the two texts meet"] += cut
-        span = Span(len(first) - before, len(first) + 1 + after, range(0))
-        return [Tokens.joined(own, [first, second]).window(own, span, [0])]
+        return [Window.of(template, [first[len(first) - before :], second[:after]], rows=[0])]
 
     def read(self, vectors: Tensor) -> float:
         return float(self._model.network.next_logits(vectors).softmax(-1)[0, NEXT])

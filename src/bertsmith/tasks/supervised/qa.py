@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from bertsmith.data.labelled import Dataset
 from bertsmith.data.labels.examples import Example
 from bertsmith.errors import InputError
 from bertsmith.tasks.claims import Claim, Judged, Outcome, log_odds
-from bertsmith.tasks.protocol import Tokens, Window, read_in_windows
+from bertsmith.tasks.protocol import Window, read_in_windows
 from bertsmith.tasks.supervised import qa_scores
 from bertsmith.tasks.supervised.task import (
     Ask,
@@ -29,7 +28,8 @@ from bertsmith.tasks.supervised.task import (
     targets,
 )
 from bertsmith.text.counting import CountingTokenizer
-from bertsmith.text.windows import Span, overlapping, trim_longer
+from bertsmith.text.spans import Spans
+from bertsmith.text.windows import overlapping, trim_longer
 
 # A window's first row is its [CLS], which stands for "not in this window". The rest are its context.
 _NOT_HERE = (0, 0)
@@ -53,18 +53,20 @@ class QuestionAnswering(Task):
     def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         if len(sides) != 2:
             raise InputError("The task qa takes a question and its context. Give the context with --pair.")
-        question, context, room = tokenizer.spans(sides[0]).ids, tokenizer.spans(sides[1]), self.settings.length - 3
-        ids, offsets = context.ids, context.offsets
-        kept, _ = trim_longer(len(question), len(ids), room)
-        remarks[f"given a question of over {room // 2} tokens, of which only the end was read"] += kept < len(
-            question
-        )
-        question, windows = question[len(question) - kept :], []
-        for start, end in dict.fromkeys(span[:2] for span in overlapping(len(ids), room - kept)):
-            tokens = Tokens.joined(self.tokenizer, [question, ids[start:end]])
-            rows = [0, *range(kept + 2, kept + 2 + end - start)]
-            window = tokens.window(self.tokenizer, Span(0, len(tokens.ids), range(0)), rows)
-            windows.append(window._replace(places=offsets[start:end]))
+        template = self.tokenizer.template
+        question, context = tokenizer.spans(sides[0]).ids, tokenizer.spans(sides[1])
+        room = template.room(self.settings.length, sides=2)
+        kept, _ = trim_longer(len(question), len(context), room)
+        if kept < len(question):
+            remarks[f"given a question of over {room // 2} tokens, of which only the end was read"] += 1
+            question = question[len(question) - kept :]
+        _, first_row = template.starts([kept, len(context)])
+        word_edges = _word_edges(context)
+        windows = []
+        for start, end in dict.fromkeys(span[:2] for span in overlapping(len(context), room - kept)):
+            rows = [0, *range(first_row, first_row + end - start)]
+            window = Window.of(template, [question, context.ids[start:end]], rows)
+            windows.append(window._replace(places=context.offsets[start:end], word_edges=word_edges[start:end]))
         remarks[read_in_windows(self.settings.length)] += len(windows) > 1
         return windows
 
@@ -101,16 +103,15 @@ class QuestionAnswering(Task):
         lengths = [len(example.windows[0].rows) for example in examples]
         return loss_among_rows(outputs, lengths, targets(examples, outputs)) / 2
 
-    @cached_property
-    def _goes_on(self) -> NDArray[np.bool_]:
-        """Whether each token of the vocabulary is the later part of a word."""
-        return np.array(self.tokenizer.vocabulary.continues)
-
     def _best_span(self, window: Window, logits: Floats) -> tuple[float, int, int, float]:
-        """Of whole words: its logit, its place in the context, and its probability within the window."""
-        goes_on, longest = self._goes_on[window.ids[window.rows[1] :]], self.settings.answer_length
-        starts = np.where(goes_on[:-1], -np.inf, logits[1:, 0])
-        ends = np.pad(np.where(goes_on[1:], -np.inf, logits[1:, 1]), (0, longest - 1), constant_values=-np.inf)
+        """The best run of whole words: its logit, its place in the context, and its probability here."""
+        assert window.word_edges is not None
+        may_start, may_end = window.word_edges.T.copy()
+        last_start, last_end = window.places[-1]
+        may_end[-1] = last_start < last_end  # also if the window ends within a word
+        longest = self.settings.answer_length
+        starts = np.where(may_start, logits[1:, 0], -np.inf)
+        ends = np.pad(np.where(may_end, logits[1:, 1], -np.inf), (0, longest - 1), constant_values=-np.inf)
         totals = starts[:, None] + sliding_window_view(ends, longest)
         first, more = divmod(int(totals.argmax()), longest)
         chances = softmax(logits.T)
@@ -119,6 +120,7 @@ class QuestionAnswering(Task):
 
     def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Floats]) -> dict[str, Any]:
         spans = [self._best_span(w, logits) for w, logits in zip(windows, readings, strict=True) if w.places]
+        spans = [span for span in spans if span[0] > -np.inf]
         # Most windows lack the answer, so "none" counts only as much as in the window that doubts it most.
         doubting = min(readings, key=lambda logits: logits[0].sum())
         if not spans or (self.settings.may_abstain and doubting[0].sum() > max(spans)[0]):
@@ -185,8 +187,19 @@ class QuestionAnswering(Task):
             "baseline": max(baselines, key=lambda baseline: baseline["metrics"]["f1"]),  # type: ignore[index]
             "labels": {kind: means(scores[rows]) | {"support": int(rows.sum())} for kind, rows in kinds.items()},
             "scoring": scoring,
-            "warnings": ["The predictions are constant: the model never gives an answer."] * bool(never),
+            "warnings": ["The predictions are constant: the model never gives an answer."] if never else [],
         }
+
+
+def _word_edges(spans: Spans) -> NDArray[np.bool_]:
+    """[T, 2]: whether a word starts at each token, and whether one ends."""
+    edges = np.zeros((len(spans), 2), dtype=bool)
+    for tokens, start, _ in spans.words():
+        edges[tokens[0], 0] = True
+        if spans.offsets[tokens[0]] == (start, start):  # the word's first token is the space before it
+            edges[tokens[1], 0] = True
+        edges[tokens[-1], 1] = True
+    return edges
 
 
 def _scoring(examples: Sequence[Example]) -> tuple[str, Callable[[str, list[str]], tuple[float, float]]]:

@@ -22,7 +22,7 @@ from bertsmith.errors import InputError
 from bertsmith.runtime.transfer import to_device
 from bertsmith.tasks.claims import Claim, Judged, Outcome, log_odds
 from bertsmith.tasks.metrics import confusion, retrieval
-from bertsmith.tasks.protocol import PAUSE, Stepwise, Tokens, Window, read_in_windows
+from bertsmith.tasks.protocol import PAUSE, JoinedText, Stepwise, Window, read_in_windows
 from bertsmith.tasks.supervised.tag_paths import TagPaths
 from bertsmith.tasks.supervised.task import (
     Ask,
@@ -86,10 +86,12 @@ class Tag(Task):
         if len(sides) != 1:
             raise InputError(f"{self.model.name} tags single texts. Give just one.")
         ids, words = self._words(sides[0], tokenizer)
-        spans, windows = overlapping(len(ids), self.settings.length - 2), []
+        text = JoinedText(self.tokenizer.template, [ids])
+        spans = overlapping(len(ids), text.template.room(self.settings.length))
+        windows = []
         for span in spans:
             if firsts := [index for index in span.owned if index in words]:
-                window = Tokens(ids, None).window(self.tokenizer, span, [1 + n - span.start for n in firsts])
+                window = text.window(span, [text.row(span, first) for first in firsts])
                 windows.append(window._replace(places=[words[index] for index in firsts]))
         remarks[read_in_windows(self.settings.length)] += len(spans) > 1
         return windows
@@ -97,18 +99,21 @@ class Tag(Task):
     def _words(self, text: str, tokenizer: CountingTokenizer) -> tuple[list[int], dict[int, tuple[int, int]]]:
         """The text's tokens, and for each token that opens a word, where that word stands in the text."""
         spaced = self.settings.by_character
-        tokens = tokenizer.spans(" ".join(text) if spaced else text)
+        spans = tokenizer.spans(" ".join(text) if spaced else text)
         words: dict[int, tuple[int, int]] = {}
-        first, previous = 0, None
-        for index, (word, (start, end)) in enumerate(zip(tokens.word_ids, tokens.offsets, strict=True)):
-            start, end = (start // 2, (end + 1) // 2) if spaced else (start, end)
+        first = 0
+        for tokens, start, end in spans.words():
+            if spaced:
+                start, end = start // 2, (end + 1) // 2
             # A stripped accent has no token, and still belongs to its letter.
             while end < len(text) and unicodedata.category(text[end]) == "Mn":
                 end += 1
-            if word != previous and not (words and start < words[first][1]):
-                first = index
-            words[first], previous = (words.get(first, (start,))[0], end), word
-        return tokens.ids, words
+            if words and start < words[first][1]:  # one character was normalised into two words
+                start = words[first][0]
+            else:
+                first = tokens.start
+            words[first] = (start, end)
+        return spans.ids, words
 
     def training_examples(
         self, example: Example, tokenizer: CountingTokenizer, remarks: Counter[str]
@@ -218,7 +223,7 @@ class Tag(Task):
             "baseline": {"name": "no entities", "metrics": dict.fromkeys(metrics, 0.0)},
             "labels": by_label,
             "confusion": confusion(pairs),
-            "warnings": ["The predictions are constant: the model finds no entity at all."] * bool(finds_none),
+            "warnings": ["The predictions are constant: the model finds no entity at all."] if finds_none else [],
         }
 
 

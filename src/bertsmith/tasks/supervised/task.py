@@ -22,9 +22,9 @@ from bertsmith.runtime.transfer import to_device
 from bertsmith.store.folder import TrainedBert
 from bertsmith.store.head import Head, HeadSettings
 from bertsmith.tasks.claims import Claim, Judged
-from bertsmith.tasks.protocol import Predictor, Stepwise, Tokens, Window, read_in_windows
+from bertsmith.tasks.protocol import Predictor, Stepwise, Window, read_in_windows
 from bertsmith.text.counting import CountingTokenizer
-from bertsmith.text.windows import Span, paired_cuts
+from bertsmith.text.windows import paired_cuts
 
 Floats = NDArray[np.float32]
 # Has a predictor answer these inputs.
@@ -114,7 +114,10 @@ class Task(ABC):
         """The label of a row for which this answer is the right one."""
 
     def in_words(self, label: Any, sides: Sequence[str]) -> str:
-        return f"{label:.{7 if abs(label) >= 1000 else 4}g}" if isinstance(label, float) else str(label)
+        if not isinstance(label, float):
+            return str(label)
+        digits = 7 if abs(label) >= 1000 else 4
+        return f"{label:.{digits}g}"
 
     def judged(self, example: Example, answer: dict[str, Any]) -> Judged:
         truth, guess = (self.in_words(label, example.texts) for label in (example.label, self.as_label(answer)))
@@ -167,10 +170,12 @@ class WholeText(Task):
         return windows
 
     def pieced(self, sides: list[list[int]]) -> list[Window]:
+        template = self.tokenizer.template
+        room = template.room(self.settings.length, len(sides))
         windows = []
-        for cuts in paired_cuts([len(side) for side in sides], self.settings.length - len(sides) - 1):
-            tokens = Tokens.joined(self.tokenizer, [side[cut] for side, cut in zip(sides, cuts, strict=True)])
-            windows.append(tokens.window(self.tokenizer, Span(0, len(tokens.ids), range(0)), (0,)))
+        for cuts in paired_cuts([len(side) for side in sides], room):
+            parts = [side[cut] for side, cut in zip(sides, cuts, strict=True)]
+            windows.append(Window.of(template, parts, rows=(0,)))
         return windows
 
     def training_examples(
@@ -186,7 +191,9 @@ class WholeText(Task):
 
     def merged_readings(self, readings: list[Floats]) -> NDArray[np.float64]:
         logits = np.concatenate(readings, dtype=np.float64)
-        return logits[0] if len(logits) == 1 else logits.max(0) if self.merge == "amax" else logits.mean(0)
+        if len(logits) == 1:
+            return logits[0]
+        return logits.max(0) if self.merge == "amax" else logits.mean(0)
 
 
 def targets(examples: Sequence[TrainingExample], like: Tensor) -> Tensor:

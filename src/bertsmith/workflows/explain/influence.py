@@ -1,9 +1,10 @@
 """Which words drove an answer: each is left out in turn, and the model is asked again (Li et al., 2016)."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from itertools import groupby, pairwise
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from statistics import fmean
 from typing import Any, ClassVar, NamedTuple
 
@@ -17,10 +18,15 @@ from bertsmith.tasks.claims import Claim, Outcome
 from bertsmith.tasks.protocol import Stepwise, Window, stepwise
 from bertsmith.tasks.supervised.task import Task
 from bertsmith.text.counting import CountingTokenizer
+from bertsmith.text.spans import Spans
 from bertsmith.text.windows import even_cuts
 
 # Each stretch costs a pass over the whole input, so a long one is left out several words at a time.
 _MOST_STRETCHES, _MOST_CLAIMS = 128, 12
+# It stands for each character that is left out. Unicode keeps it for a program's own use.
+_GAP = "\ufdd0"
+# A gap, and the space before it unless the next word needs that.
+_GAP_AND_SPACE = re.compile(rf"(?: ?{_GAP})+(?![\w{_GAP}])|{_GAP}+")
 
 
 class _Place(NamedTuple):
@@ -30,16 +36,27 @@ class _Place(NamedTuple):
 
 
 def _words(task: Task, side: int, text: str) -> list[_Place]:
-    spans = task.tokenizer.spans(text)
-    words = groupby(zip(spans.word_ids, spans.offsets, strict=True), lambda token: token[0])
-    places = ([offsets for _, offsets in tokens] for _, tokens in words)
-    return [_Place(side, tokens[0][0], tokens[-1][1]) for tokens in places]
+    return [_Place(side, word.start, word.end) for word in task.tokenizer.spans(text).words()]
 
 
-def _without(sides: Sequence[str], place: _Place) -> list[str]:
-    """Spaces take its place, so an entity or an answer keeps its offsets."""
+def _without(sides: Sequence[str], place: _Place, filler: str) -> list[str]:
+    """The filler takes the place of each character, so an entity or an answer keeps its offsets."""
     side, start, end = place
-    return [*sides[:side], sides[side][:start] + " " * (end - start) + sides[side][end:], *sides[side + 1 :]]
+    return [*sides[:side], sides[side][:start] + filler * (end - start) + sides[side][end:], *sides[side + 1 :]]
+
+
+class _GapSkipper(CountingTokenizer):
+    """A tokenizer that reads a text as if its gaps were not there, for a vocabulary in which spaces make tokens."""
+
+    def pieces(self, texts: Sequence[str]) -> list[list[int]]:
+        return super().pieces([_GAP_AND_SPACE.sub("", text) for text in texts])
+
+    def spans(self, text: str) -> Spans:
+        skipped = {place for gap in _GAP_AND_SPACE.finditer(text) for place in range(*gap.span())}
+        kept = [place for place in range(len(text) + 1) if place not in skipped]
+        spans = super().spans(_GAP_AND_SPACE.sub("", text))
+        offsets = [(kept[start], kept[end - 1] + 1 if start < end else kept[start]) for start, end in spans.offsets]
+        return replace(spans, offsets=offsets)
 
 
 @dataclass(frozen=True)
@@ -54,6 +71,8 @@ class _Weighing:
         return self.task.outputs(batch, rows)
 
     def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
+        if self.task.tokenizer.spelling.holds_spaces:
+            tokenizer = _GapSkipper(self.task.tokenizer, names_culprits=False)
         return self.task.windows(sides, tokenizer, remarks)
 
     def read(self, vectors: Tensor) -> Any:
@@ -83,9 +102,9 @@ def influences(task: Task, engine: Engine, sides: Sequence[str], answer: dict[st
     ]
     claims, shown = task.claims(sides, answer), []
     if weighed := claims[:_MOST_CLAIMS]:
-        whole, *lacking = engine.ask(
-            [sides, *(_without(sides, place) for place in places)], _Weighing(task, weighed)
-        )
+        filler = _GAP if task.tokenizer.spelling.holds_spaces else " "
+        inputs = [sides, *(_without(sides, place, filler) for place in places)]
+        whole, *lacking = engine.ask(inputs, _Weighing(task, weighed))
         for n, claim in enumerate(weighed):
             effects = {place: _loss(whole[n], other[n]) for place, other in zip(places, lacking, strict=True)}
             shown.append(Influence(claim.name, claim.unit, _stretches(sides, effects, claim.span)))

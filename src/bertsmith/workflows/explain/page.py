@@ -25,12 +25,12 @@ from bertsmith.task_table import gives_embeddings
 from bertsmith.tasks.pretrained.fill import pieces_with_masks
 from bertsmith.tasks.pretrained.guessing import Guesser
 from bertsmith.tasks.pretrained.next_sentence import NextSentence
-from bertsmith.tasks.protocol import Tokens, Window
+from bertsmith.tasks.protocol import Window
 from bertsmith.tasks.supervised.task import Task
 from bertsmith.tasks.table import task_of
 from bertsmith.text.counting import CountingTokenizer
 from bertsmith.text.tokenizer import Tokenizer
-from bertsmith.text.windows import Span, trim_longer
+from bertsmith.text.windows import trim_sides
 from bertsmith.workflows.explain.influence import influences
 
 MOST_TOKENS = 5000
@@ -63,16 +63,18 @@ def explain(engine: Engine, plain: Bert, sides: Sequence[str]) -> Page:
         if len(sides) == 2 and NEXT_SENTENCE in model.heads and tokenizer.mask_id not in chain(*pieces):
             content["follows"] = next(engine.ask([sides], NextSentence(model)))["scores"]["next"]
     length = min(_SHOWN_TOKENS, model.positions)
-    window = _shown(tokenizer, pieces, length)
-    if sum(map(len, pieces)) + len(pieces) + 1 > length:
-        shown = len(window.ids) - len(pieces) - 1
+    lengths = trim_sides([len(side) for side in pieces], tokenizer.template.room(length, len(pieces)))
+    window = Window.of(tokenizer.template, [side[:kept] for side, kept in zip(pieces, lengths, strict=True)])
+    shown = sum(lengths)
+    if shown < sum(map(len, pieces)):
         remarks.append(f"The pieces and attention cover {shown} of the input's {size:,} tokens, run by themselves.")
     for remark in remarks:
         warn(remark)
-    batch, names = pack([window.ids], [window.first_length]), tokenizer.vocabulary.tokens
+    batch = pack([window.ids], [window.first_length])
     content |= {
         "remarks": remarks,
-        "tokens": [names[index] for index in window.ids],
+        "tokens": tokenizer.spelling.shown_in_turn(batch.ids.tolist()),
+        "holds_spaces": tokenizer.spelling.holds_spaces,
         "ids": batch.ids.tolist(),
         "segments": batch.segments.tolist(),
         "examples": _training_examples(tokenizer, batch),
@@ -97,38 +99,33 @@ def _read_by(task: Task, sides: Sequence[str], answer: dict[str, Any]) -> tuple[
     if not windows:
         raise InputError("The text has no word for the model to read.")
     window = next(window for window in windows if window.part == answer.get("choice", 0))
-    ids, first = list(window.ids), window.first_length
+    pieces = task.tokenizer.template.unwrap(list(window.ids), window.first_length)
     which = "the one with the chosen ending" if "choice" in answer else "the first"
     remark = (
         f"The model reads this input in {len(windows):,} passes. The pieces and attention are those of {which}."
     )
-    return [ids[1 : first - 1], *[ids[first:-1]] * (first < len(ids))], [remark] * (len(windows) > 1)
-
-
-def _shown(tokenizer: Tokenizer, pieces: list[list[int]], length: int) -> Window:
-    kept = trim_longer(len(pieces[0]), sum(map(len, pieces[1:])), length - len(pieces) - 1)
-    tokens = Tokens.joined(tokenizer, [side[:size] for side, size in zip(pieces, kept, strict=False)])
-    return tokens.window(tokenizer, Span(0, len(tokens.ids), range(0)), ())
+    return pieces, [remark] if len(windows) > 1 else []
 
 
 def _training_examples(tokenizer: Tokenizer, batch: PackedBatch) -> list[Draw]:
     """Draws of pre-training's own masker. The first is picked, to show as many of the three fates as it can."""
-    masker, generator, names = (
-        Masker(tokenizer, _PAPER_MASK_RATE),
-        np.random.default_rng(0),
-        tokenizer.vocabulary.tokens,
-    )
+    masker = Masker(tokenizer, _PAPER_MASK_RATE)
+    generator = np.random.default_rng(0)
+    names = tokenizer.spelling.shown_in_turn(batch.ids.tolist())
 
     def draw() -> Draw:
         masked = masker(batch, np.array([NO_LABEL]), generator)
         shown = masked.packed.ids[masked.rows].tolist()
-        return {
-            row: (
-                "masked" if index == tokenizer.mask_id else "kept" if index == truth else "replaced",
-                names[index],
-            )
-            for row, index, truth in zip(masked.rows.tolist(), shown, masked.targets.tolist(), strict=True)
-        }
+        fates = {}
+        for row, index, truth in zip(masked.rows.tolist(), shown, masked.targets.tolist(), strict=True):
+            if index == truth:
+                fates[row] = ("kept", names[row])
+            else:
+                fates[row] = (
+                    "masked" if index == tokenizer.mask_id else "replaced",
+                    tokenizer.spelling.shown(index),
+                )
+        return fates
 
     def variety(example: Draw) -> tuple[int, bool]:
         fates = {fate for fate, _ in example.values()}
@@ -140,7 +137,7 @@ def _training_examples(tokenizer: Tokenizer, batch: PackedBatch) -> list[Draw]:
 
 def _guesses(engine: Engine, window: Window) -> list[Guessed]:
     tokenizer, guesser = engine.model.tokenizer, Guesser(engine.model, engine.hardware)
-    rows = [row for row, index in enumerate(window.ids) if index not in (tokenizer.cls_id, tokenizer.sep_id)]
+    rows = [row for row, index in enumerate(window.ids) if index not in tokenizer.template.ids]
     vectors = guesser.vectors([guesser.hiding(window, row, row + 1) for row in rows])
     judged = guesser.judged(vectors, [window.ids[row] for row in rows])
     return [

@@ -1,0 +1,94 @@
+"""Where the special tokens stand around one text or two.
+
+BERT has `[CLS] A [SEP] B [SEP]`, with B in the second segment. RoBERTa has `<s> A </s></s> B </s>`, all in one.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import tokenizers
+from tokenizers import models, processors
+
+
+@dataclass(frozen=True)
+class Template:
+    opening: tuple[int, ...]
+    separator: tuple[int, ...]
+    closing: tuple[int, ...]
+    # How many of the separator's tokens are in the first segment. None where there is no second segment.
+    separator_in_first: int | None
+
+    @staticmethod
+    def learn(post_processor: processors.PostProcessor | None) -> "Template | None":
+        """Encodes a pair, and sees what was put around it. None if that has another form than the two above."""
+        first_id, second_id = 2**31, 2**31 + 1  # no special token has these
+        probe = tokenizers.Tokenizer(models.WordLevel({"a": first_id, "b": second_id}, unk_token="a"))
+        if post_processor is not None:
+            probe.post_processor = post_processor
+        single, pair = probe.encode("a"), probe.encode("a", "b")
+        if first_id not in pair.ids or second_id not in pair.ids:
+            return None
+        first, second = pair.ids.index(first_id), pair.ids.index(second_id)
+        template = Template(
+            opening=tuple(pair.ids[:first]),
+            separator=tuple(pair.ids[first + 1 : second]),
+            closing=tuple(pair.ids[second + 1 :]),
+            separator_in_first=pair.type_ids.index(1) - first - 1 if 1 in pair.type_ids else None,
+        )
+        if not (template.opening and template.separator and template.closing):
+            return None
+        for encoding, sides in ((single, [[first_id]]), (pair, [[first_id], [second_id]])):
+            if encoding.ids != template.wrap(sides) or encoding.type_ids != template.segments([1] * len(sides)):
+                return None
+        return template
+
+    @property
+    def ids(self) -> frozenset[int]:
+        return frozenset(self.opening + self.separator + self.closing)
+
+    def size(self, sides: int = 1) -> int:
+        """How many special tokens go with this many texts."""
+        return len(self.opening) + (sides - 1) * len(self.separator) + len(self.closing)
+
+    def room(self, length: int, sides: int = 1) -> int:
+        """How many tokens of text fit into a window of this length."""
+        return length - self.size(sides)
+
+    def join(self, sides: Sequence[Sequence[int]]) -> list[int]:
+        """The texts with the separator between them."""
+        ids = list(sides[0])
+        for side in sides[1:]:
+            ids += self.separator
+            ids += side
+        return ids
+
+    def wrap(self, sides: Sequence[Sequence[int]]) -> list[int]:
+        """The model's input for one text or two."""
+        return [*self.opening, *self.join(sides), *self.closing]
+
+    def unwrap(self, ids: Sequence[int], first_length: int) -> list[list[int]]:
+        """The opposite of `wrap`."""
+        inner = list(ids[len(self.opening) : -len(self.closing)])
+        if self.separator_in_first is None:
+            end = inner.index(self.separator[0]) if self.separator[0] in inner else None
+        else:
+            end = first_length - len(self.opening) - self.separator_in_first if first_length < len(ids) else None
+        return [inner] if end is None else [inner[:end], inner[end + len(self.separator) :]]
+
+    def starts(self, lengths: Sequence[int]) -> list[int]:
+        """Where each text starts in the model's input, for texts of these lengths."""
+        starts = [len(self.opening)]
+        for length in lengths[:-1]:
+            starts.append(starts[-1] + length + len(self.separator))
+        return starts
+
+    def first_length(self, lengths: Sequence[int]) -> int:
+        """How many tokens of the model's input are in the first segment."""
+        if len(lengths) == 1 or self.separator_in_first is None:
+            return sum(lengths) + self.size(len(lengths))
+        return len(self.opening) + lengths[0] + self.separator_in_first
+
+    def segments(self, lengths: Sequence[int]) -> list[int]:
+        first = self.first_length(lengths)
+        total = sum(lengths) + self.size(len(lengths))
+        return [0] * first + [1] * (total - first)
