@@ -2,8 +2,8 @@
 
     python benchmarks/families.py DATA [LINE...]
 
-`speed` embeds SST-2's dev sentences. The peer has bf16 where the hardware does, our allocator setting, batches sorted
-by length and the better of two batch sizes. The contenders take turns in one process.
+`speed` embeds SST-2's dev sentences. The peer has bf16 where the hardware does, our allocator setting, batches
+sorted by length and the better of two batch sizes. The contenders take turns in one process.
 """
 
 import argparse
