@@ -14,7 +14,7 @@ import bertsmith
 from bertsmith import InputError
 from bertsmith.inference.attention_maps import attention_maps
 from bertsmith.inference.optimize import optimize_for_inference
-from bertsmith.runtime.hardware import CPU
+from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.store.config import family_of
 from bertsmith.store.folder import write_model
 from support.families import VARIANTS, random_model, reference_class
@@ -186,3 +186,20 @@ def test_classifier_dropout_is_used_and_kept_with_the_rest_of_the_config(tmp_pat
     with CPU.seeded(0):
         network.read(torch.ones(200, 32))
     assert (read[0] == 0).float().mean().item() == pytest.approx(0.5, abs=0.03)
+
+
+@pytest.mark.parametrize("variant", DISTINCT)
+def test_bf16_trains_and_answers_as_fp32_does(tmp_path, variant):
+    model = open_ours(save_reference(random_model(variant, "ForSequenceClassification"), tmp_path))
+    low, results = Hardware.choose("cpu", "bf16"), []
+    for hardware in (CPU, low):
+        with hardware.autocast():
+            loss = loss_of(our_outputs(model))
+        gradients = torch.autograd.grad(loss, list(model.head.network.parameters()))
+        results.append(torch.cat([gradient.flatten() for gradient in gradients]))
+    assert torch.cosine_similarity(*results, dim=0) > 0.995
+    with torch.no_grad():
+        fast = optimize_for_inference(model, low)
+        with low.autocast():
+            found = our_outputs(fast)
+        torch.testing.assert_close(found, our_outputs(model), atol=0.06, rtol=0)

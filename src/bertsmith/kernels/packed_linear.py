@@ -30,6 +30,8 @@ class PackedLinear(nn.Module):
     def forward(
         self, x: Tensor, activation: str | None = None, dropout: float = 0, residual: Tensor | None = None
     ) -> Tensor:
+        if residual is not None and residual.dtype != x.dtype:
+            return residual + self(x)
         if linear.suits_fused_matmul(x, self._weight):
             return linear.fused_matmul(x, self._weight, self._bias, activation, residual)
         return _finish(functional.linear(x, self._weight, self._bias), activation, residual)

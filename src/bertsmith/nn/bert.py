@@ -22,7 +22,7 @@ from bertsmith.nn.architecture import Architecture
 from bertsmith.nn.attention import Attention
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.config import BertConfig
-from bertsmith.nn.layers import dense, layer_norm, table
+from bertsmith.nn.layers import dense, layer_norm, low_precision, table
 from bertsmith.nn.layout import Layout, Planner
 from bertsmith.nn.positions import Rotation, relative_bias, rotations_for
 
@@ -58,9 +58,9 @@ class Embeddings(nn.Module):
         if self.task_types is not None:
             x = x + self.task_types[0]
         x = self.norm(x)
-        if torch.is_autocast_enabled(x.device.type):
-            # From here on x stays in low precision, which spares a cast at every linear layer.
-            x = x.to(torch.get_autocast_dtype(x.device.type))
+        if not self.config.norm_first:
+            # This spares a cast at every linear layer. With the norms first, x grows too large for it.
+            x = low_precision(x)
         x = dropout(x, self.config.dropouts_when(self.training).embeddings)
         return self.widen(x) if self.widen else x
 
@@ -96,7 +96,8 @@ class Block(nn.Module):
         rates = self.config.dropouts_when(self.training)
         norm_first = self.config.norm_first
 
-        query, key, value = self.project(self.attention_norm(x) if norm_first else x, rows)
+        inputs = low_precision(self.attention_norm(x)) if norm_first else x
+        query, key, value = self.project(inputs, rows)
         if rotation:
             query, key = rotation(query), rotation(key)
         attended = attention(query, key, value, self.kind.window, score_bias, rates.attention_weights)
@@ -104,7 +105,7 @@ class Block(nn.Module):
         if not norm_first:
             x = self.attention_norm(x)
 
-        inputs = self.output_norm(x) if norm_first else x
+        inputs = low_precision(self.output_norm(x)) if norm_first else x
         expanded = self.expand(inputs, activation=self.config.hidden_act)
         if self.gate:
             expanded = expanded * self.gate(inputs)
@@ -159,7 +160,7 @@ class Bert(nn.Module):
         x = self.embeddings(token_vectors, layout.segments, layout.positions)
         yield x
 
-        rotations = rotations_for(self.architecture, layout.positions, x.dtype)
+        rotations = rotations_for(self.architecture, layout.positions)
         score_bias = None if self.relative_positions is None else relative_bias(self.relative_positions)
         for number, block in enumerate(self.blocks, 1):
             is_last = number == len(self.blocks)
@@ -167,7 +168,7 @@ class Bert(nn.Module):
                 x = block(x, layout.last_attention, layout.last_rows)
             else:
                 x = layout.run_block(block, x, layout.attention, None, rotations.get(block.kind), score_bias)
-            yield self.final_norm(x) if is_last else x
+            yield low_precision(self.final_norm(x)) if is_last else x
 
     def encode(
         self, batch: PackedBatch, rows: Ints | None = None, *, tied: bool = False, tokens: Tensor | None = None

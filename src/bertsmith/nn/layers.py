@@ -30,6 +30,12 @@ def layer_norm(width: int, config: Architecture, present: bool = True) -> nn.Mod
     return kind(width, config.layer_norm_eps, bias=config.norm_bias)
 
 
+def low_precision(x: Tensor) -> Tensor:
+    """In the type that the linear layers multiply in."""
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+
+
 class _UnbiasedLayerNorm(nn.LayerNorm):
     """BERT-pytorch's. It also adds epsilon to the standard deviation, and not to the variance."""
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bertsmith.nn.architecture import Architecture
+from bertsmith.nn.layers import low_precision
 
 # MPNet's last bucket takes every distance from here on.
 _FARTHEST = 128
@@ -19,11 +20,11 @@ class Rotation(NamedTuple):
     sin: Tensor  # [T, 1, 2, D / 2], negative for the first half of a head
 
     @staticmethod
-    def of(positions: Tensor, base: float, head_width: int, dtype: torch.dtype) -> "Rotation":
+    def of(positions: Tensor, base: float, head_width: int) -> "Rotation":
         frequencies = 1 / base ** (torch.arange(0, head_width, 2, device=positions.device) / head_width)
         angles = positions[:, None, None, None] * frequencies
         sin = angles.sin()
-        return Rotation(angles.cos().to(dtype), torch.cat([-sin, sin], dim=2).to(dtype))
+        return Rotation(low_precision(angles.cos()), low_precision(torch.cat([-sin, sin], dim=2)))
 
     def __call__(self, x: Tensor) -> Tensor:
         """[T, H] to [T, H]. Each dimension in a head's first half turns together with its like in the second."""
@@ -31,10 +32,10 @@ class Rotation(NamedTuple):
         return torch.addcmul(halves * self.cos, halves.flip(-2), self.sin).flatten(-3)
 
 
-def rotations_for(config: Architecture, positions: Tensor, dtype: torch.dtype) -> dict[Any, Rotation]:
+def rotations_for(config: Architecture, positions: Tensor) -> dict[Any, Rotation]:
     """By `BlockKind`, for those that have one."""
     return {
-        kind: Rotation.of(positions, kind.rotary_base, config.head_width, dtype)
+        kind: Rotation.of(positions, kind.rotary_base, config.head_width)
         for kind in dict.fromkeys(config.block_kinds)
         if kind.rotary_base
     }
