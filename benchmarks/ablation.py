@@ -25,12 +25,13 @@ from bertsmith.data.sources import open_source
 from bertsmith.disk.model_files import ModelFiles
 from bertsmith.inference.engine import Engine
 from bertsmith.nn.start import start_reading_neighbours
+from bertsmith.runs.finetuning import FinetuneJob
 from bertsmith.runs.labelled_data import read_like
-from bertsmith.runs.recipes import Options
+from bertsmith.runs.pretraining import PretrainJob
+from bertsmith.runs.recipes import PretrainOptions
 from bertsmith.runs.tuning import TuningOptions
 from bertsmith.store.folder import read_model, write_model
 from bertsmith.tasks.table import task_class
-from bertsmith.workflows import finetune, pretrain
 
 LENGTH = 128
 # The metric that is published, and the epochs of fine-tuning.
@@ -71,7 +72,7 @@ class Bench:
         return folder, self.kept(folder.name, lambda: self._pretrain(objective, seed, folder))
 
     def _pretrain(self, name: str, seed: int, folder: Path) -> Figures:
-        options = Options(
+        options = PretrainOptions(
             preset="tiny",
             vocab_size=8192,
             tokens=self.tokens,
@@ -80,7 +81,8 @@ class Bench:
             seed=seed,
         )
         source = open_source(self.data / "enwiki/train", None, ReadOptions())
-        trainer, objective, _ = pretrain.set_up(pretrain.Job(options, hardware(), source))
+        run = PretrainJob(options, hardware(), source).set_up()
+        trainer, objective = run.trainer, run.objective
         model = objective.start
         if name == "left-to-right":
             # Heads that start by looking ahead would be wasted on it.
@@ -102,12 +104,13 @@ class Bench:
         files, (metric, epochs), reading = SETS[target], TARGETS[target], ReadOptions()
         options = TuningOptions(freeze=line.freeze, epochs=epochs, lr=lr, seed=seed)
         train = files.read(self.data, files.train)
-        job = finetune.read_job(options, hardware(), train, self.data / files.valid, reading, folder)
+        job = FinetuneJob.read(options, hardware(), train, self.data / files.valid, reading, folder)
         start, task_type = read_model(ModelFiles.locate(folder))[0], task_class(train.task)
         if line.objective == "left-to-right":
             start.network.bert = CausalBert.sharing(start.network.bert)
             task_type = ClassifyAtTheEnd if train.task == "classify" else TagAtTheEnd
-        trainer, objective, _ = finetune.set_up_task(job, start, task_type)
+        run = job.set_up_from(start, task_type)
+        trainer, objective = run.trainer, run.objective
         with TemporaryDirectory() as curves:
             trainer.run(lambda finished: None, Path(curves))
         task, test = objective.task, read_like(self.data / files.test, reading, train.layout, job.head.labels)

@@ -25,10 +25,10 @@ from bertsmith.cli.allocator import keep_freed_memory
 from bertsmith.data.labelled import Dataset, read_dataset
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.runs.finetuning import FinetuneJob
 from bertsmith.runs.tuning import TuningOptions
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.text.tokenizer import Tokenizer
-from bertsmith.workflows.finetune import read_job, set_up
 
 OURS = "bertsmith"
 
@@ -56,8 +56,10 @@ def grouped_rows(arguments: argparse.Namespace) -> Dataset:
 def ours(arguments: argparse.Namespace, data: Dataset, _: str) -> float:
     keep_freed_memory()
     options = TuningOptions(epochs=1, batch_tokens=ceil(mean(lengths_of(data, arguments.model)) * arguments.batch))
-    job = read_job(options, Hardware.choose(arguments.device, "auto"), data, None, ReadOptions(), arguments.model)
-    trainer = set_up(replace(job, valid=job.data))[0]
+    job = FinetuneJob.read(
+        options, Hardware.choose(arguments.device, "auto"), data, None, ReadOptions(), arguments.model
+    )
+    trainer = replace(job, valid=job.data).set_up().trainer
     started = perf_counter()
     while trainer.progress.epochs < 1:
         trainer.step()

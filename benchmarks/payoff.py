@@ -23,9 +23,9 @@ from bertsmith.cli.allocator import keep_freed_memory
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
 from bertsmith.nn.config import PRESETS
-from bertsmith.runs.recipes import Options
+from bertsmith.runs.pretraining import PretrainJob
+from bertsmith.runs.recipes import PretrainOptions
 from bertsmith.runtime.hardware import Hardware
-from bertsmith.workflows.pretrain import Job, set_up
 
 SEEDS = (0, 1, 2)
 BUDGETS = {"sst2": {"tokens": "300k"}, "chemprot": {"epochs": 2}}
@@ -74,9 +74,10 @@ def not_adapted(root: Path, runs: Path) -> Figures:
 
 def first_steps(preset: str, root: Path, _: Path) -> Figures:
     """Scored on the progress bar's sample, because the large shapes are slow to score."""
-    options = Options(preset=preset, vocab_size=8192, steps=40, batch_tokens=512, masking="word")
+    options = PretrainOptions(preset=preset, vocab_size=8192, steps=40, batch_tokens=512, masking="word")
     source = open_source(root / "enwiki/train", None, ReadOptions())
-    trainer, objective, _settings = set_up(Job(options, Hardware.choose(None, "auto"), source))
+    run = PretrainJob(options, Hardware.choose(None, "auto"), source).set_up()
+    trainer, objective = run.trainer, run.objective
     while trainer.budget.spent(trainer.progress) < 1:
         trainer.step()
     return {"tokens": trainer.progress.tokens} | objective.validate(trainer.progress, quick=True)

@@ -33,13 +33,14 @@ from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
 from bertsmith.kernels.linear import matmul
 from bertsmith.nn.config import PRESETS, BertConfig
-from bertsmith.runs.recipes import Options
+from bertsmith.runs.pretraining import PretrainJob
+from bertsmith.runs.recipes import PretrainOptions
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.runtime.transfer import to_device
-from bertsmith.tasks.objectives.pretraining import Pretraining, micro_batch_tokens
+from bertsmith.tasks.objectives.memory import pretraining_micro_batch_tokens
+from bertsmith.tasks.objectives.pretraining import Pretraining
 from bertsmith.text.vocabulary_files import open_vocabulary
 from bertsmith.training.loop import SECONDS_BEFORE_COMPILING, Trainer
-from bertsmith.workflows.pretrain import Job, set_up
 
 OURS, CEILING = "bertsmith", "matrix products"
 # Enough that the ceiling is a sustained rate, as training's is.
@@ -61,12 +62,15 @@ def write_made_up_corpus(folder: Path) -> tuple[Path, Path]:
 
 
 def our_run(arguments: argparse.Namespace) -> tuple[Trainer, Pretraining]:
-    options = Options(preset=arguments.preset, recipe="paper", steps=10**6, batch_tokens=arguments.batch_tokens)
+    options = PretrainOptions(
+        preset=arguments.preset, recipe="paper", steps=10**6, batch_tokens=arguments.batch_tokens
+    )
     source = open_source(arguments.corpus, None, ReadOptions())
-    job = Job(
+    job = PretrainJob(
         options, Hardware.choose(arguments.device, "auto"), source, vocabulary=open_vocabulary(arguments.vocab)
     )
-    return set_up(job)[:2]
+    run = job.set_up()
+    return run.trainer, run.objective
 
 
 def needed_operations(config: BertConfig, batch: MaskedBatch) -> float:
@@ -125,7 +129,7 @@ def peer(arguments: argparse.Namespace, precision: str, compiled: bool = False, 
         **asdict(objective.start.network.config), attn_implementation=arguments.attention
     )
     # The peer keeps logits for every token.
-    most_tokens = micro_batch_tokens(objective.start.network, 1, 128, hardware)
+    most_tokens = pretraining_micro_batch_tokens(objective.start.network.config, 1, 128, hardware)
     objective.start.network.to("meta")
     model = transformers.BertForPreTraining(config).to(hardware.device).train(not arguments.no_dropout)
     forward = torch.compile(model) if compiled else model

@@ -25,14 +25,14 @@ from bertsmith.cli.allocator import keep_freed_memory
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
 from bertsmith.disk.model_files import ModelFiles
-from bertsmith.runs.recipes import Options
+from bertsmith.runs.pretraining import PretrainJob
+from bertsmith.runs.recipes import PretrainOptions
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import TrainedBert, read_model, write_model
 from bertsmith.tasks.objectives.pretraining import Pretraining, Scorer
 from bertsmith.text.vocabulary_files import write_vocabulary
 from bertsmith.training.loop import Trainer
 from bertsmith.training.optimizer import Schedule
-from bertsmith.workflows.pretrain import Job, set_up
 
 PEER_RATES = (2.5e-4, 5e-4, 1e-3)
 # Our short runs get these shares of the peer's time.
@@ -50,7 +50,8 @@ class Bench:
 
     def set_up(self, **options: object) -> tuple[Trainer, Pretraining]:
         sources = (open_source(path, None, ReadOptions()) for path in (self.corpus, self.valid))
-        return set_up(Job(Options(preset="mini", vocab_size=8192, **options), hardware(), *sources))[:2]
+        run = PretrainJob(PretrainOptions(preset="mini", vocab_size=8192, **options), hardware(), *sources).set_up()
+        return run.trainer, run.objective
 
     def kept(self, name: str, train: Callable[[], Iterator[dict[str, float]]]) -> Curve:
         path = self.runs / f"{name}.json"

@@ -1,11 +1,17 @@
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
+import torch
+import transformers
+from torch.utils.flop_counter import FlopCounterMode
 
 import bertsmith
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.sources import open_source
 from bertsmith.nn.config import shaped
-from bertsmith.runs.recipes import Options, Settings
-from bertsmith.runs.sizing import Workload, product_rate
+from bertsmith.runs.pretraining import PretrainJob
+from bertsmith.runs.recipes import PretrainOptions, PretrainSettings
+from bertsmith.runs.sizing import Workload, operations_a_token
 from bertsmith.runs.starting import best_config
 from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.training.budget import Budget
@@ -14,13 +20,13 @@ from support.samples import WORDS, story, tokenizer_of
 LAPTOP, H100 = 1e11, 7e14
 
 
-def workload(monkeypatch, rate, corpus_tokens, **budget):
-    monkeypatch.setattr("bertsmith.runs.sizing.product_rate", lambda _: rate)
+def workload(monkeypatch, speed, corpus_tokens, **budget):
+    monkeypatch.setattr("bertsmith.runs.sizing.matmul_speed", lambda _: speed)
     return Workload(Budget(**budget), corpus_tokens, 2048, CPU)
 
 
 @pytest.mark.parametrize(
-    ("rate", "corpus_tokens", "budget", "preset"),
+    ("speed", "corpus_tokens", "budget", "preset"),
     [
         (LAPTOP, 1e7, {"time": 60}, "tiny"),
         (LAPTOP, 1e7, {"time": 3600}, "mini"),
@@ -32,39 +38,46 @@ def workload(monkeypatch, rate, corpus_tokens, **budget):
         (LAPTOP, 1e8, {"epochs": 3}, "medium"),
     ],
 )
-def test_the_preset_follows_budget_corpus_and_hardware(monkeypatch, rate, corpus_tokens, budget, preset):
-    assert workload(monkeypatch, rate, corpus_tokens, **budget).worthy_presets(8192)[0] == preset
+def test_the_preset_follows_budget_corpus_and_hardware(monkeypatch, speed, corpus_tokens, budget, preset):
+    assert workload(monkeypatch, speed, corpus_tokens, **budget).worthy_presets(8192)[0] == preset
 
 
-def test_a_time_becomes_tokens(monkeypatch):
-    # A token takes 6 * (12 * 4 * 256² + 0.3 * 256 * 8192) = 22.65 million operations, at half of the rate.
-    config = replace(shaped("mini"), vocab_size=8192)
-    assert workload(monkeypatch, LAPTOP, 1e7, time=600).tokens(config) == pytest.approx(1.3245e6, rel=1e-4)
-    assert 0 < product_rate(CPU) < float("inf")
+@pytest.mark.parametrize("intermediate_size", [512, 128])
+def test_the_estimate_of_operations_is_what_a_step_of_transformers_counts(intermediate_size):
+    config = replace(shaped("tiny"), vocab_size=2000, intermediate_size=intermediate_size)
+    model = transformers.BertModel(transformers.BertConfig(**asdict(config)), add_pooling_layer=False)
+    with FlopCounterMode(display=False) as counter:
+        vectors = model(torch.ones(4, 10, dtype=torch.long)).last_hidden_state
+        (vectors[:, :3] @ model.embeddings.word_embeddings.weight.T).sum().backward()
+    assert operations_a_token(config) == pytest.approx(counter.get_total_flops() / 40, rel=0.03)
+
+
+@pytest.mark.parametrize("budget", [{"tokens": 20_000}, {"steps": 30}, {"epochs": 1}], ids=str)
+def test_the_estimate_of_tokens_is_about_what_a_run_trains_on(corpus_file, budget):
+    options = PretrainOptions(layers=1, hidden=16, batch_tokens=512, objective="mlm", **budget)
+    run = PretrainJob(options, CPU, open_source(corpus_file, None, ReadOptions())).set_up()
+    while run.trainer.budget.spent(run.trainer.progress) < 1:
+        run.trainer.step()
+    config = run.objective.start.network.config
+    estimate = options.workload(config, int(run.objective.counts.sum()), CPU).tokens(config)
+    assert estimate == pytest.approx(run.trainer.progress.tokens, rel=0.15)
 
 
 def test_a_preset_that_would_fill_the_memory_is_passed_over(monkeypatch):
     monkeypatch.setattr(Hardware, "memory", 2**30)
-    config = best_config(Options(), tokenizer_of(*WORDS), workload(monkeypatch, H100, 1e10, epochs=1))
+    config = best_config(PretrainOptions(), tokenizer_of(*WORDS), workload(monkeypatch, H100, 1e10, epochs=1))
     assert (config.num_hidden_layers, config.hidden_size) == (8, 512)
 
 
-@pytest.mark.parametrize(
-    ("options", "batch_tokens", "embedding_share"),
-    [
-        ({"tokens": 10**4}, 1024, 0.1),
-        ({"tokens": 2**22}, 2048, 0.4),
-        ({"tokens": 2**30}, 32_768, 1),
-        ({"tokens": 2**40}, 131_072, 1),
-        ({"tokens": 2**30, "batch_tokens": 500}, 500, 1),
-        ({"steps": 2**20}, 2048, 1),
-        ({"tokens": 2**22, "recipe": "paper"}, 2048, 1),
-    ],
-)
-def test_steps_and_the_embeddings_rate_grow_with_the_run(options, batch_tokens, embedding_share):
-    options, config = Options(**options), shaped("mini")
-    settings = Settings.derive(options, config, options.workload(config, 10**11, CPU), adapting=False)
-    assert (settings.batch_tokens, settings.schedule.embedding_share) == (batch_tokens, embedding_share)
+def test_a_longer_run_takes_both_more_steps_and_larger_ones():
+    config, lengths = shaped("mini"), [10**6, 10**8, 10**10]
+    sizes = []
+    for tokens in lengths:
+        options = PretrainOptions(tokens=tokens)
+        workload = options.workload(config, 10**11, CPU)
+        sizes.append(PretrainSettings.derive(options, config, workload, adapting=False).batch_tokens)
+    assert sizes[0] < sizes[1] < sizes[2]
+    assert lengths[0] / sizes[0] < lengths[1] / sizes[1] < lengths[2] / sizes[2]
 
 
 @pytest.mark.parametrize(("shape", "expected"), [({}, (2, 128)), ({"layers": 1}, (1, 256))])

@@ -1,6 +1,7 @@
 import logging
 
 from bertsmith.notes import logger
+from bertsmith.tasks.objectives.pretraining import describe_pretraining
 from bertsmith.tasks.protocol import Progress
 from bertsmith.training.display import Display
 from support.commands import python
@@ -15,7 +16,7 @@ def show():
     with Display() as display:
         display.stepped(Progress(steps=9, tokens=40_000, seconds=27), 0.2)
         display.stepped(Progress(steps=10, tokens=45_000, seconds=30), 0.25)
-        display.validated(METRICS)
+        display.validated(describe_pretraining(METRICS))
         display.stepped(Progress(steps=11, tokens=50_000, seconds=33), 0.3)
 
 

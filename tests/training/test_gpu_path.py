@@ -17,12 +17,12 @@ from bertsmith.data.sources import open_source
 from bertsmith.kernels import flash_attention, linear
 from bertsmith.nn import layout
 from bertsmith.nn.architecture import Architecture
-from bertsmith.runs.recipes import Options
+from bertsmith.runs.pretraining import PretrainJob
+from bertsmith.runs.recipes import PretrainOptions
 from bertsmith.runtime.compiling import Compiled
 from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.tasks.objectives.pretraining import step_losses
 from bertsmith.training import loop
-from bertsmith.workflows.pretrain import Job, set_up
 from support.oracle import random_batch
 
 HAS_FLASH = torch.cuda.is_available() and flash_attention.has_flash(torch.device("cuda"))
@@ -58,8 +58,9 @@ def hardware(request, monkeypatch):
 
 
 def run_on(hardware, corpus_file, **options):
-    options = Options(layers=2, hidden=64, max_length=32, batch_tokens=200, steps=100, **options)
-    return set_up(Job(options, hardware, open_source(corpus_file, None, ReadOptions())))[:2]
+    options = PretrainOptions(layers=2, hidden=64, max_length=32, batch_tokens=200, steps=100, **options)
+    run = PretrainJob(options, hardware, open_source(corpus_file, None, ReadOptions())).set_up()
+    return run.trainer, run.objective
 
 
 def gradient(network, words, step, hardware):

@@ -77,7 +77,8 @@ def test_a_host_that_runs_ahead_learns_of_divergence_late_and_loses_no_weight(mo
 def test_the_embedding_tables_take_their_share_of_the_rate():
     model = PretrainingBert(replace(shaped("tiny", 1, 16), vocab_size=8))
     before = copy.deepcopy(model.state_dict())
-    optimizer = Optimizer(model, replace(PAPER, epsilon=1e-12, embedding_share=0.25), CPU)
+    schedule = replace(PAPER, epsilon=1e-12, embedding_share=0.25)
+    optimizer = Optimizer(model, schedule, CPU, lr_scale=schedule.lr_scale)
     optimizer.update([lambda: sum(parameter.sum() for parameter in model.parameters())], 0.1)
     # Adam's first step moves each weight by the rate itself.
     moves = {name: round((before[name] - weight).mean().item(), 3) for name, weight in model.state_dict().items()}

@@ -14,7 +14,7 @@ from bertsmith.tasks.protocol import Progress
 _WIDEST_MATRIX = 30
 
 
-class Setting(NamedTuple):
+class SettingRow(NamedTuple):
     name: str
     value: str
     why: str
@@ -30,10 +30,10 @@ class MaskedSample(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Account:
+class ReportContent:
     """What a command has to say of its run, beyond the figures that every run has."""
 
-    settings: Sequence[Setting]
+    settings: Sequence[SettingRow]
     baselines: dict[str, tuple[str, float]] = field(default_factory=dict)  # for a metric: a name, and its figure
     curves_on_a_sample: bool = False  # but for their first and last points
     loss_caption: str = ""
@@ -43,7 +43,7 @@ class Account:
     searched: int = 0  # how many rows the mistakes are from
 
 
-def run_page(heading: dict[str, Any], run: dict[str, Any], progress: Progress, account: Account) -> Page:
+def run_page(heading: dict[str, Any], run: dict[str, Any], progress: Progress, account: ReportContent) -> Page:
     """`heading` has the run's `name`, `command`, `task`, `hardware`, `duration`, `notes` and `finished`."""
     metrics = {name: value for name, value in run["metrics"].items() if name != "unigram_loss"}
     confusion, labels = run.get("confusion", {}), run.get("labels", {})
@@ -62,7 +62,7 @@ def run_page(heading: dict[str, Any], run: dict[str, Any], progress: Progress, a
     return render("run.html", heading | content)
 
 
-def _charts(run: dict[str, Any], progress: Progress, account: Account) -> list[Chart]:
+def _charts(run: dict[str, Any], progress: Progress, account: ReportContent) -> list[Chart]:
     by_epoch = "best_epoch" in run
     axis, scale = ("epoch", progress.epochs / progress.steps) if by_epoch else ("step", 1)
 

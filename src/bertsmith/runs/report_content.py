@@ -6,24 +6,36 @@ from heapq import nlargest
 import numpy as np
 
 from bertsmith.inference.engine import Engine
-from bertsmith.report.run_page import Account, MaskedSample, Setting
+from bertsmith.nn.parameters import describe_shape
+from bertsmith.notes import counted
+from bertsmith.report.run_page import MaskedSample, ReportContent, SettingRow
 from bertsmith.store.folder import MASKED_WORD, TrainedBert
 from bertsmith.tasks.objectives.finetuning import Finetuning
 from bertsmith.tasks.objectives.pretraining import Pretraining
 from bertsmith.tasks.pretrained.guessing import Guesser
 from bertsmith.tasks.protocol import Window
 
-_SAMPLES, _MISTAKES, _MOST_SEARCHED = 8, 15, 2000
+_SAMPLES = 8
+_MISTAKES = 15
+_MOST_SEARCHED = 2000
 _SAMPLE_TOKENS = 40
+
+
+def shape_in_words(model: TrainedBert) -> str:
+    shape = describe_shape(model.network.config)
+    return (
+        f"{counted(shape['layers'], 'layer')}, width {shape['hidden']}, {counted(shape['heads'], 'head')} "
+        f"and {shape['parameters']:,} parameters"
+    )
 
 
 def of_pretraining(
     objective: Pretraining,
     model: TrainedBert,
     metrics: dict[str, float],
-    settings: Sequence[Setting],
+    settings: Sequence[SettingRow],
     finished: bool,
-) -> Account:
+) -> ReportContent:
     """Until the run has finished nothing is predicted, because its saves must be quick."""
     counts = objective.counts[model.tokenizer.vocabulary.ordinary_ids]
     commonest = float(counts.max(initial=0) / max(1, counts.sum()))
@@ -34,11 +46,11 @@ def of_pretraining(
         "nsp_accuracy": ("chance", 0.5),
     }
     on_pairs = objective.stream.sampling.next_sentence
-    return Account(
+    return ReportContent(
         settings,
         {name: baseline for name, baseline in baselines.items() if name in metrics},
         curves_on_a_sample=finished and objective.quick_part.tokens < objective.valid.tokens,
-        loss_caption="on masked words" + ", plus that on pairs" * on_pairs,
+        loss_caption="on masked words, plus that on pairs" if on_pairs else "on masked words",
         masked=_masked_samples(objective, model) if finished and MASKED_WORD in model.heads else (),
     )
 
@@ -68,13 +80,13 @@ def _masked_samples(objective: Pretraining, model: TrainedBert) -> list[MaskedSa
     return samples
 
 
-def of_finetuning(objective: Finetuning, settings: Sequence[Setting], finished: bool) -> Account:
+def of_finetuning(objective: Finetuning, settings: Sequence[SettingRow], finished: bool) -> ReportContent:
     report, task = objective.report, objective.task
     baseline = report.get("baseline", {"metrics": {}})
     valid = objective.validation_rows() if finished else []
     examples = [valid[row] for row in _spread(len(valid), _MOST_SEARCHED)]
     rows = task.review(examples, Engine(task.model, objective.hardware, None).ask) if examples else []
-    return Account(
+    return ReportContent(
         settings,
         {name: (baseline["name"], value) for name, value in baseline["metrics"].items()},
         samples=[rows[row] for row in _spread(len(rows), _SAMPLES)],

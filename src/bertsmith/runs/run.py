@@ -1,28 +1,36 @@
-"""A training run and its folder: whether a command continues what is there, and saving."""
+"""The skeleton of every training run: claiming its folder, resuming what is there, training and saving."""
 
 import json
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from bertsmith.disk.atomic import write_text
+from bertsmith.disk.model_files import ModelFiles
 from bertsmith.disk.paths import AnyPath, hash_values, user_path
 from bertsmith.errors import InputError
+from bertsmith.nn.bert import PretrainingBert
+from bertsmith.nn.task_bert import TaskBert
 from bertsmith.notes import keeping_notes, kept_notes, status, warn
-from bertsmith.report.run_page import Account, run_page
-from bertsmith.runs.recipes import flag
+from bertsmith.report.run_page import ReportContent, run_page
+from bertsmith.runs.settings import RunSettings, flag
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.runtime.ranks import Ranks
 from bertsmith.store.card import write_card
 from bertsmith.store.folder import TrainedBert, write_model
-from bertsmith.store.output import REPORT_FILE, Output, claim_output, has_successor
-from bertsmith.store.record import MODEL, Record
+from bertsmith.store.output import REPORT_FILE, Output, claim_output, has_successor, is_same_folder
+from bertsmith.store.record import MODEL, VOCABULARY, Record
+from bertsmith.tasks.objectives.finetuning import Finetuning
+from bertsmith.tasks.objectives.pretraining import Pretraining
+from bertsmith.training.best import Best
 from bertsmith.training.budget import clock
 from bertsmith.training.curves import Curves
+from bertsmith.training.display import describe_metrics
 from bertsmith.training.loop import Trainer
 
 _HASHED = {
@@ -35,18 +43,118 @@ _HASHED = {
 }
 
 
-@contextmanager
-def training_output(output: AnyPath, hardware: Hardware, in_place: bool, overwrite: bool) -> Iterator[Output]:
-    """`in_place` is whether the run starts from the model in `output`, which may then be a third party's."""
-    remedy = "Lower --batch-tokens or --max-length, or take a smaller --preset or --model."
+class EarlierRun(NamedTuple):
+    """An unfinished run of the same command."""
+
+    files: ModelFiles
+    settings: dict[str, Any]  # as `RunState` gave them
+
+
+class RunState(NamedTuple):
+    """What a command puts in a save."""
+
+    model: TrainedBert
+    settings: dict[str, Any]  # as they were derived
+    results: dict[str, Any]  # beyond those that every run has
+    report: ReportContent
+
+
+class Run(Protocol):
+    """A run that is ready for its next step."""
+
+    trainer: Trainer
+
+    def begin(self) -> None:
+        """Called before the first step of a run that does not resume."""
+
+    def state(self, finished: bool) -> RunState: ...
+
+
+class TrainingJob(Protocol):
+    """A command's inputs, once they have been found and checked."""
+
+    def record(self) -> Record:
+        """The options and the hashes of the inputs, which tell this run from any other."""
+
+    def set_up(self, earlier: EarlierRun | None = None) -> Run: ...
+
+
+def train(
+    read_job: Callable[[], TrainingJob],
+    output: AnyPath,
+    hardware: Hardware,
+    overwrite: bool,
+    model: AnyPath | None = None,
+    keeps_vocabulary: bool = False,
+) -> ModelFiles:
+    """Trains a job to its end, unless `output` already holds that run, finished.
+
+    The job is read once the folder is claimed. `model` is the one that it starts from, which may be in `output`,
+    and `keeps_vocabulary` is whether its vocabulary is the one in `output`.
+    """
+    ranks = hardware.ranks
+    in_place = is_same_folder(model, output)
+    # A run that starts from the model in its own folder may replace even a third-party one.
     replaces_any_model = in_place and (overwrite or has_successor(output))
+    remedy = "Lower --batch-tokens or --max-length, or take a smaller --preset or --model."
     with (
         torch.inference_mode(False),
         hardware.within_memory(remedy),
         keeping_notes(),
-        _shared(output, hardware.ranks, replaces_any_model) as out,
+        _shared(output, ranks, replaces_any_model) as out,
     ):
-        yield out
+        job = read_job()
+        asked = job.record()
+        _check_ranks_agree(ranks, asked)
+        if keeps_vocabulary and out.replaces == VOCABULARY:
+            out.replaces = None
+        earlier = _run_to_continue(out, asked, overwrite, in_place)
+        if earlier and earlier.finished:
+            warn(f"{out.folder} already holds this run, finished. Pass --overwrite to train it again.")
+            return ModelFiles.locate(out.folder)
+        if out.successor:
+            warn(f"This run will replace the {out.replaces or MODEL} in {out.folder}, once it has finished.")
+
+        if earlier:
+            run = job.set_up(EarlierRun(ModelFiles.locate(out.working.folder), earlier.settings))
+            out.working.continues_previous = True
+            run.trainer.restore(out.working.folder)
+            status(f"Resuming after step {run.trainer.progress.steps:,}.")
+        else:
+            run = job.set_up()
+            run.begin()
+        if ranks.leads:
+            _check_disk_space(out, run.trainer)
+        run.trainer.run(partial(_save, out, asked, run), out.working.folder, _how_to_resume(out))
+        if ranks.leads:
+            status(f"The run's report is {out.folder / REPORT_FILE}.")
+        return ModelFiles.locate(out.folder)
+
+
+def new_trainer(
+    network: PretrainingBert | TaskBert,
+    objective: Pretraining | Finetuning,
+    settings: RunSettings,
+    dropout: bool,
+    best: Best | None = None,
+    describe: Callable[[dict[str, float]], str] = describe_metrics,
+) -> Trainer:
+    def set_compiling(compiles: bool) -> None:
+        network.bert.planner.compiles = compiles
+
+    return Trainer(
+        network,
+        objective,
+        objective.hardware,
+        settings.budget,
+        settings.schedule,
+        dropout,
+        settings.seed,
+        best=best,
+        lr_scale=settings.schedule.lr_scale,
+        set_compiling=set_compiling,
+        describe=describe,
+    )
 
 
 @contextmanager
@@ -64,28 +172,10 @@ def _shared(output: AnyPath, ranks: Ranks, replaces_any_model: bool) -> Iterator
     yield Output.read(folder)
 
 
-def run_once(
-    output: Output,
-    ranks: Ranks,
-    asked: Record,
-    overwrite: bool,
-    in_place: bool,
-    train: Callable[[Record | None], None],
-) -> None:
-    """Calls `train`, with the record of the unfinished run to resume if there is one, unless the run is done."""
+def _check_ranks_agree(ranks: Ranks, asked: Record) -> None:
     digest = int(hash_values(asked.options, asked.hashes)[:12], 16)
     if ranks.highest(digest, -digest) != [digest, -digest]:
         raise InputError("The ranks differ in their options, data or model. Give every machine the same.")
-
-    earlier = _run_to_continue(output, asked, overwrite, in_place)
-    if earlier and earlier.finished:
-        warn(f"{output.folder} already holds this run, finished. Pass --overwrite to train it again.")
-        return
-    if output.successor:
-        warn(f"This run will replace the {output.replaces or MODEL} in {output.folder}, once it has finished.")
-    train(earlier)
-    if ranks.leads:
-        status(f"The run's report is {output.folder / REPORT_FILE}.")
 
 
 def _run_to_continue(output: Output, asked: Record, overwrite: bool, in_place: bool) -> Record | None:
@@ -140,26 +230,16 @@ def _shown(name: str, value: Any) -> str:
     return clock(value) if name == "time" else str(value)
 
 
-def resume(output: Output, trainer: Trainer) -> None:
-    output.working.continues_previous = True
-    trainer.restore(output.working.folder)
-    status(f"Resuming after step {trainer.progress.steps:,}.")
-
-
-def run_trainer(output: Output, trainer: Trainer, save: Callable[[bool], None]) -> None:
-    if trainer.hardware.ranks.leads:
-        _check_disk_space(output, trainer)
+def _how_to_resume(output: Output) -> str:
     if output.successor:
-        how_to_resume = (
+        return (
             f"What {output.folder} held is as it was, and this run is saved in {output.successor.folder}. "
             "The same command resumes it."
         )
-    else:
-        how_to_resume = (
-            "The model is saved and usable. "
-            "The same command resumes the run, unless it has --overwrite, which starts again."
-        )
-    trainer.run(save, output.working.folder, how_to_resume)
+    return (
+        "The model is saved and usable. "
+        "The same command resumes the run, unless it has --overwrite, which starts again."
+    )
 
 
 def _check_disk_space(output: Output, trainer: Trainer) -> None:
@@ -185,19 +265,14 @@ def _check_disk_space(output: Output, trainer: Trainer) -> None:
         warn(f"{has}, and a run of more than a few minutes needs {peak / 2**20:,.0f} MB for its checkpoints.")
 
 
-def save_run(
-    output: Output,
-    asked: Record,
-    model: TrainedBert,
-    trainer: Trainer,
-    finished: bool,
-    outcome: dict[str, Any],
-    account: Account,
-) -> None:
+def _save(output: Output, asked: Record, run: Run, finished: bool) -> None:
+    model, settings, results, report = run.state(finished)
+    trainer = run.trainer
     progress = trainer.progress
     record = replace(
         asked,
         finished=finished,
+        settings=settings,
         trained_heads=sorted(model.heads),
         trained_positions=model.positions,
         sinusoidal=model.sinusoidal,
@@ -208,7 +283,7 @@ def save_run(
             "train_seconds": progress.seconds,
             "epochs": progress.epochs,
             "metrics": trainer.metrics,
-            **outcome,
+            **results,
         },
     )
     heading = {
@@ -224,7 +299,7 @@ def save_run(
         write_model(folder, model)
         write_card(folder, model, record)
         write_text(folder / "metrics.jsonl", "".join(f"{json.dumps(row)}\n" for row in progress.history))
-        write_text(folder / REPORT_FILE, run_page(heading, record.run, progress, account))
+        write_text(folder / REPORT_FILE, run_page(heading, record.run, progress, report))
         if not finished:
             trainer.write_checkpoint(folder)
     if finished and output.successor:

@@ -11,7 +11,6 @@ from bertsmith.errors import InputError
 from bertsmith.indexing import Ints
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.config import BertConfig
-from bertsmith.nn.parameters import describe_shape
 from bertsmith.nn.start import (
     position_width,
     start_at_token_frequency,
@@ -20,15 +19,18 @@ from bertsmith.nn.start import (
     start_with_word_vectors,
 )
 from bertsmith.notes import status, warn
-from bertsmith.runs.recipes import RECIPES, Options, Settings
+from bertsmith.report.run_page import SettingRow
+from bertsmith.runs.recipes import RECIPES, PretrainOptions, PretrainSettings
 from bertsmith.runs.sizing import Workload
-from bertsmith.runtime.hardware import CPU, Hardware
+from bertsmith.runtime.hardware import CPU
 from bertsmith.store.folder import HEAD_NAMES, MASKED_WORD, NEXT_SENTENCE, TrainedBert
-from bertsmith.tasks.objectives.pretraining import BYTES_A_PARAMETER
+from bertsmith.tasks.objectives.memory import least_bytes
 from bertsmith.text.tokenizer import Tokenizer
 
+BEST_CONFIG_WHY = "The largest preset that this budget and corpus can train well, and that fits in memory."
 
-def new_config(options: Options, tokenizer: Tokenizer) -> BertConfig:
+
+def new_config(options: PretrainOptions, tokenizer: Tokenizer) -> BertConfig:
     shape = options.shape()
     positions = max(shape.max_position_embeddings, options.max_length or 0)
     return replace(
@@ -36,40 +38,24 @@ def new_config(options: Options, tokenizer: Tokenizer) -> BertConfig:
     )
 
 
-def best_config(options: Options, tokenizer: Tokenizer, workload: Workload) -> BertConfig:
+def best_config(options: PretrainOptions, tokenizer: Tokenizer, workload: Workload) -> BertConfig:
     """The largest preset that the run can train well, and that leaves half of every rank's memory free."""
     hardware = workload.hardware
-    memory = -hardware.ranks.highest(-(hardware.memory or math.inf))[0]
+    memory = hardware.ranks.lowest(hardware.memory or math.inf)
     for preset in workload.worthy_presets(len(tokenizer)):
         config = new_config(replace(options, preset=preset), tokenizer)
-        if 2 * _least_memory(config, options.length(config), hardware) <= memory:
+        if 2 * least_bytes(config, options.length(config).value, hardware) <= memory:
             break
+    tokens = float(f"{workload.tokens(config):.1g}")
     status(
         f"Chose --preset {preset}, which suits this budget, corpus and hardware: "
-        f"it will train on about {float(f'{workload.tokens(config):.1g}'):,.0f} tokens."
+        f"it will train on about {tokens:,.0f} tokens."
     )
     return config
 
 
-def _least_memory(config: BertConfig, length: int, hardware: Hardware) -> int:
-    scores = (
-        config.num_hidden_layers * config.num_attention_heads * length**2 if hardware.device.type == "cpu" else 0
-    )
-    return BYTES_A_PARAMETER * describe_shape(config)["parameters"] + scores * hardware.dtype.itemsize
-
-
-def check_memory(config: BertConfig, length: int, hardware: Hardware) -> None:
-    """Counts only what training cannot do without, so nothing that would fit is refused."""
-    needed = _least_memory(config, length, hardware)
-    if hardware.memory and needed > hardware.memory:
-        raise InputError(
-            f"Training this model takes over {needed / 2**30:,.0f} GB, and the {hardware.device.type} has "
-            f"{hardware.memory / 2**30:.0f}. Choose a smaller --preset, --hidden, --layers or --max-length."
-        )
-
-
 def new_model(
-    name: str, options: Options, config: BertConfig, tokenizer: Tokenizer, text: CorpusPart
+    name: str, options: PretrainOptions, config: BertConfig, tokenizer: Tokenizer, text: CorpusPart
 ) -> TrainedBert:
     sinusoidal = options.positions == "sinusoidal"
     with CPU.seeded(options.seed):
@@ -94,11 +80,18 @@ def check_objective(model: TrainedBert, objective: str) -> None:
     warn(f"{lack} Training on masked words alone.")
 
 
-def start_new_heads(model: TrainedBert, options: Options, settings: Settings, counts: Ints) -> None:
-    new_heads = [
-        head for head in (MASKED_WORD, *[NEXT_SENTENCE] * settings.next_sentence) if head not in model.heads
-    ]
+def starting_weights_row(options: PretrainOptions) -> SettingRow:
+    if RECIPES[options.recipe].head_start:
+        why = "Counted from the corpus, which saves the first part of training."
+        return SettingRow("Starting weights", "word vectors", why)
+    return SettingRow("Starting weights", "random", f"{options.of_recipe}.")
+
+
+def start_new_heads(model: TrainedBert, options: PretrainOptions, settings: PretrainSettings, counts: Ints) -> None:
+    wanted = [MASKED_WORD, NEXT_SENTENCE] if settings.next_sentence else [MASKED_WORD]
+    new_heads = [head for head in wanted if head not in model.heads]
     if MASKED_WORD in new_heads and RECIPES[options.recipe].head_start:
         start_at_token_frequency(model.network, counts)
-    for head in new_heads if model.positions else ():
-        warn(f"{model.name} has no trained {HEAD_NAMES[head]}, so that head is new.")
+    if model.positions:  # the model has been trained before
+        for head in new_heads:
+            warn(f"{model.name} has no trained {HEAD_NAMES[head]}, so that head is new.")

@@ -1,54 +1,87 @@
-"""Running and saving the training of a task's model, for `finetune` and `distill` alike."""
+"""The training of a task's model, for `finetune` and `distill` alike."""
 
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 
-from bertsmith.notes import caveat
-from bertsmith.runs import reasons, report_content
-from bertsmith.runs.run import resume, run_trainer, save_run
-from bertsmith.runs.tuning import Tuning
+from bertsmith.notes import caveat, counted
+from bertsmith.report.run_page import SettingRow
+from bertsmith.runs import report_content
+from bertsmith.runs.run import EarlierRun, RunState, new_trainer
+from bertsmith.runs.tuning import TuningOptions, TuningSettings
 from bertsmith.store.head import Head
-from bertsmith.store.output import Output
-from bertsmith.store.record import Record
-from bertsmith.tasks.objectives.finetuning import Finetuning
-from bertsmith.tasks.supervised.task import Report
-from bertsmith.training.loop import Trainer
+from bertsmith.tasks.objectives.finetuning import Finetuning, TokenizedDataset
+from bertsmith.tasks.supervised.task import Report, Task
+from bertsmith.training.best import Best
 
 
-def train_and_save(
-    out: Output,
-    asked: Record,
-    earlier: Record | None,
-    trainer: Trainer,
-    objective: Finetuning,
-    tuning: Tuning,
-    final_figures: Callable[[], Report] = dict,
-) -> None:
-    if earlier:
-        resume(out, trainer)
-    model, head, best = objective.task.model, objective.task.head, trainer.best
+def tuning_settings(
+    options: TuningOptions,
+    task: Task,
+    dataset: TokenizedDataset,
+    earlier: EarlierRun | None,
+    distilling: bool = False,
+) -> TuningSettings:
+    settings = TuningSettings.derive(options, task, dataset, distilling)
+    return settings.restored(earlier.settings["tuning"]) if earlier else settings
 
-    def save(finished: bool) -> None:
+
+@dataclass(kw_only=True)
+class TaskRun:
+    objective: Finetuning
+    options: TuningOptions
+    settings: TuningSettings
+    dropout: bool
+    shape_why: str
+    length_why: str
+    validates_on: str = "validation rows"
+    final_results: Callable[[], Report] = dict
+
+    def __post_init__(self) -> None:
+        task = self.objective.task
+        self._best = Best(task.headline)
+        self.trainer = new_trainer(task.head.network, self.objective, self.settings, self.dropout, best=self._best)
+
+    def begin(self) -> None:
+        """There is nothing to do before the first step."""
+
+    def state(self, finished: bool) -> RunState:
+        objective = self.objective
+        model = objective.task.model
+        head = objective.task.head
         # A window never reaches a position that neither pre-training nor this run has trained.
-        positions = max(model.positions, trainer.progress.longest)
-        settings = replace(head.settings, length=min(head.settings.length, positions))
-        derived = {
-            "head": asdict(settings),
-            "tuning": asdict(tuning),
+        positions = max(model.positions, self.trainer.progress.longest)
+        head_settings = replace(head.settings, length=min(head.settings.length, positions))
+        settings = {
+            "head": asdict(head_settings),
+            "tuning": self.settings.stored(),
             "length": head.settings.length,
-            "training_rows": objective.course.rows,
+            "training_rows": objective.dataset.rows,
         }
-        record = replace(asked, settings=derived)
-        saved = replace(model, positions=positions, head=Head(settings, head.network))
-        outcome = {
-            "task": settings.name,
-            **objective.report,
-            "best_epoch": best.epoch if best and finished else None,
-            **(final_figures() if finished else {}),
-        }
-        for warning in objective.report.get("warnings", ()) if finished else ():
-            caveat(warning)
-        account = report_content.of_finetuning(objective, reasons.of_finetuning(asked, tuning, objective), finished)
-        save_run(out, record, saved, trainer, finished, outcome, account)
+        results = {"task": head_settings.name, **objective.report, "best_epoch": None}
+        if finished:
+            results["best_epoch"] = self._best.epoch
+            results |= self.final_results()
+            for warning in objective.report.get("warnings", ()):
+                caveat(warning)
+        saved = replace(model, positions=positions, head=Head(head_settings, head.network))
+        return RunState(saved, settings, results, report_content.of_finetuning(objective, self._rows(), finished))
 
-    run_trainer(out, trainer, save)
+    def _rows(self) -> list[SettingRow]:
+        task = self.objective.task
+        learns = "the head, on a mix of the fixed layers" if task.settings.frozen else "the whole network"
+        learns_why = self.options.set_by("freeze") or "That usually scores higher than a fixed encoder."
+        length_why = self.options.set_by("max_length") or f"{self.length_why} A longer text is read in several."
+        return [
+            SettingRow("Shape", report_content.shape_in_words(task.model), self.shape_why),
+            SettingRow("What learns", learns, learns_why),
+            SettingRow("Window", counted(task.settings.length, "token"), length_why),
+            SettingRow("Epoch kept", f"the best by {self._deciding_metric()}", f"On the {self.validates_on}."),
+            *self.settings.rows(),
+        ]
+
+    def _deciding_metric(self) -> str:
+        names = [name.lstrip("-") for name in self.objective.task.headline]
+        metrics = self.objective.report.get("metrics")
+        if not metrics:
+            return " or else ".join(names)
+        return next(name for name in names if name in metrics)

@@ -1,20 +1,25 @@
-"""The settings of `finetune` that follow from the model's size and the data's."""
+"""The settings of `finetune` and `distill`, which follow from the model's size and the data's."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 from bertsmith.nn.config import BertConfig
 from bertsmith.notes import counted
-from bertsmith.runs.recipes import TrainingOptions
+from bertsmith.runs.settings import Chosen, RunSchedule, RunSettings, TrainingOptions, two_digits
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.tasks.objectives.finetuning import TokenizedDataset
+from bertsmith.tasks.objectives.memory import finetuning_micro_batch_tokens
 from bertsmith.tasks.supervised.task import Task
 from bertsmith.training.budget import Budget
-from bertsmith.training.optimizer import Schedule
 
-_BASE_SIZE, _BASE_LR, _BASE_STEPS = 12 * 768, 4e-5, 300
-_FROZEN_LR, _FROZEN_STEPS = 1e-3, 1000
+# BERT-Base's layers times its width, and the learning rate and number of steps that suit it.
+_BASE_SIZE = 12 * 768
+_BASE_LR = 4e-5
+_BASE_STEPS = 300
+_FROZEN_LR = 1e-3
+_FROZEN_STEPS = 1000
+# A student has far to go from where it starts, and a teacher's targets are not noisy, as labels are.
+_STUDENT_LR_FACTOR = 4
 _MOST_EPOCHS = 30
 
 
@@ -24,50 +29,77 @@ class TuningOptions(TrainingOptions):
     freeze: bool = False
 
 
-@dataclass(frozen=True)
-class Tuning:
-    """Derived once and stored with the run."""
-
-    budget: Budget
-    schedule: Schedule
-    batch_tokens: int
+@dataclass(frozen=True, kw_only=True)
+class TuningSettings(RunSettings):
     micro_batch_tokens: int
-    seed: int
 
-    @staticmethod
+    @classmethod
     def derive(
-        options: TuningOptions, config: BertConfig, course: TokenizedDataset, task: Task, rate_factor: float = 1
-    ) -> "Tuning":
-        # A smaller model takes larger steps, and needs more of them.
-        smallness = min(_BASE_SIZE / (config.num_hidden_layers * config.hidden_size), 100)
-        lr = _FROZEN_LR if options.freeze else rate_factor * _BASE_LR * smallness**0.6
+        cls, options: TuningOptions, task: Task, dataset: TokenizedDataset, distilling: bool = False
+    ) -> "TuningSettings":
+        config = task.model.network.config
+        smallness = _smallness(config)
+        lr = _learning_rate(options, smallness, distilling)
         token_share = min(1, smallness**-0.6) if task.memorises_words else 1
-        wanted_steps = _FROZEN_STEPS if options.freeze else _BASE_STEPS * max(1, smallness) ** 0.45
-        lessons = len(course.lessons)
-        # The more pairs there are in a step, the more each is compared with.
-        fewest, most = 16 if task.compares_examples else 8, 128 if lessons > 250_000 else 64
-        lessons_a_step = min(max(2 ** round(math.log2(math.sqrt(lessons) / 2.5)), fewest), most)
-        batch_tokens = options.batch_tokens or round(lessons_a_step * course.sizes.mean())
-        fewest_epochs = 3 if lessons <= 100_000 else 2 if lessons <= 500_000 else 1
-        epochs = min(max(round(wanted_steps / course.steps_an_epoch(batch_tokens)), fewest_epochs), _MOST_EPOCHS)
-        return Tuning(
-            budget=Budget(epochs=epochs) if options.budget == Budget() else options.budget,
-            schedule=Schedule(
-                options.lr or float(f"{lr:.2g}"), 0.1, 0.9, beta2=0.999, epsilon=1e-8, token_share=token_share
-            ),
+        schedule = RunSchedule(
+            lr.value, warmup_share=0.1, decay_share=0.9, beta2=0.999, epsilon=1e-8, token_share=token_share
+        )
+        batch_tokens = options.given_or("batch_tokens", _batch_tokens(task, dataset))
+        return cls.from_choices(
+            budget=options.budget_or(_epochs(options, smallness, dataset, batch_tokens.value)),
+            schedule=Chosen(schedule, lr.why),
             batch_tokens=batch_tokens,
-            # About 3 GB of activations in fp32.
-            micro_batch_tokens=min(max(round(2560 * smallness), 512), 8192),
-            seed=options.seed,
+            micro_batch_tokens=finetuning_micro_batch_tokens(config),
+            seed=options.chosen_seed(),
         )
 
-    def describe(self, course: TokenizedDataset, task: Task, hardware: Hardware) -> str:
+    def describe(self, dataset: TokenizedDataset, task: Task, hardware: Hardware) -> str:
         return (
-            f"on {hardware} for {self.budget}: {counted(int(course.sizes.sum()), 'token')} an epoch, "
+            f"on {hardware} for {self.budget}: {counted(int(dataset.sizes.sum()), 'token')} an epoch, "
             f"{self.batch_tokens:,} a step, length {task.settings.length}, learning rate {self.schedule.lr:g}, "
             f"seed {self.seed}."
         )
 
-    @staticmethod
-    def restore(stored: dict[str, Any]) -> "Tuning":
-        return replace(Tuning(**stored), budget=Budget(**stored["budget"]), schedule=Schedule(**stored["schedule"]))
+
+def _smallness(config: BertConfig) -> float:
+    """How many times smaller than BERT-Base the model is, by layers times width."""
+    return min(_BASE_SIZE / (config.num_hidden_layers * config.hidden_size), 100)
+
+
+def _learning_rate(options: TuningOptions, smallness: float, distilling: bool) -> Chosen[float]:
+    if options.freeze:
+        return options.given_or("lr", Chosen(_FROZEN_LR, "The default for a head that learns alone."))
+    lr = _BASE_LR * smallness**0.6
+    why = "It follows the model's size: a smaller one takes larger steps."
+    if distilling:
+        lr *= _STUDENT_LR_FACTOR
+        why += " A student's is higher, as its targets are not noisy."
+    return options.given_or("lr", Chosen(two_digits(lr), why))
+
+
+def _batch_tokens(task: Task, dataset: TokenizedDataset) -> Chosen[int]:
+    count = len(dataset.examples)
+    # The more pairs there are in a step, the more each is compared with.
+    fewest = 16 if task.compares_examples else 8
+    most = 128 if count > 250_000 else 64
+    wanted = 2 ** round(math.log2(math.sqrt(count) / 2.5))
+    batch_size = min(max(wanted, fewest), most)
+    why = "From 8 to 128 rows of the usual length, more where there is more data."
+    return Chosen(round(batch_size * dataset.sizes.mean()), why)
+
+
+def _epochs(
+    options: TuningOptions, smallness: float, dataset: TokenizedDataset, batch_tokens: int
+) -> Chosen[Budget]:
+    wanted_steps = _FROZEN_STEPS if options.freeze else _BASE_STEPS * max(1, smallness) ** 0.45
+    wanted = round(wanted_steps / dataset.steps_an_epoch(batch_tokens))
+    if len(dataset.examples) <= 100_000:
+        fewest = 3
+    elif len(dataset.examples) <= 500_000:
+        fewest = 2
+    else:
+        fewest = 1
+    epochs = min(max(wanted, fewest), _MOST_EPOCHS)
+    return Chosen(
+        Budget(epochs=epochs), "Enough steps for this model: fewer rows or a smaller one take more epochs."
+    )

@@ -41,6 +41,9 @@ class Ranks:
             raise InputError(f"Rank {self.rank} has lost another rank, whose own message says why.") from None
         return message.tolist()
 
+    def lowest(self, value: float) -> float:
+        return -self.highest(-value)[0]
+
     def wait(self) -> None:
         self.highest(0)
 

@@ -26,8 +26,10 @@ class Best:
         score = -metrics[name[1:]] if name[0] == "-" else metrics[name]
         self.judged = progress.steps
         if self.score is None or score >= self.score:
-            self.score, self.step, self.epoch = score, progress.steps, progress.epochs
-            self.weights.clear()
+            self.score = score
+            self.step = progress.steps
+            self.epoch = progress.epochs
+            self.weights.clear()  # so that two copies are never held at once
             self.weights = {name: parameter.detach().to("cpu", copy=True) for name, parameter in parameters.items()}
 
     @torch.no_grad()

@@ -46,7 +46,7 @@ class Budget:
         return Budget() if epochs is None else Budget(epochs=_amount("--epochs", epochs, {"": 1}))
 
     def spent(self, progress: Progress) -> float:
-        """The share, from 0 to 1 or a little more."""
+        """The share of the budget that is spent, from 0 to 1 or a little more."""
         return self._share(progress.seconds, progress.tokens, progress.steps, progress.epochs)
 
     def spent_halfway_through(self, step: Step, progress: Progress) -> float:
@@ -62,24 +62,27 @@ class Budget:
         return max(amount / limit for amount, limit in zip(done, limits, strict=True) if limit)
 
     def __str__(self) -> str:
-        limits = [
-            self.time and clock(self.time),
-            self.tokens and counted(self.tokens, "token"),
-            self.steps and counted(self.steps, "step"),
-            self.epochs and f"{self.epochs:g} epoch{'' if self.epochs == 1 else 's'}",
-        ]
-        named = [limit for limit in limits if isinstance(limit, str)]
-        return " or ".join(named) + (", whichever ends first" if len(named) > 1 else "")
+        limits = []
+        if self.time:
+            limits.append(clock(self.time))
+        if self.tokens:
+            limits.append(counted(self.tokens, "token"))
+        if self.steps:
+            limits.append(counted(self.steps, "step"))
+        if self.epochs:
+            limits.append("1 epoch" if self.epochs == 1 else f"{self.epochs:g} epochs")
+        return " or ".join(limits) + (", whichever ends first" if len(limits) > 1 else "")
 
 
 def _amount(option: str, value: Any, units: dict[str, int]) -> float:
     text = re.sub(r"[\s_]|,(?=\d{3})|(?<=[a-z]{2})s", "", str(value).lower())
     terms = re.findall(rf"({_NUMBER})([a-z]*)", text)
     amount = float(value) if isinstance(value, Real) else 0.0
+    fully_parsed = "".join(number + unit for number, unit in terms) == text
+    known_units = all(unit in units for _, unit in terms)
     # In 1h30 the 30 could be minutes or seconds.
-    if "".join(map("".join, terms)) == text and all(
-        unit in units and (unit or len(terms) == 1) for _, unit in terms
-    ):
+    ambiguous = len(terms) > 1 and not all(unit for _, unit in terms)
+    if fully_parsed and known_units and not ambiguous:
         amount = sum(float(number) * units[unit] for number, unit in terms)
     if not 0 < amount < math.inf:
         raise InputError(f"{option} takes an amount above zero, such as {_EXAMPLES[option]}, not {value!r}.")

@@ -32,7 +32,8 @@ def write_checkpoint(folder: Path, optimizer: Optimizer, progress: Progress, bes
 
 
 def restore_checkpoint(folder: Path, optimizer: Optimizer, best: Best | None) -> Progress:
-    newest, previous = folder / CHECKPOINT_FILE, folder / PREVIOUS_CHECKPOINT_FILE
+    newest = folder / CHECKPOINT_FILE
+    previous = folder / PREVIOUS_CHECKPOINT_FILE
     for path in (newest, previous):
         with suppress(OSError, SafetensorError, RuntimeError, KeyError, TypeError, ValueError):
             progress = _restore(path, optimizer, best)

@@ -16,18 +16,10 @@ from bertsmith.tasks.protocol import Progress
 from bertsmith.training.budget import clock
 
 _SECONDS_BETWEEN_DRAWS = 0.25
-_LABELS = {
-    "mlm_loss": "loss {:.3f}",
-    "unigram_loss": "(unigram {:.3f})",
-    "mlm_accuracy": "mask accuracy {:.1%}",
-    "nsp_accuracy": "next-sentence {:.1%}",
-    "train_loss": "training loss {:.3f}",
-}
 
 
 def describe_metrics(metrics: dict[str, float]) -> str:
-    shown = ", ".join(label.format(metrics[name]) for name, label in _LABELS.items() if name in metrics)
-    return shown.replace(", (", " (") or ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+    return ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
 
 
 class _Console(Console):
@@ -105,8 +97,8 @@ class Display:
             except Exception:  # whatever is wrong with the display, it must not cost the run
                 self._close_bar()
 
-    def validated(self, metrics: dict[str, float]) -> None:
-        self._metrics = describe_metrics(metrics)
+    def validated(self, metrics: str) -> None:
+        self._metrics = metrics
         if not self._bar:
             status(f"{self._summary}: {self._metrics}")
 

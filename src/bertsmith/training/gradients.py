@@ -28,7 +28,9 @@ class _Runner(nn.Module):
 
 class Gradients:
     def __init__(self, network: nn.Module, hardware: Hardware, scaler: torch.GradScaler) -> None:
-        self._device, self._ranks, self._scaler = hardware.device, hardware.ranks, scaler
+        self._device = hardware.device
+        self._ranks = hardware.ranks
+        self._scaler = scaler
         self._parallel = None
         if self._ranks.size > 1:
             self._ranks.wait()  # DDP's own wait would run out during another rank's preparation
@@ -36,7 +38,8 @@ class Gradients:
 
     def accumulate(self, losses: Sequence[Loss]) -> Tensor:
         """Takes this rank's losses, and returns the sum of every rank's."""
-        total, parallel = torch.zeros((), device=self._device), self._parallel
+        total = torch.zeros((), device=self._device)
+        parallel = self._parallel
         if parallel and not losses:
             losses = [total.clone]
         for number, compute in enumerate(losses, 1):

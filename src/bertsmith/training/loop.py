@@ -11,7 +11,6 @@ from time import perf_counter
 import torch
 from torch import nn
 
-from bertsmith.nn.bert import Bert
 from bertsmith.notes import caveat, counted, warn
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.tasks.protocol import Objective, Progress, Step
@@ -19,8 +18,8 @@ from bertsmith.training.best import Best
 from bertsmith.training.budget import Budget
 from bertsmith.training.checkpoint import restore_checkpoint, write_checkpoint
 from bertsmith.training.curves import Curves
-from bertsmith.training.display import Display
-from bertsmith.training.optimizer import FEWEST_WARMUP_STEPS, Optimizer, Schedule
+from bertsmith.training.display import Display, describe_metrics
+from bertsmith.training.optimizer import FEWEST_WARMUP_STEPS, Optimizer, Schedule, full_lr
 from bertsmith.training.stopping import Stopping
 
 SECONDS_BETWEEN_SAVES = 300
@@ -28,7 +27,8 @@ SECONDS_BETWEEN_VALIDATIONS = 10
 # A short run would not earn back the time that compiling takes.
 SECONDS_BEFORE_COMPILING = 120
 # Validation takes at most this share of a run's time, and a long run needs no more than a curve's worth of it.
-_VALIDATION_SHARE, _CURVE_GROWTH = 0.03, 0.02
+_VALIDATION_SHARE = 0.03
+_CURVE_GROWTH = 0.02
 
 
 @dataclass
@@ -41,16 +41,18 @@ class Trainer:
     dropout: bool
     seed: int
     best: Best | None = None  # if given, each epoch is validated and the best one is delivered
+    lr_scale: Callable[[str], float] = full_lr  # a parameter's share of the learning rate, by its name
+    set_compiling: Callable[[bool], None] | None = None  # is told before each step whether compiling would pay
+    describe: Callable[[dict[str, float]], str] = describe_metrics  # for the progress bar
     progress: Progress = field(default_factory=Progress)
     metrics: dict[str, float] = field(default_factory=dict)  # the latest
 
     def __post_init__(self) -> None:
         self.network.to(self.hardware.device)
         self._optimizer = Optimizer(
-            self.network, self.schedule, self.hardware, lambda loss: self.progress.add_loss(loss)
+            self.network, self.schedule, self.hardware, lambda loss: self.progress.add_loss(loss), self.lr_scale
         )
         self._steps: Iterator[Step] = self.objective.steps(self.progress.cursor)
-        self._encoders = [module for module in self.network.modules() if isinstance(module, Bert)]
         self._lr = 0.0
 
     def restore(self, folder: Path) -> None:
@@ -61,12 +63,13 @@ class Trainer:
         write_checkpoint(folder, self._optimizer, self.progress, self.best)
 
     def step(self) -> None:
-        started, progress = perf_counter(), self.progress
+        started = perf_counter()
+        progress = self.progress
         step = next(self._steps)
         self._lr = self.schedule.lr_at(self.budget.spent_halfway_through(step, progress), progress.steps)
         self.network.train(self.dropout)
-        for encoder in self._encoders:
-            encoder.planner.compiles = progress.seconds >= SECONDS_BEFORE_COMPILING
+        if self.set_compiling:
+            self.set_compiling(progress.seconds >= SECONDS_BEFORE_COMPILING)
         # A step's dropout follows from its number alone, so neither a resume nor a validation changes it.
         seed = Random(f"{self.seed} {progress.steps}").getrandbits(63) ^ self.hardware.ranks.rank
         with self.hardware.seeded(seed), torch.enable_grad():
@@ -108,11 +111,10 @@ class Trainer:
     def _meet(self, stopping: Stopping) -> bool:
         """Before a step, the ranks take the leader's clock and anyone's signal. False if the run is over."""
         ranks = self.hardware.ranks
-        self.progress.seconds, number, over = ranks.highest(
-            self.progress.seconds * ranks.leads, stopping.pending, 0
-        )
-        if number:
-            stopping.pending = int(number)
+        own_clock = self.progress.seconds if ranks.leads else 0
+        self.progress.seconds, signal_number, over = ranks.highest(own_clock, stopping.pending, 0)
+        if signal_number:
+            stopping.pending = int(signal_number)
         return not over
 
     def _dismiss(self, signal_number: int) -> None:
@@ -120,7 +122,8 @@ class Trainer:
 
     def _spend_budget(self, stopping: Stopping, save: Callable[[bool], None], curves: Curves) -> None:
         progress = self.progress
-        validate_at, saved_at = progress.seconds + SECONDS_BETWEEN_VALIDATIONS, progress.seconds
+        validate_at = progress.seconds + SECONDS_BETWEEN_VALIDATIONS
+        saved_at = progress.seconds
         with Display() as display:
             while self.budget.spent(progress) < 1:
                 epoch_ended = bool(self.best and self.best.is_due(progress))
@@ -139,8 +142,10 @@ class Trainer:
                     self.step()
                 display.stepped(progress, self.budget.spent(progress))
 
-    def _validate(self, stopping: Stopping, quick: bool) -> dict[str, float]:
-        progress, losses = self.progress, self._optimizer.losses
+    def _validate(self, stopping: Stopping, quick: bool) -> str:
+        """Returns what the progress bar should say."""
+        progress = self.progress
+        losses = self._optimizer.losses
         self._optimizer.read_losses()
         metrics = self.objective.validate(progress, quick)
         row = {"step": progress.steps, "epoch": progress.epochs, "tokens": progress.tokens}
@@ -152,7 +157,9 @@ class Trainer:
                 losses.clear()
             if self.best and not quick:
                 self.best.consider(metrics, progress, self._optimizer.parameters)
-        return metrics or training
+        if metrics:
+            return self.describe(metrics)
+        return f"training loss {training['train_loss']:.3f}" if training else ""
 
     def _go_back_to_best(self) -> None:
         # A run that resumes with its budget spent has no metrics yet.

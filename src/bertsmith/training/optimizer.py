@@ -16,7 +16,8 @@ from bertsmith.training.gradients import Gradients
 
 # Adam's estimates are noise for its first steps, however short the run.
 FEWEST_WARMUP_STEPS = 20
-_WEIGHT_DECAY, _CLIP_NORM = 0.01, 1.0
+_WEIGHT_DECAY = 0.01
+_CLIP_NORM = 1.0
 # Where fused AdamW can clip, and skip a step.
 _FUSED_DEVICES = ("cpu", "cuda")
 # How many steps the host may be ahead of the losses that it has read.
@@ -27,20 +28,17 @@ _LEAD = {"cuda": 1}
 class Schedule:
     lr: float
     warmup_share: float
-    decay_share: float  # the last part of the budget, over which the rate falls to zero
+    decay_share: float  # the last part of the budget, over which the learning rate falls to zero
     beta2: float
     epsilon: float
-    token_share: float = 1.0  # of the rate, for the table of seen tokens
-    embedding_share: float = 1.0  # of the rate, for the whole tables of tokens, positions and segments
-
-    def share_of(self, parameter: str) -> float:
-        if parameter == "seen_tokens":
-            return self.token_share
-        return self.embedding_share if parameter.endswith((".tokens", ".positions", ".segments")) else 1
 
     def lr_at(self, spent: float, step: int) -> float:
         rising = min(spent / self.warmup_share, (step + 1) / FEWEST_WARMUP_STEPS)
         return self.lr * min(rising, 1, (1 - spent) / self.decay_share)
+
+
+def full_lr(parameter: str) -> float:
+    return 1.0
 
 
 class Optimizer:
@@ -50,12 +48,16 @@ class Optimizer:
         schedule: Schedule,
         hardware: Hardware,
         on_loss: Callable[[float], None] | None = None,
+        lr_scale: Callable[[str], float] = full_lr,
     ) -> None:
+        """`lr_scale` gives a parameter's share of the learning rate, by its name."""
         self._on_loss = on_loss
         self.parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
         groups: dict[tuple[float, float], list[nn.Parameter]] = {}
         for name, parameter in self.parameters.items():
-            groups.setdefault((_WEIGHT_DECAY * (parameter.ndim > 1), schedule.share_of(name)), []).append(parameter)
+            # Biases and norms are not decayed.
+            decay = _WEIGHT_DECAY if parameter.ndim > 1 else 0.0
+            groups.setdefault((decay, lr_scale(name)), []).append(parameter)
         self.adamw = torch.optim.AdamW(
             [{"params": group, "weight_decay": decay, "share": share} for (decay, share), group in groups.items()],
             betas=(0.9, schedule.beta2),
@@ -64,7 +66,8 @@ class Optimizer:
         )
         self.scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         self._gradients = Gradients(network, hardware, self.scaler)
-        self._lead, self._unread = _LEAD.get(hardware.device.type, 0), deque[Download]()
+        self._lead = _LEAD.get(hardware.device.type, 0)
+        self._unread = deque[Download]()
         self.losses: list[float] = []  # of the steps that have been read
 
     def update(self, losses: Sequence[Loss], lr: float) -> None:
@@ -76,12 +79,14 @@ class Optimizer:
         self.scaler.unscale_(self.adamw)
         # A dot product is several times quicker on a CPU than PyTorch's norm.
         norm = torch.stack([gradient.flatten() @ gradient.flatten() for gradient in gradients]).sum().sqrt()
-        excess, finite = (norm / _CLIP_NORM).clamp(min=1), (loss + norm).isfinite()
+        excess = (norm / _CLIP_NORM).clamp(min=1)
+        finite = (loss + norm).isfinite()
         for group in self.adamw.param_groups:
             group["lr"] = lr * group["share"]
         if fused := self.adamw.defaults["fused"]:
             # It divides the gradients as it reads them, so clipping needs no pass of its own.
-            self.adamw.grad_scale, self.adamw.found_inf = excess, (~finite).float()  # type: ignore[attr-defined]
+            self.adamw.grad_scale = excess  # type: ignore[attr-defined]
+            self.adamw.found_inf = (~finite).float()  # type: ignore[attr-defined]
         else:
             for gradient in gradients:
                 gradient /= excess

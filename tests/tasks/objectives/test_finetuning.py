@@ -10,18 +10,18 @@ from bertsmith.data.labelled import read_dataset
 from bertsmith.data.labels.examples import Example
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.runs.finetuning import FinetuneJob
 from bertsmith.runs.tuning import TuningOptions
 from bertsmith.runtime.hardware import CPU
 from bertsmith.tasks.supervised.multilabel import best_threshold, threshold_levels
 from bertsmith.text.counting import CountingTokenizer
-from bertsmith.workflows.finetune import read_job, set_up
 from support.oracle import untrained_task
 from support.tasks import TASKS, rows_for
 
 
 def objective_for(task, model, **options):
     data = read_dataset(None, rows_for(task, 40), ReadOptions(), ColumnSchema(task))
-    return set_up(read_job(TuningOptions(**options), CPU, data, None, ReadOptions(), model))[1]
+    return FinetuneJob.read(TuningOptions(**options), CPU, data, None, ReadOptions(), model).set_up().objective
 
 
 def gradients(objective, step):
@@ -52,30 +52,30 @@ def test_the_table_of_seen_tokens_gets_the_whole_tables_gradient(trained):
     network.bert.requires_grad_(True)
     with CPU.seeded(0):
         whole = gradients(objective, step)["bert.embeddings.tokens"]
-    torch.testing.assert_close(seen, whole[objective.course.token_ids])
+    torch.testing.assert_close(seen, whole[objective.dataset.token_ids])
     assert seen.abs().sum() == pytest.approx(whole.abs().sum().item(), rel=1e-4)
 
 
 @pytest.mark.parametrize("batch_tokens", [1, 35, 10_000])
-def test_an_epoch_has_each_lesson_once_and_resumes_anywhere(trained, batch_tokens):
+def test_an_epoch_has_each_example_once_and_resumes_anywhere(trained, batch_tokens):
     objective = objective_for("classify", trained, batch_tokens=batch_tokens)
     steps = list(takewhile(lambda step: step.epochs <= 2, objective.steps(())))
-    assert Counter(id(lesson) for step in steps for lesson in step.lessons) == dict.fromkeys(
-        map(id, objective.course.lessons), 2
+    assert Counter(id(example) for step in steps for example in step.examples) == dict.fromkeys(
+        map(id, objective.dataset.examples), 2
     )
     for done, following in pairwise(steps):
         (resumed,) = islice(objective.steps(done.cursor), 1)
-        assert list(map(id, resumed.lessons)) == list(map(id, following.lessons))
+        assert list(map(id, resumed.examples)) == list(map(id, following.examples))
 
 
 def test_pairs_that_share_a_text_are_not_each_others_negatives():
     task = untrained_task("similarity", tuple("abcxy"))
     rows = [("a", "x"), ("b", "X"), ("c", "y"), ("a", "y")]
-    lessons = [
+    examples = [
         task.training_examples(Example(row, None), CountingTokenizer(task.tokenizer), Counter())[0] for row in rows
     ]
     # With all vectors alike, a row's loss is the logarithm of the number of texts that it chooses among.
-    loss = task.loss(torch.ones(3 * 2 * len(rows), 4), lessons)
+    loss = task.loss(torch.ones(3 * 2 * len(rows), 4), examples)
     assert loss.item() == pytest.approx(np.log([1, 3, 3, 1]).sum(), abs=1e-4)
 
 

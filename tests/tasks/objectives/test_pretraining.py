@@ -1,5 +1,4 @@
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,11 +6,9 @@ import torch
 
 import bertsmith
 from bertsmith.corpus.parts import CorpusPart
-from bertsmith.nn.bert import PretrainingBert
-from bertsmith.nn.config import shaped
 from bertsmith.nn.start import start_at_token_frequency
-from bertsmith.runtime.hardware import CPU, Hardware
-from bertsmith.tasks.objectives.pretraining import Scorer, micro_batch_tokens
+from bertsmith.runtime.hardware import CPU
+from bertsmith.tasks.objectives.pretraining import Scorer
 from support.oracle import TOKENS, open_ours, random_reference, save_reference
 from support.samples import SPECK, corpus_of, story
 
@@ -55,16 +52,3 @@ def test_evaluate_repeats_itself_and_the_runs_own_figures(tmp_path, corpus_file)
     assert (result["task"], result["rows"]) == ("fill", 240)
     assert result["metrics"] == pytest.approx({name: model.run["metrics"][name] for name in result["metrics"]})
     assert set(result["metrics"]) == {"mlm_loss", "mlm_accuracy", "nsp_accuracy"}
-
-
-# With 110.1M parameters in 1.762 GB, a token takes 12 * 23,040 * 2 + 0.3 * 30,522 * 16 = 699,466 bytes.
-@pytest.mark.parametrize(
-    ("device", "gigabytes", "tokens"),
-    [("cuda", 141, 65_536), ("cuda", 24, 19_076), ("cpu", 64, 4096), ("cpu", 4, 1920), ("cpu", 1.8, 128)],
-)
-def test_micro_batches_follow_the_memory(monkeypatch, device, gigabytes, tokens):
-    monkeypatch.setattr(Hardware, "memory", gigabytes * 1e9)
-    with torch.device("meta"):
-        network = PretrainingBert(replace(shaped("base", None, None, None), vocab_size=30_522))
-    got = micro_batch_tokens(network, 0.3, 128, Hardware(torch.device(device), "bf16"))
-    assert got == pytest.approx(tokens, abs=1)

@@ -1,5 +1,6 @@
 """A shallower student learns to give what its teacher gives, layer by layer and at the head. It needs no labels."""
 
+import math
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -13,16 +14,16 @@ from bertsmith.nn.architecture import Architecture
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.task_bert import TaskBert
 from bertsmith.store.folder import TrainedBert
-from bertsmith.tasks.objectives.finetuning import Finetuning, TrainingStep
+from bertsmith.tasks.objectives.finetuning import Finetuning, TrainingStep, all_windows
 from bertsmith.tasks.protocol import Loss, Window, pack_windows
 
 # This share of the tokens is swapped for any other, so that the student also learns words that its text lacks.
 _SWAPPED = 0.1
-_MEASURED_LESSONS = 32
+_MEASURED_EXAMPLES = 32
 
 
 def student_of(teacher: TrainedBert, layers: int, length: int | None) -> TrainedBert:
-    """It starts as a copy, with evenly spaced blocks from the first to the last."""
+    """The student starts as a copy, with evenly spaced blocks from the first to the last."""
     network, head = deepcopy((teacher.network, teacher.head))
     assert head is not None
     bert = network.bert
@@ -54,21 +55,23 @@ class Distilling(Finetuning):
     teacher: TaskBert
 
     def losses(self, step: TrainingStep) -> list[Loss]:
-        windows = [window for lesson in step.lessons for window in lesson.windows]
-        sizes, rows = [len(window.ids) for window in windows], sum(len(window.rows) for window in windows)
+        windows = all_windows(step.examples)
+        sizes = [len(window.ids) for window in windows]
+        rows = sum(len(window.rows) for window in windows)
         own = self.hardware.ranks.share(sizes)
         runs = runs_within(sizes[own], self.micro_batch_tokens)
         return [partial(self._loss, windows[own][run], step.tokens, rows) for run in runs]
 
     def _loss(self, windows: list[Window], step_tokens: int, step_rows: int) -> Tensor:
         batch, rows = pack_windows(windows)
-        batch = self._varied(batch)
-        ours, theirs = self._run(self.task.head.network, batch, rows), self._targets(batch, rows)
+        batch = self._with_swapped_tokens(batch)
+        outputs = self._run(self.task.head.network, batch, rows)
+        targets = self._targets(batch, rows)
         # The squared gap between logits teaches as well as a softened softmax (Kim et al., 2021), for any task.
-        *in_layers, at_head = (
-            (own - target).square().mean(1).sum() / variance
-            for own, target, variance in zip(ours, theirs, self._variances, strict=True)
-        )
+        errors = []
+        for output, target, variance in zip(outputs, targets, self._variances, strict=True):
+            errors.append((output - target).square().mean(1).sum() / variance)
+        *in_layers, at_head = errors
         return torch.stack(in_layers).mean() / step_tokens + at_head / step_rows
 
     def _run(self, network: TaskBert, batch: PackedBatch, rows: Ints | None) -> list[Tensor]:
@@ -81,18 +84,21 @@ class Distilling(Finetuning):
     def _targets(self, batch: PackedBatch, rows: Ints | None) -> list[Tensor]:
         *layers, outputs = self._run(self.teacher, batch, rows)
         depth = self.task.head.network.config.num_hidden_layers
-        return [*(layers[(n + 1) * len(layers) // depth - 1] for n in range(depth)), outputs]
+        matched = [layers[(n + 1) * len(layers) // depth - 1] for n in range(depth)]
+        return [*matched, outputs]
 
     @cached_property
     def _variances(self) -> list[Tensor]:
-        """Of each target over some of the text, so that a price, a logit and a layer count alike."""
-        lessons = self.course.lessons
-        windows = [lesson.windows[0] for lesson in lessons[:: -(-len(lessons) // _MEASURED_LESSONS)]]
+        """The variance of each target over some of the text, so that a price, a logit and a layer count alike."""
+        examples = self.dataset.examples
+        stride = math.ceil(len(examples) / _MEASURED_EXAMPLES)
+        windows = [example.windows[0] for example in examples[::stride]]
         runs = runs_within((len(window.ids) for window in windows), self.micro_batch_tokens)
-        targets = zip(*(self._targets(*pack_windows(windows[run])) for run in runs), strict=True)
-        return [x.var(0, correction=0).mean() + 1e-4 * x.square().mean() + 1e-12 for x in map(torch.cat, targets)]
+        by_batch = [self._targets(*pack_windows(windows[run])) for run in runs]
+        targets = [torch.cat(parts) for parts in zip(*by_batch, strict=True)]
+        return [x.var(0, correction=0).mean() + 1e-4 * x.square().mean() + 1e-12 for x in targets]
 
-    def _varied(self, batch: PackedBatch) -> PackedBatch:
+    def _with_swapped_tokens(self, batch: PackedBatch) -> PackedBatch:
         swapped = (torch.rand(len(batch.ids)).numpy() < _SWAPPED) & np.isin(batch.ids, self._words)
         others = self._words[torch.randint(len(self._words), (len(batch.ids),)).numpy()]
         return replace(batch, ids=np.where(swapped, others, batch.ids))

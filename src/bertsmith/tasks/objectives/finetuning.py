@@ -1,10 +1,11 @@
-"""A task's lessons as the steps of a run."""
+"""A task's training examples as the steps of a run."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count, pairwise
+from itertools import chain, count, pairwise
 
 import numpy as np
 import torch
@@ -22,51 +23,54 @@ from bertsmith.text.counting import CountingTokenizer
 
 @dataclass(frozen=True)
 class TokenizedDataset:
-    lessons: list[TrainingExample]
-    sizes: Ints  # of each lesson, in tokens
-    token_ids: Ints  # those that the lessons have
+    examples: list[TrainingExample]
+    sizes: Ints  # of each example, in tokens
+    token_ids: Ints  # those that the examples have
     rows: int = 0
 
     @staticmethod
     def of(
-        task: Task, examples: Iterable[Example], lessons_of: Callable[..., list[TrainingExample]]
+        task: Task, rows: Iterable[Example], examples_of: Callable[..., list[TrainingExample]]
     ) -> "TokenizedDataset":
-        encoder, remarks, heartbeat = (
-            CountingTokenizer(task.tokenizer),
-            Counter[str](),
-            Heartbeat("Tokenized", "row"),
-        )
-        lessons, seen = [], np.zeros(len(task.tokenizer), dtype=bool)
-        rows = 0
-        for example in encoder.read_ahead(examples, lambda example: example.texts * task.takes_pieces):
-            rows += 1
-            for windows, target, weight in lessons_of(example, encoder, remarks):
+        tokenizer = CountingTokenizer(task.tokenizer)
+        remarks = Counter[str]()
+        heartbeat = Heartbeat("Tokenized", "row")
+        examples = []
+        seen = np.zeros(len(task.tokenizer), dtype=bool)
+        row_count = 0
+        for row in tokenizer.read_ahead(rows, lambda row: row.texts if task.takes_pieces else ()):
+            row_count += 1
+            for windows, target, weight in examples_of(row, tokenizer, remarks):
                 # A list of ids takes nine times the memory.
                 compact = [w._replace(ids=np.array(w.ids, dtype=np.int32), places=()) for w in windows]
-                lessons.append(TrainingExample(compact, target, weight))
+                examples.append(TrainingExample(compact, target, weight))
                 for window in compact:
                     seen[window.ids] = True
             heartbeat.add()
-        encoder.say()
+        tokenizer.say()
         say_remarks(remarks, "training row")
-        sizes = np.array([_size(lesson.windows) for lesson in lessons], dtype=np.int64)
-        return TokenizedDataset(lessons, sizes, np.flatnonzero(seen), rows)
+        sizes = np.array([_size(example.windows) for example in examples], dtype=np.int64)
+        return TokenizedDataset(examples, sizes, np.flatnonzero(seen), row_count)
 
     def steps_an_epoch(self, batch_tokens: int) -> int:
-        return min(len(self.sizes), -(-int(self.sizes.sum()) // batch_tokens))
+        return min(len(self.sizes), math.ceil(self.sizes.sum() / batch_tokens))
 
 
 def _size(windows: Sequence[Window]) -> int:
     return sum(len(window.ids) for window in windows)
 
 
-def _windows(lessons: list[TrainingExample]) -> list[Window]:
-    return [window for lesson in lessons for window in lesson.windows]
+def _output_rows(windows: Sequence[Window]) -> int:
+    return sum(len(window.rows) for window in windows)
+
+
+def all_windows(examples: list[TrainingExample]) -> list[Window]:
+    return list(chain.from_iterable(example.windows for example in examples))
 
 
 @dataclass(frozen=True)
 class TrainingStep:
-    lessons: list[TrainingExample]
+    examples: list[TrainingExample]
     tokens: int
     longest: int
     cursor: Sequence[int]
@@ -78,7 +82,7 @@ class TrainingStep:
 class Finetuning:
     task: Task
     hardware: Hardware
-    course: TokenizedDataset
+    dataset: TokenizedDataset
     score: Callable[[], Report]  # on the validation rows
     batch_tokens: int
     micro_batch_tokens: int
@@ -88,49 +92,48 @@ class Finetuning:
 
     def steps(self, cursor: Sequence[int]) -> Iterator[TrainingStep]:
         first_epoch, first_step = cursor or (0, 0)
-        sizes = self.course.sizes
+        sizes = self.dataset.sizes
         for epoch in count(first_epoch):
             order = np.random.default_rng([self.seed, epoch]).permutation(len(sizes))
             # Steps of even size, so that an epoch does not end on a noisy scrap.
-            marks = np.linspace(0, sizes.sum(), self.course.steps_an_epoch(self.batch_tokens) + 1)
-            edges = np.unique(np.searchsorted(np.cumsum(sizes[order]) - sizes[order] / 2, marks)).tolist()
+            marks = np.linspace(0, sizes.sum(), self.dataset.steps_an_epoch(self.batch_tokens) + 1)
+            middles = np.cumsum(sizes[order]) - sizes[order] / 2
+            edges = np.unique(np.searchsorted(middles, marks)).tolist()
             steps = len(edges) - 1
             for step, (start, end) in enumerate(pairwise(edges), 1):
                 if epoch > first_epoch or step > first_step:
-                    lessons = [self.course.lessons[index] for index in order[start:end]]
-                    longest = max(len(window.ids) for lesson in lessons for window in lesson.windows)
+                    examples = [self.dataset.examples[index] for index in order[start:end]]
+                    longest = max(len(window.ids) for window in all_windows(examples))
                     tokens = int(sizes[order[start:end]].sum())
-                    yield TrainingStep(lessons, tokens, longest, (epoch, step), epoch + step / steps)
+                    yield TrainingStep(examples, tokens, longest, (epoch, step), epoch + step / steps)
 
     def losses(self, step: TrainingStep) -> list[Loss]:
-        weight = sum(lesson.weight for lesson in step.lessons)
+        weight = sum(example.weight for example in step.examples)
         if self.task.compares_examples:
-            return [lambda: self._compared(step.lessons) / weight]
+            return [lambda: self._compared(step.examples) / weight]
 
-        def loss_of(lessons: list[TrainingExample]) -> Tensor:
-            return self.task.loss(self._outputs(_windows(lessons)), lessons) / weight
+        def loss_of(examples: list[TrainingExample]) -> Tensor:
+            return self.task.loss(self._outputs(all_windows(examples)), examples) / weight
 
-        sizes = [_size(lesson.windows) for lesson in step.lessons]
+        sizes = [_size(example.windows) for example in step.examples]
         own = self.hardware.ranks.share(sizes)
         return [
-            partial(loss_of, step.lessons[own][run]) for run in runs_within(sizes[own], self.micro_batch_tokens)
+            partial(loss_of, step.examples[own][run]) for run in runs_within(sizes[own], self.micro_batch_tokens)
         ]
 
-    def _compared(self, lessons: list[TrainingExample]) -> Tensor:
+    def _compared(self, examples: list[TrainingExample]) -> Tensor:
         """Every rank works out the loss on all the vectors, and takes the gradient through its own."""
-        ranks, windows = self.hardware.ranks, _windows(lessons)
+        ranks = self.hardware.ranks
+        windows = all_windows(examples)
         own = ranks.share([len(window.ids) for window in windows])
-        before, within, after = (
-            sum(len(window.rows) for window in part)
-            for part in (windows[: own.start], windows[own], windows[own.stop :])
-        )
-        vectors = torch.zeros(
-            before + within + after, self.task.head.network.config.hidden_size, device=self.hardware.device
-        )
-        if within:
-            vectors[before : before + within] = self._outputs(windows[own])
+        own_start = _output_rows(windows[: own.start])
+        own_end = _output_rows(windows[: own.stop])
+        width = self.task.head.network.config.hidden_size
+        vectors = torch.zeros(_output_rows(windows), width, device=self.hardware.device)
+        if own_end > own_start:
+            vectors[own_start:own_end] = self._outputs(windows[own])
         others = ranks.summed(vectors.detach().clone()) - vectors.detach()
-        loss = self.task.loss(vectors + others, lessons)
+        loss = self.task.loss(vectors + others, examples)
         return loss if ranks.leads else loss - loss.detach()  # so that its value counts once
 
     def _outputs(self, windows: list[Window]) -> Tensor:
@@ -146,7 +149,7 @@ class Finetuning:
 
     def validate(self, progress: Progress, quick: bool) -> dict[str, float]:
         if quick:
-            return {}  # the figures of a sample would be too noisy to compare with those of an epoch's end
+            return {}  # the metrics of a sample would be too noisy to compare with those of an epoch's end
         self.task.head.network.eval().settle()
         self.report = self.score()
         return self.report["metrics"]

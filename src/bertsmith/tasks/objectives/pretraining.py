@@ -1,5 +1,6 @@
-"""BERT's two objectives, masked words and next sentence: their loss, and their figures on a text."""
+"""BERT's two objectives, masked words and next sentence: their loss, and their metrics on a text."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -22,16 +23,27 @@ from bertsmith.nn.bert import PretrainingBert
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.runtime.transfer import to_device
 from bertsmith.store.folder import MASKED_WORD, NEXT_SENTENCE, TrainedBert
+from bertsmith.tasks.objectives.memory import pretraining_micro_batch_tokens
 from bertsmith.tasks.protocol import Loss, Progress
 
 # Every model is scored alike, whatever its training used.
-_SCORING_RATE, _SCORING_LENGTH, _SCORING_SEED = 0.15, 128, 2018
+_SCORING_MASK_RATE = 0.15
+_SCORING_LENGTH = 128
+_SCORING_SEED = 2018
 # A small text is masked several times over, until this many tokens have been seen.
 _FEWEST_SCORED = 4096
 _QUICK_TOKENS = 8192
-_GPU_MICRO_BATCH_TOKENS, _USABLE_MEMORY = 65_536, 0.6
-# A weight, its gradient and Adam's two moments, in fp32.
-BYTES_A_PARAMETER = 16
+_METRIC_FORMATS = {
+    "mlm_loss": "loss {:.3f}",
+    "unigram_loss": "(unigram {:.3f})",
+    "mlm_accuracy": "mask accuracy {:.1%}",
+    "nsp_accuracy": "next-sentence {:.1%}",
+}
+
+
+def describe_pretraining(metrics: dict[str, float]) -> str:
+    shown = [form.format(metrics[name]) for name, form in _METRIC_FORMATS.items() if name in metrics]
+    return ", ".join(shown).replace(", (", " (")
 
 
 def _head_inputs(network: PretrainingBert, batch: MaskedBatch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -40,7 +52,8 @@ def _head_inputs(network: PretrainingBert, batch: MaskedBatch) -> tuple[Tensor, 
     rows = np.concatenate([batch.rows, batch.packed.starts[labelled]])
     vectors = network.bert.encode(batch.packed, rows, tied=len(batch.rows) > 0)
     words, firsts = vectors.split([len(batch.rows), len(rows) - len(batch.rows)])
-    targets, labels = (to_device(a, vectors.device) for a in (batch.targets, batch.next_labels[labelled]))
+    targets = to_device(batch.targets, vectors.device)
+    labels = to_device(batch.next_labels[labelled], vectors.device)
     return words, targets, firsts, labels
 
 
@@ -48,25 +61,12 @@ def _with_something_to_predict(batches: list[MaskedBatch]) -> list[MaskedBatch]:
     return [batch for batch in batches if len(batch.rows) or (batch.next_labels != NO_LABEL).any()]
 
 
-def micro_batch_tokens(network: PretrainingBert, mask_rate: float, length: int, hardware: Hardware) -> int:
-    """How many to work on at once. It goes by the memory there is and not by what is free, so that runs repeat."""
-    most = _GPU_MICRO_BATCH_TOKENS if hardware.device.type == "cuda" else MICRO_BATCH_TOKENS
-    if hardware.memory is None:
-        return most
-    config = network.config
-    # What a layer keeps of a token for the backward pass, with room for the norms that a GPU runs in fp32.
-    layer = 16 * config.hidden_size + 2 * config.intermediate_size + 3 * config.num_attention_heads * length
-    # A chosen token's logits and their gradient are each there twice, in fp32.
-    token = config.num_hidden_layers * layer * hardware.dtype.itemsize + mask_rate * config.vocab_size * 16
-    spare = hardware.memory - BYTES_A_PARAMETER * sum(p.numel() for p in network.parameters())
-    return min(max(int(_USABLE_MEMORY * spare / token), length), most)
-
-
 def step_losses(
     network: PretrainingBert, words: int, step: MaskedStep, hardware: Hardware, most_tokens: int
 ) -> list[Loss]:
     """Each micro-batch's share of the mean loss on masked words plus the mean loss on pairs."""
-    counts, head = step.tallies, network.masked_word
+    counts = step.tallies
+    head = network.masked_word
 
     def loss_of(batch: MaskedBatch) -> Tensor:
         with hardware.autocast():
@@ -97,20 +97,21 @@ class Scorer:
         length = min(self.model.positions, _SCORING_LENGTH)
         in_pairs = NEXT_SENTENCE in self.model.heads and part.corpus.has_pairs
         sampling = Sampling(length, in_pairs, sentence_order=self.model.sentence_order)
-        stream = Stream(part, self.model.tokenizer, sampling, _SCORING_RATE, MICRO_BATCH_TOKENS, _SCORING_SEED)
-        rounds = -(-_FEWEST_SCORED // part.tokens)
+        stream = Stream(part, self.model.tokenizer, sampling, _SCORING_MASK_RATE, MICRO_BATCH_TOKENS, _SCORING_SEED)
+        rounds = math.ceil(_FEWEST_SCORED / part.tokens)
         sums: dict[str, float] = defaultdict(float)
         sizes: dict[str, int] = defaultdict(int)
         self.model.network.eval()
         for step in takewhile(lambda step: step.cursor.epoch < rounds, stream.steps()):
             for batch in _with_something_to_predict(step.batches):
-                for name, values in self._figures(batch).items():
+                for name, values in self._metrics(batch).items():
                     sums[name] += float(values.sum(dtype=np.float64))
                     sizes[name] += len(values)
         return {name: sums[name] / size for name, size in sizes.items() if size}
 
-    def _figures(self, batch: MaskedBatch) -> dict[str, np.ndarray]:
-        network, tokenizer = self.model.network, self.model.tokenizer
+    def _metrics(self, batch: MaskedBatch) -> dict[str, np.ndarray]:
+        network = self.model.network
+        tokenizer = self.model.tokenizer
         with self.hardware.autocast():
             chosen, targets, firsts, labels = _head_inputs(network, batch)
             logits = network.word_logits(chosen, len(tokenizer)).float()
@@ -118,7 +119,7 @@ class Scorer:
         losses = functional.cross_entropy(logits, targets, reduction="none").cpu().numpy()
         if not np.isfinite(losses).all():
             raise InputError("The model's loss is not finite. Try --precision fp32, or train with a lower --lr.")
-        figures = {
+        metrics = {
             "mlm_loss": losses,
             "mlm_accuracy": (logits.argmax(-1) == targets).cpu().numpy(),
             "nsp_accuracy": (next_logits.argmax(-1) == labels).cpu().numpy(),
@@ -126,9 +127,9 @@ class Scorer:
         if self.counts is not None:
             # Copying the tokens left in view also beats frequency, so the gain counts only the hidden ones.
             hidden = batch.packed.ids[batch.rows] == tokenizer.mask_id
-            figures["unigram_loss"] = -np.log((self.counts[batch.targets] + 1) / (self.counts + 1).sum())
-            figures["context_gain"] = (figures["unigram_loss"] - losses)[hidden]
-        return figures
+            metrics["unigram_loss"] = -np.log((self.counts[batch.targets] + 1) / (self.counts + 1).sum())
+            metrics["context_gain"] = (metrics["unigram_loss"] - losses)[hidden]
+        return metrics
 
 
 @dataclass(frozen=True)
@@ -148,12 +149,16 @@ class Pretraining:
     @cached_property
     def _most_tokens(self) -> int:
         stream = self.stream
-        return micro_batch_tokens(self.start.network, stream.mask_rate, stream.sampling.max_length, self.hardware)
+        return pretraining_micro_batch_tokens(
+            self.start.network.config, stream.mask_rate, stream.sampling.max_length, self.hardware
+        )
 
     def model_after(self, progress: Progress) -> TrainedBert:
-        taught = {
-            head for head, tally in ((MASKED_WORD, "targets"), (NEXT_SENTENCE, "pairs")) if progress.tallies[tally]
-        }
+        taught = set()
+        if progress.tallies["targets"]:
+            taught.add(MASKED_WORD)
+        if progress.tallies["pairs"]:
+            taught.add(NEXT_SENTENCE)
         return self._having_learned(taught, progress.longest)
 
     def _having_learned(self, heads: set[str], length: int) -> TrainedBert:
@@ -164,7 +169,7 @@ class Pretraining:
         )
 
     def score_start(self) -> dict[str, float]:
-        """On the examples that the trained model will be scored on."""
+        """The starting model's metrics, on the examples that the trained model will be scored on."""
         sampling = self.stream.sampling
         model = self._having_learned({NEXT_SENTENCE} if sampling.next_sentence else set(), sampling.max_length)
         return Scorer(model, self.hardware, self.counts)(self.valid)

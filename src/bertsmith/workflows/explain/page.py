@@ -19,7 +19,7 @@ from bertsmith.nn.bert import Bert
 from bertsmith.notes import warn
 from bertsmith.report.explanation_page import Draw, Guessed, explanation_page
 from bertsmith.report.page import Page
-from bertsmith.runs.reasons import shape_in_words
+from bertsmith.runs.report_content import shape_in_words
 from bertsmith.store.folder import MASKED_WORD, NEXT_SENTENCE, TrainedBert
 from bertsmith.task_table import gives_embeddings
 from bertsmith.tasks.pretrained.fill import pieces_with_masks

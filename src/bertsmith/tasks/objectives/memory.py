@@ -1,0 +1,73 @@
+"""How much memory training takes, and so how many tokens go in a micro-batch."""
+
+import torch
+
+from bertsmith.corpus.stream import MICRO_BATCH_TOKENS
+from bertsmith.errors import InputError
+from bertsmith.nn.architecture import Architecture
+from bertsmith.nn.config import BertConfig
+from bertsmith.nn.parameters import describe_shape
+from bertsmith.runtime.hardware import Hardware
+
+# A weight, its gradient and Adam's two moments, in fp32.
+_BYTES_A_PARAMETER = 16
+# A masked token's logits and their gradient are each there twice, in fp32.
+_BYTES_A_LOGIT = 16
+_GPU_MICRO_BATCH_TOKENS = 65_536
+_USABLE_SHARE = 0.6
+# What 2,560 tokens of BERT-Base take in fp32, without their attention scores.
+_FINETUNING_ACTIVATION_BYTES = 2160 * 2**20
+
+
+def parameter_bytes(config: BertConfig) -> int:
+    """The memory of the weights, their gradients and the optimizer."""
+    shape = describe_shape(config)
+    return _BYTES_A_PARAMETER * (shape["parameters"] + sum(shape["head_parameters"].values()))
+
+
+def _attention_scores(config: BertConfig, length: int) -> int:
+    """How many scores a token has, over all layers, in a text of this length."""
+    return config.num_hidden_layers * config.num_attention_heads * length
+
+
+def activation_bytes(config: BertConfig, length: int, dtype: torch.dtype) -> int:
+    """At most what the encoder keeps of a token for the backward pass."""
+    is_gated = isinstance(config, Architecture) and config.gated
+    feed_forward = (4 if is_gated else 2) * config.intermediate_size
+    # This leaves room for the norms that a GPU runs in fp32.
+    vectors = config.num_hidden_layers * (16 * config.hidden_size + feed_forward)
+    # The scores are kept after the softmax and after dropout, with the dropout's mask.
+    return (vectors + 3 * _attention_scores(config, length)) * dtype.itemsize
+
+
+def least_bytes(config: BertConfig, length: int, hardware: Hardware) -> int:
+    """Counts only what training on one text of this length cannot do without."""
+    if hardware.device.type != "cpu":
+        return parameter_bytes(config)  # a GPU's attention kernels need not keep the scores
+    return parameter_bytes(config) + length * _attention_scores(config, length) * hardware.dtype.itemsize
+
+
+def check_memory(config: BertConfig, length: int, hardware: Hardware) -> None:
+    needed = least_bytes(config, length, hardware)
+    if hardware.memory and needed > hardware.memory:
+        raise InputError(
+            f"Training this model takes over {needed / 2**30:,.0f} GB, and the {hardware.device.type} has "
+            f"{hardware.memory / 2**30:.0f}. Choose a smaller --preset, --hidden, --layers or --max-length."
+        )
+
+
+def pretraining_micro_batch_tokens(config: BertConfig, mask_rate: float, length: int, hardware: Hardware) -> int:
+    """It goes by the memory that there is and not by what is free, so that runs repeat."""
+    most = _GPU_MICRO_BATCH_TOKENS if hardware.device.type == "cuda" else MICRO_BATCH_TOKENS
+    if hardware.memory is None:
+        return most
+    logit_bytes = mask_rate * config.vocab_size * _BYTES_A_LOGIT
+    token_bytes = activation_bytes(config, length, hardware.dtype) + logit_bytes
+    usable = _USABLE_SHARE * (hardware.memory - parameter_bytes(config))
+    return min(max(int(usable / token_bytes), length), most)
+
+
+def finetuning_micro_batch_tokens(config: BertConfig) -> int:
+    """It is the same on every machine, and is stored with the run."""
+    fitting = round(_FINETUNING_ACTIVATION_BYTES / activation_bytes(config, 0, torch.float32))
+    return min(max(fitting, 512), 8192)

@@ -1,0 +1,57 @@
+"""The model of memory, against the tensors that a real step holds."""
+
+import pytest
+import torch
+
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.sources import open_source
+from bertsmith.runs.pretraining import PretrainJob
+from bertsmith.runs.recipes import PretrainOptions
+from bertsmith.runtime.hardware import CPU, Hardware
+from bertsmith.tasks.objectives.memory import least_bytes, parameter_bytes
+
+
+def set_up(corpus_file, recipe):
+    options = PretrainOptions(layers=2, hidden=64, max_length=64, batch_tokens=4000, steps=2, recipe=recipe)
+    return PretrainJob(options, CPU, open_source(corpus_file, None, ReadOptions())).set_up()
+
+
+def bytes_kept_for_backward(compute_loss, network):
+    kept = {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        compute_loss()
+    weights = {parameter.untyped_storage().data_ptr() for parameter in network.parameters()}
+    return sum(storage.nbytes() for address, storage in kept.items() if address not in weights)
+
+
+def test_the_parameters_take_what_adamw_holds(corpus_file):
+    network = set_up(corpus_file, "paper").trainer.network
+    optimizer = torch.optim.AdamW(network.parameters())
+    sum(parameter.sum() for parameter in network.parameters()).backward()
+    optimizer.step()
+    held = sum(
+        tensor.nbytes
+        for parameter, state in optimizer.state.items()
+        for tensor in (parameter, parameter.grad, state["exp_avg"], state["exp_avg_sq"])
+    )
+    assert parameter_bytes(network.config) == least_bytes(network.config, 0, CPU) == held
+
+
+@pytest.mark.parametrize("recipe", ["fast", "paper"])
+def test_a_step_that_would_not_fit_is_cut_into_micro_batches_that_do(corpus_file, monkeypatch, recipe):
+    def largest_micro_batch(memory):
+        monkeypatch.setattr(Hardware, "memory", memory)
+        run = set_up(corpus_file, recipe)
+        network = run.trainer.network.train(run.settings.dropout)
+        losses = run.objective.losses(next(run.objective.steps(())))
+        return max(bytes_kept_for_backward(loss, network) for loss in losses), parameter_bytes(network.config)
+
+    whole_step, weights = largest_micro_batch(2**40)
+    spare = whole_step // 2
+    micro_batch, _ = largest_micro_batch(weights + spare)
+    assert spare / 5 < micro_batch < spare
