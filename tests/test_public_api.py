@@ -74,6 +74,7 @@ def printed_keys(folder, trained, tuned):
         "pretrain --prepare-only": [*pretrain, "--prepare-only"],
         "pretrain --model": ["pretrain", corpus, "-o", folder / "adapted", "--model", trained, "--steps", 1],
         "evaluate fill": ["evaluate", trained, corpus],
+        "convert": ["convert", Path(__file__).parent / "store" / "google_checkpoint", "-o", folder / "converted"],
         "embed": ["embed", trained, text],
         "info": ["info", trained],
         "distill": ["distill", tuned("classify"), corpus, "-o", folder / "student", "--steps", 1],

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from bertsmith.nn.bert import Bert
     from bertsmith.nn.config import BertConfig
     from bertsmith.text.tokenizer import Tokenizer
+    from bertsmith.workflows.convert import convert
     from bertsmith.workflows.distill import distill
     from bertsmith.workflows.finetune import finetune
     from bertsmith.workflows.model import Model, load
@@ -21,6 +22,7 @@ __all__ = [
     "InputError",
     "Model",
     "Tokenizer",
+    "convert",
     "distill",
     "finetune",
     "load",
@@ -35,6 +37,7 @@ _HOMES = {
     "InputError": "errors",
     "Model": "workflows.model",
     "Tokenizer": "text.tokenizer",
+    "convert": "workflows.convert",
     "distill": "workflows.distill",
     "finetune": "workflows.finetune",
     "load": "workflows.model",

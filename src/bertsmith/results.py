@@ -151,3 +151,17 @@ class Export(TypedDict):
     max_length: int
     texts: int  # how many the export was checked on
     difference: float  # the largest that the check found
+
+
+class Conversion(TypedDict):
+    """From `convert`."""
+
+    checkpoint: str  # the one that was read
+    tool: str  # "TensorFlow" or "BERT-pytorch"
+    architecture: str
+    layers: int
+    hidden: int
+    vocab_size: int
+    cased: bool
+    trained_heads: list[str]
+    skipped_tensors: int  # the optimizer's, and those of a task's head

@@ -1,11 +1,40 @@
-"""`export` and `serve`."""
+"""`convert`, `export` and `serve`."""
 
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from bertsmith.cli import options as opt
 from bertsmith.cli.printing import print_json
+from bertsmith.notes import counted
+
+
+def convert(
+    checkpoint: Annotated[
+        str,
+        Argument(metavar="CHECKPOINT", help="Google's folder, zip file or bert_model.ckpt, or a bert.model.ep0."),
+    ],
+    output: opt.OutputFolder,
+    vocab: Annotated[
+        str | None, Option(metavar="FILE", help="The vocabulary that it was trained with. BERT-pytorch needs it.")
+    ] = None,
+    json: opt.Json = False,
+) -> None:
+    """Turn a checkpoint of Google's TensorFlow code, or of BERT-pytorch, into a model folder.
+
+    Example: bertsmith convert chinese_L-12_H-768_A-12.zip -o chinese-bert
+    """
+    from bertsmith.workflows.convert import convert
+
+    result = convert(checkpoint, output, vocab=vocab)
+    if json:
+        print_json(result)
+        return
+    heads = " and ".join(head.replace("_", "-") for head in result["trained_heads"]) or "none"
+    print(
+        f"{output}: {counted(result['layers'], 'layer')} of width {result['hidden']} from {result['tool']}, with "
+        f"{result['vocab_size']:,} tokens, {'cased' if result['cased'] else 'uncased'}. Trained heads: {heads}."
+    )
 
 
 def export(model: opt.ModelName, output: opt.OutputFolder, json: opt.Json = False) -> None:

@@ -33,10 +33,12 @@ class Record:
 
     @property
     def command(self) -> str:
-        """The one that trained this model."""
-        return (
-            "pretrain" if self.task == PRETRAINING_TASK else "distill" if "teacher" in self.hashes else "finetune"
-        )
+        """The one that made this model."""
+        if "converted_from" in self.settings:
+            return "convert"
+        if self.task == PRETRAINING_TASK:
+            return "pretrain"
+        return "distill" if "teacher" in self.hashes else "finetune"
 
 
 def base_model(files: ModelFiles | None) -> dict[str, str]:

@@ -77,7 +77,7 @@ class Model:
         self._head = self._bert.own_head
         self._engine = Engine(self._bert, hardware)
         self.tokenizer = self._bert.tokenizer
-        self.run: Run | None = cast(Run, deepcopy(self._record.run)) if self._record else None
+        self.run: Run | None = cast(Run, deepcopy(self._record.run)) if self._record and self._record.run else None
 
     @overload
     def predict(self, inputs: Input, *, task: str | None = None) -> Prediction: ...  # type: ignore[overload-overlap]
