@@ -8,7 +8,7 @@ from support.samples import WORDS
 
 KINDS = ("bytes", "unigram", "byte_fallback", "wordpiece", "suffix")
 _SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
-_CHARACTERS = [*"abcdefghijklmnopqrstuvwxyzABCOT0123456789.,?<>/[]他在北京她也哪去了我今天气好。😀"]
+_CHARACTERS = [*"abcdefghijklmnopqrstuvwxyzé\u0301ABCOT0123456789.,?<>/[]他在北京她也哪去了我今天气好。😀"]
 _WORDS = [*(word for word in WORDS if word != "."), "The", "Ann", "Os"]
 
 

@@ -126,6 +126,12 @@ def test_guesses_and_the_explain_page_show_text(folder_of, kind):
     assert not MARKS.search(str(shown))
 
 
+def test_a_window_with_no_room_beside_the_special_tokens_is_refused(model_of):
+    task = task_on(model_of("bytes"), "qa", length=5)
+    with pytest.raises(InputError, match="to 6 or more"):
+        task.windows(["a", "b"], CountingTokenizer(task.tokenizer), Counter())
+
+
 def test_likelihood_reads_a_long_model_in_short_windows(model_of):
     model = replace(model_of("unigram"), positions=8192)
     windows = Likelihood(model, CPU).windows(["cat " * 600], CountingTokenizer(model.tokenizer), Counter())

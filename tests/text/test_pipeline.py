@@ -86,9 +86,9 @@ def test_words_are_in_order_and_hold_every_letter_and_no_outer_space(opened, kin
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_word_ends_at_punctuation_hanzi_and_emoji(opened, kind):
-    text = "  Ann  去了 Oslo, 😀我在barn."
+    text = "  Ann  去了 Oslo, 😀我在be\u0301rn."
     words = [text[start:end] for _, start, end in opened(kind)[0].spans(text).words()]
-    assert words == ["Ann", "去", "了", "Oslo", ",", "😀", "我", "在", "barn", "."]
+    assert words == ["Ann", "去", "了", "Oslo", ",", "😀", "我", "在", "be\u0301rn", "."]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -214,7 +214,7 @@ def test_public_tokenizers_give_the_reference_ids_on_wikipedia(tmp_path, name):
     write_vocabulary(tmp_path, ours.vocabulary)
     write(tmp_path / "config.json", files.find("config.json").read_bytes())
     original, saved = map(transformers.AutoTokenizer.from_pretrained, (name, tmp_path))
-    assert type(saved) is type(original)
+    assert isinstance(saved, type(original))
     pieces = ours.pieces(lines)
     for reference in (original, saved):
         assert pieces == reference(lines, add_special_tokens=False)["input_ids"]

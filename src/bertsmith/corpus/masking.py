@@ -43,15 +43,18 @@ class MaskedBatch:
 
 class Masker:
     def __init__(self, tokenizer: Tokenizer, rate: float, words: Words | None = None) -> None:
-        """With `words`, each is chosen whole or not at all."""
-        self._rate, self._mask_id, self._words = rate, tokenizer.mask_id, words
+        """If `words` is given, each word is chosen whole or not at all."""
+        self._rate = rate
+        self._mask_id = tokenizer.mask_id
+        self._words = words
         self._ordinary_ids = np.array(tokenizer.vocabulary.ordinary_ids, dtype=np.int64)
         self._is_ordinary = np.zeros(len(tokenizer), dtype=bool)
         self._is_ordinary[self._ordinary_ids] = True
 
     def __call__(self, packed: PackedBatch, next_labels: Ints, generator: np.random.Generator) -> MaskedBatch:
         rows = self._choose(packed, generator)
-        targets, fate = packed.ids[rows], generator.random(len(rows))
+        targets = packed.ids[rows]
+        fate = generator.random(len(rows))
         substitutes = np.where(fate < _MASKED_SHARE, self._mask_id, generator.choice(self._ordinary_ids, len(rows)))
         ids = packed.ids.copy()
         ids[rows] = np.where(fate < _MASKED_SHARE + _RANDOM_SHARE, substitutes, targets)

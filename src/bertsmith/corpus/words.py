@@ -54,7 +54,7 @@ class Words:
         return starts
 
     def _join_single_hanzi(self, ids: Ints, starts: NDArray[np.bool_], in_term: NDArray[np.bool_]) -> None:
-        """For WordPiece. One character stands for each token, so a word's length counts tokens."""
+        """In WordPiece one character stands for each token, so a word's length counts tokens."""
         characters = self._characters[ids]
         characters[in_term] = _NOT_HANZI
         hanzi = np.flatnonzero(characters != _NOT_HANZI)
@@ -65,7 +65,7 @@ class Words:
             starts[hanzi] = cuts[hanzi]
 
     def _join_pieces_of_hanzi(self, ids: Ints, starts: NDArray[np.bool_], in_term: NDArray[np.bool_]) -> None:
-        """For tokens that hold several hanzi, or a part of one. Places are counted in bytes."""
+        """A token may hold several hanzi, or a part of one, so places are counted in bytes."""
         hanzi = np.flatnonzero(self._opens_hanzi[ids] & ~in_term)
         if not len(hanzi):
             return
@@ -91,9 +91,10 @@ class Words:
             spelled = b""
             for end in range(start + 1, len(tokens) + 1):
                 spelled += table[tokens[end - 1]]
-                if spelled.strip() not in self._prefixes:
+                term = spelled.strip()
+                if term not in self._prefixes:
                     break
-                if spelled.strip() in self._terms and (end == len(tokens) or starts[end]):
+                if term in self._terms and (end == len(tokens) or starts[end]):
                     free = end
             if free > start:
                 found.append((start, free))

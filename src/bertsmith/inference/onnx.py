@@ -27,9 +27,9 @@ _TOLERANCE = 1e-3
 
 
 def padding_tokenizer(model: TrainedBert, length: int) -> tokenizers.Tokenizer:
-    """It pads a batch and cuts a long text, so that its output always fits the network."""
+    """A tokenizer that pads a batch and cuts a long text, so that its output always fits the network."""
     vocabulary = model.tokenizer.vocabulary
-    backend = standard_backend(vocabulary, [vocabulary.specials.mask] * (MASKED_WORD in model.heads))
+    backend = standard_backend(vocabulary, [vocabulary.specials.mask] if MASKED_WORD in model.heads else [])
     backend.enable_padding(pad_id=model.tokenizer.pad_id, pad_token=vocabulary.specials.pad)
     backend.enable_truncation(length)
     return backend

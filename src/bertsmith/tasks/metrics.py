@@ -1,4 +1,4 @@
-"""Figures that several tasks share. scikit-learn and SciPy take a second to import, so only scoring does it."""
+"""Metrics that several tasks share. scikit-learn and SciPy take a second to import, so only scoring does it."""
 
 import math
 import warnings

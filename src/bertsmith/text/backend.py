@@ -50,7 +50,7 @@ def plain_backend(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
 
 
 def standard_backend(vocabulary: Vocabulary, typed: list[str] | None = None) -> tokenizers.Tokenizer:
-    """For `tokenizer.json`. Other tools expect it to read every special token in a text, and not just `typed`."""
+    """The tokenizer of `tokenizer.json`. It reads every special token in a text, or with BERT's only `typed`."""
     if vocabulary.pipeline:
         return vocabulary.pipeline.whole()
     backend, specials = plain_backend(vocabulary), vocabulary.specials

@@ -149,7 +149,7 @@ def _between_spaces(texts: Iterable[str], name: str, size: int, min_count: int) 
 
 
 def _fitting_size(survey: _Survey) -> int:
-    """It grows with the square root of the number of words, so that the rarer pieces are still seen often."""
+    """The size grows with the square root of the number of words, so that rarer pieces are still seen often."""
     words = max(1, survey.characters.get(" ", 0))
     return min(max(_SMALLEST, 2 ** int(math.log2(4 * math.sqrt(words)))), _LARGEST)
 

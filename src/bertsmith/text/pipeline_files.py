@@ -110,7 +110,7 @@ def pipeline_vocabulary(name: str, stored: dict[str, Any], settings: TokenizerSe
 
 
 def _with_settings(stored: dict[str, Any], settings: TokenizerSettings) -> dict[str, Any]:
-    """With what `transformers` takes from the other files, and without the cutting and padding of its last use."""
+    """tokenizer.json with what `transformers` takes from the other files, and with no truncation or padding."""
     added = list(settings.added.values())
     definition: dict[str, Any] = stored | {"truncation": None, "padding": None, "added_tokens": added}
     config = settings.config

@@ -45,7 +45,14 @@ def regrouped(text: str, encoding: Encoding, spelling: Spelling) -> Spans:
     """
     ids, offsets, word_ids = encoding.ids, [], []
     word, previous_word, previous_end, after_blank = -1, None, 0, False
-    for index, own_word, (start, end) in zip(ids, encoding.word_ids, encoding.offsets, strict=True):
+    own_offsets = encoding.offsets
+    next_starts = [start for start, _ in own_offsets[1:]] + [len(text)]
+    for index, own_word, (start, end), next_start in zip(
+        ids, encoding.word_ids, own_offsets, next_starts, strict=False
+    ):
+        # An accent that was stripped, or merged into its letter, is in no token's offsets.
+        while end < next_start and _is_attached(text[end]):
+            end += 1
         start, end = _trimmed(text, start, end)
         if not spelling.of(index).strip():
             end = start  # a lone `▁` is given the place of the character after it
@@ -60,9 +67,14 @@ def regrouped(text: str, encoding: Encoding, spelling: Spelling) -> Spans:
             opens = own_word != previous_word
         elif _is_attached(text[start]):
             opens = False
+        elif _is_attached(text[start - 1]):
+            # Byte-level BPE splits at every accent, which is no end of a word.
+            base = start - 1
+            while base > 0 and _is_attached(text[base]):
+                base -= 1
+            opens = stands_alone(text[base]) or stands_alone(text[start])
         else:
             opens = own_word != previous_word or stands_alone(text[start - 1]) or stands_alone(text[start])
-            opens |= _is_attached(text[start - 1]) and start > 1 and stands_alone(text[start - 2])
         word += opens
         end = max(end, previous_end)
         offsets.append((start, end))

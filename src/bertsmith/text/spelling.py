@@ -85,7 +85,7 @@ class Spelling:
         return [self.of(index) for index in range(len(self._vocabulary.tokens))]
 
     def text(self, ids: Sequence[int]) -> str:
-        """Without the parts of characters at its ends."""
+        """The text of these tokens, without the parts of characters at its ends."""
         return b"".join(map(self.of, ids)).decode(errors="ignore")
 
     def shown(self, index: int) -> str:

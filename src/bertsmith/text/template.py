@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import tokenizers
 from tokenizers import models, processors
 
+from bertsmith.errors import InputError
+
 
 @dataclass(frozen=True)
 class Template:
@@ -52,7 +54,13 @@ class Template:
 
     def room(self, length: int, sides: int = 1) -> int:
         """How many tokens of text fit into a window of this length."""
-        return length - self.size(sides)
+        room = length - self.size(sides)
+        if room < sides:
+            raise InputError(
+                f"A window of {length} tokens has no room for text beside this model's {self.size(sides)} special "
+                f"tokens. Set --max-length to {self.size(sides) + sides} or more."
+            )
+        return room
 
     def join(self, sides: Sequence[Sequence[int]]) -> list[int]:
         """The texts with the separator between them."""

@@ -87,7 +87,7 @@ class Tokenizer:
         template, lengths = self.template, [len(side) for side in sides]
         if max_length is not None:
             check_range("--max-length", max_length, template.size(len(sides)), _MAX_LENGTH)
-            lengths = trim_sides(lengths, template.room(max_length, len(sides)))
+            lengths = trim_sides(lengths, max_length - template.size(len(sides)))
         ids = template.wrap([side.ids[:length] for side, length in zip(sides, lengths, strict=True)])
         padding = (max_length or len(ids)) - len(ids)
         ids += [self.pad_id] * padding

@@ -49,7 +49,7 @@ class Vocabulary:
 
     @cached_property
     def ids(self) -> dict[str, int]:
-        """Of two equal lines the later one counts, as in Google's tokenizer and in `transformers`."""
+        """The id of each token. The later of two equal lines counts, as for Google and `transformers`."""
         return {token: index for index, token in enumerate(self.tokens) if token}
 
     @cached_property

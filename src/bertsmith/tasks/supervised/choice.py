@@ -38,7 +38,9 @@ class Choice(WholeText):
         if len(sides) < 3:
             raise InputError(f"{self.model.name} picks an ending. Give two or more with --choice, or in columns.")
         prompt, *endings = tokenizer.pieces(sides)
-        windows = [w._replace(part=n) for n, ending in enumerate(endings) for w in self.pieced([prompt, ending])]
+        windows = []
+        for part, ending in enumerate(endings):
+            windows += [window._replace(part=part) for window in self.pieced([prompt, ending])]
         remarks[read_in_windows(self.settings.length)] += len(windows) > len(endings)
         return windows
 
@@ -67,7 +69,7 @@ class Choice(WholeText):
         return [Claim.whole(name, lambda other: log_odds(other["scores"][choice]))]
 
     def error(self, example: Example, answer: dict[str, Any]) -> float:
-        return max(answer["scores"]) * (answer["choice"] != example.label)
+        return 0.0 if answer["choice"] == example.label else max(answer["scores"])
 
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
         truths = [example.label for example in examples]

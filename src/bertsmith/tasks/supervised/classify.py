@@ -85,7 +85,7 @@ class Classify(WholeText):
         return [Claim.whole(f"{label} ({answer['score']:.1%})", lambda other: log_odds(other["scores"][label]))]
 
     def error(self, example: Example, answer: dict[str, Any]) -> float:
-        return answer["score"] * (answer["label"] != example.label)
+        return 0.0 if answer["label"] == example.label else answer["score"]
 
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
         truths = [example.label for example in examples]

@@ -41,7 +41,7 @@ def threshold_levels(scores: NDArray[np.float64]) -> NDArray[np.intp]:
 
 
 def best_threshold(scores_by_level: NDArray[np.int64], true_scores_by_level: NDArray[np.int64]) -> float:
-    """That of the best F1, from counts of scores. Of equals the middle one, which leaves the widest margin."""
+    """The threshold of the best F1, from counts of scores. Among equals, the middle one has the widest margin."""
     guessed = scores_by_level.sum() - scores_by_level.cumsum()[:-1]
     hits = true_scores_by_level.sum() - true_scores_by_level.cumsum()[:-1]
     f1 = hits / np.maximum(1, guessed + true_scores_by_level.sum())

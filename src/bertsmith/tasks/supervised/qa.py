@@ -78,25 +78,18 @@ class QuestionAnswering(Task):
         if answer is None:
             return [] if example.label else [TrainingExample([window], _NOT_HERE) for window in windows]
         end = answer.start + len(answer.text)
-        covered = sorted(
-            {place for w in windows for place in w.places if place[1] > answer.start and place[0] < end}
-        )
-        examples = []
-        for window in windows:
-            rows = [
-                1 + n for n, place in enumerate(window.places) if covered and covered[0] <= place <= covered[-1]
-            ]
-            whole = rows and (window.places[rows[0] - 1], window.places[rows[-1] - 1]) == (covered[0], covered[-1])
-            examples.append(TrainingExample([window], (rows[0], rows[-1]) if whole else _NOT_HERE))
+        covered = [
+            place for window in windows for place in window.places if place[1] > answer.start and place[0] < end
+        ]
+        examples = [TrainingExample([window], _answer_rows(window, covered)) for window in windows]
         if all(example.target == _NOT_HERE for example in examples):
             remarks["given an answer that fits in no window, and left out of training"] += 1
             return []
         return examples
 
     def start(self, examples: Sequence[TrainingExample], new_outputs: list[int]) -> None:
-        usual = int(
-            np.quantile([last - first + 1 for first, last in (example.target for example in examples)], 0.995)
-        )
+        lengths = [last - first + 1 for _, (first, last), _ in examples]
+        usual = int(np.quantile(lengths, 0.995))
         self.head.settings = replace(self.settings, answer_length=max(30, usual))
 
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
@@ -136,14 +129,16 @@ class QuestionAnswering(Task):
 
     def judged(self, example: Example, answer: dict[str, Any]) -> Judged:
         starts = [truth.start for truth in example.label if truth.start is not None] or [answer["start"] or 0]
-        (question, context), skipped = example.texts, max(0, starts[0] - _CHARACTERS_BEFORE_ANSWER)
-        return super().judged(example, answer)._replace(texts=(question, "…" * bool(skipped) + context[skipped:]))
+        question, context = example.texts
+        if starts[0] > _CHARACTERS_BEFORE_ANSWER:
+            context = "…" + context[starts[0] - _CHARACTERS_BEFORE_ANSWER :]
+        return super().judged(example, answer)._replace(texts=(question, context))
 
     def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
         edges = answer["start"], answer["end"]
 
         def strengths(outcome: Outcome) -> dict[Hashable, float]:
-            """Of the start and the end, each in the window that is surest of it. For no answer, the least sure."""
+            """The log-odds of the start and of the end, in the surest window. For no answer, the least sure."""
             found: dict[Hashable, list[float]] = {}
             for window, logits in zip(outcome.windows, outcome.readings, strict=True):
                 for edge, chances in enumerate(softmax(logits.T)):
@@ -189,6 +184,17 @@ class QuestionAnswering(Task):
             "scoring": scoring,
             "warnings": ["The predictions are constant: the model never gives an answer."] if never else [],
         }
+
+
+def _answer_rows(window: Window, covered: list[tuple[int, int]]) -> tuple[int, int]:
+    """The first and last row of the answer whose tokens stand at these places, if the window holds all of it."""
+    if not covered:
+        return _NOT_HERE
+    first, last = min(covered), max(covered)
+    inside = [n for n, place in enumerate(window.places) if first <= place <= last]
+    if not inside or (window.places[inside[0]], window.places[inside[-1]]) != (first, last):
+        return _NOT_HERE
+    return 1 + inside[0], 1 + inside[-1]
 
 
 def _word_edges(spans: Spans) -> NDArray[np.bool_]:

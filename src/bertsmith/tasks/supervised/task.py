@@ -63,7 +63,7 @@ class Task(ABC):
 
     @staticmethod
     def normalised(data: Dataset, known: Sequence[str]) -> Dataset:
-        """With one spelling for each label."""
+        """The data with one spelling for each label."""
         return data
 
     @staticmethod
@@ -105,7 +105,7 @@ class Task(ABC):
     def unlabelled_examples(
         self, example: Example, tokenizer: CountingTokenizer, remarks: Counter[str]
     ) -> list[TrainingExample]:
-        """With no target, where a teacher will give one."""
+        """Training examples with no target, for a teacher to give one."""
         windows = self.windows(example.texts, tokenizer, remarks)
         return [TrainingExample(windows, None)] if windows else []
 
@@ -125,14 +125,14 @@ class Task(ABC):
 
     @abstractmethod
     def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
-        """For `explain`, which finds the words that each rests on."""
+        """What the answer says. `explain` finds the words that each claim rests on."""
 
     def error(self, example: Example, answer: dict[str, Any]) -> float:
         """The row's `Judged.error`."""
         return float(self.as_label(answer) != example.label)
 
     def review(self, examples: Sequence[Example], ask: Ask) -> list[Judged]:
-        """For the report. No answer is kept, as each may have a score for every label."""
+        """The rows with their answers, for the report. No answer is kept, as each may be large."""
         rows = []
         for example, answer in zip(examples, self.answers(examples, ask), strict=True):
             error = self.error(example, answer)
