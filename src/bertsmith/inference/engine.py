@@ -1,4 +1,8 @@
-"""Inputs to answers: in order, in packed batches, and in memory that does not grow with their number."""
+"""Batched inference: inputs in, answers out, in order, and in memory that does not grow with their number.
+
+An input becomes a `Job`, and its text one or more windows that fit the model. The engine packs the windows of many
+jobs into batches and runs the network. A job's predictor then turns the results, or "readings", into the answer.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -17,22 +21,26 @@ from bertsmith.store.weights import is_finite
 from bertsmith.tasks.protocol import Predictor, Result, Window, pack_windows, say_remarks, stepwise
 from bertsmith.text.counting import CountingTokenizer
 
-# On a CPU, a batch's widest tensor should stay in the cache.
-_CACHED_VALUES, _FEWEST_BATCH_TOKENS, _MOST_BATCH_TOKENS = 3 * 2**20, 512, 2048
-# This much is sorted by length at once, which makes attention's groups few and large.
-_SORTED_BATCHES, _MOST_WAITING = 8, 1024
+# On a CPU, a batch's largest tensor, that of the feed-forward network, should fit in the cache.
+_VALUES_IN_CACHE = 3 * 2**20
+_FEWEST_BATCH_TOKENS, _MOST_BATCH_TOKENS = 512, 2048
+# Inputs are sorted by length this many batches at a time, so that attention finds large groups of equal length.
+_SORTED_BATCHES = 8
+_MOST_SORTED_JOBS = 1024
 SMALLER_MODEL = "Use another --device, or a smaller model, such as one from `bertsmith distill`."
+# Picks the predictor for an input, which is one text or a pair.
 Choose = Callable[[Sequence[str]], Predictor]
-# Work that returns a result. It yields the parts that must be read before it goes on, or none, just to pause.
+# A coroutine that returns a result. It yields the parts that the network must run before it can go on. It yields
+# an empty list only to pause, which lets a server attend to other requests.
 Steps = Generator[list["Part"], None, Result]
 
 
 @dataclass
 class Job:
-    """An input on its way to its answer."""
+    """One input, its windows, and the network's result for each window once it has run."""
 
     predictor: Predictor
-    sides: Sequence[str]
+    sides: Sequence[str]  # one text, or the two of a pair
     windows: list[Window]
 
     def __post_init__(self) -> None:
@@ -46,7 +54,7 @@ class Job:
         return [Part(self, number, window) for number, window in enumerate(self.windows)]
 
     def answering(self) -> Steps[Any]:
-        """The steps to its answer, once its windows have been read."""
+        """Computes the answer from the readings. A predictor may first ask for further windows to be run."""
         steps = stepwise(self.predictor.answer(self.sides, self.windows, self.readings))
         try:
             windows = next(steps)
@@ -59,6 +67,8 @@ class Job:
 
 
 class Part(NamedTuple):
+    """One window of a job: the unit that batches are made of."""
+
     job: Job
     number: int
     window: Window
@@ -67,39 +77,56 @@ class Part(NamedTuple):
         return len(self.window.ids)
 
 
-def plan(
+def _jobs_for(
     inputs: Iterable[Sequence[str]], choose: Choose, tokenizer: CountingTokenizer, remarks: Counter[str]
 ) -> Iterator[Job]:
-    for sides in tokenizer.read_ahead(inputs, lambda sides: sides if choose(sides).takes_pieces else ()):
+    def texts_to_tokenize(sides: Sequence[str]) -> Sequence[str]:
+        return sides if choose(sides).takes_pieces else ()
+
+    for sides in tokenizer.read_ahead(inputs, texts_to_tokenize):
         predictor = choose(sides)
         yield Job(predictor, sides, predictor.windows(sides, tokenizer, remarks))
+
+
+def _next_jobs(jobs: Iterator[Job], wanted_tokens: int) -> list[Job]:
+    taken = []
+    tokens = 0
+    for job in jobs:
+        taken.append(job)
+        tokens += job.tokens
+        if tokens >= wanted_tokens or len(taken) == _MOST_SORTED_JOBS:
+            break
+    return taken
 
 
 @dataclass
 class Engine:
     model: TrainedBert
     hardware: Hardware
-    noun: str | None = "input"  # what its notes call an input. With None it makes none
+    noun: str | None = "input"  # the word for an input in progress messages and warnings. None silences them
 
     @property
     def batch_tokens(self) -> int:
         if self.hardware.device.type != "cpu":
             return _MOST_BATCH_TOKENS
-        cached = _CACHED_VALUES // self.model.network.config.intermediate_size
-        return min(max(cached, _FEWEST_BATCH_TOKENS), _MOST_BATCH_TOKENS)
+        tokens_in_cache = _VALUES_IN_CACHE // self.model.network.config.intermediate_size
+        return min(max(tokens_in_cache, _FEWEST_BATCH_TOKENS), _MOST_BATCH_TOKENS)
 
     @property
     def _streams(self) -> int:
-        """A model that is still learning leaves the threads as its training has them."""
-        return torch.get_num_threads() if self.model.network.bert.planner.for_cpu_inference else 1
+        """How many batches run at once, a thread each. During training, PyTorch's threads are left as they are."""
+        if self.model.network.bert.planner.for_cpu_inference:
+            return torch.get_num_threads()
+        return 1
 
     def ask(self, inputs: Iterable[Sequence[str]], predictor: Predictor) -> Iterator[Any]:
         return self.answers(inputs, lambda _: predictor)
 
     def answers(self, inputs: Iterable[Sequence[str]], choose: Choose) -> Iterator[Any]:
-        remarks, tokenizer = Counter[str](), CountingTokenizer(self.model.tokenizer)
+        remarks = Counter[str]()
+        tokenizer = CountingTokenizer(self.model.tokenizer)
         heartbeat = Heartbeat("Answered", self.noun) if self.noun else None
-        for job in self._done(plan(inputs, choose, tokenizer, remarks)):
+        for job in self._with_readings(_jobs_for(inputs, choose, tokenizer, remarks)):
             yield self._answer(job)
             if heartbeat:
                 heartbeat.add()
@@ -117,28 +144,27 @@ class Engine:
             if parts:
                 self.read(parts)
 
-    def _done(self, jobs: Iterator[Job]) -> Iterator[Job]:
-        while True:
-            waiting, room = [], max(_SORTED_BATCHES, self._streams) * self.batch_tokens
-            for job in jobs:
-                waiting.append(job)
-                if (room := room - job.tokens) <= 0 or len(waiting) == _MOST_WAITING:
-                    break
-            if not waiting:
-                return
-            self.read([part for job in waiting for part in job.parts()])
-            yield from waiting
+    def _with_readings(self, jobs: Iterator[Job]) -> Iterator[Job]:
+        """The same jobs in the same order, each after the network has run on its windows."""
+        while group := _next_jobs(jobs, max(_SORTED_BATCHES, self._streams) * self.batch_tokens):
+            self.read([part for job in group for part in job.parts()])
+            yield from group
 
     def read(self, parts: Iterable[Part]) -> None:
-        """Hands each job the readings of these windows."""
-        by_network = defaultdict(list)
+        """Runs the network on these windows, and stores each result in its job's `readings`."""
+        parts_by_network = defaultdict(list)
         for part in parts:
-            by_network[part.job.predictor.outputs].append(part)
-        for alike in by_network.values():
-            shares = split_evenly(alike, Part.tokens, self._streams)
+            parts_by_network[part.job.predictor.outputs].append(part)
+
+        for same_network in parts_by_network.values():
+            shares = split_evenly(same_network, Part.tokens, self._streams)
             budget = max(self.batch_tokens // len(shares), _FEWEST_BATCH_TOKENS)  # the streams share the cache
-            batches = [share[run] for share in shares for run in runs_within(map(Part.tokens, share), budget)]
-            batches.sort(key=lambda batch: -sum(map(Part.tokens, batch)))  # so that the streams end together
+            batches = []
+            for share in shares:
+                for run in runs_within(map(Part.tokens, share), budget):
+                    batches.append(share[run])
+            # Largest first, so that the streams finish together.
+            batches.sort(key=lambda batch: sum(map(Part.tokens, batch)), reverse=True)
             side_by_side(self._read_batch, batches, len(shares))
 
     @torch.inference_mode()
@@ -148,6 +174,6 @@ class Engine:
             outputs = parts[0].job.predictor.outputs(*pack_windows(windows)).float()
         if not is_finite(outputs):
             raise InputError(f"{self.model.name} overflows on {self.hardware}. Try --precision fp32.")
-        rows = outputs.split([len(window.rows) for window in windows])
-        for (job, number, _), own in zip(parts, rows, strict=True):
-            job.readings[number] = job.predictor.read(own)
+        by_window = outputs.split([len(window.rows) for window in windows])
+        for part, window_outputs in zip(parts, by_window, strict=True):
+            part.job.readings[part.number] = part.job.predictor.read(window_outputs)

@@ -1,13 +1,15 @@
-"""BERT (Devlin et al., 2019), from embeddings to pre-training heads. Its attention is in `attention.py`.
+"""BERT (Devlin et al., 2019), from the embeddings to the pre-training heads. Its attention is in `attention.py`.
 
-A batch is packed: the tokens of all its texts stand end to end, with no padding. So `x` is [T, H], and only
-attention needs to know where one text ends and the next begins. `__init__.py` has the legend of shapes.
+Three things differ from the usual code. `__init__.py` explains the letters in shapes.
 
-The same code runs BERT's relatives. `architecture.py` lists how they differ, and a first reading can skip each part
-that is None for BERT.
+- A batch is packed: the tokens of all its texts stand end to end, with no padding. So `x` is [T, H] and not
+  [B, L, H], and only attention needs to know where one text ends and the next begins.
+- `dense` makes a linear layer that also applies what follows it, so that a fast kernel can do it all in one pass:
+  `layer(x, activation, dropout, residual)` is `residual + dropout(activation(x @ weight.T + bias))`.
+- The same code runs BERT's relatives, whose differences `architecture.py` lists. A first reading can skip each line
+  that is marked with another model's name, or with "for speed".
 """
 
-from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -28,26 +30,23 @@ from bertsmith.nn.positions import Rotation, relative_bias, rotations_for
 
 
 class Embeddings(nn.Module):
-    """A token enters as the sum of three vectors: what it is, which segment it is in, and where it stands."""
+    """The first block's input: the sum of a token, a segment and a position embedding (the paper's Figure 2)."""
 
     def __init__(self, config: Architecture) -> None:
         super().__init__()
         self.config = config
-        width = config.embedding_width
-        position_rows = config.first_position + config.max_position_embeddings
+        width = config.embedding_width  # H in BERT
+        position_count = config.first_position + config.max_position_embeddings  # BERT's first position is 0
         self.tokens = table(config.vocab_size, width, config)
-        self.positions = table(position_rows, width, config) if config.has_positions else None
+        self.positions = table(position_count, width, config) if config.has_positions else None
         self.segments = table(config.type_vocab_size, width, config) if config.has_segments else None
         self.norm = layer_norm(width, config, present=config.has_embedding_norm)
         self.task_types = table(config.task_types, width, config) if config.task_types else None  # ERNIE
         self.widen = dense(width, config.hidden_size, config) if width != config.hidden_size else None  # ELECTRA
 
     def look_up(self, ids: Tensor, sparse_gradient: bool = False) -> Tensor:
+        """Token ids [T] to token embeddings [T, H]. A separate step, so that a caller can bring its own."""
         return functional.embedding(ids, self.tokens, self.config.pad_token_id, sparse=sparse_gradient)
-
-    def train_positions(self, trainable: bool) -> None:
-        if self.positions is not None:
-            self.positions.requires_grad_(trainable)
 
     def forward(self, token_vectors: Tensor, segments: Tensor, positions: Tensor) -> Tensor:
         x = token_vectors
@@ -55,73 +54,92 @@ class Embeddings(nn.Module):
             x = x + functional.embedding(segments, self.segments)
         if self.positions is not None:
             x = x + functional.embedding(self.config.first_position + positions, self.positions)
-        if self.task_types is not None:
+        if self.task_types is not None:  # ERNIE
             x = x + self.task_types[0]
         x = self.norm(x)
-        if not self.config.norm_first:
-            # This spares a cast at every linear layer. With the norms first, x grows too large for it.
+        if not self.config.norm_first:  # for speed: it saves a cast at each linear layer. Pre-norm x is too large
             x = low_precision(x)
         x = dropout(x, self.config.dropouts_when(self.training).embeddings)
-        return self.widen(x) if self.widen else x
+        if self.widen:  # ELECTRA
+            x = self.widen(x)
+        return x
+
+    def train_positions(self, trainable: bool) -> None:
+        if self.positions is not None:
+            self.positions.requires_grad_(trainable)
 
 
 class Block(nn.Module):
-    """Self-attention, then a feed-forward network. Each is added to its input, and BERT normalises the sum."""
+    """One Transformer layer: self-attention and then a feed-forward network, each followed by "add and norm"."""
 
     def __init__(self, config: Architecture, index: int) -> None:
         super().__init__()
         self.config = config
-        self.kind = config.kind_of_block(index)
-        hidden, inner = config.hidden_size, config.intermediate_size
+        hidden, intermediate = config.hidden_size, config.intermediate_size
+
         self.query = dense(hidden, hidden, config, config.attention_bias)
         self.key = dense(hidden, hidden, config, config.attention_bias)
         self.value = dense(hidden, hidden, config, config.attention_bias)
         self.attention_output = dense(hidden, hidden, config, config.attention_bias)
         self.attention_norm = layer_norm(hidden, config, present=index > 0 or config.has_first_norm)
-        self.expand = dense(hidden, inner, config, config.feed_forward_bias)
-        self.gate = dense(hidden, inner, config, config.feed_forward_bias) if config.gated else None  # ModernBERT
-        self.contract = dense(inner, hidden, config, config.feed_forward_bias)
+
+        self.expand = dense(hidden, intermediate, config, config.feed_forward_bias)
+        self.gate = dense(hidden, intermediate, config, config.feed_forward_bias) if config.gated else None
+        self.contract = dense(intermediate, hidden, config, config.feed_forward_bias)
         self.output_norm = layer_norm(hidden, config)
-        self.joined_qkv: nn.Module | None = None  # inference puts the first three layers into one
+
+        self.kind = config.kind_of_block(index)  # ModernBERT: this block's attention window and rotary positions
+        self.joined_qkv: nn.Module | None = None  # for speed: inference joins query, key and value in one layer
 
     def forward(
         self,
         x: Tensor,
         attention: Attention,
-        rows: Tensor | None = None,
-        rotation: Rotation | None = None,
-        score_bias: Tensor | None = None,
+        rows: Tensor | None = None,  # for speed: compute only these rows, which gives [R, H]
+        rotation: Rotation | None = None,  # ModernBERT
+        score_bias: Tensor | None = None,  # MPNet
     ) -> Tensor:
-        """[T, H] to [T, H]. With `rows`, only those are updated, and the result is [R, H]."""
-        rates = self.config.dropouts_when(self.training)
-        norm_first = self.config.norm_first
+        """[T, H] to [T, H]."""
+        if self.config.norm_first:  # ModernBERT
+            normalised = low_precision(self.attention_norm(x))
+            x = self.self_attention(normalised, attention, rows, rotation, score_bias, residual=x)
+            normalised = low_precision(self.output_norm(x))
+            return self.feed_forward(normalised, residual=x)
 
-        inputs = low_precision(self.attention_norm(x)) if norm_first else x
-        query, key, value = self.project(inputs, rows)
-        if rotation:
+        x = self.self_attention(x, attention, rows, rotation, score_bias, residual=x)
+        x = self.attention_norm(x)
+        x = self.feed_forward(x, residual=x)
+        return self.output_norm(x)
+
+    def self_attention(
+        self,
+        x: Tensor,
+        attention: Attention,
+        rows: Tensor | None,
+        rotation: Rotation | None,
+        score_bias: Tensor | None,
+        residual: Tensor,
+    ) -> Tensor:
+        dropouts = self.config.dropouts_when(self.training)
+        query, key, value = self.query_key_value(x, rows)
+        if rotation:  # ModernBERT
             query, key = rotation(query), rotation(key)
-        attended = attention(query, key, value, self.kind.window, score_bias, rates.attention_weights)
-        x = self.attention_output(attended, dropout=rates.attention_output, residual=select(x, rows))
-        if not norm_first:
-            x = self.attention_norm(x)
+        attended = attention(query, key, value, self.kind.window, score_bias, dropouts.attention_weights)
+        return self.attention_output(attended, dropout=dropouts.attention_output, residual=_select(residual, rows))
 
-        inputs = low_precision(self.output_norm(x)) if norm_first else x
-        expanded = self.expand(inputs, activation=self.config.hidden_act)
-        if self.gate:
-            expanded = expanded * self.gate(inputs)
-        expanded = dropout(expanded, rates.after_activation)
-        x = self.contract(expanded, dropout=rates.feed_forward_output, residual=x)
-        return x if norm_first else self.output_norm(x)
-
-    def project(self, x: Tensor, rows: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        if self.joined_qkv:
+    def query_key_value(self, x: Tensor, rows: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        if self.joined_qkv:  # for speed
             query, key, value = self.joined_qkv(x).chunk(3, dim=-1)
-            return select(query, rows), key, value
-        return self.query(select(x, rows)), self.key(x), self.value(x)
+            return _select(query, rows), key, value
+        return self.query(_select(x, rows)), self.key(x), self.value(x)
 
-
-def select(x: Tensor, rows: Tensor | None) -> Tensor:
-    return x if rows is None else x.index_select(0, rows)
+    def feed_forward(self, x: Tensor, residual: Tensor) -> Tensor:
+        dropouts = self.config.dropouts_when(self.training)
+        expanded = self.expand(x, activation=self.config.hidden_act)  # [T, 4H], through GELU
+        if self.gate:  # ModernBERT
+            expanded = expanded * self.gate(x)
+        expanded = dropout(expanded, dropouts.after_activation)  # ModernBERT
+        return self.contract(expanded, dropout=dropouts.feed_forward_output, residual=residual)
 
 
 class BertOutput(NamedTuple):
@@ -130,7 +148,7 @@ class BertOutput(NamedTuple):
 
 
 class Bert(nn.Module):
-    """The embeddings, the blocks and the pooler.
+    """The encoder: the embeddings, a stack of blocks, and the pooler.
 
     Args:
         config: The shape of the network. Its weights start at random.
@@ -147,61 +165,61 @@ class Bert(nn.Module):
         self.pooler_norm = layer_norm(hidden, config, present=config.has_pooler_norm)  # ModernBERT
         self.final_norm = layer_norm(hidden, config, present=config.has_final_norm)  # ModernBERT
         self.relative_positions = table(buckets, heads, config) if buckets else None  # MPNet
-        self.planner = Planner(config)
-
-    @property
-    def architecture(self) -> Architecture:
-        return self.embeddings.config
+        self.planner = Planner(config)  # for speed: chooses the attention kernel of each batch
 
     def layers(self, layout: Layout, token_vectors: Tensor | None = None) -> Iterator[Tensor]:
-        """The output of the embeddings, and then that of each block."""
+        """The whole forward pass. It yields the output of the embeddings, and then that of each block.
+
+        `layout` holds a batch's token ids, segments and positions, each [T], and the attention for that batch.
+        """
         if token_vectors is None:
             token_vectors = self.embeddings.look_up(layout.ids)
         x = self.embeddings(token_vectors, layout.segments, layout.positions)
         yield x
 
-        rotations = rotations_for(self.architecture, layout.positions)
-        score_bias = None if self.relative_positions is None else relative_bias(self.relative_positions)
+        rotations = rotations_for(self.architecture, layout.positions)  # ModernBERT
+        score_bias = None if self.relative_positions is None else relative_bias(self.relative_positions)  # MPNet
         for number, block in enumerate(self.blocks, 1):
             is_last = number == len(self.blocks)
-            if is_last and layout.last_attention:
+            if is_last and layout.last_attention:  # for speed: nothing reads the other rows of the last block
                 x = block(x, layout.last_attention, layout.last_rows)
-            else:
+            else:  # `run_block` calls `block(x, attention, ...)`, and on a GPU it may compile it
                 x = layout.run_block(block, x, layout.attention, None, rotations.get(block.kind), score_bias)
-            yield low_precision(self.final_norm(x)) if is_last else x
+            if is_last:
+                x = low_precision(self.final_norm(x))  # ModernBERT
+            yield x
+
+    def pool(self, first_tokens: Tensor) -> Tensor:
+        """[B, H] to [B, H]: a vector for each text, by a linear layer and tanh on the final vector of its [CLS]."""
+        config = self.architecture
+        x = dropout(first_tokens, config.dropouts_when(self.training).before_pooler)  # RoBERTa
+        x = self.pooler(x, activation=config.pooler_activation)
+        return self.pooler_norm(x)  # ModernBERT
+
+    # The rest of this class is ways to call `layers`.
 
     def encode(
         self, batch: PackedBatch, rows: Ints | None = None, *, tied: bool = False, tokens: Tensor | None = None
     ) -> Tensor:
-        """The final vectors [R, H] of the given rows, or of all.
+        """The final vectors [R, H] of the given rows, or by default [T, H] of all.
 
-        `tied` promises that the loss also reads the whole token table, as the masked-word head does. That gives
-        the table a dense gradient, and adding a sparse one to it spares a second table of zeros.
-        `tokens` is read in place of the table.
+        The two keywords are for speed. `tied` says that the loss also reads the whole token embedding matrix, as
+        the masked-word head does. Its gradient is then dense anyway, and the look-up only adds a sparse one to it.
+        `tokens` is a smaller matrix to look the ids up in, which fine-tuning trains in place of the whole.
         """
         layout = self.lay_out(batch, rows)
         if tokens is None:
             token_vectors = self.embeddings.look_up(layout.ids, sparse_gradient=tied and layout.ids.is_cpu)
         else:
             token_vectors = functional.embedding(layout.ids, tokens)
-        (last,) = deque(self.layers(layout, token_vectors), maxlen=1)
-        return layout.take_wanted(last)
+        for output in self.layers(layout, token_vectors):
+            final = output
+        return layout.take_wanted(final)
 
     def hidden_states(self, batch: PackedBatch) -> Iterator[Tensor]:
-        """The vectors [T, H] of the embeddings, and then of each block."""
+        """The output [T, H] of the embeddings, and then that of each block."""
         layout = self.lay_out(batch, None)
         return map(layout.take_wanted, self.layers(layout))
-
-    def lay_out(self, batch: PackedBatch, rows: Ints | None) -> Layout:
-        if self.architecture.has_segments and batch.segments.max() >= self.config.type_vocab_size:
-            raise InputError("This model has too few segment types for a pair. It takes single texts only.")
-        return self.planner.lay_out(batch, rows, self.embeddings.tokens, self.training)
-
-    def pool(self, first_tokens: Tensor) -> Tensor:
-        """A vector for each text, from the final vector of its [CLS]."""
-        config = self.architecture
-        x = dropout(first_tokens, config.dropouts_when(self.training).before_pooler)
-        return self.pooler_norm(self.pooler(x, activation=config.pooler_activation))
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
@@ -223,9 +241,22 @@ class Bert(nn.Module):
         padded = vectors.new_zeros(*input_ids.shape, vectors.shape[1]).index_put((is_token,), vectors)
         return BertOutput(padded, self.pool(vectors[batch.starts]))
 
+    def lay_out(self, batch: PackedBatch, rows: Ints | None) -> Layout:
+        """The batch as tensors on this model's device."""
+        if self.architecture.has_segments and batch.segments.max() >= self.config.type_vocab_size:
+            raise InputError("This model has too few segment types for a pair. It takes single texts only.")
+        return self.planner.lay_out(batch, rows, self.embeddings.tokens, self.training)
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.embeddings.config
+
 
 class MaskedWordHead(nn.Module):
-    """Its output weights are the token embeddings themselves, so only their bias lives here."""
+    """The masked language model's head, up to its output layer, which `PretrainingBert.word_logits` applies.
+
+    That layer's weights are tied to the token embeddings, so only its bias is stored here.
+    """
 
     def __init__(self, config: Architecture) -> None:
         super().__init__()
@@ -239,7 +270,7 @@ class MaskedWordHead(nn.Module):
 
 
 class PretrainingBert(nn.Module):
-    """BERT with its two pre-training heads."""
+    """BERT with its two pre-training heads. Their losses are in `tasks/objectives/pretraining.py`."""
 
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
@@ -249,12 +280,16 @@ class PretrainingBert(nn.Module):
         self.next_sentence = dense(config.hidden_size, 2, config) if self.config.has_next_sentence else None
 
     def word_logits(self, x: Tensor, vocabulary_size: int) -> Tensor:
-        """[R, H] to [R, V]. Spare embedding rows, past the vocabulary's end, are left out."""
+        """Masked language model: [R, H] to [R, V]. Embeddings past the end of the vocabulary are left out."""
         weight = self.bert.embeddings.tokens[:vocabulary_size]
         bias = self.masked_word.bias[:vocabulary_size]
         return functional.linear(self.masked_word(x), weight, bias)
 
     def next_logits(self, first_tokens: Tensor) -> Tensor:
-        """[B, H] to [B, 2]. As in Google's release, class 0 is a true continuation."""
+        """Next sentence prediction: [B, H] to [B, 2]. As in Google's release, class 0 is IsNext."""
         assert self.next_sentence is not None
         return self.next_sentence(self.bert.pool(first_tokens))
+
+
+def _select(x: Tensor, rows: Tensor | None) -> Tensor:
+    return x if rows is None else x.index_select(0, rows)

@@ -1,4 +1,4 @@
-"""BERT with the head of a task on it."""
+"""BERT with the output layer of a fine-tuning task."""
 
 from dataclasses import replace
 
@@ -15,21 +15,24 @@ from bertsmith.runtime.transfer import to_device
 
 
 def reduce_runs(x: Tensor, lengths: Ints | list[int], how: str = "mean") -> Tensor:
-    """[N, C] to [len(lengths), C]: the `mean`, `sum` or `amax` of each run of rows."""
+    """[N, C] to [len(lengths), C]: the `mean`, `sum` or `amax` of each group of consecutive rows."""
     if len(lengths) == len(x):
         return x
-    owners = to_device(np.repeat(np.arange(len(lengths)), lengths), x.device)
-    start = x.new_full((len(lengths), x.shape[1]), -torch.inf if how == "amax" else 0)
-    return start.scatter_reduce(0, owners[:, None].expand_as(x), x, how, include_self=False)
+    group_of_row = to_device(np.repeat(np.arange(len(lengths)), lengths), x.device)
+    initial = x.new_full((len(lengths), x.shape[1]), -torch.inf if how == "amax" else 0)
+    return initial.scatter_reduce(0, group_of_row[:, None].expand_as(x), x, how, include_self=False)
 
 
 class LayerMix(nn.Module):
-    """A learned mean of the layers, as in ELMo (Peters et al., 2018), and a small network on top of it."""
+    """What learns on a frozen BERT.
+
+    It is a weighted mean of all layers' outputs, as in ELMo (Peters et al., 2018), and one feed-forward network.
+    """
 
     def __init__(self, bert: Bert) -> None:
         super().__init__()
         config = bert.architecture
-        self._normalises = config.norm_first  # such blocks' outputs grow from layer to layer
+        self._normalises = config.norm_first  # the outputs of pre-norm blocks grow from layer to layer
         self.layers = nn.Parameter(torch.zeros(config.num_hidden_layers + 1))
         self.expand = dense(config.hidden_size, config.hidden_size, config)
         self.contract = dense(config.hidden_size, config.hidden_size, config)
@@ -43,9 +46,12 @@ class LayerMix(nn.Module):
 
 
 class TaskBert(nn.Module):
-    """Gives `outputs` numbers for each wanted row, or with none, the row's vector.
+    """An encoder and a linear layer on top of it.
 
-    A head that is `pooled` answers for a whole text, from the row of its [CLS].
+    Args:
+        outputs: How many logits to give for each row. With 0 there is no layer, and the row's vector is the output.
+        pooled: Whether the output is for a whole text, from its [CLS], or for each token.
+        frozen: Whether the encoder's weights stay as they are, and a `LayerMix` learns instead.
     """
 
     def __init__(self, bert: Bert, outputs: int, pooled: bool, frozen: bool) -> None:
@@ -55,9 +61,12 @@ class TaskBert(nn.Module):
         self.pooled = pooled
         self.mix = LayerMix(bert) if frozen else None
         self.head = dense(bert.config.hidden_size, outputs, bert.config) if outputs else None
+
+        # See `prepare_to_learn`.
         self.seen_tokens: nn.Parameter | None = None
         self._seen_ids = np.empty(0, dtype=np.int64)
-        self._slots = np.empty(0, dtype=np.int64)
+        self._slots = np.empty(0, dtype=np.int64)  # for each token id, its row in `seen_tokens`
+        # See `learn_in_units`.
         self._shift = 0.0
         self._scale = 1.0
 
@@ -68,7 +77,7 @@ class TaskBert(nn.Module):
 
     @property
     def reads_mean(self) -> bool:
-        """Of a text's tokens, in place of its first. A frozen [CLS] was never taught to sum its text up."""
+        """Whether a text's vector is the mean of its tokens. A frozen [CLS] never learned to summarise a text."""
         return self.pooled and (self.mix is not None or self.config.pools_mean)
 
     def forward(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
@@ -88,19 +97,23 @@ class TaskBert(nn.Module):
         return x.float() if rows is None else x[to_device(rows, x.device)].float()
 
     def read(self, x: Tensor) -> Tensor:
-        """The head alone, on the encoder's vectors."""
+        """Everything after the encoder: [R, H] to [R, outputs]."""
         if self.mix:
             x = self.mix(x)
         if self.uses_pooler:
             x = self.bert.pool(x)
         if self.head is None:
             return x
-        x = self.head(dropout(x, self.config.dropouts_when(self.training).classifier))
-        return x if (self._shift, self._scale) == (0, 1) else x * self._scale + self._shift
+        x = dropout(x, self.config.dropouts_when(self.training).classifier)
+        logits = self.head(x)
+        if self._scale != 1 or self._shift != 0:
+            logits = logits * self._scale + self._shift
+        return logits
 
     def _encode(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
         if self.seen_tokens is not None and self.training:
-            return self.bert.encode(replace(batch, ids=self._slots[batch.ids]), rows, tokens=self.seen_tokens)
+            renumbered = replace(batch, ids=self._slots[batch.ids])
+            return self.bert.encode(renumbered, rows, tokens=self.seen_tokens)
         return self.bert.encode(batch, rows)
 
     @torch.no_grad()
@@ -113,33 +126,39 @@ class TaskBert(nn.Module):
         self.bert.pooler_norm.requires_grad_(self.uses_pooler)
 
     def prepare_to_learn(self, token_ids: Ints) -> None:
-        """Of the token table, only the rows that the data has can get a gradient. They are trained in a table of
-        their own, which on a small model saves most of a step's time.
+        """Chooses the parameters to train. `token_ids` are all that occur in the training data.
+
+        Only their embeddings can get a gradient. So these are copied to a small matrix, `seen_tokens`, which is
+        trained in place of the whole one. On a small model that saves most of a step's time.
         """
         self.bert.requires_grad_(self.mix is None)
         self.train_pooler_if_used()
         if self.mix is None:
             table = self.bert.embeddings.tokens.requires_grad_(False)
-            self._seen_ids, self._slots = token_ids, np.zeros(len(table), dtype=np.int64)
+            self._seen_ids = token_ids
+            self._slots = np.zeros(len(table), dtype=np.int64)
             self._slots[token_ids] = np.arange(len(token_ids))
             self.seen_tokens = nn.Parameter(table[token_ids])
 
     @torch.no_grad()
     def settle(self) -> None:
-        """Puts the trained rows back in the token table, which is the one that is read outside training."""
+        """Copies `seen_tokens` back into the whole embedding matrix, which evaluation and saving read."""
         if self.seen_tokens is not None:
             self.bert.embeddings.tokens[self._seen_ids] = self.seen_tokens
 
     @torch.no_grad()
     def learn_in_units(self, shift: float, scale: float) -> None:
-        """The outputs stay as they are. Adam's steps have a fixed size, which would never reach a price."""
+        """Makes a regression head learn standardised targets, without changing what it outputs now.
+
+        Adam's steps are about as large as the learning rate, so they would never reach a target such as 300,000.
+        """
         assert self.head is not None
         self.head.weight /= scale
         self.head.bias.copy_((self.head.bias - shift) / scale)
         self._shift, self._scale = shift, scale
 
     def tensors(self) -> dict[str, Tensor]:
-        """What is stored: a plain network that gives the same outputs."""
+        """The weights to save: those of a standard model with the same outputs, with shift and scale folded in."""
         self.settle()
         tensors = {name: tensor for name, tensor in self.state_dict().items() if name != "seen_tokens"}
         if self.head is not None:
