@@ -37,7 +37,7 @@ def random_reference(kind=transformers.BertForPreTraining, **changes):
 def save_reference(model, folder, tokens=TOKENS, **options):
     model.save_pretrained(folder, **options)
     write(folder / "vocab.txt", "\n".join(tokens) + "\n")
-    write(folder / "tokenizer_config.json", '{"do_lower_case": true}')
+    write(folder / "tokenizer_config.json", '{"do_lower_case": true, "tokenizer_class": "BertTokenizer"}')
     return folder
 
 
