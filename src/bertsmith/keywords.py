@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _FLAGS = """
-    add-words batch-tokens cased device dictionary encoding epochs format heads hidden kind label-column layers lr
-    masking max-length min-count model objective positions precision preset recipe seed sheet steps task text-column
-    time tokens valid vocab vocab-size
+    add-words batch-tokens cased device dictionary encoding encoding-errors epochs format heads hidden kind
+    label-column layers lr masking max-length min-count model objective positions precision preset recipe seed sheet
+    steps task text-column time tokens valid vocab vocab-size
 """
 _KEYWORDS = {f"--{name}": f"{name.replace('-', '_')}=" for name in _FLAGS.split()} | {
     "-o": "output=",
@@ -22,13 +22,14 @@ _KEYWORDS = {f"--{name}": f"{name.replace('-', '_')}=" for name in _FLAGS.split(
 }
 # The values that messages suggest, as in `--format csv`.
 _VALUES = {
-    "--format": "text csv tsv json jsonl",
+    "--encoding-errors": "replace",
+    "--format": "text csv tsv json jsonl conll",
     "--kind": "wordpiece word char whitespace",
     "--masking": "token word",
     "--precision": "fp32 int8",
     "--preset": "tiny mini small medium base large",
     "--recipe": "fast paper",
-    "--task": "multilabel regress",
+    "--task": "classify multilabel regress similarity tag",
 }
 # What stands in quotes is a shell command or the user's own text, and stays as it is.
 _QUOTED = r"`[^`]*`|(?<!\w)'[^']*'(?!\w)"

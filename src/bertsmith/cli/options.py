@@ -30,6 +30,9 @@ Header = Annotated[
 ]
 Format = Annotated[str | None, Option(metavar="NAME", help=f"{', '.join(FORMATS)}. Inferred by default.")]
 Encoding = Annotated[str | None, Option(metavar="NAME", help="Of the data files: utf-8 by default, gbk, utf-16...")]
+EncodingErrors = Annotated[
+    str, Option(metavar="strict|replace", help="Refuse a byte that the encoding cannot read, or replace it.")
+]
 
 BatchTokens = Annotated[int | None, Option(metavar="N", help="Tokens in a step.")]
 LearningRate = Annotated[float | None, Option(metavar="X", help="The peak learning rate.")]

@@ -24,6 +24,7 @@ def vocab(
     format: opt.Format = None,
     sheet: opt.Sheet = None,
     encoding: opt.Encoding = None,
+    encoding_errors: opt.EncodingErrors = "strict",
     json: opt.Json = False,
 ) -> None:
     """Learn a vocabulary from text.
@@ -44,6 +45,7 @@ def vocab(
         format=format,
         sheet=sheet,
         encoding=encoding,
+        encoding_errors=encoding_errors,
     )
     if json:
         print_json({"vocab_size": len(tokenizer), "kind": kind, "cased": not tokenizer.vocabulary.lowercase})
@@ -62,6 +64,7 @@ def tokenize(
     format: opt.Format = None,
     sheet: opt.Sheet = None,
     encoding: opt.Encoding = None,
+    encoding_errors: opt.EncodingErrors = "strict",
     json: opt.Json = False,
 ) -> None:
     """Show the tokens, ids and segments of a text.

@@ -11,7 +11,8 @@ from bertsmith.errors import InputError
 
 _NOT_A_LETTER = re.compile(r"[\W_]+")
 _SHARE = re.compile(r"(?P<number>\d*[.,]?\d+)(?P<percent>%?)")
-_MOST_ROWS, _ENOUGH_ROWS = 2000, 50
+_MAX_ROWS = 2000
+_ENOUGH_ROWS = 50
 
 
 def held_out_share(valid: object) -> float | None:
@@ -34,37 +35,46 @@ def held_out_share(valid: object) -> float | None:
 
 def twin_key(texts: Sequence[str]) -> str:
     """Equal for texts that differ only in punctuation, spacing and case, and for a pair in either order."""
-    return "\n".join(sorted(_NOT_A_LETTER.sub("", text).casefold() or text.strip() for text in texts))
+    letters = [_NOT_A_LETTER.sub("", text).casefold() or text.strip() for text in texts]
+    return "\n".join(sorted(letters))
+
+
+def _default_share(rows: int) -> float:
+    """A tenth of the rows, or up to a fifth of a small set."""
+    for_a_small_set = min(0.2 * rows, _ENOUGH_ROWS)
+    return min(max(0.1 * rows, for_a_small_set), _MAX_ROWS) / rows
 
 
 def validation_rows(
     keys: Sequence[str], classes: Sequence[Sequence[Hashable]], seed: int, share: float | None = None
 ) -> set[int]:
-    """This share of each class. By default it is a tenth of the rows, or up to a fifth of a small set.
-
-    Rows with one key stay together. Every class keeps a row for training.
-    """
+    """A stratified sample. Rows with one key stay together, and every class keeps a row for training."""
     if share is None:
-        share = min(max(0.1 * len(keys), min(0.2 * len(keys), _ENOUGH_ROWS)), _MOST_ROWS) / len(keys)
-    left = Counter(name for names in classes for name in names)
-    groups, strata = defaultdict(list), defaultdict(list)
+        share = _default_share(len(keys))
+    training_counts = Counter(name for names in classes for name in names)
+    groups = defaultdict(list)
     for row, key in enumerate(keys):
         groups[key].append(row)
+    strata = defaultdict(list)
     for rows in groups.values():
-        strata[min((name for row in rows for name in classes[row]), key=left.__getitem__, default=None)].append(
-            rows
-        )
-    random, chosen, owed = Random(seed), set[int](), 0.0
+        names = (name for row in rows for name in classes[row])
+        rarest = min(names, key=training_counts.__getitem__, default=None)
+        strata[rarest].append(rows)
+
+    random = Random(seed)
+    chosen: set[int] = set()
+    wanted = 0.0  # rows still to choose, carried from one stratum to the next
     for stratum in sorted(strata.values(), key=len):
         random.shuffle(stratum)
-        owed += share * sum(map(len, stratum))
+        wanted += share * sum(map(len, stratum))
         for rows in stratum:
-            if owed < 0.5:
+            if wanted < 0.5:
                 break
             taken = Counter(name for row in rows for name in classes[row])
-            fits = len(rows) <= max(2 * owed, 0 if chosen else len(keys) / 3)
-            if fits and all(left[name] > number for name, number in taken.items()):
+            max_size = 2 * wanted if chosen else max(2 * wanted, len(keys) / 3)
+            keeps_every_class = all(training_counts[name] > number for name, number in taken.items())
+            if len(rows) <= max_size and keeps_every_class:
                 chosen.update(rows)
-                left.subtract(taken)
-                owed -= len(rows)
+                training_counts.subtract(taken)
+                wanted -= len(rows)
     return chosen

@@ -14,10 +14,10 @@ _JIEBA_LINE = re.compile(r"(\S*[\u3400-\u9fff]\S*)(?:\s+\d+)?(?:\s+[a-z]{1,4})?"
 _CELL_END = re.compile(r"\t|[,;，]\s*(?:\d+(?:[,;，]\s*[a-z]{1,4})?)?[,;，]{0,50}$")
 
 
-def read_terms(given: AnyPath, encoding: str) -> list[str]:
+def read_terms(given: AnyPath, encoding: str, errors: str = "strict") -> list[str]:
     path = user_path(given)
     terms: set[str] = set()
-    for number, line in read_lines(path, encoding):
+    for number, line in read_lines(path, encoding, errors):
         first_cell = _CELL_END.split(line.strip(), maxsplit=1)[0]
         term = first_cell.strip().strip('"')
         if len(term) > _MAX_TERM_LENGTH:

@@ -66,7 +66,7 @@ class InputFile:
             for row in self.data.rows(skipped, self.columns):
                 yield row, as_input(texts_of(self.data, row, self.columns, self.task))
             return
-        for number, line in read_lines(self.path, self.data.encoding):
+        for number, line in read_lines(self.path, self.data.options.encoding, self.data.options.encoding_errors):
             if self.data.wiki and WIKI_TAG.fullmatch(line):
                 skipped["<doc> tags"] += 1
             else:
@@ -89,7 +89,8 @@ def read_inputs(path: Path, options: ReadOptions, schema: ColumnSchema | None = 
     data = open_data_file(path, options, *((schema.task, schema.headers) if schema else ()))
     if isinstance(data, Prose):
         note(f"Reading {path} as one text a line.")
-        data.say_doubt()
+        for doubt in data.doubts:
+            warn(doubt.format(path))
         return InputFile(path, stamp, data)
     return _table_inputs(path, stamp, data, options, schema)
 

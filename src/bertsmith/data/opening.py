@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from bertsmith.data.files import NOT_TEXT_SUFFIXES
 from bertsmith.data.formats.conll import looks_like_conll, read_sentences
 from bertsmith.data.formats.delimited import (
     SEPARATOR_NAMES,
@@ -31,7 +32,6 @@ _BY_SUFFIX = {
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "xlsx"),
     ".ndjson": "jsonl",
 }
-_UNREAD = (".pdf", ".doc", ".docx", ".zip", ".tar", ".7z", ".zst")
 _JSON_OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:')
 _JSON_DOCUMENT = re.compile(r'\s*\[?\s*\{\s*"[^"]*"\s*:')
 # An object whose first fields hold rows or columns, and not the cells of one row.
@@ -42,10 +42,7 @@ _TYPED_TAB = re.compile(r"[^\\\t]+\\t[^\\\t]+(?:\\n\s*)?")
 
 def open_text_file(path: Path, options: ReadOptions) -> Prose | TextTable:
     data = open_data_file(path, options)
-    if isinstance(data, Prose):
-        data.say_doubt()
-        return data
-    return TextTable.of(path, data, options)
+    return data if isinstance(data, Prose) else TextTable.of(path, data, options)
 
 
 def open_data_file(
@@ -53,7 +50,7 @@ def open_data_file(
 ) -> Prose | Table:
     """`task` is None for labelled data of any task, and empty for mere text. `known` are headers to look for."""
     suffix, name, encoding = content_suffix(path), str(path), options.encoding
-    if suffix in _UNREAD and not options.format:
+    if suffix in NOT_TEXT_SUFFIXES and not options.format:
         raise InputError(f"{path}: {suffix} files are not read. Save it as plain text or as CSV.")
     wanted = [*options.text_columns, *filter(None, [options.label_column]), *known]
     format = options.format or _BY_SUFFIX.get(suffix)
@@ -62,7 +59,9 @@ def open_data_file(
     if format == "parquet":
         return Objects.open(name, "Parquet", "row", partial(read_parquet, path))
 
-    sample = first_rows((n, line) for n, line in read_fragments(path, encoding) if line.strip())
+    sample = first_rows(
+        (n, line) for n, line in read_fragments(path, encoding, options.encoding_errors) if line.strip()
+    )
     lines = [line for _, line in sample]
     format = options.format or _infer(path, sample, options, task)
     typed_tabs = [number for number, line in sample if _TYPED_TAB.fullmatch(line)]
@@ -72,18 +71,20 @@ def open_data_file(
             "Replace each \\t with a real tab to make pairs, or pass --format text."
         )
     if format in ("text", "wiki"):
-        return Prose(path, encoding, format == "wiki", None if options.format else likely_separator(lines))
+        return Prose.open(path, options, format == "wiki", lines)
     if format == "jsonl":
-        return Objects.open(name, "JSON Lines", "line", partial(read_objects, path, encoding))
+        return Objects.open(
+            name, "JSON Lines", "line", partial(read_objects, path, encoding, options.encoding_errors)
+        )
     if format == "conll":
         return Objects.open(name, "CoNLL", "line", partial(iter, read_sentences(path, options)))
     if format in ("json", "squad"):
-        document = read_document(path, encoding)
+        document = read_document(path, encoding, options.encoding_errors)
         if format == "squad" or is_squad(document):
             return Objects.open(name, "SQuAD", "question", partial(enumerate, questions_in(document, path), 1))
         return Objects.open(name, "JSON", "item", partial(enumerate, objects_in(document, path), 1))
-    dialect = find_dialect(path, encoding, find_separator(lines) if format == "csv" else "\t", lines)
-    read = partial(read_cells, path, encoding, dialect)
+    dialect = find_dialect(path, options, find_separator(lines) if format == "csv" else "\t", lines)
+    read = partial(read_cells, path, options, dialect)
     return Grid.open(name, read, dialect.separator, options.header, wanted, 2 if format == "pairs" else 1)
 
 

@@ -7,17 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bertsmith.data.files import Paths as Paths
+from bertsmith.data.files import data_files, some_of
 from bertsmith.data.formats.prose import Prose
+from bertsmith.data.formats.wrapping import SAMPLE_LINES, unwrapped, wrap_width
 from bertsmith.data.frames import Frame, files_or_rows, is_frame, table_in_memory
 from bertsmith.data.opening import open_text_file
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.text_tables import TextTable
-from bertsmith.disk.paths import AnyPath, hash_files, hash_values, list_files
+from bertsmith.disk.paths import hash_files, hash_values
 from bertsmith.disk.stamps import Stamp
 from bertsmith.errors import InputError
 from bertsmith.notes import caveat, counted, note, warn
 
-Paths = AnyPath | Iterable[AnyPath]
 Texts = Iterable[str | Sequence[str] | Mapping[str, Any]] | Frame
 
 
@@ -42,31 +44,42 @@ class Source:
     name: str
     fingerprint: str  # changes with the contents and with how they are read, not with a file's name
     parts: Sequence[Prose | TextTable | InMemory]
+    options: ReadOptions
     stamps: Sequence[Stamp] = ()  # of each part's file, from before it was hashed
+
+    @property
+    def cache_key(self) -> str:
+        """Also tells whether wrapped lines are joined, of which the fingerprints of stored runs say nothing."""
+        return hash_values(self.fingerprint, self.options.as_released, self.options.format == "text")
 
     def passages(self, skipped: Counter[str]) -> Iterator[Passage]:
         """Counts in `skipped`, by reason, whatever it leaves out."""
         for index, part in enumerate(self.parts):
             empty = True
             with self.stamps[index].unchanged() if self.stamps else nullcontext():
-                for passage in _passages(part, skipped):
+                for passage in self._passages_of(part, skipped):
                     empty = False
                     yield passage
             skipped["files with no text"] += empty
 
+    def _passages_of(self, part: Prose | TextTable | InMemory, skipped: Counter[str]) -> Iterator[Passage]:
+        if isinstance(part, Prose):
+            for paragraph, opens_document in part.paragraphs(skipped):
+                yield Passage(paragraph, opens_document)
+            return
+        for cells in part.rows(skipped):
+            if not all(map(str.strip, cells)):
+                skipped["rows with an empty text"] += 1
+            elif len(cells) == 2:
+                yield Passage(cells[0], True, cells[1])
+            else:
+                for index, paragraph in enumerate(self._paragraphs_in(cells[0], skipped)):
+                    yield Passage(paragraph, index == 0)
 
-def _passages(part: Prose | TextTable | InMemory, skipped: Counter[str]) -> Iterator[Passage]:
-    if isinstance(part, Prose):
-        yield from (Passage(*paragraph) for paragraph in part.paragraphs())
-        return
-    for cells in part.rows(skipped):
-        if not all(map(str.strip, cells)):
-            skipped["rows with an empty text"] += 1
-        elif len(cells) == 2:
-            yield Passage(cells[0], True, cells[1])
-        else:
-            paragraphs = filter(str.strip, cells[0].split("\n"))
-            yield from (Passage(paragraph, index == 0) for index, paragraph in enumerate(paragraphs))
+    def _paragraphs_in(self, document: str, remarks: Counter[str]) -> Iterable[str]:
+        lines = document.split("\n")
+        width = None if self.options.as_released else wrap_width(lines[:SAMPLE_LINES])
+        return filter(str.strip, unwrapped(lines, width, remarks) if width else lines)
 
 
 def open_source(
@@ -79,27 +92,38 @@ def open_source(
     if is_frame(texts):
         table = table_in_memory(texts)
         columns = TextTable.of(Path(table.name), table, options)
-        note(f"Reading {table.name} as {columns.description}.")
+        _describe([columns])
         rows = list(columns.rows(Counter()))
-        return Source(table.name, hash_values(rows), [InMemory(rows)])
+        return Source(table.name, hash_values(rows), [InMemory(rows)], options)
     if texts is not None:
         rows = [text_and_pair(text) for text in listed(texts)]
-        return Source("the given texts", hash_values(rows), [InMemory(rows)])
-    files = list_files([] if paths is None else paths)
-    if not files:
-        raise InputError("Give at least one file.")
-    files = _without(files, valid) if valid else files
+        return Source("the given texts", hash_values(rows), [InMemory(rows)], options)
+
+    files = data_files([] if paths is None else paths)
+    if valid:
+        files = _without(files, valid)
     stamps = [Stamp.of(path) for path in files]
     parts = [open_text_file(path, options) for path in files]
-    by_description = defaultdict(list)
-    for part in parts:
-        by_description[part.description].append(str(part.path))
-    for description, names in by_description.items():
-        note(f"Reading {_some(names)} as {description}.")
-    fingerprint = hash_values(hash_files(files), [part.description for part in parts], options.encoding)
+    _describe(parts)
+    decoding = options.encoding if options.encoding_errors == "strict" else [options.encoding, "replace"]
+    fingerprint = hash_values(hash_files(files), [part.fingerprint for part in parts], decoding)
     for stamp in stamps:
         stamp.check()
-    return Source(_some(list(map(str, files))), fingerprint, parts, stamps)
+    return Source(some_of(list(map(str, files))), fingerprint, parts, options, stamps)
+
+
+def _describe(parts: Sequence[Prose | TextTable]) -> None:
+    """Says each thing once, however many files it is true of."""
+    by_description = defaultdict(list)
+    by_doubt = defaultdict(list)
+    for part in parts:
+        by_description[part.description].append(str(part.path))
+        for doubt in part.doubts:
+            by_doubt[doubt].append(str(part.path))
+    for description, names in by_description.items():
+        note(f"Reading {some_of(names)} as {description}.")
+    for doubt, names in by_doubt.items():
+        warn(doubt.replace("{}", some_of(names), 1))
 
 
 def _without(files: list[Path], valid: Source) -> list[Path]:
@@ -110,10 +134,6 @@ def _without(files: list[Path], valid: Source) -> list[Path]:
     elif len(kept) < len(files):
         warn(f"Left {counted(len(files) - len(kept), 'file')} of --valid out of the training text.")
     return kept or files
-
-
-def _some(names: list[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"
 
 
 def is_one(texts: object) -> bool:
@@ -148,5 +168,12 @@ def pair_of(given: Mapping[str, Any]) -> Any:
 
 
 def note_skipped(skipped: Mapping[str, int]) -> None:
-    if counts := [f"{reason}: {count:,}" for reason, count in skipped.items() if count]:
+    """Says what was counted while reading. A key that ends in a full stop is a remark, not a thing skipped."""
+    counts = []
+    for reason, count in skipped.items():
+        if count and reason.endswith("."):
+            warn(f"{reason.removesuffix('.')}: {count:,}.")
+        elif count:
+            counts.append(f"{reason}: {count:,}")
+    if counts:
         warn(f"Skipped {'; '.join(counts)}.")

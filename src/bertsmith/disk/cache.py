@@ -1,4 +1,4 @@
-"""The cache of prepared corpora. Anything in it can be made again, so it may be deleted at any time."""
+"""The cache of prepared corpora and unpacked archives. It can all be made again, so it may be deleted."""
 
 import os
 import shutil
@@ -50,7 +50,13 @@ def _rebuild(entry: Path, build: Callable[[Path], None]) -> None:
 
 
 def _sizes(entry: Path) -> dict[str, int]:
-    return {path.name: path.stat().st_size for path in entry.iterdir() if path.name != _MANIFEST}
+    sizes = {}
+    for folder, _, names in os.walk(entry):
+        prefix = "".join(f"{part}/" for part in Path(folder).relative_to(entry).parts)
+        for name in names:
+            sizes[prefix + name] = Path(folder, name).stat().st_size
+    sizes.pop(_MANIFEST, None)
+    return sizes
 
 
 def _is_complete(entry: Path) -> bool:

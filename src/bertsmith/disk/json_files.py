@@ -49,22 +49,22 @@ def read_object(path: Path) -> dict[str, Any]:
     return _as_object(read_json(path), str(path), _RESTORE)
 
 
-def read_objects(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in read_lines(path, encoding):
+def read_objects(path: Path, encoding: str, errors: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number, line in read_lines(path, encoding, errors):
         if line.strip():
             where = f"{path}, line {number}"
             yield number, _as_object(_parse(line, where, _ONE_A_LINE), where, _ONE_A_LINE)
 
 
-def read_document(path: Path, encoding: str) -> Any:
+def read_document(path: Path, encoding: str, errors: str) -> Any:
     """Reads a data file that is one JSON value, which has to be in memory whole."""
     # Measured first, so that a refusal costs no memory.
     size = 0
-    for _, text in read_pieces(path, encoding, _PIECE):
+    for _, text in read_pieces(path, encoding, _PIECE, errors):
         size += len(text)
         if size > MAX_WHOLE:
             raise InputError(f"{path}: JSON may have up to {MAX_WHOLE:,} characters. Save it as JSON Lines.")
-    whole = "".join(text for _, text in read_pieces(path, encoding, _PIECE))
+    whole = "".join(text for _, text in read_pieces(path, encoding, _PIECE, errors))
     return _parse(whole, str(path), "Correct it, or pass --format jsonl for an object a line.")
 
 

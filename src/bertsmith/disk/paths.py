@@ -30,6 +30,8 @@ SETTINGS_FILES = (
     "vocab.txt",
 )
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
+# So many files are small ones, for which a thread costs more time and memory than it saves.
+_MAX_THREADED_FILES = 5000
 
 
 def user_path(given: AnyPath) -> Path:
@@ -43,7 +45,7 @@ def list_files(paths: AnyPath | Iterable[AnyPath]) -> list[Path]:
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
         path = user_path(given)
         if os.path.isdir(path):
-            found += _walk(path)
+            found += walk_folder(path)
         elif os.path.isfile(path):
             found.append(path)
         elif os.path.exists(path):
@@ -52,31 +54,31 @@ def list_files(paths: AnyPath | Iterable[AnyPath]) -> list[Path]:
             found += list_files(matches)  # Windows' shells leave wildcards to the program
         else:
             raise InputError(f"There is no file or folder {str(path)[:200]}.")
-    distinct = list({path.resolve(): path for path in found}.values())
+    distinct = list({os.path.realpath(path): path for path in found}.values())
     if len(distinct) < len(found):
         warn(f"Skipped {counted(len(found) - len(distinct), 'file')} given more than once.")
     return distinct
 
 
-def _walk(folder: Path) -> list[Path]:
-    def is_data(path: Path) -> bool:
-        ours = path.is_dir() and (path / RECORD_FILE).exists()
-        return not (ours or path.name.startswith((".", "~$")) or path.name.lower() in _CLUTTER)
-
-    files, skipped, visited, waiting = [], 0, set(), [folder]
+def walk_folder(folder: Path) -> list[Path]:
+    """The files under a folder, depth first, without hidden files and model folders."""
+    files = []
+    skipped = 0
+    visited = set()
+    waiting = [folder]
     while waiting:
         path = waiting.pop()
-        if path.is_dir() and path.resolve() not in visited:
-            visited.add(path.resolve())
-            children = list(path.iterdir())
-            # By name, as Windows would order paths without regard to case.
-            kept = sorted(filter(is_data, children), key=lambda child: child.name, reverse=True)
-            skipped += len(children) - len(kept)
-            waiting += kept
-        elif path.is_file():
+        if path.is_file():
             files.append(path)
-        else:
+        elif not path.is_dir() or path.resolve() in visited or (path != folder and (path / RECORD_FILE).exists()):
             skipped += 1
+        else:
+            visited.add(path.resolve())
+            # Sorted as strings, because Windows would order paths without regard to case.
+            names = sorted((child.name for child in path.iterdir()), reverse=True)
+            kept = [name for name in names if not _is_clutter(name)]
+            skipped += len(names) - len(kept)
+            waiting += [path / name for name in kept]
     if skipped:
         warn(f"Skipped {counted(skipped, 'hidden file, broken link or model folder')} in {folder}.")
     if not files:
@@ -84,11 +86,18 @@ def _walk(folder: Path) -> list[Path]:
     return files
 
 
+def _is_clutter(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in _CLUTTER
+
+
 def hash_files(paths: Iterable[Path]) -> str:
     def digest(path: Path) -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
+    paths = list(paths)
+    if len(paths) > _MAX_THREADED_FILES:
+        return hash_values(*map(digest, paths))
     with ThreadPoolExecutor() as pool:
         return hash_values(*pool.map(digest, paths))
 

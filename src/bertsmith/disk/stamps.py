@@ -8,9 +8,9 @@ from pathlib import Path
 from bertsmith.errors import InputError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Stamp:
-    """How a file stood before it was first read."""
+    """A file's size, time of change and inode, from before it was first read."""
 
     path: Path
     state: tuple[int, int, int] | None

@@ -12,7 +12,7 @@ from bertsmith.data.sources import Source
 from bertsmith.disk.model_files import ModelFiles
 from bertsmith.disk.paths import hash_files, hash_values
 from bertsmith.indexing import Ints
-from bertsmith.notes import caveat, counted, note, status, warn
+from bertsmith.notes import caveat, counted, note, shortened, status, warn
 from bertsmith.report.run_page import SettingRow
 from bertsmith.results import CorpusSize
 from bertsmith.runs import report_content
@@ -132,15 +132,16 @@ class PretrainJob:
         """The text to train on, the text to measure on, and how often each token stands in the first."""
         given_valid = CorpusPart.whole(prepare(self.valid, tokenizer)) if self.valid else None
         corpus = prepare(self.source, tokenizer)
+        _show_a_pair(CorpusPart.whole(corpus), tokenizer)
         size = f"{counted(corpus.documents, 'document')}, {counted(corpus.sentences, 'sentence')}"
         size += f" and {counted(len(corpus.tokens), 'token')}"
         if given_valid:
             note(f"The corpus has {size}. Measuring on {given_valid.tokens:,} --valid tokens.")
             return CorpusPart.whole(corpus), given_valid, corpus.counts
-        train, held_out = hold_out(corpus, self.valid_share)
+        train, held_out = hold_out(corpus, self.valid_share, not self.source.options.as_released)
         if held_out:
             note(f"The corpus has {size}. Measuring on {held_out.tokens:,} held-out tokens.")
-            return train, held_out, corpus.counts - held_out.token_counts()
+            return train, held_out, corpus.counts - train.rest().token_counts()
         caveat(
             f"The corpus has {size}, too few to hold any out (that takes {SMALLEST_TO_SPLIT:,}). "
             "The metrics are on the training text, so they show memory. Give --valid other text for a fair measure."
@@ -177,6 +178,15 @@ class PretrainJob:
             SettingRow("Vocabulary", vocabulary, "Set by --vocab." if self.vocabulary else learned),
             starting_weights_row(options),
         ]
+
+
+def _show_a_pair(text: CorpusPart, tokenizer: Tokenizer) -> None:
+    """Shows how the text was cut, with two sentences from the middle of the corpus."""
+    sentences = [shortened(tokenizer.decode(ids.tolist())) for ids in text.sample_sentences()]
+    if len(sentences) == 2:
+        note(f"A sentence and the next, as they were cut and tokenized: {sentences[0]!r} and {sentences[1]!r}.")
+    else:
+        note(f"A sentence, as it was cut and tokenized: {sentences[0]!r}.")
 
 
 class PretrainRun:

@@ -18,6 +18,7 @@ from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.task_bert import TaskBert
 from bertsmith.notes import keeping_notes, kept_notes, status, warn
 from bertsmith.report.run_page import ReportContent, run_page
+from bertsmith.runs.released import released_run
 from bertsmith.runs.settings import RunSettings, flag
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.runtime.ranks import Ranks
@@ -80,7 +81,7 @@ class TrainingJob(Protocol):
 
 
 def train(
-    read_job: Callable[[], TrainingJob],
+    read_job: Callable[[Record | None], TrainingJob],
     output: AnyPath,
     hardware: Hardware,
     overwrite: bool,
@@ -89,8 +90,8 @@ def train(
 ) -> ModelFiles:
     """Trains a job to its end, unless `output` already holds that run, finished.
 
-    The job is read once the folder is claimed. `model` is the one that it starts from, which may be in `output`,
-    and `keeps_vocabulary` is whether its vocabulary is the one in `output`.
+    The job is read once the folder is claimed, given the record of any `released_run` there. `model` is the one
+    that it starts from, which may be in `output`, and `keeps_vocabulary` is whether its vocabulary is there too.
     """
     ranks = hardware.ranks
     in_place = is_same_folder(model, output)
@@ -103,8 +104,11 @@ def train(
         keeping_notes(),
         _shared(output, ranks, replaces_any_model) as out,
     ):
-        job = read_job()
+        released = released_run(out, overwrite)
+        job = read_job(released)
         asked = job.record()
+        if released:
+            asked = replace(asked, reading_version=released.reading_version)
         _check_ranks_agree(ranks, asked)
         if keeps_vocabulary and out.replaces == VOCABULARY:
             out.replaces = None

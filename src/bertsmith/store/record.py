@@ -13,7 +13,10 @@ from bertsmith.task_table import PRETRAINING_TASK
 
 FORMAT_VERSION = 1
 MODEL, VOCABULARY, EXPORT = "model", "vocabulary", "model in ONNX"
-_OPTIONAL: dict[str, Any] = {"sentence_order": False, "base_model": {}}
+# How a run reads and splits its data. A run keeps the way that it began with.
+FIRST_READING = 1
+LATEST_READING = 2
+_OPTIONAL: dict[str, Any] = {"reading_version": FIRST_READING, "sentence_order": False, "base_model": {}}
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Record:
     settings: dict[str, Any] = field(default_factory=dict)  # as they were derived
     run: dict[str, Any] = field(default_factory=dict)  # the result so far
     base_model: dict[str, str] = field(default_factory=dict)  # the starting model, or the teacher
+    reading_version: int = LATEST_READING
 
     @property
     def command(self) -> str:

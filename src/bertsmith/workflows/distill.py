@@ -7,12 +7,14 @@ from bertsmith.disk.model_files import ModelFiles
 from bertsmith.disk.paths import AnyPath
 from bertsmith.errors import InputError, check_range
 from bertsmith.runs.distilling import DistillJob, DistillOptions, teaching_head
+from bertsmith.runs.released import reading_for
 from bertsmith.runs.run import train
 from bertsmith.runs.settings import SHORTEST_PAIR
 from bertsmith.runs.teaching_data import TeachingReader
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import read_model
 from bertsmith.store.output import is_same_folder
+from bertsmith.store.record import Record
 from bertsmith.workflows.model import Model, files_of
 
 
@@ -30,6 +32,7 @@ def distill(
     format: str | None = None,
     sheet: str | int | None = None,
     encoding: str | None = None,
+    encoding_errors: str = "strict",
     time: str | float | None = None,
     tokens: str | float | None = None,
     steps: int | None = None,
@@ -58,6 +61,7 @@ def distill(
         format: The files' format, such as "text", "csv" or "jsonl". It is inferred by default, as are the columns.
         sheet: The sheet of a workbook that has several, by name or by number from 1.
         encoding: The files' encoding, UTF-8 by default.
+        encoding_errors: "strict" refuses a byte that the encoding cannot read, and "replace" gives U+FFFD.
         time: A budget of training time, in seconds or as "90s", "10m" or "2h". Give one budget at most.
         tokens: A budget in tokens, such as 3_000_000 or "3M".
         steps: A budget in updates of the weights.
@@ -84,7 +88,7 @@ def distill(
     hardware = Hardware.for_training(device, precision)
     reading = ReadOptions.from_arguments(arguments)
 
-    def read_job() -> DistillJob:
+    def read_job(released: Record | None) -> DistillJob:
         files = ModelFiles.locate(source)
         model, record = read_model(files)
         head = teaching_head(model)
@@ -94,7 +98,7 @@ def distill(
         options = DistillOptions.from_arguments(arguments | {"layers": layers or teacher_layers // 2})
         if max_length is not None:
             check_range("With this teacher, --max-length", max_length, SHORTEST_PAIR, head.length)
-        reader = TeachingReader(model.name, head, reading, numbered=record is None)
+        reader = TeachingReader(model.name, head, reading_for(released, reading), numbered=record is None)
         return DistillJob(options, hardware, files, model, reader.read(data, texts, rows, valid, seed))
 
     return Model(train(read_job, output, hardware, overwrite), hardware)

@@ -7,9 +7,11 @@ from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.disk.paths import AnyPath
 from bertsmith.errors import InputError, check_choice
 from bertsmith.runs.finetuning import FinetuneJob
+from bertsmith.runs.released import reading_for
 from bertsmith.runs.run import train
 from bertsmith.runs.tuning import TuningOptions
 from bertsmith.runtime.hardware import Hardware
+from bertsmith.store.record import Record
 from bertsmith.task_table import TASKS
 from bertsmith.workflows.model import Model, files_of
 
@@ -28,6 +30,7 @@ def finetune(
     format: str | None = None,
     sheet: str | int | None = None,
     encoding: str | None = None,
+    encoding_errors: str = "strict",
     time: str | float | None = None,
     tokens: str | float | None = None,
     steps: int | None = None,
@@ -56,6 +59,7 @@ def finetune(
         format: The files' format, such as "text", "csv" or "jsonl". It is inferred by default, as are the columns.
         sheet: The sheet of a workbook that has several, by name or by number from 1.
         encoding: The files' encoding, UTF-8 by default.
+        encoding_errors: "strict" refuses a byte that the encoding cannot read, and "replace" gives U+FFFD.
         time: A budget of training time, in seconds or as "90s", "10m" or "2h". Give one budget at most.
         tokens: A budget in tokens, such as 3_000_000 or "3M".
         steps: A budget in updates of the weights.
@@ -84,8 +88,9 @@ def finetune(
     reading = ReadOptions.from_arguments(locals())
     start = files_of(model)
 
-    def read_job() -> FinetuneJob:
-        dataset = read_dataset(data, rows, reading, ColumnSchema(task))
-        return FinetuneJob.read(options, hardware, dataset, valid, reading, start)
+    def read_job(released: Record | None) -> FinetuneJob:
+        job_reading = reading_for(released, reading)
+        dataset = read_dataset(data, rows, job_reading, ColumnSchema(task))
+        return FinetuneJob.read(options, hardware, dataset, valid, job_reading, start)
 
     return Model(train(read_job, output, hardware, overwrite, start), hardware)

@@ -124,6 +124,7 @@ class Model:
         format: str | None = None,
         sheet: str | int | None = None,
         encoding: str | None = None,
+        encoding_errors: str = "strict",
     ) -> Evaluation:
         """Scores a fine-tuned model on labelled data, and a pre-trained one on raw text.
 
@@ -137,6 +138,7 @@ class Model:
             format: The files' format, such as "text", "csv" or "jsonl". Inferred by default.
             sheet: The sheet of a workbook that has several, by name or by number from 1.
             encoding: The files' encoding, UTF-8 by default.
+            encoding_errors: "strict" refuses a byte that the encoding cannot read, and "replace" gives U+FFFD.
 
         Returns:
             A `bertsmith.results.Evaluation`: the `metrics`, and for a task the trivial `baseline` beside them.

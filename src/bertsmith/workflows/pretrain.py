@@ -12,9 +12,11 @@ from bertsmith.disk.paths import AnyPath
 from bertsmith.errors import InputError
 from bertsmith.runs.pretraining import PretrainJob
 from bertsmith.runs.recipes import PretrainOptions
+from bertsmith.runs.released import reading_for
 from bertsmith.runs.run import train
 from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.store.output import is_same_folder
+from bertsmith.store.record import Record
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary import Vocabulary
 from bertsmith.text.vocabulary_files import open_vocabulary
@@ -46,6 +48,7 @@ def pretrain(
     format: str | None = None,
     sheet: str | int | None = None,
     encoding: str | None = None,
+    encoding_errors: str = "strict",
     time: str | float | None = None,
     tokens: str | float | None = None,
     steps: int | None = None,
@@ -85,6 +88,7 @@ def pretrain(
         format: The files' format, such as "text", "csv" or "jsonl". It is inferred by default, as are the columns.
         sheet: The sheet of a workbook that has several, by name or by number from 1.
         encoding: The files' encoding, UTF-8 by default.
+        encoding_errors: "strict" refuses a byte that the encoding cannot read, and "replace" gives U+FFFD.
         time: A budget of training time, in seconds or as "90s", "10m" or "2h". Give one budget at most.
         tokens: A budget in tokens, such as 3_000_000 or "3M".
         steps: A budget in updates of the weights.
@@ -112,7 +116,7 @@ def pretrain(
     model = None if model is None else files_of(model)
     share = held_out_share(valid)
 
-    def read_job(hardware: Hardware) -> PretrainJob:
+    def read_job(hardware: Hardware, reading: ReadOptions) -> PretrainJob:
         valid_source = None if valid is None or share else open_source(cast(Paths, valid), None, reading)
         return PretrainJob(
             options,
@@ -121,17 +125,21 @@ def pretrain(
             valid_source,
             None if vocab is None else _given_vocabulary(vocab, cased),
             None if model is None else ModelFiles.locate(model),
-            None if dictionary is None else read_terms(dictionary, reading.encoding),
+            None if dictionary is None else read_terms(dictionary, reading.encoding, reading.encoding_errors),
             share,
         )
 
     if prepare_only:
-        return read_job(CPU).prepare_only()
+        return read_job(CPU, reading).prepare_only()
     if output is None:
         raise InputError("Give an output folder for the model.")
     hardware = Hardware.for_training(device, precision)
     keeps_vocabulary = is_same_folder(vocab, output)
-    return Model(train(lambda: read_job(hardware), output, hardware, overwrite, model, keeps_vocabulary), hardware)
+
+    def read_training_job(released: Record | None) -> PretrainJob:
+        return read_job(hardware, reading_for(released, reading))
+
+    return Model(train(read_training_job, output, hardware, overwrite, model, keeps_vocabulary), hardware)
 
 
 def _given_vocabulary(vocab: AnyPath | Tokenizer, cased: bool) -> Vocabulary:

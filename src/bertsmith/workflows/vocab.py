@@ -29,6 +29,7 @@ def train_vocab(
     format: str | None = None,
     sheet: str | int | None = None,
     encoding: str | None = None,
+    encoding_errors: str = "strict",
 ) -> Tokenizer:
     """Learns a vocabulary from raw text.
 
@@ -45,6 +46,7 @@ def train_vocab(
         format: The files' format, such as "text", "csv" or "jsonl". It is inferred by default, as are the columns.
         sheet: The sheet of a workbook that has several, by name or by number from 1.
         encoding: The files' encoding, UTF-8 by default.
+        encoding_errors: "strict" refuses a byte that the encoding cannot read, and "replace" gives U+FFFD.
 
     Returns:
         The tokenizer of the new vocabulary.

@@ -56,7 +56,7 @@ def is_by_character(sentences: Sequence[Sequence[str]]) -> bool:
 
 def read_sentences(path: Path, options: ReadOptions) -> list[tuple[int, dict[str, Any]]]:
     """Each with its first line, as `text`, `tokens` and, if the file has them, `tags`."""
-    names, blocks = _read_blocks(path, options.encoding)
+    names, blocks = _read_blocks(path, options)
     numbered = all(len(fields) > 2 and fields[0].isdecimal() for block in blocks for _, fields in block)
     word = _field_number(path, names, "".join(options.text_columns[:1]), int(numbered))
     tag = _field_number(path, names, options.label_column, -1)
@@ -77,12 +77,12 @@ def read_sentences(path: Path, options: ReadOptions) -> list[tuple[int, dict[str
     ]
 
 
-def _read_blocks(path: Path, encoding: str) -> tuple[list[str], list[Block]]:
+def _read_blocks(path: Path, options: ReadOptions) -> tuple[list[str], list[Block]]:
     """The header's names, if there is one, and each sentence's lines."""
     blocks: list[Block] = [[]]
     remarks, names = 0, []
-    titles = _title_lines(path, encoding)
-    for number, line in read_lines(path, encoding):
+    titles = _title_lines(path, options)
+    for number, line in read_lines(path, options.encoding, options.encoding_errors):
         fields = _fields(line)
         if blocks == [[]] and len(fields) > 1 and fields[-1].casefold() in _HEADERS:
             names, remarks = list(map(header_key, fields)), remarks + 1
@@ -97,9 +97,9 @@ def _read_blocks(path: Path, encoding: str) -> tuple[list[str], list[Block]]:
     return names, list(filter(None, blocks))
 
 
-def _title_lines(path: Path, encoding: str) -> int:
+def _title_lines(path: Path, options: ReadOptions) -> int:
     """Those without a tag at the top of a tagged file, if a blank line, a header or a # sets them apart."""
-    lines = [line for _, line in first_rows(read_lines(path, encoding))]
+    lines = [line for _, line in first_rows(read_lines(path, options.encoding, options.encoding_errors))]
     rows = list(map(_fields, lines))
     top = _untagged_at_top(rows)
     rest = (

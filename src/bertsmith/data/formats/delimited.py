@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from bertsmith.data.labels.values import is_decimal
+from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.cells import as_text
 from bertsmith.data.tables.column_names import header_key, is_known, is_usual
 from bertsmith.data.tables.header import title_rows
@@ -72,20 +73,20 @@ def _agree(rows: list[list[str]], share: float) -> bool:
     return sum(len(row) == len(rows[0]) for row in rows) >= share * len(rows)
 
 
-def find_dialect(path: Path, encoding: str, separator: str, first_lines: list[str]) -> Dialect:
+def find_dialect(path: Path, options: ReadOptions, separator: str, first_lines: list[str]) -> Dialect:
     later_cells = [
         cell for row in _csv_reader(iter(first_lines), separator, False, False) for cell in row[1:] if cell
     ]
     spaced = [cell for cell in later_cells if cell.startswith(" ")]
     padded = 2 * len(spaced) > len(later_cells) or any(cell.lstrip().startswith('"') for cell in spaced)
-    return Dialect(separator, separator != "\t" or _quotes_are_csv(path, encoding), padded and separator != "\t")
+    return Dialect(separator, separator != "\t" or _quotes_are_csv(path, options), padded and separator != "\t")
 
 
-def _quotes_are_csv(path: Path, encoding: str) -> bool:
+def _quotes_are_csv(path: Path, options: ReadOptions) -> bool:
     """Most TSV writers leave quotes bare. Reading those as CSV would merge rows, so one bad field settles it."""
     open_row: list[str] = []
     quotes = size = tabs = 0
-    for _, line in read_lines(path, encoding):
+    for _, line in read_lines(path, options.encoding, options.encoding_errors):
         tabs = tabs or line.count("\t")
         if not open_row and '"' not in line:
             continue
@@ -107,13 +108,14 @@ def _csv_reader(lines: Iterator[str], separator: str, strict: bool, padded: bool
     return csv.reader(lines, delimiter=separator, strict=strict, skipinitialspace=padded)
 
 
-def read_cells(path: Path, encoding: str, dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
+def read_cells(path: Path, options: ReadOptions, dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
     """Each row, with the line that it starts on. A blank line has no cells."""
     first_line, last_line, size = 1, 0, 0
 
     def lines() -> Iterator[str]:
         nonlocal first_line, last_line, size
-        for last_line, line in read_lines(path, encoding, newline="" if dialect.quoted else None):
+        newline = "" if dialect.quoted else None
+        for last_line, line in read_lines(path, options.encoding, options.encoding_errors, newline):
             if last_line == 1 and _EXCEL_HINT.fullmatch(line):
                 first_line = 2
             elif (size := size + len(line)) > MAX_ROW:

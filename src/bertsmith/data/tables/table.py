@@ -25,10 +25,10 @@ class Row(NamedTuple):
     fields: Mapping[str, Any] | None = None  # the object that the cells were taken from
 
 
-def first_rows(rows: Iterable[Item]) -> list[Item]:
+def first_rows(rows: Iterable[Item], max_rows: int = _SAMPLE_ROWS) -> list[Item]:
     """A bounded sample to infer a file's layout from."""
     sample, size = [], 0
-    for row in islice(rows, _SAMPLE_ROWS):
+    for row in islice(rows, max_rows):
         sample.append(row)
         size += len(repr(row))
         if size > _SAMPLE_CHARACTERS:

@@ -35,11 +35,26 @@ class TextTable:
 
     @property
     def description(self) -> str:
-        # It is part of a corpus's fingerprint, so a change in its wording would stop stored runs from resuming.
+        titles = " and ".join(map(self.table.title_of, self.columns))
+        held = "pairs in columns" if len(self.columns) == 2 else "text in column"
+        return f"{self.table.layout}, {held} {titles}"
+
+    @property
+    def fingerprint(self) -> str:
+        # Stored runs have hashed these very strings. They are no messages, and must never change.
         titles = [self.table.title_of(column) for column in self.columns]
-        first, *second = map(header_key, titles) if isinstance(self.table, Objects) else titles
-        held = f"pairs in columns {first} and {second[0]}" if second else f"text in column {first}"
-        return f"{self.table.layout}, {held}"
+        if isinstance(self.table, Objects):
+            layout = self.table.kind
+            titles = list(map(header_key, titles))
+        else:
+            layout = f"{self.table.kind} {'with' if self.table.names else 'without'} a header"
+        if len(titles) == 2:
+            return f"{layout}, pairs in columns {titles[0]} and {titles[1]}"
+        return f"{layout}, text in column {titles[0]}"
+
+    @property
+    def doubts(self) -> list[str]:
+        return []
 
     def rows(self, skipped: Counter[str]) -> Iterator[list[str]]:
         for row in self.table.rows(skipped, self.columns):

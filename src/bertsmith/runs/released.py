@@ -1,0 +1,24 @@
+"""Resuming a run that the first release began: it goes on with its data as that release read and split it."""
+
+from dataclasses import replace
+
+from bertsmith.data.options import ReadOptions
+from bertsmith.notes import warn
+from bertsmith.store.output import Output
+from bertsmith.store.record import FIRST_READING, Record
+
+
+def released_run(output: Output, overwrite: bool) -> Record | None:
+    """The record of such a run, if the folder holds one that is unfinished."""
+    earlier = output.previous
+    if overwrite or earlier is None or earlier.finished or earlier.reading_version != FIRST_READING:
+        return None
+    warn(
+        f"An earlier release began the run in {output.folder}, so its data is read and split as it was then. "
+        "To start again with today's corrections, pass --overwrite."
+    )
+    return earlier
+
+
+def reading_for(released: Record | None, reading: ReadOptions) -> ReadOptions:
+    return replace(reading, as_released=released is not None)
