@@ -137,7 +137,7 @@ class PretrainJob:
         size += f" and {counted(len(corpus.tokens), 'token')}"
         if given_valid:
             note(f"The corpus has {size}. Measuring on {given_valid.tokens:,} --valid tokens.")
-            return CorpusPart.whole(corpus), given_valid, corpus.counts
+            return CorpusPart.whole(corpus), given_valid, corpus.counts.copy()
         train, held_out = hold_out(corpus, self.valid_share, not self.source.options.as_released)
         if held_out:
             note(f"The corpus has {size}. Measuring on {held_out.tokens:,} held-out tokens.")
@@ -146,7 +146,7 @@ class PretrainJob:
             f"The corpus has {size}, too few to hold any out (that takes {SMALLEST_TO_SPLIT:,}). "
             "The metrics are on the training text, so they show memory. Give --valid other text for a fair measure."
         )
-        return train, train, corpus.counts
+        return train, train, corpus.counts.copy()
 
     def _suited_to_corpus(self, settings: PretrainSettings, train: CorpusPart, quiet: bool) -> PretrainSettings:
         if len(train.corpus.tokens) < SMALLEST_TO_SPLIT:
