@@ -38,6 +38,7 @@ class TaskSpec:
     reader: str = ""  # a subclass of `Reader`, for a custom label
     label_optional: bool = False
     text_columns: tuple[int, int] = (1, 2)  # the fewest and the most
+    text_titles: tuple[str, ...] = ()  # of the fields on the server's page, where the number of texts is fixed
 
     head: HeadKind = HeadKind.PER_TEXT
     outputs: int | None = None  # None for one output for each label
@@ -78,6 +79,7 @@ TASKS: dict[str, TaskSpec] = {
         "bertsmith.tasks.supervised.tag:Tag",
         LabelKind.ENTITIES,
         text_columns=(1, 1),
+        text_titles=("Text",),
         head=HeadKind.PER_TOKEN,
         class_suffix="ForTokenClassification",
         pipeline="token-classification",
@@ -86,6 +88,7 @@ TASKS: dict[str, TaskSpec] = {
         "bertsmith.tasks.supervised.qa:QuestionAnswering",
         LabelKind.ANSWERS,
         text_columns=(2, 2),
+        text_titles=("Question", "Context"),
         head=HeadKind.PER_TOKEN,
         outputs=2,
         class_suffix="ForQuestionAnswering",
@@ -97,6 +100,7 @@ TASKS: dict[str, TaskSpec] = {
         "bertsmith.tasks.supervised.choice:Choice",
         LabelKind.CHOICE,
         text_columns=(2, 64),
+        text_titles=("Prompt", "Endings, one on each line"),
         outputs=1,
         class_suffix="ForMultipleChoice",
         pipeline="multiple-choice",
@@ -106,6 +110,7 @@ TASKS: dict[str, TaskSpec] = {
         LabelKind.NUMBER,
         label_optional=True,
         text_columns=(2, 2),
+        text_titles=("Text", "Second text"),
         head=HeadKind.EMBEDDING,
         outputs=0,
         class_suffix="Model",

@@ -152,9 +152,11 @@ def _device(given: Namespace) -> str | None:
 
 
 def _run(context: Context, command: str, corpus: str, options: dict[str, object], others: list[str]) -> None:
-    """What is printed is what runs."""
+    """Prints the equivalent bertsmith command, and runs it."""
     arguments = [command, f"./{corpus}" if corpus.startswith("-") else corpus]
-    arguments += [part for name, value in options.items() if value is not None for part in (name, str(value))]
+    for name, value in options.items():
+        if value is not None:
+            arguments += [name, str(value)]
     arguments += others
     note(f"Running: {shlex.join(['bertsmith', *arguments])}")
     context.find_root().command.main(arguments, prog_name="bertsmith")

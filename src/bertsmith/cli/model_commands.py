@@ -96,7 +96,8 @@ def embed(
     from bertsmith.workflows.model import load, stream_embeddings
 
     loaded = load(model, device=device, precision=precision)
-    vectors, rows = stream_embeddings(loaded, inputs), 0
+    vectors = stream_embeddings(loaded, inputs)
+    rows = 0
     for vector in saved_as_they_pass(vectors, loaded.info()["hidden"], output) if output else vectors:
         rows += 1
         if json:

@@ -56,15 +56,18 @@ InferencePrecision = Annotated[
 def typed_inputs(
     texts: list[str] | None, file: Path | None, pair: str | None = None, choices: list[str] | None = None
 ) -> list[dict[str, Any]]:
-    """None of them if the inputs are in a file."""
+    """The inputs that were typed on the command line, which are none if they are in a file."""
     if bool(texts) == (file is not None):
         raise InputError("Give either texts or --input FILE.")
     if file is not None and (pair is not None or choices):
         raise InputError(
             "--pair and --choice go with a typed text. For a file, pass --text-column for each column."
         )
-    others: dict[str, Any] = {} if pair is None else {"pair": pair}
-    others |= {"choices": choices} if choices else {}
+    others: dict[str, Any] = {}
+    if pair is not None:
+        others["pair"] = pair
+    if choices:
+        others["choices"] = choices
     return [{"text": text} | others for text in texts or []]
 
 

@@ -29,16 +29,11 @@ def print_prediction(given: Mapping[str, Any], result: Mapping[str, Any]) -> Non
 def _answer_lines(given: Mapping[str, Any], result: Mapping[str, Any]) -> list[str]:
     match result:
         case {"masks": masks, "phrases": phrases}:
-            return [_guesses(guesses, "token") for guesses in masks] + [
-                f"masks {p['masks'][0] + 1} to {p['masks'][-1] + 1} together: {_guesses(p['guesses'], 'text')}"
-                for p in phrases
-            ]
+            return [_guesses(guesses, "token") for guesses in masks] + [_phrase(phrase) for phrase in phrases]
         case {"log_likelihood": total, "suspects": suspects, "tokens": tokens}:
-            return [
-                f"log-likelihood {total:.2f} over {counted(len(tokens), 'token')}",
-                *map(_unlikely, nsmallest(3, filter(_is_outguessed, tokens), lambda t: t["log_likelihood"])),
-                *(f"typo? {w['text']} -> {', '.join(g['token'] for g in w['suggestions'][:3])}" for w in suspects),
-            ]
+            outguessed = nsmallest(3, filter(_is_outguessed, tokens), lambda token: token["log_likelihood"])
+            heading = f"log-likelihood {total:.2f} over {counted(len(tokens), 'token')}"
+            return [heading, *map(_unlikely, outguessed), *map(_typo, suspects)]
         case {"label": label, "score": score}:
             return [f"{label} {score:.1%}"]
         case {"labels": labels, "scores": scores}:
@@ -53,7 +48,20 @@ def _answer_lines(given: Mapping[str, Any], result: Mapping[str, Any]) -> list[s
                 f"{'*' if n == choice else ' '} {n} {scores[n]:6.1%}  {end}"
                 for n, end in enumerate(given["choices"])
             ]
-    return [f"{name} {value:.6g}" for name, value in result.items()]
+    return [
+        f"{name} {value:.6g}" if isinstance(value, float) else f"{name} {value}" for name, value in result.items()
+    ]
+
+
+def _phrase(phrase: dict[str, Any]) -> str:
+    first = phrase["masks"][0] + 1
+    last = phrase["masks"][-1] + 1
+    return f"masks {first} to {last} together: {_guesses(phrase['guesses'], 'text')}"
+
+
+def _typo(word: dict[str, Any]) -> str:
+    suggestions = ", ".join(guess["token"] for guess in word["suggestions"][:3])
+    return f"typo? {word['text']} -> {suggestions}"
 
 
 def _is_outguessed(token: dict[str, Any]) -> bool:
@@ -63,21 +71,26 @@ def _is_outguessed(token: dict[str, Any]) -> bool:
 
 
 def _unlikely(token: dict[str, Any]) -> str:
-    name, text = token["token"], token["text"]
+    name = token["token"]
+    text = token["text"]
     quoted = name if name.removeprefix("##").lower() == text.lower() else f"{text} as {name}"
-    return f"unlikely: {quoted} {_chance(token['score'])}, beside {_guesses(token['suggestions'][:3], 'token')}"
+    return (
+        f"unlikely: {quoted} {_probability(token['score'])}, beside {_guesses(token['suggestions'][:3], 'token')}"
+    )
 
 
 def _guesses(guesses: list[dict[str, Any]], key: str) -> str:
-    return "   ".join(f"{guess[key]} {_chance(guess['score'])}" for guess in guesses)
+    return "   ".join(f"{guess[key]} {_probability(guess['score'])}" for guess in guesses)
 
 
-def _chance(score: float) -> str:
+def _probability(score: float) -> str:
     return f"{score:.1%}" if score >= 0.0005 else f"{score:.0e}"
 
 
 def print_tokens(result: Mapping[str, Any]) -> None:
-    rows = {name: [plain(str(cell)) for cell in result[name]] for name in ("tokens", "ids", "segments")}
+    rows = {}
+    for name in ("tokens", "ids", "segments"):
+        rows[name] = [plain(str(cell)) for cell in result[name]]
     widths = [max(map(cell_len, column)) for column in zip(*rows.values(), strict=True)]
     for name, cells in rows.items():
         padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True))

@@ -1,4 +1,4 @@
-"""How a model did: its metrics beside the baseline, each label's figures, and the confusion matrix."""
+"""How a model did: its metrics beside the baseline, each label's metrics, and the confusion matrix."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +8,8 @@ from rich.cells import cell_len, set_cell_size
 from bertsmith.cli.printing import plain
 from bertsmith.tasks.metrics import METRIC_MEANINGS, commonest_labels, commonest_mistakes, confused_labels
 
-_WIDEST_MATRIX, _WIDEST_LABEL = 16, 32
+_WIDEST_MATRIX = 16
+_WIDEST_LABEL = 32
 
 
 def print_report(report: Mapping[str, Any]) -> None:
@@ -25,7 +26,7 @@ def print_report(report: Mapping[str, Any]) -> None:
         print(f"  Among {report['candidates']:,} distinct second texts.")
     if labels := report.get("labels"):
         print()
-        rows = [[label, *figures.values()] for label, figures in commonest_labels(labels).items()]
+        rows = [[label, *metrics.values()] for label, metrics in commonest_labels(labels).items()]
         _print_table(["", *next(iter(labels.values()))], rows)
         if len(labels) > len(rows):
             print(f"  --json has the {len(labels) - len(rows):,} rarer labels too.")
@@ -34,10 +35,8 @@ def print_report(report: Mapping[str, Any]) -> None:
 
 
 def print_comparison(run: Mapping[str, Any]) -> None:
-    teacher, student = (
-        own["metrics"] | {name: own[name] for name in ("layers", "parameters", "rows_per_second")}
-        for own in (run["teacher"], run["student"])
-    )
+    teacher = _metrics_and_size(run["teacher"])
+    student = _metrics_and_size(run["student"])
     rows = [
         [name, value, student[name], f"{student[name] / value:.3f}" if value else ""]
         for name, value in teacher.items()
@@ -45,6 +44,10 @@ def print_comparison(run: Mapping[str, Any]) -> None:
     _print_table(["", "teacher", "student", "ratio"], rows)
     if run["scored_against"] == "teacher":
         print("  The teacher's own answers stand for the truth. Pass --valid to score both on labels.")
+
+
+def _metrics_and_size(model: Mapping[str, Any]) -> dict[str, Any]:
+    return model["metrics"] | {name: model[name] for name in ("layers", "parameters", "rows_per_second")}
 
 
 def _print_confusion(table: dict[str, dict[str, int]]) -> None:
@@ -56,17 +59,19 @@ def _print_confusion(table: dict[str, dict[str, int]]) -> None:
     # Long names would make it too wide, so the columns go by the rows' numbers.
     numbered = sum(cell_len(label) + 2 for label in labels) > 70
     print("\n  Confusion matrix, with a row for each true label and a column for each predicted one:")
-    rows = [
-        [f"{n:>2} {truth}" if numbered else truth, *(table.get(truth, {}).get(guess, 0) for guess in labels)]
-        for n, truth in enumerate(labels, 1)
-    ]
+    rows = []
+    for number, truth in enumerate(labels, 1):
+        counts = [table.get(truth, {}).get(guess, 0) for guess in labels]
+        rows.append([f"{number:>2} {truth}" if numbered else truth, *counts])
     _print_table(["", *(range(1, len(labels) + 1) if numbered else labels)], rows)
 
 
+def _cell_text(cell: Any) -> str:
+    return f"{cell:.4f}" if isinstance(cell, float) else plain(str(cell))
+
+
 def _print_table(header: Sequence[Any], rows: Sequence[Sequence[Any]]) -> None:
-    table = [
-        [f"{cell:.4f}" if isinstance(cell, float) else plain(str(cell)) for cell in row] for row in (header, *rows)
-    ]
+    table = [list(map(_cell_text, row)) for row in (header, *rows)]
     first, *widths = (max(map(cell_len, column)) for column in zip(*table, strict=True))
     for name, *cells in table:
         padded = (" " * (width - cell_len(cell)) + cell for cell, width in zip(cells, widths, strict=True))

@@ -76,12 +76,13 @@ def tokenize(
 
     inputs = opt.given_inputs(texts, pair, input, ReadOptions.from_arguments(locals()))
     tokenizer = Tokenizer.load(source)
-    unknowns, cut = CountingTokenizer(tokenizer), 0
+    counting = CountingTokenizer(tokenizer)
+    cut = 0
     for given in inputs:
         result = tokenizer.tokenize(given["text"], given.get("pair"), max_length=max_length)
-        unknowns.pieces(list(given.values()))
+        counting.pieces(list(given.values()))
         cut += result["cut"]
         (print_json if json else print_tokens)(result)
-    unknowns.say()
+    counting.say()
     if cut:
         warn(f"Cut {counted(cut, 'token')} to fit --max-length {max_length}.")

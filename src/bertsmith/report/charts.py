@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import ClassVar, Literal, NamedTuple
 
 Point = tuple[float, float]
@@ -20,15 +21,19 @@ def ticks(low: float, high: float) -> list[float]:
     """A few round numbers, from at most `low` to at least `high`."""
     if high - low <= 1e-9 * max(abs(high), 1e-100):
         margin = abs(high) / 10 or 1
-        low, high = low - margin * bool(low), high + margin
+        if low != 0:
+            low -= margin
+        high += margin
     unit = 10 ** math.floor(math.log10((high - low) / _TICKS))
     step = next(unit * n for n in (1, 2, 5, 10, 20) if unit * n * _TICKS >= high - low)
     return [step * n for n in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)]
 
 
 def tick_label(value: float) -> str:
-    size, suffix = next((unit for unit in ((1e9, "B"), (1e6, "M"), (1e3, "k")) if abs(value) >= unit[0]), (1, ""))
-    return f"{value / size:.6g}{suffix}"
+    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if abs(value) >= size:
+            return f"{value / size:.6g}{suffix}"
+    return f"{value:.6g}"
 
 
 @dataclass(frozen=True)
@@ -46,19 +51,26 @@ class Chart:
     bottom: ClassVar = 190
 
     @cached_property
+    def _points(self) -> list[Point]:
+        return list(chain.from_iterable(line.points for line in self.lines))
+
+    @cached_property
     def _x_end(self) -> float:
-        return max(x for line in self.lines for x, _ in line.points) or 1
+        return max(x for x, _ in self._points) or 1
 
     @cached_property
     def _y_ticks(self) -> list[float]:
-        values = [y for line in self.lines for _, y in line.points] + [0] * self.from_zero
+        values = [y for _, y in self._points]
+        if self.from_zero:
+            values.append(0)
         return ticks(min(values), max(values))
 
     def x(self, value: float) -> float:
         return round(self.left + (self.right - self.left) * value / self._x_end, 1)
 
     def y(self, value: float) -> float:
-        low, high = self._y_ticks[0], self._y_ticks[-1]
+        low = self._y_ticks[0]
+        high = self._y_ticks[-1]
         return round(self.bottom - (self.bottom - self.top) * (value - low) / (high - low), 1)
 
     @property

@@ -21,15 +21,15 @@ class Page(str):
         return f"<bertsmith page of {len(self):,} characters>"
 
 
-def figure(value: float) -> str:
+def number(value: float) -> str:
     """A metric or a count, to the digits that mean something."""
     if isinstance(value, int) or abs(value) >= 1000:
         return f"{value:,.0f}"
     return f"{value:.3f}" if abs(value) >= 0.001 or not value else f"{value:.2g}"
 
 
-def _percent(chance: float) -> str:
-    return f"{chance:.1%}" if chance >= 0.0005 else "<0.1%"
+def _percent(probability: float) -> str:
+    return f"{probability:.1%}" if probability >= 0.0005 else "<0.1%"
 
 
 @cache
@@ -41,7 +41,7 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"figure": figure, "percent": _percent}
+    templates.filters |= {"number": number, "percent": _percent}
     return templates
 
 

@@ -29,7 +29,10 @@ def read_like(given: Any, options: ReadOptions, expected: ColumnSchema, labels: 
 
 def label_counts(data: Dataset) -> Counter[str]:
     classes = task_class(data.task).classes
-    return Counter(name for example in data.examples for name in classes(example.label) if isinstance(name, str))
+    counts = Counter[str]()
+    for example in data.examples:
+        counts.update(name for name in classes(example.label) if isinstance(name, str))
+    return counts
 
 
 def listing(names: Iterable[str]) -> str:
@@ -51,7 +54,8 @@ def say_labels(data: Dataset) -> None:
 
 def numbered_like(data: Dataset, settings: HeadSettings) -> HeadSettings:
     """The hub's data sets give a label by its number, where the models that were trained on them have its name."""
-    given, numbers = set(map(label_key, label_counts(data))), list(map(str, range(len(settings.labels))))
+    given = set(map(label_key, label_counts(data)))
+    numbers = list(map(str, range(len(settings.labels))))
     if (
         label_kind(data.task) is LabelKind.ENTITIES
         or not given
@@ -99,7 +103,8 @@ def say_overlap(train: Dataset, valid: Dataset) -> None:
 
 
 def split(data: Dataset, seed: int, share: float | None = None) -> tuple[Dataset, Dataset]:
-    task, examples = task_class(data.task), data.examples
+    task = task_class(data.task)
+    examples = data.examples
     classes = [task.classes(example.label) for example in examples]
     if isinstance(examples[0].label, float) and len(examples) >= 2 * _SCORE_BANDS:
         for rank, row in enumerate(sorted(range(len(examples)), key=lambda row: examples[row].label)):

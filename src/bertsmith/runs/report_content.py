@@ -60,9 +60,14 @@ def _spread(count: int, most: int) -> list[int]:
 
 
 def _masked_samples(objective: Pretraining, model: TrainedBert) -> list[MaskedSample]:
-    tokenizer, part, guesser = model.tokenizer, objective.valid, Guesser(model, objective.hardware)
-    tokens, edges, template = part.corpus.tokens, part.corpus.sentence_edges, tokenizer.template
-    generator, samples = np.random.default_rng(0), []
+    tokenizer = model.tokenizer
+    part = objective.valid
+    guesser = Guesser(model, objective.hardware)
+    tokens = part.corpus.tokens
+    edges = part.corpus.sentence_edges
+    template = tokenizer.template
+    generator = np.random.default_rng(0)
+    samples = []
     model.network.eval()
     for rank in _spread(int(part.sentences_before[-1]), _SAMPLES):
         sentence, run_end = part.sentence_at(rank)
@@ -75,13 +80,15 @@ def _masked_samples(objective: Pretraining, model: TrainedBert) -> list[MaskedSa
         row = len(template.opening) + hidden
         window = guesser.hiding(Window.of(template, [ids]), row, row + 1)
         ((_, guesses),) = guesser.judged(guesser.vectors([window]), [ids[hidden]])
-        before, after = guesser.spelled(ids[:hidden]), guesser.spelled(ids[hidden + 1 :])
+        before = guesser.spelled(ids[:hidden])
+        after = guesser.spelled(ids[hidden + 1 :])
         samples.append(MaskedSample(before, tokenizer.spelling.shown_in_turn(ids)[hidden], after, guesses))
     return samples
 
 
 def of_finetuning(objective: Finetuning, settings: Sequence[SettingRow], finished: bool) -> ReportContent:
-    report, task = objective.report, objective.task
+    report = objective.report
+    task = objective.task
     baseline = report.get("baseline", {"metrics": {}})
     valid = objective.validation_rows() if finished else []
     examples = [valid[row] for row in _spread(len(valid), _MOST_SEARCHED)]

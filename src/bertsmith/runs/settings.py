@@ -139,7 +139,7 @@ class RunSettings:
         return type(self)(**stored | nested, reasons=self.reasons)
 
     def rows(self) -> list[SettingRow]:
-        """For the report."""
+        """The report's table of settings."""
         return [
             SettingRow("Budget", str(self.budget), self.reasons["budget"]),
             SettingRow("Tokens a step", f"{self.batch_tokens:,}", self.reasons["batch_tokens"]),

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ from bertsmith.tasks.table import task_class
 class TeachingData:
     train: list[Example]
     valid: list[Example]
-    labelled: bool  # the validation rows. Otherwise the teacher's answers stand for the truth
+    labelled: bool  # whether the validation rows are. Otherwise the teacher's answers stand for the truth
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class TeachingReader:
             raise InputError("Give just one of files, texts= and rows=.")
         share = held_out_share(valid)
         parts, bare = self._read_parts(data, texts, rows)
-        labelled = [example for part in parts for example in part.examples]
+        labelled = list(chain.from_iterable(part.examples for part in parts))
         kept = [example for example in bare if "".join(example.texts).strip()]
         note_skipped({"empty texts": len(bare) - len(kept)})
         kept = self._paired(kept)
@@ -82,7 +83,8 @@ class TeachingReader:
             return [], [Example(tuple(sides_of(given)), None) for given in listed(texts)]
 
         paths, table = files_or_rows(data)
-        parts, bare = [], []
+        parts = []
+        bare = []
         for source in list_files(paths) if table is None else [table]:
             part, others = self._file(source)
             bare += others
@@ -92,11 +94,13 @@ class TeachingReader:
 
     def _paired(self, examples: list[Example]) -> list[Example]:
         singles = [example.texts[0] for example in examples if len(example.texts) == 1]
-        task, sides = self.head.task, self.head.layout.sides
+        task = self.head.task
+        sides = self.head.layout.sides
         if singles and gives_embeddings(task):
             warn("A sentence encoder is scored on pairs, so single texts are taken two at a time.")
             pairs = zip(singles[::2], [*singles[1::2], singles[0]], strict=False)
-            return [example for example in examples if len(example.texts) > 1] + [Example(p, None) for p in pairs]
+            given_pairs = [example for example in examples if len(example.texts) > 1]
+            return given_pairs + [Example(pair, None) for pair in pairs]
         if singles and (label_kind(task) in (LabelKind.ANSWERS, LabelKind.CHOICE) or sides == 2):
             raise InputError(f"{self.teacher} takes several texts in a row. Give a table with a column for each.")
         return examples
@@ -124,7 +128,8 @@ class TeachingReader:
         read = read_inputs if isinstance(source, Path) else read_frame_inputs
         file = read(source, self.reading, self.head.expected)
         path = file.path
-        examples, data = [Example(tuple(sides_of(given)), None) for given in file], None
+        examples = [Example(tuple(sides_of(given)), None) for given in file]
+        data = None
         if not isinstance(file.data, Prose) and file.data.width > len(file.columns):
             try:
                 data = self._mostly_known(self._labelled(source))

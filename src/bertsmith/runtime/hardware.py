@@ -16,7 +16,7 @@ from bertsmith.runtime import private
 from bertsmith.runtime.private import HAS_INT8
 from bertsmith.runtime.ranks import ALONE, Ranks, join, launched_rank
 
-# int8 is for the blocks' products, and all that lies between them is in fp32.
+# int8 is for the blocks' matrix multiplications, and all that lies between them is in fp32.
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.float32}
 _NO_MEMORY = re.compile("can't allocate memory|not enough memory|out of memory|Cannot allocate memory")
 
@@ -60,14 +60,14 @@ class Hardware:
 
     @property
     def memory(self) -> int | None:
-        """In bytes, where the system tells."""
+        """The device's memory in bytes, where the system tells."""
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else None
 
     @contextmanager
     def within_memory(self, remedy: str) -> Iterator[None]:
-        """For the memory that no estimate foresees, such as that which other programs hold."""
+        """Explains running out of memory that no estimate foresees, such as what other programs hold."""
         try:
             yield
         except RuntimeError as error:

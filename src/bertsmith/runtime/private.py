@@ -18,7 +18,7 @@ CPU_QUERIES = ("cpu._is_vnni_supported", "cpu._is_avx512_bf16_supported", "cpu._
 
 
 def missing(*names: str) -> list[str]:
-    """Those of the names, each relative to `torch`, that do not exist."""
+    """The names, each relative to `torch`, that do not exist."""
     absent = []
     for name in names:
         try:

@@ -64,7 +64,7 @@ ALONE = Ranks()
 
 
 def launched_rank() -> int | None:
-    """None unless this process is one of several."""
+    """This process's rank, or None unless it is one of several."""
     several = os.environ.get("WORLD_SIZE", "1") != "1" and {"RANK", "MASTER_ADDR"} <= os.environ.keys()
     return int(os.environ["RANK"]) if several else None
 

@@ -24,7 +24,9 @@ def split_evenly(items: Sequence[Item], tokens: Callable[[Item], int], streams: 
         load, stream = loads[0]
         shares[stream].append(item)
         heapq.heapreplace(loads, (load + tokens(item), stream))
-    return shares if min(loads)[0] >= max(_FEWEST_TOKENS, _EVEN_ENOUGH * max(loads)[0]) else [ordered]
+    lightest = min(loads)[0]
+    heaviest = max(loads)[0]
+    return shares if lightest >= max(_FEWEST_TOKENS, _EVEN_ENOUGH * heaviest) else [ordered]
 
 
 def side_by_side(work: Callable[[Item], None], items: Sequence[Item], streams: int) -> None:
@@ -33,7 +35,8 @@ def side_by_side(work: Callable[[Item], None], items: Sequence[Item], streams: i
         for item in items:
             work(item)
         return
-    threads, ready = torch.get_num_threads(), Barrier(streams)
+    threads = torch.get_num_threads()
+    ready = Barrier(streams)
 
     def take_one_core(_: int) -> None:
         torch.get_num_threads()  # a thread's first call would undo the setting

@@ -18,7 +18,8 @@ class Download:
     """Numbers on their way to the host. Reading them waits for the work that made them, and for none after it."""
 
     def __init__(self, x: Tensor) -> None:
-        self._copy, self._arrival = x.to("cpu", non_blocking=x.is_cuda), None
+        self._copy = x.to("cpu", non_blocking=x.is_cuda)
+        self._arrival = None
         if x.is_cuda:
             self._arrival = torch.cuda.current_stream(x.device).record_event()
 

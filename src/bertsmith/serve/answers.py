@@ -20,7 +20,10 @@ from bertsmith.tasks.supervised.tag import Tag
 from bertsmith.text.tokenizer import Tokenizer
 
 # The usual bytes in JSON of a float, of a result's other fields, of a mask's guesses, and of a token's likelihood.
-FLOAT_BYTES, _RESULT_BYTES, _MASK_BYTES, _LIKELIHOOD_BYTES = 22, 40, 230, 360
+FLOAT_BYTES = 22
+_RESULT_BYTES = 40
+_MASK_BYTES = 230
+_LIKELIHOOD_BYTES = 360
 _SENT_AT_ONCE = 2**20
 
 
@@ -46,7 +49,8 @@ def check_answer_size(size: int) -> None:
 
 def checking_predictions(inputs: list[Sequence[str]], choose: Choose, tokenizer: Tokenizer) -> Steps[None]:
     """Refuses a request whose results would be too large, before the model has read any of it."""
-    size, mask = 0, mask_pattern(tokenizer)
+    size = 0
+    mask = mask_pattern(tokenizer)
     score_bytes: dict[Predictor, int] = {}
     for sides in inputs:
         predictor = choose(sides)
@@ -66,7 +70,7 @@ def checking_predictions(inputs: list[Sequence[str]], choose: Choose, tokenizer:
 
 
 def _check_tag_scores(sides: Sequence[str], tags: int, tokenizer: Tokenizer) -> None:
-    """Its entities are few, but decoding holds a float32 for every tag at every word of one text."""
+    """A tagger's entities are few, but decoding holds a float32 for every tag at every word of one text."""
     most_tokens = limits.MAX_ANSWER_BYTES // (4 * tags)
     if len(sides[0]) > most_tokens:
         (ids,) = tokenizer.pieces(sides[:1])

@@ -17,14 +17,18 @@ from bertsmith.workflows.model import Model
 
 
 async def _explain(request: Request, error: Exception) -> Response:
-    status, message = 500, "The server failed on this request. Its log has the cause."
     if isinstance(error, RequestValidationError):
-        status, message = 422, _first_fault(error, request)
+        status = 422
+        message = _first_fault(error, request)
     elif isinstance(error, HTTPException):
         status = error.status_code
         message = f"The body is not JSON in UTF-8, or is {TOO_DEEP}." if status == 400 else error.detail
     elif isinstance(error, Refusal | InputError):
-        status, message = getattr(error, "status", 422), str(error)
+        status = error.status if isinstance(error, Refusal) else 422
+        message = str(error)
+    else:
+        status = 500
+        message = "The server failed on this request. Its log has the cause."
     return error_response(request.url.path, status, message)
 
 

@@ -96,7 +96,7 @@ class Embeddings(Body):
 
 
 def parsed(kind: type[AnyBody], body: dict[str, Any]) -> AnyBody:
-    """For the route whose body may be of several kinds."""
+    """Parses the body of the route that takes bodies of several kinds."""
     try:
         return kind.model_validate(body)
     except ValidationError as error:

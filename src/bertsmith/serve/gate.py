@@ -43,8 +43,10 @@ class _Exchange:
     """One request's messages. The work is given up if its client leaves before the answer starts."""
 
     def __init__(self, receive: Receive, send: Send) -> None:
-        self._receive, self._send = receive, send
-        self._received, self._has_body = 0, asyncio.Event()
+        self._receive = receive
+        self._send = send
+        self._received = 0
+        self._has_body = asyncio.Event()
         self.status: int | None = None
 
     async def run(self, app: ASGIApp, scope: Scope) -> None:
@@ -86,13 +88,16 @@ class _Exchange:
 
 class Gate:
     def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics) -> None:
-        self._app, self._key, self._metrics = app, api_key, metrics
+        self._app = app
+        self._key = api_key
+        self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        started, exchange = perf_counter(), _Exchange(receive, send)
+        started = perf_counter()
+        exchange = _Exchange(receive, send)
         locked = error_response(scope["path"], 401, "Send the API key, as `Authorization: Bearer KEY`.")
         try:
             await exchange.run(self._app if self._admits(scope) else locked, scope)

@@ -25,7 +25,8 @@ from bertsmith.tasks.protocol import Result
 _PATIENCE = 0.2
 # What one request, and all together, may spend on their own steps before and after each batch. The total must
 # cover a whole batch of small requests, or the batches would run part empty.
-_TURN_SECONDS, _ALL_TURNS_SECONDS = 0.01, 0.1
+_TURN_SECONDS = 0.01
+_ALL_TURNS_SECONDS = 0.1
 
 
 class _Request:
@@ -67,7 +68,7 @@ class _Request:
 
 
 def _take_steps(requests: list[_Request]) -> None:
-    """Those that have used the least time go first."""
+    """The requests that have used the least time go first."""
     deadline = monotonic() + _ALL_TURNS_SECONDS
     for request in sorted(requests, key=attrgetter("seconds_used")):
         if request.is_open and not request.unread:
@@ -83,7 +84,8 @@ def _fill_batch(waiting: list[_Request], room: int) -> tuple[list[Part], set[_Re
     that have had the fewest tokens read, so that a small one never queues behind costly ones.
     """
     oldest = min(waiting, key=attrgetter("waiting_since"))
-    parts, served = [oldest.take_part()], {oldest}
+    parts = [oldest.take_part()]
+    served = {oldest}
     room -= parts[0].tokens()
     turns = [(request.tokens_after_next_part(), index) for index, request in enumerate(waiting) if request.unread]
     heapq.heapify(turns)
@@ -102,7 +104,8 @@ def _fill_batch(waiting: list[_Request], room: int) -> tuple[list[Part], set[_Re
 
 class RequestQueue:
     def __init__(self, engine: Engine, on_batch: Callable[[int], None]) -> None:
-        self._engine, self._on_batch = engine, on_batch
+        self._engine = engine
+        self._on_batch = on_batch
         # There is always room for a second window beside the oldest request's.
         self.batch_tokens = max(engine.batch_tokens, 2 * engine.model.positions)
         self._arrivals: SimpleQueue[_Request | None] = SimpleQueue()
@@ -137,7 +140,8 @@ class RequestQueue:
 
     def _work(self) -> None:
         requests: list[_Request] = []
-        expected, patient_until = 0, 0.0
+        expected = 0
+        patient_until = 0.0
         while True:
             patience = max(0, patient_until - monotonic()) if len(requests) < expected else 0
             try:

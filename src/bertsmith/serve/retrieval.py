@@ -11,6 +11,7 @@ from torch import Tensor
 from bertsmith.data.labels.values import is_flag, is_set
 from bertsmith.errors import InputError
 from bertsmith.store.folder import TrainedBert
+from bertsmith.task_table import LabelKind, gives_embeddings
 from bertsmith.tasks.pretrained.embed import Vector
 from bertsmith.tasks.protocol import Stepwise, Window, stepwise
 from bertsmith.tasks.table import task_of
@@ -58,16 +59,22 @@ class Relevance:
 
     def __init__(self, model: TrainedBert) -> None:
         head = model.own_head
-        name, labels = head.settings.task if head else None, head.settings.labels if head else ()
-        self._labels = {is_set(flag): label for label in labels if is_flag(flag := label.removeprefix("LABEL_"))}
-        says_yes_or_no = name == "classify" and len(self._labels) == len(labels) == 2
-        if not head or head.settings.layout.sides == 1 or not (says_yes_or_no or name in ("regress", "similarity")):
+        kind = head.settings.spec.label if head else None
+        labels = head.settings.labels if head else ()
+        self._labels = {}
+        for label in labels:
+            flag = label.removeprefix("LABEL_")
+            if is_flag(flag):
+                self._labels[is_set(flag)] = label
+        says_yes_or_no = kind is LabelKind.CLASS and len(self._labels) == len(labels) == 2
+        if not head or head.settings.layout.sides == 1 or not (says_yes_or_no or kind is LabelKind.NUMBER):
             raise InputError(
                 f"{model.name} cannot rank. That takes a model that gives a pair a number, a similarity, "
                 "or one of the labels 0 and 1."
             )
         self._task = task_of(model)
-        self.outputs, self.length = self._task.outputs, head.settings.length
+        self.outputs = self._task.outputs
+        self.length = head.settings.length
 
     def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         return self._task.windows(sides, tokenizer, remarks)
@@ -79,7 +86,7 @@ class Relevance:
         self, sides: Sequence[str], windows: list[Window], readings: list[Any]
     ) -> Stepwise[tuple[float, float]]:
         """The raw score, and the one that is shown by default."""
-        if self._task.settings.task == "similarity":
+        if gives_embeddings(self._task.settings.task):
             answer = yield from stepwise(self._task.answer(sides, windows, readings))
             return answer["similarity"], answer["similarity"]
         logit = -np.inf
@@ -91,5 +98,6 @@ class Relevance:
     def _logit(self, answer: dict[str, Any]) -> float:
         if "value" in answer:
             return answer["value"]
-        no, yes = (max(answer["scores"][self._labels[flag]], 1e-300) for flag in (False, True))
+        no = max(answer["scores"][self._labels[False]], 1e-300)
+        yes = max(answer["scores"][self._labels[True]], 1e-300)
         return float(np.log(yes / no))

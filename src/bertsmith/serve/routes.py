@@ -28,6 +28,7 @@ from bertsmith.serve.gate import Metrics
 from bertsmith.serve.queue import RequestQueue
 from bertsmith.serve.retrieval import Relevance, shaped
 from bertsmith.serve.work import Work
+from bertsmith.task_table import PRETRAINING_TASK, TASKS, LabelKind
 from bertsmith.tasks.pretrained.embed import Embed, Vector
 from bertsmith.workflows.model import Model, engine_of, predictor_choice
 
@@ -36,12 +37,23 @@ _HOW_TO_PAIR = 'To score a pair, send {"inputs": [[text, pair]]}'
 _NOT_A_PAIR = f"read as single texts, not as one pair. {_HOW_TO_PAIR}"
 
 
+def _forms() -> dict[str, dict[str, Any]]:
+    """What the page asks for, by task."""
+    forms: dict[str, dict[str, Any]] = {PRETRAINING_TASK: {"titles": ["Text, with [MASK] for each word to guess"]}}
+    for name, spec in TASKS.items():
+        if spec.text_titles:
+            forms[name] = {"titles": spec.text_titles, "choices": spec.label is LabelKind.CHOICE}
+    return forms
+
+
 class Routes:
     def __init__(self, model: Model) -> None:
         self._engine = engine_of(model)
-        self._bert, self._tokenizer = self._engine.model, model.tokenizer
+        self._bert = self._engine.model
+        self._tokenizer = model.tokenizer
         self._name = Path(self._bert.name).resolve().name
-        self._info, self._started = model.info(), int(time.time())
+        self._info = model.info()
+        self._started = int(time.time())
         self._choice = cache(partial(predictor_choice, model))
         head = self._bert.own_head
         self._sides = head.settings.layout.sides if head else None  # None where the model does not say
@@ -51,7 +63,8 @@ class Routes:
 
     async def predict(self, body: bodies.Predict) -> Response:
         """A list of results, as `Model.predict` gives them."""
-        work, choose = Work(body.inputs, self._tokenizer), self._choice(body.task)
+        work = Work(body.inputs, self._tokenizer)
+        choose = self._choice(body.task)
         if bodies.is_two_strings(body.inputs) and body.task in (None, self._info["task"]):
             if self._sides == 2:
                 raise InputError(
@@ -117,17 +130,18 @@ class Routes:
 
     async def rerank(self, body: bodies.Rerank) -> Response:
         """The texts' indices and scores, best first, as Text Embeddings Inference gives them."""
-        relevance, work = self._relevance, Work([[body.query, text] for text in body.texts], self._tokenizer)
+        relevance = self._relevance
+        work = Work([[body.query, text] for text in body.texts], self._tokenizer)
 
         def steps() -> Steps[bytes]:
             scores: list[tuple[float, float]] = []
             yield from work.truncating(body, relevance.length)
             yield from work.answering(lambda _: relevance, scores.append)
-            ranks: list[dict[str, Any]] = [
-                {"index": index, "score": raw if body.raw_scores else score}
-                | ({"text": body.texts[index]} if body.return_text else {})
-                for index, (raw, score) in enumerate(scores)
-            ]
+            ranks: list[dict[str, Any]] = []
+            for index, (raw, score) in enumerate(scores):
+                ranks.append({"index": index, "score": raw if body.raw_scores else score})
+                if body.return_text:
+                    ranks[-1]["text"] = body.texts[index]
             ranks.sort(key=lambda rank: -rank["score"])
             return encoded(ranks[: body.top_n])
 
@@ -168,7 +182,7 @@ class Routes:
         return Response(generate_latest(self.counts.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def page(self) -> Response:
-        page = (files(__package__) / "page.html").read_bytes()
+        page = (files(__package__) / "page.html").read_bytes().replace(b"__FORMS__", encoded(_forms()))
         return Response(page, media_type="text/html", headers={"Content-Security-Policy": _PAGE_POLICY})
 
     @cached_property
@@ -183,12 +197,13 @@ class Routes:
 
     @cached_property
     def _embedder(self) -> Embed:
-        """It leaves normalising to the request."""
+        """The embedder leaves normalising to the request."""
         pooling = replace(self._bert.pooling(), normalize=False)
         return Embed.of(replace(self._bert, pooling=lambda: pooling))
 
     def _work_for_vectors(self, given: Any, dimensions: int | None) -> Work:
-        work, hidden = Work(given, self._tokenizer), self._info["hidden"]
+        work = Work(given, self._tokenizer)
+        hidden = self._info["hidden"]
         if any(len(sides) > 2 for sides in work.inputs):
             raise InputError("Choices are for /predict. Give each text by itself.")
         if dimensions and dimensions > hidden:

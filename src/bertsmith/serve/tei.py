@@ -14,6 +14,7 @@ from bertsmith.serve import limits
 from bertsmith.serve.answers import JsonList
 from bertsmith.store.folder import TrainedBert
 from bertsmith.store.head import HeadSettings
+from bertsmith.task_table import LabelKind
 from bertsmith.tasks.protocol import Window
 from bertsmith.tasks.supervised.task import WholeText, softmax
 from bertsmith.tasks.table import task_of
@@ -26,7 +27,7 @@ _TOKENS_A_STEP = 1000
 
 def is_classifier(model: TrainedBert) -> bool:
     """To TEI, that is any model that scores a whole text or pair."""
-    return model.own_head is not None and model.own_head.settings.task in ("classify", "multilabel", "regress")
+    return model.own_head is not None and bool(model.own_head.settings.spec.problem_type)
 
 
 def label_names(settings: HeadSettings) -> Sequence[str]:
@@ -42,9 +43,11 @@ class LabelScores:
         task = task_of(model)
         assert isinstance(task, WholeText)
         self._task = task
-        self.outputs, self.length = task.outputs, task.settings.length
-        self.labels, self._top_k = label_names(task.settings), top_k
-        self._function = function or ("softmax" if task.settings.task == "classify" else "sigmoid")
+        self.outputs = task.outputs
+        self.length = task.settings.length
+        self.labels = label_names(task.settings)
+        self._top_k = top_k
+        self._function = function or ("softmax" if task.settings.spec.label is LabelKind.CLASS else "sigmoid")
 
     def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         return self._task.windows(sides, tokenizer, remarks)
@@ -123,6 +126,7 @@ def _model_type(model: TrainedBert) -> dict[str, Any]:
         return {"embedding": {"pooling": model.pooling().mode}}
     settings = model.own_head.settings
     labels = label_names(settings)
-    kind = "reranker" if settings.task == "regress" and settings.layout.sides != 1 else "classifier"
+    scores_pairs = settings.spec.label is LabelKind.NUMBER and settings.layout.sides != 1
+    kind = "reranker" if scores_pairs else "classifier"
     id2label = {str(index): label for index, label in enumerate(labels)}
     return {kind: {"id2label": id2label, "label2id": {label: index for index, label in enumerate(labels)}}}

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 from urllib.parse import quote
 
@@ -16,7 +17,8 @@ from bertsmith.text.tokenizer import Tokenizer
 # Enough is tokenized ahead to fill several batches.
 _TOKENS_AHEAD = 8192
 _UNUSED_KEYS = "with keys that were not read"
-_NAMED_KEYS, _KEY_CHARACTERS = 5, 30
+_NAMED_KEYS = 5
+_KEY_CHARACTERS = 30
 
 
 class Work:
@@ -54,11 +56,12 @@ class Work:
             ahead += jobs[-1].tokens
             if ahead >= _TOKENS_AHEAD:
                 yield from self._finishing(jobs, take)
-                jobs, ahead = [], 0
+                jobs = []
+                ahead = 0
         yield from self._finishing(jobs, take)
 
     def _finishing(self, jobs: Sequence[Job], take: Callable[[Any], None]) -> Steps[None]:
-        yield [part for job in jobs for part in job.parts()]
+        yield list(chain.from_iterable(job.parts() for job in jobs))
         for job in jobs:
             self.tokens += job.tokens
             take((yield from job.answering()))
@@ -66,7 +69,7 @@ class Work:
                 yield []
 
     def notes(self) -> str:
-        """For a header, so the client's keys are escaped as in a URL."""
+        """The text of a header, so the client's keys are escaped as in a URL."""
         named = list(self._unused_keys)[:_NAMED_KEYS]
         keys = ", ".join(quote(key[:_KEY_CHARACTERS], errors="replace") for key in named)
         return "; ".join(

@@ -21,7 +21,7 @@ class Best:
         return progress.epochs % 1 == 0 and progress.steps > self.judged
 
     def consider(self, metrics: dict[str, float], progress: Progress, parameters: dict[str, nn.Parameter]) -> None:
-        """Of equals the later wins: on a few validation rows, an early perfect score is luck."""
+        """Of two equal scores the later wins: on a few validation rows, an early perfect score is luck."""
         name = next(name for name in self.headline if name.lstrip("-") in metrics)
         score = -metrics[name[1:]] if name[0] == "-" else metrics[name]
         self.judged = progress.steps

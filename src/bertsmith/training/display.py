@@ -103,7 +103,8 @@ class Display:
             status(f"{self._summary}: {self._metrics}")
 
     def _close_bar(self) -> None:
-        bar, self._bar = self._bar, None
+        bar = self._bar
+        self._bar = None
         if bar:
             with suppress(Exception):
                 bar.close()

@@ -48,7 +48,8 @@ class Stopping:
             self._raise_pending()
 
     def _raise_pending(self) -> None:
-        number, self.pending = self.pending, 0
+        number = self.pending
+        self.pending = 0
         if not number:
             return
         # A closing terminal sends SIGHUP twice, and the second must not come between the first and its save.

@@ -19,8 +19,14 @@ from bertsmith.text.vocabulary_files import write_vocabulary
 def export_model(model: TrainedBert, output: AnyPath) -> dict[str, Any]:
     """`model` is as it was read, and not its copy that is optimized for inference."""
     require_extra("onnx", "export", "onnx", "onnxscript", "onnxruntime")
-    padded, head = PaddedModel(model), model.own_head
-    length = Embed.of(model).length if padded.pooling else head.settings.length if head else model.positions
+    padded = PaddedModel(model)
+    head = model.own_head
+    if padded.pooling:
+        length = Embed.of(model).length
+    elif head:
+        length = head.settings.length
+    else:
+        length = model.positions
     with claim_output(output) as out:
         if out.previous and out.previous.kind != EXPORT:
             raise InputError(f"{out.folder} holds a {out.previous.kind}. Give -o a new folder for the export.")

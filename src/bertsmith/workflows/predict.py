@@ -28,8 +28,11 @@ def answer_rows(
     file = read_inputs(inputs, reading, expected_input(model, task)) if isinstance(inputs, Path) else None
 
     def rows(skipped: Counter[str]) -> Iterator[tuple[Row, Given]]:
-        typed = inputs if isinstance(inputs, list) else []
-        return file.rows(skipped) if file else ((Row(n, [], given), given) for n, given in enumerate(typed, 1))
+        if file:
+            yield from file.rows(skipped)
+        elif isinstance(inputs, list):
+            for number, given in enumerate(inputs, 1):
+                yield Row(number, [], given), given
 
     def answered() -> Iterator[tuple[Row, dict[str, Any]]]:
         skipped: Counter[str] = Counter()

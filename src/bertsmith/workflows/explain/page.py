@@ -21,7 +21,7 @@ from bertsmith.report.explanation_page import Draw, Guessed, explanation_page
 from bertsmith.report.page import Page
 from bertsmith.runs.report_content import shape_in_words
 from bertsmith.store.folder import MASKED_WORD, NEXT_SENTENCE, TrainedBert
-from bertsmith.task_table import gives_embeddings
+from bertsmith.task_table import HeadKind, gives_embeddings
 from bertsmith.tasks.pretrained.fill import pieces_with_masks
 from bertsmith.tasks.pretrained.guessing import Guesser
 from bertsmith.tasks.pretrained.next_sentence import NextSentence
@@ -56,6 +56,7 @@ def explain(engine: Engine, plain: Bert, sides: Sequence[str]) -> Page:
         task = task_of(model)
         (answer,) = engine.ask([sides], task)
         content |= influences(task, replace(engine, noun=None), sides, answer)
+        content["answer_has_spans"] = head.settings.spec.head is HeadKind.PER_TOKEN
         content |= {"task": head.settings.name, "answer": task.in_words(task.as_label(answer), sides)}
         pieces, remarks = _read_by(task, sides, answer)
     else:
