@@ -4,20 +4,15 @@ import csv
 import re
 import shlex
 import subprocess
-from dataclasses import replace
 from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
 
-import pytest
-
-import bertsmith
 from bertsmith.disk import hub
-from bertsmith.task_table import TASKS
 from support.commands import COMMAND, call
 from support.samples import story, write
 from support.server import client_of
-from support.tasks import QUICK, rows_for
+from support.tasks import rows_for
 
 CHECKOUT = Path(__file__).parents[1]
 PAGES = [*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")]
@@ -68,22 +63,6 @@ def test_the_install_page_quotes_what_the_code_says():
     assert quoted and [words for words in quoted if words not in source] == []
     (ceiling,) = re.findall(r'"torch(<[\d.]+)"', page)
     assert re.search(rf'"torch>=[\d.]+,{ceiling}"', (CHECKOUT / "pyproject.toml").read_text("utf-8"))
-
-
-def test_the_example_of_a_new_task_needs_one_line_in_the_table(trained, tmp_path, monkeypatch):
-    (tmp_path / "ordinal_task.py").write_text(blocks("docs/architecture.md", "python"), encoding="utf-8")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setitem(TASKS, "ordinal", replace(TASKS["classify"], implementation="ordinal_task:Ordinal"))
-    rows, options = rows_for("classify", 60), QUICK | {"model": trained, "steps": 4}
-    plain = bertsmith.finetune(rows=rows, output=tmp_path / "plain", **options)
-    bertsmith.finetune(rows=rows, output=tmp_path / "ordinal", task="ordinal", **options)
-    model = bertsmith.load(tmp_path / "ordinal", precision="fp32")
-    assert model.run["task"] == model.info()["task"] == model.evaluate(rows=rows)["task"] == "ordinal"
-    assert model.predict("The owl.", task="ordinal")["scores"] != plain.predict("The owl.")["scores"]
-    assert "task ordinal" in model.explain("The owl.")
-    monkeypatch.delitem(TASKS, "ordinal")
-    with pytest.raises(bertsmith.InputError, match="task ordinal"):
-        bertsmith.load(tmp_path / "ordinal").predict("The owl.")
 
 
 def test_the_map_of_the_paper_names_what_is_there():

@@ -4,9 +4,9 @@ import pytest
 from sklearn.metrics import confusion_matrix
 
 import bertsmith
-from bertsmith.training.loop import Trainer
 from support.samples import MARKUP, SPECK
 from support.tasks import QUICK, TASKS, rows_for
+from support.training import interrupted_after
 
 
 def cells(page, table):
@@ -82,16 +82,8 @@ def test_every_task_has_a_curve_and_a_baseline_for_each_metric_and_fits_a_phone(
     assert page.evaluate("document.documentElement.scrollWidth") == 400
 
 
-def test_an_interrupted_run_has_a_report_that_says_so(view, corpus_file, tmp_path, monkeypatch):
-    step = Trainer.step
-
-    def stop_after_three(trainer):
-        if trainer.progress.steps == 3:
-            raise KeyboardInterrupt
-        step(trainer)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Trainer, "step", stop_after_three)
+def test_an_interrupted_run_has_a_report_that_says_so(view, corpus_file, tmp_path):
+    with interrupted_after(3):
         bertsmith.pretrain(corpus_file, tmp_path, steps=6, **SPECK)
     assert "has not finished" in view(tmp_path / "report.html").inner_text(".warning")
     bertsmith.pretrain(corpus_file, tmp_path, steps=6, **SPECK)

@@ -33,5 +33,5 @@ def test_tokens(typed):
     ids=str,
 )
 def test_mistakes_name_the_option(limit):
-    with pytest.raises(InputError, match=f"--{next(iter(limit))}"):
+    with pytest.raises(InputError, match=f"{next(iter(limit))}="):
         given(**limit)

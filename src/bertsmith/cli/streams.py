@@ -14,7 +14,7 @@ _READER_HAS_GONE = (errno.EPIPE, errno.EIO, errno.EINVAL)
 
 @contextmanager
 def even_if_unread(stream: TextIO) -> Iterator[None]:
-    """Guards printing that is not the command's real work. Once the reader has gone, the stream discards its text."""
+    """Guards printing that is not the command's real work: once the reader has gone, text is discarded."""
     try:
         yield
     except OSError as error:

@@ -89,9 +89,7 @@ class DistillJob:
             hardware,
             dataset,
             score,
-            settings.batch_tokens,
-            settings.micro_batch_tokens,
-            settings.seed,
+            settings.batching,
             validation_rows=lambda: self._validation_rows,
             teacher=task_of(self._teacher).head.network,
         )

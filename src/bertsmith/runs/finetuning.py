@@ -114,16 +114,7 @@ class FinetuneJob:
             engine.noun = None  # it has said all there is to say of these rows
             return report
 
-        objective = Finetuning(
-            task,
-            hardware,
-            dataset,
-            score,
-            settings.batch_tokens,
-            settings.micro_batch_tokens,
-            settings.seed,
-            validation_rows=lambda: valid.examples,
-        )
+        objective = Finetuning(task, hardware, dataset, score, settings.batching, lambda: valid.examples)
         return TaskRun(
             objective=objective,
             options=options,

@@ -7,7 +7,7 @@ from bertsmith.nn.config import BertConfig
 from bertsmith.notes import counted
 from bertsmith.runs.settings import Chosen, RunSchedule, RunSettings, TrainingOptions, two_digits
 from bertsmith.runtime.hardware import Hardware
-from bertsmith.tasks.objectives.finetuning import TokenizedDataset
+from bertsmith.tasks.objectives.finetuning import Batching, TokenizedDataset
 from bertsmith.tasks.objectives.memory import finetuning_micro_batch_tokens
 from bertsmith.tasks.supervised.task import Task
 from bertsmith.training.budget import Budget
@@ -52,6 +52,10 @@ class TuningSettings(RunSettings):
             micro_batch_tokens=finetuning_micro_batch_tokens(config),
             seed=options.chosen_seed(),
         )
+
+    @property
+    def batching(self) -> Batching:
+        return Batching(self.batch_tokens, self.micro_batch_tokens, self.seed)
 
     def describe(self, dataset: TokenizedDataset, task: Task, hardware: Hardware) -> str:
         return (

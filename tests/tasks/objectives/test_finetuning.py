@@ -38,7 +38,8 @@ def test_dividing_a_step_does_not_change_its_gradients(trained, task):
     objective = objective_for(task, trained, max_length=8, batch_tokens=200)
     objective.task.head.network.eval().bert.requires_grad_(True)
     step = next(objective.steps(()))
-    whole, divided = gradients(objective, step), gradients(replace(objective, micro_batch_tokens=10), step)
+    whole = gradients(objective, step)
+    divided = gradients(replace(objective, batching=replace(objective.batching, micro_batch_tokens=10)), step)
     assert whole["bert.blocks.0.query.weight"].abs().max() > 0
     torch.testing.assert_close(divided, whole, atol=1e-4, rtol=1e-3)
 

@@ -59,7 +59,7 @@ class Distilling(Finetuning):
         sizes = [len(window.ids) for window in windows]
         rows = sum(len(window.rows) for window in windows)
         own = self.hardware.ranks.share(sizes)
-        runs = runs_within(sizes[own], self.micro_batch_tokens)
+        runs = runs_within(sizes[own], self.batching.micro_batch_tokens)
         return [partial(self._loss, windows[own][run], step.tokens, rows) for run in runs]
 
     def _loss(self, windows: list[Window], step_tokens: int, step_rows: int) -> Tensor:
@@ -93,7 +93,7 @@ class Distilling(Finetuning):
         examples = self.dataset.examples
         stride = math.ceil(len(examples) / _MEASURED_EXAMPLES)
         windows = [example.windows[0] for example in examples[::stride]]
-        runs = runs_within((len(window.ids) for window in windows), self.micro_batch_tokens)
+        runs = runs_within((len(window.ids) for window in windows), self.batching.micro_batch_tokens)
         by_batch = [self._targets(*pack_windows(windows[run])) for run in runs]
         targets = [torch.cat(parts) for parts in zip(*by_batch, strict=True)]
         return [x.var(0, correction=0).mean() + 1e-4 * x.square().mean() + 1e-12 for x in targets]

@@ -78,15 +78,20 @@ class TrainingStep:
     tallies: dict[str, int] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Batching:
+    batch_tokens: int
+    micro_batch_tokens: int
+    seed: int  # of the order of the examples
+
+
 @dataclass
 class Finetuning:
     task: Task
     hardware: Hardware
     dataset: TokenizedDataset
     score: Callable[[], Report]  # on the validation rows
-    batch_tokens: int
-    micro_batch_tokens: int
-    seed: int
+    batching: Batching
     validation_rows: Callable[[], Sequence[Example]] = list
     report: Report = field(default_factory=dict)  # the latest
 
@@ -94,9 +99,9 @@ class Finetuning:
         first_epoch, first_step = cursor or (0, 0)
         sizes = self.dataset.sizes
         for epoch in count(first_epoch):
-            order = np.random.default_rng([self.seed, epoch]).permutation(len(sizes))
+            order = np.random.default_rng([self.batching.seed, epoch]).permutation(len(sizes))
             # Steps of even size, so that an epoch does not end on a noisy scrap.
-            marks = np.linspace(0, sizes.sum(), self.dataset.steps_an_epoch(self.batch_tokens) + 1)
+            marks = np.linspace(0, sizes.sum(), self.dataset.steps_an_epoch(self.batching.batch_tokens) + 1)
             middles = np.cumsum(sizes[order]) - sizes[order] / 2
             edges = np.unique(np.searchsorted(middles, marks)).tolist()
             steps = len(edges) - 1
@@ -118,7 +123,8 @@ class Finetuning:
         sizes = [_size(example.windows) for example in step.examples]
         own = self.hardware.ranks.share(sizes)
         return [
-            partial(loss_of, step.examples[own][run]) for run in runs_within(sizes[own], self.micro_batch_tokens)
+            partial(loss_of, step.examples[own][run])
+            for run in runs_within(sizes[own], self.batching.micro_batch_tokens)
         ]
 
     def _compared(self, examples: list[TrainingExample]) -> Tensor:
@@ -138,7 +144,7 @@ class Finetuning:
 
     def _outputs(self, windows: list[Window]) -> Tensor:
         network = self.task.head.network
-        runs = runs_within((len(window.ids) for window in windows), self.micro_batch_tokens)
+        runs = runs_within((len(window.ids) for window in windows), self.batching.micro_batch_tokens)
         *earlier, last = (pack_windows(windows[run]) for run in runs)
         with self.hardware.autocast():
             # What must meet in one loss and does not fit is computed twice, so that memory has a bound. The tensor
