@@ -76,7 +76,9 @@ def vectors(data: Path) -> None:
 
 
 def sentiment(data: Path) -> None:
-    print(f"| {SENTIMENT} | {bertsmith.load(SENTIMENT).evaluate(data / 'sst2/dev.tsv')['metrics']} |")
+    for precision in ("fp32", "auto"):
+        metrics = bertsmith.load(SENTIMENT, precision=precision).evaluate(data / "sst2/dev.tsv")["metrics"]
+        print(f"| {SENTIMENT} | {precision} | {metrics['accuracy']:.4f} |")
 
 
 def _resident_gigabytes(kind: str) -> float:

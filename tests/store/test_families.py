@@ -15,12 +15,15 @@ from bertsmith import InputError
 from bertsmith.inference.attention_maps import attention_maps
 from bertsmith.inference.optimize import optimize_for_inference
 from bertsmith.runtime.hardware import CPU, Hardware
+from bertsmith.runtime.private import HAS_INT8
 from bertsmith.store.config import family_of
 from bertsmith.store.folder import write_model
 from support.families import VARIANTS, random_model, reference_class
 from support.oracle import TOKENS, open_ours, padded_inputs, random_batch, save_reference
+from support.outside import hub
 from support.samples import story, write
-from support.tasks import QUICK, rows_for
+from support.tasks import QUICK, TASKS, as_input, rows_for
+from support.tokenizer_kinds import backend_of, save_tokenizer
 
 EXACT = {"atol": 1e-5, "rtol": 0}
 # Long enough for MPNet's farthest bucket, and for ModernBERT's window to be taken in tiles.
@@ -203,3 +206,40 @@ def test_bf16_trains_and_answers_as_fp32_does(tmp_path, variant):
         with low.autocast():
             found = our_outputs(fast)
         torch.testing.assert_close(found, our_outputs(model), atol=0.06, rtol=0)
+
+
+def save_with_byte_tokenizer(variant, folder):
+    backend = backend_of("bytes")
+    changes = {"vocab_size": backend.get_vocab_size(), "pad_token_id": 1}
+    random_model(variant, "ForMaskedLM", **changes).save_pretrained(folder)
+    return save_tokenizer(folder, backend)
+
+
+@pytest.mark.parametrize("variant", DISTINCT)
+def test_every_task_trains_answers_and_opens_there(tmp_path, variant):
+    start = save_with_byte_tokenizer(variant, tmp_path / "start")
+    assert len(bertsmith.load(start).predict("The [MASK] hunts <mask>.")["masks"]) == 2
+    for task in TASKS:
+        rows, folder = rows_for(task, 12), tmp_path / task
+        model = bertsmith.finetune(rows, folder, model=start, task=task, valid=rows[:4], steps=1, **QUICK)
+        assert model.evaluate(rows[:4])["metrics"] == pytest.approx(model.run["metrics"], rel=1e-5, abs=0.01)
+        assert "Ġ" not in model.explain(as_input(rows[0]))
+        if HAS_INT8:
+            vectors = bertsmith.load(folder, precision="int8").embed("The owl."), model.embed("The owl.")
+            assert np.corrcoef(*vectors)[0, 1] > 0.99
+        (name,) = transformers.AutoConfig.from_pretrained(folder).architectures
+        assert name.startswith(VARIANTS[variant][0])
+        _, report = getattr(transformers, name).from_pretrained(folder, output_loading_info=True)
+        assert not any(report.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base", "answerdotai/ModernBERT-base"]
+)
+def test_public_models_fill_masks_as_they_do_there(name):
+    fill = transformers.pipeline("fill-mask", hub(name))
+    expected = fill(f"The capital of France is {fill.tokenizer.mask_token}.")
+    (found,) = bertsmith.load(name, precision="fp32").predict("The capital of France is [MASK].")["masks"]
+    assert found[0]["token"].strip() == "Paris"
+    assert [guess["score"] for guess in found] == pytest.approx([guess["score"] for guess in expected], rel=1e-3)
