@@ -211,8 +211,8 @@ def test_a_mistake_leaves_no_folder(trained, tmp_path, options, message):
     [
         ("classify", {"text": "a", "pair": "b"}, "takes single texts"),
         ("classify", {"text": "a", "choices": ["b", "c"]}, "Choices are for the task choice"),
-        ("qa", "a", "--pair"),
-        ("choice", "a", "--choice"),
+        ("qa", "a", 'key "pair"'),
+        ("choice", "a", 'key "choices"'),
         ("similarity", "a", "use embed"),
     ],
 )

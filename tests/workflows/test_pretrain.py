@@ -231,6 +231,6 @@ def test_any_width_gets_heads_that_divide_it(tmp_path):
     assert train(tmp_path, hidden=200, heads=None).info()["heads"] == 2
 
 
-def test_a_loaded_model_is_no_name_for_one(trained, tmp_path):
+def test_what_is_neither_a_model_nor_its_name_is_refused(tmp_path):
     with pytest.raises(InputError, match="as its folder or its name"):
-        adapt(bertsmith.load(trained), tmp_path)
+        adapt(object(), tmp_path)
