@@ -15,6 +15,9 @@ _FLAGS = """
 _KEYWORDS = {f"--{name}": f"{name.replace('-', '_')}=" for name in _FLAGS.split()} | {
     "-o": "output=",
     "--overwrite": "overwrite=True",
+    "--truncate": "truncate=True",
+    "--prompt": "prompt=",
+    "--prompt-name": "prompt_name=",
     "--freeze": "freeze=True",
     "--no-header": "header=False",
     "--pair": 'the key "pair"',

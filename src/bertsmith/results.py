@@ -3,7 +3,7 @@
 They are the same keys that `--json` prints. A type with `total=False` has those of its keys that apply to the task.
 """
 
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 Metrics = dict[str, float]
 
@@ -151,6 +151,11 @@ class Export(TypedDict):
     max_length: int
     texts: int  # how many the export was checked on
     difference: float  # the largest that the check found
+    # What a sentence-transformers folder declares, and the graph does not do:
+    prompts: NotRequired[dict[str, str]]
+    default_prompt_name: NotRequired[str | None]
+    similarity: NotRequired[str]  # if not the cosine
+    activation: NotRequired[str]  # of a cross-encoder's logit
 
 
 class Conversion(TypedDict):

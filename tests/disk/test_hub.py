@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import os
+import pickle
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,12 +18,13 @@ from huggingface_hub.utils import _http
 import bertsmith
 from bertsmith import InputError
 from bertsmith.disk import model_files
-from bertsmith.store.config import Pooling, write_pooling
+from bertsmith.store.sbert.pooling import Pooling, write_pooling
 from support.commands import call
 from support.loopback import answering, refusing
 from support.samples import write
 
 NAME, COMMIT, TEXT = "someone/encoder", "c0ffee" + "0" * 34, "The owl hunts mice."
+OLD_COMMIT = "0dd" + "0" * 37
 OF_TRANSFORMERS = ("config.json", "model.safetensors", "tokenizer_config.json", "vocab.txt")
 SAYS_IT_IS_MISSING = ("no public model", "no model of that name", "has no weights", "has no vocab")
 
@@ -30,6 +32,7 @@ SAYS_IT_IS_MISSING = ("no public model", "no model of that name", "has no weight
 class StandInHub:
     def __init__(self, files):
         self.files = files
+        self.old_files = {name: files[name] for name in OF_TRANSFORMERS}  # at the tag v1
         self.failures = {}  # a status and headers, by file
         self.cut_off = None
         self.token = None
@@ -45,13 +48,17 @@ class StandInHub:
             return 401, {"X-Error-Code": "RepoNotFound"}, b""
         if self.token and request.headers["Authorization"] != f"Bearer {self.token}":
             return 401, {"X-Error-Code": "GatedRepo"}, b""
-        filename = path.split("/", 5)[5]
+        revision, filename = path.split("/", 5)[4:]
+        if revision not in ("main", "v1", COMMIT, OLD_COMMIT):
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        is_old = revision in ("v1", OLD_COMMIT)
+        files, commit = (self.old_files, OLD_COMMIT) if is_old else (self.files, COMMIT)
         if filename in self.failures:
             return *self.failures[filename], b""
-        if filename not in self.files:
-            return 404, {} if self.is_mirror else {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}, b""
-        body = self.files[filename]
-        headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest(), "Content-Length": len(body)}
+        if filename not in files:
+            return 404, {} if self.is_mirror else {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
+        body = files[filename]
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(body).hexdigest(), "Content-Length": len(body)}
         return 200, headers, body[:1000] if filename == self.cut_off else body
 
 
@@ -61,7 +68,7 @@ def encoder(trained, tmp_path):
     folder = tmp_path / "encoder"
     for name in OF_TRANSFORMERS:
         write(folder / name, (trained / name).read_bytes())
-    write_pooling(folder, Pooling("cls", normalize=True, max_length=32), width=64)
+    write_pooling(folder, Pooling("cls", normalize=True, max_length=32), hidden_size=64)
     return folder
 
 
@@ -187,7 +194,7 @@ def test_a_model_that_is_missing_or_private(hub):
     said = message("someone/else")
     assert "no public model of that name" in said and "private, set HF_TOKEN" in said
     assert message("encoder/typo") == "There is no folder 'encoder/typo'.\n"
-    del hub.files["config.json"]
+    del hub.files["config.json"], hub.files["modules.json"]
     assert "no model of that name with a config.json" in message()
 
 
@@ -239,3 +246,21 @@ def test_a_full_disk(hub, tmp_path, monkeypatch, error):
 def test_a_cache_that_cannot_be_written(hub, tmp_path):
     write(tmp_path / "hub", "a file in the folder's place")
     assert f"Cannot save config.json of {NAME} in {tmp_path / 'hub'}" in message()
+
+
+@pytest.mark.parametrize("revision", ["v1", OLD_COMMIT])
+def test_a_revision_gives_all_its_own_files(hub, trained, revision):
+    assert np.array_equal(vector(f"{NAME}@{revision}"), vector(trained))
+    assert not np.allclose(vector(), vector(trained))
+    assert f"no revision 'v2' of {NAME}" in message(f"{NAME}@v2")
+
+
+def test_an_encoder_in_a_subfolder_is_fetched_and_pickled(hub, encoder, disconnect):
+    for name in (*OF_TRANSFORMERS, "sentence_bert_config.json"):
+        hub.files[f"0_Transformer/{name}"] = hub.files.pop(name)
+    hub.files["modules.json"] = hub.files["modules.json"].replace(b'"path": ""', b'"path": "0_Transformer"')
+    pickled = pickle.dumps(bertsmith.load(NAME, precision="fp32"))
+    assert np.array_equal(vector(), vector(encoder))
+    disconnect()
+    assert np.array_equal(pickle.loads(pickled).embed(TEXT), vector(encoder))
+    assert np.array_equal(vector(), vector(encoder))

@@ -19,9 +19,10 @@ from bertsmith.data.labels.examples import Example
 from bertsmith.data.labels.spans import Annotation
 from bertsmith.data.labels.tags import Entity, tag_set
 from bertsmith.runtime.hardware import CPU
-from bertsmith.serve.retrieval import truncated
+from bertsmith.store.sbert.settings import Prompts
 from bertsmith.tasks.pretrained.likelihood import Likelihood
 from bertsmith.tasks.protocol import stepwise
+from bertsmith.tasks.text_options import TextOptions, TextPreparer
 from bertsmith.text.counting import CountingTokenizer
 from bertsmith.workflows.explain.influence import _GAP, _GapSkipper
 from support.oracle import open_ours, task_on
@@ -94,10 +95,12 @@ def test_an_answer_that_is_taught_is_found_as_its_text(model_of, kind, question,
 @pytest.mark.parametrize("kind", KINDS)
 @given(fillers, fillers, st.sampled_from(["left", "right"]))
 def test_a_truncated_pair_fits_one_window(model_of, kind, text, pair, direction):
-    tokenizer = model_of(kind).tokenizer
-    kept = truncated(tokenizer, 16, direction, [text, pair], Counter())
-    assert len(tokenizer.encode(*kept)) <= 16
-    assert text.startswith(kept[0]) if direction == "right" else text.endswith(kept[0])
+    model = model_of(kind)
+    prepare = TextPreparer(model, Prompts(), 16, TextOptions(truncate=True, keep_end=direction == "left"))
+    kept = prepare([text, pair], CountingTokenizer(model.tokenizer), Counter()).sides
+    assert len(model.tokenizer.template.wrap(kept)) == min(16, len(model.tokenizer.encode(text, pair)))
+    for side, whole in zip(kept, model.tokenizer.pieces([text, pair]), strict=True):
+        assert side == (whole[: len(side)] if direction == "right" else whole[len(whole) - len(side) :])
 
 
 @pytest.mark.parametrize("kind", KINDS)

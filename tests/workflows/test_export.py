@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 import bertsmith
 from bertsmith import InputError
 from bertsmith.kernels import linear
-from bertsmith.store.config import Pooling, write_pooling
+from bertsmith.store.sbert.pooling import Pooling, write_pooling
 from support.commands import call, python
 from support.oracle import random_reference, save_reference
 from support.outside import REPOSITORY

@@ -36,6 +36,9 @@ def predict(
             "likelihood.",
         ),
     ] = None,
+    truncate: opt.Truncate = False,
+    prompt: opt.Prompt = None,
+    prompt_name: opt.PromptName = None,
     text_column: opt.TextColumn = None,
     label_column: Annotated[str | None, Option(metavar="COL", help="A column that is not the text.")] = None,
     header: opt.Header = None,
@@ -54,8 +57,11 @@ def predict(
     typed = opt.typed_inputs(texts, input, pair, choice)
     reading = ReadOptions.from_arguments(locals())
     list_files(input or [])
+    from bertsmith.tasks.text_options import TextOptions
     from bertsmith.workflows.model import load
     from bertsmith.workflows.predict import answer_rows
+
+    options = TextOptions(truncate, prompt, prompt_name)
 
     def show(given: dict[str, Any], result: dict[str, Any]) -> None:
         if json:
@@ -63,7 +69,9 @@ def predict(
         elif not output:
             print_prediction(given, result)
 
-    answer_rows(load(model, device=device, precision=precision), input or typed, reading, task, output, show)
+    answer_rows(
+        load(model, device=device, precision=precision), input or typed, reading, task, output, show, options
+    )
 
 
 def _print_beside(output: Path | None, result: dict[str, Any]) -> None:
@@ -77,6 +85,9 @@ def embed(
     texts: opt.Texts = None,
     input: opt.InputFile = None,
     output: Annotated[Path | None, Option("-o", "--output", metavar="FILE.npy", help="Save a NumPy array.")] = None,
+    truncate: opt.Truncate = False,
+    prompt: opt.Prompt = None,
+    prompt_name: opt.PromptName = None,
     text_column: opt.TextColumn = None,
     header: opt.Header = None,
     format: opt.Format = None,
@@ -93,12 +104,14 @@ def embed(
     """
     inputs = opt.given_inputs(texts, None, input, ReadOptions.from_arguments(locals()))
     from bertsmith.data.arrays import saved_as_they_pass
-    from bertsmith.workflows.model import load, stream_embeddings
+    from bertsmith.tasks.text_options import TextOptions
+    from bertsmith.workflows.model import embedding_width, load, stream_embeddings
 
+    options = TextOptions(truncate, prompt, prompt_name)
     loaded = load(model, device=device, precision=precision)
-    vectors = stream_embeddings(loaded, inputs)
+    vectors = stream_embeddings(loaded, inputs, options)
     rows = 0
-    for vector in saved_as_they_pass(vectors, loaded.info()["hidden"], output) if output else vectors:
+    for vector in saved_as_they_pass(vectors, embedding_width(loaded), output) if output else vectors:
         rows += 1
         if json:
             _print_beside(output, {"embedding": vector.tolist()})
@@ -113,6 +126,9 @@ def evaluate(
     files: Annotated[
         list[Path], Argument(metavar="FILE...", help="Labelled files, or text for a pre-trained model.")
     ],
+    truncate: opt.Truncate = False,
+    prompt: opt.Prompt = None,
+    prompt_name: opt.PromptName = None,
     text_column: opt.TextColumn = None,
     label_column: opt.LabelColumn = None,
     header: opt.Header = None,
@@ -131,7 +147,9 @@ def evaluate(
     from bertsmith.workflows.model import load
 
     loaded = load(model, device=device, precision=precision)
-    result = loaded.evaluate(files, **reading_arguments(locals()))
+    result = loaded.evaluate(
+        files, truncate=truncate, prompt=prompt, prompt_name=prompt_name, **reading_arguments(locals())
+    )
     if json:
         print_json(result)
     else:

@@ -9,7 +9,9 @@ from typer import Argument, Option
 from bertsmith.data.options import FORMATS, ReadOptions
 from bertsmith.errors import InputError
 
-ModelName = Annotated[str, Argument(metavar="MODEL", help="A model folder, or a name on the Hugging Face hub.")]
+ModelName = Annotated[
+    str, Argument(metavar="MODEL", help="A model folder, or NAME[@REVISION] on the Hugging Face hub.")
+]
 Corpus = Annotated[list[Path], Argument(metavar="CORPUS...", help="Files or folders of text.")]
 Texts = Annotated[list[str] | None, Argument(metavar="[TEXT]...", help="Each is one input.")]
 OutputFolder = Annotated[str, Option("-o", "--output", metavar="DIR", help="The folder to write.")]
@@ -44,6 +46,12 @@ ValidRows = Annotated[
     list[Path] | None,
     Option(metavar="FILE|SHARE", help="Rows that pick the best epoch, or a share to hold out, such as 0.2."),
 ]
+
+Truncate = Annotated[bool, Option("--truncate", help="Cut a long text. By default it is read whole, in windows.")]
+Prompt = Annotated[
+    str | None, Option(metavar="TEXT", help='Words to put in front of each text, such as "query: ".')
+]
+PromptName = Annotated[str | None, Option(metavar="NAME", help="One of the prompts that the model declares.")]
 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="cpu, cuda, cuda:1 or mps. By default CUDA if present.")]

@@ -64,6 +64,9 @@ def serve(
         str | None,
         Option(metavar="KEY", envvar="BERTSMITH_API_KEY", help="Clients must send it as a bearer token."),
     ] = None,
+    truncate: opt.Truncate = False,
+    prompt: opt.Prompt = None,
+    prompt_name: opt.PromptName = None,
     device: opt.Device = None,
     precision: opt.InferencePrecision = "auto",
 ) -> None:
@@ -72,5 +75,6 @@ def serve(
     Example: bertsmith serve my-classifier --precision int8
     """
     from bertsmith.serve.server import serve
+    from bertsmith.tasks.text_options import TextOptions
 
-    serve(model, host, port, api_key, device, precision)
+    serve(model, host, port, api_key, device, precision, TextOptions(truncate, prompt, prompt_name))

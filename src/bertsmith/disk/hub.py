@@ -23,10 +23,23 @@ class NoAnswer(InputError):
     """The hub did not say whether the file exists."""
 
 
-def download_config(name: str) -> Path:
-    """The config.json of the model's newest commit, in the cache's folder for that commit."""
-    if config := _download(name, "config.json", commit=None):
-        return config
+def download_config(name: str, revision: str | None = None) -> Path:
+    """The config.json of a branch, a tag or a commit, by default the newest, in the cache's folder for that commit.
+
+    A sentence-transformers model with its encoder in a subfolder may have only a modules.json at the top.
+    """
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        if path := _download(name, "config.json", revision) or _download(name, "modules.json", revision):
+            return path
+    except NoAnswer:
+        modules = try_to_load_from_cache(name, "modules.json", revision=revision)
+        if isinstance(modules, str) and _is_known_to_lack(name, "config.json", commit=Path(modules).parent.name):
+            return Path(modules)
+        raise
+    if revision:
+        raise InputError(f"The hub has no revision {revision!r} of {name} with a config.json. Check both names.")
     raise NoSuchModel(f"There is no folder {name!r}, and no model of that name with a config.json on the hub.")
 
 
@@ -76,7 +89,7 @@ def _download(name: str, filename: str, commit: str | None) -> Path | None:
 def _says_no_such_file(error: BaseException) -> bool:
     from huggingface_hub import errors
 
-    if isinstance(error, errors.RemoteEntryNotFoundError):
+    if isinstance(error, errors.RemoteEntryNotFoundError | errors.RevisionNotFoundError):
         return True
     # A mirror sends the status alone, without the hub's error code.
     return type(error) is errors.HfHubHTTPError and error.response.status_code == 404

@@ -2,19 +2,23 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from bertsmith.disk import hub
 from bertsmith.disk.foreign_checkpoints import refuse_foreign_checkpoint
-from bertsmith.disk.json_files import read_object
+from bertsmith.disk.json_files import read_json, read_object
 from bertsmith.disk.paths import RECORD_FILE, AnyPath, user_path
 from bertsmith.errors import InputError
 from bertsmith.notes import warn
 
-_HUB_NAME = re.compile(r"(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+MODULES_FILE = "modules.json"  # of sentence-transformers
+_HUB_NAME = re.compile(
+    r"(?P<name>(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?:@(?P<revision>\w[\w.-]{0,95}(?:/\w[\w.-]{0,95}){0,4}))?",
+    re.ASCII,
+)
 _LFS_POINTER = b"version https://git-lfs"
 # Any one of a group will do.
 _WEIGHT_FILES = (
@@ -24,9 +28,24 @@ _WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 _VOCABULARY_FILES = ("vocab.txt", "tokenizer.json")
-# Whoever fetched a vocabulary fetched its settings too, if there were any. The files of sentence-transformers are
+# Whoever fetched a vocabulary fetched its settings too, if there were any. The modules of sentence-transformers are
 # not here: `transformers` leaves them on the hub, and without them a model would pool the wrong tokens.
-_OPTIONAL_FILES = ("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json", RECORD_FILE)
+_OPTIONAL_FILES = (
+    "tokenizer_config.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    RECORD_FILE,
+    # Copies that were cached for a classifier, or by an earlier bertsmith, were never asked for these.
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+)
+
+
+class Module(NamedTuple):
+    """A step of a sentence-transformers model."""
+
+    kind: str
+    path: str
 
 
 @dataclass(frozen=True)
@@ -34,6 +53,7 @@ class ModelFiles:
     name: str
     folder: Path
     hub_commit: str | None = None  # every file comes from the one commit
+    subfolder: str = ""  # where `find` looks. Old sentence-transformers folders have the encoder in 0_Transformer
 
     def __post_init__(self) -> None:
         # Files are read long after a model is loaded, and by then the program may have changed directory.
@@ -51,23 +71,48 @@ class ModelFiles:
         name = os.fspath(model)
         folder = user_path(name)
         if name and os.path.isdir(folder):
-            return ModelFiles(name, folder)
+            return ModelFiles(name, folder).at_encoder()
         if name:
             refuse_foreign_checkpoint(folder)
         if os.path.isfile(folder):
             raise InputError(f"{name} is a file. A model is a whole folder, the one with config.json in it.")
         inside_a_folder = "/" in name and os.path.isdir(folder.parent)
-        if not _HUB_NAME.fullmatch(name) or not isinstance(model, str):
+        on_the_hub = _HUB_NAME.fullmatch(name)
+        if not on_the_hub or not isinstance(model, str):
             raise InputError(f"There is no folder {name[:200]!r}.")
         try:
-            config = hub.download_config(name)
+            config = hub.download_config(on_the_hub["name"], on_the_hub["revision"])
         except hub.NoSuchModel:
             if inside_a_folder:
                 raise InputError(f"There is no folder {name!r}.") from None
             raise
-        return ModelFiles(name, config.parent, hub_commit=config.parent.name)
+        return ModelFiles(on_the_hub["name"], config.parent, hub_commit=config.parent.name).at_encoder()
+
+    @property
+    def root(self) -> "ModelFiles":
+        return self.inside("")
+
+    def inside(self, subfolder: str) -> "ModelFiles":
+        return replace(self, subfolder=subfolder)
+
+    def at_encoder(self) -> "ModelFiles":
+        """These files, or those of the first module if the encoder is not at the top."""
+        if not self.hub_commit and not (self.folder / MODULES_FILE).is_file():
+            return self
+        if self.settings("config.json").keys() & {"model_type", "vocab_size"}:
+            return self
+        modules = self.modules()
+        return self.inside(modules[0].path) if modules else self
+
+    def modules(self) -> list[Module]:
+        path = self.root.find(MODULES_FILE)
+        try:
+            return [_module(entry) for entry in read_json(path)] if path else []
+        except (AttributeError, KeyError, TypeError):
+            raise InputError(f"{path} lists no modules that can be read. Restore it, or remove it.") from None
 
     def find(self, filename: str) -> Path | None:
+        filename = self._from_root(filename)
         if Path(filename).anchor or ".." in Path(filename).parts:
             raise InputError(f"{self.name} refers to {filename}, which lies outside the model's folder.")
         path = self.folder / filename
@@ -83,13 +128,16 @@ class ModelFiles:
         path = self.find(filename)
         return read_object(path) if path else {}
 
+    def _from_root(self, filename: str) -> str:
+        return Path(self.subfolder, filename).as_posix()
+
     def _download(self, filename: str) -> Path | None:
         try:
             return hub.download(self.name, filename, self.folder)
         except hub.NoAnswer as error:
             if not self._has_cached(_WEIGHT_FILES):
                 raise
-            if not self._can_do_without(filename):
+            if not self._can_do_without(Path(filename).name):
                 raise InputError(
                     f"{error} If you know that the cached copy is whole, give its folder instead: {self.folder}"
                 ) from None
@@ -103,7 +151,14 @@ class ModelFiles:
         return filename in _OPTIONAL_FILES or filename in _WEIGHT_FILES
 
     def _has_cached(self, filenames: tuple[str, ...]) -> bool:
-        return any((self.folder / filename).is_file() for filename in filenames)
+        return any((self.folder / self._from_root(filename)).is_file() for filename in filenames)
+
+
+def _module(entry: dict[str, str]) -> Module:
+    package, _, name = entry["type"].rpartition(".")
+    # A class from elsewhere is custom code, whatever it is called.
+    is_the_librarys = package.partition(".")[0] == "sentence_transformers"
+    return Module(name if is_the_librarys else entry["type"][:80], entry["path"].rstrip("/"))
 
 
 @cache

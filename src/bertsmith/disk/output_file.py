@@ -122,5 +122,5 @@ def _belongs_to_a_model(path: Path) -> bool:
     if not any(fnmatch(path.name.lower(), pattern) for pattern in _MODEL_FILES):
         return False
     has_weights = any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
-    is_a_module = (folder.parent / "modules.json").exists() and path.name == "config.json"
+    is_a_module = (folder.parent / "modules.json").exists() and path.name in ("config.json", "model.safetensors")
     return (folder / RECORD_FILE).exists() or is_a_module or (has_weights and any(folder.glob("*config.json")))

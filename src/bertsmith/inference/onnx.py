@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from bertsmith.errors import InputError
-from bertsmith.inference.padded import INPUTS, PaddedModel
+from bertsmith.inference.padded import INPUTS, PROMPT_LENGTH, PaddedModel
 from bertsmith.inference.sample import SAMPLES
 from bertsmith.nn.batch import pack
 from bertsmith.store.folder import MASKED_WORD, TrainedBert
@@ -22,6 +22,7 @@ from bertsmith.text.backend import standard_backend
 
 ONNX_FILE = "model.onnx"
 _OPSET = 18
+_CHECKED_PROMPT_LENGTH = 1
 # Of an output's largest value, or of 1. Rounding in fp32 gives about a hundredth of it.
 _TOLERANCE = 1e-3
 
@@ -37,7 +38,11 @@ def padding_tokenizer(model: TrainedBert, length: int) -> tokenizers.Tokenizer:
 
 def write_onnx(path: Path, padded: PaddedModel) -> None:
     sample = tuple(torch.full((2, 3), value) for value in (0, 1, 0))
-    sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}
+    batch = torch.export.Dim("batch")
+    sizes = [{0: batch, 1: torch.export.Dim("length")}] * len(INPUTS)
+    if PROMPT_LENGTH in padded.inputs:
+        sample += (torch.full((2,), 1),)
+        sizes.append({0: batch})
     # The exporter tells of its own deprecations and of libraries that it would also support.
     log = logging.getLogger("torch.onnx")
     level = log.level
@@ -47,9 +52,9 @@ def write_onnx(path: Path, padded: PaddedModel) -> None:
             program = torch.onnx.export(
                 padded,
                 sample,
-                input_names=INPUTS,
+                input_names=padded.inputs,
                 output_names=padded.outputs,
-                dynamic_shapes=[sizes] * len(INPUTS),
+                dynamic_shapes=sizes,
                 opset_version=_OPSET,
                 dynamo=True,
                 verbose=False,
@@ -78,9 +83,10 @@ def check_onnx(folder: Path, model: TrainedBert, padded: PaddedModel, length: in
     for batch in (texts, [(longest, None)]):
         encodings = tokenizer.encode_batch([text if pair is None else (text, pair) for text, pair in batch])
         fields = zip(*((e.ids, e.attention_mask, e.type_ids) for e in encodings), strict=True)
-        results = session.run(
-            None, {name: np.array(rows, np.int64) for name, rows in zip(INPUTS, fields, strict=True)}
-        )
+        feed = {name: np.array(rows, np.int64) for name, rows in zip(INPUTS, fields, strict=True)}
+        if PROMPT_LENGTH in padded.inputs:
+            feed[PROMPT_LENGTH] = np.full(len(batch), _CHECKED_PROMPT_LENGTH, np.int64)
+        results = session.run(None, feed)
         for row, (text, pair) in enumerate(batch):
             fitted = min(length, len(model.tokenizer.encode(text, pair)))
             own = model.tokenizer.tokenize(text, pair, max_length=fitted)
@@ -102,6 +108,7 @@ def _own_outputs(model: TrainedBert, padded: PaddedModel, tokens: Mapping[str, A
     x = head(batch, None) if head else model.network.bert.encode(batch)
     if not padded.pooling:
         return list(x.T.numpy()) if len(padded.outputs) > 1 else [x.numpy()]
-    embed = Embed(model, padded.pooling, len(x))
-    vector = embed.answer((), [], [embed.read(x[:1] if padded.pooling.mode == "cls" else x)])
+    embed = Embed.of(model)
+    pooled = x[_CHECKED_PROMPT_LENGTH:] if PROMPT_LENGTH in padded.inputs else x
+    vector = embed.answer((), [], [embed.read(pooled[:1] if padded.pooling.mode == "cls" else pooled)])
     return [model.network.word_logits(x, padded.words).numpy(), vector] if padded.fills_masks else [vector]

@@ -16,11 +16,11 @@ from bertsmith.inference.engine import Engine
 from bertsmith.notes import note, status
 from bertsmith.runs.labelled_data import check_labels, listing, read_like, say_labels, say_overlap, split
 from bertsmith.runs.run import EarlierRun
+from bertsmith.runs.sbert_settings import with_inherited_settings
 from bertsmith.runs.settings import SHORTEST_PAIR
 from bertsmith.runs.task_runs import TaskRun, tuning_settings
 from bertsmith.runs.tuning import TuningOptions
 from bertsmith.runtime.hardware import CPU, Hardware
-from bertsmith.store.config import Pooling
 from bertsmith.store.folder import TrainedBert, read_model
 from bertsmith.store.head import MAX_LABELS, Head, HeadSettings
 from bertsmith.store.record import MODEL, Record, base_model
@@ -89,10 +89,7 @@ class FinetuneJob:
         with CPU.seeded(options.seed):
             head = Head.new(start.network.bert, replace(self.head, length=length))
         new_outputs = _inherit_head(head, start, quiet=bool(earlier))
-        model = replace(start, head=head, heads=frozenset())
-        if gives_embeddings(head.settings.task):
-            pooling = Pooling() if options.freeze else replace(start.pooling(), normalize=True, max_length=None)
-            model = replace(model, pooling=lambda: pooling)
+        model = replace(with_inherited_settings(start, head.settings, self.data), head=head, heads=frozenset())
 
         task = implementation(model, head)
         dataset = TokenizedDataset.of(task, train.examples, task.training_examples)

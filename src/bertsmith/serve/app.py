@@ -13,6 +13,7 @@ from bertsmith.errors import InputError
 from bertsmith.serve.gate import Gate, error_response
 from bertsmith.serve.limits import Refusal
 from bertsmith.serve.routes import Routes
+from bertsmith.tasks.text_options import PLAIN, TextOptions
 from bertsmith.workflows.model import Model
 
 
@@ -41,8 +42,9 @@ def _first_fault(error: RequestValidationError, request: Request) -> str:
     return f"{'.'.join(map(str, fault['loc']))[:100]}: {fault['msg']}."
 
 
-def create_app(model: Model, api_key: str | None = None) -> FastAPI:
-    routes = Routes(model)
+def create_app(model: Model, api_key: str | None = None, defaults: TextOptions = PLAIN) -> FastAPI:
+    """`defaults` are for the requests that do not say."""
+    routes = Routes(model, defaults)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:

@@ -1,16 +1,18 @@
 """What each route takes. Names and defaults are those of Text Embeddings Inference and of OpenAI."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
 from bertsmith.data.inputs import sides_of
 from bertsmith.disk.limits import TOO_DEEP, is_too_deep
 from bertsmith.errors import InputError
 from bertsmith.serve import limits
 from bertsmith.serve.limits import Refusal, characters_of, check_size
+from bertsmith.tasks.text_options import TextOptions
 
 _TOKEN_IDS = (
     "Send each text as a string: token ids are not taken. "
@@ -30,26 +32,41 @@ class Body(BaseModel):
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
-class Predict(Body):
+class TextBody(Body):
+    """What is left out follows the server's own options."""
+
+    truncate: bool | None = None
+    truncation_direction: Literal["left", "right", "Left", "Right"] | None = None
+    prompt: str | None = Field(default=None, max_length=limits.MAX_PROMPT_CHARACTERS)
+    prompt_name: str | None = None
+
+    def options(self, defaults: TextOptions) -> TextOptions:
+        if self.prompt is not None and self.prompt_name is not None:
+            raise InputError("Give only one of prompt and prompt_name.")
+        options = defaults
+        if self.truncate is not None:
+            options = replace(options, truncate=self.truncate)
+        if self.truncation_direction is not None:
+            options = replace(options, keep_end=self.truncation_direction.lower() == "left")
+        if self.prompt is not None or self.prompt_name is not None:
+            options = replace(options, prompt=self.prompt, prompt_name=self.prompt_name)
+        return options
+
+
+class Predict(TextBody):
     model_config = ConfigDict(extra="forbid")
 
     inputs: Any
     task: str | None = None
 
 
-class Truncating(Body):
-    truncate: bool | None = False
-    truncation_direction: Literal["left", "right", "Left", "Right"] = "right"
-
-
-class Embed(Truncating):
+class Embed(TextBody):
     inputs: Any
     normalize: bool = True
     dimensions: PositiveInt | None = None
-    prompt_name: None = None
 
 
-class Rerank(Truncating):
+class Rerank(TextBody):
     query: str
     texts: list[str]
     raw_scores: bool = False
@@ -62,8 +79,8 @@ class Sentences(BaseModel):
     sentences: list[str]
 
 
-class SimilarityParameters(Truncating):
-    prompt_name: None = None
+class SimilarityParameters(TextBody):
+    pass
 
 
 class Similarity(Body):
@@ -82,13 +99,13 @@ class ClassifyParameters(BaseModel):
     function_to_apply: Literal["softmax", "sigmoid", "none"] | None = None
 
 
-class Classify(Truncating):
+class Classify(TextBody):
     inputs: Any
     raw_scores: bool = False
     parameters: ClassifyParameters | None = None
 
 
-class Embeddings(Body):
+class Embeddings(TextBody):
     input: Any
     model: str | None = None
     encoding_format: Literal["float", "base64"] | None = None

@@ -4,7 +4,7 @@ import time
 from base64 import b64encode
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,9 @@ from bertsmith.serve.retrieval import Relevance, shaped
 from bertsmith.serve.work import Work
 from bertsmith.task_table import PRETRAINING_TASK, TASKS, LabelKind
 from bertsmith.tasks.pretrained.embed import Embed, Vector
+from bertsmith.tasks.supervised.task import Task
+from bertsmith.tasks.table import task_of
+from bertsmith.tasks.text_options import PLAIN, TextOptions
 from bertsmith.workflows.model import Model, engine_of, predictor_choice
 
 _PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
@@ -47,24 +50,34 @@ def _forms() -> dict[str, dict[str, Any]]:
 
 
 class Routes:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, defaults: TextOptions = PLAIN) -> None:
+        self._defaults = defaults
         self._engine = engine_of(model)
         self._bert = self._engine.model
         self._tokenizer = model.tokenizer
         self._name = Path(self._bert.name).resolve().name
         self._info = model.info()
         self._started = int(time.time())
-        self._choice = cache(partial(predictor_choice, model))
+        self._choice = partial(predictor_choice, model)
         head = self._bert.own_head
         self._sides = head.settings.layout.sides if head else None  # None where the model does not say
+        if defaults.given():  # a mistake shows before the first request
+            if head:
+                self._choice(None, defaults)
+            else:
+                self._embedder(defaults)
         self.counts = Metrics()
         self.queue = RequestQueue(self._engine, self.counts.batch_tokens.observe)
         self.counts.waiting.set_function(lambda: self.queue.waiting)
 
     async def predict(self, body: bodies.Predict) -> Response:
         """A list of results, as `Model.predict` gives them."""
+        # A pre-trained model's other tasks take no options, and the server's are meant for its embeddings.
+        takes_defaults = body.task == "similarity" or (
+            self._bert.own_head and body.task in (None, self._info["task"])
+        )
+        choose = self._choice(body.task, body.options(self._defaults if takes_defaults else PLAIN))
         work = Work(body.inputs, self._tokenizer)
-        choose = self._choice(body.task)
         if bodies.is_two_strings(body.inputs) and body.task in (None, self._info["task"]):
             if self._sides == 2:
                 raise InputError(
@@ -109,7 +122,7 @@ class Routes:
                 embedding = b64encode(unit.astype("<f4").tobytes()).decode() if packed else unit.tolist()
                 data.append({"object": "embedding", "index": data.length, "embedding": embedding})
 
-            yield from self._embedding(work, bodies.Truncating(), write)
+            yield from self._embedding(work, body, write)
             usage = {"prompt_tokens": work.tokens, "total_tokens": work.tokens}
             return data.closed(b'],"model":%b,"usage":%b}' % (encoded(self._name), encoded(usage)))
 
@@ -121,7 +134,7 @@ class Routes:
 
         def steps() -> Steps[bytes]:
             vectors: list[Vector] = []
-            options = body.parameters or bodies.Truncating()
+            options = body.parameters or bodies.TextBody()
             yield from self._embedding(work, options, lambda vector: vectors.append(shaped(vector, None, True)))
             source, *others = vectors
             return encoded([float(source @ other) for other in others])
@@ -130,12 +143,11 @@ class Routes:
 
     async def rerank(self, body: bodies.Rerank) -> Response:
         """The texts' indices and scores, best first, as Text Embeddings Inference gives them."""
-        relevance = self._relevance
+        relevance = Relevance(self._bert, self._own_task, body.options(self._defaults))
         work = Work([[body.query, text] for text in body.texts], self._tokenizer)
 
         def steps() -> Steps[bytes]:
             scores: list[tuple[float, float]] = []
-            yield from work.truncating(body, relevance.length)
             yield from work.answering(lambda _: relevance, scores.append)
             ranks: list[dict[str, Any]] = []
             for index, (raw, score) in enumerate(scores):
@@ -187,33 +199,32 @@ class Routes:
 
     @cached_property
     def _description(self) -> dict[str, Any]:
-        length = self._info["max_length"] if tei.is_classifier(self._bert) else self._embedder.length
-        for_tei = tei.described(self._engine, self._name, length, self.queue.batch_tokens)
+        length = self._info["max_length"] if tei.is_classifier(self._bert) else self._embedder(PLAIN).length
+        for_tei = tei.described(self._engine, self._name, length, self.queue.batch_tokens, self._defaults.truncate)
         return for_tei | self._info | {"model": self._name, "texts": self._sides}
 
     @cached_property
-    def _relevance(self) -> Relevance:
-        return Relevance(self._bert)
+    def _own_task(self) -> Task | None:
+        return task_of(self._bert) if self._bert.own_head else None
 
-    @cached_property
-    def _embedder(self) -> Embed:
+    def _embedder(self, options: TextOptions) -> Embed:
         """The embedder leaves normalising to the request."""
         pooling = replace(self._bert.pooling(), normalize=False)
-        return Embed.of(replace(self._bert, pooling=lambda: pooling))
+        return Embed.of(replace(self._bert, pooling=lambda: pooling), options)
 
     def _work_for_vectors(self, given: Any, dimensions: int | None) -> Work:
         work = Work(given, self._tokenizer)
-        hidden = self._info["hidden"]
+        width = self._embedder(PLAIN).width
         if any(len(sides) > 2 for sides in work.inputs):
             raise InputError("Choices are for /predict. Give each text by itself.")
-        if dimensions and dimensions > hidden:
-            raise InputError(f"This model's vectors have {hidden} dimensions, not {dimensions}.")
-        check_answer_size(len(work.inputs) * (dimensions or hidden) * FLOAT_BYTES)
+        if dimensions and dimensions > width:
+            raise InputError(f"This model's vectors have {width} dimensions, not {dimensions}.")
+        check_answer_size(len(work.inputs) * (dimensions or width) * FLOAT_BYTES)
         return work
 
-    def _embedding(self, work: Work, options: bodies.Truncating, take: Callable[[Vector], None]) -> Steps[None]:
-        yield from work.truncating(options, self._embedder.length)
-        yield from work.answering(lambda _: self._embedder, take)
+    def _embedding(self, work: Work, body: bodies.TextBody, take: Callable[[Vector], None]) -> Steps[None]:
+        embedder = self._embedder(body.options(self._defaults))
+        yield from work.answering(lambda _: embedder, take)
 
     async def _classify(self, body: bodies.Classify) -> Response:
         is_pair = bodies.is_two_strings(body.inputs) and self._sides != 1
@@ -224,9 +235,9 @@ class Routes:
             raise InputError("Choices are for /predict. Give each text by itself.")
         work.remarks["given as two strings, and read as a pair"] += is_pair
         options = body.parameters or bodies.ClassifyParameters()
-        scorer = tei.LabelScores(
-            self._bert, "none" if body.raw_scores else options.function_to_apply, options.top_k
-        )
+        assert self._own_task is not None
+        task = self._own_task.with_options(body.options(self._defaults))
+        scorer = tei.LabelScores(task, "none" if body.raw_scores else options.function_to_apply, options.top_k)
         one_result = [{"label": label, "score": 0} for label in scorer.labels[: options.top_k]]
         check_answer_size(len(work.inputs) * (len(encoded(one_result)) + FLOAT_BYTES * len(one_result)))
         # TEI gives one input a flat list. `InferenceClient`, which always sends `parameters`, needs it nested.
@@ -234,7 +245,6 @@ class Routes:
 
         def steps() -> Steps[bytearray]:
             results = JsonList(b"" if is_flat else b"[")
-            yield from work.truncating(body, scorer.length)
             yield from work.answering(lambda _: scorer, results.append)
             return results.closed(b"" if is_flat else b"]")
 

@@ -11,10 +11,13 @@ from types import FrameType
 from bertsmith.errors import InputError, check_range, require_extra
 from bertsmith.notes import note, warn
 from bertsmith.serve import limits
+from bertsmith.tasks.text_options import TextOptions
 from bertsmith.workflows.model import load
 
 
-def serve(model: str, host: str, port: int, api_key: str | None, device: str | None, precision: str) -> None:
+def serve(
+    model: str, host: str, port: int, api_key: str | None, device: str | None, precision: str, defaults: TextOptions
+) -> None:
     require_extra("serve", "serve", "fastapi", "uvicorn", "prometheus_client")
     import uvicorn
 
@@ -37,7 +40,7 @@ def serve(model: str, host: str, port: int, api_key: str | None, device: str | N
         raise InputError("The --api-key is empty, or has a space or a character outside ASCII. Give another.")
     # Before the model is loaded, so that a port in use shows at once.
     with _listening(host, port) as listener:
-        app = create_app(load(model, device=device, precision=precision), api_key)
+        app = create_app(load(model, device=device, precision=precision), api_key, defaults)
         address, port = listener.getsockname()[:2]
         if api_key is None and not ip_address(address).is_loopback:
             warn("Anyone who can reach this machine can use the model. Pass --api-key to limit that.")

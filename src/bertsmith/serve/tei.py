@@ -16,8 +16,7 @@ from bertsmith.store.folder import TrainedBert
 from bertsmith.store.head import HeadSettings
 from bertsmith.task_table import LabelKind
 from bertsmith.tasks.protocol import Window
-from bertsmith.tasks.supervised.task import WholeText, softmax
-from bertsmith.tasks.table import task_of
+from bertsmith.tasks.supervised.task import Task, WholeText, softmax
 from bertsmith.text.counting import CountingTokenizer
 from bertsmith.text.tokenizer import Tokenizer
 
@@ -39,12 +38,10 @@ class LabelScores:
 
     takes_pieces: ClassVar[bool] = True
 
-    def __init__(self, model: TrainedBert, function: str | None, top_k: int | None) -> None:
-        task = task_of(model)
+    def __init__(self, task: Task, function: str | None, top_k: int | None) -> None:
         assert isinstance(task, WholeText)
         self._task = task
         self.outputs = task.outputs
-        self.length = task.settings.length
         self.labels = label_names(task.settings)
         self._top_k = top_k
         self._function = function or ("softmax" if task.settings.spec.label is LabelKind.CLASS else "sigmoid")
@@ -100,7 +97,7 @@ def tokenizing(texts: Sequence[str], tokenizer: Tokenizer, add_special_tokens: b
     return answer.closed()
 
 
-def described(engine: Engine, name: str, max_length: int, batch_tokens: int) -> dict[str, Any]:
+def described(engine: Engine, name: str, max_length: int, batch_tokens: int, truncates: bool) -> dict[str, Any]:
     """The keys of TEI's `/info`."""
     precision = engine.hardware.precision
     return {
@@ -113,7 +110,7 @@ def described(engine: Engine, name: str, max_length: int, batch_tokens: int) -> 
         "max_batch_tokens": batch_tokens,
         "max_batch_requests": None,
         "max_client_batch_size": limits.MAX_INPUTS,
-        "auto_truncate": False,
+        "auto_truncate": truncates,
         "tokenization_workers": 1,
         "version": __version__,
         "sha": None,

@@ -8,9 +8,8 @@ from urllib.parse import quote
 
 from bertsmith.data.inputs import unused_keys
 from bertsmith.inference.engine import Choose, Job, Steps
-from bertsmith.serve.bodies import Truncating, checked_inputs
+from bertsmith.serve.bodies import checked_inputs
 from bertsmith.serve.limits import characters_of
-from bertsmith.serve.retrieval import truncated
 from bertsmith.text.counting import CountingTokenizer
 from bertsmith.text.tokenizer import Tokenizer
 
@@ -34,14 +33,6 @@ class Work:
             if keys := unused_keys(one):
                 self.remarks[_UNUSED_KEYS] += 1
                 self._unused_keys |= dict.fromkeys(keys[:_NAMED_KEYS])
-
-    def truncating(self, options: Truncating, length: int) -> Steps[None]:
-        if not options.truncate:
-            return
-        for index, sides in enumerate(self.inputs):
-            direction = options.truncation_direction
-            self.inputs[index] = truncated(self._tokenizer, length, direction, sides, self.remarks)
-            yield []
 
     def answering(self, choose: Choose, take: Callable[[Any], None]) -> Steps[None]:
         """Hands each answer to `take`, in order, and keeps none."""

@@ -1,9 +1,10 @@
 """A whole model, to and from a standard Hugging Face folder."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,10 +17,18 @@ from bertsmith.nn.config import MAX_POSITIONS
 from bertsmith.nn.layers import dense, layer_norm
 from bertsmith.notes import warn
 from bertsmith.runtime.hardware import CPU
-from bertsmith.store.config import Pooling, family_of, read_config, read_pooling, write_config, write_pooling
+from bertsmith.store.config import family_of, read_config, write_config
 from bertsmith.store.families.family import Family, Naming
 from bertsmith.store.head import Head, HeadSettings, declared_head, read_head
 from bertsmith.store.record import EXPORT, VOCABULARY, Record, read_record
+from bertsmith.store.sbert.cross_encoder import (
+    CrossEncoder,
+    can_be_cross_encoder,
+    read_cross_encoder,
+    write_cross_encoder,
+)
+from bertsmith.store.sbert.pooling import Pooling, read_pooling, write_model_settings, write_pooling
+from bertsmith.store.sbert.settings import declared_length, with_declared_casing
 from bertsmith.store.staging import finish_killed_save
 from bertsmith.store.weights import read_weights, take_weights, write_weights
 from bertsmith.task_table import gives_embeddings
@@ -50,6 +59,7 @@ class TrainedBert:
     head: Head | None = None  # a task's, on the same encoder
     pooling: Callable[[], Pooling] = Pooling  # read on demand, as only embeddings need one that we can run
     sentence_order: bool = False  # the next-sentence head tells a pair from the same pair swapped
+    cross_encoder: CrossEncoder = field(default_factory=CrossEncoder)
 
     @property
     def own_head(self) -> Head | None:
@@ -78,7 +88,7 @@ def read_model(files: ModelFiles) -> tuple[TrainedBert, Record | None]:
     if record and record.kind == EXPORT:
         raise InputError(f"{files.name} is an export, for ONNX Runtime. Give the model that it was made from.")
     config = read_config(files)
-    tokenizer = Tokenizer(read_vocabulary(files))
+    tokenizer = Tokenizer(with_declared_casing(read_vocabulary(files), files))
     if len(tokenizer) > config.vocab_size:
         raise InputError(
             f"{files.name} has {len(tokenizer):,} tokens in its vocabulary and only {config.vocab_size:,} "
@@ -117,9 +127,11 @@ def read_model(files: ModelFiles) -> tuple[TrainedBert, Record | None]:
         positions=positions,
         sinusoidal=record.sinusoidal if record else False,
         head=head,
-        pooling=cache(partial(read_pooling, files)),
+        pooling=cache(partial(read_pooling, files, config.hidden_size)),
         sentence_order=record.sentence_order if record else False,
     )
+    if head and can_be_cross_encoder(head.settings.task):
+        model = replace(model, cross_encoder=read_cross_encoder(files, head.settings.task))
     return model, record
 
 
@@ -130,6 +142,8 @@ def _trained_positions(files: ModelFiles, config: Architecture, record: Record |
     # `save_pretrained` drops our record, and keeps this.
     length = files.settings("tokenizer_config.json").get("model_max_length")
     if isinstance(length, int) and length >= 3:
+        if length < config.max_position_embeddings:
+            length = max(length, declared_length(files) or 0)  # sentence-transformers lets its own overrule it
         return min(config.max_position_embeddings, length)
     return config.max_position_embeddings
 
@@ -191,7 +205,18 @@ def write_model(folder: Path, model: TrainedBert) -> None:
     else:
         write_weights(folder, family.naming(family.pretraining_class).store(model.network.state_dict()))
     write_vocabulary(folder, model.tokenizer.vocabulary, model.positions)
-    write_config(folder, config, head.config() if head else {})
-    # Without its mix of layers, a frozen model would open there and give the vectors of the untrained one.
-    if head and gives_embeddings(head.settings.task) and not head.settings.frozen:
+    write_config(folder, config, config_of_head(model, head))
+    if head is None:
+        return
+    # Without its mix of layers, a frozen model would open there and give the outputs of the untrained one.
+    with_modules = not head.settings.frozen
+    if not gives_embeddings(head.settings.task):
+        write_cross_encoder(folder, model.cross_encoder, with_modules)
+    elif with_modules:
         write_pooling(folder, replace(model.pooling(), max_length=head.settings.length), config.hidden_size)
+    elif model.pooling().prompts:
+        write_model_settings(folder, model.pooling())
+
+
+def config_of_head(model: TrainedBert, head: Head | None) -> dict[str, Any]:
+    return head.config() | model.cross_encoder.config() if head else {}

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from bertsmith.data.tables.roles import ColumnSchema
-from bertsmith.disk.model_files import ModelFiles
+from bertsmith.disk.model_files import MODULES_FILE, ModelFiles
 from bertsmith.errors import InputError, check_range
 from bertsmith.nn.bert import Bert
 from bertsmith.nn.config import MAX_POSITIONS
 from bertsmith.nn.task_bert import TaskBert
-from bertsmith.store.config import CONFIG_FILE, MODULES_FILE, family_of
+from bertsmith.store.config import CONFIG_FILE, family_of
 from bertsmith.store.families.family import ENCODER, Family, Naming
 from bertsmith.store.weights import FROZEN_HEAD, take_weights
 from bertsmith.task_table import TASKS, HeadKind, TaskSpec
@@ -147,7 +147,7 @@ def declared_head(
         if spec.head is not HeadKind.EMBEDDING and spec.class_suffix in declared
     ]
     if not matches:
-        return HeadSettings("similarity", length) if files.find(MODULES_FILE) else None
+        return HeadSettings("similarity", length) if files.root.find(MODULES_FILE) else None
     task = matches[0]
     output_bias = HeadSettings(task, length).naming(family).take(weights, "head.bias")
     if TASKS[task].outputs is not None or output_bias is None:

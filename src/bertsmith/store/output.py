@@ -15,10 +15,10 @@ from bertsmith.disk.paths import RECORD_FILE, AnyPath, user_path
 from bertsmith.errors import InputError
 from bertsmith.notes import warn
 from bertsmith.store import staging
-from bertsmith.store.config import POOLING_FILES
 from bertsmith.store.record import MODEL, Record, read_record, write_record
+from bertsmith.store.sbert.settings import SBERT_FILES
 from bertsmith.store.staging import CHECKPOINT_FILES, SEALS, STAGING_FOLDER, SUCCESSOR_FOLDER
-from bertsmith.task_table import gives_embeddings
+from bertsmith.task_table import PRETRAINING_TASK
 
 CURVES_FOLDER = "tensorboard"
 REPORT_FILE = "report.html"
@@ -79,8 +79,8 @@ class Output:
         if not self.continues_previous:
             # One model's weights beside another's vocabulary would load, and be wrong.
             names += SEALS
-            if self.previous and gives_embeddings(self.previous.task):
-                names += POOLING_FILES
+            if self.previous and self.previous.task != PRETRAINING_TASK:
+                names += SBERT_FILES
         if self.successor:
             names.append(SUCCESSOR_FOLDER)
         return names

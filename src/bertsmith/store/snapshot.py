@@ -1,11 +1,13 @@
 """A model's files as bytes, so that a pickled model opens where its folder is not."""
 
 import hashlib
+from contextlib import suppress
 from pathlib import Path
 
 from bertsmith.disk.cache import cached
-from bertsmith.disk.model_files import ModelFiles
+from bertsmith.disk.model_files import MODULES_FILE, ModelFiles
 from bertsmith.disk.paths import SETTINGS_FILES, hash_values
+from bertsmith.errors import InputError
 from bertsmith.store.weights import weight_files
 
 # Contents by path within the folder. Built-in types only, so that a stored pickle depends on no class of ours.
@@ -16,7 +18,12 @@ def take_snapshot(files: ModelFiles) -> Snapshot:
     paths = weight_files(files)
     for pattern in (*SETTINGS_FILES, "*/config.json"):
         paths += files.folder.glob(pattern)
-    return {path.relative_to(files.folder).as_posix(): path.read_bytes() for path in paths}
+        paths += (files.folder / files.subfolder).glob(pattern)
+    with suppress(InputError):  # a model that we cannot embed with may still predict
+        for module in files.modules() if (files.folder / MODULES_FILE).is_file() else ():
+            if module.kind == "Dense":
+                paths += weight_files(files.inside(module.path))
+    return {path.relative_to(files.folder).as_posix(): path.read_bytes() for path in dict.fromkeys(paths)}
 
 
 def unpack_snapshot(name: str, snapshot: Snapshot) -> ModelFiles:
@@ -24,8 +31,8 @@ def unpack_snapshot(name: str, snapshot: Snapshot) -> ModelFiles:
 
     def write(folder: Path) -> None:
         for path, content in snapshot.items():
-            (folder / path).parent.mkdir(exist_ok=True)
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / path).write_bytes(content)
 
     digests = {path: hashlib.sha256(content).hexdigest() for path, content in snapshot.items()}
-    return ModelFiles(name, cached("model", hash_values(digests), write))
+    return ModelFiles(name, cached("model", hash_values(digests), write)).at_encoder()

@@ -12,7 +12,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from bertsmith.disk.paths import RECORD_FILE
-from bertsmith.store.config import CONFIG_FILE, POOLING_FILES
+from bertsmith.store.config import CONFIG_FILE
+from bertsmith.store.sbert.settings import SBERT_FILES
 
 STAGING_FOLDER = ".bertsmith.saving"
 # Where a run saves until it has finished, if its folder holds something that it will replace.
@@ -25,7 +26,7 @@ SEALS = (CONFIG_FILE, RECORD_FILE)
 
 _LOCK_FILE = ".bertsmith.lock"
 # A fixed list, so that a staging folder in a stranger's model cannot have anything else removed.
-_REMOVABLE = (SUCCESSOR_FOLDER, *CHECKPOINT_FILES, *SEALS, *POOLING_FILES)
+_REMOVABLE = (SUCCESSOR_FOLDER, *CHECKPOINT_FILES, *SEALS, *SBERT_FILES)
 
 
 @contextmanager

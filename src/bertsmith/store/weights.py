@@ -49,11 +49,11 @@ def _shard(files: ModelFiles, name: str) -> Path:
 def read_weights(files: ModelFiles, family: Family) -> dict[str, Tensor]:
     weights: dict[str, Tensor] = {}
     for path in weight_files(files):
-        weights |= _read_tensors(path)
+        weights |= read_tensors(path)
     return family.normalised(weights)
 
 
-def _read_tensors(path: Path) -> dict[str, Tensor]:
+def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
         # With `weights_only`, a pickle can hold tensors and cannot run code.
         content = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)

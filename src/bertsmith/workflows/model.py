@@ -1,7 +1,7 @@
 """A trained model, ready to answer."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy, deepcopy
 from dataclasses import replace
@@ -25,7 +25,7 @@ from bertsmith.disk.model_files import ModelFiles
 from bertsmith.disk.output_file import OutputFile
 from bertsmith.disk.paths import AnyPath
 from bertsmith.disk.stamps import Stamp
-from bertsmith.errors import InputError, check_choice
+from bertsmith.errors import InputError
 from bertsmith.inference.engine import SMALLER_MODEL, Choose, Engine
 from bertsmith.inference.optimize import optimize_for_inference
 from bertsmith.nn.parameters import describe_shape
@@ -34,27 +34,21 @@ from bertsmith.report.page import Page
 from bertsmith.results import Evaluation, Export, Info, Prediction, Run
 from bertsmith.runs.labelled_data import check_labels, numbered_like
 from bertsmith.runtime.hardware import Hardware
-from bertsmith.store.folder import MASKED_WORD, TrainedBert, read_model
-from bertsmith.store.head import Head, HeadSettings
+from bertsmith.store.folder import MASKED_WORD, read_model
+from bertsmith.store.head import Head
+from bertsmith.store.sbert.settings import refuse_setfit
 from bertsmith.store.snapshot import Snapshot, take_snapshot, unpack_snapshot
 from bertsmith.store.weights import weight_files
-from bertsmith.task_table import TASKS, LabelKind, gives_embeddings, label_kind
+from bertsmith.task_table import TASKS, gives_embeddings
 from bertsmith.tasks.objectives.pretraining import Scorer
+from bertsmith.tasks.predictors import Predictors
 from bertsmith.tasks.pretrained.embed import Embed, Vector
-from bertsmith.tasks.pretrained.fill import Fill, mask_pattern
-from bertsmith.tasks.pretrained.likelihood import Likelihood
-from bertsmith.tasks.pretrained.next_sentence import NextSentence
-from bertsmith.tasks.protocol import Predictor
-from bertsmith.tasks.table import task_class, task_of
+from bertsmith.tasks.table import task_of
+from bertsmith.tasks.text_options import PLAIN, TextOptions
 from bertsmith.workflows.explain.page import explain
 from bertsmith.workflows.export import export_model
 
 Input = str | Mapping[str, Any]
-_PREDICTORS: dict[str, Callable[[TrainedBert, Hardware], Predictor]] = {
-    "fill": Fill,
-    "next": lambda model, _: NextSentence(model),
-    "likelihood": Likelihood,
-}
 
 
 class Model:
@@ -76,40 +70,80 @@ class Model:
         self._stamps = tuple(map(Stamp.of, weight_files(files)))
         self._head = self._bert.own_head
         self._engine = Engine(self._bert, hardware)
+        self._predictors = Predictors(self._bert, hardware, files)
         self.tokenizer = self._bert.tokenizer
         self.run: Run | None = cast(Run, deepcopy(self._record.run)) if self._record and self._record.run else None
 
     @overload
-    def predict(self, inputs: Input, *, task: str | None = None) -> Prediction: ...  # type: ignore[overload-overlap]
+    def predict(  # type: ignore[overload-overlap]
+        self,
+        inputs: Input,
+        *,
+        task: str | None = None,
+        truncate: bool = False,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+    ) -> Prediction: ...
 
     @overload
-    def predict(self, inputs: Iterable[Input] | Frame, *, task: str | None = None) -> list[Prediction]: ...
+    def predict(
+        self,
+        inputs: Iterable[Input] | Frame,
+        *,
+        task: str | None = None,
+        truncate: bool = False,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+    ) -> list[Prediction]: ...
 
-    def predict(self, inputs: Input | Iterable[Input] | Frame, *, task: str | None = None) -> Any:
+    def predict(
+        self,
+        inputs: Input | Iterable[Input] | Frame,
+        *,
+        task: str | None = None,
+        truncate: bool = False,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+    ) -> Any:
         """Answers the model's task.
 
         Args:
             inputs: A string, a dict of `text` with `pair` or `choices`, a list of those, or a data frame.
             task: By default the model's own. A pre-trained model's is "fill", or "next" for a pair with no mask,
                 and it can do "likelihood". Any model can do "similarity".
+            truncate: Cut a long text to the model's length, where by default it is read whole, in windows.
+            prompt: Words to put in front of each text, such as "query: ". "" turns the model's default prompt off.
+            prompt_name: The name of one of the prompts that the model declares, in place of `prompt`.
 
         Returns:
             A `bertsmith.results.Prediction` for one input, and otherwise a list with one for each, in order.
         """
-        results = list(stream_predictions(self, given_in_python(inputs, expected_input(self, task)), task))
+        options = TextOptions(truncate, prompt, prompt_name)
+        results = list(stream_predictions(self, given_in_python(inputs, expected_input(self, task)), task, options))
         return results[0] if is_one(inputs) else results
 
-    def embed(self, inputs: Input | Iterable[Input] | Frame) -> NDArray[np.float32]:
+    def embed(
+        self,
+        inputs: Input | Iterable[Input] | Frame,
+        *,
+        truncate: bool = False,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+    ) -> NDArray[np.float32]:
         """Turns texts into vectors.
 
         Args:
             inputs: A string, a dict of `text` with `pair`, a list of those, or a data frame.
+            truncate: Cut a long text to the model's length, where by default it is read whole, in windows.
+            prompt: Words to put in front of each text, such as "query: ". "" turns the model's default prompt off.
+            prompt_name: The name of one of the prompts that the model declares, in place of `prompt`.
 
         Returns:
             An array [H] for one input, and otherwise [N, H].
         """
-        row = np.dtype((np.float32, (self._bert.network.config.hidden_size,)))
-        vectors: NDArray[Any] = np.fromiter(stream_embeddings(self, given_in_python(inputs, None)), row)
+        options = TextOptions(truncate, prompt, prompt_name)
+        row = np.dtype((np.float32, (embedding_width(self),)))
+        vectors: NDArray[Any] = np.fromiter(stream_embeddings(self, given_in_python(inputs, None), options), row)
         return vectors[0] if is_one(inputs) else vectors
 
     def evaluate(
@@ -125,6 +159,9 @@ class Model:
         sheet: str | int | None = None,
         encoding: str | None = None,
         encoding_errors: str = "strict",
+        truncate: bool = False,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
     ) -> Evaluation:
         """Scores a fine-tuned model on labelled data, and a pre-trained one on raw text.
 
@@ -139,22 +176,32 @@ class Model:
             sheet: The sheet of a workbook that has several, by name or by number from 1.
             encoding: The files' encoding, UTF-8 by default.
             encoding_errors: "strict" refuses a byte that the encoding cannot read, and "replace" gives U+FFFD.
+            truncate: Cut a long text to the model's length, where by default it is read whole, in windows.
+            prompt: Words to put in front of each text, such as "query: ". "" turns the model's default prompt off.
+            prompt_name: The name of one of the prompts that the model declares, in place of `prompt`.
 
         Returns:
             A `bertsmith.results.Evaluation`: the `metrics`, and for a task the trivial `baseline` beside them.
         """
         reading = ReadOptions.from_arguments(locals())
+        options = TextOptions(truncate, prompt, prompt_name)
         if self._head is None and rows is None and label_column is None:
+            options.refuse("fill")
             return self._evaluate_pretraining(data, texts, reading)
         if self._head is None:
             raise InputError(f"{self._bert.name} has no head for labels. Train one with `bertsmith finetune`.")
         settings = self._head.settings
         if texts is not None:
             raise InputError(f"The task {settings.task} is scored on labelled data. Give files or rows=.")
-        labelled = read_dataset(data, rows, reading, settings.expected)
+        try:
+            labelled = read_dataset(data, rows, reading, settings.expected)
+        except InputError:
+            if gives_embeddings(settings.task):
+                refuse_setfit(self._files)
+            raise
         if self._record is None:
             settings = numbered_like(labelled, settings)
-        task = task_of(replace(self._bert, head=Head(settings, self._head.network)))
+        task = task_of(replace(self._bert, head=Head(settings, self._head.network))).with_options(options)
         labelled = task.normalised(labelled, settings.labels)
         check_labels(labelled, settings, self._bert.name)
         report = task.evaluate(labelled.examples, Engine(self._bert, self._hardware, "row").ask)
@@ -299,7 +346,7 @@ def load(model: AnyPath, *, device: str | None = None, precision: str = "auto") 
     """Opens a model.
 
     Args:
-        model: A model folder, or a name on the Hugging Face hub.
+        model: A model folder, or a name on the Hugging Face hub. `NAME@REVISION` picks a branch, a tag or a commit.
         device: "cpu", "cuda", "cuda:1" or "mps". By default CUDA if there is one.
         precision: "fp32", "bf16", "fp16", or "int8" on an x86 CPU. "auto" follows the hardware.
 
@@ -327,34 +374,19 @@ def expected_input(model: Model, task: str | None) -> ColumnSchema | None:
     return ColumnSchema(task) if task in TASKS else None
 
 
-def _predictor(bert: TrainedBert, hardware: Hardware, task: str) -> Predictor:
-    if task in _PREDICTORS:
-        return _PREDICTORS[task](bert, hardware)
-    if bert.head and bert.head.settings.name == task:
-        return task_of(bert)
-    if gives_embeddings(task):
-        return task_class(task)(bert, Head.new(bert.network.bert, HeadSettings(task, bert.positions)))
-    raise InputError(f"{bert.name} has no trained head for the task {task}. Train one with `bertsmith finetune`.")
+def predictor_choice(model: Model, task: str | None, options: TextOptions = PLAIN) -> Choose:
+    return model._predictors.choice(task, options)
 
 
-def predictor_choice(model: Model, task: str | None) -> Choose:
-    predictor_for, mask = cache(partial(_predictor, model._bert, model._hardware)), mask_pattern(model.tokenizer)
-    if task is not None:
-        check_choice("--task", task, [*_PREDICTORS, *TASKS])
-    task = task or (model._head.settings.name if model._head else None)
-    takes_choices = label_kind(task) is LabelKind.CHOICE
-
-    def choose(sides: Sequence[str]) -> Predictor:
-        if len(sides) > 2 and not takes_choices:
-            raise InputError(f"Choices are for the task choice, and this is {task or 'fill'}.")
-        return predictor_for(task or ("next" if len(sides) == 2 and not any(map(mask.search, sides)) else "fill"))
-
-    return choose
+def stream_predictions(
+    model: Model, inputs: Iterable[Input], task: str | None, options: TextOptions = PLAIN
+) -> Iterator[dict[str, Any]]:
+    return model._engine.answers(map(sides_of, inputs), predictor_choice(model, task, options))
 
 
-def stream_predictions(model: Model, inputs: Iterable[Input], task: str | None) -> Iterator[dict[str, Any]]:
-    return model._engine.answers(map(sides_of, inputs), predictor_choice(model, task))
+def stream_embeddings(model: Model, inputs: Iterable[Input], options: TextOptions = PLAIN) -> Iterator[Vector]:
+    return model._engine.ask(map(text_and_pair, inputs), Embed.of(model._bert, options))
 
 
-def stream_embeddings(model: Model, inputs: Iterable[Input]) -> Iterator[Vector]:
-    return model._engine.ask(map(text_and_pair, inputs), Embed.of(model._bert))
+def embedding_width(model: Model) -> int:
+    return model._bert.pooling().width(model._bert.network.config.hidden_size)

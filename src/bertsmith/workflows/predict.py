@@ -12,6 +12,7 @@ from bertsmith.data.predictions import PredictionFile
 from bertsmith.data.sources import note_skipped
 from bertsmith.data.tables.table import Row, Table
 from bertsmith.notes import counted, note
+from bertsmith.tasks.text_options import TextOptions
 from bertsmith.workflows.model import Model, expected_input, stream_predictions
 
 Given = dict[str, Any]
@@ -24,6 +25,7 @@ def answer_rows(
     task: str | None,
     output: Path | None,
     show: Callable[[Given, dict[str, Any]], None],
+    options: TextOptions,
 ) -> None:
     file = read_inputs(inputs, reading, expected_input(model, task)) if isinstance(inputs, Path) else None
 
@@ -37,7 +39,7 @@ def answer_rows(
     def answered() -> Iterator[tuple[Row, dict[str, Any]]]:
         skipped: Counter[str] = Counter()
         asked, kept = tee(rows(skipped))
-        results = stream_predictions(model, (given for _, given in asked), task)
+        results = stream_predictions(model, (given for _, given in asked), task, options)
         for result, (row, given) in zip(results, kept, strict=True):
             show(given, result)
             yield row, result

@@ -24,6 +24,7 @@ from bertsmith.tasks.supervised.task import (
     softmax,
     targets,
 )
+from bertsmith.tasks.text_options import TextOptions
 from bertsmith.text.counting import CountingTokenizer
 
 
@@ -33,6 +34,9 @@ class Choice(WholeText):
     @staticmethod
     def classes(label: int) -> Sequence[int]:
         return (label,)
+
+    def take_options(self, options: TextOptions) -> None:
+        options.refuse(self.settings.name)
 
     def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         if len(sides) < 3:

@@ -10,6 +10,7 @@ from torch import Tensor
 from bertsmith.data.labelled import Dataset
 from bertsmith.data.labels.examples import Example
 from bertsmith.errors import InputError
+from bertsmith.store.sbert.cross_encoder import SCORE_RANGES
 from bertsmith.tasks.claims import Claim
 from bertsmith.tasks.metrics import correlations
 from bertsmith.tasks.protocol import Window
@@ -42,16 +43,20 @@ class Regress(WholeText):
     def start(self, examples: Sequence[TrainingExample], new_outputs: list[int]) -> None:
         values, network = np.array([example.target for example in examples]), self.head.network
         self._spread = float(values.std()) or 1.0
+        if self.model.cross_encoder.activation in SCORE_RANGES:
+            return  # the activation sets the units
         if new_outputs and network.head:
             network.head.weight *= self._spread
             network.head.bias.fill_(values.mean())
         network.learn_in_units(float(values.mean()), self._spread)
 
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
-        return ((self.merged(outputs, examples)[:, 0] - targets(examples, outputs)) / self._spread).square().sum()
+        values = self.model.cross_encoder.activate(self.merged(outputs, examples)[:, 0])
+        return ((values - targets(examples, outputs)) / self._spread).square().sum()
 
     def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Floats]) -> dict[str, Any]:
-        return {"value": float(self.merged_readings(readings)[0])}
+        output = torch.from_numpy(self.merged_readings(readings))
+        return {"value": float(self.model.cross_encoder.activate(output)[0])}
 
     def as_label(self, answer: dict[str, Any]) -> float:
         return answer["value"]

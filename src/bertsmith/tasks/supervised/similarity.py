@@ -1,7 +1,9 @@
-"""A sentence encoder: two texts are as alike as the cosine of their vectors."""
+"""A sentence encoder: two texts are as alike as their vectors, by default by their cosine."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,19 +20,16 @@ from bertsmith.store.folder import TrainedBert
 from bertsmith.store.head import Head
 from bertsmith.tasks.claims import Claim, Judged
 from bertsmith.tasks.metrics import correlations
-from bertsmith.tasks.pretrained.embed import Embed
-from bertsmith.tasks.protocol import Window, read_in_windows
+from bertsmith.tasks.pretrained.embed import Embed, similarities, unit
+from bertsmith.tasks.protocol import Window
 from bertsmith.tasks.supervised.regress import check_varied
 from bertsmith.tasks.supervised.task import Ask, Report, Task, TrainingExample, constant_warning, targets
+from bertsmith.tasks.text_options import PLAIN, TextOptions
 from bertsmith.text.counting import CountingTokenizer
 
 # Cosines lie close together, and a softmax needs them spread.
 _SHARPNESS = 20
 _COSINES_AT_ONCE = 2**24
-
-
-def _unit(vectors: Any) -> Any:
-    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-12)
 
 
 class Similarity(Task):
@@ -40,8 +39,13 @@ class Similarity(Task):
     def __init__(self, model: TrainedBert, head: Head) -> None:
         super().__init__(model, head)
         self._pooling = model.pooling()
-        self._embed = Embed(model, self._pooling, head.settings.length)
+        self._pooling_on = cache(self._pooling.to)
         self._first_texts: dict[int, set[int]] = {}
+        self.take_options(PLAIN)
+
+    def take_options(self, options: TextOptions) -> None:
+        of_second = replace(options, prompt=None, prompt_name=None) if options.query_only else options
+        self._embeds = [Embed(self.model, self._pooling, self.settings.length, own) for own in (options, of_second)]
 
     @staticmethod
     def settings_for(data: Dataset) -> dict[str, Any]:
@@ -61,19 +65,20 @@ class Similarity(Task):
                 "The task similarity compares two texts. Give the second with --pair, or in a second column. "
                 "For the vector of one text, use embed."
             )
-        windows = [
-            w._replace(part=n) for n, ids in enumerate(tokenizer.pieces(sides)) for w in self._embed.pieced(ids)
-        ]
-        remarks[read_in_windows(self._embed.length)] += len(windows) > 2
+        windows: list[Window] = []
+        of_texts: Counter[str] = Counter()
+        for part, (text, embed) in enumerate(zip(sides, self._embeds, strict=True)):
+            windows += [window._replace(part=part) for window in embed.windows([text], tokenizer, of_texts)]
+        remarks.update((+of_texts).keys())  # once for the pair
         return windows
 
     def read(self, vectors: Tensor) -> tuple[Tensor, int]:
-        return self._embed.read(vectors)
+        return self._embeds[0].read(vectors)
 
     def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Any]) -> dict[str, Any]:
         second = next(index for index, window in enumerate(windows) if window.part)
-        one, other = (_unit(self._embed.answer((), [], own)) for own in (readings[:second], readings[second:]))
-        return {"similarity": float(np.clip(one @ other, -1, 1))}
+        one, other = (self._embeds[0].answer((), [], own)[None] for own in (readings[:second], readings[second:]))
+        return {"similarity": similarities(self._pooling.similarity, one, other).item()}
 
     def training_examples(
         self, example: Example, tokenizer: CountingTokenizer, remarks: Counter[str]
@@ -90,9 +95,8 @@ class Similarity(Task):
         sizes = [
             sum(len(w.rows) for w in example.windows if w.part == part) for example in examples for part in (0, 1)
         ]
-        vectors = functional.normalize(
-            reduce_runs(outputs, sizes, "amax" if self._pooling.mode == "max" else "mean")
-        )
+        pooled = reduce_runs(outputs, sizes, "amax" if self._pooling.mode == "max" else "mean")
+        vectors = functional.normalize(self._pooling_on(outputs.device).finish(pooled))
         firsts, seconds = vectors[::2], vectors[1::2]
         if isinstance(examples[0].target, tuple):
             logits = _SHARPNESS * firsts @ seconds.T
@@ -115,9 +119,10 @@ class Similarity(Task):
         return answer["similarity"]
 
     def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
-        return [
-            Claim.whole(f"similarity {answer['similarity']:.3f}", lambda other: other["similarity"], "the cosine")
-        ]
+        measure = (
+            "the cosine" if self._pooling.similarity == "cosine" else f"the {self._pooling.similarity} similarity"
+        )
+        return [Claim.whole(f"similarity {answer['similarity']:.3f}", lambda other: other["similarity"], measure)]
 
     def _review_scores(self, examples: Sequence[Example], ask: Ask) -> list[Judged]:
         answers = list(self.answers(examples, ask))
@@ -170,8 +175,9 @@ class Similarity(Task):
         """For each first text, the nearest of the second texts, and its cosine."""
         firsts, seconds = zip(*(example.texts for example in examples), strict=True)
         candidates = list(dict.fromkeys(seconds))
-        queries, stored = (_unit(np.stack(list(ask(zip(texts), self._embed)))) for texts in (firsts, candidates))
+        queries = np.stack(list(ask(zip(firsts), self._embeds[0])))
+        stored = np.stack(list(ask(zip(candidates), self._embeds[1])))
         for block in np.array_split(queries, 1 + len(queries) * len(stored) // _COSINES_AT_ONCE):
-            for cosines in block @ stored.T:
-                best = cosines.argmax()
-                yield candidates[best], float(cosines[best])
+            nearest = similarities(self._pooling.similarity, block, stored).argmax(1)
+            cosines = (unit(block) * unit(stored[nearest])).sum(1)
+            yield from zip((candidates[index] for index in nearest), cosines.tolist(), strict=True)

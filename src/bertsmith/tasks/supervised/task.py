@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from copy import copy
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from bertsmith.store.folder import TrainedBert
 from bertsmith.store.head import Head, HeadSettings
 from bertsmith.tasks.claims import Claim, Judged
 from bertsmith.tasks.protocol import Predictor, Stepwise, Window, read_in_windows
+from bertsmith.tasks.text_options import PLAIN, TextOptions, TextPreparer
 from bertsmith.text.counting import CountingTokenizer
 from bertsmith.text.windows import paired_cuts
 
@@ -60,6 +62,17 @@ class Task(ABC):
     @property
     def settings(self) -> HeadSettings:
         return self.head.settings
+
+    def with_options(self, options: TextOptions) -> Self:
+        if options == PLAIN:
+            return self
+        other = copy(self)
+        other.outputs = self.outputs  # type: ignore[method-assign]  # so that the two can share a batch
+        other.take_options(options)
+        return other
+
+    def take_options(self, options: TextOptions) -> None:
+        options.refuse(self.settings.name)
 
     @staticmethod
     def normalised(data: Dataset, known: Sequence[str]) -> Dataset:
@@ -160,21 +173,30 @@ class WholeText(Task):
 
     merge: ClassVar[str] = "mean"
 
+    def __init__(self, model: TrainedBert, head: Head) -> None:
+        super().__init__(model, head)
+        self.take_options(PLAIN)
+
+    def take_options(self, options: TextOptions) -> None:
+        self._prepare = TextPreparer(self.model, self.model.cross_encoder.prompts, self.settings.length, options)
+
     def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         wanted = self.settings.layout.sides
         if len(sides) > 2 or wanted not in (None, len(sides)):
             remedy = "Give the second with --pair, or in a second column." if wanted == 2 else "Give just one."
             raise InputError(f"{self.model.name} takes {'pairs of' if wanted == 2 else 'single'} texts. {remedy}")
-        windows = self.pieced(tokenizer.pieces(sides))
+        prompt, pieces = self._prepare(sides, tokenizer, remarks)
+        windows = self.pieced(pieces, prompt)
         remarks[read_in_windows(self.settings.length)] += len(windows) > 1
         return windows
 
-    def pieced(self, sides: list[list[int]]) -> list[Window]:
+    def pieced(self, sides: list[list[int]], prompt: Sequence[int] = ()) -> list[Window]:
         template = self.tokenizer.template
-        room = template.room(self.settings.length, len(sides))
+        room = template.room(self.settings.length, len(sides)) - len(prompt)
         windows = []
         for cuts in paired_cuts([len(side) for side in sides], room):
             parts = [side[cut] for side, cut in zip(sides, cuts, strict=True)]
+            parts[0][:0] = prompt
             windows.append(Window.of(template, parts, rows=(0,)))
         return windows
 
