@@ -91,7 +91,7 @@ CONTENDERS: dict[str, Callable[[argparse.Namespace, Dataset, str], float]] = {
     OURS: ours,
     "Trainer, sdpa": peer,
     "Trainer, eager": peer,
-    "Trainer, sdpa and our allocator": peer,
+    "Trainer, our allocator": peer,
 }
 
 

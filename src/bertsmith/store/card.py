@@ -15,10 +15,10 @@ _CARD = """\
 ---
 library_name: transformers
 pipeline_tag: {pipeline}
-tags: [bert, bertsmith]
+tags: [{config.family}, bertsmith]
 {metadata}---
 
-# A BERT of {config.num_hidden_layers} layers and width {config.hidden_size}
+# An encoder of type {config.family}, with {config.num_hidden_layers} layers and width {config.hidden_size}
 
 {how} with bertsmith for {run[steps]:,} steps, on {run[tokens]:,} tokens. {state}
 
