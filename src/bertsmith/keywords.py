@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 _FLAGS = """
     add-words batch-tokens cased device dictionary encoding encoding-errors epochs format heads hidden kind
-    label-column layers lr masking max-length min-count model objective positions precision preset recipe seed sheet
-    steps task text-column time tokens valid vocab vocab-size
+    label-column labels layers lr masking max-length min-count model objective positions precision preset recipe
+    seed sheet steps task text-column time tokens valid vocab vocab-size
 """
 _KEYWORDS = {f"--{name}": f"{name.replace('-', '_')}=" for name in _FLAGS.split()} | {
     "-o": "output=",
@@ -18,6 +18,7 @@ _KEYWORDS = {f"--{name}": f"{name.replace('-', '_')}=" for name in _FLAGS.split(
     "--truncate": "truncate=True",
     "--prompt": "prompt=",
     "--prompt-name": "prompt_name=",
+    "--dry-run": "dry_run=True",
     "--freeze": "freeze=True",
     "--no-header": "header=False",
     "--pair": 'the key "pair"',

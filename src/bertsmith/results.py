@@ -131,6 +131,16 @@ class CorpusSize(TypedDict):
     tokens: int
 
 
+class DryRun(TypedDict):
+    """From `finetune(dry_run=True)`."""
+
+    task: str
+    rows: int
+    labels: list[str]  # the classes, or the types of entity
+    # The first five: `text`, any `pair` or `choices`, and `label`, `labels`, `entities` or `negatives`.
+    examples: list[dict[str, Any]]
+
+
 class Tokens(TypedDict):
     """From `Tokenizer.tokenize`."""
 

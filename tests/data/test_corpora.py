@@ -11,7 +11,8 @@ import pytest
 
 from bertsmith import InputError
 from bertsmith.data.options import ReadOptions
-from bertsmith.data.sources import note_skipped, open_source
+from bertsmith.data.skipped import note_skipped
+from bertsmith.data.sources import open_source
 from bertsmith.disk import archives
 from bertsmith.disk.lines import zstd
 from support.outside import shared

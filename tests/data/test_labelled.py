@@ -27,8 +27,7 @@ ROWS = [
 
 
 def read(path=None, rows=None, task=None, **options):
-    names = ("text_column", "header", "format", "encoding", "sheet", "label_column")
-    data = read_dataset(path, rows, ReadOptions.given(*map(options.get, names)), ColumnSchema(task))
+    data = read_dataset(path, rows, ReadOptions.given(**options), ColumnSchema(task))
     return task_class(data.task).normalised(data, ())
 
 
@@ -166,9 +165,8 @@ def test_the_right_ending_by_number_letter_or_text(tmp_path, labels):
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}\n', {}, r"line 2: there is no 'label'"),
         ("a.jsonl", '{"text": "a", "choices": ["b", "c"], "label": 7}\n', {}, r"line 1: .*none of the 2 endings"),
         ("a.json", '[{"text": "a", "label": 1},\n{"text": ]', {}, r"a.json, line 2: this is not valid JSON"),
-        ("a.jsonl", '{"text": "电影", "label": {"name": {"电影": [[0, 1]]}}}', {}, "is no label"),
+        ("a.jsonl", '{"text": "电影", "label": {"name": {"电影": 1}}}', {}, "is no label"),
         ("a.csv", "title,question,context\nT,Who won?,Ann did.\n", {"task": "qa"}, "no column of answers"),
-        ("a.txt", "__label__neg It was cold, and late.\n", {}, "fastText"),
         ("a.xlsx", "PK", {}, "Cannot read .* as a spreadsheet"),
         ("a.parquet", "PAR1", {}, "Cannot read .* as Parquet"),
         ("a.conll", "Ann B-PER\nwent\n", {}, r"line 2: 'went' has no tag"),

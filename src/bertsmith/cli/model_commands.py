@@ -131,6 +131,7 @@ def evaluate(
     prompt_name: opt.PromptName = None,
     text_column: opt.TextColumn = None,
     label_column: opt.LabelColumn = None,
+    labels: opt.Labels = None,
     header: opt.Header = None,
     format: opt.Format = None,
     sheet: opt.Sheet = None,

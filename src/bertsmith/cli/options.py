@@ -26,6 +26,7 @@ TextColumn = Annotated[
     list[str] | None, Option(metavar="COL", help="A table's header, or a number from 1. Twice for pairs.")
 ]
 LabelColumn = Annotated[str | None, Option(metavar="COL", help="The column of labels. Inferred by default.")]
+Labels = Annotated[str | None, Option(metavar="NAME,NAME,...", help="The names of labels that a file numbers.")]
 Sheet = Annotated[str | None, Option(metavar="NAME", help="Of a spreadsheet that has several.")]
 Header = Annotated[
     bool | None, Option("--header/--no-header", help="Whether a table's first row names its columns.")

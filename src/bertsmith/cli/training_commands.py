@@ -8,10 +8,13 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from bertsmith.cli import options as opt
-from bertsmith.cli.printing import print_json, print_prediction
+from bertsmith.cli.printing import plain, print_json, print_prediction
 from bertsmith.cli.reports import print_comparison, print_report
 from bertsmith.cli.streams import even_if_unread
-from bertsmith.notes import counted
+from bertsmith.data.options import ReadOptions
+from bertsmith.errors import InputError
+from bertsmith.notes import counted, shortened
+from bertsmith.results import DryRun
 from bertsmith.task_table import TASKS
 
 _TIME_HELP = "Training time, such as 90s, 10m or 2h."
@@ -89,9 +92,14 @@ def pretrain(
 
 
 def finetune(
-    data: Annotated[list[Path], Argument(metavar="FILE...", help="A table, CoNLL, or SQuAD's JSON.")],
-    output: opt.OutputFolder,
-    model: Annotated[str, Option("--model", metavar="MODEL", help="The BERT to start from: a folder or a name.")],
+    data: Annotated[list[Path], Argument(metavar="FILE...", help="Labelled files, or a folder of them.")],
+    output: Annotated[str | None, Option("-o", "--output", metavar="DIR", help="The folder to write.")] = None,
+    model: Annotated[
+        str | None, Option("--model", metavar="MODEL", help="The BERT to start from: a folder or a name.")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Show how the data is understood, and stop. It needs no -o or --model.")
+    ] = False,
     task: Annotated[str | None, Option(metavar="NAME", help=f"{', '.join(TASKS)}. Inferred by default.")] = None,
     freeze: Annotated[
         bool, Option("--freeze", help="Keep the encoder fixed, and learn a mix of its layers.")
@@ -108,6 +116,7 @@ def finetune(
     overwrite: opt.Overwrite = False,
     text_column: opt.TextColumn = None,
     label_column: opt.LabelColumn = None,
+    labels: opt.Labels = None,
     header: opt.Header = None,
     format: opt.Format = None,
     sheet: opt.Sheet = None,
@@ -122,9 +131,30 @@ def finetune(
     Example: bertsmith finetune reviews.xlsx -o my-classifier --model google-bert/bert-base-chinese
     """
     keywords = {name: value for name, value in locals().items() if name != "json"}
+    if dry_run:
+        from bertsmith.workflows.dry_run import preview  # which does not import torch
+
+        _print_dry_run(preview(data, None, valid or None, ReadOptions.from_arguments(keywords), task, model), json)
+        return
+    if output is None or model is None:
+        raise InputError(f"Missing option {'-o' if output is None else '--model'}. Only --dry-run does without it.")
     from bertsmith.workflows.finetune import finetune
 
     _print_run(output, finetune(**keywords).run, json)
+
+
+def _print_dry_run(found: DryRun, json: bool) -> None:
+    from bertsmith.data.preview import in_words
+
+    if json:
+        print_json(found)
+        return
+    print(f"Task {found['task']}, on {counted(found['rows'], 'row')}.")
+    if found["labels"]:
+        print(f"{counted(len(found['labels']), 'label')}: {shortened(', '.join(map(plain, found['labels'])), 600)}")
+    for example in found["examples"]:
+        print(f"  {plain(in_words(example))}")
+    print("Nothing was trained. To train, leave out --dry-run.")
 
 
 def distill(
@@ -144,6 +174,7 @@ def distill(
     overwrite: opt.Overwrite = False,
     text_column: opt.TextColumn = None,
     label_column: opt.LabelColumn = None,
+    labels: opt.Labels = None,
     header: opt.Header = None,
     format: opt.Format = None,
     sheet: opt.Sheet = None,

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bertsmith.data.sources import Source, note_skipped
+from bertsmith.data.skipped import note_skipped
+from bertsmith.data.sources import Source
 from bertsmith.disk.atomic import write_json
 from bertsmith.disk.cache import cached
 from bertsmith.disk.json_files import read_object

@@ -9,7 +9,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from bertsmith.data.formats.parquet import class_names
+from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.cells import builtin
+from bertsmith.data.tables.column_names import header_key
 from bertsmith.data.tables.table import Grid, Objects, Table
 from bertsmith.errors import InputError
 
@@ -42,15 +45,23 @@ def files_or_rows(given: Any) -> tuple[Any, Any]:
 def table_in_memory(rows: Any) -> Table:
     if is_frame(rows):
         records = list(map(builtin, _records(rows)))
-        return Objects.open("the data frame", "objects", "row", partial(enumerate, records, 1))
+        return Objects.open(
+            "the data frame", "objects", "row", partial(enumerate, records, 1), None, _label_names(rows)
+        )
 
     given = list(map(builtin, rows)) if isinstance(rows, Iterable) else [rows]
     if all(isinstance(row, dict) for row in given):
         return Objects.open("rows=", "objects", "row", partial(enumerate, given, 1))
     if all(isinstance(row, list) for row in given):
-        grid = Grid.open("rows=", partial(enumerate, given, 1), None, False, ())
+        grid = Grid.open("rows=", partial(enumerate, given, 1), None, ReadOptions(header=False))
         return replace(grid, kind="tuples")
     raise InputError('rows= takes a list of dicts, such as {"text": "Fine.", "label": "good"}, or a data frame.')
+
+
+def _label_names(frame: Any) -> dict[str, list[str]]:
+    """A Hugging Face dataset has them in its `features`."""
+    features = frame.features if hasattr(type(frame), "features") else {}
+    return {header_key(column): class_names(feature) for column, feature in features.items()}
 
 
 def _column_names(given: Any) -> Any:

@@ -8,20 +8,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bertsmith.data.files import data_files
 from bertsmith.data.formats.prose import WIKI_TAG, Prose
 from bertsmith.data.frames import is_frame, table_in_memory
 from bertsmith.data.labels.examples import texts_of
-from bertsmith.data.opening import open_data_file
+from bertsmith.data.opening import open_data_file, open_files_as_one
 from bertsmith.data.options import ReadOptions
-from bertsmith.data.sources import listed, note_skipped, pair_of, text_and_pair
+from bertsmith.data.skipped import note_skipped
+from bertsmith.data.sources import listed, pair_of, text_and_pair
 from bertsmith.data.tables.roles import ColumnSchema, find_roles
 from bertsmith.data.tables.table import Row, Table
 from bertsmith.data.tables.text_tables import TextTable
 from bertsmith.disk.lines import read_lines
-from bertsmith.disk.paths import list_files
 from bertsmith.disk.stamps import Stamp
 from bertsmith.errors import InputError
-from bertsmith.notes import note, warn
+from bertsmith.notes import counted, note, warn
 
 
 def sides_of(given: object) -> list[str]:
@@ -80,19 +81,28 @@ class InputFile:
 
 def read_inputs(path: Path, options: ReadOptions, schema: ColumnSchema | None = None) -> InputFile:
     """Opens the file at once, so that a mistake shows early, and reads it as it is asked for."""
-    if path.is_dir():
-        raise InputError(f"--input takes one file, and {path} is a folder.")
-    path, *others = list_files(path)
-    if others:
-        raise InputError(f"--input takes one file, and its pattern matches {len(others) + 1:,}.")
-    stamp = Stamp.of(path)
-    data = open_data_file(path, options, *((schema.task, schema.headers) if schema else ()))
+    files = data_files(path)
+    if len(files) > 1 or path.is_dir():
+        table = open_files_as_one(files, options, labelled=False)
+        if table is None:
+            raise InputError(
+                f"--input takes one file, or a folder of plain texts. {path} has {counted(len(files), 'file')}."
+            )
+        return _table_inputs(path, None, table, options, schema)
+
+    (file,) = files
+    stamp = Stamp.of(file)
+    data = open_data_file(file, options, schema)
     if isinstance(data, Prose):
-        note(f"Reading {path} as one text a line.")
-        for doubt in data.doubts:
-            warn(doubt.format(path))
-        return InputFile(path, stamp, data)
-    return _table_inputs(path, stamp, data, options, schema)
+        note(f"Reading {file} as one text a line.")
+        _warn_of(data.doubts, file)
+        return InputFile(file, stamp, data)
+    return _table_inputs(file, stamp, data, options, schema)
+
+
+def _warn_of(doubts: Sequence[str], path: Path) -> None:
+    for doubt in doubts:
+        warn(doubt.replace("{}", str(path), 1))
 
 
 def read_frame_inputs(frame: Any, options: ReadOptions, schema: ColumnSchema | None) -> InputFile:
@@ -122,9 +132,10 @@ def _table_inputs(
     path: Path, stamp: Stamp | None, data: Table, options: ReadOptions, schema: ColumnSchema | None
 ) -> InputFile:
     if schema and data.sample:
-        roles = find_roles(data, data.sample, options, schema, labelled=False)
+        roles = find_roles(data, data.sample_rows, options, schema, labelled=False)
         note(f"Reading {path} as {roles.describe(data)}.")
         return InputFile(path, stamp, data, roles.texts, roles.task)
     texts = TextTable.of(path, data, options)
     note(f"Reading {path} as {texts.description}.")
+    _warn_of(texts.doubts, path)
     return InputFile(path, stamp, data, texts.columns)

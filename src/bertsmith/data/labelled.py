@@ -2,30 +2,29 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from bertsmith.data.files import Paths, data_files
 from bertsmith.data.formats.prose import Prose
 from bertsmith.data.frames import Frame, files_or_rows, table_in_memory
-from bertsmith.data.labels.examples import Example, reader_for
+from bertsmith.data.labels.checks import check_outcome
+from bertsmith.data.labels.examples import Example, KnownLabels, Reader, listed_texts, reader_class
 from bertsmith.data.labels.tags import BIO
-from bertsmith.data.opening import open_data_file
+from bertsmith.data.opening import in_its_own_form, open_data_file, open_files_as_one
 from bertsmith.data.options import ReadOptions
-from bertsmith.data.sources import Paths, note_skipped
-from bertsmith.data.tables.cells import as_text
-from bertsmith.data.tables.roles import ColumnSchema, find_roles
-from bertsmith.data.tables.table import Table
+from bertsmith.data.skipped import note_skipped
+from bertsmith.data.tables.roles import ColumnSchema, Roles, find_roles
+from bertsmith.data.tables.table import Row, Table
 from bertsmith.data.tables.totals import FOOT_ROWS, looks_like_totals
-from bertsmith.disk.paths import list_files
 from bertsmith.disk.stamps import Stamp
 from bertsmith.errors import InputError
 from bertsmith.notes import counted, note, warn
 from bertsmith.task_table import LabelKind, label_kind
 
 Rows = Iterable[Mapping[str, Any] | Sequence[Any]] | Frame
-# Taken from all over the file, which may be sorted by label.
-_SAMPLE_ROWS = 1000
+_NO_LABEL = "rows with no label"
 
 
 @dataclass(frozen=True)
@@ -36,78 +35,147 @@ class Dataset:
     layout: ColumnSchema  # what to expect of the next file
     scheme: str = BIO
     by_character: bool = False
+    negatives: Mapping[tuple[str, ...], tuple[str, ...]] = field(default_factory=dict)  # by an example's texts
 
 
 def read_dataset(
-    data: Paths | Rows | None, rows: Rows | None, options: ReadOptions, schema: ColumnSchema
+    data: Paths | Rows | None,
+    rows: Rows | None,
+    options: ReadOptions,
+    schema: ColumnSchema,
+    known: KnownLabels = KnownLabels(),  # noqa: B008 (immutable)
 ) -> Dataset:
     if (data is None) == (rows is None):
         raise InputError("Give either files or rows=, and not both.")
     paths, rows = files_or_rows(data) if rows is None else (None, rows)
     if rows is not None:
-        return _read_table(table_in_memory(rows), options, schema)
+        return _read_table(in_its_own_form(table_in_memory(rows), options, schema, True), options, schema, known)
+    files = data_files(paths or [])
+    if table := open_files_as_one(files, options, labelled=True):
+        return _read_table(table, options, schema, known)
+
     parts: list[Dataset] = []
-    for path in list_files(paths or []):
-        known = parts[0].layout if parts else schema
+    for path in files:
         with Stamp.of(path).unchanged():
-            parts.append(_read_table(_open_labelled(path, options, known), options, known))
-    if not parts:
-        raise InputError("Give at least one file.")
-    if len({example.label is None for part in parts for example in part.examples[:1]}) > 1:
+            parts.append(_read_file(path, options, parts[0].layout if parts else schema, known))
+    if len({part.examples[0].label is None for part in parts}) > 1:
         raise InputError("Some of the files have scored pairs and some bare ones. Give files of one kind.")
-    return replace(parts[0], examples=[example for part in parts for example in part.examples])
+    examples = [example for part in parts for example in part.examples]
+    negatives = {texts: wrong for part in parts for texts, wrong in part.negatives.items()}
+    return replace(parts[0], examples=examples, negatives=negatives)
 
 
-def _open_labelled(path: Path, options: ReadOptions, schema: ColumnSchema) -> Table:
-    data = open_data_file(path, options, schema.task, schema.headers)
-    if isinstance(data, Prose) and not options.format:
-        # Labelled data is never mere text, whatever the file's name.
-        format = "conll" if label_kind(schema.task) is LabelKind.ENTITIES else "csv"
-        data = open_data_file(path, replace(options, format=format), schema.task, schema.headers)
-    if isinstance(data, Prose):
+def _read_file(path: Path, options: ReadOptions, schema: ColumnSchema, known: KnownLabels) -> Dataset:
+    data = open_data_file(path, options, schema, labelled=True)
+    if isinstance(data, Table):
+        return _read_table(data, options, schema, known)
+    if options.format:
         raise InputError(f"Plain text has no labels. Give {path} another --format.")
-    if any(as_text(cells[0]).startswith("__label__") for cells in data.sample[:1]):
-        raise InputError(f"{path} is in fastText's form. Save it as a table, with a column for the labels.")
-    return data
+
+    # It shows no sign of a format, and may still be one.
+    has_tags = label_kind(schema.task) is LabelKind.ENTITIES
+    table = open_data_file(path, replace(options, format="conll" if has_tags else "csv"), schema, labelled=True)
+    assert not isinstance(table, Prose)
+    if has_tags or data.separator or options.as_released or not table.sample or _has_a_label_column(table):
+        return _read_table(table, options, schema, known)
+    raise InputError(
+        f"{path} looks like plain text, with no column of labels. Put a tab between each text and its label, "
+        "or pass --format csv if commas separate its columns."
+    )
 
 
-def _read_table(table: Table, options: ReadOptions, schema: ColumnSchema) -> Dataset:
-    everything = [row.cells for row in table.rows(Counter())]
-    if not everything:
-        raise InputError(f"{table.name} has no rows.")
-    roles = find_roles(table, everything[:: -(-len(everything) // _SAMPLE_ROWS)], options, schema, labelled=True)
-    del everything
+def _has_a_label_column(table: Table) -> bool:
+    """Prose has commas too, but they do not split every line alike, with a word or a repeated phrase apart."""
+    whole = [cells for cells in table.sample if len(cells) == table.width]
+    if table.width < 2 or len(whole) < 0.8 * len(table.sample):
+        return False
+    for cells in zip(*whole, strict=True):
+        longest = 3 if len(set(cells)) <= len(cells) / 2 else 1
+        if all(len(cell.split()) <= longest and not cell.endswith(".") for cell in cells):
+            return True
+    return False
+
+
+def _read_table(table: Table, options: ReadOptions, schema: ColumnSchema, known: KnownLabels) -> Dataset:
     skipped: Counter[str] = Counter()
-    rows = list(table.rows(skipped, roles.texts, roles.labels))
-    reader, examples = reader_for(table, roles, rows, schema), []
-    task = reader.roles.task or ""
-    for row in rows:
-        try:
-            example = reader.read(row)
-        except InputError as error:
-            located = str(error).startswith(table.where(row))
-            raise (error if located else InputError(f"{table.where(row)}: {error}")) from None
-        if example is None:
-            skipped["rows with no label"] += 1
-        else:
-            examples.append(example)
+    table = table.with_all_columns()
+    rows = list(table.rows(skipped))
+    if not rows:
+        raise InputError(f"{table.name} has no rows.")
+    roles = find_roles(table, rows, options, schema, labelled=True)
+    rows = _complete_rows(table, rows, roles, skipped)
+    reader = reader_class(roles)(table, roles, rows, schema, options, known)
+    examples, negatives = _read_rows(reader, rows, skipped)
+
+    task = roles.task or ""
     note(f"Reading {table.name} as {roles.describe(table)}: {counted(len(examples), 'row')}, task {task}.")
     note_skipped(skipped)
-    for row in (row for row in rows[-FOOT_ROWS:] if looks_like_totals(row.cells)):
-        warn(
-            f"{table.where(row)} looks like totals, but does not add up, so it is kept. Remove it if it is no data."
-        )
+    for row in rows[-FOOT_ROWS:]:
+        if looks_like_totals(row.cells):
+            warn(
+                f"{table.where(row)} looks like totals, but does not add up, so it is kept. "
+                "Remove it if it is no data."
+            )
     reader.remarks["rows with an empty text"] += sum(not example.texts[0].strip() for example in examples)
     for remark, count in (+reader.remarks).items():
         warn(f"In {table.name}, {remark}: {count:,}.")
     if not examples:
         raise InputError(f"{table.name} has no row with a label. Check --label-column.")
+    if not options.as_released:
+        check_outcome(reader, rows, examples)
+    if options.labels and not reader.label_names:
+        warn(f"{table.name} numbers no classes or tags, so --labels has no effect on it.")
+
     layout = ColumnSchema(
-        task,
-        None if label_kind(task) is LabelKind.CHOICE else len(examples[0].texts),
-        list(map(table.title_of, roles.texts)),
-        table.title_of(roles.labels[0]) if len(roles.labels) == 1 else None,
-        None if table.names else table.width,
-        reader.first_choice,
+        task=task,
+        sides=None if label_kind(task) is LabelKind.CHOICE else len(examples[0].texts),
+        texts=list(map(table.title_of, roles.texts)),
+        label=table.title_of(roles.labels[0]) if len(roles.labels) == 1 else None,
+        width=None if table.names else table.width,
+        first_choice=reader.first_choice,
+        label_names=reader.label_names,
     )
-    return Dataset(table.name, task, examples, layout, reader.scheme, reader.by_character)
+    return Dataset(table.name, task, examples, layout, reader.scheme, reader.by_character, negatives)
+
+
+def _complete_rows(table: Table, rows: list[Row], roles: Roles, skipped: Counter[str]) -> list[Row]:
+    """One object with no key for its label is a mistake. Many are the part of a file that is not labelled yet."""
+    lacking = [row for row in rows if row.fields is not None and table.lacks(row, roles.labels)]
+    if len(lacking) > max(1, len(rows) // 100):
+        skipped[f"{_NO_LABEL} (the first is {table.unit} {lacking[0].number})"] += len(lacking)
+        numbers = {row.number for row in lacking}
+        rows = [row for row in rows if row.number not in numbers]
+    for row in rows:
+        table.check(row, roles.texts, roles.labels)
+    return rows
+
+
+def _read_rows(
+    reader: Reader, rows: list[Row], skipped: Counter[str]
+) -> tuple[list[Example], dict[tuple[str, ...], tuple[str, ...]]]:
+    """The examples, and the negatives of each."""
+    table, roles = reader.table, reader.roles
+    examples = []
+    negatives: dict[tuple[str, ...], list[str]] = {}
+    for row in rows:
+        try:
+            example = reader.read(row)
+        except InputError as error:
+            if str(error).startswith(table.where(row)):
+                raise
+            raise InputError(f"{table.where(row)}: {error}") from None
+        if example is None:
+            skipped[_NO_LABEL] += 1
+        elif roles.labels:
+            examples.append(example)
+        else:
+            # A query may have a list of right answers, each of which makes a pair.
+            answers = row.cells[roles.texts[1]]
+            cells = [row.cells[column] for column in roles.negatives if column < len(row.cells)]
+            wrong = [text for cell in cells for text in listed_texts(cell)]
+            for answer in listed_texts(answers) if isinstance(answers, list) else example.texts[1:]:
+                examples.append(Example((example.texts[0], answer), None))
+                if wrong:
+                    negatives.setdefault(examples[-1].texts, []).extend(wrong)
+            skipped["rows with no right answer"] += answers == []
+    return examples, {texts: tuple(dict.fromkeys(wrong)) for texts, wrong in negatives.items()}

@@ -73,7 +73,7 @@ def _label_names(labels: str | Sequence[str] | None) -> tuple[str, ...]:
     given = labels.split(",") if isinstance(labels, str) else labels
     names = tuple(str(name).strip() for name in given)
     if len(names) < 2 or not all(names) or len(set(names)) < len(names):
-        raise InputError("labels= takes different names in the order of their numbers, such as O,B-PER,I-PER.")
+        raise InputError("--labels takes different names in the order of their numbers, such as O,B-PER,I-PER.")
     return names
 
 

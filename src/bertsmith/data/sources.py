@@ -12,7 +12,7 @@ from bertsmith.data.files import data_files, some_of
 from bertsmith.data.formats.prose import Prose
 from bertsmith.data.formats.wrapping import SAMPLE_LINES, unwrapped, wrap_width
 from bertsmith.data.frames import Frame, files_or_rows, is_frame, table_in_memory
-from bertsmith.data.opening import open_text_file
+from bertsmith.data.opening import open_data_file
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.text_tables import TextTable
 from bertsmith.disk.paths import hash_files, hash_values
@@ -103,13 +103,18 @@ def open_source(
     if valid:
         files = _without(files, valid)
     stamps = [Stamp.of(path) for path in files]
-    parts = [open_text_file(path, options) for path in files]
+    parts = [_open_text_file(path, options) for path in files]
     _describe(parts)
     decoding = options.encoding if options.encoding_errors == "strict" else [options.encoding, "replace"]
     fingerprint = hash_values(hash_files(files), [part.fingerprint for part in parts], decoding)
     for stamp in stamps:
         stamp.check()
     return Source(some_of(list(map(str, files))), fingerprint, parts, options, stamps)
+
+
+def _open_text_file(path: Path, options: ReadOptions) -> Prose | TextTable:
+    data = open_data_file(path, options)
+    return data if isinstance(data, Prose) else TextTable.of(path, data, options)
 
 
 def _describe(parts: Sequence[Prose | TextTable]) -> None:
@@ -165,15 +170,3 @@ def pair_of(given: Mapping[str, Any]) -> Any:
     """`text_pair` is what `transformers` calls it."""
     pair, text_pair = given.get("pair"), given.get("text_pair")
     return text_pair if pair is None else pair
-
-
-def note_skipped(skipped: Mapping[str, int]) -> None:
-    """Says what was counted while reading. A key that ends in a full stop is a remark, not a thing skipped."""
-    counts = []
-    for reason, count in skipped.items():
-        if count and reason.endswith("."):
-            warn(f"{reason.removesuffix('.')}: {count:,}.")
-        elif count:
-            counts.append(f"{reason}: {count:,}")
-    if counts:
-        warn(f"Skipped {'; '.join(counts)}.")

@@ -23,7 +23,7 @@ else:
 
 def _open_zstd(file: Any, mode: Any, **text_options: Any) -> Any:
     # Large dumps are packed with `zstd --long=31`, which the decoder refuses unless it is told to expect it.
-    options = {zstd.DecompressionParameter.window_log_max: 31} if "r" in mode else None
+    options: Any = {zstd.DecompressionParameter.window_log_max: 31} if "r" in mode else None
     return zstd.open(file, mode, options=options, **text_options)
 
 

@@ -9,6 +9,7 @@ from bertsmith.corpus.split import held_out_share
 from bertsmith.data.labelled import Dataset
 from bertsmith.data.labels.values import label_key
 from bertsmith.data.options import ReadOptions
+from bertsmith.data.preview import show_examples
 from bertsmith.disk.model_files import ModelFiles
 from bertsmith.disk.paths import AnyPath, hash_files, hash_values
 from bertsmith.errors import InputError, check_range
@@ -54,6 +55,7 @@ class FinetuneJob:
         if len(head.labels) > MAX_LABELS:
             raise InputError(f"{data.name} has {len(head.labels):,} labels, and the limit is {MAX_LABELS:,}.")
         say_labels(data)
+        show_examples(data)
         share = held_out_share(valid)
         if share is not None:
             valid = None

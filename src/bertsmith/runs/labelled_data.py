@@ -7,6 +7,7 @@ from typing import Any
 
 from bertsmith.corpus.split import twin_key, validation_rows
 from bertsmith.data.labelled import Dataset, read_dataset
+from bertsmith.data.labels.examples import KnownLabels
 from bertsmith.data.labels.tags import OUTSIDE, split_tag
 from bertsmith.data.labels.values import in_order, label_key
 from bertsmith.data.options import ReadOptions
@@ -21,9 +22,9 @@ _SHOWN_LABELS = 30
 _SCORE_BANDS = 5
 
 
-def read_like(given: Any, options: ReadOptions, expected: ColumnSchema, labels: Sequence[str]) -> Dataset:
+def read_like(given: Any, options: ReadOptions, schema: ColumnSchema, labels: Sequence[str]) -> Dataset:
     """Files, or rows in memory, with their labels spelled as these are."""
-    data = read_dataset(given, None, options, expected)
+    data = read_dataset(given, None, options, schema, KnownLabels(labels))
     return task_class(data.task).normalised(data, labels)
 
 

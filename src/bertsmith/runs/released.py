@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from bertsmith.data.options import ReadOptions
+from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.notes import warn
+from bertsmith.store.head import HeadSettings
 from bertsmith.store.output import Output
 from bertsmith.store.record import FIRST_READING, Record
 
@@ -22,3 +24,11 @@ def released_run(output: Output, overwrite: bool) -> Record | None:
 
 def reading_for(released: Record | None, reading: ReadOptions) -> ReadOptions:
     return replace(reading, as_released=released is not None)
+
+
+def schema_for(released: Record | None, task: str | None) -> ColumnSchema:
+    """The run has stored which task and columns it found, so they need not be found as they were then."""
+    if released is None or "head" not in released.settings:
+        return ColumnSchema(task)
+    head = HeadSettings.restore(released.settings["head"], "the unfinished run")
+    return head.expected if task in (None, head.task) else ColumnSchema(task)

@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith.corpus.split import held_out_share, twin_key
+from bertsmith.data.files import data_files
 from bertsmith.data.formats.prose import Prose
 from bertsmith.data.frames import files_or_rows, is_frame
 from bertsmith.data.inputs import read_frame_inputs, read_inputs, sides_of
 from bertsmith.data.labelled import Dataset, Rows
 from bertsmith.data.labels.examples import Example
 from bertsmith.data.options import ReadOptions
-from bertsmith.data.sources import Paths, Texts, listed, note_skipped
-from bertsmith.disk.paths import list_files
+from bertsmith.data.preview import show_examples
+from bertsmith.data.skipped import note_skipped
+from bertsmith.data.sources import Paths, Texts, listed
 from bertsmith.errors import InputError
 from bertsmith.notes import note, warn
 from bertsmith.runs.labelled_data import (
@@ -54,6 +56,8 @@ class TeachingReader:
             raise InputError("Give just one of files, texts= and rows=.")
         share = held_out_share(valid)
         parts, bare = self._read_parts(data, texts, rows)
+        if parts:
+            show_examples(parts[0])
         labelled = list(chain.from_iterable(part.examples for part in parts))
         kept = [example for example in bare if "".join(example.texts).strip()]
         note_skipped({"empty texts": len(bare) - len(kept)})
@@ -85,7 +89,7 @@ class TeachingReader:
         paths, table = files_or_rows(data)
         parts = []
         bare = []
-        for source in list_files(paths) if table is None else [table]:
+        for source in data_files(paths) if table is None else [table]:
             part, others = self._file(source)
             bare += others
             if part:

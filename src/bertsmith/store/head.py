@@ -47,7 +47,10 @@ class HeadSettings:
                 raise TypeError
             check_range("length", settings.length, 5, MAX_POSITIONS)
             check_range("answer_length", settings.answer_length, 1, MAX_POSITIONS)
-            lists = {str: (*settings.labels, *settings.layout.texts), Real: settings.thresholds}
+            lists = {
+                str: (*settings.labels, *settings.layout.texts, *settings.layout.label_names),
+                Real: settings.thresholds,
+            }
             if not all(isinstance(item, kind) for kind, items in lists.items() for item in items):
                 raise TypeError
         except (InputError, KeyError, TypeError):

@@ -1,5 +1,7 @@
 """From a fine-tuned teacher to a shallower student."""
 
+from collections.abc import Sequence
+
 from bertsmith.data.labelled import Rows
 from bertsmith.data.options import ColumnNames, ReadOptions
 from bertsmith.data.sources import Paths, Texts
@@ -28,6 +30,7 @@ def distill(
     layers: int | None = None,
     text_column: ColumnNames | None = None,
     label_column: str | int | None = None,
+    labels: Sequence[str] | str | None = None,
     header: bool | None = None,
     format: str | None = None,
     sheet: str | int | None = None,
@@ -57,6 +60,7 @@ def distill(
         layers: The student's layers. By default, half of the teacher's.
         text_column: A table's column of texts, by header or by number from 1, or a list of two for pairs.
         label_column: The column of labels.
+        labels: The names of labels that the data gives as numbers, in the order of those numbers.
         header: Whether a table's first row names its columns.
         format: The files' format, such as "text", "csv" or "jsonl". It is inferred by default, as are the columns.
         sheet: The sheet of a workbook that has several, by name or by number from 1.

@@ -1,18 +1,22 @@
 """From labelled rows to a model for their task."""
 
-from bertsmith.data.labelled import Rows, read_dataset
+from collections.abc import Sequence
+from typing import Any
+
+from bertsmith.data.labelled import Rows
 from bertsmith.data.options import ColumnNames, ReadOptions
 from bertsmith.data.sources import Paths
-from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.disk.paths import AnyPath
 from bertsmith.errors import InputError, check_choice
 from bertsmith.runs.finetuning import FinetuneJob
-from bertsmith.runs.released import reading_for
+from bertsmith.runs.released import reading_for, schema_for
 from bertsmith.runs.run import train
+from bertsmith.runs.training_data import read_training_data
 from bertsmith.runs.tuning import TuningOptions
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.record import Record
 from bertsmith.task_table import TASKS
+from bertsmith.workflows.dry_run import preview
 from bertsmith.workflows.model import Model, files_of
 
 
@@ -24,8 +28,10 @@ def finetune(
     model: AnyPath | Model | None = None,
     task: str | None = None,
     freeze: bool = False,
+    dry_run: bool = False,
     text_column: ColumnNames | None = None,
     label_column: str | int | None = None,
+    labels: Sequence[str] | str | None = None,
     header: bool | None = None,
     format: str | None = None,
     sheet: str | int | None = None,
@@ -43,7 +49,7 @@ def finetune(
     overwrite: bool = False,
     device: str | None = None,
     precision: str = "auto",
-) -> Model:
+) -> Model | Any:
     """Teaches a model a task from labelled data. The same call resumes its run.
 
     Args:
@@ -53,8 +59,10 @@ def finetune(
         model: The model to start from: a folder, a name on the Hugging Face hub, or a `Model`.
         task: "classify", "multilabel", "regress", "tag", "qa", "choice" or "similarity". Inferred by default.
         freeze: Keep the encoder fixed, and learn a mix of its layers.
+        dry_run: Read the data and return what was understood. It needs no `output` or `model`, and trains nothing.
         text_column: A table's column of texts, by header or by number from 1, or a list of two for pairs.
         label_column: The column of labels.
+        labels: The names of labels that the data gives as numbers, in the order of those numbers.
         header: Whether a table's first row names its columns.
         format: The files' format, such as "text", "csv" or "jsonl". It is inferred by default, as are the columns.
         sheet: The sheet of a workbook that has several, by name or by number from 1.
@@ -74,23 +82,26 @@ def finetune(
         precision: "fp32", "bf16" or "fp16". "auto" follows the hardware.
 
     Returns:
-        The model of the best epoch, whose `run` has the metrics on the validation rows.
+        The model of the best epoch, whose `run` has the metrics on the validation rows. With `dry_run`, a
+        `bertsmith.results.DryRun`.
 
     Raises:
         InputError: For a mistake in a file, an argument or a model folder.
     """
+    reading = ReadOptions.from_arguments(locals())
+    if dry_run:
+        return preview(data, rows, valid, reading, task, None if model is None else files_of(model))
     if output is None or model is None:
         raise InputError("Give an output folder, and the model to start from.")
     if task is not None:
         check_choice("--task", task, TASKS)
     options = TuningOptions.from_arguments(locals())
     hardware = Hardware.for_training(device, precision)
-    reading = ReadOptions.from_arguments(locals())
     start = files_of(model)
 
     def read_job(released: Record | None) -> FinetuneJob:
         job_reading = reading_for(released, reading)
-        dataset = read_dataset(data, rows, job_reading, ColumnSchema(task))
+        dataset = read_training_data(data, rows, job_reading, schema_for(released, task), start)
         return FinetuneJob.read(options, hardware, dataset, valid, job_reading, start)
 
     return Model(train(read_job, output, hardware, overwrite, start), hardware)

@@ -18,6 +18,7 @@ from bertsmith.corpus.token_cache import prepare
 from bertsmith.data.frames import Frame
 from bertsmith.data.inputs import given_in_python, sides_of
 from bertsmith.data.labelled import Rows, read_dataset
+from bertsmith.data.labels.examples import KnownLabels
 from bertsmith.data.options import ColumnNames, ReadOptions
 from bertsmith.data.sources import Paths, Texts, is_one, open_source, text_and_pair
 from bertsmith.data.tables.roles import ColumnSchema
@@ -154,6 +155,7 @@ class Model:
         rows: Rows | None = None,
         text_column: ColumnNames | None = None,
         label_column: str | int | None = None,
+        labels: Sequence[str] | str | None = None,
         header: bool | None = None,
         format: str | None = None,
         sheet: str | int | None = None,
@@ -171,6 +173,7 @@ class Model:
             rows: Labelled dicts, tuples or a data frame, in place of `data`.
             text_column: A table's column of texts, by header or by number from 1, or a list of two for pairs.
             label_column: The column of labels.
+            labels: The names of labels that the data gives as numbers, in the order of those numbers.
             header: Whether a table's first row names its columns.
             format: The files' format, such as "text", "csv" or "jsonl". Inferred by default.
             sheet: The sheet of a workbook that has several, by name or by number from 1.
@@ -193,8 +196,9 @@ class Model:
         settings = self._head.settings
         if texts is not None:
             raise InputError(f"The task {settings.task} is scored on labelled data. Give files or rows=.")
+        known = KnownLabels(settings.labels, model_tags=partial(list, settings.labels))
         try:
-            labelled = read_dataset(data, rows, reading, settings.expected)
+            labelled = read_dataset(data, rows, reading, settings.expected, known)
         except InputError:
             if gives_embeddings(settings.task):
                 refuse_setfit(self._files)

@@ -9,7 +9,7 @@ from typing import Any
 from bertsmith.data.inputs import read_inputs
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.predictions import PredictionFile
-from bertsmith.data.sources import note_skipped
+from bertsmith.data.skipped import note_skipped
 from bertsmith.data.tables.table import Row, Table
 from bertsmith.notes import counted, note
 from bertsmith.tasks.text_options import TextOptions

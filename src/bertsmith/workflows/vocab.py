@@ -4,7 +4,8 @@ from collections import Counter
 
 from bertsmith.data.frames import Frame
 from bertsmith.data.options import ColumnNames, ReadOptions
-from bertsmith.data.sources import Paths, Texts, note_skipped, open_source
+from bertsmith.data.skipped import note_skipped
+from bertsmith.data.sources import Paths, Texts, open_source
 from bertsmith.disk.paths import AnyPath
 from bertsmith.errors import InputError, check_choice, check_range
 from bertsmith.runs.vocabulary import learn_from

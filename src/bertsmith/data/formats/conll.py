@@ -1,29 +1,34 @@
-"""CoNLL: a word or a character a line, its tag last, and a blank line between sentences."""
+"""CoNLL and CoNLL-U: a word or a character a line, and a blank line between sentences."""
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
-from typing import Any
 
+from bertsmith.data.formats.word_rows import TAG_HEADERS, Block, Line, are_tags, sentence_table
 from bertsmith.data.labels.tags import OUTSIDE, is_tag
 from bertsmith.data.options import ReadOptions
+from bertsmith.data.tables.cells import SENTENCE_ENDS
 from bertsmith.data.tables.column_names import header_key
-from bertsmith.data.tables.header import MOST_TITLE_ROWS
-from bertsmith.data.tables.table import first_rows
-from bertsmith.disk.lines import read_lines
+from bertsmith.data.tables.columns import share
+from bertsmith.data.tables.header import MAX_TITLE_ROWS
+from bertsmith.data.tables.table import Objects, first_rows
+from bertsmith.disk.lines import content_suffix, read_lines
 from bertsmith.errors import InputError
 from bertsmith.notes import warn
 
-_SUFFIXES = (".conll", ".bio", ".iob", ".iob2", ".bioes", ".bmes")
+_SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob2", ".bioes", ".bmes")
 # Not `str.split`, to which a no-break or an ideographic space is no word.
 _GAP = re.compile(r"[ \t]+")
 _REMARK = re.compile(r"-DOCSTART-|# ?[\w.]+ ?= ")
+_TAG_SEQUENCE = re.compile(r"[ ,\x02](?:O\b|[BI]-)")
 _USUAL_WORD_BYTES = 12
-_HEADERS = ("tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags")
 
-Block = list[tuple[int, list[str]]]
+# As https://universaldependencies.org/format.html has them.
+_CONLLU_FIELDS = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
+_CONLLU_ID = re.compile(r"\d+(?P<no_word>[-.]\d+)?")
 
 
 def _fields(line: str) -> list[str]:
@@ -36,86 +41,139 @@ def _is_tagged(fields: list[str]) -> bool:
 
 
 def _untagged_at_top(rows: list[list[str]]) -> int:
-    return next((n for n, fields in enumerate(rows[: MOST_TITLE_ROWS + 1]) if _is_tagged(fields)), 0)
+    return next((index for index, fields in enumerate(rows[: MAX_TITLE_ROWS + 1]) if _is_tagged(fields)), 0)
 
 
-def looks_like_conll(lines: list[str], suffix: str) -> bool:
-    rows = [_fields(line) for line in lines if not _REMARK.match(line)]
+def is_conllu(lines: list[str]) -> bool:
+    """The sign is ten fields, of which the first numbers the words."""
+    rows = [line.rstrip("\n").split("\t") for line in lines if line.strip() and not line.startswith("#")]
+    fitting = [len(row) == len(_CONLLU_FIELDS) and bool(_CONLLU_ID.fullmatch(row[0])) for row in rows]
+    return share(fitting) > 0.9 and any("_" in row for row in rows)
+
+
+def looks_like_conll(sample: list[tuple[int, str]], suffix: str) -> bool:
+    """`sample` has the first lines that are not blank, with their numbers."""
+    rows = [_fields(line) for _, line in sample if not _REMARK.match(line)]
+    if share(len(row) > 1 and bool(_TAG_SEQUENCE.search(row[-1])) for row in rows) > 0.5:
+        return False  # a sentence a line
+    if suffix in _SUFFIXES:
+        return True
     rows = rows[_untagged_at_top(rows[: len(rows) // 2]) :]
-    tagged = [row for row in rows if _is_tagged(row) and " " not in row[0]]
+    rows = [row for row in rows if row[0] != "#"]
+    width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
+    whole = [row for row in rows if len(row) == width]
+    if width < 2 or len(whole) < 0.8 * len(rows):
+        return False
+    fields = [[row[index] for row in whole] for index in range(width)]
+    return any(_is_beside_words(fields, index) for index in range(min(width, 20))) or _has_sentences(sample)
+
+
+def _is_beside_words(fields: list[list[str]], index: int) -> bool:
+    """Whether this field has tags, and those before it (or the one after the first) have single words."""
+    tags = fields[index]
     # `O` and `E-commerce` may be the classes of a table, whose Chinese texts have no spaces either.
-    certain = any(row[-1] == OUTSIDE or len(row[-1]) > 2 for row in tagged)
-    words = certain and median(len(row[0].encode()) for row in tagged) <= _USUAL_WORD_BYTES
-    return suffix in _SUFFIXES or (words and len(tagged) >= 0.8 * len(rows))
+    if share(map(is_tag, tags)) < 0.8 or not any(tag == OUTSIDE or len(tag) > 2 for tag in tags):
+        return False
+    return all(map(_are_words, fields[: min(index, 2)] or fields[1:2]))
 
 
-def is_by_character(sentences: Sequence[Sequence[str]]) -> bool:
-    lengths = Counter(len(word) == 1 for words in sentences for word in words)
-    return lengths[True] > 50 * lengths[False]
+def _are_words(cells: list[str]) -> bool:
+    is_short = median(len(cell.encode(errors="replace")) for cell in cells) <= _USUAL_WORD_BYTES
+    return is_short and share(" " not in cell for cell in cells) >= 0.8
 
 
-def read_sentences(path: Path, options: ReadOptions) -> list[tuple[int, dict[str, Any]]]:
-    """Each with its first line, as `text`, `tokens` and, if the file has them, `tags`."""
-    names, blocks = _read_blocks(path, options)
-    numbered = all(len(fields) > 2 and fields[0].isdecimal() for block in blocks for _, fields in block)
-    word = _field_number(path, names, "".join(options.text_columns[:1]), int(numbered))
-    tag = _field_number(path, names, options.label_column, -1)
-    has_tags = any(len(fields) > 1 for block in blocks for _, fields in block)
-    for number, fields in (line for block in blocks for line in block):
-        if len(fields) <= max(word, tag, has_tags):
-            raise InputError(
-                f"{path}, line {number}: {fields[0][:40]!r} has no tag. Put a space and its tag after it."
-            )
-    words = [[fields[word] or " " for _, fields in block] for block in blocks]
-    gap = "" if is_by_character(words) else " "
-    return [
-        (
-            block[0][0],
-            {"text": gap.join(own), "tokens": own} | ({"tags": [f[tag] for _, f in block]} if has_tags else {}),
-        )
-        for block, own in zip(blocks, words, strict=True)
-    ]
-
-
-def _read_blocks(path: Path, options: ReadOptions) -> tuple[list[str], list[Block]]:
-    """The header's names, if there is one, and each sentence's lines."""
-    blocks: list[Block] = [[]]
-    remarks, names = 0, []
-    titles = _title_lines(path, options)
-    for number, line in read_lines(path, options.encoding, options.encoding_errors):
-        fields = _fields(line)
-        if blocks == [[]] and len(fields) > 1 and fields[-1].casefold() in _HEADERS:
-            names, remarks = list(map(header_key, fields)), remarks + 1
-        elif not line.strip(" \t\n") or _REMARK.match(line) or number <= titles:
-            blocks += [[]] if blocks[-1] else []
-            remarks += bool(line.strip())
-        else:
-            # An empty first field is a space that has a tag, or else an indent.
-            blocks[-1].append((number, fields[1:] if not fields[0] and len(fields) > 2 else fields))
-    if remarks:
-        warn(f"Skipped titles, headers, comments and -DOCSTART- lines in {path}: {remarks:,}.")
-    return names, list(filter(None, blocks))
-
-
-def _title_lines(path: Path, options: ReadOptions) -> int:
-    """Those without a tag at the top of a tagged file, if a blank line, a header or a # sets them apart."""
-    lines = [line for _, line in first_rows(read_lines(path, options.encoding, options.encoding_errors))]
-    rows = list(map(_fields, lines))
-    top = _untagged_at_top(rows)
-    rest = (
-        row for row, line in zip(rows[top:], lines[top:], strict=True) if line.strip() and not _REMARK.match(line)
+def _has_sentences(sample: list[tuple[int, str]]) -> bool:
+    """Whether blank lines follow lines that are a full stop, as in a file of parts of speech."""
+    last_lines = [_fields(line) for (number, line), (after, _) in pairwise(sample) if after > number + 1]
+    return (
+        len(last_lines) > 1 and share(any(field in SENTENCE_ENDS for field in row[:2]) for row in last_lines) > 0.5
     )
-    if not top or not all(map(_is_tagged, rest)):
+
+
+def read_conll(path: Path, options: ReadOptions) -> Objects:
+    first_lines = [line for _, line in first_rows(_lines(path, options))]
+    if not options.as_released and (content_suffix(path) == ".conllu" or is_conllu(first_lines)):
+        return _read_conllu(path, options)
+    titles = _count_title_lines(first_lines)
+    blocks: list[Block] = [[]]
+    names: list[str] = []
+    skipped = 0
+    for number, line in _lines(path, options):
+        fields = _fields(line)
+        if blocks == [[]] and len(fields) > 1 and fields[-1].casefold() in TAG_HEADERS:
+            names = list(map(header_key, fields))
+            skipped += 1
+        elif not line.strip(" \t\n") or _REMARK.match(line) or number <= titles:
+            if blocks[-1]:
+                blocks.append([])
+            skipped += bool(line.strip())
+        else:
+            # An empty first field is a space that has a tag, or else an indent, or a sentence's number left out.
+            is_indented = not fields[0] and len(fields) > max(2, len(names))
+            blocks[-1].append(Line(number, fields[1:] if is_indented else fields))
+    if not options.as_released:
+        skipped += _drop_comments(blocks)
+    if skipped:
+        warn(f"Skipped titles, headers, comments and -DOCSTART- lines in {path}: {skipped:,}.")
+    return sentence_table(str(path), "CoNLL", "line", list(filter(None, blocks)), names, options)
+
+
+def _lines(path: Path, options: ReadOptions) -> Iterator[tuple[int, str]]:
+    return read_lines(path, options.encoding, options.encoding_errors)
+
+
+def _drop_comments(blocks: list[Block]) -> int:
+    """Drops the `#` lines above each sentence, but for those that have the shape of a tagged word."""
+    rows = first_rows(line.fields for block in blocks for line in block if not line.fields[0].startswith("#"))
+    if not rows:
+        return 0
+    width = Counter(map(len, rows)).most_common(1)[0][0]
+    is_numbered = width > 2 and all(row[0].isdecimal() for row in rows)
+    ends_in_a_tag = all(map(_is_tagged, rows))
+
+    def is_comment(fields: list[str]) -> bool:
+        is_no_word = is_numbered or len(fields) != width or (ends_in_a_tag and not _is_tagged(fields))
+        return fields[0].startswith("#") and is_no_word
+
+    dropped = 0
+    for block in blocks:
+        comments = next((index for index, line in enumerate(block) if not is_comment(line.fields)), len(block))
+        del block[:comments]
+        dropped += comments
+    return dropped
+
+
+def _count_title_lines(lines: list[str]) -> int:
+    """Lines without a tag at the top of a tagged file, if a blank line, a header or a # sets them apart."""
+    top = _untagged_at_top(list(map(_fields, lines)))
+    rest = [line for line in lines[top:] if line.strip() and not _REMARK.match(line)]
+    if not top or not all(_is_tagged(_fields(line)) for line in rest):
         return 0
     last = lines[top - 1]
-    return top if not last.strip() or last.startswith("#") or rows[top - 1][-1].casefold() in _HEADERS else 0
+    stands_apart = not last.strip() or last.startswith("#") or _fields(last)[-1].casefold() in TAG_HEADERS
+    return top if stands_apart else 0
 
 
-def _field_number(path: Path, names: list[str], given: str | None, usual: int) -> int:
-    if not given:
-        return usual
-    if header_key(given) in names:
-        return names.index(header_key(given))
-    if not given.isdecimal() or int(given) < 1:
-        raise InputError(f"{path} is CoNLL, and has no column {given!r}. Give the number of a field, from 1.")
-    return int(given) - 1
+def _read_conllu(path: Path, options: ReadOptions) -> Objects:
+    blocks: list[Block] = [[]]
+    skipped: Counter[str] = Counter()
+    for number, line in _lines(path, options):
+        fields = line.rstrip("\n").split("\t")
+        word_id = _CONLLU_ID.fullmatch(fields[0].strip())
+        if not line.strip():
+            blocks.append([])
+        elif line.startswith("#") or (blocks == [[]] and not word_id and len(fields) == 1):
+            skipped["comments"] += 1
+        elif not word_id or len(fields) < len(_CONLLU_FIELDS):
+            raise InputError(f"{path}, line {number}: CoNLL-U has a word's number and nine more fields, with tabs.")
+        elif word_id["no_word"]:
+            skipped["ranges such as 2-3 and empty nodes such as 8.1"] += 1
+        else:
+            blocks[-1].append(Line(number, [field.strip() for field in fields[: len(_CONLLU_FIELDS)]]))
+    if skipped:
+        warn(f"Skipped in {path}: {'; '.join(f'{what}: {count:,}' for what, count in skipped.items())}.")
+    blocks = list(filter(None, blocks))
+    # Some corpora keep the tags of entities in the last field.
+    has_entities = are_tags([line.fields[-1] for block in blocks for line in block])
+    names = [*_CONLLU_FIELDS[:-1], "ner"] if has_entities else _CONLLU_FIELDS
+    return sentence_table(str(path), "CoNLL-U", "line", blocks, names, options)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from bertsmith.data.labels.values import is_decimal
+from bertsmith.data.labels.numbers import is_plain_number
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.cells import as_text
 from bertsmith.data.tables.column_names import header_key, is_known, is_usual
@@ -74,12 +74,13 @@ def _agree(rows: list[list[str]], share: float) -> bool:
 
 
 def find_dialect(path: Path, options: ReadOptions, separator: str, first_lines: list[str]) -> Dialect:
-    later_cells = [
-        cell for row in _csv_reader(iter(first_lines), separator, False, False) for cell in row[1:] if cell
-    ]
+    if separator == "\t":
+        return Dialect(separator, quoted=_quotes_are_csv(path, options), padded=False)
+    rows = _csv_reader(iter(first_lines), separator, strict=False, padded=False)
+    later_cells = [cell for row in rows for cell in row[1:] if cell]
     spaced = [cell for cell in later_cells if cell.startswith(" ")]
     padded = 2 * len(spaced) > len(later_cells) or any(cell.lstrip().startswith('"') for cell in spaced)
-    return Dialect(separator, separator != "\t" or _quotes_are_csv(path, options), padded and separator != "\t")
+    return Dialect(separator, quoted=True, padded=padded)
 
 
 def _quotes_are_csv(path: Path, options: ReadOptions) -> bool:
@@ -141,6 +142,8 @@ def write_cells(file: IO[str], separator: str, rows: Iterable[list[Any]], remark
     writer = csv.writer(file, delimiter=separator)
     for cells in rows:
         texts = list(map(as_text, cells))
-        risky = [bool(_FORMULA.match(text)) and not is_decimal(text.strip()) for text in texts]
-        remarks["got a ' in front, lest a spreadsheet run them. A .xlsx or .jsonl needs none"] += sum(risky)
-        writer.writerow("'" * guard + text for guard, text in zip(risky, texts, strict=True))
+        for index, text in enumerate(texts):
+            if _FORMULA.match(text) and not is_plain_number(text.strip()):
+                texts[index] = f"'{text}"
+                remarks["got a ' in front, lest a spreadsheet run them. A .xlsx or .jsonl needs none"] += 1
+        writer.writerow(texts)

@@ -1,9 +1,11 @@
 """Parquet files, through the optional `pyarrow`."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from bertsmith.data.tables.column_names import header_key
 from bertsmith.disk.limits import MAX_COLUMNS, MAX_ROW, long_row, wide_table
 from bertsmith.errors import InputError, require_extra
 
@@ -32,6 +34,27 @@ def read_parquet(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                 yield number, row
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"Cannot read {path} as Parquet: {error}") from None
+
+
+def read_label_names(path: Path) -> dict[str, list[str]]:
+    """Hugging Face's `datasets` stores the names of numbered labels in the schema's metadata."""
+    pyarrow = arrow()
+    try:
+        features = json.loads(pyarrow.parquet.read_schema(path).metadata[b"huggingface"])["info"]["features"]
+        names = {header_key(column): class_names(feature) for column, feature in features.items()}
+    except (pyarrow.ArrowException, OSError, AttributeError, KeyError, TypeError, ValueError, RecursionError):
+        return {}
+    return {column: own for column, own in names.items() if own}
+
+
+def class_names(feature: Any) -> list[str]:
+    """Of a `ClassLabel`, alone or in a list, be it the object or its JSON."""
+    if isinstance(feature, list) and feature:
+        return class_names(feature[0])
+    fields = feature if isinstance(feature, dict) else getattr(feature, "__dict__", {})
+    if "feature" in fields:
+        return class_names(fields["feature"])
+    return list(map(str, fields["names"])) if isinstance(fields.get("names"), list) else []
 
 
 def _check_size(path: Path, metadata: Any) -> None:

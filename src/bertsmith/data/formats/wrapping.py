@@ -12,14 +12,14 @@ SAMPLE_LINES = 2000
 _NARROWEST, _WIDEST = 30, 140  # columns
 _LONGEST_JOINED = 2**16
 _WIDE = re.compile("[\u2e80-\u9fff\uff00-\uff60]")  # a character that takes two columns
-_STOP_AT_END = re.compile(r"""[.!?。！？]["'”’)）」]*$""")
-_STOP_INSIDE = re.compile(r"""[^\W\d][.!?]["'”’)]* +\S|[。！？][^”’）」]""")
+_STOP_AT_END = re.compile(r"""[.!?:。！？：]["'”’)）」]*$""")
+_STOP_INSIDE = re.compile(r"""[^\W\d] ?[.!?]["'”’)]* +\S|[。！？][^”’）」]""")
 
 
 def wrap_width(lines: Sequence[str]) -> int | None:
     """The width that these lines were wrapped at, or None if they end where their writer chose.
 
-    Wrapped lines are full, and their sentences end inside them more often than at their ends.
+    Wrapped lines are full, their sentences end inside them, and they break off in the middle of others.
     """
     continued = [pair for pair in pairwise(map(str.rstrip, lines)) if all(pair)]
     if len(continued) < 2:
@@ -32,11 +32,11 @@ def wrap_width(lines: Sequence[str]) -> int | None:
     if not _NARROWEST <= width <= _WIDEST:
         return None
 
-    stops_at_end = sum(bool(_STOP_AT_END.search(line)) for line, _ in continued)
+    full = [(line, after) for line, after in continued if _is_full(line, after, width)]
+    broken_off = sum(not _STOP_AT_END.search(line) and not after.lstrip()[0].isupper() for line, after in full)
     stops_inside = sum(bool(_STOP_INSIDE.search(line)) for line, _ in continued)
-    broken_off = sum(_is_full(line, after, width) and not _STOP_AT_END.search(line) for line, after in continued)
-    is_wrapped = broken_off > len(continued) / 2 and (stops_inside > stops_at_end or _all_end_in_a_stop(lines))
-    return width if is_wrapped else None
+    is_prose = stops_inside > 0.2 * len(continued) or _all_end_in_a_stop(lines)
+    return width if is_prose and len(full) > 0.6 * len(continued) and broken_off > max(1, 0.1 * len(full)) else None
 
 
 def _all_end_in_a_stop(lines: Sequence[str]) -> bool:
@@ -52,8 +52,9 @@ def _columns(text: str) -> int:
 def _is_full(line: str, after: str, width: int) -> bool:
     """Whether the next line's first word would hardly have fitted."""
     first_word = after.split(maxsplit=1)[0]
-    needed = 2 if _WIDE.match(first_word) else 1 + len(first_word)
-    return _columns(line) + needed > 0.85 * width
+    if _WIDE.match(first_word):  # such a line can break anywhere
+        return _columns(line) >= 0.9 * width
+    return _columns(line) + 1 + len(first_word) > 0.85 * width
 
 
 def unwrapped(lines: Iterable[str], width: int, remarks: Counter[str]) -> Iterator[str]:

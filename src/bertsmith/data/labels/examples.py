@@ -1,22 +1,28 @@
 """A table's rows as examples. Each reader looks at all the labels first, and then reads the rows one by one."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from bertsmith.data.formats.conll import is_by_character
 from bertsmith.data.formats.squad import parse_answers
-from bertsmith.data.labels import values
-from bertsmith.data.labels.spans import from_spans, from_tags, listed_entities
-from bertsmith.data.labels.tags import BIO, OUTSIDE, bare_role, scheme_of, split_tag
+from bertsmith.data.formats.word_rows import is_by_character
+from bertsmith.data.labels import numbers, spans, values
+from bertsmith.data.labels.tags import BIO, bare_role, is_tag, scheme_of
+from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.cells import as_text, structured
 from bertsmith.data.tables.column_names import WORDS_HEADERS, header_key
 from bertsmith.data.tables.roles import ColumnSchema, Roles
-from bertsmith.data.tables.table import Grid, Row, Table
+from bertsmith.data.tables.table import Row, Table
 from bertsmith.errors import InputError
-from bertsmith.notes import counted, warn
-from bertsmith.task_table import TASKS, LabelKind, TaskSpec, label_kind
+from bertsmith.notes import counted, note, shortened, warn
+from bertsmith.task_table import TASKS, LabelKind, gives_embeddings, label_kind
+
+_ATIS_SENTENCE = re.compile(r"BOS (.*) EOS")
+_ATIS = "rows in the form of ATIS, whose BOS, EOS and intent are dropped"
+_NO_ENTITY = "rows with no entity, which teach that there is none (remove any that are not annotated yet)"
 
 
 class Example(NamedTuple):
@@ -26,32 +32,76 @@ class Example(NamedTuple):
     label: Any
 
 
+@dataclass(frozen=True)
+class KnownLabels:
+    names: Sequence[str] = ()  # of the training data, or of the model that is scored
+    model_tags: Callable[[], Sequence[str]] = tuple  # asked only for a file that numbers its tags
+
+
 def texts_of(table: Table, row: Row, columns: Sequence[int], task: str | None) -> tuple[str, ...]:
-    if label_kind(task) is LabelKind.ENTITIES and isinstance(row.cells[columns[0]], list):
-        words = list(map(as_text, row.cells[columns[0]]))
-        return (("" if is_by_character([words]) else " ").join(words),)
-    if label_kind(task) is not LabelKind.CHOICE:
-        return tuple(table.text(row, column) for column in columns)
-    listed = structured(row.cells[columns[-1]]) if len(columns) == 2 else None
-    listed = listed.get("text") if isinstance(listed, dict) else listed
-    endings = list(map(as_text, listed if isinstance(listed, list) else [row.cells[n] for n in columns[1:]]))
+    first, last = row.cells[columns[0]], row.cells[columns[-1]]
+    if label_kind(task) is LabelKind.ENTITIES and (isinstance(first, list) or "\x02" in as_text(first)):
+        words = spans.words_in(first)
+        gap = "" if is_by_character([words]) else " "
+        return (gap.join(words),)
+    if label_kind(task) is LabelKind.ENTITIES and (between := _ATIS_SENTENCE.fullmatch(as_text(first))):
+        return (between[1],)
+    if label_kind(task) is LabelKind.CHOICE:
+        return (table.text(row, columns[0]), *_endings(table, row, columns[1:]))
+    if gives_embeddings(task) and len(columns) == 2 and isinstance(last, list):
+        return table.text(row, columns[0]), "".join(listed_texts(last)[:1])
+    return tuple(table.text(row, column) for column in columns)
+
+
+def _endings(table: Table, row: Row, columns: Sequence[int]) -> list[str]:
+    cells = [row.cells[column] for column in columns]
+    listed = structured(cells[0]) if len(cells) == 1 else None
+    if isinstance(listed, dict):
+        listed = listed.get("text")
+    endings = list(map(as_text, listed if isinstance(listed, list) else cells))
     # A row may have fewer endings than the table has columns for.
     while len(endings) > 2 and not endings[-1].strip():
         endings.pop()
     if len(endings) < 2:
         raise InputError(f"{table.where(row)}: a choice needs two endings or more. Pass --text-column for each.")
-    return (table.text(row, columns[0]), *endings)
+    return endings
+
+
+def listed_texts(cell: Any) -> list[str]:
+    """A text, a list of texts, or a list of objects that each have a `text`."""
+    value = structured(cell)
+    items = value if isinstance(value, list) else [cell]
+    texts = [as_text(item.get("text") if isinstance(item, dict) else item) for item in items]
+    return list(filter(str.strip, texts))
 
 
 class Reader:
-    """For bare pairs, and the base of the others."""
+    """Reads bare pairs, and is the base of the other readers."""
 
-    scheme, by_character = BIO, False
+    scheme = BIO
+    by_character = False
+    spans_are_quoted = False
 
-    def __init__(self, table: Table, roles: Roles, rows: list[Row], schema: ColumnSchema) -> None:
-        self.table, self.roles, self.first_choice = table, roles, schema.first_choice
+    def __init__(
+        self,
+        table: Table,
+        roles: Roles,
+        rows: list[Row],
+        schema: ColumnSchema,
+        options: ReadOptions,
+        known: KnownLabels,
+    ) -> None:
+        self.table = table
+        self.roles = roles
+        self.schema = schema
+        self.options = options
+        self.known_labels = known.names
+        self.first_choice = schema.first_choice
+        self.label_names = schema.label_names
         self.keys = list(map(header_key, table.names or []))
         self.remarks: Counter[str] = Counter()
+        self._model_tags = known.model_tags
+        self._name_of: dict[str, str] = {}
         self.survey(rows)
 
     def survey(self, rows: list[Row]) -> None:
@@ -70,40 +120,101 @@ class Reader:
     def spelled(self, row: Row) -> str:
         return as_text(self.cell(row)).strip()
 
+    def _names_in_the_file(self) -> Sequence[str]:
+        return self.table.label_names.get(header_key(self.table.title_of(self.roles.labels[0])), ())
+
+    def _name_numbers(self, labels: Iterable[str], names: Sequence[str], source: str) -> None:
+        """From here on, `_named` gives these names for the numbers 0, 1, 2 and so on."""
+        keys = set(map(values.label_key, labels))
+        if list(names) == list(filter(None, self.schema.label_names)):
+            names = self.schema.label_names
+        elif "0" not in keys and str(len(names)) in keys:
+            names = ["", *names]
+        self.label_names = list(names)
+        self._name_of = {str(number): name for number, name in enumerate(names) if name}
+        pairs = ", ".join(f"{number} is {name}" for number, name in self._name_of.items())
+        say = note if source == "--labels" else warn
+        say(f"The labels in {self.table.name} are numbers, named by {source}: {shortened(pairs, 400)}.")
+
+    def _name_given_numbers(self, labels: Iterable[str]) -> None:
+        """By --labels, or as the training file's numbers were named. A label that is such a name is no number."""
+        names = self.options.labels or self.schema.label_names
+        numbered = [label for label in labels if values.label_key(label).isdecimal()]
+        if names and numbered and (self.options.labels or not set(numbered) <= set(names)):
+            self._name_numbers(numbered, names, "--labels" if self.options.labels else "the training data")
+
+    def _named(self, label: str) -> str:
+        if not self._name_of:
+            return label
+        key = values.label_key(label)
+        if key not in self._name_of and label not in self.label_names:
+            count = counted(len(self._name_of), "name")
+            raise InputError(
+                f"the label {label[:40]!r} is the number of none of the {count}. Name each label in --labels."
+            )
+        return self._name_of.get(key, label)
+
 
 class _Classes(Reader):
+    def survey(self, rows: list[Row]) -> None:
+        counts = Counter(filter(None, map(self.spelled, rows)))
+        self._name_given_numbers(name for cell in counts for name in values.split_labels(cell))
+        known = [*self.known_labels, *self._name_of]
+        self._no_label = None if self.options.as_released else values.no_label_mark(counts, known)
+        if self._no_label:
+            warn(f"In {self.table.name}, {self._no_label!r} is read as no label. If it is a class, rename it.")
+        own_names = self._names_in_the_file()
+        if own_names and not self._name_of:
+            note(
+                f"The file has names for its numbers. To use them, pass --labels {shortened(','.join(own_names))}."
+            )
+
     def read(self, row: Row) -> Example | None:
         names = values.listed_labels(self.cell(row))
         if names is not None and len(names) > 1:
             raise InputError(f"{self.spelled(row)[:40]} is not one label. For several, pass --task multilabel.")
         label = self.spelled(row) if names is None else "".join(names)
-        return Example(self.texts(row), label) if label else None
+        if not label or (self._no_label and values.label_key(label) == self._no_label):
+            return None
+        return Example(self.texts(row), self._named(label))
 
 
 class _LabelSets(Reader):
     def survey(self, rows: list[Row]) -> None:
-        self._marked = values.are_marks([self.spelled(row) for row in rows])
-        if self._marked:
+        cells = set(map(self.spelled, rows))
+        self._multi_hot = values.are_multi_hot(cells)
+        if self._multi_hot:
             warn("The lists of 0 and 1 are read as marks, and each label is named by its place, from 0.")
+        if len(self.roles.labels) == 1:
+            self._name_given_numbers(name for cell in cells for name in values.split_labels(cell))
 
     def read(self, row: Row) -> Example:
         if len(self.roles.labels) > 1:
-            names = [self.table.title_of(n) for n in self.roles.labels if values.is_set(as_text(row.cells[n]))]
+            set_columns = [column for column in self.roles.labels if values.is_set(as_text(row.cells[column]))]
+            names = list(map(self.table.title_of, set_columns))
         else:
-            names = values.split_labels(self.spelled(row))
-            names = [str(n) for n, mark in enumerate(names) if values.is_set(mark)] if self._marked else names
             values.listed_labels(self.cell(row))  # which refuses what is nested
+            names = values.split_labels(self.spelled(row))
+            if self._multi_hot:
+                names = [str(place) for place, mark in enumerate(names) if values.is_set(mark)]
         self.remarks["rows with none of the labels"] += not names
-        return Example(self.texts(row), tuple(names))
+        return Example(self.texts(row), tuple(map(self._named, names)))
 
 
 class _Numbers(Reader):
     def survey(self, rows: list[Row]) -> None:
-        self._decimal_commas = values.commas_are_decimal(map(self.spelled, rows))
+        cells = dict.fromkeys(map(self.spelled, rows))
+        self._marks = {".", ","} if self.options.as_released else numbers.decimal_marks(cells)
+        if len(self._marks) == 1:
+            (mark,) = self._marks
+            grouped = next((cell for cell in cells if mark not in cell and numbers.is_ambiguous(cell)), None)
+            if grouped:
+                value = numbers.parse_number(grouped, self._marks)
+                warn(f"Other labels have {mark!r} as their decimal mark, so {grouped} is read as {value:g}.")
 
     def read(self, row: Row) -> Example | None:
         cell = self.spelled(row)
-        return Example(self.texts(row), values.parse_number(cell, self._decimal_commas)) if cell else None
+        return Example(self.texts(row), numbers.parse_number(cell, self._marks)) if cell else None
 
 
 class _Choices(Reader):
@@ -115,51 +226,96 @@ class _Choices(Reader):
             for cell, endings in given
         )
         if not self._by_text:
-            most = max(len(endings) for _, endings in given)
-            self.first_choice = values.first_choice(map(self.spelled, rows), most, self.first_choice)
+            most_endings = max(len(endings) for _, endings in given)
+            self.first_choice = values.first_choice(map(self.spelled, rows), most_endings, self.first_choice)
             if self.first_choice:
                 warn("The labels number the endings from 1. Predictions number them from 0.")
 
     def read(self, row: Row) -> Example | None:
-        texts, cell, first = self.texts(row), self.spelled(row), None if self._by_text else self.first_choice
-        return Example(texts, values.parse_choice(cell, texts[1:], first)) if cell else None
+        texts = self.texts(row)
+        cell = self.spelled(row)
+        if not cell:
+            return None
+        return Example(texts, values.parse_choice(cell, texts[1:], None if self._by_text else self.first_choice))
 
 
 class _Entities(Reader):
+    """Reads spans of characters, or a tag for each word."""
+
     def survey(self, rows: list[Row]) -> None:
+        items = [spans.listed_entities(self.cell(row)) or [] for row in rows]
+        tags = {as_text(item) for own in items for item in own if isinstance(item, str | int | float)}
+        self._has_tags = bool(tags)
+        if not tags:
+            spanned = [(self.texts(row)[0], own) for row, own in zip(rows, items, strict=True)]
+            self._inclusive_ends = not self.options.as_released and spans.ends_are_inclusive(spanned)
+            if self._inclusive_ends:
+                warn(f"In {self.table.name}, the spans' own texts show that their ends are inclusive.")
+            self.spans_are_quoted = all(span and span.quote for own in items for span in map(spans.as_span, own))
+            return
+
         named = (self.keys.index(key) for (key,) in WORDS_HEADERS if key in self.keys)
         self._words_column = next(named, self.roles.texts[0])
-        items = [item for row in rows for item in listed_entities(self.cell(row)) or []]
-        tags = {item for item in items if isinstance(item, str)}
-        self._has_tags = any(isinstance(item, str | int) for item in items)
-        self.scheme, self._bare = scheme_of(tags), bare_role(tags)
-        self.by_character = self._has_tags and is_by_character([self._words(row) for row in rows])
+        if all(tag.lstrip("-").isdecimal() for tag in tags) and not self.options.as_released:
+            self._name_tags(tags)
+            tags = set(filter(None, self.label_names))
+        sentences = [self._words_and_tags(row, own) for row, own in zip(rows, items, strict=True)]
+        if self.remarks[_ATIS]:
+            tags = {as_text(tag) for _, own in sentences for tag in own}
+        self.remarks.clear()
+        self.scheme = scheme_of(tags)
+        self._bare = bare_role(tags)
+        self.by_character = is_by_character([words for words, _ in sentences])
 
-    def _words(self, row: Row) -> list[str]:
-        cell = structured(row.cells[self._words_column])
-        if isinstance(cell, list):
-            return list(map(as_text, cell))
-        text, tags = as_text(cell), len(listed_entities(self.cell(row)) or [])
-        return list(text) if len(text.split()) != tags == len(text) else text.split()
+    def _name_tags(self, numbered: set[str]) -> None:
+        sources: dict[str, Callable[[], Sequence[str]]] = {
+            "--labels": lambda: self.options.labels,
+            "the file itself": self._names_in_the_file,
+            "the training data": lambda: self.schema.label_names,
+            "the model (if the file numbers them otherwise, pass --labels)": self._model_tags,
+        }
+        for source, names_of in sources.items():
+            if names := names_of():
+                self._name_numbers(numbered, names, source)
+                return
+        raise InputError(
+            f"{self.table.name} numbers its tags. Give each word one tag by name, such as B-PER, or pass their "
+            "names in the order of their numbers, as in --labels O,B-PER,I-PER."
+        )
+
+    def _words_and_tags(self, row: Row, tags: list[Any]) -> tuple[list[str], list[Any]]:
+        words = spans.words_in(row.cells[self._words_column], len(tags))
+        if words[:1] == ["BOS"] and words[-1] == "EOS" and len(tags) == len(words) and not self.options.as_released:
+            self.remarks[_ATIS] += 1
+            return words[1:-1], tags[1:-1]
+        return words, tags
 
     def read(self, row: Row) -> Example:
-        items = listed_entities(self.cell(row))
+        items = spans.listed_entities(self.cell(row))
         if items is None:
             raise InputError(f"{self.spelled(row)[:40]} is no list of tags, or of entities as [start, end, label].")
         if not self._has_tags:
-            return Example(texts := self.texts(row), from_spans(texts[0], items, self.remarks))
-        words = self._words(row)
-        if len(words) != len(items) or not all(isinstance(tag, str) and tag for tag in items):
-            raise InputError(f"give each of its {counted(len(words), 'word')} one tag by name, such as B-PER or O.")
+            texts = self.texts(row)
+            self.remarks[_NO_ENTITY] += not items
+            return Example(texts, spans.from_spans(texts[0], items, self.remarks, self._inclusive_ends))
+
+        words, tags = self._words_and_tags(row, items)
+        if self._name_of:
+            tags = [self._named(as_text(tag)) for tag in tags]
+        if len(words) != len(tags) or not all(isinstance(tag, str) and tag for tag in tags):
+            raise InputError(
+                f"it has {len(tags):,} tags for {counted(len(words), 'word')}. Give each one tag by name."
+            )
         if self._bare == "I":
-            self.remarks["tags with no prefix such as B-"] += sum(not split_tag(tag, "")[0] for tag in items)
-        text, annotation = from_tags(words, items, "" if self.by_character else " ", self._bare)
+            self.remarks["tags with no prefix such as B-"] += sum(not is_tag(tag) for tag in tags)
+        text, annotation = spans.from_tags(words, tags, "" if self.by_character else " ", self._bare)
         return Example((text,), annotation)
 
 
 class _Answers(Reader):
     def read(self, row: Row) -> Example:
-        texts, cell = self.texts(row), self.cell(row)
+        texts = self.texts(row)
+        cell = self.cell(row)
         offset = row.cells[self.keys.index("answer_start")] if "answer_start" in self.keys else None
         if isinstance(cell, str) and (cell not in texts[1] or cell == "[]"):
             cell = structured(cell)
@@ -179,35 +335,8 @@ _READERS: dict[LabelKind, type[Reader]] = {
 }
 
 
-def _reader_class(spec: TaskSpec) -> type[Reader]:
+def reader_class(roles: Roles) -> type[Reader]:
+    if not roles.labels or roles.task is None:
+        return Reader
+    spec = TASKS[roles.task]
     return resolve_name(spec.reader) if spec.reader else _READERS[spec.label]
-
-
-def reader_for(table: Table, roles: Roles, rows: list[Row], schema: ColumnSchema) -> Reader:
-    task = roles.task
-    if task is None:
-        (column,) = roles.labels
-        cells = [cell for row in rows if (cell := as_text(row.cells[column]).strip())]
-        task = values.infer_task(cells, header_key(table.title_of(column))) if cells else "classify"
-        if label_kind(task) is LabelKind.LABEL_SET and all(map(values.is_decimal, cells)):
-            # Where a comma marks decimals, a spreadsheet saves CSV with semicolons.
-            if (
-                isinstance(table, Grid)
-                and table.separator == ";"
-                and header_key(table.title_of(column)) != "labels"
-            ):
-                task = "regress"
-                warn("Beside semicolons, a comma is read as decimal. For several labels, pass --task multilabel.")
-            else:
-                warn(
-                    "Numbers with a comma between them are read as several labels. "
-                    "For decimals, pass --task regress."
-                )
-        if (
-            label_kind(task) is LabelKind.CLASS
-            and OUTSIDE in cells
-            and any(cell.startswith("B-") for cell in cells)
-        ):
-            warn("The labels look like tags, and are read as classes. For entities, save it as CoNLL, with tabs.")
-    reader = _reader_class(TASKS[task]) if roles.labels else Reader
-    return reader(table, roles._replace(task=task), rows, schema)

@@ -2,17 +2,22 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from bertsmith.data.labels.tags import OUTSIDE, Entity, entities_of, is_tag
+from bertsmith.data.labels.tags import Entity, entities_of
 from bertsmith.data.tables.cells import as_text, structured
 from bertsmith.errors import InputError
 
 _AFTER_EMOJI = "entities after an emoji or a rare hanzi, which are misplaced if the offsets count UTF-16 units"
 _UTF16 = "The offsets count UTF-16 units, as JavaScript does, where an emoji is two. Export them as code points."
 _TWO_UTF16_UNITS = re.compile("[\U00010000-\U0010ffff]")
+# What the tools call the parts of a span. `entity` is the label unless another key is.
+_EDGE_KEYS = ("{}", "{}_offset", "{}_idx", "{}_index", "{}_pos", "{}_char", "{}offset")
+_LABEL_KEYS = ("label", "type", "labels", "entity_type", "entity_group", "tag", "category", "entity")
+_QUOTE_KEYS = ("text", "word", "mention", "entity")
+_PADDLE_SEPARATOR = "\x02"
 
 
 class Annotation(NamedTuple):
@@ -20,68 +25,134 @@ class Annotation(NamedTuple):
     word_starts: Sequence[int] = ()  # if the file gave words
 
 
+class Span(NamedTuple):
+    start: int
+    end: int
+    label: str
+    quote: str | None = None  # the text that the file says it covers
+
+
 def from_tags(words: Sequence[str], tags: Sequence[str], gap: str, bare: str) -> tuple[str, Annotation]:
     starts = list(accumulate((len(word) + len(gap) for word in words), initial=0))
-    entities = (
-        Entity(starts[start], starts[end] - len(gap), label) for start, end, label in entities_of(tags, bare)
-    )
+    entities = []
+    for first, after, label in entities_of(tags, bare):
+        entities.append(Entity(starts[first], starts[after] - len(gap), label))
     return gap.join(words), Annotation(tuple(entities), starts[:-1])
 
 
-def is_span(value: Any) -> bool:
-    if isinstance(value, dict):
-        return "start" in value or "start_offset" in value
-    return isinstance(value, list | tuple) and len(value) >= 3 and all(isinstance(n, int) for n in value[:2])
-
-
 def listed_entities(cell: Any) -> list[Any] | None:
-    """The spans or the tags in a cell, or None if it holds something else."""
+    """The spans or the tags in a cell, or None if it holds another kind of list or object."""
     value = structured(cell)
-    value = value.get("entities") if isinstance(value, dict) else value
+    if isinstance(value, dict):
+        return value["entities"] if isinstance(value.get("entities"), list) else _cluener_spans(value)
     if isinstance(value, list):
         return value
-    return None if as_text(cell).lstrip().startswith(("[", "{")) else as_text(cell).split()
+    text = as_text(cell).strip()
+    if text.startswith(("[", "{")):
+        return None
+    if _PADDLE_SEPARATOR in text:
+        return text.split(_PADDLE_SEPARATOR)
+    return [tag.strip() for tag in text.split(",")] if re.search(r"\w,", text) else text.split()
 
 
-def holds_entities(cell: Any, words: int) -> bool:
-    """Spans, tags, or a list with an item for each of the `words` beside it."""
-    items = listed_entities(cell) or []
-    tags = len(items) > 1 and OUTSIDE in items and all(isinstance(item, str) and is_tag(item) for item in items)
-    return tags or any(map(is_span, items[:1])) or (isinstance(cell, list) and len(items) == words > 0)
+def _cluener_spans(by_label: dict[str, Any]) -> list[Any] | None:
+    """CLUENER has `{label: {text: [[start, end], ...]}}`."""
+    spans = []
+    try:
+        for label, by_quote in by_label.items():
+            for quote, places in by_quote.items():
+                spans += [{"start": start, "end": end, "label": label, "text": quote} for start, end in places]
+    except (AttributeError, TypeError, ValueError):
+        return None
+    return spans
 
 
-def from_spans(text: str, spans: Sequence[Any], remarks: Counter[str]) -> Annotation:
-    """doccano's `[start, end, label]`, or objects with those fields."""
+def words_in(cell: Any, tags: int | None = None) -> list[str]:
+    """A list, or a text split at its spaces. It is split otherwise if only that gives as many words as `tags`."""
+    value = structured(cell)
+    if isinstance(value, list):
+        return list(map(as_text, value))
+    text = as_text(cell)
+    if _PADDLE_SEPARATOR in text:
+        return text.split(_PADDLE_SEPARATOR)
+    splits = (text.split(), list(text), text.split(","))
+    return next((words for words in splits if len(words) == tags), splits[0])
+
+
+def as_span(item: Any) -> Span | None:
+    """From doccano's `[start, end, label]`, or from an object with such fields."""
+    quote = None
+    if isinstance(item, dict):
+        fields = {str(key).lower(): value for key, value in item.items() if value is not None}
+        start = _take(fields, [key.format("start") for key in _EDGE_KEYS] + ["begin"])
+        end = _take(fields, [key.format("end") for key in _EDGE_KEYS])
+        label = _take(fields, _LABEL_KEYS)
+        quote = _take(fields, _QUOTE_KEYS)
+        if isinstance(label, list) and label:
+            label = label[0]
+    elif isinstance(item, list | tuple) and len(item) >= 3:
+        start, end, label = item[:3]
+    else:
+        return None
+    if not isinstance(start, int) or not isinstance(end, int):
+        return None
+    return Span(start, end, as_text(label).strip(), quote if isinstance(quote, str) else None)
+
+
+def _take(fields: dict[str, Any], keys: Iterable[str]) -> Any:
+    return next((fields.pop(key) for key in keys if key in fields), None)
+
+
+def quotes(span: Span, text: str, extra: int = 0) -> bool:
+    """Whether the span's quote is what it covers. Tools write a line break in a quote as a space, or as `\\n`."""
+    covered = text[span.start : span.end + extra]
+    quote = span.quote or ""
+    return quote == covered or quote.replace("\\n", " ").split() == covered.split()
+
+
+def ends_are_inclusive(rows: Iterable[tuple[str, Sequence[Any]]]) -> bool:
+    """Whether the spans' own quotes show that their ends are inclusive. A row is a text and its spans."""
+    inclusive = exclusive = 0
+    for text, items in rows:
+        for span in map(as_span, items):
+            if span and span.quote:
+                inclusive += quotes(span, text, extra=1)
+                exclusive += quotes(span, text)
+    return inclusive > exclusive
+
+
+def from_spans(text: str, items: Sequence[Any], remarks: Counter[str], inclusive_ends: bool = False) -> Annotation:
     entities = set()
     first_emoji = _TWO_UTF16_UNITS.search(text)
-    for span in spans:
-        start, end, label = _checked(text, span)
-        quoted = text[start:end]
-        if not (isinstance(span, dict) and "text" in span) and first_emoji and first_emoji.start() < end:
-            # No row can prove it, so the user is shown one.
-            doubt = f"{_AFTER_EMOJI} (check that {quoted[:40]!r} is meant)"
-            remarks[next((remark for remark in remarks if remark.startswith(_AFTER_EMOJI)), doubt)] += 1
-        remarks["entities that were trimmed of spaces"] += quoted != quoted.strip()
-        start += len(quoted) - len(quoted.lstrip())
-        entities.add(Entity(start, start + len(quoted.strip()), label))
-    remarks["entities that are given twice, and count once"] += len(spans) - len(entities)
+    for item in items:
+        span = as_span(item)
+        if span is None or not span.label:
+            raise InputError(f"{repr(item)[:60]} is no entity. Give each as [start, end, label].")
+        if inclusive_ends:
+            span = span._replace(end=span.end + 1)
+        _check(span, text)
+
+        covered = text[span.start : span.end]
+        if span.quote is None and first_emoji and first_emoji.start() < span.end:
+            # No row can prove it, so the user is shown the first.
+            shown = next((remark for remark in remarks if remark.startswith(_AFTER_EMOJI)), None)
+            remarks[shown or f"{_AFTER_EMOJI} (check that {covered[:40]!r} is meant)"] += 1
+        remarks["entities that were trimmed of spaces"] += covered != covered.strip()
+        start = span.end - len(covered.lstrip())
+        entities.add(Entity(start, start + len(covered.strip()), span.label))
+    remarks["entities that are given twice, and count once"] += len(items) - len(entities)
     return Annotation(tuple(sorted(entities)))
 
 
-def _checked(text: str, span: Any) -> Entity:
-    quoted = None
-    if isinstance(span, dict):
-        start, end = (span.get(edge, span.get(f"{edge}_offset")) for edge in ("start", "end"))
-        label, quoted = span.get("label", span.get("type")), span.get("text")
-    else:
-        start, end, label = span[:3] if is_span(span) else (None, None, None)
-    if not isinstance(start, int) or not isinstance(end, int) or not as_text(label).strip():
-        raise InputError(f"{repr(span)[:60]} is no entity. Give each as [start, end, label].")
-    if 0 <= start < end <= len(text) and text[start:end].strip() and quoted in (None, text[start:end]):
-        return Entity(start, end, as_text(label).strip())
+def _check(span: Span, text: str) -> None:
+    start, end, _, quote = span
+    if 0 <= start < end <= len(text) and text[start:end].strip() and (quote is None or quotes(span, text)):
+        return
     units = text.encode("utf-16-le", "surrogatepass")
     in_utf16 = units[2 * start : 2 * end].decode("utf-16-le", "replace")
-    fits_utf16 = 0 <= start < end <= len(units) // 2 != len(text) and quoted in (None, in_utf16)
+    has_long_characters = len(units) // 2 != len(text)
+    fits_utf16 = has_long_characters and 0 <= start < end <= len(units) // 2 and quote in (None, in_utf16)
     fault = f"is {text[start:end][:40]!r}" if end <= len(text) else f"ends past the text's {len(text)} characters"
     remedy = _UTF16 if fits_utf16 else "Offsets count characters from 0, and the end is not included."
-    raise InputError(f"the entity [{start}, {end}){f' for {quoted!r}' if quoted else ''} {fault}. {remedy}")
+    quoted = f" for {quote[:40]!r}" if quote else ""
+    raise InputError(f"the entity [{start}, {end}){quoted} {fault}. {remedy}")

@@ -4,8 +4,9 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from statistics import median
 from typing import Any
 
 from bertsmith.disk.limits import MAX_DEPTH, is_too_deep
@@ -14,6 +15,9 @@ _NUMPY_ITEM = r"""'[^']*'|"[^"]*"|-?\d++(?:\.\d*)?"""
 _NUMPY_LIST = re.compile(rf"\[\s*(?:(?:{_NUMPY_ITEM})\s+)+(?:{_NUMPY_ITEM})\s*\]")
 _NUMPY_ARRAY = re.compile(r"array\((\[[^\]]*\]),\s+dtype=\w+\)")
 _LONGEST_LITERAL = 2**18
+_NUMERIC = re.compile(r"[-+]?[\d.,:/ -]*\d%?")
+_WORD = re.compile(r"[\u3400-\u9fff]|[^\s\u3400-\u9fff]+")
+SENTENCE_ENDS = tuple(".?!。？！")
 
 
 def as_text(cell: Any) -> str:
@@ -27,6 +31,20 @@ def as_text(cell: Any) -> str:
     if isinstance(cell, float) and cell.is_integer() and abs(cell) < 1e16:
         return str(int(cell))  # Excel stores every number as a float
     return str(cell)
+
+
+def looks_numeric(cell: str) -> bool:
+    """A number, a date or a time."""
+    return len(cell) < 40 and bool(_NUMERIC.fullmatch(cell.strip()))
+
+
+def usual_words(cells: Sequence[str]) -> float:
+    """The median number of words in a cell. Two hanzi count as one word."""
+    sizes = []
+    for cell in cells:
+        words = _WORD.findall(cell[:400])
+        sizes.append(sum(1 if word.isascii() or len(word) > 1 else 0.5 for word in words))
+    return median(sizes) if sizes else 0
 
 
 def encodable(cell: Any) -> Any:

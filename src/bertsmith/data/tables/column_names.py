@@ -8,10 +8,12 @@ TEXT_HEADERS = [
     *[(name,) for name in ("text", "text_a", "sentence", "content", "body", "文本", "正文", "内容")],
 ]
 _SINGLES = [names[0] for names in TEXT_HEADERS if len(names) == 1]
+_POSITIVES = ("positive", "pos", "positives", "positive_passages", "positive_ctxs")
 PAIR_HEADERS = [
     *(names for names in TEXT_HEADERS if len(names) == 2),
     *[("premise", "hypothesis"), ("text", "text_pair"), ("question", "passage")],
     *((asked, text) for asked in ("question", "query", "问题") for text in _SINGLES),
+    *((asked, text) for asked in ("anchor", "query", "question") for text in _POSITIVES),
 ]
 QUESTION_HEADERS = [("question", "context"), ("question", "passage"), ("问题", "文章"), ("问题", "段落")]
 ANSWER_HEADERS = [("answers",), ("answer",), ("answer_text",), ("答案",)]
@@ -36,8 +38,12 @@ _LABEL = re.compile(
 _REMARK = re.compile(r" ?[(（].*[)）]$")
 _ID = re.compile(r"(?:.*[ _#-])?(?:id|idx|index|no\.?)|unnamed: 0|序号|编号|")
 _ENDING = re.compile(r"(?:ending|choice|option|answer|选项)[ _]?[\da-h]|[a-h]")
-_CLASS = re.compile(r"class|categor|code|类")
-_AMOUNT = re.compile(r"score|price|value|amount|count|age\b|year|similarity|分数|价|量")
+_NEGATIVES = re.compile(r"(?:hard[ _]?)?neg(?:ative)?s?(?:[ _]?(?:\d+|passages?|ctxs|texts?))?")
+# These are matched against a header's words, so that `language` is no `age`. Chinese has no spaces to go by.
+_CLASS = re.compile(r"class(?:es|ification)?|categor(?:y|ies)|code|.*类.*")
+_AMOUNT = re.compile(r"(?:score|price|value|amount|count|age|year)s?|similarity|.*(?:分数|价|量).*")
+_NEUTRAL = re.compile(r"labels?|target|intent|topic|type|id|y|标签")
+_WORD = re.compile(r"[^\W_\d]+")
 
 
 def header_key(name: str) -> str:
@@ -65,9 +71,21 @@ def names_an_ending(key: str) -> bool:
     return bool(_ENDING.fullmatch(key))
 
 
-def names_classes(key: str) -> bool:
-    return bool(_CLASS.search(key)) and not names_amounts(key)
+def names_negatives(key: str) -> bool:
+    return bool(_NEGATIVES.fullmatch(key))
+
+
+def _has_word(key: str, pattern: re.Pattern[str]) -> bool:
+    return any(map(pattern.fullmatch, _WORD.findall(key[:100])))
 
 
 def names_amounts(key: str) -> bool:
-    return bool(_AMOUNT.search(key))
+    return _has_word(key, _AMOUNT)
+
+
+def names_classes(key: str) -> bool:
+    return _has_word(key, _CLASS) and not names_amounts(key)
+
+
+def may_name_classes(key: str) -> bool:
+    return _has_word(key, _NEUTRAL)

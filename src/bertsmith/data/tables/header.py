@@ -5,14 +5,14 @@ A row is set aside only on signs that a row of data is most unlikely to have.
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 from typing import NamedTuple
 
-from bertsmith.data.tables.column_names import header_key, is_known, is_usual, names_labels
-from bertsmith.data.tables.columns import SENTENCE_ENDS, column_of, is_number, usual_words
+from bertsmith.data.tables.cells import SENTENCE_ENDS, looks_numeric, usual_words
+from bertsmith.data.tables.column_names import header_key, is_known, is_usual, names_labels, names_negatives
 
-MOST_TITLE_ROWS = 10
+MAX_TITLE_ROWS = 10
 _NAME = re.compile(r"(?:[\w #()（）/%-]|\.(?=\w)){0,40}")
 _BRACKETED = re.compile(r"[(（].{0,40}[)）]")
 
@@ -34,7 +34,7 @@ def _count_filled(cells: Sequence[str]) -> int:
 
 def title_rows(rows: list[list[str]]) -> int | None:
     """A title fills one cell of its row. None if no row near the top fills more."""
-    return next((n for n, cells in enumerate(rows[: MOST_TITLE_ROWS + 1]) if _count_filled(cells) > 1), None)
+    return next((n for n, cells in enumerate(rows[: MAX_TITLE_ROWS + 1]) if _count_filled(cells) > 1), None)
 
 
 def find_heading(
@@ -61,6 +61,29 @@ def find_heading(
     return Heading(index, names, units, not header and not _count_usual(names, wanted))
 
 
+def confirmed(heading: Heading, rows: Iterable[list[str]], wanted: Sequence[str]) -> Heading:
+    """Checks a header that rests on a name such as `credit_score` or `情感`, which a class may have too."""
+    keys = list(map(header_key, heading.names or []))
+    values: dict[int, set[str]] = {index: set() for index, key in enumerate(keys) if names_labels(key)}
+    is_sure = any(is_known(key) for key in keys) or not set(keys).isdisjoint(map(header_key, wanted))
+    if heading.titles or is_sure or not values:
+        return heading
+    for cells in rows:
+        row_keys = [header_key(cell[:200]) for cell in cells]
+        if row_keys != [header_key(name[:200]) for name in heading.names or []]:
+            for index in values.keys() & range(len(cells)):
+                values[index].add(row_keys[index])
+
+    questions = [key for key in keys if key.endswith(("?", "？"))]
+    has_a_sentence = any(key.endswith(SENTENCE_ENDS) or usual_words([key]) >= 6 for key in {*keys} - {*questions})
+    for index, own in values.items():
+        has_names = not all(map(looks_numeric, filter(None, own)))
+        is_spelled_alike = "_" in keys[index] and any("_" in value for value in own)
+        if keys[index] in own or (has_names and has_a_sentence) or (questions and is_spelled_alike):
+            return Heading()
+    return heading._replace(guessed=heading.guessed or bool(questions))
+
+
 def _count_usual(cells: list[str], wanted: Sequence[str] = ()) -> int:
     return sum(key in wanted or is_usual(key) for key in map(header_key, cells))
 
@@ -69,7 +92,7 @@ def _under_a_preamble(
     rows: list[list[str]], under_a_gap: Sequence[bool], width: int, wanted: Sequence[str]
 ) -> Iterator[int]:
     """Where a header may stand under an export's details, groups of columns, or a title with a comma in it."""
-    usual = [_count_usual(cells, wanted) for cells in rows[: MOST_TITLE_ROWS + 1]]
+    usual = [_count_usual(cells, wanted) for cells in rows[: MAX_TITLE_ROWS + 1]]
     for n in range(1, len(usual)):
         after_one_gap = under_a_gap[n] and not any(under_a_gap[n + 1 : n + 3])
         wider = all(_count_filled(above) < _count_filled(rows[n]) for above in rows[:n])
@@ -82,11 +105,11 @@ def _under_a_preamble(
 
 def _numbers_start_under(rows: list[list[str]], n: int, width: int) -> bool:
     columns = zip(_columns(rows[: n + 1], width), _columns(rows[n + 1 :], width), strict=True)
-    return any(_is_numeric(below) and not any(map(is_number, above)) for above, below in columns)
+    return any(_is_numeric(below) and not any(map(looks_numeric, above)) for above, below in columns)
 
 
 def _is_numeric(column: list[str]) -> bool:
-    return len(column) > 2 and all(map(is_number, column))
+    return len(column) > 2 and all(map(looks_numeric, column))
 
 
 def _is_spaced(cells: list[str]) -> bool:
@@ -99,7 +122,7 @@ def _looks_like_header(first: list[str], rest: list[list[str]], wanted: Sequence
         return True
     # Files that were joined end to end repeat their header.
     columns = _columns([row for row in rest if row != first], len(first))
-    all_numbers = [bool(column) and all(map(is_number, column)) for column in columns]
+    all_numbers = [bool(column) and all(map(looks_numeric, column)) for column in columns]
     named = keys[1:] if keys[0] == "" else keys
     if len(named) > 1 and named == list(map(str, range(len(named)))) and not all(all_numbers):
         return True  # as pandas names columns that have no names
@@ -109,6 +132,8 @@ def _looks_like_header(first: list[str], rest: list[list[str]], wanted: Sequence
         return True
     if not all(map(_NAME.fullmatch, keys)):
         return False
+    if len(keys) > 2 and any(map(names_negatives, keys)):
+        return True
     names_prose = (
         all(len(key.split()) <= 2 and key.isascii() for key in keys) and max(map(usual_words, columns)) >= 8
     )
@@ -117,12 +142,13 @@ def _looks_like_header(first: list[str], rest: list[list[str]], wanted: Sequence
 
 
 def _columns(rows: list[list[str]], width: int) -> list[list[str]]:
-    return [column_of(rows, index) for index in range(width)]
+    """The cells of each column that are not empty."""
+    return [[row[n].strip() for row in rows if n < len(row) and row[n].strip()] for n in range(width)]
 
 
 def _has_data(cells: list[str], columns: list[list[str]]) -> bool:
     """A number, or something that stands in its column again."""
-    return any(is_number(cell.strip()) or cell.strip() in own for cell, own in zip(cells, columns, strict=True))
+    return any(looks_numeric(cell.strip()) or cell.strip() in own for cell, own in zip(cells, columns, strict=True))
 
 
 def _are_short(cells: list[str]) -> bool:
@@ -141,7 +167,7 @@ def _are_units(cells: list[str], names: list[str], rest: list[list[str]]) -> boo
     if any(key.endswith(SENTENCE_ENDS) for key in plain) or not _are_short(plain) or _has_data(cells, columns):
         return False
     numeric = list(map(_is_numeric, columns))
-    if any(_BRACKETED.fullmatch(key) and not is_number(key[1:-1]) for key in compress(keys, numeric)):
+    if any(_BRACKETED.fullmatch(key) and not looks_numeric(key[1:-1]) for key in compress(keys, numeric)):
         return True
     if "".join(compress(cells, numeric)).strip() and not "".join(cells).strip("-–— "):
         return True

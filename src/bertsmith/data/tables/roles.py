@@ -1,24 +1,31 @@
-"""Which columns of a labelled table hold its texts and which its label, and what task that makes."""
+"""Which columns of a table hold its texts, and which its labels. Every command finds them here."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from bertsmith.data.labels.spans import holds_entities
-from bertsmith.data.labels.values import has_fraction, is_flag, is_score, label_key, split_labels
+from bertsmith.data.labels.task_finder import task_by_labels, task_by_shape
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables import column_names as headers
-from bertsmith.data.tables.cells import as_text, structured
-from bertsmith.data.tables.columns import Columns, is_code, is_number
-from bertsmith.data.tables.table import Table
+from bertsmith.data.tables.columns import Column, Columns, listing, running_text
+from bertsmith.data.tables.table import Row, Table
 from bertsmith.errors import InputError
 from bertsmith.keywords import either
-from bertsmith.task_table import TASKS, LabelKind, label_kind
+from bertsmith.notes import warn
+from bertsmith.task_table import TASKS, LabelKind, gives_embeddings, label_kind
 
-_OWN_LABEL_HEADERS: dict[LabelKind | None, Any] = {
-    LabelKind.ANSWERS: headers.ANSWER_HEADERS,
-    LabelKind.ENTITIES: headers.TAGS_HEADERS,
+_TEXT_HEADERS: dict[LabelKind | None, Sequence[Sequence[str]]] = {
+    LabelKind.ANSWERS: headers.QUESTION_HEADERS,
+    LabelKind.CHOICE: headers.PROMPT_HEADERS,
+    LabelKind.ENTITIES: [*headers.TEXT_HEADERS, *headers.WORDS_HEADERS],
 }
+_LABEL_HEADERS: dict[LabelKind | None, Sequence[Sequence[str]]] = {
+    LabelKind.ANSWERS: [*headers.ANSWER_HEADERS, *headers.LABEL_HEADERS],
+    LabelKind.ENTITIES: [*headers.TAGS_HEADERS, *headers.LABEL_HEADERS],
+    LabelKind.CHOICE: [*headers.LABEL_HEADERS, *headers.ANSWER_HEADERS, ("answerkey",)],
+    LabelKind.CLASS: [*headers.LABEL_HEADERS, *headers.ANSWER_HEADERS, ("answerkey",)],
+}
+Found = tuple[Column, ...]
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,7 @@ class ColumnSchema:
     label: str | None = None
     width: int | None = None  # of a table without a header, in which alone those numbers hold
     first_choice: int = 0
+    label_names: Sequence[str] = ()  # by the number that the training file gave each label
 
     @property
     def headers(self) -> list[str]:
@@ -38,215 +46,253 @@ class ColumnSchema:
 
 
 class Roles(NamedTuple):
-    task: str | None  # None if the labels must tell
+    task: str | None  # None for texts that are read without labels
     texts: tuple[int, ...]
     labels: tuple[int, ...] = ()  # several if each label has a column of its own
+    negatives: tuple[int, ...] = ()
+    doubt: str = ""  # another reading that fits too
 
     def describe(self, table: Table) -> str:
-        if table.kind in ("CoNLL", "SQuAD"):
-            return table.kind
-        unused = tuple(n for n in range(table.width) if self.labels and n not in self.texts + self.labels)
+        if table.fields_used is not None:
+            return "; ".join(filter(None, [table.kind, table.fields_used]))
+        used = self.texts + self.labels + self.negatives
+        unused = tuple(index for index in range(table.width) if index not in used) if self.labels else ()
+        roles = {
+            "text in": self.texts,
+            "label in": self.labels,
+            "negatives in": self.negatives,
+            "not using": unused,
+        }
         parts = [table.layout]
-        for role, columns in (("text", self.texts), ("label", self.labels), ("unused", unused)):
+        for role, columns in roles.items():
             if columns:
-                titles = ", ".join(map(table.title_of, columns[:30]))
-                place = f"column{'s' * (len(columns) > 1)} {titles}"
-                parts.append(f"not using {place}" if role == "unused" else f"{role} in {place}")
+                noun = "columns" if len(columns) > 1 else "column"
+                parts.append(f"{role} {noun} {', '.join(map(table.title_of, columns[:30]))}")
         return "; ".join(parts)
 
 
 def find_roles(
-    table: Table, sample: list[list[Any]], options: ReadOptions, schema: ColumnSchema, labelled: bool
+    table: Table, rows: Sequence[Row], options: ReadOptions, schema: ColumnSchema | None, labelled: bool
 ) -> Roles:
-    """What the options say comes first, then what is expected, then the headers, and last the cells."""
-    columns = Columns.of(table.name, table.names, [list(map(as_text, cells)) for cells in sample], table.width)
-    if table.kind == "CoNLL":
-        options = ReadOptions()  # its reader has applied them, to the fields of a line
-    texts = tuple(map(columns.find, options.text_columns or (("1", "2") if options.format == "pairs" else ())))
-    label = None if options.label_column is None else columns.find(options.label_column, "--label-column")
-    if label in texts:
-        raise InputError("--label-column is one of the --text-column. Give each column one role.")
+    """What the options say comes first, then the schema, then the headers, and last the cells.
+
+    With no schema, the table is wanted for its texts alone, as by `pretrain` and `embed`.
+    """
+    columns = Columns(table, rows, strings_only=schema is None)
+    texts, label = _given(columns, options) if table.fields_used is None else ((), None)
+    if schema is None:
+        return _texts_alone(columns, texts)
     known_texts, known_label = _remembered(columns, schema)
-    texts = texts or (() if label in known_texts else known_texts)
+    if not texts and label not in known_texts:
+        texts = known_texts
     if label is None and known_label not in texts:
         label = known_label
+    label = label or _annotated(columns)
 
-    task = schema.task or _task_by_shape(columns, label)
+    task = schema.task or task_by_shape(columns, label)
     if label is None:
-        kind = label_kind(task)
-        own = _OWN_LABEL_HEADERS.get(kind, [])
-        last = [*headers.ANSWER_HEADERS, ("answerkey",)] if kind in (LabelKind.CHOICE, LabelKind.CLASS) else []
-        label = next((n for n in columns.named(own + headers.LABEL_HEADERS + last) if n not in texts), None)
+        named = columns.named(_LABEL_HEADERS.get(label_kind(task), headers.LABEL_HEADERS))
+        label = next((column for column in named if column not in texts), None)
+    negatives: Found = ()
+    if label is None and (task is None or gives_embeddings(task)) and not options.as_released:
+        texts, negatives = _triples(columns, texts, task)
     texts = texts or _text_columns(columns, task, schema.sides, label)
     if task is None and len(texts) > 2:
         task = "choice"
     _check_sides(table, task, schema.sides, len(texts))
-    if not labelled:
-        return Roles(task, texts)
-    labels = _label_columns(columns, task, texts) if label is None else (label,)
-    return Roles(task or (None if labels else "similarity"), texts, labels)
+
+    labels: Found = ()
+    if labelled and not negatives:
+        labels = (label,) if label else _label_columns(columns, task, texts)
+    if labelled and task is None:
+        task = task_by_labels(columns, labels[0], bool(options.labels)) if labels else "similarity"
+    return Roles(task, _indices(texts), _indices(labels), _indices(negatives))
 
 
-def _remembered(columns: Columns, schema: ColumnSchema) -> tuple[tuple[int, ...], int | None]:
+def _indices(columns: Sequence[Column]) -> tuple[int, ...]:
+    return tuple(column.index for column in columns)
+
+
+def _given(columns: Columns, options: ReadOptions) -> tuple[Found, Column | None]:
+    names = options.text_columns or (("1", "2") if options.format == "pairs" else ())
+    texts = tuple(map(columns.find, names))
+    label = None if options.label_column is None else columns.find(options.label_column, "--label-column")
+    if label in texts:
+        raise InputError("--label-column is one of the --text-column. Give each column one role.")
+    return texts, label
+
+
+def _annotated(columns: Columns) -> Column | None:
+    annotated = list(map(columns.find, columns.table.annotated))
+    if len(annotated) > 1:
+        raise _which_label(columns, annotated)
+    return annotated[0] if annotated else None
+
+
+def _remembered(columns: Columns, schema: ColumnSchema) -> tuple[Found, Column | None]:
     if not schema.width:
         texts = columns.named([list(map(headers.header_key, schema.texts))])
-        return texts, next(iter(columns.named([[headers.header_key(schema.label)]] if schema.label else [])), None)
-    if columns.names or len(columns.cells) != schema.width:
+        labels = columns.named([[headers.header_key(schema.label)]]) if schema.label else ()
+        return texts, labels[0] if labels else None
+    if columns.has_header or len(columns.all) != schema.width:
         return (), None
-    texts, running = tuple(map(columns.find, schema.texts)), columns.running_text(range(schema.width))
+    texts = tuple(map(columns.find, schema.texts))
     # An id and a text are as wide as a text and a label.
+    running = running_text(columns.all)
     if len(running) >= len(texts) and not set(texts) <= set(running):
         return (), None
     return texts, columns.find(schema.label) if schema.label else None
 
 
-def _endings(columns: Columns) -> tuple[int, ...]:
-    named = tuple(n for n, key in enumerate(columns.keys) if headers.names_an_ending(key))
-    return columns.named(headers.CHOICES_HEADERS) or (named if len(named) > 1 else ())
+def _texts_alone(columns: Columns, given: Found) -> Roles:
+    if len(given) > 2:
+        how = either("once for a text, or twice", "one column for a text, or a list of two")
+        raise InputError(f"Give --text-column {how} for a pair.")
+    if given or len(columns.all) == 1:
+        return Roles(None, _indices(given) or (0,))
+    pair = columns.named(headers.PAIR_HEADERS)
+    named = columns.named(headers.TEXT_HEADERS) or pair
+    if pair and named != pair:
+        both = " and ".join(column.title for column in pair)
+        return Roles(None, _indices(named), doubt=f"For pairs of {both}, as `finetune` reads, pass --text-column.")
+    if named:
+        return Roles(None, _indices(named))
+    found = running_text(columns.all)
+    # A title beside an abstract, or a column of occasional remarks, is no pair.
+    is_a_pair = len(found) == sum(bool(column.cells) for column in columns.all) == 2
+    if len(found) == 1 or (is_a_pair and all(column.filled >= 0.5 for column in found)):
+        return Roles(None, _indices(found))
+    raise _which_text(columns, found, 1, 2)
 
 
-def _task_by_shape(columns: Columns, label: int | None) -> str | None:
-    answers, endings = columns.named(headers.ANSWER_HEADERS), _endings(columns)
-    if columns.named(headers.QUESTION_HEADERS) and answers and label in (None, *answers):
-        cells = columns.cells[answers[0]]
-        return "classify" if cells and all(map(is_flag, cells)) else "qa"
-    # Two columns `a` and `b` may as well be a pair.
-    if len(endings) > 2 or (
-        endings and len(columns.keys[endings[0]]) > 1 and columns.named(headers.PROMPT_HEADERS)
-    ):
-        return "choice"
-    if columns.named(headers.CHOICES_HEADERS):
-        return "choice"
-    words = [structured(cell) for column in columns.named(headers.WORDS_HEADERS) for cell in columns.cells[column]]
-    sizes = [len(own) if isinstance(own, list) else 0 for own in words] + [0] * columns.rows
-    tagged = (label,) if label is not None else columns.named(headers.TAGS_HEADERS)
-    for column in tagged or range(len(columns.cells) * (not words)):
-        if any(map(holds_entities, map(structured, columns.cells[column]), sizes)):
-            return "tag"
-    return None
+def _triples(columns: Columns, texts: Found, task: str | None) -> tuple[Found, Found]:
+    """A query and its answer, and the columns of wrong answers. With no such columns, `texts` and none."""
+    if len(texts) > 2:
+        return (texts[:2], texts[2:]) if task else (texts, ())
+    found = [column for column in running_text(columns.others([])) if not column.holds_labels]
+    negatives = tuple(column for column in found if headers.names_negatives(column.key) and column not in texts)
+    rest = tuple(column for column in found if column not in negatives)
+    if negatives:
+        pair = texts or columns.named(headers.PAIR_HEADERS) or rest
+        return (pair, negatives) if len(pair) == 2 else (texts, ())
+    if not columns.has_header and len(columns.all) == len(rest) == 3 and texts in ((), rest[:2]):
+        warn(
+            "The three columns of text are read as a query, its answer and a wrong answer. Else pass --text-column."
+        )
+        return rest[:2], rest[2:]
+    return texts, ()
 
 
-def _is_labels(cells: list[str]) -> bool:
-    """A few short names, over and over, alone or in lists."""
-    names = {label_key(name) for cell in cells for name in split_labels(cell)}
-    repeated = len(names) <= len(cells) / 4 or (len(cells) < 20 and len(set(cells)) < len(cells))
-    return (repeated or all(map(is_flag, cells))) and all(
-        len(name) <= 60 and name[-1] not in ".?!。？！" for name in names
-    )
-
-
-def _is_id(columns: Columns, column: int) -> bool:
-    cells = columns.cells[column]
-    if columns.named_as_id(column):
-        return True
-    # Under a header, distinct numbers that do not count upwards are more likely scores.
-    if columns.keys and all(map(str.isdecimal, cells)) and cells != sorted(cells, key=lambda n: (len(n), n)):
-        return False
-    codes = all(is_code(cell) or (cell.isascii() and cell.isalnum()) for cell in cells)
-    return codes and not any(map(has_fraction, cells)) and len(set(cells)) > max(2, len(cells) / 2)
-
-
-def _others(columns: Columns, taken: Sequence[int | None]) -> list[int]:
-    ours = [n for n, key in enumerate(columns.keys) if key.startswith(headers.PREDICTED)]
-    return [n for n in range(len(columns.cells)) if n not in taken and n not in ours]
-
-
-def _picks(cells: list[str], endings: int) -> bool:
-    keys = set(map(label_key, cells))
-    numberings = ("0123456789"[:endings], "123456789"[:endings], "abcdefghij"[:endings])
-    return len(keys) > endings / 2 and any(keys <= set(numbering) for numbering in numberings)
-
-
-def _text_columns(columns: Columns, task: str | None, sides: int | None, label: int | None) -> tuple[int, ...]:
+def _text_columns(columns: Columns, task: str | None, sides: int | None, label: Column | None) -> Found:
     kind = label_kind(task)
-    endings = _endings(columns) if kind is LabelKind.CHOICE else ()
-    keys, free = columns.keys, _others(columns, [label, *endings])
+    endings = columns.endings if kind is LabelKind.CHOICE else ()
     fewest, most = (1, 1) if endings else _bounds(task, sides)
-    by_kind: dict[LabelKind | None, Sequence[Sequence[str]]] = {
-        LabelKind.ANSWERS: headers.QUESTION_HEADERS,
-        LabelKind.CHOICE: headers.PROMPT_HEADERS,
-        LabelKind.ENTITIES: [*headers.TEXT_HEADERS, *headers.WORDS_HEADERS],
-    }
-    choices = by_kind.get(kind, [*headers.PAIR_HEADERS, *headers.TEXT_HEADERS])
+    choices = _TEXT_HEADERS.get(kind, [*headers.PAIR_HEADERS, *headers.TEXT_HEADERS])
     named = columns.named(names for names in choices if fewest <= len(names) <= most)
     if named and label not in named:
         return named + endings
 
-    found = [n for n in columns.running_text(free) if not keys or not headers.names_labels(keys[n])]
-    found = [n for n in found if columns.mostly_full(n) or (kind is LabelKind.CHOICE and len(found) > 3)] or found
-    if len(found) > fewest and kind is not LabelKind.CHOICE:
-        found = [n for n in found if not _is_labels(columns.cells[n]) and not _is_id(columns, n)] or found
-    if len(free) == fewest and len(found) < fewest:
+    free = columns.others([label, *endings])
+    if kind is LabelKind.ENTITIES:
+        free = _preferring(free, lambda column: not columns.holds_entities(column))
+    found = [column for column in running_text(free) if not headers.names_labels(column.key)]
+    if kind is not LabelKind.CHOICE or len(found) <= 3:
+        found = _preferring(found, lambda column: column.filled >= 0.5)
+    if kind is not LabelKind.CHOICE and len(found) > fewest:
+        found = _preferring(found, lambda column: not column.holds_labels and not columns.holds_ids(column))
+    if len(found) < fewest == len(free):
         found = free
     # Three endings or more, and a column that picks among just that many, can only be a choice.
-    if (
-        task is None
-        and len(found) > 3
-        and any(_picks(columns.cells[n], len(found) - 1) for n in _others(columns, found))
-    ):
+    if task is None and len(found) > 3 and any(c.picks_among(len(found) - 1) for c in columns.others(found)):
         return tuple(found)
     if not fewest <= len(found) <= most:
-        how = {(1, 1): either("once", "one column"), (1, 2): None, (2, 2): either("twice", "a list of two")}
-        raise columns.which_text(found, how.get((fewest, most), "for the prompt and for each ending"))
+        raise _which_text(columns, found, fewest, most)
     if kind is LabelKind.ANSWERS:
-        found.sort(key=lambda n: sum(map(len, columns.cells[n])))  # the context is the longer
+        found.sort(key=lambda column: sum(map(len, column.sample)))  # the context is the longer
     return (*found, *endings)
 
 
-def _label_columns(columns: Columns, task: str | None, texts: tuple[int, ...]) -> tuple[int, ...]:
-    """None for bare pairs."""
+def _label_columns(columns: Columns, task: str | None, texts: Found) -> Found:
+    """Bare pairs have none."""
     kind = label_kind(task)
-    keys, cells = columns.keys, columns.cells
-    candidates = [n for n in _others(columns, texts) if cells[n] and not columns.named_as_id(n)]
-    flags = [n for n in candidates if keys and all(map(is_flag, cells[n]))]
+    candidates = [
+        column for column in columns.others(texts) if column.cells and not columns.is_named_as_ids(column)
+    ]
+    flags = [column for column in candidates if columns.has_header and column.holds_flags]
     if kind is LabelKind.LABEL_SET and len(flags) > 1:
         return tuple(flags)
-    may_lack_one = len(texts) == 2 and (task is None or TASKS[task].label_optional)
-    if kind is LabelKind.NUMBER:
-        numbers = [n for n in candidates if 2 * sum(map(is_score, cells[n])) > len(cells[n])]
-        candidates = numbers if may_lack_one else numbers or candidates
-    if may_lack_one:
-        candidates = [n for n in candidates if not _is_id(columns, n) or (keys and headers.names_labels(keys[n]))]
-    if kind is LabelKind.ANSWERS and keys:
+    may_have_none = len(texts) == 2 and (task is None or TASKS[task].label_optional)
+    if may_have_none:
+        candidates = [c for c in candidates if headers.names_labels(c.key) or not columns.holds_ids(c)]
+        candidates = [column for column in candidates if task is None or column.holds_scores]
+    if kind is LabelKind.ANSWERS and columns.has_header:
         candidates = []
-    preferences: list[Callable[[int], object]] = [
-        lambda n: kind is LabelKind.CHOICE and _picks(cells[n], len(texts) - 1),
-        lambda n: keys and headers.names_labels(keys[n]),
-        lambda n: (kind is LabelKind.NUMBER or not (task or keys)) and any(map(has_fraction, cells[n])),
-        lambda n: not _is_id(columns, n),
-        lambda n: columns.mostly_full(n) and len(set(cells[n])) > 1,
-        lambda n: n not in columns.running_text([n, *texts]) or _is_labels(cells[n]),
-        lambda n: keys or not all(is_code(cell) and not is_number(cell) for cell in cells[n]),
+
+    # Each in turn narrows the candidates down, unless none has it.
+    signs: list[Callable[[Column], bool]] = [
+        lambda column: kind is LabelKind.NUMBER and column.holds_scores,
+        lambda column: kind is LabelKind.CHOICE and column.picks_among(len(texts) - 1),
+        lambda column: kind is LabelKind.ENTITIES and columns.holds_entities(column),
+        lambda column: headers.names_labels(column.key),
+        lambda column: (kind is LabelKind.NUMBER or not (task or columns.has_header)) and column.holds_fractions,
+        lambda column: not columns.holds_ids(column),
+        lambda column: len(column.counts) > 1,
+        lambda column: column.filled >= 0.5 or (column.filled >= 0.1 and column.holds_labels),
+        lambda column: any(map(str.isalnum, "".join(column.sample))),
+        lambda column: column.holds_labels or column not in running_text([column, *texts]),
+        lambda column: columns.has_header or not column.holds_codes,
     ]
-    for prefers in preferences:
-        candidates = list(filter(prefers, candidates)) or candidates
+    for sign in signs:
+        candidates = _preferring(candidates, sign)
     if len(candidates) > 1:
-        each = ", or --task multilabel if each is a label of its own" * (len(flags) > 1)
+        raise _which_label(columns, candidates, may_be_flags=len(flags) > 1)
+    if not candidates and not may_have_none:
         raise InputError(
-            f"{columns.table}: which column holds the label? Pass --label-column{each}. "
-            f"The candidates are {columns.listing(candidates)}."
-        )
-    if not candidates and not may_lack_one:
-        wanted = "answers" if kind is LabelKind.ANSWERS else "labels"
-        raise InputError(
-            f"{columns.table} has no column of {wanted}. Add one, or name it with "
-            f"--label-column. Its columns are {columns.listing(range(len(cells)))}."
+            f"{columns.table.name} has no column of {'answers' if kind is LabelKind.ANSWERS else 'labels'}. "
+            f"Add one, or name it with --label-column. Its columns are {listing(columns.all)}."
         )
     return tuple(candidates)
 
 
+def _preferring(columns: list[Column], sign: Callable[[Column], bool]) -> list[Column]:
+    if len(columns) < 2:
+        return columns
+    return list(filter(sign, columns)) or columns
+
+
 def _bounds(task: str | None, sides: int | None) -> tuple[int, int]:
+    """The fewest and the most texts that a row may have."""
     if sides:
         return sides, sides
-    return TASKS[task].text_columns if task else (1, 2)
+    return TASKS[task].text_columns if task in TASKS else (1, 2)
+
+
+def _which_text(columns: Columns, candidates: Sequence[Column], fewest: int, most: int) -> InputError:
+    how = {
+        (1, 1): either("once", "one column"),
+        (1, 2): either("or pass it twice for pairs", "or a list of two for pairs"),
+        (2, 2): either("twice", "a list of two"),
+    }.get((fewest, most), "for the prompt and for each ending")
+    return InputError(
+        f"{columns.table.name}: which column holds the text? Pass --text-column, {how}. "
+        f"The candidates are {listing(candidates or columns.all)}."
+    )
+
+
+def _which_label(columns: Columns, candidates: Sequence[Column], may_be_flags: bool = False) -> InputError:
+    each = ", or --task multilabel if each is a label of its own" if may_be_flags else ""
+    return InputError(
+        f"{columns.table.name}: which column holds the label? Pass --label-column{each}. "
+        f"The candidates are {listing(candidates)}."
+    )
 
 
 def _check_sides(table: Table, task: str | None, sides: int | None, given: int) -> None:
     fewest, most = _bounds(task, sides)
     if not fewest <= given <= most:
+        taker = "the model" if sides else f"the task {task}"
         wanted = f"{fewest}" if fewest == most else f"{fewest} to {most}"
         raise InputError(
-            f"{table.name}: {'the model' if sides else f'the task {task}'} takes {wanted} text "
-            f"column{'s' * (most > 1)}, not {given}. "
+            f"{table.name}: {taker} takes {wanted} text {'columns' if most > 1 else 'column'}, not {given}. "
             f"Pass --text-column {either('once for each', 'a list of them')}."
         )

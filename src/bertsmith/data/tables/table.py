@@ -3,20 +3,23 @@
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice, pairwise
+from typing import Any, NamedTuple, Self, TypeVar
 
 from bertsmith.data.formats.delimited import SEPARATOR_NAMES
+from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.cells import as_text
 from bertsmith.data.tables.column_names import header_key
-from bertsmith.data.tables.header import Heading, find_heading
+from bertsmith.data.tables.header import Heading, confirmed, find_heading
 from bertsmith.data.tables.totals import FOOT_ROWS, adds_up, looks_like_totals
 from bertsmith.disk.limits import MAX_COLUMNS, wide_table
 from bertsmith.errors import InputError
 
 Item = TypeVar("Item")
-_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 200, 2**20
+_SAMPLE_ROWS = 200
+_SAMPLE_CHARACTERS = 2**20
 
 
 class Row(NamedTuple):
@@ -48,8 +51,16 @@ class Table(ABC):
     names: list[str] | None
     width: int
     sample: list[list[Any]]  # the first rows
+    # What a format says of its own columns.
+    fields_used: str | None = (
+        None  # in words, if its reader has chosen the fields, so that no option picks a column
+    )
+    annotated: Sequence[str] = ()  # the columns that hold labels
+    label_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column, for labels that it numbers
 
     def where(self, row: Row) -> str:
+        if self.unit == "file":
+            return row.cells[0]
         return f"{self.name}, {self.unit} {row.number}"
 
     def title_of(self, column: int) -> str:
@@ -67,9 +78,28 @@ class Table(ABC):
     def layout(self) -> str:
         return self.kind
 
-    @abstractmethod
+    @property
+    def sample_rows(self) -> list[Row]:
+        return [Row(number, cells) for number, cells in enumerate(self.sample, 1)]
+
+    def with_all_columns(self) -> Self:
+        """Also has the columns that appear only after the first rows."""
+        return self
+
     def rows(self, skipped: Counter[str], texts: Sequence[int] = (), others: Sequence[int] = ()) -> Iterator[Row]:
         """Refuses a row that lacks one of the columns `texts` and `others`."""
+        for row in self._rows(skipped):
+            self.check(row, texts, others)
+            yield row
+
+    @abstractmethod
+    def _rows(self, skipped: Counter[str]) -> Iterator[Row]: ...
+
+    @abstractmethod
+    def lacks(self, row: Row, columns: Sequence[int]) -> bool: ...
+
+    @abstractmethod
+    def check(self, row: Row, texts: Sequence[int], others: Sequence[int]) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,28 +109,35 @@ class Grid(Table):
     read: Callable[[], Iterator[tuple[int, list[Any]]]]
     heading: Heading
     separator: str | None
+    as_released: bool
 
     @staticmethod
     def open(
         name: str,
         read: Callable[[], Iterator[tuple[int, list[Any]]]],
         separator: str | None,
-        header: bool | None,
-        wanted: Sequence[str],
-        narrowest: int = 1,
+        options: ReadOptions,
+        wanted: Sequence[str] = (),
     ) -> "Grid":
-        numbered = first_rows((n, list(map(as_text, cells))) for n, cells in read() if not _is_empty(cells))
+        """`wanted` are headers to look for."""
+
+        def filled_rows() -> Iterator[tuple[int, list[str]]]:
+            return ((number, list(map(as_text, cells))) for number, cells in read() if not _is_empty(cells))
+
+        numbered = first_rows(filled_rows())
         rows = [cells for _, cells in numbered]
         if any(len(cells) > MAX_COLUMNS for cells in rows):
             raise wide_table(name)
-        # A quoted field may take several lines.
-        ends = [n + (max("".join(cells).count(end) for end in "\r\n") if separator else 0) for n, cells in numbered]
-        under_a_gap = [False, *(n > end + 1 for end, (n, _) in zip(ends, numbered[1:], strict=False))]
-        widths = Counter(len(cells) for cells in rows)
-        width = max(narrowest, max(widths, key=lambda size: (widths[size], size), default=1))
-        heading = find_heading(rows, under_a_gap, width, header, wanted)
+        widths = Counter(map(len, rows))
+        width = max(widths, key=lambda size: (widths[size], size), default=1)
+        if options.format == "pairs":
+            width = max(width, 2)
+
+        heading = find_heading(rows, _under_a_gap(numbered, separator), width, options.header, wanted)
+        if options.header is None and not options.as_released:
+            heading = confirmed(heading, (cells for _, cells in filled_rows()), wanted)
         names = heading.names
-        sample = [cells for cells in rows[heading.rows :] if cells != names]
+        sample = [cells for cells in rows[heading.rows :] if not _repeats(cells, names, options.as_released)]
         return Grid(
             name=name,
             kind={None: "Excel", "\t": "TSV"}.get(separator, "CSV"),
@@ -111,30 +148,56 @@ class Grid(Table):
             read=read,
             heading=heading,
             separator=separator,
+            as_released=options.as_released,
         )
 
     @property
     def layout(self) -> str:
         return f"{self.kind} {'with' if self.names else 'without'} a header"
 
-    def rows(self, skipped: Counter[str], texts: Sequence[int] = (), others: Sequence[int] = ()) -> Iterator[Row]:
-        separator, last = SEPARATOR_NAMES.get(self.separator or "", "cell"), max((*texts, *others), default=0)
+    def lacks(self, row: Row, columns: Sequence[int]) -> bool:
+        return len(row.cells) <= max(columns, default=0)
+
+    def check(self, row: Row, texts: Sequence[int], others: Sequence[int]) -> None:
+        needed = (*texts, *others)
+        # Without a header more columns may be harmless, but a comma in unquoted text cuts that text short.
+        may_have_surplus = not self.names and not (self.kind == "CSV" and self.width - 1 in texts)
+        separator = SEPARATOR_NAMES.get(self.separator or "", "cell")
+        if self.lacks(row, needed):
+            column = max(needed, default=0) + 1
+            problem = f"there is no column {column}. Add the missing {separator} or remove the line."
+        elif needed and not may_have_surplus and self._has_surplus(row):
+            problem = (
+                f"{len(row.cells)} columns where the table has {self.width}. "
+                f"Put quotes around a text with a {separator} in it."
+            )
+        else:
+            return
         or_text = "" if others else " If the file is not a table, pass --format text."
+        raise InputError(f"{self.where(row)}: {problem}{or_text}")
+
+    def _has_surplus(self, row: Row) -> bool:
+        return len(row.cells) > self.width and not _is_empty(row.cells[self.width :])
+
+    def rows_inside(self, row: Row) -> list[list[str]]:
+        """The lines of a row that spans several, if each of them has the shape of a whole row."""
+        if self.separator is None or self.width < 2 or not any("\n" in cell for cell in row.cells):
+            return []
+        lines = [line.split(self.separator) for line in self.separator.join(row.cells).split("\n")]
+        are_rows = all(len(cells) == self.width for cells in lines[1:-1])
+        return lines if are_rows and min(len(lines[0]), len(lines[-1])) >= self.width else []
+
+    def _rows(self, skipped: Counter[str]) -> Iterator[Row]:
+        doubt = ""
         for row in self._above_totals(skipped):
-            cells = row.cells
-            if len(cells) <= last:
-                raise InputError(
-                    f"{self.where(row)}: there is no column {last + 1}. Add the missing "
-                    f"{separator} or remove the line.{or_text}"
+            if self._has_surplus(row):
+                skipped["surplus columns"] += len(row.cells) - self.width
+            if self.rows_inside(row):
+                doubt = (
+                    doubt
+                    or f"Quoted texts whose lines look like rows (look for a stray quote in {self.where(row)})."
                 )
-            if len(cells) > self.width and not _is_empty(cells[self.width :]):
-                # Without a header more columns may be harmless, but a comma in unquoted text cuts that text short.
-                if self.names or (self.kind == "CSV" and self.width - 1 in texts):
-                    raise InputError(
-                        f"{self.where(row)}: {len(cells)} columns where the table has {self.width}. Put "
-                        f"quotes around a text with a {separator} in it.{or_text}"
-                    )
-                skipped["surplus columns"] += len(cells) - self.width
+                skipped[doubt] += 1
             yield row
 
     def _above_totals(self, skipped: Counter[str]) -> Iterator[Row]:
@@ -157,46 +220,98 @@ class Grid(Table):
         if self.names and self.heading.guessed:
             shown = ", ".join(self.names)[:40]
             skipped[f"first rows that look like a header (if {shown!r} is data, pass --no-header)"] += 1
-        above = self.heading.rows
+        heading_rows = self.heading.rows
         for number, cells in self.read():
             # In a table of one column, `""` is how a writer tells an empty text from a blank line.
-            if _is_empty(cells) and (above or not len(cells) == self.width == 1):
+            is_an_empty_text = not heading_rows and len(cells) == self.width == 1
+            if _is_empty(cells) and not is_an_empty_text:
                 skipped["empty rows"] += 1
-            elif above:
-                above -= 1
-            elif cells == self.names and self.width > 1:
+            elif heading_rows:
+                heading_rows -= 1
+            elif self.width > 1 and _repeats(cells, self.names, self.as_released):
                 skipped["repeats of the header"] += 1
             else:
                 yield Row(number, cells)
 
 
+def _under_a_gap(numbered: list[tuple[int, list[str]]], separator: str | None) -> list[bool]:
+    """For each row that is not empty, whether an empty one stands above it."""
+    gaps = [False]
+    for (number, cells), (next_number, _) in pairwise(numbered):
+        # A quoted field may take several lines.
+        more_lines = max("".join(cells).count(end) for end in "\r\n") if separator else 0
+        gaps.append(next_number > number + more_lines + 1)
+    return gaps
+
+
+def _repeats(cells: list[Any], names: list[str] | None, exactly: bool) -> bool:
+    if exactly or names is None or len(cells) != len(names):
+        return cells == names
+    return all(header_key(as_text(cell)) == header_key(name) for cell, name in zip(cells, names, strict=True))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Objects(Table):
-    """JSON, Parquet, CoNLL's sentences, or rows in memory. The first objects' fields are its columns."""
+    """JSON, Parquet, CoNLL's sentences, or rows in memory. The objects' fields are its columns."""
 
     read: Callable[[], Iterator[tuple[int, Mapping[str, Any]]]]
 
     @staticmethod
-    def open(name: str, kind: str, unit: str, read: Callable[[], Iterator[tuple[int, Any]]]) -> "Objects":
+    def open(
+        name: str,
+        kind: str,
+        unit: str,
+        read: Callable[[], Iterator[tuple[int, Any]]],
+        fields_used: str | None = None,
+        label_names: Mapping[str, Sequence[str]] | None = None,
+    ) -> "Objects":
         objects = [fields for _, fields in first_rows(read())]
-        if len({key for fields in objects for key in fields}) > MAX_COLUMNS:
-            raise wide_table(name)
-        spellings = {header_key(str(key)): str(key) for fields in objects for key in fields} or {"text": "text"}
-        sample = [list(map(_by_key(fields).get, spellings)) for fields in objects]
-        names = list(spellings.values())
-        return Objects(name=name, kind=kind, unit=unit, names=names, width=len(names), sample=sample, read=read)
+        names = _field_names(name, objects)
+        return Objects(
+            name=name,
+            kind=kind,
+            unit=unit,
+            names=names,
+            width=len(names),
+            sample=[_cells(fields, list(map(header_key, names))) for fields in objects],
+            read=read,
+            fields_used=fields_used,
+            label_names=label_names or {},
+        )
 
-    def rows(self, skipped: Counter[str], texts: Sequence[int] = (), others: Sequence[int] = ()) -> Iterator[Row]:
+    def with_all_columns(self) -> Self:
+        objects = list(self.read())
+        names = _field_names(self.name, (fields for _, fields in objects))
+        return replace(self, names=names, width=len(names), read=partial(iter, objects))
+
+    def _rows(self, skipped: Counter[str]) -> Iterator[Row]:
         keys = list(map(header_key, self.names or []))
         for number, fields in self.read():
-            by_key = _by_key(fields)
-            row = Row(number, list(map(by_key.get, keys)), fields)
-            for column in (*texts, *others):
-                if keys[column] not in by_key:
-                    raise InputError(
-                        f"{self.where(row)}: there is no {keys[column]!r}. Add it, or remove the {self.unit}."
-                    )
-            yield row
+            yield Row(number, _cells(fields, keys), fields)
+
+    def lacks(self, row: Row, columns: Sequence[int]) -> bool:
+        empty = [header_key((self.names or [])[column]) for column in columns if row.cells[column] is None]
+        return bool(empty) and not _by_key(row.fields or {}).keys() >= set(empty)
+
+    def check(self, row: Row, texts: Sequence[int], others: Sequence[int]) -> None:
+        for column in (*texts, *others):
+            if row.cells[column] is None and self.lacks(row, [column]):
+                key = header_key(self.title_of(column))
+                raise InputError(f"{self.where(row)}: there is no {key!r}. Add it, or remove the {self.unit}.")
+
+
+def _field_names(table: str, objects: Iterable[Mapping[str, Any]]) -> list[str]:
+    spellings: dict[str, str] = {}
+    for fields in objects:
+        for key in fields:
+            spellings[header_key(str(key))] = str(key)
+        if len(spellings) > MAX_COLUMNS:
+            raise wide_table(table)
+    return list(spellings.values()) or ["text"]
+
+
+def _cells(fields: Mapping[str, Any], keys: list[str]) -> list[Any]:
+    return list(map(_by_key(fields).get, keys))
 
 
 def _by_key(fields: Mapping[str, Any]) -> dict[str, Any]:

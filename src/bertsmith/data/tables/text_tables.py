@@ -7,16 +7,8 @@ from pathlib import Path
 
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.column_names import header_key
-from bertsmith.data.tables.columns import Columns, choose_text_columns
+from bertsmith.data.tables.roles import find_roles
 from bertsmith.data.tables.table import Objects, Table
-from bertsmith.errors import InputError
-from bertsmith.keywords import either
-
-
-def first_columns(table: Table) -> Columns:
-    """The table's first rows, with only their strings."""
-    rows = [[cell if isinstance(cell, str) else "" for cell in cells] for cells in table.sample]
-    return Columns.of(table.name, table.names, rows, table.width)
 
 
 @dataclass(frozen=True)
@@ -24,14 +16,16 @@ class TextTable:
     path: Path
     table: Table
     columns: tuple[int, ...]
+    doubts: tuple[str, ...] = ()  # warnings, each with `{}` in place of the file's name
 
     @staticmethod
     def of(path: Path, table: Table, options: ReadOptions) -> "TextTable":
-        if len(options.text_columns) > 2:
-            how = either("once for a text, or twice", "one column for a text, or a list of two")
-            raise InputError(f"Give --text-column {how} for a pair.")
-        wanted = options.text_columns or (("1", "2") if options.format == "pairs" else ())
-        return TextTable(path, table, choose_text_columns(first_columns(table), wanted) if table.sample else (0,))
+        """The first rows decide, because a corpus may be far larger than memory."""
+        if not table.sample:
+            return TextTable(path, table, (0,))
+        roles = find_roles(table, table.sample_rows, options, None, labelled=False)
+        doubts = (f"Only one column of {{}} is read. {roles.doubt}",) if roles.doubt else ()
+        return TextTable(path, table, roles.texts, doubts)
 
     @property
     def description(self) -> str:
@@ -51,10 +45,6 @@ class TextTable:
         if len(titles) == 2:
             return f"{layout}, pairs in columns {titles[0]} and {titles[1]}"
         return f"{layout}, text in column {titles[0]}"
-
-    @property
-    def doubts(self) -> list[str]:
-        return []
 
     def rows(self, skipped: Counter[str]) -> Iterator[list[str]]:
         for row in self.table.rows(skipped, self.columns):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from bertsmith.data.labels.values import is_score, parse_number
+from bertsmith.data.labels.numbers import is_score, parse_number
 from bertsmith.data.tables.cells import as_text
 
 # A sum and a mean, and a line or two on the source.
@@ -18,7 +18,7 @@ _TOTAL = re.compile(
 def _number_in(cell: Any) -> float | None:
     text = as_text(cell).strip()
     if len(text) < 25 and "e" not in text.lower() and is_score(text):
-        return parse_number(text, commas_are_decimal=True)
+        return parse_number(text, marks=".,")
     return None
 
 

@@ -1,0 +1,46 @@
+"""What `finetune` would train on."""
+
+from typing import Any
+
+from bertsmith.corpus.split import held_out_share
+from bertsmith.data.files import Paths
+from bertsmith.data.labelled import Rows, read_dataset
+from bertsmith.data.labels.examples import KnownLabels
+from bertsmith.data.labels.values import in_order, spellings
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.preview import as_understood, label_names
+from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.disk.paths import AnyPath
+from bertsmith.errors import check_choice
+from bertsmith.results import DryRun
+from bertsmith.runs.training_data import read_training_data
+from bertsmith.task_table import TASKS
+
+_EXAMPLES = 5
+
+
+def preview(
+    data: Paths | Rows | None,
+    rows: Rows | None,
+    valid: Any,
+    reading: ReadOptions,
+    task: str | None,
+    model: AnyPath | None,
+) -> DryRun:
+    if task is not None:
+        check_choice("--task", task, TASKS)
+    dataset = read_training_data(data, rows, reading, ColumnSchema(task), model)
+    names = (name for example in dataset.examples for name in label_names(dataset, example))
+    spelling = spellings(names, (), dataset.name)
+    labels = in_order(set(spelling.values()))
+    if valid is not None and held_out_share(valid) is None:
+        read_dataset(valid, None, reading, dataset.layout, KnownLabels(labels))  # so that its mistakes show too
+
+    examples = [as_understood(dataset, example) for example in dataset.examples[:_EXAMPLES]]
+    for example in examples:
+        for labelled in [example, *example.get("entities", [])]:
+            if labelled.get("label") in spelling:
+                labelled["label"] = spelling[labelled["label"]]
+        if "labels" in example:
+            example["labels"] = in_order({spelling[name] for name in example["labels"]})
+    return {"task": dataset.task, "rows": len(dataset.examples), "labels": labels, "examples": examples}

@@ -1,0 +1,324 @@
+"""Each named format, in the shape that its own documentation gives."""
+
+import json
+
+import pandas
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from bertsmith import InputError
+from bertsmith.data.inputs import read_inputs
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.tables.roles import ColumnSchema
+from support.reading import as_csv, as_jsonl, entities, understood
+from support.samples import write
+
+SENTENCES = [
+    [("Mira", "B-PER"), ("Voss", "I-PER"), ("left", "O"), ("Bern", "B-LOC"), (".", "O")],
+    [("#", "O"), ("rain", "O"), ("in", "O"), ("Graz", "B-LOC"), ("all", "O"), ("day", "O"), (".", "O")],
+    [("So", "O"), ("says", "O"), ("Omar", "B-PER"), (".", "O")],
+]
+TEXTS = [" ".join(word for word, _ in sentence) for sentence in SENTENCES]
+FIRST = [("Mira Voss", "PER"), ("Bern", "LOC")]
+NAMES = ["O", "B-PER", "I-PER", "B-LOC"]
+
+
+def lines(template, above="", between="\n"):
+    return between.join(
+        above
+        + "".join(
+            template.format(word=word, tag=tag, n=n, s=s, first=f"Sentence: {s}" if n == 1 else "") + "\n"
+            for n, (word, tag) in enumerate(sentence, 1)
+        )
+        for s, sentence in enumerate(SENTENCES)
+    )
+
+
+def cells(separator):
+    return [[separator.join(column) for column in zip(*sentence, strict=True)] for sentence in SENTENCES]
+
+
+def spans(sentence, text):
+    found = {"Mira Voss": "PER", "Bern": "LOC", "Graz": "LOC", "Omar": "PER"}
+    return [
+        (text.index(name), text.index(name) + len(name), label, name)
+        for name, label in found.items()
+        if name in text
+    ]
+
+
+SPANNED = [(text, spans(sentence, text)) for sentence, text in zip(SENTENCES, TEXTS, strict=True)]
+REGIONS = [
+    (text, [{"start": a, "end": b, "text": name, "labels": [label]} for a, b, label, name in own])
+    for text, own in SPANNED
+]
+
+
+def task(text, *results, **annotation):
+    return {"id": 1, "data": {"source": "web", "body": text}, "annotations": [{"result": results, **annotation}]}
+
+
+def result(control, kind, value):
+    return {"from_name": control, "to_name": "body", "type": kind, "value": value}
+
+
+TAGGED = {
+    "tag first.bio": lines("{tag}\t{word}"),
+    "tag first.txt": lines("{tag} {word}"),
+    "numbered.tsv": lines("{n}\t{word}\t{tag}\tO", above="#\tsomewhere\t[2024]\n"),
+    "chunks.txt": lines("{word} NN B-NP {tag}", above="# a remark\n"),
+    "annotator last.iob2": lines("{n}\t{word}\t{tag}\t-\tsomeone", above="# text = any\n"),
+    "document first.conll": lines("doc/7 0 {n} {word} {tag}"),
+    "numbers restart.tsv": lines("{n}\t{word}\t{tag}", between=""),
+    "ner.conllu": lines("{n}\t{word}\t_\tX\t_\t_\t0\tdep\t_\t{tag}"),
+    "ids.csv": "sentence_id,words,labels\n" + lines("{s},{word},{tag}", between=""),
+    "ids.tsv": "sentence_id\twords\tlabels\n" + lines("{s}\t{word}\t{tag}", between=""),
+    "no header.csv": lines("{s},{word},{tag}", between=""),
+    "first row.csv": "Sentence #,Word,POS,Tag\n" + lines("{first},{word},NN,{tag}", between=""),
+    "first row.tsv": "Sentence #\tWord\tPOS\tTag\n" + lines("{first}\t{word}\tNN\t{tag}", between=""),
+    "empty rows.csv": "word,tag\n" + lines("{word},{tag}", between=",\n"),
+    "words.jsonl": lines('{{"sentence_id": {s}, "token": "{word}", "tag": "{tag}"}}', between=""),
+    "commas.csv": as_csv(
+        [("sentence", "gold"), *((text, tags) for text, (_, tags) in zip(TEXTS, cells(","), strict=True))]
+    ),
+    "paddle.tsv": as_csv([("text_a", "label"), *cells("\x02")], "\t"),
+    "spaces.txt": as_csv(cells(" "), "\t"),
+    "atis.iob": "".join(f"BOS {words} EOS\tO {tags} ask\n" for words, tags in cells(" ")),
+    "slashes.txt": "".join(" ".join(map("/".join, sentence)) + "\n" for sentence in SENTENCES),
+    "cluener.json": as_jsonl(
+        {"text": text, "label": {label: {name: [[a, b - 1]]} for a, b, label, name in own}} for text, own in SPANNED
+    ),
+    "cmeee.json": json.dumps(
+        [
+            {
+                "text": text,
+                "entities": [
+                    {"start_idx": a, "end_idx": b - 1, "type": label, "entity": name} for a, b, label, name in own
+                ],
+            }
+            for text, own in SPANNED
+        ]
+    ),
+    "studio.json": json.dumps([task(text, *(result("who", "labels", r) for r in own)) for text, own in REGIONS]),
+    "studio-min.json": json.dumps(
+        [{"text": t, "who": own, "annotator": 1, "annotation_id": 4} for t, own in REGIONS]
+    ),
+    "studio.csv": as_csv(
+        [("annotation_id", "annotator", "text", "who"), *((4, 1, t, json.dumps(own)) for t, own in REGIONS)]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TAGGED)
+@pytest.mark.parametrize("windows", [False, True])
+def test_every_form_gives_the_same_entities_and_the_same_inputs(tmp_path, name, windows):
+    path = write(tmp_path / name, "\ufeff" + TAGGED[name].replace("\n", "\r\n") if windows else TAGGED[name])
+    found = understood(path)
+    assert (found["task"], found["labels"], entities(found)) == ("tag", ["LOC", "PER"], FIRST)
+    assert [example["text"] for example in found["examples"]] == TEXTS
+    assert [given["text"] for given in read_inputs(path, ReadOptions(), ColumnSchema("tag", 1))] == TEXTS
+
+
+def test_a_data_frame_may_have_a_word_a_row():
+    rows = [(s, word, tag) for s, sentence in enumerate(SENTENCES) for word, tag in sentence]
+    found = understood(pandas.DataFrame(rows, columns=["sentence_id", "words", "labels"]))
+    assert (found["rows"], entities(found)) == (3, FIRST)
+
+
+def test_the_other_field_of_tags_is_named_and_can_be_chosen(tmp_path, caplog):
+    path = write(tmp_path / "a.tsv", "1\tBern\tB-ORG\tB-LOC\n2\tZoo\tI-ORG\tO\n3\tin\tO\tO\n4\tBern\tB-LOC\tO\n")
+    assert entities(understood(path)) == [("Bern Zoo", "ORG"), ("Bern", "LOC")]
+    assert "For field 4" in caplog.text
+    assert entities(understood(path, label_column=4)) == [("Bern", "LOC")]
+
+
+def test_places_after_characters_are_dropped(tmp_path, caplog):
+    found = understood(write(tmp_path / "a.txt", "去0\tO\n无0\tB-LOC\n锡1\tI-LOC\n20\tO\n01\tO\n天0\tO\n"))
+    assert (found["examples"][0]["text"], entities(found)) == ("去无锡20天", [("无锡", "LOC")])
+    assert "its place in the word" in caplog.text
+
+
+CONLLU = """# text = We can't
+1\tWe\twe\tPRON\tPRP\t_\t2\tnsubj\t_\t_
+2-3\tcan't\t_\t_\t_\t_\t_\t_\t_\t_
+2\tca\tcan\tAUX\tMD\t_\t0\troot\t_\t_
+3\tn't\tnot\tPART\tRB\t_\t2\tadvmod\t_\t_
+3.1\tgo\tgo\tVERB\tVB\t_\t_\t_\t2:xcomp\t_
+4\t#\t#\tSYM\tNN\t_\t2\tdep\t_\t_
+
+"""
+
+
+@pytest.mark.parametrize("name", ["a.conllu", "a.txt"])
+def test_conllu_gives_words_and_parts_of_speech(tmp_path, name):
+    path = write(tmp_path / name, CONLLU * 2)
+    assert entities(understood(path), 1) == [("We", "PRON"), ("ca", "AUX"), ("n't", "PART"), ("#", "SYM")]
+    assert understood(path, label_column="xpos")["labels"] == ["MD", "NN", "PRP", "RB"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "We\tPRON\nleft\tVERB\n.\tPUNCT\n\n" * 3,
+        "PRON\tWe\nVERB\tleft\nPUNCT\t.\n\n" + "".join(f"PRON\tI{n}\nVERB\tran{n}\nPUNCT\t.\n\n" for n in range(4)),
+        "We/PRON left/VERB ./PUNCT\n" * 3,
+    ],
+)
+def test_parts_of_speech(tmp_path, content):
+    assert entities(understood(write(tmp_path / "a.txt", content))) == [
+        ("We", "PRON"),
+        ("left", "VERB"),
+        (".", "PUNCT"),
+    ]
+
+
+def test_peoples_daily(tmp_path):
+    found = understood(
+        write(tmp_path / "a.txt", "19980102-03-004-005/m  [无锡/ns  车站/n]nt  王/nr  平/nr  1/2/m\n")
+    )
+    assert entities(found) == [("无锡", "ns"), ("车站", "n"), ("王", "nr"), ("平", "nr"), ("1/2", "m")]
+
+
+NUMBERED = [
+    {
+        "tokens": [word for word, _ in own],
+        "pos_tags": [7] * len(own),
+        "ner_tags": [NAMES.index(tag) for _, tag in own],
+    }
+    for own in SENTENCES
+]
+
+
+def test_numbered_tags_get_their_names_from_the_option_the_file_or_the_model(tmp_path):
+    path = write(tmp_path / "a.jsonl", as_jsonl(NUMBERED))
+    with pytest.raises(InputError, match=r"numbers its tags.*labels="):
+        understood(path)
+    with pytest.raises(InputError, match=r"line 1: the label '3' is the number of none of the 2 names|line 1.*'2'"):
+        understood(path, labels="O,B-PER")
+    assert entities(understood(path, labels=",".join(NAMES))) == FIRST
+
+    config = {"architectures": ["BertForTokenClassification"], "id2label": dict(enumerate(NAMES))}
+    write(tmp_path / "model" / "config.json", json.dumps(config))
+    assert entities(understood(path, model=tmp_path / "model")) == FIRST
+
+    feature = {"feature": {"names": NAMES, "_type": "ClassLabel"}, "_type": "Sequence"}
+    metadata = {"huggingface": json.dumps({"info": {"features": {"ner_tags": feature}}})}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(NUMBERED, metadata=metadata), tmp_path / "a.parquet")
+    assert entities(understood(tmp_path / "a.parquet", valid=path)) == FIRST
+
+
+def test_label_studio_counts_what_is_not_annotated(tmp_path, caplog):
+    good, bad = (result("mood", "choices", {"choices": [name]}) for name in ("good", "bad"))
+    twice = task("Twice.", good, ground_truth=True)
+    twice["annotations"].append({"result": [bad]})
+    tasks = [twice, task("Bad.", bad), task("Skipped.", was_cancelled=True), task("New.") | {"annotations": []}]
+    path = write(tmp_path / "a.json", json.dumps(tasks))
+    assert understood(path)["examples"] == [{"text": "Twice.", "label": "good"}, {"text": "Bad.", "label": "bad"}]
+    assert "cancelled annotations: 1" in caplog.text and "tasks with no annotation: 1" in caplog.text
+    assert len(list(read_inputs(path, ReadOptions(), ColumnSchema("classify", 1)))) == 4
+
+    write(path, json.dumps([task("Both.", good, result("stars", "rating", {"rating": 4}))]))
+    with pytest.raises(InputError, match=r"which column holds the label.*mood.*stars"):
+        understood(path)
+
+
+def test_label_studios_csv_has_one_choice_as_a_name_and_several_as_json(tmp_path):
+    rows = [(1, 1, "Both.", '{"choices": ["a, b", "c"]}'), (2, 1, "One.", "a, b"), ("", "", "New.", "")]
+    found = understood(write(tmp_path / "a.csv", as_csv([("annotation_id", "annotator", "text", "x"), *rows])))
+    assert [example["labels"] for example in found["examples"]] == [["a, b", "c"], ["a, b"]]
+
+
+def test_rows_with_no_entity_are_counted(caplog):
+    understood([{"text": "Omar left.", "label": [[0, 4, "PER"]]}, {"text": "Not yet.", "label": []}])
+    assert "not annotated yet): 1." in caplog.text
+
+
+@pytest.mark.parametrize(("saved", "counted"), [("\n", "\n"), ("\r\n", "\r\n"), ("\r\n", "\n")])
+def test_brat(tmp_path, caplog, saved, counted):
+    text = "So.\nMira\nVoss saw North and South Bend.\n"
+    at = text.replace("\n", counted).index
+    write(tmp_path / "a.txt", text.replace("\n", saved))
+    write(
+        tmp_path / "a.ann",
+        f"T1\tPER {at('Mira')} {at('Mira') + 4};{at('Voss')} {at('Voss') + 4}\tMira Voss\n"
+        f"T2\tLOC {at('North')} {at('North') + 5};{at('Bend')} {at('Bend') + 4}\tNorth Bend\n"
+        "R1\tSees Arg1:T1 Arg2:T2\n",
+    )
+    write(tmp_path / "annotation.conf", "[entities]\n")
+    assert entities(understood(tmp_path)) == [(f"Mira{counted}Voss", "PER"), ("North", "LOC"), ("Bend", "LOC")]
+    assert "relations, events, attributes and notes: 1" in caplog.text
+    write(tmp_path / "a.ann", "T1\tPER 0 2\tMira\n")
+    with pytest.raises(InputError, match=r"a.txt: the entity \[0, 2\) for 'Mira' is 'So'"):
+        understood(tmp_path / "a.ann")
+
+
+def test_fasttext(tmp_path):
+    path = write(tmp_path / "a.txt", "__label__1 , Cold, and late.\nKind staff\t__label__2\n")
+    assert understood(path)["examples"] == [
+        {"text": "Cold, and late.", "label": "1"},
+        {"text": "Kind staff", "label": "2"},
+    ]
+    write(path, "__label__b __label__a Cold.\nKind __label__a staff\n")
+    assert understood(path)["examples"] == [
+        {"text": "Cold.", "labels": ["a", "b"]},
+        {"text": "Kind staff", "labels": ["a"]},
+    ]
+    assert [given["text"] for given in read_inputs(path, ReadOptions())] == ["Cold.", "Kind staff"]
+
+
+def test_a_folder_for_each_class(tmp_path, caplog):
+    files = {"a, b/1.txt": "Cold, and late.\nNever again.\n", "c/2": "Kind, and quick.", "c/3.txt": "Fine."}
+    for name, text in (files | {"unsup/4.txt": "Who knows?", "urls.txt": "none"}).items():
+        write(tmp_path / "train" / name, text)
+    found = understood(tmp_path / "train")
+    assert (found["task"], found["rows"], found["labels"]) == ("classify", 3, ["a, b", "c"])
+    assert found["examples"][0]["text"] == "Cold, and late.\nNever again."
+    assert "in no class's folder: 1" in caplog.text and "have no label: 1" in caplog.text
+    assert len(list(read_inputs(tmp_path / "train", ReadOptions(), ColumnSchema("classify", 1)))) == 5
+
+    write(tmp_path / "test" / "c" / "5.txt", "Fine.")
+    with pytest.raises(InputError, match="has the splits test, train"):
+        understood(tmp_path)
+
+
+def test_folders_of_tables_are_no_classes(tmp_path):
+    for name in ("2023/a.txt", "2024/a.txt"):
+        write(tmp_path / name, "Cold and late.\tbad\nKind and quick.\tgood\n" * 2)
+    assert understood(tmp_path)["labels"] == ["bad", "good"]
+
+
+TRIPLES = [
+    (f"where is gate {n}", f"Gate {n} is past the shops.", f"Lunch is served at {n} today.") for n in range(6)
+]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        as_csv(TRIPLES, "\t"),
+        as_csv([("sent0", "sent1", "hard_neg"), *TRIPLES], "\t"),
+        as_csv(
+            [("id", "negative_1", "question", "answer"), *((n, c, a, b) for n, (a, b, c) in enumerate(TRIPLES))],
+            "\t",
+        ),
+        as_jsonl({"query": a, "pos": [b], "neg": [c]} for a, b, c in TRIPLES),
+        as_jsonl(
+            {"query": a, "positive_passages": [{"text": b}], "negative_passages": [{"text": c}]}
+            for a, b, c in TRIPLES
+        ),
+    ],
+    ids=range(5),
+)
+@pytest.mark.parametrize("given_task", [None, "similarity"])
+def test_triples(tmp_path, caplog, content, given_task):
+    path = write(tmp_path / "a.txt", content)
+    found = understood(path, given_task)
+    query, answer, wrong = TRIPLES[0]
+    assert (found["task"], found["rows"]) == ("similarity", 6)
+    assert found["examples"][0] == {"text": query, "pair": answer, "negatives": [wrong]}
+    assert "6 negatives are unused" in caplog.text
+    assert next(iter(read_inputs(path, ReadOptions(), ColumnSchema("similarity", 2)))) == {
+        "text": query,
+        "pair": answer,
+    }
