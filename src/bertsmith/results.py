@@ -71,13 +71,20 @@ class Prediction(TypedDict, total=False):
     suspects: list[Suspect]
 
 
+class Baseline(TypedDict):
+    """A trivial predictor, such as always the most common label, on the same rows."""
+
+    name: str
+    metrics: Metrics
+
+
 class Evaluation(TypedDict, total=False):
     """From `Model.evaluate`."""
 
     task: str
     rows: int
     metrics: Metrics
-    baseline: Metrics  # of a trivial answer, such as the commonest label
+    baseline: Baseline
     labels: dict[str, Metrics]
     confusion: dict[str, dict[str, int]]  # from true label to predicted label to count
     scoring: str  # whose rules a qa model was scored by
