@@ -9,6 +9,7 @@ the epoch: where a set has no test split, the validation rows come out of its tr
 import argparse
 import gzip
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -25,6 +26,7 @@ from bertsmith.data.tables.roles import ColumnSchema
 
 TINY, MINILM = "google/bert_uncased_L-2_H-128_A-2", "sentence-transformers/all-MiniLM-L6-v2"
 BASE, CHINESE = "google-bert/bert-base-uncased", "google-bert/bert-base-chinese"
+NER = "dslim/bert-base-NER"
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,25 @@ def hub_squad2(root: Path, runs: Path) -> Figures:
     return {"bertsmith": report["metrics"], **report["labels"]}
 
 
+def hub_ner(root: Path, runs: Path) -> Figures:
+    """A tagger of CoNLL-2003 on `wnut17`, beside `transformers` on each word's first piece."""
+    from trainer_peer import score_first_pieces
+
+    types = {"person": "PER", "location": "LOC", "corporation": "ORG", "group": "ORG"}
+    sentences = []
+    for block in re.split(r"\n\s*\n", (root / SETS["wnut17"].test).read_text("utf-8").strip()):
+        words, tags = zip(*(line.split("\t") for line in block.split("\n")), strict=True)
+        tags = [tag[:2] + types[tag[2:]] if tag[2:] in types else "O" for tag in tags]
+        sentences.append({"tokens": list(words), "ner_tags": tags})
+    model = bertsmith.load(NER, precision="fp32")
+    raw = model.predict("R. Kennedy spoke at the U.N. about trans-Atlantic trade.")["entities"]
+    return {
+        "bertsmith": model.evaluate(rows=sentences)["metrics"],
+        "transformers": score_first_pieces(NER, sentences),
+        "raw": [f"{entity['text']} ({entity['label']})" for entity in raw],
+    }
+
+
 LINES: dict[str, Callable[[Path, Path], Figures]] = {
     "mrpc": partial(plain, "mrpc", BASE),
     "mrpc_roberta": partial(plain, "mrpc", "FacebookAI/roberta-base"),
@@ -121,6 +142,7 @@ LINES: dict[str, Callable[[Path, Path], Figures]] = {
     "similarity": similarity,
     "freeze": partial(plain, "chemprot", TINY, freeze=True),
     "hub_squad2": hub_squad2,
+    "hub_ner": hub_ner,
 }
 
 

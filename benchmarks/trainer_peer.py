@@ -113,3 +113,19 @@ def _figures(task: str, logits: np.ndarray, truths: np.ndarray, names: Sequence[
         for rows in (truths, guesses)
     )
     return {"f1": float(by_entity.f1_score(true, guessed))}
+
+
+@torch.inference_mode()
+def score_first_pieces(name: str, sentences: list[dict[str, list[str]]]) -> dict[str, float]:
+    """A tagger as `run_ner.py` scores it: each word gets the likeliest tag of its first piece."""
+    tokenizer = hf.AutoTokenizer.from_pretrained(name)
+    model = hf.AutoModelForTokenClassification.from_pretrained(name).eval()
+    by_length = sorted(sentences, key=lambda sentence: len(" ".join(sentence["tokens"])))
+    guesses = []
+    for start in range(0, len(by_length), 32):
+        words = [sentence["tokens"] for sentence in by_length[start : start + 32]]
+        batch = tokenizer(words, is_split_into_words=True, padding=True, return_tensors="pt")
+        for row, best in enumerate(model(**batch).logits.argmax(-1).tolist()):
+            pieces = [batch.word_to_tokens(row, word) for word in range(len(words[row]))]
+            guesses.append([model.config.id2label[best[own.start]] if own else "O" for own in pieces])
+    return {"f1": by_entity.f1_score([sentence["ner_tags"] for sentence in by_length], guesses)}

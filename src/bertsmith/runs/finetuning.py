@@ -52,6 +52,8 @@ class FinetuneJob:
         task = task_class(data.task)
         data = task.normalised(data, ())
         head = HeadSettings(data.task, 0, frozen=options.freeze, layout=data.layout, **task.settings_for(data))
+        if reading.as_released:
+            head = replace(head, word_rules=None)
         if len(head.labels) > MAX_LABELS:
             raise InputError(f"{data.name} has {len(head.labels):,} labels, and the limit is {MAX_LABELS:,}.")
         say_labels(data)

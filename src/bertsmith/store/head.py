@@ -1,7 +1,7 @@
 """A task's head: its settings, as we store them or as another's config implies them, and its weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from pkgutil import resolve_name
 from typing import Any
@@ -35,6 +35,8 @@ class HeadSettings:
     thresholds: Sequence[float] = ()  # multilabel
     by_character: bool = False  # tag
     opens_with_inside: bool = True  # tag: I- may open an entity, as in IOB1
+    # tag: how raw text is split into words. None is as the first release split it, at every punctuation mark.
+    word_rules: dict[str, Any] | None = field(default_factory=dict)
     answer_length: int = 50  # qa, in tokens
     may_abstain: bool = True  # qa
     variant: str = ""  # of an added task, in folders that name the built-in one that it extends as their `task`
@@ -42,8 +44,8 @@ class HeadSettings:
     @staticmethod
     def restore(stored: Any, model: str) -> "HeadSettings":
         try:
-            settings = HeadSettings(**stored | {"layout": ColumnSchema(**stored["layout"])})
-            if not isinstance(settings.task, str):
+            settings = HeadSettings(**{"word_rules": None} | stored | {"layout": ColumnSchema(**stored["layout"])})
+            if not isinstance(settings.task, str) or not isinstance(settings.word_rules, dict | None):
                 raise TypeError
             check_range("length", settings.length, 5, MAX_POSITIONS)
             check_range("answer_length", settings.answer_length, 1, MAX_POSITIONS)

@@ -1,5 +1,6 @@
 import json
 from collections import Counter
+from dataclasses import asdict
 from itertools import product
 
 import numpy as np
@@ -13,6 +14,7 @@ from bertsmith.data.labelled import Example
 from bertsmith.data.labels.spans import Annotation, from_tags
 from bertsmith.data.labels.tags import Entity, entities_of, tag_set, tags_of
 from bertsmith.tasks.supervised.tag_paths import TagPaths
+from bertsmith.tasks.supervised.tag_words import WordRules
 from bertsmith.text.counting import CountingTokenizer
 from support.oracle import untrained_task
 from support.samples import write
@@ -58,7 +60,54 @@ def answered(task, text, tag_of_token):
 def test_an_invisible_word_or_a_split_one_shifts_no_tag():
     text, annotation = from_tags(["Ann", "\u200b", "7.25", "Oslo"], ["B-P", "O", "O", "B-L"], " ", "I")
     rows, _ = taught(untrained_task("tag", TOKENS, labels=LABELS), text, annotation)
-    assert rows == [("ann", "B-P"), ("7", "O"), (".", "O"), ("25", "O"), ("os", "B-L")]
+    assert rows == [("ann", "B-P"), ("7", "O"), ("os", "B-L")]
+    rows, _ = taught(untrained_task("tag", TOKENS, labels=LABELS, word_rules=None), text, annotation)
+    assert [token for token, _ in rows] == ["ann", "7", ".", "25", "os"]  # as a model of the first release does
+
+
+def raw_words(rules, text):
+    task = untrained_task("tag", TOKENS, labels=LABELS, word_rules=asdict(rules))
+    (window,) = task.windows([text], CountingTokenizer(task.tokenizer), Counter())
+    return " ".join(text[start:end] for start, end in window.places)
+
+
+def rules_of(sentence, tags=None):
+    words = sentence.split()
+    text, annotation = from_tags(words, tags or ["O"] * len(words), " ", "I")
+    return WordRules.learned_from([Example((text,), annotation)])
+
+
+RAW = "R. Lee's @un_x (U.N.) e-mail: Yahoo!, 1,200,so 北-京."
+
+
+@pytest.mark.parametrize(
+    ("rules", "words"),
+    [
+        (WordRules(), "R. Lee 's @ un_x ( U.N. ) e-mail : Yahoo ! , 1,200 , so 北 - 京 ."),
+        (
+            rules_of("plain words , - 's"),
+            "R . Lee ' s @ un _ x ( U . N . ) e - mail : Yahoo ! , 1 , 200 , so 北 - 京 .",
+        ),
+        (
+            rules_of("@a_b U.S. Ann's Yahoo! x-y 3,5"),
+            "R. Lee's @un_x ( U.N. ) e-mail : Yahoo! , 1,200 , so 北 - 京 .",
+        ),
+    ],
+)
+def test_raw_text_is_split_as_the_training_file_was(rules, words):
+    assert raw_words(rules, RAW) == words
+
+
+def test_a_files_own_words_hold_whatever_the_rules_but_each_hanzi_is_tagged():
+    text, _ = from_tags(["a,b", ":)", "北京", "-", "x"], ["O"] * 5, " ", "I")
+    assert raw_words(rules_of("plain"), text) == "a,b :) 北 京 - x"
+
+
+def test_an_entity_starts_with_punctuation_only_as_the_training_file_has_it():
+    tags = {".": "B-P", "ann": "I-P"}
+    assert answered(untrained_task("tag", TOKENS, labels=LABELS), ". Ann w .", tags) == [(2, 5, "P")]
+    task = untrained_task("tag", TOKENS, labels=LABELS, word_rules=asdict(rules_of(".NET", ["B-P"])))
+    assert answered(task, ". Ann w", tags) == [(0, 5, "P")]
 
 
 @pytest.mark.parametrize(

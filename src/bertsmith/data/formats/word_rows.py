@@ -7,6 +7,7 @@ from functools import partial
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
+from bertsmith.data.labels.spans import SplitText
 from bertsmith.data.labels.tags import OUTSIDE, entities_of, is_tag, split_tag
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.cells import as_text
@@ -109,7 +110,7 @@ def sentence_table(
     gap = "" if is_by_character(sentences) else " "
     objects: list[tuple[int, dict[str, Any]]] = []
     for block, words in zip(blocks, sentences, strict=True):
-        sentence: dict[str, Any] = {"text": gap.join(words), "tokens": words}
+        sentence: dict[str, Any] = {"text": SplitText.of(words, gap), "tokens": words}
         if tag is not None:
             sentence["tags"] = [line.fields[tag] for line in block]
         objects.append((block[0].number, sentence))

@@ -43,7 +43,7 @@ def texts_of(table: Table, row: Row, columns: Sequence[int], task: str | None) -
     if label_kind(task) is LabelKind.ENTITIES and (isinstance(first, list) or "\x02" in as_text(first)):
         words = spans.words_in(first)
         gap = "" if is_by_character([words]) else " "
-        return (gap.join(words),)
+        return (spans.SplitText.of(words, gap),)
     if label_kind(task) is LabelKind.ENTITIES and (between := _ATIS_SENTENCE.fullmatch(as_text(first))):
         return (between[1],)
     if label_kind(task) is LabelKind.CHOICE:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from bertsmith.data.labels.tags import Entity, entities_of
@@ -25,6 +25,23 @@ class Annotation(NamedTuple):
     word_starts: Sequence[int] = ()  # if the file gave words
 
 
+class SplitText(str):
+    """A text that remembers the words of the file that it came from, so that a tagger can keep to them."""
+
+    __slots__ = ("word_starts",)
+    word_starts: Sequence[int]
+
+    @staticmethod
+    def of(words: Sequence[str], gap: str) -> "SplitText":
+        text = SplitText(gap.join(words))
+        text.word_starts = list(accumulate((len(word) + len(gap) for word in words), initial=0))[:-1]
+        return text
+
+    def word_ranges(self) -> Iterable[tuple[int, int]]:
+        """Each word with the gap after it."""
+        return pairwise([*self.word_starts, len(self)])
+
+
 class Span(NamedTuple):
     start: int
     end: int
@@ -33,11 +50,12 @@ class Span(NamedTuple):
 
 
 def from_tags(words: Sequence[str], tags: Sequence[str], gap: str, bare: str) -> tuple[str, Annotation]:
-    starts = list(accumulate((len(word) + len(gap) for word in words), initial=0))
+    text = SplitText.of(words, gap)
+    starts = text.word_starts
     entities = []
     for first, after, label in entities_of(tags, bare):
-        entities.append(Entity(starts[first], starts[after] - len(gap), label))
-    return gap.join(words), Annotation(tuple(entities), starts[:-1])
+        entities.append(Entity(starts[first], starts[after - 1] + len(words[after - 1]), label))
+    return text, Annotation(tuple(entities), starts)
 
 
 def listed_entities(cell: Any) -> list[Any] | None:

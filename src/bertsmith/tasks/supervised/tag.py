@@ -4,7 +4,7 @@ import unicodedata
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -24,6 +24,7 @@ from bertsmith.tasks.claims import Claim, Judged, Outcome, log_odds
 from bertsmith.tasks.metrics import confusion, retrieval
 from bertsmith.tasks.protocol import PAUSE, JoinedText, Stepwise, Window, read_in_windows
 from bertsmith.tasks.supervised.tag_paths import TagPaths
+from bertsmith.tasks.supervised.tag_words import WordRules, joined
 from bertsmith.tasks.supervised.task import (
     Ask,
     Floats,
@@ -59,11 +60,12 @@ class Tag(Task):
     def settings_for(data: Dataset) -> dict[str, Any]:
         labels = in_order({entity.label for example in data.examples for entity in example.label.entities})
         if not labels:
-            raise InputError(f"{data.name} has no entities. In CoNLL, the tag is the last field of a line.")
+            raise InputError(f"{data.name} has no entities. Check --label-column.")
         return {
             "labels": tag_set(labels, data.scheme),
             "by_character": data.by_character,
             "opens_with_inside": False,
+            "word_rules": asdict(WordRules.learned_from(data.examples)),
         }
 
     @staticmethod
@@ -81,6 +83,21 @@ class Tag(Task):
     @cached_property
     def _paths(self) -> TagPaths:
         return TagPaths(self.settings.labels, self.settings.opens_with_inside)
+
+    @cached_property
+    def _rules(self) -> WordRules | None:
+        stored = self.settings.word_rules
+        if stored is None:
+            return None
+        try:
+            rules = WordRules(**stored)
+            rules.may_open_an_entity(".")
+            rules.ranges("a-b")
+        except TypeError:
+            raise InputError(
+                f"The bertsmith.json of {self.model.name} has no proper word_rules. Restore it."
+            ) from None
+        return rules
 
     def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         if len(sides) != 1:
@@ -113,6 +130,8 @@ class Tag(Task):
             else:
                 first = tokens.start
             words[first] = (start, end)
+        if self._rules and not spaced:
+            words = joined(words, self._rules.ranges(text))
         return spans.ids, words
 
     def training_examples(
@@ -151,12 +170,20 @@ class Tag(Task):
         places = [place for window in windows for place in window.places]
         entities = []
         for first, after, label in entities_of([self.settings.labels[tag] for tag in path], self._paths.bare):
+            while first < after and not self._may_open_an_entity(sides[0][slice(*places[first])]):
+                first += 1
+            if first == after:
+                continue
             start, end, score = places[first][0], places[after - 1][1], fmean(scores[first:after])
             entities.append(
                 {"text": sides[0][start:end], "label": label, "start": start, "end": end, "score": score}
             )
             yield PAUSE
         return {"entities": entities}
+
+    def _may_open_an_entity(self, word: str) -> bool:
+        tags_every_word = self._paths.bare == "S"  # as with parts of speech
+        return self._rules is None or tags_every_word or self._rules.may_open_an_entity(word)
 
     def as_label(self, answer: dict[str, Any]) -> Annotation:
         return Annotation(tuple(map(_identity, answer["entities"])))

@@ -1,0 +1,153 @@
+"""A tagger's words. Each is tagged at its first token, as in the BERT paper.
+
+Where a file gives words, they are the model's words. Raw text comes unsplit, and the tokenizer sets every
+punctuation mark apart. So `WordRules` records which marks the training file keeps inside its words, and joins raw
+text at those.
+"""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from bertsmith.data.labels.examples import Example
+from bertsmith.data.labels.spans import SplitText
+
+Range = tuple[int, int]
+
+_HANZI = "\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002ffff"
+_LETTER = rf"[^\W_{_HANZI}]"  # or digit. Raw Chinese shows no words, so each hanzi stays one
+_NOT_HANZI = re.compile(rf"[^{_HANZI}]+")
+_INNER_MARK = re.compile(rf"(?<={_LETTER})[^\w\s]|(?<={_LETTER})_")
+_CLITIC = rf"['’](?:s|re|ve|ll|d|m)(?!{_LETTER})"
+_INITIALS = r"(?:[^\W\d_]\.){2,}|[A-Z]\.(?= [A-Z])"
+_URL = r"https?://\S*[\w/]"
+_CHUNK = re.compile(r"(?<!\S)\S{2,40}(?!\S)")
+_MAX_WHOLE_WORDS = 2000
+
+
+def is_punctuation(character: str) -> bool:
+    return unicodedata.category(character)[0] == "P"
+
+
+@dataclass(frozen=True)
+class WordRules:
+    """The defaults are for a third-party model, and follow CoNLL-2003."""
+
+    inner_marks: str = "-.,:'’&/_"  # between two letters or digits: trans-Atlantic, 7.25
+    leading_marks: str = ""  # @name
+    keeps_clitics: bool = False  # whether Ann's is one word
+    has_initials: bool = True  # U.N., and the R. of R. Kennedy
+    has_urls: bool = True
+    whole_words: Sequence[str] = ("Mr.", "Mrs.", "Ms.", "Dr.", "St.", "Jr.", "Inc.", "Corp.", "Co.", "Ltd.")
+    opening_marks: str = ""  # the punctuation that an entity may start with
+
+    @staticmethod
+    def learned_from(examples: Sequence[Example]) -> "WordRules":
+        firsts = {example.texts[0][entity.start] for example in examples for entity in example.label.entities}
+        counts = Counter(word for example in examples for word in _given_words(example.texts[0]))
+        marked = {word: count for word, count in counts.items() if len(word) > 1 and not word.isalnum()}
+        inner: Counter[str] = Counter()
+        leading: Counter[str] = Counter()
+        for word, count in marked.items():
+            for found in _INNER_MARK.finditer(word):
+                inner[found[0]] += count if word[found.end() : found.end() + 1].isalnum() else 0
+            leading[word[0]] += count if word[0] in "@#" and word[1].isalnum() else 0
+
+        def usual(inside: Counter[str]) -> str:
+            # A stop or a comma that stands alone has a space after it in raw text, so it is no evidence.
+            return "".join(
+                sorted(mark for mark, n in inside.items() if n and (mark in ".,:" or 4 * n >= counts[mark]))
+            )
+
+        attached = sum(count for word, count in marked.items() if re.fullmatch(rf".+{_CLITIC}", word))
+        rules = WordRules(
+            inner_marks=usual(inner),
+            leading_marks=usual(leading),
+            keeps_clitics=attached > counts["'s"] + counts["’s"],
+            has_initials=any(re.fullmatch(r"(?:[A-Z]\.)+", word) for word in marked),
+            has_urls=any(re.fullmatch(_URL, word) for word in marked),
+            whole_words=(),
+            opening_marks="".join(sorted(filter(is_punctuation, firsts))),
+        )
+        # Such as `Inc.` and `Yahoo!`, but not a `York,` that slipped through among many `York`.
+        irregular = [
+            word
+            for word in sorted(marked, key=lambda word: (-marked[word], word))
+            if len(word) <= 40
+            and _NOT_HANZI.fullmatch(word)
+            and not rules._pattern.fullmatch(word)
+            and marked[word] >= counts[re.sub(r"^\W+|\W+$", "", word)]
+        ]
+        return replace(rules, whole_words=irregular[:_MAX_WHOLE_WORDS])
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        marks = [re.escape(mark) for mark in self.inner_marks if mark not in ",:"]
+        marks += [rf"(?<=\d){mark}(?=\d)" for mark in self.inner_marks if mark in ",:"]
+        joint = f"(?:{'|'.join(marks) or '(?!)'})"
+        if not self.keeps_clitics:
+            joint = f"(?!{_CLITIC}){joint}"
+        leading = f"(?:(?<!{_LETTER})[{re.escape(self.leading_marks)}])?" if self.leading_marks else ""
+        forms = [_URL] if self.has_urls else []
+        forms += [f"(?:{_INITIALS})(?!{_LETTER})"] if self.has_initials else []
+        forms += [f"{leading}{_LETTER}+(?:{joint}{_LETTER}+)*"]
+        forms += [f"(?<={_LETTER}){_CLITIC}"] if self.inner_marks else []
+        return re.compile("|".join(forms))
+
+    @cached_property
+    def _whole_words(self) -> frozenset[str]:
+        return frozenset(self.whole_words)
+
+    def ranges(self, text: str) -> list[Range]:
+        """The stretches of the text that are one word each, in order. Any other token is a word by itself."""
+        if isinstance(text, SplitText):
+            return [
+                found.span() for start, end in text.word_ranges() for found in _NOT_HANZI.finditer(text, start, end)
+            ]
+        by_rule = (found.span() for found in self._pattern.finditer(text) if not found[0].isalnum())
+        return sorted([*by_rule, *self._listed_words(text)], key=lambda span: (span[0], -span[1]))
+
+    def _listed_words(self, text: str) -> Iterator[Range]:
+        for chunk in _CHUNK.finditer(text) if self.whole_words else ():
+            if not chunk[0].isalnum():
+                spans = _without_outer_marks(text, *chunk.span())
+                yield from [span for span in spans if text[slice(*span)] in self._whole_words][:1]
+
+    def may_open_an_entity(self, word: str) -> bool:
+        return not is_punctuation(word[0]) or word[0] in self.opening_marks
+
+
+def _given_words(text: str) -> Iterable[str]:
+    return (text[start:end].strip() for start, end in text.word_ranges()) if isinstance(text, SplitText) else ()
+
+
+def _without_outer_marks(text: str, start: int, end: int) -> Iterator[Range]:
+    """`(Inc.),` with none, some and all of the marks around it left off."""
+    for first in range(start, min(start + 3, end)):
+        for last in range(end, max(end - 4, first), -1):
+            yield first, last
+            if text[last - 1].isalnum():
+                break
+        if text[first].isalnum():
+            break
+
+
+def joined(words: dict[int, Range], ranges: Sequence[Range]) -> dict[int, Range]:
+    """Joins the tokenizer's words that lie in one range. Both dicts go from a word's first token to its place."""
+    result: dict[int, Range] = {}
+    first = 0
+    reach = 0  # where the current word's range ends
+    upcoming = 0
+    for token, (start, end) in words.items():
+        if start < reach:
+            result[first] = (result[first][0], end)
+            continue
+        first = token
+        result[first] = (start, end)
+        while upcoming < len(ranges) and ranges[upcoming][0] < end:
+            reach = max(reach, ranges[upcoming][1])
+            upcoming += 1
+    return result
