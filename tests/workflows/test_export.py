@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 import bertsmith
 from bertsmith import InputError
 from bertsmith.kernels import linear
+from bertsmith.nn.attention import PlainAttention
 from bertsmith.store.sbert.pooling import Pooling, write_pooling
 from support.commands import call, python
 from support.oracle import random_reference, save_reference
@@ -100,9 +101,10 @@ def test_the_manuals_program_gives_the_models_labels_without_torch(tuned, tmp_pa
 
 
 def test_a_file_that_ignores_the_padding_is_not_saved(tuned, tmp_path, monkeypatch):
-    from bertsmith.inference.padded import Padding
+    def seeing_everything(mask, positions, heads):
+        return PlainAttention(mask * 0, positions, heads)
 
-    monkeypatch.setattr("bertsmith.inference.padded.Padding", lambda bias, heads: Padding(bias * 0, heads))
+    monkeypatch.setattr("bertsmith.inference.padded.PlainAttention", seeing_everything)
     with pytest.raises(InputError, match="differs from"):
         bertsmith.load(tuned("tag")).export(tmp_path / "onnx")
     assert not (tmp_path / "onnx").exists()
