@@ -82,6 +82,9 @@ TAGGED = {
     "commas.csv": as_csv(
         [("sentence", "gold"), *((text, tags) for text, (_, tags) in zip(TEXTS, cells(","), strict=True))]
     ),
+    "bars.csv": as_csv([("text", "labels"), *zip(TEXTS, (tags for _, tags in cells("|")), strict=True)]),
+    "wikiann.txt": lines("en:{word}\t{tag}"),
+    "spacy.json": json.dumps([(text, {"entities": [span[:3] for span in own]}) for text, own in SPANNED]),
     "paddle.tsv": as_csv([("text_a", "label"), *cells("\x02")], "\t"),
     "spaces.txt": as_csv(cells(" "), "\t"),
     "atis.iob": "".join(f"BOS {words} EOS\tO {tags} ask\n" for words, tags in cells(" ")),
@@ -171,6 +174,11 @@ def test_parts_of_speech(tmp_path, content):
         ("left", "VERB"),
         (".", "PUNCT"),
     ]
+
+
+def test_the_tags_of_word_segmentation_need_no_o(tmp_path):
+    found = understood(write(tmp_path / "a.txt", "去\tS\n无\tB\n锡\tE\n"))
+    assert [text for text, _ in entities(found)] == ["去", "无锡"]
 
 
 def test_peoples_daily(tmp_path):

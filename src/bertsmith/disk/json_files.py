@@ -74,6 +74,8 @@ def objects_in(document: Any, path: Path) -> list[dict[str, Any]]:
     for number, row in enumerate(_rows_in(document), 1):
         if isinstance(row, str):
             objects.append({"text": row})
+        elif isinstance(row, list) and list(map(type, row)) == [str, dict]:  # spaCy's training examples
+            objects.append(row[1] | {"text": row[0]})
         else:
             objects.append(_as_object(row, f"{path}, item {number}", "Give each row as one."))
     return objects

@@ -23,7 +23,7 @@ _SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob2", ".bioes", ".bmes")
 # Not `str.split`, to which a no-break or an ideographic space is no word.
 _GAP = re.compile(r"[ \t]+")
 _REMARK = re.compile(r"-DOCSTART-|# ?[\w.]+ ?= ")
-_TAG_SEQUENCE = re.compile(r"[ ,\x02](?:O\b|[BI]-)")
+_TAG_SEQUENCE = re.compile(r"[ ,;|\x02](?:O\b|[BI]-)")
 _USUAL_WORD_BYTES = 12
 
 # As https://universaldependencies.org/format.html has them.
@@ -72,7 +72,8 @@ def _is_beside_words(fields: list[list[str]], index: int) -> bool:
     """Whether this field has tags, and those before it (or the one after the first) have single words."""
     tags = fields[index]
     # `O` and `E-commerce` may be the classes of a table, whose Chinese texts have no spaces either.
-    if share(map(is_tag, tags)) < 0.8 or not any(tag == OUTSIDE or len(tag) > 2 for tag in tags):
+    is_certain = any(tag == OUTSIDE or len(tag) > 2 for tag in tags) or set(map(len, fields[0])) == {1}
+    if share(map(is_tag, tags)) < 0.8 or not is_certain or (index == 0 and OUTSIDE not in tags):
         return False
     return all(map(_are_words, fields[: min(index, 2)] or fields[1:2]))
 

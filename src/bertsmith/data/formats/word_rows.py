@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from bertsmith.data.labels.spans import SplitText
 from bertsmith.data.labels.tags import OUTSIDE, entities_of, is_tag, split_tag
 from bertsmith.data.options import ReadOptions
-from bertsmith.data.tables.cells import as_text
+from bertsmith.data.tables.cells import SENTENCE_ENDS, as_text
 from bertsmith.data.tables.column_names import header_key
 from bertsmith.data.tables.columns import share
 from bertsmith.data.tables.table import Objects, Table
@@ -44,14 +44,14 @@ def are_tags(cells: Sequence[str]) -> bool:
 
 
 def has_a_word_a_row(table: Table) -> bool:
-    """The sign is a column of single words, beside one of tags or one that is named for the sentence's number."""
+    """The sign is a column of single words, beside one of tags or else one named `word` that has sentences."""
     rows = [cells for cells in table.sample if len(cells) >= table.width]
     if not rows or any(isinstance(cell, list | dict) for cell in rows[0]):
         return False
-    keys = list(map(header_key, table.names or []))
+    keys = list(map(header_key, table.names or [""] * table.width))
     columns = [[as_text(cells[index]).strip() for cells in rows] for index in range(table.width)]
-    if any(map(_SENTENCE_HEADER.fullmatch, keys)) and set(keys) & set(WORD_HEADERS):
-        words = next(cells for cells, key in zip(columns, keys, strict=True) if key in WORD_HEADERS)
+    words = next((cells for cells, key in zip(columns, keys, strict=True) if key in WORD_HEADERS), [])
+    if words and (any(map(_SENTENCE_HEADER.fullmatch, keys)) or sum(word in SENTENCE_ENDS for word in words) > 2):
         return share(len(word.split()) < 2 for word in words) > 0.9
     has_tags = any(
         OUTSIDE in cells and any(c.startswith("B-") for c in cells) and are_tags(cells) for cells in columns
@@ -107,6 +107,9 @@ def sentence_table(
             f"In {name}, each character has its place in the word after it ({sentences[0][0]!r}), which is dropped."
         )
         sentences = [[word[0] + word[1:].rstrip("0123456789") for word in words] for words in sentences]
+    if not options.as_released and (prefix := _language_prefix(sentences)):
+        warn(f"In {name}, every word starts with {prefix!r}, which is dropped.")
+        sentences = [[word.removeprefix(prefix) or " " for word in words] for words in sentences]
     gap = "" if is_by_character(sentences) else " "
     objects: list[tuple[int, dict[str, Any]]] = []
     for block, words in zip(blocks, sentences, strict=True):
@@ -219,6 +222,13 @@ def _split(block: Block, numbering: list[int], has_word_numbers: bool) -> list[B
         current |= values
         sentences[-1].append(line)
     return sentences
+
+
+def _language_prefix(sentences: list[list[str]]) -> str:
+    """As in WikiANN: `en:New en:York`."""
+    words = [word for words in sentences for word in words]
+    found = re.match(r"[a-z-]{2,12}:", words[0]) if len(words) > 2 else None
+    return found[0] if found and all(word.startswith(found[0]) for word in words) else ""
 
 
 def _carry_their_places(sentences: list[list[str]]) -> bool:

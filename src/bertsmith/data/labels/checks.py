@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from bertsmith.data.labels.examples import Example, Reader
+from bertsmith.data.labels.numbers import is_number
 from bertsmith.data.labels.spans import listed_entities
 from bertsmith.data.labels.tags import OUTSIDE, is_tag
 from bertsmith.data.tables.cells import SENTENCE_ENDS, as_text, looks_numeric, usual_words
@@ -27,9 +28,9 @@ def check_outcome(reader: Reader, rows: Sequence[Row], examples: Sequence[Exampl
             _check_words(examples)
             _check_sentences(reader, examples)
         elif kind is LabelKind.ENTITIES and not reader.spans_are_quoted:
-            _check_ends(examples)
+            _check_spans(examples)
         elif kind in (LabelKind.CLASS, LabelKind.LABEL_SET) and len(reader.roles.labels) == 1:
-            _check_labels(reader, [reader.spelled(row) for row in spread(rows) if reader.spelled(row)])
+            _check_labels(reader, rows)
         if kind is not LabelKind.ENTITIES:
             _check_texts(reader, examples)
     except InputError as error:
@@ -76,37 +77,43 @@ def _check_sentences(reader: Reader, examples: Sequence[Example]) -> None:
     warn(f"{reader.table.name}: {problem}")
 
 
-def _check_ends(examples: Sequence[Example]) -> None:
-    """Spans with no text of their own can only be checked by where they end."""
-    spans = [(example.texts[0], entity) for example in examples for entity in example.label.entities]
-    spans = list(spread(spans, 300))
-    cut_short = [(text, entity) for text, entity in spans if _ends_inside_a_word(text, entity.end)]
-    if len(spans) >= _ENOUGH and len(cut_short) > len(spans) / 2:
-        text, (start, end, _) = cut_short[0]
+def _check_spans(examples: Sequence[Example]) -> None:
+    """Spans with no text of their own can only be checked by where they start and end."""
+    spans = spread([(example.texts[0], entity) for example in examples for entity in example.label.entities], 300)
+    if len(spans) < _ENOUGH:
+        return
+    if all(text[start:end] == label for text, (start, end, label) in spans):
+        raise InputError("each entity's label would be its own text. Give each as [start, end, label].")
+    cut = [(text, e) for text, e in spans if _is_inside_a_word(text, e.start) or _ends_inside_a_word(text, e.end)]
+    if len(cut) > len(spans) / 2:
+        text, (start, end, _) = cut[0]
         raise InputError(
-            f"most entities end inside a word, as {text[start:end]!r} does before {text[end : end + 10]!r}. If the "
-            'ends count the last character, add 1 to each. Or give each span its "text", to be checked against.'
+            f"most entities start or end inside a word, as {text[start:end][:40]!r} does in "
+            f"{text[max(0, start - 10) : end + 10][:60]!r}. Offsets count from 0, and the end is not included. "
+            'Correct them, or give each span its "text", to be checked against.'
         )
 
 
+def _is_inside_a_word(text: str, place: int) -> bool:
+    """Between two digits, or two letters that have case. Scripts that are written without spaces have none."""
+    around = text[max(0, place - 1) : place + 1]
+    return len(around) == 2 and (around.isdigit() or all(char.lower() != char.upper() for char in around))
+
+
 def _ends_inside_a_word(text: str, end: int) -> bool:
-    around = text[end - 1 : end + 1]
-    if _HANZI.fullmatch(around):
-        import rjieba
+    if not _HANZI.fullmatch(text[end - 1 : end + 1]):
+        return _is_inside_a_word(text, end)
+    import rjieba
 
-        # A segmenter errs too often to be trusted with more than a word that lacks just its last character.
-        first = max(0, end - 20)
-        ends = {first + word_end for _, _, word_end in rjieba.tokenize(text[first : end + 20])}
-        return end not in ends and end + 1 in ends
-    has_case = around.lower() != around.upper()  # scripts that are written without spaces have none
-    return len(around) == 2 and (around.isdigit() or (around.isalpha() and has_case and not _mixed(around)))
-
-
-def _mixed(two_letters: str) -> bool:
-    return two_letters[0].isascii() != two_letters[1].isascii() and max(two_letters) >= "\u2e80"
+    # A segmenter errs too often to be trusted with more than a word that lacks just its last character.
+    first = max(0, end - 20)
+    stretch = text[first : end + 20].encode(errors="replace").decode()
+    ends = {first + word_end for _, _, word_end in rjieba.tokenize(stretch)}
+    return end not in ends and end + 1 in ends
 
 
-def _check_labels(reader: Reader, cells: list[str]) -> None:
+def _check_labels(reader: Reader, rows: Sequence[Row]) -> None:
+    cells = list(filter(None, map(reader.spelled, spread(rows))))
     sequences = [list(map(as_text, listed_entities(cell) or [])) for cell in cells]
     are_tags = [len(tags) > 2 and OUTSIDE in tags and share(map(is_tag, tags)) > 0.7 for tags in sequences]
     if share(are_tags) > 0.5:
@@ -122,6 +129,12 @@ def _check_labels(reader: Reader, cells: list[str]) -> None:
     if (are_sentences and usual_words(cells) >= 2) or (usual_words(cells) >= 5 and not is_a_set):
         raise InputError(
             f"its labels would be sentences, such as {cells[0][:60]!r}. For pairs, give both to --text-column. "
+            "If these are classes, pass --task classify with --label-column."
+        )
+    are_ids = len(set(map(reader.spelled, rows))) == len(rows) >= 2 * _ENOUGH and not all(map(is_number, cells))
+    if are_ids and not is_a_set:
+        raise InputError(
+            f"no two rows would have the same label, such as {cells[0][:60]!r}. "
             "If these are classes, pass --task classify with --label-column."
         )
 

@@ -248,6 +248,8 @@ class _Entities(Reader):
         self._has_tags = bool(tags)
         if not tags:
             spanned = [(self.texts(row)[0], own) for row, own in zip(rows, items, strict=True)]
+            if not self.options.as_released:
+                _refuse_spans_of_words(self.table, spanned)
             self._inclusive_ends = not self.options.as_released and spans.ends_are_inclusive(spanned)
             if self._inclusive_ends:
                 warn(f"In {self.table.name}, the spans' own texts show that their ends are inclusive.")
@@ -310,6 +312,16 @@ class _Entities(Reader):
             self.remarks["tags with no prefix such as B-"] += sum(not is_tag(tag) for tag in tags)
         text, annotation = spans.from_tags(words, tags, "" if self.by_character else " ", self._bare)
         return Example((text,), annotation)
+
+
+def _refuse_spans_of_words(table: Table, rows: list[tuple[str, list[Any]]]) -> None:
+    found = [(text, span) for text, items in rows for span in map(spans.as_span, items) if span]
+    within_words = [
+        isinstance(text, spans.SplitText) and not span.quote and span.end <= len(text.word_starts) < len(text)
+        for text, span in found
+    ]
+    if len(within_words) > 2 and all(within_words):
+        raise InputError(f"{table.name}: its spans count words. Give a tag for each word, or spans of characters.")
 
 
 class _Answers(Reader):

@@ -17,6 +17,7 @@ _TWO_UTF16_UNITS = re.compile("[\U00010000-\U0010ffff]")
 _EDGE_KEYS = ("{}", "{}_offset", "{}_idx", "{}_index", "{}_pos", "{}_char", "{}offset")
 _LABEL_KEYS = ("label", "type", "labels", "entity_type", "entity_group", "tag", "category", "entity")
 _QUOTE_KEYS = ("text", "word", "mention", "entity")
+_TAG_SEPARATOR = re.compile(r"(?<=\w)[,;|]")
 _PADDLE_SEPARATOR = "\x02"
 
 
@@ -70,7 +71,8 @@ def listed_entities(cell: Any) -> list[Any] | None:
         return None
     if _PADDLE_SEPARATOR in text:
         return text.split(_PADDLE_SEPARATOR)
-    return [tag.strip() for tag in text.split(",")] if re.search(r"\w,", text) else text.split()
+    separator = _TAG_SEPARATOR.search(text)
+    return [tag.strip() for tag in text.split(separator[0])] if separator else text.split()
 
 
 def _cluener_spans(by_label: dict[str, Any]) -> list[Any] | None:

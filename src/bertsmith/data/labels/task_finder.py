@@ -16,6 +16,7 @@ from bertsmith.notes import counted, warn
 _FEW_CLASSES = 20
 _ODD_SHARE = 0.05  # cells that are this rare are named, if they alone decide the task
 _STRAY_CELLS = 5  # and this few of them are more likely a slip than a task
+_MISSING = ("nan", "n/a", "#n/a", "null", "?", "<na>")
 _ID_LIST = re.compile(r"(?:0|[1-9]\d*)(?:,(?:0|[1-9]\d*))*")
 
 
@@ -37,16 +38,22 @@ def task_by_labels(columns: Columns, label: Column, are_named: bool) -> str:
     """`classify`, `multilabel` or `regress`. `are_named` is whether --labels names the numbers."""
     mark = no_label_mark(label.counts)
     counts = Counter({cell: count for cell, count in label.counts.items() if label_key(cell) != mark})
+    if are_named:
+        return "multilabel" if any(len(split_labels(cell)) > 1 for cell in counts) else "classify"
+    if any("," in cell for cell in counts) and _are_lists_of_ids(list(counts)):
+        return _lists_or_decimals(columns, label, counts)
     numeric = list(filter(numbers.is_number, counts))
-    if are_named and any(len(split_labels(cell)) > 1 for cell in counts):
-        return "multilabel"
     # A stray `n/a` among measurements is a mistake to point out, and no reason to make each number a class.
     enough = 0.5 if sum(map(numbers.has_fraction, numeric)) > 1 else 0.8
-    if not numeric or len(numeric) < enough * len(counts) or are_named:
-        _name_odd_cells(columns, label, [cell for cell in counts if not numbers.is_number(cell)], "no number")
-        return _classes_or_sets(columns, label, counts)
-    if any("," in cell for cell in numeric) and _are_lists_of_ids(numeric):
-        return _lists_or_decimals(columns, label, counts)
+    if not numeric or len(numeric) < enough * len(counts):
+        task = _classes_or_sets(columns, label, counts)
+        if task == "classify" and numeric:
+            _name_odd_cells(columns, label, [cell for cell in counts if not numbers.is_number(cell)], "no number")
+        elif task == "classify":
+            _name_odd_cells(
+                columns, label, [cell for cell in counts if cell.lower() in _MISSING], "a missing value"
+            )
+        return task
 
     fractions = list(filter(numbers.has_fraction, numeric))
     whole = {value for value in map(numbers.whole_number, numeric) if value is not None}
@@ -91,19 +98,21 @@ def _are_lists_of_ids(cells: list[str]) -> bool:
 
 
 def _lists_or_decimals(columns: Columns, label: Column, counts: Counter[str]) -> str:
+    may_be_decimals = all(map(numbers.is_plain_number, counts))
     # Where a comma marks decimals, a spreadsheet saves CSV with semicolons.
-    if columns.separator == ";" and label.key != "labels":
+    if may_be_decimals and columns.separator == ";" and label.key != "labels":
         warn("Beside semicolons, a comma is read as decimal. For several labels, pass --task multilabel.")
         return "regress"
     _name_odd_cells(columns, label, [cell for cell in counts if "," in cell], "a comma", "multilabel")
-    warn("Numbers with a comma between them are read as several labels. For decimals, pass --task regress.")
+    if may_be_decimals:
+        warn("Numbers with a comma between them are read as several labels. For decimals, pass --task regress.")
     return "multilabel"
 
 
 def _classes_or_sets(columns: Columns, label: Column, counts: Counter[str]) -> str:
     parts = {cell: list(map(label_key, split_labels(cell))) for cell in counts}
     several = [cell for cell in counts if len(set(parts[cell])) > 1]
-    if any(cell.startswith("[") for cell in counts):
+    if any(cell.startswith(("[", "{")) for cell in counts):
         sets = set(map(frozenset, parts.values()))
         is_one_or_none = len(sets) == 2 and frozenset() in sets
         return "multilabel" if several or is_one_or_none else "classify"

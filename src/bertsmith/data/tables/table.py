@@ -185,7 +185,12 @@ class Grid(Table):
             return []
         lines = [line.split(self.separator) for line in self.separator.join(row.cells).split("\n")]
         are_rows = all(len(cells) == self.width for cells in lines[1:-1])
-        return lines if are_rows and min(len(lines[0]), len(lines[-1])) >= self.width else []
+        ends_are_rows = all(
+            sum(bool(cell.strip()) for cell in cells) >= self.width for cells in (lines[0], lines[-1])
+        )
+        if len(lines) > 2:
+            ends_are_rows = min(len(lines[0]), len(lines[-1])) >= self.width
+        return lines if are_rows and ends_are_rows else []
 
     def _rows(self, skipped: Counter[str]) -> Iterator[Row]:
         doubt = ""
