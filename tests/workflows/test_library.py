@@ -143,8 +143,9 @@ def test_valid_holds_out_a_share_of_the_rows(trained, tmp_path, share, held_out)
     assert "--valid data has changed" in call(*command, "--valid", "0.5").err
 
 
-def test_valid_holds_out_a_share_of_a_corpus(corpus_file, tmp_path, caplog):
-    bertsmith.pretrain(corpus_file, tmp_path, valid=0.3, steps=1, **SPECK)
+def test_valid_holds_out_a_share_of_a_corpus(tmp_path, caplog):
+    texts = [f"The owl hunts {number} mice. The bee makes {number} honey." for number in range(1500)]
+    bertsmith.pretrain(texts=texts, output=tmp_path, valid=0.3, steps=1, **SPECK)
     total, held_out = re.search(r"([\d,]+) tokens. Measuring on ([\d,]+) held-out", caplog.text).groups()
     assert int(held_out.replace(",", "")) / int(total.replace(",", "")) == pytest.approx(0.3, abs=0.02)
 
