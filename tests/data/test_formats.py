@@ -74,6 +74,12 @@ TAGGED = {
     "ner.conllu": lines("{n}\t{word}\t_\tX\t_\t_\t0\tdep\t_\t{tag}"),
     "ids.csv": "sentence_id,words,labels\n" + lines("{s},{word},{tag}", between=""),
     "ids.tsv": "sentence_id\twords\tlabels\n" + lines("{s}\t{word}\t{tag}", between=""),
+    "a stray empty row.csv": "sentence_id,words,labels\n"
+    + lines("{s},{word},{tag}", between="").replace("\n", "\n\n", 1),
+    "remarks last.tsv": "sentence_id\twords\tlabels\tremark\n" + lines("{s}\t{word}\t{tag}\tfine", between=""),
+    "floats.jsonl": as_jsonl(
+        {"text": text, "label": [[float(a), str(b), c] for a, b, c, _ in own]} for text, own in SPANNED
+    ),
     "no header.csv": lines("{s},{word},{tag}", between=""),
     "first row.csv": "Sentence #,Word,POS,Tag\n" + lines("{first},{word},NN,{tag}", between=""),
     "first row.tsv": "Sentence #\tWord\tPOS\tTag\n" + lines("{first}\t{word}\tNN\t{tag}", between=""),
@@ -259,6 +265,8 @@ def test_brat(tmp_path, caplog, saved, counted):
     write(tmp_path / "a.ann", "T1\tPER 0 2\tMira\n")
     with pytest.raises(InputError, match=r"a.txt: the entity \[0, 2\) for 'Mira' is 'So'"):
         understood(tmp_path / "a.ann")
+    with pytest.raises(InputError, match="Put their text beside it"):
+        understood((tmp_path / "a.ann").rename(tmp_path / "b.ann"))
 
 
 def test_fasttext(tmp_path):

@@ -101,6 +101,8 @@ def _open(path: Path, options: ReadOptions, schema: ColumnSchema | None) -> Pros
     name = str(path)
     if suffix in NOT_TEXT_SUFFIXES and not options.format:
         raise InputError(f"{path}: {suffix} files are not read. Save it as plain text or as CSV.")
+    if suffix == ".ann" and schema and not options.format:
+        raise InputError(f"{path} holds brat's annotations. Put their text beside it, as {path.stem}.txt.")
     headers = [*options.text_columns, *filter(None, [options.label_column]), *(schema.headers if schema else ())]
     format = options.format or _BY_SUFFIX.get(suffix)
     if format == "xlsx":

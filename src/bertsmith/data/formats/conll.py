@@ -7,7 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-from bertsmith.data.formats.word_rows import TAG_HEADERS, Block, Line, are_tags, sentence_table
+from bertsmith.data.formats.word_rows import TAG_HEADERS, WORD_HEADERS, Block, Line, are_tags, sentence_table
 from bertsmith.data.labels.tags import OUTSIDE, is_tag
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.cells import SENTENCE_ENDS
@@ -38,6 +38,12 @@ def _fields(line: str) -> list[str]:
 
 def _is_tagged(fields: list[str]) -> bool:
     return len(fields) > 1 and is_tag(fields[-1])
+
+
+def _is_header(fields: list[str]) -> bool:
+    keys = list(map(header_key, fields))
+    names_both = not set(keys).isdisjoint(WORD_HEADERS) and not set(keys).isdisjoint(TAG_HEADERS)
+    return len(keys) > 1 and (keys[-1] in TAG_HEADERS or names_both)
 
 
 def _untagged_at_top(rows: list[list[str]]) -> int:
@@ -101,7 +107,7 @@ def read_conll(path: Path, options: ReadOptions) -> Objects:
     skipped = 0
     for number, line in _lines(path, options):
         fields = _fields(line)
-        if blocks == [[]] and len(fields) > 1 and fields[-1].casefold() in TAG_HEADERS:
+        if blocks == [[]] and _is_header(fields):
             names = list(map(header_key, fields))
             skipped += 1
         elif not line.strip(" \t\n") or _REMARK.match(line) or number <= titles:
@@ -151,7 +157,7 @@ def _count_title_lines(lines: list[str]) -> int:
     if not top or not all(_is_tagged(_fields(line)) for line in rest):
         return 0
     last = lines[top - 1]
-    stands_apart = not last.strip() or last.startswith("#") or _fields(last)[-1].casefold() in TAG_HEADERS
+    stands_apart = not last.strip() or last.startswith("#") or _is_header(_fields(last))
     return top if stands_apart else 0
 
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -66,7 +67,8 @@ def read_brat(files: list[Path], options: ReadOptions, skipped: Counter[str]) ->
         entities = [entity for span, pieces in spans for entity in _entities(span, pieces, text, skipped)]
         rows.append({"file": str(text_file), "text": text.rstrip(), "entities": entities})
     name = str(_common_folder(list(documents)))
-    return Objects.open(name, "brat", "file", partial(enumerate, rows, 1), fields_used="")
+    table = Objects.open(name, "brat", "file", partial(enumerate, rows, 1), fields_used="")
+    return replace(table, annotated=["entities"])
 
 
 def _read_spans(path: Path, options: ReadOptions, skipped: Counter[str]) -> list[tuple[Span, list[list[int]]]]:

@@ -76,7 +76,7 @@ def read_flat_export(table: Table, skipped: Counter[str]) -> Objects:
     names = [name.strip() for name in table.names or []]
     annotation_id = list(map(header_key, names)).index("annotation_id")
     rows = []
-    for row in table.rows(skipped, others=() if isinstance(table, Objects) else [annotation_id]):
+    for row in table.rows(skipped, others=() if isinstance(table, Objects) else [table.width - 1]):
         if as_text(row.cells[annotation_id]).strip():
             cells = zip(names, row.cells, strict=False)
             rows.append((row.number, {n: _value(cell) for n, cell in cells if header_key(n) not in _BOOKKEEPING}))

@@ -98,6 +98,8 @@ def sentence_table(
         if len(own) < needed:
             raise InputError(f"{name}, {unit} {number}: {own[0][:40]!r} has no tag. Put its tag after it.")
     if not options.as_released:
+        if any(map(_SENTENCE_HEADER.fullmatch, keys)) and len(blocks) < _count_runs(fields[numbering[0]]):
+            blocks = [lines]  # the numbers end the sentences, and an empty row is a slip
         has_word_numbers = len(blocks) == 1 and word != 0 and _counts_words(fields[0])
         blocks = [part for block in blocks for part in _split(block, numbering, has_word_numbers)]
 
@@ -206,6 +208,10 @@ def _sentence_fields(fields: list[list[str]], keys: list[str]) -> list[int]:
         if _SENTENCE_HEADER.fullmatch(keys[index]) or (has_runs and is_numbered):
             found.append(index)
     return found
+
+
+def _count_runs(cells: list[str]) -> int:
+    return sum(1 for _ in groupby(filter(None, cells)))
 
 
 def _split(block: Block, numbering: list[int], has_word_numbers: bool) -> list[Block]:

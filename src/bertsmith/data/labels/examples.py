@@ -304,9 +304,10 @@ class _Entities(Reader):
         words, tags = self._words_and_tags(row, items)
         if self._name_of:
             tags = [self._named(as_text(tag)) for tag in tags]
-        if len(words) != len(tags) or not all(isinstance(tag, str) and tag for tag in tags):
+        named = sum(isinstance(tag, str) and bool(tag) for tag in tags)
+        if not len(words) == len(tags) == named:
             raise InputError(
-                f"it has {len(tags):,} tags for {counted(len(words), 'word')}. Give each one tag by name."
+                f"it has {counted(len(words), 'word')} and {counted(named, 'tag')}. Give each word one tag by name."
             )
         if self._bare == "I":
             self.remarks["tags with no prefix such as B-"] += sum(not is_tag(tag) for tag in tags)

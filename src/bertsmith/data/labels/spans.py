@@ -17,6 +17,7 @@ _TWO_UTF16_UNITS = re.compile("[\U00010000-\U0010ffff]")
 _EDGE_KEYS = ("{}", "{}_offset", "{}_idx", "{}_index", "{}_pos", "{}_char", "{}offset")
 _LABEL_KEYS = ("label", "type", "labels", "entity_type", "entity_group", "tag", "category", "entity")
 _QUOTE_KEYS = ("text", "word", "mention", "entity")
+_OFFSET = re.compile(r"-?[0-9]{1,12}")
 _TAG_SEPARATOR = re.compile(r"(?<=\w)[,;|]")
 _PADDLE_SEPARATOR = "\x02"
 
@@ -114,9 +115,9 @@ def as_span(item: Any) -> Span | None:
         start, end, label = item[:3]
     else:
         return None
-    if not isinstance(start, int) or not isinstance(end, int):
+    if not _OFFSET.fullmatch(as_text(start)) or not _OFFSET.fullmatch(as_text(end)):
         return None
-    return Span(start, end, as_text(label).strip(), quote if isinstance(quote, str) else None)
+    return Span(int(start), int(end), as_text(label).strip(), quote if isinstance(quote, str) else None)
 
 
 def _take(fields: dict[str, Any], keys: Iterable[str]) -> Any:

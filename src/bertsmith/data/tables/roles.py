@@ -175,7 +175,8 @@ def _triples(columns: Columns, texts: Found, task: str | None) -> tuple[Found, F
     if negatives:
         pair = texts or columns.named(headers.PAIR_HEADERS) or rest
         return (pair, negatives) if len(pair) == 2 else (texts, ())
-    if not columns.has_header and len(columns.all) == len(rest) == 3 and texts in ((), rest[:2]):
+    in_use = sum(bool(column.cells) for column in columns.all)
+    if not columns.has_header and in_use == len(rest) == 3 and texts in ((), rest[:2]):
         warn(
             "The three columns of text are read as a query, its answer and a wrong answer. Else pass --text-column."
         )
