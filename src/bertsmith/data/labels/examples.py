@@ -298,6 +298,8 @@ class _Entities(Reader):
             raise InputError(f"{self.spelled(row)[:40]} is no list of tags, or of entities as [start, end, label].")
         if not self._has_tags:
             texts = self.texts(row)
+            if self.options.as_released:
+                items = list(map(spans.as_the_release_read, items))
             self.remarks[_NO_ENTITY] += not items
             return Example(texts, spans.from_spans(texts[0], items, self.remarks, self._inclusive_ends))
 
