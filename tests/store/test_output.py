@@ -2,6 +2,7 @@ import errno
 import shutil
 
 import pytest
+import transformers
 
 import bertsmith
 from bertsmith import InputError
@@ -52,6 +53,26 @@ def test_a_full_disk_leaves_the_earlier_model_whole(trained, tmp_path, monkeypat
     with pytest.raises(InputError, match="No space left"):
         train(folder, overwrite=True)
     assert contents(folder) == contents(trained)
+
+
+def test_the_tokenizer_files_of_a_replaced_model_go_with_it(trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "model")
+    write(folder / "special_tokens_map.json", '{"mask_token": "<mask>"}')
+    write(folder / "added_tokens.json", '{"<mask>": 9999}')
+    write(folder / "notes.txt", "mine")
+    model = train(folder, overwrite=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    assert (tokenizer.mask_token, len(tokenizer)) == ("[MASK]", len(model.tokenizer))
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_a_classifier_that_replaces_a_sentence_encoder_is_as_in_a_new_folder(tuned, tmp_path):
+    folder = shutil.copytree(tuned("similarity"), tmp_path / "model")
+    (folder / "bertsmith.json").unlink()
+    rows = [("a good one", "yes"), ("a bad one", "no")]
+    bertsmith.finetune(rows, tmp_path / "new", model=folder, steps=1)
+    bertsmith.finetune(rows, folder, model=folder, steps=1, overwrite=True)
+    assert contents(folder).keys() == contents(tmp_path / "new").keys()
 
 
 def test_a_vocabulary_never_replaces_a_models(trained, tmp_path):

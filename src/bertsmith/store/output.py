@@ -17,7 +17,13 @@ from bertsmith.notes import warn
 from bertsmith.store import staging
 from bertsmith.store.record import MODEL, Record, read_record, write_record
 from bertsmith.store.sbert.settings import SBERT_FILES
-from bertsmith.store.staging import CHECKPOINT_FILES, SEALS, STAGING_FOLDER, SUCCESSOR_FOLDER
+from bertsmith.store.staging import (
+    CHECKPOINT_FILES,
+    OPTIONAL_TOKENIZER_FILES,
+    SEALS,
+    STAGING_FOLDER,
+    SUCCESSOR_FOLDER,
+)
 from bertsmith.task_table import PRETRAINING_TASK
 
 CURVES_FOLDER = "tensorboard"
@@ -78,8 +84,10 @@ class Output:
             names += CHECKPOINT_FILES
         if not self.continues_previous:
             # One model's weights beside another's vocabulary would load, and be wrong.
-            names += SEALS
-            if self.previous and self.previous.task != PRETRAINING_TASK:
+            names += SEALS + OPTIONAL_TOKENIZER_FILES
+            # A sentence encoder that is pre-trained further in its own folder keeps its pooling.
+            was_fine_tuned = self.previous and self.previous.task != PRETRAINING_TASK
+            if was_fine_tuned or record.task != PRETRAINING_TASK:
                 names += SBERT_FILES
         if self.successor:
             names.append(SUCCESSOR_FOLDER)

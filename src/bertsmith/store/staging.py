@@ -23,10 +23,12 @@ PREVIOUS_CHECKPOINT_FILE = "checkpoint.previous.safetensors"
 CHECKPOINT_FILES = (PREVIOUS_CHECKPOINT_FILE, CHECKPOINT_FILE)
 # Nothing opens a folder as a model without these, so they are removed first and move in last.
 SEALS = (CONFIG_FILE, RECORD_FILE)
+# Not every save writes these, and `transformers` would read another model's beside our tokenizer.json.
+OPTIONAL_TOKENIZER_FILES = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json")
 
 _LOCK_FILE = ".bertsmith.lock"
 # A fixed list, so that a staging folder in a stranger's model cannot have anything else removed.
-_REMOVABLE = (SUCCESSOR_FOLDER, *CHECKPOINT_FILES, *SEALS, *SBERT_FILES)
+_REMOVABLE = (SUCCESSOR_FOLDER, *CHECKPOINT_FILES, *SEALS, *OPTIONAL_TOKENIZER_FILES, *SBERT_FILES)
 
 
 @contextmanager
