@@ -67,6 +67,24 @@ def test_a_pipe_is_written_into(tmp_path, caplog):
     assert pipe.is_fifo() and not caplog.text
 
 
+@needs_posix_files
+def test_a_link_to_an_open_stream_does_not_replace_the_file_behind_it(tmp_path):
+    log = write(tmp_path / "log", "earlier\n")
+    with log.open("a") as stream:
+        (tmp_path / "out.csv").symlink_to(f"/dev/fd/{stream.fileno()}")
+        with OutputFile.checked(tmp_path / "out.csv").writing() as draft:
+            draft.write(b"answers\n")
+        stream.write("later\n")
+    assert log.read_text() == "earlier\nanswers\nlater\n"
+
+
+@needs_posix_files
+def test_a_link_to_itself_is_refused(tmp_path):
+    (tmp_path / "out.csv").symlink_to("out.csv")
+    with pytest.raises(InputError, match="in a circle"):
+        OutputFile.checked(tmp_path / "out.csv")
+
+
 def test_a_draft_has_no_name_and_an_earlier_leftover_goes(tmp_path):
     write(tmp_path / ".a.csv.123.partial", "left by a killed process")
     with OutputFile.checked(tmp_path / "a.csv").writing() as draft:

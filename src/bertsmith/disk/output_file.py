@@ -22,6 +22,7 @@ _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 _MODEL_FILES = (*_WEIGHT_FILES, *SETTINGS_FILES, "*.onnx", "metrics.jsonl", "report.html")
 # These stand for a stream that is already open, even if the shell has pointed it at a regular file.
 _OPEN_STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/*", "/proc/*/fd/*")
+_MAX_LINKS = 40  # as in Linux
 _WRITE_BITS = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 
@@ -36,6 +37,8 @@ class OutputFile:
         if output._is_stream:
             return output
         path, target = output.path, output._target
+        if os.path.islink(target):
+            raise InputError(f"{path} is a link that leads in a circle. Give -o another name.")
         if os.path.isdir(target) or not os.path.isdir(target.parent):
             raise InputError(f"-o takes the name of a file in a folder that exists, not {path}.")
         if suffixes and path.suffix.lower() not in suffixes:
@@ -55,7 +58,7 @@ class OutputFile:
     @property
     def _is_stream(self) -> bool:
         """A device or a pipe, which is written into and never replaced."""
-        if any(fnmatch(self.path.as_posix(), pattern) for pattern in _OPEN_STREAMS):
+        if any(fnmatch(name.as_posix(), pattern) for name in _names_of(self.path) for pattern in _OPEN_STREAMS):
             return True
         return os.path.exists(self.path) and not (self.path.is_file() or self.path.is_dir())
 
@@ -109,6 +112,15 @@ class OutputFile:
         for leftover in target.parent.glob(f".{escape(target.name)}.[0-9]*{PARTIAL_SUFFIX}"):
             with suppress(OSError):
                 leftover.unlink()
+
+
+def _names_of(path: Path) -> Iterator[Path]:
+    """The path, and each link's target on the way to its file."""
+    for _ in range(_MAX_LINKS):
+        yield Path(os.path.abspath(path))
+        if not os.path.islink(path):
+            return
+        path = path.parent / path.readlink()
 
 
 def _copy(draft: IO[bytes], path: Path, mode: str) -> None:
