@@ -16,26 +16,29 @@ _FARTHEST = 128
 class Rotation(NamedTuple):
     """Rotary positions (Su et al., 2021): queries and keys are turned by angles that grow with their position."""
 
-    cos: Tensor  # [T, 1, 1, D / 2]
-    sin: Tensor  # [T, 1, 2, D / 2], negative for the first half of a head
+    # Both are [T, H], with the same angles for every head. PyTorch is slow to broadcast over so few dimensions.
+    cos: Tensor
+    sin: Tensor  # negative in the first half of each head
+    heads: int
 
     @staticmethod
-    def of(positions: Tensor, base: float, head_width: int) -> "Rotation":
+    def of(positions: Tensor, base: float, config: Architecture) -> "Rotation":
+        heads, head_width = config.num_attention_heads, config.head_width
         frequencies = 1 / base ** (torch.arange(0, head_width, 2, device=positions.device) / head_width)
-        angles = positions[:, None, None, None] * frequencies
-        sin = angles.sin()
-        return Rotation(low_precision(angles.cos()), low_precision(torch.cat([-sin, sin], dim=2)))
+        angles = positions[:, None] * frequencies  # [T, D / 2]
+        cos, sin = low_precision(angles.cos()), low_precision(angles.sin())
+        return Rotation(cos.repeat(1, 2 * heads), torch.cat([-sin, sin], dim=1).repeat(1, heads), heads)
 
     def __call__(self, x: Tensor) -> Tensor:
         """[T, H] to [T, H]. Each dimension in a head's first half turns together with its like in the second."""
-        halves = x.unflatten(-1, (-1, 2, self.cos.shape[-1]))
-        return torch.addcmul(halves * self.cos, halves.flip(-2), self.sin).flatten(-3)
+        swapped = x.unflatten(-1, (self.heads, 2, -1)).flip(-2).flatten(-3)
+        return torch.addcmul(x * self.cos, swapped, self.sin)
 
 
 def rotations_for(config: Architecture, positions: Tensor) -> dict[Any, Rotation]:
     """By `BlockKind`, for those that have one."""
     return {
-        kind: Rotation.of(positions, kind.rotary_base, config.head_width)
+        kind: Rotation.of(positions, kind.rotary_base, config)
         for kind in dict.fromkeys(config.block_kinds)
         if kind.rotary_base
     }

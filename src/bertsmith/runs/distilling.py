@@ -75,7 +75,7 @@ class DistillJob:
         dataset = TokenizedDataset.of(task, self.data.train, task.unlabelled_examples)
         if not dataset.examples:
             raise InputError("No row has anything to train on. Check --text-column.")
-        settings = tuning_settings(options, task, dataset, earlier, distilling=True)
+        settings = tuning_settings(options, task, dataset, hardware, earlier, distilling=True)
         status(
             f"Training a student of {counted(options.layers, 'layer')} {settings.describe(dataset, task, hardware)}"
         )

@@ -105,7 +105,7 @@ class FinetuneJob:
         head.network.prepare_to_learn(dataset.token_ids)
         if start.sinusoidal:
             start.network.bert.embeddings.train_positions(False)
-        settings = tuning_settings(options, task, dataset, earlier)
+        settings = tuning_settings(options, task, dataset, hardware, earlier)
         training = "Training the head alone" if options.freeze else "Training"
         status(f"{training} {settings.describe(dataset, task, hardware)}")
         engine = Engine(model, hardware, "validation row")

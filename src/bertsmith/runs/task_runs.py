@@ -8,6 +8,7 @@ from bertsmith.report.run_page import SettingRow
 from bertsmith.runs import report_content
 from bertsmith.runs.run import EarlierRun, RunState, new_trainer
 from bertsmith.runs.tuning import TuningOptions, TuningSettings
+from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.head import Head
 from bertsmith.tasks.objectives.finetuning import Finetuning, TokenizedDataset
 from bertsmith.tasks.supervised.task import Report, Task
@@ -18,10 +19,11 @@ def tuning_settings(
     options: TuningOptions,
     task: Task,
     dataset: TokenizedDataset,
+    hardware: Hardware,
     earlier: EarlierRun | None,
     distilling: bool = False,
 ) -> TuningSettings:
-    settings = TuningSettings.derive(options, task, dataset, distilling)
+    settings = TuningSettings.derive(options, task, dataset, hardware, distilling)
     return settings.restored(earlier.settings["tuning"]) if earlier else settings
 
 

@@ -35,7 +35,7 @@ class TuningSettings(RunSettings):
 
     @classmethod
     def derive(
-        cls, options: TuningOptions, task: Task, dataset: TokenizedDataset, distilling: bool = False
+        cls, options: TuningOptions, task: Task, dataset: TokenizedDataset, hardware: Hardware, distilling: bool = False
     ) -> "TuningSettings":
         config = task.model.network.config
         smallness = _smallness(config)
@@ -49,7 +49,7 @@ class TuningSettings(RunSettings):
             budget=options.budget_or(_epochs(options, smallness, dataset, batch_tokens.value)),
             schedule=Chosen(schedule, lr.why),
             batch_tokens=batch_tokens,
-            micro_batch_tokens=finetuning_micro_batch_tokens(config),
+            micro_batch_tokens=finetuning_micro_batch_tokens(config, hardware),
             seed=options.chosen_seed(),
         )
 

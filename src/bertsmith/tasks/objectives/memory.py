@@ -67,7 +67,7 @@ def pretraining_micro_batch_tokens(config: BertConfig, mask_rate: float, length:
     return min(max(int(usable / token_bytes), length), most)
 
 
-def finetuning_micro_batch_tokens(config: BertConfig) -> int:
-    """It is the same on every machine, and is stored with the run."""
-    fitting = round(_FINETUNING_ACTIVATION_BYTES / activation_bytes(config, 0, torch.float32))
+def finetuning_micro_batch_tokens(config: BertConfig, hardware: Hardware) -> int:
+    """It goes by the precision and not by the machine's memory, and is stored with the run."""
+    fitting = round(_FINETUNING_ACTIVATION_BYTES / activation_bytes(config, 0, hardware.dtype))
     return min(max(fitting, 512), 8192)
