@@ -67,6 +67,8 @@ def _print_confusion(table: dict[str, dict[str, int]]) -> None:
 
 
 def _cell_text(cell: Any) -> str:
+    if isinstance(cell, int | float) and abs(cell) >= 1000:
+        return f"{cell:,.0f}"
     return f"{cell:.4f}" if isinstance(cell, float) else plain(str(cell))
 
 

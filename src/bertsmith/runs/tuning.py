@@ -35,7 +35,12 @@ class TuningSettings(RunSettings):
 
     @classmethod
     def derive(
-        cls, options: TuningOptions, task: Task, dataset: TokenizedDataset, hardware: Hardware, distilling: bool = False
+        cls,
+        options: TuningOptions,
+        task: Task,
+        dataset: TokenizedDataset,
+        hardware: Hardware,
+        distilling: bool = False,
     ) -> "TuningSettings":
         config = task.model.network.config
         smallness = _smallness(config)
