@@ -37,7 +37,7 @@ class OutputFile:
         if output._is_stream:
             return output
         path, target = output.path, output._target
-        if os.path.islink(target):
+        if os.path.islink(target):  # noqa: PTH114, as Path raises for a name that is too long
             raise InputError(f"{path} is a link that leads in a circle. Give -o another name.")
         if os.path.isdir(target) or not os.path.isdir(target.parent):
             raise InputError(f"-o takes the name of a file in a folder that exists, not {path}.")
@@ -117,8 +117,8 @@ class OutputFile:
 def _names_of(path: Path) -> Iterator[Path]:
     """The path, and each link's target on the way to its file."""
     for _ in range(_MAX_LINKS):
-        yield Path(os.path.abspath(path))
-        if not os.path.islink(path):
+        yield Path(os.path.normpath(path.absolute()))
+        if not os.path.islink(path):  # noqa: PTH114
             return
         path = path.parent / path.readlink()
 
