@@ -156,6 +156,11 @@ def test_a_share_lies_between_0_and_1(trained, tmp_path, share):
         bertsmith.finetune(ROWS, tmp_path, model=trained, valid=share)
 
 
+def test_a_share_that_holds_out_no_row_is_refused(trained, tmp_path):
+    with pytest.raises(InputError, match=r"0.0001 for valid= holds out none of the \d+ rows"):
+        bertsmith.finetune(ROWS, tmp_path, model=trained, valid=0.0001, **ONE_STEP)
+
+
 def test_a_loaded_model_is_a_starting_model_even_under_inference_mode(trained, tmp_path):
     bertsmith.finetune(ROWS, tmp_path / "a", model=trained, **ONE_STEP)
     with torch.inference_mode():

@@ -126,6 +126,11 @@ def held_out_rows(
             f"Training on {counted(len(keys) - len(chosen), 'row')} and validating on {len(chosen):,}, held out "
             "with near-twins kept together. Give --valid a file to train on them all."
         )
+    elif share:
+        raise InputError(
+            f"A share of {share:g} for --valid holds out none of the {counted(len(keys), 'row')}, as near-twins "
+            "stay together and each label keeps a row for training. Give a larger share, or a file."
+        )
     else:
         caveat(
             "There are too few distinct rows to hold any out. The metrics are on the training rows, so they show "
