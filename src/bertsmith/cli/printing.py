@@ -73,7 +73,8 @@ def _is_outguessed(token: dict[str, Any]) -> bool:
 def _unlikely(token: dict[str, Any]) -> str:
     name = token["token"]
     text = token["text"]
-    quoted = name if name.removeprefix("##").lower() == text.lower() else f"{text} as {name}"
+    needs_no_text = not text.strip() or name.removeprefix("##").lower() == text.lower()
+    quoted = name if needs_no_text else f"{text} as {name}"
     return (
         f"unlikely: {quoted} {_probability(token['score'])}, beside {_guesses(token['suggestions'][:3], 'token')}"
     )
