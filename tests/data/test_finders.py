@@ -220,3 +220,15 @@ def test_the_options_that_the_checks_name_settle_them(tmp_path):
     assert understood(rows, "classify", label_column="label")["rows"] == 300
     quoted = [row | {"label": [{"start": 0, "end": 4, "label": "PER", "text": "Mart"}]} for row in SPANS]
     assert understood(quoted)["rows"] == 9
+
+
+def test_prices_under_any_header_are_no_second_text(tmp_path):
+    lines = [f"A fine red chair, number {number}.;{number + 20},99 €\n" for number in range(30)]
+    found = understood(write(tmp_path / "a.csv", "description;price\n" + "".join(lines)))
+    assert (found["task"], labels(found)[0]) == ("regress", 20.99)
+
+
+def test_timestamps_are_neither_text_nor_label(tmp_path):
+    lines = [f"{n % 2 * 4},Mon Apr 06 22:{n}:45 PDT 2009,We met at 9:{n} in the old town\n" for n in range(10, 40)]
+    found = understood(write(tmp_path / "a.csv", "".join(lines)))
+    assert found["examples"][0] == {"text": "We met at 9:10 in the old town", "label": "0"}

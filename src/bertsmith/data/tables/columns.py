@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from bertsmith.data.labels.numbers import has_fraction, is_score
+from bertsmith.data.labels.numbers import has_fraction, is_number, is_score
 from bertsmith.data.labels.spans import as_span, listed_entities, words_in
 from bertsmith.data.labels.tags import OUTSIDE, is_tag
 from bertsmith.data.labels.values import is_flag, label_key, split_labels
@@ -18,6 +18,7 @@ from bertsmith.data.tables.table import Grid, Row, Table
 from bertsmith.errors import InputError
 
 _CODE = re.compile(r"(?=.*\d)[!-~]+")
+_TIME_OF_DAY = re.compile(r"\d:\d\d")
 # Counts are over all rows. What is costly to measure is measured on this many, spread over the whole table.
 _SAMPLE_ROWS = 1000
 _MAX_COMPARED = 50  # columns, so that a very wide table takes no quadratic time
@@ -34,6 +35,15 @@ def share(flags: Iterable[bool]) -> float:
 
 def is_code(cell: str) -> bool:
     return bool(_CODE.fullmatch(cell[:200]))
+
+
+def _is_timestamp(cell: str) -> bool:
+    """Such as `Mon Apr 06 22:19:45 PDT 2009`: a time of day, and at least a third of the characters digits."""
+    return len(cell) <= 40 and bool(_TIME_OF_DAY.search(cell)) and share(map(str.isdigit, cell)) > 1 / 3
+
+
+def _is_no_text(cell: str) -> bool:
+    return looks_numeric(cell) or is_number(cell) or is_code(cell) or _is_timestamp(cell)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +108,7 @@ class Column:
 
     def holds_text(self, longest: float) -> bool:
         """`longest` is the usual number of words in the wordiest column."""
-        if not self.cells or share(looks_numeric(cell) or is_code(cell) for cell in self.sample) > 0.9:
+        if not self.cells or share(map(_is_no_text, self.sample)) > 0.9:
             return False
         if self.words >= longest:
             return True
@@ -162,7 +172,7 @@ class Columns:
 
     def holds_ids(self, column: Column) -> bool:
         cells = list(column.sample)
-        if self.is_named_as_ids(column):
+        if self.is_named_as_ids(column) or share(map(_is_timestamp, cells)) > 0.9:
             return True
         # Under a header, distinct numbers that do not count upwards are more likely scores.
         if self.has_header and all(map(str.isdecimal, cells)) and cells != sorted(cells, key=lambda n: (len(n), n)):
