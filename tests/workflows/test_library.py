@@ -117,6 +117,16 @@ def test_a_frame_is_a_corpus_and_a_students_text(tuned, tmp_path):
         assert bertsmith.distill(teacher, data, tmp_path / truth, **ONE_STEP).run["scored_against"] == truth
 
 
+def test_a_column_is_many_texts_and_a_row_is_not(tuned):
+    model = bertsmith.load(tuned("classify"))
+    assert model.predict(pyarrow.table({"text": TEXTS})["text"]) == model.predict(TEXTS)
+    assert model.predict(pd.Series(TEXTS)) == model.predict(TEXTS)
+    with pytest.raises(InputError, match="one row of a data frame"):
+        model.predict(pd.DataFrame(ROWS).iloc[0])
+    with pytest.raises(InputError, match=r"which column holds the text\? The candidates .* Give just the columns"):
+        model.predict(pd.DataFrame([TEXTS, TEXTS[::-1]]))
+
+
 def test_a_frame_with_a_repeated_column_is_refused(tuned):
     with pytest.raises(InputError, match="more than one column named 'text'"):
         bertsmith.load(tuned("classify")).evaluate(

@@ -68,7 +68,9 @@ def _column_names(given: Any) -> Any:
     # The class is asked, because a pandas Series answers to the labels of its index.
     if hasattr(type(given), "column_names"):  # pyarrow, and Hugging Face's datasets
         return given.column_names
-    if hasattr(type(given), "columns"):  # pandas and polars
+    if hasattr(type(given), "collect_schema"):  # polars, whose lazy frames warn when asked for their columns
+        return given.collect_schema().names()
+    if hasattr(type(given), "columns"):  # pandas
         return given.columns
     return getattr(getattr(given, "dtype", None), "names", None)  # NumPy's structured arrays
 
@@ -76,6 +78,8 @@ def _column_names(given: Any) -> Any:
 def _records(frame: Any) -> Iterable[Any]:
     if isinstance(frame, Mapping):
         raise InputError(f"Give one of the splits {', '.join(map(str, frame))}, and not all of them.")
+    if hasattr(type(frame), "collect"):  # polars' lazy frames, and Spark's
+        raise InputError("This data frame has not been computed yet. Give the result of its collect().")
     names = list(_column_names(frame))
     if repeated := [str(name) for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"The data frame has more than one column named {repeated[0]!r}. Rename or drop one.")
@@ -85,6 +89,6 @@ def _records(frame: Any) -> Iterable[Any]:
         return frame.to_pylist()
     if isinstance(frame, np.ndarray):
         return (dict(zip(names, row, strict=True)) for row in frame.tolist())
-    if hasattr(type(frame), "column_names"):  # a dataset
-        return frame
+    if hasattr(type(frame), "column_names"):  # a dataset, whose rows may be formatted as tensors or frames
+        return frame.with_format(None)
     return frame.to_dict("records")

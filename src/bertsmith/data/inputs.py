@@ -116,7 +116,7 @@ def given_in_python(inputs: Any, schema: ColumnSchema | None) -> Iterator[Any]:
         try:
             rows = read_frame_inputs(inputs, ReadOptions(), schema)
         except InputError as error:
-            problem = " ".join(part for part in re.split(r"(?<=\.) ", str(error)) if "column=" not in part)
+            problem = " ".join(part for part in re.split(r"(?<=[.?]) ", str(error)) if "column=" not in part)
             raise InputError(f'{problem} Give just the columns to read, as in frame[["text"]].') from None
         yield from rows
         return

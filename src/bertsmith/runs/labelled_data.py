@@ -85,7 +85,8 @@ def check_labels(data: Dataset, settings: HeadSettings, learner: str) -> None:
     if len(unknown) == len(counts) and (len(counts) > 1 or len(data.examples) > 1):
         raise InputError(
             f"{data.name} has none of the labels of {learner}. It has {listing(unknown)}, in place of "
-            f"{listing(in_order(_known_labels(settings)))}. Rename them, or check --label-column."
+            f"{listing(in_order(_known_labels(settings)))}. "
+            "Rename them, name their numbers with --labels, or check --label-column."
         )
     warn(
         f"{data.name} has {counted(len(unknown), 'label')} never seen by {learner}: {listing(unknown)}. "
