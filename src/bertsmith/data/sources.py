@@ -147,12 +147,12 @@ def is_one(texts: object) -> bool:
 
 def listed(texts: Any) -> Iterable[Any]:
     """One text or many, as many."""
-    if not isinstance(texts, Iterable):
-        raise InputError(f"Give a string, a dict of text and pair, or a list of them, not {repr(texts)[:60]}.")
     if hasattr(type(texts), "to_pylist"):  # a column of pyarrow, whose items are no strings
         return texts.to_pylist()
     if hasattr(type(texts), "iloc") and texts.ndim == 1 and "text" in texts.index:
         raise InputError("This is one row of a data frame. Give its to_dict(), or the whole frame.")
+    if not isinstance(texts, Iterable):
+        raise InputError(f"Give a string, a dict of text and pair, or a list of them, not {repr(texts)[:60]}.")
     return [texts] if is_one(texts) else texts
 
 
