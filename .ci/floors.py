@@ -18,7 +18,7 @@ def users_requirements() -> list[str]:
 
 
 def at_its_floor(requirement: str) -> str:
-    name, floor = re.match(r"([\w-]+)>=([\d.]+)", requirement).groups()
+    name, floor = re.match(r"([\w.-]+)>=([\d.]+)", requirement).groups()
     return f"{name}=={floor}"
 
 

@@ -169,4 +169,4 @@ def test_every_dependency_has_a_floor_and_a_ceiling():
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text("utf-8"))["project"]
     for requirements in (project["dependencies"], *project["optional-dependencies"].values()):
         for requirement in requirements:
-            assert re.fullmatch(r"[\w-]+(>=[\d.]+,<[\d.]+|==\S+)|bertsmith\[.*\]", requirement)
+            assert re.fullmatch(r"[\w.-]+(>=[\d.]+,<[\d.]+|==\S+)(; .+)?|bertsmith\[.*\]", requirement)

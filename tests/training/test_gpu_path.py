@@ -72,10 +72,10 @@ def gradient(network, words, step, hardware):
 @pytest.mark.parametrize("compiles", [False, True])
 def test_flash_attention_gives_the_loss_and_gradients_of_the_cpu(hardware, corpus_file, compiles, caplog):
     _, objective = run_on(CPU, corpus_file)
-    network, words, step = objective.start.network.eval(), len(objective.start.tokenizer), next(objective.steps(()))
+    network, words = objective.start.network.eval(), len(objective.start.tokenizer)
+    step = next(step for step in objective.steps(()) if step.tokens % 16)  # so that there are filler rows
     twin = copy.deepcopy(network).to(hardware.device)
     twin.bert.planner.compiles = compiles
-    assert step.tokens % 16, "so that there are filler rows"
     with caplog.at_level(logging.INFO, "bertsmith"):
         loss, got = gradient(twin, words, step, hardware)
     expected_loss, expected = gradient(network, words, step, CPU)
