@@ -94,7 +94,7 @@ def report_ceilings(
         torch.ones(1024),
     )
     products = {
-        "bertsmith": partial(linear.product, x.to(dtype), weight.to(dtype)),
+        "bertsmith": partial(linear.matmul, x.to(dtype), weight.to(dtype)),
         "bertsmith, int8": partial(linear.int8_matmul, *codes),
     }
     a_token = 12 * info["layers"] * info["hidden"] ** 2

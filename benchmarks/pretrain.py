@@ -14,7 +14,6 @@ import platform
 import resource
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -37,6 +36,7 @@ from bertsmith.runs.pretraining import PretrainJob
 from bertsmith.runs.recipes import PretrainOptions
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.runtime.transfer import to_device
+from bertsmith.store.families.bert import BERT
 from bertsmith.tasks.objectives.memory import pretraining_micro_batch_tokens
 from bertsmith.tasks.objectives.pretraining import Pretraining
 from bertsmith.text.vocabulary_files import open_vocabulary
@@ -125,9 +125,8 @@ def peer(arguments: argparse.Namespace, precision: str, compiled: bool = False, 
         keep_freed_memory()
     _, objective = our_run(arguments)
     hardware, steps = Hardware.choose(arguments.device, precision), objective.stream.steps()
-    config = transformers.BertConfig(
-        **asdict(objective.start.network.config), attn_implementation=arguments.attention
-    )
+    shape = BERT.write_config(objective.start.network.config)
+    config = transformers.BertConfig(**shape, attn_implementation=arguments.attention)
     # The peer keeps logits for every token.
     most_tokens = pretraining_micro_batch_tokens(objective.start.network.config, 1, 128, hardware)
     objective.start.network.to("meta")

@@ -12,7 +12,7 @@ import json
 import multiprocessing
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -28,6 +28,7 @@ from bertsmith.disk.model_files import ModelFiles
 from bertsmith.runs.pretraining import PretrainJob
 from bertsmith.runs.recipes import PretrainOptions
 from bertsmith.runtime.hardware import Hardware
+from bertsmith.store.families.bert import BERT
 from bertsmith.store.folder import TrainedBert, read_model, write_model
 from bertsmith.tasks.objectives.pretraining import Pretraining, Scorer
 from bertsmith.text.vocabulary_files import write_vocabulary
@@ -83,7 +84,8 @@ class Bench:
         _, objective = self.set_up(recipe="paper", steps=1)
         schedule, machine = Schedule(lr, 0.06, 0.94, beta2=0.999, epsilon=1e-6), objective.hardware
         torch.manual_seed(0)
-        model = transformers.BertForPreTraining(transformers.BertConfig(**asdict(objective.start.network.config)))
+        shape = BERT.write_config(objective.start.network.config)
+        model = transformers.BertForPreTraining(transformers.BertConfig(**shape))
         groups = [
             {"params": [p for p in model.parameters() if (p.ndim > 1) == decays], "weight_decay": 0.01 * decays}
             for decays in (True, False)
