@@ -5,7 +5,7 @@ import pytest
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.workflows.model import stream_predictions
+from bertsmith.workflows.loaded import stream_predictions
 from support.samples import story
 
 

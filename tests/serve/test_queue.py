@@ -7,7 +7,7 @@ import bertsmith
 from bertsmith.inference.engine import Engine
 from bertsmith.serve import queue
 from bertsmith.serve.work import Work
-from bertsmith.workflows.model import engine_of, predictor_choice
+from bertsmith.workflows.loaded import engine_of, predictor_choice
 
 
 @pytest.fixture(scope="module")

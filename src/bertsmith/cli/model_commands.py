@@ -105,7 +105,8 @@ def embed(
     inputs = opt.given_inputs(texts, None, input, ReadOptions.from_arguments(locals()))
     from bertsmith.data.arrays import saved_as_they_pass
     from bertsmith.tasks.text_options import TextOptions
-    from bertsmith.workflows.model import embedding_width, load, stream_embeddings
+    from bertsmith.workflows.loaded import embedding_width, stream_embeddings
+    from bertsmith.workflows.model import load
 
     options = TextOptions(truncate, prompt, prompt_name)
     loaded = load(model, device=device, precision=precision)

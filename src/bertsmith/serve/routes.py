@@ -33,7 +33,8 @@ from bertsmith.tasks.pretrained.embed import Embed, Vector
 from bertsmith.tasks.supervised.task import Task
 from bertsmith.tasks.table import task_of
 from bertsmith.tasks.text_options import PLAIN, TextOptions
-from bertsmith.workflows.model import Model, engine_of, predictor_choice
+from bertsmith.workflows.loaded import engine_of, predictor_choice
+from bertsmith.workflows.model import Model
 
 _PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
 _HOW_TO_PAIR = 'To score a pair, send {"inputs": [[text, pair]]}'

@@ -17,7 +17,8 @@ from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import read_model
 from bertsmith.store.output import is_same_folder
 from bertsmith.store.record import Record
-from bertsmith.workflows.model import Model, files_of
+from bertsmith.workflows.loaded import files_of
+from bertsmith.workflows.model import Model
 
 
 def distill(

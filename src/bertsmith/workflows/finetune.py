@@ -17,7 +17,8 @@ from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.record import Record
 from bertsmith.task_table import TASKS
 from bertsmith.workflows.dry_run import preview
-from bertsmith.workflows.model import Model, files_of
+from bertsmith.workflows.loaded import files_of
+from bertsmith.workflows.model import Model
 
 
 def finetune(

@@ -1,58 +1,48 @@
 """A trained model, ready to answer."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from copy import copy, deepcopy
-from dataclasses import replace
-from functools import cache, lru_cache, partial
+from copy import copy
+from functools import lru_cache
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, cast, overload
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from bertsmith.corpus.parts import CorpusPart
-from bertsmith.corpus.token_cache import prepare
 from bertsmith.data.frames import Frame
 from bertsmith.data.inputs import given_in_python, sides_of
-from bertsmith.data.labelled import Rows, read_dataset
-from bertsmith.data.labels.examples import KnownLabels
+from bertsmith.data.labelled import Rows
 from bertsmith.data.options import ColumnNames, ReadOptions
-from bertsmith.data.sources import Paths, Texts, is_one, open_source, text_and_pair
-from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.data.sources import Paths, Texts, is_one
 from bertsmith.disk.model_files import ModelFiles
 from bertsmith.disk.output_file import OutputFile
 from bertsmith.disk.paths import AnyPath
 from bertsmith.disk.stamps import Stamp
 from bertsmith.errors import InputError
-from bertsmith.inference.engine import SMALLER_MODEL, Choose, Engine
-from bertsmith.inference.optimize import optimize_for_inference
 from bertsmith.nn.parameters import describe_shape
-from bertsmith.notes import counted, keeping_notes, note, warn
+from bertsmith.notes import keeping_notes, warn
 from bertsmith.report.page import Page
-from bertsmith.results import Evaluation, Export, Info, Prediction, Run
-from bertsmith.runs.labelled_data import check_labels, numbered_like
+from bertsmith.results import Evaluation, Export, Info, Prediction
 from bertsmith.runtime.hardware import Hardware
-from bertsmith.store.folder import MASKED_WORD, read_model
-from bertsmith.store.head import Head
-from bertsmith.store.sbert.settings import refuse_setfit
+from bertsmith.store.folder import MASKED_WORD
 from bertsmith.store.snapshot import Snapshot, take_snapshot, unpack_snapshot
 from bertsmith.store.weights import weight_files
-from bertsmith.task_table import TASKS, gives_embeddings
-from bertsmith.tasks.objectives.pretraining import Scorer
-from bertsmith.tasks.predictors import Predictors
-from bertsmith.tasks.pretrained.embed import Embed, Vector
-from bertsmith.tasks.table import task_of
-from bertsmith.tasks.text_options import PLAIN, TextOptions
+from bertsmith.tasks.text_options import TextOptions
+from bertsmith.workflows.evaluate import evaluate_model
 from bertsmith.workflows.explain.page import explain
 from bertsmith.workflows.export import export_model
+from bertsmith.workflows.loaded import (
+    Input,
+    LoadedModel,
+    embedding_width,
+    expected_input,
+    stream_embeddings,
+    stream_predictions,
+)
 
-Input = str | Mapping[str, Any]
 
-
-class Model:
+class Model(LoadedModel):
     """A trained model. Get one from `bertsmith.load`, `bertsmith.pretrain` or `bertsmith.finetune`.
 
     It can be copied, pickled, and sent to a process pool.
@@ -61,19 +51,6 @@ class Model:
         tokenizer: Its `Tokenizer`.
         run: How its training went, as a `bertsmith.results.Run`. None for a third-party model.
     """
-
-    def __init__(self, files: ModelFiles, hardware: Hardware) -> None:
-        _use_one_thread_after_fork()
-        self._files, self._hardware = files, hardware
-        with hardware.within_memory(SMALLER_MODEL), torch.inference_mode(False):
-            self._stored, self._record = read_model(files)
-            self._bert = optimize_for_inference(self._stored, hardware)
-        self._stamps = tuple(map(Stamp.of, weight_files(files)))
-        self._head = self._bert.own_head
-        self._engine = Engine(self._bert, hardware)
-        self._predictors = Predictors(self._bert, hardware, files)
-        self.tokenizer = self._bert.tokenizer
-        self.run: Run | None = cast(Run, deepcopy(self._record.run)) if self._record and self._record.run else None
 
     @overload
     def predict(  # type: ignore[overload-overlap]
@@ -188,37 +165,7 @@ class Model:
         """
         reading = ReadOptions.from_arguments(locals())
         options = TextOptions(truncate, prompt, prompt_name)
-        if self._head is None and rows is None and label_column is None:
-            options.refuse("fill")
-            return self._evaluate_pretraining(data, texts, reading)
-        if self._head is None:
-            raise InputError(f"{self._bert.name} has no head for labels. Train one with `bertsmith finetune`.")
-        settings = self._head.settings
-        if texts is not None:
-            raise InputError(f"The task {settings.task} is scored on labelled data. Give files or rows=.")
-        known = KnownLabels(settings.labels, model_tags=partial(list, settings.labels))
-        try:
-            labelled = read_dataset(data, rows, reading, settings.expected, known)
-        except InputError:
-            if gives_embeddings(settings.task):
-                refuse_setfit(self._files)
-            raise
-        if self._record is None:
-            settings = numbered_like(labelled, settings)
-        task = task_of(replace(self._bert, head=Head(settings, self._head.network))).with_options(options)
-        labelled = task.normalised(labelled, settings.labels)
-        check_labels(labelled, settings, self._bert.name)
-        report = task.evaluate(labelled.examples, Engine(self._bert, self._hardware, "row").ask)
-        for warning in report["warnings"]:
-            warn(warning)
-        return cast(Evaluation, {"task": settings.name, "rows": len(labelled.examples)} | report)
-
-    def _evaluate_pretraining(self, data: Any, texts: Texts | None, reading: ReadOptions) -> Evaluation:
-        self._bert.require(MASKED_WORD)
-        corpus = prepare(open_source(data, texts, reading), self.tokenizer)
-        note(f"Scoring {counted(len(corpus.tokens), 'token')}.")
-        metrics = Scorer(self._bert, self._hardware)(CorpusPart.whole(corpus))
-        return {"task": "fill", "rows": corpus.documents, "metrics": metrics}
+        return evaluate_model(self, data, texts, rows, reading, options)
 
     def info(self) -> Info:
         """Describes the model.
@@ -278,34 +225,12 @@ class Model:
                 draft.write(page.encode(errors="replace"))
         return page
 
-    def _unchanged_files(self) -> ModelFiles:
-        if any(Stamp.of(stamp.path) != stamp for stamp in self._stamps):
-            raise InputError(
-                f"{self._bert.name} has changed or moved since it was loaded, and this needs its files. "
-                "Load it again."
-            )
-        return self._files
-
-    def __copy__(self) -> "Model":
-        duplicate = object.__new__(type(self))
-        vars(duplicate).update(vars(self))
-        return duplicate
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
-        """Nothing changes the weights, so copies share them."""
-        duplicate = copy(self)
-        duplicate.run = deepcopy(self.run, memo)
-        return duplicate
-
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the model's files, so it also opens on a machine that lacks the folder."""
         with suppress(InputError):
             self._bert.pooling()  # so that a model of the hub has downloaded these settings
         snapshot = take_snapshot(self._unchanged_files())
         return _from_snapshot, (self._files.name, snapshot, str(self._hardware.device), self._hardware.precision)
-
-    def __repr__(self) -> str:
-        return f"<bertsmith.Model {self._bert.name!r} on {self._hardware}>"
 
 
 def _from_snapshot(name: str, snapshot: Snapshot, device: str, precision: str) -> Model:
@@ -334,18 +259,6 @@ def _load_once(files: ModelFiles, stamps: tuple[Stamp, ...], device: str, precis
         return Model(files, Hardware.choose(device, precision))
 
 
-@cache
-def _use_one_thread_after_fork() -> None:
-    """OpenMP's threads do not survive a fork, and a child that asked for them would wait for ever."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
-
-
-def files_of(model: AnyPath | Model) -> AnyPath:
-    """For the arguments that take a loaded model as well as a folder or a name."""
-    return model._unchanged_files() if isinstance(model, Model) else model
-
-
 def load(model: AnyPath, *, device: str | None = None, precision: str = "auto") -> Model:
     """Opens a model.
 
@@ -365,32 +278,3 @@ def load(model: AnyPath, *, device: str | None = None, precision: str = "auto") 
     if loaded._record and not loaded._record.finished:
         warn(f"{model} is from a run that was interrupted or has not finished. Its training command resumes it.")
     return loaded
-
-
-def engine_of(model: Model) -> Engine:
-    return model._engine
-
-
-def expected_input(model: Model, task: str | None) -> ColumnSchema | None:
-    """What a model's task, and the file that it was trained on, say of the columns to read."""
-    if model._head and task in (None, model._head.settings.name):
-        return model._head.settings.expected
-    return ColumnSchema(task) if task in TASKS else None
-
-
-def predictor_choice(model: Model, task: str | None, options: TextOptions = PLAIN) -> Choose:
-    return model._predictors.choice(task, options)
-
-
-def stream_predictions(
-    model: Model, inputs: Iterable[Input], task: str | None, options: TextOptions = PLAIN
-) -> Iterator[dict[str, Any]]:
-    return model._engine.answers(map(sides_of, inputs), predictor_choice(model, task, options))
-
-
-def stream_embeddings(model: Model, inputs: Iterable[Input], options: TextOptions = PLAIN) -> Iterator[Vector]:
-    return model._engine.ask(map(text_and_pair, inputs), Embed.of(model._bert, options))
-
-
-def embedding_width(model: Model) -> int:
-    return model._bert.pooling().width(model._bert.network.config.hidden_size)

@@ -13,7 +13,8 @@ from bertsmith.data.skipped import note_skipped
 from bertsmith.data.tables.table import Row, Table
 from bertsmith.notes import counted, note
 from bertsmith.tasks.text_options import TextOptions
-from bertsmith.workflows.model import Model, expected_input, stream_predictions
+from bertsmith.workflows.loaded import expected_input, stream_predictions
+from bertsmith.workflows.model import Model
 
 Given = dict[str, Any]
 

@@ -20,7 +20,8 @@ from bertsmith.store.record import Record
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary import Vocabulary
 from bertsmith.text.vocabulary_files import open_vocabulary
-from bertsmith.workflows.model import Model, files_of
+from bertsmith.workflows.loaded import files_of
+from bertsmith.workflows.model import Model
 
 
 def pretrain(
