@@ -40,7 +40,7 @@ from bertsmith.store.families.bert import BERT
 from bertsmith.tasks.objectives.memory import pretraining_micro_batch_tokens
 from bertsmith.tasks.objectives.pretraining import Pretraining
 from bertsmith.text.vocabulary_files import open_vocabulary
-from bertsmith.training.loop import SECONDS_BEFORE_COMPILING, Trainer
+from bertsmith.training.loop import Trainer
 
 OURS, CEILING = "bertsmith", "matrix products"
 # Enough that the ceiling is a sustained rate, as training's is.
@@ -87,7 +87,7 @@ def ours(arguments: argparse.Namespace, allocator: bool = True) -> Work:
     if allocator:
         keep_freed_memory()
     trainer, objective = our_run(arguments)
-    trainer.dropout, trainer.progress.seconds, seen = not arguments.no_dropout, SECONDS_BEFORE_COMPILING, []
+    trainer.dropout, trainer.compiles, seen = not arguments.no_dropout, True, []
     trainer.objective = SimpleNamespace(losses=lambda step: seen.append(step) or objective.losses(step))
 
     def work() -> tuple[int, float]:
@@ -246,7 +246,7 @@ def main() -> None:
     parser.add_argument(
         "--skip", action="append", default=[], help="leave out the contenders with this in their name"
     )
-    parser.add_argument("--no-dropout", action="store_true", help="on both sides; flash attention needs it")
+    parser.add_argument("--no-dropout", action="store_true", help="on both sides")
     parser.add_argument("--device")
     arguments = parser.parse_args()
     if arguments.corpus and not arguments.vocab:

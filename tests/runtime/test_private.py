@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,7 +10,6 @@ import pytest
 import torch
 
 import bertsmith
-from bertsmith.kernels import flash_attention
 from bertsmith.runtime import private
 from bertsmith.runtime.compiling import Compiled
 from support.commands import python
@@ -78,20 +76,6 @@ def test_missing_operators_leave_the_plain_path(trained, corpus_file, tmp_path, 
     assert outcome.err.count(" lacks ") == 1
     assert all(f"torch.{name}" in outcome.err for name in hidden)
     assert ("falls back to the default precision" in outcome.err) == (hidden == NAMES)
-
-
-def test_a_gpu_without_varlen_attn_gets_padded_attention(monkeypatch, caplog):
-    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    on_a_gpu = torch.device("cuda")
-    assert flash_attention.has_flash(on_a_gpu)
-    monkeypatch.setitem(sys.modules, "torch.nn.attention.varlen", None)
-    flash_attention._has_varlen_attn.cache_clear()
-    try:
-        assert [flash_attention.has_flash(on_a_gpu) for _ in range(2)] == [False, False]
-    finally:
-        flash_attention._has_varlen_attn.cache_clear()
-    assert caplog.text.count("lacks varlen_attn") == 1
 
 
 @pytest.mark.parametrize(

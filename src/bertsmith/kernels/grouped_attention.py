@@ -1,4 +1,4 @@
-"""Attention for training, and wherever flash attention cannot serve. It is the only place where texts are padded.
+"""Attention for training, and wherever a packed kernel cannot serve. It is the only place where texts are padded.
 
 Texts of like length form a group. Queries, keys and values are moved into a grid [B, A, L, D] for each group,
 attended there, and moved back to their rows.
@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from bertsmith.indexing import Ints, ranks_within, round_up
-from bertsmith.kernels.dense_attention import attend, cpu_training_kernel, fused_kernel, hidden_score
+from bertsmith.kernels.dense_attention import attend, cpu_training_kernel, hidden_score
+from bertsmith.kernels.gpu_attention import padded_gpu_kernel
 from bertsmith.runtime.transfer import to_device
 
 # The CPU compiles a kernel for each new shape, so grids come in few sizes.
@@ -48,7 +49,7 @@ class GroupedAttention:
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, window: int | None, bias: Tensor | None, dropout: float
     ) -> Tensor:
-        kernel = cpu_training_kernel if query.is_cpu else fused_kernel
+        kernel = cpu_training_kernel if query.is_cpu else padded_gpu_kernel
         groups = zip(self.queries.spread(query), self.keys.spread(key), self.keys.spread(value), strict=True)
         attended = [
             attend(kernel, grids, padding, window, bias, dropout)

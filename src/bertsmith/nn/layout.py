@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from bertsmith.indexing import Ints, round_up
-from bertsmith.kernels.flash_attention import FlashAttention, suits_flash
+from bertsmith.kernels.gpu_attention import PackedAttention, PackedKernel, choose_packed_kernel
 from bertsmith.kernels.grouped_attention import GroupedAttention
 from bertsmith.kernels.same_length_attention import SameLengthAttention
 from bertsmith.nn.architecture import Architecture
@@ -53,7 +53,7 @@ class Planner:
 
     config: Architecture
     for_cpu_inference: bool = False
-    compiles: bool = False  # the blocks, when they learn with flash attention
+    compiles: bool = False  # the blocks, when they learn on a GPU with packed attention
 
     @property
     def heads(self) -> int:
@@ -72,8 +72,8 @@ class Planner:
             return replace(self.lay_out(batch, None, weight, training), wanted=to_device(rows, device))
         if self.for_cpu_inference:
             return self._for_cpu_inference(batch, rows, device)
-        if suits_flash(device, dtype, self.config.head_width) and not (has_dropout or goes_by_position):
-            return self._for_flash(batch, rows, device)
+        if kernel := self._packed_kernel(batch, device, dtype, has_dropout):
+            return self._for_gpu(kernel, batch, rows, device)
         return self._in_groups(batch, rows, device, dtype)
 
     def _in_groups(self, batch: PackedBatch, rows: Ints | None, device: torch.device, dtype: torch.dtype) -> Layout:
@@ -86,10 +86,22 @@ class Planner:
         last_attention = attention.for_queries(batch.owners[rows], len(last_rows))
         return replace(layout, last_rows=last_rows, last_attention=last_attention, wanted=range(len(rows)))
 
-    def _for_flash(self, batch: PackedBatch, rows: Ints | None, device: torch.device) -> Layout:
+    def _packed_kernel(
+        self, batch: PackedBatch, device: torch.device, dtype: torch.dtype, has_dropout: bool
+    ) -> PackedKernel | None:
+        config = self.config
+        if config.relative_buckets:
+            return None
+        has_window = any(kind.window is not None for kind in config.block_kinds)
+        return choose_packed_kernel(
+            device, dtype, config.head_width, len(batch.lengths), has_dropout=has_dropout, has_window=has_window
+        )
+
+    def _for_gpu(self, kernel: PackedKernel, batch: PackedBatch, rows: Ints | None, device: torch.device) -> Layout:
         """The last block updates every row, so that one compiled block serves all layers."""
         size = round_up(len(batch.ids), _ROW_STEP)
-        layout = _for_all_rows(batch, size, FlashAttention.of(batch.lengths, size, self.heads, device), device)
+        attention = PackedAttention.of(kernel, batch.lengths, size, self.heads, device)
+        layout = _for_all_rows(batch, size, attention, device)
         if self.compiles and torch.is_grad_enabled():
             layout = replace(layout, run_block=compiled_block())
         return layout if rows is None else replace(layout, wanted=to_device(rows, device))

@@ -1,4 +1,4 @@
-"""The private parts of PyTorch that our CPU kernels call, and which of them this PyTorch lacks."""
+"""The private parts of PyTorch that our kernels call, and which of them this PyTorch lacks."""
 
 import platform
 from operator import attrgetter
@@ -14,6 +14,7 @@ FLOAT_OPERATORS = (
     "ops.mkldnn._reorder_linear_weight",
 )
 INT8_OPERATORS = ("ops.onednn.qlinear_prepack", "ops.onednn.qlinear_pointwise")
+ATTENTION_OPERATORS = ("ops.aten._flash_attention_forward", "ops.aten._efficient_attention_forward")
 CPU_QUERIES = ("cpu._is_vnni_supported", "cpu._is_avx512_bf16_supported", "cpu._is_amx_tile_supported")
 
 

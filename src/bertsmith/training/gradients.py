@@ -11,6 +11,13 @@ from bertsmith.runtime.hardware import Hardware
 from bertsmith.tasks.protocol import Loss
 
 
+def total_norm(gradients: Sequence[Tensor]) -> Tensor:
+    if gradients[0].is_cpu:
+        # A dot product is several times quicker on a CPU than PyTorch's norm.
+        return torch.stack([gradient.flatten() @ gradient.flatten() for gradient in gradients]).sum().sqrt()
+    return nn.utils.get_total_norm(gradients)  # on CUDA, one launch takes many tensors
+
+
 class _Runner(nn.Module):
     """DDP follows only what happens inside `forward`."""
 

@@ -24,11 +24,21 @@ from bertsmith.training.stopping import Stopping
 
 SECONDS_BETWEEN_SAVES = 300
 SECONDS_BETWEEN_VALIDATIONS = 10
-# A short run would not earn back the time that compiling takes.
-SECONDS_BEFORE_COMPILING = 120
+# A run's pace is known after this long.
+SECONDS_BEFORE_COMPILING = 20
+# Compiling is taken to cost a minute and to save a fifth of the time, so less than this would not earn it back.
+_SECONDS_WORTH_COMPILING = 300
 # Validation takes at most this share of a run's time, and a long run needs no more than a curve's worth of it.
 _VALIDATION_SHARE = 0.03
 _CURVE_GROWTH = 0.02
+
+
+def compiling_pays(seconds: float, spent: float) -> bool:
+    """Whether enough is left of a run that has taken `seconds` for the share `spent` of its budget."""
+    if seconds < SECONDS_BEFORE_COMPILING or not spent:
+        return False
+    seconds_left = seconds * (1 - spent) / spent
+    return seconds_left >= _SECONDS_WORTH_COMPILING
 
 
 @dataclass
@@ -43,6 +53,7 @@ class Trainer:
     best: Best | None = None  # if given, each epoch is validated and the best one is delivered
     lr_scale: Callable[[str], float] = full_lr  # a parameter's share of the learning rate, by its name
     set_compiling: Callable[[bool], None] | None = None  # is told before each step whether compiling would pay
+    compiles: bool = False  # once it does, it goes on to the end
     describe: Callable[[dict[str, float]], str] = describe_metrics  # for the progress bar
     progress: Progress = field(default_factory=Progress)
     metrics: dict[str, float] = field(default_factory=dict)  # the latest
@@ -69,7 +80,8 @@ class Trainer:
         self._lr = self.schedule.lr_at(self.budget.spent_halfway_through(step, progress), progress.steps)
         self.network.train(self.dropout)
         if self.set_compiling:
-            self.set_compiling(progress.seconds >= SECONDS_BEFORE_COMPILING)
+            self.compiles = self.compiles or compiling_pays(progress.seconds, self.budget.spent(progress))
+            self.set_compiling(self.compiles)
         # A step's dropout follows from its number alone, so neither a resume nor a validation changes it.
         seed = Random(f"{self.seed} {progress.steps}").getrandbits(63) ^ self.hardware.ranks.rank
         with self.hardware.seeded(seed), torch.enable_grad():

@@ -12,7 +12,7 @@ from bertsmith.errors import InputError
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.runtime.transfer import Download
 from bertsmith.tasks.protocol import Loss
-from bertsmith.training.gradients import Gradients
+from bertsmith.training.gradients import Gradients, total_norm
 
 # Adam's estimates are noise for its first steps, however short the run.
 FEWEST_WARMUP_STEPS = 20
@@ -77,8 +77,7 @@ class Optimizer:
         if not gradients:
             return
         self.scaler.unscale_(self.adamw)
-        # A dot product is several times quicker on a CPU than PyTorch's norm.
-        norm = torch.stack([gradient.flatten() @ gradient.flatten() for gradient in gradients]).sum().sqrt()
+        norm = total_norm(gradients)
         excess = (norm / _CLIP_NORM).clamp(min=1)
         finite = (loss + norm).isfinite()
         for group in self.adamw.param_groups:

@@ -1,0 +1,204 @@
+"""The packed attention kernels and the compiler, on a GPU if there is one, and on the CPU."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+
+from bertsmith.kernels import gpu_attention, linear
+from bertsmith.kernels.gpu_attention import PackedAttention, efficient_kernel, flash_kernel
+from bertsmith.nn import layout
+from bertsmith.nn.architecture import Architecture, BlockKind
+from bertsmith.nn.attention import PlainAttention
+from bertsmith.runtime import private
+from bertsmith.runtime.compiling import Compiled
+from bertsmith.runtime.hardware import CPU, Hardware
+from bertsmith.tasks.objectives.pretraining import step_losses
+from support.attention_operators import attention_operators_on_the_cpu
+from support.gpu import HAS_GPU, pretraining_on
+from support.oracle import random_batch
+
+KERNELS = {"flash": flash_kernel, "efficient": efficient_kernel}
+
+
+@pytest.fixture(params=KERNELS)
+def kernel(request):
+    return KERNELS[request.param]
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def hardware(request, kernel, monkeypatch):
+    """A device that has only `kernel`."""
+    if request.param == "cuda":
+        if not HAS_GPU:
+            pytest.skip("needs a GPU")
+        # Each kernel in the type that it usually gets: flash on Ampere or later, and the other on a T4.
+        chosen = Hardware.choose("cuda", "bf16" if kernel is flash_kernel else "fp16")
+        if kernel not in gpu_attention.usable_kernels(chosen.device, chosen.dtype, 64):
+            pytest.skip("this GPU lacks the kernel")
+    else:
+        compile = torch.compile
+        monkeypatch.setattr(torch, "compile", lambda f, **options: compile(f, **{"backend": "aot_eager"} | options))
+        monkeypatch.setattr(linear, "_ONEDNN_TYPES", ())
+        # In fp16 the CPU also takes the GPU's way to the loss.
+        chosen = Hardware.choose("cpu", "fp16")
+
+    def only_this_kernel(device, dtype, head_width):
+        return (kernel,) if (device.type, dtype) == (chosen.device.type, chosen.dtype) else ()
+
+    monkeypatch.setattr(gpu_attention, "usable_kernels", only_this_kernel)
+    with attention_operators_on_the_cpu():
+        yield chosen
+    layout.compiled_block.cache_clear()
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("window", [None, 4])
+def test_a_packed_kernel_gives_the_formula_and_its_gradients(hardware, kernel, window):
+    if window and kernel is efficient_kernel:
+        pytest.skip("it is never given a window")
+    batch = random_batch([3, 150, 1, 40])
+    tokens, rows = len(batch.ids), len(batch.ids) + 14
+    inputs = torch.randn(4, rows, 128, generator=torch.Generator().manual_seed(0)).to(hardware.dtype)
+
+    def results(attention, query, key, value, upstream):
+        leaves = [x.clone().requires_grad_() for x in (query, key, value)]
+        attended = attention(*leaves, window, None, 0.0)
+        return torch.stack([attended, *torch.autograd.grad(attended, leaves, upstream)]).float().cpu()
+
+    plain = PlainAttention(torch.from_numpy(batch.owners), torch.from_numpy(batch.positions), 2)
+    packed = PackedAttention.of(kernel, batch.lengths, rows, 2, hardware.device)
+    got = results(packed, *inputs.to(hardware.device))
+    assert got.isfinite().all()  # the filler rows too
+    torch.testing.assert_close(got[:, :tokens], results(plain, *inputs[:, :tokens].float()), atol=0.05, rtol=0.02)
+
+
+@pytest.mark.parametrize("kernel", [flash_kernel])
+def test_dropout_follows_the_seed_and_the_backward_pass_drops_the_same_weights(hardware, kernel):
+    # With no scores and the identity for values, the output is the matrix of weights itself.
+    zeros = torch.zeros(64, 64, device=hardware.device, dtype=hardware.dtype)
+    identity = torch.eye(64).to(zeros)
+    attention = PackedAttention.of(kernel, random_batch([64]).lengths, 64, 1, hardware.device)
+
+    def weights_and_gradient(seed):
+        value = identity.clone().requires_grad_()
+        with hardware.seeded(seed):
+            weights = attention(zeros, zeros, value, None, None, 0.25)
+        return weights, torch.autograd.grad(weights, value, identity)[0]
+
+    weights, gradient = weights_and_gradient(1)
+    assert (weights == 0).float().mean().item() == pytest.approx(0.25, abs=0.03)
+    assert weights.max().item() == pytest.approx(1 / 64 / 0.75, rel=0.02)
+    torch.testing.assert_close(gradient, weights.T, atol=1e-3, rtol=0)
+    assert torch.equal(weights, weights_and_gradient(1)[0])
+    assert not torch.equal(weights, weights_and_gradient(2)[0])
+
+
+def gradient(network, words, step, hardware):
+    (loss,) = (compute() for compute in step_losses(network, words, step, hardware, 1000))
+    (loss * 256).backward()
+    return loss.item(), torch.cat([p.grad.to_dense().flatten().cpu() for p in network.parameters()])
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_step_has_the_loss_and_gradients_of_the_cpu(hardware, corpus_file, compiles, caplog):
+    objective = pretraining_on(CPU, corpus_file).objective
+    network, words = objective.start.network.eval(), len(objective.start.tokenizer)
+    step = next(step for step in objective.steps(()) if step.tokens % 16)  # so that there are filler rows
+    twin = copy.deepcopy(network).to(hardware.device)
+    twin.bert.planner.compiles = compiles
+    loss, got = gradient(twin, words, step, hardware)
+    expected_loss, expected = gradient(network, words, step, CPU)
+    assert loss == pytest.approx(expected_loss, rel=0.01)
+    assert (got - expected).norm() < 0.05 * expected.norm()
+    assert layout.compiled_block.cache_info().currsize == compiles
+    assert "torch.compile failed" not in caplog.text
+
+
+def test_one_graph_with_the_attention_in_it_serves_every_block_and_batch(
+    hardware, kernel, corpus_file, monkeypatch
+):
+    graphs = []
+
+    def record(graph, inputs):
+        graphs.append(graph.code)
+        return make_boxed_func(graph)
+
+    compile = torch.compile
+    backend = aot_autograd(fw_compiler=record, bw_compiler=record)
+    monkeypatch.setattr(torch, "compile", lambda f, **options: compile(f, backend=backend, **options))
+    trainer = pretraining_on(hardware, corpus_file).trainer
+    trainer.step()
+    assert not graphs
+    trainer.compiles = True
+    for _ in range(4):
+        trainer.step()
+    forward, backward = graphs
+    name = "flash" if kernel is flash_kernel else "efficient"
+    assert f"_{name}_attention_forward" in forward
+    assert f"_{name}_attention_backward" in backward
+
+
+def test_only_what_a_kernel_can_do_is_sent_to_it(hardware, kernel):
+    def attention(lengths=(3, 9), training=False, **architecture):
+        weight = torch.zeros(1, device=hardware.device, dtype=hardware.dtype)
+        config = Architecture(hidden_size=64, num_attention_heads=2, num_hidden_layers=1, **architecture)
+        return layout.Planner(config).lay_out(random_batch(lengths), None, weight, training).attention
+
+    assert attention().offsets.tolist() == [0, 3, 12, 16]
+    assert attention(lengths=(7, 9)).offsets.tolist() == [0, 7, 16]
+    assert isinstance(attention(block_kinds=(BlockKind(rotary_base=10_000),)), PackedAttention)
+    for needs_flash in (attention(training=True), attention(block_kinds=(BlockKind(window=4),))):
+        assert isinstance(needs_flash, PackedAttention) == (kernel is flash_kernel)
+    assert not isinstance(attention(relative_buckets=32), PackedAttention)
+    assert not isinstance(attention(lengths=[1] * 65_535), PackedAttention)
+
+
+@pytest.mark.parametrize("head_width", [4, 20, 136])
+def test_an_odd_head_width_is_padded(head_width):
+    assert gpu_attention.usable_kernels(torch.device("cuda"), torch.float16, head_width) == ()
+
+
+def test_a_pytorch_without_the_operators_says_so_once(monkeypatch, caplog):
+    assert not private.missing(*private.ATTENTION_OPERATORS)
+    monkeypatch.setattr(private, "ATTENTION_OPERATORS", ("ops.aten._renamed_attention",))
+    for _ in range(2):
+        assert gpu_attention.usable_kernels(torch.device("cuda:7"), torch.float16, 64) == ()
+    assert caplog.text.count("lacks torch.ops.aten._renamed_attention") == 1
+
+
+def test_padded_attention_avoids_cudnn_and_too_many_texts(monkeypatch):
+    calls = []
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def watched(query, *arguments):
+        calls.append((len(query), torch.backends.cuda.cudnn_sdp_enabled()))
+        return attend(query, *arguments)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    query, key, value = torch.randn(3, 65_540, 1, 2, 8, device="cuda" if HAS_GPU else "cpu")
+    bias = torch.randn(65_540, 1, 1, 2, device=query.device)
+    got = gpu_attention.padded_gpu_kernel(query, key, value, bias, 0.0)
+    torch.testing.assert_close(got, (query @ key.mT / 8**0.5 + bias).softmax(-1) @ value, atol=1e-3, rtol=0)
+    assert calls == [(65_535, False), (5, False)]
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_a_missing_compiler_is_said_once_and_stops_nothing(monkeypatch, caplog):
+    def missing(graph, inputs):
+        raise RuntimeError("no C compiler")
+
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **options: compile(f, backend=missing, **options))
+    doubled = Compiled(lambda x: 2 * x)
+    assert [doubled(torch.ones(2)).tolist() for _ in range(2)] == [[2, 2]] * 2
+    assert caplog.text.count("torch.compile failed") == 1
+
+
+def test_starting_up_does_not_load_the_compiler():
+    script = "import sys, bertsmith.workflows.model; print('torch._dynamo' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], encoding="utf-8").strip() == "False"
