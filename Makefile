@@ -31,7 +31,7 @@ test-oldest:
 test-torch:
 	$(PYTHON) -m venv --clear build/torch
 	build/torch/bin/pip install torch==$(TORCH) --editable '.[dev]'
-	build/torch/bin/pytest tests/nn tests/inference tests/training/test_gpu_path.py
+	build/torch/bin/pytest tests/nn tests/inference tests/gpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

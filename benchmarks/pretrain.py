@@ -28,6 +28,7 @@ import torch
 from bertsmith.cli.allocator import keep_freed_memory
 from bertsmith.corpus.masking import MaskedBatch
 from bertsmith.corpus.pairs import NO_LABEL
+from bertsmith.corpus.sharing import micro_batches
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
 from bertsmith.kernels.linear import matmul
@@ -136,7 +137,7 @@ def peer(arguments: argparse.Namespace, precision: str, compiled: bool = False, 
 
     def work() -> tuple[int, float]:
         step = next(steps)
-        batches = step.share(hardware.ranks, most_tokens)
+        batches = micro_batches(step.batches, most_tokens)
         for batch in batches:
             inputs = padded(batch, hardware.device)
             for tensor in inputs.values() if compiled else ():

@@ -1,4 +1,6 @@
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice, pairwise, takewhile
+from threading import Barrier
 
 import numpy as np
 import pytest
@@ -8,8 +10,9 @@ from hypothesis import strategies as st
 from bertsmith.corpus import stream as stream_module
 from bertsmith.corpus.pairs import Sampling
 from bertsmith.corpus.parts import CorpusPart
+from bertsmith.corpus.sharing import micro_batches, shared_steps, split_step
 from bertsmith.corpus.stream import MICRO_BATCH_TOKENS, Stream
-from bertsmith.runtime.ranks import ALONE, Ranks
+from bertsmith.runtime.ranks import Ranks
 from support.samples import corpus_of, numbered_documents, numbered_tokenizer
 
 TOKENIZER, FEW_WORDS = numbered_tokenizer(12_000), numbered_tokenizer(1080)
@@ -79,7 +82,7 @@ def test_micro_batches_of_any_size_hold_the_same_masked_texts(most_tokens, fewes
         return [np.concatenate(field).tolist() for field in zip(*fields, strict=True)]
 
     step = next(stream(batch_tokens=10_000).steps())
-    batches = step.share(ALONE, most_tokens)
+    batches = micro_batches(step.batches, most_tokens)
     assert contents(batches) == contents(step.batches)
     assert fewest <= len(batches) <= most
     assert all(len(batch.packed.ids) <= most_tokens for batch in batches)
@@ -108,7 +111,34 @@ def texts_in(batches):
 def test_any_ranks_and_micro_batches_pack_each_text_of_a_step_once(shapes, batch_tokens, most_tokens, ranks):
     part = CorpusPart.whole(corpus_of(numbered_documents(shapes), FEW_WORDS))
     step = next(Stream(part, FEW_WORDS, Sampling(16, True), 0.15, batch_tokens, 0).steps())
-    batches = [batch for rank in range(ranks) for batch in step.share(Ranks(rank, ranks), most_tokens)]
+    batches = [batch for share in split_step(step, ranks) for batch in micro_batches(share.batches, most_tokens)]
     assert 0 < step.tokens <= batch_tokens
     assert all(len(batch.packed.ids) <= most_tokens for batch in batches)
     assert texts_in(batches) == texts_in(step.batches)
+
+
+@pytest.mark.parametrize("steps_before", [0, 2, 3, 4])
+def test_each_rank_draws_only_its_own_blocks_and_gets_its_share_of_every_step(monkeypatch, steps_before):
+    source = stream(batch_tokens=6000)
+    steps = list(islice(source.steps(), steps_before + 25))
+    cursor = steps[steps_before - 1].cursor if steps_before else ()
+    outboxes, barrier, drawn = {}, Barrier(3, timeout=60), []
+
+    def exchange(ranks, for_each_rank):
+        outboxes[ranks.rank] = for_each_rank
+        barrier.wait()
+        received = [outboxes[sender][ranks.rank] for sender in range(3)]
+        barrier.wait()
+        return received
+
+    steps_in = Stream.steps_in
+    monkeypatch.setattr(Ranks, "exchange", exchange)
+    monkeypatch.setattr(Stream, "steps_in", lambda self, block: drawn.append(block.start) or steps_in(self, block))
+    with ThreadPoolExecutor(3) as pool:
+        by_rank = list(pool.map(lambda r: list(islice(shared_steps(source, Ranks(r, 3), cursor), 25)), range(3)))
+
+    assert len(drawn) == len(set(drawn)) > 3
+    for step, *shares in zip(steps[steps_before:], *by_rank, strict=True):
+        assert texts_in([batch for share in shares for batch in share.batches]) == texts_in(step.batches)
+        for name in ("tokens", "longest", "tallies", "cursor", "epochs"):
+            assert [getattr(share, name) for share in shares] == [getattr(step, name)] * 3

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from random import Random
 from typing import Any, NamedTuple
@@ -13,9 +14,8 @@ from bertsmith.corpus.masking import MaskedBatch, Masker
 from bertsmith.corpus.pairs import NO_LABEL, Sampler, Sampling, SegmentPair
 from bertsmith.corpus.parts import CorpusPart
 from bertsmith.corpus.words import Words
-from bertsmith.indexing import runs_within
+from bertsmith.indexing import Ints
 from bertsmith.nn.batch import PackedBatch, pack
-from bertsmith.runtime.ranks import Ranks
 from bertsmith.text.template import Template
 from bertsmith.text.tokenizer import Tokenizer
 
@@ -29,6 +29,14 @@ class Cursor(NamedTuple):
     epoch: int = 0
     block: int = 0
     step: int = 0
+
+
+class Block(NamedTuple):
+    """Runs of sentences whose examples are shuffled together. Its steps depend on no other block."""
+
+    start: Cursor
+    runs: Ints
+    blocks_an_epoch: int
 
 
 @dataclass(frozen=True)
@@ -56,23 +64,6 @@ class MaskedStep:
             "trimmed": self.trimmed,
         }
 
-    def share(self, ranks: Ranks, most_tokens: int) -> list[MaskedBatch]:
-        """Every rank draws the whole step, so the examples and masks do not depend on how many there are."""
-        own = ranks.share(np.concatenate([batch.packed.lengths for batch in self.batches]))
-        batches, first = [], 0
-        for batch in self.batches:
-            start, end = max(own.start - first, 0), min(own.stop - first, len(batch.next_labels))
-            if start < end:
-                batches.append(batch.only(start, end))
-            first += len(batch.next_labels)
-        sizes = [len(batch.packed.ids) for batch in batches]
-        wholes = [MaskedBatch.joined(batches[run]) for run in runs_within(sizes, most_tokens)]
-        return [
-            whole.only(run.start, run.stop)
-            for whole in wholes
-            for run in runs_within(whole.packed.lengths.tolist(), most_tokens)
-        ]
-
 
 @dataclass(frozen=True)
 class Stream:
@@ -85,24 +76,36 @@ class Stream:
     words: Words | None = None  # for whole-word masking
 
     def steps(self, start: Sequence[int] = ()) -> Iterator[MaskedStep]:
+        for block in self.blocks(start):
+            yield from self.steps_in(block)
+
+    def blocks(self, start: Sequence[int] = ()) -> Iterator[Block]:
         start = Cursor(*start)
-        masker = Masker(self.tokenizer, self.mask_rate, self.words)
-        template = self.tokenizer.template
         runs = len(self.part.starts)
         for epoch in count(start.epoch):
             order = np.random.default_rng([self.seed, epoch]).permutation(runs)
             blocks = np.array_split(order, -(-runs // _BLOCK_RUNS))
-            for block in range(start.block if epoch == start.epoch else 0, len(blocks)):
-                steps = _grouped(self._examples(blocks[block].tolist(), epoch, block), self.batch_tokens, template)
-                for index in range(start.step if (epoch, block) == start[:2] else 0, len(steps)):
-                    generator = np.random.default_rng([self.seed, epoch, block, index + 1])
-                    batches = [
-                        masker(self._pack(group), np.array([example.label for example in group]), generator)
-                        for group in _grouped(steps[index], MICRO_BATCH_TOKENS, template)
-                    ]
-                    trimmed = sum(example.trimmed for example in steps[index])
-                    epochs = epoch + (block + (index + 1) / len(steps)) / len(blocks)
-                    yield MaskedStep(batches, trimmed, Cursor(epoch, block, index + 1), epochs)
+            for number in range(start.block if epoch == start.epoch else 0, len(blocks)):
+                first_step = start.step if (epoch, number) == start[:2] else 0
+                yield Block(Cursor(epoch, number, first_step), blocks[number], len(blocks))
+
+    def steps_in(self, block: Block) -> Iterator[MaskedStep]:
+        epoch, number, first_step = block.start
+        template = self.tokenizer.template
+        steps = _grouped(self._examples(block.runs.tolist(), epoch, number), self.batch_tokens, template)
+        for index in range(first_step, len(steps)):
+            generator = np.random.default_rng([self.seed, epoch, number, index + 1])
+            batches = [
+                self._masker(self._pack(group), np.array([example.label for example in group]), generator)
+                for group in _grouped(steps[index], MICRO_BATCH_TOKENS, template)
+            ]
+            trimmed = sum(example.trimmed for example in steps[index])
+            epochs = epoch + (number + (index + 1) / len(steps)) / block.blocks_an_epoch
+            yield MaskedStep(batches, trimmed, Cursor(epoch, number, index + 1), epochs)
+
+    @cached_property
+    def _masker(self) -> Masker:
+        return Masker(self.tokenizer, self.mask_rate, self.words)
 
     def _examples(self, runs: list[int], epoch: int, block: int) -> list[SegmentPair]:
         random = Random(f"{self.seed} {epoch} {block}")

@@ -3,11 +3,12 @@
 import atexit
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from bertsmith.indexing import Ints
 
 # A rank may wait through a whole preparation or validation. One that dies is noticed at once all the same.
 _PATIENCE = timedelta(days=14)
+Message = TypeVar("Message")
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,27 @@ class Ranks:
         if self.size == 1:
             return list(values)
         message = torch.tensor(values, dtype=torch.float64)
-        try:
+        with self._together():
             distributed.all_reduce(message, distributed.ReduceOp.MAX, self.control)
+        return message.tolist()
+
+    def exchange(self, for_each_rank: list[Message]) -> list[Message]:
+        """Sends each rank its message, and returns the message from each."""
+        received = []
+        with self._together():
+            for sender in range(self.size):
+                inbox: list[Any] = [None]
+                outbox = for_each_rank if sender == self.rank else None
+                distributed.scatter_object_list(inbox, outbox, src=sender, group=self.control)
+                received += inbox
+        return received
+
+    @contextmanager
+    def _together(self) -> Iterator[None]:
+        try:
+            yield
         except RuntimeError:
             raise InputError(f"Rank {self.rank} has lost another rank, whose own message says why.") from None
-        return message.tolist()
 
     def lowest(self, value: float) -> float:
         return -self.highest(-value)[0]

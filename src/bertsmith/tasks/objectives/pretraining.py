@@ -15,6 +15,7 @@ from torch.nn import functional
 from bertsmith.corpus.masking import MaskedBatch
 from bertsmith.corpus.pairs import NO_LABEL, Sampling
 from bertsmith.corpus.parts import CorpusPart
+from bertsmith.corpus.sharing import StepShare, micro_batches, shared_steps
 from bertsmith.corpus.stream import MICRO_BATCH_TOKENS, MaskedStep, Stream
 from bertsmith.errors import InputError
 from bertsmith.indexing import Ints
@@ -62,7 +63,7 @@ def _with_something_to_predict(batches: list[MaskedBatch]) -> list[MaskedBatch]:
 
 
 def step_losses(
-    network: PretrainingBert, words: int, step: MaskedStep, hardware: Hardware, most_tokens: int
+    network: PretrainingBert, words: int, step: MaskedStep | StepShare, hardware: Hardware, most_tokens: int
 ) -> list[Loss]:
     """Each micro-batch's share of the mean loss on masked words plus the mean loss on pairs."""
     counts = step.tallies
@@ -82,7 +83,7 @@ def step_losses(
                 loss = loss + summed / counts["pairs"]
         return loss
 
-    batches = _with_something_to_predict(step.share(hardware.ranks, most_tokens))
+    batches = _with_something_to_predict(micro_batches(step.batches, most_tokens))
     return [partial(loss_of, batch) for batch in batches]
 
 
@@ -140,10 +141,11 @@ class Pretraining:
     valid: CorpusPart
     counts: Ints  # of each token in the training text
 
-    def steps(self, cursor: Sequence[int]) -> Iterator[MaskedStep]:
-        return self.stream.steps(cursor)
+    def steps(self, cursor: Sequence[int]) -> Iterator[MaskedStep | StepShare]:
+        ranks = self.hardware.ranks
+        return self.stream.steps(cursor) if ranks.size == 1 else shared_steps(self.stream, ranks, cursor)
 
-    def losses(self, step: MaskedStep) -> list[Loss]:
+    def losses(self, step: MaskedStep | StepShare) -> list[Loss]:
         return step_losses(self.start.network, len(self.start.tokenizer), step, self.hardware, self._most_tokens)
 
     @cached_property
