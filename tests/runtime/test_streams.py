@@ -66,8 +66,8 @@ def test_the_error_of_a_stream_reaches_the_caller(three_threads):
 def test_streams_give_each_text_the_vector_that_it_has_alone(trained, three_threads, monkeypatch, precision):
     model, texts, readers = bertsmith.load(trained, precision=precision), story(60), set()
     alone = np.stack([model.embed(text) for text in texts])
-    read = Engine._read_batch
-    monkeypatch.setattr(Engine, "_read_batch", lambda *given: (readers.add(get_ident()), read(*given)))
+    read = Engine._start
+    monkeypatch.setattr(Engine, "_start", lambda *given: readers.add(get_ident()) or read(*given))
     np.testing.assert_allclose(model.embed(texts), alone, atol=1e-5 if precision == "fp32" else 0.03)
     assert readers
     assert get_ident() not in readers

@@ -16,8 +16,10 @@ from bertsmith.indexing import runs_within
 from bertsmith.notes import Heartbeat
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.runtime.streams import side_by_side, split_evenly
+from bertsmith.runtime.transfer import Download
 from bertsmith.store.folder import TrainedBert
 from bertsmith.store.weights import is_finite
+from bertsmith.tasks.objectives.memory import inference_batch_tokens
 from bertsmith.tasks.protocol import Predictor, Result, Window, pack_windows, say_remarks, stepwise
 from bertsmith.text.counting import CountingTokenizer
 
@@ -77,6 +79,15 @@ class Part(NamedTuple):
         return len(self.window.ids)
 
 
+class _StartedBatch(NamedTuple):
+    parts: list[Part]
+    outputs: Download
+
+
+def _parts_of(jobs: list[Job]) -> list[Part]:
+    return [part for job in jobs for part in job.parts()]
+
+
 def _jobs_for(
     inputs: Iterable[Sequence[str]], choose: Choose, tokenizer: CountingTokenizer, remarks: Counter[str]
 ) -> Iterator[Job]:
@@ -107,10 +118,17 @@ class Engine:
 
     @property
     def batch_tokens(self) -> int:
+        config = self.model.network.config
+        if self._on_cuda:
+            return inference_batch_tokens(config, self.model.positions, self.hardware)
         if self.hardware.device.type != "cpu":
             return _MOST_BATCH_TOKENS
-        tokens_in_cache = _VALUES_IN_CACHE // self.model.network.config.intermediate_size
+        tokens_in_cache = _VALUES_IN_CACHE // config.intermediate_size
         return min(max(tokens_in_cache, _FEWEST_BATCH_TOKENS), _MOST_BATCH_TOKENS)
+
+    @property
+    def _on_cuda(self) -> bool:
+        return self.hardware.device.type == "cuda"
 
     @property
     def _streams(self) -> int:
@@ -146,12 +164,33 @@ class Engine:
 
     def _with_readings(self, jobs: Iterator[Job]) -> Iterator[Job]:
         """The same jobs in the same order, each after the network has run on its windows."""
+        if self._on_cuda:
+            yield from self._with_readings_overlapped(jobs)
+            return
         while group := _next_jobs(jobs, max(_SORTED_BATCHES, self._streams) * self.batch_tokens):
-            self.read([part for job in group for part in job.parts()])
+            self.read(_parts_of(group))
             yield from group
+
+    def _with_readings_overlapped(self, jobs: Iterator[Job]) -> Iterator[Job]:
+        """While the GPU runs one group of jobs, the host answers the group before it and tokenizes the next."""
+        # A group stops a window short of a full batch, so that its last job does not spill into a second.
+        group_tokens = max(self.batch_tokens - self.model.positions, 1)
+        earlier_group: list[Job] = []
+        earlier_batches: list[_StartedBatch] = []
+        while (group := _next_jobs(jobs, group_tokens)) or earlier_group:
+            started = [self._start(batch) for batches, _ in self._batched(_parts_of(group)) for batch in batches]
+            for batch in earlier_batches:
+                self._finish(batch)
+            yield from earlier_group
+            earlier_group, earlier_batches = group, started
 
     def read(self, parts: Iterable[Part]) -> None:
         """Runs the network on these windows, and stores each result in its job's `readings`."""
+        for batches, streams in self._batched(parts):
+            side_by_side(lambda batch: self._finish(self._start(batch)), batches, streams)
+
+    def _batched(self, parts: Iterable[Part]) -> Iterator[tuple[list[list[Part]], int]]:
+        """For each network that the parts need: their batches, and how many streams should run them."""
         parts_by_network = defaultdict(list)
         for part in parts:
             parts_by_network[part.job.predictor.outputs].append(part)
@@ -165,15 +204,23 @@ class Engine:
                     batches.append(share[run])
             # Largest first, so that the streams finish together.
             batches.sort(key=lambda batch: sum(map(Part.tokens, batch)), reverse=True)
-            side_by_side(self._read_batch, batches, len(shares))
+            yield batches, len(shares)
 
     @torch.inference_mode()
-    def _read_batch(self, parts: list[Part]) -> None:
+    def _start(self, parts: list[Part]) -> _StartedBatch:
+        """On CUDA this only queues the work."""
         windows = [part.window for part in parts]
         with self.hardware.within_memory(SMALLER_MODEL), self.hardware.autocast():
             outputs = parts[0].job.predictor.outputs(*pack_windows(windows)).float()
+        self.hardware.after_batch()
+        return _StartedBatch(parts, Download(outputs))
+
+    @torch.inference_mode()
+    def _finish(self, batch: _StartedBatch) -> None:
+        parts = batch.parts
+        outputs = batch.outputs.wait()
         if not is_finite(outputs):
             raise InputError(f"{self.model.name} overflows on {self.hardware}. Try --precision fp32.")
-        by_window = outputs.split([len(window.rows) for window in windows])
+        by_window = outputs.split([len(part.window.rows) for part in parts])
         for part, window_outputs in zip(parts, by_window, strict=True):
             part.job.readings[part.number] = part.job.predictor.read(window_outputs)

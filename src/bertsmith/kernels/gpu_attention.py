@@ -85,10 +85,11 @@ def usable_kernels(device: torch.device, dtype: torch.dtype, head_width: int) ->
     sample = torch.empty(1, 1, _LENGTH_STEP, head_width, device=device, dtype=dtype)
     question = torch.backends.cuda.SDPAParams(sample, sample, sample, None, 0.0, False, False)
     kernels: list[PackedKernel] = []
-    if torch.backends.cuda.can_use_flash_attention(question):
-        kernels.append(flash_kernel)
-    if torch.backends.cuda.can_use_efficient_attention(question):
-        kernels.append(efficient_kernel)
+    with torch.cuda.device(device):  # the answers are for the current GPU
+        if torch.backends.cuda.can_use_flash_attention(question):
+            kernels.append(flash_kernel)
+        if torch.backends.cuda.can_use_efficient_attention(question):
+            kernels.append(efficient_kernel)
     return tuple(kernels)
 
 

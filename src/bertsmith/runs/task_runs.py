@@ -24,7 +24,12 @@ def tuning_settings(
     distilling: bool = False,
 ) -> TuningSettings:
     settings = TuningSettings.derive(options, task, dataset, hardware, distilling)
-    return settings.restored(earlier.settings["tuning"]) if earlier else settings
+    if not earlier:
+        return settings
+    stored = earlier.settings["tuning"]
+    if hardware.device.type == "cuda":  # the run may have begun on a GPU with more memory
+        stored = stored | {"micro_batch_tokens": settings.micro_batch_tokens}
+    return settings.restored(stored)
 
 
 @dataclass(kw_only=True)

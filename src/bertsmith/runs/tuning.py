@@ -54,7 +54,7 @@ class TuningSettings(RunSettings):
             budget=options.budget_or(_epochs(options, smallness, dataset, batch_tokens.value)),
             schedule=Chosen(schedule, lr.why),
             batch_tokens=batch_tokens,
-            micro_batch_tokens=finetuning_micro_batch_tokens(config, hardware),
+            micro_batch_tokens=finetuning_micro_batch_tokens(config, task.settings.length, hardware),
             seed=options.chosen_seed(),
         )
 

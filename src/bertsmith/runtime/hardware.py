@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from itertools import count
 
 import joblib
 import torch
@@ -19,6 +20,8 @@ from bertsmith.runtime.ranks import ALONE, Ranks, join, launched_rank
 # int8 is for the blocks' matrix multiplications, and all that lies between them is in fp32.
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.float32}
 _NO_MEMORY = re.compile("can't allocate memory|not enough memory|out of memory|Cannot allocate memory")
+_MPS_BATCHES_KEPT = 32
+_mps_batches = count(1)
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,9 @@ class Hardware:
             raise InputError(
                 "--precision int8 is for inference. Train without it, and give it to predict or serve."
             )
-        chosen = Hardware.choose(device, precision)
         if launched_rank() is None:
-            return chosen
-        if chosen.device == torch.device("cuda"):
-            chosen = Hardware.choose(f"cuda:{os.environ.get('LOCAL_RANK', 0)}", precision)
+            return Hardware.choose(device, precision)
+        chosen = Hardware.choose(_device_of_this_rank(device), precision)
         return Hardware(chosen.device, chosen.precision, join(chosen.device))
 
     @property
@@ -91,6 +92,11 @@ class Hardware:
                 module.set_rng_state(torch.Generator(self.device).manual_seed(seed).get_state(), self.device)
             yield
 
+    def after_batch(self) -> None:
+        """Apple's `mps` keeps a compiled graph for every shape that it has seen, and our shapes seldom repeat."""
+        if self.device.type == "mps" and next(_mps_batches) % _MPS_BATCHES_KEPT == 0:
+            torch.mps.empty_cache()
+
     def __str__(self) -> str:
         where = self.device if self.ranks.size == 1 else f"{self.ranks.size} {self.device.type} ranks"
         return f"{where} in {self.precision}"
@@ -124,10 +130,45 @@ def _find_device(name: str | None) -> torch.device:
     if torch.backends.mps.is_available():
         present.append("mps")
     if name in (None, "auto"):
-        return torch.device("cuda" if "cuda" in present else "cpu")
+        if "cuda" not in present:
+            return torch.device("cpu")
+        if fault := _missing_kernels(torch.device("cuda")):
+            warn(f"The CPU is used. {fault}")
+            return torch.device("cpu")
+        return torch.device("cuda")
     if str(name).lower() not in present:
         raise InputError(f"There is no device {name!r} here. --device can be {', '.join(present)}.")
-    return torch.device(str(name).lower())
+    device = torch.device(str(name).lower())
+    if device.type == "cuda" and (fault := _missing_kernels(device)):
+        raise InputError(fault)
+    return device
+
+
+def _missing_kernels(gpu: torch.device) -> str | None:
+    """The message for a GPU that this PyTorch was not built for, which it calls available all the same."""
+    try:
+        torch.ones(1, device=gpu).item()
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            reason = str(error).partition("\n")[0]
+            raise InputError(f"{gpu} cannot be used, so try --device cpu: {reason}") from None
+        return (
+            f"PyTorch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(gpu)}. Install a "
+            "build that has, as pytorch.org describes. For a V100 or older, that is the build for CUDA 12.6."
+        )
+    return None
+
+
+def _device_of_this_rank(name: str | None) -> str | None:
+    asked = str(name or "auto").lower()
+    if asked.startswith("cuda:") and os.environ.get("LOCAL_WORLD_SIZE", "1") != "1":
+        raise InputError(
+            f"--device {asked} would put all of this machine's ranks on one GPU. Leave it out, and each takes its "
+            "own. CUDA_VISIBLE_DEVICES chooses which."
+        )
+    if asked in ("auto", "cuda") and torch.cuda.is_available():
+        return f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    return name
 
 
 def _native_precision(device: torch.device) -> str:

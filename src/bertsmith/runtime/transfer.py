@@ -23,7 +23,10 @@ class Download:
         if x.is_cuda:
             self._arrival = torch.cuda.current_stream(x.device).record_event()
 
-    def read(self) -> list[float]:
-        if self._arrival:
+    def wait(self) -> Tensor:
+        if self._arrival is not None:
             self._arrival.synchronize()
-        return self._copy.tolist()
+        return self._copy
+
+    def read(self) -> list[float]:
+        return self.wait().tolist()

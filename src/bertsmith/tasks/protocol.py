@@ -132,7 +132,7 @@ class Predictor(Protocol):
         """`sides` is one text, or the two of a pair. Whatever the user should know is counted in `remarks`."""
 
     def read(self, vectors: Tensor) -> Any:
-        """Reduces one window's rows [R, H] to what the answer needs."""
+        """Reduces one window's rows of the outputs, which are on the CPU, to what the answer needs."""
 
     def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Any]) -> Any:
         """The answer, or a `Stepwise` if that takes long or needs more windows read."""

@@ -35,7 +35,7 @@ class _Runner(nn.Module):
 
 class Gradients:
     def __init__(self, network: nn.Module, hardware: Hardware, scaler: torch.GradScaler) -> None:
-        self._device = hardware.device
+        self._hardware = hardware
         self._ranks = hardware.ranks
         self._scaler = scaler
         self._parallel = None
@@ -45,7 +45,7 @@ class Gradients:
 
     def accumulate(self, losses: Sequence[Loss]) -> Tensor:
         """Takes this rank's losses, and returns the sum of every rank's."""
-        total = torch.zeros((), device=self._device)
+        total = torch.zeros((), device=self._hardware.device)
         parallel = self._parallel
         if parallel and not losses:
             losses = [total.clone]
@@ -55,4 +55,5 @@ class Gradients:
                 # DDP takes the mean over the ranks.
                 self._scaler.scale(loss * self._ranks.size).backward()
             total += loss.detach()
+            self._hardware.after_batch()
         return self._ranks.summed(total)

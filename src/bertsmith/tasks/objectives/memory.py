@@ -1,4 +1,4 @@
-"""How much memory training takes, and so how many tokens go in a micro-batch."""
+"""How much memory the network takes, and so how many tokens go in a batch."""
 
 import torch
 
@@ -15,6 +15,10 @@ _BYTES_A_PARAMETER = 16
 _BYTES_A_LOGIT = 16
 _GPU_MICRO_BATCH_TOKENS = 65_536
 _USABLE_SHARE = 0.6
+# A larger batch would keep no GPU busier, and its answers would come later.
+_GPU_INFERENCE_TOKENS = 32_768
+# The rest is for the weights, and for a run's own tensors while it validates.
+_INFERENCE_SHARE = 0.15
 # What 2,560 tokens of BERT-Base take in fp32, without their attention scores.
 _FINETUNING_ACTIVATION_BYTES = 2160 * 2**20
 
@@ -34,7 +38,7 @@ def activation_bytes(config: BertConfig, length: int, dtype: torch.dtype) -> int
     """At most what the encoder keeps of a token for the backward pass."""
     is_gated = isinstance(config, Architecture) and config.gated
     feed_forward = (4 if is_gated else 2) * config.intermediate_size
-    # This leaves room for the norms that a GPU runs in fp32.
+    # This leaves room for a residual stream in fp32, which a pre-norm model has.
     vectors = config.num_hidden_layers * (16 * config.hidden_size + feed_forward)
     # The scores are kept after the softmax and after dropout, with the dropout's mask.
     return (vectors + 3 * _attention_scores(config, length)) * dtype.itemsize
@@ -63,11 +67,25 @@ def pretraining_micro_batch_tokens(config: BertConfig, mask_rate: float, length:
         return most
     logit_bytes = mask_rate * config.vocab_size * _BYTES_A_LOGIT
     token_bytes = activation_bytes(config, length, hardware.dtype) + logit_bytes
-    usable = _USABLE_SHARE * (hardware.memory - parameter_bytes(config))
-    return min(max(int(usable / token_bytes), length), most)
+    return min(max(_tokens_that_fit(config, token_bytes, hardware.memory), length), most)
 
 
-def finetuning_micro_batch_tokens(config: BertConfig, hardware: Hardware) -> int:
-    """It goes by the precision and not by the machine's memory, and is stored with the run."""
+def _tokens_that_fit(config: BertConfig, token_bytes: float, memory: int) -> int:
+    return int(_USABLE_SHARE * (memory - parameter_bytes(config)) / token_bytes)
+
+
+def finetuning_micro_batch_tokens(config: BertConfig, length: int, hardware: Hardware) -> int:
+    """It goes by a GPU's memory. A CPU gains nothing from large ones, so there it goes by the precision alone."""
+    if hardware.device.type == "cuda" and hardware.memory:
+        fitting = _tokens_that_fit(config, activation_bytes(config, length, hardware.dtype), hardware.memory)
+        return min(max(fitting, length), _GPU_MICRO_BATCH_TOKENS)
     fitting = round(_FINETUNING_ACTIVATION_BYTES / activation_bytes(config, 0, hardware.dtype))
     return min(max(fitting, 512), 8192)
+
+
+def inference_batch_tokens(config: BertConfig, length: int, hardware: Hardware) -> int:
+    """For a GPU. Only one block's tensors are alive at a time."""
+    assert hardware.memory is not None
+    values = 8 * config.hidden_size + 3 * config.intermediate_size + config.num_attention_heads * min(length, 512)
+    fitting = int(_INFERENCE_SHARE * hardware.memory / (values * hardware.dtype.itemsize))
+    return min(max(fitting, 2 * length), _GPU_INFERENCE_TOKENS)

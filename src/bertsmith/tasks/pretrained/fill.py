@@ -10,6 +10,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from bertsmith.indexing import Ints
+from bertsmith.nn.batch import PackedBatch
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import TrainedBert
 from bertsmith.tasks.pretrained.guessing import GUESSES, Candidates, Guesser, Guesses
@@ -48,7 +50,9 @@ class Fill:
         self._guesser = Guesser(model, hardware)
         self._tokenizer = model.tokenizer
         self._length = model.positions
-        self.outputs = model.network.bert.encode
+
+    def outputs(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
+        return self._guesser.best_of_batch(batch, rows, _BEAMS)
 
     def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         template, mask_id = self._tokenizer.template, self._tokenizer.mask_id
@@ -77,7 +81,7 @@ class Fill:
                 yield number, window, range(row, after)
 
     def read(self, vectors: Tensor) -> list[Candidates]:
-        return list(self._guesser.best(self._guesser.log_probabilities(vectors), _BEAMS))
+        return [[(int(index), value) for index, value in row] for row in vectors.tolist()]
 
     def answer(
         self, sides: Sequence[str], windows: list[Window], readings: list[list[Candidates]]

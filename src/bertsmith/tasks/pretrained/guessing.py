@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bertsmith.indexing import runs_within
+from bertsmith.indexing import Ints, runs_within
+from bertsmith.nn.batch import PackedBatch
 from bertsmith.runtime.hardware import Hardware
+from bertsmith.runtime.transfer import to_device
 from bertsmith.store.folder import MASKED_WORD, TrainedBert
 from bertsmith.tasks.protocol import Window, pack_windows
 
@@ -27,6 +29,7 @@ class Guesser:
     def __init__(self, model: TrainedBert, hardware: Hardware) -> None:
         model.require(MASKED_WORD)
         self._network, self._tokenizer, self._hardware = model.network, model.tokenizer, hardware
+        self._device = model.network.bert.embeddings.tokens.device
         self._candidates = torch.tensor(model.tokenizer.spelling.readable_ids, dtype=torch.long)
 
     @torch.no_grad()
@@ -38,8 +41,21 @@ class Guesser:
 
     @torch.no_grad()
     def log_probabilities(self, vectors: Tensor) -> Tensor:
-        """[R, H] to [R, V]."""
-        return self._network.word_logits(vectors, len(self._tokenizer)).log_softmax(-1).cpu()
+        """[R, H] to [R, V] on the CPU."""
+        return self._log_probabilities(vectors.to(self._device)).cpu()
+
+    def _log_probabilities(self, vectors: Tensor) -> Tensor:
+        with torch.autocast(vectors.device.type, enabled=False):
+            return self._network.word_logits(vectors.float(), len(self._tokenizer)).log_softmax(-1)
+
+    def best_of_batch(self, batch: PackedBatch, rows: Ints | None, count: int) -> Tensor:
+        """What `best` gives, as one tensor [R, count, 2] on the device. An id is exact in fp32."""
+        candidates = to_device(self._candidates, self._device)
+        parts = []
+        for vectors in self._network.bert.encode(batch, rows).split(_ROWS_AT_ONCE):
+            best = self._log_probabilities(vectors).index_select(1, candidates).topk(min(count, len(candidates)))
+            parts.append(torch.stack([candidates[best.indices].float(), best.values], dim=-1))
+        return torch.cat(parts)
 
     def best(self, log_probabilities: Tensor, count: int) -> Iterator[Candidates]:
         """For each row, its likeliest ids that can be read as text, with their log probabilities."""

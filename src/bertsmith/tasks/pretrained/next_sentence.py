@@ -4,10 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from bertsmith.corpus.pairs import NEXT
 from bertsmith.errors import InputError
+from bertsmith.indexing import Ints
+from bertsmith.nn.batch import PackedBatch
 from bertsmith.store.folder import NEXT_SENTENCE, TrainedBert
 from bertsmith.tasks.protocol import Window
 from bertsmith.text.counting import CountingTokenizer
@@ -19,7 +22,13 @@ class NextSentence:
 
     def __init__(self, model: TrainedBert) -> None:
         model.require(NEXT_SENTENCE)
-        self._model, self.outputs = model, model.network.bert.encode
+        self._model = model
+
+    def outputs(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
+        network = self._model.network
+        vectors = network.bert.encode(batch, rows).float()
+        with torch.autocast(vectors.device.type, enabled=False):
+            return network.next_logits(vectors).softmax(-1)
 
     def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         if len(sides) == 1:
@@ -32,7 +41,7 @@ class NextSentence:
         return [Window.of(template, [first[len(first) - before :], second[:after]], rows=[0])]
 
     def read(self, vectors: Tensor) -> float:
-        return float(self._model.network.next_logits(vectors).softmax(-1)[0, NEXT])
+        return float(vectors[0, NEXT])
 
     def answer(self, sides: Sequence[str], windows: list[Window], readings: list[float]) -> dict[str, Any]:
         scores = {"next": readings[0], "random": 1 - readings[0]}
