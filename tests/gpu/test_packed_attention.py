@@ -19,8 +19,9 @@ from bertsmith.runtime.compiling import Compiled
 from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.tasks.objectives.pretraining import step_losses
 from support.attention_operators import attention_operators_on_the_cpu
+from support.families import random_model
 from support.gpu import HAS_GPU, pretraining_on
-from support.oracle import random_batch
+from support.oracle import open_ours, padded_inputs, random_batch, save_reference
 
 KERNELS = {"flash": flash_kernel, "efficient": efficient_kernel}
 
@@ -141,6 +142,33 @@ def test_one_graph_with_the_attention_in_it_serves_every_block_and_batch(
     name = "flash" if kernel is flash_kernel else "efficient"
     assert f"_{name}_attention_forward" in forward
     assert f"_{name}_attention_backward" in backward
+
+
+@pytest.mark.parametrize("variant", ["bert", "modernbert", "mpnet"])
+def test_inference_gives_the_vectors_of_transformers(hardware, variant, tmp_path):
+    reference = random_model(variant, "Model")
+    bert = open_ours(save_reference(reference, tmp_path)).network.bert.to(hardware.device)
+    batch = random_batch([3, 150, 40])
+    inputs = padded_inputs(batch, reference.config.pad_token_id)
+    if variant != "bert":
+        del inputs["token_type_ids"]
+    with torch.inference_mode():
+        expected = reference(**inputs).last_hidden_state[inputs["attention_mask"].bool()]
+        with hardware.autocast():
+            got = bert.encode(batch).float().cpu()
+    assert (got - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize("hardware", ["cuda"], indirect=True)
+def test_a_step_on_a_real_gpu_never_waits(hardware, corpus_file):
+    trainer = pretraining_on(hardware, corpus_file).trainer
+    trainer.step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        trainer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert trainer.progress.steps == 2
 
 
 def test_only_what_a_kernel_can_do_is_sent_to_it(hardware, kernel):

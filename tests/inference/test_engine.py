@@ -5,6 +5,7 @@ import pytest
 
 import bertsmith
 from bertsmith import InputError
+from bertsmith.inference.engine import Engine
 from bertsmith.workflows.loaded import stream_predictions
 from support.samples import story
 
@@ -57,3 +58,12 @@ def test_long_work_says_how_far_it_is_once_a_minute(model, monkeypatch, caplog):
     assert "so far" not in caplog.text
     model.embed(["a barn"] * 150)
     assert caplog.text.count("so far") == 2
+
+
+def test_the_overlapped_order_of_a_gpu_gives_the_same_answers(model, monkeypatch):
+    texts = [text[: 9 * index] for index, text in enumerate(story(60))]  # some need several windows
+    expected = model.embed(texts)
+    monkeypatch.setattr(Engine, "_on_cuda", True)
+    monkeypatch.setattr(Engine, "batch_tokens", 200)
+    np.testing.assert_allclose(model.embed(texts), expected, atol=1e-5)
+    assert [len(result["masks"]) for result in model.predict(["", "[MASK] [MASK]", ""])] == [0, 2, 0]

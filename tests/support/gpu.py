@@ -2,10 +2,15 @@
 
 import torch
 
+from bertsmith.data.labelled import read_dataset
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
+from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.runs.finetuning import FinetuneJob
 from bertsmith.runs.pretraining import PretrainJob
 from bertsmith.runs.recipes import PretrainOptions
+from bertsmith.runs.tuning import TuningOptions
+from support.tasks import rows_for
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -13,3 +18,9 @@ HAS_GPU = torch.cuda.is_available()
 def pretraining_on(hardware, corpus_file, **options):
     options = PretrainOptions(layers=2, hidden=64, max_length=32, batch_tokens=200, steps=100, **options)
     return PretrainJob(options, hardware, open_source(corpus_file, None, ReadOptions())).set_up()
+
+
+def finetuning_on(hardware, model, task):
+    data = read_dataset(None, rows_for(task, 40), ReadOptions(), ColumnSchema(task))
+    options = TuningOptions(steps=10, batch_tokens=200)
+    return FinetuneJob.read(options, hardware, data, None, ReadOptions(), model).set_up()
