@@ -45,7 +45,13 @@ def test_every_flag_in_a_message_has_a_keyword_that_exists():
     ]
     unquoted = re.sub("`.*?`", "", "\n".join(map(keywords.with_keywords, strings)))
     assert set(re.findall(r"(?<!\S)--[a-z-]{2,}", unquoted)) <= {"--input"}  # which Python has no form of
-    functions = (bertsmith.Model.embed, bertsmith.pretrain, bertsmith.finetune, bertsmith.train_vocab)
+    functions = (
+        bertsmith.Model.embed,
+        bertsmith.Model.search,
+        bertsmith.pretrain,
+        bertsmith.finetune,
+        bertsmith.train_vocab,
+    )
     parameters = {name for function in functions for name in inspect.signature(function).parameters}
     assert {spelled.partition("=")[0] for spelled in keywords._KEYWORDS.values() if "=" in spelled} <= parameters
 

@@ -13,6 +13,7 @@ import bertsmith
 from bertsmith.cli.bert_pytorch_commands import bert_parser, bert_vocab_parser
 from bertsmith.cli.main import app
 from bertsmith.serve.app import create_app
+from support.beir import habits_folder
 from support.commands import call, flags
 from support.samples import SPECK, story, write
 from support.tasks import QUICK, TASKS, as_input, rows_for
@@ -67,6 +68,7 @@ def keys(where, value):
 def printed_keys(folder, trained, tuned):
     corpus, text = write(folder / "corpus.txt", "\n\n".join(story(3))), "The owl [MASK] [MASK] in the owl owl."
     pretrain = ["pretrain", corpus, "-o", folder / "model", "--steps", 1, *flags(SPECK)]
+    beir = habits_folder(folder / "beir")
     commands = {
         "vocab": ["vocab", corpus, "-o", folder / "vocab"],
         "tokenize": ["tokenize", trained, text],
@@ -76,6 +78,9 @@ def printed_keys(folder, trained, tuned):
         "evaluate fill": ["evaluate", trained, corpus],
         "convert": ["convert", Path(__file__).parent / "store" / "google_checkpoint", "-o", folder / "converted"],
         "embed": ["embed", trained, text],
+        "search": ["search", trained, corpus, text],
+        "evaluate BEIR": ["evaluate", tuned("similarity"), beir],
+        "finetune BEIR": ["finetune", beir, "-o", folder / "encoder", "--model", trained, "--steps", 1],
         "info": ["info", trained],
         "distill": ["distill", tuned("classify"), corpus, "-o", folder / "student", "--steps", 1],
         **{
@@ -86,6 +91,7 @@ def printed_keys(folder, trained, tuned):
     with patch("bertsmith.tasks.pretrained.likelihood._SUSPICION", 0):  # so that so small a model has suspects
         for name, command in commands.items():
             yield from keys(name, call(*command, "--json").json)
+    yield from keys("Model.rerank", bertsmith.load(tuned("similarity")).rerank(text, [text]))
     for task in TASKS:
         model, rows = bertsmith.load(tuned(task), precision="fp32"), rows_for(task, 12)
         yield from keys(f"finetune {task}", model.run)

@@ -84,7 +84,8 @@ def keeping_notes(quiet: bool = False) -> Iterator[None]:
 
 def counted(number: int, noun: str) -> str:
     """`1 row`, `2,000 rows`."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    plural = f"{noun[:-1]}ies" if noun.endswith("query") else f"{noun}s"
+    return f"{number:,} {noun if number == 1 else plural}"
 
 
 def shortened(text: str, length: int = 160) -> str:

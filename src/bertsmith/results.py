@@ -71,6 +71,29 @@ class Prediction(TypedDict, total=False):
     suspects: list[Suspect]
 
 
+class Hit(TypedDict):
+    row: int  # from 0
+    text: str  # the document, or the best passage of a long one
+    score: float
+    start: int  # where `text` stands in the document, in characters
+    end: int
+    fields: dict[str, Any]  # the row's other columns
+
+
+class SearchResult(TypedDict):
+    """From `Model.search`."""
+
+    hits: list[Hit]  # best first
+
+
+class Rank(TypedDict):
+    """From `Model.rerank`."""
+
+    index: int  # among the given texts
+    text: str
+    score: float
+
+
 class Baseline(TypedDict):
     """A trivial predictor, such as always the most common label, on the same rows."""
 
@@ -88,6 +111,8 @@ class Evaluation(TypedDict, total=False):
     labels: dict[str, Metrics]
     confusion: dict[str, dict[str, int]]  # from true label to predicted label to count
     scoring: str  # whose rules a qa model was scored by
+    queries: int  # of a ranking, as is candidates
+    candidates: int  # the documents
     warnings: list[str]
 
 

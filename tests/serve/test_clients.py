@@ -5,10 +5,12 @@ import openai
 import pytest
 import torch
 import transformers
+from fastapi.testclient import TestClient
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import HfHubHTTPError
 
 import bertsmith
+from bertsmith.serve.app import create_app
 from support.oracle import random_reference, save_reference
 from support.server import serving
 
@@ -171,3 +173,9 @@ def test_openai_lists_the_model_and_is_told_how_to_stop_sending_ids(encoder, enc
     for ids in ([[1, 2, 3]], [1] * 3000):
         with pytest.raises(openai.UnprocessableEntityError, match="check_embedding_ctx_length=False"):
             bare.embeddings.create(model="any", input=ids)
+
+
+@pytest.mark.parametrize(("task", "kind"), [("qa", "question-answering"), ("tag", "token-classification")])
+def test_info_names_a_type_that_tei_lacks(tuned, task, kind):
+    with TestClient(create_app(bertsmith.load(tuned(task), precision="fp32"))) as client:
+        assert client.get("/info").json()["model_type"] == {kind: {}}

@@ -12,8 +12,6 @@ import torch
 import transformers
 from fastapi.testclient import TestClient
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from sentence_transformers.base.modules import Dense, Normalize, Transformer
-from sentence_transformers.sentence_transformer.modules import Pooling
 
 import bertsmith
 from bertsmith import InputError
@@ -22,6 +20,7 @@ from bertsmith.tasks.text_options import TextOptions
 from support.commands import call
 from support.oracle import random_reference, save_reference
 from support.samples import write
+from support.sbert import LENGTH, save_cross_encoder, save_encoder
 from support.tasks import QUICK, rows_for
 from support.tokenizer_kinds import save_model
 
@@ -29,7 +28,6 @@ LONG = "the cat drinks milk . " * 6 + "the dog sleeps . " * 6
 TEXTS = ["The cat drinks milk.", "", "the dog", LONG]
 PAIRS = [("the cat", "The dog sleeps."), ("the dog", LONG), (LONG, "milk " + LONG)]
 PROMPTS = {"query": "the cat . ", "document": "dog "}
-LENGTH = 24
 AS_ENCODER = QUICK | {"task": "similarity"}
 ENCODERS = {
     "plain": {},
@@ -46,26 +44,6 @@ ENCODERS = {
         "similarity_fn_name": "euclidean",
     },
 }
-
-
-def save_encoder(folder, base=None, mode="mean", include_prompt=True, dense=False, **settings):
-    base = base or save_reference(random_reference(transformers.BertModel), folder.with_name("base"))
-    first = Transformer(str(base), max_seq_length=LENGTH)
-    width = first.get_embedding_dimension()
-    modules = [first, Pooling(width, mode, include_prompt)]
-    if dense:
-        torch.manual_seed(0)
-        second = Dense(12, 10, bias=False, activation_function=torch.nn.Identity())
-        modules += [Dense(width, 12), Normalize(), second, Normalize()]
-    SentenceTransformer(modules=modules, device="cpu", **settings).save(str(folder), create_model_card=False)
-    return folder
-
-
-def save_cross_encoder(folder, **settings):
-    network = random_reference(transformers.BertForSequenceClassification, num_labels=1)
-    base = save_reference(network, folder.with_name("base"))
-    CrossEncoder(str(base), device="cpu", max_length=LENGTH, **settings).save(str(folder), create_model_card=False)
-    return folder
 
 
 def change(path, **changes):
@@ -232,7 +210,9 @@ def test_the_server_takes_the_options_by_request_or_for_all(everything):
             assert_close(*([r["similarity"] for r in rs] for rs in (found, model.predict(inputs, **options))))
 
             (rank,) = client.post("/rerank", json={"query": "cat", "texts": [LONG]} | asked).json()
-            assert_close(rank["score"], oracle.similarity(oracle.encode_query("cat"), oracle.encode(LONG)).item())
+            assert_close(
+                rank["score"], oracle.similarity(oracle.encode_query("cat"), oracle.encode_document(LONG)).item()
+            )
             unprompted = client.post("/embed", json={"inputs": "cat", "prompt": ""}).json()
             assert_close(unprompted, oracle.encode(["cat"], prompt="", normalize_embeddings=True))
             for mistake in ({"prompt_name": "other"}, {"dimensions": 7}, {"prompt": "a", "prompt_name": "query"}):

@@ -81,7 +81,10 @@ def test_bare_pairs_teach_retrieval(trained, tmp_path):
     ]
     run = bertsmith.finetune(rows=rows, output=tmp_path, model=trained, valid=rows, epochs=12, **QUICK).run
     assert (run["task"], run["candidates"]) == ("similarity", 6)
-    assert run["metrics"]["recall_at_1"] > 0.9 and run["baseline"]["metrics"]["recall_at_1"] == pytest.approx(1 / 6)
+    assert (
+        run["metrics"]["recall_at_1"] > 0.9 > 0.5 > run["metrics_before"]["recall_at_1"]
+        and run["baseline"]["name"] == "BM25"
+    )
 
 
 def test_a_clue_at_the_end_of_a_long_text_is_learned(trained, tmp_path, caplog):

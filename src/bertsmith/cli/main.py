@@ -13,6 +13,7 @@ from bertsmith import __version__
 from bertsmith.cli.allocator import keep_freed_memory
 from bertsmith.cli.bert_pytorch_commands import UNPARSED, bert, bert_vocab
 from bertsmith.cli.model_commands import embed, evaluate, explain, info, predict
+from bertsmith.cli.search_command import search
 from bertsmith.cli.shipping_commands import convert, export, serve
 from bertsmith.cli.streams import StderrHandler, even_if_unread, flush_streams
 from bertsmith.cli.text_commands import tokenize, vocab
@@ -38,6 +39,7 @@ for command in (
     evaluate,
     predict,
     embed,
+    search,
     info,
     explain,
     distill,

@@ -10,13 +10,12 @@ from typer import Argument, Option
 
 from bertsmith.cli import options as opt
 from bertsmith.cli.printing import print_info, print_json, print_prediction
-from bertsmith.cli.reports import print_report
+from bertsmith.cli.reports import print_report, scored_on
 from bertsmith.cli.streams import even_if_unread
 from bertsmith.data.options import ReadOptions, reading_arguments
 from bertsmith.disk.paths import list_files
 from bertsmith.nn.config import PRESETS, shaped
 from bertsmith.notes import counted, note
-from bertsmith.task_table import PRETRAINING_TASK
 
 
 def predict(
@@ -125,11 +124,13 @@ def embed(
 def evaluate(
     model: opt.ModelName,
     files: Annotated[
-        list[Path], Argument(metavar="FILE...", help="Labelled files, or text for a pre-trained model.")
+        list[Path],
+        Argument(metavar="FILE...", help="Labelled files, a BEIR folder, or text for a pre-trained model."),
     ],
     truncate: opt.Truncate = False,
     prompt: opt.Prompt = None,
     prompt_name: opt.PromptName = None,
+    document_prompt: opt.DocumentPrompt = None,
     text_column: opt.TextColumn = None,
     label_column: opt.LabelColumn = None,
     labels: opt.Labels = None,
@@ -150,12 +151,17 @@ def evaluate(
 
     loaded = load(model, device=device, precision=precision)
     result = loaded.evaluate(
-        files, truncate=truncate, prompt=prompt, prompt_name=prompt_name, **reading_arguments(locals())
+        files,
+        truncate=truncate,
+        prompt=prompt,
+        prompt_name=prompt_name,
+        document_prompt=document_prompt,
+        **reading_arguments(locals()),
     )
     if json:
         print_json(result)
     else:
-        print(f"{model} on {counted(result['rows'], 'document' if result['task'] == PRETRAINING_TASK else 'row')}:")
+        print(f"{model} on {scored_on(result)}:")
         print_report(result)
 
 

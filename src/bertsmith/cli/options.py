@@ -53,6 +53,9 @@ Prompt = Annotated[
     str | None, Option(metavar="TEXT", help='Words to put in front of each text, such as "query: ".')
 ]
 PromptName = Annotated[str | None, Option(metavar="NAME", help="One of the prompts that the model declares.")]
+DocumentPrompt = Annotated[
+    str | None, Option(metavar="TEXT", help='Words to put in front of each document, such as "passage: ".')
+]
 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="cpu, cuda, cuda:1 or mps. By default CUDA if present.")]

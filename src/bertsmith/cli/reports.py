@@ -6,10 +6,18 @@ from typing import Any
 from rich.cells import cell_len, set_cell_size
 
 from bertsmith.cli.printing import plain
+from bertsmith.notes import counted
+from bertsmith.task_table import PRETRAINING_TASK
 from bertsmith.tasks.metrics import METRIC_MEANINGS, commonest_labels, commonest_mistakes, confused_labels
 
 _WIDEST_MATRIX = 16
 _WIDEST_LABEL = 32
+
+
+def scored_on(report: Mapping[str, Any], kind: str = "") -> str:
+    if "queries" in report:
+        return counted(report["queries"], f"{kind}query")
+    return counted(report["rows"], kind + ("document" if report["task"] == PRETRAINING_TASK else "row"))
 
 
 def print_report(report: Mapping[str, Any]) -> None:
@@ -21,9 +29,14 @@ def print_report(report: Mapping[str, Any]) -> None:
         return
     baseline = report["baseline"]
     rows = [[name, value, baseline["metrics"][name]] for name, value in report["metrics"].items()]
-    _print_table(["", "model", f"baseline ({baseline['name'][:_WIDEST_LABEL]})"], rows)
+    header = ["", "model", f"baseline ({baseline['name'][:_WIDEST_LABEL]})"]
+    if before := report.get("metrics_before"):
+        header.insert(2, "before training")
+        for row in rows:
+            row.insert(2, before.get(row[0], ""))
+    _print_table(header, rows)
     if "candidates" in report:
-        print(f"  Among {report['candidates']:,} distinct second texts.")
+        print(f"  Among {counted(report['candidates'], 'document')}.")
     if labels := report.get("labels"):
         print()
         rows = [[label, *metrics.values()] for label, metrics in commonest_labels(labels).items()]

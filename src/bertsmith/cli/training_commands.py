@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from bertsmith.cli import options as opt
 from bertsmith.cli.printing import plain, print_json, print_prediction
-from bertsmith.cli.reports import print_comparison, print_report
+from bertsmith.cli.reports import print_comparison, print_report, scored_on
 from bertsmith.cli.streams import even_if_unread
 from bertsmith.data.options import ReadOptions
 from bertsmith.errors import InputError
@@ -104,6 +104,9 @@ def finetune(
     freeze: Annotated[
         bool, Option("--freeze", help="Keep the encoder fixed, and learn a mix of its layers.")
     ] = False,
+    negatives: Annotated[
+        int | None, Option(metavar="N", help="For queries and documents: mine N hard negatives for each query.")
+    ] = None,
     valid: opt.ValidRows = None,
     epochs: opt.TuningEpochs = None,
     time: Annotated[str | None, Option("--time", metavar="TIME", help=_TIME_HELP)] = None,
@@ -134,7 +137,8 @@ def finetune(
     if dry_run:
         from bertsmith.workflows.dry_run import preview  # which does not import torch
 
-        _print_dry_run(preview(data, None, valid or None, ReadOptions.from_arguments(keywords), task, model), json)
+        reading = ReadOptions.from_arguments(keywords)
+        _print_dry_run(preview(data, None, valid or None, reading, task, model, negatives), json)
         return
     if output is None or model is None:
         raise InputError(f"Missing option {'-o' if output is None else '--model'}. Only --dry-run does without it.")
@@ -243,5 +247,5 @@ def _print_summary(output: str, run: Any) -> None:
         f"{clock(run['train_seconds'])}, at {run['tokens'] / run['train_seconds']:,.0f} tokens/s"
     )
     if "best_epoch" in run:
-        print(f"Kept epoch {run['best_epoch']:.3g}, the best on {counted(run['rows'], 'validation row')}:")
+        print(f"Kept epoch {run['best_epoch']:.3g}, the best on {scored_on(run, 'validation ')}:")
     (print_comparison if "teacher" in run else print_report)(run)

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
@@ -40,6 +40,10 @@ def files_or_rows(given: Any) -> tuple[Any, Any]:
     if all(isinstance(item, str | os.PathLike) for item in items):
         return items, None
     return None, items
+
+
+def readable_twice(given: Any) -> Any:
+    return list(given) if isinstance(given, Iterator) else given
 
 
 def table_in_memory(rows: Any) -> Table:

@@ -14,6 +14,8 @@ from bertsmith.data.labels.examples import Example, KnownLabels, Reader, listed_
 from bertsmith.data.labels.tags import BIO
 from bertsmith.data.opening import in_its_own_form, open_data_file, open_files_as_one
 from bertsmith.data.options import ReadOptions
+from bertsmith.data.retrieval.beir import BeirFolder
+from bertsmith.data.retrieval.judgements import Judgements, read_judgements
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.tables.roles import ColumnSchema, Roles, find_roles
 from bertsmith.data.tables.table import Row, Table
@@ -36,6 +38,37 @@ class Dataset:
     scheme: str = BIO
     by_character: bool = False
     negatives: Mapping[tuple[str, ...], tuple[str, ...]] = field(default_factory=dict)  # by an example's texts
+    # Of a BEIR folder, whose examples are its relevant pairs.
+    beir: BeirFolder | None = None
+    judgements: Judgements | None = None
+
+
+def is_for_search(data: Dataset) -> bool:
+    """Whether these are queries with their documents, and no labels."""
+    return data.examples[0].label is None and data.task in ("similarity", "classify")
+
+
+def judgements_of(data: Dataset) -> Judgements:
+    return data.judgements or Judgements.of_pairs(data.name, data.examples, data.negatives)
+
+
+def read_beir(beir: BeirFolder, options: ReadOptions) -> Dataset:
+    """Its training split."""
+    judgements = read_judgements(beir, beir.judgements_file("train"), options)
+    used = sorted({number for query in judgements.queries for number in (*query.grades, *query.negatives)})
+    texts = dict(zip(used, judgements.documents.texts(used), strict=True))
+    examples = []
+    negatives = {}
+    for query in judgements.queries:
+        wrong = tuple(texts[number] for number in query.negatives)
+        for number in query.grades:
+            examples.append(Example((query.text, texts[number]), None))
+            if wrong:
+                negatives[examples[-1].texts] = wrong
+    layout = ColumnSchema("similarity", sides=2)
+    return Dataset(
+        judgements.name, "similarity", examples, layout, negatives=negatives, beir=beir, judgements=judgements
+    )
 
 
 def read_dataset(
@@ -50,6 +83,11 @@ def read_dataset(
     paths, rows = files_or_rows(data) if rows is None else (None, rows)
     if rows is not None:
         return _read_table(in_its_own_form(table_in_memory(rows), options, schema, True), options, schema, known)
+    if beir := BeirFolder.find(paths):
+        raise InputError(
+            f"{beir.folder} is a BEIR folder, which has queries and documents and no labels. "
+            "It is for `bertsmith search` and `evaluate`, and for `finetune` with the task similarity or classify."
+        )
     files = data_files(paths or [])
     if table := open_files_as_one(files, options, labelled=True):
         return _read_table(table, options, schema, known)

@@ -12,7 +12,7 @@ from bertsmith.data.formats.delimited import write_cells
 from bertsmith.data.formats.excel import EXCEL_CHARACTERS, EXCEL_COLUMNS, EXCEL_ROWS, write_sheet
 from bertsmith.data.formats.parquet import arrow
 from bertsmith.data.tables.cells import as_text, encodable
-from bertsmith.data.tables.column_names import PREDICTED, header_key
+from bertsmith.data.tables.column_names import PREDICTED, distinct_names, header_key, unused_name
 from bertsmith.data.tables.table import Grid, Objects, Row, Table
 from bertsmith.disk.json_files import json_line
 from bertsmith.disk.limits import MAX_COLUMNS, wide_table
@@ -39,21 +39,14 @@ _NUMERIC_TYPES = {
     "start": "int64",
     "end": "int64",
     "choice": "int64",
+    "hit_rank": "int64",
+    "hit_row": "int64",
+    "hit_score": "float64",
 }
 _ROW_GROUP = 4096
 _ROOM_FOR_PREDICTIONS = 8  # columns
 
 Answered = Iterable[tuple[Row, Mapping[str, Any]]]
-
-
-def _unused_name(name: str, taken: set[str]) -> str:
-    """`name`, or else `name_2` and so on. Adds it to `taken`."""
-    candidate, number = name, 1
-    while header_key(candidate) in taken:
-        number += 1
-        candidate = f"{name}_{number}"
-    taken.add(header_key(candidate))
-    return candidate
 
 
 def _output_kind(path: Path, source_path: Path | None, source: Table | None) -> str:
@@ -89,6 +82,7 @@ class PredictionFile:
     kind: str
     source: Table | None  # None for typed texts and for plain text
     names: list[str]  # of the input's columns
+    prefix: str = PREDICTED  # of the new columns' names
 
     @staticmethod
     def plan(path: Path, source_path: Path | None, source: Table | None, rows: Iterable[Row]) -> "PredictionFile":
@@ -148,8 +142,8 @@ class PredictionFile:
     def _added_columns(self, answer: Mapping[str, Any]) -> dict[str, str]:
         """From each key of a prediction to the name of its column."""
         taken = set(map(header_key, self.names))
-        added = {key: _unused_name(PREDICTED + key, taken) for key in answer}
-        clashes = [PREDICTED + key for key, name in added.items() if name != PREDICTED + key]
+        added = {key: unused_name(self.prefix + key, taken) for key in answer}
+        clashes = [self.prefix + key for key, name in added.items() if name != self.prefix + key]
         if clashes:
             warn(f"The input has its own {', '.join(clashes)}, so the new columns have a number after their names.")
         return added
@@ -162,8 +156,7 @@ class PredictionFile:
     def _distinct_names(self) -> list[str]:
         if isinstance(self.source, Objects):
             return self.names
-        taken: set[str] = set()
-        return [_unused_name(name or f"column_{number}", taken) for number, name in enumerate(self.names, 1)]
+        return distinct_names(self.names)
 
     def _grid(self, rows: Answered, added: dict[str, str]) -> Iterator[list[Any]]:
         if self.source is None or self.source.names:
@@ -190,7 +183,7 @@ class PredictionFile:
         for row, answer in rows:
             fields = dict(row.fields or zip(names, self._cells(row), strict=True))
             for key, value in answer.items():
-                fields[added.get(key, PREDICTED + key)] = value
+                fields[added.get(key, self.prefix + key)] = value
             yield json_line(fields)
 
     def _write_json(self, draft: IO[bytes], rows: Answered, added: dict[str, str]) -> None:

@@ -61,7 +61,7 @@ def _quoted(text: str) -> str:
 def label_names(data: Dataset, example: Example) -> list[str]:
     """The classes, or the types of entity, that an example has."""
     match label_kind(data.task):
-        case LabelKind.CLASS:
+        case LabelKind.CLASS if example.label is not None:
             return [example.label]
         case LabelKind.LABEL_SET:
             return list(example.label)

@@ -36,11 +36,12 @@ def with_archives_unpacked(files: list[Path]) -> list[Path]:
     return found
 
 
-def unpacked(archive: Path) -> Path:
+def unpacked(archive: Path, quiet: bool = False) -> Path:
     """The folder that holds the archive's files. It has the archive's name, for the sake of messages."""
     key = hash_values(hash_files([archive]), archive.name)
     folder = cached("unpacked", key, lambda entry: _unpack(archive, entry / archive.name)) / archive.name
-    note(f"{archive} is unpacked in {folder}.")
+    if not quiet:
+        note(f"{archive} is unpacked in {folder}.")
     return folder
 
 

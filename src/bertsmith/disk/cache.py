@@ -1,8 +1,9 @@
-"""The cache of prepared corpora and unpacked archives. It can all be made again, so it may be deleted."""
+"""The cache of prepared corpora, unpacked archives and vectors. It can all be made again, so it may be deleted."""
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock
@@ -24,16 +25,22 @@ def cached(kind: str, key: str, build: Callable[[Path], None]) -> Path:
     entry = cache_folder() / f"{kind}-{key[:32]}"
     if _is_complete(entry):
         return entry
-    try:
+    with writing_cache():
         entry.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(entry.with_suffix(".lock")):
             if not _is_complete(entry):
                 _rebuild(entry, build)
+    return entry
+
+
+@contextmanager
+def writing_cache() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(
-            f"Cannot write the cache in {entry.parent}: {error.strerror}. Set BERTSMITH_CACHE to another folder."
+            f"Cannot write the cache in {cache_folder()}: {error.strerror}. Set BERTSMITH_CACHE to another folder."
         ) from None
-    return entry
 
 
 def _rebuild(entry: Path, build: Callable[[Path], None]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from bertsmith.errors import InputError
 
 MAX_ROW = 2**24  # characters
+MAX_TEXT = 2_000_000  # characters of a text that a model reads
 MAX_COLUMNS = 2**15
 MAX_WHOLE = 2**29  # characters of a data file that has to be in memory whole
 MAX_DEPTH = 100

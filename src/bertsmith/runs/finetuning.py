@@ -1,5 +1,6 @@
 """Setting up a run of `finetune`."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from bertsmith.disk.paths import AnyPath, hash_files, hash_values
 from bertsmith.errors import InputError, check_range
 from bertsmith.inference.engine import Engine
 from bertsmith.notes import note, status
+from bertsmith.runs.before import Before
 from bertsmith.runs.labelled_data import check_labels, listing, read_like, say_labels, say_overlap, split
 from bertsmith.runs.run import EarlierRun
 from bertsmith.runs.sbert_settings import with_inherited_settings
@@ -33,6 +35,7 @@ from bertsmith.tasks.supervised.task import Report, Task
 from bertsmith.tasks.table import task_class
 
 _LONGEST_DEFAULT = 512
+LENGTH_WHY = f"As long as the model was trained on, up to {_LONGEST_DEFAULT}."
 
 
 @dataclass(frozen=True)
@@ -86,13 +89,13 @@ class FinetuneJob:
     ) -> TaskRun:
         options = self.options
         hardware = self.hardware
-        length = earlier.settings["length"] if earlier else self._window_length(start)
+        length = earlier.settings["length"] if earlier else window_length(start, self.head.task, options)
         if not options.freeze:
             check_memory(start.network.config, 0, hardware)
         train, valid = (self.data, self.valid) if self.valid else split(self.data, options.seed, self.valid_share)
         with CPU.seeded(options.seed):
             head = Head.new(start.network.bert, replace(self.head, length=length))
-        new_outputs = _inherit_head(head, start, quiet=bool(earlier))
+        new_outputs = inherit_head(head, start, quiet=bool(earlier))
         model = replace(with_inherited_settings(start, head.settings, self.data), head=head, heads=frozenset())
 
         task = implementation(model, head)
@@ -122,22 +125,43 @@ class FinetuneJob:
             settings=settings,
             dropout=True,
             shape_why="That of the --model.",
-            length_why=f"As long as the model was trained on, up to {_LONGEST_DEFAULT}.",
+            length_why=LENGTH_WHY,
             validates_on="--valid rows" if self.valid else "validation rows",
+            before=Before.of(start, self._start_scorer(start, valid, new_outputs), earlier),
         )
 
-    def _window_length(self, start: TrainedBert) -> int:
-        declared = start.pooling().max_length if gives_embeddings(self.head.task) else None
-        default = max(SHORTEST_PAIR, min(start.positions, declared or _LONGEST_DEFAULT))
-        length = self.options.max_length or default
-        # Positions that a frozen encoder never learned would stay unlearned.
-        most = start.positions if self.options.freeze else start.network.config.max_position_embeddings
-        check_range("With this model, --max-length", length, SHORTEST_PAIR, most)
-        return length
+    def _start_scorer(
+        self, start: TrainedBert, valid: Dataset, new_outputs: list[int]
+    ) -> Callable[[], Report] | None:
+        """None if the starting model cannot do the task."""
+        if start.head and start.head.settings.task == self.head.task:
+            model, head = start, start.head
+        elif gives_embeddings(self.head.task):
+            model, head = (
+                replace(start, head=None),
+                Head.new(start.network.bert, HeadSettings(self.head.task, start.positions)),
+            )
+        else:
+            return None
+        if new_outputs or head.settings.layout.sides not in (None, self.head.layout.sides):
+            return None
+        task = task_class(self.head.task)(replace(model, head=head), head)
+        ask = Engine(model, self.hardware, None).ask
+        return lambda: task.evaluate(task.normalised(valid, head.settings.labels).examples, ask)
+
+
+def window_length(start: TrainedBert, task: str, options: TuningOptions) -> int:
+    declared = start.pooling().max_length if gives_embeddings(task) else None
+    default = max(SHORTEST_PAIR, min(start.positions, declared or _LONGEST_DEFAULT))
+    length = options.max_length or default
+    # Positions that a frozen encoder never learned would stay unlearned.
+    most = start.positions if options.freeze else start.network.config.max_position_embeddings
+    check_range("With this model, --max-length", length, SHORTEST_PAIR, most)
+    return length
 
 
 @torch.no_grad()
-def _inherit_head(head: Head, start: TrainedBert, quiet: bool) -> list[int]:
+def inherit_head(head: Head, start: TrainedBert, quiet: bool) -> list[int]:
     """Copies what the starting model's head has learned of this task, label by label. Returns the new outputs."""
     old = start.head
     settings = head.settings

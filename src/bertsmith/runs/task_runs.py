@@ -1,11 +1,12 @@
 """The training of a task's model, for `finetune` and `distill` alike."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from bertsmith.notes import caveat, counted
 from bertsmith.report.run_page import SettingRow
 from bertsmith.runs import report_content
+from bertsmith.runs.before import Before
 from bertsmith.runs.run import EarlierRun, RunState, new_trainer
 from bertsmith.runs.tuning import TuningOptions, TuningSettings
 from bertsmith.runtime.hardware import Hardware
@@ -42,6 +43,7 @@ class TaskRun:
     length_why: str
     validates_on: str = "validation rows"
     final_results: Callable[[], Report] = dict
+    before: Before = field(default_factory=Before)
 
     def __post_init__(self) -> None:
         task = self.objective.task
@@ -49,7 +51,7 @@ class TaskRun:
         self.trainer = new_trainer(task.head.network, self.objective, self.settings, self.dropout, best=self._best)
 
     def begin(self) -> None:
-        """There is nothing to do before the first step."""
+        self.before.measure(self.objective.hardware)
 
     def state(self, finished: bool) -> RunState:
         objective = self.objective
@@ -63,13 +65,15 @@ class TaskRun:
             "tuning": self.settings.stored(),
             "length": head.settings.length,
             "training_rows": objective.dataset.rows,
+            **self.before.stored,
         }
-        results = {"task": head_settings.name, **objective.report, "best_epoch": None}
+        results = {"task": head_settings.name, **objective.report, **self.before.stored, "best_epoch": None}
         if finished:
             results["best_epoch"] = self._best.epoch
             results |= self.final_results()
             for warning in objective.report.get("warnings", ()):
                 caveat(warning)
+            self.before.say_if_no_better(objective.report["metrics"], objective.task.headline)
         saved = replace(model, positions=positions, head=Head(head_settings, head.network))
         return RunState(saved, settings, results, report_content.of_finetuning(objective, self._rows(), finished))
 

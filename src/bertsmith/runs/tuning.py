@@ -27,6 +27,7 @@ _MOST_EPOCHS = 30
 class TuningOptions(TrainingOptions):
     task: str | None = None
     freeze: bool = False
+    negatives: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

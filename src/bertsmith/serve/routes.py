@@ -26,10 +26,11 @@ from bertsmith.serve.answers import (
 )
 from bertsmith.serve.gate import Metrics
 from bertsmith.serve.queue import RequestQueue
-from bertsmith.serve.retrieval import Relevance, shaped
+from bertsmith.serve.retrieval import shaped
 from bertsmith.serve.work import Work
 from bertsmith.task_table import PRETRAINING_TASK, TASKS, LabelKind
 from bertsmith.tasks.pretrained.embed import Embed, Vector
+from bertsmith.tasks.relevance import Score, best_first, relevance_of
 from bertsmith.tasks.supervised.task import Task
 from bertsmith.tasks.table import task_of
 from bertsmith.tasks.text_options import PLAIN, TextOptions
@@ -144,19 +145,19 @@ class Routes:
 
     async def rerank(self, body: bodies.Rerank) -> Response:
         """The texts' indices and scores, best first, as Text Embeddings Inference gives them."""
-        relevance = Relevance(self._bert, self._own_task, body.options(self._defaults))
+        relevance = relevance_of(self._bert, body.options(self._defaults), self._own_task)
         work = Work([[body.query, text] for text in body.texts], self._tokenizer)
 
         def steps() -> Steps[bytes]:
-            scores: list[tuple[float, float]] = []
+            scores: list[Score] = []
             yield from work.answering(lambda _: relevance, scores.append)
             ranks: list[dict[str, Any]] = []
-            for index, (raw, score) in enumerate(scores):
-                ranks.append({"index": index, "score": raw if body.raw_scores else score})
+            for index in best_first(scores)[: body.top_n]:
+                score = scores[index]
+                ranks.append({"index": index, "score": score.raw if body.raw_scores else score.shown})
                 if body.return_text:
                     ranks[-1]["text"] = body.texts[index]
-            ranks.sort(key=lambda rank: -rank["score"])
-            return encoded(ranks[: body.top_n])
+            return encoded(ranks)
 
         return await self._respond(work, steps())
 
@@ -200,7 +201,7 @@ class Routes:
 
     @cached_property
     def _description(self) -> dict[str, Any]:
-        length = self._info["max_length"] if tei.is_classifier(self._bert) else self._embedder(PLAIN).length
+        length = self._embedder(PLAIN).length if tei.is_embedder(self._bert) else self._info["max_length"]
         for_tei = tei.described(self._engine, self._name, length, self.queue.batch_tokens, self._defaults.truncate)
         return for_tei | self._info | {"model": self._name, "texts": self._sides}
 

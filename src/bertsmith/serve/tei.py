@@ -14,7 +14,7 @@ from bertsmith.serve import limits
 from bertsmith.serve.answers import JsonList
 from bertsmith.store.folder import TrainedBert
 from bertsmith.store.head import HeadSettings
-from bertsmith.task_table import LabelKind
+from bertsmith.task_table import LabelKind, gives_embeddings
 from bertsmith.tasks.protocol import Window
 from bertsmith.tasks.supervised.task import Task, WholeText, softmax
 from bertsmith.text.counting import CountingTokenizer
@@ -27,6 +27,10 @@ _TOKENS_A_STEP = 1000
 def is_classifier(model: TrainedBert) -> bool:
     """To TEI, that is any model that scores a whole text or pair."""
     return model.own_head is not None and bool(model.own_head.settings.spec.problem_type)
+
+
+def is_embedder(model: TrainedBert) -> bool:
+    return model.own_head is None or gives_embeddings(model.own_head.settings.task)
 
 
 def label_names(settings: HeadSettings) -> Sequence[str]:
@@ -119,9 +123,12 @@ def described(engine: Engine, name: str, max_length: int, batch_tokens: int, tru
 
 
 def _model_type(model: TrainedBert) -> dict[str, Any]:
-    if model.own_head is None or not is_classifier(model):
+    if is_embedder(model):
         return {"embedding": {"pooling": model.pooling().mode}}
+    assert model.own_head is not None
     settings = model.own_head.settings
+    if not is_classifier(model):
+        return {settings.spec.pipeline: {}}  # TEI has no such type, so it goes by its name in `transformers`
     labels = label_names(settings)
     scores_pairs = settings.spec.label is LabelKind.NUMBER and settings.layout.sides != 1
     kind = "reranker" if scores_pairs else "classifier"

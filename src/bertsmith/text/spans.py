@@ -25,6 +25,15 @@ class Spans:
     def __len__(self) -> int:
         return len(self.ids)
 
+    def characters(self, first: int, last: int) -> tuple[int, int]:
+        """Where the tokens from `first` up to `last` start and end, widened to whole words."""
+        words = self.word_ids
+        while first > 0 and words[first - 1] == words[first]:
+            first -= 1
+        while last < len(words) and words[last] == words[last - 1]:
+            last += 1
+        return self.offsets[first][0], self.offsets[last - 1][1]
+
     def words(self) -> list[Word]:
         """White space between words belongs to none of them."""
         words, first = [], 0

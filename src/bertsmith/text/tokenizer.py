@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import cast
 
+from bertsmith.disk.limits import MAX_TEXT
 from bertsmith.disk.paths import AnyPath
 from bertsmith.errors import InputError, check_range
 from bertsmith.results import Tokens
@@ -13,7 +14,6 @@ from bertsmith.text.vocabulary import Vocabulary
 from bertsmith.text.vocabulary_files import open_vocabulary
 from bertsmith.text.windows import trim_sides
 
-MAX_TEXT = 2_000_000
 _MAX_LENGTH = 2**20
 
 

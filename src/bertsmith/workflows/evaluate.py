@@ -6,23 +6,34 @@ from typing import Any, cast
 
 from bertsmith.corpus.parts import CorpusPart
 from bertsmith.corpus.token_cache import prepare
-from bertsmith.data.labelled import Rows, read_dataset
+from bertsmith.data.frames import readable_twice
+from bertsmith.data.labelled import Rows, is_for_search, judgements_of, read_dataset
 from bertsmith.data.labels.examples import KnownLabels
 from bertsmith.data.options import ReadOptions
+from bertsmith.data.retrieval.beir import BeirFolder
+from bertsmith.data.retrieval.finding import holds_queries_and_documents
+from bertsmith.data.retrieval.judgements import Judgements, read_judgements
 from bertsmith.data.sources import Paths, Texts, open_source
+from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.errors import InputError
 from bertsmith.inference.engine import Engine
 from bertsmith.notes import counted, note, warn
 from bertsmith.results import Evaluation
+from bertsmith.retrieval.metrics import DEPTH
 from bertsmith.runs.labelled_data import check_labels, numbered_like
 from bertsmith.store.folder import MASKED_WORD
 from bertsmith.store.head import Head
 from bertsmith.store.sbert.settings import refuse_setfit
 from bertsmith.task_table import gives_embeddings
 from bertsmith.tasks.objectives.pretraining import Scorer
+from bertsmith.tasks.ranking import RankingTest
+from bertsmith.tasks.relevance import is_cross_encoder, relevance_of
 from bertsmith.tasks.table import task_of
 from bertsmith.tasks.text_options import TextOptions
 from bertsmith.workflows.loaded import LoadedModel
+from bertsmith.workflows.search import search_encoder
+
+_RERANKED_OF_PAIRS = 10
 
 
 def evaluate_model(
@@ -33,6 +44,13 @@ def evaluate_model(
     reading: ReadOptions,
     options: TextOptions,
 ) -> Evaluation:
+    data, rows = readable_twice(data), readable_twice(rows)
+    if rows is None and texts is None and (beir := BeirFolder.find(data)):
+        judgements = read_judgements(beir, beir.judgements_file("test"), reading)
+        return _evaluate_ranking(model, judgements, replace(options, query_only=True))
+    if is_cross_encoder(model._bert) and holds_queries_and_documents(data, rows, reading):
+        pairs = read_dataset(data, rows, reading, ColumnSchema("similarity"))
+        return _evaluate_ranking(model, judgements_of(pairs), options)
     if model._head is None and rows is None and reading.label_column is None:
         options.refuse("fill")
         return _evaluate_pretraining(model, data, texts, reading)
@@ -48,6 +66,9 @@ def evaluate_model(
         if gives_embeddings(settings.task):
             refuse_setfit(model._files)
         raise
+    if is_for_search(labelled):
+        return _evaluate_ranking(model, judgements_of(labelled), options)
+    options.refuse_document_prompt()
     if model._record is None:
         settings = numbered_like(labelled, settings)
     task = task_of(replace(model._bert, head=Head(settings, model._head.network))).with_options(options)
@@ -57,6 +78,26 @@ def evaluate_model(
     for warning in report["warnings"]:
         warn(warning)
     return cast(Evaluation, {"task": settings.name, "rows": len(labelled.examples)} | report)
+
+
+def _evaluate_ranking(model: LoadedModel, judgements: Judgements, options: TextOptions) -> Evaluation:
+    test = RankingTest(judgements)
+    if is_cross_encoder(model._bert):
+        options.refuse_document_prompt()
+        depth = _RERANKED_OF_PAIRS if judgements.from_pairs else DEPTH
+        chosen = "its own texts and BM25's best others" if judgements.from_pairs else "BM25's best hits"
+        note(f"For each query, the model reorders {depth} candidates: {chosen}.")
+        ask = replace(model._engine, noun="pair").ask
+        report = test.of_reranker(relevance_of(model._bert, options), ask, depth)
+    else:
+        encoder = search_encoder(model, options)
+        ask = replace(model._engine, noun="text").ask
+        blocks = None if judgements.from_pairs else model._indexer.index(judgements.documents, encoder).blocks()
+        report = test.of_encoder(encoder, ask, blocks)
+    for warning in report["warnings"]:
+        warn(warning)
+    task = model._head.settings.name if model._head and is_cross_encoder(model._bert) else "similarity"
+    return cast(Evaluation, {"task": task, "rows": sum(query.rows for query in judgements.queries)} | report)
 
 
 def _evaluate_pretraining(model: LoadedModel, data: Any, texts: Texts | None, reading: ReadOptions) -> Evaluation:

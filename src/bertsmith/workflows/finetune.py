@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from bertsmith.data.labelled import Rows
+from bertsmith.data.labelled import Rows, is_for_search
 from bertsmith.data.options import ColumnNames, ReadOptions
 from bertsmith.data.sources import Paths
 from bertsmith.disk.paths import AnyPath
@@ -11,6 +11,7 @@ from bertsmith.errors import InputError, check_choice
 from bertsmith.runs.finetuning import FinetuneJob
 from bertsmith.runs.released import reading_for, schema_for
 from bertsmith.runs.run import train
+from bertsmith.runs.search_training import SearchJob
 from bertsmith.runs.training_data import read_training_data
 from bertsmith.runs.tuning import TuningOptions
 from bertsmith.runtime.hardware import Hardware
@@ -30,6 +31,7 @@ def finetune(
     task: str | None = None,
     freeze: bool = False,
     dry_run: bool = False,
+    negatives: int | None = None,
     text_column: ColumnNames | None = None,
     label_column: str | int | None = None,
     labels: Sequence[str] | str | None = None,
@@ -54,13 +56,14 @@ def finetune(
     """Teaches a model a task from labelled data. The same call resumes its run.
 
     Args:
-        data: A file, a folder, a list of files, or a data frame.
+        data: A file, a folder, a list of files, a BEIR folder, or a data frame.
         output: The folder to save the model in.
         rows: Dicts, tuples or a data frame, in place of `data`.
         model: The model to start from: a folder, a name on the Hugging Face hub, or a `Model`.
         task: "classify", "multilabel", "regress", "tag", "qa", "choice" or "similarity". Inferred by default.
         freeze: Keep the encoder fixed, and learn a mix of its layers.
         dry_run: Read the data and return what was understood. It needs no `output` or `model`, and trains nothing.
+        negatives: For queries and their documents: how many hard negatives to mine for each query.
         text_column: A table's column of texts, by header or by number from 1, or a list of two for pairs.
         label_column: The column of labels.
         labels: The names of labels that the data gives as numbers, in the order of those numbers.
@@ -91,7 +94,7 @@ def finetune(
     """
     reading = ReadOptions.from_arguments(locals())
     if dry_run:
-        return preview(data, rows, valid, reading, task, None if model is None else files_of(model))
+        return preview(data, rows, valid, reading, task, None if model is None else files_of(model), negatives)
     if output is None or model is None:
         raise InputError("Give an output folder, and the model to start from.")
     if task is not None:
@@ -100,9 +103,11 @@ def finetune(
     hardware = Hardware.for_training(device, precision)
     start = files_of(model)
 
-    def read_job(released: Record | None) -> FinetuneJob:
+    def read_job(released: Record | None) -> FinetuneJob | SearchJob:
         job_reading = reading_for(released, reading)
-        dataset = read_training_data(data, rows, job_reading, schema_for(released, task), start)
+        dataset = read_training_data(data, rows, job_reading, schema_for(released, task), start, negatives)
+        if is_for_search(dataset) and not released:
+            return SearchJob.read(options, hardware, dataset, valid, job_reading, start)
         return FinetuneJob.read(options, hardware, dataset, valid, job_reading, start)
 
     return Model(train(read_job, output, hardware, overwrite, start), hardware)

@@ -17,6 +17,7 @@ from bertsmith.disk.stamps import Stamp
 from bertsmith.errors import InputError
 from bertsmith.inference.engine import SMALLER_MODEL, Choose, Engine
 from bertsmith.inference.optimize import optimize_for_inference
+from bertsmith.inference.searching import Indexer
 from bertsmith.results import Run
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import read_model
@@ -40,6 +41,8 @@ class LoadedModel:
         self._head = self._bert.own_head
         self._engine = Engine(self._bert, hardware)
         self._predictors = Predictors(self._bert, hardware, files)
+        self._indexer = Indexer(self._stored, self._engine)
+        self._last_search: tuple[Any, Any] | None = None  # see `searcher_for`
         self.tokenizer = self._bert.tokenizer
         self.run: Run | None = cast(Run, deepcopy(self._record.run)) if self._record and self._record.run else None
 

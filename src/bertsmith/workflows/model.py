@@ -23,7 +23,7 @@ from bertsmith.errors import InputError
 from bertsmith.nn.parameters import describe_shape
 from bertsmith.notes import keeping_notes, warn
 from bertsmith.report.page import Page
-from bertsmith.results import Evaluation, Export, Info, Prediction
+from bertsmith.results import Evaluation, Export, Info, Prediction, Rank
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import MASKED_WORD
 from bertsmith.store.snapshot import Snapshot, take_snapshot, unpack_snapshot
@@ -40,6 +40,7 @@ from bertsmith.workflows.loaded import (
     stream_embeddings,
     stream_predictions,
 )
+from bertsmith.workflows.search import Reranking, check_top_k, checked_texts, searcher_for
 
 
 class Model(LoadedModel):
@@ -124,6 +125,82 @@ class Model(LoadedModel):
         vectors: NDArray[Any] = np.fromiter(stream_embeddings(self, given_in_python(inputs, None), options), row)
         return vectors[0] if is_one(inputs) else vectors
 
+    def search(
+        self,
+        queries: str | Iterable[str],
+        documents: Paths | Texts,
+        *,
+        top_k: int = 10,
+        rerank: "AnyPath | Model | None" = None,
+        text_column: ColumnNames | None = None,
+        header: bool | None = None,
+        format: str | None = None,
+        sheet: str | int | None = None,
+        encoding: str | None = None,
+        encoding_errors: str = "strict",
+        truncate: bool = False,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        document_prompt: str | None = None,
+    ) -> Any:
+        """Finds the documents that best answer each query. Their vectors are cached for the next search.
+
+        Args:
+            queries: A string, or a list of them.
+            documents: The path of a file, a folder or a BEIR folder; a data frame; or a list of strings or dicts.
+            top_k: How many hits each query gets.
+            rerank: A cross-encoder, which rescores the best 100 hits: a folder, a name on the hub, or a `Model`.
+            text_column: The column to search, by header or by number from 1. A list is searched as one text.
+            header: Whether a table's first row names its columns.
+            format: The files' format, such as "text", "csv" or "jsonl". Inferred by default.
+            sheet: The sheet of a workbook that has several, by name or by number from 1.
+            encoding: The files' encoding, UTF-8 by default.
+            encoding_errors: "strict" refuses a byte that the encoding cannot read, and "replace" gives U+FFFD.
+            truncate: Cut a long document to the model's length, where by default it scores by its best window.
+            prompt: Words to put in front of each query. By default, the model's prompt for queries.
+            prompt_name: The name of one of the prompts that the model declares, in place of `prompt`.
+            document_prompt: Words to put in front of each document. By default, the model's prompt for those.
+
+        Returns:
+            A `bertsmith.results.SearchResult` for one query, and otherwise a list with one for each, in order.
+        """
+        reading = ReadOptions.from_arguments(locals())
+        options = TextOptions(truncate, prompt, prompt_name, document_prompt=document_prompt)
+        check_top_k(top_k)
+        asked = checked_texts(queries, "queries")
+        if rerank is not None and not isinstance(rerank, Model):
+            rerank = _shared_load(ModelFiles.locate(rerank), self._hardware)
+        reranking = None if rerank is None else Reranking.by(rerank, TextOptions(truncate))
+        results = list(searcher_for(self, documents, reading, options).search(asked, top_k, reranking))
+        return results[0] if is_one(queries) else results
+
+    def rerank(
+        self,
+        query: str,
+        texts: Iterable[str],
+        *,
+        raw_scores: bool = False,
+        truncate: bool = False,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+    ) -> list[Rank]:
+        """Orders texts by how well they answer a query, as the server's /rerank does.
+
+        Args:
+            query: The query.
+            texts: A list of strings.
+            raw_scores: Give a cross-encoder's logits, and not their sigmoids.
+            truncate: Cut a long text to the model's length, where by default it scores by its best window.
+            prompt: Words to put in front of the query.
+            prompt_name: The name of one of the prompts that the model declares, in place of `prompt`.
+
+        Returns:
+            A `bertsmith.results.Rank` for each text, best first.
+        """
+        reranking = Reranking.by(self, TextOptions(truncate, prompt, prompt_name))
+        (query,) = checked_texts([query], "queries")
+        return reranking.ranks(query, checked_texts(texts, "texts"), raw_scores)
+
     def evaluate(
         self,
         data: Paths | Rows | None = None,
@@ -141,11 +218,12 @@ class Model(LoadedModel):
         truncate: bool = False,
         prompt: str | None = None,
         prompt_name: str | None = None,
+        document_prompt: str | None = None,
     ) -> Evaluation:
         """Scores a fine-tuned model on labelled data, and a pre-trained one on raw text.
 
         Args:
-            data: A file, a folder, a list of files, or a data frame.
+            data: A file, a folder, a list of files, a BEIR folder, or a data frame.
             texts: Raw text in memory, in place of `data`.
             rows: Labelled dicts, tuples or a data frame, in place of `data`.
             text_column: A table's column of texts, by header or by number from 1, or a list of two for pairs.
@@ -159,12 +237,13 @@ class Model(LoadedModel):
             truncate: Cut a long text to the model's length, where by default it is read whole, in windows.
             prompt: Words to put in front of each text, such as "query: ". "" turns the model's default prompt off.
             prompt_name: The name of one of the prompts that the model declares, in place of `prompt`.
+            document_prompt: Words to put in front of each document, where the data has queries and documents.
 
         Returns:
             A `bertsmith.results.Evaluation`: the `metrics`, and for a task the trivial `baseline` beside them.
         """
         reading = ReadOptions.from_arguments(locals())
-        options = TextOptions(truncate, prompt, prompt_name)
+        options = TextOptions(truncate, prompt, prompt_name, document_prompt=document_prompt)
         return evaluate_model(self, data, texts, rows, reading, options)
 
     def info(self) -> Info:
@@ -246,6 +325,10 @@ def _by_reference(model: Model) -> tuple[Any, ...]:
 
 
 ForkingPickler.register(Model, _by_reference)
+
+
+def _shared_load(files: ModelFiles, hardware: Hardware) -> Model:
+    return _reopen(files, tuple(map(Stamp.of, weight_files(files))), str(hardware.device), hardware.precision)
 
 
 def _reopen(files: ModelFiles, stamps: tuple[Stamp, ...], device: str, precision: str) -> Model:

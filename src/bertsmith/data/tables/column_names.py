@@ -1,6 +1,7 @@
 """What the names of columns say."""
 
 import re
+from collections.abc import Iterable
 
 # Headers that settle which columns hold a corpus's text, best first.
 TEXT_HEADERS = [
@@ -48,6 +49,26 @@ _WORD = re.compile(r"[^\W_\d]+")
 
 def header_key(name: str) -> str:
     return name.strip().casefold()
+
+
+def unused_name(name: str, taken: set[str]) -> str:
+    """`name`, or else `name_2` and so on. Adds it to `taken`."""
+    candidate, number = name, 1
+    while header_key(candidate) in taken:
+        number += 1
+        candidate = f"{name}_{number}"
+    taken.add(header_key(candidate))
+    return candidate
+
+
+def distinct_names(names: Iterable[str]) -> list[str]:
+    """For a header in which some are blank or repeated."""
+    taken: set[str] = set()
+    return [unused_name(name or f"column_{number}", taken) for number, name in enumerate(names, 1)]
+
+
+def names_positives(key: str) -> bool:
+    return key in _POSITIVES
 
 
 def is_known(key: str) -> bool:

@@ -169,6 +169,12 @@ def _triples(columns: Columns, texts: Found, task: str | None) -> tuple[Found, F
     """A query and its answer, and the columns of wrong answers. With no such columns, `texts` and none."""
     if len(texts) > 2:
         return (texts[:2], texts[2:]) if task else (texts, ())
+    pair = columns.named(headers.PAIR_HEADERS)
+    if pair and headers.names_positives(pair[1].key) and texts in ((), pair):
+        # Headers that say so much hold even for a few short answers, which look like labels.
+        named = tuple(column for column in columns.others(pair) if headers.names_negatives(column.key))
+        if named and not any(column.holds_flags or column.holds_scores for column in (pair[1], *named)):
+            return pair, named
     found = [column for column in running_text(columns.others([])) if not column.holds_labels]
     negatives = tuple(column for column in found if headers.names_negatives(column.key) and column not in texts)
     rest = tuple(column for column in found if column not in negatives)

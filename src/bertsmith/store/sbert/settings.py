@@ -58,6 +58,16 @@ class Prompts:
     def default(self) -> str:
         return "" if self.default_name is None else self.by_name[self.default_name]
 
+    @property
+    def for_queries(self) -> str:
+        return self.by_name.get("query", self.default)
+
+    @property
+    def for_documents(self) -> str:
+        """By the names that sentence-transformers looks for. It saves an empty "document" beside any other."""
+        declared = [self.by_name[name] for name in ("document", "passage", "corpus") if name in self.by_name]
+        return next(filter(None, declared), "") if declared else self.default
+
     def named(self, name: str, model: str) -> str:
         if name in self.by_name:
             return self.by_name[name]

@@ -36,7 +36,6 @@ class TokenizedDataset:
         remarks = Counter[str]()
         heartbeat = Heartbeat("Tokenized", "row")
         examples = []
-        seen = np.zeros(len(task.tokenizer), dtype=bool)
         row_count = 0
         for row in tokenizer.read_ahead(rows, lambda row: row.texts if task.takes_pieces else ()):
             row_count += 1
@@ -44,11 +43,16 @@ class TokenizedDataset:
                 # A list of ids takes nine times the memory.
                 compact = [w._replace(ids=np.array(w.ids, dtype=np.int32), places=()) for w in windows]
                 examples.append(TrainingExample(compact, target, weight))
-                for window in compact:
-                    seen[window.ids] = True
             heartbeat.add()
         tokenizer.say()
         say_remarks(remarks, "training row")
+        return TokenizedDataset.of_examples(task, examples, row_count)
+
+    @staticmethod
+    def of_examples(task: Task, examples: list[TrainingExample], row_count: int) -> "TokenizedDataset":
+        seen = np.zeros(len(task.tokenizer), dtype=bool)
+        for window in all_windows(examples):
+            seen[window.ids] = True
         sizes = np.array([_size(example.windows) for example in examples], dtype=np.int64)
         return TokenizedDataset(examples, sizes, np.flatnonzero(seen), row_count)
 
@@ -107,9 +111,9 @@ class Finetuning:
             steps = len(edges) - 1
             for step, (start, end) in enumerate(pairwise(edges), 1):
                 if epoch > first_epoch or step > first_step:
-                    examples = [self.dataset.examples[index] for index in order[start:end]]
+                    examples = self.task.as_step([self.dataset.examples[index] for index in order[start:end]])
                     longest = max(len(window.ids) for window in all_windows(examples))
-                    tokens = int(sizes[order[start:end]].sum())
+                    tokens = _size(all_windows(examples))
                     yield TrainingStep(examples, tokens, longest, (epoch, step), epoch + step / steps)
 
     def losses(self, step: TrainingStep) -> list[Loss]:

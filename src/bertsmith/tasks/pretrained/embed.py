@@ -41,7 +41,7 @@ class Embed:
         self._template, self._pooling = model.tokenizer.template, pooling
         self.length = max(self._template.size() + 1, min(length, pooling.max_length or length))
         self.width = pooling.width(model.network.config.hidden_size)
-        self._prepare = TextPreparer(model, pooling.prompts, self.length, options)
+        self.prepare = TextPreparer(model, pooling.prompts, self.length, options)
         # A frozen sentence encoder has learned nothing but its mix of layers.
         head = model.head if model.head and model.head.settings.task == "similarity" else None
         self.outputs: Callable[..., Tensor] = head.network if head else model.network.bert.encode
@@ -54,7 +54,7 @@ class Embed:
         return Embed(model, model.pooling(), length, options)
 
     def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
-        prompt, pieces = self._prepare(sides, tokenizer, remarks)
+        prompt, pieces = self.prepare(sides, tokenizer, remarks)
         text = JoinedText(self._template, pieces)
         windows = []
         for start, end in pairwise(even_cuts(0, len(text.ids), self._template.room(self.length) - len(prompt))):
@@ -67,8 +67,8 @@ class Embed:
 
     def _pooled_rows(self, tokens: int) -> range:
         first = 0
-        if self._prepare.prompt and not self._pooling.include_prompt:
-            first = min(len(self._template.opening) + len(self._prepare.prompt_ids), tokens - 1)
+        if self.prepare.prompt and not self._pooling.include_prompt:
+            first = min(len(self._template.opening) + len(self.prepare.prompt_ids), tokens - 1)
         return range(first, first + 1 if self._pooling.mode == "cls" else tokens)
 
     def read(self, vectors: Tensor) -> tuple[Tensor, int]:

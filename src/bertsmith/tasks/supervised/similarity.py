@@ -1,10 +1,10 @@
 """A sentence encoder: two texts are as alike as their vectors, by default by their cosine."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from bertsmith.data.labelled import Dataset
 from bertsmith.data.labels.examples import Example
+from bertsmith.data.retrieval.judgements import Judgements
 from bertsmith.errors import InputError
 from bertsmith.nn.task_bert import reduce_runs
 from bertsmith.runtime.transfer import to_device
@@ -20,20 +21,21 @@ from bertsmith.store.folder import TrainedBert
 from bertsmith.store.head import Head
 from bertsmith.tasks.claims import Claim, Judged
 from bertsmith.tasks.metrics import correlations
-from bertsmith.tasks.pretrained.embed import Embed, similarities, unit
+from bertsmith.tasks.pretrained.embed import Embed, similarities
+from bertsmith.tasks.pretrained.passages import SearchEncoder
 from bertsmith.tasks.protocol import Window
+from bertsmith.tasks.ranking import RankingTest
 from bertsmith.tasks.supervised.regress import check_varied
 from bertsmith.tasks.supervised.task import Ask, Report, Task, TrainingExample, constant_warning, targets
 from bertsmith.tasks.text_options import PLAIN, TextOptions
 from bertsmith.text.counting import CountingTokenizer
 
 # Cosines lie close together, and a softmax needs them spread.
-_SHARPNESS = 20
-_COSINES_AT_ONCE = 2**24
+SHARPNESS = 20
 
 
 class Similarity(Task):
-    headline = ("spearman", "recall_at_1")
+    headline: ClassVar[tuple[str, ...]] = ("spearman", "recall_at_1")
     compares_examples = True
 
     def __init__(self, model: TrainedBert, head: Head) -> None:
@@ -44,8 +46,8 @@ class Similarity(Task):
         self.take_options(PLAIN)
 
     def take_options(self, options: TextOptions) -> None:
-        of_second = replace(options, prompt=None, prompt_name=None) if options.query_only else options
-        self._embeds = [Embed(self.model, self._pooling, self.settings.length, own) for own in (options, of_second)]
+        self._options = options
+        self._embed = Embed(self.model, self._pooling, self.settings.length, options)
 
     @staticmethod
     def settings_for(data: Dataset) -> dict[str, Any]:
@@ -67,17 +69,17 @@ class Similarity(Task):
             )
         windows: list[Window] = []
         of_texts: Counter[str] = Counter()
-        for part, (text, embed) in enumerate(zip(sides, self._embeds, strict=True)):
-            windows += [window._replace(part=part) for window in embed.windows([text], tokenizer, of_texts)]
+        for part, text in enumerate(sides):
+            windows += [window._replace(part=part) for window in self._embed.windows([text], tokenizer, of_texts)]
         remarks.update((+of_texts).keys())  # once for the pair
         return windows
 
     def read(self, vectors: Tensor) -> tuple[Tensor, int]:
-        return self._embeds[0].read(vectors)
+        return self._embed.read(vectors)
 
     def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Any]) -> dict[str, Any]:
         second = next(index for index, window in enumerate(windows) if window.part)
-        one, other = (self._embeds[0].answer((), [], own)[None] for own in (readings[:second], readings[second:]))
+        one, other = (self._embed.answer((), [], own)[None] for own in (readings[:second], readings[second:]))
         return {"similarity": similarities(self._pooling.similarity, one, other).item()}
 
     def training_examples(
@@ -86,24 +88,29 @@ class Similarity(Task):
         windows = self.windows(example.texts, tokenizer, remarks)
         if example.label is not None:
             return [TrainingExample(windows, example.label)]
+        # Only runs that the first release began learn bare pairs here. Others have `Retriever`.
         # Texts with the same tokens are one text to the model.
         first, second = (hash(tuple(tuple(w.ids) for w in windows if w.part == part)) for part in (0, 1))
         self._first_texts.setdefault(second, set()).add(first)
         return [TrainingExample(windows, (first, second))]
 
+    def unit_vectors(self, outputs: Tensor, sizes: list[int]) -> Tensor:
+        """One for each run of so many rows."""
+        pooled = reduce_runs(outputs, sizes, "amax" if self._pooling.mode == "max" else "mean")
+        return functional.normalize(self._pooling_on(outputs.device).finish(pooled))
+
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
         sizes = [
             sum(len(w.rows) for w in example.windows if w.part == part) for example in examples for part in (0, 1)
         ]
-        pooled = reduce_runs(outputs, sizes, "amax" if self._pooling.mode == "max" else "mean")
-        vectors = functional.normalize(self._pooling_on(outputs.device).finish(pooled))
+        vectors = self.unit_vectors(outputs, sizes)
         firsts, seconds = vectors[::2], vectors[1::2]
         if isinstance(examples[0].target, tuple):
-            logits = _SHARPNESS * firsts @ seconds.T
+            logits = SHARPNESS * firsts @ seconds.T
             logits = logits.masked_fill(to_device(self._not_negatives(examples), outputs.device), -torch.inf)
             return -logits.log_softmax(1).diagonal().sum()
         # CoSENT (Su, 2022): each pair's cosine should be under those of the pairs that score higher.
-        cosines, scores = _SHARPNESS * (firsts * seconds).sum(1), targets(examples, outputs)
+        cosines, scores = SHARPNESS * (firsts * seconds).sum(1), targets(examples, outputs)
         excess = (cosines[:, None] - cosines).masked_fill(scores[:, None] >= scores, -torch.inf).flatten()
         return functional.pad(excess, (0, 1)).logsumexp(0) * len(examples)
 
@@ -137,16 +144,13 @@ class Similarity(Task):
     def review(self, examples: Sequence[Example], ask: Ask) -> list[Judged]:
         if examples[0].label is not None:
             return self._review_scores(examples, ask)
-        pairs, rows = {example.texts for example in examples}, []
-        for example, (nearest, cosine) in zip(examples, self._nearest(examples, ask), strict=True):
-            first, second = example.texts
-            right = (first, nearest) in pairs
-            rows.append(Judged([first], second, nearest, None, 0 if right else 1 + cosine, right))
-        return rows
+        test = RankingTest(Judgements.of_pairs("", examples, {}))
+        test.of_encoder(self._encoder(), ask)
+        return test.review([example.texts[0] for example in examples])
 
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
         if examples[0].label is None:
-            return self._recall(examples, ask)
+            return RankingTest(Judgements.of_pairs("", examples, {})).of_encoder(self._encoder(), ask)
         truths = [example.label for example in examples]
         guesses = [answer["similarity"] for answer in self.answers(examples, ask)]
         return {
@@ -155,29 +159,5 @@ class Similarity(Task):
             "warnings": constant_warning(truths, guesses),
         }
 
-    def _recall(self, examples: Sequence[Example], ask: Ask) -> Report:
-        firsts, seconds = zip(*(example.texts for example in examples), strict=True)
-        counts, pairs = Counter(seconds), {example.texts for example in examples}
-        nearest = [text for text, _ in self._nearest(examples, ask)]
-
-        def scored(guesses: list[str]) -> dict[str, float]:
-            return {"recall_at_1": sum(pair in pairs for pair in zip(firsts, guesses, strict=True)) / len(firsts)}
-
-        commonest = [counts.most_common(1)[0][0]] * len(firsts)
-        return {
-            "metrics": scored(nearest),
-            "baseline": {"name": "the commonest second text", "metrics": scored(commonest)},
-            "candidates": len(counts),
-            "warnings": constant_warning(seconds, nearest),
-        }
-
-    def _nearest(self, examples: Sequence[Example], ask: Ask) -> Iterator[tuple[str, float]]:
-        """For each first text, the nearest of the second texts, and its cosine."""
-        firsts, seconds = zip(*(example.texts for example in examples), strict=True)
-        candidates = list(dict.fromkeys(seconds))
-        queries = np.stack(list(ask(zip(firsts), self._embeds[0])))
-        stored = np.stack(list(ask(zip(candidates), self._embeds[1])))
-        for block in np.array_split(queries, 1 + len(queries) * len(stored) // _COSINES_AT_ONCE):
-            nearest = similarities(self._pooling.similarity, block, stored).argmax(1)
-            cosines = (unit(block) * unit(stored[nearest])).sum(1)
-            yield from zip((candidates[index] for index in nearest), cosines.tolist(), strict=True)
+    def _encoder(self) -> SearchEncoder:
+        return SearchEncoder(replace(self.model, head=self.head), self._options)

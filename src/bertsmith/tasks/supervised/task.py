@@ -115,6 +115,10 @@ class Task(ABC):
         self, example: Example, tokenizer: CountingTokenizer, remarks: Counter[str]
     ) -> list[TrainingExample]: ...
 
+    def as_step(self, examples: list[TrainingExample]) -> list[TrainingExample]:
+        """What a step trains on, given the examples that were drawn for it."""
+        return examples
+
     def unlabelled_examples(
         self, example: Example, tokenizer: CountingTokenizer, remarks: Counter[str]
     ) -> list[TrainingExample]:
@@ -178,14 +182,14 @@ class WholeText(Task):
         self.take_options(PLAIN)
 
     def take_options(self, options: TextOptions) -> None:
-        self._prepare = TextPreparer(self.model, self.model.cross_encoder.prompts, self.settings.length, options)
+        self.prepare = TextPreparer(self.model, self.model.cross_encoder.prompts, self.settings.length, options)
 
     def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         wanted = self.settings.layout.sides
         if len(sides) > 2 or wanted not in (None, len(sides)):
             remedy = "Give the second with --pair, or in a second column." if wanted == 2 else "Give just one."
             raise InputError(f"{self.model.name} takes {'pairs of' if wanted == 2 else 'single'} texts. {remedy}")
-        prompt, pieces = self._prepare(sides, tokenizer, remarks)
+        prompt, pieces = self.prepare(sides, tokenizer, remarks)
         windows = self.pieced(pieces, prompt)
         remarks[read_in_windows(self.settings.length)] += len(windows) > 1
         return windows

@@ -1,0 +1,1 @@
+"""Documents to search, and which of them answer which queries."""

@@ -1,0 +1,204 @@
+"""The documents in users' tables, corpora and lists, one at a time."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby, islice, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bertsmith.data.files import data_files, some_of
+from bertsmith.data.formats.prose import Prose
+from bertsmith.data.frames import is_frame, table_in_memory
+from bertsmith.data.opening import open_data_file, open_files_as_one
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.tables.cells import as_text
+from bertsmith.data.tables.column_names import distinct_names, header_key
+from bertsmith.data.tables.columns import Columns, listing, running_text
+from bertsmith.data.tables.roles import find_roles
+from bertsmith.data.tables.table import Table
+from bertsmith.disk.limits import MAX_TEXT
+from bertsmith.disk.lines import read_lines
+from bertsmith.disk.paths import user_path
+from bertsmith.errors import InputError
+from bertsmith.notes import note, warn
+
+# Plain text has a blank line between documents if one comes this often. Otherwise each line is a document.
+_LINES_A_DOCUMENT = 50
+_SAMPLE_LINES = 500
+_QUESTION_HEADERS = [("query",), ("question",), ("问题",)]
+
+
+class Document(NamedTuple):
+    text: str
+    fields: Mapping[str, Any]  # its row's other columns
+
+
+# Counts what it leaves out, by reason.
+ReadDocuments = Callable[[Counter[str]], Iterator[Document]]
+
+
+@dataclass(frozen=True)
+class DocumentSource:
+    name: str
+    read: ReadDocuments
+    files: Sequence[Path] = ()  # none for documents in memory
+    layout: str = ""  # how the files are read, in words
+    origin: Sequence[str] = ()  # the files or folders that the user named
+
+
+def as_paths(given: Any) -> list[Path]:
+    """Empty for documents in memory. A string is a path, and a list of strings is a list of texts."""
+    if isinstance(given, str | os.PathLike):
+        return [user_path(given)]
+    if isinstance(given, list | tuple) and all(isinstance(item, os.PathLike) for item in given):
+        return list(map(user_path, given))
+    return []
+
+
+def open_files(paths: Sequence[Path], options: ReadOptions) -> DocumentSource:
+    """Looks at the start of every file, so that most mistakes show early."""
+    files = data_files(paths)
+    name = some_of(list(map(str, files)))
+    origin = [str(path.absolute()) for path in paths]
+    if len(files) > 1 and (table := open_files_as_one(files, options, labelled=False)):
+        note(f"Reading {table.name} as {table.kind}; a file is one document.")
+        columns = ((table.names or []).index("text"),)
+        return DocumentSource(table.name, partial(table_documents, table, columns), files, table.kind, origin)
+
+    parts = [_open_file(path, options) for path in files]
+    layouts = list(dict.fromkeys(part.layout for part in parts))
+    for layout in layouts:
+        note(f"Reading {some_of([part.name for part in parts if part.layout == layout])} as {layout}.")
+
+    def read(skipped: Counter[str]) -> Iterator[Document]:
+        for part in parts:
+            origin = {"file": part.name} if len(parts) > 1 else {}
+            for text, fields in part.read(skipped):
+                yield Document(text, {**origin, **fields})
+
+    return DocumentSource(name, read, files, "; ".join(layouts), origin)
+
+
+def open_in_memory(given: Any, options: ReadOptions) -> DocumentSource:
+    """A data frame, or a list of strings, dicts or tuples."""
+    if is_frame(given):
+        return _open_table(table_in_memory(given), options)
+    if all(isinstance(item, str) for item in given):
+        if given and os.path.isfile(given[0]):
+            warn("A list of strings is searched as texts. To search these files, give each as a pathlib.Path.")
+        return DocumentSource("the given list", partial(_listed_documents, given))
+    if not any(all(isinstance(item, kind) for item in given) for kind in (Mapping, list | tuple)):
+        odd = next(item for item in given if not isinstance(item, str))
+        raise InputError(f"Documents are all strings, all dicts or all tuples, and one is {repr(odd)[:60]}.")
+    return _open_table(replace(table_in_memory(given), name="the given list"), options)
+
+
+def _listed_documents(texts: Iterable[str], skipped: Counter[str]) -> Iterator[Document]:
+    for row, text in enumerate(texts):
+        yield Document(within_limit(text, f"Document {row}"), {})
+
+
+def _open_file(path: Path, options: ReadOptions) -> DocumentSource:
+    data = open_data_file(path, options)
+    if isinstance(data, Table):
+        return _open_table(data, options, says_layout=False)
+    for doubt in data.doubts:
+        warn(doubt.replace("{}", str(path), 1))
+    if data.wiki or (options.format != "text" and _has_blank_lines_between_documents(data)):
+        return DocumentSource(str(path), partial(_prose_documents, data), [path], data.description)
+    return DocumentSource(str(path), partial(_line_documents, data), [path], "one document a line")
+
+
+def _open_table(table: Table, options: ReadOptions, says_layout: bool = True) -> DocumentSource:
+    columns = searched_columns(table, options)
+    titles = " and ".join(map(table.title_of, columns))
+    layout = f"{table.layout}, searching {'columns' if len(columns) > 1 else 'column'} {titles}"
+    if says_layout:
+        note(f"Reading {table.name} as {layout}.")
+    return DocumentSource(table.name, partial(table_documents, table, columns), (), layout)
+
+
+def searched_columns(table: Table, options: ReadOptions) -> tuple[int, ...]:
+    """Those that --text-column names. By default the column of text, or the questions of a table of pairs."""
+    if not table.sample:
+        return (0,)
+    columns = Columns(table, table.sample_rows, strings_only=True)
+    if options.text_columns:
+        return tuple(columns.find(name).index for name in options.text_columns)
+    try:
+        return find_roles(table, table.sample_rows, options, None, labelled=False).texts[:1]
+    except InputError:
+        if questions := columns.named(_QUESTION_HEADERS):
+            return (questions[0].index,)
+        raise InputError(
+            f"{table.name}: which column is to be searched? Pass --text-column. Several are searched as one text. "
+            f"The candidates are {listing(running_text(columns.all) or columns.all)}."
+        ) from None
+
+
+def query_column(table: Table) -> int:
+    named = Columns(table, table.sample_rows, strings_only=True).named(_QUESTION_HEADERS)
+    try:
+        return named[0].index if named else searched_columns(table, ReadOptions())[0]
+    except InputError:
+        raise InputError(f"{table.name}: which column holds the queries? Give it the header query.") from None
+
+
+def table_documents(table: Table, columns: Sequence[int], skipped: Counter[str]) -> Iterator[Document]:
+    names = distinct_names(table.names or [""] * table.width)
+    searched = {header_key(table.title_of(column)) for column in columns}
+    for row in table.rows(skipped, columns):
+        text = " ".join(filter(None, (table.text(row, column) for column in columns)))
+        if row.fields is None:
+            cells = [*row.cells, *[""] * (len(names) - len(row.cells))]
+            fields = {name: as_text(cells[column]) for column, name in enumerate(names) if column not in columns}
+        else:
+            fields = {str(key): cell for key, cell in row.fields.items() if header_key(str(key)) not in searched}
+        yield Document(within_limit(text, table.where(row)), fields)
+
+
+def _lines_of(prose: Prose) -> Iterator[tuple[int, str]]:
+    return read_lines(prose.path, prose.options.encoding, prose.options.encoding_errors)
+
+
+def _has_blank_lines_between_documents(prose: Prose) -> bool:
+    lines = islice(_lines_of(prose), _SAMPLE_LINES)
+    numbers = [number for number, line in lines if line.strip()]
+    breaks = sum(after > before + 1 for before, after in pairwise(numbers))
+    return breaks > 0 and len(numbers) <= _LINES_A_DOCUMENT * (breaks + 1)
+
+
+def _line_documents(prose: Prose, skipped: Counter[str]) -> Iterator[Document]:
+    for number, line in _lines_of(prose):
+        yield Document(within_limit(line.removesuffix("\n"), f"{prose.path}, line {number}"), {})
+
+
+def _prose_documents(prose: Prose, skipped: Counter[str]) -> Iterator[Document]:
+    def numbered() -> Iterator[tuple[int, str]]:
+        number = 0
+        for paragraph, opens_document in prose.paragraphs(skipped):
+            number += opens_document
+            yield number, paragraph
+
+    for number, paragraphs in groupby(numbered(), key=lambda item: item[0]):
+        parts = []
+        size = 0
+        for _, paragraph in paragraphs:
+            parts.append(paragraph)
+            size += len(paragraph)
+            if size > MAX_TEXT:
+                raise _too_long(f"{prose.path}, document {number}")
+        yield Document("".join(parts).strip(), {})
+
+
+def within_limit(text: str, where: str) -> str:
+    if len(text) > MAX_TEXT:
+        raise _too_long(where)
+    return text
+
+
+def _too_long(where: str) -> InputError:
+    return InputError(f"{where}: a document may have up to {MAX_TEXT:,} characters. Split it.")

@@ -1,0 +1,1 @@
+"""Ranking documents and scoring rankings. It knows vectors and words, and no model."""

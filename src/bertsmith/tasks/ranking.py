@@ -1,0 +1,96 @@
+"""Scoring a model as a search engine or as a reranker, beside BM25."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import islice
+
+import numpy as np
+
+from bertsmith.data.retrieval.judgements import Judgements, Query
+from bertsmith.retrieval.bm25 import bm25_rankings
+from bertsmith.retrieval.metrics import DEPTH, FETCHED, ranking_metrics, settled
+from bertsmith.retrieval.nearest import Block, Ranking, in_blocks, nearest
+from bertsmith.tasks.claims import Judged
+from bertsmith.tasks.pretrained.passages import SearchEncoder
+from bertsmith.tasks.relevance import Relevance
+from bertsmith.tasks.supervised.task import Ask, Report, constant_warning
+
+
+class RankingTest:
+    """Queries with known answers. It remembers the last rankings that it scored."""
+
+    def __init__(self, judgements: Judgements) -> None:
+        self.judgements = judgements
+        self._texts = [query.text for query in judgements.queries]
+        self._rankings: list[Ranking] = []
+
+    @cached_property
+    def _bm25(self) -> list[Ranking]:
+        return settled(bm25_rankings(self._texts, self.judgements.documents.texts(), FETCHED), self.judgements)
+
+    def of_encoder(self, encoder: SearchEncoder, ask: Ask, blocks: Iterable[Block] | None = None) -> Report:
+        """`blocks` are the documents' vectors, where they are known."""
+        queries = encoder.embed_queries(self._texts, ask)
+        if blocks is None:
+            blocks = in_blocks(encoder.embed_documents(self.judgements.documents.texts(), ask))
+        return self._report(settled(nearest(queries, blocks, encoder.similarity, FETCHED), self.judgements))
+
+    def of_reranker(self, relevance: Relevance, ask: Ask, depth: int = DEPTH) -> Report:
+        """It reorders BM25's first `depth` hits, and the others follow as they were."""
+        queries = self.judgements.queries
+        candidates = [self._candidates(query, hits, depth) for query, hits in zip(queries, self._bm25, strict=True)]
+
+        def pairs() -> Iterator[tuple[str, str]]:
+            for query, own in zip(queries, candidates, strict=True):
+                for text in self.judgements.documents.texts(own):
+                    yield query.text, text
+
+        scores = iter([score.raw for score in ask(pairs(), relevance)])
+        rankings = []
+        for own, hits in zip(candidates, self._bm25, strict=True):
+            head = Ranking(np.array(own, np.int64), np.fromiter(islice(scores, len(own)), np.float32))
+            head = head.in_order(self.judgements.tie_order)
+            tail = hits.documents[~np.isin(hits.documents, own)]
+            no_scores = np.full(len(tail), -np.inf, np.float32)
+            rankings.append(Ranking(np.append(head.documents, tail), np.append(head.scores, no_scores)))
+        return self._report(rankings)
+
+    def _candidates(self, query: Query, hits: Ranking, depth: int) -> list[int]:
+        found = hits.documents[:depth].tolist()
+        if not self.judgements.from_pairs:
+            return found
+        # A short answer may share no word with its question, and then BM25 alone would leave nothing to reorder.
+        others = islice(self._in_tie_order, depth)
+        candidates = dict.fromkeys([*query.grades, *query.negatives, *found, *others])
+        return list(candidates)[: max(depth, len(query.grades) + len(query.negatives))]
+
+    @cached_property
+    def _in_tie_order(self) -> list[int]:
+        return self.judgements.tie_order.argsort()[:DEPTH].tolist()
+
+    def _report(self, rankings: list[Ranking]) -> Report:
+        self._rankings = rankings
+        truths = [tuple(query.grades) for query in self.judgements.queries]
+        firsts = [tuple(ranking.documents[:1].tolist()) for ranking in rankings]
+        return {
+            "metrics": ranking_metrics(rankings, self.judgements),
+            "baseline": {"name": "BM25", "metrics": ranking_metrics(self._bm25, self.judgements)},
+            "queries": len(rankings),
+            "candidates": len(self.judgements.documents),
+            "warnings": constant_warning(truths, firsts),
+        }
+
+    def review(self, queries: Sequence[str]) -> list[Judged]:
+        """The first hit that each of these queries last had, beside a right one."""
+        numbers = {text: number for number, text in enumerate(self._texts)}
+        rows = []
+        for text in queries:
+            grades = self.judgements.queries[numbers[text]].grades
+            first = self._rankings[numbers[text]].first(1)
+            hit = first.documents.tolist()
+            right = any(document in grades for document in hit)
+            wanted = hit if right else sorted(grades, key=lambda document: -grades[document])[:1]
+            truth, answer = ("".join(self.judgements.documents.texts(own)) for own in (wanted, hit))
+            error = 0.0 if right else 1 + float(np.logaddexp(0, first.scores).sum())
+            rows.append(Judged([text], truth, answer, None, error, right))
+        return rows

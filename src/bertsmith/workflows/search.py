@@ -1,0 +1,203 @@
+"""Searching documents, and reranking texts."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from bertsmith.data.frames import is_frame
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.retrieval.beir import BeirFolder
+from bertsmith.data.retrieval.documents import Documents, StoredDocument
+from bertsmith.data.retrieval.sources import as_paths, open_files, open_in_memory
+from bertsmith.data.sources import listed
+from bertsmith.disk.paths import list_files
+from bertsmith.disk.stamps import Stamp
+from bertsmith.errors import InputError, check_range
+from bertsmith.inference.engine import Engine
+from bertsmith.notes import counted, keeping_notes, note, warn
+from bertsmith.results import Hit, Rank, SearchResult
+from bertsmith.retrieval.nearest import Floats, Ranking, nearest, window_scores
+from bertsmith.retrieval.vector_cache import VectorIndex
+from bertsmith.task_table import gives_embeddings
+from bertsmith.tasks.pretrained.passages import SearchEncoder
+from bertsmith.tasks.relevance import Relevance, best_first, is_cross_encoder, relevance_of
+from bertsmith.tasks.text_options import TextOptions
+from bertsmith.workflows.loaded import LoadedModel
+
+MAX_TOP_K = 10_000
+RERANKED_HITS = 100
+_HITS_AT_ONCE = 2**16
+_MOST_QUERIES_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class Searcher:
+    """A model with the vectors of one set of documents."""
+
+    engine: Engine
+    encoder: SearchEncoder
+    documents: Documents
+    index: VectorIndex
+
+    def search(
+        self, queries: Iterable[str], top_k: int, reranking: "Reranking | None" = None
+    ) -> Iterator[SearchResult]:
+        depth = min(max(top_k, RERANKED_HITS) if reranking else top_k, len(self.documents))
+        ask = replace(self.engine, noun="query").ask
+        waiting = iter(queries)
+        empty = 0
+        while batch := list(islice(waiting, min(_MOST_QUERIES_AT_ONCE, _HITS_AT_ONCE // depth))):
+            asked = list(filter(str.strip, batch))
+            empty += len(batch) - len(asked)
+            vectors = self.encoder.embed_queries(asked, ask)
+            rankings = nearest(vectors, self.index.blocks(), self.encoder.similarity, depth)
+            if reranking:
+                hits = reranking.hits(asked, rankings, self.documents, top_k)
+            else:
+                hits = map(self._hits, vectors, rankings)
+            for query in batch:
+                yield {"hits": next(hits) if query.strip() else []}
+        if empty:
+            warn(f"Found nothing for {counted(empty, 'empty query')}.")
+
+    def is_current(self) -> bool:
+        """Whether the files that it reads, the user's and the cache's, are as they were."""
+        return all(Stamp.of(stamp.path) == stamp for stamp in (*self.documents.stamps, self.index.stamp))
+
+    def _hits(self, query: Floats, ranking: Ranking) -> list[Hit]:
+        hits = []
+        for number, score, document in zip(*ranking, self.documents.read(ranking.documents), strict=True):
+            span = (0, len(document.text))
+            if self.index.windows[number] > 1:
+                windows = self.index.block_of(np.array([number])).vectors
+                best = window_scores(query[None], windows, self.encoder.similarity).argmax()
+                span = self.encoder.passage(document.text, int(best))
+            hits.append(_hit(document, float(score), span))
+        return hits
+
+
+@dataclass(frozen=True)
+class Reranking:
+    model: LoadedModel
+    relevance: Relevance
+
+    @staticmethod
+    def by(model: LoadedModel, options: TextOptions) -> "Reranking":
+        return Reranking(model, relevance_of(model._bert, options))
+
+    def ranks(self, query: str, texts: Sequence[str], raw_scores: bool) -> list[Rank]:
+        ask = replace(self.model._engine, noun="text").ask
+        scores = list(ask(((query, text) for text in texts), self.relevance))
+        return [
+            {
+                "index": index,
+                "text": texts[index],
+                "score": scores[index].raw if raw_scores else scores[index].shown,
+            }
+            for index in best_first(scores)
+        ]
+
+    def hits(
+        self, queries: Sequence[str], rankings: Sequence[Ranking], documents: Documents, top_k: int
+    ) -> Iterator[list[Hit]]:
+        def pairs() -> Iterator[tuple[str, str]]:
+            for query, ranking in zip(queries, rankings, strict=True):
+                for text in documents.texts(ranking.documents):
+                    yield query, text
+
+        all_scores = iter(list(replace(self.model._engine, noun="hit").ask(pairs(), self.relevance)))
+        for query, ranking in zip(queries, rankings, strict=True):
+            scores = list(islice(all_scores, len(ranking.documents)))
+            best = best_first(scores)[:top_k]
+            hits = []
+            for index, document in zip(best, documents.read(ranking.documents[best]), strict=True):
+                span = self.relevance.passage(query, document.text, scores[index].window)
+                hits.append(_hit(document, scores[index].shown, span))
+            yield hits
+
+
+def _hit(document: StoredDocument, score: float, span: tuple[int, int]) -> Hit:
+    start, end = span
+    text = document.text[start:end]
+    return {
+        "row": document.row,
+        "text": text,
+        "score": score,
+        "start": start,
+        "end": end,
+        "fields": document.fields,
+    }
+
+
+def check_top_k(top_k: int) -> None:
+    check_range("--top-k", top_k, 1, MAX_TOP_K)
+
+
+def checked_texts(given: Any, noun: str) -> list[str]:
+    if is_frame(given):
+        raise InputError(f"Give the {noun} as a list of strings, or as one column of the data frame.")
+    texts = list(listed(given))
+    for text in texts:
+        if not isinstance(text, str):
+            raise InputError(f"The {noun} are strings, and one is {repr(text)[:60]}.")
+    return texts
+
+
+def read_documents(given: Any, reading: ReadOptions) -> Documents:
+    if beir := BeirFolder.find(given if as_paths(given) else None):
+        if reading.text_columns:
+            return Documents.of(open_files([beir.corpus], reading), reading)
+        note(f"Reading {beir.folder} as a BEIR folder, searching each document's title and text.")
+        return Documents.of(beir.documents(reading), reading)
+    if paths := as_paths(given):
+        return Documents.of(open_files(paths, reading), reading)
+    return Documents.of(open_in_memory(given, reading), reading)
+
+
+def search_encoder(model: LoadedModel, options: TextOptions) -> SearchEncoder:
+    head = model._head
+    if is_cross_encoder(model._bert):
+        raise InputError(
+            f"{model._bert.name} scores pairs, and gives no vectors that are fit for search. "
+            "Search with a sentence encoder, and give this model to --rerank."
+        )
+    if not (head and gives_embeddings(head.settings.task)):
+        warn(
+            f"{model._bert.name} was not trained as a sentence encoder, so its hits may be poor. "
+            "`bertsmith finetune --task similarity` trains one."
+        )
+    return SearchEncoder(model._bert, options)
+
+
+def searcher_for(model: LoadedModel, documents: Any, reading: ReadOptions, options: TextOptions) -> Searcher:
+    """The model keeps its last one, so that a further search of the same documents reads and hashes nothing."""
+    if paths := as_paths(documents):
+        with keeping_notes(quiet=True):
+            contents: Any = list_files(paths)
+    elif is_frame(documents):
+        contents = object()  # there is no quick way to tell whether it has changed
+    else:
+        contents = documents = _as_list(documents)
+    if model._last_search:
+        last_request, searcher = model._last_search
+        with suppress(ValueError, TypeError):  # some cells, such as arrays, have no plain equality
+            if last_request == (contents, reading, options) and searcher.is_current():
+                return searcher
+
+    model._last_search = None  # frees its vectors first
+    encoder = search_encoder(model, replace(options, query_only=True))
+    read = read_documents(documents, reading)
+    searcher = Searcher(model._engine, encoder, read, model._indexer.index(read, encoder))
+    model._last_search = ((deepcopy(contents), reading, options), searcher)
+    return searcher
+
+
+def _as_list(documents: Any) -> list[Any]:
+    if isinstance(documents, Mapping | bytes) or not isinstance(documents, Iterable):
+        raise InputError(f"Give the documents as a path, a data frame or a list, not {repr(documents)[:60]}.")
+    return list(listed(documents))

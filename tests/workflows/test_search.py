@@ -1,0 +1,314 @@
+"""`search`, `rerank`, and `evaluate` on rankings, against sentence-transformers and pytrec_eval."""
+
+import csv
+import json
+import pickle
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import pytrec_eval
+import torch
+from fastapi.testclient import TestClient
+from sentence_transformers import CrossEncoder, SentenceTransformer
+
+import bertsmith
+from bertsmith import InputError
+from bertsmith.serve.app import create_app
+from support.beir import random_texts, write_beir
+from support.commands import call
+from support.samples import write
+from support.sbert import save_cross_encoder, save_encoder
+
+pytestmark = pytest.mark.usefixtures("cache")
+PROMPTS = {"query": "the cat . ", "document": "dog "}
+DOCUMENTS = list(dict.fromkeys(random_texts(120)))
+QUERIES = random_texts(5, seed=1)
+# Each fills a window, which has room for 21 tokens beside the document's prompt.
+PASSAGES = random_texts(3, seed=2, words=(21, 21))
+FAQ = "id,question,answer\n7,the cat drinks milk,=Yes\n8,,None\n9,the owl hunts mice,At night\n"
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return save_encoder(tmp_path_factory.mktemp("encoder") / "model", prompts=PROMPTS)
+
+
+@pytest.fixture(scope="module")
+def cross_encoder(tmp_path_factory):
+    return save_cross_encoder(tmp_path_factory.mktemp("cross") / "model", activation_fn=torch.nn.Sigmoid())
+
+
+def ours(folder):
+    return bertsmith.load(folder, precision="fp32")
+
+
+def their_scores(folder, queries, documents):
+    oracle = SentenceTransformer(str(folder), device="cpu")
+    return oracle.similarity(oracle.encode_query(queries), oracle.encode_document(documents)).numpy()
+
+
+def embeddings_logged(caplog):
+    said = [record.message for record in caplog.records if record.message.startswith("Embedding")]
+    caplog.clear()
+    return said
+
+
+@pytest.mark.parametrize("similarity", ["cosine", "dot", "manhattan"])
+def test_hits_equal_those_of_sentence_transformers(tmp_path, similarity):
+    folder = save_encoder(tmp_path / "model", prompts=PROMPTS, similarity_fn_name=similarity)
+    documents = [*DOCUMENTS, " ".join(PASSAGES)]
+    results = ours(folder).search(QUERIES, documents, top_k=500, truncate=True)
+    for result, scores in zip(results, their_scores(folder, QUERIES, documents), strict=True):
+        rows, found = ([hit[key] for hit in result["hits"]] for key in ("row", "score"))
+        assert sorted(rows) == list(range(len(documents))) and found == sorted(found, reverse=True)
+        assert [hit["text"] for hit in result["hits"]] == [documents[row] for row in rows]
+        np.testing.assert_allclose(found, scores[rows], atol=1e-4)
+
+
+def test_a_long_document_scores_by_its_best_window_and_shows_it(encoder):
+    document, model = " ".join(PASSAGES), ours(encoder)
+    queries = [*(passage[:60] for passage in PASSAGES), *QUERIES]
+    shown = set()
+    for query, scores in zip(queries, their_scores(encoder, queries, PASSAGES), strict=True):
+        (hit,) = model.search(query, [document])["hits"]
+        assert hit["text"] == document[hit["start"] : hit["end"]] == PASSAGES[scores.argmax()]
+        assert hit["score"] == pytest.approx(scores.max(), abs=1e-5)
+        assert model.rerank(query, [document])[0]["score"] == pytest.approx(scores.max(), abs=1e-5)
+        shown.add(hit["text"])
+    assert len(shown) > 1
+
+
+def test_given_prompts_replace_the_models(encoder):
+    model = ours(encoder)
+    (hit,) = model.search("owl", ["milk"], prompt="hen ", document_prompt="bee ")["hits"]
+    query, document = SentenceTransformer(str(encoder), device="cpu").encode(
+        ["hen owl", "bee milk"], normalize_embeddings=True
+    )
+    assert hit["score"] == pytest.approx(query @ document, abs=1e-5)
+
+
+def test_only_new_texts_are_embedded_and_only_by_the_same_model(encoder, tmp_path, cache, caplog):
+    path = write(tmp_path / "documents.txt", "\n".join(DOCUMENTS[:20]))
+    model = ours(encoder)
+    first = model.search("owl", path)
+    assert embeddings_logged(caplog) == ["Embedding 20 documents."]
+    assert ours(shutil.copytree(encoder, tmp_path / "copy")).search("owl", DOCUMENTS[:20]) == first
+    assert model.search("owl", path) == first and embeddings_logged(caplog) == []
+
+    write(path, "\n".join(["the owl", *DOCUMENTS[:20]]))
+    assert len(model.search("owl", path, top_k=99)["hits"]) == 21
+    assert embeddings_logged(caplog) == ["Embedding 1 document; the cache has 20 more."]
+    assert len(list(cache.glob("documents-*/rows.jsonl"))) == 1
+
+    model.search("owl", path, document_prompt="")
+    ours(save_encoder(tmp_path / "other", mode="max", prompts=PROMPTS)).search("owl", path)
+    shutil.rmtree(cache)
+    model.search("owl", path, document_prompt="")
+    assert embeddings_logged(caplog) == ["Embedding 21 documents."] * 3
+    assert pickle.loads(pickle.dumps(model)).search("owl", DOCUMENTS[:20]) == first
+
+
+def test_a_list_that_changes_in_place_is_read_again(encoder):
+    model, rows = ours(encoder), [{"text": "the owl", "answer": "old"}]
+    model.search("owl", rows)
+    rows[0]["answer"] = "new"
+    assert model.search("owl", rows)["hits"][0]["fields"] == {"answer": "new"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "expected"),
+    [
+        (
+            "faq.csv",
+            FAQ,
+            {},
+            [
+                (0, "the cat drinks milk", {"id": "7", "answer": "=Yes"}),
+                (2, "the owl hunts mice", {"id": "9", "answer": "At night"}),
+            ],
+        ),
+        (
+            "both.csv",
+            "id,title,body\n1,cat,drinks milk\n",
+            {"text_column": ["title", "body"]},
+            [(0, "cat drinks milk", {"id": "1"})],
+        ),
+        (
+            "pairs.tsv",
+            "who drinks the milk?\tthe cat in the barn\nwho hunts the mice?\tthe owl in the field\n",
+            {},
+            [
+                (0, "who drinks the milk?", {"column_2": "the cat in the barn"}),
+                (1, "who hunts the mice?", {"column_2": "the owl in the field"}),
+            ],
+        ),
+        (
+            "rows.jsonl",
+            '{"text": "the cat", "tags": [1], "x": NaN}\n',
+            {},
+            [(0, "the cat", {"tags": [1], "x": None})],
+        ),
+        ("lines.txt", "the cat\nthe owl\n", {}, [(0, "the cat", {}), (1, "the owl", {})]),
+        ("corpus.txt", "The cat.\nMilk.\n\nThe owl.\n", {}, [(0, "The cat.\nMilk.", {}), (1, "The owl.", {})]),
+        ("corpus.txt", "cat\nmilk\n\nowl\n", {"format": "text"}, [(0, "cat", {}), (1, "milk", {}), (3, "owl", {})]),
+        (
+            "wiki",
+            '<doc id="1">\ncat\n\nmilk\n</doc>\n<doc id="2">\nowl\n</doc>\n',
+            {},
+            [(0, "cat\nmilk", {}), (1, "owl", {})],
+        ),
+    ],
+)
+def test_a_hit_has_its_row_and_the_other_columns(encoder, tmp_path, name, content, options, expected):
+    hits = ours(encoder).search("cat", write(tmp_path / name, content), **options)["hits"]
+    assert sorted((hit["row"], hit["text"], hit["fields"]) for hit in hits) == expected
+
+
+def test_folders_archives_and_frames_are_documents_too(encoder, tmp_path):
+    def found(documents, field):
+        return {hit["text"]: hit["fields"][field] for hit in ours(encoder).search("cat", documents)["hits"]}
+
+    files = {text: str(write(tmp_path / "notes" / f"{text}.txt", text)) for text in ("cat", "owl")}
+    assert found(tmp_path / "notes", "file") == files
+    beir = write_beir(tmp_path / "beir", {"a": "cat", "b": "owl"}, {"q": "?"})
+    archive = shutil.make_archive(tmp_path / "beir", "zip", tmp_path, "beir")
+    assert found(beir, "_id") == found(archive, "_id") == {"cat": "a", "owl": "b"}
+    assert found(pd.DataFrame({"text": ["cat", "owl"], "n": [1.5, None]}), "n") == {"cat": 1.5, "owl": None}
+
+
+def test_every_way_to_rerank_equals_the_cross_encoder(encoder, cross_encoder):
+    query, reranker = QUERIES[0], ours(cross_encoder)
+    texts = [hit["text"] for hit in ours(encoder).search(query, DOCUMENTS, top_k=100)["hits"]]
+    expected = CrossEncoder(str(cross_encoder), device="cpu").rank(query, texts)
+    ranks = reranker.rerank(query, texts)
+    assert [rank["index"] for rank in ranks[:10]] == [rank["corpus_id"] for rank in expected[:10]]
+    scores = pytest.approx([rank["score"] for rank in expected], abs=1e-5)
+    with TestClient(create_app(reranker)) as client:
+        served = client.post("/rerank", json={"query": query, "texts": texts}).json()
+    assert [rank["score"] for rank in ranks] == scores and [rank["score"] for rank in served] == scores
+    hits = ours(encoder).search(query, DOCUMENTS, top_k=3, rerank=cross_encoder)["hits"]
+    assert [hit["text"] for hit in hits] == [rank["text"] for rank in ranks[:3]]
+    assert [hit["score"] for hit in hits] == pytest.approx([rank["score"] for rank in ranks[:3]], abs=1e-5)
+
+
+def test_a_reranked_long_document_scores_by_its_best_window_and_shows_it(encoder, cross_encoder):
+    passages = random_texts(3, seed=3, words=(20, 20))  # each fills a window, beside a query of one token
+    oracle, reranker = CrossEncoder(str(cross_encoder), device="cpu"), ours(cross_encoder)
+    for query in ("owl", "cat", "milk"):
+        scores = oracle.predict([(query, passage) for passage in passages])
+        (hit,) = ours(encoder).search(query, [" ".join(passages)], rerank=reranker)["hits"]
+        (rank,) = reranker.rerank(query, [" ".join(passages)])
+        assert hit["text"] == passages[scores.argmax()]
+        assert hit["score"] == rank["score"] == pytest.approx(scores.max(), abs=1e-5)
+
+
+def test_the_command_prints_a_line_a_query_and_saves_a_row_a_hit(encoder, tmp_path):
+    faq, queries = write(tmp_path / "faq.csv", FAQ), write(tmp_path / "q.csv", "id,query\na,the owl\nb,\n")
+    command = ["search", encoder, faq, "--precision", "fp32"]
+    expected = ours(encoder).search(["the owl", ""], faq)
+    assert call(*command, "--input", queries, "-o", tmp_path / "hits.csv", "--json").lines == expected
+    with (tmp_path / "hits.csv").open(encoding="utf-8-sig", newline="") as file:
+        saved = list(csv.DictReader(file))
+    assert [(row["id"], row["hit_rank"]) for row in saved] == [("a", "1"), ("a", "2"), ("b", "")]
+    assert {(row["hit_row"], row["hit_id"], row["hit_answer"]) for row in saved[:2]} == {
+        ("0", "7", "'=Yes"),
+        ("2", "9", "At night"),
+    }
+    assert call(*command, "owl", "-o", tmp_path / "hits.parquet", "--top-k", 1).code == 0
+    assert pd.read_parquet(tmp_path / "hits.parquet")["hit_rank"].tolist() == [1]
+    assert "answer: At night" in call(*command, "owl").out
+    assert "would write over" in call(*command, "owl", "-o", faq).err and faq.read_text("utf-8") == FAQ
+
+
+def test_mistakes_show_before_any_embedding(encoder, cross_encoder, tuned, tmp_path, caplog):
+    model = ours(encoder)
+    wide = write(
+        tmp_path / "wide.csv", "a,b,c\n" + "the cat drinks milk,the owl hunts mice,the hen lays eggs\n" * 3
+    )
+    for message, search in {
+        "top_k= must be": lambda: model.search("owl", DOCUMENTS, top_k=0),
+        "cannot rank": lambda: model.search("owl", DOCUMENTS, rerank=tuned("classify")),
+        "give this model to rerank=": lambda: ours(cross_encoder).search("owl", DOCUMENTS),
+        "no text to search": lambda: model.search("owl", ["", " "]),
+        "queries are strings": lambda: model.search([None], DOCUMENTS),
+        "one is None": lambda: model.search("owl", ["cat", None]),
+        "There is no file": lambda: model.search("owl", "one text"),
+        "Document 1: a document may have": lambda: model.search("owl", ["cat", "a" * 2_000_001]),
+        "which column is to be searched": lambda: model.search("owl", wide, header=True),
+    }.items():
+        with pytest.raises(InputError, match=message):
+            search()
+    assert embeddings_logged(caplog) == []
+
+
+def trec_metrics(qrels, ids, scores):
+    run = {query: dict(zip(ids, map(float, own), strict=True)) for query, own in zip(qrels, scores, strict=True)}
+    rows = pytrec_eval.RelevanceEvaluator(qrels, {"ndcg_cut.10", "recall.100", "recip_rank"}).evaluate(run).values()
+    return {
+        "ndcg_at_10": np.mean([row["ndcg_cut_10"] for row in rows]),
+        "mrr_at_10": np.mean([row["recip_rank"] * (row["recip_rank"] >= 0.1) for row in rows]),
+        "recall_at_100": np.mean([row["recall_100"] for row in rows]),
+    }
+
+
+def test_evaluate_on_a_beir_folder_equals_pytrec_eval(encoder, cross_encoder, tmp_path):
+    documents = {f"d{number}": text for number, text in enumerate(DOCUMENTS)}
+    queries = {f"q{number}": text for number, text in enumerate(QUERIES)}
+    qrels = {
+        query: {key: 1 + n % 2 for n, key in enumerate(documents) if n % 5 == int(query[1])} for query in queries
+    }
+    folder = write_beir(tmp_path / "beir", documents, queries, test=qrels, dev={"q0": {"d0": 1}})
+    report = call("evaluate", encoder, folder, "--precision", "fp32", "--json").json
+    assert report["metrics"] == pytest.approx(
+        trec_metrics(qrels, documents, their_scores(encoder, QUERIES, DOCUMENTS))
+    )
+    assert (report["baseline"]["name"], report["queries"], report["candidates"]) == ("BM25", 5, len(DOCUMENTS))
+    assert ours(encoder).evaluate(folder / "qrels" / "dev.tsv")["queries"] == 1
+
+    # Every document has the word "hen", so that BM25 hands them all to the reranker.
+    few = {key: f"hen {text}" for key, text in list(documents.items())[:40]}
+    asked = {key: f"hen {text}" for key, text in queries.items()}
+    oracle = CrossEncoder(str(cross_encoder), device="cpu")
+    scores = [oracle.predict([(query, text) for text in few.values()]) for query in asked.values()]
+    reranked = ours(cross_encoder).evaluate(write_beir(tmp_path / "few", few, asked, test=qrels))
+    assert reranked["metrics"] == pytest.approx(trec_metrics(qrels, few, scores))
+
+
+def test_a_file_of_pairs_has_the_same_metrics(encoder):
+    queries, answers = random_texts(30, seed=5), DOCUMENTS[:30]
+    report = ours(encoder).evaluate(
+        rows=[{"query": q, "positive": a} for q, a in zip(queries, answers, strict=True)]
+    )
+    scores, ids = their_scores(encoder, queries, answers), list(map(str, range(30)))
+    expected = trec_metrics({key: {key: 1} for key in ids}, ids, scores)
+    assert report["metrics"] == pytest.approx(expected | {"recall_at_1": np.mean(scores.argmax(1) == range(30))})
+
+
+def test_a_query_in_the_corpus_is_not_its_own_hit(tuned, tmp_path):
+    documents = {"1": "the owl hunts", "2": "the owl hunts mice", "3": "milk"}
+    folder = write_beir(
+        tmp_path, documents, {"1": "the owl hunts", "3": "owl"}, test={"1": {"2": 1}, "3": {"3": 1}}
+    )
+    assert ours(tuned("similarity")).evaluate(folder)["baseline"]["metrics"]["mrr_at_10"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("qrels/test.tsv", "q\td\t1\nq\td\thigh\n", "line 2: a judgement is"),
+        ("qrels/test.tsv", "d\tq\t1\n", "marks no document"),
+        ("qrels/test.tsv", None, "give its file in place of the folder"),
+        ("queries.jsonl", None, "no queries.jsonl"),
+        ("corpus.jsonl", '{"id": "d", "text": "owl"}\n', "line 1: there is no string '_id'"),
+        ("corpus.jsonl", (json.dumps({"_id": "d", "text": "owl"}) + "\n") * 2, "two documents have"),
+    ],
+)
+def test_a_faulty_beir_folder_is_refused(encoder, tmp_path, file, content, message):
+    folder = write_beir(tmp_path, {"d": "owl"}, {"q": "owl"}, test={"q": {"d": 1}}, dev={"q": {"d": 1}})
+    (folder / file).unlink()
+    if content:
+        write(folder / file, content)
+    with pytest.raises(InputError, match=message):
+        ours(encoder).evaluate(folder)

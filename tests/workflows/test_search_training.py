@@ -1,0 +1,176 @@
+"""`finetune` on queries and documents, and the starting model's score beside the new one."""
+
+import json
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from sentence_transformers import SentenceTransformer
+
+import bertsmith
+from bertsmith import InputError
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.runs.search_training import SearchJob
+from bertsmith.runs.training_data import read_training_data
+from bertsmith.runs.tuning import TuningOptions
+from bertsmith.runtime.hardware import CPU
+from bertsmith.training.loop import Trainer
+from support.beir import habits_folder, random_texts
+from support.commands import call
+from support.samples import HABITS, PLACES, write
+from support.sbert import save_cross_encoder, save_encoder
+from support.tasks import QUICK, rows_for
+
+TRIPLES = [
+    (f"the {animal} in the {place}", " ".join(HABITS[animal]), place) for animal in HABITS for place in PLACES
+]
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return save_encoder(tmp_path_factory.mktemp("encoder") / "model", prompts={"query": "cat ", "document": "dog "})
+
+
+def first_step(model, rows):
+    data = read_training_data(None, rows, ReadOptions(), ColumnSchema("similarity"), None)
+    job = SearchJob.read(TuningOptions(batch_tokens=10_000), CPU, data, rows, ReadOptions(), model)
+    objective = job.set_up().objective
+    objective.task.head.network.eval()
+    return objective, next(objective.steps(()))
+
+
+def test_the_loss_equals_its_formula_on_the_vectors_of_sentence_transformers(encoder):
+    windows = random_texts(2, words=(21, 21))
+    queries, documents = ["the owl", "a hen", "bee"], ["mice", "eggs", "grass", " ".join(windows)]
+    relevant = np.array([[1, 0, 0, 1], [0, 1, 0, 0], [1, 0, 0, 0]], bool)
+    rows = [
+        {"query": query, "pos": np.array(documents)[own].tolist(), "neg": ["grass"]}
+        for query, own in zip(queries, relevant, strict=True)
+    ]
+    objective, step = first_step(encoder, rows)
+
+    oracle = SentenceTransformer(str(encoder), device="cpu")
+    cosines = oracle.similarity(oracle.encode_query(queries), oracle.encode_document([*documents[:3], *windows]))
+    powers = np.exp(20 * np.column_stack([cosines[:, :3], cosines[:, 3:].amax(1)]).astype(float))
+    terms, weights = [], []
+    for query, document in zip(*relevant.nonzero(), strict=True):
+        own = powers[query, document]
+        for rivals in (powers[query, ~relevant[query]], powers[~relevant[:, document], document]):
+            terms.append(-np.log(own / (own + rivals.sum())))
+            weights.append(relevant[query].sum() ** -0.5)
+    (loss,) = objective.losses(step)
+    assert loss().item() == pytest.approx(np.average(terms, weights=weights), abs=1e-4)
+    (divided,) = replace(objective, batching=replace(objective.batching, micro_batch_tokens=10)).losses(step)
+    assert divided().item() == pytest.approx(loss().item(), abs=1e-4)
+
+
+def test_a_step_with_no_negative_has_finite_gradients(encoder):
+    objective, step = first_step(encoder, [{"query": "owl", "pos": ["mice", "night"]}])
+    (loss,) = objective.losses(step)
+    loss().backward()
+    assert loss().item() == 0 and objective.task.head.network.bert.blocks[0].query.weight.grad.isfinite().all()
+
+
+def test_a_beir_folder_trains_on_train_and_validates_on_dev(trained, tmp_path):
+    folder = habits_folder(tmp_path / "beir")
+    test = (folder / "qrels" / "test.tsv").rename(tmp_path / "test.tsv")
+    model = bertsmith.finetune(folder, tmp_path / "model", model=trained, epochs=6, negatives=2, **QUICK)
+    assert model.run["queries"] == 6 and model.run["metrics"]["mrr_at_10"] == 1
+    before = bertsmith.load(trained, precision="fp32").evaluate(folder / "qrels" / "dev.tsv")["metrics"]
+    assert model.run["metrics_before"] == pytest.approx(before) and before["ndcg_at_10"] < 0.5
+    test.rename(folder / "qrels" / "test.tsv")
+    report = model.evaluate(folder)
+    assert report["metrics"]["mrr_at_10"] == 1 > report["baseline"]["metrics"]["mrr_at_10"]
+
+
+def test_a_reranker_gets_three_wrong_answers_for_each_right_one(trained, tmp_path, caplog):
+    folder = habits_folder(tmp_path / "beir")
+    model = bertsmith.finetune(folder, tmp_path / "model", model=trained, task="classify", steps=2, **QUICK)
+    assert f"Mined {36 * 8 * 3} negatives with BM25" in caplog.text and model.info()["labels"] == ["0", "1"]
+    assert model.run["baseline"]["name"] == "BM25" and "metrics_before" not in model.run
+    for example in bertsmith.finetune(folder, model=trained, task="classify", negatives=3, dry_run=True)[
+        "examples"
+    ]:
+        assert len(example["negatives"]) == 24 and not any("lays eggs" in text for text in example["negatives"])
+
+
+def test_triples_train_a_reranker(trained, tmp_path):
+    path = write(tmp_path / "triples.tsv", "query\tpositive\tnegative\n" + "\n".join(map("\t".join, TRIPLES)))
+    model = bertsmith.finetune(
+        path, tmp_path / "model", model=trained, task="classify", valid=path, epochs=4, **QUICK
+    )
+    best, *others = model.rerank("the owl in the barn", ["barn", "hunts mice", "field"])
+    assert best["index"] == 1 and best["score"] > 0.9 > 0.1 > others[0]["score"]
+    assert model.evaluate(path)["metrics"] == pytest.approx(model.run["metrics"])
+
+
+def test_a_reranker_starts_from_the_logit_of_a_cross_encoder(tmp_path):
+    start = save_cross_encoder(tmp_path / "start", activation_fn=torch.nn.Sigmoid())
+    rows = [dict(zip(("query", "pos", "neg"), triple, strict=True)) for triple in TRIPLES]
+    options = QUICK | {"task": "classify", "steps": 1, "lr": 1e-12}
+    model = bertsmith.finetune(rows=rows, output=tmp_path / "model", model=start, **options)
+    old, new = (own.rerank("owl", ["mice", "milk"]) for own in (bertsmith.load(start, precision="fp32"), model))
+    assert [rank["score"] for rank in new] == pytest.approx([rank["score"] for rank in old], abs=1e-5)
+    assert model.run["metrics_before"] == model.run["metrics"]
+
+
+def test_texts_with_few_distinct_answers_are_still_classes():
+    rows = [{"question": query, "answer": answer} for query, answer, _ in TRIPLES]
+    assert len(bertsmith.finetune(rows=iter(rows), task="classify", dry_run=True)["labels"]) == 6
+    assert bertsmith.finetune(rows=rows, task="classify", negatives=1, dry_run=True)["labels"] == []
+    with pytest.raises(InputError, match="negatives= is for pairs"):
+        bertsmith.finetune(rows=rows_for("classify", 20), negatives=1, dry_run=True)
+    with pytest.raises(InputError, match="negatives= must be"):
+        bertsmith.finetune(rows=rows, negatives=-1, dry_run=True)
+
+
+def test_mined_negatives_are_the_nearest_that_score_clearly_under_the_right_answer(encoder, tmp_path):
+    queries, answers = random_texts(60, seed=1), random_texts(60, seed=2)
+    answers[10] = answers[0].upper() + "!"  # a near-twin
+    queries[11] = queries[1] + "?"  # so that its answer is right for query 1 too
+    lines = [json.dumps({"query": query, "pos": [answer]}) for query, answer in zip(queries, answers, strict=True)]
+    path = write(tmp_path / "pairs.jsonl", "\n".join(lines))
+    with patch("bertsmith.runtime.hardware._native_precision", return_value="fp32"):
+        shown = call("finetune", path, "--model", encoder, "--negatives", 3, "--dry-run", "--json").json["examples"]
+
+    oracle = SentenceTransformer(str(encoder), device="cpu")
+    scores = oracle.similarity(oracle.encode_query(queries), oracle.encode_document(answers)).numpy()
+    for row, example in enumerate(shown):
+        ceiling = scores[row, row] - 0.05 * abs(scores[row, row] - scores[row].mean())
+        likely_right = {(0, 10), (1, 11)}
+        under = [n for n in np.argsort(-scores[row]) if scores[row, n] <= ceiling and (row, n) not in likely_right]
+        assert example["negatives"] == [answers[number] for number in under[:3]]
+    assert sum(len(example["negatives"]) for example in shown) > 10
+
+
+def test_a_run_that_resumes_ends_as_one_that_never_stopped(encoder, tmp_path):
+    def train(name):
+        return bertsmith.finetune(folder, tmp_path / name, model=encoder, negatives=1, steps=6, **QUICK)
+
+    def stop_after_three(trainer, step=Trainer.step):
+        if trainer.progress.steps == 3:
+            raise KeyboardInterrupt
+        step(trainer)
+
+    folder = habits_folder(tmp_path / "beir")
+    (folder / "qrels" / "dev.tsv").unlink()
+    with patch.object(Trainer, "step", stop_after_three), pytest.raises(KeyboardInterrupt):
+        train("stopped")
+    resumed, whole = train("stopped"), train("whole")
+    np.testing.assert_array_equal(resumed.embed("the owl"), whole.embed("the owl"))
+    assert resumed.run["metrics_before"] == whole.run["metrics_before"] and whole.run["queries"] == 7
+
+
+@pytest.mark.parametrize("task", ["classify", "regress", "tag", "similarity"])
+def test_a_run_shows_the_starting_models_metrics_and_says_if_it_is_no_better(tuned, tmp_path, caplog, task):
+    valid = rows_for(task, 40, seed=2)
+    options = QUICK | {"task": task, "steps": 1, "lr": 1e-12}
+    rows = rows_for(task, 60)
+    before = bertsmith.load(tuned(task), precision="fp32").evaluate(rows=valid)["metrics"]
+    run = bertsmith.finetune(rows=rows, output=tmp_path, model=tuned(task), valid=valid, **options).run
+    assert run["metrics_before"] == pytest.approx(before, rel=1e-3, abs=1e-3)
+    if task in ("classify", "tag"):  # whose metrics no rounding moves
+        assert "Training did not help" in caplog.text
