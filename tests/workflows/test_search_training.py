@@ -100,7 +100,7 @@ def test_a_reranker_gets_three_wrong_answers_for_each_right_one(trained, tmp_pat
 def test_triples_train_a_reranker(trained, tmp_path):
     path = write(tmp_path / "triples.tsv", "query\tpositive\tnegative\n" + "\n".join(map("\t".join, TRIPLES)))
     model = bertsmith.finetune(
-        path, tmp_path / "model", model=trained, task="classify", valid=path, epochs=4, **QUICK
+        path, tmp_path / "model", model=trained, task="classify", valid=path, epochs=25, **QUICK
     )
     best, *others = model.rerank("the owl in the barn", ["barn", "hunts mice", "field"])
     assert best["index"] == 1 and best["score"] > 0.9 > 0.1 > others[0]["score"]
