@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -78,17 +79,21 @@ def test_a_packed_kernel_gives_the_formula_and_its_gradients(hardware, kernel, w
     torch.testing.assert_close(got[:, :tokens], results(plain, *inputs[:, :tokens].float()), atol=0.05, rtol=0.02)
 
 
+@pytest.mark.parametrize("compiles", [False, True])
 @pytest.mark.parametrize("kernel", [flash_kernel])
-def test_dropout_follows_the_seed_and_the_backward_pass_drops_the_same_weights(hardware, kernel):
+def test_dropout_follows_the_seed_and_the_backward_pass_drops_the_same_weights(hardware, kernel, compiles):
     # With no scores and the identity for values, the output is the matrix of weights itself.
     zeros = torch.zeros(64, 64, device=hardware.device, dtype=hardware.dtype)
     identity = torch.eye(64).to(zeros)
     attention = PackedAttention.of(kernel, random_batch([64]).lengths, 64, 1, hardware.device)
+    attend = PackedAttention.__call__
+    if compiles:
+        attend = torch.compile(attend, dynamic=True, fullgraph=True)
 
     def weights_and_gradient(seed):
         value = identity.clone().requires_grad_()
         with hardware.seeded(seed):
-            weights = attention(zeros, zeros, value, None, None, 0.25)
+            weights = attend(attention, zeros, zeros, value, None, None, 0.25)
         return weights, torch.autograd.grad(weights, value, identity)[0]
 
     weights, gradient = weights_and_gradient(1)
@@ -118,6 +123,13 @@ def test_a_step_has_the_loss_and_gradients_of_the_cpu(hardware, corpus_file, com
     assert (got - expected).norm() < 0.05 * expected.norm()
     assert layout.compiled_block.cache_info().currsize == compiles
     assert "torch.compile failed" not in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hardware", ["cpu"], indirect=True)
+def test_inductor_compiles_a_block_around_the_operator(hardware, corpus_file, caplog, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="inductor"))
+    test_a_step_has_the_loss_and_gradients_of_the_cpu(hardware, corpus_file, True, caplog)
 
 
 def test_one_graph_with_the_attention_in_it_serves_every_block_and_batch(
