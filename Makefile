@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # TORCH=2.13.0 asks for that release of PyTorch. Nothing else is ever pinned.
 INSTALL = $(PYTHON) scripts/install.py $(if $(TORCH),--torch $(TORCH))
+KERNELS := $(wildcard src/bertsmith/kernels/c/*.[ch] src/bertsmith/kernels/c/sets/*.h)
 # They pass through each dependency, and need no real data.
 OLDEST_TESTS ?= tests/cli/test_commands.py tests/corpus/test_words.py tests/data tests/disk tests/runtime/test_streams.py \
 	tests/nn tests/serve/test_app.py tests/test_stored.py tests/text tests/training/test_display.py \
@@ -27,22 +28,24 @@ test-oldest:
 		bert-pytorch httpx2 hypothesis ipykernel openai pandas playwright pytest sentence-transformers seqeval
 	build/oldest/bin/pytest $(OLDEST_TESTS)
 
-# The kernels are private operators of PyTorch. This tests them on another release: make test-torch TORCH=2.16.0
+# The kernels run on the threads of PyTorch, or call its private operators. This tests
+# them on another release: make test-torch TORCH=2.16.0
 test-torch:
 	$(PYTHON) -m venv --clear build/torch
 	build/torch/bin/pip install torch==$(TORCH) --editable '.[dev]'
-	build/torch/bin/pytest tests/nn tests/inference tests/gpu
+	build/torch/bin/pytest tests/kernels tests/nn tests/inference tests/gpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS) $(wildcard tests/kernels/c/*)
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml $(KERNELS)
 	@$(INSTALL)
 	@touch $@
 
-.venv/installed-dev: pyproject.toml
+.venv/installed-dev: pyproject.toml $(KERNELS)
 	@$(INSTALL) --extras dev
 	@touch $@ .venv/installed

@@ -141,6 +141,7 @@ class Info(TypedDict):
     """From `Model.info`."""
 
     architecture: str  # the `model_type` of its config
+    kernels: str  # what does the arithmetic here: an instruction set of the CPU kernels, or "torch"
     task: str | None
     labels: list[str]
     finished: bool

@@ -10,7 +10,7 @@ import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 
-from bertsmith.kernels import gpu_attention, linear
+from bertsmith.kernels import gpu_attention
 from bertsmith.kernels.gpu_attention import PackedAttention, efficient_kernel, flash_kernel
 from bertsmith.nn import layout
 from bertsmith.nn.architecture import Architecture, BlockKind
@@ -45,7 +45,6 @@ def hardware(request, kernel, monkeypatch):
     else:
         compile = torch.compile
         monkeypatch.setattr(torch, "compile", lambda f, **options: compile(f, **{"backend": "aot_eager"} | options))
-        monkeypatch.setattr(linear, "_ONEDNN_TYPES", ())
         # In fp16 the CPU also takes the GPU's way to the loss.
         chosen = Hardware.choose("cpu", "fp16")
 

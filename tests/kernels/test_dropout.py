@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from bertsmith.kernels.dropout import dropout
+from bertsmith.kernels.dropout import HashedDropout, dropout
 from bertsmith.runtime.hardware import CPU
 
 
@@ -32,3 +32,15 @@ def test_masks_follow_the_seed_and_differ_between_calls():
 
     assert torch.equal(two_masks(), two_masks())
     assert not torch.equal(*two_masks())
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_the_hash_drops_at_its_rate_with_no_pattern(rate):
+    dropped, other_seed = (HashedDropout(rate, seed).factors(torch.arange(1000), 1024) == 0 for seed in (7, 8))
+    assert dropped.double().mean().item() == pytest.approx(rate, abs=0.002)
+    for neighbour in (other_seed, dropped.roll(1, 0), dropped.roll(1, 1), dropped.roll(16, 1)):
+        assert (dropped & neighbour).double().mean().item() == pytest.approx(rate**2, abs=0.002)
+    # Rows and columns vary as much as coin flips do.
+    for axis in (0, 1):
+        expected = (rate * (1 - rate) / dropped.shape[axis]) ** 0.5
+        assert dropped.double().mean(axis).std().item() == pytest.approx(expected, rel=0.08)

@@ -1,18 +1,48 @@
+import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from bertsmith.kernels.word_loss import word_loss
+from bertsmith.kernels.word_loss import plain_word_loss, word_loss
+from support.kernels import assert_near, leaves, random
 
 
-@given(rows=st.integers(1, 40), words=st.integers(2, 200), spare=st.integers(0, 5))
-def test_loss_and_gradients_equal_cross_entropy_without_the_spare_rows(rows, words, spare):
-    generator = torch.Generator().manual_seed(0)
-    shapes = [(rows, 8), (words + spare, 8), (words + spare,)]
-    x, weight, bias = inputs = [torch.randn(shape, generator=generator, requires_grad=True) for shape in shapes]
-    targets = torch.randint(words, (rows,), generator=generator)
-    got = word_loss(x, weight, bias, targets, words) / rows
-    expected = functional.cross_entropy((x @ weight.T + bias)[:, :words], targets)
-    torch.testing.assert_close(got, expected)
-    torch.testing.assert_close(torch.autograd.grad(got, inputs), torch.autograd.grad(expected, inputs))
+def compare(loss, rows, width, words, spare, dtype):
+    """With cross-entropy in fp64, without the spare rows."""
+    weight = (random(words + spare, width, seed=1) / width**0.5).bfloat16().float()
+    inputs = leaves(random(rows, width, dtype=dtype), weight, random(words + spare))
+    targets = torch.randint(words, (rows,), generator=torch.Generator().manual_seed(0))
+    targets[0] = words - 1
+    found = loss(*inputs, targets, words) * 0.75
+    x, weight, bias = exact = leaves(*inputs, dtype=torch.float64)
+    expected = functional.cross_entropy((x @ weight.T + bias)[:, :words], targets, reduction="sum") * 0.75
+    assert_near([found], [expected], torch.float32)
+    assert_near(torch.autograd.grad(found, inputs), torch.autograd.grad(expected, exact), dtype)
+
+
+@settings(max_examples=15)
+@given(
+    rows=st.integers(1, 70),
+    width=st.integers(1, 50),
+    words=st.integers(2, 600),
+    spare=st.integers(0, 5),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
+)
+@example(rows=5, width=8, words=2600, spare=0, dtype=torch.float32)
+def test_loss_and_gradients(kernels, rows, width, words, spare, dtype):
+    compare(word_loss, rows, width, words, spare, dtype)
+
+
+def test_the_plain_way():
+    compare(plain_word_loss, 9, 8, 70, 3, torch.float32)
+
+
+def test_a_hopeless_target_has_its_true_loss(kernels):
+    loss = word_loss(torch.ones(1, 1), torch.tensor([[0.0], [500]]), torch.zeros(2), torch.tensor([0]), 2)
+    assert loss.item() == 500
+
+
+def test_a_target_outside_the_vocabulary_is_refused(kernels):
+    with pytest.raises(RuntimeError, match="do not fit"):
+        word_loss(random(1, 4), random(6, 4), random(6), torch.tensor([5]), 5)

@@ -10,6 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from bertsmith.indexing import ranks_within
 from bertsmith.kernels import dense_attention, grouped_attention
+from bertsmith.kernels.cpu_attention import CpuAttention
+from bertsmith.kernels.dropout import HashedDropout
 from bertsmith.kernels.grouped_attention import GroupedAttention
 from bertsmith.kernels.same_length_attention import SameLengthAttention
 from bertsmith.nn.attention import PlainAttention
@@ -66,11 +68,9 @@ def test_grouped_attention_has_its_values_and_gradients(monkeypatch, kernel, len
 @torch.no_grad()
 def test_same_length_attention_has_its_values(dtype, width, tolerance, lengths, window, has_bias):
     *inputs, bias = random_inputs(lengths, dtype, width)
-    with_filler = [functional.pad(x, (0, 0, 0, 5), value=1) for x in inputs]
-    found = SameLengthAttention(lengths, lengths, HEADS)(*with_filler, window, bias if has_bias else None, 0)
+    found = SameLengthAttention(lengths, lengths, HEADS)(*inputs, window, bias if has_bias else None, 0)
     expected = plain(lengths)(*(x.double() for x in inputs), window, bias.double() if has_bias else None, 0)
-    torch.testing.assert_close(found[:-5].double(), expected, atol=tolerance, rtol=0)
-    assert not found[-5:].any()
+    torch.testing.assert_close(found.double(), expected, atol=tolerance, rtol=0)
 
 
 @torch.no_grad()
@@ -80,6 +80,14 @@ def test_a_text_too_long_to_hold_its_scores_has_the_same_values():
     expected = plain(lengths)(*(x.float() for x in inputs), None, None, 0)
     for attention in (grouped(lengths, torch.bfloat16), SameLengthAttention(lengths, lengths, HEADS)):
         torch.testing.assert_close(attention(*inputs, None, None, 0).float(), expected, atol=0.02, rtol=0)
+
+
+@given(lengths=LENGTHS, window=WINDOWS, has_bias=st.booleans())
+def test_the_reference_of_the_cpu_kernel_has_its_values(lengths, window, has_bias):
+    *inputs, bias = random_inputs(lengths)
+    bias = bias if has_bias else None
+    found = CpuAttention.of(None, lengths, lengths, HEADS).reference(*inputs, bias, window, HashedDropout(0, 0))
+    torch.testing.assert_close(found, plain(lengths)(*inputs, window, bias, 0))
 
 
 def test_a_window_makes_the_work_linear_in_the_length():

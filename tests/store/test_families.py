@@ -15,7 +15,6 @@ from bertsmith import InputError
 from bertsmith.inference.attention_maps import attention_maps
 from bertsmith.inference.optimize import optimize_for_inference
 from bertsmith.runtime.hardware import CPU, Hardware
-from bertsmith.runtime.private import HAS_INT8
 from bertsmith.store.config import family_of
 from bertsmith.store.folder import write_model
 from support.families import VARIANTS, random_model, reference_class
@@ -224,9 +223,8 @@ def test_every_task_trains_answers_and_opens_there(tmp_path, variant):
         model = bertsmith.finetune(rows, folder, model=start, task=task, valid=rows[:4], steps=1, **QUICK)
         assert model.evaluate(rows[:4])["metrics"] == pytest.approx(model.run["metrics"], rel=1e-5, abs=0.01)
         assert "Ġ" not in model.explain(as_input(rows[0]))
-        if HAS_INT8:
-            vectors = bertsmith.load(folder, precision="int8").embed("The owl."), model.embed("The owl.")
-            assert np.corrcoef(*vectors)[0, 1] > 0.99
+        vectors = bertsmith.load(folder, precision="int8").embed("The owl."), model.embed("The owl.")
+        assert np.corrcoef(*vectors)[0, 1] > 0.99
         (name,) = transformers.AutoConfig.from_pretrained(folder).architectures
         assert name.startswith(VARIANTS[variant][0])
         _, report = getattr(transformers, name).from_pretrained(folder, output_loading_info=True)

@@ -12,7 +12,6 @@ from tokenizers import Tokenizer
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.kernels import linear
 from bertsmith.nn.attention import PlainAttention
 from bertsmith.store.sbert.pooling import Pooling, write_pooling
 from support.commands import call, python
@@ -44,9 +43,8 @@ def run_export(folder, inputs):
         ("choice", "MultipleChoice"),
     ],
 )
-def test_logits_equal_those_of_transformers_on_padded_pairs(trained, tuned, tmp_path, monkeypatch, task, kind):
+def test_logits_equal_those_of_transformers_on_padded_pairs(trained, tuned, tmp_path, task, kind):
     source = trained if task == "fill" else tuned(task)
-    monkeypatch.setattr(linear, "_ONEDNN_TYPES", (torch.float32,) * linear.HAS_ONEDNN)  # as with AVX-512
     result = call("export", source, "-o", tmp_path, "--json").json
     assert result["task"] == task and result["difference"] < 1e-4
     reference = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(source)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from bertsmith.inference.sample import sample_batch
-from bertsmith.kernels.packed_linear import Int8Linear, PackedLinear
+from bertsmith.kernels.packed_linear import PlainLinear, float_linear, int8_linear
+from bertsmith.runtime import native
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import TrainedBert
 
@@ -22,12 +23,16 @@ def optimize_for_inference(model: TrainedBert, hardware: Hardware) -> TrainedBer
             layer.to(hardware.dtype)
         return fast
 
-    samples = _sample_inputs(fast) if hardware.precision == "int8" else {}
+    is_int8 = hardware.precision == "int8"
+    kernels = native.for_type(torch.int8 if is_int8 else hardware.dtype)
+    samples = _sample_inputs(fast) if is_int8 else {}
 
     def packed(*layers: nn.Linear, after_activation: bool = False) -> nn.Module:
-        if samples:
-            return Int8Linear(layers, samples[layers[0]], after_activation)
-        return PackedLinear(layers, hardware.dtype)
+        if kernels is None:
+            return PlainLinear(layers, hardware.dtype)
+        if is_int8:
+            return int8_linear(kernels, layers, samples[layers[0]], after_activation)
+        return float_linear(kernels, layers, hardware.dtype)
 
     for block in bert.blocks:
         layers = _linear_layers(block)

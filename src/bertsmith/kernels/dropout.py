@@ -1,6 +1,6 @@
 """Dropout that is quick on a CPU, where PyTorch's own draws its random numbers one at a time."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -38,3 +38,26 @@ def dropout(x: Tensor, rate: float, residual: Tensor | None = None) -> Tensor:
     draws = torch.from_numpy(generator.random_raw(x.numel() // 4 + 1).view(np.int16)[: x.numel()])
     mask = torch.ge(draws.view(x.shape), dropped_levels - _LEVELS // 2, out=x.new_empty(x.shape))
     return _Masked.apply(x, residual, mask, _LEVELS / (_LEVELS - dropped_levels))
+
+
+class HashedDropout(NamedTuple):
+    """The dropout inside a kernel. It stores no mask: the backward pass computes it again from the seed."""
+
+    rate: float
+    seed: int
+
+    @staticmethod
+    def draw(rate: float) -> "HashedDropout":
+        """It follows `torch.manual_seed`."""
+        return HashedDropout(rate, int(torch.randint(2**62, ())) if rate else 0)
+
+    def factors(self, rows: Tensor, columns: int) -> Tensor:
+        """The reference for c/dropout.h: 0 or the scale, for each column of each of these row numbers."""
+        keys = rows.numpy().astype(np.uint64)[..., None] * 0x9E3779B97F4A7C15 + self.seed
+        keys = (keys ^ keys >> 30) * 0xBF58476D1CE4E5B9
+        keys = (keys ^ keys >> 27) * 0x94D049BB133111EB
+        bits = (keys >> 32).astype(np.uint32) + np.arange(columns, dtype=np.uint32) * 0x9E3779B9
+        bits = (bits ^ bits >> 16) * 0x85EBCA6B
+        bits = (bits ^ bits >> 13) * 0xC2B2AE35
+        is_kept = bits >> 1 >= int(self.rate * 2**31)
+        return torch.from_numpy(is_kept) / (1 - self.rate)

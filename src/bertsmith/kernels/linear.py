@@ -1,9 +1,4 @@
-"""A linear layer, and the fastest matrix multiplication that the CPU has for it.
-
-On an x86 CPU, PyTorch's own linear layer copies the bias into the result before it multiplies, and in fp32 it calls
-MKL, which is slow on AMD processors with AVX-512. oneDNN's operators do neither, and also multiply in int8.
-They are private to PyTorch, so only this file calls them. Where one is missing, `functional.linear` is used.
-"""
+"""A linear layer that also applies what follows it: an activation, a gate, dropout and a residual."""
 
 from typing import Any
 
@@ -11,116 +6,140 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bertsmith.kernels.activations import ACTIVATIONS
+from bertsmith.indexing import round_up
+from bertsmith.kernels.activations import ACTIVATION_CODES, ACTIVATIONS
+from bertsmith.kernels.calling import gradients_by_reference, new_column_sums, with_plain_rows
+from bertsmith.kernels.dropout import HashedDropout
 from bertsmith.kernels.dropout import dropout as apply_dropout
-from bertsmith.runtime.private import HAS_ONEDNN, cpu_has
+from bertsmith.runtime import native
+from bertsmith.runtime.native import FLOAT_TYPES, Kernels
 
-# Without VNNI, pairs of products are summed in 16 bits, and larger weights would overflow them.
-INT8_WEIGHT_LIMIT = 127 if cpu_has("vnni") else 63
-# oneDNN chooses a weight's memory layout for inputs of this many rows. The layout works for any number.
-_USUAL_ROWS = 512
-# For inputs of up to this many rows, oneDNN is faster than MKL even with AVX2 alone.
-_FEW_ROWS = 128
-# oneDNN's name and algorithm for each activation.
-_FUSED_ACTIVATIONS = {
-    "gelu": ("gelu", "none"),
-    "gelu_new": ("gelu", "tanh"),
-    "gelu_pytorch_tanh": ("gelu", "tanh"),
-    "relu": ("relu", ""),
-    None: ("none", ""),
-}
-# The dtypes that oneDNN multiplies on this CPU.
-_ONEDNN_TYPES: tuple[torch.dtype, ...] = ()
-if HAS_ONEDNN:
-    # With AVX2 alone, MKL is the faster of the two.
-    if torch.backends.cpu.get_cpu_capability() == "AVX512":
-        _ONEDNN_TYPES += (torch.float32,)
-    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        _ONEDNN_TYPES += (torch.bfloat16,)
+# The layout of a packed weight: blocks of this many outputs, whose inputs are padded to this many bytes.
+_BLOCK, _STEP_BYTES = 32, 64
+# With fewer rows, packing an fp32 weight takes longer than PyTorch's whole multiplication.
+_FEWEST_FP32_ROWS = 8
 
 
-def _suits_onednn(x: Tensor) -> bool:
-    if torch.compiler.is_exporting():  # ONNX has no such operators
-        return False
-    return x.device.type == "cpu" and x.dtype in _ONEDNN_TYPES and x.ndim == 2 and len(x) > 0
-
-
-def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias`, for tensors of one dtype. Autograd cannot differentiate it."""
-    # oneDNN first copies a transposed weight. That is worth it only in fp32, where the alternative is MKL.
-    if _suits_onednn(x) and (weight.is_contiguous() or x.dtype == torch.float32):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return functional.linear(x, weight, bias)
-
-
-def pack_weight(weight: Tensor) -> Tensor:
-    """Reorders a constant weight into the memory layout that the fastest kernel reads."""
-    if _suits_onednn(weight):
-        return torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
-    return weight
-
-
-def suits_fused_matmul(x: Tensor, weight: Tensor) -> bool:
-    """Whether `fused_matmul` is the fastest choice for this input and a weight from `pack_weight`."""
-    return weight.is_mkldnn or (HAS_ONEDNN and x.dtype == torch.float32 and len(x) <= _FEW_ROWS)
-
-
-def fused_matmul(
-    x: Tensor, weight: Tensor, bias: Tensor, activation: str | None, residual: Tensor | None
+def finish(
+    y: Tensor, activation: str | None, dropout: float, residual: Tensor | None, gate: Tensor | None
 ) -> Tensor:
-    """`x @ weight.T + bias`, and in the same pass either the activation or the addition of the residual."""
-    if residual is not None:
-        return torch.ops.mkldnn._linear_pointwise.binary(x, residual, weight, bias, "add")
-    name, algorithm = _FUSED_ACTIVATIONS[activation]
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, name, [], algorithm)
-
-
-def pack_int8_weight(codes: Tensor) -> Tensor:
-    return torch.ops.onednn.qlinear_prepack(codes, [_USUAL_ROWS, codes.shape[1]])
-
-
-def int8_matmul(codes: Tensor, zero: int, weight: Tensor, scales: Tensor) -> Tensor:
-    """`(codes - zero) @ weight.T * scales` in fp32. The packed weight expects uint8 codes with a nonzero `zero`."""
-    weight_zero_point = torch.zeros(1, dtype=torch.long)
-    return torch.ops.onednn.qlinear_pointwise(
-        codes, 1.0, zero, weight, scales, weight_zero_point, None, 1.0, 0, torch.float32, "none", [], ""
-    )
-
-
-class _Matmul(torch.autograd.Function):
-    """`matmul` with a backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return matmul(x, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        x, weight = ctx.saved_tensors
-        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
-        # Only PyTorch's own multiplication can be differentiated a second time.
-        multiply = functional.linear if torch.is_grad_enabled() else matmul
-        grad_x = multiply(grad, weight.T) if needs_x else None
-        grad_weight = grad.T @ x if needs_weight else None
-        grad_bias = grad.sum(0) if needs_bias else None
-        return grad_x, grad_weight, grad_bias
+    """The reference for all that follows the multiplication."""
+    if activation:
+        y = ACTIVATIONS[activation](y)
+    if gate is not None:
+        y = y * gate
+    return apply_dropout(y, dropout, residual)
 
 
 class Linear(nn.Linear):
     def forward(
-        self, input: Tensor, activation: str | None = None, dropout: float = 0, residual: Tensor | None = None
+        self,
+        input: Tensor,
+        activation: str | None = None,
+        dropout: float = 0,
+        residual: Tensor | None = None,
+        gate: Tensor | None = None,
     ) -> Tensor:
-        """`residual + dropout(activation(input @ weight.T + bias))`. The layers for inference fuse these steps."""
-        y = self._multiply(input)
-        if activation:
-            y = ACTIVATIONS[activation](y)
-        return apply_dropout(y, dropout, residual)
+        """`residual + dropout(activation(input @ weight.T + bias) * gate)`."""
+        kernels = native.for_tensor(input)
+        dtype = self._type_for_kernels(input) if kernels else None
+        if kernels is None or dtype is None:
+            return finish(super().forward(input), activation, dropout, residual, gate)
+        if gate is not None:  # only inference fuses it
+            return finish(self.forward(input, activation), None, dropout, residual, gate)
+        weight = self.weight
+        is_learning = torch.is_grad_enabled()
+        hashed = HashedDropout.draw(dropout)
+        return _FusedLinear.apply(
+            input, weight, self.bias, residual, activation, hashed, dtype, kernels, is_learning
+        )
 
-    def _multiply(self, input: Tensor) -> Tensor:
-        is_autocast = torch.is_autocast_enabled("cpu")
-        dtype = torch.get_autocast_dtype("cpu") if is_autocast else self.weight.dtype
-        if not _suits_onednn(input) or input.dtype != dtype:
-            return super().forward(input)
-        bias = None if self.bias is None else self.bias.to(dtype)
-        return _Matmul.apply(input, self.weight.to(dtype), bias)
+    def _type_for_kernels(self, input: Tensor) -> torch.dtype | None:
+        dtype = self.weight.dtype
+        if dtype not in FLOAT_TYPES:
+            return None
+        if torch.is_autocast_enabled("cpu"):
+            return torch.bfloat16 if torch.get_autocast_dtype("cpu") == torch.bfloat16 else None
+        is_slower = dtype == torch.float32 and len(input) < _FEWEST_FP32_ROWS
+        return None if is_slower or input.dtype != dtype else dtype
+
+
+def pack_weight(kernels: Kernels, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Casts [N, K] and lays it out for the kernel, in one pass. It reads a transposed weight as it lies."""
+    outputs, inputs = weight.shape
+    shape = (round_up(outputs, _BLOCK) // _BLOCK, _BLOCK * round_up(inputs, _STEP_BYTES // dtype.itemsize))
+    packed = weight.new_empty(shape, dtype=dtype)
+    kernels.run("pack_weight", weight if 1 in weight.stride() else weight.contiguous(), packed)
+    return packed
+
+
+def _multiply(kernels: Kernels, x: Tensor, weight: Tensor, dtype: torch.dtype, result_type: torch.dtype) -> Tensor:
+    """`x @ weight.T`, with both rounded to `dtype`. Either may be transposed."""
+    result = x.new_empty((len(x), len(weight)), dtype=result_type)
+    kernels.run("linear", x, pack_weight(kernels, weight, dtype), result, None, 0, *[None] * 5, 0, 0)
+    return result
+
+
+def matmul(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` as the layers compute it, for measuring a device."""
+    if kernels := native.for_tensor(x):
+        return _multiply(kernels, x, weight, x.dtype, x.dtype)
+    return functional.linear(x, weight)
+
+
+class _FusedLinear(torch.autograd.Function):
+    """The weight is packed at each use, straight from fp32. A kept copy would last one step, and cost memory."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        activation: str | None,
+        dropout: HashedDropout,
+        dtype: torch.dtype,
+        kernels: Kernels,
+        is_learning: bool,
+    ) -> Tensor:
+        output_type = dtype
+        if residual is not None:
+            output_type = torch.promote_types(dtype, residual.dtype)
+            residual = with_plain_rows(residual)
+        output = x.new_empty((len(x), len(weight)), dtype=output_type)
+        slopes = torch.empty_like(output, dtype=dtype) if activation and is_learning else None
+        packed = pack_weight(kernels, weight, dtype)
+        code = ACTIVATION_CODES[activation]
+        kernels.run(
+            "linear", with_plain_rows(x), packed, output, bias, code, None, residual, None, None, slopes, *dropout
+        )
+        ctx.save_for_backward(x, weight, bias, slopes)
+        ctx.settings = activation, dropout, dtype, kernels
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, bias, slopes = ctx.saved_tensors
+        activation, dropout, dtype, kernels = ctx.settings
+        needs_x, needs_weight, needs_bias, needs_residual = ctx.needs_input_grad[:4]
+        rest = (grad if needs_residual else None, *[None] * 5)
+
+        def reference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            y = finish(functional.linear(x, weight, bias), activation, 0, None, None)
+            return y * dropout.factors(torch.arange(len(y)), y.shape[1])
+
+        if torch.is_grad_enabled():
+            return *gradients_by_reference(reference, (x, weight, bias), grad), *rest
+
+        grad = with_plain_rows(grad)
+        grad_bias = None
+        if activation or dropout.rate or needs_bias:
+            before = grad.new_empty(grad.shape, dtype=dtype) if activation or dropout.rate else None
+            column_sums = new_column_sums(grad)
+            kernels.run("linear_backward", grad, before, column_sums, slopes, *dropout)
+            grad = grad if before is None else before
+            grad_bias = column_sums.sum(0) if needs_bias else None
+        grad_x = _multiply(kernels, grad, weight.T, dtype, x.dtype) if needs_x else None
+        grad_weight = _multiply(kernels, grad.T, x.T, dtype, weight.dtype) if needs_weight else None
+        return grad_x, grad_weight, grad_bias, *rest

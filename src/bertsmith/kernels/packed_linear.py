@@ -1,4 +1,4 @@
-"""Linear layers for inference on a CPU, with their weights laid out once: in floating point, or in int8.
+"""Linear layers for inference on a CPU, with their weights prepared once: in floating point, or in int8.
 
 Each is made from one or more layers that read the same input, and gives their outputs side by side. It is called as
 `Linear` is, and ignores `dropout`.
@@ -10,81 +10,103 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bertsmith.kernels import linear
-from bertsmith.kernels.activations import ACTIVATIONS
+from bertsmith.kernels.activations import ACTIVATION_CODES
+from bertsmith.kernels.calling import with_plain_rows
+from bertsmith.kernels.linear import finish, pack_weight
+from bertsmith.runtime.native import Kernels
 
-# Added to a small float, this rounds it and leaves the whole number in the lowest bits.
-_ROUNDER = 1.5 * 2**23
-# The uint8 code that stands for 0. The output of an activation is nearly all positive.
-_ZERO_POINT = 128
-_ZERO_POINT_AFTER_ACTIVATION = 24
+
+class PlainLinear(nn.Module):
+    """The reference, by PyTorch's operators."""
+
+    def __init__(self, layers: Sequence[nn.Linear], dtype: torch.dtype) -> None:
+        super().__init__()
+        self._weight, self._bias = (tensor.to(dtype) for tensor in _joined(layers))
+
+    def forward(
+        self,
+        x: Tensor,
+        activation: str | None = None,
+        dropout: float = 0,
+        residual: Tensor | None = None,
+        gate: Tensor | None = None,
+    ) -> Tensor:
+        return finish(functional.linear(x, self._weight, self._bias), activation, 0, residual, gate)
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, layers: Sequence[nn.Linear], dtype: torch.dtype) -> None:
+    """One call of the kernel. Its output has the type of the residual, if there is one, and otherwise `dtype`."""
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        packed_weight: Tensor,
+        bias: Tensor,
+        dtype: torch.dtype,
+        int8_scaling: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
+    ) -> None:
         super().__init__()
-        weight, bias = _joined(layers)
-        self._weight = linear.pack_weight(weight.to(dtype))
-        self._bias = bias.to(dtype)
+        self._kernels = kernels
+        self._weight = packed_weight
+        self._bias = bias.detach()
+        self._outputs = len(bias)
+        self._dtype = dtype
+        self._scaling = int8_scaling
 
     def forward(
-        self, x: Tensor, activation: str | None = None, dropout: float = 0, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        activation: str | None = None,
+        dropout: float = 0,
+        residual: Tensor | None = None,
+        gate: Tensor | None = None,
     ) -> Tensor:
-        if residual is not None and residual.dtype != x.dtype:
-            return residual + self(x)
-        if linear.suits_fused_matmul(x, self._weight):
-            return linear.fused_matmul(x, self._weight, self._bias, activation, residual)
-        return _finish(functional.linear(x, self._weight, self._bias), activation, residual)
+        x = with_plain_rows(x)
+        y = x.new_empty((x.shape[0], self._outputs), dtype=self._dtype if residual is None else residual.dtype)
+        code = ACTIVATION_CODES[activation]
+        self._kernels.run(
+            "linear", x, self._weight, y, self._bias, code, gate, residual, *self._scaling, None, 0, 0
+        )
+        return y
 
     __call__ = forward  # no hook is ever set, and a short text pays for each step in Python
 
 
-class Int8Linear(nn.Module):
+def float_linear(kernels: Kernels, layers: Sequence[nn.Linear], dtype: torch.dtype) -> PackedLinear:
+    weight, bias = _joined(layers)
+    return PackedLinear(kernels, pack_weight(kernels, weight, dtype), bias, dtype)
+
+
+def int8_linear(
+    kernels: Kernels, layers: Sequence[nn.Linear], sample: Tensor, after_activation: bool
+) -> PackedLinear:
     """Each token and each output channel has its own scale, so no text's result depends on another's.
 
     BERT has a few channels that are far larger than the rest, and they would use up a token's levels. So the
     input is centred and smoothed by what `sample` shows of each channel, and the weights make up for it (Xiao et
-    al., 2023). The input `after_activation` is not smoothed, because it is four times as wide.
+    al., 2023). An input `after_activation` is left as it is, because a channel there fires on rare tokens that no
+    sample has.
     """
+    weight, bias = _joined(layers)
+    mean = sample.mean(0)
+    gain = torch.ones_like(mean)
+    shift = torch.zeros_like(mean)
+    if not after_activation:
+        input_range = _floored((sample - mean).abs().amax(0))
+        weight_range = _floored(weight.abs().amax(0))
+        gain = (weight_range / input_range).sqrt()
+        shift = -mean * gain
 
-    def __init__(self, layers: Sequence[nn.Linear], sample: Tensor, after_activation: bool) -> None:
-        super().__init__()
-        weight, bias = _joined(layers)
-        mean = sample.mean(0)
-        self._bias = bias + weight @ mean
-        self._zero_point = _ZERO_POINT_AFTER_ACTIVATION if after_activation else _ZERO_POINT
-        # A whole row, because PyTorch vectorises an operation only if at most one of its inputs is a scalar.
-        self._rounder = torch.full_like(mean, _ROUNDER + self._zero_point)
+    smoothed = weight / gain
+    scales = smoothed.abs().amax(1).clamp(min=1e-12) / kernels.largest_int8_weight
+    codes = (smoothed / scales[:, None]).round_()
+    # The bias undoes the shift, and the weights' rounding error on the mean input.
+    bias = bias + weight @ mean - scales * (codes @ (mean * gain + shift))
 
-        self._smoothing: tuple[Tensor, Tensor] | None = None
-        if not after_activation:
-            input_range = _floored((sample - mean).abs().amax(0))
-            weight_range = _floored(weight.abs().amax(0))
-            gain = (weight_range / input_range).sqrt()
-            self._smoothing = (-mean * gain, gain)
-            weight = weight / gain
-
-        self._weight_scales = weight.abs().amax(1).clamp(min=1e-12) / linear.INT8_WEIGHT_LIMIT
-        codes = (weight / self._weight_scales[:, None]).round_()
-        if after_activation:
-            # The input is not centred, which leaves the bias to undo the mean rounding error.
-            self._bias -= self._weight_scales * (codes @ mean)
-        self._weight = linear.pack_int8_weight(codes.to(torch.int8))
-
-    def forward(
-        self, x: Tensor, activation: str | None = None, dropout: float = 0, residual: Tensor | None = None
-    ) -> Tensor:
-        if self._smoothing:
-            shift, gain = self._smoothing
-            x = torch.addcmul(shift, x, gain)
-        scale_above = x.amax(1, keepdim=True) / (255 - self._zero_point)
-        scale_below = x.amin(1, keepdim=True) / -self._zero_point
-        scales = torch.maximum(scale_above, scale_below).clamp_(min=1e-20)
-        codes = torch.addcmul(self._rounder, x, scales.reciprocal()).view(torch.int32).to(torch.uint8)
-        y = linear.int8_matmul(codes, self._zero_point, self._weight, self._weight_scales)
-        return _finish(torch.addcmul(self._bias, y, scales, out=y), activation, residual)
-
-    __call__ = forward
+    packed = pack_weight(kernels, codes.to(torch.int8), torch.int8)
+    scaling = torch.stack([gain, shift]), torch.stack([scales, codes.sum(1)])
+    # Attention multiplies in the type of what it is given.
+    return PackedLinear(kernels, packed, bias, torch.bfloat16 if kernels.has_bf16 else torch.float32, scaling)
 
 
 def _joined(layers: Sequence[nn.Linear]) -> tuple[Tensor, Tensor]:
@@ -97,9 +119,3 @@ def _joined(layers: Sequence[nn.Linear]) -> tuple[Tensor, Tensor]:
 def _floored(ranges: Tensor) -> Tensor:
     """A channel that is quiet in the sample may not be so in the user's text."""
     return ranges.clamp(min=max(0.25 * float(ranges.median()), 1e-12))
-
-
-def _finish(y: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
-    if activation:
-        return ACTIVATIONS[activation](y)
-    return y if residual is None else y.add_(residual)

@@ -1,4 +1,4 @@
-"""Attention with no padding and no copy, for inference: adjacent texts of one length are a grid as they stand."""
+"""Attention for inference without the CPU kernels. Adjacent texts of one length are a grid as they stand."""
 
 from itertools import groupby
 from typing import NamedTuple
@@ -20,7 +20,7 @@ class _Rows(NamedTuple):
 
 class SameLengthAttention:
     def __init__(self, query_counts: Ints, lengths: Ints, heads: int) -> None:
-        """Each text has `query_counts` queries and `lengths` keys. Any rows past those are filler."""
+        """Each text has `query_counts` queries and `lengths` keys."""
         self._heads = heads
         self._runs: list[tuple[_Rows, _Rows]] = []
         query_start = key_start = 0
@@ -34,7 +34,7 @@ class SameLengthAttention:
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, window: int | None, bias: Tensor | None, dropout: float
     ) -> Tensor:
-        result = query.new_zeros(query.shape)
+        result = query.new_empty(query.shape)
         # The kernel chooses its own precision. A `torch.autocast` block in every layer would slow a short text.
         was_autocast = torch.is_autocast_enabled("cpu")
         torch.set_autocast_enabled("cpu", False)

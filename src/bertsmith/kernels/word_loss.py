@@ -4,6 +4,7 @@ In a small model this is a quarter of the work. The gradient of the logits is th
 So one [R, V] buffer in low precision is enough, where autograd would make several in fp32.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,18 +12,26 @@ from torch import Tensor
 from torch.nn import functional
 
 from bertsmith.indexing import round_up
-from bertsmith.kernels.linear import matmul
+from bertsmith.kernels.calling import gradients_by_reference, with_plain_rows
+from bertsmith.runtime import native
+from bertsmith.runtime.native import Kernels
 
-# A matrix multiplication is fastest when the vocabulary fills whole tiles, and the number of rows takes few values.
-_VOCABULARY_STEP, _ROW_STEP = 64, 16
+# A library's matrix multiplication is fastest when the vocabulary fills whole tiles.
+_VOCABULARY_STEP = 64
+# The kernel takes this many words at a time. In the backward pass it deals those chunks into shares.
+_CHUNK = 256
+_FEWEST_SHARES = 8
 
 
 def word_loss(x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, words: int) -> Tensor:
     """The summed cross-entropy of the logits `x @ weight.T + bias`, for a vocabulary of the first `words` rows."""
-    # fp16 cannot hold the small probabilities, and a GPU does better with PyTorch's own kernels.
-    if x.device.type == "cpu" and x.dtype != torch.float16:
-        return _WordLoss.apply(x, weight, bias, targets, words)
+    kernels = native.for_tensor(x)
+    if kernels and weight.dtype == bias.dtype == torch.float32:
+        return _FusedWordLoss.apply(x, weight, bias, targets, words, kernels)
+    return plain_word_loss(x, weight, bias, targets, words)
 
+
+def plain_word_loss(x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, words: int) -> Tensor:
     padding = round_up(words, _VOCABULARY_STEP) - words
     weight = functional.pad(weight[:words], (0, 0, 0, padding))
     bias = functional.pad(bias[:words], (0, padding), value=-torch.inf)  # so the padding gets no probability
@@ -30,44 +39,40 @@ def word_loss(x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, words: i
     return functional.cross_entropy(logits.float(), targets, reduction="sum")
 
 
-class _WordLoss(torch.autograd.Function):
+class _FusedWordLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, words: int) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, words: int, kernels: Kernels
+    ) -> Tensor:
         rows = len(x)
-        padded_words = round_up(words, _VOCABULARY_STEP)
-        padded_x = _pad_and_cast(x, rows, round_up(rows, _ROW_STEP), x.dtype)
-        padded_weight = _pad_and_cast(weight, words, padded_words, x.dtype)
-        padded_bias = _pad_and_cast(bias, words, padded_words, x.dtype, fill=-torch.inf)
-        probabilities = matmul(padded_x, padded_weight, padded_bias).softmax(-1)
+        chunks = round_up(words, _CHUNK) // _CHUNK
+        targets = targets.long().contiguous()
+        exponentials = x.new_empty(chunks * rows, _CHUNK)
+        largest, sums = bias.new_empty(2, chunks, rows)
+        target_logits = bias.new_empty(rows)
+        inputs = with_plain_rows(x), with_plain_rows(weight[:words]), bias[:words], targets
+        kernels.run("word_loss", *inputs, exponentials, largest, sums, target_logits)
 
-        # Indexed, because in bf16 `gather` and `scatter_` copy the whole buffer to fp32 and back.
-        at_targets = torch.arange(rows), targets
-        target_probabilities = probabilities[at_targets]
-
-        grad_logits = probabilities  # changed in place
-        grad_logits[at_targets] = target_probabilities - 1
-        grad_logits[rows:] = 0
-        ctx.save_for_backward(padded_x, padded_weight, grad_logits)
-        ctx.sizes = rows, words, len(weight)
-
-        smallest = torch.finfo(torch.float32).tiny
-        return -target_probabilities.float().clamp(min=smallest).log().sum()
+        log_totals = (largest + sums.log()).logsumexp(0)
+        to_probabilities = (largest - log_totals).exp()
+        ctx.save_for_backward(x, weight, bias, targets, exponentials, to_probabilities)
+        ctx.settings = words, kernels
+        return (log_totals - target_logits).sum()
 
     @staticmethod
-    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        padded_x, padded_weight, grad_logits = ctx.saved_tensors
-        rows, words, weight_rows = ctx.sizes
-        # The scale is applied to the small tensors, which saves a pass over `grad_logits`.
-        scale = float(grad_loss)
-        grad_weight = _pad_and_cast(grad_logits.T @ (padded_x * scale), words, weight_rows, torch.float32)
-        grad_bias = _pad_and_cast(grad_logits.sum(0), words, weight_rows, torch.float32) * grad_loss
-        grad_x = matmul(grad_logits, padded_weight.T)[:rows] * scale
-        return grad_x, grad_weight, grad_bias, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, bias, targets, exponentials, to_probabilities = ctx.saved_tensors
+        words, kernels = ctx.settings
+        if torch.is_grad_enabled():
+            reference = partial(plain_word_loss, targets=targets, words=words)
+            return *gradients_by_reference(reference, (x, weight, bias), grad), None, None, None
 
-
-def _pad_and_cast(x: Tensor, kept: int, rows: int, dtype: torch.dtype, fill: float = 0) -> Tensor:
-    """The first `kept` rows of `x`, cast to `dtype` and padded to `rows` rows in one pass."""
-    result = x.new_empty(rows, *x.shape[1:], dtype=dtype)
-    result[:kept] = x[:kept]
-    result[kept:] = fill
-    return result
+        shares = min(len(to_probabilities), max(_FEWEST_SHARES, torch.get_num_threads()))
+        grad_x = bias.new_empty(shares, *x.shape)
+        grad_weight = weight.new_empty(weight.shape)
+        grad_weight[words:] = 0
+        grad_bias = torch.zeros_like(bias)
+        inputs = with_plain_rows(x), with_plain_rows(weight[:words]), targets, exponentials
+        results = grad_x.flatten(0, 1), grad_weight[:words], grad_bias[:words]
+        kernels.run("word_loss_backward", *inputs, to_probabilities * grad, float(grad), *results)
+        return grad_x.sum(0), grad_weight, grad_bias, None, None, None

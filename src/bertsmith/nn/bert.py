@@ -135,9 +135,8 @@ class Block(nn.Module):
 
     def feed_forward(self, x: Tensor, residual: Tensor) -> Tensor:
         dropouts = self.config.dropouts_when(self.training)
-        expanded = self.expand(x, activation=self.config.hidden_act)  # [T, 4H], through GELU
-        if self.gate:  # ModernBERT
-            expanded = expanded * self.gate(x)
+        gate = self.gate(x) if self.gate else None  # ModernBERT multiplies the next line's result by this
+        expanded = self.expand(x, activation=self.config.hidden_act, gate=gate)  # [T, 4H], through GELU
         expanded = dropout(expanded, dropouts.after_activation)  # ModernBERT
         return self.contract(expanded, dropout=dropouts.feed_forward_output, residual=residual)
 

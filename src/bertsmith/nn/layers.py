@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from bertsmith.kernels.layer_norm import LayerNorm
 from bertsmith.kernels.linear import Linear
 from bertsmith.nn.architecture import Architecture
 from bertsmith.nn.config import BertConfig
@@ -35,19 +35,6 @@ def low_precision(x: Tensor) -> Tensor:
     """In the type that the linear layers multiply in."""
     device = x.device.type
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
-
-
-class LayerNorm(nn.LayerNorm):
-    """Its output has the type of its input, on every device."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not input.is_cuda:
-            return super().forward(input)
-        # CUDA's autocast would return fp32, and so double the residual stream. The kernel sums in fp32 either way.
-        weight = self.weight.to(input.dtype)
-        bias = None if self.bias is None else self.bias.to(input.dtype)
-        with torch.autocast("cuda", enabled=False):
-            return functional.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
 
 class _UnbiasedLayerNorm(nn.LayerNorm):

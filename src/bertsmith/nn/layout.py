@@ -5,24 +5,28 @@ All of this is for speed, and none of it changes a result.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from bertsmith.indexing import Ints, round_up
+from bertsmith.kernels.cpu_attention import CpuAttention
 from bertsmith.kernels.gpu_attention import PackedAttention, PackedKernel, choose_packed_kernel
 from bertsmith.kernels.grouped_attention import GroupedAttention
 from bertsmith.kernels.same_length_attention import SameLengthAttention
 from bertsmith.nn.architecture import Architecture
 from bertsmith.nn.attention import Attention
 from bertsmith.nn.batch import PackedBatch
+from bertsmith.runtime import native
 from bertsmith.runtime.compiling import Compiled
 from bertsmith.runtime.transfer import to_device
 
-# The CPU compiles a kernel for each new shape, so a few filler rows keep the number of shapes small.
+# PyTorch compiles a kernel for each new shape, so a few filler rows keep the number of shapes small.
 _ROW_STEP = 16
+# Takes how many queries and how many keys each text has.
+AttentionFor = Callable[[Ints, Ints], Attention]
 
 
 def _call(block: nn.Module, *arguments: object) -> Tensor:
@@ -70,8 +74,10 @@ class Planner:
 
         if goes_by_position and rows is not None:
             return replace(self.lay_out(batch, None, weight, training), wanted=to_device(rows, device))
+        if kernels := native.for_type(dtype) if device.type == "cpu" else None:
+            return _without_padding(batch, rows, partial(CpuAttention.of, kernels, heads=self.heads))
         if self.for_cpu_inference:
-            return self._for_cpu_inference(batch, rows, device)
+            return _without_padding(batch, rows, partial(SameLengthAttention, heads=self.heads))
         if kernel := self._packed_kernel(batch, device, dtype, has_dropout):
             return self._for_gpu(kernel, batch, rows, device)
         return self._in_groups(batch, rows, device, dtype)
@@ -106,20 +112,26 @@ class Planner:
             layout = replace(layout, run_block=compiled_block())
         return layout if rows is None else replace(layout, wanted=to_device(rows, device))
 
-    def _for_cpu_inference(self, batch: PackedBatch, rows: Ints | None, device: torch.device) -> Layout:
-        lengths = batch.lengths
-        attention = SameLengthAttention(lengths, lengths, self.heads)
-        layout = _for_all_rows(batch, _inference_size(len(batch.ids)), attention, device)
-        if rows is None:
-            return layout
-        order = np.argsort(rows, kind="stable")  # this attention needs each text's queries together
-        query_counts = np.bincount(batch.owners[rows], minlength=len(lengths))
-        return replace(
-            layout,
-            last_rows=_with_filler(rows[order], _inference_size(len(rows)), device),
-            last_attention=SameLengthAttention(query_counts, lengths, self.heads),
-            wanted=to_device(np.argsort(order), device),
-        )
+
+def _without_padding(batch: PackedBatch, rows: Ints | None, attention_for: AttentionFor) -> Layout:
+    """For the two kinds of attention on a CPU that need no filler, and each text's queries together."""
+    lengths = batch.lengths
+    ids, segments, positions = map(_as_tensor, (batch.ids, batch.segments, batch.positions))
+    layout = Layout(ids, segments, positions, attention_for(lengths, lengths))
+    if rows is None or np.array_equal(rows, np.arange(len(ids))):
+        return layout
+    order = np.argsort(rows, kind="stable")
+    query_counts = np.bincount(batch.owners[rows], minlength=len(lengths))
+    return replace(
+        layout,
+        last_rows=_as_tensor(rows[order]),
+        last_attention=attention_for(query_counts, lengths),
+        wanted=_as_tensor(np.argsort(order)),
+    )
+
+
+def _as_tensor(indices: Ints) -> Tensor:
+    return torch.from_numpy(indices.astype(np.int64))
 
 
 def _for_all_rows(batch: PackedBatch, size: int, attention: Attention, device: torch.device) -> Layout:
@@ -130,12 +142,6 @@ def _for_all_rows(batch: PackedBatch, size: int, attention: Attention, device: t
         attention=attention,
         wanted=range(len(batch.ids)),
     )
-
-
-def _inference_size(rows: int) -> int:
-    """A short text cannot afford much filler, and a long one can."""
-    step = 2 ** max(0, rows.bit_length() - 5)
-    return round_up(rows, min(step, _ROW_STEP))
 
 
 def _with_filler(indices: Ints, size: int, device: torch.device) -> Tensor:

@@ -1,25 +1,31 @@
-"""Resuming a run that the first release began: it goes on with its data as that release read and split it."""
+"""Resuming a run that the first release began: it goes on with that release's reading of data, and its draws."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.notes import warn
+from bertsmith.runtime import native
 from bertsmith.store.head import HeadSettings
 from bertsmith.store.output import Output
 from bertsmith.store.record import FIRST_READING, Record
 
 
-def released_run(output: Output, overwrite: bool) -> Record | None:
-    """The record of such a run, if the folder holds one that is unfinished."""
+@contextmanager
+def resuming_as_released(output: Output, overwrite: bool) -> Iterator[Record | None]:
+    """Gives the record of such a run, if the folder holds one that is unfinished."""
     earlier = output.previous
     if overwrite or earlier is None or earlier.finished or earlier.reading_version != FIRST_READING:
-        return None
+        yield None
+        return
     warn(
-        f"An earlier release began the run in {output.folder}, so its data is read and split as it was then. "
-        "To start again with today's corrections, pass --overwrite."
+        f"An earlier release began the run in {output.folder}, so its data is read and split as it was then, "
+        "and it does without the faster CPU kernels. To start again with today's corrections, pass --overwrite."
     )
-    return earlier
+    with native.using(None):  # their dropout draws other numbers
+        yield earlier
 
 
 def reading_for(released: Record | None, reading: ReadOptions) -> ReadOptions:

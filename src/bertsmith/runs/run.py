@@ -18,7 +18,7 @@ from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.task_bert import TaskBert
 from bertsmith.notes import keeping_notes, kept_notes, status, warn
 from bertsmith.report.run_page import ReportContent, run_page
-from bertsmith.runs.released import released_run
+from bertsmith.runs.released import resuming_as_released
 from bertsmith.runs.settings import RunSettings, flag
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.runtime.ranks import Ranks
@@ -90,7 +90,8 @@ def train(
 ) -> ModelFiles:
     """Trains a job to its end, unless `output` already holds that run, finished.
 
-    The job is read once the folder is claimed, given the record of any `released_run` there. `model` is the one
+    The job is read once the folder is claimed, given the record of any unfinished run of the first
+    release there. `model` is the one
     that it starts from, which may be in `output`, and `keeps_vocabulary` is whether its vocabulary is there too.
     """
     ranks = hardware.ranks
@@ -103,8 +104,8 @@ def train(
         hardware.within_memory(remedy),
         keeping_notes(),
         _shared(output, ranks, replaces_any_model) as out,
+        resuming_as_released(out, overwrite) as released,
     ):
-        released = released_run(out, overwrite)
         job = read_job(released)
         asked = job.record()
         if released:

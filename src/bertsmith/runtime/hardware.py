@@ -13,11 +13,10 @@ import torch
 
 from bertsmith.errors import InputError, check_choice
 from bertsmith.notes import warn
-from bertsmith.runtime import private
-from bertsmith.runtime.private import HAS_INT8
+from bertsmith.runtime import native, private
 from bertsmith.runtime.ranks import ALONE, Ranks, join, launched_rank
 
-# int8 is for the blocks' matrix multiplications, and all that lies between them is in fp32.
+# int8 is for the blocks' matrix multiplications. The residual stream is then in fp32.
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.float32}
 _NO_MEMORY = re.compile("can't allocate memory|not enough memory|out of memory|Cannot allocate memory")
 _MPS_BATCHES_KEPT = 32
@@ -34,11 +33,10 @@ class Hardware:
     def choose(device: str | None, precision: str) -> "Hardware":
         check_choice("--precision", precision, ("auto", *PRECISIONS))
         found = _find_device("cpu" if precision == "int8" and device in (None, "auto") else device)
-        if precision == "int8" and not (found.type == "cpu" and private.IS_X86_WITH_ONEDNN):
-            raise InputError("--precision int8 runs on x86 CPUs only. Leave it out here.")
-        if found.type == "cpu" and private.IS_X86_WITH_ONEDNN:
-            _warn_of_missing_operators()
-        if precision == "int8" and not HAS_INT8:
+        if precision == "int8" and found.type != "cpu":
+            raise InputError("--precision int8 runs on CPUs only. Leave it out here.")
+        if precision == "int8" and native.active() is None:
+            warn("--precision int8 needs bertsmith's CPU kernels, so the default precision is used instead.")
             precision = "auto"
         _keep_threads_within_quota()
         return Hardware(found, _native_precision(found) if precision == "auto" else precision)
@@ -58,6 +56,13 @@ class Hardware:
     @property
     def dtype(self) -> torch.dtype:
         return PRECISIONS[self.precision]
+
+    @property
+    def kernels(self) -> str:
+        """What does the arithmetic: an instruction set of our CPU kernels, or `torch`."""
+        dtype = torch.int8 if self.precision == "int8" else self.dtype
+        kernels = native.for_type(dtype) if self.device.type == "cpu" else None
+        return kernels.name if kernels else native.PLAIN
 
     @property
     def memory(self) -> int | None:
@@ -99,7 +104,8 @@ class Hardware:
 
     def __str__(self) -> str:
         where = self.device if self.ranks.size == 1 else f"{self.ranks.size} {self.device.type} ranks"
-        return f"{where} in {self.precision}"
+        kernels = f" ({self.kernels} kernels)" if self.device.type == "cpu" else ""
+        return f"{where} in {self.precision}{kernels}"
 
 
 CPU = Hardware(torch.device("cpu"), "fp32")
@@ -110,17 +116,6 @@ def _keep_threads_within_quota() -> None:
     """PyTorch counts the host's cores, even in a container that may use two of them."""
     if "OMP_NUM_THREADS" not in os.environ and (usable := joblib.cpu_count()) < torch.get_num_threads():
         torch.set_num_threads(usable)
-
-
-@cache
-def _warn_of_missing_operators() -> None:
-    absent = private.missing(*private.FLOAT_OPERATORS, *private.INT8_OPERATORS, *private.CPU_QUERIES)
-    if absent:
-        without_int8 = "" if HAS_INT8 else " --precision int8 falls back to the default precision."
-        warn(
-            f"PyTorch {torch.__version__} lacks {', '.join(absent)}, so its standard operators are used instead, "
-            f"which may be slower.{without_int8}"
-        )
 
 
 def _find_device(name: str | None) -> torch.device:
@@ -175,5 +170,8 @@ def _native_precision(device: torch.device) -> str:
     """Emulated bf16 is slower than fp32, so only the real instructions count."""
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
-    native = device.type == "cpu" and (private.cpu_has("avx512_bf16") or private.cpu_has("amx_tile"))
-    return "bf16" if native else "fp32"
+    if device.type != "cpu":
+        return "fp32"
+    kernels = native.active()
+    has_bf16 = kernels.has_bf16 if kernels else private.cpu_has("avx512_bf16") or private.cpu_has("amx_tile")
+    return "bf16" if has_bf16 else "fp32"

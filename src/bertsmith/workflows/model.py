@@ -262,6 +262,7 @@ class Model(LoadedModel):
                 f"{head}_head": info["head_parameters"][f"{head}_head"] for head in sorted(self._bert.heads)
             },
             "finished": self._record.finished if self._record else True,
+            "kernels": self._hardware.kernels,
         }
         return cast(Info, info)
 

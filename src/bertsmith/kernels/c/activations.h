@@ -1,0 +1,69 @@
+// The activation functions, each with its derivative. An unused derivative is never computed.
+#pragma once
+
+#include "vector.h"
+
+typedef struct {
+    Floats value;
+    Floats slope;
+} Activated;
+
+INLINE Floats sigmoid(Floats x) {
+    return 1 / (1 + power_of_2(smaller(all(126), x * -LOG2_E)));
+}
+
+// x times the normal distribution function, by formula 26.2.17 of Abramowitz and Stegun, which is within 7.5e-8.
+INLINE Activated gelu(Floats x) {
+    Floats density = 0.39894228f * power_of_2(x * x * (-LOG2_E / 2));
+    Floats t = 1 / (1 + 0.2316419f * larger(x, -x));
+    Floats series = all(1.330274429f);
+    series = series * t - 1.821255978f;
+    series = series * t + 1.781477937f;
+    series = series * t - 0.356563782f;
+    series = series * t + 0.319381530f;
+    Floats tail = density * series * t;
+    Floats below = where(x > 0, 1 - tail, tail);
+    return (Activated){x * below, below + x * density};
+}
+
+// 1 + tanh(u) is twice sigmoid(2u).
+INLINE Activated gelu_tanh(Floats x) {
+    const float linear_term = 1.59576912f;
+    const float cubic_term = 1.59576912f * 0.044715f;
+    Floats gate = sigmoid(x * (linear_term + cubic_term * x * x));
+    return (Activated){x * gate, gate + x * gate * (1 - gate) * (linear_term + 3 * cubic_term * x * x)};
+}
+
+INLINE Activated relu(Floats x) {
+    return (Activated){larger(all(0), x), where(x > 0, all(1), all(0))};
+}
+
+INLINE Activated silu(Floats x) {
+    Floats gate = sigmoid(x);
+    return (Activated){x * gate, gate + x * gate * (1 - gate)};
+}
+
+// Near zero the series is used, because there the subtraction would lose most digits.
+INLINE Activated hyperbolic_tangent(Floats x) {
+    Floats square = x * x;
+    Floats series = x * (1 + square * (-1.f / 3 + square * (2.f / 15 + square * (-17.f / 315))));
+    Floats value = where(square < 0.04f, series, 2 * sigmoid(2 * x) - 1);
+    return (Activated){value, 1 - value * value};
+}
+
+INLINE Activated activate(Activation activation, Floats x) {
+    switch (activation) {
+    case GELU:
+        return gelu(x);
+    case GELU_TANH:
+        return gelu_tanh(x);
+    case RELU:
+        return relu(x);
+    case SILU:
+        return silu(x);
+    case TANH:
+        return hyperbolic_tangent(x);
+    default:
+        return (Activated){x, all(1)};
+    }
+}

@@ -1,0 +1,85 @@
+// What Python calls. The library is compiled once for each instruction set, and knows nothing of models.
+//
+// A function returns a Status. An argument that is marked as optional may be NULL. No result depends on the number
+// of threads, or on which of them did what.
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+typedef int64_t Index;
+typedef enum { DONE, NO_MEMORY, BAD_ARGUMENT } Status;
+typedef enum { FP32, BF16, INT8, INT64 } Type;
+typedef enum { NO_ACTIVATION, GELU, GELU_TANH, RELU, SILU, TANH } Activation;
+
+// A tensor of two dimensions. A vector is one row. Strides count values, and the column stride must be 1, except
+// that an operand of a multiplication may have a row stride of 1 instead.
+typedef struct {
+    char *data;
+    int64_t type;
+    Index rows;
+    Index columns;
+    Index row_stride;
+    Index column_stride;
+} Matrix;
+
+// OpenMP's GOMP_parallel, from the runtime that PyTorch has loaded. Without it, one thread does everything.
+typedef void RunOnThreads(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
+EXPORT void share_threads(RunOnThreads *run);
+
+EXPORT bool can_run(const char *instruction_set);
+EXPORT bool passes_self_test(void);
+EXPORT int64_t largest_int8_weight(void);
+
+// Lays out a weight [N, K] for `linear`, in the type of `packed`. That has a row for every 32 of the weight's, and
+// each is 32 times as long as K rounded up to 64 bytes.
+EXPORT Status pack_weight(Index threads, const Matrix *weight, const Matrix *packed);
+
+// output = residual + dropout(activation(input @ weight.T + bias) * gate). All after `output` is optional.
+// `slopes` receives the derivative of the activation.
+// An int8 weight needs `input_scaling` [2, K], a gain and a shift for each input channel, and `weight_scaling`
+// [2, N], the scale of each output channel and the sum of its codes.
+EXPORT Status linear(Index threads, const Matrix *input, const Matrix *packed, const Matrix *output,
+                     const Matrix *bias, int64_t activation, const Matrix *gate, const Matrix *residual,
+                     const Matrix *input_scaling, const Matrix *weight_scaling, const Matrix *slopes,
+                     double dropout_rate, int64_t seed);
+
+// Takes the gradient of `linear`'s output back through its dropout and activation, into the optional `result`.
+// Each row of `column_sums` receives the sum over an equal share of the rows, for the gradient of the bias.
+EXPORT Status linear_backward(Index threads, const Matrix *gradient, const Matrix *result,
+                              const Matrix *column_sums, const Matrix *slopes, double dropout_rate, int64_t seed);
+
+// `bias` is optional.
+EXPORT Status layer_norm(Index threads, const Matrix *input, const Matrix *output, const Matrix *gain,
+                         const Matrix *bias, double epsilon);
+// `gain_sums` and `bias_sums` are filled like `column_sums` above.
+EXPORT Status layer_norm_backward(Index threads, const Matrix *input, const Matrix *gradient, const Matrix *gain,
+                                  double epsilon, const Matrix *input_gradient, const Matrix *gain_sums,
+                                  const Matrix *bias_sums);
+
+// `offsets` [2, texts + 1] says where each text's queries start, and where its keys do. A `window` of -1 is none.
+// `bias` [heads, 2M + 1] is optional. With a window or a bias, a text must have a query for each key.
+EXPORT Status attention(Index threads, const Matrix *query, const Matrix *key, const Matrix *value,
+                        const Matrix *offsets, Index heads, Index window, const Matrix *bias, double dropout_rate,
+                        int64_t seed, const Matrix *output);
+// `bias_gradient` has a row for each head of each text.
+EXPORT Status attention_backward(Index threads, const Matrix *query, const Matrix *key, const Matrix *value,
+                                 const Matrix *offsets, Index heads, Index window, const Matrix *bias,
+                                 double dropout_rate, int64_t seed, const Matrix *gradient,
+                                 const Matrix *query_gradient, const Matrix *key_gradient,
+                                 const Matrix *value_gradient, const Matrix *bias_gradient);
+
+// The logits input @ weight.T + bias, a chunk of the vocabulary at a time. For each chunk and each row of the input
+// it gives the largest logit and the sum of exp(logit - largest), both [chunks, R], and those exponentials
+// [chunks * R, chunk]. `target_logits` [R] receives the logit of each row's target.
+EXPORT Status word_loss(Index threads, const Matrix *input, const Matrix *weight, const Matrix *bias,
+                        const Matrix *targets, const Matrix *exponentials, const Matrix *largest,
+                        const Matrix *sums, const Matrix *target_logits);
+// The gradient of the logits is `exponentials * factors`, less `scale` at the targets. `factors` is [chunks, R].
+// `input_gradients` [shares * R, H] receives what each equal share of the chunks adds to the input's gradient.
+EXPORT Status word_loss_backward(Index threads, const Matrix *input, const Matrix *weight, const Matrix *targets,
+                                 const Matrix *exponentials, const Matrix *factors, double scale,
+                                 const Matrix *input_gradients, const Matrix *weight_gradient,
+                                 const Matrix *bias_gradient);

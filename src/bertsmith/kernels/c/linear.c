@@ -1,0 +1,186 @@
+// A linear layer. A task computes a rectangle of the output: it packs its rows of the input, which then stay in
+// the second-level cache while the weight streams past them.
+#include "linear.h"
+
+// A slice of the depth is multiplied at a time, so that a block of the weight stays in a nearer cache.
+#if defined(WITH_AMX)
+enum { SLICE_WORDS = 384, MOST_ROWS = 512, ROW_STEP = 32 };
+#elif LANES == 16
+enum { SLICE_WORDS = 512, MOST_ROWS = 192, ROW_STEP = 8 };
+#else
+enum { SLICE_WORDS = 256, MOST_ROWS = 128, ROW_STEP = 8 };
+#endif
+// With several slices a task keeps all its sums, so it takes no more columns than this.
+enum { MOST_KEPT_COLUMNS = 1024 };
+
+typedef struct {
+    Layer layer;
+    Index row_shares;
+    Index column_shares;
+    Index slices;
+} Job;
+
+// One slice of a task's rows, times one block of the weight.
+typedef struct {
+    Packed input;
+    Packed weight;
+    Index words;
+    bool is_first;
+    bool is_last;
+    const uint32_t *next_weight;
+} Pass;
+
+// `area` is the part of the output [rows, 32] at `row` and `column`. With `sums_stride` 0, one block is reused.
+static void multiply_pass(const Layer *layer, Pass pass, Index first_row, Index column, Index rows, float *sums,
+                          Index sums_stride, const TokenScale *scales) {
+    enum { LINES_IN_STEP = 4 * STEP * BLOCK / CACHE_LINE };
+    // The blocks share the fetching of the weight that comes next, which is often in main memory.
+    Index lines_ahead = divide_up(LINES_IN_STEP, divide_up(rows, BLOCK));
+    Index bytes_ahead = lines_ahead * CACHE_LINE * divide_up(pass.words, STEP);
+    for (Index row = 0; row < rows; row += BLOCK) {
+        BlockProduct product = {
+            .left = packed_from(pass.input, row, 0),
+            .right = pass.weight,
+            .rows = MIN(BLOCK, rows - row),
+            .words = pass.words,
+            .sums = sums + row * sums_stride,
+            .sums_stride = BLOCK,
+            .adds = !pass.is_first,
+            .ahead = (const char *)pass.next_weight + row / BLOCK * bytes_ahead,
+            .lines_ahead = lines_ahead,
+        };
+        if (pass.is_last)
+            prepare_to_finish(layer, first_row + row, column, product.rows);
+        multiply_block(&product);
+        if (pass.is_last)
+            finish_block(layer, first_row + row, column, product.rows, product.sums, scales + row);
+    }
+}
+
+static Index slice_depth(const Job *job) {
+    Index depth_step = STEP * values_in_word(job->layer.weight.type);
+    return round_up(divide_up(job->layer.input->columns, job->slices), depth_step);
+}
+
+static Index sums_bytes(const Job *job, Index rows, Index columns) {
+    return 4 * (job->slices > 1 ? round_up(rows, BLOCK) * round_up(columns, BLOCK) : BLOCK * BLOCK);
+}
+
+static void task(const void *argument, Index number, Scratch scratch) {
+    const Job *job = argument;
+    const Layer *layer = &job->layer;
+    Type type = layer->weight.type;
+    Index row_share = number / job->column_shares;
+    Index column_share = number % job->column_shares;
+    Index first_row = share_start(layer->output->rows, job->row_shares, row_share, ROW_STEP);
+    Index rows = share_start(layer->output->rows, job->row_shares, row_share + 1, ROW_STEP) - first_row;
+    Index first_column = share_start(layer->output->columns, job->column_shares, column_share, BLOCK);
+    Index end_column = share_start(layer->output->columns, job->column_shares, column_share + 1, BLOCK);
+    if (rows == 0 || first_column == end_column)
+        return;
+
+    Index depth = layer->input->columns;
+    Matrix input = part_of(layer->input, first_row, 0, rows, depth);
+    TokenScale *scales = take(&scratch, rows * sizeof(TokenScale));
+    if (type == INT8) {
+        Matrix codes = matrix_at(take(&scratch, rows * room_for(depth)), INT8, rows, depth, room_for(depth));
+        quantize(input, layer->input_scaling, codes, scales, take(&scratch, 4 * room_for(depth)));
+        input = codes;
+    }
+
+    float *sums = take(&scratch, sums_bytes(job, rows, end_column - first_column));
+    Index sums_stride = job->slices > 1 ? BLOCK : 0;
+    Index slice = slice_depth(job);
+    for (Index start = 0; start < depth; start += slice) {
+        Scratch rest = scratch;
+        Matrix input_slice = part_of(&input, 0, start, rows, slice);
+        Pass pass = {
+            .input = pack_into_scratch(input_slice, LEFT, type, &rest),
+            .words = words_for(type, input_slice.columns),
+            .is_first = start == 0,
+            .is_last = start + slice >= depth,
+        };
+        for (Index column = first_column; column < end_column; column += BLOCK) {
+            pass.weight = packed_from(layer->weight, column, start);
+            if (column + BLOCK < end_column)
+                pass.next_weight = packed_from(layer->weight, column + BLOCK, start).data;
+            else
+                pass.next_weight = packed_from(layer->weight, first_column, pass.is_last ? 0 : start + slice).data;
+            float *column_sums = sums + (column - first_column) / BLOCK * round_up(rows, BLOCK) * sums_stride;
+            multiply_pass(layer, pass, first_row, column, rows, column_sums, sums_stride, scales);
+        }
+    }
+}
+
+// Rectangles that suit the cache, in a number that keeps all threads busy to the end.
+static Job plan(Layer layer, Index threads) {
+    Index rows = layer.output->rows;
+    Index columns = layer.output->columns;
+    Job job = {.layer = layer};
+    job.slices = divide_up(words_for(layer.weight.type, layer.input->columns), SLICE_WORDS);
+    job.row_shares = divide_up(rows, MOST_ROWS);
+    job.column_shares = job.slices > 1 ? divide_up(columns, MOST_KEPT_COLUMNS) : 1;
+    if (job.row_shares * job.column_shares >= 8 * threads)
+        return job;
+
+    // Of the ways to cut it into a multiple of `threads`, the one that reads least of the input and the weight.
+    Job best = job;
+    Index least_read = INT64_MAX;
+    for (Index row_shares = job.row_shares; row_shares < job.row_shares + threads; row_shares++) {
+        Index column_shares = job.column_shares;
+        while (row_shares * column_shares % threads)
+            column_shares++;
+        Index read = rows * column_shares + columns * row_shares;
+        if (read < least_read) {
+            least_read = read;
+            best.row_shares = row_shares;
+            best.column_shares = column_shares;
+        }
+    }
+    return best;
+}
+
+static Index scratch_bytes(const Job *job) {
+    const Layer *layer = &job->layer;
+    Index rows = round_up(divide_up(layer->output->rows, job->row_shares), ROW_STEP);
+    Index columns = divide_up(layer->output->columns, job->column_shares);
+    Index bytes = room_for(rows * sizeof(TokenScale)) + sums_bytes(job, rows, columns);
+    if (layer->weight.type == INT8)
+        bytes += (rows + 4) * room_for(layer->input->columns);
+    return bytes + packed_bytes(layer->weight.type, rows, slice_depth(job));
+}
+
+Status linear(Index threads, const Matrix *input, const Matrix *packed, const Matrix *output, const Matrix *bias,
+              int64_t activation, const Matrix *gate, const Matrix *residual, const Matrix *input_scaling,
+              const Matrix *weight_scaling, const Matrix *slopes, double dropout_rate, int64_t seed) {
+    Index rows = input->rows;
+    Index depth = input->columns;
+    Index columns = output->columns;
+    REQUIRE(input->type <= BF16 && is_operand(input) && depth > 0);
+    REQUIRE(packed->type <= INT8 && holds_packed(packed, columns, depth));
+    REQUIRE(is_floats(output, rows, columns) && is_floats(bias, 1, columns) && is_floats(slopes, rows, columns));
+    REQUIRE(is_floats(gate, rows, columns) && is_floats(residual, rows, columns));
+    REQUIRE(is_fp32(input_scaling, 2, depth) && is_fp32(weight_scaling, 2, columns));
+    REQUIRE(packed->type != INT8 || (input_scaling && weight_scaling && has_plain_rows(input)));
+    REQUIRE(dropout_rate >= 0 && dropout_rate < 1);
+    if (rows == 0 || columns == 0)
+        return DONE;
+
+    Layer layer = {
+        .input = input,
+        .weight = packed_at(packed->data, packed->type, depth),
+        .output = output,
+        .bias = bias,
+        .activation = activation,
+        .gate = gate,
+        .residual = residual,
+        .input_scaling = input_scaling,
+        .weight_scaling = weight_scaling,
+        .slopes = slopes,
+        .dropout = dropout_of(dropout_rate, seed),
+    };
+    // Even a single row takes as long as reading the weight does.
+    threads = threads_for(threads, MAX(rows, 8) * columns * words_for(packed->type, depth) / LANES);
+    Job job = plan(layer, threads);
+    return run_tasks(threads, job.row_shares * job.column_shares, task, &job, scratch_bytes(&job));
+}

@@ -1,0 +1,34 @@
+// What linear.c, quantize.c and finish.c share.
+#pragma once
+
+#include "dropout.h"
+#include "multiply.h"
+
+// The arguments of `linear`.
+typedef struct {
+    const Matrix *input;
+    Packed weight;
+    const Matrix *output;
+    const Matrix *bias;
+    Activation activation;
+    const Matrix *gate;
+    const Matrix *residual;
+    const Matrix *input_scaling;
+    const Matrix *weight_scaling;
+    const Matrix *slopes;
+    Dropout dropout;
+} Layer;
+
+// A token's value is (code - zero) * scale.
+typedef struct {
+    float scale;
+    float zero;
+} TokenScale;
+
+// `codes` has room for whole vectors in each row, and so has the one row of `buffer`.
+void quantize(Matrix input, const Matrix *scaling, Matrix codes, TokenScale *scales, float *buffer);
+
+// Fetches what `finish_block` will need, while the block is being multiplied.
+void prepare_to_finish(const Layer *layer, Index row, Index column, Index rows);
+// Does all that follows the multiplication, to a block of sums that is still in the cache, and writes the output.
+void finish_block(const Layer *layer, Index row, Index column, Index rows, float *sums, const TokenScale *scales);

@@ -1,0 +1,82 @@
+// Matrix multiplication: sums [M, N] = left [M, K] @ right [N, K].T. K is the depth, and M and N count lines.
+//
+// Both operands are first packed, in blocks of 32 lines. Along the depth, values are grouped into words (vector.h),
+// and words into steps of 16, with zeros after the last. Within a step,
+//   - a left block is [32 lines][16 words], and
+//   - a right block is [16 words][32 lines].
+// That is what AMX's tiles read, and it suits the vector instructions too.
+#pragma once
+
+#include "matrix.h"
+#include "threads.h"
+
+enum { BLOCK = 32, STEP = 16, CACHE_LINE = 64 };
+typedef enum { LEFT, RIGHT } Side;
+
+typedef struct {
+    uint32_t *data;
+    Type type;
+    Index block_stride;  // in words
+} Packed;
+
+INLINE Index values_in_word(Type type) {
+    return 4 / bytes_of(type);
+}
+
+INLINE Index words_for(Type type, Index depth) {
+    return divide_up(depth, values_in_word(type));
+}
+
+INLINE Packed packed_at(void *data, Type type, Index depth) {
+    return (Packed){data, type, BLOCK * round_up(words_for(type, depth), STEP)};
+}
+
+INLINE Index packed_bytes(Type type, Index lines, Index depth) {
+    return divide_up(lines, BLOCK) * packed_at(NULL, type, depth).block_stride * 4;
+}
+
+INLINE bool holds_packed(const Matrix *matrix, Index lines, Index depth) {
+    bool is_contiguous = matrix->column_stride == 1 && matrix->row_stride == matrix->columns;
+    Index bytes = matrix->rows * matrix->columns * bytes_of(matrix->type);
+    return is_contiguous && bytes == packed_bytes(matrix->type, lines, depth);
+}
+
+// The rest of an operand, from the start of a block and of a step.
+INLINE Packed packed_from(Packed packed, Index line, Index depth) {
+    packed.data += line / BLOCK * packed.block_stride + depth / values_in_word(packed.type) * BLOCK;
+    return packed;
+}
+
+// `source` is [lines, depth]. Floats are converted to the type of `packed`.
+void pack(Matrix source, Side side, Packed packed);
+
+INLINE Packed pack_into_scratch(Matrix source, Side side, Type type, Scratch *scratch) {
+    Packed packed = packed_at(take(scratch, packed_bytes(type, source.rows, source.columns)), type, source.columns);
+    pack(source, side, packed);
+    return packed;
+}
+
+// One left block times one right block.
+typedef struct {
+    Packed left;
+    Packed right;
+    Index rows;
+    Index words;
+    // Room for 32 rows of 32, whatever `rows` is. They are int32 for int8 operands.
+    float *sums;
+    Index sums_stride;
+    bool adds;  // to the sums that are there
+    // Memory that will be read next, to be fetched meanwhile at so many cache lines for each step.
+    const char *ahead;
+    Index lines_ahead;
+} BlockProduct;
+
+// Only these three differ between vector instructions and AMX. A thread calls the first two around its work.
+void start_multiplying(void);
+void stop_multiplying(void);
+void multiply_block(const BlockProduct *product);
+
+// Into fp32 `sums` that have room for whole blocks.
+void multiply(Packed left, Packed right, Index depth, Matrix sums, bool adds);
+// Into a matrix of any type and size.
+void multiply_into(Packed left, Packed right, Index depth, Matrix result);

@@ -1,0 +1,68 @@
+// The functions of portable.h for AVX2.
+#pragma once
+
+#include <immintrin.h>
+
+#define ROWS_IN_REGISTERS 6
+#define VECTORS_IN_REGISTERS 2
+
+INLINE Floats larger(Floats a, Floats b) {
+    return _mm256_max_ps(a, b);
+}
+
+INLINE Floats smaller(Floats a, Floats b) {
+    return _mm256_min_ps(a, b);
+}
+
+INLINE Words zip_first_halves(Words a, Words b) {
+    return (Words){a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
+}
+
+INLINE Words zip_second_halves(Words a, Words b) {
+    return (Words){a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]};
+}
+
+INLINE Words load_first_bytes(const void *from, Index count) {
+    if (count % 4 == 0)
+        return (Words)_mm256_maskload_epi32(from, (__m256i)(lane_numbers() < (int)count / 4));
+    Words words = {0};
+    memcpy(&words, from, count);
+    return words;
+}
+
+INLINE void store_first_bytes(void *to, Words words, Index count) {
+    memcpy(to, &words, count);
+}
+
+INLINE Floats load_bf16(const void *from) {
+    return (Floats)((Words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16);
+}
+
+INLINE Words join_as_bf16(Floats first, Floats second) {
+    __m256i low = (__m256i)(round_bits_to_bf16(first) >> 16);
+    __m256i high = (__m256i)(round_bits_to_bf16(second) >> 16);
+    return (Words)_mm256_permute4x64_epi64(_mm256_packus_epi32(low, high), _MM_SHUFFLE(3, 1, 2, 0));
+}
+
+INLINE void store_bf16(void *to, Floats values) {
+    _mm_storeu_si128(to, _mm256_castsi256_si128((__m256i)join_as_bf16(values, values)));
+}
+
+INLINE void store_lowest_bytes(void *to, Words words) {
+    __m256i gathered = _mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi32(0x0c080400));
+    __m128i bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128(gathered), _mm256_extracti128_si256(gathered, 1));
+    _mm_storel_epi64(to, bytes);
+}
+
+INLINE Floats add_bf16_products(Floats sums, Words left, Words right) {
+    return add_bf16_products_in_fp32(sums, left, right);
+}
+
+// Two products are first summed in 16 bits, which larger weights would overflow.
+#define LARGEST_INT8_WEIGHT 64
+#define LOWEST_INPUT_CODE 0
+
+INLINE Ints add_int8_products(Ints sums, Words inputs, Words weights) {
+    __m256i pairs = _mm256_maddubs_epi16((__m256i)inputs, (__m256i)weights);
+    return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+}

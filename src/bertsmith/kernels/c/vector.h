@@ -1,0 +1,135 @@
+// Vectors as wide as the processor's, in the vector extension of GCC and Clang. All other files are written in
+// terms of these, and only those in sets/ name an instruction.
+#pragma once
+
+#include <string.h>
+
+#include "kernels.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX2__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+// A word is 32 bits: one fp32 value, two bf16 values or four int8 values.
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+
+#define VECTOR_BYTES (4 * LANES)
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+INLINE Index divide_up(Index number, Index step) {
+    return (number + step - 1) / step;
+}
+
+INLINE Index round_up(Index number, Index step) {
+    return divide_up(number, step) * step;
+}
+
+INLINE Floats all(float value) {
+    return value - (Floats){0};
+}
+
+INLINE Ints lane_numbers(void) {
+    Ints numbers = {0};
+    UNROLL
+    for (int lane = 0; lane < LANES; lane++)
+        numbers[lane] = lane;
+    return numbers;
+}
+
+// `condition` is the result of comparing two vectors.
+INLINE Floats where(Ints condition, Floats if_true, Floats if_false) {
+    return (Floats)((condition & (Ints)if_true) | (~condition & (Ints)if_false));
+}
+
+INLINE Floats load(const void *from) {
+    Floats values;
+    memcpy(&values, from, sizeof values);
+    return values;
+}
+
+INLINE void store(void *to, Floats values) {
+    memcpy(to, &values, sizeof values);
+}
+
+// The bf16 values nearest to these, each in the upper half of its word. Ties go to the even one.
+INLINE Words round_bits_to_bf16(Floats values) {
+    Words bits = (Words)values;
+    Words rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return (rounded | (Words)(values != values)) & 0xffff0000;  // a NaN must not be rounded into a number
+}
+
+// The products of two pairs of bf16 values, for a processor that has no instruction for them.
+INLINE Floats add_bf16_products_in_fp32(Floats sums, Words left, Words right) {
+    sums += (Floats)(left & 0xffff0000) * (Floats)(right & 0xffff0000);
+    return sums + (Floats)(left << 16) * (Floats)(right << 16);
+}
+
+// Each of these files defines the same short functions. portable.h says what they do.
+#if defined(__AVX512F__)
+#include "sets/avx512.h"
+#elif defined(__AVX2__)
+#include "sets/avx2.h"
+#else
+#include "sets/portable.h"
+#endif
+
+INLINE float sum_of_lanes(Floats values) {
+    UNROLL
+    for (int lanes = LANES; lanes > 1; lanes /= 2)
+        values = (Floats)zip_first_halves((Words)values, (Words)values) +
+                 (Floats)zip_second_halves((Words)values, (Words)values);
+    return values[0];
+}
+
+INLINE float largest_lane(Floats values) {
+    UNROLL
+    for (int lanes = LANES; lanes > 1; lanes /= 2)
+        values = larger((Floats)zip_first_halves((Words)values, (Words)values),
+                        (Floats)zip_second_halves((Words)values, (Words)values));
+    return values[0];
+}
+
+// Each round of zipping moves one bit of a word's row number into its column number.
+INLINE void transpose(Words square[LANES]) {
+    UNROLL
+    for (int lanes = LANES; lanes > 1; lanes /= 2) {
+        Words zipped[LANES];
+        UNROLL
+        for (int row = 0; row < LANES / 2; row++) {
+            zipped[2 * row] = zip_first_halves(square[row], square[row + LANES / 2]);
+            zipped[2 * row + 1] = zip_second_halves(square[row], square[row + LANES / 2]);
+        }
+        UNROLL
+        for (int row = 0; row < LANES; row++)
+            square[row] = zipped[row];
+    }
+}
+
+// Adding this to a float under 2^22 rounds it, and leaves the whole number in the lowest bits.
+#define ROUNDER 0x1.8p23f
+#define LOG2_E 1.44269504f
+
+// 2 to the power of x, for x up to 127, within 3e-7 of itself. It is 0 for x under -127, and keeps a NaN.
+INLINE Floats power_of_2(Floats x) {
+    x = larger(all(-127), x);
+    Floats rounded = x + (ROUNDER + 127);
+    Floats fraction = x - (rounded - (ROUNDER + 127));
+    // A minimax polynomial for fractions from -0.5 to 0.5.
+    Floats power = all(1.32647272e-3f);
+    power = power * fraction + 9.67151265e-3f;
+    power = power * fraction + 5.55073374e-2f;
+    power = power * fraction + 2.40222421e-1f;
+    power = power * fraction + 6.93146978e-1f;
+    power = power * fraction + 1;
+    return power * (Floats)((Words)rounded << 23);
+}

@@ -1,0 +1,180 @@
+"""Choosing and loading the compiled CPU kernels. `kernels/c/kernels.h` says what each function does."""
+
+import ctypes
+import os
+import platform
+import struct
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from bertsmith.errors import InputError
+from bertsmith.notes import warn
+from bertsmith.runtime.instruction_sets import PORTABLE, SETS_WITH_BF16, library_folder, sets_for
+
+VARIABLE = "BERTSMITH_KERNELS"
+PLAIN = "torch"
+FLOAT_TYPES = (torch.float32, torch.bfloat16)
+TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.int8: 2, torch.int64: 3}
+# The arguments of each function after its number of threads: m for a matrix, i for an integer, f for a float.
+SIGNATURES = {
+    "pack_weight": "mm",
+    "linear": "mmmmimmmmmfi",
+    "linear_backward": "mmmmfi",
+    "layer_norm": "mmmmf",
+    "layer_norm_backward": "mmmfmmm",
+    "attention": "mmmmiimfim",
+    "attention_backward": "mmmmiimfimmmmm",
+    "word_loss": "mmmmmmmm",
+    "word_loss_backward": "mmmmmfmmm",
+}
+_NO_MEMORY = 1
+_pack_matrix = struct.Struct("=Q5q").pack
+
+
+class _Matrix:
+    """How ctypes passes a tensor of one or two dimensions."""
+
+    @staticmethod
+    def from_param(tensor: Tensor | None) -> bytes | None:
+        if tensor is None:
+            return None
+        if not tensor.is_cpu:
+            raise TypeError(f"Expected a tensor on the CPU, and not on {tensor.device}.")
+        shape = tensor.shape
+        if len(shape) == 1:
+            return _pack_matrix(tensor.data_ptr(), TYPE_CODES[tensor.dtype], 1, *shape, 0, *tensor.stride())
+        return _pack_matrix(tensor.data_ptr(), TYPE_CODES[tensor.dtype], *shape, *tensor.stride())
+
+
+class Kernels:
+    """One build of the library."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        self.name = name
+        self.has_bf16 = name in SETS_WITH_BF16
+        self._library = ctypes.CDLL(str(path))
+        self._library.share_threads(_torch_thread_runner())
+        self._library.passes_self_test.restype = ctypes.c_bool
+        self._library.can_run.restype = ctypes.c_bool
+        self._functions: dict[str, Callable[..., int]] = {}
+        kinds = {"m": _Matrix, "i": ctypes.c_int64, "f": ctypes.c_double}
+        for function, signature in SIGNATURES.items():
+            compiled = getattr(self._library, function)
+            compiled.argtypes = [ctypes.c_int64, *(kinds[letter] for letter in signature)]
+            self._functions[function] = compiled
+
+    def run(self, function: str, *arguments: Tensor | float | None) -> None:
+        status = self._functions[function](torch.get_num_threads(), *arguments)
+        if status == _NO_MEMORY:
+            raise torch.OutOfMemoryError(f"There is not enough memory for {function}.")
+        if status:
+            shapes = [tuple(tensor.shape) for tensor in arguments if isinstance(tensor, Tensor)]
+            raise RuntimeError(f"The arguments of {function} do not fit each other. Their shapes are {shapes}.")
+
+    @property
+    def largest_int8_weight(self) -> int:
+        return self._library.largest_int8_weight()
+
+    def passes_self_test(self) -> bool:
+        return self._library.passes_self_test()
+
+    def can_run(self, name: str) -> bool:
+        return self._library.can_run(name.encode())
+
+    def __reduce__(self) -> tuple[Callable[[str], "Kernels"], tuple[str]]:
+        return load, (self.name,)
+
+
+@cache
+def _torch_thread_runner() -> ctypes.c_void_p:
+    """A second pool of threads would fight PyTorch's for the cores, so the kernels run on its OpenMP."""
+    # Looking a name up in a library also searches the libraries that it depends on.
+    runner = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return ctypes.cast(runner, ctypes.c_void_p)
+
+
+@cache
+def load(name: str) -> Kernels:
+    return Kernels(name, library_folder() / f"{name}.so")
+
+
+def runnable_sets() -> list[str]:
+    """Those that were built and that this processor has, fastest first."""
+    built = [name for name in sets_for(platform.machine()) if (library_folder() / f"{name}.so").is_file()]
+    return [name for name in built if PORTABLE in built and load(PORTABLE).can_run(name)]
+
+
+@cache
+def _choose(asked: str) -> Kernels | None:
+    if asked == PLAIN:
+        return None
+    runnable = runnable_sets()
+    if asked and asked not in runnable:
+        raise InputError(f"{VARIABLE} is {asked!r}. Here it can be {', '.join([*runnable, PLAIN])}.")
+    if not runnable:
+        _say_what_would_be_faster()
+    elif not asked and not _torch_thread_runner() and torch.get_num_threads() > 1:
+        warn("This PyTorch's threads cannot run bertsmith's CPU kernels, so its own operators are used instead.")
+        return None
+    # The portable build has only the oldest vector instructions, and PyTorch's operators are faster.
+    for name in [asked] if asked else [name for name in runnable if name != PORTABLE]:
+        if load(name).passes_self_test():
+            return load(name)
+        warn(f"The {name} kernels failed their self-test on this processor, and are not used. Please report this.")
+    return None
+
+
+def _say_what_would_be_faster() -> None:
+    if os.name == "posix":
+        remedy = "Install a C compiler (gcc or clang), and then install bertsmith again."
+    else:
+        remedy = "On Windows they run under WSL."
+    warn(f"bertsmith's CPU kernels are not built, so PyTorch's slower operators are used. {remedy}")
+
+
+_chosen_here: ContextVar[Kernels | None] = ContextVar("kernels")
+
+
+def active() -> Kernels | None:
+    """The kernels in use, or None for PyTorch's own operators."""
+    try:
+        return _chosen_here.get()
+    except LookupError:
+        return _choose(_asked())
+
+
+@cache
+def _asked() -> str:
+    return os.environ.get(VARIABLE, "").strip().lower()
+
+
+@contextmanager
+def using(kernels: Kernels | None) -> Iterator[None]:
+    """In this thread, inside the block, these are the active kernels."""
+    token = _chosen_here.set(kernels)
+    try:
+        yield
+    finally:
+        _chosen_here.reset(token)
+
+
+def for_type(dtype: torch.dtype) -> Kernels | None:
+    """The active kernels, if they are the ones to multiply in this type."""
+    # On a Mac, PyTorch multiplies floats on Apple's matrix unit, which the kernels cannot reach.
+    if dtype in FLOAT_TYPES and (sys.platform != "darwin" or _asked()):
+        return active()
+    return active() if dtype == torch.int8 else None
+
+
+def for_tensor(x: Tensor) -> Kernels | None:
+    """The same for a matrix that has real values on the CPU. Tracing and compiling need PyTorch's operators."""
+    if not x.is_cpu or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return None
+    return for_type(x.dtype) if type(x) is Tensor and x.ndim == 2 and x.numel() else None

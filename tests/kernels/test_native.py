@@ -1,0 +1,157 @@
+"""Choosing the kernels, and what holds of all of them together."""
+
+import platform
+import re
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+from build_kernels import FLAGS, SOURCES
+
+import bertsmith
+from bertsmith import InputError
+from bertsmith.kernels.word_loss import word_loss
+from bertsmith.nn.batch import pack
+from bertsmith.nn.bert import Bert
+from bertsmith.nn.config import BertConfig
+from bertsmith.runtime import native
+from bertsmith.runtime.hardware import CPU, Hardware
+from bertsmith.runtime.instruction_sets import sets_for
+from support.kernels import ARM, WARNINGS
+from support.outside import program
+
+pytestmark = pytest.mark.usefixtures("builds")
+
+
+@pytest.fixture
+def variable(monkeypatch):
+    """Sets BERTSMITH_KERNELS, as if for a new process."""
+
+    def forget():
+        native._asked.cache_clear()
+        native._choose.cache_clear()
+
+    yield lambda value: (monkeypatch.setenv(native.VARIABLE, value), forget())
+    forget()
+
+
+def small_loss(dropout, weight_type=torch.float32):
+    config = BertConfig(
+        vocab_size=300,
+        hidden_size=96,
+        num_hidden_layers=2,
+        num_attention_heads=3,
+        intermediate_size=200,
+        hidden_dropout_prob=dropout,
+        attention_probs_dropout_prob=dropout,
+        initializer_range=0.1,
+    )
+    random = np.random.default_rng(0)
+    batch = pack([random.integers(5, 300, length) for length in (90, 7, 200, 130)], [3] * 4)
+    with CPU.seeded(0):
+        bert = Bert(config).to(weight_type)
+        vectors = bert.encode(batch)
+    bias = torch.zeros(300, dtype=weight_type)
+    return word_loss(vectors, bert.embeddings.tokens, bias, torch.tensor(batch.ids), 300) / len(vectors), bert
+
+
+def test_each_build_passes_its_self_test(kernels):
+    assert kernels.passes_self_test()
+
+
+def test_an_arm_processor_knows_its_dot_products(builds):
+    assert builds(ARM + "neon_dot").ask("can_run_neon_dot")
+
+
+@pytest.mark.parametrize("name", sets_for(platform.machine()))
+def test_the_compiler_has_no_warning(name):
+    flags = [*FLAGS, *WARNINGS, *sets_for(platform.machine())[name], "-fsyntax-only"]
+    subprocess.run([program("cc"), *flags, *SOURCES.glob("*.c")], check=True)
+
+
+def test_python_passes_what_the_header_declares():
+    letters = {"const Matrix": "m", "Index": "i", "int64_t": "i", "double": "f"}
+    declared = re.findall(r"EXPORT Status (\w+)\(Index threads,([^)]*)\)", (SOURCES / "kernels.h").read_text())
+    signatures = {
+        name: "".join(letters[argument.strip().rpartition(" ")[0]] for argument in arguments.split(","))
+        for name, arguments in declared
+    }
+    assert signatures == native.SIGNATURES
+
+
+def test_no_result_depends_on_the_number_of_threads():
+    threads = torch.get_num_threads()
+    results = []
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            with torch.autocast("cpu", torch.bfloat16):
+                loss, bert = small_loss(dropout=0.1)
+            weights = [weight for weight in bert.blocks.parameters() if weight.ndim == 2]
+            results.append(torch.autograd.grad(loss, weights))
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+def test_the_kernels_run_on_the_threads_of_pytorch():
+    assert native._torch_thread_runner()
+
+
+def test_a_penalty_on_the_gradient_can_be_trained():
+    results = []
+    for kernels in (native.active(), None):
+        with native.using(kernels):
+            loss, bert = small_loss(dropout=0)
+            (slope,) = torch.autograd.grad(loss, bert.embeddings.positions, create_graph=True)
+            results.append(torch.autograd.grad(slope.square().sum(), list(bert.blocks.parameters())))
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-3)
+
+
+def test_a_gradient_that_can_be_differentiated_has_the_same_dropout():
+    loss, bert = small_loss(dropout=0.2)
+    parameters = list(bert.blocks.parameters())
+    by_kernels = torch.autograd.grad(loss, parameters, retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(loss, parameters, create_graph=True), by_kernels)
+
+
+@pytest.mark.parametrize("weight_type", [torch.bfloat16, torch.float16, torch.float64])
+def test_a_network_in_another_type_still_learns(weight_type):
+    gradients = []
+    for dtype in (weight_type, torch.float32):
+        loss, bert = small_loss(0, dtype)
+        gradients.append(torch.autograd.grad(loss, bert.blocks[0].expand.weight)[0].flatten().float())
+    assert torch.cosine_similarity(*gradients, dim=0) > 0.995
+
+
+def test_the_variable_forces_a_set_and_info_names_it(variable, trained):
+    vectors = []
+    for name in (*native.runnable_sets(), "torch"):
+        variable(name.upper())
+        model = bertsmith.load(trained, precision="fp32")
+        assert model.info()["kernels"] == name
+        assert str(Hardware.choose("cpu", "fp32")) == f"cpu in fp32 ({name} kernels)"
+        vectors.append(model.embed("The owl hunts mice in the barn."))
+    np.testing.assert_allclose(vectors[:-1], vectors[-1:] * (len(vectors) - 1), atol=1e-5)
+
+
+def test_an_unknown_set_is_refused_with_the_choices(variable, trained):
+    variable("sse9")
+    with pytest.raises(InputError, match=r"BERTSMITH_KERNELS is 'sse9'. Here it can be .*portable, torch\."):
+        bertsmith.load(trained)
+
+
+def test_a_set_that_fails_its_self_test_is_passed_over(variable, monkeypatch, caplog):
+    best, *others = native.runnable_sets()
+    monkeypatch.setattr(native.load(best), "passes_self_test", lambda: False)
+    variable("")
+    assert getattr(native.active(), "name", "portable") == others[0]
+    assert f"The {best} kernels failed their self-test" in caplog.text
+
+
+def test_without_a_build_there_is_one_note(variable, monkeypatch, tmp_path, trained, caplog):
+    monkeypatch.setattr(native, "library_folder", lambda: tmp_path)
+    variable("")
+    assert [bertsmith.load(trained).info()["kernels"] for _ in range(2)] == ["torch"] * 2
+    assert caplog.text.count("Install a C compiler") == 1

@@ -1,0 +1,128 @@
+"""Every build of the CPU kernels that this machine can run, with its own instructions or otherwise."""
+
+import os
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from build_kernels import SOURCES, compile_kernels
+
+from bertsmith.runtime import native
+from bertsmith.runtime.instruction_sets import ARM_SETS, PORTABLE, X86_SETS
+from support.outside import program
+
+HELPERS = Path(__file__).parents[1] / "kernels" / "c"
+WARNINGS = ("-Wall", "-Wextra", "-Wshadow", "-Wvla", "-Werror")
+STAND_IN, ARM, SANITIZED = "amx-stand-in", "arm-", "sanitized-"
+_SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g")
+BUILDS = [
+    *native.runnable_sets(),
+    STAND_IN,
+    ARM + "neon_dot",
+    # These take a minute each to compile.
+    pytest.param(ARM + PORTABLE, marks=pytest.mark.slow),
+    *(pytest.param(SANITIZED + name, marks=pytest.mark.slow) for name in (*native.runnable_sets(), STAND_IN)),
+]
+
+
+class KernelsInAProgram:
+    """Takes the place of `Kernels`, and sends each call to kernels/c/server.c."""
+
+    has_bf16 = False
+
+    def __init__(self, name, command):
+        self.name = name
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.largest_int8_weight = self.ask("largest_int8_weight")
+
+    def passes_self_test(self):
+        return bool(self.ask("passes_self_test"))
+
+    def run(self, function, *arguments):
+        if self.ask(function, native.SIGNATURES[function], arguments):
+            raise RuntimeError(f"The arguments of {function} do not fit each other.")
+
+    def ask(self, function, signature="", arguments=()):
+        signature = "".join(
+            "-" if value is None else kind for kind, value in zip(signature, arguments, strict=True)
+        )
+        request = [struct.pack("32s32s", function.encode(), signature.encode())]
+        memories = []
+        for kind, value in zip(signature, arguments, strict=True):
+            if kind == "m":
+                memories.append(memory := _memory_of(value))
+                matrix = value if value.ndim == 2 else value[None]
+                request.append(
+                    struct.pack("6q", len(memory), native.TYPE_CODES[value.dtype], *matrix.shape, *matrix.stride())
+                )
+                request.append(memory.tobytes())
+            elif kind != "-":
+                request.append(struct.pack("q" if kind == "i" else "d", value))
+        self._process.stdin.write(b"".join(request))
+        self._process.stdin.flush()
+        (status,) = struct.unpack("q", self._process.stdout.read(8))
+        for memory in memories:
+            memory.data[:] = self._process.stdout.read(len(memory))
+        return status
+
+    def close(self):
+        self._process.communicate()
+        assert self._process.returncode == 0
+
+
+def _memory_of(tensor):
+    """The bytes from its first value to its last."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.detach().as_strided((span if tensor.numel() else 0,), (1,)).view(torch.uint8).numpy()
+
+
+def _flags_of_the_stand_in():
+    """AMX's code, on the widest vectors that this machine has. Without VNNI its int8 weights are smaller."""
+    widest = next(name for name in native.runnable_sets() if name != "amx")
+    return (*X86_SETS.get(widest, ()), "-DWITH_AMX", "-include", str(HELPERS / "tiles.h"))
+
+
+def start_program(build, folder):
+    name = build.removeprefix(SANITIZED).removeprefix(ARM)
+    if build.startswith(ARM):
+        compiler, launcher, flags = (
+            program("aarch64-linux-gnu-gcc"),
+            [program("qemu-aarch64")],
+            ["-static", *ARM_SETS[name]],
+        )
+    else:
+        compiler, launcher = os.environ.get("CC") or program("cc"), []
+        flags = list(_flags_of_the_stand_in() if name == STAND_IN else (X86_SETS | ARM_SETS)[name])
+    if build.startswith(SANITIZED):
+        flags += _SANITIZERS
+    else:
+        flags += WARNINGS
+    server = folder / "server"
+    complaint = compile_kernels(server, [*flags, f"-I{SOURCES}", str(HELPERS / "server.c")], compiler)
+    assert not complaint, complaint
+    return KernelsInAProgram(build, [*launcher, server])
+
+
+def random(*shape, dtype=torch.float32, seed=0):
+    generator = torch.Generator().manual_seed(seed + sum(shape))
+    return torch.randn(shape, generator=generator).to(dtype)
+
+
+def leaves(*tensors, dtype=None):
+    return [None if x is None else x.detach().to(dtype or x.dtype).requires_grad_() for x in tensors]
+
+
+def with_gradients(output, inputs):
+    """The output, and each input's gradient under a loss that every type holds exactly."""
+    pull = random(*output.shape, dtype=torch.bfloat16, seed=9).to(output.dtype)
+    return [output, *torch.autograd.grad(output, [x for x in inputs if x is not None], pull)]
+
+
+def assert_near(found, expected, dtype):
+    """Within the rounding of `dtype`, relative to the largest value of each tensor, or to 1."""
+    tolerance = 3e-6 if dtype == torch.float32 else 1.5e-2
+    for ours, theirs in zip(found, expected, strict=True):
+        size = max(1, theirs.abs().max().item()) if theirs.numel() else 1
+        torch.testing.assert_close(ours.double(), theirs.double(), atol=tolerance * size, rtol=0)
