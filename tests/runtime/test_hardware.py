@@ -4,7 +4,7 @@ import torch
 import bertsmith
 from bertsmith import InputError
 from bertsmith.nn.bert import Embeddings
-from bertsmith.runtime import hardware
+from bertsmith.runtime import hardware, native
 from bertsmith.runtime.hardware import CPU, Hardware
 from support.samples import SPECK, story
 
@@ -13,7 +13,8 @@ from support.samples import SPECK, story
 def test_bf16_only_where_the_processor_has_it(monkeypatch, avx, amx, chosen):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: avx)
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
-    assert Hardware.choose("cpu", "auto").precision == chosen
+    with native.using(None):
+        assert Hardware.choose("cpu", "auto").precision == chosen
 
 
 def test_a_missing_device_lists_those_that_exist():

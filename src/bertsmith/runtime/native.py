@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from bertsmith.errors import InputError
 from bertsmith.notes import warn
@@ -97,7 +98,7 @@ def _torch_thread_runner() -> ctypes.c_void_p:
     """A second pool of threads would fight PyTorch's for the cores, so the kernels run on its OpenMP."""
     # Looking a name up in a library also searches the libraries that it depends on.
     runner = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    return ctypes.cast(runner, ctypes.c_void_p)
+    return ctypes.cast(runner, ctypes.c_void_p) if runner else ctypes.c_void_p()
 
 
 @cache
@@ -175,6 +176,6 @@ def for_type(dtype: torch.dtype) -> Kernels | None:
 
 def for_tensor(x: Tensor) -> Kernels | None:
     """The same for a matrix that has real values on the CPU. Tracing and compiling need PyTorch's operators."""
-    if not x.is_cpu or torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if not x.is_cpu or torch.compiler.is_compiling() or is_tracing():
         return None
     return for_type(x.dtype) if type(x) is Tensor and x.ndim == 2 and x.numel() else None
