@@ -14,6 +14,7 @@ from bertsmith import InputError
 from bertsmith.data.inputs import read_inputs
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import Source
+from bertsmith.disk.file_names import TOKENIZER_FILES, WEIGHT_FILES
 from bertsmith.disk.output_file import OutputFile
 from support.commands import COMMAND, call, python
 from support.outside import needs_posix_files, needs_resource
@@ -172,3 +173,10 @@ def test_wildcards_in_a_path_are_expanded_where_the_shell_has_not(tmp_path):
     for number, text in enumerate(story(3)):
         write(tmp_path / f"{number}.txt", text)
     assert bertsmith.pretrain(tmp_path / "*.txt", prepare_only=True, **SPECK)["documents"] == 3
+
+
+@pytest.mark.parametrize("name", [*TOKENIZER_FILES, *WEIGHT_FILES, "model-00001-of-00002.safetensors"])
+def test_every_file_that_a_model_may_have_is_protected(tmp_path, name):
+    write(tmp_path / "bertsmith.json", "{}")
+    with pytest.raises(InputError, match="a model's own"):
+        save(tmp_path / name)

@@ -7,6 +7,7 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
+from bertsmith.disk.file_names import WEIGHT_FILES
 from bertsmith.errors import InputError
 
 TENSORFLOW, BERT_PYTORCH = "TensorFlow", "BERT-pytorch"
@@ -19,7 +20,6 @@ _BERT_PYTORCH = re.compile(
 )
 _EPOCH_FILE = re.compile(r"(.+)\.ep(\d+)")
 _TENSORFLOW_FILE = re.compile(r"([^.].*\.ckpt(?:-(\d+))?)\.(?:index|meta|data-\d+-of-\d+)")
-_PYTORCH_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 class Checkpoint(NamedTuple):
@@ -67,7 +67,7 @@ def _step_of(filename: str) -> int:
 
 def refuse_foreign_checkpoint(path: Path) -> None:
     """Passes anything else, and a folder that also has weights for PyTorch."""
-    if any(file.name.startswith(_PYTORCH_WEIGHTS) for file in _files_in(path)):
+    if any(file.name.startswith(WEIGHT_FILES) for file in _files_in(path)):
         return
     if found := find_checkpoints(path):
         tool, checkpoint = found[-1]

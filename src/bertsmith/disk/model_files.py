@@ -8,9 +8,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bertsmith.disk import hub
+from bertsmith.disk.file_names import (
+    INDEX_SUFFIX,
+    RECORD_FILE,
+    TOKENIZER_SETTINGS_FILES,
+    VOCABULARY_FILES,
+    WEIGHT_FILES,
+)
 from bertsmith.disk.foreign_checkpoints import refuse_foreign_checkpoint
 from bertsmith.disk.json_files import read_json, read_object
-from bertsmith.disk.paths import RECORD_FILE, AnyPath, user_path
+from bertsmith.disk.paths import AnyPath, user_path
 from bertsmith.errors import InputError
 from bertsmith.notes import warn
 
@@ -20,20 +27,12 @@ _HUB_NAME = re.compile(
     re.ASCII,
 )
 _LFS_POINTER = b"version https://git-lfs"
-# Any one of a group will do.
-_WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
-_VOCABULARY_FILES = ("vocab.txt", "tokenizer.json")
+# Any one of these will do.
+_WEIGHT_FILES = (*WEIGHT_FILES, *(name + INDEX_SUFFIX for name in WEIGHT_FILES))
 # Whoever fetched a vocabulary fetched its settings too, if there were any. The modules of sentence-transformers are
 # not here: `transformers` leaves them on the hub, and without them a model would pool the wrong tokens.
 _OPTIONAL_FILES = (
-    "tokenizer_config.json",
-    "added_tokens.json",
-    "special_tokens_map.json",
+    *TOKENIZER_SETTINGS_FILES,
     RECORD_FILE,
     # Copies that were cached for a classifier, or by an earlier bertsmith, were never asked for these.
     "config_sentence_transformers.json",
@@ -146,8 +145,8 @@ class ModelFiles:
 
     def _can_do_without(self, filename: str) -> bool:
         """For a copy that another program cached, which never asked the hub about every file that we read."""
-        if filename in _VOCABULARY_FILES:
-            return self._has_cached(_VOCABULARY_FILES)
+        if filename in VOCABULARY_FILES:
+            return self._has_cached(VOCABULARY_FILES)
         return filename in _OPTIONAL_FILES or filename in _WEIGHT_FILES
 
     def _has_cached(self, filenames: tuple[str, ...]) -> bool:

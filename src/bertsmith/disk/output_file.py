@@ -14,12 +14,12 @@ from tempfile import TemporaryFile
 from typing import IO
 
 from bertsmith.disk.atomic import PARTIAL_SUFFIX, replacing
-from bertsmith.disk.paths import RECORD_FILE, SETTINGS_FILES, AnyPath, user_path
+from bertsmith.disk.file_names import RECORD_FILE, SETTINGS_FILES, WEIGHT_PATTERNS, WEIGHTS_FILE
+from bertsmith.disk.paths import AnyPath, user_path
 from bertsmith.errors import InputError
 from bertsmith.notes import warn
 
-_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
-_MODEL_FILES = (*_WEIGHT_FILES, *SETTINGS_FILES, "*.onnx", "metrics.jsonl", "report.html")
+_MODEL_FILES = (*WEIGHT_PATTERNS, *SETTINGS_FILES, "*.onnx", "metrics.jsonl", "report.html")
 # These stand for a stream that is already open, even if the shell has pointed it at a regular file.
 _OPEN_STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/*", "/proc/*/fd/*")
 _MAX_LINKS = 40  # as in Linux
@@ -133,6 +133,6 @@ def _belongs_to_a_model(path: Path) -> bool:
     folder = path.parent
     if not any(fnmatch(path.name.lower(), pattern) for pattern in _MODEL_FILES):
         return False
-    has_weights = any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
-    is_a_module = (folder.parent / "modules.json").exists() and path.name in ("config.json", "model.safetensors")
+    has_weights = any(any(folder.glob(pattern)) for pattern in WEIGHT_PATTERNS)
+    is_a_module = (folder.parent / "modules.json").exists() and path.name in ("config.json", WEIGHTS_FILE)
     return (folder / RECORD_FILE).exists() or is_a_module or (has_weights and any(folder.glob("*config.json")))

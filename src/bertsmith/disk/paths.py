@@ -8,27 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 from pathlib import Path
 
+from bertsmith.disk.file_names import RECORD_FILE
 from bertsmith.errors import InputError
 from bertsmith.notes import counted, warn
 
 AnyPath = str | os.PathLike[str]
 
-# Marks a folder that we wrote: a model or a vocabulary.
-RECORD_FILE = "bertsmith.json"
-# What a model's folder may hold to describe its weights and its tokenizer, as patterns.
-SETTINGS_FILES = (
-    RECORD_FILE,
-    "*config.json",
-    "*.index.json",
-    "config_sentence_transformers.json",
-    "modules.json",
-    "added_tokens.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "vocab.json",
-    "vocab.txt",
-)
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
 # So many files are small ones, for which a thread costs more time and memory than it saves.
 _MAX_THREADED_FILES = 5000

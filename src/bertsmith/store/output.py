@@ -10,8 +10,9 @@ from pathlib import Path
 
 from filelock import Timeout
 
+from bertsmith.disk.file_names import RECORD_FILE
 from bertsmith.disk.model_files import ModelFiles
-from bertsmith.disk.paths import RECORD_FILE, AnyPath, user_path
+from bertsmith.disk.paths import AnyPath, user_path
 from bertsmith.errors import InputError
 from bertsmith.notes import warn
 from bertsmith.store import staging

@@ -6,8 +6,8 @@ from typing import Any, get_origin
 
 from bertsmith import __version__
 from bertsmith.disk.atomic import write_json
+from bertsmith.disk.file_names import RECORD_FILE
 from bertsmith.disk.model_files import ModelFiles
-from bertsmith.disk.paths import RECORD_FILE
 from bertsmith.errors import InputError
 from bertsmith.task_table import PRETRAINING_TASK
 

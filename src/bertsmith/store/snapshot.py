@@ -5,8 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from bertsmith.disk.cache import cached
+from bertsmith.disk.file_names import SETTINGS_FILES
 from bertsmith.disk.model_files import MODULES_FILE, ModelFiles
-from bertsmith.disk.paths import SETTINGS_FILES, hash_values
+from bertsmith.disk.paths import hash_values
 from bertsmith.errors import InputError
 from bertsmith.store.weights import weight_files
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from bertsmith.disk.paths import RECORD_FILE
+from bertsmith.disk.file_names import RECORD_FILE, TOKENIZER_FILES
 from bertsmith.store.config import CONFIG_FILE
 from bertsmith.store.sbert.settings import SBERT_FILES
 
@@ -24,7 +24,9 @@ CHECKPOINT_FILES = (PREVIOUS_CHECKPOINT_FILE, CHECKPOINT_FILE)
 # Nothing opens a folder as a model without these, so they are removed first and move in last.
 SEALS = (CONFIG_FILE, RECORD_FILE)
 # Not every save writes these, and `transformers` would read another model's beside our tokenizer.json.
-OPTIONAL_TOKENIZER_FILES = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json")
+OPTIONAL_TOKENIZER_FILES = tuple(
+    name for name in TOKENIZER_FILES if name not in ("tokenizer.json", "tokenizer_config.json")
+)
 
 _LOCK_FILE = ".bertsmith.lock"
 # A fixed list, so that a staging folder in a stranger's model cannot have anything else removed.

@@ -9,13 +9,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from bertsmith.disk.atomic import replacing
+from bertsmith.disk.file_names import INDEX_SUFFIX, WEIGHT_FILES, WEIGHTS_FILE
 from bertsmith.disk.foreign_checkpoints import refuse_foreign_checkpoint
 from bertsmith.disk.model_files import ModelFiles
 from bertsmith.errors import InputError
 from bertsmith.store.families.bert import BERT
 from bertsmith.store.families.family import Family, Naming
 
-WEIGHTS_FILE = "model.safetensors"
 # Of our own parts, which no other library has a name for.
 FROZEN_HEAD = {
     "mix.layers": "frozen_head.layers",
@@ -31,13 +31,13 @@ def standard_name(ours: str) -> str:
 
 
 def weight_files(files: ModelFiles) -> list[Path]:
-    for name in (WEIGHTS_FILE, "pytorch_model.bin"):
+    for name in WEIGHT_FILES:
         if path := files.find(name):
             return [path]
-        if isinstance(shards := files.settings(f"{name}.index.json").get("weight_map"), dict):
+        if isinstance(shards := files.settings(name + INDEX_SUFFIX).get("weight_map"), dict):
             return [_shard(files, shard) for shard in sorted(set(map(str, shards.values())))]
     refuse_foreign_checkpoint(files.folder)
-    raise InputError(f"{files.name} has no weights: neither {WEIGHTS_FILE} nor pytorch_model.bin.")
+    raise InputError(f"{files.name} has no weights: neither {' nor '.join(WEIGHT_FILES)}.")
 
 
 def _shard(files: ModelFiles, name: str) -> Path:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith.disk.atomic import write_json, write_text
+from bertsmith.disk.file_names import VOCABULARY_FILES
 from bertsmith.disk.foreign_checkpoints import refuse_foreign_checkpoint
 from bertsmith.disk.limits import MAX_TOKENS, check_bytes
 from bertsmith.disk.model_files import ModelFiles
@@ -47,7 +48,7 @@ def _open(source: AnyPath, cased: bool) -> Vocabulary:
     if is_pickle(path):
         check_bytes(path, _MAX_BYTES, "a vocabulary")
         return read_word_vocab(path.read_bytes(), str(path))
-    if path.name in ("vocab.txt", "tokenizer.json"):
+    if path.name in VOCABULARY_FILES:
         return read_vocabulary(ModelFiles(str(path), path.parent), cased)
     # Settings in the same folder describe its vocab.txt, not this file.
     return _settled(Vocabulary(read_token_lines(path)), str(path), False if cased else None)

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from bertsmith.disk.atomic import write_json
+from bertsmith.disk.file_names import RECORD_FILE
 from bertsmith.disk.model_files import MODULES_FILE, ModelFiles
-from bertsmith.disk.paths import RECORD_FILE
 from bertsmith.errors import InputError, check_range
 from bertsmith.store.config import CONFIG_FILE
 from bertsmith.store.sbert.settings import (
