@@ -180,3 +180,15 @@ def test_every_file_that_a_model_may_have_is_protected(tmp_path, name):
     write(tmp_path / "bertsmith.json", "{}")
     with pytest.raises(InputError, match="a model's own"):
         save(tmp_path / name)
+
+
+def test_a_dash_is_stdout_for_a_table_and_is_refused_for_anything_else(
+    trained, tmp_path, monkeypatch, capsysbinary
+):
+    monkeypatch.chdir(tmp_path)
+    save("-", "text\t鸟\n".encode())
+    assert capsysbinary.readouterr().out == "text\t鸟\n".encode()
+    for command in (["embed", trained, "owl"], ["explain", trained, "owl"], ["export", trained]):
+        done = call(*command, "-o", "-")
+        assert done.code == 2 and "stdout" in done.err
+    assert list(tmp_path.iterdir()) == []

@@ -3,6 +3,7 @@
 import os
 import shutil
 import stat
+import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from typing import IO
 
 from bertsmith.disk.atomic import PARTIAL_SUFFIX, replacing
 from bertsmith.disk.file_names import RECORD_FILE, SETTINGS_FILES, WEIGHT_PATTERNS, WEIGHTS_FILE
-from bertsmith.disk.paths import AnyPath, user_path
+from bertsmith.disk.paths import STANDARD_OUTPUT, AnyPath, user_path
 from bertsmith.errors import InputError
 from bertsmith.notes import warn
 
@@ -34,6 +35,8 @@ class OutputFile:
     def checked(given: AnyPath, suffixes: Collection[str] = ()) -> "OutputFile":
         """With `suffixes`, a slip of the hand cannot replace a file of another kind."""
         output = OutputFile(user_path(given))
+        if suffixes and output.path == STANDARD_OUTPUT:
+            raise InputError(f"-o takes a file that ends in {' or '.join(suffixes)} here, and not - for stdout.")
         if output._is_stream:
             return output
         path, target = output.path, output._target
@@ -58,6 +61,8 @@ class OutputFile:
     @property
     def _is_stream(self) -> bool:
         """A device or a pipe, which is written into and never replaced."""
+        if self.path == STANDARD_OUTPUT:
+            return True
         if any(fnmatch(name.as_posix(), pattern) for name in _names_of(self.path) for pattern in _OPEN_STREAMS):
             return True
         return os.path.exists(self.path) and not (self.path.is_file() or self.path.is_dir())
@@ -83,7 +88,9 @@ class OutputFile:
         try:
             with TemporaryFile(dir=None if self._is_stream else self._target.parent) as draft:
                 yield draft
-                if self._is_stream:
+                if self.path == STANDARD_OUTPUT:
+                    _copy_to_stdout(draft)
+                elif self._is_stream:
                     _copy(draft, self.path, "ab")
                 else:
                     self._replace_with(draft)
@@ -127,6 +134,13 @@ def _copy(draft: IO[bytes], path: Path, mode: str) -> None:
     draft.seek(0)
     with path.open(mode) as file:
         shutil.copyfileobj(draft, file)
+
+
+def _copy_to_stdout(draft: IO[bytes]) -> None:
+    sys.stdout.flush()
+    draft.seek(0)
+    shutil.copyfileobj(draft, sys.stdout.buffer)
+    sys.stdout.buffer.flush()
 
 
 def _belongs_to_a_model(path: Path) -> bool:

@@ -14,6 +14,7 @@ from bertsmith.notes import counted, warn
 
 AnyPath = str | os.PathLike[str]
 
+STANDARD_OUTPUT = Path("-")  # as the value of -o
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
 # So many files are small ones, for which a thread costs more time and memory than it saves.
 _MAX_THREADED_FILES = 5000

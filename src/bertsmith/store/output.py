@@ -12,7 +12,7 @@ from filelock import Timeout
 
 from bertsmith.disk.file_names import RECORD_FILE
 from bertsmith.disk.model_files import ModelFiles
-from bertsmith.disk.paths import AnyPath, user_path
+from bertsmith.disk.paths import STANDARD_OUTPUT, AnyPath, user_path
 from bertsmith.errors import InputError
 from bertsmith.notes import warn
 from bertsmith.store import staging
@@ -108,6 +108,8 @@ def _cannot_save(folder: Path, error: OSError) -> InputError:
 @contextmanager
 def claim_output(output: AnyPath, replaces_any_model: bool = False) -> Iterator[Output]:
     folder = user_path(output)
+    if folder == STANDARD_OUTPUT:
+        raise InputError("This writes a folder, which cannot go to stdout. Give -o a name in place of -.")
     if not os.fspath(output) or (os.path.exists(folder) and not os.path.isdir(folder)):
         raise InputError(f"The output {os.fspath(output)!r} is not a folder. Give -o the name of a new folder.")
 
