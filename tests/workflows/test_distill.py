@@ -120,3 +120,13 @@ def test_a_teacher_needs_a_task_and_is_never_written_over(trained, tuned, tmp_pa
         bertsmith.distill(trained, texts=["a"], output=tmp_path)
     with pytest.raises(InputError, match="not the teacher's"):
         bertsmith.distill(tuned("tag"), texts=["a"], output=tuned("tag"), overwrite=True)
+
+
+@pytest.mark.parametrize("keys", [("text", "label"), ("text",)])
+def test_how_a_file_is_read_is_said_once(tuned, tmp_path, caplog, keys):
+    teacher = tuned("classify")
+    lines = [json.dumps({key: row[key] for key in keys}) for row in rows_for("classify", 30)]
+    data = write(tmp_path / "rows.jsonl", "\n".join(lines))
+    caplog.clear()
+    bertsmith.distill(teacher, data, tmp_path / "student", steps=1)
+    assert caplog.text.count(f"Reading {data}") == 1

@@ -19,7 +19,7 @@ from bertsmith.data.preview import show_examples
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.sources import Paths, Texts, listed
 from bertsmith.errors import InputError
-from bertsmith.notes import note, warn
+from bertsmith.notes import keeping_notes, note, warn
 from bertsmith.runs.labelled_data import (
     check_labels,
     held_out_rows,
@@ -130,9 +130,9 @@ class TeachingReader:
     def _file(self, source: Any) -> tuple[Dataset | None, list[Example]]:
         """The labelled rows of a file or a data frame, and its others."""
         read = read_inputs if isinstance(source, Path) else read_frame_inputs
-        file = read(source, self.reading, self.head.expected)
+        with keeping_notes(quiet=True):  # if it has labels, their reader says how it was read
+            file = read(source, self.reading, self.head.expected)
         path = file.path
-        examples = [Example(tuple(sides_of(given)), None) for given in file]
         data = None
         if not isinstance(file.data, Prose) and file.data.width > len(file.columns):
             try:
@@ -141,6 +141,9 @@ class TeachingReader:
                 if self.reading.label_column is not None:
                     raise
                 warn(f"Taking {path} as text with no labels, which is enough to learn from. As for labels: {error}")
+        if data is None:
+            file = read(source, self.reading, self.head.expected)
+        examples = [Example(tuple(sides_of(given)), None) for given in file]
         if data is None:
             return None, examples
         if len(data.examples) == len(examples):
