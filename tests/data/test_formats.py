@@ -338,3 +338,16 @@ def test_triples(tmp_path, caplog, content, given_task):
         "text": query,
         "pair": answer,
     }
+
+
+def test_columns_between_toutiaos_separators(tmp_path):
+    rows = [
+        '6551700932705387022_!_101_!_news_culture_!_"京城"最值得去的博物馆，你去过几个？_!_博物馆,文化',
+        "6552368441838272771_!_103_!_news_sports_!_谁会赢得今年的冠军_!_",
+        "6552310157706002702_!_101_!_news_culture_!_上联：春风又绿江南岸，怎么对下联？_!_对联",
+        "6552309039697494532_!_103_!_news_sports_!_这场比赛为什么踢成了平局？_!_足球,联赛",
+    ]
+    path = write(tmp_path / "toutiao_cat_data.txt", "\n".join(rows) + "\n")
+    found = understood(path, text_column=4, label_column=3)
+    assert (found["rows"], found["labels"]) == (4, ["news_culture", "news_sports"])
+    assert found["examples"][0] == {"text": '"京城"最值得去的博物馆，你去过几个？', "label": "news_culture"}

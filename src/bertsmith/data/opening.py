@@ -132,7 +132,10 @@ def _open(path: Path, options: ReadOptions, schema: ColumnSchema | None) -> Pros
             if format == "squad" or is_squad(document):
                 return Objects.open(name, "SQuAD", "question", partial(enumerate, questions_in(document, path), 1))
             return Objects.open(name, "JSON", "item", partial(enumerate, objects_in(document, path), 1))
-    separator = delimited.find_separator(lines) if format == "csv" else "\t"
+    if delimited.has_toutiao_separators(lines, options):
+        separator = delimited.TOUTIAO_SEPARATOR
+    else:
+        separator = delimited.find_separator(lines) if format == "csv" else "\t"
     dialect = delimited.find_dialect(path, options, separator, lines)
     return Grid.open(name, partial(delimited.read_cells, path, options, dialect), separator, options, headers)
 
@@ -153,6 +156,8 @@ def _infer(path: Path, sample: Sample, options: ReadOptions, schema: ColumnSchem
         return "fasttext"
     if not options.as_released and is_conllu(lines):
         return "conll"
+    if delimited.has_toutiao_separators(lines, options):
+        return "tsv"
     if _may_have_tags(schema) and looks_like_conll(sample, suffix):
         return "conll"
     if _may_have_tags(schema) and has_slash_tags(lines):

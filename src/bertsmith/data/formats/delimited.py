@@ -18,6 +18,8 @@ from bertsmith.disk.lines import read_lines
 from bertsmith.errors import InputError
 
 SEPARATOR_NAMES = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "bar"}
+# Of the Toutiao headlines and the Chinese data sets made like them, which quote nothing.
+TOUTIAO_SEPARATOR = "_!_"
 _EXCEL_HINT = re.compile(r'"?sep=([\t;,|])"?\s*', re.IGNORECASE)
 # Spreadsheets pass over what is invisible, and those for Chinese and Japanese take the full-width signs too.
 _FORMULA = re.compile(r"[\t\r]|[\s\x00-\x1f\u200b-\u200f\ufeff]*+[-=+@－＝＋＠].", re.DOTALL)
@@ -44,6 +46,14 @@ def find_separator(lines: list[str]) -> str:
 
     best = max(SEPARATOR_NAMES, key=agreement)
     return best if agreement(best) >= 0.5 else ","
+
+
+def has_toutiao_separators(lines: list[str], options: ReadOptions) -> bool:
+    """Whether nearly all of these lines have `_!_` between their columns."""
+    if options.as_released or options.format == "csv":
+        return False
+    separated = sum(TOUTIAO_SEPARATOR in line and "\t" not in line.strip() for line in lines)
+    return separated > 0.8 * len(lines)
 
 
 def has_separated_names(lines: list[str]) -> bool:
@@ -74,6 +84,8 @@ def _agree(rows: list[list[str]], share: float) -> bool:
 
 
 def find_dialect(path: Path, options: ReadOptions, separator: str, first_lines: list[str]) -> Dialect:
+    if separator == TOUTIAO_SEPARATOR:
+        return Dialect(separator, quoted=False, padded=False)
     if separator == "\t":
         return Dialect(separator, quoted=_quotes_are_csv(path, options), padded=False)
     rows = _csv_reader(iter(first_lines), separator, strict=False, padded=False)

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice, pairwise
 from typing import Any, NamedTuple, Self, TypeVar
 
-from bertsmith.data.formats.delimited import SEPARATOR_NAMES
+from bertsmith.data.formats.delimited import SEPARATOR_NAMES, TOUTIAO_SEPARATOR
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.cells import as_text
 from bertsmith.data.tables.column_names import header_key
@@ -140,7 +140,7 @@ class Grid(Table):
         sample = [cells for cells in rows[heading.rows :] if not _repeats(cells, names, options.as_released)]
         return Grid(
             name=name,
-            kind={None: "Excel", "\t": "TSV"}.get(separator, "CSV"),
+            kind={None: "Excel", "\t": "TSV", TOUTIAO_SEPARATOR: "TSV"}.get(separator, "CSV"),
             unit="line" if separator else "row",
             names=names,
             width=len(names) if names else width,
