@@ -20,7 +20,14 @@ PACKAGE = Path(__file__).resolve().parents[1] / "src" / "bertsmith"
 # Read as a file, because the package's dependencies are not installed while it is being built.
 _SETS = runpy.run_path(str(PACKAGE / "runtime" / "instruction_sets.py"))
 SOURCES: Path = _SETS["SOURCES"]
-FLAGS = ("-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden")
+FLAGS = (
+    "-O2",
+    "-std=gnu11",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+    "-fvisibility=hidden",
+)
 LIBRARY_FLAGS = ("-shared", "-fPIC")
 
 

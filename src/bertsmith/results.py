@@ -101,13 +101,24 @@ class Baseline(TypedDict):
     metrics: Metrics
 
 
+class Coverage(TypedDict):
+    """With this `min_score`, the share of rows that get a label, and the accuracy on those."""
+
+    min_score: float
+    coverage: float
+    accuracy: float
+
+
 class Evaluation(TypedDict, total=False):
     """From `Model.evaluate`."""
 
     task: str
     rows: int
     metrics: Metrics
+    intervals: dict[str, list[float]]  # the low and the high end of each metric's 95% interval
+    verdict: str
     baseline: Baseline
+    coverage: list[Coverage]  # classify
     labels: dict[str, Metrics]
     confusion: dict[str, dict[str, int]]  # from true label to predicted label to count
     scoring: str  # whose rules a qa model was scored by
@@ -130,7 +141,11 @@ class Run(Evaluation, total=False):
     tokens: int
     epochs: float
     train_seconds: float
-    best_epoch: float | None
+    best_epoch: float | None  # 0 if the model is the linear probe
+    probe: Metrics  # of a linear probe on the frozen encoder
+    folds: int  # if the metrics are from cross-validation
+    temperature: float  # what the logits were divided by, in the saved weights
+    scored_at_step: int | None  # of an unfinished run, whose saved weights may be later ones
     metrics_before: Metrics  # of the starting model
     scored_against: str  # from `distill`, as are teacher and student
     teacher: ComparedModel

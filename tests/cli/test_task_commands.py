@@ -17,7 +17,8 @@ def test_from_a_table_to_answers_with_the_columns_remembered(trained, tmp_path):
     command = ["finetune", table, "-o", out, "--model", trained, "--epochs", 3, *columns, *flags(QUICK)]
     assert {"steps", "tokens", "train_seconds", "metrics"} <= call(*command, "--json").json.keys()
     assert "Kept epoch" in call(*command).out
-    assert call("evaluate", out, table, "--json").json["metrics"] == {"accuracy": 1, "macro_f1": 1, "matthews": 1}
+    metrics = call("evaluate", out, table, "--json").json["metrics"]
+    assert metrics == {"accuracy": 1, "macro_f1": 1, "matthews": 1, "ece": pytest.approx(0, abs=0.05)}
     assert all(
         part in call("evaluate", out, table).out for part in ("baseline (always beast)", "recall", "Confusion")
     )

@@ -4,6 +4,7 @@ import pytest
 from sklearn.metrics import confusion_matrix
 
 import bertsmith
+from bertsmith.tasks.metric_table import METRICS
 from support.samples import MARKUP, SPECK
 from support.tasks import QUICK, TASKS, rows_for
 from support.training import interrupted_after
@@ -20,7 +21,13 @@ def test_pretraining_has_its_figures_baselines_guesses_and_reasons(view, trained
     page, model = view(trained / "report.html"), bertsmith.load(trained, precision="fp32")
     metrics = model.run["metrics"]
     figures = page.inner_text("#figures")
-    assert f"{metrics['mlm_loss']:.3f}\nword frequency alone: {metrics['unigram_loss']:.3f}" in figures
+    low, high = model.run["intervals"]["mlm_loss"]
+    assert f"masked-word loss\n{metrics['mlm_loss']:.3f}\n95% interval: {low:.3f} to {high:.3f}\n" in figures
+    assert (
+        f"word frequency alone: {metrics['unigram_loss']:.3f}\nSurprise" in figures and "Lower is better" in figures
+    )
+    assert page.inner_text("#verdict") == model.run["verdict"].replace("`", "")
+    assert "clearly better than word frequency" in model.run["verdict"]
     assert f"{model.run['tokens']:,} tokens and 250 steps" in figures
     loss = page.locator("figure").first
     dot, dashes = loss.locator("circle").last.bounding_box(), loss.locator("polyline.baseline").bounding_box()
@@ -74,18 +81,24 @@ def test_a_mistake_among_bare_pairs_shows_the_text_that_was_found(view, trained,
 def test_every_task_has_a_curve_and_a_baseline_for_each_metric_and_fits_a_phone(view, tuned, task):
     page = view(tuned(task) / "report.html", viewport={"width": 400, "height": 800})
     metrics = json.loads((tuned(task) / "bertsmith.json").read_text("utf-8"))["run"]["metrics"]
-    for name in metrics:
-        chart = page.locator(f"figure:has(b:text-is('{name}'))")
+    for name in metrics.keys() - {"ece"}:
+        assert METRICS[name].meaning in page.inner_text(f"#figures [title={name}]")
+        chart = page.locator(f"figure:has(b:text-is('{METRICS[name].title}'))")
+        assert "0" in chart.locator("svg text[text-anchor=end]").all_text_contents()
         assert [chart.locator(part).count() for part in ("circle", "circle.dots", "polyline.baseline")] == [4, 1, 1]
     samples = cells(page, "samples")
     assert len(samples) == 8 and samples[0][0].startswith(next(iter(rows_for(task, 1, seed=1)[0].values())))
     assert page.evaluate("document.documentElement.scrollWidth") == 400
+    right_edges = page.eval_on_selector_all(
+        "#samples td", "cells => cells.map(c => c.getBoundingClientRect().right)"
+    )
+    assert max(right_edges) <= 400
 
 
 def test_an_interrupted_run_has_a_report_that_says_so(view, corpus_file, tmp_path):
     with interrupted_after(3):
         bertsmith.pretrain(corpus_file, tmp_path, steps=6, **SPECK)
-    assert "has not finished" in view(tmp_path / "report.html").inner_text(".warning")
+    assert "has not finished" in view(tmp_path / "report.html").inner_text("#verdict")
     bertsmith.pretrain(corpus_file, tmp_path, steps=6, **SPECK)
     page = view(tmp_path / "report.html")
     assert "outlasted the run" in page.inner_text(".warning") and "The corpus has" in page.inner_text("#findings")
@@ -96,3 +109,15 @@ def test_a_student_stands_beside_its_teacher(view, tuned, tmp_path):
     run = bertsmith.distill(tuned("classify"), rows=rows_for("classify", 60), output=tmp_path, steps=3).run
     figures = view(tmp_path / "report.html").inner_text("#figures")
     assert f"the teacher: {run['teacher']['metrics']['accuracy']:.3f}" in figures and "1 of its 2 layers" in figures
+    assert "teacher may have been trained on the validation rows" in run["verdict"].partition(". ")[0]
+
+
+def test_metrics_of_earlier_weights_are_not_shown_as_the_saved_models(view, trained, tmp_path):
+    options = {"rows": rows_for("classify", 64), "valid": rows_for("classify", 20), "epochs": 3, **QUICK}
+    with interrupted_after(6):
+        bertsmith.finetune(output=tmp_path, model=trained, **options)
+    run, page = bertsmith.load(tmp_path).run, view(tmp_path / "report.html")
+    assert 0 < run["scored_at_step"] < run["steps"]
+    assert f"after step {run['steps']}, have not been scored" in page.inner_text("#verdict")
+    assert "accuracy" not in page.inner_text("#figures") and not page.locator("#confusion").count()
+    assert "| accuracy" not in (tmp_path / "README.md").read_text("utf-8")

@@ -4,24 +4,43 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics import f1_score, matthews_corrcoef
+from sklearn.metrics import accuracy_score, f1_score, matthews_corrcoef
 
-from bertsmith.tasks.metrics import class_metrics, matthews
+from bertsmith.tasks.metrics import calibration_error, class_metrics, coverage, numbered
 from bertsmith.tasks.supervised.multilabel import best_threshold, threshold_levels
 
 
 @pytest.mark.filterwarnings("ignore:A single label")
 @given(st.lists(st.tuples(st.sampled_from("abcd"), st.sampled_from("abce")), min_size=1))
-def test_matthews_equals_scikit_learns(rows):
+def test_class_metrics_equal_scikit_learns(rows):
     truths, guesses = zip(*rows, strict=True)
-    assert matthews(truths, guesses) == pytest.approx(matthews_corrcoef(truths, guesses))
+    assert class_metrics(*numbered(truths, guesses)) == pytest.approx(
+        {
+            "accuracy": accuracy_score(truths, guesses),
+            "macro_f1": f1_score(truths, guesses, average="macro"),
+            "matthews": matthews_corrcoef(truths, guesses),
+        }
+    )
+
+
+def test_calibration_error_and_coverage_by_hand():
+    scores = np.array([0.55, 0.58, 0.92, 0.96, 1.0])
+    right = np.array([True, False, True, True, False])
+    # The bin from 0.5 has scores of 1.13 and one hit, and that from 0.9 has 2.88 and two.
+    assert calibration_error(scores, right) == pytest.approx((0.13 + 0.88) / 5)
+    assert [tuple(row.values()) for row in coverage(scores, right)] == [
+        (0, 1, 0.6),
+        (0.6, 0.6, 2 / 3),
+        (0.95, 0.4, 0.5),
+        (0.99, 0.2, 0),
+    ]
 
 
 def test_many_labels_need_no_table_of_labels_by_labels():
     labels = [f"class{number}" for number in range(4000)]
     tracemalloc.start()
     try:
-        metrics = class_metrics(labels, labels)
+        metrics = class_metrics(*numbered(labels, labels))
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

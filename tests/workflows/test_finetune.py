@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import chain, repeat
 from random import Random
 
 import numpy as np
@@ -127,7 +128,7 @@ def test_metrics_equal_their_libraries(tuned):
 
 
 def test_the_best_epoch_is_the_one_delivered(trained, tmp_path, monkeypatch):
-    scores, biases, evaluate = iter([0.2, 0.9, 0.5, 0.9]), [], Classify.evaluate
+    scores, biases, evaluate = chain([0.2, 0.9, 0.5], repeat(0.9)), [], Classify.evaluate
 
     def scripted(self, *arguments):
         biases.append(self.head.network.head.bias.detach().clone())
@@ -188,8 +189,9 @@ def test_what_is_odd_in_the_validation_data_is_said(trained, tmp_path, caplog):
     ).run
     assert "1 label never seen by the training data: 7." in caplog.text
     assert "1 of the 3 validation rows (33.3%) also stand in the training data" in caplog.text
-    assert "predictions are constant" in caplog.text
-    assert run["confusion"] == {label: {"2": 1} for label in "127"}
+    assert {label: sum(row.values()) for label, row in run["confusion"].items()} == dict.fromkeys("127", 1)
+    same_text = [{"text": "milk", "label": label} for label in (1, 2)]
+    assert "predictions are constant" in load(tmp_path / "out").evaluate(rows=same_text)["warnings"][0]
 
 
 @pytest.mark.parametrize(

@@ -161,8 +161,7 @@ def evaluate(
     if json:
         print_json(result)
     else:
-        print(f"{model} on {scored_on(result)}:")
-        print_report(result)
+        print_report(result, f"{model} on {scored_on(result)}:")
 
 
 def info(

@@ -8,7 +8,8 @@ from rich.cells import cell_len, set_cell_size
 from bertsmith.cli.printing import plain
 from bertsmith.notes import counted
 from bertsmith.task_table import PRETRAINING_TASK
-from bertsmith.tasks.metrics import METRIC_MEANINGS, commonest_labels, commonest_mistakes, confused_labels
+from bertsmith.tasks.metric_table import metric
+from bertsmith.tasks.metrics import commonest_labels, commonest_mistakes, confused_labels
 
 _WIDEST_MATRIX = 16
 _WIDEST_LABEL = 32
@@ -20,34 +21,56 @@ def scored_on(report: Mapping[str, Any], kind: str = "") -> str:
     return counted(report["rows"], kind + ("document" if report["task"] == PRETRAINING_TASK else "row"))
 
 
-def print_report(report: Mapping[str, Any]) -> None:
-    if "baseline" not in report:
-        before = report.get("metrics_before", {})
-        for name, value in report["metrics"].items():
-            earlier = f", from {before[name]:7.4f}" if name in before else ""
-            print(f"  {name:<13}{value:8.4f}{earlier}  {METRIC_MEANINGS.get(name, '')}".rstrip())
-        return
-    baseline = report["baseline"]
-    rows = [[name, value, baseline["metrics"][name]] for name, value in report["metrics"].items()]
-    header = ["", "model", f"baseline ({baseline['name'][:_WIDEST_LABEL]})"]
-    if before := report.get("metrics_before"):
-        header.insert(2, "before training")
-        for row in rows:
-            row.insert(2, before.get(row[0], ""))
-    _print_table(header, rows)
-    if "candidates" in report:
-        print(f"  Among {counted(report['candidates'], 'document')}.")
+def print_report(report: Mapping[str, Any], heading: str) -> None:
+    """The headline comes last, so that a long table of labels does not push it off the screen."""
     if labels := report.get("labels"):
-        print()
         rows = [[label, *metrics.values()] for label, metrics in commonest_labels(labels).items()]
         _print_table(["", *next(iter(labels.values()))], rows)
         if len(labels) > len(rows):
             print(f"  --json has the {len(labels) - len(rows):,} rarer labels too.")
+        print()
     if report.get("confusion"):
         _print_confusion(report["confusion"])
+        print()
+    if len(report.get("coverage", ())) > 1:
+        print("  With `predict --min-score`, the share of rows that get a label, and the accuracy on those:")
+        rows = [[f"{row['min_score']:g}", row["coverage"], row["accuracy"]] for row in report["coverage"]]
+        _print_table(["min score", "coverage", "accuracy"], rows)
+        print()
+    if heading:
+        print(heading)
+    _print_metrics(report)
+    if "candidates" in report:
+        print(f"  Among {counted(report['candidates'], 'document')}.")
+    print_verdict(report)
 
 
-def print_comparison(run: Mapping[str, Any]) -> None:
+def _print_metrics(report: Mapping[str, Any]) -> None:
+    intervals = report.get("intervals", {})
+    columns = {
+        "model": report["metrics"],
+        "95% interval": {name: " to ".join(map(_cell_text, ends)) for name, ends in intervals.items()},
+        "before training": report.get("metrics_before"),
+        "linear probe": report.get("probe"),
+    }
+    if baseline := report.get("baseline"):
+        columns[f"baseline ({baseline['name'][:_WIDEST_LABEL]})"] = baseline["metrics"]
+    shown = {title: values for title, values in columns.items() if values}
+    rows = []
+    for name in report["metrics"]:
+        title = f"{name} (lower is better)" if metric(name).lower_is_better else name
+        rows.append([title, *(values.get(name, "") for values in shown.values())])
+    _print_table(["", *shown], rows)
+
+
+def print_verdict(report: Mapping[str, Any]) -> None:
+    """A run that an earlier release finished has none."""
+    if "verdict" in report:
+        print(f"\n{plain(report['verdict'])}")
+
+
+def print_comparison(run: Mapping[str, Any], heading: str) -> None:
+    print(heading)
     teacher = _metrics_and_size(run["teacher"])
     student = _metrics_and_size(run["student"])
     rows = [
@@ -57,6 +80,7 @@ def print_comparison(run: Mapping[str, Any]) -> None:
     _print_table(["", "teacher", "student", "ratio"], rows)
     if run["scored_against"] == "teacher":
         print("  The teacher's own answers stand for the truth. Pass --valid to score both on labels.")
+    print_verdict(run)
 
 
 def _metrics_and_size(model: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,12 +90,12 @@ def _metrics_and_size(model: Mapping[str, Any]) -> dict[str, Any]:
 def _print_confusion(table: dict[str, dict[str, int]]) -> None:
     labels = confused_labels(table)
     if len(labels) > _WIDEST_MATRIX:
-        print("\n  The commonest mistakes (--json has the whole confusion matrix):")
+        print("  The commonest mistakes (--json has the whole confusion matrix):")
         _print_table(["", "times"], [[f"{truth} as {guess}", n] for truth, guess, n in commonest_mistakes(table)])
         return
     # Long names would make it too wide, so the columns go by the rows' numbers.
     numbered = sum(cell_len(label) + 2 for label in labels) > 70
-    print("\n  Confusion matrix, with a row for each true label and a column for each predicted one:")
+    print("  Confusion matrix, with a row for each true label and a column for each predicted one:")
     rows = []
     for number, truth in enumerate(labels, 1):
         counts = [table.get(truth, {}).get(guess, 0) for guess in labels]

@@ -242,10 +242,14 @@ def _print_run(output: str, run: Any, json: bool) -> None:
 def _print_summary(output: str, run: Any) -> None:
     from bertsmith.training.budget import clock
 
-    print(
+    lines = [
         f"{output}: {counted(run['steps'], 'step')}, {run['tokens']:,} tokens and {run['epochs']:.2f} epochs in "
         f"{clock(run['train_seconds'])}, at {run['tokens'] / run['train_seconds']:,.0f} tokens/s"
-    )
-    if "best_epoch" in run:
-        print(f"Kept epoch {run['best_epoch']:.3g}, the best on {scored_on(run, 'validation ')}:")
-    (print_comparison if "teacher" in run else print_report)(run)
+    ]
+    if "folds" in run:
+        lines.append(f"By cross-validation in {run['folds']} folds, on {counted(run['rows'], 'row')}:")
+    elif run.get("best_epoch") == 0:
+        lines.append(f"Kept the linear probe, the best on {scored_on(run, 'validation ')}:")
+    elif "best_epoch" in run:
+        lines.append(f"Kept epoch {run['best_epoch']:.3g}, the best on {scored_on(run, 'validation ')}:")
+    (print_comparison if "teacher" in run else print_report)(run, "\n".join(lines))

@@ -52,19 +52,10 @@ def validation_rows(
     if share is None:
         share = _default_share(len(keys))
     training_counts = Counter(name for names in classes for name in names)
-    groups = defaultdict(list)
-    for row, key in enumerate(keys):
-        groups[key].append(row)
-    strata = defaultdict(list)
-    for rows in groups.values():
-        names = (name for row in rows for name in classes[row])
-        rarest = min(names, key=training_counts.__getitem__, default=None)
-        strata[rarest].append(rows)
-
     random = Random(seed)
     chosen: set[int] = set()
     wanted = 0.0  # rows still to choose, carried from one stratum to the next
-    for stratum in sorted(strata.values(), key=len):
+    for stratum in _strata(keys, classes, training_counts):
         random.shuffle(stratum)
         wanted += share * sum(map(len, stratum))
         for rows in stratum:
@@ -78,3 +69,44 @@ def validation_rows(
                 training_counts.subtract(taken)
                 wanted -= len(rows)
     return chosen
+
+
+def fold_rows(
+    keys: Sequence[str], classes: Sequence[Sequence[Hashable]], folds: int, seed: int, keeps_classes: bool = True
+) -> list[list[int]]:
+    """Stratified folds, of which none is empty. Rows with one key stay together.
+
+    With `keeps_classes`, rows are in no fold if they are the last of a class outside it.
+    """
+    counts = Counter(name for names in classes for name in names)
+    random = Random(seed)
+    chosen: list[list[int]] = [[] for _ in range(folds)]
+    outside = [counts.copy() for _ in range(folds)]
+    turn = 0
+    for stratum in _strata(keys, classes, counts):
+        random.shuffle(stratum)
+        for rows in stratum:
+            fold = turn % folds
+            taken = Counter(name for row in rows for name in classes[row])
+            takes_the_last = any(outside[fold][name] <= number for name, number in taken.items())
+            if len(chosen[fold]) + len(rows) == len(keys) or (keeps_classes and takes_the_last):
+                continue
+            chosen[fold] += rows
+            outside[fold].subtract(taken)
+            turn += 1
+    return [sorted(rows) for rows in chosen if rows]
+
+
+def _strata(
+    keys: Sequence[str], classes: Sequence[Sequence[Hashable]], counts: Counter[Hashable]
+) -> list[list[list[int]]]:
+    """The groups of rows with one key, by their rarest class. The smallest stratum is first."""
+    groups = defaultdict(list)
+    for row, key in enumerate(keys):
+        groups[key].append(row)
+    strata = defaultdict(list)
+    for rows in groups.values():
+        names = (name for row in rows for name in classes[row])
+        rarest = min(names, key=counts.__getitem__, default=None)
+        strata[rarest].append(rows)
+    return sorted(strata.values(), key=len)

@@ -52,13 +52,16 @@ class TaskBert(nn.Module):
         outputs: How many logits to give for each row. With 0 there is no layer, and the row's vector is the output.
         pooled: Whether the output is for a whole text, from its [CLS], or for each token.
         frozen: Whether the encoder's weights stay as they are, and a `LayerMix` learns instead.
+        pooling: "mean" or "cls", for a layer that reads that vector of a text, centred and scaled to length 1. By
+            default it reads what the family's own classifier does.
     """
 
-    def __init__(self, bert: Bert, outputs: int, pooled: bool, frozen: bool) -> None:
+    def __init__(self, bert: Bert, outputs: int, pooled: bool, frozen: bool, pooling: str = "") -> None:
         super().__init__()
         self.config = bert.architecture
         self.bert = bert
         self.pooled = pooled
+        self.pooling = pooling
         self.mix = LayerMix(bert) if frozen else None
         self.head = dense(bert.config.hidden_size, outputs, bert.config) if outputs else None
 
@@ -73,22 +76,32 @@ class TaskBert(nn.Module):
     @property
     def uses_pooler(self) -> bool:
         reads_tokens = self.head is not None and self.config.pooler_reads_tokens
-        return self.mix is None and (self.pooled or reads_tokens)
+        return self.mix is None and not self.pooling and (self.pooled or reads_tokens)
 
     @property
     def reads_mean(self) -> bool:
         """Whether a text's vector is the mean of its tokens. A frozen [CLS] never learned to summarise a text."""
+        if self.pooling:
+            return self.pooling == "mean"
         return self.pooled and (self.mix is not None or self.config.pools_mean)
 
     def forward(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
-        if self.mix:
-            x = self._frozen_layers(batch, rows)
-        elif self.reads_mean:
-            x = self.gather(self._encode(batch, None), batch, rows)
-        else:
-            x = self._encode(batch, rows)
+        x = self._gathered(batch, rows)
         with torch.autocast(x.device.type, enabled=False):
             return self.read(x.float())
+
+    def vectors(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
+        """What the output layer reads: [R, H]."""
+        x = self._gathered(batch, rows)
+        with torch.autocast(x.device.type, enabled=False):
+            return self._head_input(x.float())
+
+    def _gathered(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
+        if self.mix:
+            return self._frozen_layers(batch, rows)
+        if self.reads_mean:
+            return self.gather(self._encode(batch, None), batch, rows)
+        return self._encode(batch, rows)
 
     def gather(self, x: Tensor, batch: PackedBatch, rows: Ints | None) -> Tensor:
         """From every token's vector [T, H] to those that the head reads [R, H]."""
@@ -98,17 +111,25 @@ class TaskBert(nn.Module):
 
     def read(self, x: Tensor) -> Tensor:
         """Everything after the encoder: [R, H] to [R, outputs]."""
-        if self.mix:
-            x = self.mix(x)
-        if self.uses_pooler:
-            x = self.bert.pool(x)
+        x = self._head_input(x)
         if self.head is None:
             return x
-        x = dropout(x, self.config.dropouts_when(self.training).classifier)
+        if not self.pooling:
+            x = dropout(x, self.config.dropouts_when(self.training).classifier)
         logits = self.head(x)
         if self._scale != 1 or self._shift != 0:
             logits = logits * self._scale + self._shift
         return logits
+
+    def _head_input(self, x: Tensor) -> Tensor:
+        if self.mix:
+            x = self.mix(x)
+        if self.uses_pooler:
+            x = self.bert.pool(x)
+        if self.pooling:
+            width = self.config.hidden_size
+            x = nn.functional.layer_norm(x, [width], eps=1e-12) * width**-0.5
+        return x
 
     def _encode(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
         if self.seen_tokens is not None and self.training:
@@ -139,6 +160,25 @@ class TaskBert(nn.Module):
             self._slots = np.zeros(len(table), dtype=np.int64)
             self._slots[token_ids] = np.arange(len(token_ids))
             self.seen_tokens = nn.Parameter(table[token_ids])
+
+    def prepare_to_learn_above(self, fixed_blocks: int) -> None:
+        """In place of `prepare_to_learn`: the embeddings and so many of the first blocks stay as they are."""
+        self.bert.requires_grad_(False)
+        self.bert.blocks[fixed_blocks:].requires_grad_(True)
+        self.train_pooler_if_used()
+
+    @torch.no_grad()
+    def set_output_layer(self, weight: Tensor, bias: Tensor) -> None:
+        """`weight` and `bias` are in the units of the outputs."""
+        assert self.head is not None
+        self.head.weight.copy_(weight / self._scale)
+        self.head.bias.copy_((bias - self._shift) / self._scale)
+
+    @torch.no_grad()
+    def rescale_logits(self, scale: float, shift: float) -> None:
+        assert self.head is not None
+        self.head.weight.mul_(scale)
+        self.head.bias.mul_(scale).add_(shift)
 
     @torch.no_grad()
     def settle(self) -> None:

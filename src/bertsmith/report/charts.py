@@ -14,7 +14,7 @@ _TICKS = 5
 class Line(NamedTuple):
     name: str
     points: Sequence[Point]
-    style: Literal["curve", "baseline", "dots"] = "curve"
+    style: Literal["curve", "baseline", "probe", "dots"] = "curve"
 
 
 def ticks(low: float, high: float) -> list[float]:
@@ -43,7 +43,7 @@ class Chart:
     lines: Sequence[Line]
     caption: str = ""
     marked: float | None = None  # a place on the x axis
-    from_zero: bool = False
+    includes: Sequence[float] = ()  # values that the y axis reaches, wherever the points are
 
     left: ClassVar = 52
     right: ClassVar = 388
@@ -60,9 +60,7 @@ class Chart:
 
     @cached_property
     def _y_ticks(self) -> list[float]:
-        values = [y for _, y in self._points]
-        if self.from_zero:
-            values.append(0)
+        values = [*self.includes, *(y for _, y in self._points)]
         return ticks(min(values), max(values))
 
     def x(self, value: float) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -9,7 +10,8 @@ from bertsmith.report.charts import Chart, Line
 from bertsmith.report.page import Page, render
 from bertsmith.task_table import LabelKind, label_kind
 from bertsmith.tasks.claims import Judged
-from bertsmith.tasks.metrics import METRIC_MEANINGS, commonest_labels, commonest_mistakes, confused_labels
+from bertsmith.tasks.metric_table import metric
+from bertsmith.tasks.metrics import commonest_labels, commonest_mistakes, confused_labels
 from bertsmith.tasks.protocol import Progress
 
 _WIDEST_MATRIX = 30
@@ -42,22 +44,27 @@ class ReportContent:
     samples: Sequence[Judged] = ()
     mistakes: Sequence[Judged] = ()
     searched: int = 0  # how many rows the mistakes are from
+    headline: tuple[str, ...] = ()  # of the task, which gives the direction of a metric of its own
 
 
 def run_page(heading: dict[str, Any], run: dict[str, Any], progress: Progress, content: ReportContent) -> Page:
     """`heading` has the run's `name`, `command`, `task`, `hardware`, `duration`, `notes` and `finished`."""
-    metrics = {name: value for name, value in run["metrics"].items() if name != "unigram_loss"}
-    confusion = run.get("confusion", {})
-    labels = run.get("labels", {})
+    # An unfinished run may have trained on since it was scored, and those metrics are not the saved model's.
+    scored = run if run.get("scored_at_step", run["steps"]) == run["steps"] else {"metrics": {}}
+    metrics = {name: value for name, value in scored["metrics"].items() if name != "unigram_loss"}
+    confusion = scored.get("confusion", {})
+    labels = scored.get("labels", {})
     classes = confused_labels(confusion)
     values = {
         "run": run,
         "has_entities": label_kind(heading["task"]) is LabelKind.ENTITIES,
         "content": content,
         "metrics": metrics,
-        "meanings": METRIC_MEANINGS,
+        "described": partial(metric, headline=content.headline),
+        "coverage": scored.get("coverage", []),
         "charts": _charts(run, progress, content),
         "labels": commonest_labels(labels),
+        "columns": [metric(name) for name in next(iter(labels.values()), ()) if name != "support"],
         "rarer_labels": len(labels) - len(commonest_labels(labels)),
         "classes": classes if len(classes) <= _WIDEST_MATRIX else [],
         "confusions": commonest_mistakes(confusion),
@@ -78,7 +85,7 @@ def _charts(run: dict[str, Any], progress: Progress, content: ReportContent) -> 
 
     charts = []
     for name, (baseline, value) in content.baselines.items():
-        if points := curve(name):
+        if (points := curve(name)) and "folds" not in run:
             # Joined up, the step from a sample's metric to the whole text's would look like a turn in the curve.
             whole_text_at = (0, progress.steps) if content.curves_on_a_sample else ()
             whole = [point for point in points if point[0] in whole_text_at]
@@ -88,14 +95,20 @@ def _charts(run: dict[str, Any], progress: Progress, content: ReportContent) -> 
                 Line("all validation text", whole, "dots"),
                 Line(baseline, flat(value), "baseline"),
             ]
+            if name in run.get("probe", {}):
+                lines.append(Line("linear probe", flat(run["probe"][name]), "probe"))
             lines = [line for line in lines if line.points]
-            charts.append(Chart(name, axis, lines, METRIC_MEANINGS.get(name, ""), run.get("best_epoch")))
+            known = metric(name, content.headline)
+            # An axis that fits the points would make a small change look like a large one.
+            span = [0, 1] if known.highest == 1 else [0]
+            charts.append(Chart(known.title, axis, lines, known.direction, run.get("best_epoch"), span))
     if progress.losses:
         # A run that began under an earlier release has no losses from before it resumed.
         unrecorded = progress.steps - sum(steps for steps, _ in progress.losses)
         ends = list(accumulate((steps for steps, _ in progress.losses), initial=unrecorded))[1:]
         losses = [(end * scale, total / steps) for end, (steps, total) in zip(ends, progress.losses, strict=True)]
-        charts.append(Chart("training loss", axis, [Line("training", losses)], content.loss_caption))
+        caption = "; ".join(filter(None, [content.loss_caption, "lower is better"]))
+        charts.append(Chart("training loss", axis, [Line("training", losses)], caption, includes=[0]))
     rows = [{"tokens": 0, "train_seconds": 0.0}, *(row for row in progress.history if row["step"])]
     speeds = [
         (row[axis], (row["tokens"] - earlier["tokens"]) / (row["train_seconds"] - earlier["train_seconds"]))
@@ -104,5 +117,5 @@ def _charts(run: dict[str, Any], progress: Progress, content: ReportContent) -> 
     ]
     if len(speeds) > 1:
         caption = "between validations, without padding"
-        charts.append(Chart("tokens a second", axis, [Line("training", speeds)], caption, from_zero=True))
+        charts.append(Chart("tokens a second", axis, [Line("training", speeds)], caption, includes=[0]))
     return charts

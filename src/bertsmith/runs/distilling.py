@@ -101,6 +101,7 @@ class DistillJob:
             shape_why="Fewer layers than the teacher: half, unless --layers says.",
             length_why="The teacher's.",
             final_results=lambda: self._compare(objective),
+            doubt=self.data.doubt,
         )
 
     @cached_property

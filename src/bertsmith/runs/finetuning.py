@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from bertsmith.corpus.split import held_out_share
+from bertsmith.corpus.split import fold_rows, held_out_share
 from bertsmith.data.labelled import Dataset
 from bertsmith.data.labels.values import label_key
 from bertsmith.data.options import ReadOptions
@@ -15,9 +15,20 @@ from bertsmith.disk.model_files import ModelFiles
 from bertsmith.disk.paths import AnyPath, hash_files, hash_values
 from bertsmith.errors import InputError, check_range
 from bertsmith.inference.engine import Engine
-from bertsmith.notes import note, status
+from bertsmith.notes import counted, keeping_notes, note, status
 from bertsmith.runs.before import Before
-from bertsmith.runs.labelled_data import check_labels, listing, read_like, say_labels, say_overlap, split
+from bertsmith.runs.few_rows import FOLDS, Plan, can_cross_validate, for_few_rows, has_few_rows
+from bertsmith.runs.judging import CrossValidation, HeldOut
+from bertsmith.runs.labelled_data import (
+    check_labels,
+    keys_and_classes,
+    listing,
+    read_like,
+    say_labels,
+    say_overlap,
+    split,
+)
+from bertsmith.runs.probing import Probe, has_probe, name_examples, sentence_pooling, with_new_head
 from bertsmith.runs.run import EarlierRun
 from bertsmith.runs.sbert_settings import with_inherited_settings
 from bertsmith.runs.settings import SHORTEST_PAIR
@@ -36,6 +47,7 @@ from bertsmith.tasks.table import task_class
 
 _LONGEST_DEFAULT = 512
 LENGTH_WHY = f"As long as the model was trained on, up to {_LONGEST_DEFAULT}."
+_SCORED_ON_TRAINING_ROWS = "No row could be held out, so these metrics are on the rows that it trained on."
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,7 @@ class FinetuneJob:
     valid: Dataset | None
     head: HeadSettings  # but for its length, which follows from the model
     valid_share: float | None = None
+    as_released: bool = False  # a run of the first release has no probe, and its scores are not calibrated
 
     @staticmethod
     def read(
@@ -69,7 +82,9 @@ class FinetuneJob:
             check_labels(valid, head, "the training data")
             say_overlap(data, valid)
         options = replace(options, task=data.task)
-        return FinetuneJob(options, hardware, ModelFiles.locate(model), data, valid, head, share)
+        return FinetuneJob(
+            options, hardware, ModelFiles.locate(model), data, valid, head, share, reading.as_released
+        )
 
     def record(self) -> Record:
         hashes = {
@@ -92,33 +107,58 @@ class FinetuneJob:
         length = earlier.settings["length"] if earlier else window_length(start, self.head.task, options)
         if not options.freeze:
             check_memory(start.network.config, 0, hardware)
-        train, valid = (self.data, self.valid) if self.valid else split(self.data, options.seed, self.valid_share)
+        probed = not self.as_released and has_probe(implementation, self.head, start)
+        plan = Plan.resumed(earlier) if earlier else self._plan(start, probed)
+        folds = self._folds(plan.folds)
+        train, valid = self._split(bool(folds))
         with CPU.seeded(options.seed):
-            head = Head.new(start.network.bert, replace(self.head, length=length))
+            head = Head.new(start.network.bert, replace(self.head, length=length, pooling=plan.pooling))
         new_outputs = inherit_head(head, start, quiet=bool(earlier))
         model = replace(with_inherited_settings(start, head.settings, self.data), head=head, heads=frozenset())
 
         task = implementation(model, head)
-        dataset = TokenizedDataset.of(task, train.examples, task.training_examples)
+        names = name_examples(task) if plan.few_rows else []
+        dataset = TokenizedDataset.of(task, [*train.examples, *names], task.training_examples)
+        dataset = replace(dataset, rows=len(train.examples))
         if not dataset.examples:
             raise InputError(
                 f"No row of {train.name} has anything to train on. Check --text-column and --max-length."
             )
+        if names:
+            named = counted(len(set(names)), "label")
+            note(f"The names of {named} count as examples, such as {names[0].texts[0]!r}.")
         task.start(dataset.examples, new_outputs)
-        head.network.prepare_to_learn(dataset.token_ids)
+        probe = self._probe(task, train, plan.few_rows, bool(earlier)) if probed else None
+        if probe and new_outputs and (plan.few_rows or plan.pooling):
+            probe.start_head(task, new_outputs, hardware)
+
+        settings = tuning_settings(options, task, dataset, hardware, earlier)
+        if plan.few_rows:
+            chosen = for_few_rows(settings, options, task, dataset, len(folds) and plan.folds)
+            settings = replace(settings, reasons=chosen.reasons) if earlier else chosen
+            head.network.prepare_to_learn_above(settings.fixed_blocks or 0)
+        else:
+            head.network.prepare_to_learn(dataset.token_ids)
         if start.sinusoidal:
             start.network.bert.embeddings.train_positions(False)
-        settings = tuning_settings(options, task, dataset, hardware, earlier)
+        judge: HeldOut | CrossValidation | None = None
+        if probe and folds:
+            judge = CrossValidation(probe, folds, settings, hardware, self._read_start)
+        elif probe:
+            judge = HeldOut(probe, valid.examples, valid is not train, hardware, self._read_start)
         training = "Training the head alone" if options.freeze else "Training"
         status(f"{training} {settings.describe(dataset, task, hardware)}")
         engine = Engine(model, hardware, "validation row")
 
         def score() -> Report:
+            if isinstance(judge, CrossValidation):
+                return judge.score()
             report = {"rows": len(valid.examples)} | task.validate(valid.examples, engine.ask)
             engine.noun = None  # it has said all there is to say of these rows
             return report
 
-        objective = Finetuning(task, hardware, dataset, score, settings.batching, lambda: valid.examples)
+        scored_rows = judge.examples if isinstance(judge, CrossValidation) else valid.examples
+        objective = Finetuning(task, hardware, dataset, score, settings.batching, lambda: scored_rows)
         return TaskRun(
             objective=objective,
             options=options,
@@ -128,7 +168,46 @@ class FinetuneJob:
             length_why=LENGTH_WHY,
             validates_on="--valid rows" if self.valid else "validation rows",
             before=Before.of(start, self._start_scorer(start, valid, new_outputs), earlier),
+            judge=judge,
+            doubt=_SCORED_ON_TRAINING_ROWS if valid is train and not folds else "",
         )
+
+    def _plan(self, start: TrainedBert, probed: bool) -> Plan:
+        old = start.head if _can_go_on(start.head, self.head) else None
+        labels = list(self.head.labels)
+        if old and (not labels or _rows_by_label(old.settings, labels).keys() & set(labels)):
+            return Plan(old.settings.pooling)
+        if not (probed and has_few_rows(self.data, self.head)):
+            return Plan()
+        has_own_rows = self.valid is not None or self.valid_share is not None
+        cross_validates = not has_own_rows and can_cross_validate(self.data, self.options, self.hardware)
+        return Plan(sentence_pooling(start), few_rows=True, folds=FOLDS if cross_validates else 0)
+
+    def _folds(self, count: int) -> list[list[int]]:
+        """None if the rows are too few, or too alike, to make two."""
+        folds = fold_rows(*keys_and_classes(self.data), count, self.options.seed) if count else []
+        if len(folds) < 2:
+            return []
+        note(
+            f"Training on all {counted(len(self.data.examples), 'row')}. {len(folds)} more models, each without a "
+            "part of them, will measure it by cross-validation. With --valid, that is skipped."
+        )
+        return folds
+
+    def _split(self, cross_validates: bool) -> tuple[Dataset, Dataset]:
+        if cross_validates:
+            return self.data, self.data
+        return (self.data, self.valid) if self.valid else split(self.data, self.options.seed, self.valid_share)
+
+    def _probe(self, task: Task, train: Dataset, whole: bool, resumes: bool) -> Probe:
+        start = self._read_start() if resumes else task.model
+        settings = replace(task.settings, frozen=False, pooling=task.settings.pooling or sentence_pooling(start))
+        probe_task = with_new_head(replace(task.model, network=start.network), type(task), settings)
+        return Probe.fit(probe_task, train.examples, whole, self.hardware, self.options.seed)
+
+    def _read_start(self) -> TrainedBert:
+        with keeping_notes(quiet=True):  # they were said when it was first read
+            return read_model(self.start)[0]
 
     def _start_scorer(
         self, start: TrainedBert, valid: Dataset, new_outputs: list[int]
@@ -163,10 +242,10 @@ def window_length(start: TrainedBert, task: str, options: TuningOptions) -> int:
 @torch.no_grad()
 def inherit_head(head: Head, start: TrainedBert, quiet: bool) -> list[int]:
     """Copies what the starting model's head has learned of this task, label by label. Returns the new outputs."""
-    old = start.head
     settings = head.settings
-    if old and not (old.settings.spec.has_same_head(settings.spec) and old.settings.frozen == settings.frozen):
-        old = None
+    old = start.head if _can_go_on(start.head, settings) else None
+    if old and old.settings.pooling not in ("", settings.pooling):
+        old = None  # its weights are for other vectors
     if old:
         for name, module in head.network.named_children():
             if name not in ("bert", "head"):
@@ -197,6 +276,10 @@ def inherit_head(head: Head, start: TrainedBert, quiet: bool) -> list[int]:
     listed = "".join(f"; {change}: {listing(labels)}" for change, labels in changes.items() if labels)
     note(f"Going on from the head of {start.name}{listed}.")
     return new_outputs
+
+
+def _can_go_on(old: Head | None, settings: HeadSettings) -> bool:
+    return bool(old and old.settings.spec.has_same_head(settings.spec) and old.settings.frozen == settings.frozen)
 
 
 def _rows_by_label(old: HeadSettings, names: list[Any]) -> dict[Any, int]:

@@ -104,14 +104,20 @@ def say_overlap(train: Dataset, valid: Dataset) -> None:
         )
 
 
-def split(data: Dataset, seed: int, share: float | None = None) -> tuple[Dataset, Dataset]:
+def keys_and_classes(data: Dataset) -> tuple[list[str], list[Sequence[Hashable]]]:
+    """For each row, what keeps it with its near-twins, and what a split must be fair to."""
     task = task_class(data.task)
     examples = data.examples
     classes = [task.classes(example.label) for example in examples]
     if isinstance(examples[0].label, float) and len(examples) >= 2 * _SCORE_BANDS:
         for rank, row in enumerate(sorted(range(len(examples)), key=lambda row: examples[row].label)):
             classes[row] = (rank * _SCORE_BANDS // len(examples),)
-    chosen = held_out_rows([twin_key(task.twin_texts(example)) for example in examples], classes, seed, share)
+    return [twin_key(task.twin_texts(example)) for example in examples], classes
+
+
+def split(data: Dataset, seed: int, share: float | None = None) -> tuple[Dataset, Dataset]:
+    examples = data.examples
+    chosen = held_out_rows(*keys_and_classes(data), seed, share)
     if not chosen:
         return data, data
     train = [example for row, example in enumerate(examples) if row not in chosen]

@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
 
 from bertsmith.corpus.pairs import Sampling
 from bertsmith.corpus.parts import SMALLEST_TO_SPLIT, CorpusPart, hold_out
@@ -15,7 +17,7 @@ from bertsmith.indexing import Ints
 from bertsmith.notes import caveat, counted, note, shortened, status, warn
 from bertsmith.report.run_page import SettingRow
 from bertsmith.results import CorpusSize
-from bertsmith.runs import report_content
+from bertsmith.runs import report_content, verdict
 from bertsmith.runs.added_words import check_can_add_words, with_words_added
 from bertsmith.runs.recipes import RECIPES, PretrainOptions, PretrainSettings
 from bertsmith.runs.run import EarlierRun, RunState, new_trainer
@@ -34,13 +36,14 @@ from bertsmith.store.folder import MASKED_WORD, TrainedBert, read_model
 from bertsmith.store.record import MODEL, Record, base_model
 from bertsmith.store.weights import weight_files
 from bertsmith.task_table import PRETRAINING_TASK
+from bertsmith.tasks.metric_table import metric
 from bertsmith.tasks.objectives.memory import check_memory
 from bertsmith.tasks.objectives.pretraining import Pretraining, describe_pretraining
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary import Vocabulary
 
 # In nats, on hidden tokens.
-_LEAST_CONTEXT_GAIN = 0.1
+_LOSS_NOISE = 0.02
 
 
 @dataclass(frozen=True)
@@ -205,15 +208,30 @@ class PretrainRun:
             self.trainer.progress.history.append({"step": 0} | metrics)
             status(f"Before training: {describe_pretraining(metrics)}.")
 
-    def state(self, finished: bool) -> RunState:
+    def state(self, finished: bool, output: Path) -> RunState:
         before = self._metrics_before()
-        results = {"metrics_before": before} if before else {}
+        results: dict[str, Any] = {"intervals": dict(self.objective.intervals)}
+        if before:
+            results["metrics_before"] = before
         model = self.objective.model_after(self.trainer.progress)
         if finished:
             self._say_how_it_went()
+            results["verdict"] = self._verdict(results | {"metrics": self.trainer.metrics}, output)
         rows = self._model_rows + self.settings.rows()
         content = report_content.of_pretraining(self.objective, model, self.trainer.metrics, rows, finished)
         return RunState(model, self.settings.stored(), results, content)
+
+    def _verdict(self, run: dict[str, Any], output: Path) -> str:
+        objective, progress = self.objective, self.trainer.progress
+        rows = [row for row in progress.history if row["step"] and "mlm_loss" in row]
+        if objective.quick_part.tokens < objective.valid.tokens:
+            rows = rows[:-1]  # the last is on all the text, and cannot be compared with those on a sample
+        losses = [row["mlm_loss"] for row in rows]
+        # Every point is on the same masked words, so their differences are far less noisy than each one is.
+        trend = verdict.trend_of(losses, metric("mlm_loss"), _LOSS_NOISE)
+        return verdict.of_pretraining(
+            run, trend, progress.epochs, output, objective.valid is not objective.stream.part
+        )
 
     def _metrics_before(self) -> dict[str, float]:
         history = self.trainer.progress.history
@@ -233,7 +251,7 @@ class PretrainRun:
             caveat("The text gave no true and false pairs to compare, so only masked words were trained.")
         if metrics.get("mlm_loss", 0) > self._metrics_before().get("mlm_loss", math.inf):
             caveat("The held-out loss is higher than before training. Try a lower --lr, or a larger budget.")
-        if metrics.get("context_gain", 0) < _LEAST_CONTEXT_GAIN:
+        if metrics.get("context_gain", 0) < verdict.LEAST_CONTEXT_GAIN:
             caveat(
                 "The model has learned nothing past word frequency: on hidden tokens it is no better than the "
                 "unigram baseline. Give it a larger budget, or more text."

@@ -14,6 +14,7 @@ from bertsmith.tasks.objectives.finetuning import Finetuning
 from bertsmith.tasks.objectives.pretraining import Pretraining
 from bertsmith.tasks.pretrained.guessing import Guesser
 from bertsmith.tasks.protocol import Window
+from bertsmith.tasks.supervised.task import Ask
 
 _SAMPLES = 8
 _MISTAKES = 15
@@ -86,17 +87,20 @@ def _masked_samples(objective: Pretraining, model: TrainedBert) -> list[MaskedSa
     return samples
 
 
-def of_finetuning(objective: Finetuning, settings: Sequence[SettingRow], finished: bool) -> ReportContent:
+def of_finetuning(
+    objective: Finetuning, settings: Sequence[SettingRow], finished: bool, ask: Ask | None = None
+) -> ReportContent:
     report = objective.report
     task = objective.task
     baseline = report.get("baseline", {"metrics": {}})
     valid = objective.validation_rows() if finished else []
     examples = [valid[row] for row in _spread(len(valid), _MOST_SEARCHED)]
-    rows = task.review(examples, Engine(task.model, objective.hardware, None).ask) if examples else []
+    rows = task.review(examples, ask or Engine(task.model, objective.hardware, None).ask) if examples else []
     return ReportContent(
         settings,
-        {name: (baseline["name"], value) for name, value in baseline["metrics"].items()},
+        {name: (baseline["name"], value) for name, value in baseline["metrics"].items() if name != "ece"},
         samples=[rows[row] for row in _spread(len(rows), _SAMPLES)],
         mistakes=nlargest(_MISTAKES, (row for row in rows if row.error), lambda row: row.error),
         searched=len(examples),
+        headline=task.headline,
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -18,6 +19,7 @@ from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.task_bert import TaskBert
 from bertsmith.notes import keeping_notes, kept_notes, status, warn
 from bertsmith.report.run_page import ReportContent, run_page
+from bertsmith.runs import verdict
 from bertsmith.runs.released import resuming_as_released
 from bertsmith.runs.settings import RunSettings, flag
 from bertsmith.runtime.hardware import Hardware
@@ -68,7 +70,8 @@ class Run(Protocol):
     def begin(self) -> None:
         """Called before the first step of a run that does not resume."""
 
-    def state(self, finished: bool) -> RunState: ...
+    def state(self, finished: bool, output: Path) -> RunState:
+        """`output` is the folder that the verdict names."""
 
 
 class TrainingJob(Protocol):
@@ -271,9 +274,12 @@ def _check_disk_space(output: Output, trainer: Trainer) -> None:
 
 
 def _save(output: Output, asked: Record, run: Run, finished: bool) -> None:
-    model, settings, results, report = run.state(finished)
+    model, settings, results, report = run.state(finished, output.folder)
     trainer = run.trainer
     progress = trainer.progress
+    if not finished:
+        scored_at = int(progress.history[-1]["step"]) if trainer.metrics else None
+        results |= {"scored_at_step": scored_at, "verdict": verdict.of_unfinished(progress.steps, scored_at)}
     record = replace(
         asked,
         finished=finished,

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 
 from bertsmith.notes import caveat, counted
 from bertsmith.report.run_page import SettingRow
-from bertsmith.runs import report_content
+from bertsmith.runs import report_content, verdict
 from bertsmith.runs.before import Before
+from bertsmith.runs.judging import CrossValidation, HeldOut
 from bertsmith.runs.run import EarlierRun, RunState, new_trainer
 from bertsmith.runs.tuning import TuningOptions, TuningSettings
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.head import Head
+from bertsmith.tasks.intervals import standard_error, with_intervals
+from bertsmith.tasks.metric_table import metric
 from bertsmith.tasks.objectives.finetuning import Finetuning, TokenizedDataset
 from bertsmith.tasks.supervised.task import Report, Task
 from bertsmith.training.best import Best
@@ -44,17 +48,25 @@ class TaskRun:
     validates_on: str = "validation rows"
     final_results: Callable[[], Report] = dict
     before: Before = field(default_factory=Before)
+    judge: HeldOut | CrossValidation | None = None
+    doubt: str = ""  # why the metrics may flatter the model
 
     def __post_init__(self) -> None:
         task = self.objective.task
-        self._best = Best(task.headline)
+        self._best = None if self.settings.folds else Best(task.headline)
         self.trainer = new_trainer(task.head.network, self.objective, self.settings, self.dropout, best=self._best)
 
     def begin(self) -> None:
         self.before.measure(self.objective.hardware)
 
-    def state(self, finished: bool) -> RunState:
+    def state(self, finished: bool, output: Path) -> RunState:
         objective = self.objective
+        delivery = self.judge.deliver(objective.task) if finished and self.judge else None
+        if delivery:
+            objective.task, objective.report = delivery.task, delivery.report
+        elif objective.report:
+            objective.report = with_intervals(objective.report)
+        is_probe = bool(delivery and delivery.is_probe)
         model = objective.task.model
         head = objective.task.head
         # A window never reaches a position that neither pre-training nor this run has trained.
@@ -69,30 +81,55 @@ class TaskRun:
         }
         results = {"task": head_settings.name, **objective.report, **self.before.stored, "best_epoch": None}
         if finished:
-            results["best_epoch"] = self._best.epoch
+            kept_epoch = self._best.epoch if self._best else self.trainer.progress.epochs
+            results["best_epoch"] = 0 if is_probe else kept_epoch
             results |= self.final_results()
+            results["verdict"] = self._verdict(results, output)
             for warning in objective.report.get("warnings", ()):
                 caveat(warning)
             self.before.say_if_no_better(objective.report["metrics"], objective.task.headline)
         saved = replace(model, positions=positions, head=Head(head_settings, head.network))
-        return RunState(saved, settings, results, report_content.of_finetuning(objective, self._rows(), finished))
+        ask = delivery.ask if delivery else None
+        return RunState(
+            saved, settings, results, report_content.of_finetuning(objective, self._rows(is_probe), finished, ask)
+        )
 
-    def _rows(self) -> list[SettingRow]:
+    def _verdict(self, results: Report, output: Path) -> str:
+        headline = self.objective.task.headline
+        progress = self.trainer.progress
+        name = verdict.deciding_metric(results, headline)
+        values = [row[name] for row in progress.history if name in row]
+        if isinstance(self.judge, CrossValidation):
+            values = [self.judge.earlier_metrics[name], values[-1]]
+        trend = verdict.trend_of(
+            values, metric(name, headline), standard_error(results["intervals"].get(name, [0, 0]))
+        )
+        run = results | {"epochs": progress.epochs}
+        return verdict.of_task_run(run, headline, trend, output, self.objective.dataset.rows, self.doubt)
+
+    def _rows(self, is_probe: bool) -> list[SettingRow]:
         task = self.objective.task
         learns = "the head, on a mix of the fixed layers" if task.settings.frozen else "the whole network"
         learns_why = self.options.set_by("freeze") or "That usually scores higher than a fixed encoder."
+        if is_probe:
+            learns, learns_why = "a linear probe on the frozen encoder", "Fine-tuning scored lower."
+        elif (fixed := self.settings.fixed_blocks) is not None:
+            layers = task.model.network.config.num_hidden_layers
+            learns = f"the last {layers - fixed} of {counted(layers, 'layer')}, and the head"
+            learns_why = "With few rows, the head starts from a linear probe and the lower layers stay as they are."
+        kept = SettingRow("Epoch kept", f"the best by {self._deciding_metric()}", f"On the {self.validates_on}.")
+        if self.settings.folds:
+            kept = SettingRow("Epoch kept", "the last", "Every row trains, and cross-validation gives the metrics.")
         length_why = self.options.set_by("max_length") or f"{self.length_why} A longer text is read in several."
         return [
             SettingRow("Shape", report_content.shape_in_words(task.model), self.shape_why),
             SettingRow("What learns", learns, learns_why),
             SettingRow("Window", counted(task.settings.length, "token"), length_why),
-            SettingRow("Epoch kept", f"the best by {self._deciding_metric()}", f"On the {self.validates_on}."),
+            kept,
             *self.settings.rows(),
         ]
 
     def _deciding_metric(self) -> str:
-        names = [name.lstrip("-") for name in self.objective.task.headline]
-        metrics = self.objective.report.get("metrics")
-        if not metrics:
-            return " or else ".join(names)
-        return next(name for name in names if name in metrics)
+        task, report = self.objective.task, self.objective.report
+        names = [verdict.deciding_metric(report, task.headline)] if report else task.headline
+        return " or else ".join(metric(name.lstrip("-")).title for name in names)

@@ -19,7 +19,7 @@ from bertsmith.data.preview import show_examples
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.sources import Paths, Texts, listed
 from bertsmith.errors import InputError
-from bertsmith.notes import keeping_notes, note, warn
+from bertsmith.notes import caveat, keeping_notes, note, warn
 from bertsmith.runs.labelled_data import (
     check_labels,
     held_out_rows,
@@ -34,12 +34,18 @@ from bertsmith.store.head import HeadSettings
 from bertsmith.task_table import LabelKind, gives_embeddings, label_kind
 from bertsmith.tasks.table import task_class
 
+_AGREEMENT = "The data has no labels, so these metrics count agreement with the teacher, and not right answers."
+_MAYBE_LEARNED = (
+    "The teacher may have been trained on the validation rows, and then these metrics are far too good."
+)
+
 
 @dataclass(frozen=True)
 class TeachingData:
     train: list[Example]
     valid: list[Example]
     labelled: bool  # whether the validation rows are. Otherwise the teacher's answers stand for the truth
+    doubt: str = ""  # why the metrics on those rows may flatter both models
 
 
 @dataclass(frozen=True)
@@ -72,10 +78,14 @@ class TeachingReader:
             note("With no labels, the student is scored on how often it agrees with its teacher.")
             chosen = held_out_rows([self._key(example) for example in kept], [()] * len(kept), seed, share)
             train = [example for row, example in enumerate(kept) if row not in chosen]
-            return TeachingData(train, [kept[row] for row in sorted(chosen)] or train, False)
+            return TeachingData(train, [kept[row] for row in sorted(chosen)] or train, False, _AGREEMENT)
         learned, scored = split(replace(parts[0], examples=labelled), seed, share)
-        warn("If the teacher has learned the validation rows, they flatter it. Give --valid rows it has not seen.")
-        return TeachingData(learned.examples + self._apart_from(scored.examples, kept), scored.examples, True)
+        caveat(
+            "If the teacher has learned the validation rows, they flatter both. Give --valid rows it has not seen."
+        )
+        return TeachingData(
+            learned.examples + self._apart_from(scored.examples, kept), scored.examples, True, _MAYBE_LEARNED
+        )
 
     def _read_parts(self, data: Any, texts: Any, rows: Any) -> tuple[list[Dataset], list[Example]]:
         """The labelled rows, and the others."""

@@ -16,6 +16,9 @@ from bertsmith.training.budget import Budget
 _BASE_SIZE = 12 * 768
 _BASE_LR = 4e-5
 _BASE_STEPS = 300
+# A new head with many labels takes longer to tell them apart.
+_STEPS_A_LABEL = 20
+_MOST_STEPS_FOR_LABELS = 10_000
 _FROZEN_LR = 1e-3
 _FROZEN_STEPS = 1000
 # A student has far to go from where it starts, and a teacher's targets are not noisy, as labels are.
@@ -33,6 +36,8 @@ class TuningOptions(TrainingOptions):
 @dataclass(frozen=True, kw_only=True)
 class TuningSettings(RunSettings):
     micro_batch_tokens: int
+    fixed_blocks: int | None = None  # with few rows, the embeddings and so many of the first blocks do not learn
+    folds: int = 0  # of cross-validation, which takes the place of held-out rows
 
     @classmethod
     def derive(
@@ -44,15 +49,16 @@ class TuningSettings(RunSettings):
         distilling: bool = False,
     ) -> "TuningSettings":
         config = task.model.network.config
-        smallness = _smallness(config)
+        smallness = smallness_of(config)
         lr = _learning_rate(options, smallness, distilling)
         token_share = min(1, smallness**-0.6) if task.memorises_words else 1
         schedule = RunSchedule(
             lr.value, warmup_share=0.1, decay_share=0.9, beta2=0.999, epsilon=1e-8, token_share=token_share
         )
         batch_tokens = options.given_or("batch_tokens", _batch_tokens(task, dataset))
+        labels = len(task.settings.labels) if task.gives_probabilities else 0
         return cls.from_choices(
-            budget=options.budget_or(_epochs(options, smallness, dataset, batch_tokens.value)),
+            budget=options.budget_or(_epochs(options, smallness, dataset, batch_tokens.value, labels)),
             schedule=Chosen(schedule, lr.why),
             batch_tokens=batch_tokens,
             micro_batch_tokens=finetuning_micro_batch_tokens(config, task.settings.length, hardware),
@@ -71,15 +77,19 @@ class TuningSettings(RunSettings):
         )
 
 
-def _smallness(config: BertConfig) -> float:
+def smallness_of(config: BertConfig) -> float:
     """How many times smaller than BERT-Base the model is, by layers times width."""
     return min(_BASE_SIZE / (config.num_hidden_layers * config.hidden_size), 100)
+
+
+def usual_learning_rate(smallness: float) -> float:
+    return _BASE_LR * smallness**0.6
 
 
 def _learning_rate(options: TuningOptions, smallness: float, distilling: bool) -> Chosen[float]:
     if options.freeze:
         return options.given_or("lr", Chosen(_FROZEN_LR, "The default for a head that learns alone."))
-    lr = _BASE_LR * smallness**0.6
+    lr = usual_learning_rate(smallness)
     why = "It follows the model's size: a smaller one takes larger steps."
     if distilling:
         lr *= _STUDENT_LR_FACTOR
@@ -99,9 +109,10 @@ def _batch_tokens(task: Task, dataset: TokenizedDataset) -> Chosen[int]:
 
 
 def _epochs(
-    options: TuningOptions, smallness: float, dataset: TokenizedDataset, batch_tokens: int
+    options: TuningOptions, smallness: float, dataset: TokenizedDataset, batch_tokens: int, labels: int
 ) -> Chosen[Budget]:
     wanted_steps = _FROZEN_STEPS if options.freeze else _BASE_STEPS * max(1, smallness) ** 0.45
+    wanted_steps = max(wanted_steps, min(_STEPS_A_LABEL * labels, _MOST_STEPS_FOR_LABELS))
     wanted = round(wanted_steps / dataset.steps_an_epoch(batch_tokens))
     if len(dataset.examples) <= 100_000:
         fewest = 3
@@ -111,5 +122,6 @@ def _epochs(
         fewest = 1
     epochs = min(max(wanted, fewest), _MOST_EPOCHS)
     return Chosen(
-        Budget(epochs=epochs), "Enough steps for this model: fewer rows or a smaller one take more epochs."
+        Budget(epochs=epochs),
+        "Enough steps for this model: fewer rows, more labels or a smaller model take more epochs.",
     )

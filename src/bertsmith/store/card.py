@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from bertsmith.disk.atomic import write_text
 from bertsmith.notes import counted
@@ -26,8 +27,8 @@ tags: [{config.family}, bertsmith]
 - {heads}.
 - Trained positions: {positions}. bertsmith reads a longer text in windows. Elsewhere, cut it to this length.
 
-| Metric | Value |
-|---|---|
+| Metric | Value | 95% interval |
+|---|---|---|
 {metrics}
 {labels}
 `bertsmith.json` has the settings, and `metrics.jsonl` has the curves.
@@ -57,9 +58,20 @@ def write_card(folder: Path, model: TrainedBert, record: Record) -> None:
         words=len(model.tokenizer),
         casing="uncased" if model.tokenizer.vocabulary.lowercase else "cased",
         positions=model.positions,
-        metrics="\n".join(f"| {name} | {value:.4f} |" for name, value in record.run["metrics"].items()),
+        metrics=_metrics(record.run),
     )
     write_text(folder / "README.md", card)
+
+
+def _metrics(run: dict[str, Any]) -> str:
+    """Nothing, if an unfinished run has trained on since it was scored."""
+    if run.get("scored_at_step", run["steps"]) != run["steps"]:
+        return ""
+    lines = []
+    for name, value in run["metrics"].items():
+        interval = " to ".join(f"{end:.4f}" for end in run.get("intervals", {}).get(name, ()))
+        lines.append(f"| {name} | {value:.4f} | {interval} |")
+    return "\n".join(lines)
 
 
 def _of_base_model(record: Record) -> dict[str, str]:
@@ -105,10 +117,18 @@ def _of_task(settings: HeadSettings, record: Record) -> dict[str, str]:
         others += ', "choices": ["One ending.", "Another."]'
     training_rows = counted(record.settings["training_rows"], "row")
     validation_rows = counted(record.run.get("rows", 0), "validation row")
+    if "folds" in record.run:
+        validation_rows = f"{record.run['rows']:,} of them, by cross-validation"
+    heads = f"Task: {settings.task}, learned from {training_rows}. The metrics are on {validation_rows}"
+    if settings.pooling:
+        heads += (
+            ".\n- `config.json` counts one more layer, which only pools the text for the classifier. "
+            "To train this model further, use bertsmith"
+        )
     return {
         "pipeline": settings.spec.pipeline,
         "how": "Given a head on its frozen layers, which only bertsmith runs," if settings.frozen else how,
-        "heads": f"Task: {settings.task}, learned from {training_rows}. The metrics are on {validation_rows}",
+        "heads": heads,
         "labels": _labels(settings.labels),
         "usage": _PREDICT.format(others=others),
     }

@@ -20,6 +20,7 @@ from bertsmith.runtime.hardware import CPU
 from bertsmith.store.config import family_of, read_config, write_config
 from bertsmith.store.families.family import Family, Naming
 from bertsmith.store.head import Head, HeadSettings, declared_head, read_head
+from bertsmith.store.pooling_layer import remove_pooling_layer
 from bertsmith.store.record import EXPORT, VOCABULARY, Record, read_record
 from bertsmith.store.sbert.cross_encoder import (
     CrossEncoder,
@@ -107,6 +108,13 @@ def read_model(files: ModelFiles) -> tuple[TrainedBert, Record | None]:
     positions = _trained_positions(files, config, record)
     settings = _head_settings(files, family, weights, record, positions)
     naming = settings.naming(family) if settings else family.naming(family.pretraining_class)
+    if settings and settings.pooling:
+        if remove_pooling_layer(weights, naming, config, settings.pooling):
+            config = replace(config, num_hidden_layers=config.num_hidden_layers - 1)
+            with torch.device("meta"):
+                network = PretrainingBert(config)
+        else:
+            settings = replace(settings, pooling="")
     lacking = _load_weights(network, weights, naming, files)
 
     heads = HEAD_NAMES.keys() - {_OPTIONAL_PARTS[part] for part in lacking}
@@ -205,7 +213,8 @@ def write_model(folder: Path, model: TrainedBert) -> None:
     else:
         write_weights(folder, family.naming(family.pretraining_class).store(model.network.state_dict()))
     write_vocabulary(folder, model.tokenizer.vocabulary, model.positions)
-    write_config(folder, config, config_of_head(model, head))
+    stored_layers = config.num_hidden_layers + bool(head and head.settings.pooling)
+    write_config(folder, replace(config, num_hidden_layers=stored_layers), config_of_head(model, head))
     if head is None:
         return
     # Without its mix of layers, a frozen model would open there and give the outputs of the untrained one.

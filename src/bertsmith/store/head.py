@@ -17,6 +17,7 @@ from bertsmith.nn.config import MAX_POSITIONS
 from bertsmith.nn.task_bert import TaskBert
 from bertsmith.store.config import CONFIG_FILE, family_of
 from bertsmith.store.families.family import ENCODER, Family, Naming
+from bertsmith.store.pooling_layer import with_pooling_layer
 from bertsmith.store.weights import FROZEN_HEAD, take_weights
 from bertsmith.task_table import TASKS, HeadKind, TaskSpec
 
@@ -39,6 +40,7 @@ class HeadSettings:
     word_rules: dict[str, Any] | None = field(default_factory=dict)
     answer_length: int = 50  # qa, in tokens
     may_abstain: bool = True  # qa
+    pooling: str = ""  # "mean" or "cls", for a head that reads that sentence vector and not the pooler
     variant: str = ""  # of an added task, in folders that name the built-in one that it extends as their `task`
 
     @staticmethod
@@ -46,6 +48,8 @@ class HeadSettings:
         try:
             settings = HeadSettings(**{"word_rules": None} | stored | {"layout": ColumnSchema(**stored["layout"])})
             if not isinstance(settings.task, str) or not isinstance(settings.word_rules, dict | None):
+                raise TypeError
+            if settings.pooling not in ("", "mean", "cls"):
                 raise TypeError
             check_range("length", settings.length, 5, MAX_POSITIONS)
             check_range("answer_length", settings.answer_length, 1, MAX_POSITIONS)
@@ -95,7 +99,7 @@ class Head:
     def new(bert: Bert, settings: HeadSettings) -> "Head":
         spec = settings.spec
         outputs = len(settings.labels) if spec.outputs is None else spec.outputs
-        network = TaskBert(bert, outputs, spec.head is HeadKind.PER_TEXT, settings.frozen)
+        network = TaskBert(bert, outputs, spec.head is HeadKind.PER_TEXT, settings.frozen, settings.pooling)
         if spec.extra_module:
             network.add_module("extra", resolve_name(spec.extra_module)(bert.config))
         return Head(settings, network)
@@ -106,7 +110,10 @@ class Head:
 
     def tensors(self) -> dict[str, Tensor]:
         """By the names of its class in `transformers`."""
-        return self.settings.naming(self.family).store(self.network.tensors())
+        tensors = self.network.tensors()
+        if self.settings.pooling:
+            tensors = with_pooling_layer(tensors, self.network.config, self.settings.pooling)
+        return self.settings.naming(self.family).store(tensors)
 
     def config(self) -> dict[str, Any]:
         """What `config.json` says of it."""

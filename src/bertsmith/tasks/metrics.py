@@ -1,4 +1,4 @@
-"""Metrics that several tasks share. scikit-learn and SciPy take a second to import, so only scoring does it."""
+"""Metrics that several tasks share. SciPy takes a second to import, so only scoring does it."""
 
 import math
 import warnings
@@ -7,42 +7,69 @@ from collections.abc import Hashable, Iterable, Sequence
 from heapq import nlargest
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from bertsmith.data.labels.values import in_order
+from bertsmith.indexing import Ints
 
-METRIC_MEANINGS = {
-    "mlm_loss": "nats for each masked word; lower is better",
-    "unigram_loss": "the loss of word frequency alone",
-    "context_gain": "nats that context saves on a hidden word",
-    "nsp_accuracy": "chance is 0.5",
-}
 _SHOWN_LABELS, _SHOWN_MISTAKES = 100, 15
+_CALIBRATION_BINS = 10
+_MIN_SCORES = (0.0, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
-def class_metrics(truths: Sequence[str], guesses: Sequence[str]) -> dict[str, float]:
-    from sklearn import metrics
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about a single class, or about many
-        return {
-            "accuracy": float(metrics.accuracy_score(truths, guesses)),
-            "macro_f1": float(metrics.f1_score(truths, guesses, average="macro")),
-            "matthews": matthews(truths, guesses),
-        }
+def numbered(*sides: Sequence[Hashable]) -> list[Ints]:
+    """Each side's labels as numbers, which all sides share."""
+    numbers: dict[Hashable, int] = {}
+    return [np.array([numbers.setdefault(label, len(numbers)) for label in side], np.int64) for side in sides]
 
 
-def matthews(truths: Sequence[str], guesses: Sequence[str]) -> float:
-    """Matthews' correlation for any number of classes (Gorodkin, 2004). Zero where one side is constant.
+def class_metrics(truths: Ints, guesses: Ints) -> dict[str, float]:
+    """From each label's totals. scikit-learn builds the whole confusion matrix, gigabytes at 15,000 labels."""
+    labels = max(truths.max(), guesses.max()) + 1
+    support = np.bincount(truths, minlength=labels)
+    guessed = np.bincount(guesses, minlength=labels)
+    hits = np.bincount(truths[truths == guesses], minlength=labels)
+    return {
+        "accuracy": float(hits.sum() / len(truths)),
+        "macro_f1": macro_f1(hits, guessed, support),
+        "matthews": _matthews(int(hits.sum()), guessed, support),
+    }
 
-    It needs only each label's totals. scikit-learn builds the whole confusion matrix, gigabytes at 15,000 labels.
-    """
-    rows, true_counts, guessed_counts = len(truths), Counter(truths), Counter(guesses)
-    hits = sum(truth == guess for truth, guess in zip(truths, guesses, strict=True))
-    covariance = hits * rows - sum(count * guessed_counts[label] for label, count in true_counts.items())
-    true_variance = rows**2 - sum(count**2 for count in true_counts.values())
-    guessed_variance = rows**2 - sum(count**2 for count in guessed_counts.values())
+
+def macro_f1(hits: NDArray[Any], guessed: NDArray[Any], support: NDArray[Any]) -> float:
+    """The mean over the labels that are true or guessed at least once."""
+    occurrences = guessed + support
+    occurs = occurrences > 0
+    return float(np.mean(2 * hits[occurs] / occurrences[occurs])) if occurs.any() else 0.0
+
+
+def _matthews(hits: int, guessed: Ints, support: Ints) -> float:
+    """Matthews' correlation for any number of classes (Gorodkin, 2004). Zero where one side is constant."""
+    rows = int(support.sum())
+    covariance = hits * rows - int(support @ guessed)
+    true_variance = rows**2 - int(support @ support)
+    guessed_variance = rows**2 - int(guessed @ guessed)
     if not true_variance or not guessed_variance:
         return 0.0
     return covariance / math.sqrt(true_variance * guessed_variance)
+
+
+def calibration_error(scores: NDArray[np.float64], right: NDArray[np.bool_]) -> float:
+    """ECE (Guo et al., 2017): the gap between mean score and accuracy in bins of equal width, weighted by size."""
+    bins = np.minimum(scores * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(np.int64)
+    return float(np.abs(np.bincount(bins, scores - right)).sum() / len(scores))
+
+
+def coverage(scores: NDArray[np.float64], right: NDArray[np.bool_]) -> list[dict[str, float]]:
+    """For some values of --min-score, the share of rows that are answered, and the accuracy on those."""
+    table: list[dict[str, float]] = []
+    for min_score in _MIN_SCORES:
+        answered = right[scores >= min_score]
+        share = len(answered) / len(right)
+        if share and (not table or share < table[-1]["coverage"]):
+            table.append({"min_score": min_score, "coverage": share, "accuracy": float(answered.mean())})
+    return table
 
 
 def correlations(truths: Sequence[float], guesses: Sequence[float]) -> dict[str, float]:
@@ -66,6 +93,12 @@ def _metrics(hits: int, guessed: int, support: int) -> dict[str, Any]:
         "f1": 2 * hits / max(1, guessed + support),
         "support": support,
     }
+
+
+def overall_retrieval(counts: NDArray[Any]) -> dict[str, float]:
+    """From each row's hits, guessed items and true items [N, 3]."""
+    metrics = _metrics(*counts.sum(0).tolist())
+    return {name: metrics[name] for name in ("precision", "recall", "f1")}
 
 
 def retrieval(

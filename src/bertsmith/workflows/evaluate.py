@@ -20,11 +20,13 @@ from bertsmith.inference.engine import Engine
 from bertsmith.notes import counted, note, warn
 from bertsmith.results import Evaluation
 from bertsmith.retrieval.metrics import DEPTH
+from bertsmith.runs import verdict
 from bertsmith.runs.labelled_data import check_labels, numbered_like
 from bertsmith.store.folder import MASKED_WORD
 from bertsmith.store.head import Head
 from bertsmith.store.sbert.settings import refuse_setfit
 from bertsmith.task_table import gives_embeddings
+from bertsmith.tasks.intervals import with_intervals
 from bertsmith.tasks.objectives.pretraining import Scorer
 from bertsmith.tasks.ranking import RankingTest
 from bertsmith.tasks.relevance import is_cross_encoder, relevance_of
@@ -77,7 +79,12 @@ def evaluate_model(
     report = task.evaluate(labelled.examples, Engine(model._bert, model._hardware, "row").ask)
     for warning in report["warnings"]:
         warn(warning)
-    return cast(Evaluation, {"task": settings.name, "rows": len(labelled.examples)} | report)
+    return with_verdict({"task": settings.name, "rows": len(labelled.examples)} | report, task.headline)
+
+
+def with_verdict(report: dict[str, Any], headline: tuple[str, ...]) -> Evaluation:
+    report = with_intervals(report)
+    return cast(Evaluation, report | {"verdict": verdict.of_evaluation(report, headline)})
 
 
 def _evaluate_ranking(model: LoadedModel, judgements: Judgements, options: TextOptions) -> Evaluation:
@@ -97,12 +104,14 @@ def _evaluate_ranking(model: LoadedModel, judgements: Judgements, options: TextO
     for warning in report["warnings"]:
         warn(warning)
     task = model._head.settings.name if model._head and is_cross_encoder(model._bert) else "similarity"
-    return cast(Evaluation, {"task": task, "rows": sum(query.rows for query in judgements.queries)} | report)
+    return with_verdict({"task": task, "rows": sum(query.rows for query in judgements.queries)} | report, ())
 
 
 def _evaluate_pretraining(model: LoadedModel, data: Any, texts: Texts | None, reading: ReadOptions) -> Evaluation:
     model._bert.require(MASKED_WORD)
     corpus = prepare(open_source(data, texts, reading), model.tokenizer)
     note(f"Scoring {counted(len(corpus.tokens), 'token')}.")
-    metrics = Scorer(model._bert, model._hardware)(CorpusPart.whole(corpus))
-    return {"task": "fill", "rows": corpus.documents, "metrics": metrics}
+    metrics, intervals = Scorer(model._bert, model._hardware).with_intervals(CorpusPart.whole(corpus))
+    report: Evaluation = {"task": "fill", "rows": corpus.documents, "metrics": metrics, "intervals": intervals}
+    report["verdict"] = verdict.of_masked_words(report)
+    return report

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import takewhile
 
@@ -24,6 +24,8 @@ from bertsmith.nn.bert import PretrainingBert
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.runtime.transfer import to_device
 from bertsmith.store.folder import MASKED_WORD, NEXT_SENTENCE, TrainedBert
+from bertsmith.tasks.intervals import Intervals, around, wilson
+from bertsmith.tasks.metric_table import metric
 from bertsmith.tasks.objectives.memory import pretraining_micro_batch_tokens
 from bertsmith.tasks.protocol import Loss, Progress
 
@@ -93,22 +95,34 @@ class Scorer:
     hardware: Hardware
     counts: Ints | None = None  # of each token in the training text, to show what frequency alone would score
 
-    @torch.no_grad()
     def __call__(self, part: CorpusPart) -> dict[str, float]:
+        return self.with_intervals(part)[0]
+
+    @torch.no_grad()
+    def with_intervals(self, part: CorpusPart) -> tuple[dict[str, float], Intervals]:
         length = min(self.model.positions, _SCORING_LENGTH)
         in_pairs = NEXT_SENTENCE in self.model.heads and part.corpus.has_pairs
         sampling = Sampling(length, in_pairs, sentence_order=self.model.sentence_order)
         stream = Stream(part, self.model.tokenizer, sampling, _SCORING_MASK_RATE, MICRO_BATCH_TOKENS, _SCORING_SEED)
         rounds = math.ceil(_FEWEST_SCORED / part.tokens)
         sums: dict[str, float] = defaultdict(float)
+        squares: dict[str, float] = defaultdict(float)
         sizes: dict[str, int] = defaultdict(int)
         self.model.network.eval()
         for step in takewhile(lambda step: step.cursor.epoch < rounds, stream.steps()):
             for batch in _with_something_to_predict(step.batches):
                 for name, values in self._metrics(batch).items():
                     sums[name] += float(values.sum(dtype=np.float64))
+                    squares[name] += float(np.square(values, dtype=np.float64).sum())
                     sizes[name] += len(values)
-        return {name: sums[name] / size for name, size in sizes.items() if size}
+        metrics = {name: sums[name] / size for name, size in sizes.items() if size}
+        intervals = {}
+        for name, mean in metrics.items():
+            count = sizes[name] / rounds  # masking a text again brings no new text
+            variance = max(0, squares[name] / sizes[name] - mean**2)
+            is_share = metric(name).is_share
+            intervals[name] = wilson(mean, count) if is_share else around(name, mean, math.sqrt(variance / count))
+        return metrics, intervals
 
     def _metrics(self, batch: MaskedBatch) -> dict[str, np.ndarray]:
         network = self.model.network
@@ -140,6 +154,7 @@ class Pretraining:
     stream: Stream
     valid: CorpusPart
     counts: Ints  # of each token in the training text
+    intervals: Intervals = field(default_factory=dict)  # of the latest metrics
 
     def steps(self, cursor: Sequence[int]) -> Iterator[MaskedStep | StepShare]:
         ranks = self.hardware.ranks
@@ -182,4 +197,6 @@ class Pretraining:
 
     def validate(self, progress: Progress, quick: bool) -> dict[str, float]:
         part = self.quick_part if quick else self.valid
-        return Scorer(self.model_after(progress), self.hardware, self.counts)(part)
+        metrics, intervals = Scorer(self.model_after(progress), self.hardware, self.counts).with_intervals(part)
+        self.intervals.update(intervals)
+        return metrics

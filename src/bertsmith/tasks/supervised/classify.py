@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -14,8 +15,10 @@ from bertsmith.data.labelled import Dataset
 from bertsmith.data.labels.examples import Example
 from bertsmith.data.labels.values import in_order, spellings
 from bertsmith.errors import InputError
+from bertsmith.indexing import Ints
 from bertsmith.tasks.claims import Claim, log_odds
-from bertsmith.tasks.metrics import class_metrics, confusion, retrieval
+from bertsmith.tasks.intervals import bootstrap, wilson
+from bertsmith.tasks.metrics import calibration_error, class_metrics, confusion, coverage, numbered, retrieval
 from bertsmith.tasks.protocol import Window
 from bertsmith.tasks.supervised.task import (
     Ask,
@@ -24,6 +27,7 @@ from bertsmith.tasks.supervised.task import (
     TrainingExample,
     WholeText,
     constant_warning,
+    name_in_words,
     softmax,
     start_biases,
     targets,
@@ -33,6 +37,8 @@ from bertsmith.tasks.supervised.task import (
 class Classify(WholeText):
     # Accuracy would prefer an epoch that never names a rare label.
     headline = ("macro_f1",)
+    probe_penalty = 0.1
+    gives_probabilities = True
 
     @staticmethod
     def normalised(data: Dataset, known: Sequence[str]) -> Dataset:
@@ -64,9 +70,18 @@ class Classify(WholeText):
     def target(self, label: str) -> int:
         return self._numbers[label]
 
-    def start(self, examples: Sequence[TrainingExample], new_outputs: list[int]) -> None:
+    def examples_in(self, windows: list[Window], example: Example, remarks: Counter[str]) -> list[TrainingExample]:
+        return super().examples_in(windows, example, remarks) if example.label in self._numbers else []
+
+    def label_examples(self) -> list[Example]:
+        return [Example((words,), label) for label in self.settings.labels if (words := name_in_words(label))]
+
+    def prior(self, examples: Sequence[TrainingExample]) -> tuple[NDArray[Any], float]:
         counts = np.bincount([example.target for example in examples], minlength=len(self._numbers)) + 1
-        start_biases(self.head, new_outputs, np.log(counts / counts.mean()))
+        return np.log(counts / counts.mean()), 1
+
+    def start(self, examples: Sequence[TrainingExample], new_outputs: list[int]) -> None:
+        start_biases(self.head, new_outputs, self.prior(examples)[0])
 
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
         return functional.cross_entropy(self.merged(outputs, examples), targets(examples, outputs), reduction="sum")
@@ -89,15 +104,26 @@ class Classify(WholeText):
 
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
         truths = [example.label for example in examples]
-        guesses = [answer["label"] for answer in self.answers(examples, ask)]
+        answers = [(answer["label"], answer["score"]) for answer in self.answers(examples, ask)]
+        guesses = [label for label, _ in answers]
+        scores = np.array([score for _, score in answers])
         ((commonest, _),) = Counter(truths).most_common(1)
+        true_ids, guessed_ids, constant_ids = numbered(truths, guesses, [commonest] * len(truths))
+        right = true_ids == guessed_ids
+
+        def measure(rows: Ints) -> dict[str, float]:
+            metrics = class_metrics(true_ids[rows], guessed_ids[rows])
+            return metrics | {"ece": calibration_error(scores[rows], right[rows])}
+
+        metrics = measure(np.arange(len(truths)))
+        baseline = class_metrics(true_ids, constant_ids)
         pairs = list(zip(truths, guesses, strict=True))
         return {
-            "metrics": class_metrics(truths, guesses),
-            "baseline": {
-                "name": f"always {commonest}",
-                "metrics": class_metrics(truths, [commonest] * len(truths)),
-            },
+            "metrics": metrics,
+            "intervals": bootstrap(measure, len(truths)) | {"accuracy": wilson(metrics["accuracy"], len(truths))},
+            # The baseline is always certain, so its calibration error is its error rate.
+            "baseline": {"name": f"always {commonest}", "metrics": baseline | {"ece": 1 - baseline["accuracy"]}},
+            "coverage": coverage(scores, right),
             "labels": retrieval(([(truth,)], [(guess,)]) for truth, guess in pairs)[1],
             "confusion": confusion(pairs),
             "warnings": constant_warning(truths, guesses),

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -16,9 +17,11 @@ from bertsmith.data.labelled import Dataset
 from bertsmith.data.labels.examples import Example
 from bertsmith.data.labels.values import in_order, spellings
 from bertsmith.errors import InputError
+from bertsmith.indexing import Ints
 from bertsmith.runtime.transfer import to_device
 from bertsmith.tasks.claims import Claim, Judged, log_odds
-from bertsmith.tasks.metrics import retrieval
+from bertsmith.tasks.intervals import Intervals, bootstrap
+from bertsmith.tasks.metrics import macro_f1, numbered, retrieval
 from bertsmith.tasks.protocol import Window
 from bertsmith.tasks.supervised.task import (
     Ask,
@@ -27,6 +30,7 @@ from bertsmith.tasks.supervised.task import (
     TrainingExample,
     WholeText,
     constant_warning,
+    name_in_words,
     start_biases,
 )
 
@@ -49,10 +53,31 @@ def best_threshold(scores_by_level: NDArray[np.int64], true_scores_by_level: NDA
     return float(best[len(best) // 2])
 
 
+def _f1_intervals(truths: Sequence[Sequence[str]], guesses: Sequence[Sequence[str]]) -> Intervals:
+    hits = [[label for label in guess if label in truth] for truth, guess in zip(truths, guesses, strict=True)]
+    sides = (hits, guesses, truths)
+    # For each side, the label and the row of each of its items.
+    labels = numbered(*(list(chain.from_iterable(side)) for side in sides))
+    owners = [np.repeat(np.arange(len(truths)), list(map(len, side))) for side in sides]
+    label_count = 1 + max(side.max(initial=0) for side in labels)
+
+    def measure(rows: Ints) -> dict[str, float]:
+        repeats = np.bincount(rows, minlength=len(truths))
+        hit, guessed, support = (
+            np.bincount(side, repeats[owner], label_count) for side, owner in zip(labels, owners, strict=True)
+        )
+        micro = 2 * hit.sum() / max(1, guessed.sum() + support.sum())
+        return {"micro_f1": float(micro), "macro_f1": macro_f1(hit, guessed, support)}
+
+    return bootstrap(measure, len(truths))
+
+
 class Multilabel(WholeText):
     headline = ("micro_f1",)
     # A label holds for a text if it holds anywhere in it.
     merge = "amax"
+    probe_penalty = 0.1
+    gives_probabilities = True
 
     @staticmethod
     def normalised(data: Dataset, known: Sequence[str]) -> Dataset:
@@ -84,9 +109,15 @@ class Multilabel(WholeText):
             marks[row, numbers] = True
         return marks
 
-    def start(self, examples: Sequence[TrainingExample], new_outputs: list[int]) -> None:
+    def label_examples(self) -> list[Example]:
+        return [Example((words,), (label,)) for label in self.settings.labels if (words := name_in_words(label))]
+
+    def prior(self, examples: Sequence[TrainingExample]) -> tuple[NDArray[Any], float]:
         counts = np.bincount([n for example in examples for n in example.target], minlength=len(self._numbers))
-        start_biases(self.head, new_outputs, np.log((counts + 1) / (len(examples) - counts + 1)))
+        return np.log((counts + 1) / (len(examples) - counts + 1)), 1
+
+    def start(self, examples: Sequence[TrainingExample], new_outputs: list[int]) -> None:
+        start_biases(self.head, new_outputs, self.prior(examples)[0])
 
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
         marks = to_device(self._marked([example.target for example in examples]), outputs.device, outputs.dtype)
@@ -174,6 +205,7 @@ class Multilabel(WholeText):
         metrics, by_label = scored(guesses)
         return {
             "metrics": metrics,
+            "intervals": _f1_intervals(truths, guesses),
             "baseline": {"name": f"always {''.join(commonest)}", "metrics": scored([commonest] * len(truths))[0]},
             "labels": by_label,
             "warnings": constant_warning(truths, list(map(frozenset, guesses))),

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from bertsmith.data.labelled import Dataset
@@ -12,6 +13,7 @@ from bertsmith.data.labels.examples import Example
 from bertsmith.errors import InputError
 from bertsmith.store.sbert.cross_encoder import SCORE_RANGES
 from bertsmith.tasks.claims import Claim
+from bertsmith.tasks.intervals import bootstrap
 from bertsmith.tasks.metrics import correlations
 from bertsmith.tasks.protocol import Window
 from bertsmith.tasks.supervised.task import (
@@ -32,12 +34,18 @@ def check_varied(data: Dataset) -> None:
 
 class Regress(WholeText):
     headline = ("-rmse",)
+    probe_penalty = 2.0
     _spread = 1.0
 
     @staticmethod
     def settings_for(data: Dataset) -> dict[str, Any]:
         check_varied(data)
         return {}
+
+    def prior(self, examples: Sequence[TrainingExample]) -> tuple[NDArray[Any], float]:
+        values = np.array([example.target for example in examples])
+        self._spread = float(values.std()) or 1.0  # the loss is in these units
+        return values.mean(keepdims=True), self._spread
 
     @torch.no_grad()
     def start(self, examples: Sequence[TrainingExample], new_outputs: list[int]) -> None:
@@ -76,8 +84,10 @@ class Regress(WholeText):
             }
 
         guesses, mean = [answer["value"] for answer in self.answers(examples, ask)], float(np.mean(truths))
+        squares = np.subtract(truths, guesses) ** 2
         return {
             "metrics": scored(guesses),
+            "intervals": bootstrap(lambda rows: {"rmse": float(squares[rows].mean() ** 0.5)}, len(truths)),
             "baseline": {"name": f"always {mean:.4g}", "metrics": scored([mean] * len(truths))},
             "warnings": constant_warning(truths, guesses),
         }

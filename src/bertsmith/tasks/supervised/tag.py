@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -21,7 +22,8 @@ from bertsmith.data.labels.values import in_order, spellings
 from bertsmith.errors import InputError
 from bertsmith.runtime.transfer import to_device
 from bertsmith.tasks.claims import Claim, Judged, Outcome, log_odds
-from bertsmith.tasks.metrics import confusion, retrieval
+from bertsmith.tasks.intervals import bootstrap
+from bertsmith.tasks.metrics import confusion, overall_retrieval, retrieval
 from bertsmith.tasks.protocol import PAUSE, JoinedText, Stepwise, Window, read_in_windows
 from bertsmith.tasks.supervised.tag_paths import TagPaths
 from bertsmith.tasks.supervised.tag_words import WordRules, joined
@@ -41,6 +43,7 @@ from bertsmith.text.windows import overlapping
 class Tag(Task):
     headline = ("f1",)
     takes_pieces, memorises_words = False, True
+    probe_penalty = 0.1
 
     @staticmethod
     def normalised(data: Dataset, known: Sequence[str]) -> Dataset:
@@ -137,7 +140,9 @@ class Tag(Task):
     def training_examples(
         self, example: Example, tokenizer: CountingTokenizer, remarks: Counter[str]
     ) -> list[TrainingExample]:
-        windows = self.windows(example.texts, tokenizer, remarks)
+        return self.examples_in(self.windows(example.texts, tokenizer, remarks), example, remarks)
+
+    def examples_in(self, windows: list[Window], example: Example, remarks: Counter[str]) -> list[TrainingExample]:
         places = [place for window in windows for place in window.places]
         starts, ends = [start for start, _ in places], [end for _, end in places]
         tags = iter(tags_of(_on_words(example.label.entities, starts, ends, remarks), len(places), self._scheme))
@@ -146,11 +151,13 @@ class Tag(Task):
             for w in windows
         ]
 
+    def prior(self, examples: Sequence[TrainingExample]) -> tuple[NDArray[Any], float]:
+        tags = np.concatenate([example.target for example in examples])
+        counts = np.bincount(tags, minlength=len(self._numbers)) + 1
+        return np.log(counts) - np.log(counts).mean(), 1
+
     def start(self, examples: Sequence[TrainingExample], new_outputs: list[int]) -> None:
-        counts = (
-            np.bincount(np.concatenate([example.target for example in examples]), minlength=len(self._numbers)) + 1
-        )
-        start_biases(self.head, new_outputs, np.log(counts) - np.log(counts).mean())
+        start_biases(self.head, new_outputs, self.prior(examples)[0])
 
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
         tags = to_device(np.concatenate([example.target for example in examples]), outputs.device)
@@ -245,8 +252,10 @@ class Tag(Task):
         overall, by_label = retrieval(rows)
         metrics = {name: overall[name] for name in ("precision", "recall", "f1")}
         finds_none = overall["support"] and not any(guess for _, guess in rows)
+        counts = np.array([(len({*truth} & {*guess}), len({*guess}), len({*truth})) for truth, guess in rows])
         return {
             "metrics": metrics,
+            "intervals": bootstrap(lambda drawn: overall_retrieval(counts[drawn]), len(rows)),
             "baseline": {"name": "no entities", "metrics": dict.fromkeys(metrics, 0.0)},
             "labels": by_label,
             "confusion": confusion(pairs),

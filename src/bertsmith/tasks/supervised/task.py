@@ -1,5 +1,6 @@
 """What the tasks that learn from labelled rows have in common."""
 
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -52,6 +53,9 @@ class Task(ABC):
     # Whether a quickly learning token table would learn the answers by heart, as it does a tagger's names.
     memorises_words: ClassVar[bool] = False
     takes_pieces: ClassVar[bool] = True
+    # The L2 penalty of its linear probe, which needs `prior` and `examples_in`. With 0 the task has no probe.
+    probe_penalty: ClassVar[float] = 0
+    gives_probabilities: ClassVar[bool] = False  # of labels, which can be calibrated
 
     def __init__(self, model: TrainedBert, head: Head) -> None:
         self.model, self.head, self.tokenizer = model, head, model.tokenizer
@@ -96,6 +100,18 @@ class Task(ABC):
 
     def start(self, examples: Sequence[TrainingExample], new_outputs: list[int]) -> None:  # noqa: B027 (optional)
         """Readies the head for these examples."""
+
+    def prior(self, examples: Sequence[TrainingExample]) -> tuple[NDArray[Any], float]:
+        """The best outputs for a model that cannot see the text, and the size of a usual change to them."""
+        raise NotImplementedError
+
+    def examples_in(self, windows: list[Window], example: Example, remarks: Counter[str]) -> list[TrainingExample]:
+        """As `training_examples`, for a row that has been tokenized. None for a label that the head lacks."""
+        raise NotImplementedError
+
+    def label_examples(self) -> list[Example]:
+        """Rows that the labels' names make by themselves."""
+        return []
 
     @abstractmethod
     def windows(
@@ -209,6 +225,9 @@ class WholeText(Task):
     ) -> list[TrainingExample]:
         return [TrainingExample(self.windows(example.texts, tokenizer, remarks), self.target(example.label))]
 
+    def examples_in(self, windows: list[Window], example: Example, remarks: Counter[str]) -> list[TrainingExample]:
+        return [TrainingExample(windows, self.target(example.label))]
+
     def target(self, label: Any) -> Any:
         return label
 
@@ -243,6 +262,14 @@ def start_biases(head: Head, new_outputs: list[int], logits: NDArray[Any]) -> No
     layer = head.network.head
     if layer is not None and len(new_outputs) == len(logits):
         layer.bias.copy_(torch.from_numpy(logits))
+
+
+def name_in_words(label: str) -> str | None:
+    """`card_arrival` and `CardArrival` are "card arrival". None for a number or a code, which means nothing."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|_+", " ", label).strip()
+    if re.fullmatch(r"(?i)[\W\d]*(label|class|category|cluster|topic|[a-z])?[\W\d]*", words):
+        return None
+    return words if words == label else words.lower()
 
 
 def constant_warning(truths: Sequence[Hashable], guesses: Sequence[Hashable]) -> list[str]:

@@ -1,0 +1,84 @@
+"""The settings of `finetune` for a few rows a label, where the head starts from a linear probe."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from bertsmith.data.labelled import Dataset
+from bertsmith.runs.run import EarlierRun
+from bertsmith.runs.settings import Chosen, two_digits
+from bertsmith.runs.tuning import TuningOptions, TuningSettings, smallness_of, usual_learning_rate
+from bertsmith.runtime.hardware import Hardware
+from bertsmith.store.head import HeadSettings
+from bertsmith.tasks.objectives.finetuning import TokenizedDataset
+from bertsmith.tasks.supervised.task import Task
+from bertsmith.training.budget import Budget
+
+FOLDS = 4
+_FEW_ROWS = 2000
+_FEW_ROWS_A_LABEL = 50
+_MOST_ROWS = 20_000
+_MOST_CROSS_VALIDATED_ROWS = 1000
+# For a model of MiniLM's size or larger. A smaller one has further to go.
+_EPOCHS = 4
+_FEWEST_STEPS = 24
+_MINILM_SMALLNESS = 4
+_LR_FACTOR = 2.5
+
+
+class Plan(NamedTuple):
+    """What a run must decide before it has a head."""
+
+    pooling: str = ""
+    few_rows: bool = False
+    folds: int = 0
+
+    @staticmethod
+    def resumed(earlier: EarlierRun) -> "Plan":
+        tuning = earlier.settings["tuning"]
+        few_rows = tuning.get("fixed_blocks") is not None
+        return Plan(earlier.settings["head"].get("pooling", ""), few_rows, tuning.get("folds", 0))
+
+
+def has_few_rows(data: Dataset, head: HeadSettings) -> bool:
+    """Never for pairs: a frozen encoder's vector says little of how two texts relate."""
+    most = min(max(_FEW_ROWS, _FEW_ROWS_A_LABEL * len(head.labels)), _MOST_ROWS)
+    return head.layout.sides == 1 and not head.frozen and len(data.examples) <= most
+
+
+def can_cross_validate(data: Dataset, options: TuningOptions, hardware: Hardware) -> bool:
+    """A budget that the user gave is for one model, and a long one needs held-out rows to pick its best epoch."""
+    has_budget = bool(options.set_by("time", "tokens", "steps", "epochs"))
+    return len(data.examples) <= _MOST_CROSS_VALIDATED_ROWS and not has_budget and hardware.ranks.size == 1
+
+
+def for_few_rows(
+    usual: TuningSettings, options: TuningOptions, task: Task, dataset: TokenizedDataset, folds: int
+) -> TuningSettings:
+    config = task.model.network.config
+    smallness = smallness_of(config)
+    lr = options.given_or(
+        "lr",
+        Chosen(
+            two_digits(_LR_FACTOR * usual_learning_rate(smallness)),
+            "It follows the model's size, and is higher for a head that starts from a linear probe.",
+        ),
+    )
+    batch_size = 16 if len(dataset.examples) <= 500 else 32
+    batch_tokens = options.given_or(
+        "batch_tokens",
+        Chosen(math.ceil(batch_size * dataset.sizes.mean()), f"{batch_size} rows of the usual length."),
+    )
+    stretch = max(1, smallness / _MINILM_SMALLNESS) ** (1 / 3)
+    epochs = round(stretch * max(_EPOCHS, math.ceil(_FEWEST_STEPS / dataset.steps_an_epoch(batch_tokens.value))))
+    default = Chosen(Budget(epochs=epochs), "A head that starts from a linear probe needs only a few epochs.")
+    budget = options.budget_or(default)
+    return TuningSettings.from_choices(
+        budget=budget,
+        schedule=Chosen(replace(usual.schedule, lr=lr.value, short_warmup=budget is default), lr.why),
+        batch_tokens=batch_tokens,
+        micro_batch_tokens=usual.micro_batch_tokens,
+        seed=options.chosen_seed(),
+        fixed_blocks=config.num_hidden_layers // 3,
+        folds=folds,
+    )

@@ -1,0 +1,109 @@
+"""Judging a fine-tuned model and its probe on rows that did not train them: held out, or by cross-validation."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from bertsmith.data.labels.examples import Example
+from bertsmith.inference.engine import Engine
+from bertsmith.notes import status
+from bertsmith.runs.probing import (
+    MOST_JUDGED_ROWS,
+    Delivery,
+    Probe,
+    deliver,
+    read_logits,
+    read_vectors,
+    with_new_head,
+)
+from bertsmith.runs.run import new_trainer
+from bertsmith.runs.tuning import TuningSettings
+from bertsmith.runtime.hardware import Hardware
+from bertsmith.store.folder import TrainedBert
+from bertsmith.tasks.intervals import with_intervals
+from bertsmith.tasks.objectives.finetuning import Finetuning, TokenizedDataset
+from bertsmith.tasks.probe import Readings, tokenized
+from bertsmith.tasks.supervised.task import Report, Task
+
+
+@dataclass
+class HeldOut:
+    probe: Probe
+    valid: Sequence[Example]
+    is_fair: bool  # False if there were too few rows to hold any out
+    hardware: Hardware
+    read_start: Callable[[], TrainedBert]
+
+    def __post_init__(self) -> None:
+        """The probe answers now, before training changes its encoder."""
+        sample = self.valid[:: math.ceil(len(self.valid) / MOST_JUDGED_ROWS)]
+        rows = list(tokenized(self.probe.task, sample))
+        self._probe_logits = self.probe.layer(read_vectors(self.probe.task, rows, self.hardware))
+
+    def deliver(self, task: Task) -> Delivery:
+        logits = read_logits(task, self._probe_logits.rows, self.hardware)
+        delivery = deliver(task, logits, self.probe, self._probe_logits, self.read_start, self.is_fair)
+        if len(logits.rows) == len(self.valid):
+            return delivery
+        task = delivery.task
+        task.head.network.to(self.hardware.device).eval()
+        whole = task.validate(self.valid, Engine(task.model, self.hardware, None).ask)
+        return delivery._replace(
+            report=delivery.report | with_intervals({"rows": len(self.valid)} | whole), ask=None
+        )
+
+
+@dataclass
+class CrossValidation:
+    """Each fold's rows are answered by a model that was trained as the run's own is, but without them."""
+
+    probe: Probe
+    folds: list[list[int]]
+    settings: TuningSettings
+    hardware: Hardware
+    read_start: Callable[[], TrainedBert]
+    earlier_metrics: dict[str, float] = field(default_factory=dict)  # two thirds of the way through training
+
+    @property
+    def examples(self) -> list[Example]:
+        return [self.probe.vectors.rows[row].example for fold in self.folds for row in fold]
+
+    def score(self) -> Report:
+        by_fold = []
+        for number, fold in enumerate(self.folds, 1):
+            status(f"Cross-validating: fold {number} of {len(self.folds)}.")
+            by_fold.append(self._answers_to(fold))
+        self._probe_logits, earlier, self._logits = map(Readings.joined, zip(*by_fold, strict=True))
+        task = self.probe.task
+        self.earlier_metrics = task.validate(earlier.examples, earlier.ask)["metrics"]
+        return {"rows": len(self._logits.rows)} | task.validate(self._logits.examples, self._logits.ask)
+
+    def _answers_to(self, fold: list[int]) -> tuple[Readings, Readings, Readings]:
+        """The logits of the fold's probe, and of its model after two thirds of its training and after all."""
+        held_out = self.probe.vectors.take(fold)
+        probe = self.probe.without(fold)
+        model = replace(probe.task.model, network=self.read_start().network)
+        task = with_new_head(model, type(probe.task), probe.task.settings)
+        rows = probe.vectors.rows
+        dataset = TokenizedDataset(probe.vectors.targets, np.array([row.tokens for row in rows]), np.empty(0, int))
+        outputs = list(range(len(probe.layer.bias)))
+        task.start(dataset.examples, outputs)
+        probe.start_head(task, outputs, self.hardware)
+        task.head.network.prepare_to_learn_above(self.settings.fixed_blocks or 0)
+
+        objective = Finetuning(task, self.hardware, dataset, dict, self.settings.batching)
+        trainer = new_trainer(task.head.network, objective, self.settings, dropout=True)
+
+        def logits_after(share: float) -> Readings:
+            while self.settings.budget.spent(trainer.progress) < share:
+                trainer.step()
+            return read_logits(task, held_out.rows, self.hardware)
+
+        return probe.layer(held_out), logits_after(2 / 3), logits_after(1)
+
+    def deliver(self, task: Task) -> Delivery:
+        delivery = deliver(task, self._logits, self.probe, self._probe_logits, self.read_start)
+        delivery.report["folds"] = len(self.folds)
+        return delivery
