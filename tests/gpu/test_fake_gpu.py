@@ -119,3 +119,13 @@ def test_the_next_batch_is_tokenized_and_queued_before_the_host_waits_for_one(tr
         model = bertsmith.load(trained, device="cuda:0")
         assert len(list(stream_embeddings(model, ["The owl hunts mice in the barn."] * 800))) == 800
     assert gpu.events == [("record", 0), ("record", 1), ("wait", 0), ("record", 2), ("wait", 1), ("wait", 2)]
+
+
+def test_the_other_uses_of_a_model_never_mix_devices(trained, tuned, tmp_path):
+    classifier, text = tuned("classify"), "The owl hunts mice."
+    with fake_gpu(T4):
+        model = bertsmith.load(trained, device="cuda:0")
+        assert len(model.predict(text, task="likelihood")["tokens"]) >= 5
+        model.explain(text, output=tmp_path / "pretrained.html")
+        bertsmith.load(classifier, device="cuda:0").explain(text, output=tmp_path / "classifier.html")
+    assert len(list(tmp_path.glob("*.html"))) == 2
