@@ -139,7 +139,7 @@ static Tile weigh(const Head *head, Index first_query, Scratch *scratch) {
     Tile tile = {first_query, first_key, new_sums(queries.rows, keys, scratch)};
 
     Packed packed_queries = pack_into_scratch(queries, LEFT, head->type, scratch);
-    multiply(packed_queries, packed_from(head->packed_keys, first_key, 0), head->width, tile.weights, false);
+    multiply(packed_queries, packed_from(head->packed_keys, first_key, 0), head->width, tile.weights, false, NOTHING_AHEAD);
     Index padded_keys = round_up(keys, LANES);
     for (Index row = 0; row < queries.rows; row++) {
         float *scores = fp32_row(&tile.weights, row);
@@ -177,7 +177,7 @@ static void forward_task(const void *argument, Index task, Scratch scratch) {
             drop_weights(&head, tile);
         Packed weights = pack_into_scratch(tile.weights, LEFT, head.type, &rest);
         Matrix output = query_rows(&head, job->output, query, TILE);
-        multiply_into(weights, packed_from(values, 0, tile.first_key), tile.weights.columns, output);
+        multiply_into(weights, packed_from(values, 0, tile.first_key), tile.weights.columns, output, NOTHING_AHEAD);
     }
 }
 
@@ -219,7 +219,7 @@ static void softmax_backward(const Head *head, Tile tile, Matrix gradients, floa
 static void add_to_keys(const Head *head, Tile tile, Matrix by_key, Matrix rows, Matrix sums, Scratch scratch) {
     Packed left = pack_into_scratch(transposed(by_key), LEFT, head->type, &scratch);
     Packed right = pack_into_scratch(transposed(rows), RIGHT, head->type, &scratch);
-    multiply(left, right, rows.rows, part_of(&sums, tile.first_key, 0, by_key.columns, head->width), true);
+    multiply(left, right, rows.rows, part_of(&sums, tile.first_key, 0, by_key.columns, head->width), true, NOTHING_AHEAD);
 }
 
 static Matrix zero_sums(const Head *head, Scratch *scratch) {
@@ -243,7 +243,7 @@ static void backward_task(const void *argument, Index task, Scratch scratch) {
         Matrix output_gradient = query_rows(&head, job->output, query, TILE);
         Matrix gradients = new_sums(tile.weights.rows, tile.weights.columns, &rest);
         Packed packed_gradient = pack_into_scratch(output_gradient, LEFT, head.type, &rest);
-        multiply(packed_gradient, packed_from(values, tile.first_key, 0), head.width, gradients, false);
+        multiply(packed_gradient, packed_from(values, tile.first_key, 0), head.width, gradients, false, NOTHING_AHEAD);
         softmax_backward(&head, tile, gradients, bias_gradient);
 
         add_to_keys(&head, tile, tile.weights, output_gradient, value_sums, rest);
@@ -251,7 +251,7 @@ static void backward_task(const void *argument, Index task, Scratch scratch) {
         Packed of_scores = pack_into_scratch(gradients, LEFT, head.type, &rest);
         Matrix query_gradient = query_rows(&head, job->query_gradient, query, TILE);
         multiply_into(of_scores, packed_from(keys_transposed, 0, tile.first_key), gradients.columns,
-                      query_gradient);
+                      query_gradient, NOTHING_AHEAD);
     }
 
     copy_values(key_sums, key_rows(&head, job->key_gradient));

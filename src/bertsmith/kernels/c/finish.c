@@ -5,13 +5,8 @@
 #define VECTORS (BLOCK / LANES)
 
 static void fetch_block(const Matrix *matrix, Index row, Index column, Index rows) {
-    if (!matrix)
-        return;
-    const char *corner = address(matrix, row, column);
-    Index stride = matrix->row_stride * bytes_of(matrix->type);
-    for (Index line = 0; line < rows; line++)
-        for (Index byte = 0; byte < BLOCK * bytes_of(matrix->type); byte += CACHE_LINE)
-            __builtin_prefetch(corner + line * stride + byte, 0, 2);
+    if (matrix)
+        fetch_rows(part_of(matrix, row, column, rows, BLOCK));
 }
 
 void prepare_to_finish(const Layer *layer, Index row, Index column, Index rows) {

@@ -30,13 +30,12 @@ typedef struct {
     const uint32_t *next_weight;
 } Pass;
 
-// `area` is the part of the output [rows, 32] at `row` and `column`. With `sums_stride` 0, one block is reused.
+// With a `sums_stride` of 0, every block of rows uses the same sums.
 static void multiply_pass(const Layer *layer, Pass pass, Index first_row, Index column, Index rows, float *sums,
                           Index sums_stride, const TokenScale *scales) {
-    enum { LINES_IN_STEP = 4 * STEP * BLOCK / CACHE_LINE };
     // The blocks share the fetching of the weight that comes next, which is often in main memory.
-    Index lines_ahead = divide_up(LINES_IN_STEP, divide_up(rows, BLOCK));
-    Index bytes_ahead = lines_ahead * CACHE_LINE * divide_up(pass.words, STEP);
+    Ahead ahead = {(const char *)pass.next_weight, 4 * BLOCK * pass.words};
+    Index bytes_in_block = bytes_in_turn(ahead, divide_up(rows, BLOCK));
     for (Index row = 0; row < rows; row += BLOCK) {
         BlockProduct product = {
             .left = packed_from(pass.input, row, 0),
@@ -46,8 +45,7 @@ static void multiply_pass(const Layer *layer, Pass pass, Index first_row, Index 
             .sums = sums + row * sums_stride,
             .sums_stride = BLOCK,
             .adds = !pass.is_first,
-            .ahead = (const char *)pass.next_weight + row / BLOCK * bytes_ahead,
-            .lines_ahead = lines_ahead,
+            .ahead = take_ahead(&ahead, bytes_in_block),
         };
         if (pass.is_last)
             prepare_to_finish(layer, first_row + row, column, product.rows);

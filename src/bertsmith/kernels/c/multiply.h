@@ -20,11 +20,11 @@ typedef struct {
 } Packed;
 
 INLINE Index values_in_word(Type type) {
-    return 4 / bytes_of(type);
+    return type == FP32 ? 1 : type == BF16 ? 2 : 4;
 }
 
 INLINE Index words_for(Type type, Index depth) {
-    return divide_up(depth, values_in_word(type));
+    return type == FP32 ? depth : type == BF16 ? divide_up(depth, 2) : divide_up(depth, 4);  // with no real division
 }
 
 INLINE Packed packed_at(void *data, Type type, Index depth) {
@@ -43,7 +43,7 @@ INLINE bool holds_packed(const Matrix *matrix, Index lines, Index depth) {
 
 // The rest of an operand, from the start of a block and of a step.
 INLINE Packed packed_from(Packed packed, Index line, Index depth) {
-    packed.data += line / BLOCK * packed.block_stride + depth / values_in_word(packed.type) * BLOCK;
+    packed.data += line / BLOCK * packed.block_stride + words_for(packed.type, depth) * BLOCK;
     return packed;
 }
 
@@ -56,6 +56,39 @@ INLINE Packed pack_into_scratch(Matrix source, Side side, Type type, Scratch *sc
     return packed;
 }
 
+// Memory that will be read next, to be fetched into the cache during a multiplication.
+typedef struct {
+    const char *start;
+    Index bytes;
+} Ahead;
+
+#define NOTHING_AHEAD ((Ahead){NULL, 0})
+
+// Takes the first so many bytes off it.
+INLINE Ahead take_ahead(Ahead *ahead, Index bytes) {
+    Ahead first = {ahead->start, MIN(bytes, ahead->bytes)};
+    if (first.bytes > 0) {
+        ahead->start += first.bytes;
+        ahead->bytes -= first.bytes;
+    }
+    return first;
+}
+
+INLINE void fetch(Ahead ahead) {
+    for (Index byte = 0; byte < ahead.bytes; byte += CACHE_LINE)
+        __builtin_prefetch(ahead.start + byte, 0, 2);
+}
+
+INLINE void fetch_rows(Matrix matrix) {
+    for (Index row = 0; row < matrix.rows; row++)
+        fetch((Ahead){address(&matrix, row, 0), matrix.columns * bytes_of(matrix.type)});
+}
+
+// How many bytes to fetch in each of so many turns.
+INLINE Index bytes_in_turn(Ahead ahead, Index turns) {
+    return ahead.bytes ? round_up(divide_up(ahead.bytes, turns), CACHE_LINE) : 0;
+}
+
 // One left block times one right block.
 typedef struct {
     Packed left;
@@ -66,9 +99,7 @@ typedef struct {
     float *sums;
     Index sums_stride;
     bool adds;  // to the sums that are there
-    // Memory that will be read next, to be fetched meanwhile at so many cache lines for each step.
-    const char *ahead;
-    Index lines_ahead;
+    Ahead ahead;
 } BlockProduct;
 
 // Only these three differ between vector instructions and AMX. A thread calls the first two around its work.
@@ -77,6 +108,6 @@ void stop_multiplying(void);
 void multiply_block(const BlockProduct *product);
 
 // Into fp32 `sums` that have room for whole blocks.
-void multiply(Packed left, Packed right, Index depth, Matrix sums, bool adds);
+void multiply(Packed left, Packed right, Index depth, Matrix sums, bool adds, Ahead ahead);
 // Into a matrix of any type and size.
-void multiply_into(Packed left, Packed right, Index depth, Matrix result);
+void multiply_into(Packed left, Packed right, Index depth, Matrix result, Ahead ahead);

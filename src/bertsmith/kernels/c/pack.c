@@ -33,6 +33,13 @@ INLINE Words word_of_lines(const Matrix *source, Type from, Type to, Index line,
                         (Floats)zip_second_halves((Words)first, (Words)second));
 }
 
+// The processor does not foresee reads of so many short runs at once.
+INLINE void fetch_square(Matrix source, Type from, Type to, Index line, Index word) {
+    source.type = from;
+    Matrix square = part_of(&source, line, word * values_in_word(to), LANES, LANES * values_in_word(to));
+    fetch_rows(has_plain_rows(&source) ? square : transposed(square));
+}
+
 // A left operand is written along its lines, and a right one across them.
 INLINE void store_square(Words square[LANES], Side side, Packed packed, Index line, Index word) {
     uint32_t *step = packed.data + line / BLOCK * packed.block_stride + word / STEP * STEP * BLOCK;
@@ -52,6 +59,8 @@ INLINE void pack_plain(Matrix source, Type from, Type to, Side side, Packed pack
             UNROLL
             for (int vector = 0; vector < LANES; vector++)
                 square[vector] = words_of_line(&source, from, to, line + vector, word);
+            if (line + LANES < source.rows)
+                fetch_square(source, from, to, line + LANES, word);
             if (side == RIGHT)
                 transpose(square);
             store_square(square, side, packed, line, word);
@@ -66,6 +75,8 @@ INLINE void pack_transposed(Matrix source, Type from, Type to, Side side, Packed
             UNROLL
             for (int vector = 0; vector < LANES; vector++)
                 square[vector] = word_of_lines(&source, from, to, line, word + vector);
+            if (word + LANES < words)
+                fetch_square(source, from, to, line, word + LANES);
             if (side == LEFT)
                 transpose(square);
             store_square(square, side, packed, line, word);

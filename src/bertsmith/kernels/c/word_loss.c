@@ -11,6 +11,7 @@ typedef struct {
     Index width;
     Index chunk;
     Index chunks;
+    Index shares;  // of the chunks, a task each
     const Matrix *weight;
     const int64_t *targets;
     const Matrix *exponentials;
@@ -23,7 +24,6 @@ typedef struct {
     // Backward
     const Matrix *factors;
     float scale;
-    Index shares;
     const Matrix *input_gradients;
     const Matrix *weight_gradient;
     const Matrix *bias_gradient;
@@ -31,6 +31,14 @@ typedef struct {
 
 static Matrix chunk_of(const Job *job, const Matrix *by_word, Index chunk) {
     return part_of(by_word, chunk * job->chunk, 0, job->chunk, job->width);
+}
+
+// The rows of the chunk after this one, which are in main memory.
+static Ahead next_chunk(const Job *job, const Matrix *matrix, Index chunk, Index rows_in_chunk) {
+    if (chunk + 1 == job->chunks)
+        return NOTHING_AHEAD;
+    Matrix rows = part_of(matrix, (chunk + 1) * rows_in_chunk, 0, rows_in_chunk, matrix->columns);
+    return (Ahead){rows.data, rows.rows * rows.columns * bytes_of(rows.type)};
 }
 
 // Turns one row's products into logits, and then into what `word_loss` gives for it.
@@ -59,8 +67,7 @@ static void exponentiate(const Job *job, Index chunk, Index row, float *logits, 
         fp32_row(job->target_logits, 0)[row] = logits[target];
 }
 
-static void forward_task(const void *argument, Index chunk, Scratch scratch) {
-    const Job *job = argument;
+static void forward_chunk(const Job *job, Index chunk, Scratch scratch) {
     Matrix weight = chunk_of(job, job->weight, chunk);
     Packed packed_weight = pack_into_scratch(weight, RIGHT, job->type, &scratch);
 
@@ -72,12 +79,22 @@ static void forward_task(const void *argument, Index chunk, Scratch scratch) {
     if (weight.rows < job->chunk)
         memset(logits, 0, 4 * BLOCK * job->chunk);
 
+    Ahead ahead = next_chunk(job, job->weight, chunk, job->chunk);
+    Index bytes_in_block = bytes_in_turn(ahead, divide_up(job->rows, BLOCK));
     for (Index first_row = 0; first_row < job->rows; first_row += BLOCK) {
         Matrix products = matrix_at(logits, FP32, MIN(BLOCK, job->rows - first_row), weight.rows, job->chunk);
-        multiply(packed_from(job->input, first_row, 0), packed_weight, job->width, products, false);
+        Packed input = packed_from(job->input, first_row, 0);
+        multiply(input, packed_weight, job->width, products, false, take_ahead(&ahead, bytes_in_block));
         for (Index row = 0; row < products.rows; row++)
             exponentiate(job, chunk, first_row + row, fp32_row(&products, row), bias);
     }
+}
+
+static void forward_task(const void *argument, Index share, Scratch scratch) {
+    const Job *job = argument;
+    Index end = share_start(job->chunks, job->shares, share + 1, 1);
+    for (Index chunk = share_start(job->chunks, job->shares, share, 1); chunk < end; chunk++)
+        forward_chunk(job, chunk, scratch);
 }
 
 // Fills `gradient` [R, chunk] with that of the logits, and gives the bias its own.
@@ -122,12 +139,13 @@ static void backward_task(const void *argument, Index share, Scratch scratch) {
 
         Scratch rest = scratch;
         Packed by_word = pack_into_scratch(transposed(of_words), LEFT, job->type, &rest);
-        multiply_into(by_word, job->input, job->rows, chunk_of(job, job->weight_gradient, chunk));
+        Ahead own_weight = {weight.data, weight.rows * job->width * bytes_of(weight.type)};
+        multiply_into(by_word, job->input, job->rows, chunk_of(job, job->weight_gradient, chunk), own_weight);
 
         rest = scratch;
         Packed by_row = pack_into_scratch(of_words, LEFT, job->type, &rest);
         Packed packed_weight = pack_into_scratch(transposed(weight), RIGHT, job->type, &rest);
-        multiply(by_row, packed_weight, weight.rows, input_sums, true);
+        multiply(by_row, packed_weight, weight.rows, input_sums, true, next_chunk(job, job->exponentials, chunk, job->rows));
     }
     copy_values(input_sums, part_of(job->input_gradients, share * job->rows, 0, job->rows, job->width));
 }
@@ -172,7 +190,8 @@ Status word_loss(Index threads, const Matrix *input, const Matrix *weight, const
     REQUIRE(is_fp32(bias, 1, weight->rows) && is_fp32(target_logits, 1, job.rows));
     REQUIRE(is_fp32(largest, job.chunks, job.rows) && is_fp32(sums, job.chunks, job.rows));
     Index scratch_bytes = packed_bytes(job.type, job.chunk, job.width) + 4 * (BLOCK + 1) * job.chunk;
-    return run(threads, job.chunks, forward_task, &job, *input, LEFT, scratch_bytes);
+    job.shares = MIN(job.chunks, 8 * threads);
+    return run(threads, job.shares, forward_task, &job, *input, LEFT, scratch_bytes);
 }
 
 Status word_loss_backward(Index threads, const Matrix *input, const Matrix *weight, const Matrix *targets,

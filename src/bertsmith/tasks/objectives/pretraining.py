@@ -72,12 +72,15 @@ def step_losses(
     head = network.masked_word
 
     def loss_of(batch: MaskedBatch) -> Tensor:
+        # Taken before the look-up, so that its dense gradient arrives after the look-up's sparse one. Autograd
+        # adds them in place in that order, and in the other it copies the whole table.
+        table = network.bert.embeddings.tokens[...]
         with hardware.autocast():
             chosen, targets, firsts, labels = _head_inputs(network, batch)
             loss = torch.zeros((), device=hardware.device)
             if len(targets):
                 summed = word_loss(
-                    head(chosen).to(chosen.dtype), network.bert.embeddings.tokens, head.bias, targets, words
+                    head(chosen).to(chosen.dtype), table, head.bias, targets, words
                 )
                 loss = loss + summed / counts["targets"]
             if len(labels):

@@ -46,9 +46,10 @@ INLINE void multiply_with_tiles(Type type, bool has_lower_half, const BlockProdu
         _tile_zero(3);
     }
 
-    const char *ahead = product->ahead;
+    Ahead ahead = product->ahead;
+    Index bytes_in_step = bytes_in_turn(ahead, divide_up(product->words, STEP));
     for (Index word = 0; word < product->words; word += STEP) {
-        ahead = fetch_lines(ahead, product->lines_ahead);
+        fetch(take_ahead(&ahead, bytes_in_step));
         const uint32_t *left = product->left.data + word * BLOCK;
         const uint32_t *right = product->right.data + word * BLOCK;
         // The right block is used again at once, so the left one is kept from taking its place in the cache.
@@ -84,7 +85,7 @@ INLINE void multiply_with_tiles(Type type, bool has_lower_half, const BlockProdu
 
 void multiply_block(const BlockProduct *product) {
     if (product->left.type == FP32)
-        multiply_with_vectors(FP32, product);
+        multiply_with_vectors(FP32, *product);
     else if (product->left.type == BF16)
         multiply_with_tiles(BF16, product->rows > HALF, product);
     else
