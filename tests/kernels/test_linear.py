@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from bertsmith.kernels.activations import ACTIVATIONS
 from bertsmith.kernels.dropout import HashedDropout
-from bertsmith.kernels.linear import Linear, finish, matmul, pack_weight
+from bertsmith.kernels.linear import Linear, finish, matmul, pack_weight, run_linear
 from bertsmith.kernels.packed_linear import PackedLinear, float_linear, int8_linear
 from bertsmith.runtime import native
 from bertsmith.runtime.hardware import CPU
@@ -68,6 +68,30 @@ def test_a_product_that_is_cut_into_tasks_and_slices_is_exact(kernels, dtype, sh
     expected = (x.double() @ weight.double().T).to(dtype)
     assert torch.equal(matmul(x.to(dtype), weight.to(dtype)), expected)
     assert torch.equal(matmul(x.to(dtype).T.contiguous().T, weight.to(dtype).T.contiguous().T), expected)
+
+
+def test_the_gelu_of_low_precision_is_as_near_as_it_says(kernels):
+    values = torch.cat([torch.linspace(-6, 6, 2000), torch.tensor([30, -30, -1e9])]).bfloat16()
+    output, slopes = torch.empty(2, len(values), 1)
+    one = pack_weight(kernels, torch.ones(1, 1), torch.bfloat16)
+    run_linear(kernels, values[:, None], one, output, activation="gelu", slopes=slopes)
+    (x,) = leaves(values[:, None], dtype=torch.float64)
+    y = functional.gelu(x)
+    torch.testing.assert_close(output.double(), y, atol=2e-4, rtol=0)
+    torch.testing.assert_close(slopes.double(), torch.autograd.grad(y.sum(), x)[0], atol=6e-4, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 5), (300, 20, 70), (20, 1100, 1100)], ids=str)
+@torch.no_grad()
+def test_a_packed_layer_absorbs_a_norm(kernels, shape):
+    rows, inputs, outputs = shape
+    layer, norm = layer_of(inputs, outputs), nn.LayerNorm(outputs, eps=0.01)
+    norm.weight.data, norm.bias.data = random(2, outputs)
+    x, residual = random(rows, inputs), random(rows, outputs, seed=1)
+    packed = float_linear(kernels, [layer], torch.float32)
+    packed.absorb(norm)
+    expected = norm(nn.Linear.forward(layer, x) + residual)
+    assert_near([packed(x, residual=residual)], [expected], torch.float32)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

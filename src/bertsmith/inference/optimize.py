@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from bertsmith.inference.sample import sample_batch
-from bertsmith.kernels.packed_linear import PlainLinear, float_linear, int8_linear
+from bertsmith.kernels.layer_norm import LayerNorm
+from bertsmith.kernels.packed_linear import PackedLinear, PlainLinear, float_linear, int8_linear
 from bertsmith.runtime import native
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import TrainedBert
@@ -15,7 +16,7 @@ from bertsmith.store.folder import TrainedBert
 
 @torch.no_grad()
 def optimize_for_inference(model: TrainedBert, hardware: Hardware) -> TrainedBert:
-    """The blocks' linear layers are swapped for faster ones. Embeddings, norms and heads stay in fp32."""
+    """The blocks' linear layers are swapped for faster ones. Embeddings and heads stay in fp32."""
     fast = _copy_sharing_weights(model, hardware.device)
     bert = fast.network.bert
     if hardware.device.type != "cpu":
@@ -39,8 +40,19 @@ def optimize_for_inference(model: TrainedBert, hardware: Hardware) -> TrainedBer
         block.joined_qkv = packed(layers.pop("query"), layers.pop("key"), layers.pop("value"))
         for name, layer in layers.items():
             setattr(block, name, packed(layer, after_activation=name == "contract" and not block.gate))
+        if not bert.architecture.norm_first:
+            block.attention_norm = _norm_after(block.attention_output, block.attention_norm)
+            block.output_norm = _norm_after(block.contract, block.output_norm)
     bert.planner.for_cpu_inference = True
     return fast
+
+
+def _norm_after(layer: nn.Module, norm: nn.Module) -> nn.Module:
+    """What remains to be done of the norm, once the layer has taken it over if it can."""
+    if not (isinstance(layer, PackedLinear) and isinstance(norm, LayerNorm)):
+        return norm
+    layer.absorb(norm)
+    return nn.Identity()
 
 
 def _copy_sharing_weights(model: TrainedBert, device: torch.device) -> TrainedBert:

@@ -49,7 +49,7 @@ class HashedDropout(NamedTuple):
     @staticmethod
     def draw(rate: float) -> "HashedDropout":
         """It follows `torch.manual_seed`."""
-        return HashedDropout(rate, int(torch.randint(2**62, ())) if rate else 0)
+        return HashedDropout(rate, int(torch.randint(2**62, ()))) if rate else NO_DROPOUT
 
     def factors(self, rows: Tensor, columns: int) -> Tensor:
         """The reference for c/dropout.h: 0 or the scale, for each column of each of these row numbers."""
@@ -61,3 +61,6 @@ class HashedDropout(NamedTuple):
         bits = (bits ^ bits >> 13) * 0xC2B2AE35
         is_kept = bits >> 1 >= int(self.rate * 2**31)
         return torch.from_numpy(is_kept) / (1 - self.rate)
+
+
+NO_DROPOUT = HashedDropout(0, 0)

@@ -9,7 +9,7 @@ from torch.nn import functional
 from bertsmith.indexing import round_up
 from bertsmith.kernels.activations import ACTIVATION_CODES, ACTIVATIONS
 from bertsmith.kernels.calling import gradients_by_reference, new_column_sums, with_plain_rows
-from bertsmith.kernels.dropout import HashedDropout
+from bertsmith.kernels.dropout import NO_DROPOUT, HashedDropout
 from bertsmith.kernels.dropout import dropout as apply_dropout
 from bertsmith.runtime import native
 from bertsmith.runtime.native import FLOAT_TYPES, Kernels
@@ -73,10 +73,29 @@ def pack_weight(kernels: Kernels, weight: Tensor, dtype: torch.dtype) -> Tensor:
     return packed
 
 
+def run_linear(
+    kernels: Kernels,
+    x: Tensor,
+    packed_weight: Tensor,
+    output: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    gate: Tensor | None = None,
+    residual: Tensor | None = None,
+    int8_scaling: tuple[Tensor | None, Tensor | None] = (None, None),
+    slopes: Tensor | None = None,
+    dropout: HashedDropout = NO_DROPOUT,
+    norm: tuple[Tensor | None, float] = (None, 0),
+) -> None:
+    """`linear` of c/kernels.h."""
+    code = ACTIVATION_CODES[activation]
+    kernels.run("linear", x, packed_weight, output, bias, code, gate, residual, *int8_scaling, slopes, *dropout, *norm)
+
+
 def _multiply(kernels: Kernels, x: Tensor, weight: Tensor, dtype: torch.dtype, result_type: torch.dtype) -> Tensor:
     """`x @ weight.T`, with both rounded to `dtype`. Either may be transposed."""
     result = x.new_empty((len(x), len(weight)), dtype=result_type)
-    kernels.run("linear", x, pack_weight(kernels, weight, dtype), result, None, 0, *[None] * 5, 0, 0)
+    run_linear(kernels, x, pack_weight(kernels, weight, dtype), result)
     return result
 
 
@@ -110,10 +129,7 @@ class _FusedLinear(torch.autograd.Function):
         output = x.new_empty((len(x), len(weight)), dtype=output_type)
         slopes = torch.empty_like(output, dtype=dtype) if activation and is_learning else None
         packed = pack_weight(kernels, weight, dtype)
-        code = ACTIVATION_CODES[activation]
-        kernels.run(
-            "linear", with_plain_rows(x), packed, output, bias, code, None, residual, None, None, slopes, *dropout
-        )
+        run_linear(kernels, with_plain_rows(x), packed, output, bias, activation, residual=residual, slopes=slopes, dropout=dropout)
         ctx.save_for_backward(x, weight, bias, slopes)
         ctx.settings = activation, dropout, dtype, kernels
         return output

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bertsmith.kernels.activations import ACTIVATION_CODES
 from bertsmith.kernels.calling import with_plain_rows
-from bertsmith.kernels.linear import finish, pack_weight
+from bertsmith.kernels.linear import finish, pack_weight, run_linear
 from bertsmith.runtime.native import Kernels
 
 
@@ -52,6 +51,12 @@ class PackedLinear(nn.Module):
         self._outputs = len(bias)
         self._dtype = dtype
         self._scaling = int8_scaling
+        self._norm: tuple[Tensor | None, float] = None, 0
+
+    def absorb(self, norm: nn.LayerNorm) -> None:
+        """From now on it also applies this norm to its output, while that is still in the cache."""
+        bias = torch.zeros_like(norm.weight) if norm.bias is None else norm.bias
+        self._norm = torch.stack([norm.weight, bias]), norm.eps
 
     def forward(
         self,
@@ -63,10 +68,7 @@ class PackedLinear(nn.Module):
     ) -> Tensor:
         x = with_plain_rows(x)
         y = x.new_empty((x.shape[0], self._outputs), dtype=self._dtype if residual is None else residual.dtype)
-        code = ACTIVATION_CODES[activation]
-        self._kernels.run(
-            "linear", x, self._weight, y, self._bias, code, gate, residual, *self._scaling, None, 0, 0
-        )
+        run_linear(self._kernels, x, self._weight, y, self._bias, activation, gate, residual, self._scaling, norm=self._norm)
         return y
 
     __call__ = forward  # no hook is ever set, and a short text pays for each step in Python

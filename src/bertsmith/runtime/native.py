@@ -26,7 +26,7 @@ TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.int8: 2, torch.int64: 3
 # The arguments of each function after its number of threads: m for a matrix, i for an integer, f for a float.
 SIGNATURES = {
     "pack_weight": "mm",
-    "linear": "mmmmimmmmmfi",
+    "linear": "mmmmimmmmmfimf",
     "linear_backward": "mmmmfi",
     "layer_norm": "mmmmf",
     "layer_norm_backward": "mmmfmmm",

@@ -26,6 +26,30 @@ INLINE Activated gelu(Floats x) {
     return (Activated){x * below, below + x * density};
 }
 
+// For low precision, in a third of the time: minimax polynomials from -4 to 4, where they reach 0 and 1. The value
+// is within 2e-4, and the slope within 6e-4.
+INLINE Activated rough_gelu(Floats x) {
+    x = larger(all(-4), x);
+    Floats bounded = smaller(all(4), x);
+    Floats square = bounded * bounded;
+    Floats below = all(2.25884481e-8f);
+    below = below * square - 1.58883968e-6f;
+    below = below * square + 4.77641410e-5f;
+    below = below * square - 8.12189981e-4f;
+    below = below * square + 8.76370331e-3f;
+    below = below * square - 6.45544396e-2f;
+    below = below * square + 3.97870286e-1f;
+    Floats slope = all(-1.06685412e-8f);
+    slope = slope * square + 8.75514855e-7f;
+    slope = slope * square - 3.05531315e-5f;
+    slope = slope * square + 5.94325085e-4f;
+    slope = slope * square - 7.10379220e-3f;
+    slope = slope * square + 5.40664775e-2f;
+    slope = slope * square - 2.59495080e-1f;
+    slope = slope * square + 7.95740382e-1f;
+    return (Activated){x * (below * bounded + 0.5f), slope * bounded + 0.5f};
+}
+
 // 1 + tanh(u) is twice sigmoid(2u).
 INLINE Activated gelu_tanh(Floats x) {
     const float linear_term = 1.59576912f;
@@ -55,6 +79,8 @@ INLINE Activated activate(Activation activation, Floats x) {
     switch (activation) {
     case GELU:
         return gelu(x);
+    case ROUGH_GELU:
+        return rough_gelu(x);
     case GELU_TANH:
         return gelu_tanh(x);
     case RELU:

@@ -50,7 +50,7 @@ static void dequantize_and_add_bias(const Layer *layer, Index column, Index rows
     }
 }
 
-INLINE void activate_block(Activation activation, Index rows, Floats sums[][VECTORS], Floats slopes[][VECTORS]) {
+INLINE void activate_as(Activation activation, Index rows, Floats sums[][VECTORS], Floats slopes[][VECTORS]) {
     for (Index row = 0; row < rows; row++) {
         UNROLL
         for (int vector = 0; vector < VECTORS; vector++) {
@@ -60,6 +60,16 @@ INLINE void activate_block(Activation activation, Index rows, Floats sums[][VECT
                 slopes[row][vector] = activated.slope;
         }
     }
+}
+
+// The usual activations get loops of their own.
+INLINE void activate_block(Activation activation, Index rows, Floats sums[][VECTORS], Floats slopes[][VECTORS]) {
+    if (activation == ROUGH_GELU)
+        activate_as(ROUGH_GELU, rows, sums, slopes);
+    else if (activation == GELU)
+        activate_as(GELU, rows, sums, slopes);
+    else
+        activate_as(activation, rows, sums, slopes);
 }
 
 static void drop(Dropout dropout, Index first_row, Index column, Index rows, Floats sums[][VECTORS]) {
@@ -109,13 +119,8 @@ void finish_block(const Layer *layer, Index row, Index column, Index rows, float
 
     if (layer->slopes) {
         Floats slopes[BLOCK][VECTORS];
-        if (layer->activation == GELU)  // the usual one gets a loop of its own
-            activate_block(GELU, rows, sums, slopes);
-        else
-            activate_block(layer->activation, rows, sums, slopes);
+        activate_block(layer->activation, rows, sums, slopes);
         combine(WRITE_TO, layer->slopes, row, column, rows, slopes);
-    } else if (layer->activation == GELU) {
-        activate_block(GELU, rows, sums, NULL);
     } else if (layer->activation != NO_ACTIVATION) {
         activate_block(layer->activation, rows, sums, NULL);
     }

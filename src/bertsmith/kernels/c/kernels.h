@@ -12,7 +12,7 @@
 typedef int64_t Index;
 typedef enum { DONE, NO_MEMORY, BAD_ARGUMENT } Status;
 typedef enum { FP32, BF16, INT8, INT64 } Type;
-typedef enum { NO_ACTIVATION, GELU, GELU_TANH, RELU, SILU, TANH } Activation;
+typedef enum { NO_ACTIVATION, GELU, GELU_TANH, RELU, SILU, TANH, ROUGH_GELU } Activation;
 
 // A tensor of two dimensions. A vector is one row. Strides count values, and the column stride must be 1, except
 // that an operand of a multiplication may have a row stride of 1 instead.
@@ -37,14 +37,14 @@ EXPORT int64_t largest_int8_weight(void);
 // each is 32 times as long as K rounded up to 64 bytes.
 EXPORT Status pack_weight(Index threads, const Matrix *weight, const Matrix *packed);
 
-// output = residual + dropout(activation(input @ weight.T + bias) * gate). All after `output` is optional.
-// `slopes` receives the derivative of the activation.
+// output = norm(residual + dropout(activation(input @ weight.T + bias) * gate)). All after `output` is optional.
+// `slopes` receives the derivative of the activation, and `norm` [2, N] is the gain and bias of a layer norm.
 // An int8 weight needs `input_scaling` [2, K], a gain and a shift for each input channel, and `weight_scaling`
 // [2, N], the scale of each output channel and the sum of its codes.
 EXPORT Status linear(Index threads, const Matrix *input, const Matrix *packed, const Matrix *output,
                      const Matrix *bias, int64_t activation, const Matrix *gate, const Matrix *residual,
                      const Matrix *input_scaling, const Matrix *weight_scaling, const Matrix *slopes,
-                     double dropout_rate, int64_t seed);
+                     double dropout_rate, int64_t seed, const Matrix *norm, double epsilon);
 
 // Takes the gradient of `linear`'s output back through its dropout and activation, into the optional `result`.
 // Each row of `column_sums` receives the sum over an equal share of the rows, for the gradient of the bias.

@@ -108,6 +108,13 @@ static void task(const void *argument, Index number, Scratch scratch) {
             multiply_pass(layer, pass, first_row, column, rows, column_sums, sums_stride, scales);
         }
     }
+
+    if (layer->norm && job->column_shares == 1) {
+        Matrix output = part_of(layer->output, first_row, 0, rows, end_column);
+        Matrix gain = part_of(layer->norm, 0, 0, 1, end_column);
+        Matrix bias = part_of(layer->norm, 1, 0, 1, end_column);
+        normalise_rows(output, gain, bias, layer->epsilon, scratch);
+    }
 }
 
 // Rectangles that suit the cache, in a number that keeps all threads busy to the end.
@@ -145,12 +152,12 @@ static Index scratch_bytes(const Job *job) {
     Index bytes = room_for(rows * sizeof(TokenScale)) + sums_bytes(job, rows, columns);
     if (layer->weight.type == INT8)
         bytes += (rows + 4) * room_for(layer->input->columns);
-    return bytes + packed_bytes(layer->weight.type, rows, slice_depth(job));
+    return bytes + MAX(packed_bytes(layer->weight.type, rows, slice_depth(job)), norm_scratch_bytes(columns));
 }
 
 Status linear(Index threads, const Matrix *input, const Matrix *packed, const Matrix *output, const Matrix *bias,
               int64_t activation, const Matrix *gate, const Matrix *residual, const Matrix *input_scaling,
-              const Matrix *weight_scaling, const Matrix *slopes, double dropout_rate, int64_t seed) {
+              const Matrix *weight_scaling, const Matrix *slopes, double dropout_rate, int64_t seed, const Matrix *norm, double epsilon) {
     Index rows = input->rows;
     Index depth = input->columns;
     Index columns = output->columns;
@@ -158,7 +165,7 @@ Status linear(Index threads, const Matrix *input, const Matrix *packed, const Ma
     REQUIRE(packed->type <= INT8 && holds_packed(packed, columns, depth));
     REQUIRE(is_floats(output, rows, columns) && is_floats(bias, 1, columns) && is_floats(slopes, rows, columns));
     REQUIRE(is_floats(gate, rows, columns) && is_floats(residual, rows, columns));
-    REQUIRE(is_fp32(input_scaling, 2, depth) && is_fp32(weight_scaling, 2, columns));
+    REQUIRE(is_fp32(input_scaling, 2, depth) && is_fp32(weight_scaling, 2, columns) && is_fp32(norm, 2, columns));
     REQUIRE(packed->type != INT8 || (input_scaling && weight_scaling && has_plain_rows(input)));
     REQUIRE(dropout_rate >= 0 && dropout_rate < 1);
     if (rows == 0 || columns == 0)
@@ -169,16 +176,24 @@ Status linear(Index threads, const Matrix *input, const Matrix *packed, const Ma
         .weight = packed_at(packed->data, packed->type, depth),
         .output = output,
         .bias = bias,
-        .activation = activation,
+        .activation = activation == GELU && packed->type != FP32 ? ROUGH_GELU : activation,
         .gate = gate,
         .residual = residual,
         .input_scaling = input_scaling,
         .weight_scaling = weight_scaling,
         .slopes = slopes,
         .dropout = dropout_of(dropout_rate, seed),
+        .norm = norm,
+        .epsilon = epsilon,
     };
     // Even a single row takes as long as reading the weight does.
     threads = threads_for(threads, MAX(rows, 8) * columns * words_for(packed->type, depth) / LANES);
     Job job = plan(layer, threads);
-    return run_tasks(threads, job.row_shares * job.column_shares, task, &job, scratch_bytes(&job));
+    Status status = run_tasks(threads, job.row_shares * job.column_shares, task, &job, scratch_bytes(&job));
+    if (status != DONE || !norm || job.column_shares == 1)
+        return status;
+    // No task had whole rows to normalise.
+    Matrix norm_gain = part_of(norm, 0, 0, 1, columns);
+    Matrix norm_bias = part_of(norm, 1, 0, 1, columns);
+    return layer_norm(threads, output, output, &norm_gain, &norm_bias, epsilon);
 }

@@ -1,4 +1,4 @@
-// What linear.c, quantize.c and finish.c share.
+// What linear.c, quantize.c, finish.c and norm.c share.
 #pragma once
 
 #include "dropout.h"
@@ -17,6 +17,8 @@ typedef struct {
     const Matrix *weight_scaling;
     const Matrix *slopes;
     Dropout dropout;
+    const Matrix *norm;
+    double epsilon;
 } Layer;
 
 // A token's value is (code - zero) * scale.
@@ -27,6 +29,13 @@ typedef struct {
 
 // `codes` has room for whole vectors in each row, and so has the one row of `buffer`.
 void quantize(Matrix input, const Matrix *scaling, Matrix codes, TokenScale *scales, float *buffer);
+
+// In place. It takes `norm_scratch_bytes`.
+void normalise_rows(Matrix rows, Matrix gain, Matrix bias, double epsilon, Scratch scratch);
+
+INLINE Index norm_scratch_bytes(Index columns) {
+    return 3 * room_for(4 * columns);
+}
 
 // Fetches what `finish_block` will need, while the block is being multiplied.
 void prepare_to_finish(const Layer *layer, Index row, Index column, Index rows);

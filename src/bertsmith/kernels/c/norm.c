@@ -1,6 +1,5 @@
 // Layer normalisation, forward and backward.
-#include "matrix.h"
-#include "threads.h"
+#include "linear.h"
 
 typedef struct {
     const Matrix *input;
@@ -58,6 +57,11 @@ static void forward_task(const void *argument, Index share, Scratch scratch) {
     }
 }
 
+void normalise_rows(Matrix rows, Matrix gain, Matrix bias, double epsilon, Scratch scratch) {
+    Job job = {.input = &rows, .gain = &gain, .epsilon = epsilon, .shares = 1, .bias = &bias, .output = &rows};
+    forward_task(&job, 0, scratch);
+}
+
 static void backward_task(const void *argument, Index share, Scratch scratch) {
     const Job *job = argument;
     Index columns = job->input->columns;
@@ -101,7 +105,7 @@ Status layer_norm(Index threads, const Matrix *input, const Matrix *output, cons
     REQUIRE(is_floats(gain, 1, columns) && is_floats(bias, 1, columns));
     threads = threads_for(threads, rows * columns / 2);
     Job job = {.input = input, .gain = gain, .epsilon = epsilon, .shares = threads, .bias = bias, .output = output};
-    return run_tasks(threads, job.shares, forward_task, &job, 3 * room_for(4 * columns));
+    return run_tasks(threads, job.shares, forward_task, &job, norm_scratch_bytes(columns));
 }
 
 Status layer_norm_backward(Index threads, const Matrix *input, const Matrix *gradient, const Matrix *gain,

@@ -125,11 +125,11 @@ INLINE Floats power_of_2(Floats x) {
     Floats rounded = x + (ROUNDER + 127);
     Floats fraction = x - (rounded - (ROUNDER + 127));
     // A minimax polynomial for fractions from -0.5 to 0.5.
-    Floats power = all(1.32647272e-3f);
-    power = power * fraction + 9.67151265e-3f;
-    power = power * fraction + 5.55073374e-2f;
-    power = power * fraction + 2.40222421e-1f;
-    power = power * fraction + 6.93146978e-1f;
+    Floats power = all(1.32646759e-3f);
+    power = power * fraction + 9.67151662e-3f;
+    power = power * fraction + 5.55073401e-2f;
+    power = power * fraction + 2.40222420e-1f;
+    power = power * fraction + 6.93146977e-1f;
     power = power * fraction + 1;
     return power * (Floats)((Words)rounded << 23);
 }
