@@ -89,7 +89,9 @@ def run_linear(
 ) -> None:
     """`linear` of c/kernels.h."""
     code = ACTIVATION_CODES[activation]
-    kernels.run("linear", x, packed_weight, output, bias, code, gate, residual, *int8_scaling, slopes, *dropout, *norm)
+    kernels.run(
+        "linear", x, packed_weight, output, bias, code, gate, residual, *int8_scaling, slopes, *dropout, *norm
+    )
 
 
 def _multiply(kernels: Kernels, x: Tensor, weight: Tensor, dtype: torch.dtype, result_type: torch.dtype) -> Tensor:
@@ -129,7 +131,17 @@ class _FusedLinear(torch.autograd.Function):
         output = x.new_empty((len(x), len(weight)), dtype=output_type)
         slopes = torch.empty_like(output, dtype=dtype) if activation and is_learning else None
         packed = pack_weight(kernels, weight, dtype)
-        run_linear(kernels, with_plain_rows(x), packed, output, bias, activation, residual=residual, slopes=slopes, dropout=dropout)
+        run_linear(
+            kernels,
+            with_plain_rows(x),
+            packed,
+            output,
+            bias,
+            activation,
+            residual=residual,
+            slopes=slopes,
+            dropout=dropout,
+        )
         ctx.save_for_backward(x, weight, bias, slopes)
         ctx.settings = activation, dropout, dtype, kernels
         return output

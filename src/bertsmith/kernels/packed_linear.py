@@ -68,7 +68,18 @@ class PackedLinear(nn.Module):
     ) -> Tensor:
         x = with_plain_rows(x)
         y = x.new_empty((x.shape[0], self._outputs), dtype=self._dtype if residual is None else residual.dtype)
-        run_linear(self._kernels, x, self._weight, y, self._bias, activation, gate, residual, self._scaling, norm=self._norm)
+        run_linear(
+            self._kernels,
+            x,
+            self._weight,
+            y,
+            self._bias,
+            activation,
+            gate,
+            residual,
+            self._scaling,
+            norm=self._norm,
+        )
         return y
 
     __call__ = forward  # no hook is ever set, and a short text pays for each step in Python

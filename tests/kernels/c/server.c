@@ -24,7 +24,8 @@ static int64_t call(const char *name, const Argument *a) {
     if (!strcmp(name, "pack_weight"))
         return pack_weight(3, a[0].m, a[1].m);
     if (!strcmp(name, "linear"))
-        return linear(3, a[0].m, a[1].m, a[2].m, a[3].m, a[4].i, a[5].m, a[6].m, a[7].m, a[8].m, a[9].m, a[10].f, a[11].i, a[12].m, a[13].f);
+        return linear(3, a[0].m, a[1].m, a[2].m, a[3].m, a[4].i, a[5].m, a[6].m, a[7].m, a[8].m, a[9].m, a[10].f,
+                      a[11].i, a[12].m, a[13].f);
     if (!strcmp(name, "linear_backward"))
         return linear_backward(3, a[0].m, a[1].m, a[2].m, a[3].m, a[4].f, a[5].i);
     if (!strcmp(name, "layer_norm"))

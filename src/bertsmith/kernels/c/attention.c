@@ -139,7 +139,8 @@ static Tile weigh(const Head *head, Index first_query, Scratch *scratch) {
     Tile tile = {first_query, first_key, new_sums(queries.rows, keys, scratch)};
 
     Packed packed_queries = pack_into_scratch(queries, LEFT, head->type, scratch);
-    multiply(packed_queries, packed_from(head->packed_keys, first_key, 0), head->width, tile.weights, false, NOTHING_AHEAD);
+    multiply(packed_queries, packed_from(head->packed_keys, first_key, 0), head->width, tile.weights, false,
+             NOTHING_AHEAD);
     Index padded_keys = round_up(keys, LANES);
     for (Index row = 0; row < queries.rows; row++) {
         float *scores = fp32_row(&tile.weights, row);
@@ -219,7 +220,8 @@ static void softmax_backward(const Head *head, Tile tile, Matrix gradients, floa
 static void add_to_keys(const Head *head, Tile tile, Matrix by_key, Matrix rows, Matrix sums, Scratch scratch) {
     Packed left = pack_into_scratch(transposed(by_key), LEFT, head->type, &scratch);
     Packed right = pack_into_scratch(transposed(rows), RIGHT, head->type, &scratch);
-    multiply(left, right, rows.rows, part_of(&sums, tile.first_key, 0, by_key.columns, head->width), true, NOTHING_AHEAD);
+    multiply(left, right, rows.rows, part_of(&sums, tile.first_key, 0, by_key.columns, head->width), true,
+             NOTHING_AHEAD);
 }
 
 static Matrix zero_sums(const Head *head, Scratch *scratch) {
@@ -243,15 +245,16 @@ static void backward_task(const void *argument, Index task, Scratch scratch) {
         Matrix output_gradient = query_rows(&head, job->output, query, TILE);
         Matrix gradients = new_sums(tile.weights.rows, tile.weights.columns, &rest);
         Packed packed_gradient = pack_into_scratch(output_gradient, LEFT, head.type, &rest);
-        multiply(packed_gradient, packed_from(values, tile.first_key, 0), head.width, gradients, false, NOTHING_AHEAD);
+        multiply(packed_gradient, packed_from(values, tile.first_key, 0), head.width, gradients, false,
+                 NOTHING_AHEAD);
         softmax_backward(&head, tile, gradients, bias_gradient);
 
         add_to_keys(&head, tile, tile.weights, output_gradient, value_sums, rest);
         add_to_keys(&head, tile, gradients, query_rows(&head, job->query, query, TILE), key_sums, rest);
         Packed of_scores = pack_into_scratch(gradients, LEFT, head.type, &rest);
         Matrix query_gradient = query_rows(&head, job->query_gradient, query, TILE);
-        multiply_into(of_scores, packed_from(keys_transposed, 0, tile.first_key), gradients.columns,
-                      query_gradient, NOTHING_AHEAD);
+        multiply_into(of_scores, packed_from(keys_transposed, 0, tile.first_key), gradients.columns, query_gradient,
+                      NOTHING_AHEAD);
     }
 
     copy_values(key_sums, key_rows(&head, job->key_gradient));

@@ -20,7 +20,8 @@ INLINE void multiply_in_registers(Type type, int rows, BlockProduct *product, In
     for (int row = 0; row < rows; row++) {
         UNROLL
         for (int vector = 0; vector < VECTORS_IN_REGISTERS; vector++)
-            sums[row][vector] = product->adds ? load(results + row * product->sums_stride + vector * LANES) : all(0);
+            sums[row][vector] =
+                product->adds ? load(results + row * product->sums_stride + vector * LANES) : all(0);
     }
 
     const uint32_t *right = product->right.data + first_column;

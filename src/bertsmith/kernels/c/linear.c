@@ -157,7 +157,8 @@ static Index scratch_bytes(const Job *job) {
 
 Status linear(Index threads, const Matrix *input, const Matrix *packed, const Matrix *output, const Matrix *bias,
               int64_t activation, const Matrix *gate, const Matrix *residual, const Matrix *input_scaling,
-              const Matrix *weight_scaling, const Matrix *slopes, double dropout_rate, int64_t seed, const Matrix *norm, double epsilon) {
+              const Matrix *weight_scaling, const Matrix *slopes, double dropout_rate, int64_t seed,
+              const Matrix *norm, double epsilon) {
     Index rows = input->rows;
     Index depth = input->columns;
     Index columns = output->columns;

@@ -24,7 +24,9 @@ INLINE Index values_in_word(Type type) {
 }
 
 INLINE Index words_for(Type type, Index depth) {
-    return type == FP32 ? depth : type == BF16 ? divide_up(depth, 2) : divide_up(depth, 4);  // with no real division
+    return type == FP32   ? depth
+           : type == BF16 ? divide_up(depth, 2)
+                          : divide_up(depth, 4);  // with no real division
 }
 
 INLINE Packed packed_at(void *data, Type type, Index depth) {

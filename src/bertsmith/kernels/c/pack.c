@@ -1,96 +1,90 @@
 // Laying out an operand as multiply.h describes, a square of LANES lines by LANES words at a time.
 #include "multiply.h"
 
-// Successive words of one line, from a source whose lines are contiguous.
-INLINE Words words_of_line(const Matrix *source, Type from, Type to, Index line, Index word) {
-    Index depth = word * values_in_word(to);
-    if (line >= source->rows || depth >= source->columns)
+// Successive words of one line, from a square whose lines are contiguous.
+INLINE Words words_of_line(Matrix square, Type to, Index line) {
+    if (line >= square.rows)
         return (Words){0};
-    const char *values = source->data + line * source->row_stride * bytes_of(from);
-    if (from == to)
-        return load_up_to(values + 4 * word, source->columns * bytes_of(from) - 4 * word);
-    Floats first = load_values(values, from, depth, source->columns);
+    Row values = row_of(&square, line);
+    if (square.type == to)
+        return load_up_to(values.data, values.count * bytes_of(to));
     if (to == FP32)
-        return (Words)first;
-    return join_as_bf16(first, load_values(values, from, depth + LANES, source->columns));
+        return (Words)read_at(values, 0);
+    return join_as_bf16(read_at(values, 0), read_at(values, LANES));
 }
 
-INLINE Floats value_of_lines(const Matrix *source, Type from, Index line, Index depth) {
-    if (depth >= source->columns)
-        return all(0);
-    return load_values(source->data + depth * source->column_stride * bytes_of(from), from, line, source->rows);
+INLINE Floats value_of_lines(Matrix square, Index depth) {
+    return depth < square.columns ? load_values(address(&square, 0, depth), square.type, 0, square.rows) : all(0);
 }
 
-// One word of successive lines, from a transposed source.
-INLINE Words word_of_lines(const Matrix *source, Type from, Type to, Index line, Index word) {
+// One word of successive lines, from a square that is transposed in memory.
+INLINE Words word_of_lines(Matrix square, Type to, Index word) {
     if (to == FP32)
-        return (Words)value_of_lines(source, from, line, word);
-    Floats first = value_of_lines(source, from, line, 2 * word);
-    Floats second = value_of_lines(source, from, line, 2 * word + 1);
-    if (from == BF16)
-        return (Words)first >> 16 | (Words)second;
-    return join_as_bf16((Floats)zip_first_halves((Words)first, (Words)second),
-                        (Floats)zip_second_halves((Words)first, (Words)second));
+        return (Words)value_of_lines(square, word);
+    Words first = (Words)value_of_lines(square, 2 * word);
+    Words second = (Words)value_of_lines(square, 2 * word + 1);
+    if (square.type == BF16)
+        return first >> 16 | second;
+    return join_as_bf16((Floats)zip_first_halves(first, second), (Floats)zip_second_halves(first, second));
 }
 
-// The processor does not foresee reads of so many short runs at once.
-INLINE void fetch_square(Matrix source, Type from, Type to, Index line, Index word) {
-    source.type = from;
-    Matrix square = part_of(&source, line, word * values_in_word(to), LANES, LANES * values_in_word(to));
-    fetch_rows(has_plain_rows(&source) ? square : transposed(square));
+INLINE void read_square(Matrix square, Type to, bool is_transposed, Words vectors[LANES]) {
+    UNROLL
+    for (int vector = 0; vector < LANES; vector++)
+        vectors[vector] = is_transposed ? word_of_lines(square, to, vector) : words_of_line(square, to, vector);
 }
 
 // A left operand is written along its lines, and a right one across them.
-INLINE void store_square(Words square[LANES], Side side, Packed packed, Index line, Index word) {
-    uint32_t *step = packed.data + line / BLOCK * packed.block_stride + word / STEP * STEP * BLOCK;
-    uint32_t *corner =
-        side == LEFT ? step + line % BLOCK * STEP + word % STEP : step + word % STEP * BLOCK + line % BLOCK;
+INLINE void write_square(Words vectors[LANES], Side side, Packed packed, size_t line, size_t word) {
+    uint32_t *corner = packed.data + line / BLOCK * packed.block_stride + word / STEP * STEP * BLOCK;
+    corner += side == LEFT ? line % BLOCK * STEP + word % STEP : word % STEP * BLOCK + line % BLOCK;
     Index stride = side == LEFT ? STEP : BLOCK;
     UNROLL
     for (int vector = 0; vector < LANES; vector++)
-        store(corner + vector * stride, (Floats)square[vector]);
+        store(corner + vector * stride, (Floats)vectors[vector]);
 }
 
-// Each reads the source in the order in which it lies in memory. The types are constants wherever they are inlined.
-INLINE void pack_plain(Matrix source, Type from, Type to, Side side, Packed packed, Index lines, Index words) {
-    for (Index line = 0; line < lines; line += LANES) {
-        for (Index word = 0; word < words; word += LANES) {
-            Words square[LANES];
-            UNROLL
-            for (int vector = 0; vector < LANES; vector++)
-                square[vector] = words_of_line(&source, from, to, line + vector, word);
-            if (line + LANES < source.rows)
-                fetch_square(source, from, to, line + LANES, word);
-            if (side == RIGHT)
-                transpose(square);
-            store_square(square, side, packed, line, word);
-        }
+// The types and `is_transposed` are constants wherever this is inlined.
+INLINE void pack_square(Matrix source, bool is_transposed, Side side, Packed packed, Index line, Index word) {
+    Index depth = word * values_in_word(packed.type);
+    Index square_depth = LANES * values_in_word(packed.type);
+    Words vectors[LANES];
+    if (line + LANES <= source.rows && depth + square_depth <= source.columns) {
+        // The usual case. With a constant size, no read needs a check.
+        Matrix square = source;
+        square.data = address(&source, line, depth);
+        square.rows = LANES;
+        square.columns = square_depth;
+        read_square(square, packed.type, is_transposed, vectors);
+    } else if (line < source.rows && depth < source.columns) {
+        read_square(part_of(&source, line, depth, LANES, square_depth), packed.type, is_transposed, vectors);
+    } else {
+        UNROLL
+        for (int vector = 0; vector < LANES; vector++)
+            vectors[vector] = (Words){0};
     }
+    if (is_transposed == (side == LEFT))
+        transpose(vectors);
+    write_square(vectors, side, packed, line, word);
 }
 
-INLINE void pack_transposed(Matrix source, Type from, Type to, Side side, Packed packed, Index lines, Index words) {
-    for (Index word = 0; word < words; word += LANES) {
-        for (Index line = 0; line < lines; line += LANES) {
-            Words square[LANES];
-            UNROLL
-            for (int vector = 0; vector < LANES; vector++)
-                square[vector] = word_of_lines(&source, from, to, line, word + vector);
-            if (word + LANES < words)
-                fetch_square(source, from, to, line, word + LANES);
-            if (side == LEFT)
-                transpose(square);
-            store_square(square, side, packed, line, word);
-        }
-    }
-}
-
+// It reads the source in the order in which it lies in memory.
 INLINE void pack_as(Matrix source, Type from, Type to, Side side, Packed packed) {
+    source.type = from;
+    packed.type = to;
     Index lines = round_up(source.rows, side == LEFT ? BLOCK / 2 : BLOCK);  // AMX reads half a left block or all
     Index words = round_up(words_for(to, source.columns), STEP);
-    if (from == INT8 || has_plain_rows(&source))
-        pack_plain(source, from, to, side, packed, lines, words);
-    else
-        pack_transposed(source, from, to, side, packed, lines, words);
+    if (from == INT8 || has_plain_rows(&source)) {
+        source.column_stride = 1;
+        for (Index line = 0; line < lines; line += LANES)
+            for (Index word = 0; word < words; word += LANES)
+                pack_square(source, false, side, packed, line, word);
+    } else {
+        source.row_stride = 1;
+        for (Index word = 0; word < words; word += LANES)
+            for (Index line = 0; line < lines; line += LANES)
+                pack_square(source, true, side, packed, line, word);
+    }
 }
 
 void pack(Matrix source, Side side, Packed packed) {

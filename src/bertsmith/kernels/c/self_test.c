@@ -45,7 +45,8 @@ static bool multiplies_exactly(Example *example, Type type) {
     Matrix output = matrix_at(memset(example->output, 0, sizeof example->output), FP32, ROWS, COLUMNS, COLUMNS);
     if (pack_weight(1, &weight, &packed) != DONE)
         return false;
-    if (linear(1, &input, &packed, &output, NULL, NO_ACTIVATION, NULL, NULL, &input_scaling, &weight_scaling, NULL, 0, 0, NULL, 0))
+    if (linear(1, &input, &packed, &output, NULL, NO_ACTIVATION, NULL, NULL, &input_scaling, &weight_scaling, NULL,
+               0, 0, NULL, 0))
         return false;
 
     for (int row = 0; row < ROWS; row++) {

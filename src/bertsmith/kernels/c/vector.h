@@ -7,7 +7,12 @@
 #include "kernels.h"
 
 #define INLINE static inline __attribute__((always_inline))
+// For a loop whose count is a constant once it is inlined. Its arrays can then stay in registers.
+#ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 #if defined(__AVX512F__)
 #define LANES 16

@@ -145,7 +145,8 @@ static void backward_task(const void *argument, Index share, Scratch scratch) {
         rest = scratch;
         Packed by_row = pack_into_scratch(of_words, LEFT, job->type, &rest);
         Packed packed_weight = pack_into_scratch(transposed(weight), RIGHT, job->type, &rest);
-        multiply(by_row, packed_weight, weight.rows, input_sums, true, next_chunk(job, job->exponentials, chunk, job->rows));
+        multiply(by_row, packed_weight, weight.rows, input_sums, true,
+                 next_chunk(job, job->exponentials, chunk, job->rows));
     }
     copy_values(input_sums, part_of(job->input_gradients, share * job->rows, 0, job->rows, job->width));
 }

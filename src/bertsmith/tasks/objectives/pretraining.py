@@ -79,9 +79,7 @@ def step_losses(
             chosen, targets, firsts, labels = _head_inputs(network, batch)
             loss = torch.zeros((), device=hardware.device)
             if len(targets):
-                summed = word_loss(
-                    head(chosen).to(chosen.dtype), table, head.bias, targets, words
-                )
+                summed = word_loss(head(chosen).to(chosen.dtype), table, head.bias, targets, words)
                 loss = loss + summed / counts["targets"]
             if len(labels):
                 summed = functional.cross_entropy(network.next_logits(firsts).float(), labels, reduction="sum")
