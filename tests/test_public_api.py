@@ -82,6 +82,7 @@ def printed_keys(folder, trained, tuned):
         "evaluate BEIR": ["evaluate", tuned("similarity"), beir],
         "finetune BEIR": ["finetune", beir, "-o", folder / "encoder", "--model", trained, "--steps", 1],
         "info": ["info", trained],
+        "predict --choice": ["predict", tuned("similarity"), text, "--choice", "owl", "--choice", "cat"],
         "distill": ["distill", tuned("classify"), corpus, "-o", folder / "student", "--steps", 1],
         **{
             f"predict {t}": ["predict", trained, text, "--pair", text, "--task", t]
@@ -92,6 +93,11 @@ def printed_keys(folder, trained, tuned):
         for name, command in commands.items():
             yield from keys(name, call(*command, "--json").json)
     yield from keys("Model.rerank", bertsmith.load(tuned("similarity")).rerank(text, [text]))
+    clashing = [*rows_for("classify", 20), *({"text": "owl", "label": label} for label in ("鸟", "beast"))]
+    yield from keys("audit", bertsmith.audit(rows=clashing, model=trained))
+    yield from keys(
+        "finetune classify", bertsmith.finetune(rows=clashing, output=folder / "few", model=trained).run
+    )
     for task in TASKS:
         model, rows = bertsmith.load(tuned(task), precision="fp32"), rows_for(task, 12)
         yield from keys(f"finetune {task}", model.run)

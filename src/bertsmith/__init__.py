@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from bertsmith.nn.bert import Bert
     from bertsmith.nn.config import BertConfig
     from bertsmith.text.tokenizer import Tokenizer
+    from bertsmith.workflows.audit import audit
     from bertsmith.workflows.convert import convert
     from bertsmith.workflows.distill import distill
     from bertsmith.workflows.finetune import finetune
@@ -22,6 +23,7 @@ __all__ = [
     "InputError",
     "Model",
     "Tokenizer",
+    "audit",
     "convert",
     "distill",
     "finetune",
@@ -37,6 +39,7 @@ _HOMES = {
     "InputError": "errors",
     "Model": "workflows.model",
     "Tokenizer": "text.tokenizer",
+    "audit": "workflows.audit",
     "convert": "workflows.convert",
     "distill": "workflows.distill",
     "finetune": "workflows.finetune",

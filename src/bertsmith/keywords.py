@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 _FLAGS = """
     add-words batch-tokens cased device dictionary encoding encoding-errors epochs format heads hidden kind
-    label-column labels layers lr masking max-length min-count model objective positions precision preset recipe
-    seed sheet steps task text-column time tokens valid vocab vocab-size
+    label-column labels layers lr masking max-length min-count min-score model objective positions precision
+    preset recipe seed sheet steps task text-column time tokens valid vocab vocab-size
 """
 _KEYWORDS = {f"--{name}": f"{name.replace('-', '_')}=" for name in _FLAGS.split()} | {
     "-o": "output=",

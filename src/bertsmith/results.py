@@ -53,16 +53,16 @@ class ScoredToken(Suspect):
 class Prediction(TypedDict, total=False):
     """From `Model.predict`."""
 
-    label: str  # classify, next
+    label: str | None  # classify, next, a sentence encoder's choice. None under `min_score`
     score: float  # classify, next, qa
-    scores: Any  # a dict by label. For choice, a list by ending
+    scores: Any  # a dict by label. For choice, a list by ending, or with `top_k` a dict by its text
     labels: list[str]  # multilabel
     value: float  # regress
     entities: list[Entity]  # tag
     answer: str | None  # qa, as are start and end
     start: int | None
     end: int | None
-    choice: int
+    choice: int | None
     similarity: float
     masks: list[list[Guess]]  # fill, as is phrases
     phrases: list[Phrase]
@@ -150,6 +150,19 @@ class Run(Evaluation, total=False):
     scored_against: str  # from `distill`, as are teacher and student
     teacher: ComparedModel
     student: ComparedModel
+
+
+class SuspectRow(TypedDict):
+    """From `audit`."""
+
+    row: int  # from 0, among the rows of data
+    where: str  # the file and its line or row, as an editor counts them
+    text: str
+    pair: NotRequired[str]
+    label: Any  # a class, a list of labels, or a list of entities
+    suggested: Any
+    score: float  # from 0 to 1: the higher, the more likely the label is wrong
+    reason: str
 
 
 class Info(TypedDict):

@@ -4,6 +4,7 @@ import torch
 import transformers
 
 import bertsmith
+from bertsmith.report.explanation_page import Influence, Stretch
 from support.commands import call
 from support.oracle import random_reference, save_reference
 from support.samples import MARKUP
@@ -186,3 +187,26 @@ def test_an_answer_is_weighed_by_its_start_and_its_end(explained, tuned):
 def test_a_sentence_encoder_shows_one_text_without_an_answer(explained, tuned):
     page = explained(tuned("similarity"), TEXT)
     assert len(cards(page, "pieces")) == 10 and not page.locator("#answer").count()
+
+
+def test_a_typed_mask_is_answered_first_and_special_tokens_are_explained(explained, trained):
+    page = explained(trained, text := "The owl [MASK] mice 鸮", viewport={"width": 390, "height": 800})
+    best = bertsmith.load(trained, precision="fp32").predict(text)["masks"][0][0]["token"]
+    assert page.inner_text("#masks").startswith(best) and page.locator("#masks").bounding_box()["y"] < 400
+    assert page.locator("#specials b").all_inner_texts() == ["[CLS]", "[MASK]", "[UNK]", "[SEP]"]
+    guesses = page.locator("#guesses td").last.bounding_box()
+    assert guesses["x"] + guesses["width"] <= 390
+
+
+def test_a_tokens_strongest_targets_stay_on_the_screen(explained, trained):
+    page = explained(trained, " ".join([TEXT] * 3), viewport={"width": 390, "height": 300})
+    page.locator("#from button").nth(22).click()
+    shares = [int(text[:-1] or 0) for text in page.locator("#to small").all_inner_texts()]
+    line = page.locator("#strongest-targets")
+    assert f") {max(shares)}%" in line.inner_text().partition(", ")[0] and 0 <= line.bounding_box()["y"] < 300
+
+
+def test_small_effects_do_not_get_the_full_colour():
+    words = [[Stretch("a", 0.01), Stretch("b", -0.02)]]
+    assert Influence("claim", "log-odds", words).full_colour == 1
+    assert Influence("claim", "log-odds", [[Stretch("a", -3.0)]]).full_colour == 3

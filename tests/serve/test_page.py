@@ -69,3 +69,59 @@ def test_tasks_with_a_second_text(opened, tuned, task):
         else:
             best = given["choices"][result["choice"]] if task == "choice" else result["answer"] or "No answer"
             assert page.inner_text(".score span") == best
+
+
+def answer_with(page, result):
+    page.route("**/predict", lambda route: route.fulfill(json=[result]))
+
+
+def test_adjacent_masks_show_their_best_phrase_and_no_piece_marks(opened, trained):
+    masks = [[{"token": token, "score": 0.5}] for token in ("书", "书", "##e")]
+    with opened(trained) as (page, _):
+        answer_with(
+            page, {"masks": masks, "phrases": [{"masks": [0, 1], "guesses": [{"text": "图书", "score": 0.4}]}]}
+        )
+        ask(page, "去[MASK][MASK]馆 lik[MASK]")
+        assert page.inner_text(".text") == "去图书馆 like"
+
+
+def test_what_is_left_out_is_said(opened, tuned):
+    with opened(tuned("classify")) as (page, _):
+        page.click("#run")
+        expect(page.locator("#error")).to_have_text('Fill in the box "Text" first.')
+        ask(page, "The owl 鸮")
+        assert "1 with words or characters that the vocabulary lacks" in page.inner_text("#notes")
+        answer_with(page, {"label": "n0", "scores": {f"n{n}": 0.01 for n in range(77)}})
+        ask(page, "owl")
+        assert page.locator(".score").count() == 20 and "the best 20 of 77" in page.inner_text("#result")
+
+
+def test_behind_a_key_the_second_box_appears_before_the_first_run(opened, tuned):
+    with opened(tuned("similarity"), "sesame") as (page, _):
+        expect(page.locator("#error")).to_have_text("Enter the API key.")
+        page.fill("#text", "owl")
+        page.fill("#key", "ｓｅｓａｍｅ")
+        page.click("#run")
+        expect(page.locator("#error")).to_contain_text("full-width")
+        page.fill("#key", "sesame")
+        page.click("#run")
+        expect(page.locator("#second")).to_be_focused()
+        assert page.inner_text("#error") == page.inner_text("#result") == ""
+        ask(page, "owl", "hen")
+        assert "from -1 to 1" in page.inner_text("#result")
+
+
+def test_a_changed_a_slow_and_a_broken_server_are_explained(opened, tuned):
+    with opened(tuned("classify")) as (page, model):
+        page.route("**/info", lambda route: route.fulfill(json=model.info() | {"model": "another", "texts": 1}))
+        ask(page, "owl")
+        assert page.inner_text("#name") == "another"
+        waiting = []
+        page.route("**/predict", lambda route: waiting.append(route))
+        page.click("#run")
+        expect(page.locator("#status")).to_contain_text("Working")
+        waiting[0].fulfill(status=502, body="<html>Bad Gateway</html>")
+        expect(page.locator("#error")).to_contain_text("HTTP status 502, is not from bertsmith")
+        page.route("**/info", lambda route: route.abort())
+        page.click("#run")
+        expect(page.locator("#error")).to_contain_text("The server does not answer")

@@ -127,7 +127,8 @@ def test_pretraining_goes_on_and_a_student_opens_there(tmp_path, variant, caplog
     layers = teacher.info()["layers"] - 1
     bertsmith.distill(teacher, rows, tmp_path / "student", layers=layers, steps=2, **QUICK)
     theirs = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "student")
-    assert theirs.config.num_hidden_layers == layers
+    has_pooling_layer = theirs.config.model_type != "modernbert"
+    assert theirs.config.num_hidden_layers == layers + has_pooling_layer
     batch = random_batch([5, 30])
     torch.testing.assert_close(
         our_outputs(open_ours(tmp_path / "student"), batch), their_outputs(theirs, batch), **EXACT
@@ -179,7 +180,8 @@ def test_classifier_dropout_is_used_and_kept_with_the_rest_of_the_config(tmp_pat
     start = save_reference(
         random_model("bert", "ForMaskedLM", classifier_dropout=0.5, origin="here"), tmp_path / "a"
     )
-    bertsmith.finetune(rows_for("classify", 30), tmp_path / "b", model=start, steps=1, **QUICK)
+    pairs = [row | {"pair": "the"} for row in rows_for("classify", 30)]  # whose head reads the pooler
+    bertsmith.finetune(pairs, tmp_path / "b", model=start, valid=pairs[:1], steps=1, **QUICK)
     config = transformers.AutoConfig.from_pretrained(tmp_path / "b")
     assert (config.classifier_dropout, config.origin) == (0.5, "here")
 

@@ -172,7 +172,9 @@ def test_a_finished_run_is_not_repeated_and_a_corrected_label_is_named(trained, 
 
 def test_a_heads_rows_follow_their_labels(trained, tmp_path, caplog):
     def head(name, start, *labels, lr=1e-12):
-        bertsmith.finetune(rows=labelled(*labels), output=tmp_path / name, model=start, steps=2, lr=lr)
+        rows = labelled(*labels)
+        valid = [{"text": "the", "label": label} for label in labels]  # on which no probe can do better
+        bertsmith.finetune(rows=rows, output=tmp_path / name, model=start, valid=valid, steps=2, lr=lr)
         return weights(tmp_path / name)["classifier.weight"]
 
     first = head("ac", trained, "a", "c", lr=0.01)

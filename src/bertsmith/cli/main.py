@@ -11,6 +11,7 @@ import typer
 
 from bertsmith import __version__
 from bertsmith.cli.allocator import keep_freed_memory
+from bertsmith.cli.audit_command import audit
 from bertsmith.cli.bert_pytorch_commands import UNPARSED, bert, bert_vocab
 from bertsmith.cli.model_commands import embed, evaluate, explain, info, predict
 from bertsmith.cli.search_command import search
@@ -37,6 +38,7 @@ for command in (
     pretrain,
     finetune,
     evaluate,
+    audit,
     predict,
     embed,
     search,

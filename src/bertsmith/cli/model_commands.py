@@ -35,6 +35,10 @@ def predict(
             "likelihood.",
         ),
     ] = None,
+    min_score: Annotated[
+        float | None, Option(metavar="X", help="Give no label under this score. `evaluate` helps to choose it.")
+    ] = None,
+    top_k: Annotated[int | None, Option(metavar="N", help="Give only the best N scores.")] = None,
     truncate: opt.Truncate = False,
     prompt: opt.Prompt = None,
     prompt_name: opt.PromptName = None,
@@ -56,21 +60,22 @@ def predict(
     typed = opt.typed_inputs(texts, input, pair, choice)
     reading = ReadOptions.from_arguments(locals())
     list_files(input or [])
+    from bertsmith.tasks.selection import Selection
     from bertsmith.tasks.text_options import TextOptions
     from bertsmith.workflows.model import load
     from bertsmith.workflows.predict import answer_rows
 
     options = TextOptions(truncate, prompt, prompt_name)
+    selection = Selection(min_score, top_k)
 
     def show(given: dict[str, Any], result: dict[str, Any]) -> None:
         if json:
             _print_beside(output, result)
         elif not output:
-            print_prediction(given, result)
+            print_prediction(given, result, all_scores=top_k is not None)
 
-    answer_rows(
-        load(model, device=device, precision=precision), input or typed, reading, task, output, show, options
-    )
+    loaded = load(model, device=device, precision=precision)
+    answer_rows(loaded, input or typed, reading, task, output, show, options, selection, choice or None)
 
 
 def _print_beside(output: Path | None, result: dict[str, Any]) -> None:

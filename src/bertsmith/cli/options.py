@@ -16,7 +16,9 @@ Corpus = Annotated[list[Path], Argument(metavar="CORPUS...", help="Files or fold
 Texts = Annotated[list[str] | None, Argument(metavar="[TEXT]...", help="Each is one input.")]
 OutputFolder = Annotated[str, Option("-o", "--output", metavar="DIR", help="The folder to write.")]
 Pair = Annotated[str | None, Option(metavar="TEXT", help="The second text of a pair.")]
-Choice = Annotated[list[str] | None, Option(metavar="TEXT", help="An ending to choose from. Repeat it.")]
+Choice = Annotated[
+    list[str] | None, Option(metavar="TEXT", help="An ending, or for a sentence encoder a label's name. Repeat it.")
+]
 InputFile = Annotated[Path | None, Option("--input", metavar="FILE", help="One input for each line or row.")]
 VocabSize = Annotated[int | None, Option(metavar="N", help="By default, a size that fits the corpus.")]
 Cased = Annotated[bool, Option("--cased", help="Keep capitals and accents.")]
@@ -71,10 +73,8 @@ def typed_inputs(
     """The inputs that were typed on the command line, which are none if they are in a file."""
     if bool(texts) == (file is not None):
         raise InputError("Give either texts or --input FILE.")
-    if file is not None and (pair is not None or choices):
-        raise InputError(
-            "--pair and --choice go with a typed text. For a file, pass --text-column for each column."
-        )
+    if file is not None and pair is not None:
+        raise InputError("--pair goes with a typed text. For a file, pass --text-column for each column.")
     others: dict[str, Any] = {}
     if pair is not None:
         others["pair"] = pair

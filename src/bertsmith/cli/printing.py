@@ -9,6 +9,8 @@ from rich.cells import cell_len
 from bertsmith.disk.json_files import json_line
 from bertsmith.notes import counted
 
+_NONE = "(none of these)"
+
 
 def print_json(value: Any) -> None:
     print(json_line(value))
@@ -19,11 +21,21 @@ def plain(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def print_prediction(given: Mapping[str, Any], result: Mapping[str, Any]) -> None:
+def print_prediction(given: Mapping[str, Any], result: Mapping[str, Any], all_scores: bool = False) -> None:
     shown = plain(" | ".join(given[side] for side in ("text", "pair") if side in given))
     print(shown if len(shown) <= 200 else f"{shown[:200]}...")
-    for line in _answer_lines(given, result):
+    for line in _ranked_lines(result) if all_scores else _answer_lines(given, result):
         print(f"  {plain(line)}")
+
+
+def _ranked_lines(result: Mapping[str, Any]) -> list[str]:
+    if "labels" in result:
+        chosen = result["labels"]
+    else:
+        is_withheld = result.get("label", result.get("choice")) is None
+        chosen = [] if is_withheld else list(result["scores"])[:1]
+    lines = [f"{'*' if name in chosen else ' '} {score:6.1%}  {name}" for name, score in result["scores"].items()]
+    return lines if chosen else [_NONE, *lines]
 
 
 def _answer_lines(given: Mapping[str, Any], result: Mapping[str, Any]) -> list[str]:
@@ -34,6 +46,14 @@ def _answer_lines(given: Mapping[str, Any], result: Mapping[str, Any]) -> list[s
             outguessed = nsmallest(3, filter(_is_outguessed, tokens), lambda token: token["log_likelihood"])
             heading = f"log-likelihood {total:.2f} over {counted(len(tokens), 'token')}"
             return [heading, *map(_unlikely, outguessed), *map(_typo, suspects)]
+        case {"choice": choice, "scores": scores}:
+            lines = [
+                f"{'*' if n == choice else ' '} {n} {scores[n]:6.1%}  {end}"
+                for n, end in enumerate(given["choices"])
+            ]
+            return [_NONE, *lines] if choice is None else lines
+        case {"label": None, "score": score, "scores": scores}:
+            return [f"{_NONE} the best is {max(scores, key=scores.get)} {score:.1%}"]
         case {"label": label, "score": score}:
             return [f"{label} {score:.1%}"]
         case {"labels": labels, "scores": scores}:
@@ -43,11 +63,6 @@ def _answer_lines(given: Mapping[str, Any], result: Mapping[str, Any]) -> list[s
             return lines or ["(no entity)"]
         case {"answer": answer, "score": score}:
             return [f"{'(no answer)' if answer is None else answer} {score:.1%}"]
-        case {"choice": choice, "scores": scores}:
-            return [
-                f"{'*' if n == choice else ' '} {n} {scores[n]:6.1%}  {end}"
-                for n, end in enumerate(given["choices"])
-            ]
     return [
         f"{name} {value:.6g}" if isinstance(value, float) else f"{name} {value}" for name, value in result.items()
     ]

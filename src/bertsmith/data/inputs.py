@@ -35,6 +35,13 @@ def sides_of(given: object) -> list[str]:
     return [text for side in (given.get("text"), *choices) for text in text_and_pair({"text": side})]
 
 
+def with_choices(given: Any, choices: Sequence[str] | None) -> Any:
+    """The input, with choices that all inputs share."""
+    if choices is None:
+        return given
+    return {**(given if isinstance(given, Mapping) else {"text": given}), "choices": choices}
+
+
 def unused_keys(given: object) -> list[str]:
     """Those of a dict that `sides_of` does not read."""
     if not isinstance(given, Mapping):

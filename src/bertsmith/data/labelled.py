@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from bertsmith.data.files import Paths, data_files
 from bertsmith.data.formats.prose import Prose
@@ -29,6 +29,13 @@ Rows = Iterable[Mapping[str, Any] | Sequence[Any]] | Frame
 _NO_LABEL = "rows with no label"
 
 
+class Place(NamedTuple):
+    """Where an example stands."""
+
+    row: int  # from 0, among the rows of data, with a label or without
+    name: str  # its file and line
+
+
 @dataclass(frozen=True)
 class Dataset:
     name: str
@@ -41,6 +48,8 @@ class Dataset:
     # Of a BEIR folder, whose examples are its relevant pairs.
     beir: BeirFolder | None = None
     judgements: Judgements | None = None
+    places: Sequence[Place] = ()  # of each labelled example, if the options ask to keep them
+    rows_read: int = 0  # with a label or without
 
 
 def is_for_search(data: Dataset) -> bool:
@@ -100,7 +109,12 @@ def read_dataset(
         raise InputError("Some of the files have scored pairs and some bare ones. Give files of one kind.")
     examples = [example for part in parts for example in part.examples]
     negatives = {texts: wrong for part in parts for texts, wrong in part.negatives.items()}
-    return replace(parts[0], examples=examples, negatives=negatives)
+    places: list[Place] = []
+    rows_read = 0
+    for part in parts:
+        places += [place._replace(row=rows_read + place.row) for place in part.places]
+        rows_read += part.rows_read
+    return replace(parts[0], examples=examples, negatives=negatives, places=places, rows_read=rows_read)
 
 
 def _read_file(path: Path, options: ReadOptions, schema: ColumnSchema, known: KnownLabels) -> Dataset:
@@ -141,9 +155,10 @@ def _read_table(table: Table, options: ReadOptions, schema: ColumnSchema, known:
     if not rows:
         raise InputError(f"{table.name} has no rows.")
     roles = find_roles(table, rows, options, schema, labelled=True)
+    all_rows = rows
     rows = _complete_rows(table, rows, roles, skipped)
     reader = reader_class(roles)(table, roles, rows, schema, options, known)
-    examples, negatives = _read_rows(reader, rows, skipped)
+    examples, negatives, labelled_rows = _read_rows(reader, rows, skipped)
 
     task = roles.task or ""
     note(f"Reading {table.name} as {roles.describe(table)}: {counted(len(examples), 'row')}, task {task}.")
@@ -173,7 +188,12 @@ def _read_table(table: Table, options: ReadOptions, schema: ColumnSchema, known:
         first_choice=reader.first_choice,
         label_names=reader.label_names,
     )
-    return Dataset(table.name, task, examples, layout, reader.scheme, reader.by_character, negatives)
+    dataset = Dataset(table.name, task, examples, layout, reader.scheme, reader.by_character, negatives)
+    if not options.keeps_places:
+        return dataset
+    index_of = {id(row): index for index, row in enumerate(all_rows)}
+    places = [Place(index_of[id(row)], table.where(row)) for row in labelled_rows]
+    return replace(dataset, places=places, rows_read=len(all_rows))
 
 
 def _complete_rows(table: Table, rows: list[Row], roles: Roles, skipped: Counter[str]) -> list[Row]:
@@ -190,10 +210,11 @@ def _complete_rows(table: Table, rows: list[Row], roles: Roles, skipped: Counter
 
 def _read_rows(
     reader: Reader, rows: list[Row], skipped: Counter[str]
-) -> tuple[list[Example], dict[tuple[str, ...], tuple[str, ...]]]:
-    """The examples, and the negatives of each."""
+) -> tuple[list[Example], dict[tuple[str, ...], tuple[str, ...]], list[Row]]:
+    """The examples, the negatives of each, and the rows of those that have a label."""
     table, roles = reader.table, reader.roles
     examples = []
+    labelled_rows = []
     negatives: dict[tuple[str, ...], list[str]] = {}
     for row in rows:
         try:
@@ -206,6 +227,7 @@ def _read_rows(
             skipped[_NO_LABEL] += 1
         elif roles.labels:
             examples.append(example)
+            labelled_rows.append(row)
         else:
             # A query may have a list of right answers, each of which makes a pair.
             answers = row.cells[roles.texts[1]]
@@ -216,4 +238,4 @@ def _read_rows(
                 if wrong:
                     negatives.setdefault(examples[-1].texts, []).extend(wrong)
             skipped["rows with no right answer"] += answers == []
-    return examples, {texts: tuple(dict.fromkeys(wrong)) for texts, wrong in negatives.items()}
+    return examples, {texts: tuple(dict.fromkeys(wrong)) for texts, wrong in negatives.items()}, labelled_rows

@@ -27,6 +27,7 @@ class ReadOptions:
     labels: tuple[str, ...] = ()  # the names of labels that a file numbers
     # Leaves out the corrections that came after the first release, so that its unfinished runs can resume.
     as_released: bool = False
+    keeps_places: bool = False  # whether a data set remembers where each example stood
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bertsmith.report.page import Page, render
+from bertsmith.tasks.claims import LOG_ODDS
 
 # For each chosen position: whether it was masked, replaced or kept, and the token that the model then sees.
 Draw = dict[int, tuple[str, str]]
@@ -30,6 +31,15 @@ class Influence(NamedTuple):
     claim: str
     unit: str
     sides: list[list[Stretch]]
+    strong_effect: float = 1.0  # a page that has only weaker effects is pale
+
+    @property
+    def in_log_odds(self) -> bool:
+        return self.unit == LOG_ODDS
+
+    @property
+    def full_colour(self) -> float:
+        return max([self.strong_effect, *(abs(stretch.effect or 0) for stretch in self.strongest)])
 
     @property
     def strongest(self) -> list[Stretch]:

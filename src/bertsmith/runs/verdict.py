@@ -93,6 +93,12 @@ def _beats_baseline(report: Report, name: str, headline: tuple[str, ...]) -> boo
     return _standing(report, name, report["baseline"]["metrics"][name], headline) > 0
 
 
+def _only_beats_guessing(report: Report, headline: tuple[str, ...]) -> bool:
+    if "matthews" not in report["metrics"]:
+        return False
+    return _beats_baseline(report, "matthews", headline) and not _beats_baseline(report, "accuracy", headline)
+
+
 def _comparison(report: Report, headline: tuple[str, ...], rows: str) -> str:
     name = _lead_metric(report, headline)
     clauses = []
@@ -102,9 +108,8 @@ def _comparison(report: Report, headline: tuple[str, ...], rows: str) -> str:
             clauses.append(f"{_RELATIONS[standing]} {rival} ({number(metrics[name])})")
     sentence = f"On {rows}, its {_measured(report, name)}: {', and '.join(clauses)}"
     # With one common label, accuracy hides whether the rare ones are found.
-    deciding = deciding_metric(report, headline)
-    if _beats_baseline(report, deciding, headline) and not _beats_baseline(report, name, headline):
-        sentence += f", though its {metric(deciding).title} is clearly better than the baseline's"
+    if _only_beats_guessing(report, headline):
+        sentence += ", though its Matthews correlation shows that it does better than guessing"
     return f"{sentence}."
 
 
@@ -115,7 +120,7 @@ def _scored_rows(report: Report) -> str:
 def of_evaluation(report: Report, headline: tuple[str, ...]) -> str:
     comparison = _comparison(report, headline, _scored_rows(report))
     if not _beats_baseline(report, _lead_metric(report, headline), headline):
-        return f"{comparison} These rows do not show that the model is of use."
+        return f"{comparison} These rows do not show that it is any better than the baseline."
     if "ece" in report["intervals"] and report["intervals"]["ece"][0] > _POOR_CALIBRATION:
         gap = number(report["metrics"]["ece"])
         return f"{comparison} Its scores are off by {gap} on average, so do not read them as probabilities."

@@ -47,7 +47,9 @@ def check_answer_size(size: int) -> None:
         )
 
 
-def checking_predictions(inputs: list[Sequence[str]], choose: Choose, tokenizer: Tokenizer) -> Steps[None]:
+def checking_predictions(
+    inputs: list[Sequence[str]], choose: Choose, tokenizer: Tokenizer, top_k: int | None = None
+) -> Steps[None]:
     """Refuses a request whose results would be too large, before the model has read any of it."""
     size = 0
     mask = mask_pattern(tokenizer)
@@ -56,7 +58,7 @@ def checking_predictions(inputs: list[Sequence[str]], choose: Choose, tokenizer:
         predictor = choose(sides)
         if isinstance(predictor, Classify | Multilabel):
             if predictor not in score_bytes:
-                labels = predictor.settings.labels
+                labels = predictor.settings.labels[:top_k]
                 score_bytes[predictor] = _RESULT_BYTES + len(encoded(labels)) + FLOAT_BYTES * len(labels)
             size += score_bytes[predictor]
         elif isinstance(predictor, Fill):

@@ -12,6 +12,7 @@ from bertsmith.disk.limits import TOO_DEEP, is_too_deep
 from bertsmith.errors import InputError
 from bertsmith.serve import limits
 from bertsmith.serve.limits import Refusal, characters_of, check_size
+from bertsmith.store.head import MAX_LABELS
 from bertsmith.tasks.text_options import TextOptions
 
 _TOKEN_IDS = (
@@ -58,6 +59,8 @@ class Predict(TextBody):
 
     inputs: Any
     task: str | None = None
+    min_score: float | None = Field(default=None, ge=0, le=1)
+    top_k: PositiveInt | None = Field(default=None, le=MAX_LABELS)
 
 
 class Embed(TextBody):

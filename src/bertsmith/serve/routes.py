@@ -31,6 +31,7 @@ from bertsmith.serve.work import Work
 from bertsmith.task_table import PRETRAINING_TASK, TASKS, LabelKind
 from bertsmith.tasks.pretrained.embed import Embed, Vector
 from bertsmith.tasks.relevance import Score, best_first, relevance_of
+from bertsmith.tasks.selection import Selection
 from bertsmith.tasks.supervised.task import Task
 from bertsmith.tasks.table import task_of
 from bertsmith.tasks.text_options import PLAIN, TextOptions
@@ -90,8 +91,10 @@ class Routes:
 
         def steps() -> Steps[bytearray]:
             results = JsonList()
-            yield from checking_predictions(work.inputs, choose, self._tokenizer)
-            yield from work.answering(choose, results.append)
+            selection = Selection(body.min_score, body.top_k)
+            sides = iter(work.inputs)
+            yield from checking_predictions(work.inputs, choose, self._tokenizer, body.top_k)
+            yield from work.answering(choose, lambda result: results.append(selection(next(sides), result)))
             return results.closed()
 
         return await self._respond(work, steps())

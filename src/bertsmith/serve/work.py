@@ -16,6 +16,7 @@ from bertsmith.text.tokenizer import Tokenizer
 # Enough is tokenized ahead to fill several batches.
 _TOKENS_AHEAD = 8192
 _UNUSED_KEYS = "with keys that were not read"
+_UNKNOWN_TOKENS = "with words or characters that the vocabulary lacks"
 _NAMED_KEYS = 5
 _KEY_CHARACTERS = 30
 
@@ -43,7 +44,9 @@ class Work:
             if jobs:
                 yield []
             predictor = choose(sides)
+            unknown_before = tokenizer.unknown_tokens
             jobs.append(Job(predictor, sides, predictor.windows(sides, tokenizer, self.remarks)))
+            self.remarks[_UNKNOWN_TOKENS] += tokenizer.unknown_tokens > unknown_before
             ahead += jobs[-1].tokens
             if ahead >= _TOKENS_AHEAD:
                 yield from self._finishing(jobs, take)

@@ -3,7 +3,7 @@
 The stored model has one more block, which puts the sentence vector in the place of [CLS]:
 
 - Its queries and keys are zero, so it attends evenly to every token, and that is their mean.
-- The mean is 65,536 times as large as the residual that it is added to, so the residual is lost.
+- The mean is half a million times as large as the residual that it is added to, so the residual is lost.
 - Its norms centre the sum and scale it to length 1. Its feed-forward network adds nothing.
 
 The pooler then works where its activation is a straight line. Every gain is a power of two, so reading undoes it
@@ -18,9 +18,10 @@ from torch import Tensor
 from bertsmith.nn.architecture import Architecture
 from bertsmith.store.families.family import Naming
 
-_GAIN = 256
+_SHRINKING = 1024  # of the encoder's output, which the added block's values undo
+_GAIN = 512  # of their mean
 # For each activation, the gain and the shift that take a unit vector to its straight part.
-_STRAIGHT_PART = {"tanh": (1 / 64, 0), "relu": (8, 16), "gelu": (8, 16)}
+_STRAIGHT_PART = {"tanh": (1 / 256, 0), "relu": (8, 16), "gelu": (8, 16)}
 
 
 def storable_pooling(config: Architecture, wanted: str) -> str:
@@ -43,8 +44,8 @@ def with_pooling_layer(tensors: Mapping[str, Tensor], config: Architecture, pool
     stored[f"{added}output_norm.weight"] += config.hidden_size**-0.5
     if pooling == "mean":
         for kind in ("weight", "bias"):
-            stored[f"{last}output_norm.{kind}"] = stored[f"{last}output_norm.{kind}"] / _GAIN
-        stored[f"{added}value.weight"] = identity * _GAIN
+            stored[f"{last}output_norm.{kind}"] = stored[f"{last}output_norm.{kind}"] / _SHRINKING
+        stored[f"{added}value.weight"] = identity * _SHRINKING
         stored[f"{added}attention_output.weight"] = identity * _GAIN
 
     gain, shift = _STRAIGHT_PART[config.pooler_activation]
@@ -72,7 +73,7 @@ def remove_pooling_layer(weights: dict[str, Tensor], naming: Naming, stored: Arc
 
     if pooling == "mean":
         for kind in ("weight", "bias"):
-            weights[name(f"{last}output_norm.{kind}")] = weights[name(f"{last}output_norm.{kind}")] * _GAIN
+            weights[name(f"{last}output_norm.{kind}")] = weights[name(f"{last}output_norm.{kind}")] * _SHRINKING
     head_weight = weights[name("head.weight")].float()
     weights[name("head.bias")] = weights[name("head.bias")] + shift * head_weight.sum(-1)
     weights[name("head.weight")] = head_weight * gain

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from bertsmith.tasks.protocol import Window
 
+LOG_ODDS = "log-odds"
+
 
 class Outcome(NamedTuple):
     """An answer, and the outputs behind it."""
@@ -21,11 +23,11 @@ class Claim(NamedTuple):
     name: str
     # How strongly an outcome says each part of it. A part is missing if its words are gone from the input.
     strengths: Callable[[Outcome], dict[Hashable, float]]
-    unit: str = "log-odds"
+    unit: str = LOG_ODDS
     span: tuple[int, int, int] | None = None  # the side, start and end of the text that it names
 
     @staticmethod
-    def whole(name: str, strength: Callable[[dict[str, Any]], float], unit: str = "log-odds") -> "Claim":
+    def whole(name: str, strength: Callable[[dict[str, Any]], float], unit: str = LOG_ODDS) -> "Claim":
         return Claim(name, lambda outcome: {name: strength(outcome.answer)}, unit)
 
 

@@ -12,6 +12,7 @@ from bertsmith.store.sbert.settings import refuse_setfit
 from bertsmith.task_table import TASKS, LabelKind, gives_embeddings, label_kind
 from bertsmith.tasks.pretrained.fill import Fill, mask_pattern
 from bertsmith.tasks.pretrained.likelihood import Likelihood
+from bertsmith.tasks.pretrained.nearest_choice import NearestChoice
 from bertsmith.tasks.pretrained.next_sentence import NextSentence
 from bertsmith.tasks.protocol import Predictor
 from bertsmith.tasks.supervised.task import Task
@@ -53,9 +54,19 @@ class Predictors:
             options.refuse(name)
             return predictor
 
+        @cache
+        def nearest_choice() -> Predictor:
+            refuse_setfit(self._files)
+            return NearestChoice(self._model, options)
+
         def choose(sides: Sequence[str]) -> Predictor:
+            if len(sides) > 2 and gives_embeddings(task):
+                return nearest_choice()
             if len(sides) > 2 and not takes_choices:
-                raise InputError(f"Choices are for the task choice, and this is {task or 'fill'}.")
+                raise InputError(
+                    f"Choices are for the task choice or a sentence encoder, and this is {task or 'fill'}. "
+                    "To choose by this model's vectors all the same, pass --task similarity."
+                )
             if task is None:
                 is_plain_pair = len(sides) == 2 and not any(map(self._mask.search, sides))
                 return predictor_for("next" if is_plain_pair else "fill")

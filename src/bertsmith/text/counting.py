@@ -75,6 +75,10 @@ class CountingTokenizer:
                 self._culprits.update(list(filter(self._is_unknown, characters)) or [word[:20]])
 
     @property
+    def unknown_tokens(self) -> int:
+        return self._unknown
+
+    @property
     def report(self) -> str:
         if not self._unknown:
             return ""

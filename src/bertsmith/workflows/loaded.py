@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from copy import copy, deepcopy
 from functools import cache, partial
+from itertools import tee
 from typing import Any, Self, cast
 
 import torch
@@ -25,6 +26,7 @@ from bertsmith.store.weights import weight_files
 from bertsmith.task_table import TASKS
 from bertsmith.tasks.predictors import Predictors
 from bertsmith.tasks.pretrained.embed import Embed, Vector
+from bertsmith.tasks.selection import Selection
 from bertsmith.tasks.text_options import PLAIN, TextOptions
 
 Input = str | Mapping[str, Any]
@@ -97,9 +99,15 @@ def predictor_choice(model: LoadedModel, task: str | None, options: TextOptions 
 
 
 def stream_predictions(
-    model: LoadedModel, inputs: Iterable[Input], task: str | None, options: TextOptions = PLAIN
+    model: LoadedModel,
+    inputs: Iterable[Input],
+    task: str | None,
+    options: TextOptions = PLAIN,
+    selection: Selection = Selection(),  # noqa: B008 (immutable)
 ) -> Iterator[dict[str, Any]]:
-    return model._engine.answers(map(sides_of, inputs), predictor_choice(model, task, options))
+    asked, kept = tee(map(sides_of, inputs))
+    results = model._engine.answers(asked, predictor_choice(model, task, options))
+    return (selection(next(kept), result) for result in results)
 
 
 def stream_embeddings(

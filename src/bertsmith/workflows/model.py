@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bertsmith.data.frames import Frame
-from bertsmith.data.inputs import given_in_python, sides_of
+from bertsmith.data.inputs import given_in_python, sides_of, with_choices
 from bertsmith.data.labelled import Rows
 from bertsmith.data.options import ColumnNames, ReadOptions
 from bertsmith.data.sources import Paths, Texts, is_one
@@ -28,6 +28,7 @@ from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import MASKED_WORD
 from bertsmith.store.snapshot import Snapshot, take_snapshot, unpack_snapshot
 from bertsmith.store.weights import weight_files
+from bertsmith.tasks.selection import Selection
 from bertsmith.tasks.text_options import TextOptions
 from bertsmith.workflows.evaluate import evaluate_model
 from bertsmith.workflows.explain.page import explain
@@ -59,6 +60,9 @@ class Model(LoadedModel):
         inputs: Input,
         *,
         task: str | None = None,
+        choices: Sequence[str] | None = None,
+        min_score: float | None = None,
+        top_k: int | None = None,
         truncate: bool = False,
         prompt: str | None = None,
         prompt_name: str | None = None,
@@ -70,6 +74,9 @@ class Model(LoadedModel):
         inputs: Iterable[Input] | Frame,
         *,
         task: str | None = None,
+        choices: Sequence[str] | None = None,
+        min_score: float | None = None,
+        top_k: int | None = None,
         truncate: bool = False,
         prompt: str | None = None,
         prompt_name: str | None = None,
@@ -80,6 +87,9 @@ class Model(LoadedModel):
         inputs: Input | Iterable[Input] | Frame,
         *,
         task: str | None = None,
+        choices: Sequence[str] | None = None,
+        min_score: float | None = None,
+        top_k: int | None = None,
         truncate: bool = False,
         prompt: str | None = None,
         prompt_name: str | None = None,
@@ -90,6 +100,9 @@ class Model(LoadedModel):
             inputs: A string, a dict of `text` with `pair` or `choices`, a list of those, or a data frame.
             task: By default the model's own. A pre-trained model's is "fill", or "next" for a pair with no mask,
                 and it can do "likelihood". Any model can do "similarity".
+            choices: The same choices for every input. A sentence encoder takes them as the names of labels.
+            min_score: Under this score, the label or answer is None, and an entity is left out.
+            top_k: Give only this many of the best `scores`.
             truncate: Cut a long text to the model's length, where by default it is read whole, in windows.
             prompt: Words to put in front of each text, such as "query: ". "" turns the model's default prompt off.
             prompt_name: The name of one of the prompts that the model declares, in place of `prompt`.
@@ -98,7 +111,10 @@ class Model(LoadedModel):
             A `bertsmith.results.Prediction` for one input, and otherwise a list with one for each, in order.
         """
         options = TextOptions(truncate, prompt, prompt_name)
-        results = list(stream_predictions(self, given_in_python(inputs, expected_input(self, task)), task, options))
+        selection = Selection(min_score, top_k)
+        schema = expected_input(self, task) if choices is None else None
+        given = (with_choices(one, choices) for one in given_in_python(inputs, schema))
+        results = list(stream_predictions(self, given, task, options, selection))
         return results[0] if is_one(inputs) else results
 
     def embed(

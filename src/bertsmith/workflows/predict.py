@@ -6,12 +6,13 @@ from itertools import tee
 from pathlib import Path
 from typing import Any
 
-from bertsmith.data.inputs import read_inputs
+from bertsmith.data.inputs import read_inputs, with_choices
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.predictions import PredictionFile
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.tables.table import Row, Table
 from bertsmith.notes import counted, note
+from bertsmith.tasks.selection import Selection
 from bertsmith.tasks.text_options import TextOptions
 from bertsmith.workflows.loaded import expected_input, stream_predictions
 from bertsmith.workflows.model import Model
@@ -27,12 +28,15 @@ def answer_rows(
     output: Path | None,
     show: Callable[[Given, dict[str, Any]], None],
     options: TextOptions,
+    selection: Selection,
+    choices: list[str] | None = None,
 ) -> None:
-    file = read_inputs(inputs, reading, expected_input(model, task)) if isinstance(inputs, Path) else None
+    schema = None if choices else expected_input(model, task)
+    file = read_inputs(inputs, reading, schema) if isinstance(inputs, Path) else None
 
     def rows(skipped: Counter[str]) -> Iterator[tuple[Row, Given]]:
         if file:
-            yield from file.rows(skipped)
+            yield from ((row, with_choices(given, choices)) for row, given in file.rows(skipped))
         elif isinstance(inputs, list):
             for number, given in enumerate(inputs, 1):
                 yield Row(number, [], given), given
@@ -40,7 +44,7 @@ def answer_rows(
     def answered() -> Iterator[tuple[Row, dict[str, Any]]]:
         skipped: Counter[str] = Counter()
         asked, kept = tee(rows(skipped))
-        results = stream_predictions(model, (given for _, given in asked), task, options)
+        results = stream_predictions(model, (given for _, given in asked), task, options, selection)
         for result, (row, given) in zip(results, kept, strict=True):
             show(given, result)
             yield row, result

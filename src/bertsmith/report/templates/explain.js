@@ -54,6 +54,10 @@ function drawAttention() {
     row.replaceChildren(element("small", "", share >= 0.005 ? `${Math.round(100 * share)}%` : ""), token);
     byId("from").children[position].classList.toggle("on", position === focus);
   });
+  // On a long text, the tokens that one looks at may be off the screen. This line stays on it.
+  const targets = focus === null ? [] : range(size).sort((a, b) => weight(focus, b) - weight(focus, a)).slice(0, 4);
+  const listed = targets.map(to => `${tokens[to]} (at ${to}) ${Math.round(100 * weight(focus, to))}%`).join(", ");
+  byId("strongest-targets").textContent = focus === null ? "Choose a token on the left." : `${tokens[focus]} looks most at ${listed}`;
   byId("overview").querySelectorAll("button").forEach((button, index) => {
     button.setAttribute("aria-pressed", Math.floor(index / heads) === layer && shown.includes(index % heads));
   });

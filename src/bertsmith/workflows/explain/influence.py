@@ -14,7 +14,7 @@ from bertsmith.indexing import Ints
 from bertsmith.inference.engine import Engine
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.report.explanation_page import Influence, Stretch
-from bertsmith.tasks.claims import Claim, Outcome
+from bertsmith.tasks.claims import LOG_ODDS, Claim, Outcome
 from bertsmith.tasks.protocol import Stepwise, Window, stepwise
 from bertsmith.tasks.supervised.task import Task
 from bertsmith.text.counting import CountingTokenizer
@@ -107,7 +107,10 @@ def influences(task: Task, engine: Engine, sides: Sequence[str], answer: dict[st
         whole, *lacking = engine.ask(inputs, _Weighing(task, weighed))
         for n, claim in enumerate(weighed):
             effects = {place: _loss(whole[n], other[n]) for place, other in zip(places, lacking, strict=True)}
-            shown.append(Influence(claim.name, claim.unit, _stretches(sides, effects, claim.span)))
+            # A value has no scale of its own, so a tenth of it counts as much.
+            size = max(map(abs, whole[n].values()), default=0)
+            strong_effect = 1.0 if claim.unit == LOG_ODDS else size / 10
+            shown.append(Influence(claim.name, claim.unit, _stretches(sides, effects, claim.span), strong_effect))
     return {"influences": shown, "words_at_once": at_once, "claims_left_out": len(claims) - len(shown)}
 
 

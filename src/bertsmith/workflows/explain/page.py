@@ -76,6 +76,7 @@ def explain(engine: Engine, plain: Bert, sides: Sequence[str]) -> Page:
         "remarks": remarks,
         "tokens": tokenizer.spelling.shown_in_turn(batch.ids.tolist()),
         "holds_spaces": tokenizer.spelling.holds_spaces,
+        "specials": _special_tokens(tokenizer, batch.ids.tolist()),
         "ids": batch.ids.tolist(),
         "segments": batch.segments.tolist(),
         "examples": _training_examples(tokenizer, batch),
@@ -83,6 +84,16 @@ def explain(engine: Engine, plain: Bert, sides: Sequence[str]) -> Page:
         "guessed": _guesses(engine, window) if MASKED_WORD in model.heads else None,
     }
     return explanation_page(content, attention_maps(plain, batch).numpy())
+
+
+def _special_tokens(tokenizer: Tokenizer, ids: list[int]) -> dict[str, str]:
+    """What each of those among `ids` is for."""
+    meanings = dict.fromkeys(tokenizer.template.ids, "ends a text")
+    meanings |= dict.fromkeys(tokenizer.template.opening, "opens every input, and a classifier may read its vector")
+    if tokenizer.unk_id is not None:
+        meanings[tokenizer.unk_id] = "stands for a word or character that the vocabulary lacks"
+    meanings[tokenizer.mask_id] = "hides a token for the model to guess"
+    return {tokenizer.spelling.shown(index): meanings[index] for index in dict.fromkeys(ids) if index in meanings}
 
 
 def _read_to_fill(model: TrainedBert, sides: Sequence[str]) -> list[list[int]]:

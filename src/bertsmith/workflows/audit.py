@@ -1,0 +1,227 @@
+"""The rows of labelled data that are most likely mislabelled."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from bertsmith.data.files import data_files
+from bertsmith.data.frames import files_or_rows
+from bertsmith.data.labelled import Dataset, Rows, read_dataset
+from bertsmith.data.labels.examples import Example
+from bertsmith.data.options import ColumnNames, ReadOptions
+from bertsmith.data.predictions import PredictionFile
+from bertsmith.data.sources import Paths
+from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.data.tables.table import Row
+from bertsmith.disk.model_files import ModelFiles
+from bertsmith.disk.paths import AnyPath, user_path
+from bertsmith.errors import InputError, check_choice
+from bertsmith.inference.engine import SMALLER_MODEL
+from bertsmith.inference.optimize import optimize_for_inference
+from bertsmith.notes import counted, note, status, warn
+from bertsmith.results import SuspectRow
+from bertsmith.runs.finetuning import window_length
+from bertsmith.runs.labelled_data import say_labels
+from bertsmith.runs.probing import MOST_PROBED_LABELS, name_examples, read_vectors, sentence_pooling, with_new_head
+from bertsmith.runs.tuning import TuningOptions
+from bertsmith.runtime.hardware import Hardware
+from bertsmith.store.folder import read_model
+from bertsmith.store.head import HeadSettings
+from bertsmith.task_table import TASKS, HeadKind, LabelKind
+from bertsmith.tasks.probe import TokenizedRow, tokenized
+from bertsmith.tasks.supervised.task import Task
+from bertsmith.tasks.suspects import Opinion, conflicts, label_identity, opinions
+from bertsmith.tasks.table import task_class
+from bertsmith.workflows.loaded import files_of
+from bertsmith.workflows.model import Model
+
+_KINDS = (LabelKind.CLASS, LabelKind.LABEL_SET, LabelKind.ENTITIES)
+# Each window of a text has a vector and a row of logits, and so has each word of a tagged one.
+_MOST_VALUES = 400_000_000
+
+
+def audit(
+    data: Paths | Rows | None = None,
+    output: AnyPath | None = None,
+    *,
+    rows: Rows | None = None,
+    model: AnyPath | Model | None = None,
+    task: str | None = None,
+    text_column: ColumnNames | None = None,
+    label_column: str | int | None = None,
+    labels: Sequence[str] | str | None = None,
+    header: bool | None = None,
+    format: str | None = None,
+    sheet: str | int | None = None,
+    encoding: str | None = None,
+    encoding_errors: str = "strict",
+    device: str | None = None,
+    precision: str = "auto",
+) -> list[SuspectRow]:
+    """Finds the rows that are most likely mislabelled, and equal texts with different labels.
+
+    Args:
+        data: A file, a folder, a list of files, or a data frame.
+        output: A table to write the suspects in, such as a `.xlsx` or `.csv` file.
+        rows: Dicts, tuples or a data frame, in place of `data`.
+        model: An encoder that has not been fine-tuned on these rows: a folder, a name on the hub, or a `Model`.
+        task: "classify", "multilabel" or "tag". Inferred by default.
+        text_column: A table's column of texts, by header or by number from 1, or a list of two for pairs.
+        label_column: The column of labels.
+        labels: The names of labels that the data gives as numbers, in the order of those numbers.
+        header: Whether a table's first row names its columns.
+        format: The files' format, such as "csv" or "jsonl". It is inferred by default, as are the columns.
+        sheet: The sheet of a workbook that has several, by name or by number from 1.
+        encoding: The files' encoding, UTF-8 by default.
+        encoding_errors: "strict" refuses a byte that the encoding cannot read, and "replace" gives U+FFFD.
+        device: "cpu", "cuda", "cuda:1" or "mps". By default CUDA if there is one.
+        precision: "fp32", "bf16", "fp16", or "int8" on an x86 CPU. "auto" follows the hardware.
+
+    Returns:
+        A `bertsmith.results.SuspectRow` for each suspect, worst first.
+
+    Raises:
+        InputError: For a mistake in a file, an argument or a model folder.
+    """
+    reading = ReadOptions.from_arguments(locals())
+    tasks = [name for name, spec in TASKS.items() if spec.label in _KINDS and task_class(name).probe_penalty]
+    if model is None:
+        raise InputError("Give --model an encoder, such as sentence-transformers/all-MiniLM-L6-v2.")
+    if task is not None:
+        check_choice("--task", task, tasks)
+    hardware = Hardware.choose(device, precision)
+    path = None if output is None else _checked_output(user_path(output), data)
+    dataset = read_dataset(data, rows, replace(reading, keeps_places=True), ColumnSchema(task))
+    if dataset.task not in tasks:
+        raise InputError(
+            f"{dataset.name} is for the task {dataset.task}, and audit takes {', '.join(tasks)}. "
+            "If it is for one of those, pass --task, or check --label-column."
+        )
+    dataset = task_class(dataset.task).normalised(dataset, ())
+    say_labels(dataset)
+
+    with torch.inference_mode(False), hardware.within_memory(SMALLER_MODEL):
+        probed = _task_for(dataset, ModelFiles.locate(files_of(model)), hardware)
+        tokenized_rows = _within_limit(probed, [*dataset.examples, *name_examples(probed)], dataset.name)
+        status(f"Encoding {counted(len(dataset.examples), 'row')}.")
+        found = opinions(probed, read_vectors(probed, tokenized_rows, hardware), len(dataset.examples))
+    suspects = _suspects(probed, dataset, found)
+    _say_what_was_found(len(suspects), len(dataset.examples))
+    if path:
+        _save(suspects, path)
+    return suspects
+
+
+def _checked_output(path: Path, data: Any) -> Path:
+    paths, _ = files_or_rows(data) if data is not None else (None, None)
+    for source in (None, *(data_files(paths) if paths else ())):
+        PredictionFile.plan(path, source, None, ())
+    return path
+
+
+def _task_for(dataset: Dataset, files: ModelFiles, hardware: Hardware) -> Task:
+    implementation = task_class(dataset.task)
+    from_data = implementation.settings_for(dataset)
+    if (count := len(from_data["labels"])) > MOST_PROBED_LABELS:
+        raise InputError(f"{dataset.name} has {count:,} labels, and audit takes up to {MOST_PROBED_LABELS:,}.")
+    start, _ = read_model(files)
+    if start.head and set(start.head.settings.labels) & set(from_data["labels"]) - {"O"}:
+        warn(
+            f"{start.name} was fine-tuned on such labels. If that was on these rows, it has learned their mistakes "
+            "and will hide them. Give --model the encoder that it started from."
+        )
+    if dataset.layout.sides == 2:
+        warn("A frozen encoder says little of how two texts relate, so expect many false alarms among pairs.")
+    pooling = sentence_pooling(start) if TASKS[dataset.task].head is HeadKind.PER_TEXT else ""
+    length = window_length(start, dataset.task, TuningOptions())
+    settings = HeadSettings(dataset.task, length, layout=dataset.layout, pooling=pooling, **from_data)
+    model = optimize_for_inference(with_new_head(start, implementation, settings).model, hardware)
+    assert model.head is not None
+    return implementation(model, model.head)
+
+
+def _within_limit(task: Task, examples: list[Example], name: str) -> list[TokenizedRow]:
+    most = _MOST_VALUES // (task.model.network.config.hidden_size + len(task.settings.labels))
+    unit = "words" if task.settings.spec.head is HeadKind.PER_TOKEN else "rows, or windows of long ones"
+    refusal = InputError(f"With this model, audit takes up to {most:,} {unit}, and {name} has more. Split it.")
+    if len(examples) > most:
+        raise refusal
+    rows = []
+    vectors = 0
+    for row in tokenized(task, examples):
+        rows.append(row)
+        vectors += sum(len(window.rows) for window in row.windows)
+        if vectors > most:
+            raise refusal
+    if not vectors:
+        raise InputError(f"No row of {name} has a word to read. Check --text-column.")
+    return rows
+
+
+def _suspects(task: Task, dataset: Dataset, found: Sequence[Opinion]) -> list[SuspectRow]:
+    examples = dataset.examples
+    clashes = conflicts(examples, by_offsets=task.settings.spec.label is LabelKind.ENTITIES)
+    suspects = []
+    for row, (example, (suggested, score)) in enumerate(zip(examples, found, strict=True)):
+        if row in clashes:
+            other, majority = clashes[row]
+            other_label = task.in_words(examples[other].label, example.texts)
+            reason = f"The same text has another label in {dataset.places[other].name}: {other_label}"
+            if majority is not None:
+                suggested = majority
+                score = min(score, 0.5) if label_identity(majority) == label_identity(example.label) else 1.0
+        elif label_identity(suggested) != label_identity(example.label):
+            reason = f"Rows like it suggest: {task.in_words(suggested, example.texts)}"
+        else:
+            continue
+        suspect = {
+            "row": dataset.places[row].row,
+            "where": dataset.places[row].name,
+            **dict(zip(("text", "pair"), map(str, example.texts), strict=False)),
+            "label": _as_json(example.label, example),
+            "suggested": _as_json(suggested, example),
+            "score": float(score),
+            "reason": reason,
+        }
+        suspects.append(cast(SuspectRow, suspect))
+    return sorted(suspects, key=lambda suspect: -suspect["score"])
+
+
+def _as_json(label: Any, example: Example) -> Any:
+    if not hasattr(label, "entities"):
+        return label if isinstance(label, str) else list(label)
+    text = example.texts[0]
+    return [
+        {"text": text[start:end], "label": name, "start": start, "end": end} for start, end, name in label.entities
+    ]
+
+
+def label_in_words(label: str | list[Any]) -> str:
+    """A `SuspectRow`'s label, for a person to read and to correct."""
+    if isinstance(label, str):
+        return label
+    return ", ".join(item if isinstance(item, str) else f"{item['text']} ({item['label']})" for item in label)
+
+
+def _say_what_was_found(suspects: int, rows: int) -> None:
+    note(f"Of {counted(rows, 'row')}, {suspects:,} {'is a suspect' if suspects == 1 else 'are suspects'}.")
+    if suspects > rows / 3:
+        warn(
+            "The other rows predict these labels poorly, so most suspects are only hard rows. Read the first few, "
+            "and stop when they look right. A sentence encoder in the data's language, or more rows, would help."
+        )
+
+
+def _save(suspects: list[SuspectRow], path: Path) -> None:
+    lines: list[dict[str, Any]] = [dict(suspect) for suspect in suspects]
+    rows = [Row(number, [], line) for number, line in enumerate(lines, 1)]
+    file = PredictionFile.plan(path, None, None, rows)
+    if not file.kind.startswith("JSON"):
+        for line in lines:
+            line |= {key: label_in_words(line[key]) for key in ("label", "suggested")}
+    if not rows:
+        file.names = ["row", "where", "text", "label", "suggested", "score", "reason"]
+    note(f"Saved {counted(file.write((row, {}) for row in rows), 'row')} in {path}, as {file.kind}.")
