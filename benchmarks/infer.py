@@ -1,6 +1,8 @@
-"""From raw text to vectors, beside transformers, ONNX Runtime, OpenVINO and CTranslate2: speed and fidelity.
+"""From raw text to vectors, beside transformers and four inference engines: speed and fidelity.
 
-    pip install ctranslate2 && pip install --no-deps openvino   # which leaves out its telemetry package
+    pip install ctranslate2 gguf natsort ninja pydot tabulate jsonschema
+    pip install --no-deps openvino nncf   # which leaves out their telemetry package
+    conda install -c conda-forge llama.cpp
     python benchmarks/infer.py DATA CONVERTED
 
 DATA holds the data sets, and CONVERTED keeps the peers' copies of the model. Each contender has its own process,
@@ -24,14 +26,16 @@ import infer_peers as peers
 import numpy as np
 import torch
 from finetune import BASE, SETS
+from llama_peer import with_llama_cpp
+from matrix_rate import fastest_product, rates
 
 import bertsmith
 from bertsmith.cli.allocator import keep_freed_memory
-from bertsmith.kernels import linear
 from bertsmith.runtime.hardware import Hardware
 
 BATCH_TOKENS = (256, 512, 2048)
 SINGLE_TEXTS = 20
+LONGEST_TEXT = 256  # MiniLM reads a longer one in windows
 REFERENCE = "transformers, fp32"
 
 
@@ -51,10 +55,14 @@ CONTENDERS: dict[str, Callable[[str, Path], Any]] = {
     "ONNX Runtime, fp32": partial(peers.with_onnxruntime, "fp32"),
     "ONNX Runtime, dynamic int8": partial(peers.with_onnxruntime, "int8"),
     "ONNX Runtime, dynamic int8, attention not fused": partial(peers.with_onnxruntime, "int8-unfused"),
-    "OpenVINO, for latency": partial(peers.with_openvino, "LATENCY"),
-    "OpenVINO, for throughput": partial(peers.with_openvino, "THROUGHPUT"),
+    "OpenVINO, for latency": partial(peers.with_openvino, "plain.onnx", "LATENCY"),
+    "OpenVINO, for throughput": partial(peers.with_openvino, "plain.onnx", "THROUGHPUT"),
+    "OpenVINO, static int8, for latency": partial(peers.with_openvino, peers.STATIC_INT8, "LATENCY"),
+    "OpenVINO, static int8, for throughput": partial(peers.with_openvino, peers.STATIC_INT8, "THROUGHPUT"),
     "CTranslate2, fp32": partial(peers.with_ctranslate2, "float32"),
     "CTranslate2, int8": partial(peers.with_ctranslate2, "int8"),
+    "llama.cpp, F16": partial(with_llama_cpp, "F16"),
+    "llama.cpp, Q8_0": partial(with_llama_cpp, "Q8_0"),
 }
 _contender: Any = None
 
@@ -75,43 +83,41 @@ def timed(calls: list[list[str]], batch_tokens: int) -> tuple[float, np.ndarray]
 def sample(data: Path, name: str, tokenizer: bertsmith.Tokenizer, tokens: int) -> tuple[list[str], int]:
     """Sentences of sst2 or paragraphs of squad1, and how many tokens they have."""
     texts = list(dict.fromkeys(example.texts[-1] for example in SETS[name].read(data, SETS[name].test).examples))
-    texts = [text for text in texts if len(tokenizer.encode(text)) <= 512]
+    texts = [text for text in texts if len(tokenizer.encode(text)) <= LONGEST_TEXT]
     Random(0).shuffle(texts)
     totals = [total for total in accumulate(len(tokenizer.encode(text)) for text in texts) if total <= tokens]
     return texts[: len(totals)], totals[-1]
 
 
+def calibration_texts(data: Path) -> list[str]:
+    """For static int8: training rows of the same two data sets."""
+    texts = []
+    for name in ("sst2", "squad1"):
+        examples = SETS[name].read(data, SETS[name].train).examples
+        texts += Random(0).sample(sorted({example.texts[-1] for example in examples}), 64)
+    return texts
+
+
+def needed_operations(model: str, tokenizer: bertsmith.Tokenizer, texts: list[str]) -> float:
+    """Those of the blocks' matrix multiplications, with no padding."""
+    info = bertsmith.load(model).info()
+    lengths = np.array([len(tokenizer.encode(text)) for text in texts])
+    return float(info["layers"] * (24 * info["hidden"] ** 2 * lengths + 4 * info["hidden"] * lengths**2).sum())
+
+
 def report_ceilings(
-    pools: dict[str, ProcessPoolExecutor], model: str, texts: list[str], tokens: int, rounds: int
+    pools: dict[str, ProcessPoolExecutor], texts: list[str], operations: float, rounds: int
 ) -> None:
-    """The ceiling is the rate if the blocks' products were all the work, at the best pace of a large one."""
-    info, dtype = bertsmith.load(model).info(), Hardware.choose("cpu", "auto").dtype
-    x, weight = torch.randn(1024, 2048), torch.randn(1024, 2048)
-    codes = (
-        x.to(torch.int8).view(torch.uint8),
-        128,
-        linear.pack_int8_weight(weight.to(torch.int8)),
-        torch.ones(1024),
-    )
-    products = {
-        "bertsmith": partial(linear.matmul, x.to(dtype), weight.to(dtype)),
-        "bertsmith, int8": partial(linear.int8_matmul, *codes),
-    }
-    a_token = 12 * info["layers"] * info["hidden"] ** 2
-    for name, product in products.items():
+    """Our work and large multiplications take turns of equal length."""
+    for name, precision in (("bertsmith", Hardware.choose("cpu", "auto").precision), ("bertsmith, int8", "int8")):
+        product = fastest_product(precision)
         shares = []
         for _ in range(rounds):
-            ceiling = x.numel() * len(weight) / quickest(product) / a_token
-            shares.append(tokens / pools[name].submit(timed, [texts], 0).result()[0] / ceiling)
-        print(f"{name}: {median(shares):.0%} of the ceiling ({min(shares):.0%} to {max(shares):.0%})", flush=True)
-
-
-def quickest(work: Callable[[], object]) -> float:
-    moments = [perf_counter()]
-    for _ in range(40):
-        work()
-        moments.append(perf_counter())
-    return float(np.diff(moments).min())
+            seconds, _ = pools[name].submit(timed, [texts], 0).result()
+            sleep(0.1)
+            shares.append([operations / seconds / rate for rate in rates(product, seconds)])
+        for kind, each in zip(("sustained", "peak"), np.transpose(shares), strict=True):
+            print(f"{name}: {median(each):.0%} of the {kind} matrix rate ({min(each):.0%} to {max(each):.0%})")
 
 
 def race(pools: dict[str, ProcessPoolExecutor], calls: list[list[str]], rounds: int) -> dict[str, Any]:
@@ -154,6 +160,8 @@ def main() -> None:
     skipped = arguments.skip + ["bf16"] * (hardware.precision != "bf16")
     peers.convert(model, arguments.converted)
     tokenizer, spawn = bertsmith.Tokenizer.load(model), multiprocessing.get_context("spawn")
+    if "static" not in skipped and "OpenVINO" not in skipped:
+        peers.calibrate(model, arguments.converted, calibration_texts(arguments.data))
     print(f"On {hardware}.")
     with ExitStack() as stack:
         pools = {
@@ -168,7 +176,7 @@ def main() -> None:
             texts, tokens = sample(arguments.data, name, tokenizer, arguments.tokens)
             results = race(pools, [texts], arguments.rounds)
             report(f"{name}, tokens a second", results, lambda seconds, tokens=tokens: f"{tokens / seconds:,.0f}")
-            report_ceilings(pools, model, texts, tokens, arguments.rounds)
+            report_ceilings(pools, texts, needed_operations(model, tokenizer, texts), arguments.rounds)
 
 
 if __name__ == "__main__":

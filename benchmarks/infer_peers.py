@@ -12,6 +12,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 Padded = dict[str, np.ndarray]
 Run = Callable[[list[Padded]], list[np.ndarray]]  # batches to their last hidden states
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+STATIC_INT8 = "static-int8.xml"
 
 
 class Peer:
@@ -19,6 +20,9 @@ class Peer:
         from transformers import AutoTokenizer
 
         self._tokenizer, self._run = AutoTokenizer.from_pretrained(model).backend_tokenizer, run
+        # Some models' files ask for a fixed length, which would be more work than ours.
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
 
     def embed(self, texts: list[str], batch_tokens: int) -> np.ndarray:
         """Sorted by length, so that there is little padding."""
@@ -95,6 +99,21 @@ def convert(model: str, folder: Path) -> None:
     TransformersConverter(model).convert(str(folder / "ctranslate2"))
 
 
+def calibrate(model: str, folder: Path, texts: list[str]) -> None:
+    """OpenVINO's static int8, by NNCF with its settings for transformers."""
+    import nncf
+    import openvino
+    from transformers import AutoTokenizer
+
+    if (folder / STATIC_INT8).exists():
+        return
+    rows = AutoTokenizer.from_pretrained(model)(texts, truncation=True, max_length=256)["input_ids"]
+    samples = nncf.Dataset([_padded([row]) for row in rows])
+    plain = openvino.Core().read_model(folder / "plain.onnx")
+    quantized = nncf.quantize(plain, samples, subset_size=len(rows), model_type=nncf.ModelType.TRANSFORMER)
+    openvino.save_model(quantized, folder / STATIC_INT8, compress_to_fp16=False)
+
+
 def with_transformers(dtype: torch.dtype, model: str, _: Path) -> Peer:
     from transformers import AutoModel
 
@@ -116,11 +135,11 @@ def with_onnxruntime(precision: str, model: str, folder: Path) -> Peer:
     return Peer(model, lambda batches: [session.run(None, batch)[0] for batch in batches])
 
 
-def with_openvino(hint: str, model: str, folder: Path) -> Peer:
+def with_openvino(file: str, hint: str, model: str, folder: Path) -> Peer:
     """It takes bf16 where the processor has it."""
     import openvino
 
-    compiled = openvino.Core().compile_model(folder / "plain.onnx", "CPU", {"PERFORMANCE_HINT": hint})
+    compiled = openvino.Core().compile_model(folder / file, "CPU", {"PERFORMANCE_HINT": hint})
     requests, states = openvino.AsyncInferQueue(compiled), {}
     requests.set_callback(lambda request, n: states.update({n: request.get_output_tensor(0).data.copy()}))
 

@@ -1,4 +1,4 @@
-"""Pre-training speed and memory, beside `transformers`' BertForPreTraining.
+"""Pre-training speed and memory on a CPU, beside `transformers`' BertForPreTraining.
 
     python benchmarks/pretrain.py [CORPUS VOCAB_TXT] --preset mini
 
@@ -24,6 +24,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from matrix_rate import OPERATIONS, fastest_product
 
 from bertsmith.cli.allocator import keep_freed_memory
 from bertsmith.corpus.masking import MaskedBatch
@@ -31,7 +32,6 @@ from bertsmith.corpus.pairs import NO_LABEL
 from bertsmith.corpus.sharing import micro_batches
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
-from bertsmith.kernels.linear import matmul
 from bertsmith.nn.config import PRESETS, BertConfig
 from bertsmith.runs.pretraining import PretrainJob
 from bertsmith.runs.recipes import PretrainOptions
@@ -45,7 +45,7 @@ from bertsmith.training.loop import Trainer
 
 OURS, CEILING = "bertsmith", "matrix products"
 # Enough that the ceiling is a sustained rate, as training's is.
-_PRODUCTS_A_STEP = 32
+_PRODUCTS_A_STEP = 16
 # One step, which returns its tokens and the floating-point operations that it needed.
 Work = Callable[[], tuple[int, float]]
 
@@ -67,9 +67,7 @@ def our_run(arguments: argparse.Namespace) -> tuple[Trainer, Pretraining]:
         preset=arguments.preset, recipe="paper", steps=10**6, batch_tokens=arguments.batch_tokens
     )
     source = open_source(arguments.corpus, None, ReadOptions())
-    job = PretrainJob(
-        options, Hardware.choose(arguments.device, "auto"), source, vocabulary=open_vocabulary(arguments.vocab)
-    )
+    job = PretrainJob(options, Hardware.choose("cpu", "auto"), source, vocabulary=open_vocabulary(arguments.vocab))
     run = job.set_up()
     return run.trainer, run.objective
 
@@ -125,7 +123,7 @@ def peer(arguments: argparse.Namespace, precision: str, compiled: bool = False, 
     if allocator:
         keep_freed_memory()
     _, objective = our_run(arguments)
-    hardware, steps = Hardware.choose(arguments.device, precision), objective.stream.steps()
+    hardware, steps = Hardware.choose("cpu", precision), objective.stream.steps()
     shape = BERT.write_config(objective.start.network.config)
     config = transformers.BertConfig(**shape, attn_implementation=arguments.attention)
     # The peer keeps logits for every token.
@@ -153,18 +151,14 @@ def peer(arguments: argparse.Namespace, precision: str, compiled: bool = False, 
     return work
 
 
-def ceiling(arguments: argparse.Namespace) -> Work:
-    """Large square products, by the same kernel as our layers."""
+def ceiling(_: argparse.Namespace) -> Work:
     keep_freed_memory()
-    hardware = Hardware.choose(arguments.device, "auto")
-    size = 2048 if hardware.device.type == "cpu" else 8192
-    square = torch.randn(size, size, device=hardware.device, dtype=hardware.dtype)
-    other = square.clone()
+    product = fastest_product(Hardware.choose("cpu", "auto").precision)
 
     def work() -> tuple[int, float]:
         for _ in range(_PRODUCTS_A_STEP):
-            matmul(square, other)
-        return 0, _PRODUCTS_A_STEP * 2.0 * size**3
+            product()
+        return 0, _PRODUCTS_A_STEP * OPERATIONS
 
     return work
 
@@ -183,16 +177,12 @@ CONTENDERS: dict[str, Callable[[argparse.Namespace], Work]] = {
 
 def serve(name: str, arguments: argparse.Namespace, pipe: Connection) -> None:
     work = CONTENDERS[name](arguments)
-    on_gpu = Hardware.choose(arguments.device, "auto").device.type == "cuda"
     while steps := pipe.recv():
         started = perf_counter()
         tokens, operations = np.sum([work() for _ in range(steps)], axis=0)
-        if on_gpu:
-            torch.cuda.synchronize()
         seconds = perf_counter() - started
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        memory = torch.cuda.max_memory_allocated() if on_gpu else resident
-        pipe.send({"tokens": tokens / seconds, "operations": operations / seconds, "memory": memory})
+        pipe.send({"tokens": tokens / seconds, "operations": operations / seconds, "memory": resident})
 
 
 def measure(arguments: argparse.Namespace) -> dict[str, list[dict[str, float]]]:
@@ -248,7 +238,6 @@ def main() -> None:
         "--skip", action="append", default=[], help="leave out the contenders with this in their name"
     )
     parser.add_argument("--no-dropout", action="store_true", help="on both sides")
-    parser.add_argument("--device")
     arguments = parser.parse_args()
     if arguments.corpus and not arguments.vocab:
         parser.error("give a vocabulary with the corpus")
@@ -256,7 +245,7 @@ def main() -> None:
         if not arguments.corpus:
             arguments.corpus, arguments.vocab = write_made_up_corpus(Path(folder))
         results = measure(arguments)
-    hardware = Hardware.choose(arguments.device, "auto")
+    hardware = Hardware.choose("cpu", "auto")
     print(f"{arguments.preset} on {hardware}, {torch.get_num_threads()} threads, {platform.machine()}\n")
     report(results)
 
