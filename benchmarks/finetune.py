@@ -1,4 +1,4 @@
-"""Fine-tuning with default settings on public data: a line for each figure in docs/figures.md.
+"""Fine-tuning with default settings on public data: a line for each figure in docs/figures-accuracy.md.
 
     python benchmarks/finetune.py DATA RUNS [LINE...]
 

@@ -1,4 +1,4 @@
-"""How well `predict --task likelihood` finds one slip in a sentence: the table in docs/figures.md.
+"""How well `predict --task likelihood` finds one slip in a sentence: the table in docs/figures-accuracy.md.
 
     python benchmarks/typos.py DATA
 
