@@ -19,7 +19,7 @@ from bertsmith.kernels.cpu_attention import CpuAttention
 from bertsmith.kernels.grouped_attention import GroupedAttention
 from bertsmith.kernels.layer_norm import LayerNorm
 from bertsmith.kernels.linear import Linear
-from bertsmith.kernels.packed_linear import PlainLinear, float_linear, int8_linear
+from bertsmith.kernels.packed_linear import PlainLinear, float_linear, int8_linear, int16_linear
 from bertsmith.kernels.word_loss import word_loss
 from bertsmith.runtime import native
 from bertsmith.runtime.instruction_sets import PORTABLE
@@ -45,17 +45,20 @@ def jobs(kernels: Kernels | None, dtype: torch.dtype) -> dict[str, Work]:
     with torch.no_grad():
         if kernels:
             attention = CpuAttention.of(kernels, LENGTHS, LENGTHS, HEADS)
-            packed, int8 = float_linear(kernels, [expand], dtype), int8_linear(kernels, [expand], x.float(), False)
+            packed = float_linear(kernels, [expand], dtype)
+            int16 = int16_linear(kernels, [expand])
+            int8 = int8_linear(kernels, [expand], x.float(), False)
         else:
             attention = GroupedAttention.of(LENGTHS, rows, HEADS, x.device, dtype)
-            packed = int8 = PlainLinear([expand], dtype)
+            packed = int16 = int8 = PlainLinear([expand], dtype)
     return {
         "Linear and GELU": with_backward(lambda: expand(x, "gelu")),
         "Linear, dropout and residual": with_backward(lambda: contract(wide, dropout=0.1, residual=x)),
-        "Norm": with_backward(LayerNorm(HIDDEN), x),
+        "Norm of bf16": with_backward(LayerNorm(HIDDEN), x.detach().bfloat16().requires_grad_()),
         "Attention with dropout": with_backward(attention, x, key, value, None, None, 0.1),
         "Word loss": with_backward(lambda: word_loss(x[: len(targets)], words.weight, words.bias, targets, WORDS)),
         "Inference: linear and GELU": lambda: packed(x.detach(), "gelu"),
+        "The same in int16": lambda: int16(x.detach(), "gelu"),
         "The same in int8": lambda: int8(x.detach(), "gelu"),
     }
 

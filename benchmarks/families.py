@@ -29,6 +29,7 @@ DISTILBERT = "distilbert/distilbert-base-uncased"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM, MPNET = "sentence-transformers/all-MiniLM-L6-v2", "sentence-transformers/all-mpnet-base-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+PRECISIONS = ("fp32", "bf16", "int16", "int8")
 CHINESE = ["长江全长约6300公里，流入东海。", "服务很周到，房间也干净 😀"]
 
 
@@ -68,10 +69,10 @@ def vectors(data: Path) -> None:
     from sentence_transformers import SentenceTransformer
 
     texts = [*sst2(data)[0][:30], *CHINESE]
-    print("| Model | fp32 | bf16 | int8 |")
+    print("| Model | fp32 | bf16 | int16 | int8 |")
     for name in (MPNET, MULTILINGUAL, ROBERTA, XLM_ROBERTA, DISTILBERT, MODERNBERT):
         theirs = SentenceTransformer(name, device="cpu").encode(texts)
-        ours = (bertsmith.load(name, precision=precision).embed(texts) for precision in ("fp32", "bf16", "int8"))
+        ours = (bertsmith.load(name, precision=precision).embed(texts) for precision in PRECISIONS)
         print(f"| {name} | {' | '.join(cosines(own, theirs) for own in ours)} |")
 
 

@@ -49,6 +49,7 @@ class Ours:
 
 CONTENDERS: dict[str, Callable[[str, Path], Any]] = {
     "bertsmith": partial(Ours, "auto"),
+    "bertsmith, fp32": partial(Ours, "fp32"),
     "bertsmith, int8": partial(Ours, "int8"),
     REFERENCE: partial(peers.with_transformers, torch.float32),
     "transformers, bf16": partial(peers.with_transformers, torch.bfloat16),
@@ -65,6 +66,10 @@ CONTENDERS: dict[str, Callable[[str, Path], Any]] = {
     "llama.cpp, Q8_0": partial(with_llama_cpp, "Q8_0"),
 }
 _contender: Any = None
+
+
+def default_hardware() -> Hardware:
+    return Hardware.choose("cpu", "auto").for_inference()
 
 
 def start(name: str, model: str, converted: Path) -> None:
@@ -109,7 +114,7 @@ def report_ceilings(
     pools: dict[str, ProcessPoolExecutor], texts: list[str], operations: float, rounds: int
 ) -> None:
     """Our work and large multiplications take turns of equal length."""
-    for name, precision in (("bertsmith", Hardware.choose("cpu", "auto").precision), ("bertsmith, int8", "int8")):
+    for name, precision in (("bertsmith", default_hardware().precision), ("bertsmith, int8", "int8")):
         product = fastest_product(precision)
         shares = []
         for _ in range(rounds):
@@ -156,7 +161,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--skip", action="append", default=[], help="peers with this in their name")
     arguments = parser.parse_args()
-    model, hardware = arguments.model, Hardware.choose("cpu", "auto")
+    model, hardware = arguments.model, default_hardware()
     skipped = arguments.skip + ["bf16"] * (hardware.precision != "bf16")
     peers.convert(model, arguments.converted)
     tokenizer, spawn = bertsmith.Tokenizer.load(model), multiprocessing.get_context("spawn")

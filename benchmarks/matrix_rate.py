@@ -6,9 +6,9 @@ from time import perf_counter
 
 import torch
 
-from bertsmith.kernels.packed_linear import float_linear, int8_linear
+from bertsmith.kernels.packed_linear import float_linear, int8_linear, int16_linear
 from bertsmith.runtime import native
-from bertsmith.runtime.hardware import PRECISIONS
+from bertsmith.runtime.hardware import Hardware
 
 ROWS, INPUTS, OUTPUTS = 2048, 2048, 2048
 OPERATIONS = 2.0 * ROWS * INPUTS * OUTPUTS
@@ -23,7 +23,7 @@ def seconds_of(work: Callable[[], object]) -> float:
 @torch.no_grad()
 def fastest_product(precision: str) -> Callable[[], object]:
     """PyTorch's own, oneDNN's or ours, whichever is the fastest here. The last two have their weight packed."""
-    dtype = PRECISIONS[precision]
+    dtype = Hardware(torch.device("cpu"), precision).dtype
     layer = torch.nn.Linear(INPUTS, OUTPUTS).requires_grad_(False)
     x, weight = torch.randn(ROWS, INPUTS, dtype=dtype), layer.weight.to(dtype)
     has_onednn = hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -44,8 +44,12 @@ def fastest_product(precision: str) -> Callable[[], object]:
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, ROWS)
         products.append(partial(torch.ops.mkldnn._linear_pointwise, x, packed, None, "none", [], ""))
     if kernels := native.active():
-        is_int8 = precision == "int8"
-        ours = int8_linear(kernels, [layer], x, False) if is_int8 else float_linear(kernels, [layer], dtype)
+        if precision == "int8":
+            ours = int8_linear(kernels, [layer], x, False)
+        elif precision == "int16":
+            ours = int16_linear(kernels, [layer])
+        else:
+            ours = float_linear(kernels, [layer], dtype)
         products.append(partial(ours, x))
     return min(products, key=lambda product: min(seconds_of(product) for _ in range(4)))
 

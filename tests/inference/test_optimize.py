@@ -44,7 +44,7 @@ def test_any_rows_in_any_order_equal_those_of_transformers(twins, lengths, data)
         torch.testing.assert_close(ours.encode(batch, rows), expected[rows], atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "int8"])
+@pytest.mark.parametrize("precision", ["bf16", "int16", "int8"])
 def test_a_text_alone_equals_the_same_text_in_company(trained, precision):
     model = bertsmith.load(trained, precision=precision)
     assert cosines(model.embed("the owl"), model.embed([*story(9), "the owl", "the hen"])[-2]) > 0.999
@@ -59,24 +59,38 @@ def test_int8_scores_like_fp32_on_every_task(tuned, task):
     assert {name: low[name] for name in steady} == pytest.approx({name: full[name] for name in steady}, abs=0.011)
 
 
-def test_int8_keeps_the_vectors_of_bert_base():
+@pytest.mark.parametrize(("precision", "least"), [("int16", 0.99999), ("int8", 0.998)])
+def test_integers_keep_the_vectors_of_bert_base(precision, least):
     name, lines = hub("google-bert/bert-base-uncased"), shared("sst2/dev.tsv").read_text("utf-8").splitlines()
     texts = ["hello", *(line.partition("\t")[0] for line in lines[1:18])]
-    low = bertsmith.load(name, precision="int8")
+    low = bertsmith.load(name, precision=precision)
     vectors = low.embed(texts)
-    assert cosines(vectors, bertsmith.load(name, precision="fp32").embed(texts)).mean() > 0.995
+    assert cosines(vectors, bertsmith.load(name, precision="fp32").embed(texts)).mean() > least
     assert cosines(vectors[0], low.embed("hello")) > 0.9999
 
 
-def test_int8_is_refused_for_training_and_needs_the_kernels(caplog):
+@pytest.mark.parametrize("precision", ["int16", "int8"])
+def test_integers_are_refused_for_training_and_need_the_kernels(precision, caplog):
     with pytest.raises(InputError, match="is for inference"):
-        Hardware.for_training("cpu", "int8")
+        Hardware.for_training("cpu", precision)
     with native.using(None):
-        assert Hardware.choose(None, "int8") == Hardware.choose("cpu", "auto")
+        assert Hardware.choose(None, precision) == Hardware.choose("cpu", "auto")
     assert "the default precision is used" in caplog.text
 
 
-@pytest.mark.parametrize("precision", ["bf16", "int8"])
+def test_on_avx2_the_default_trains_in_fp32_and_answers_in_int16(trained):
+    if "avx2" not in native.runnable_sets():
+        pytest.skip("needs AVX2")
+    with native.using(native.load("avx2")):
+        assert Hardware.for_training("cpu", "auto").precision == "fp32"
+        vectors = {
+            name: bertsmith.load(trained, precision=name).embed("the owl") for name in ("auto", "int16", "fp32")
+        }
+    assert np.array_equal(vectors["auto"], vectors["int16"])
+    assert not np.array_equal(vectors["auto"], vectors["fp32"])
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int16", "int8"])
 def test_the_stored_model_stays_whole(tuned, precision):
     stored, untouched = open_ours(tuned("classify")), open_ours(tuned("classify"))
     optimize_for_inference(stored, Hardware.choose("cpu", precision))

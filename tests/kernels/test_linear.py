@@ -10,7 +10,7 @@ from torch.nn import functional
 from bertsmith.kernels.activations import ACTIVATIONS
 from bertsmith.kernels.dropout import HashedDropout
 from bertsmith.kernels.linear import Linear, finish, matmul, pack_weight, run_linear
-from bertsmith.kernels.packed_linear import PackedLinear, float_linear, int8_linear
+from bertsmith.kernels.packed_linear import PackedLinear, float_linear, int8_linear, int16_linear
 from bertsmith.runtime import native
 from bertsmith.runtime.hardware import CPU
 from support.kernels import assert_near, leaves, random, with_gradients
@@ -147,7 +147,7 @@ def test_packed_layers_stand_side_by_side(kernels, shape, dtype, activation, ext
 @example(shape=(40, 2100, 33), lowest=0, at_the_limit=True)
 def test_int8_is_exact_on_whole_numbers_even_at_the_ends_of_its_range(kernels, shape, lowest, at_the_limit):
     rows, inputs, outputs = shape
-    limit = kernels.largest_int8_weight
+    limit = kernels.largest_int8_pair // 2
     with CPU.seeded(rows):
         x = torch.randint(254 if at_the_limit else 0, 255, (rows, inputs)) + lowest
         codes = torch.randint(limit if at_the_limit else -limit, limit + 1, (outputs, inputs))
@@ -174,6 +174,40 @@ def test_int8_copes_with_a_loud_channel_a_loud_token_and_a_silent_one(kernels, a
     expected = functional.linear(x[200:], layer.weight, layer.bias)
     gaps, sizes = (quantized(x[200:]) - expected).norm(dim=1), expected.norm(dim=1)
     assert (gaps / sizes.clamp(min=sizes.median())).max() < 0.03
+
+
+@torch.no_grad()
+def test_int8_cannot_overflow_when_a_row_has_one_large_weight_or_two(kernels):
+    layer = nn.Linear(5, 3, bias=False)
+    layer.weight.copy_(torch.tensor([[1, 0, 0, 0, 0], [1, 1, -1, -1, 1], [0.505, 0.495, 1, -1, 0]]))
+    x = torch.tensor([[1.0, 1, 0, 0, 1], [0, 0, 1, 1, 0], [1, 1, 1, 0, 0]])
+    found = int8_linear(kernels, [layer], torch.zeros(1, 5), after_activation=True)(x)
+    torch.testing.assert_close(found.float(), torch.tensor([[1.0, 3, 1], [0, -2, 0], [1, 1, 2]]), atol=0.03, rtol=0)
+
+
+@settings(max_examples=20)
+@given(shape=st.tuples(SIZES, st.integers(1, 300), SIZES), dtype=TYPES, size=st.sampled_from([1e-8, 1, 1e8]))
+@example(shape=(40, 4100, 33), dtype=torch.float32, size=1)
+@torch.no_grad()
+def test_int16_is_near_fp64_even_where_its_sums_are_largest(kernels, shape, dtype, size):
+    rows, inputs, outputs = shape
+    layer = layer_of(inputs, outputs)
+    layer.bias.zero_()
+    # No token gives a larger sum than one that points along a weight, and none a larger code than a lone value.
+    x = torch.cat([random(rows, inputs), layer.weight[:1], -layer.weight[:1], torch.eye(1, inputs)])
+    x = (size * x).to(dtype)
+    errors = int16_linear(kernels, [layer])(x) - x.double() @ layer.weight.double().T
+    assert (errors.abs() <= 1e-4 * x.double().norm(dim=1, keepdim=True) * layer.weight.norm(dim=1)).all()
+
+
+@torch.no_grad()
+def test_int16_keeps_a_silent_token_silent_and_hides_no_overflow(kernels):
+    layer, x = layer_of(40, 5), torch.zeros(3, 40)
+    x[1, 3] = torch.nan
+    x[2, 3] = torch.inf
+    found = int16_linear(kernels, [layer])(x)
+    assert torch.equal(found[0], layer.bias)
+    assert not found[1:].isfinite().any()
 
 
 def test_shapes_that_do_not_fit_are_refused(kernels):

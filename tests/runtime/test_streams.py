@@ -61,7 +61,7 @@ def test_the_error_of_a_stream_reaches_the_caller(three_threads):
     assert threads_here_and_in_a_new_thread() == (3, 3)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int16", "int8"])
 def test_streams_give_each_text_the_vector_that_it_has_alone(trained, three_threads, monkeypatch, precision):
     model, texts, readers = bertsmith.load(trained, precision=precision), story(60), set()
     alone = np.stack([model.embed(text) for text in texts])

@@ -35,7 +35,7 @@ class KernelsInAProgram:
     def __init__(self, name, command):
         self.name = name
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self.largest_int8_weight = self.ask("largest_int8_weight")
+        self.largest_int8_pair = self.ask("largest_int8_pair")
 
     def passes_self_test(self):
         return bool(self.ask("passes_self_test"))

@@ -63,7 +63,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="cpu, cuda, cuda:1 or mps. By default CUDA if present.")]
 Precision = Annotated[str, Option(metavar="NAME", help="auto, fp32, bf16 or fp16. auto follows the hardware.")]
 InferencePrecision = Annotated[
-    str, Option(metavar="NAME", help="auto, fp32, bf16, fp16, or int8, which is faster on an x86 CPU without AMX.")
+    str, Option(metavar="NAME", help="auto, fp32, bf16, fp16, or on a CPU int16 or int8. int8 is the fastest.")
 ]
 
 

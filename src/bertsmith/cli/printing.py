@@ -127,3 +127,5 @@ def print_info(name: str, info: Mapping[str, Any]) -> None:
     rows += [(head, size, "not counted above") for head, size in info["head_parameters"].items()]
     for label, size, remark in rows:
         print(f"  {label.replace('_', ' '):<20}{size:>14,}  {remark}".rstrip())
+    if "kernels" in info:
+        print(f"Kernels here: {info['kernels']}")

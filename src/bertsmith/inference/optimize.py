@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from bertsmith.inference.sample import sample_batch
 from bertsmith.kernels.layer_norm import LayerNorm
-from bertsmith.kernels.packed_linear import PackedLinear, PlainLinear, float_linear, int8_linear
+from bertsmith.kernels.packed_linear import PackedLinear, PlainLinear, float_linear, int8_linear, int16_linear
 from bertsmith.runtime import native
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import TrainedBert
@@ -24,16 +24,18 @@ def optimize_for_inference(model: TrainedBert, hardware: Hardware) -> TrainedBer
             layer.to(hardware.dtype)
         return fast
 
-    is_int8 = hardware.precision == "int8"
-    kernels = native.for_type(torch.int8 if is_int8 else hardware.dtype)
-    samples = _sample_inputs(fast) if is_int8 else {}
+    dtype = hardware.for_inference().product_type
+    kernels = native.for_type(dtype)
+    samples = _sample_inputs(fast) if dtype == torch.int8 else {}
 
     def packed(*layers: nn.Linear, after_activation: bool = False) -> nn.Module:
         if kernels is None:
             return PlainLinear(layers, hardware.dtype)
-        if is_int8:
+        if dtype == torch.int8:
             return int8_linear(kernels, layers, samples[layers[0]], after_activation)
-        return float_linear(kernels, layers, hardware.dtype)
+        if dtype == torch.int16:
+            return int16_linear(kernels, layers)
+        return float_linear(kernels, layers, dtype)
 
     for block in bert.blocks:
         layers = _linear_layers(block)

@@ -25,6 +25,8 @@ class LayerNorm(nn.LayerNorm):
         kernels = native.for_tensor(input)
         if kernels is None or weight.dtype not in FLOAT_TYPES:
             return super().forward(input)
+        if input.dtype == weight.dtype == torch.float32:  # with no cast to save, PyTorch's is as fast
+            return super().forward(input)
         if torch.is_grad_enabled():
             return _FusedNorm.apply(input, weight, bias, self.eps, kernels)
         return _normalise(kernels, input, weight, bias, self.eps)

@@ -82,16 +82,14 @@ def run_linear(
     activation: str | None = None,
     gate: Tensor | None = None,
     residual: Tensor | None = None,
-    int8_scaling: tuple[Tensor | None, Tensor | None] = (None, None),
+    scaling: tuple[Tensor | None, Tensor | None] = (None, None),
     slopes: Tensor | None = None,
     dropout: HashedDropout = NO_DROPOUT,
     norm: tuple[Tensor | None, float] = (None, 0),
 ) -> None:
     """`linear` of c/kernels.h."""
     code = ACTIVATION_CODES[activation]
-    kernels.run(
-        "linear", x, packed_weight, output, bias, code, gate, residual, *int8_scaling, slopes, *dropout, *norm
-    )
+    kernels.run("linear", x, packed_weight, output, bias, code, gate, residual, *scaling, slopes, *dropout, *norm)
 
 
 def _multiply(kernels: Kernels, x: Tensor, weight: Tensor, dtype: torch.dtype, result_type: torch.dtype) -> Tensor:

@@ -1,4 +1,4 @@
-"""Linear layers for inference on a CPU, with their weights prepared once: in floating point, or in int8.
+"""Linear layers for inference on a CPU, with their weights prepared once: in floating point, int16 or int8.
 
 Each is made from one or more layers that read the same input, and gives their outputs side by side. It is called as
 `Linear` is, and ignores `dropout`.
@@ -13,6 +13,9 @@ from torch.nn import functional
 from bertsmith.kernels.calling import with_plain_rows
 from bertsmith.kernels.linear import finish, pack_weight, run_linear
 from bertsmith.runtime.native import Kernels
+
+# The kernel's limit on the length of a row of int16 weights, less some room for rounding.
+_LONGEST_INT16_ROW = 32_000
 
 
 class PlainLinear(nn.Module):
@@ -42,7 +45,7 @@ class PackedLinear(nn.Module):
         packed_weight: Tensor,
         bias: Tensor,
         dtype: torch.dtype,
-        int8_scaling: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
+        scaling: tuple[Tensor | None, Tensor | None] = (None, None),
     ) -> None:
         super().__init__()
         self._kernels = kernels
@@ -50,7 +53,7 @@ class PackedLinear(nn.Module):
         self._bias = bias.detach()
         self._outputs = len(bias)
         self._dtype = dtype
-        self._scaling = int8_scaling
+        self._scaling = scaling
         self._norm: tuple[Tensor | None, float] = None, 0
 
     def absorb(self, norm: nn.LayerNorm) -> None:
@@ -90,6 +93,15 @@ def float_linear(kernels: Kernels, layers: Sequence[nn.Linear], dtype: torch.dty
     return PackedLinear(kernels, pack_weight(kernels, weight, dtype), bias, dtype)
 
 
+def int16_linear(kernels: Kernels, layers: Sequence[nn.Linear]) -> PackedLinear:
+    """Each token and each output channel has its own scale. It is more precise than bf16, and needs no sample."""
+    weight, bias = _joined(layers)
+    scales = weight.norm(dim=1).clamp(min=1e-12) / _LONGEST_INT16_ROW
+    codes = (weight / scales[:, None]).round_()
+    packed = pack_weight(kernels, codes.to(torch.int16), torch.int16)
+    return PackedLinear(kernels, packed, bias, torch.float32, (None, torch.stack([scales, codes.sum(1)])))
+
+
 def int8_linear(
     kernels: Kernels, layers: Sequence[nn.Linear], sample: Tensor, after_activation: bool
 ) -> PackedLinear:
@@ -111,7 +123,7 @@ def int8_linear(
         shift = -mean * gain
 
     smoothed = weight / gain
-    scales = smoothed.abs().amax(1).clamp(min=1e-12) / kernels.largest_int8_weight
+    scales = _int8_scales(smoothed, kernels.largest_int8_pair)
     codes = (smoothed / scales[:, None]).round_()
     # The bias undoes the shift, and the weights' rounding error on the mean input.
     bias = bias + weight @ mean - scales * (codes @ (mean * gain + shift))
@@ -120,6 +132,15 @@ def int8_linear(
     scaling = torch.stack([gain, shift]), torch.stack([scales, codes.sum(1)])
     # Attention multiplies in the type of what it is given.
     return PackedLinear(kernels, packed, bias, torch.bfloat16 if kernels.has_bf16 else torch.float32, scaling)
+
+
+def _int8_scales(weight: Tensor, largest_pair: int) -> Tensor:
+    """For each row, the finest scale at which each code fits in int8, and each pair's sum is within its limit."""
+    pairs = weight[:, :-1:2] + weight[:, 1::2]
+    scales = weight.abs().amax(1) / 127
+    if pairs.numel():
+        scales = scales.maximum(pairs.abs().amax(1) / (largest_pair - 1))  # both may be rounded up
+    return scales.clamp(min=1e-12)
 
 
 def _joined(layers: Sequence[nn.Linear]) -> tuple[Tensor, Tensor]:

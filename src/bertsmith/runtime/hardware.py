@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import count
 
@@ -16,8 +16,15 @@ from bertsmith.notes import warn
 from bertsmith.runtime import native, private
 from bertsmith.runtime.ranks import ALONE, Ranks, join, launched_rank
 
-# int8 is for the blocks' matrix multiplications. The residual stream is then in fp32.
-PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.float32}
+PRECISIONS = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "int16": torch.int16,
+    "int8": torch.int8,
+}
+# These are for the blocks' matrix multiplications, in inference. All else is then in fp32.
+_QUANTIZED = ("int16", "int8")
 _NO_MEMORY = re.compile("can't allocate memory|not enough memory|out of memory|Cannot allocate memory")
 _MPS_BATCHES_KEPT = 32
 _mps_batches = count(1)
@@ -28,40 +35,55 @@ class Hardware:
     device: torch.device
     precision: str
     ranks: Ranks = ALONE
+    is_auto: bool = field(default=False, compare=False)  # whether the precision was left to us
 
     @staticmethod
     def choose(device: str | None, precision: str) -> "Hardware":
         check_choice("--precision", precision, ("auto", *PRECISIONS))
-        found = _find_device("cpu" if precision == "int8" and device in (None, "auto") else device)
-        if precision == "int8" and found.type != "cpu":
-            raise InputError("--precision int8 runs on CPUs only. Leave it out here.")
-        if precision == "int8" and native.active() is None:
-            warn("--precision int8 needs bertsmith's CPU kernels, so the default precision is used instead.")
+        is_quantized = precision in _QUANTIZED
+        found = _find_device("cpu" if is_quantized and device in (None, "auto") else device)
+        if is_quantized and found.type != "cpu":
+            raise InputError(f"--precision {precision} runs on CPUs only. Leave it out here.")
+        if is_quantized and native.active() is None:
+            warn(
+                f"--precision {precision} needs bertsmith's CPU kernels, so the default precision is used instead."
+            )
             precision = "auto"
         _keep_threads_within_quota()
-        return Hardware(found, _native_precision(found) if precision == "auto" else precision)
+        if precision == "auto":
+            return Hardware(found, _native_precision(found), is_auto=True)
+        return Hardware(found, precision)
 
     @staticmethod
     def for_training(device: str | None, precision: str) -> "Hardware":
         """Under `torchrun` it joins the other ranks, and takes the GPU of its own number on this machine."""
-        if precision == "int8":
+        if precision in _QUANTIZED:
             raise InputError(
-                "--precision int8 is for inference. Train without it, and give it to predict or serve."
+                f"--precision {precision} is for inference. Train without it, and give it to predict or serve."
             )
         if launched_rank() is None:
             return Hardware.choose(device, precision)
         chosen = Hardware.choose(_device_of_this_rank(device), precision)
-        return Hardware(chosen.device, chosen.precision, join(chosen.device))
+        return replace(chosen, ranks=join(chosen.device))
+
+    def for_inference(self) -> "Hardware":
+        """Where a CPU has no bf16, `auto` trains in fp32 and answers in int16, if that is faster."""
+        kernels = native.active() if self.is_auto and self.device.type == "cpu" else None
+        return replace(self, precision="int16") if kernels and kernels.is_faster_in_int16 else self
+
+    @property
+    def product_type(self) -> torch.dtype:
+        """What the blocks' linear layers multiply in."""
+        return PRECISIONS[self.precision]
 
     @property
     def dtype(self) -> torch.dtype:
-        return PRECISIONS[self.precision]
+        return torch.float32 if self.precision in _QUANTIZED else self.product_type
 
     @property
     def kernels(self) -> str:
         """What does the arithmetic: an instruction set of our CPU kernels, or `torch`."""
-        dtype = torch.int8 if self.precision == "int8" else self.dtype
-        kernels = native.for_type(dtype) if self.device.type == "cpu" else None
+        kernels = native.for_type(self.product_type) if self.device.type == "cpu" else None
         return kernels.name if kernels else native.PLAIN
 
     @property

@@ -17,12 +17,18 @@ from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from bertsmith.errors import InputError
 from bertsmith.notes import warn
-from bertsmith.runtime.instruction_sets import PORTABLE, SETS_WITH_BF16, library_folder, sets_for
+from bertsmith.runtime.instruction_sets import (
+    PORTABLE,
+    SETS_FASTER_IN_INT16,
+    SETS_WITH_BF16,
+    library_folder,
+    sets_for,
+)
 
 VARIABLE = "BERTSMITH_KERNELS"
 PLAIN = "torch"
 FLOAT_TYPES = (torch.float32, torch.bfloat16)
-TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.int8: 2, torch.int64: 3}
+TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.int8: 2, torch.int16: 3, torch.int64: 4}
 # The arguments of each function after its number of threads: m for a matrix, i for an integer, f for a float.
 SIGNATURES = {
     "pack_weight": "mm",
@@ -60,6 +66,7 @@ class Kernels:
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
         self.has_bf16 = name in SETS_WITH_BF16
+        self.is_faster_in_int16 = name in SETS_FASTER_IN_INT16
         self._library = ctypes.CDLL(str(path))
         self._library.share_threads(_torch_thread_runner())
         self._library.passes_self_test.restype = ctypes.c_bool
@@ -80,8 +87,8 @@ class Kernels:
             raise RuntimeError(f"The arguments of {function} do not fit each other. Their shapes are {shapes}.")
 
     @property
-    def largest_int8_weight(self) -> int:
-        return self._library.largest_int8_weight()
+    def largest_int8_pair(self) -> int:
+        return self._library.largest_int8_pair()
 
     def passes_self_test(self) -> bool:
         return self._library.passes_self_test()
@@ -171,7 +178,7 @@ def for_type(dtype: torch.dtype) -> Kernels | None:
     # On a Mac, PyTorch multiplies floats on Apple's matrix unit, which the kernels cannot reach.
     if dtype in FLOAT_TYPES and (sys.platform != "darwin" or _asked()):
         return active()
-    return active() if dtype == torch.int8 else None
+    return active() if dtype in (torch.int8, torch.int16) else None
 
 
 def for_tensor(x: Tensor) -> Kernels | None:

@@ -78,7 +78,7 @@ def audit(
         encoding: The files' encoding, UTF-8 by default.
         encoding_errors: "strict" refuses a byte that the encoding cannot read, and "replace" gives U+FFFD.
         device: "cpu", "cuda", "cuda:1" or "mps". By default CUDA if there is one.
-        precision: "fp32", "bf16", "fp16", or "int8" on an x86 CPU. "auto" follows the hardware.
+        precision: "fp32", "bf16", "fp16", or on a CPU "int16" or "int8". "auto" follows the hardware.
 
     Returns:
         A `bertsmith.results.SuspectRow` for each suspect, worst first.

@@ -35,6 +35,7 @@ Input = str | Mapping[str, Any]
 class LoadedModel:
     def __init__(self, files: ModelFiles, hardware: Hardware) -> None:
         _use_one_thread_after_fork()
+        hardware = hardware.for_inference()
         self._files, self._hardware = files, hardware
         with hardware.within_memory(SMALLER_MODEL), torch.inference_mode(False):
             self._stored, self._record = read_model(files)

@@ -365,7 +365,7 @@ def load(model: AnyPath, *, device: str | None = None, precision: str = "auto") 
     Args:
         model: A model folder, or a name on the Hugging Face hub. `NAME@REVISION` picks a branch, a tag or a commit.
         device: "cpu", "cuda", "cuda:1" or "mps". By default CUDA if there is one.
-        precision: "fp32", "bf16", "fp16", or "int8" on an x86 CPU. "auto" follows the hardware.
+        precision: "fp32", "bf16", "fp16", or on a CPU "int16" or "int8". "auto" follows the hardware.
 
     Returns:
         The model, ready to answer.

@@ -41,8 +41,8 @@ static int64_t call(const char *name, const Argument *a) {
         return word_loss(3, a[0].m, a[1].m, a[2].m, a[3].m, a[4].m, a[5].m, a[6].m, a[7].m);
     if (!strcmp(name, "word_loss_backward"))
         return word_loss_backward(3, a[0].m, a[1].m, a[2].m, a[3].m, a[4].m, a[5].f, a[6].m, a[7].m, a[8].m);
-    if (!strcmp(name, "largest_int8_weight"))
-        return largest_int8_weight();
+    if (!strcmp(name, "largest_int8_pair"))
+        return largest_int8_pair();
     if (!strcmp(name, "passes_self_test"))
         return passes_self_test();
     if (!strcmp(name, "can_run_neon_dot"))

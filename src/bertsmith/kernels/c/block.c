@@ -6,6 +6,8 @@ INLINE Floats add_products(Type type, Floats sums, Words left, Words right) {
         return sums + (Floats)left * (Floats)right;
     if (type == BF16)
         return add_bf16_products(sums, left, right);
+    if (type == INT16)
+        return (Floats)add_int16_products((Ints)sums, left, right);
     return (Floats)add_int8_products((Ints)sums, left, right);
 }
 
@@ -86,11 +88,13 @@ void multiply_block(const BlockProduct *product) {
         multiply_with_vectors(FP32, *product);
     else if (product->left.type == BF16)
         multiply_with_vectors(BF16, *product);
+    else if (product->left.type == INT16)
+        multiply_with_vectors(INT16, *product);
     else
         multiply_with_vectors(INT8, *product);
 }
 #endif
 
-int64_t largest_int8_weight(void) {
-    return LARGEST_INT8_WEIGHT;
+int64_t largest_int8_pair(void) {
+    return LARGEST_INT8_PAIR;
 }

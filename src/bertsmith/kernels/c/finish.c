@@ -112,7 +112,7 @@ INLINE void combine(Operation operation, const Matrix *matrix, Index row, Index 
 
 void finish_block(const Layer *layer, Index row, Index column, Index rows, float *block, const TokenScale *scales) {
     Floats(*sums)[VECTORS] = (void *)block;
-    if (layer->weight.type == INT8)
+    if (is_quantized(layer->weight.type))
         dequantize_and_add_bias(layer, column, rows, sums, scales);
     else if (layer->bias)
         add_bias(layer, column, rows, sums);

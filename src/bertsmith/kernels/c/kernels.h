@@ -11,7 +11,7 @@
 
 typedef int64_t Index;
 typedef enum { DONE, NO_MEMORY, BAD_ARGUMENT } Status;
-typedef enum { FP32, BF16, INT8, INT64 } Type;
+typedef enum { FP32, BF16, INT8, INT16, INT64 } Type;
 typedef enum { NO_ACTIVATION, GELU, GELU_TANH, RELU, SILU, TANH, ROUGH_GELU } Activation;
 
 // A tensor of two dimensions. A vector is one row. Strides count values, and the column stride must be 1, except
@@ -31,7 +31,8 @@ EXPORT void share_threads(RunOnThreads *run);
 
 EXPORT bool can_run(const char *instruction_set);
 EXPORT bool passes_self_test(void);
-EXPORT int64_t largest_int8_weight(void);
+// The limit on the sum of the int8 weights 2n and 2n + 1 of a row, and on its negative.
+EXPORT int64_t largest_int8_pair(void);
 
 // Lays out a weight [N, K] for `linear`, in the type of `packed`. That has a row for every 32 of the weight's, and
 // each is 32 times as long as K rounded up to 64 bytes.
@@ -39,8 +40,9 @@ EXPORT Status pack_weight(Index threads, const Matrix *weight, const Matrix *pac
 
 // output = norm(residual + dropout(activation(input @ weight.T + bias) * gate)). All after `output` is optional.
 // `slopes` receives the derivative of the activation, and `norm` [2, N] is the gain and bias of a layer norm.
-// An int8 weight needs `input_scaling` [2, K], a gain and a shift for each input channel, and `weight_scaling`
-// [2, N], the scale of each output channel and the sum of its codes.
+// A weight of integers needs `weight_scaling` [2, N], the scale of each output channel and the sum of its codes.
+// In int8 it also needs `input_scaling` [2, K], a gain and a shift for each input channel. In int16 the length of
+// each row, as a vector, must be under 32,768.
 EXPORT Status linear(Index threads, const Matrix *input, const Matrix *packed, const Matrix *output,
                      const Matrix *bias, int64_t activation, const Matrix *gate, const Matrix *residual,
                      const Matrix *input_scaling, const Matrix *weight_scaling, const Matrix *slopes,

@@ -80,8 +80,9 @@ static void task(const void *argument, Index number, Scratch scratch) {
     Index depth = layer->input->columns;
     Matrix input = part_of(layer->input, first_row, 0, rows, depth);
     TokenScale *scales = take(&scratch, rows * sizeof(TokenScale));
-    if (type == INT8) {
-        Matrix codes = matrix_at(take(&scratch, rows * room_for(depth)), INT8, rows, depth, room_for(depth));
+    if (is_quantized(type)) {
+        void *room = take(&scratch, rows * room_for(depth) * bytes_of(type));
+        Matrix codes = matrix_at(room, type, rows, depth, room_for(depth));
         quantize(input, layer->input_scaling, codes, scales, take(&scratch, 4 * room_for(depth)));
         input = codes;
     }
@@ -150,8 +151,8 @@ static Index scratch_bytes(const Job *job) {
     Index rows = round_up(divide_up(layer->output->rows, job->row_shares), ROW_STEP);
     Index columns = divide_up(layer->output->columns, job->column_shares);
     Index bytes = room_for(rows * sizeof(TokenScale)) + sums_bytes(job, rows, columns);
-    if (layer->weight.type == INT8)
-        bytes += (rows + 4) * room_for(layer->input->columns);
+    if (is_quantized(layer->weight.type))
+        bytes += (rows * bytes_of(layer->weight.type) + 4) * room_for(layer->input->columns);
     return bytes + MAX(packed_bytes(layer->weight.type, rows, slice_depth(job)), norm_scratch_bytes(columns));
 }
 
@@ -163,21 +164,23 @@ Status linear(Index threads, const Matrix *input, const Matrix *packed, const Ma
     Index depth = input->columns;
     Index columns = output->columns;
     REQUIRE(input->type <= BF16 && is_operand(input) && depth > 0);
-    REQUIRE(packed->type <= INT8 && holds_packed(packed, columns, depth));
+    REQUIRE(packed->type <= INT16 && holds_packed(packed, columns, depth));
     REQUIRE(is_floats(output, rows, columns) && is_floats(bias, 1, columns) && is_floats(slopes, rows, columns));
     REQUIRE(is_floats(gate, rows, columns) && is_floats(residual, rows, columns));
     REQUIRE(is_fp32(input_scaling, 2, depth) && is_fp32(weight_scaling, 2, columns) && is_fp32(norm, 2, columns));
-    REQUIRE(packed->type != INT8 || (input_scaling && weight_scaling && has_plain_rows(input)));
+    REQUIRE(!is_quantized(packed->type) || (weight_scaling && has_plain_rows(input)));
+    REQUIRE(packed->type != INT8 || input_scaling);
     REQUIRE(dropout_rate >= 0 && dropout_rate < 1);
     if (rows == 0 || columns == 0)
         return DONE;
 
+    bool is_coarse = packed->type == BF16 || packed->type == INT8;
     Layer layer = {
         .input = input,
         .weight = packed_at(packed->data, packed->type, depth),
         .output = output,
         .bias = bias,
-        .activation = activation == GELU && packed->type != FP32 ? ROUGH_GELU : activation,
+        .activation = activation == GELU && is_coarse ? ROUGH_GELU : activation,
         .gate = gate,
         .residual = residual,
         .input_scaling = input_scaling,

@@ -8,7 +8,11 @@
     return BAD_ARGUMENT
 
 INLINE Index bytes_of(Type type) {
-    return type == FP32 ? 4 : type == BF16 ? 2 : type == INT8 ? 1 : 8;
+    return type == FP32 ? 4 : type == BF16 || type == INT16 ? 2 : type == INT8 ? 1 : 8;
+}
+
+INLINE bool is_quantized(Type type) {
+    return type == INT8 || type == INT16;
 }
 
 INLINE Matrix matrix_at(void *data, Type type, Index rows, Index columns, Index row_stride) {

@@ -20,13 +20,13 @@ typedef struct {
 } Packed;
 
 INLINE Index values_in_word(Type type) {
-    return type == FP32 ? 1 : type == BF16 ? 2 : 4;
+    return type == FP32 ? 1 : type == INT8 ? 4 : 2;
 }
 
 INLINE Index words_for(Type type, Index depth) {
     return type == FP32   ? depth
-           : type == BF16 ? divide_up(depth, 2)
-                          : divide_up(depth, 4);  // with no real division
+           : type == INT8 ? divide_up(depth, 4)
+                          : divide_up(depth, 2);  // with no real division
 }
 
 INLINE Packed packed_at(void *data, Type type, Index depth) {
@@ -97,7 +97,7 @@ typedef struct {
     Packed right;
     Index rows;
     Index words;
-    // Room for 32 rows of 32, whatever `rows` is. They are int32 for int8 operands.
+    // Room for 32 rows of 32, whatever `rows` is. They are int32 for operands of integers.
     float *sums;
     Index sums_stride;
     bool adds;  // to the sums that are there

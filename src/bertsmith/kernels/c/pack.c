@@ -74,7 +74,7 @@ INLINE void pack_as(Matrix source, Type from, Type to, Side side, Packed packed)
     packed.type = to;
     Index lines = round_up(source.rows, side == LEFT ? BLOCK / 2 : BLOCK);  // AMX reads half a left block or all
     Index words = round_up(words_for(to, source.columns), STEP);
-    if (from == INT8 || has_plain_rows(&source)) {
+    if (is_quantized(from) || has_plain_rows(&source)) {
         source.column_stride = 1;
         for (Index line = 0; line < lines; line += LANES)
             for (Index word = 0; word < words; word += LANES)
@@ -90,6 +90,8 @@ INLINE void pack_as(Matrix source, Type from, Type to, Side side, Packed packed)
 void pack(Matrix source, Side side, Packed packed) {
     if (packed.type == INT8)
         pack_as(source, INT8, INT8, side, packed);
+    else if (packed.type == INT16)
+        pack_as(source, INT16, INT16, side, packed);
     else if (packed.type == BF16 && source.type == BF16)
         pack_as(source, BF16, BF16, side, packed);
     else if (packed.type == BF16)
@@ -120,8 +122,9 @@ static void packing_task(const void *argument, Index number, Scratch scratch) {
 }
 
 Status pack_weight(Index threads, const Matrix *weight, const Matrix *packed) {
-    REQUIRE(is_operand(weight) && packed->type <= INT8);
-    REQUIRE(packed->type == INT8 ? weight->type == INT8 && has_plain_rows(weight) : weight->type <= BF16);
+    REQUIRE(is_operand(weight) && packed->type <= INT16);
+    REQUIRE(is_quantized(packed->type) ? weight->type == packed->type && has_plain_rows(weight)
+                                       : weight->type <= BF16);
     REQUIRE(holds_packed(packed, weight->rows, weight->columns));
     PackingJob job = {*weight, packed_at(packed->data, packed->type, weight->columns)};
     Index tasks = divide_up(has_plain_rows(weight) ? weight->rows : weight->columns, RUNS_IN_TASK);

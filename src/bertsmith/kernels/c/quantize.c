@@ -1,4 +1,4 @@
-// From floats to int8, with a scale for each token, so that no text's result depends on another's.
+// From floats to int8 or int16, with a scale for each token, so that no text's result depends on another's.
 #include "linear.h"
 
 typedef struct {
@@ -30,21 +30,51 @@ INLINE Range scale_row(Row values, Type type, Matrix scaling, float *buffer) {
     return range;
 }
 
+static TokenScale row_to_int8(Row values, Matrix scaling, char *codes, float *buffer) {
+    Range range =
+        values.type == BF16 ? scale_row(values, BF16, scaling, buffer) : scale_row(values, FP32, scaling, buffer);
+    float below = largest_lane(-range.lowest);
+    // One code is spare, because the zero is rounded.
+    float scale = MAX((largest_lane(range.highest) + below) / 254, 1e-30f);
+    float gain = 1 / scale;
+    float zero = (below * gain + 0.5f + ROUNDER) - ROUNDER + LOWEST_INPUT_CODE;
+    for (Index column = 0; column < values.count; column += LANES)
+        store_lowest_bytes(codes + column, (Words)(load(buffer + column) * gain + (zero + ROUNDER)));
+    return (TokenScale){scale, zero};
+}
+
+// A sum of products is at most the product of the two vectors' lengths. With 32,768 for a weight's, this one keeps
+// it within int32, and leaves room for rounding.
+#define LONGEST_INT16_INPUT 64000
+
+INLINE TokenScale row_to_int16(Row values, Type type, char *codes) {
+    values.type = type;
+    Floats squares = all(0);
+    Floats largest_square = all(0);
+    for (Index column = 0; column < values.count; column += LANES) {
+        Floats value = read_at(values, column);
+        squares += value * value;
+        largest_square = larger(value * value, largest_square);
+    }
+    float for_each_value = __builtin_sqrtf(largest_lane(largest_square)) / INT16_MAX;
+    float for_the_sum = __builtin_sqrtf(sum_of_lanes(squares)) / LONGEST_INT16_INPUT;
+    // The floor is for values whose squares vanish. In this order, a NaN is kept.
+    float scale = MAX(1e-20f, MAX(for_each_value, for_the_sum));
+    float gain = 1 / scale;
+    for (Index column = 0; column < values.count; column += LANES)
+        store_lowest_halves(codes + 2 * column, (Words)(read_at(values, column) * gain + ROUNDER));
+    return (TokenScale){scale, 0};
+}
+
 void quantize(Matrix input, const Matrix *scaling, Matrix codes, TokenScale *scales, float *buffer) {
-    Index columns = input.columns;
     for (Index row = 0; row < input.rows; row++) {
         Row values = row_of(&input, row);
-        Range range = input.type == BF16 ? scale_row(values, BF16, *scaling, buffer)
-                                         : scale_row(values, FP32, *scaling, buffer);
-        float below = largest_lane(-range.lowest);
-        // One code is spare, because the zero is rounded.
-        float scale = MAX((largest_lane(range.highest) + below) / 254, 1e-30f);
-        float gain = 1 / scale;
-        float zero = (below * gain + 0.5f + ROUNDER) - ROUNDER + LOWEST_INPUT_CODE;
-        scales[row] = (TokenScale){scale, zero};
-
         char *row_codes = address(&codes, row, 0);
-        for (Index column = 0; column < columns; column += LANES)
-            store_lowest_bytes(row_codes + column, (Words)(load(buffer + column) * gain + (zero + ROUNDER)));
+        if (codes.type == INT8)
+            scales[row] = row_to_int8(values, *scaling, row_codes, buffer);
+        else if (input.type == BF16)
+            scales[row] = row_to_int16(values, BF16, row_codes);
+        else
+            scales[row] = row_to_int16(values, FP32, row_codes);
     }
 }

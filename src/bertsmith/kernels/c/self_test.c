@@ -12,6 +12,7 @@ typedef struct {
     float input[ROWS][DEPTH];
     float weight[COLUMNS][DEPTH];
     int8_t codes[COLUMNS][DEPTH];
+    int16_t wide_codes[COLUMNS][DEPTH];
     float input_scaling[2][DEPTH];
     float weight_scaling[2][COLUMNS];
     float output[ROWS][COLUMNS];
@@ -25,19 +26,22 @@ static void fill(Example *example) {
         for (int row = 0; row < ROWS; row++)
             example->input[row][depth] = depth < 2 ? 254 * depth - 100 : (row * 37 + depth * depth) % 255 - 100;
         for (int column = 0; column < COLUMNS; column++) {
-            int code = (column * column + depth * 29) % (2 * LARGEST_INT8_WEIGHT + 1) - LARGEST_INT8_WEIGHT;
+            int code = (column * column + depth * 29) % (LARGEST_INT8_PAIR + 1) - LARGEST_INT8_PAIR / 2;
             example->weight[column][depth] = code;
             example->codes[column][depth] = code;
+            example->wide_codes[column][depth] = code;
             example->weight_scaling[0][column] = 1;
             example->weight_scaling[1][column] += code;
         }
     }
 }
 
-static bool multiplies_exactly(Example *example, Type type) {
+static bool multiplies_rightly(Example *example, Type type) {
     Matrix input = matrix_at(example->input, FP32, ROWS, DEPTH, DEPTH);
-    Matrix weight = type == INT8 ? matrix_at(example->codes, INT8, COLUMNS, DEPTH, DEPTH)
-                                 : matrix_at(example->weight, FP32, COLUMNS, DEPTH, DEPTH);
+    Matrix weight = matrix_at(example->weight, FP32, COLUMNS, DEPTH, DEPTH);
+    if (is_quantized(type))
+        weight =
+            matrix_at(type == INT8 ? (void *)example->codes : example->wide_codes, type, COLUMNS, DEPTH, DEPTH);
     Index packed_values = packed_bytes(type, COLUMNS, DEPTH) / bytes_of(type);
     Matrix packed = matrix_at(example->packed, type, 1, packed_values, packed_values);
     Matrix input_scaling = matrix_at(example->input_scaling, FP32, 2, DEPTH, DEPTH);
@@ -49,12 +53,14 @@ static bool multiplies_exactly(Example *example, Type type) {
                0, 0, NULL, 0))
         return false;
 
+    // Only int16 rounds these inputs, each by less than 0.02.
+    float tolerance = type == INT16 ? 0.02f * DEPTH * 127 : 0;
     for (int row = 0; row < ROWS; row++) {
         for (int column = 0; column < COLUMNS; column++) {
             float sum = 0;
             for (int depth = 0; depth < DEPTH; depth++)
                 sum += example->input[row][depth] * example->weight[column][depth];
-            if (sum != example->output[row][column])
+            if (!(__builtin_fabsf(sum - example->output[row][column]) <= tolerance))
                 return false;
         }
     }
@@ -78,8 +84,8 @@ bool passes_self_test(void) {
         return false;
     fill(example);
     bool passes = has_right_functions();
-    for (Type type = FP32; type <= INT8; type++)
-        passes = passes && multiplies_exactly(example, type);
+    for (Type type = FP32; type <= INT16; type++)
+        passes = passes && multiplies_rightly(example, type);
     free(example);
     return passes;
 }

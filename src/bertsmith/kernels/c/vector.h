@@ -24,7 +24,7 @@
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
-// A word is 32 bits: one fp32 value, two bf16 values or four int8 values.
+// A word is 32 bits: one fp32 value, two bf16 or int16 values, or four int8 values.
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 
 #define VECTOR_BYTES (4 * LANES)

@@ -86,6 +86,8 @@ INLINE void multiply_with_tiles(Type type, bool has_lower_half, const BlockProdu
 void multiply_block(const BlockProduct *product) {
     if (product->left.type == FP32)
         multiply_with_vectors(FP32, *product);
+    else if (product->left.type == INT16)
+        multiply_with_vectors(INT16, *product);
     else if (product->left.type == BF16)
         multiply_with_tiles(BF16, product->rows > HALF, product);
     else

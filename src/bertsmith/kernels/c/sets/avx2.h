@@ -54,12 +54,21 @@ INLINE void store_lowest_bytes(void *to, Words words) {
     _mm_storel_epi64(to, bytes);
 }
 
+INLINE void store_lowest_halves(void *to, Words words) {
+    __m256i halves = (__m256i)(words & 0xffff);
+    _mm_storeu_si128(to, _mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+}
+
+INLINE Ints add_int16_products(Ints sums, Words left, Words right) {
+    return sums + (Ints)_mm256_madd_epi16((__m256i)left, (__m256i)right);
+}
+
 INLINE Floats add_bf16_products(Floats sums, Words left, Words right) {
     return add_bf16_products_in_fp32(sums, left, right);
 }
 
 // Two products are first summed in 16 bits, which larger weights would overflow.
-#define LARGEST_INT8_WEIGHT 64
+#define LARGEST_INT8_PAIR 128
 #define LOWEST_INPUT_CODE 0
 
 INLINE Ints add_int8_products(Ints sums, Words inputs, Words weights) {

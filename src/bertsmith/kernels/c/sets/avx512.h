@@ -36,6 +36,10 @@ INLINE Floats load_bf16(const void *from) {
     return (Floats)((Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
 }
 
+INLINE void store_lowest_halves(void *to, Words words) {
+    _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)words));
+}
+
 INLINE void store_lowest_bytes(void *to, Words words) {
     _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)words));
 }
@@ -75,15 +79,24 @@ INLINE Floats add_bf16_products(Floats sums, Words left, Words right) {
 #define LOWEST_INPUT_CODE 0
 
 #ifdef __AVX512VNNI__
-#define LARGEST_INT8_WEIGHT 127
+#define LARGEST_INT8_PAIR 254
+
+INLINE Ints add_int16_products(Ints sums, Words left, Words right) {
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(left), "v"(right));
+    return sums;
+}
 
 INLINE Ints add_int8_products(Ints sums, Words inputs, Words weights) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
     return sums;
 }
 #else
+INLINE Ints add_int16_products(Ints sums, Words left, Words right) {
+    return sums + (Ints)_mm512_madd_epi16((__m512i)left, (__m512i)right);
+}
+
 // Two products are first summed in 16 bits, which larger weights would overflow.
-#define LARGEST_INT8_WEIGHT 64
+#define LARGEST_INT8_PAIR 128
 
 INLINE Ints add_int8_products(Ints sums, Words inputs, Words weights) {
     __m512i pairs = _mm512_maddubs_epi16((__m512i)inputs, (__m512i)weights);

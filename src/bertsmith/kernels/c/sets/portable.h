@@ -60,12 +60,22 @@ INLINE void store_lowest_bytes(void *to, Words words) {
     memcpy(to, &bytes, sizeof bytes);
 }
 
-// In each lane, these two multiply the values of one word by those of the other, and add them all to the sum.
+INLINE void store_lowest_halves(void *to, Words words) {
+    Halves halves = __builtin_convertvector(words, Halves);
+    memcpy(to, &halves, sizeof halves);
+}
+
+// In each lane, these three multiply the values of one word by those of the other, and add them all to the sum.
 INLINE Floats add_bf16_products(Floats sums, Words left, Words right) {
     return add_bf16_products_in_fp32(sums, left, right);
 }
 
-#define LARGEST_INT8_WEIGHT 127
+INLINE Ints add_int16_products(Ints sums, Words left, Words right) {
+    sums += ((Ints)left >> 16) * ((Ints)right >> 16);
+    return sums + ((Ints)(left << 16) >> 16) * ((Ints)(right << 16) >> 16);
+}
+
+#define LARGEST_INT8_PAIR 254
 
 #ifdef __ARM_FEATURE_DOTPROD
 #include <arm_neon.h>
