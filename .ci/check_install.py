@@ -3,7 +3,7 @@
     python .ci/check_install.py         # a wheel, built from the working tree
     python .ci/check_install.py --git   # the last commit, by git+file://
 
-The commands run with no terminal, in a locale of ASCII.
+The commands run with no terminal, in a locale of ASCII. Last comes an install with no compiler.
 """
 
 import json
@@ -20,13 +20,18 @@ ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONPA
 DISHES, VERDICTS = "饭面汤茶菜鱼肉粥", {"好评": "很好吃", "差评": "太难吃"}
 
 
-def run(*command: object, code: int = 0) -> str:
-    """Gives what it printed, or if it is meant to fail, its message."""
+def completed(*command: object, code: int = 0, **variables: str) -> subprocess.CompletedProcess[str]:
     print("$", ascii(" ".join(map(str, command))), flush=True)
-    options = {"stdin": subprocess.DEVNULL, "capture_output": True, "encoding": "utf-8", "env": os.environ | ASCII}
-    done = subprocess.run(list(map(str, command)), **options)
+    options = {"stdin": subprocess.DEVNULL, "capture_output": True, "encoding": "utf-8"}
+    done = subprocess.run(list(map(str, command)), env=os.environ | ASCII | variables, **options)
     if done.returncode != code or "Traceback" in done.stderr:
         sys.exit(f"Exit code {done.returncode}:\n{done.stdout}{done.stderr}")
+    return done
+
+
+def run(*command: object, code: int = 0) -> str:
+    """Gives what it printed, or if it is meant to fail, its message."""
+    done = completed(*command, code=code)
     return done.stderr if code else done.stdout
 
 
@@ -66,6 +71,16 @@ def use(bertsmith: Path) -> None:
         assert f'pip install "bertsmith[{extra}]"' in run(bertsmith, *command, code=2)
 
 
+def check_kernels(scripts: Path) -> None:
+    bertsmith = scripts / "bertsmith"
+    assert json.loads(run(bertsmith, "info", "my-classifier", "--json"))["kernels"] != "torch"
+
+    completed(scripts / "python", "-m", "pip", "install", "--force-reinstall", "--no-deps", CHECKOUT, CC="false")
+    done = completed(bertsmith, "predict", "my-classifier", "第1家的汤很好吃。", "--json")
+    assert json.loads(done.stdout)["label"] == "好评"
+    assert done.stderr.count("Install a C compiler") == 1
+
+
 def main() -> None:
     with TemporaryDirectory() as folder:
         os.chdir(folder)
@@ -73,6 +88,7 @@ def main() -> None:
         scripts = Path(folder, "env", "Scripts" if os.name == "nt" else "bin")
         install(scripts, "--git" in sys.argv)
         use(scripts / "bertsmith")
+        check_kernels(scripts)
         os.chdir(CHECKOUT)
 
 
