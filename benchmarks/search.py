@@ -1,0 +1,183 @@
+"""How well search ranks, before and after training, and what it costs in time and memory.
+
+    python benchmarks/search.py DATA RUNS LINE...
+
+DATA has the folders nfcorpus, zh_pairs, sst2 and goemotions. RUNS is a scratch folder, which keeps the trained
+models. `search_speed.py` has the races with sentence-transformers.
+"""
+
+import argparse
+import csv
+import gzip
+import json
+import os
+import resource
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from random import Random
+from statistics import median
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+
+import bertsmith
+from bertsmith.cli.allocator import keep_freed_memory
+from bertsmith.tasks.pretrained.passages import SearchEncoder
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+RERANKED_QUERIES = 3
+HELD_OUT_QUESTIONS = 2000
+
+
+def lines_of(path: Path) -> list[str]:
+    """Of the file, or of its compressed copy."""
+    content = path.read_bytes() if path.exists() else gzip.decompress(Path(f"{path}.gz").read_bytes())
+    return content.decode().strip().split("\n")
+
+
+def texts_by_id(path: Path) -> dict[str, str]:
+    rows = map(json.loads, lines_of(path))
+    return {row["_id"]: f"{row.get('title', '')} {row['text']}".strip() for row in rows}
+
+
+def judged_pairs(folder: Path, split: str) -> list[tuple[str, str]]:
+    """The ids of a query and of a document that is relevant to it."""
+    rows = [line.split("\t") for line in lines_of(folder / "qrels" / f"{split}.tsv")[1:]]
+    return [(query, document) for query, document, _ in rows]
+
+
+def questions(folder: Path) -> list[str]:
+    texts = texts_by_id(folder / "queries.jsonl")
+    return list(dict.fromkeys(texts[query] for query, _ in judged_pairs(folder, "test")))
+
+
+def show(name: str, metrics: dict[str, float]) -> None:
+    print(name, {key: round(value, 4) for key, value in metrics.items()}, flush=True)
+
+
+@contextmanager
+def timed(name: str) -> Iterator[None]:
+    wall, cpu = time.perf_counter(), time.process_time()
+    yield
+    show(name, {"minutes": (time.perf_counter() - wall) / 60, "cpu_minutes": (time.process_time() - cpu) / 60})
+
+
+def nfcorpus(data: Path, runs: Path) -> None:
+    for truncate in (True, False):
+        report = bertsmith.load(MINILM).evaluate(data / "nfcorpus", truncate=truncate)
+        show("truncated" if truncate else "in windows", report["metrics"])
+    show("BM25", report["baseline"]["metrics"])
+
+
+def nfcorpus_trained(data: Path, runs: Path) -> None:
+    with timed("finetune"):
+        model = bertsmith.finetune(data / "nfcorpus", runs / "nfcorpus", model=MINILM)
+    show("dev, before", model.run["metrics_before"])
+    show("dev", model.run["metrics"])
+    for truncate in (False, True):
+        report = model.evaluate(data / "nfcorpus", truncate=truncate)
+        show("test, truncated" if truncate else "test, in windows", report["metrics"])
+
+
+def rerank(data: Path, runs: Path) -> None:
+    """Each query's best 100 hits, rescored by both libraries."""
+    import torch
+    from sentence_transformers import CrossEncoder
+
+    folder = data / "nfcorpus"
+    documents = list(texts_by_id(folder / "corpus.jsonl").values())
+    model, peer = bertsmith.load(MINILM), CrossEncoder(RERANKER, device="cpu", activation_fn=torch.nn.Sigmoid())
+    reranker = bertsmith.load(RERANKER, precision="fp32")
+    for query in Random(0).sample(questions(folder), RERANKED_QUERIES):
+        hits = model.search(query, folder, top_k=100, rerank=reranker, truncate=True)["hits"]
+        ours = np.array([hit["score"] for hit in hits])
+        theirs = peer.predict([(query, documents[hit["row"]]) for hit in hits], batch_size=8)
+        show(query, {"largest_relative_difference_ppm": 1e6 * float(np.abs(ours / theirs - 1).max())})
+        print("  same order:", bool((np.diff(theirs) <= 0).all()))
+
+
+def zh_pairs(data: Path, runs: Path) -> None:
+    """The file's first lines are the test, and their answers are the documents."""
+    lines = lines_of(data / "zh_pairs" / "nlpcc2016.tsv")
+    test, train = runs / "test.tsv", runs / "train.tsv"
+    test.write_text("\n".join(lines[:HELD_OUT_QUESTIONS]) + "\n", "utf-8")
+    train.write_text("\n".join(lines[HELD_OUT_QUESTIONS:]) + "\n", "utf-8")
+    report = bertsmith.load(MULTILINGUAL).evaluate(test)
+    show("BM25", report["baseline"]["metrics"])
+    show("before", report["metrics"])
+    with timed("finetune"):
+        model = bertsmith.finetune(train, runs / "zh_pairs", model=MULTILINGUAL)
+    show("trained", model.evaluate(test)["metrics"])
+
+
+def short_texts(data: Path) -> list[str]:
+    reviews = [line.split("\t")[0].strip() for line in lines_of(data / "sst2" / "train.tsv")[1:]]
+    comments = [row[0] for row in csv.reader(lines_of(data / "goemotions" / "train.tsv"), delimiter="\t")]
+    return list(dict.fromkeys([*reviews, *comments]))
+
+
+def large_corpus(count: int) -> Callable[[Path, Path], None]:
+    """The cost of exact search does not depend on what the vectors are, so the documents get random ones.
+
+    They go in a cache of their own. Run it twice: the second process finds them there, as a second search does.
+    """
+
+    def random_vectors(encoder: SearchEncoder, texts: Any, ask: Any) -> Iterator[np.ndarray]:
+        generator = np.random.default_rng(0)
+        for _ in texts:
+            yield generator.standard_normal((1, encoder.width), np.float32) / np.float32(encoder.width**0.5)
+
+    def measure(data: Path, runs: Path) -> None:
+        path = runs / f"{count}.jsonl"
+        if not path.exists():
+            texts = short_texts(data)
+            with path.open("w", encoding="utf-8") as file:
+                for row in range(count):
+                    print(json.dumps({"id": row, "text": f"{texts[row % len(texts)]} {row}"}), file=file)
+        asked = questions(data / "nfcorpus")
+        model = bertsmith.load(MINILM)
+        seconds = []
+        with (
+            patch.dict(os.environ, BERTSMITH_CACHE=str(runs / "random-vectors")),
+            patch.object(SearchEncoder, "embed_documents", random_vectors),
+        ):
+            for query in asked[: 1 + 10**7 // count]:
+                started = time.perf_counter()
+                model.search(query, path)
+                seconds.append(time.perf_counter() - started)
+        first, *others = seconds
+        figures = {"first_s": first, "median_ms": 1000 * median(others), "slowest_ms": 1000 * max(others)}
+        show(f"{count:,}", figures | {"peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024})
+
+    return measure
+
+
+LINES = {
+    "nfcorpus": nfcorpus,
+    "nfcorpus_trained": nfcorpus_trained,
+    "rerank": rerank,
+    "zh_pairs": zh_pairs,
+    "100k": large_corpus(100_000),
+    "1m": large_corpus(1_000_000),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("runs", type=Path)
+    parser.add_argument("lines", nargs="+", choices=LINES)
+    arguments = parser.parse_args()
+    arguments.runs.mkdir(parents=True, exist_ok=True)
+    keep_freed_memory()  # as the command line does
+    for line in arguments.lines:
+        LINES[line](arguments.data, arguments.runs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,164 @@
+"""Embedding documents and training a sentence encoder, beside sentence-transformers' PyTorch backend.
+
+    python benchmarks/search_speed.py DATA embed|train|train_zh [--rounds N]
+
+All take turns in one process, with our allocator setting. Loading is outside the time.
+
+`embed` takes a sample of nfcorpus, cut to the model's length. Ours is a whole first search, with an empty cache.
+
+In training, both take the same number of steps on the same pairs, with dropout, fused AdamW and clipping. No two
+pairs share a text, and every text fits in one window, so neither side saves work by its way of reading. The peer
+is MultipleNegativesRankingLoss in a bare loop, which spares it the cost of its Trainer.
+"""
+
+import argparse
+import copy
+import os
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from math import ceil
+from pathlib import Path
+from random import Random
+from statistics import median
+from time import perf_counter
+from unittest.mock import patch
+
+import torch
+from search import MINILM, MULTILINGUAL, judged_pairs, lines_of, texts_by_id
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+import bertsmith
+from bertsmith.cli.allocator import keep_freed_memory
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.runs.search_training import SearchJob
+from bertsmith.runs.training_data import read_training_data
+from bertsmith.runs.tuning import TuningOptions
+from bertsmith.runtime.hardware import Hardware
+
+DOCUMENTS = 96
+Pairs = list[tuple[str, str]]
+# Each returns its seconds. The first is the one that the others are compared with.
+Contenders = dict[str, Callable[[], float]]
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    started = perf_counter()
+    work()
+    return perf_counter() - started
+
+
+def embedding(data: Path) -> Contenders:
+    documents = Random(0).sample(list(texts_by_id(data / "nfcorpus" / "corpus.jsonl").values()), DOCUMENTS)
+
+    def ours(model: bertsmith.Model) -> float:
+        with tempfile.TemporaryDirectory() as cache, patch.dict(os.environ, BERTSMITH_CACHE=cache):
+            return seconds_of(partial(model.search, "a query", documents, truncate=True))
+
+    def theirs(model: SentenceTransformer, batch: int) -> float:
+        return seconds_of(partial(model.encode, documents, batch_size=batch))
+
+    contenders: Contenders = {}
+    for precision in ("auto", "int8"):
+        model = bertsmith.load(MINILM, device="cpu", precision=precision)
+        ours(model)  # the model hashes its weights once
+        contenders[f"bertsmith, {precision}"] = partial(ours, model)
+    peer = SentenceTransformer(MINILM, device="cpu", model_kwargs={"dtype": Hardware.choose("cpu", "auto").dtype})
+    quantized = torch.ao.quantization.quantize_dynamic(copy.deepcopy(peer).float(), {torch.nn.Linear})
+    for batch in (4, 32):
+        contenders[f"sentence-transformers, batch {batch}"] = partial(theirs, peer, batch)
+    contenders["sentence-transformers, dynamic int8, batch 4"] = partial(theirs, quantized, 4)
+    return contenders
+
+
+def nfcorpus_pairs(data: Path, count: int) -> Pairs:
+    folder = data / "nfcorpus"
+    queries, documents = (texts_by_id(folder / f"{name}.jsonl") for name in ("queries", "corpus"))
+    pairs = [(queries[query], documents[document]) for query, document in judged_pairs(folder, "train")]
+    tokenizer = SentenceTransformer(MINILM, device="cpu").tokenizer
+    cut = []
+    for query, document in distinct(pairs, count):
+        spans = tokenizer(document, truncation=True, max_length=256, return_offsets_mapping=True)["offset_mapping"]
+        cut.append((query, document[: spans[-2][1]]))
+    return cut
+
+
+def distinct(pairs: Pairs, count: int) -> Pairs:
+    seen: set[str] = set()
+    chosen = []
+    for pair in Random(0).sample(pairs, len(pairs)):
+        if len(chosen) < count and seen.isdisjoint(pair):
+            chosen.append(pair)
+            seen.update(pair)
+    return chosen
+
+
+def training(name: str, pairs: Pairs, batch: int) -> Contenders:
+    hardware = Hardware.choose("cpu", "auto")
+    steps = len(pairs) // batch
+    tokenizer = bertsmith.load(name).tokenizer
+    tokens = sum(len(tokenizer.encode(text)) for pair in pairs for text in pair)
+    dataset = read_training_data(None, pairs, ReadOptions(), ColumnSchema("similarity"), None)
+    options = TuningOptions(epochs=100, batch_tokens=ceil(tokens / steps))
+    trainer = SearchJob.read(options, hardware, dataset, pairs, ReadOptions(), name).set_up().trainer
+
+    def ours() -> None:
+        for _ in range(steps):
+            trainer.step()
+        assert trainer.progress.epochs % 1 == 0
+
+    def peer(attention: str) -> Callable[[], None]:
+        model = SentenceTransformer(name, device="cpu", model_kwargs={"attn_implementation": attention}).train()
+        loss = MultipleNegativesRankingLoss(model)
+        optimizer = torch.optim.AdamW(model.parameters(), 2e-5, fused=True)
+        batches = [
+            [model.preprocess(list(side)) for side in zip(*pairs[start : start + batch], strict=True)]
+            for start in range(0, len(pairs), batch)
+        ]
+
+        def run() -> None:
+            for sides in batches:
+                with hardware.autocast():
+                    value = loss([dict(side) for side in sides], None)
+                value.backward()
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+
+        return run
+
+    runs = {"bertsmith": ours} | {f"sentence-transformers, {kind}": peer(kind) for kind in ("sdpa", "eager")}
+    return {title: partial(seconds_of, run) for title, run in runs.items()}
+
+
+def contenders_for(line: str, data: Path) -> Contenders:
+    if line == "embed":
+        return embedding(data)
+    if line == "train":
+        return training(MINILM, nfcorpus_pairs(data, 2 * 16), 16)
+    rows = [line.split("\t") for line in lines_of(data / "zh_pairs" / "nlpcc2016.tsv")]
+    return training(MULTILINGUAL, distinct([(row[0], row[1]) for row in rows], 2 * 64), 64)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("line", choices=["embed", "train", "train_zh"])
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    keep_freed_memory()
+    contenders = contenders_for(arguments.line, arguments.data)
+    # The first round warms up.
+    _, *rounds = ({name: run() for name, run in contenders.items()} for _ in range(1 + arguments.rounds))
+    first = next(iter(contenders))
+    print(f"| Contender | Seconds | Its time over that of {first} (range) |\n|---|---|---|")
+    for name in contenders:
+        ratios = [times[name] / times[first] for times in rounds]
+        seconds = median(times[name] for times in rounds)
+        print(f"| {name} | {seconds:.2f} | {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) |")
+
+
+if __name__ == "__main__":
+    main()
