@@ -5,8 +5,12 @@ import torch
 
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
+from bertsmith.nn.batch import pack
+from bertsmith.nn.bert import Bert
+from bertsmith.nn.config import BertConfig
 from bertsmith.runs.pretraining import PretrainJob
 from bertsmith.runs.recipes import PretrainOptions
+from bertsmith.runtime import native
 from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.tasks.objectives.memory import least_bytes, parameter_bytes
 
@@ -40,6 +44,24 @@ def test_the_parameters_take_what_adamw_holds(corpus_file):
         for tensor in (parameter, parameter.grad, state["exp_avg"], state["exp_avg_sq"])
     )
     assert parameter_bytes(network.config) == least_bytes(network.config, 0, CPU) == held
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_a_long_text_is_not_refused_for_memory_that_it_does_not_need(is_plain):
+    length = 1000
+    config = BertConfig(
+        vocab_size=10,
+        hidden_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        intermediate_size=128,
+        max_position_embeddings=length,
+    )
+    bert = Bert(config)
+    with native.using(None if is_plain else native.active()):
+        kept = bytes_kept_for_backward(lambda: bert.encode(pack([[5] * length], [length])), bert)
+        least = least_bytes(config, length, CPU) - parameter_bytes(config)
+    assert kept / 5 < least < kept
 
 
 @pytest.mark.parametrize("recipe", ["fast", "paper"])

@@ -7,6 +7,7 @@ from bertsmith.errors import InputError
 from bertsmith.nn.architecture import Architecture
 from bertsmith.nn.config import BertConfig
 from bertsmith.nn.parameters import describe_shape
+from bertsmith.runtime import native
 from bertsmith.runtime.hardware import Hardware
 
 # A weight, its gradient and Adam's two moments, in fp32.
@@ -46,9 +47,11 @@ def activation_bytes(config: BertConfig, length: int, dtype: torch.dtype) -> int
 
 def least_bytes(config: BertConfig, length: int, hardware: Hardware) -> int:
     """Counts only what training on one text of this length cannot do without."""
-    if hardware.device.type != "cpu":
-        return parameter_bytes(config)  # a GPU's attention kernels need not keep the scores
-    return parameter_bytes(config) + length * _attention_scores(config, length) * hardware.dtype.itemsize
+    values = config.num_hidden_layers * (4 * config.hidden_size + config.intermediate_size)
+    # A GPU's attention need not keep the scores, and our CPU kernel does not.
+    if hardware.device.type == "cpu" and hardware.kernels == native.PLAIN:
+        values += _attention_scores(config, length)
+    return parameter_bytes(config) + length * values * hardware.dtype.itemsize
 
 
 def check_memory(config: BertConfig, length: int, hardware: Hardware) -> None:
