@@ -3,6 +3,7 @@
 import platform
 import re
 import subprocess
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from build_kernels import FLAGS, SOURCES
 
 import bertsmith
 from bertsmith import InputError
+from bertsmith.kernels.packed_linear import float_linear
 from bertsmith.kernels.word_loss import word_loss
 from bertsmith.nn.batch import pack
 from bertsmith.nn.bert import Bert
@@ -93,6 +95,15 @@ def test_no_result_depends_on_the_number_of_threads():
     finally:
         torch.set_num_threads(threads)
     torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+def test_a_copy_of_a_packed_layer_reads_its_own_memory():
+    plain = torch.nn.Linear(40, 24).requires_grad_(False)
+    x = torch.randn(3, 40)
+    layer = float_linear(native.load("portable"), [plain], torch.float32)
+    copy = deepcopy(layer)
+    layer._weight.tensor.zero_()
+    torch.testing.assert_close(copy(x), plain(x))
 
 
 def test_the_kernels_run_on_the_threads_of_pytorch():

@@ -41,6 +41,7 @@ class KernelsInAProgram:
         return bool(self.ask("passes_self_test"))
 
     def run(self, function, *arguments):
+        arguments = [value.tensor if isinstance(value, native.Constant) else value for value in arguments]
         if self.ask(function, native.SIGNATURES[function], arguments):
             raise RuntimeError(f"The arguments of {function} do not fit each other.")
 

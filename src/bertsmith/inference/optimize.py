@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from bertsmith.inference.sample import sample_batch
 from bertsmith.kernels.layer_norm import LayerNorm
 from bertsmith.kernels.packed_linear import PackedLinear, PlainLinear, float_linear, int8_linear, int16_linear
+from bertsmith.nn.bert import Block
 from bertsmith.runtime import native
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import TrainedBert
@@ -38,6 +39,7 @@ def optimize_for_inference(model: TrainedBert, hardware: Hardware) -> TrainedBer
         return float_linear(kernels, layers, dtype)
 
     for block in bert.blocks:
+        assert isinstance(block, Block)
         layers = _linear_layers(block)
         block.joined_qkv = packed(layers.pop("query"), layers.pop("key"), layers.pop("value"))
         for name, layer in layers.items():

@@ -12,7 +12,7 @@ from bertsmith.kernels.calling import gradients_by_reference, new_column_sums, w
 from bertsmith.kernels.dropout import NO_DROPOUT, HashedDropout
 from bertsmith.kernels.dropout import dropout as apply_dropout
 from bertsmith.runtime import native
-from bertsmith.runtime.native import FLOAT_TYPES, Kernels
+from bertsmith.runtime.native import FLOAT_TYPES, Argument, Kernels
 
 # The layout of a packed weight: blocks of this many outputs, whose inputs are padded to this many bytes.
 _BLOCK, _STEP_BYTES = 32, 64
@@ -76,16 +76,16 @@ def pack_weight(kernels: Kernels, weight: Tensor, dtype: torch.dtype) -> Tensor:
 def run_linear(
     kernels: Kernels,
     x: Tensor,
-    packed_weight: Tensor,
+    packed_weight: Argument,
     output: Tensor,
-    bias: Tensor | None = None,
+    bias: Argument | None = None,
     activation: str | None = None,
     gate: Tensor | None = None,
     residual: Tensor | None = None,
-    scaling: tuple[Tensor | None, Tensor | None] = (None, None),
+    scaling: tuple[Argument | None, Argument | None] = (None, None),
     slopes: Tensor | None = None,
     dropout: HashedDropout = NO_DROPOUT,
-    norm: tuple[Tensor | None, float] = (None, 0),
+    norm: tuple[Argument | None, float] = (None, 0),
 ) -> None:
     """`linear` of c/kernels.h."""
     code = ACTIVATION_CODES[activation]

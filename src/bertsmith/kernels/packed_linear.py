@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from bertsmith.kernels.calling import with_plain_rows
 from bertsmith.kernels.linear import finish, pack_weight, run_linear
-from bertsmith.runtime.native import Kernels
+from bertsmith.runtime.native import Constant, Kernels
 
 # The kernel's limit on the length of a row of int16 weights, less some room for rounding.
 _LONGEST_INT16_ROW = 32_000
@@ -49,17 +49,18 @@ class PackedLinear(nn.Module):
     ) -> None:
         super().__init__()
         self._kernels = kernels
-        self._weight = packed_weight
-        self._bias = bias.detach()
+        self._weight = Constant(packed_weight)
+        self._bias = Constant(bias.detach().clone())
         self._outputs = len(bias)
         self._dtype = dtype
-        self._scaling = scaling
-        self._norm: tuple[Tensor | None, float] = None, 0
+        for_input, for_weight = (None if part is None else Constant(part) for part in scaling)
+        self._scaling = for_input, for_weight
+        self._norm: tuple[Constant | None, float] = None, 0
 
     def absorb(self, norm: nn.LayerNorm) -> None:
         """From now on it also applies this norm to its output, while that is still in the cache."""
         bias = torch.zeros_like(norm.weight) if norm.bias is None else norm.bias
-        self._norm = torch.stack([norm.weight, bias]), norm.eps
+        self._norm = Constant(torch.stack([norm.weight, bias])), norm.eps
 
     def forward(
         self,

@@ -45,19 +45,31 @@ _NO_MEMORY = 1
 _pack_matrix = struct.Struct("=Q5q").pack
 
 
-class _Matrix:
-    """How ctypes passes a tensor of one or two dimensions."""
+def _as_matrix(tensor: Tensor) -> bytes:
+    """The C struct for a tensor of one or two dimensions."""
+    if not tensor.is_cpu:
+        raise TypeError(f"Expected a tensor on the CPU, and not on {tensor.device}.")
+    shape = tensor.shape
+    if len(shape) == 1:
+        return _pack_matrix(tensor.data_ptr(), TYPE_CODES[tensor.dtype], 1, *shape, 0, *tensor.stride())
+    return _pack_matrix(tensor.data_ptr(), TYPE_CODES[tensor.dtype], *shape, *tensor.stride())
 
-    @staticmethod
-    def from_param(tensor: Tensor | None) -> bytes | None:
-        if tensor is None:
-            return None
-        if not tensor.is_cpu:
-            raise TypeError(f"Expected a tensor on the CPU, and not on {tensor.device}.")
-        shape = tensor.shape
-        if len(shape) == 1:
-            return _pack_matrix(tensor.data_ptr(), TYPE_CODES[tensor.dtype], 1, *shape, 0, *tensor.stride())
-        return _pack_matrix(tensor.data_ptr(), TYPE_CODES[tensor.dtype], *shape, *tensor.stride())
+
+class Constant:
+    """A tensor whose struct is made once, because a short text pays for each step in Python.
+
+    The struct holds an address, so the tensor must be one that nobody else has, and that nobody can move.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self._as_parameter_ = _as_matrix(tensor)  # what ctypes passes
+
+    def __reduce__(self) -> tuple[type["Constant"], tuple[Tensor]]:
+        return Constant, (self.tensor.clone(),)  # sending a tensor to another process moves it
+
+
+Argument = Tensor | Constant
 
 
 class Kernels:
@@ -72,14 +84,15 @@ class Kernels:
         self._library.passes_self_test.restype = ctypes.c_bool
         self._library.can_run.restype = ctypes.c_bool
         self._functions: dict[str, Callable[..., int]] = {}
-        kinds = {"m": _Matrix, "i": ctypes.c_int64, "f": ctypes.c_double}
+        kinds = {"m": ctypes.c_char_p, "i": ctypes.c_int64, "f": ctypes.c_double}
         for function, signature in SIGNATURES.items():
             compiled = getattr(self._library, function)
             compiled.argtypes = [ctypes.c_int64, *(kinds[letter] for letter in signature)]
             self._functions[function] = compiled
 
-    def run(self, function: str, *arguments: Tensor | float | None) -> None:
-        status = self._functions[function](torch.get_num_threads(), *arguments)
+    def run(self, function: str, *arguments: Argument | float | None) -> None:
+        for_c = [_as_matrix(value) if isinstance(value, Tensor) else value for value in arguments]
+        status = self._functions[function](torch.get_num_threads(), *for_c)
         if status == _NO_MEMORY:
             raise torch.OutOfMemoryError(f"There is not enough memory for {function}.")
         if status:

@@ -1,5 +1,6 @@
 """Reading and writing files of weights."""
 
+import math
 import pickle
 from pathlib import Path
 
@@ -89,7 +90,7 @@ def take_weights(network: nn.Module, weights: dict[str, Tensor], naming: Naming,
 
 def is_finite(tensor: Tensor) -> bool:
     # One pass and no temporary: a NaN or an infinity shows in the extremes.
-    return all(extreme.isfinite() for extreme in tensor.aminmax())
+    return all(math.isfinite(extreme.item()) for extreme in tensor.aminmax())
 
 
 def write_weights(folder: Path, tensors: dict[str, Tensor]) -> None:
