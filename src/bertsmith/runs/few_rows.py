@@ -20,8 +20,8 @@ _FEW_ROWS_A_LABEL = 50
 _MOST_ROWS = 20_000
 _MOST_CROSS_VALIDATED_ROWS = 1000
 # For a model of MiniLM's size or larger. A smaller one has further to go.
-_EPOCHS = 4
-_FEWEST_STEPS = 24
+_FEWEST_EPOCHS, _MOST_EPOCHS = 4, 8
+_WANTED_STEPS = 24
 _MINILM_SMALLNESS = 4
 _LR_FACTOR = 2.5
 
@@ -57,25 +57,26 @@ def for_few_rows(
 ) -> TuningSettings:
     config = task.model.network.config
     smallness = smallness_of(config)
-    lr = options.given_or(
-        "lr",
-        Chosen(
-            two_digits(_LR_FACTOR * usual_learning_rate(smallness)),
-            "It follows the model's size, and is higher for a head that starts from a linear probe.",
-        ),
-    )
     batch_size = 16 if len(dataset.examples) <= 500 else 32
     batch_tokens = options.given_or(
         "batch_tokens",
         Chosen(math.ceil(batch_size * dataset.sizes.mean()), f"{batch_size} rows of the usual length."),
     )
-    stretch = max(1, smallness / _MINILM_SMALLNESS) ** (1 / 3)
-    epochs = round(stretch * max(_EPOCHS, math.ceil(_FEWEST_STEPS / dataset.steps_an_epoch(batch_tokens.value))))
+    steps_an_epoch = dataset.steps_an_epoch(batch_tokens.value)
+    epochs = min(max(_FEWEST_EPOCHS, math.ceil(_WANTED_STEPS / steps_an_epoch)), _MOST_EPOCHS)
+    # A dozen rows are soon learned by heart, and then the model is better the nearer it stays to the probe.
+    caution = min(1, epochs * steps_an_epoch / _WANTED_STEPS) ** 0.5
+    why = "It follows the model's size, and is higher for a head that starts from a linear probe."
+    lr = options.given_or("lr", Chosen(two_digits(caution * _LR_FACTOR * usual_learning_rate(smallness)), why))
+    epochs = round(epochs * max(1, smallness / _MINILM_SMALLNESS) ** (1 / 3))
     default = Chosen(Budget(epochs=epochs), "A head that starts from a linear probe needs only a few epochs.")
     budget = options.budget_or(default)
+    schedule = replace(usual.schedule, lr=lr.value)
+    if budget is default:
+        schedule = replace(schedule, fewest_warmup_steps=1)
     return TuningSettings.from_choices(
         budget=budget,
-        schedule=Chosen(replace(usual.schedule, lr=lr.value, short_warmup=budget is default), lr.why),
+        schedule=Chosen(schedule, lr.why),
         batch_tokens=batch_tokens,
         micro_batch_tokens=usual.micro_batch_tokens,
         seed=options.chosen_seed(),

@@ -14,7 +14,7 @@ from bertsmith.errors import InputError, check_range
 from bertsmith.nn.config import MAX_POSITIONS
 from bertsmith.report.run_page import SettingRow
 from bertsmith.training.budget import Budget
-from bertsmith.training.optimizer import FEWEST_WARMUP_STEPS, Schedule
+from bertsmith.training.optimizer import Schedule
 
 SHORTEST_PAIR = 5
 _RANGES = {
@@ -99,10 +99,6 @@ class RunSchedule(Schedule):
 
     token_share: float = 1.0  # for the rows of the token table that fine-tuning trains
     embedding_share: float = 1.0  # for the whole tables of tokens, positions and segments
-    short_warmup: bool = False  # for a run of a few dozen steps, whose warm-up is just its share of them
-
-    def lr_at(self, spent: float, step: int) -> float:
-        return super().lr_at(spent, FEWEST_WARMUP_STEPS if self.short_warmup else step)
 
     def lr_scale(self, parameter: str) -> float:
         if parameter == "seen_tokens":

@@ -19,7 +19,7 @@ from bertsmith.training.budget import Budget
 from bertsmith.training.checkpoint import restore_checkpoint, write_checkpoint
 from bertsmith.training.curves import Curves
 from bertsmith.training.display import Display, describe_metrics
-from bertsmith.training.optimizer import FEWEST_WARMUP_STEPS, Optimizer, Schedule, full_lr
+from bertsmith.training.optimizer import Optimizer, Schedule, full_lr
 from bertsmith.training.stopping import Stopping
 
 SECONDS_BETWEEN_SAVES = 300
@@ -106,8 +106,8 @@ class Trainer:
                         warn(f"Stopped after {counted(self.progress.steps, 'step')}. {how_to_resume}")
                     self._dismiss(stopping.received)
                 raise
-            if self.progress.steps < FEWEST_WARMUP_STEPS:
-                caveat(f"The warm-up takes {FEWEST_WARMUP_STEPS} steps, and outlasted the run. Raise its budget.")
+            if self.progress.steps < (warmup := self.schedule.fewest_warmup_steps):
+                caveat(f"The warm-up takes {warmup} steps, and outlasted the run. Raise its budget.")
             with stopping.held():
                 curves.draw(self.progress.history)
                 curves.close()  # the last save may remove their folder

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
@@ -31,9 +31,11 @@ class Schedule:
     decay_share: float  # the last part of the budget, over which the learning rate falls to zero
     beta2: float
     epsilon: float
+    # A default budget of a few dozen steps warms up for just its share of them.
+    fewest_warmup_steps: int = field(default=FEWEST_WARMUP_STEPS, kw_only=True)
 
     def lr_at(self, spent: float, step: int) -> float:
-        rising = min(spent / self.warmup_share, (step + 1) / FEWEST_WARMUP_STEPS)
+        rising = min(spent / self.warmup_share, (step + 1) / self.fewest_warmup_steps)
         return self.lr * min(rising, 1, (1 - spent) / self.decay_share)
 
 
