@@ -1,6 +1,6 @@
 """Learning from a few rows a label, from the labels' names alone, and from wrong labels.
 
-python benchmarks/few_labels.py DATA LINE [--draws N...] [--setfit PYTHON] [--characters N]
+python benchmarks/few_labels.py DATA LINE [--draws N...] [--setfit PYTHON] [--characters N] [--keep FOLDER]
 
 Each draw takes its rows at random from the training file, trains with the defaults, and scores on the test file.
 The probe is scikit-learn's logistic regression on the frozen encoder's normalised vectors.
@@ -91,8 +91,9 @@ class Training:
         probe.fit(normalize(self.encoder.embed(texts(train))), labels(train))
         figures = {"probe": probe.score(self.test_vectors[kept], labels(test))}
         with tempfile.TemporaryDirectory() as folder:
+            output = Path(self.arguments.keep or folder, f"{self.arguments.line}-{seed}")
             started = time.perf_counter()
-            model = bertsmith.finetune(rows=train, output=Path(folder, "model"), model=self.model, seed=seed)
+            model = bertsmith.finetune(rows=train, output=output, model=self.model, seed=seed)
             figures["seconds"] = time.perf_counter() - started
             figures["its_own_estimate"] = model.run["metrics"]["accuracy"]
             figures |= self._scores(model, test)
@@ -150,6 +151,7 @@ def main() -> None:
     parser.add_argument("--draws", type=int, nargs="+", default=range(5), help="their seeds")
     parser.add_argument("--setfit", metavar="PYTHON", help="of an environment that has setfit")
     parser.add_argument("--characters", type=int, help="cut each text to this many")
+    parser.add_argument("--keep", metavar="FOLDER", help="for the models, so that a stopped draw resumes")
     arguments = parser.parse_args()
 
     if arguments.line == "names":
