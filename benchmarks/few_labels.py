@@ -77,6 +77,11 @@ class Training:
         self.test = self._read("test")
         self.encoder = bertsmith.load(self.model)
         self.test_vectors = normalize(self.encoder.embed(texts(self.test)))
+        if arguments.setfit:
+            with tempfile.TemporaryDirectory() as folder:  # so that no import is timed
+                bertsmith.finetune(
+                    rows=draw(self.pool, self.per_label, 0), output=folder, model=self.model, steps=1
+                )
 
     def _read(self, split: str) -> Rows:
         rows = read(self.arguments.data, self.arguments.line, split)

@@ -13,15 +13,21 @@ from datasets import Dataset
 from setfit import SetFitModel, Trainer, TrainingArguments
 
 
+def trained(model_name: str, rows: list[dict[str, str]], seed: int, **options: int) -> SetFitModel:
+    with tempfile.TemporaryDirectory() as folder:
+        model = SetFitModel.from_pretrained(model_name)
+        arguments = TrainingArguments(output_dir=folder, seed=seed, report_to="none", **options)
+        Trainer(model=model, args=arguments, train_dataset=Dataset.from_list(rows)).train()
+        model.save_pretrained(folder)
+    return model
+
+
 def main(model_name: str, train_file: str, test_file: str, seed: str) -> None:
     train, test = (json.loads(Path(name).read_text("utf-8")) for name in (train_file, test_file))
-    with tempfile.TemporaryDirectory() as folder:
-        started = time.perf_counter()
-        model = SetFitModel.from_pretrained(model_name)
-        arguments = TrainingArguments(output_dir=folder, seed=int(seed), report_to="none")
-        Trainer(model=model, args=arguments, train_dataset=Dataset.from_list(train)).train()
-        model.save_pretrained(folder)
-        seconds = time.perf_counter() - started
+    trained(model_name, train, 0, max_steps=1)  # so that no import is timed
+    started = time.perf_counter()
+    model = trained(model_name, train, int(seed))
+    seconds = time.perf_counter() - started
     guesses = model.predict([row["text"] for row in test])
     right = sum(str(guess) == row["label"] for guess, row in zip(guesses, test, strict=True))
     print(json.dumps({"setfit": right / len(test), "setfit_seconds": seconds}))

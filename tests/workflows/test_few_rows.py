@@ -13,10 +13,13 @@ import bertsmith
 from bertsmith.corpus.split import fold_rows
 from bertsmith.data.labels.examples import Example
 from bertsmith.disk.model_files import ModelFiles
+from bertsmith.runs import few_rows
 from bertsmith.runs.probing import read_vectors, with_new_head
 from bertsmith.runtime.hardware import CPU
 from bertsmith.store.folder import read_model
 from bertsmith.store.head import HeadSettings
+from bertsmith.tasks.objectives import contrasting
+from bertsmith.tasks.objectives.contrasting import pair_loss
 from bertsmith.tasks.probe import fit_probe, tokenized
 from bertsmith.tasks.supervised.task import name_in_words
 from bertsmith.tasks.table import task_class
@@ -39,11 +42,20 @@ def few(trained, tmp_path_factory):
 def test_every_row_trains_and_every_row_is_scored(few):
     model = bertsmith.load(few, precision="fp32")
     run, settings = model.run, json.loads((few / "bertsmith.json").read_text("utf-8"))["settings"]
-    assert (settings["training_rows"], run["rows"], run["folds"]) == (30, 30, 4)
+    assert (settings["training_rows"], run["rows"], run["folds"]) == (30, 30, 3)
     assert run["intervals"].keys() == run["probe"].keys() == run["metrics"].keys()
     assert all(low <= run["metrics"][name] <= high for name, (low, high) in run["intervals"].items())
     assert "On 30 rows, by cross-validation" in run["verdict"]
     assert model.evaluate(rows=NEW_ROWS)["metrics"]["accuracy"] == 1
+
+
+def test_a_default_run_is_not_told_to_raise_its_budget(trained, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(few_rows, "_MINILM_SMALLNESS", 100)  # so that this small model gets as few steps as MiniLM
+    options = {"rows": ROWS[::3], "model": trained, "precision": "fp32"}
+    assert bertsmith.finetune(output=tmp_path / "default", **options).run["steps"] < 20
+    assert "outlasted" not in caplog.text
+    bertsmith.finetune(output=tmp_path / "given", steps=5, **options)
+    assert "outlasted" in caplog.text
 
 
 def test_random_labels_are_not_called_a_success(trained, tmp_path):
@@ -96,6 +108,24 @@ def test_a_labels_name_is_an_example(trained, tmp_path):
     model = bertsmith.finetune(rows=rows, output=tmp_path, model=trained, steps=1, precision="fp32")
     assert [answer["label"] for answer in model.predict(PLACES[:3])] == list(PLACES[:3])
     assert model.run["verdict"].startswith("No row could be held out")
+
+
+def test_the_pair_loss_by_hand():
+    # The one pair within a label has a cosine of 0.6, and the two across have 0 and 0.8.
+    vectors = torch.tensor([[1.0, 0], [3, 4], [0, 2]])
+    assert pair_loss(vectors, torch.tensor([0, 0, 1])).item() == pytest.approx((0.4**2 + 0.8**2 / 2) / 2)
+    assert pair_loss(vectors[:1], torch.tensor([0])).item() == 0
+
+
+def test_rows_with_one_label_are_drawn_together(trained, tmp_path, monkeypatch):
+    def loss_after_training(name):
+        model = bertsmith.finetune(rows=ROWS, output=tmp_path / name, model=trained, steps=30, precision="fp32")
+        vectors = torch.tensor(model.embed([row["text"] for row in ROWS]))
+        return pair_loss(vectors, torch.tensor([ANIMALS.index(row["label"]) for row in ROWS]))
+
+    with_pairs = loss_after_training("with")
+    monkeypatch.setattr(contrasting, "_PAIR_WEIGHT", 0)
+    assert with_pairs < 0.9 * loss_after_training("without")
 
 
 def test_names_become_words_and_codes_do_not():

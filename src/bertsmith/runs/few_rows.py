@@ -10,11 +10,12 @@ from bertsmith.runs.settings import Chosen, two_digits
 from bertsmith.runs.tuning import TuningOptions, TuningSettings, smallness_of, usual_learning_rate
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.head import HeadSettings
+from bertsmith.task_table import LabelKind
 from bertsmith.tasks.objectives.finetuning import TokenizedDataset
 from bertsmith.tasks.supervised.task import Task
 from bertsmith.training.budget import Budget
 
-FOLDS = 4
+FOLDS = 3
 _FEW_ROWS = 2000
 _FEW_ROWS_A_LABEL = 50
 _MOST_ROWS = 20_000
@@ -24,6 +25,7 @@ _FEWEST_EPOCHS, _MOST_EPOCHS = 4, 8
 _WANTED_STEPS = 24
 _MINILM_SMALLNESS = 4
 _LR_FACTOR = 2.5
+_SMALL_BATCH, _MOST_ROWS_IN_SMALL_BATCHES = 16, 500
 
 
 class Plan(NamedTuple):
@@ -52,12 +54,18 @@ def can_cross_validate(data: Dataset, options: TuningOptions, hardware: Hardware
     return len(data.examples) <= _MOST_CROSS_VALIDATED_ROWS and not has_budget and hardware.ranks.size == 1
 
 
+def _contrasts(head: HeadSettings, dataset: TokenizedDataset) -> bool:
+    """Only where a step has about two rows of each label or more, and so has pairs of both kinds."""
+    is_small = len(dataset.examples) <= _MOST_ROWS_IN_SMALL_BATCHES and 2 * len(head.labels) <= _SMALL_BATCH
+    return is_small and head.spec.label is LabelKind.CLASS and bool(head.pooling)
+
+
 def for_few_rows(
     usual: TuningSettings, options: TuningOptions, task: Task, dataset: TokenizedDataset, folds: int
 ) -> TuningSettings:
     config = task.model.network.config
     smallness = smallness_of(config)
-    batch_size = 16 if len(dataset.examples) <= 500 else 32
+    batch_size = _SMALL_BATCH if len(dataset.examples) <= _MOST_ROWS_IN_SMALL_BATCHES else 2 * _SMALL_BATCH
     batch_tokens = options.given_or(
         "batch_tokens",
         Chosen(math.ceil(batch_size * dataset.sizes.mean()), f"{batch_size} rows of the usual length."),
@@ -82,4 +90,5 @@ def for_few_rows(
         seed=options.chosen_seed(),
         fixed_blocks=config.num_hidden_layers // 3,
         folds=folds,
+        contrasts=_contrasts(task.settings, dataset),
     )

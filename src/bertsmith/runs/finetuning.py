@@ -40,7 +40,7 @@ from bertsmith.store.head import MAX_LABELS, Head, HeadSettings
 from bertsmith.store.record import MODEL, Record, base_model
 from bertsmith.store.weights import weight_files
 from bertsmith.task_table import gives_embeddings
-from bertsmith.tasks.objectives.finetuning import Finetuning, TokenizedDataset
+from bertsmith.tasks.objectives.finetuning import TokenizedDataset
 from bertsmith.tasks.objectives.memory import check_memory
 from bertsmith.tasks.supervised.task import Report, Task
 from bertsmith.tasks.table import task_class
@@ -145,7 +145,7 @@ class FinetuneJob:
         if probe and folds:
             judge = CrossValidation(probe, folds, settings, hardware, self._read_start)
         elif probe:
-            judge = HeldOut(probe, valid.examples, valid is not train, hardware, self._read_start)
+            judge = HeldOut(probe, valid.examples, valid is not train, settings, hardware, self._read_start)
         training = "Training the head alone" if options.freeze else "Training"
         status(f"{training} {settings.describe(dataset, task, hardware)}")
         engine = Engine(model, hardware, "validation row")
@@ -158,7 +158,7 @@ class FinetuneJob:
             return report
 
         scored_rows = judge.examples if isinstance(judge, CrossValidation) else valid.examples
-        objective = Finetuning(task, hardware, dataset, score, settings.batching, lambda: scored_rows)
+        objective = settings.objective(task, hardware, dataset, score, settings.batching, lambda: scored_rows)
         return TaskRun(
             objective=objective,
             options=options,
@@ -190,7 +190,7 @@ class FinetuneJob:
             return []
         note(
             f"Training on all {counted(len(self.data.examples), 'row')}. {len(folds)} more models, each without a "
-            "part of them, will measure it by cross-validation. With --valid, that is skipped."
+            "part of them, will measure it by cross-validation. They take most of the time, and --valid skips them."
         )
         return folds
 

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from time import perf_counter
 
 import numpy as np
 
 from bertsmith.data.labels.examples import Example
 from bertsmith.inference.engine import Engine
+from bertsmith.nn.bert import PretrainingBert
 from bertsmith.notes import status
 from bertsmith.runs.probing import (
     MOST_JUDGED_ROWS,
@@ -23,9 +26,16 @@ from bertsmith.runs.tuning import TuningSettings
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import TrainedBert
 from bertsmith.tasks.intervals import with_intervals
-from bertsmith.tasks.objectives.finetuning import Finetuning, TokenizedDataset
+from bertsmith.tasks.objectives.finetuning import TokenizedDataset
 from bertsmith.tasks.probe import Readings, tokenized
 from bertsmith.tasks.supervised.task import Report, Task
+from bertsmith.training.budget import clock
+
+
+def _finish_head(task: Task, probe: Probe, settings: TuningSettings, hardware: Hardware) -> None:
+    if settings.contrasts:
+        layer = probe.after_training(task, hardware)
+        task.head.network.set_output_layer(layer.weight, layer.bias)
 
 
 @dataclass
@@ -33,6 +43,7 @@ class HeldOut:
     probe: Probe
     valid: Sequence[Example]
     is_fair: bool  # False if there were too few rows to hold any out
+    settings: TuningSettings
     hardware: Hardware
     read_start: Callable[[], TrainedBert]
 
@@ -43,6 +54,7 @@ class HeldOut:
         self._probe_logits = self.probe.layer(read_vectors(self.probe.task, rows, self.hardware))
 
     def deliver(self, task: Task) -> Delivery:
+        _finish_head(task, self.probe, self.settings, self.hardware)
         logits = read_logits(task, self._probe_logits.rows, self.hardware)
         delivery = deliver(task, logits, self.probe, self._probe_logits, self.read_start, self.is_fair)
         if len(logits.rows) == len(self.valid):
@@ -71,20 +83,23 @@ class CrossValidation:
         return [self.probe.vectors.rows[row].example for fold in self.folds for row in fold]
 
     def score(self) -> Report:
+        start = self.read_start().network
+        started = perf_counter()
         by_fold = []
-        for number, fold in enumerate(self.folds, 1):
-            status(f"Cross-validating: fold {number} of {len(self.folds)}.")
-            by_fold.append(self._answers_to(fold))
+        for done, fold in enumerate(self.folds):
+            left = f", {clock((perf_counter() - started) * (len(self.folds) / done - 1))} left" if done else ""
+            status(f"Cross-validating: fold {done + 1} of {len(self.folds)}{left}.")
+            by_fold.append(self._answers_to(fold, deepcopy(start)))
         self._probe_logits, earlier, self._logits = map(Readings.joined, zip(*by_fold, strict=True))
         task = self.probe.task
         self.earlier_metrics = task.validate(earlier.examples, earlier.ask)["metrics"]
         return {"rows": len(self._logits.rows)} | task.validate(self._logits.examples, self._logits.ask)
 
-    def _answers_to(self, fold: list[int]) -> tuple[Readings, Readings, Readings]:
+    def _answers_to(self, fold: list[int], network: PretrainingBert) -> tuple[Readings, Readings, Readings]:
         """The logits of the fold's probe, and of its model after two thirds of its training and after all."""
         held_out = self.probe.vectors.take(fold)
         probe = self.probe.without(fold)
-        model = replace(probe.task.model, network=self.read_start().network)
+        model = replace(probe.task.model, network=network)
         task = with_new_head(model, type(probe.task), probe.task.settings)
         rows = probe.vectors.rows
         dataset = TokenizedDataset(probe.vectors.targets, np.array([row.tokens for row in rows]), np.empty(0, int))
@@ -93,17 +108,21 @@ class CrossValidation:
         probe.start_head(task, outputs, self.hardware)
         task.head.network.prepare_to_learn_above(self.settings.fixed_blocks or 0)
 
-        objective = Finetuning(task, self.hardware, dataset, dict, self.settings.batching)
+        objective = self.settings.objective(task, self.hardware, dataset, dict, self.settings.batching)
         trainer = new_trainer(task.head.network, objective, self.settings, dropout=True)
 
         def logits_after(share: float) -> Readings:
             while self.settings.budget.spent(trainer.progress) < share:
                 trainer.step()
+            if self.settings.contrasts:
+                layer = probe.after_training(task, self.hardware)
+                return layer(read_vectors(task, held_out.rows, self.hardware))
             return read_logits(task, held_out.rows, self.hardware)
 
         return probe.layer(held_out), logits_after(2 / 3), logits_after(1)
 
     def deliver(self, task: Task) -> Delivery:
+        _finish_head(task, self.probe, self.settings, self.hardware)
         delivery = deliver(task, self._logits, self.probe, self._probe_logits, self.read_start)
         delivery.report["folds"] = len(self.folds)
         return delivery

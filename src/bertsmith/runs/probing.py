@@ -128,6 +128,10 @@ class Probe:
         vectors = self.vectors.take(row for row in range(len(self.vectors.rows)) if row not in left_out)
         return Probe(self.task, vectors, fit_probe(self.task, vectors))
 
+    def after_training(self, task: Task, hardware: Hardware) -> LinearLayer:
+        """The layer that the same rows give, as the task's trained encoder reads them."""
+        return fit_probe(self.task, read_vectors(task, self.vectors.rows, hardware))
+
     def start_head(self, task: Task, outputs: list[int], hardware: Hardware) -> None:
         """A new head starts as the probe, but less sure. New outputs of an old one are fitted beside the others."""
         network = task.head.network

@@ -117,6 +117,8 @@ class TaskRun:
             layers = task.model.network.config.num_hidden_layers
             learns = f"the last {layers - fixed} of {counted(layers, 'layer')}, and the head"
             learns_why = "With few rows, the head starts from a linear probe and the lower layers stay as they are."
+            if self.settings.contrasts:
+                learns_why += " Rows with one label are drawn together, and then the head is fitted again."
         kept = SettingRow("Epoch kept", f"the best by {self._deciding_metric()}", f"On the {self.validates_on}.")
         if self.settings.folds:
             kept = SettingRow("Epoch kept", "the last", "Every row trains, and cross-validation gives the metrics.")

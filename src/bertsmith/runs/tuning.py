@@ -7,7 +7,8 @@ from bertsmith.nn.config import BertConfig
 from bertsmith.notes import counted
 from bertsmith.runs.settings import Chosen, RunSchedule, RunSettings, TrainingOptions, two_digits
 from bertsmith.runtime.hardware import Hardware
-from bertsmith.tasks.objectives.finetuning import Batching, TokenizedDataset
+from bertsmith.tasks.objectives.contrasting import Contrasting
+from bertsmith.tasks.objectives.finetuning import Batching, Finetuning, TokenizedDataset
 from bertsmith.tasks.objectives.memory import finetuning_micro_batch_tokens
 from bertsmith.tasks.supervised.task import Task
 from bertsmith.training.budget import Budget
@@ -38,6 +39,7 @@ class TuningSettings(RunSettings):
     micro_batch_tokens: int
     fixed_blocks: int | None = None  # with few rows, the embeddings and so many of the first blocks do not learn
     folds: int = 0  # of cross-validation, which takes the place of held-out rows
+    contrasts: bool = False  # whether pairs of rows train too
 
     @classmethod
     def derive(
@@ -68,6 +70,10 @@ class TuningSettings(RunSettings):
     @property
     def batching(self) -> Batching:
         return Batching(self.batch_tokens, self.micro_batch_tokens, self.seed)
+
+    @property
+    def objective(self) -> type[Finetuning]:
+        return Contrasting if self.contrasts else Finetuning
 
     def describe(self, dataset: TokenizedDataset, task: Task, hardware: Hardware) -> str:
         return (

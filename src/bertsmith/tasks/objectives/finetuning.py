@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from bertsmith.data.labels.examples import Example
 from bertsmith.indexing import Ints, runs_within
+from bertsmith.nn.batch import PackedBatch
 from bertsmith.notes import Heartbeat
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.tasks.protocol import Loss, Progress, Window, pack_windows, say_remarks
@@ -118,11 +119,11 @@ class Finetuning:
 
     def losses(self, step: TrainingStep) -> list[Loss]:
         weight = sum(example.weight for example in step.examples)
-        if self.task.compares_examples:
+        if self._compares_examples:
             return [lambda: self._compared(step.examples) / weight]
 
         def loss_of(examples: list[TrainingExample]) -> Tensor:
-            return self.task.loss(self._outputs(all_windows(examples)), examples) / weight
+            return self._summed_loss(self._outputs(all_windows(examples)), examples) / weight
 
         sizes = [_size(example.windows) for example in step.examples]
         own = self.hardware.ranks.share(sizes)
@@ -130,6 +131,16 @@ class Finetuning:
             partial(loss_of, step.examples[own][run])
             for run in runs_within(sizes[own], self.batching.micro_batch_tokens)
         ]
+
+    @property
+    def _compares_examples(self) -> bool:
+        return self.task.compares_examples
+
+    def _forward(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
+        return self.task.head.network(batch, rows)
+
+    def _summed_loss(self, outputs: Tensor, examples: list[TrainingExample]) -> Tensor:
+        return self.task.loss(outputs, examples)
 
     def _compared(self, examples: list[TrainingExample]) -> Tensor:
         """Every rank works out the loss on all the vectors, and takes the gradient through its own."""
@@ -143,19 +154,19 @@ class Finetuning:
         if own_end > own_start:
             vectors[own_start:own_end] = self._outputs(windows[own])
         others = ranks.summed(vectors.detach().clone()) - vectors.detach()
-        loss = self.task.loss(vectors + others, examples)
+        loss = self._summed_loss(vectors + others, examples)
         return loss if ranks.leads else loss - loss.detach()  # so that its value counts once
 
     def _outputs(self, windows: list[Window]) -> Tensor:
-        network = self.task.head.network
+        forward = self._forward
         runs = runs_within((len(window.ids) for window in windows), self.batching.micro_batch_tokens)
         *earlier, last = (pack_windows(windows[run]) for run in runs)
         with self.hardware.autocast():
             # What must meet in one loss and does not fit is computed twice, so that memory has a bound. The tensor
             # tells `checkpoint` whose random numbers to replay.
             anchor = torch.empty(0, device=self.hardware.device)
-            parts = [checkpoint(lambda _, b: network(*b), anchor, batch, use_reentrant=False) for batch in earlier]
-            return torch.cat([*parts, network(*last)]) if parts else network(*last)
+            parts = [checkpoint(lambda _, b: forward(*b), anchor, batch, use_reentrant=False) for batch in earlier]
+            return torch.cat([*parts, forward(*last)]) if parts else forward(*last)
 
     def validate(self, progress: Progress, quick: bool) -> dict[str, float]:
         if quick:
