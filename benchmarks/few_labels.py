@@ -77,7 +77,7 @@ class Training:
         self.test = self._read("test")
         self.encoder = bertsmith.load(self.model)
         self.test_vectors = normalize(self.encoder.embed(texts(self.test)))
-        if arguments.setfit:
+        if arguments.line in ("trec", "sst2"):
             with tempfile.TemporaryDirectory() as folder:  # so that no import is timed
                 bertsmith.finetune(
                     rows=draw(self.pool, self.per_label, 0), output=folder, model=self.model, steps=1
