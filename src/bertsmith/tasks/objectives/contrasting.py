@@ -1,7 +1,7 @@
 """Fine-tuning a classifier of few rows on pairs of them too, after SetFit (Tunstall et al., 2022).
 
-The cross-entropy of a few rows is soon satisfied, by whatever happens to tell them apart. Asking rows with one label
-for the same vector goes on to remove what they do not share. Each step compares all its pairs.
+The cross-entropy of a few rows is soon satisfied, by whatever happens to tell them apart. Asking rows with one
+label for the same vector goes on to remove what they do not share. Each step compares all its pairs.
 """
 
 from dataclasses import dataclass
