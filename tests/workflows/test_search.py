@@ -285,6 +285,11 @@ def test_a_file_of_pairs_has_the_same_metrics(encoder):
     expected = trec_metrics({key: {key: 1} for key in ids}, ids, scores)
     assert report["metrics"] == pytest.approx(expected | {"recall_at_1": np.mean(scores.argmax(1) == range(30))})
 
+    ranks = 1 + (scores > scores.diagonal()[:, None]).sum(1)
+    standard_error = np.std((ranks <= 10) / ranks) / 30**0.5
+    high = report["intervals"]["mrr_at_10"][1]
+    assert high - expected["mrr_at_10"] == pytest.approx(1.96 * standard_error, rel=0.15)
+
 
 def test_a_query_in_the_corpus_is_not_its_own_hit(tuned, tmp_path):
     documents = {"1": "the owl hunts", "2": "the owl hunts mice", "3": "milk"}

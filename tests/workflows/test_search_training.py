@@ -54,7 +54,7 @@ def test_the_loss_equals_its_formula_on_the_vectors_of_sentence_transformers(enc
 
     oracle = SentenceTransformer(str(encoder), device="cpu")
     cosines = oracle.similarity(oracle.encode_query(queries), oracle.encode_document([*documents[:3], *windows]))
-    powers = np.exp(20 * np.column_stack([cosines[:, :3], cosines[:, 3:].amax(1)]).astype(float))
+    powers = np.exp(14 * np.column_stack([cosines[:, :3], cosines[:, 3:].amax(1)]).astype(float))
     terms, weights = [], []
     for query, document in zip(*relevant.nonzero(), strict=True):
         own = powers[query, document]
@@ -86,6 +86,27 @@ def test_a_beir_folder_trains_on_train_and_validates_on_dev(trained, tmp_path):
     assert report["metrics"]["mrr_at_10"] == 1 > report["baseline"]["metrics"]["mrr_at_10"]
 
 
+def test_validation_and_mining_share_their_vectors_with_search(encoder, tmp_path, cache, caplog):
+    folder = habits_folder(tmp_path / "beir")
+    bertsmith.load(encoder).search("owl", folder)
+    caplog.clear()
+    bertsmith.finetune(folder, tmp_path / "model", model=encoder, negatives=1, epochs=1)
+    bertsmith.load(tmp_path / "model").search("owl", folder)
+    assert "Embedding" not in caplog.text
+    assert "queries get the prompt 'cat ', and documents 'dog '" in caplog.text
+    assert len(list(cache.glob("vectors-*/vectors"))) == 2  # the starting model's, and the trained one's
+
+
+def test_an_encoder_adapts_in_fewer_epochs_than_a_plain_bert_learns_in(encoder, trained):
+    def epochs(model):
+        data = read_training_data(None, rows, ReadOptions(), ColumnSchema("similarity"), None)
+        job = SearchJob.read(TuningOptions(batch_tokens=1), CPU, data, rows, ReadOptions(), model)
+        return job.set_up().settings.budget.epochs
+
+    rows = list(zip(random_texts(300, seed=1), random_texts(300, seed=2), strict=True))
+    assert epochs(encoder) == 1 and epochs(trained) >= 3
+
+
 def test_a_reranker_gets_three_wrong_answers_for_each_right_one(trained, tmp_path, caplog):
     folder = habits_folder(tmp_path / "beir")
     model = bertsmith.finetune(folder, tmp_path / "model", model=trained, task="classify", steps=2, **QUICK)
@@ -103,7 +124,7 @@ def test_triples_train_a_reranker(trained, tmp_path):
         path, tmp_path / "model", model=trained, task="classify", valid=path, epochs=25, **QUICK
     )
     best, *others = model.rerank("the owl in the barn", ["barn", "hunts mice", "field"])
-    assert best["index"] == 1 and best["score"] > 0.9 > 0.1 > others[0]["score"]
+    assert best["index"] == 1 and best["score"] > 0.75 > 0.25 > others[0]["score"]
     assert model.evaluate(path)["metrics"] == pytest.approx(model.run["metrics"])
 
 

@@ -11,7 +11,9 @@ from torch import Tensor
 from bertsmith.data.retrieval.documents import Documents
 from bertsmith.disk.paths import hash_values
 from bertsmith.inference.engine import Engine
+from bertsmith.inference.optimize import optimize_for_inference
 from bertsmith.retrieval.vector_cache import VectorCache, VectorIndex
+from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import TrainedBert
 from bertsmith.tasks.pretrained.passages import SearchEncoder
 
@@ -22,11 +24,17 @@ class Indexer:
     def __init__(self, stored: TrainedBert, engine: Engine) -> None:
         """`engine` runs the fast copy of `stored`."""
         self._stored = stored
-        self._engine = replace(engine, noun="document")
+        self.engine = engine
+
+    @staticmethod
+    def during_training(model: TrainedBert, hardware: Hardware) -> "Indexer":
+        """For the weights as they are now. It shares its vectors with a search by the same weights."""
+        hardware = hardware.for_inference()
+        return Indexer(model, Engine(optimize_for_inference(model, hardware), hardware, None))
 
     def index(self, documents: Documents, encoder: SearchEncoder) -> VectorIndex:
-        key = hash_values(_FORMAT, self._fingerprint, self._engine.hardware.precision, encoder.document_settings)
-        embed = partial(encoder.embed_documents, ask=self._engine.ask)
+        key = hash_values(_FORMAT, self._fingerprint, self.engine.hardware.precision, encoder.document_settings)
+        embed = partial(encoder.embed_documents, ask=replace(self.engine, noun="document").ask)
         return VectorCache(key, encoder.width).index(documents, embed)
 
     @cached_property
@@ -35,7 +43,8 @@ class Indexer:
         model = self._stored
         pooling = model.pooling()
         network = model.head.network if model.head else model.network.bert
-        tensors = list(network.state_dict().values())
+        # In training, `seen_tokens` repeats rows of the token table.
+        tensors = [tensor for name, tensor in network.state_dict().items() if name != "seen_tokens"]
         for layer in pooling.dense:
             tensors += [layer.weight] if layer.bias is None else [layer.weight, layer.bias]
         return hash_values(
@@ -43,7 +52,7 @@ class Indexer:
             repr(model.network.config),
             model.tokenizer.vocabulary.fingerprint,
             model.tokenizer.vocabulary.settings.get("truncation_side"),
-            repr(replace(pooling, dense=())),
+            repr(replace(pooling, dense=(), max_length=None)),  # the length in use is among the documents' settings
             [(layer.activation, layer.normalize_input) for layer in pooling.dense],
         )
 

@@ -9,8 +9,6 @@ import numpy as np
 
 from bertsmith.corpus.split import twin_key
 from bertsmith.data.retrieval.judgements import Judgements, Query
-from bertsmith.inference.engine import Engine
-from bertsmith.inference.optimize import optimize_for_inference
 from bertsmith.inference.searching import Indexer
 from bertsmith.notes import counted, note, status, warn
 from bertsmith.retrieval.bm25 import bm25_rankings
@@ -19,6 +17,7 @@ from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import TrainedBert
 from bertsmith.task_table import gives_embeddings
 from bertsmith.tasks.pretrained.passages import SearchEncoder
+from bertsmith.tasks.relevance import is_sentence_encoder
 
 # A document that scores above a query's best right answer, or nearly as high, is probably right too (Moreira et
 # al., 2024). The margin is a share of that answer's lead over the average document, because some models give even
@@ -55,8 +54,7 @@ def with_mined_negatives(
     if not any(wanted):
         return judgements
     miner = Miner(judgements, wanted)
-    is_an_encoder = start.own_head is not None and gives_embeddings(start.own_head.settings.task)
-    if is_an_encoder or gives_embeddings(task):
+    if is_sentence_encoder(start) or gives_embeddings(task):
         return miner.by_model(start, hardware)
     return miner.by_bm25(seed)
 
@@ -94,9 +92,10 @@ class Miner:
         return mined
 
     def _model_candidates(self, model: TrainedBert, hardware: Hardware) -> Iterator[list[int]]:
-        engine = Engine(optimize_for_inference(model, hardware), hardware, None)
+        indexer = Indexer.during_training(model, hardware)
+        engine = indexer.engine
         encoder = SearchEncoder(engine.model)
-        index = Indexer(model, engine).index(self._judgements.documents, encoder)
+        index = indexer.index(self._judgements.documents, encoder)
         depth = min(self._depth, len(self._judgements.documents))
         count = len(self._judgements.documents)
         sample = index.block_of(np.unique(np.linspace(0, count - 1, _AVERAGED_DOCUMENTS).round().astype(np.int64)))

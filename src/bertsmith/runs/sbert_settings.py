@@ -13,11 +13,14 @@ from bertsmith.store.sbert.pooling import Pooling
 from bertsmith.task_table import gives_embeddings
 
 
-def with_inherited_settings(start: TrainedBert, head: HeadSettings, data: Dataset) -> TrainedBert:
+def with_inherited_settings(
+    start: TrainedBert, head: HeadSettings, data: Dataset, for_search: bool = False
+) -> TrainedBert:
     model = replace(start, cross_encoder=_cross_encoder(start, head, data))
     if not gives_embeddings(head.task):
         _say_if_pooling_is_dropped(start, head)
         return model
+    _say_prompts(start, for_search)
     pooling = _pooling(start, head)
     return replace(model, pooling=lambda: pooling)
 
@@ -33,12 +36,21 @@ def _say_if_pooling_is_dropped(start: TrainedBert, head: HeadSettings) -> None:
             )
 
 
+def _say_prompts(start: TrainedBert, for_search: bool) -> None:
+    prompts = start.pooling().prompts
+    if for_search and (prompts.for_queries or prompts.for_documents):
+        note(
+            f"As in a search with {start.name}, queries get the prompt {prompts.for_queries[:80]!r}, "
+            f"and documents {prompts.for_documents[:80]!r}."
+        )
+    elif prompts.default:
+        note(f"Each text gets the default prompt of {start.name}, {prompts.default[:80]!r}.")
+    elif prompts:
+        note(f"{start.name} has prompts, and none is the default. They are kept, and training adds none.")
+
+
 def _pooling(start: TrainedBert, head: HeadSettings) -> Pooling:
     declared = start.pooling()
-    if declared.prompts.default:
-        note(f"Each text gets the default prompt of {start.name}, {declared.prompts.default[:80]!r}.")
-    elif declared.prompts:
-        note(f"{start.name} has prompts, and none is the default. They are kept, and training adds none.")
     if not head.frozen:
         return replace(declared, normalize=True, max_length=None)
     if declared.dense or declared.dimensions or declared.similarity != "cosine" or not declared.include_prompt:

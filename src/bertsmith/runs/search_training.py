@@ -16,8 +16,8 @@ from bertsmith.data.retrieval.judgements import Judgements
 from bertsmith.disk.model_files import ModelFiles
 from bertsmith.disk.paths import AnyPath, hash_files, hash_values
 from bertsmith.errors import InputError
-from bertsmith.inference.engine import Engine
-from bertsmith.notes import caveat, counted, note, status
+from bertsmith.inference.searching import Indexer
+from bertsmith.notes import caveat, counted, keeping_notes, note, status
 from bertsmith.runs.before import Before
 from bertsmith.runs.finetuning import LENGTH_WHY, inherit_head, window_length
 from bertsmith.runs.labelled_data import held_out_rows, split
@@ -37,7 +37,7 @@ from bertsmith.tasks.objectives.finetuning import Finetuning, TokenizedDataset
 from bertsmith.tasks.objectives.memory import check_memory
 from bertsmith.tasks.pretrained.passages import SearchEncoder
 from bertsmith.tasks.ranking import RankingTest
-from bertsmith.tasks.relevance import is_cross_encoder, logit_weights, relevance_of
+from bertsmith.tasks.relevance import is_cross_encoder, is_sentence_encoder, logit_weights, relevance_of
 from bertsmith.tasks.supervised.search import IRRELEVANT, RELEVANT, Reranker, Retriever
 from bertsmith.tasks.supervised.similarity import Similarity
 from bertsmith.tasks.supervised.task import Report
@@ -94,16 +94,18 @@ class SearchJob:
         task.head.network.prepare_to_learn(dataset.token_ids)
         if start.sinusoidal:
             start.network.bert.embeddings.train_positions(False)
-        settings = tuning_settings(options, task, dataset, hardware, earlier)
+        could_rank = is_sentence_encoder(start) if isinstance(task, Retriever) else is_cross_encoder(start)
+        settings = tuning_settings(options, task, dataset, hardware, earlier, adapting=could_rank)
         training = "Training the head alone" if options.freeze else "Training"
         status(f"{training} {settings.describe(dataset, task, hardware)}")
 
         def score(model: TrainedBert) -> Report:
-            ask = Engine(model, hardware, None).ask
+            indexer = Indexer.during_training(model, hardware)
+            fast, ask = indexer.engine.model, indexer.engine.ask
             if isinstance(task, Retriever):
-                report = task.test.of_encoder(SearchEncoder(model), ask)
+                report = _score_encoder(task.test, indexer)
             else:
-                report = task.test.of_reranker(relevance_of(model), ask, _RERANKED_HITS)
+                report = task.test.of_reranker(relevance_of(fast), ask, _RERANKED_HITS)
             return {"rows": sum(query.rows for query in task.test.judgements.queries)} | report
 
         score_start: Callable[[], Report] | None = None
@@ -160,7 +162,8 @@ class SearchJob:
         settings = HeadSettings(self.data.task, length, labels, self.options.freeze, self.data.layout)
         with CPU.seeded(self.options.seed):
             head = Head.new(start.network.bert, settings)
-        return replace(with_inherited_settings(start, settings, self.data), head=head, heads=frozenset()), head
+        model = with_inherited_settings(start, settings, self.data, for_search=True)
+        return replace(model, head=head, heads=frozenset()), head
 
     def _retriever(
         self, start: TrainedBert, length: int, train: Judgements, quiet: bool
@@ -187,6 +190,16 @@ class SearchJob:
         dataset = TokenizedDataset.of(task, task.labelled_pairs(train), task.training_examples)
         task.start(dataset.examples, new_outputs)
         return task, dataset
+
+
+def _score_encoder(test: RankingTest, indexer: Indexer) -> Report:
+    """A corpus goes through the cache, so that an earlier search saves this work, and this saves a later one's."""
+    encoder = SearchEncoder(indexer.engine.model)
+    blocks = None
+    if not test.judgements.from_pairs:
+        with keeping_notes(quiet=True):
+            blocks = indexer.index(test.judgements.documents, encoder).blocks()
+    return test.of_encoder(encoder, indexer.engine.ask, blocks)
 
 
 @torch.no_grad()

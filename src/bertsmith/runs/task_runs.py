@@ -27,8 +27,9 @@ def tuning_settings(
     hardware: Hardware,
     earlier: EarlierRun | None,
     distilling: bool = False,
+    adapting: bool = False,
 ) -> TuningSettings:
-    settings = TuningSettings.derive(options, task, dataset, hardware, distilling)
+    settings = TuningSettings.derive(options, task, dataset, hardware, distilling, adapting)
     if not earlier:
         return settings
     stored = earlier.settings["tuning"]

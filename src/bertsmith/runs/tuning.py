@@ -49,7 +49,9 @@ class TuningSettings(RunSettings):
         dataset: TokenizedDataset,
         hardware: Hardware,
         distilling: bool = False,
+        adapting: bool = False,
     ) -> "TuningSettings":
+        """`adapting` is for a model that already ranks, and has only the domain to learn."""
         config = task.model.network.config
         smallness = smallness_of(config)
         lr = _learning_rate(options, smallness, distilling)
@@ -59,8 +61,12 @@ class TuningSettings(RunSettings):
         )
         batch_tokens = options.given_or("batch_tokens", _batch_tokens(task, dataset))
         labels = len(task.settings.labels) if task.gives_probabilities else 0
+        if adapting and not options.freeze:
+            epochs = _adapting_epochs(dataset, batch_tokens.value)
+        else:
+            epochs = _epochs(options, smallness, dataset, batch_tokens.value, labels)
         return cls.from_choices(
-            budget=options.budget_or(_epochs(options, smallness, dataset, batch_tokens.value, labels)),
+            budget=options.budget_or(epochs),
             schedule=Chosen(schedule, lr.why),
             batch_tokens=batch_tokens,
             micro_batch_tokens=finetuning_micro_batch_tokens(config, task.settings.length, hardware),
@@ -109,9 +115,17 @@ def _batch_tokens(task: Task, dataset: TokenizedDataset) -> Chosen[int]:
     fewest = 16 if task.compares_examples else 8
     most = 128 if count > 250_000 else 64
     wanted = 2 ** round(math.log2(math.sqrt(count) / 2.5))
+    if task.compares_examples and dataset.rows > count:
+        wanted = wanted * count // dataset.rows  # an example is a document with several of its queries
     batch_size = min(max(wanted, fewest), most)
     why = "From 8 to 128 rows of the usual length, more where there is more data."
     return Chosen(round(batch_size * dataset.sizes.mean()), why)
+
+
+def _adapting_epochs(dataset: TokenizedDataset, batch_tokens: int) -> Chosen[Budget]:
+    wanted = round(_BASE_STEPS / dataset.steps_an_epoch(batch_tokens))
+    why = f"The model already ranks, so about {_BASE_STEPS} steps will do, or one epoch of more data."
+    return Chosen(Budget(epochs=min(max(wanted, 1), _MOST_EPOCHS)), why)
 
 
 def _epochs(

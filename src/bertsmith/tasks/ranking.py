@@ -8,9 +8,10 @@ import numpy as np
 
 from bertsmith.data.retrieval.judgements import Judgements, Query
 from bertsmith.retrieval.bm25 import bm25_rankings
-from bertsmith.retrieval.metrics import DEPTH, FETCHED, ranking_metrics, settled
+from bertsmith.retrieval.metrics import DEPTH, FETCHED, metrics_by_query, ranking_metrics, settled
 from bertsmith.retrieval.nearest import Block, Ranking, in_blocks, nearest
 from bertsmith.tasks.claims import Judged
+from bertsmith.tasks.intervals import bootstrap
 from bertsmith.tasks.pretrained.passages import SearchEncoder
 from bertsmith.tasks.relevance import Relevance
 from bertsmith.tasks.supervised.task import Ask, Report, constant_warning
@@ -72,8 +73,14 @@ class RankingTest:
         self._rankings = rankings
         truths = [tuple(query.grades) for query in self.judgements.queries]
         firsts = [tuple(ranking.documents[:1].tolist()) for ranking in rankings]
+        by_query = metrics_by_query(rankings, self.judgements)
+        by_query.pop("recall_at_1", None)  # a share, whose interval has a formula
         return {
             "metrics": ranking_metrics(rankings, self.judgements),
+            "intervals": bootstrap(
+                lambda drawn: {name: float(values[drawn].mean()) for name, values in by_query.items()},
+                len(rankings),
+            ),
             "baseline": {"name": "BM25", "metrics": ranking_metrics(self._bm25, self.judgements)},
             "queries": len(rankings),
             "candidates": len(self.judgements.documents),

@@ -49,6 +49,10 @@ def logit_weights(settings: HeadSettings) -> list[float] | None:
     return weights if sorted(weights) == [-1, 1] else None
 
 
+def is_sentence_encoder(model: TrainedBert) -> bool:
+    return model.own_head is not None and gives_embeddings(model.own_head.settings.task)
+
+
 def is_cross_encoder(model: TrainedBert) -> bool:
     return model.own_head is not None and logit_weights(model.own_head.settings) is not None
 
@@ -126,9 +130,9 @@ Relevance = CrossEncoderRelevance | EncoderRelevance
 
 def relevance_of(model: TrainedBert, options: TextOptions = PLAIN, task: Task | None = None) -> Relevance:
     """`task` is the model's own. Those that are made from one can share a batch."""
-    head = model.own_head
-    if head and gives_embeddings(head.settings.task):
+    if is_sentence_encoder(model):
         return EncoderRelevance(SearchEncoder(model, replace(options, query_only=True)))
+    head = model.own_head
     weights = logit_weights(head.settings) if head else None
     if weights is None:
         raise InputError(

@@ -23,9 +23,8 @@ from bertsmith.notes import counted, keeping_notes, note, warn
 from bertsmith.results import Hit, Rank, SearchResult
 from bertsmith.retrieval.nearest import Floats, Ranking, nearest, window_scores
 from bertsmith.retrieval.vector_cache import VectorIndex
-from bertsmith.task_table import gives_embeddings
 from bertsmith.tasks.pretrained.passages import SearchEncoder
-from bertsmith.tasks.relevance import Relevance, best_first, is_cross_encoder, relevance_of
+from bertsmith.tasks.relevance import Relevance, best_first, is_cross_encoder, is_sentence_encoder, relevance_of
 from bertsmith.tasks.text_options import TextOptions
 from bertsmith.workflows.loaded import LoadedModel
 
@@ -160,13 +159,12 @@ def read_documents(given: Any, reading: ReadOptions) -> Documents:
 
 
 def search_encoder(model: LoadedModel, options: TextOptions) -> SearchEncoder:
-    head = model._head
     if is_cross_encoder(model._bert):
         raise InputError(
             f"{model._bert.name} scores pairs, and gives no vectors that are fit for search. "
             "Search with a sentence encoder, and give this model to --rerank."
         )
-    if not (head and gives_embeddings(head.settings.task)):
+    if not is_sentence_encoder(model._bert):
         warn(
             f"{model._bert.name} was not trained as a sentence encoder, so its hits may be poor. "
             "`bertsmith finetune --task similarity` trains one."

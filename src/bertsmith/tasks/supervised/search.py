@@ -23,14 +23,14 @@ from bertsmith.tasks.pretrained.passages import SearchEncoder
 from bertsmith.tasks.protocol import Window, say_remarks
 from bertsmith.tasks.ranking import RankingTest
 from bertsmith.tasks.supervised.classify import Classify
-from bertsmith.tasks.supervised.similarity import SHARPNESS, Similarity
+from bertsmith.tasks.supervised.similarity import Similarity
 from bertsmith.tasks.supervised.task import Ask, TrainingExample, targets
 from bertsmith.text.counting import CountingTokenizer
 
 IRRELEVANT, RELEVANT = "0", "1"
 _NEVER = -1e4  # a logit that counts for nothing, and unlike minus infinity has a gradient
-WEIGHT_POWER = 0.5
-BACKWARD = 1.0
+# A temperature of 0.07. Judgements miss many right documents, and a sharper softmax would push those away.
+_SHARPNESS = 14
 
 
 class Texts(NamedTuple):
@@ -111,13 +111,13 @@ class Retriever(Similarity):
 
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
         ((_, texts, _),) = examples
-        logits = SHARPNESS * self._cosines(outputs, texts)
+        logits = _SHARPNESS * self._cosines(outputs, texts)
         weights, is_negative = (to_device(matrix, outputs.device) for matrix in self._judged(texts))
         # Each relevant pair competes with the negatives of its row, and apart from that with those of its column.
         negatives = logits.masked_fill(~is_negative, _NEVER)
         among_documents = functional.softplus(negatives.logsumexp(1, keepdim=True) - logits)
         among_queries = functional.softplus(negatives.logsumexp(0, keepdim=True) - logits)
-        return (weights * (among_documents + BACKWARD * among_queries)).sum() / (2 * weights.sum())
+        return (weights * (among_documents + among_queries)).sum() / (2 * weights.sum())
 
     def _cosines(self, outputs: Tensor, texts: Texts) -> Tensor:
         """[Q, D]. As in search, a query has one vector, and a document scores by its best window."""
@@ -135,9 +135,7 @@ class Retriever(Similarity):
         for row, query in enumerate(texts.queries):
             relevant = self._relevant[query]
             # Otherwise a few queries with hundreds of documents would be all that is learned.
-            weights[row, [columns[document] for document in columns.keys() & relevant]] = (
-                len(relevant) ** -WEIGHT_POWER
-            )
+            weights[row, [columns[document] for document in columns.keys() & relevant]] = len(relevant) ** -0.5
         yield torch.from_numpy(weights)
         yield torch.from_numpy((weights == 0) & np.not_equal.outer(texts.queries, texts.documents))
 
