@@ -79,9 +79,7 @@ def nfcorpus_trained(data: Path, runs: Path) -> None:
         model = bertsmith.finetune(data / "nfcorpus", runs / "nfcorpus", model=MINILM)
     show("dev, before", model.run["metrics_before"])
     show("dev", model.run["metrics"])
-    for truncate in (False, True):
-        report = model.evaluate(data / "nfcorpus", truncate=truncate)
-        show("test, truncated" if truncate else "test, in windows", report["metrics"])
+    show("test", model.evaluate(data / "nfcorpus")["metrics"])
 
 
 def rerank(data: Path, runs: Path) -> None:
