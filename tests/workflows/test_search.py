@@ -15,6 +15,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import bertsmith
 from bertsmith import InputError
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.retrieval.beir import read_qrels
 from bertsmith.serve.app import create_app
 from support.beir import random_texts, write_beir
 from support.commands import call
@@ -299,13 +301,19 @@ def test_a_query_in_the_corpus_is_not_its_own_hit(tuned, tmp_path):
     assert ours(tuned("similarity")).evaluate(folder)["baseline"]["metrics"]["mrr_at_10"] == 0.5
 
 
+def test_judgements_are_read_by_their_header(tmp_path):
+    path = write(tmp_path / "test.tsv", "score\tremark\tCorpus_ID\tquery-id\n2\tsure\t7\t1\n0\t\t8\t1\n")
+    assert read_qrels(path, ReadOptions()) == {"1": {"7": 2, "8": 0}}
+
+
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
         ("qrels/test.tsv", "q\td\t1\nq\td\thigh\n", "line 2: a judgement is"),
-        ("qrels/test.tsv", "d\tq\t1\n", "marks no document"),
+        ("qrels/test.tsv", "d\tq\t1\n", "marks no document.* the query 'd' and the document 'q'"),
         ("qrels/test.tsv", None, "give its file in place of the folder"),
         ("queries.jsonl", None, "no queries.jsonl"),
+        ("corpus.jsonl", "[\n", "line 1: .* A BEIR file has one whole object a line"),
         ("corpus.jsonl", '{"id": "d", "text": "owl"}\n', "line 1: there is no string '_id'"),
         ("corpus.jsonl", (json.dumps({"_id": "d", "text": "owl"}) + "\n") * 2, "two documents have"),
     ],

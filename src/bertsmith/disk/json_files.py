@@ -49,11 +49,13 @@ def read_object(path: Path) -> dict[str, Any]:
     return _as_object(read_json(path), str(path), _RESTORE)
 
 
-def read_objects(path: Path, encoding: str, errors: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_objects(
+    path: Path, encoding: str, errors: str, remedy: str = _ONE_A_LINE
+) -> Iterator[tuple[int, dict[str, Any]]]:
     for number, line in read_lines(path, encoding, errors):
         if line.strip():
             where = f"{path}, line {number}"
-            yield number, _as_object(_parse(line, where, _ONE_A_LINE), where, _ONE_A_LINE)
+            yield number, _as_object(_parse(line, where, remedy), where, remedy)
 
 
 def read_document(path: Path, encoding: str, errors: str) -> Any:

@@ -12,6 +12,7 @@ from bertsmith.data.options import ReadOptions
 from bertsmith.data.retrieval.sources import Document, DocumentSource, within_limit
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.tables.cells import as_text
+from bertsmith.data.tables.column_names import header_key
 from bertsmith.data.tables.table import Table
 from bertsmith.disk.archives import is_archive, unpacked
 from bertsmith.disk.json_files import read_objects
@@ -21,6 +22,7 @@ from bertsmith.errors import InputError
 
 ID = "_id"
 _QRELS = "qrels"
+_QRELS_HEADER = ("query-id", "corpus-id", "score")
 _MAX_GRADE = 1000
 
 
@@ -97,7 +99,8 @@ def _named(folder: Path, stem: str, suffix: str) -> Path | None:
 
 
 def _objects(path: Path, options: ReadOptions) -> Iterator[tuple[str, dict[str, Any]]]:
-    for number, fields in read_objects(path, options.encoding, options.encoding_errors):
+    remedy = "A BEIR file has one whole object a line."
+    for number, fields in read_objects(path, options.encoding, options.encoding_errors, remedy):
         where = f"{path}, line {number}"
         for key in (ID, "text"):
             if key not in fields or isinstance(fields[key], list | dict):
@@ -111,8 +114,15 @@ def read_qrels(path: Path, options: ReadOptions) -> dict[str, dict[str, int]]:
     assert isinstance(table, Table)
     skipped: Counter[str] = Counter()
     grades: dict[str, dict[str, int]] = {}
+    columns: list[int] = []  # where the header puts the three, if it has BEIR's names
     for index, row in enumerate(table.rows(skipped)):
         cells = [cell.strip() for cell in row.cells]
+        if index == 0:
+            keys = [header_key(cell).replace("_", "-") for cell in cells]
+            if set(_QRELS_HEADER) <= set(keys):
+                columns = list(map(keys.index, _QRELS_HEADER))
+        if columns:
+            cells = [cells[column] for column in columns if column < len(cells)]
         while cells and not cells[-1]:
             cells.pop()
         grade = _grade(cells[2]) if len(cells) == 3 else None

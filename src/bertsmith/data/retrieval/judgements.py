@@ -111,9 +111,13 @@ def read_judgements(beir: BeirFolder, file: Path, options: ReadOptions) -> Judge
     tie_order[[numbers[name] for name in sorted(numbers, reverse=True)]] = np.arange(len(numbers))
     judgements = Judgements(str(file), queries, documents, tie_order, from_pairs=False)
     if not judgements.pairs:
+        examples = (
+            f" Its first line has the query {query_id[:80]!r} and the document {next(iter(grades))[:80]!r}."
+            for query_id, grades in graded.items()
+        )
         raise InputError(
             f"{file} marks no document of {beir.corpus.name} as relevant to a query of queries.jsonl. "
-            "Its columns are the query's id, the document's id and a grade above 0."
+            f"Its columns are the query's id, the document's id and a grade above 0.{next(examples, '')}"
         )
 
     note(

@@ -148,7 +148,7 @@ def query_column(table: Table) -> int:
 
 
 def table_documents(table: Table, columns: Sequence[int], skipped: Counter[str]) -> Iterator[Document]:
-    names = distinct_names(table.names or [""] * table.width)
+    names = distinct_names(name.strip() for name in table.names or [""] * table.width)
     searched = {header_key(table.title_of(column)) for column in columns}
     for row in table.rows(skipped, columns):
         text = " ".join(filter(None, (table.text(row, column) for column in columns)))
