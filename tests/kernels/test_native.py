@@ -1,8 +1,10 @@
 """Choosing the kernels, and what holds of all of them together."""
 
+import pickle
 import platform
 import re
 import subprocess
+import sys
 from copy import deepcopy
 
 import numpy as np
@@ -104,6 +106,17 @@ def test_a_copy_of_a_packed_layer_reads_its_own_memory():
     copy = deepcopy(layer)
     layer._weight.tensor.zero_()
     torch.testing.assert_close(copy(x), plain(x))
+
+
+def test_unpickled_kernels_run_in_a_new_process():
+    code = "import pickle, sys; sys.exit(not pickle.load(sys.stdin.buffer).passes_self_test())"
+    subprocess.run([sys.executable, "-c", code], input=pickle.dumps(native.active()), check=True)
+
+
+def test_kernels_from_another_processor_are_refused():
+    foreign = "avx2" if "neon_dot" in sets_for(platform.machine()) else "neon_dot"
+    with pytest.raises(InputError, match=f"The {foreign} kernels cannot run here"):
+        native.load(foreign)
 
 
 def test_the_kernels_run_on_the_threads_of_pytorch():

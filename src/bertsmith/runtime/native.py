@@ -123,6 +123,9 @@ def _torch_thread_runner() -> ctypes.c_void_p:
 
 @cache
 def load(name: str) -> Kernels:
+    # An unpickled model comes straight here. Asking also gets Linux's permission for AMX, which is by process.
+    if name != PORTABLE and name not in runnable_sets():
+        raise InputError(f"The {name} kernels cannot run here. Load the model from its folder instead.")
     return Kernels(name, library_folder() / f"{name}.so")
 
 
