@@ -104,21 +104,34 @@ static Matrix new_sums(Index rows, Index columns, Scratch *scratch) {
     return matrix_at(take(scratch, sums_bytes(rows, columns)), FP32, rows, columns, padded_row(columns));
 }
 
-static void softmax(float *scores, Index count, float scale) {
-    Floats largest = all(-INFINITY);
-    for (Index key = 0; key < count; key += LANES)
-        largest = larger(largest, load(scores + key));
-    float top = largest_lane(largest);
-
-    Floats sum = all(0);
-    for (Index key = 0; key < count; key += LANES) {
-        Floats exponentials = power_of_2((load(scores + key) - top) * (scale * LOG2_E));
-        store(scores + key, exponentials);
-        sum += exponentials;
+// Of up to LANES rows, each of whole vectors.
+static void softmax(Matrix rows, float scale) {
+    Floats partial[LANES];
+    for (Index row = 0; row < LANES; row++) {
+        Floats largest = all(-INFINITY);
+        for (Index key = 0; row < rows.rows && key < rows.columns; key += LANES)
+            largest = larger(largest, load(fp32_row(&rows, row) + key));
+        partial[row] = largest;
     }
-    float share = 1 / sum_of_lanes(sum);
-    for (Index key = 0; key < count; key += LANES)
-        store(scores + key, load(scores + key) * share);
+    Floats tops = reduce_each(LARGEST, partial);
+
+    for (Index row = 0; row < rows.rows; row++) {
+        float *scores = fp32_row(&rows, row);
+        Floats sum = all(0);
+        for (Index key = 0; key < rows.columns; key += LANES) {
+            Floats exponentials = power_of_2((load(scores + key) - tops[row]) * (scale * LOG2_E));
+            store(scores + key, exponentials);
+            sum += exponentials;
+        }
+        partial[row] = sum;
+    }
+    Floats shares = 1 / reduce_each(SUM, partial);
+
+    for (Index row = 0; row < rows.rows; row++) {
+        float *scores = fp32_row(&rows, row);
+        for (Index key = 0; key < rows.columns; key += LANES)
+            store(scores + key, load(scores + key) * shares[row]);
+    }
 }
 
 // Hides all of `count` scores that lie outside of `first` to `end`.
@@ -148,8 +161,11 @@ static Tile weigh(const Head *head, Index first_query, Scratch *scratch) {
         for (Index key = 0; head->bias && key < keys; key += LANES)
             store(scores + key, load(scores + key) + load(head->bias + key - own_key));
         hide_outside(scores, padded_keys, own_key - reach, MIN(keys, own_key + reach + 1));
-        softmax(scores, padded_keys, head->scale);
     }
+    Matrix padded = tile.weights;
+    padded.columns = padded_keys;
+    for (Index row = 0; row < queries.rows; row += LANES)
+        softmax(part_of(&padded, row, 0, LANES, padded_keys), head->scale);
     return tile;
 }
 

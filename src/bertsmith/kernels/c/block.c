@@ -56,6 +56,7 @@ INLINE void multiply_in_registers(Type type, int rows, BlockProduct *product, In
 }
 
 INLINE void multiply_with_vectors(Type type, BlockProduct product) {
+    fetch_cache_lines(product.destination, 0, product.destination ? product.destination->count : 0);
     Index row_passes = divide_up(product.rows, ROWS_IN_REGISTERS);
     Index steps = BLOCK / COLUMNS_IN_REGISTERS * row_passes * divide_up(product.words, STEP);
     Index bytes_in_step = bytes_in_turn(product.ahead, steps);

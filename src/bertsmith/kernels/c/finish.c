@@ -4,16 +4,12 @@
 
 #define VECTORS (BLOCK / LANES)
 
-static void fetch_block(const Matrix *matrix, Index row, Index column, Index rows) {
-    if (matrix)
-        fetch_rows(part_of(matrix, row, column, rows, BLOCK));
-}
-
-void prepare_to_finish(const Layer *layer, Index row, Index column, Index rows) {
-    fetch_block(layer->output, row, column, rows);
-    fetch_block(layer->residual, row, column, rows);
-    fetch_block(layer->gate, row, column, rows);
-    fetch_block(layer->slopes, row, column, rows);
+void list_destination(const Layer *layer, Index row, Index column, Index rows, CacheLines *lines) {
+    const Matrix *places[] = {layer->residual, layer->gate, layer->slopes, layer->output};
+    lines->count = 0;
+    for (size_t place = 0; place < sizeof places / sizeof *places; place++)
+        if (places[place])
+            add_cache_lines(lines, part_of(places[place], row, column, rows, BLOCK));
 }
 
 INLINE void read_columns(const Matrix *matrix, Index row, Index column, Floats values[VECTORS]) {

@@ -2,13 +2,14 @@
 // the second-level cache while the weight streams past them.
 #include "linear.h"
 
-// A slice of the depth is multiplied at a time, so that a block of the weight stays in a nearer cache.
+// A slice of the depth is multiplied at a time, so that a block of the weight stays in a nearer cache. A task takes
+// the most rows if a slice has at most half of its words.
 #if defined(WITH_AMX)
-enum { SLICE_WORDS = 384, MOST_ROWS = 512, ROW_STEP = 32 };
+enum { SLICE_WORDS = 768, MOST_ROWS = 512, MOST_DEEP_ROWS = 256, ROW_STEP = 32 };
 #elif LANES == 16
-enum { SLICE_WORDS = 512, MOST_ROWS = 192, ROW_STEP = 8 };
+enum { SLICE_WORDS = 512, MOST_ROWS = 192, MOST_DEEP_ROWS = 192, ROW_STEP = 8 };
 #else
-enum { SLICE_WORDS = 256, MOST_ROWS = 128, ROW_STEP = 8 };
+enum { SLICE_WORDS = 256, MOST_ROWS = 128, MOST_DEEP_ROWS = 128, ROW_STEP = 8 };
 #endif
 // With several slices a task keeps all its sums, so it takes no more columns than this.
 enum { MOST_KEPT_COLUMNS = 1024 };
@@ -47,8 +48,11 @@ static void multiply_pass(const Layer *layer, Pass pass, Index first_row, Index 
             .adds = !pass.is_first,
             .ahead = take_ahead(&ahead, bytes_in_block),
         };
-        if (pass.is_last)
-            prepare_to_finish(layer, first_row + row, column, product.rows);
+        CacheLines destination;
+        if (pass.is_last) {
+            list_destination(layer, first_row + row, column, product.rows, &destination);
+            product.destination = &destination;
+        }
         multiply_block(&product);
         if (pass.is_last)
             finish_block(layer, first_row + row, column, product.rows, product.sums, scales + row);
@@ -80,11 +84,10 @@ static void task(const void *argument, Index number, Scratch scratch) {
     Index depth = layer->input->columns;
     Matrix input = part_of(layer->input, first_row, 0, rows, depth);
     TokenScale *scales = take(&scratch, rows * sizeof(TokenScale));
+    Packed codes = {0};
     if (is_quantized(type)) {
-        void *room = take(&scratch, rows * room_for(depth) * bytes_of(type));
-        Matrix codes = matrix_at(room, type, rows, depth, room_for(depth));
+        codes = packed_at(take(&scratch, packed_bytes(type, rows, depth)), type, depth);
         quantize(input, layer->input_scaling, codes, scales, take(&scratch, 4 * room_for(depth)));
-        input = codes;
     }
 
     float *sums = take(&scratch, sums_bytes(job, rows, end_column - first_column));
@@ -94,7 +97,7 @@ static void task(const void *argument, Index number, Scratch scratch) {
         Scratch rest = scratch;
         Matrix input_slice = part_of(&input, 0, start, rows, slice);
         Pass pass = {
-            .input = pack_into_scratch(input_slice, LEFT, type, &rest),
+            .input = codes.data ? packed_from(codes, 0, start) : pack_into_scratch(input_slice, LEFT, type, &rest),
             .words = words_for(type, input_slice.columns),
             .is_first = start == 0,
             .is_last = start + slice >= depth,
@@ -123,8 +126,9 @@ static Job plan(Layer layer, Index threads) {
     Index rows = layer.output->rows;
     Index columns = layer.output->columns;
     Job job = {.layer = layer};
-    job.slices = divide_up(words_for(layer.weight.type, layer.input->columns), SLICE_WORDS);
-    job.row_shares = divide_up(rows, MOST_ROWS);
+    Index words = words_for(layer.weight.type, layer.input->columns);
+    job.slices = divide_up(words, SLICE_WORDS);
+    job.row_shares = divide_up(rows, words > SLICE_WORDS / 2 ? MOST_DEEP_ROWS : MOST_ROWS);
     job.column_shares = job.slices > 1 ? divide_up(columns, MOST_KEPT_COLUMNS) : 1;
     if (job.row_shares * job.column_shares >= 8 * threads)
         return job;
@@ -151,9 +155,9 @@ static Index scratch_bytes(const Job *job) {
     Index rows = round_up(divide_up(layer->output->rows, job->row_shares), ROW_STEP);
     Index columns = divide_up(layer->output->columns, job->column_shares);
     Index bytes = room_for(rows * sizeof(TokenScale)) + sums_bytes(job, rows, columns);
-    if (is_quantized(layer->weight.type))
-        bytes += (rows * bytes_of(layer->weight.type) + 4) * room_for(layer->input->columns);
-    return bytes + MAX(packed_bytes(layer->weight.type, rows, slice_depth(job)), norm_scratch_bytes(columns));
+    Index depth = is_quantized(layer->weight.type) ? layer->input->columns : slice_depth(job);
+    return bytes + packed_bytes(layer->weight.type, rows, depth) + 4 * room_for(depth) +
+           norm_scratch_bytes(columns);
 }
 
 Status linear(Index threads, const Matrix *input, const Matrix *packed, const Matrix *output, const Matrix *bias,

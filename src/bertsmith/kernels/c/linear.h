@@ -27,8 +27,8 @@ typedef struct {
     float zero;
 } TokenScale;
 
-// `codes` has room for whole vectors in each row, and so has the one row of `buffer`.
-void quantize(Matrix input, const Matrix *scaling, Matrix codes, TokenScale *scales, float *buffer);
+// `codes` is a left operand. `buffer` has room for one row, in whole vectors.
+void quantize(Matrix input, const Matrix *scaling, Packed codes, TokenScale *scales, float *buffer);
 
 // In place. It takes `norm_scratch_bytes`.
 void normalise_rows(Matrix rows, Matrix gain, Matrix bias, double epsilon, Scratch scratch);
@@ -37,7 +37,7 @@ INLINE Index norm_scratch_bytes(Index columns) {
     return 3 * room_for(4 * columns);
 }
 
-// Fetches what `finish_block` will need, while the block is being multiplied.
-void prepare_to_finish(const Layer *layer, Index row, Index column, Index rows);
+// What `finish_block` will read and write, so that it can be fetched while the block is being multiplied.
+void list_destination(const Layer *layer, Index row, Index column, Index rows, CacheLines *lines);
 // Does all that follows the multiplication, to a block of sums that is still in the cache, and writes the output.
 void finish_block(const Layer *layer, Index row, Index column, Index rows, float *sums, const TokenScale *scales);

@@ -23,7 +23,13 @@ void multiply(Packed left, Packed right, Index depth, Matrix sums, bool adds, Ah
 void multiply_into(Packed left, Packed right, Index depth, Matrix result, Ahead ahead) {
     _Alignas(CACHE_LINE) float sums[BLOCK * BLOCK];
     Index bytes_in_block = bytes_in_turn(ahead, blocks_in(result));
-    BlockProduct product = {.words = words_for(left.type, depth), .sums = sums, .sums_stride = BLOCK};
+    CacheLines destination;
+    BlockProduct product = {
+        .words = words_for(left.type, depth),
+        .sums = sums,
+        .sums_stride = BLOCK,
+        .destination = &destination,
+    };
     for (Index row = 0; row < result.rows; row += BLOCK) {
         product.left = packed_from(left, row, 0);
         product.rows = MIN(BLOCK, result.rows - row);
@@ -31,7 +37,8 @@ void multiply_into(Packed left, Packed right, Index depth, Matrix result, Ahead 
             Matrix target = part_of(&result, row, column, BLOCK, BLOCK);
             product.right = packed_from(right, column, 0);
             product.ahead = take_ahead(&ahead, bytes_in_block);
-            fetch_rows(target);
+            destination.count = 0;
+            add_cache_lines(&destination, target);
             multiply_block(&product);
             copy_values(matrix_at(sums, FP32, BLOCK, BLOCK, BLOCK), target);
         }

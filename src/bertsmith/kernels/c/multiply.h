@@ -49,7 +49,7 @@ INLINE Packed packed_from(Packed packed, Index line, Index depth) {
     return packed;
 }
 
-// `source` is [lines, depth]. Floats are converted to the type of `packed`.
+// `source` is [lines, depth]. Floats are converted to the type of `packed`. Integers make only a right operand.
 void pack(Matrix source, Side side, Packed packed);
 
 INLINE Packed pack_into_scratch(Matrix source, Side side, Type type, Scratch *scratch) {
@@ -81,14 +81,30 @@ INLINE void fetch(Ahead ahead) {
         __builtin_prefetch(ahead.start + byte, 0, 2);
 }
 
-INLINE void fetch_rows(Matrix matrix) {
-    for (Index row = 0; row < matrix.rows; row++)
-        fetch((Ahead){address(&matrix, row, 0), matrix.columns * bytes_of(matrix.type)});
-}
-
 // How many bytes to fetch in each of so many turns.
 INLINE Index bytes_in_turn(Ahead ahead, Index turns) {
     return ahead.bytes ? round_up(divide_up(ahead.bytes, turns), CACHE_LINE) : 0;
+}
+
+// The cache lines of the places where a block's result will go, or of what will be added to it: four at the most.
+typedef struct {
+    uintptr_t addresses[4 * BLOCK * 2];
+    Index count;
+} CacheLines;
+
+INLINE void add_cache_lines(CacheLines *lines, Matrix block) {
+    Index row_bytes = block.row_stride * bytes_of(block.type);
+    for (Index byte = 0; byte < block.columns * bytes_of(block.type); byte += CACHE_LINE) {
+        uintptr_t *addresses = lines->addresses + lines->count;
+        for (Index row = 0; row < BLOCK; row++)  // a constant count is done in vectors
+            addresses[row] = (uintptr_t)block.data + byte + row * row_bytes;
+        lines->count += block.rows;
+    }
+}
+
+INLINE void fetch_cache_lines(const CacheLines *lines, Index first, Index count) {
+    for (Index line = first; lines && line < MIN(lines->count, first + count); line++)
+        __builtin_prefetch((const void *)lines->addresses[line], 0, 2);
 }
 
 // One left block times one right block.
@@ -102,6 +118,7 @@ typedef struct {
     Index sums_stride;
     bool adds;  // to the sums that are there
     Ahead ahead;
+    const CacheLines *destination;  // optional, and also to be fetched
 } BlockProduct;
 
 // Only these three differ between vector instructions and AMX. A thread calls the first two around its work.

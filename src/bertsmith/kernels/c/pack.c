@@ -89,9 +89,9 @@ INLINE void pack_as(Matrix source, Type from, Type to, Side side, Packed packed)
 
 void pack(Matrix source, Side side, Packed packed) {
     if (packed.type == INT8)
-        pack_as(source, INT8, INT8, side, packed);
+        pack_as(source, INT8, INT8, RIGHT, packed);
     else if (packed.type == INT16)
-        pack_as(source, INT16, INT16, side, packed);
+        pack_as(source, INT16, INT16, RIGHT, packed);
     else if (packed.type == BF16 && source.type == BF16)
         pack_as(source, BF16, BF16, side, packed);
     else if (packed.type == BF16)

@@ -1,6 +1,13 @@
 // From floats to int8 or int16, with a scale for each token, so that no text's result depends on another's.
 #include "linear.h"
 
+// Where a code goes, among those of a row that starts at `codes`. What follows the last is left as it is, because
+// the weight has zeros there.
+INLINE char *place_of(char *codes, Type type, size_t column) {
+    size_t byte = column * bytes_of(type);
+    return codes + byte / (4 * STEP) * (4 * STEP * BLOCK) + byte % (4 * STEP);
+}
+
 typedef struct {
     Floats lowest;
     Floats highest;
@@ -39,7 +46,7 @@ static TokenScale row_to_int8(Row values, Matrix scaling, char *codes, float *bu
     float gain = 1 / scale;
     float zero = (below * gain + 0.5f + ROUNDER) - ROUNDER + LOWEST_INPUT_CODE;
     for (Index column = 0; column < values.count; column += LANES)
-        store_lowest_bytes(codes + column, (Words)(load(buffer + column) * gain + (zero + ROUNDER)));
+        store_lowest_bytes(place_of(codes, INT8, column), (Words)(load(buffer + column) * gain + (zero + ROUNDER)));
     return (TokenScale){scale, zero};
 }
 
@@ -62,14 +69,14 @@ INLINE TokenScale row_to_int16(Row values, Type type, char *codes) {
     float scale = MAX(1e-20f, MAX(for_each_value, for_the_sum));
     float gain = 1 / scale;
     for (Index column = 0; column < values.count; column += LANES)
-        store_lowest_halves(codes + 2 * column, (Words)(read_at(values, column) * gain + ROUNDER));
+        store_lowest_halves(place_of(codes, INT16, column), (Words)(read_at(values, column) * gain + ROUNDER));
     return (TokenScale){scale, 0};
 }
 
-void quantize(Matrix input, const Matrix *scaling, Matrix codes, TokenScale *scales, float *buffer) {
+void quantize(Matrix input, const Matrix *scaling, Packed codes, TokenScale *scales, float *buffer) {
     for (Index row = 0; row < input.rows; row++) {
         Row values = row_of(&input, row);
-        char *row_codes = address(&codes, row, 0);
+        char *row_codes = (char *)(packed_from(codes, row, 0).data + row % BLOCK * STEP);
         if (codes.type == INT8)
             scales[row] = row_to_int8(values, *scaling, row_codes, buffer);
         else if (input.type == BF16)

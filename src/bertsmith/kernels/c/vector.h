@@ -104,6 +104,22 @@ INLINE float largest_lane(Floats values) {
     return values[0];
 }
 
+// Lane n of the result is the sum, or the largest, of vector n. That takes a quarter of the work of each by itself.
+typedef enum { SUM, LARGEST } Reduction;
+
+INLINE Floats reduce_each(Reduction reduction, Floats vectors[LANES]) {
+    UNROLL
+    for (int half = LANES / 2; half > 0; half /= 2) {
+        UNROLL
+        for (int vector = 0; vector < half; vector++) {
+            Floats first = (Floats)zip_first_halves((Words)vectors[vector], (Words)vectors[vector + half]);
+            Floats second = (Floats)zip_second_halves((Words)vectors[vector], (Words)vectors[vector + half]);
+            vectors[vector] = reduction == SUM ? first + second : larger(first, second);
+        }
+    }
+    return vectors[0];
+}
+
 // Each round of zipping moves one bit of a word's row number into its column number.
 INLINE void transpose(Words square[LANES]) {
     UNROLL

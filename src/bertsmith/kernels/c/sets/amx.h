@@ -29,6 +29,13 @@ INLINE void complete_memory_accesses(void) {
     __asm__ volatile("" ::: "memory");
 }
 
+// A macro, because a tile's number must be a literal.
+#define ADD_PRODUCTS(type, sums, left, right)                                                                      \
+    if (type == BF16)                                                                                              \
+        _tile_dpbf16ps(sums, left, right);                                                                         \
+    else                                                                                                           \
+        _tile_dpbusd(sums, left, right)
+
 INLINE void multiply_with_tiles(Type type, bool has_lower_half, const BlockProduct *product) {
     float *upper = product->sums;
     float *lower = upper + HALF * product->sums_stride;
@@ -46,31 +53,26 @@ INLINE void multiply_with_tiles(Type type, bool has_lower_half, const BlockProdu
         _tile_zero(3);
     }
 
+    // Each step asks memory for a few lines. Many at once would take the buffers that the tiles load through.
     Ahead ahead = product->ahead;
-    Index bytes_in_step = bytes_in_turn(ahead, divide_up(product->words, STEP));
-    for (Index word = 0; word < product->words; word += STEP) {
-        fetch(take_ahead(&ahead, bytes_in_step));
-        const uint32_t *left = product->left.data + word * BLOCK;
-        const uint32_t *right = product->right.data + word * BLOCK;
+    Index steps = divide_up(product->words, STEP);
+    Index bytes_in_step = bytes_in_turn(ahead, steps);
+    Index lines_in_step = product->destination ? divide_up(product->destination->count, steps) : 0;
+    for (Index step = 0; step < steps; step++) {
+        const uint32_t *left = product->left.data + step * STEP * BLOCK;
+        const uint32_t *right = product->right.data + step * STEP * BLOCK;
         // The right block is used again at once, so the left one is kept from taking its place in the cache.
         _tile_stream_loadd(4, left, LEFT_STRIDE);
         _tile_loadd(6, right, RIGHT_STRIDE);
+        ADD_PRODUCTS(type, 0, 4, 6);
+        fetch(take_ahead(&ahead, bytes_in_step));
         _tile_loadd(7, right + HALF, RIGHT_STRIDE);
-        if (has_lower_half)
+        ADD_PRODUCTS(type, 1, 4, 7);
+        fetch_cache_lines(product->destination, step * lines_in_step, lines_in_step);
+        if (has_lower_half) {
             _tile_stream_loadd(5, left + HALF * STEP, LEFT_STRIDE);
-        if (type == BF16) {
-            _tile_dpbf16ps(0, 4, 6);
-            _tile_dpbf16ps(1, 4, 7);
-        } else {
-            _tile_dpbusd(0, 4, 6);
-            _tile_dpbusd(1, 4, 7);
-        }
-        if (has_lower_half && type == BF16) {
-            _tile_dpbf16ps(2, 5, 6);
-            _tile_dpbf16ps(3, 5, 7);
-        } else if (has_lower_half) {
-            _tile_dpbusd(2, 5, 6);
-            _tile_dpbusd(3, 5, 7);
+            ADD_PRODUCTS(type, 2, 5, 6);
+            ADD_PRODUCTS(type, 3, 5, 7);
         }
     }
 
