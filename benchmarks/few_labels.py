@@ -3,7 +3,8 @@
 python benchmarks/few_labels.py DATA LINE [--draws N...] [--setfit PYTHON] [--characters N] [--keep FOLDER]
 
 Each draw takes its rows at random from the training file, trains with the defaults, and scores on the test file.
-The probe is scikit-learn's logistic regression on the frozen encoder's normalised vectors.
+The probe is scikit-learn's logistic regression on the frozen encoder's normalised vectors. Seconds are processor
+time, so run it with OMP_NUM_THREADS=1.
 """
 
 import argparse
@@ -97,9 +98,9 @@ class Training:
         figures = {"probe": probe.score(self.test_vectors[kept], labels(test))}
         with tempfile.TemporaryDirectory() as folder:
             output = Path(self.arguments.keep or folder, f"{self.arguments.line}-{seed}")
-            started = time.perf_counter()
+            started = time.process_time()
             model = bertsmith.finetune(rows=train, output=output, model=self.model, seed=seed)
-            figures["seconds"] = time.perf_counter() - started
+            figures["seconds"] = time.process_time() - started
             figures["its_own_estimate"] = model.run["metrics"]["accuracy"]
             figures |= self._scores(model, test)
             if self.arguments.setfit:
@@ -141,9 +142,9 @@ def audit(data: Path, seed: int) -> dict[str, float]:
     truths = {number: rows[number]["label"] for number in random.sample(range(AUDITED_ROWS), WRONG_ROWS)}
     for number, truth in truths.items():
         rows[number] = rows[number] | {"label": random.choice([name for name in names if name != truth])}
-    started = time.perf_counter()
+    started = time.process_time()
     suspects = bertsmith.audit(rows=rows, model=MINILM)
-    seconds = time.perf_counter() - started
+    seconds = time.process_time() - started
     found = [suspect for suspect in suspects[:WRONG_ROWS] if suspect["row"] in truths]
     corrected = fmean(suspect["suggested"] == truths[suspect["row"]] for suspect in found)
     return {"found": len(found) / WRONG_ROWS, "corrected": corrected, "listed": len(suspects), "seconds": seconds}

@@ -25,9 +25,9 @@ def trained(model_name: str, rows: list[dict[str, str]], seed: int, **options: i
 def main(model_name: str, train_file: str, test_file: str, seed: str) -> None:
     train, test = (json.loads(Path(name).read_text("utf-8")) for name in (train_file, test_file))
     trained(model_name, train, 0, max_steps=1)  # so that no import is timed
-    started = time.perf_counter()
+    started = time.process_time()
     model = trained(model_name, train, int(seed))
-    seconds = time.perf_counter() - started
+    seconds = time.process_time() - started
     guesses = model.predict([row["text"] for row in test])
     right = sum(str(guess) == row["label"] for guess, row in zip(guesses, test, strict=True))
     print(json.dumps({"setfit": right / len(test), "setfit_seconds": seconds}))
