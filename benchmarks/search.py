@@ -10,11 +10,13 @@ import argparse
 import csv
 import gzip
 import json
+import operator
 import os
 import resource
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from random import Random
 from statistics import median
@@ -90,13 +92,22 @@ def rerank(data: Path, runs: Path) -> None:
     folder = data / "nfcorpus"
     documents = list(texts_by_id(folder / "corpus.jsonl").values())
     model, peer = bertsmith.load(MINILM), CrossEncoder(RERANKER, device="cpu", activation_fn=torch.nn.Sigmoid())
-    reranker = bertsmith.load(RERANKER, precision="fp32")
+    rerankers = {precision: bertsmith.load(RERANKER, precision=precision) for precision in ("fp32", "auto")}
     for query in Random(0).sample(questions(folder), RERANKED_QUERIES):
-        hits = model.search(query, folder, top_k=100, rerank=reranker, truncate=True)["hits"]
-        ours = np.array([hit["score"] for hit in hits])
-        theirs = peer.predict([(query, documents[hit["row"]]) for hit in hits], batch_size=8)
-        show(query, {"largest_relative_difference_ppm": 1e6 * float(np.abs(ours / theirs - 1).max())})
-        print("  same order:", bool((np.diff(theirs) <= 0).all()))
+        search = partial(model.search, query, folder, top_k=100, truncate=True)
+        rows = [hit["row"] for hit in search()["hits"]]
+        scores = peer.predict([(query, documents[row]) for row in rows], batch_size=8)
+        theirs = dict(zip(rows, scores.tolist(), strict=True))
+        their_order = sorted(rows, key=lambda row: -theirs[row])
+        for precision, reranker in rerankers.items():
+            hits = search(rerank=reranker)["hits"]
+            order = [hit["row"] for hit in hits]
+            figures = {
+                "largest_difference_ppm": 1e6 * max(abs(hit["score"] - theirs[hit["row"]]) for hit in hits),
+                "same_rank": sum(map(operator.eq, order, their_order)),
+                "shared_of_first_10": len(set(order[:10]) & set(their_order[:10])),
+            }
+            show(f"{query}, {precision}", figures)
 
 
 def zh_pairs(data: Path, runs: Path) -> None:

@@ -38,7 +38,7 @@ from bertsmith.runs.training_data import read_training_data
 from bertsmith.runs.tuning import TuningOptions
 from bertsmith.runtime.hardware import Hardware
 
-DOCUMENTS = 96
+DOCUMENTS = 128
 Pairs = list[tuple[str, str]]
 # Each returns its seconds. The first is the one that the others are compared with.
 Contenders = dict[str, Callable[[], float]]
@@ -67,7 +67,7 @@ def embedding(data: Path) -> Contenders:
         contenders[f"bertsmith, {precision}"] = partial(ours, model)
     peer = SentenceTransformer(MINILM, device="cpu", model_kwargs={"dtype": Hardware.choose("cpu", "auto").dtype})
     quantized = torch.ao.quantization.quantize_dynamic(copy.deepcopy(peer).float(), {torch.nn.Linear})
-    for batch in (4, 32):
+    for batch in (4, 8, 32):
         contenders[f"sentence-transformers, batch {batch}"] = partial(theirs, peer, batch)
     contenders["sentence-transformers, dynamic int8, batch 4"] = partial(theirs, quantized, 4)
     return contenders
