@@ -90,7 +90,7 @@ def test_every_task_has_a_curve_and_a_baseline_for_each_metric_and_fits_a_phone(
     assert len(samples) == 8 and samples[0][0].startswith(next(iter(rows_for(task, 1, seed=1)[0].values())))
     assert page.evaluate("document.documentElement.scrollWidth") == 400
     right_edges = page.eval_on_selector_all(
-        "#samples td", "cells => cells.map(c => c.getBoundingClientRect().right)"
+        "#samples td, #labels td", "cells => cells.map(c => c.getBoundingClientRect().right)"
     )
     assert max(right_edges) <= 400
 

@@ -76,6 +76,8 @@ def test_clean_labels_give_a_table_with_no_rows(trained, tmp_path):
 def test_what_would_mislead_is_refused_or_said(trained, tuned, caplog, monkeypatch):
     with pytest.raises(InputError, match="is for the task regress"):
         bertsmith.audit(rows=rows_for("regress", 40), model=trained)
+    with pytest.raises(InputError, match=r"Every text of .* is empty"):
+        bertsmith.audit(rows=[row | {"text": " "} for row in distinct("classify")], model=trained)
     bertsmith.audit(rows=distinct("classify"), model=tuned("classify"))
     assert "it has learned their mistakes" in caplog.text
     monkeypatch.setattr("bertsmith.workflows.audit._MOST_VALUES", 660)

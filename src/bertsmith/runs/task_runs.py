@@ -123,6 +123,8 @@ class TaskRun:
         kept = SettingRow("Epoch kept", f"the best by {self._deciding_metric()}", f"On the {self.validates_on}.")
         if self.settings.folds:
             kept = SettingRow("Epoch kept", "the last", "Every row trains, and cross-validation gives the metrics.")
+        if is_probe:
+            kept = SettingRow("Epoch kept", "none", "The saved model is the probe.")
         length_why = self.options.set_by("max_length") or f"{self.length_why} A longer text is read in several."
         return [
             SettingRow("Shape", report_content.shape_in_words(task.model), self.shape_why),

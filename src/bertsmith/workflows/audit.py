@@ -100,6 +100,8 @@ def audit(
             f"{dataset.name} is for the task {dataset.task}, and audit takes {', '.join(tasks)}. "
             "If it is for one of those, pass --task, or check --label-column."
         )
+    if not any(text.strip() for example in dataset.examples for text in example.texts):
+        raise InputError(f"Every text of {dataset.name} is empty. Check --text-column.")
     dataset = task_class(dataset.task).normalised(dataset, ())
     say_labels(dataset)
 
