@@ -16,7 +16,14 @@ from support.tasks import rows_for
 
 CHECKOUT = Path(__file__).parents[1]
 PAGES = [*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")]
-SMALL = {"--time 10m": "--steps 10", 'time="10m"': "steps=10", "google-bert/bert-base-chinese": "my-bert"}
+SMALL = {
+    "--time 10m": "--steps 10",
+    'time="10m"': "steps=10",
+    "google-bert/bert-base-chinese": "my-bert",
+    "sentence-transformers/all-MiniLM-L6-v2": "my-bert",
+    "tickets.csv": "reviews.csv",
+    "faq.csv": "reviews.csv",
+}
 
 
 def blocks(page, language):
