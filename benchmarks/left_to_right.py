@@ -33,7 +33,8 @@ class CausalBert(Bert):
 
     def lay_out(self, batch: PackedBatch, rows: Ints | None) -> Layout:
         layout = super().lay_out(batch, None)
-        hiding_later_tokens = torch.tensor([[0, 0, -1e9]])  # by distance: before, at and after the query
+        by_distance = torch.tensor([0, 0, -1e9])  # before, at and after the query
+        hiding_later_tokens = by_distance.expand(self.config.num_attention_heads, -1)
 
         def causal(query, key, value, window, bias, dropout):
             return layout.attention(query, key, value, window, hiding_later_tokens, dropout)
