@@ -47,6 +47,7 @@ def test_every_flag_in_a_message_has_a_keyword_that_exists():
     assert set(re.findall(r"(?<!\S)--[a-z-]{2,}", unquoted)) <= {"--input"}  # which Python has no form of
     functions = (
         bertsmith.Model.embed,
+        bertsmith.Model.predict,
         bertsmith.Model.search,
         bertsmith.pretrain,
         bertsmith.finetune,

@@ -6,6 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
+import pytest
 import typer
 from fastapi.testclient import TestClient
 
@@ -13,6 +14,7 @@ import bertsmith
 from bertsmith.cli.bert_pytorch_commands import bert_parser, bert_vocab_parser
 from bertsmith.cli.main import app
 from bertsmith.serve.app import create_app
+from bertsmith.training.loop import Trainer
 from support.beir import habits_folder
 from support.commands import call, flags
 from support.samples import SPECK, story, write
@@ -65,6 +67,19 @@ def keys(where, value):
         yield from keys(f"{where} .{key}", None if key in LABELLED else item)
 
 
+def interrupted_run(rows, output, model):
+    step = Trainer.step
+
+    def step_once(trainer):
+        if trainer.progress.steps:
+            raise KeyboardInterrupt
+        step(trainer)
+
+    with patch.object(Trainer, "step", step_once), pytest.raises(KeyboardInterrupt):
+        bertsmith.finetune(rows=rows, output=output, model=model, epochs=3)
+    return bertsmith.load(output).run
+
+
 def printed_keys(folder, trained, tuned):
     corpus, text = write(folder / "corpus.txt", "\n\n".join(story(3))), "The owl [MASK] [MASK] in the owl owl."
     pretrain = ["pretrain", corpus, "-o", folder / "model", "--steps", 1, *flags(SPECK)]
@@ -98,6 +113,7 @@ def printed_keys(folder, trained, tuned):
     yield from keys(
         "finetune classify", bertsmith.finetune(rows=clashing, output=folder / "few", model=trained).run
     )
+    yield from keys("finetune classify", interrupted_run(clashing, folder / "stopped", trained))
     for task in TASKS:
         model, rows = bertsmith.load(tuned(task), precision="fp32"), rows_for(task, 12)
         yield from keys(f"finetune {task}", model.run)

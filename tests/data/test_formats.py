@@ -333,7 +333,7 @@ def test_triples(tmp_path, caplog, content, given_task):
     query, answer, wrong = TRIPLES[0]
     assert (found["task"], found["rows"]) == ("similarity", 6)
     assert found["examples"][0] == {"text": query, "pair": answer, "negatives": [wrong]}
-    assert "6 negatives are unused" in caplog.text
+    assert "negatives in column" in caplog.text
     assert next(iter(read_inputs(path, ReadOptions(), ColumnSchema("similarity", 2)))) == {
         "text": query,
         "pair": answer,

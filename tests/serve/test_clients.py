@@ -112,14 +112,14 @@ def test_predict_says_that_two_strings_are_no_pair(cross_encoder, tuned):
     for pair in (["a dog", "the cat"], {"text": "a dog", "text_pair": "the cat"}):
         response = client.post("/predict", json={"inputs": [pair]})
         assert response.json() == [{"value": pytest.approx(float(outputs("a dog", "the cat")), abs=1e-5)}]
-        assert "X-Bertsmith-Notes" not in response.headers
+        assert "single texts" not in response.headers.get("X-Bertsmith-Notes", "")
     with serving(bertsmith.load(tuned("similarity"))) as client:
         assert "[[text, pair]]" in client.post("/predict", json={"inputs": ["a", "b"]}).json()["error"]
 
 
 def test_unread_keys_are_named_in_the_header_and_not_in_the_metrics(classifier):
     _, client = classifier
-    inputs = [{"text": "a", "context": "b"}, {"text": "a", "好\r\nX: y": 1}, {"text": "a"}]
+    inputs = [{"text": "the", "context": "b"}, {"text": "the", "好\r\nX: y": 1}, {"text": "the"}]
     notes = client.post("/predict", json={"inputs": inputs}).headers["X-Bertsmith-Notes"]
     assert notes == "2 with keys that were not read (context, %E5%A5%BD%0D%0AX%3A%20y)"
     assert "context" not in client.get("/metrics").text

@@ -130,8 +130,9 @@ def test_pretraining_goes_on_and_a_student_opens_there(tmp_path, variant, caplog
     has_pooling_layer = theirs.config.model_type != "modernbert"
     assert theirs.config.num_hidden_layers == layers + has_pooling_layer
     batch = random_batch([5, 30])
+    # A head that began as a probe has large weights, which magnify the encoder's rounding.
     torch.testing.assert_close(
-        our_outputs(open_ours(tmp_path / "student"), batch), their_outputs(theirs, batch), **EXACT
+        our_outputs(open_ours(tmp_path / "student"), batch), their_outputs(theirs, batch), atol=1e-4, rtol=1e-4
     )
 
     frozen = bertsmith.finetune(rows, tmp_path / "frozen", model=start, freeze=True, steps=2, **QUICK)

@@ -34,6 +34,9 @@ class _CpuGenerator(torch.Generator):
 
 def _give_gradients(loss):
     """Autograd's engine needs a real GPU. So there is no backward pass, and each weight just gets a gradient."""
+    if not isinstance(loss, FakeTensor):  # the linear probe is fitted on the CPU
+        torch.autograd.backward(loss)
+        return
     nodes, seen = [loss.grad_fn], set()
     while nodes:
         node = nodes.pop()

@@ -23,11 +23,14 @@ JOBS = """
 import json, os, sys
 import bertsmith
 from safetensors.torch import save_file
+from torch.optim import AdamW
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from bertsmith.tasks.objectives import pretraining
 pretraining.MICRO_BATCH_TOKENS = 100  # so that each rank has several
 steps = []
 def keep(adamw, *_):
+    if not isinstance(adamw, AdamW):
+        return  # the linear probe's own optimizer
     gradients = enumerate(p.grad for group in adamw.param_groups for p in group["params"])
     steps.append({str(n): gradient.clone() for n, gradient in gradients if gradient is not None})
 register_optimizer_step_pre_hook(keep)

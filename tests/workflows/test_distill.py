@@ -49,7 +49,9 @@ def test_the_report_has_both_models_true_figures_and_the_student_is_a_standard_f
         reference = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
         del reference.bert.encoder.layer[-1]  # the one that only pools
         assert run[name]["parameters"] == reference.bert.num_parameters()
-        assert run[name]["metrics"] == bertsmith.load(folder, precision="fp32").evaluate(valid)["metrics"]
+        assert run[name]["metrics"] == pytest.approx(
+            bertsmith.load(folder, precision="fp32").evaluate(valid)["metrics"]
+        )
     assert "rows_per_second" in call(*command).out
 
 

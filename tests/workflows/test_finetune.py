@@ -131,13 +131,14 @@ def test_the_best_epoch_is_the_one_delivered(trained, tmp_path, monkeypatch):
     scores, biases, evaluate = chain([0.2, 0.9, 0.5], repeat(0.9)), [], Classify.evaluate
 
     def scripted(self, *arguments):
-        biases.append(self.head.network.head.bias.detach().clone())
+        biases.append(self.head.network.bert.blocks[1].query.bias.detach().clone())
         return evaluate(self, *arguments) | {"metrics": {"macro_f1": next(scores)}}
 
     monkeypatch.setattr(Classify, "evaluate", scripted)
     run = bertsmith.finetune(rows=labelled("a", "b"), output=tmp_path, model=trained, epochs=3, **QUICK).run
     assert (run["best_epoch"], run["epochs"]) == (2, 3)
-    assert torch.equal(weights(tmp_path)["classifier.bias"], biases[1]) and not torch.equal(biases[1], biases[2])
+    delivered = weights(tmp_path)["bert.encoder.layer.1.attention.self.query.bias"]
+    assert torch.equal(delivered, biases[1]) and not torch.equal(biases[1], biases[2])
 
 
 @pytest.mark.parametrize("task", ["regress", "multilabel", "qa", "similarity"])
@@ -180,7 +181,7 @@ def test_a_heads_rows_follow_their_labels(trained, tmp_path, caplog):
     first = head("ac", trained, "a", "c", lr=0.01)
     torch.testing.assert_close(head("abc", tmp_path / "ac", "A", "B", "C")[[0, 2]], first)
     assert "; new: B" in caplog.text
-    assert not torch.allclose(head("xy", tmp_path / "ac", "x", "y"), first)
+    assert not torch.allclose(head("yx", tmp_path / "ac", "y", "x"), first)
     assert "no head for these labels, so the head is new" in caplog.text
 
 

@@ -45,7 +45,7 @@ def test_dividing_a_step_does_not_change_its_gradients(trained, task):
 
 
 def test_the_table_of_seen_tokens_gets_the_whole_tables_gradient(trained):
-    objective = objective_for("classify", trained)
+    objective = objective_for("tag", trained)  # a classifier of so few rows leaves the embeddings fixed
     network, step = objective.task.head.network.train(), next(objective.steps(()))
     with CPU.seeded(0):
         seen = gradients(objective, step)["seen_tokens"]
