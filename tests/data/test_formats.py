@@ -351,3 +351,11 @@ def test_columns_between_toutiaos_separators(tmp_path):
     found = understood(path, text_column=4, label_column=3)
     assert (found["rows"], found["labels"]) == (4, ["news_culture", "news_sports"])
     assert found["examples"][0] == {"text": '"京城"最值得去的博物馆，你去过几个？', "label": "news_culture"}
+
+
+def test_a_score_column_that_is_not_named_as_one_is_pointed_out(tmp_path, caplog):
+    rows = "".join(f"{query}\t{answer}\t{price}.5\n" for price, (query, answer, _) in enumerate(TRIPLES))
+    understood(write(tmp_path / "scored.tsv", f"question\tanswer\tscore\n{rows}"), "similarity")
+    assert "how similar" not in caplog.text
+    understood(write(tmp_path / "faq.tsv", f"question\tanswer\tPrice\n{rows}"), "similarity")
+    assert "Column Price is read as how similar" in caplog.text

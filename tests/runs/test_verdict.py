@@ -59,3 +59,12 @@ def test_the_advice_follows_the_trend_and_names_no_private_path(tmp_path):
     level = of_task_run(run, HEADLINE, Trend.LEVEL, tmp_path / "my model", 300)
     assert "within the noise of a linear probe" in level and "more labelled rows" in level
     assert level.endswith("`bertsmith evaluate 'my model' TEST_FILE`.")
+
+
+@pytest.mark.parametrize(("accuracy", "advice"), [(0.8, "a lower `--lr`"), (1.0, "too easy to show a gain")])
+def test_a_run_that_only_ties_with_its_start_did_not_help(tmp_path, accuracy, advice):
+    run = run_with(accuracy, 0.5, metrics_before={"accuracy": accuracy, "macro_f1": 0.6})
+    verdict = of_task_run(run, HEADLINE, Trend.LEVEL, tmp_path, 300)
+    assert "Training did not help" in verdict and advice in verdict
+    run["metrics_before"]["macro_f1"] = 0.5
+    assert "did not help" not in of_task_run(run, HEADLINE, Trend.LEVEL, tmp_path, 300)

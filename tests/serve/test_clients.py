@@ -128,8 +128,8 @@ def test_unread_keys_are_named_in_the_header_and_not_in_the_metrics(classifier):
 def test_rerank_keeps_the_top_n(cross_encoder):
     (outputs, client), texts = cross_encoder, ["a", "the cat", "dog dog", "cat"]
     best = sorted(range(4), key=lambda index: -float(outputs("the", texts[index])))
-    for route in ("/rerank", "/"):
-        ranks = client.post(route, json={"query": "the", "texts": texts, "top_n": 2}).json()
+    for route, key in (("/rerank", "top_n"), ("/", "top_n"), ("/rerank", "top_k")):
+        ranks = client.post(route, json={"query": "the", "texts": texts, key: 2}).json()
         assert [rank["index"] for rank in ranks] == best[:2]
 
 

@@ -235,7 +235,7 @@ def test_mistakes_show_before_any_embedding(encoder, cross_encoder, tuned, tmp_p
         "give this model to rerank=": lambda: ours(cross_encoder).search("owl", DOCUMENTS),
         "no text to search": lambda: model.search("owl", ["", " "]),
         "queries are strings": lambda: model.search([None], DOCUMENTS),
-        "one is None": lambda: model.search("owl", ["cat", None]),
+        "one is 7": lambda: model.search("owl", ["cat", 7]),
         "There is no file": lambda: model.search("owl", "one text"),
         "Document 1: a document may have": lambda: model.search("owl", ["cat", "a" * 2_000_001]),
         "which column is to be searched": lambda: model.search("owl", wide, header=True),
@@ -325,3 +325,8 @@ def test_a_faulty_beir_folder_is_refused(encoder, tmp_path, file, content, messa
         write(folder / file, content)
     with pytest.raises(InputError, match=message):
         ours(encoder).evaluate(folder)
+
+
+def test_a_blank_cell_of_a_pandas_column_is_skipped(encoder):
+    hits = bertsmith.load(encoder).search("the cat", pd.Series(["the dog", None, float("nan"), "the cat"]))["hits"]
+    assert [hit["row"] for hit in hits] == [3, 0]

@@ -195,3 +195,10 @@ def test_a_run_shows_the_starting_models_metrics_and_says_if_it_is_no_better(tun
     assert run["metrics_before"] == pytest.approx(before, rel=1e-3, abs=1e-3)
     if task in ("classify", "tag"):  # whose metrics no rounding moves
         assert "Training did not help" in caplog.text
+
+
+def test_of_epochs_that_tie_with_the_starting_model_the_first_is_kept(tuned, tmp_path):
+    pairs = [{"query": f"the {animal}", "positive": f"the {animal} {animal}"} for animal in ("owl", "cat", "dog")]
+    options = QUICK | {"task": "similarity", "epochs": 3, "lr": 1e-12}
+    run = bertsmith.finetune(rows=pairs, output=tmp_path, model=tuned("similarity"), valid=pairs, **options).run
+    assert run["metrics"] == run["metrics_before"] and (run["best_epoch"], run["epochs"]) == (1, 3)

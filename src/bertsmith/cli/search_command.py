@@ -85,9 +85,11 @@ def search(
 
 def _print_hits(query: str, result: SearchResult) -> None:
     print(shortened(plain(query), 200))
-    for hit in result["hits"]:
+    for rank, hit in enumerate(result["hits"]):
         opening = "..." if hit["start"] else ""
-        print(f"  {hit['score']:.3f}  row {hit['row']}  {opening}{shortened(plain(hit['text']), 300)}")
+        # What matched may be anywhere in a passage, so the best one is shown whole.
+        passage = shortened(plain(hit["text"]), 300 if rank else 5000)
+        print(f"  {hit['score']:.3f}  row {hit['row']}  {opening}{passage}")
         for name, value in list(hit["fields"].items())[:_SHOWN_FIELDS]:
             if value not in (None, "", {}, []):
                 print(f"         {shortened(plain(f'{name}: {value}'), 300)}")

@@ -30,8 +30,10 @@ def sides_of(given: object) -> list[str]:
     if not isinstance(given, Mapping) or given.get("choices") is None:
         return text_and_pair(given)
     choices = given["choices"]
-    if isinstance(choices, str) or not isinstance(choices, Sequence) or len(choices) < 2 or pair_of(given):
-        raise InputError("Give two or more choices, as a list of strings, and no pair beside them.")
+    if isinstance(choices, str) or not isinstance(choices, Sequence):
+        raise InputError("Give two or more choices, as a list of strings.")
+    if len(choices) < 2 or pair_of(given):
+        raise InputError("Give two or more choices, and no pair beside them.")
     return [text for side in (given.get("text"), *choices) for text in text_and_pair({"text": side})]
 
 

@@ -39,7 +39,7 @@ _BREAKS = (re.compile(r".*(?:[.!?]\s|[。！？])", re.DOTALL), re.compile(r".*[
 _UNREADABLE = re.compile("[\udc80-\udcff]")
 _OTHER_ENCODING = (
     "If it is text, name its encoding with --encoding: gbk for Chinese Windows, utf-16 for Excel's Unicode text, "
-    "cp1252 for Western Windows."
+    "cp1252 for Western Windows. It holds for every file of the command, so if they differ, save them as UTF-8."
 )
 
 

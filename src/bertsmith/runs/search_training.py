@@ -123,6 +123,7 @@ class SearchJob:
             length_why=LENGTH_WHY,
             validates_on="validation queries",
             before=Before.of(start, score_start, earlier),
+            stays_near_start=could_rank,
         )
 
     def _split(self) -> tuple[Judgements, Judgements]:

@@ -51,14 +51,21 @@ class TaskRun:
     before: Before = field(default_factory=Before)
     judge: HeldOut | CrossValidation | None = None
     doubt: str = ""  # why the metrics may flatter the model
+    stays_near_start: bool = False  # a model that already ranks loses by epochs that show no gain
 
     def __post_init__(self) -> None:
         task = self.objective.task
         self._best = None if self.settings.folds else Best(task.headline)
         self.trainer = new_trainer(task.head.network, self.objective, self.settings, self.dropout, best=self._best)
+        self._note_start()  # a run that resumes has its metrics already
 
     def begin(self) -> None:
         self.before.measure(self.objective.hardware)
+        self._note_start()
+
+    def _note_start(self) -> None:
+        if self._best and self.stays_near_start:
+            self._best.start = self.before.metrics
 
     def state(self, finished: bool, output: Path) -> RunState:
         objective = self.objective

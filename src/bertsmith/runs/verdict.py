@@ -99,6 +99,12 @@ def _only_beats_guessing(report: Report, headline: tuple[str, ...]) -> bool:
     return _beats_baseline(report, "matthews", headline) and not _beats_baseline(report, "accuracy", headline)
 
 
+def _is_no_better_than_start(run: Report, headline: tuple[str, ...]) -> bool:
+    name = deciding_metric(run, headline)
+    before = run.get("metrics_before", {}).get(name)
+    return before is not None and metric(name, headline).gain(run["metrics"][name], before) <= 0
+
+
 def _comparison(report: Report, headline: tuple[str, ...], rows: str) -> str:
     name = _lead_metric(report, headline)
     clauses = []
@@ -144,7 +150,13 @@ def of_task_run(
     elif trend is Trend.WORSENING and "folds" not in run:
         progress += ", and its best epoch was kept"
     next_step = scoring
-    if metric(name).highest == 1 and run["metrics"][name] >= _NEAR_PERFECT:
+    is_near_perfect = metric(name).highest == 1 and run["metrics"][name] >= _NEAR_PERFECT
+    if _is_no_better_than_start(run, headline):
+        progress = "Training did not help"
+        advice = "keep the starting model, or try a lower `--lr` or more data"
+        if is_near_perfect:
+            advice = "these rows are too easy to show a gain, so keep the starting model unless harder ones do"
+    elif is_near_perfect:
         advice = "little is left to gain on rows like these"
     elif trend in (Trend.IMPROVING, Trend.UNKNOWN) and run["best_epoch"] != 0:
         advice = "a longer run would most likely help"

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
 from bertsmith.data.inputs import sides_of
 from bertsmith.disk.limits import TOO_DEEP, is_too_deep
@@ -74,7 +74,7 @@ class Rerank(TextBody):
     texts: list[str]
     raw_scores: bool = False
     return_text: bool = False
-    top_n: PositiveInt | None = None
+    top_n: PositiveInt | None = Field(default=None, validation_alias=AliasChoices("top_n", "top_k"))
 
 
 class Sentences(BaseModel):
@@ -103,6 +103,8 @@ class ClassifyParameters(BaseModel):
 
 
 class Classify(TextBody):
+    model_config = ConfigDict(extra="allow")  # so that the answer can name what was not read
+
     inputs: Any
     raw_scores: bool = False
     parameters: ClassifyParameters | None = None

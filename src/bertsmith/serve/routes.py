@@ -239,6 +239,8 @@ class Routes:
         if any(len(sides) > 2 for sides in work.inputs):
             raise InputError("Choices are for /predict. Give each text by itself.")
         work.remarks["given as two strings, and read as a pair"] += is_pair
+        if {"min_score", "top_k"} & set(body.model_extra or ()):
+            work.remarks["answered without min_score and top_k, which are for /predict"] = len(work.inputs)
         options = body.parameters or bodies.ClassifyParameters()
         assert self._own_task is not None
         task = self._own_task.with_options(body.options(self._defaults))

@@ -1,5 +1,6 @@
 """Which part of a prediction is given: nothing under `--min-score`, and only the `--top-k` best scores."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from heapq import nlargest
@@ -27,7 +28,8 @@ class Selection:
 
     def __call__(self, sides: Sequence[str], result: dict[str, Any]) -> dict[str, Any]:
         if self.min_score is not None:
-            result = _above(self.min_score, result)
+            is_blank = not sides[0].strip()  # whose score can be high by chance
+            result = _above(math.inf if is_blank else self.min_score, result)
         if self.top_k is not None:
             result = _best(self.top_k, sides, result)
         return result

@@ -258,6 +258,11 @@ def _label_columns(columns: Columns, task: str | None, texts: Found) -> Found:
             f"{columns.table.name} has no column of {'answers' if kind is LabelKind.ANSWERS else 'labels'}. "
             f"Add one, or name it with --label-column. Its columns are {listing(columns.all)}."
         )
+    if candidates and gives_embeddings(task) and columns.has_header and not headers.names_labels(candidates[0].key):
+        warn(
+            f"Column {candidates[0].title} is read as how similar the two texts are. "
+            "If it is not that, delete it, and the rows are read as queries and their answers."
+        )
     return tuple(candidates)
 
 

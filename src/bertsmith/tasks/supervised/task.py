@@ -208,6 +208,7 @@ class WholeText(Task):
         prompt, pieces = self.prepare(sides, tokenizer, remarks)
         windows = self.pieced(pieces, prompt)
         remarks[read_in_windows(self.settings.length)] += len(windows) > 1
+        remarks["blank, and an answer for no text means nothing"] += not any(map(str.strip, sides))
         return windows
 
     def pieced(self, sides: list[list[int]], prompt: Sequence[int] = ()) -> list[Window]:
