@@ -1,6 +1,6 @@
 """Learning from a few rows a label, from the labels' names alone, and from wrong labels.
 
-python benchmarks/few_labels.py DATA LINE [--draws N...] [--setfit PYTHON] [--characters N] [--keep FOLDER]
+python benchmarks/few_labels.py DATA LINE [--draws N...] [--setfit PYTHON] [--characters N] [--test-rows N]
 
 Each draw takes its rows at random from the training file, trains with the defaults, and scores on the test file.
 The probe is scikit-learn's logistic regression on the frozen encoder's normalised vectors. Seconds are processor
@@ -76,6 +76,8 @@ class Training:
         self.model, self.per_label = TRAINED[arguments.line]
         self.pool = self._read("train")
         self.test = self._read("test")
+        if arguments.test_rows:
+            self.test = Random(0).sample(self.test, arguments.test_rows)
         self.encoder = bertsmith.load(self.model)
         self.test_vectors = normalize(self.encoder.embed(texts(self.test)))
         if arguments.line in ("trec", "sst2"):
@@ -157,6 +159,7 @@ def main() -> None:
     parser.add_argument("--draws", type=int, nargs="+", default=range(5), help="their seeds")
     parser.add_argument("--setfit", metavar="PYTHON", help="of an environment that has setfit")
     parser.add_argument("--characters", type=int, help="cut each text to this many")
+    parser.add_argument("--test-rows", type=int, help="score on a sample of this many")
     parser.add_argument("--keep", metavar="FOLDER", help="for the models, so that a stopped draw resumes")
     arguments = parser.parse_args()
 
