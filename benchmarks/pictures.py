@@ -17,13 +17,13 @@ CHECKOUT = Path(__file__).parents[1]
 
 def chart(readme: str, path: Path) -> None:
     rows = re.findall(r"^\| (.+) \| (\d\.\d) \| (\d\.\d) \|$", readme.replace("`", ""), re.MULTILINE)
-    jobs, at_its_best, as_installed = zip(*rows, strict=True)
+    jobs, on_xeon, on_zen = zip(*rows, strict=True)
     figure = Figure(figsize=(7.5, 3), layout="constrained")
     axes = figure.subplots()
-    series = (("at its best", at_its_best, -0.18, "#2a5bd7"), ("as installed", as_installed, 0.22, "#b9c8ee"))
+    series = (("Xeon with AMX", on_xeon, -0.18, "#2a5bd7"), ("AMD Zen 4", on_zen, 0.22, "#b9c8ee"))
     for label, ratios, shift, colour in series:
         places = [row + shift for row in range(len(jobs))]
-        bars = axes.barh(places, list(map(float, ratios)), 0.38, color=colour, label=f"beside transformers {label}")
+        bars = axes.barh(places, list(map(float, ratios)), 0.38, color=colour, label=label)
         axes.bar_label(bars, fmt="%.1f×", padding=4)
     axes.axvline(1, color="#f3a85b", linestyle="--")
     axes.set(xticks=[1], xticklabels=["transformers"], yticks=range(len(jobs)), yticklabels=jobs)
