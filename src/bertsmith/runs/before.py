@@ -1,11 +1,12 @@
 """How the starting model did on the validation data, where it could do the task, and whether training helped."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from bertsmith.notes import caveat, keeping_notes, status
 from bertsmith.results import Metrics
 from bertsmith.runs.run import EarlierRun
+from bertsmith.runs.verdict import deciding_metric, is_no_better_than_start
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import TrainedBert
 from bertsmith.tasks.supervised.task import Report
@@ -35,15 +36,12 @@ class Before:
     def stored(self) -> dict[str, Metrics]:
         return {"metrics_before": self.metrics} if self.metrics else {}
 
-    def say_if_no_better(self, metrics: Metrics, headline: Sequence[str]) -> None:
-        """`headline` is as `Best` takes it."""
-        if not self.metrics:
-            return
-        signed_name = next(name for name in headline if name.lstrip("-") in metrics)
-        name = signed_name.lstrip("-")
-        before, after = self.metrics[name], metrics[name]
-        if (after >= before) if signed_name.startswith("-") else (after <= before):
-            caveat(
-                f"Training did not help: {name} was {before:.4f} before it, and is {after:.4f} now. "
-                "Keep the starting model, or try a lower --lr or more data."
-            )
+
+def say_if_no_better(results: Report, headline: tuple[str, ...]) -> None:
+    if is_no_better_than_start(results, headline):
+        name = deciding_metric(results, headline)
+        before, after = results["metrics_before"][name], results["metrics"][name]
+        caveat(
+            f"Training did not help: {name} was {before:.4f} before it, and is {after:.4f} now. "
+            "Keep the starting model, or try a lower --lr or more data."
+        )

@@ -7,7 +7,7 @@ from pathlib import Path
 from bertsmith.notes import caveat, counted
 from bertsmith.report.run_page import SettingRow
 from bertsmith.runs import report_content, verdict
-from bertsmith.runs.before import Before
+from bertsmith.runs.before import Before, say_if_no_better
 from bertsmith.runs.judging import CrossValidation, HeldOut
 from bertsmith.runs.run import EarlierRun, RunState, new_trainer
 from bertsmith.runs.tuning import TuningOptions, TuningSettings
@@ -95,7 +95,7 @@ class TaskRun:
             results["verdict"] = self._verdict(results, output)
             for warning in objective.report.get("warnings", ()):
                 caveat(warning)
-            self.before.say_if_no_better(objective.report["metrics"], objective.task.headline)
+            say_if_no_better(results, objective.task.headline)
         saved = replace(model, positions=positions, head=Head(head_settings, head.network))
         ask = delivery.ask if delivery else None
         return RunState(

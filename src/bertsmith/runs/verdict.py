@@ -99,7 +99,7 @@ def _only_beats_guessing(report: Report, headline: tuple[str, ...]) -> bool:
     return _beats_baseline(report, "matthews", headline) and not _beats_baseline(report, "accuracy", headline)
 
 
-def _is_no_better_than_start(run: Report, headline: tuple[str, ...]) -> bool:
+def is_no_better_than_start(run: Report, headline: tuple[str, ...]) -> bool:
     name = deciding_metric(run, headline)
     before = run.get("metrics_before", {}).get(name)
     return before is not None and metric(name, headline).gain(run["metrics"][name], before) <= 0
@@ -151,7 +151,7 @@ def of_task_run(
         progress += ", and its best epoch was kept"
     next_step = scoring
     is_near_perfect = metric(name).highest == 1 and run["metrics"][name] >= _NEAR_PERFECT
-    if _is_no_better_than_start(run, headline):
+    if is_no_better_than_start(run, headline):
         progress = "Training did not help"
         advice = "keep the starting model, or try a lower `--lr` or more data"
         if is_near_perfect:

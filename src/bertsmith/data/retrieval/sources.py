@@ -1,6 +1,5 @@
 """The documents in users' tables, corpora and lists, one at a time."""
 
-import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -87,8 +86,8 @@ def open_in_memory(given: Any, options: ReadOptions) -> DocumentSource:
     """A data frame, or a list of strings, dicts or tuples."""
     if is_frame(given):
         return _open_table(table_in_memory(given), options)
-    if all(isinstance(item, str) or _is_missing(item) for item in given):
-        given = ["" if _is_missing(item) else item for item in given]
+    if all(isinstance(item, str) or not as_text(item) for item in given):  # pandas has NaN for a blank cell
+        given = list(map(as_text, given))
         if given and os.path.isfile(given[0]):
             warn("A list of strings is searched as texts. To search these files, give each as a pathlib.Path.")
         return DocumentSource("the given list", partial(_listed_documents, given))
@@ -96,11 +95,6 @@ def open_in_memory(given: Any, options: ReadOptions) -> DocumentSource:
         odd = next(item for item in given if not isinstance(item, str))
         raise InputError(f"Documents are all strings, all dicts or all tuples, and one is {repr(odd)[:60]}.")
     return _open_table(replace(table_in_memory(given), name="the given list"), options)
-
-
-def _is_missing(item: object) -> bool:
-    """As a blank cell is in a column of pandas."""
-    return item is None or (isinstance(item, float) and math.isnan(item))
 
 
 def _listed_documents(texts: Iterable[str], skipped: Counter[str]) -> Iterator[Document]:
