@@ -112,7 +112,7 @@ def test_predict_says_that_two_strings_are_no_pair(cross_encoder, tuned):
     for pair in (["a dog", "the cat"], {"text": "a dog", "text_pair": "the cat"}):
         response = client.post("/predict", json={"inputs": [pair]})
         assert response.json() == [{"value": pytest.approx(float(outputs("a dog", "the cat")), abs=1e-5)}]
-        assert "single texts" not in response.headers.get("X-Bertsmith-Notes", "")
+        assert response.headers["X-Bertsmith-Notes"] == "1 with words or characters that the vocabulary lacks"
     with serving(bertsmith.load(tuned("similarity"))) as client:
         assert "[[text, pair]]" in client.post("/predict", json={"inputs": ["a", "b"]}).json()["error"]
 

@@ -204,7 +204,9 @@ def test_the_server_takes_the_options_by_request_or_for_all(everything):
             assert_close(client.post("/embed", json={"inputs": TEXTS} | asked).json(), expected)
             response = client.post("/v1/embeddings", json={"input": TEXTS} | asked)
             assert_close([item["embedding"] for item in response.json()["data"]], expected)
-            assert f"1 cut to the window of {LENGTH} tokens" in response.headers["X-Bertsmith-Notes"].split("; ")
+            assert response.headers["X-Bertsmith-Notes"] == (
+                f"1 with words or characters that the vocabulary lacks; 1 cut to the window of {LENGTH} tokens"
+            )
             inputs = as_inputs(PAIRS)
             found = client.post("/predict", json={"inputs": inputs} | asked).json()
             assert_close(*([r["similarity"] for r in rs] for rs in (found, model.predict(inputs, **options))))
