@@ -24,7 +24,8 @@ from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
 from bertsmith.disk.model_files import ModelFiles
 from bertsmith.inference.engine import Engine
-from bertsmith.nn.start import start_reading_neighbours
+from bertsmith.nn.start.dimensions import Dimensions
+from bertsmith.nn.start.neighbours import start_reading_neighbours
 from bertsmith.runs.finetuning import FinetuneJob
 from bertsmith.runs.labelled_data import read_like
 from bertsmith.runs.pretraining import PretrainJob
@@ -86,7 +87,8 @@ class Bench:
         model = objective.start
         if name == "left-to-right":
             # Heads that start by looking ahead would be wasted on it.
-            start_reading_neighbours(model.network.bert, sinusoidal=False, offsets=(-1, -2, -3, -4))
+            dimensions = Dimensions(model.network.config)
+            start_reading_neighbours(model.network.bert, dimensions, offsets=(-1, -2, -3, -4))
             model.network.bert = CausalBert.sharing(model.network.bert)
             trainer = replace(trainer, objective=NextToken(objective))
         folder.mkdir(exist_ok=True)

@@ -44,6 +44,7 @@ STSB = Data("stsb/sts-train.csv", "stsb/sts-dev.csv", "stsb/sts-test.csv", {"tas
 SETS = {
     "mrpc": Data("mrpc/train.tsv", None, "mrpc/dev.tsv"),
     "resume_ner": Data(*(f"resume_ner/{split}.char.bmes" for split in ("train", "dev", "test"))),
+    "chnsenticorp": Data("chnsenticorp/train.tsv.gz", None, "chnsenticorp/dev.tsv"),
     "sst2": Data("sst2/train.tsv.gz", None, "sst2/dev.tsv"),
     "chemprot": Data("chemprot/train.txt", "chemprot/dev.txt", "chemprot/test.txt"),
     "stsb": STSB,

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bertsmith
+from bertsmith.corpus.candidates import CandidateSampler
 from bertsmith.corpus.masking import MaskedBatch
 from bertsmith.corpus.stream import Cursor, MaskedStep
 from bertsmith.nn.batch import PackedBatch
@@ -52,10 +53,10 @@ def masked(packed, seed=0):
     return MaskedBatch(packed, rows, targets, np.arange(len(packed.lengths)) % 2)
 
 
-def our_loss(ours, *batches, hardware=CPU):
+def our_loss(ours, *batches, hardware=CPU, **options):
     ours.network.zero_grad()
     step = MaskedStep(list(batches), 0, Cursor(), 0)
-    loss = sum(part() for part in step_losses(ours.network, len(TOKENS), step, hardware, 100))
+    loss = sum(part() for part in step_losses(ours.network, len(TOKENS), step, hardware, 100, **options))
     loss.backward()
     return loss, {standard_name(name): p.grad.clone() for name, p in ours.network.named_parameters()}
 
@@ -85,6 +86,31 @@ def test_logits_are_equal_however_the_lengths_fall(twins, lengths):
 def test_loss_and_every_gradient_are_equal(twins):
     batch = masked(random_batch(MIXED_LENGTHS))
     torch.testing.assert_close(our_loss(twins[0], batch), reference_loss(twins[1], batch), **EXACT)
+
+
+def test_the_next_sentence_weight_scales_that_loss_alone(twins):
+    batch = masked(random_batch(MIXED_LENGTHS))
+    _, gradients = our_loss(twins[0], batch, next_sentence_weight=0.1)
+    _, unweighted = reference_loss(twins[1], batch)
+    for name, share in (("cls.seq_relationship.weight", 0.1), ("cls.predictions.bias", 1)):
+        torch.testing.assert_close(gradients[name], share * unweighted[name], **EXACT)
+
+
+def test_a_sampled_softmax_is_that_of_transformers_on_the_candidates_corrected_logits(twins):
+    ours, reference = twins
+    batch = masked(random_batch([12, 20]))
+    sampler = CandidateSampler(np.arange(len(TOKENS)) + 1, draws=len(TOKENS) // 10)
+    ids, log_chances, _ = sampler(batch.targets)
+    assert len(ids) < len(TOKENS) / 2
+
+    def keep_candidates(_module, _inputs, logits):
+        correction = torch.full((logits.shape[-1],), -torch.inf)
+        correction[ids] = -torch.from_numpy(log_chances)
+        return logits + correction
+
+    with reference.cls.predictions.register_forward_hook(keep_candidates):
+        expected = reference_loss(reference, batch)
+    torch.testing.assert_close(our_loss(ours, batch, sampler=sampler), expected, **EXACT)
 
 
 def test_micro_batches_give_the_gradients_of_the_whole_batch(twins):

@@ -66,6 +66,13 @@ def test_the_sample_is_bounded_but_reaches_the_end_and_every_character(monkeypat
     assert survey.characters["鱻"] == 1
 
 
+@pytest.mark.parametrize(("words", "size"), [(60_000, 2048), (70_000, 4096)])
+def test_the_default_size_doubles_at_65_536_words(words, size):
+    random = Random(0)
+    texts = [" ".join("".join(random.choices("abcdefgh", k=6)) for _ in range(20)) for _ in range(words // 20)]
+    assert len(learning.learn_vocabulary(texts, "the text", "wordpiece", None, False).tokens) == size
+
+
 def test_a_size_that_the_text_cannot_fill_is_reported(caplog):
     assert len(train_vocab(texts=story(3), vocab_size=5000)) < 300
     assert "of the 5,000 tokens that were asked for" in caplog.text

@@ -15,7 +15,7 @@ from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import write_model
 from support.commands import spawn
 from support.oracle import assert_same_logits, open_ours, random_batch, random_reference, save_reference
-from support.samples import HABITS, SPECK, WORDS, story, write
+from support.samples import HABITS, SPECK, WORDS, story, tokenizer_of, write
 
 
 def train(output, texts=None, **options):
@@ -170,11 +170,24 @@ def test_a_change_is_named_and_overwrite_accepts_it(tmp_path):
     assert train(tmp_path, steps=3, overwrite=True).run["steps"] == 3
 
 
+def test_only_a_new_fast_model_with_a_large_vocabulary_samples_its_softmax(tmp_path):
+    def draws(name):
+        return json.loads((tmp_path / name / "bertsmith.json").read_text("utf-8"))["settings"]["softmax_draws"]
+
+    large = tokenizer_of(*WORDS, *(f"w{number}" for number in range(16_000)))
+    train(tmp_path / "large", vocab=large)
+    train(tmp_path / "paper", vocab=large, recipe="paper")
+    train(tmp_path / "small")
+    adapt(tmp_path / "large", tmp_path / "adapted")
+    assert [draws(name) for name in ("large", "paper", "small", "adapted")] == [6144, 0, 0, 0]
+
+
 def test_the_paper_recipe_is_stored_as_the_paper_gives_it(tmp_path):
     train(tmp_path, recipe="paper")
     settings = json.loads((tmp_path / "bertsmith.json").read_text("utf-8"))["settings"]
     assert (settings["mask_rate"], settings["short_share"], settings["dropout"]) == (0.15, 0.1, True)
     assert (settings["schedule"]["lr"], settings["schedule"]["beta2"]) == (1e-4, 0.999)
+    assert settings["next_sentence_weight"] == 1
     config = transformers.AutoConfig.from_pretrained(tmp_path)
     assert config.hidden_dropout_prob == config.attention_probs_dropout_prob == 0.1
 

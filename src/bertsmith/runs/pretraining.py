@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from bertsmith.corpus.candidates import CandidateSampler
 from bertsmith.corpus.pairs import Sampling
 from bertsmith.corpus.parts import SMALLEST_TO_SPLIT, CorpusPart, hold_out
 from bertsmith.corpus.stream import Stream
@@ -102,7 +103,7 @@ class PretrainJob:
             settings = settings.restored(earlier.settings)
         check_memory(config, min(settings.max_length, train.tokens), hardware)
 
-        start = start or new_model(self.source.name, options, config, tokenizer, train)
+        start = start or new_model(self.source, options, config, tokenizer, train)
         if not earlier:
             start_new_heads(start, options, settings, counts)
         start.network.bert.embeddings.train_positions(not start.sinusoidal)
@@ -115,7 +116,9 @@ class PretrainJob:
         )
         words = Words(tokenizer, self.terms or ()) if settings.whole_words else None
         stream = Stream(train, tokenizer, sampling, settings.mask_rate, settings.batch_tokens, settings.seed, words)
-        return PretrainRun(Pretraining(start, hardware, stream, valid, counts), settings, self._model_rows(start))
+        sampler = CandidateSampler(counts, settings.softmax_draws) if settings.softmax_draws else None
+        objective = Pretraining(start, hardware, stream, valid, counts, settings.next_sentence_weight, sampler)
+        return PretrainRun(objective, settings, self._model_rows(start))
 
     def _tokenizer(self, start: TrainedBert | None) -> Tokenizer:
         if start:

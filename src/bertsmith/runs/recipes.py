@@ -29,6 +29,8 @@ _DEFAULT_LENGTH = 128
 _MOST_BATCH_TOKENS = 2**17
 _ADAPTING_SLOWDOWN = 5
 _EMBEDDING_PACE = 0.8
+_SOFTMAX_DRAWS = 6144
+_SMALLEST_SAMPLED_VOCABULARY = 16_000
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Recipe:
     follows_workload: bool  # the learning rate follows the shape, and the batch size the length of the run
     # A tiny corpus is read hundreds of times. Cut alike each time, its pairs are told apart by length alone.
     tiny_corpus_short_share: float
+    next_sentence_weight: float
+    samples_softmax: bool
     short_share: float = 0.1
 
 
@@ -51,6 +55,9 @@ RECIPES = {
         schedule=RunSchedule(lr=1e-3, warmup_share=0.05, decay_share=0.50, beta2=0.98, epsilon=1e-8),
         follows_workload=True,
         tiny_corpus_short_share=0.5,
+        # A step has some thirty masked words for each pair, so the pairs' gradient is mostly noise beside theirs.
+        next_sentence_weight=0.1,
+        samples_softmax=True,
     ),
     "paper": Recipe(
         mask_rate=0.15,
@@ -59,6 +66,8 @@ RECIPES = {
         schedule=RunSchedule(lr=1e-4, warmup_share=0.01, decay_share=0.99, beta2=0.999, epsilon=1e-6),
         follows_workload=False,
         tiny_corpus_short_share=0.1,
+        next_sentence_weight=1.0,
+        samples_softmax=False,
     ),
 }
 
@@ -132,6 +141,8 @@ class PretrainSettings(RunSettings):
     dropout: bool
     sentence_order: bool = False
     whole_words: bool = False
+    next_sentence_weight: float = 1.0  # of its loss, beside 1 for masked words
+    softmax_draws: int = 0  # for a sampled softmax. 0 is the whole vocabulary
 
     @classmethod
     def derive(
@@ -154,6 +165,9 @@ class PretrainSettings(RunSettings):
             seed=options.chosen_seed(),
             sentence_order=options.objective == "mlm+sop",
             whole_words=Chosen(options.masking == "word", "Whole words are set by --masking or --dictionary."),
+            # Only next sentences have a head start. Sentence order must be learned from nothing.
+            next_sentence_weight=recipe.next_sentence_weight if options.objective == "mlm+nsp" else 1.0,
+            softmax_draws=_softmax_draws(options, config, workload.hardware, adapting),
         )
 
     def without_pairs(self, why: str) -> "PretrainSettings":
@@ -172,8 +186,13 @@ class PretrainSettings(RunSettings):
         if self.whole_words:
             masking += ", in whole words"
             masking_why += f" {self.reasons['whole_words']}"
+        objective_why = self.reasons["next_sentence"]
+        if self.next_sentence and self.next_sentence_weight != 1:
+            objective_why += f" The second counts for {self.next_sentence_weight:g} of the first."
+        if self.softmax_draws:
+            objective_why += " For speed, training compares a masked word with a sample of the vocabulary."
         return [
-            SettingRow("Objective", self.objective, self.reasons["next_sentence"]),
+            SettingRow("Objective", self.objective, objective_why),
             SettingRow("Masking", masking, masking_why),
             SettingRow("Dropout", "yes" if self.dropout else "none", self.reasons["dropout"]),
             SettingRow("Length", counted(self.max_length, "token"), self.reasons["max_length"]),
@@ -210,6 +229,12 @@ def _batch_tokens(options: PretrainOptions, config: BertConfig, workload: Worklo
     square_root = 2 ** round(math.log2(workload.useful_tokens(config)) / 2)
     batch_tokens = min(max(square_root, usual.value // 2), _MOST_BATCH_TOKENS)
     return Chosen(batch_tokens, "From a floor, it grows with the square root of the run's tokens.")
+
+
+def _softmax_draws(options: PretrainOptions, config: BertConfig, hardware: Hardware, adapting: bool) -> int:
+    """The sample follows this corpus's counts, which say little of what a --model would guess."""
+    pays = hardware.device.type == "cpu" and config.vocab_size >= _SMALLEST_SAMPLED_VOCABULARY
+    return _SOFTMAX_DRAWS if pays and RECIPES[options.recipe].samples_softmax and not adapting else 0
 
 
 def _embedding_share(config: BertConfig, workload: Workload) -> float:

@@ -1,27 +1,28 @@
 """The network that pre-training starts from."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 
 import torch
 
 from bertsmith.corpus.parts import CorpusPart
+from bertsmith.corpus.word_forms import WordForms
 from bertsmith.corpus.word_vectors import word_vectors
+from bertsmith.data.sources import Source
 from bertsmith.errors import InputError
 from bertsmith.indexing import Ints
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.config import BertConfig
-from bertsmith.nn.start import (
-    position_width,
-    start_at_token_frequency,
-    start_reading_neighbours,
-    start_with_sinusoids,
-    start_with_word_vectors,
-)
+from bertsmith.nn.start.dimensions import Dimensions
+from bertsmith.nn.start.embeddings import start_at_token_frequency, start_with_word_vectors
+from bertsmith.nn.start.matching import start_matching
+from bertsmith.nn.start.neighbours import start_reading_neighbours, start_with_sinusoids, start_with_waves
 from bertsmith.notes import status, warn
 from bertsmith.report.run_page import SettingRow
 from bertsmith.runs.recipes import RECIPES, PretrainOptions, PretrainSettings
 from bertsmith.runs.sizing import Workload
+from bertsmith.runs.vocabulary import texts_of
 from bertsmith.runtime.hardware import CPU
 from bertsmith.store.folder import HEAD_NAMES, MASKED_WORD, NEXT_SENTENCE, TrainedBert
 from bertsmith.tasks.objectives.memory import least_bytes
@@ -55,19 +56,29 @@ def best_config(options: PretrainOptions, tokenizer: Tokenizer, workload: Worklo
 
 
 def new_model(
-    name: str, options: PretrainOptions, config: BertConfig, tokenizer: Tokenizer, text: CorpusPart
+    source: Source, options: PretrainOptions, config: BertConfig, tokenizer: Tokenizer, text: CorpusPart
 ) -> TrainedBert:
     sinusoidal = options.positions == "sinusoidal"
+    head_start = RECIPES[options.recipe].head_start
     with CPU.seeded(options.seed):
         network = PretrainingBert(config)
-    if sinusoidal:
-        start_with_sinusoids(network.bert)
-    if RECIPES[options.recipe].head_start:
-        status("Counting which tokens stand together, for the starting weights.")
-        vectors = word_vectors(text, config.hidden_size - position_width(config, sinusoidal), options.seed)
-        start_with_word_vectors(network, torch.from_numpy(vectors))
-        start_reading_neighbours(network.bert, sinusoidal)
-    return TrainedBert(name, network, tokenizer, sinusoidal=sinusoidal)
+        if sinusoidal:
+            start_with_sinusoids(network.bert)
+        if head_start:
+            status("Counting which tokens stand together, for the starting weights.")
+            dimensions = Dimensions(config, sinusoidal)
+            forms = WordForms.of(tokenizer, texts_of(source, Counter()))
+            vectors = word_vectors(text, forms, dimensions.word_width, options.seed)
+            give_head_start(network, dimensions, torch.from_numpy(vectors), text.corpus.counts)
+    return TrainedBert(source.name, network, tokenizer, sinusoidal=sinusoidal)
+
+
+def give_head_start(network: PretrainingBert, dimensions: Dimensions, vectors: torch.Tensor, counts: Ints) -> None:
+    start_with_word_vectors(network, dimensions, vectors)
+    start_with_waves(network.bert, dimensions)
+    start_reading_neighbours(network.bert, dimensions)
+    if dimensions.can_match:
+        start_matching(network, dimensions, counts)
 
 
 def check_objective(model: TrainedBert, objective: str) -> None:

@@ -14,7 +14,7 @@ from bertsmith.text.vocabulary import Vocabulary
 from bertsmith.text.vocabulary_files import read_token_lines, write_token_lines
 
 # Raise it when the same text would give another vocabulary.
-_VERSION = 2
+_VERSION = 3
 _SMALLEST = 8
 
 
@@ -35,10 +35,10 @@ def learn_from(
     if size is not None:
         check_range("--vocab-size", size, _SMALLEST, MOST_TOKENS)
     status(f"Learning a vocabulary from {source.name}.")
-    return learn_vocabulary(_texts(source, skipped), source.name, kind, size, cased, min_count)
+    return learn_vocabulary(texts_of(source, skipped), source.name, kind, size, cased, min_count)
 
 
-def _texts(source: Source, skipped: Counter[str]) -> Iterator[str]:
+def texts_of(source: Source, skipped: Counter[str]) -> Iterator[str]:
     for passage in source.passages(skipped):
         if passage.text:
             yield passage.text

@@ -151,7 +151,7 @@ def _between_spaces(texts: Iterable[str], name: str, size: int, min_count: int) 
 def _fitting_size(survey: _Survey) -> int:
     """The size grows with the square root of the number of words, so that rarer pieces are still seen often."""
     words = max(1, survey.characters.get(" ", 0))
-    return min(max(_SMALLEST, 2 ** int(math.log2(4 * math.sqrt(words)))), _LARGEST)
+    return min(max(_SMALLEST, 2 ** int(math.log2(16 * math.sqrt(words)))), _LARGEST)
 
 
 def _word_pieces(survey: _Survey, alphabet: _Alphabet, blank: Vocabulary, size: int | None) -> list[str]:

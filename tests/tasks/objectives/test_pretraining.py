@@ -6,7 +6,7 @@ import torch
 
 import bertsmith
 from bertsmith.corpus.parts import CorpusPart
-from bertsmith.nn.start import start_at_token_frequency
+from bertsmith.nn.start.embeddings import start_at_token_frequency
 from bertsmith.runtime.hardware import CPU
 from bertsmith.tasks.objectives.pretraining import Scorer
 from support.oracle import TOKENS, open_ours, random_reference, save_reference

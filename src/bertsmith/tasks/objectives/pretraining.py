@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bertsmith.corpus.candidates import CandidateSampler
 from bertsmith.corpus.masking import MaskedBatch
 from bertsmith.corpus.pairs import NO_LABEL, Sampling
 from bertsmith.corpus.parts import CorpusPart
@@ -49,15 +50,26 @@ def describe_pretraining(metrics: dict[str, float]) -> str:
     return ", ".join(shown).replace(", (", " (")
 
 
-def _head_inputs(network: PretrainingBert, batch: MaskedBatch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The vectors of the chosen tokens and their targets, then those of each pair's [CLS] and their labels."""
+def _head_inputs(network: PretrainingBert, batch: MaskedBatch) -> tuple[Tensor, Tensor, Tensor]:
+    """The vectors of the chosen tokens, then those of each pair's [CLS] and their labels."""
     labelled = batch.next_labels != NO_LABEL
     rows = np.concatenate([batch.rows, batch.packed.starts[labelled]])
     vectors = network.bert.encode(batch.packed, rows, tied=len(batch.rows) > 0)
     words, firsts = vectors.split([len(batch.rows), len(rows) - len(batch.rows)])
-    targets = to_device(batch.targets, vectors.device)
     labels = to_device(batch.next_labels[labelled], vectors.device)
-    return words, targets, firsts, labels
+    return words, firsts, labels
+
+
+def _output_layer(
+    network: PretrainingBert, words: int, targets: Ints, sampler: CandidateSampler | None
+) -> tuple[Tensor, Tensor, Tensor, int]:
+    """Its weights and bias, the row of each target, and how many of the rows are tokens."""
+    table = network.bert.embeddings.tokens
+    bias = network.masked_word.bias
+    if sampler is None or not len(targets):
+        return table[...], bias, to_device(targets, table.device), words
+    ids, log_chances, rows = (to_device(array, table.device) for array in sampler(targets))
+    return table.index_select(0, ids), bias.index_select(0, ids) - log_chances, rows, len(ids)
 
 
 def _with_something_to_predict(batches: list[MaskedBatch]) -> list[MaskedBatch]:
@@ -65,25 +77,31 @@ def _with_something_to_predict(batches: list[MaskedBatch]) -> list[MaskedBatch]:
 
 
 def step_losses(
-    network: PretrainingBert, words: int, step: MaskedStep | StepShare, hardware: Hardware, most_tokens: int
+    network: PretrainingBert,
+    words: int,
+    step: MaskedStep | StepShare,
+    hardware: Hardware,
+    most_tokens: int,
+    next_sentence_weight: float = 1.0,
+    sampler: CandidateSampler | None = None,
 ) -> list[Loss]:
-    """Each micro-batch's share of the mean loss on masked words plus the mean loss on pairs."""
+    """Each micro-batch's share of the mean loss on masked words plus the weighted mean loss on pairs."""
     counts = step.tallies
     head = network.masked_word
 
     def loss_of(batch: MaskedBatch) -> Tensor:
         # Taken before the look-up, so that its dense gradient arrives after the look-up's sparse one. Autograd
         # adds them in place in that order, and in the other it copies the whole table.
-        table = network.bert.embeddings.tokens[...]
+        table, bias, targets, candidates = _output_layer(network, words, batch.targets, sampler)
         with hardware.autocast():
-            chosen, targets, firsts, labels = _head_inputs(network, batch)
+            chosen, firsts, labels = _head_inputs(network, batch)
             loss = torch.zeros((), device=hardware.device)
             if len(targets):
-                summed = word_loss(head(chosen).to(chosen.dtype), table, head.bias, targets, words)
+                summed = word_loss(head(chosen).to(chosen.dtype), table, bias, targets, candidates)
                 loss = loss + summed / counts["targets"]
             if len(labels):
                 summed = functional.cross_entropy(network.next_logits(firsts).float(), labels, reduction="sum")
-                loss = loss + summed / counts["pairs"]
+                loss = loss + next_sentence_weight * summed / counts["pairs"]
         return loss
 
     batches = _with_something_to_predict(micro_batches(step.batches, most_tokens))
@@ -128,8 +146,9 @@ class Scorer:
     def _metrics(self, batch: MaskedBatch) -> dict[str, np.ndarray]:
         network = self.model.network
         tokenizer = self.model.tokenizer
+        targets = to_device(batch.targets, self.hardware.device)
         with self.hardware.autocast():
-            chosen, targets, firsts, labels = _head_inputs(network, batch)
+            chosen, firsts, labels = _head_inputs(network, batch)
             logits = network.word_logits(chosen, len(tokenizer)).float()
             next_logits = network.next_logits(firsts) if len(labels) else firsts.new_zeros(0, 2)
         losses = functional.cross_entropy(logits, targets, reduction="none").cpu().numpy()
@@ -155,6 +174,8 @@ class Pretraining:
     stream: Stream
     valid: CorpusPart
     counts: Ints  # of each token in the training text
+    next_sentence_weight: float = 1.0
+    sampler: CandidateSampler | None = None  # None trains with the whole vocabulary
     intervals: Intervals = field(default_factory=dict)  # of the latest metrics
 
     def steps(self, cursor: Sequence[int]) -> Iterator[MaskedStep | StepShare]:
@@ -162,7 +183,10 @@ class Pretraining:
         return self.stream.steps(cursor) if ranks.size == 1 else shared_steps(self.stream, ranks, cursor)
 
     def losses(self, step: MaskedStep | StepShare) -> list[Loss]:
-        return step_losses(self.start.network, len(self.start.tokenizer), step, self.hardware, self._most_tokens)
+        network, words = self.start.network, len(self.start.tokenizer)
+        return step_losses(
+            network, words, step, self.hardware, self._most_tokens, self.next_sentence_weight, self.sampler
+        )
 
     @cached_property
     def _most_tokens(self) -> int:
