@@ -1,6 +1,6 @@
 """Sampled softmax (Jean et al., 2015): a masked word competes with a sample of the vocabulary, and not all of it.
 
-With 32,768 tokens, the output layer is nearly half of the arithmetic of `mini`, and most of that goes to rare tokens.
+With 32,768 tokens, the output layer is nearly half of the arithmetic of `mini`, and most tokens are rare.
 """
 
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class Candidates(NamedTuple):
 
 class CandidateSampler:
     def __init__(self, counts: Ints, draws: int) -> None:
-        """`counts` are those of the tokens in the corpus. A sample has at most about `draws`, beside the targets."""
+        """`counts` are the corpus's. A sample has up to about `draws` tokens, beside the targets."""
         self._frequencies = counts / counts.sum()
         smoothed = (counts + 1) ** _SMOOTHING_POWER
         self._chances = np.minimum(1, draws * smoothed / smoothed.sum())

@@ -21,7 +21,7 @@ _SMOOTHING_POWER = 0.75
 def neighbour_counts(text: CorpusPart, distance: int) -> sparse.csr_array:
     """At [a, b], how often b stands `distance` places after a."""
     size = len(text.corpus.counts)
-    counts = sparse.csr_array((size, size))
+    counts = sparse.csr_array((size, size), dtype=np.float32)
     for runs in _chunks(text):
         counts += _count_pairs(runs, distance, size)
     return counts
@@ -51,7 +51,8 @@ def _chunks(text: CorpusPart) -> Iterator[list[Ints]]:
 def _count_pairs(runs: list[Ints], distance: int, size: int) -> sparse.csr_array:
     numbered = np.concatenate([run[:-distance] * size + run[distance:] for run in runs])
     pairs, uses = np.unique(numbered, return_counts=True)
-    return sparse.csr_array((uses.astype(np.float32), np.divmod(pairs, size)), shape=(size, size))
+    firsts, seconds = (ids.astype(np.int32) for ids in np.divmod(pairs, size))  # for memory
+    return sparse.csr_array((uses.astype(np.float32), (firsts, seconds)), shape=(size, size))
 
 
 def association(counts: sparse.csr_array) -> sparse.csr_array:
@@ -69,9 +70,12 @@ def topic_association(counts: sparse.csr_array) -> sparse.csr_array:
 
 def positive_information(counts: sparse.csr_array, smoothing_power: float = 1) -> sparse.csr_array:
     """The log of how many times more often than by chance each pair stands together, where that is above 0."""
-    pairs = counts.tocoo()
     firsts = counts.sum(axis=1)
     seconds = counts.sum(axis=0) ** smoothing_power
-    information = np.log(pairs.data * seconds.sum() / (firsts[pairs.row] * seconds[pairs.col]))
-    kept = information > 0
-    return sparse.csr_array((information[kept], (pairs.row[kept], pairs.col[kept])), counts.shape)
+    # In place, as there may be tens of millions of pairs.
+    information = counts.copy()
+    information.data /= np.repeat(firsts, np.diff(counts.indptr))
+    information.data /= (seconds / seconds.sum())[counts.indices]
+    np.log(information.data.clip(min=1), out=information.data)
+    information.eliminate_zeros()
+    return information
