@@ -48,6 +48,15 @@ def marks(model, batch, mark, block, sinusoidal=False):
     return list(model.bert.hidden_states(batch))[block] @ Dimensions(model.config, sinusoidal).reading(mark)
 
 
+@torch.no_grad()
+def attended_offsets(bert, depth):
+    """For each head of a block, where most tokens look."""
+    x, block = list(bert.hidden_states(random_batch([128], words=1000)))[depth], bert.blocks[depth]
+    query, key = (layer(x).view(128, -1, 64) for layer in (block.query, block.key))
+    offsets = torch.einsum("qad,kad->aqk", query, key).argmax(-1) - torch.arange(128)
+    return offsets.mode().values.tolist()
+
+
 def test_sinusoids_follow_the_formula():
     bert = network(layers=1, hidden=64).bert
     start_with_sinusoids(bert)
@@ -59,13 +68,14 @@ def test_sinusoids_follow_the_formula():
 
 @pytest.mark.parametrize("sinusoidal", [False, True])
 @pytest.mark.parametrize("hidden", WIDTHS)
-@torch.no_grad()
 def test_each_head_starts_on_its_own_neighbour(sinusoidal, hidden):
-    bert, heads = started(sinusoidal, layers=1, hidden=hidden).bert, hidden // 64
-    x = next(bert.hidden_states(random_batch([128], words=1000)))
-    query, key = (layer(x).view(128, heads, 64) for layer in (bert.blocks[0].query, bert.blocks[0].key))
-    offsets = torch.einsum("qad,kad->aqk", query, key).argmax(-1) - torch.arange(128)
-    assert offsets.mode().values.tolist() == ([1, -1, 2, -2] * 4)[:heads]
+    bert = started(sinusoidal, layers=1, hidden=hidden).bert
+    assert attended_offsets(bert, 0) == ([1, -1, 2, -2] * 4)[: hidden // 64]
+
+
+def test_a_model_with_one_head_left_in_each_layer_looks_both_ways():
+    bert = started(layers=2, hidden=128).bert
+    assert [attended_offsets(bert, depth)[0] for depth in (0, 1)] == [1, -1]
 
 
 @pytest.mark.parametrize("layers, hidden", [(2, 128), (4, 256), (24, 128), (2, 1024)])

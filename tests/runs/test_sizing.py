@@ -80,8 +80,10 @@ def test_a_longer_run_takes_both_more_steps_and_larger_ones():
     assert lengths[0] / sizes[0] < lengths[1] / sizes[1] < lengths[2] / sizes[2]
 
 
-@pytest.mark.parametrize(("shape", "expected"), [({}, (2, 128)), ({"layers": 1}, (1, 256))])
+@pytest.mark.parametrize(
+    ("shape", "expected"), [({}, (2, 128, 4)), ({"layers": 1}, (1, 256, 4)), ({"preset": "tiny"}, (2, 128, 2))]
+)
 def test_the_choice_is_said_and_any_given_dimension_turns_it_off(tmp_path, caplog, shape, expected):
     info = bertsmith.pretrain(texts=story(4), output=tmp_path, steps=1, **shape).info()
-    assert (info["layers"], info["hidden"]) == expected
-    assert ('Chose preset="tiny"' in caplog.text) == (not shape)
+    assert (info["layers"], info["hidden"], info["heads"]) == expected
+    assert ('Chose preset="tiny" with 4 heads' in caplog.text) == (not shape)

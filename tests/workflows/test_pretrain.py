@@ -174,12 +174,12 @@ def test_only_a_new_fast_model_with_a_large_vocabulary_samples_its_softmax(tmp_p
     def draws(name):
         return json.loads((tmp_path / name / "bertsmith.json").read_text("utf-8"))["settings"]["softmax_draws"]
 
-    large = tokenizer_of(*WORDS, *(f"w{number}" for number in range(16_000)))
+    large = tokenizer_of(*WORDS, *(f"w{number}" for number in range(8192 - len(tokenizer_of(*WORDS)))))
     train(tmp_path / "large", vocab=large)
     train(tmp_path / "paper", vocab=large, recipe="paper")
     train(tmp_path / "small")
     adapt(tmp_path / "large", tmp_path / "adapted")
-    assert [draws(name) for name in ("large", "paper", "small", "adapted")] == [6144, 0, 0, 0]
+    assert [draws(name) for name in ("large", "paper", "small", "adapted")] == [1536, 0, 0, 0]
 
 
 def test_the_paper_recipe_is_stored_as_the_paper_gives_it(tmp_path):

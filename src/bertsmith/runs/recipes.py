@@ -29,8 +29,9 @@ _DEFAULT_LENGTH = 128
 _MOST_BATCH_TOKENS = 2**17
 _ADAPTING_SLOWDOWN = 5
 _EMBEDDING_PACE = 0.8
-_SOFTMAX_DRAWS = 6144
-_SMALLEST_SAMPLED_VOCABULARY = 16_000
+_SAMPLED_SHARE = 3 / 16
+_MOST_SOFTMAX_DRAWS = 6144
+_SMALLEST_SAMPLED_VOCABULARY = 8000
 
 
 @dataclass(frozen=True)
@@ -234,7 +235,9 @@ def _batch_tokens(options: PretrainOptions, config: BertConfig, workload: Worklo
 def _softmax_draws(options: PretrainOptions, config: BertConfig, hardware: Hardware, adapting: bool) -> int:
     """The sample follows this corpus's counts, which say little of what a --model would guess."""
     pays = hardware.device.type == "cpu" and config.vocab_size >= _SMALLEST_SAMPLED_VOCABULARY
-    return _SOFTMAX_DRAWS if pays and RECIPES[options.recipe].samples_softmax and not adapting else 0
+    if adapting or not pays or not RECIPES[options.recipe].samples_softmax:
+        return 0
+    return min(round(_SAMPLED_SHARE * config.vocab_size), _MOST_SOFTMAX_DRAWS)
 
 
 def _embedding_share(config: BertConfig, workload: Workload) -> float:

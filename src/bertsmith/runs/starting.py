@@ -29,6 +29,8 @@ from bertsmith.tasks.objectives.memory import least_bytes
 from bertsmith.text.tokenizer import Tokenizer
 
 BEST_CONFIG_WHY = "The largest preset that this budget and corpus can train well, and that fits in memory."
+# With its usual two, comparing texts would leave each layer one head to read the neighbours.
+_TINY_HEADS = 4
 
 
 def new_config(options: PretrainOptions, tokenizer: Tokenizer) -> BertConfig:
@@ -44,12 +46,14 @@ def best_config(options: PretrainOptions, tokenizer: Tokenizer, workload: Worklo
     hardware = workload.hardware
     memory = hardware.ranks.lowest(hardware.memory or math.inf)
     for preset in workload.worthy_presets(len(tokenizer)):
-        config = new_config(replace(options, preset=preset), tokenizer)
+        heads = _TINY_HEADS if preset == "tiny" else None
+        config = new_config(replace(options, preset=preset, heads=heads), tokenizer)
         if 2 * least_bytes(config, options.length(config).value, hardware) <= memory:
             break
     tokens = float(f"{workload.tokens(config):.1g}")
+    choice = f"--preset {preset} with {heads} heads" if heads else f"--preset {preset}"
     status(
-        f"Chose --preset {preset}, which suits this budget, corpus and hardware: "
+        f"Chose {choice}, which suits this budget, corpus and hardware: "
         f"it will train on about {tokens:,.0f} tokens."
     )
     return config

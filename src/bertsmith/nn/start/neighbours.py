@@ -4,8 +4,6 @@ A randomly initialised BERT stays near the unigram loss until it has learned wha
 This skips that plateau.
 """
 
-from itertools import cycle
-
 import torch
 from torch import Tensor
 
@@ -86,14 +84,15 @@ def start_reading_neighbours(bert: Bert, dimensions: Dimensions, offsets: tuple[
     squared_length = embeddings.norm(summed)[:, :width].square().sum(1).mean()
     gain = (_NEIGHBOUR_SCORE * dimensions.head_size**0.5 / squared_length).sqrt()
 
-    # The offsets continue from block to block, so that a model with one head also looks both ways.
     frequencies = wave_frequencies(dimensions)
-    query_weights = cycle([gain * _shift_matrix(frequencies, offset) for offset in offsets])
-    for block in bert.blocks:
-        for head_start in range(0, bert.config.hidden_size, dimensions.head_size):
-            outputs = slice(head_start, head_start + width)
+    query_weights = [gain * _shift_matrix(frequencies, offset) for offset in offsets]
+    for depth, block in enumerate(bert.blocks):
+        for head in range(bert.config.num_attention_heads):
+            # Every other block swaps the heads in pairs, so that a model with one such head also looks both ways.
+            place = head ^ (depth % 2)
+            outputs = slice(head * dimensions.head_size, head * dimensions.head_size + width)
             block.get_parameter("key.weight")[outputs, :width] = gain * torch.eye(width)
-            block.get_parameter("query.weight")[outputs, :width] = next(query_weights)
+            block.get_parameter("query.weight")[outputs, :width] = query_weights[place % len(offsets)]
 
 
 def _shift_matrix(frequencies: Tensor, offset: int) -> Tensor:
