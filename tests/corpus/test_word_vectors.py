@@ -36,6 +36,12 @@ def test_association_by_hand():
     np.testing.assert_allclose(got, expected / np.linalg.norm(expected))
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_text_too_short_to_have_pairs_has_no_associations_and_no_warning():
+    nothing = sparse.csr_array((3, 3), dtype=np.float32)
+    assert association(nothing).nnz == topic_association(nothing).nnz == 0
+
+
 @pytest.mark.parametrize("distance", [1, 2])
 def test_counts_are_those_of_a_plain_loop_however_the_text_is_chunked(monkeypatch, distance):
     monkeypatch.setattr("bertsmith.corpus.cooccurrence._CHUNK_TOKENS", 700)

@@ -70,6 +70,8 @@ def topic_association(counts: sparse.csr_array) -> sparse.csr_array:
 
 def positive_information(counts: sparse.csr_array, smoothing_power: float = 1) -> sparse.csr_array:
     """The log of how many times more often than by chance each pair stands together, where that is above 0."""
+    if counts.nnz == 0:
+        return counts.copy()
     firsts = counts.sum(axis=1)
     seconds = counts.sum(axis=0) ** smoothing_power
     # In place, as there may be tens of millions of pairs.
