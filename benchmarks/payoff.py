@@ -1,4 +1,4 @@
-"""Whether a choice in pre-training makes a better model: a line for each comparison in docs/figures.md.
+"""Whether a choice in pre-training makes a better model: a line for each comparison in docs/figures-recipe.md.
 
     python benchmarks/payoff.py DATA RUNS [LINE...]
 
@@ -8,7 +8,6 @@ pre-trained once and fine-tuned with three seeds, on short budgets that are the 
 
 import argparse
 import json
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,13 +15,12 @@ from statistics import mean, stdev
 from typing import Any
 
 import torch
-from finetune import SETS, TINY
+from finetune import SETS
 
 import bertsmith
 from bertsmith.cli.allocator import keep_freed_memory
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
-from bertsmith.nn.config import PRESETS
 from bertsmith.runs.pretraining import PretrainJob
 from bertsmith.runs.recipes import PretrainOptions
 from bertsmith.runtime.hardware import Hardware
@@ -55,41 +53,24 @@ def recipe(name: str, preset: str, time: str, root: Path, runs: Path) -> Figures
     return figures | fine_tuned(root, runs, folder, "sst2") | fine_tuned(root, runs, folder, "chemprot")
 
 
-def adapted(root: Path, runs: Path) -> Figures:
-    """The unlabelled abstracts are those of ChemProt's training file, and some on other medical topics."""
-    columns = {"chemprot_training_abstracts.tsv": "3", "medical_tc_test.csv.gz": "medical_abstract"}
-    sources = (
-        open_source(root / "biomed_unlabelled" / name, None, ReadOptions.given(column))
-        for name, column in columns.items()
-    )
-    texts = [passage.text for source in sources for passage in source.passages(Counter())]
-    run = bertsmith.pretrain(texts=texts, output=runs / "adapted", model=TINY, epochs=1).run
-    losses = {"before": run["metrics_before"]["mlm_loss"], "after": run["metrics"]["mlm_loss"]}
-    return losses | {"tokens": run["tokens"]} | fine_tuned(root, runs, runs / "adapted", "chemprot")
-
-
-def not_adapted(root: Path, runs: Path) -> Figures:
-    return fine_tuned(root, runs, TINY, "chemprot")
-
-
-def first_steps(preset: str, root: Path, _: Path) -> Figures:
-    """Scored on the progress bar's sample, because the large shapes are slow to score."""
-    options = PretrainOptions(preset=preset, vocab_size=8192, steps=40, batch_tokens=512, masking="word")
+def loss_after(root: Path, _: Path, **options: Any) -> Figures:
+    """Scored only at the end, because the large shapes are slow to score."""
     source = open_source(root / "enwiki/train", None, ReadOptions())
-    run = PretrainJob(options, Hardware.choose(None, "auto"), source).set_up()
-    trainer, objective = run.trainer, run.objective
-    while trainer.budget.spent(trainer.progress) < 1:
+    run = PretrainJob(PretrainOptions(vocab_size=8192, **options), Hardware.choose(None, "auto"), source).set_up()
+    trainer, progress = run.trainer, run.trainer.progress
+    while trainer.budget.spent(progress) < 1:
         trainer.step()
-    return {"tokens": trainer.progress.tokens} | objective.validate(trainer.progress, quick=True)
+    return {"tokens": progress.tokens, "seconds": progress.seconds} | run.objective.validate(progress, quick=False)
 
 
 LINES: dict[str, Callable[[Path, Path], Figures]] = {
     **{f"{name}_mini": partial(recipe, name, "mini", "4m") for name in RECIPES},
-    **{f"{name}_tiny": partial(recipe, name, "tiny", "90s") for name in ("fast", "whole_words")},
-    "adapted": adapted,
-    "not_adapted": not_adapted,
-    **{preset: partial(first_steps, preset) for preset in PRESETS},
-    "tiny_4m": lambda root, runs: from_wikipedia(root, runs / "tiny-4m", preset="tiny", time="4m"),
+    "tiny_3M": partial(loss_after, preset="tiny", heads=4, tokens=3_000_000),
+    "tiny_10M": partial(loss_after, preset="tiny", heads=4, tokens=10_000_000),
+    "mini_800k": partial(loss_after, preset="mini", tokens=800_000),
+    "mini_3M": partial(loss_after, preset="mini", tokens=3_000_000),
+    "small_1M": partial(loss_after, preset="small", tokens=1_000_000),
+    "base_150k": partial(loss_after, preset="base", tokens=150_000),
 }
 
 
