@@ -51,7 +51,9 @@ def assert_parity(folder, task, inputs):
                 else (0, 0)
             )
             assert ours["score"] == close(float(starts[first] * ends[last]))
-            assert (first, last) == (starts.argmax(), ends.argmax())
+            spans = torch.outer(starts, ends).triu()
+            spans[0, 1:] = 0  # [CLS] stands for no answer, and starts no span
+            assert (first, last) == divmod(int(spans.argmax()), len(rows))
         elif task == "tag":
             assert ours["entities"]
             for entity in ours["entities"]:

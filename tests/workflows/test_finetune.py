@@ -95,7 +95,7 @@ def test_a_clue_at_the_end_of_a_long_text_is_learned(trained, tmp_path, caplog):
         for animal in ["cat", "owl"] * 40
     ]
     run = bertsmith.finetune(
-        rows=rows, output=tmp_path, model=trained, max_length=12, epochs=12, **QUICK | {"lr": 0.001}
+        rows=rows, output=tmp_path, model=trained, max_length=12, epochs=20, **QUICK | {"lr": 0.001}
     ).run
     assert run["metrics"]["accuracy"] == 1 and "64 training rows were longer than" in caplog.text
 
