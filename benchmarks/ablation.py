@@ -1,4 +1,4 @@
-"""The comparisons of the BERT paper's sections 5.1 and 5.3, at the size of `tiny`: the table in docs/figures.md.
+"""The comparisons of the BERT paper's sections 5.1 and 5.3, at the size of `tiny`, for docs/figures-recipe.md.
 
     python benchmarks/ablation.py DATA RUNS
 

@@ -1,4 +1,4 @@
-"""The README's two pictures: a chart of its table of ratios, and a screenshot of its `explain` command's page.
+"""The README's pictures: charts of its ratios and of the scores beside BERT-Tiny, and its `explain` command's page.
 
 python benchmarks/pictures.py
 """
@@ -15,7 +15,7 @@ import bertsmith
 CHECKOUT = Path(__file__).parents[1]
 
 
-def chart(readme: str, path: Path) -> None:
+def speed_chart(readme: str, path: Path) -> None:
     rows = re.findall(r"^\| (.+) \| (\d\.\d) \| (\d\.\d) \|$", readme.replace("`", ""), re.MULTILINE)
     jobs, on_xeon, on_zen = zip(*rows, strict=True)
     figure = Figure(figsize=(7.5, 3), layout="constrained")
@@ -36,6 +36,29 @@ def chart(readme: str, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def score_chart(recipe_figures: str, path: Path) -> None:
+    """From the page's first table, whose columns are the set, BERT-Tiny and each of our models."""
+    table = re.search(r"(^\|.*\n)+", recipe_figures.replace("`", "").replace("*", ""), re.MULTILINE)[0]
+    rows = {name.strip(): cells for name, *cells in (line.strip("|").split("|") for line in table.splitlines())}
+    minutes = [float(cell) for cell in rows["Minutes of training"][1:]]
+    figure = Figure(figsize=(7.5, 3.8), layout="constrained")
+    axes = figure.subplots()
+    axes.axhline(0, color="grey", linestyle="--", label="BERT-Tiny")
+    for name, cells in rows.items():
+        if not cells[0].strip().startswith("0."):
+            continue
+        theirs, *ours = (float(cell.split()[0]) for cell in cells)
+        style = {"color": "#1a1a1a", "linewidth": 3, "zorder": 3} if name == "Mean" else {"alpha": 0.6}
+        axes.plot(minutes, [score - theirs for score in ours], marker="o", label=name.split(",")[0], **style)
+    axes.set(xscale="log", xlabel="Minutes of pre-training on one CPU core", ylabel="Score minus BERT-Tiny's")
+    axes.set_xticks(minutes, labels=[f"{value:g}" for value in minutes])
+    axes.minorticks_off()
+    axes.set_title("From 55 MB of text, fine-tuned beside Google's BERT-Tiny", fontsize=11, loc="left")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=110)
+
+
 def screenshot(readme: str, path: Path) -> None:
     ((model, text),) = re.findall(r'^bertsmith explain (\S+) "(.+)"', readme, re.MULTILINE)
     with sync_playwright() as playwright:
@@ -51,5 +74,6 @@ def screenshot(readme: str, path: Path) -> None:
 
 if __name__ == "__main__":
     page = (CHECKOUT / "README.md").read_text(encoding="utf-8")
-    chart(page, CHECKOUT / "docs/speed.png")
+    speed_chart(page, CHECKOUT / "docs/speed.png")
+    score_chart((CHECKOUT / "docs/figures-recipe.md").read_text(encoding="utf-8"), CHECKOUT / "docs/scores.png")
     screenshot(page, CHECKOUT / "docs/explain.png")
