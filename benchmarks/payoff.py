@@ -42,14 +42,11 @@ def fine_tuned(root: Path, runs: Path, model: str | Path, name: str) -> Figures:
     return {name: {"accuracy": mean(scores), "deviation": stdev(scores), "seeds": scores}}
 
 
-def from_wikipedia(root: Path, output: Path, **options: Any) -> Figures:
-    run = bertsmith.pretrain(root / "enwiki/train", output, vocab_size=8192, **options).run
-    return {"tokens": run["tokens"], "mlm_loss": run["metrics"]["mlm_loss"]}
-
-
-def recipe(name: str, preset: str, time: str, root: Path, runs: Path) -> Figures:
-    folder = runs / f"{name}-{preset}"
-    figures = from_wikipedia(root, folder, preset=preset, time=time, **RECIPES[name])
+def recipe(name: str, root: Path, runs: Path) -> Figures:
+    folder = runs / f"{name}-mini"
+    options = {"preset": "mini", "vocab_size": 8192, "time": "4m"} | RECIPES[name]
+    run = bertsmith.pretrain(root / "enwiki/train", folder, **options).run
+    figures = {"tokens": run["tokens"], "mlm_loss": run["metrics"]["mlm_loss"]}
     return figures | fine_tuned(root, runs, folder, "sst2") | fine_tuned(root, runs, folder, "chemprot")
 
 
@@ -64,7 +61,7 @@ def loss_after(root: Path, _: Path, **options: Any) -> Figures:
 
 
 LINES: dict[str, Callable[[Path, Path], Figures]] = {
-    **{f"{name}_mini": partial(recipe, name, "mini", "4m") for name in RECIPES},
+    **{f"{name}_mini": partial(recipe, name) for name in RECIPES},
     "tiny_3M": partial(loss_after, preset="tiny", heads=4, tokens=3_000_000),
     "tiny_10M": partial(loss_after, preset="tiny", heads=4, tokens=10_000_000),
     "mini_800k": partial(loss_after, preset="mini", tokens=800_000),
