@@ -69,6 +69,13 @@ def test_a_preset_that_would_fill_the_memory_is_passed_over(monkeypatch):
     assert (config.num_hidden_layers, config.hidden_size) == (8, 512)
 
 
+@pytest.mark.parametrize(("vocab_size", "draws"), [(7999, 0), (8000, 1500), (32_768, 6144), (65_536, 6144)])
+def test_the_softmax_sample_follows_the_vocabulary_up_to_a_limit(vocab_size, draws):
+    config, options = replace(shaped("mini"), vocab_size=vocab_size), PretrainOptions(steps=1)
+    settings = PretrainSettings.derive(options, config, options.workload(config, 10**6, CPU), adapting=False)
+    assert settings.softmax_draws == draws
+
+
 def test_a_longer_run_takes_both_more_steps_and_larger_ones():
     config, lengths = shaped("mini"), [10**6, 10**8, 10**10]
     sizes = []
