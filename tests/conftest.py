@@ -60,7 +60,9 @@ def tuned(tmp_path_factory, trained):
     @functools.cache
     def folder_for(task):
         folder, rows, valid = tmp_path_factory.mktemp(task), rows_for(task, 300), rows_for(task, 60, seed=1)
-        bertsmith.finetune(rows=rows, output=folder, model=trained, task=task, valid=valid, epochs=4, **QUICK)
+        # Answers are learned more surely at the default rate, with its faster head.
+        options = QUICK | {"lr": None} if task == "qa" else QUICK
+        bertsmith.finetune(rows=rows, output=folder, model=trained, task=task, valid=valid, epochs=4, **options)
         return folder
 
     return folder_for

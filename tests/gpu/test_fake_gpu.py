@@ -82,6 +82,13 @@ def test_a_step_of_pretraining_never_waits(corpus_file, name, recipe, attention)
     assert attention in gpu.operators
 
 
+def test_the_overlap_loss_never_waits(corpus_file):
+    with fake_gpu(GPUS["T4"]) as gpu:
+        run = pretraining_on(the_gpu(), corpus_file, heads=2)
+        assert run.objective.overlap
+        assert_steps_do_not_wait(gpu, run.trainer)
+
+
 @pytest.mark.parametrize(("name", "task"), [("T4", "classify"), *(("H100", task) for task in TASKS)])
 def test_a_step_of_finetuning_never_waits(trained, name, task):
     with fake_gpu(GPUS[name]) as gpu:

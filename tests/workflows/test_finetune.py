@@ -185,6 +185,22 @@ def test_a_heads_rows_follow_their_labels(trained, tmp_path, caplog):
     assert "no head for these labels, so the head is new" in caplog.text
 
 
+def test_only_a_new_head_for_answers_learns_faster_than_the_encoder(trained, tmp_path):
+    def head_factor(name, start, task, layer, lr=None):
+        """Adam's first step moves each weight by its learning rate."""
+        options = QUICK | {"rows": rows_for(task, 40), "model": start, "steps": 1}
+        bertsmith.finetune(output=tmp_path / f"{name}-unmoved", **options | {"lr": 1e-12})
+        bertsmith.finetune(output=tmp_path / name, **options | {"lr": lr})
+        before, after = weights(tmp_path / f"{name}-unmoved"), weights(tmp_path / name)
+        head, encoder = (f"{layer}.weight", "bert.encoder.layer.1.output.dense.weight")
+        return ((after[head] - before[head]).abs().max() / (after[encoder] - before[encoder]).abs().max()).item()
+
+    assert head_factor("new", trained, "qa", "qa_outputs") == pytest.approx(30, rel=0.02)
+    assert head_factor("old", tmp_path / "new", "qa", "qa_outputs") == pytest.approx(1, rel=0.02)
+    assert head_factor("given", trained, "qa", "qa_outputs", lr=0.001) == pytest.approx(1, rel=0.02)
+    assert head_factor("tags", trained, "tag", "classifier") == pytest.approx(1, rel=0.02)
+
+
 def test_what_is_odd_in_the_validation_data_is_said(trained, tmp_path, caplog):
     valid = write(tmp_path / "valid.csv", f"text,label\n{sentence('cat', 'barn').upper()}!,1\nmilk,2.0\nhoney,7\n")
     run = bertsmith.finetune(

@@ -47,6 +47,7 @@ from bertsmith.tasks.table import task_class
 
 _LONGEST_DEFAULT = 512
 LENGTH_WHY = f"As long as the model was trained on, up to {_LONGEST_DEFAULT}."
+_FURTHER_WHY = f"Up to {_LONGEST_DEFAULT}, so that a pair is read whole. The model can learn the further positions."
 _SCORED_ON_TRAINING_ROWS = "No row could be held out, so these metrics are on the rows that it trained on."
 
 
@@ -104,7 +105,11 @@ class FinetuneJob:
     ) -> TaskRun:
         options = self.options
         hardware = self.hardware
-        length = earlier.settings["length"] if earlier else window_length(start, self.head.task, options)
+        reads_further = self._reads_further(start)
+        if earlier:
+            length = earlier.settings["length"]
+        else:
+            length = window_length(start, self.head.task, options, reads_further)
         if not options.freeze:
             check_memory(start.network.config, 0, hardware)
         probed = not self.as_released and has_probe(implementation, self.head, start)
@@ -132,7 +137,7 @@ class FinetuneJob:
         if probe and new_outputs and (plan.few_rows or plan.pooling):
             probe.start_head(task, new_outputs, hardware)
 
-        settings = tuning_settings(options, task, dataset, hardware, earlier)
+        settings = tuning_settings(options, task, dataset, hardware, earlier, new_head=bool(new_outputs))
         if plan.few_rows:
             chosen = for_few_rows(settings, options, task, dataset, len(folds) and plan.folds)
             settings = replace(settings, reasons=chosen.reasons) if earlier else chosen
@@ -165,12 +170,17 @@ class FinetuneJob:
             settings=settings,
             dropout=True,
             shape_why="That of the --model.",
-            length_why=LENGTH_WHY,
+            length_why=_FURTHER_WHY if reads_further else LENGTH_WHY,
             validates_on="--valid rows" if self.valid else "validation rows",
             before=Before.of(start, self._start_scorer(start, valid, new_outputs), earlier),
             judge=judge,
             doubt=_SCORED_ON_TRAINING_ROWS if valid is train and not folds else "",
         )
+
+    def _reads_further(self, start: TrainedBert) -> bool:
+        """A pair loses most by being cut into windows: each repeats one side, and sees only part of the other."""
+        is_pair = len(self.data.examples[0].texts) > 1 and not gives_embeddings(self.head.task)
+        return is_pair and start.continued_positions and not self.options.freeze
 
     def _plan(self, start: TrainedBert, probed: bool) -> Plan:
         old = start.head if _can_go_on(start.head, self.head) else None
@@ -229,9 +239,11 @@ class FinetuneJob:
         return lambda: task.evaluate(task.normalised(valid, head.settings.labels).examples, ask)
 
 
-def window_length(start: TrainedBert, task: str, options: TuningOptions) -> int:
+def window_length(start: TrainedBert, task: str, options: TuningOptions, further: bool = False) -> int:
+    """`further` lets the default go past the positions that have been trained."""
     declared = start.pooling().max_length if gives_embeddings(task) else None
-    default = max(SHORTEST_PAIR, min(start.positions, declared or _LONGEST_DEFAULT))
+    ready = start.network.config.max_position_embeddings if further else start.positions
+    default = max(SHORTEST_PAIR, min(ready, declared or _LONGEST_DEFAULT))
     length = options.max_length or default
     # Positions that a frozen encoder never learned would stay unlearned.
     most = start.positions if options.freeze else start.network.config.max_position_embeddings

@@ -15,6 +15,7 @@ from bertsmith.data.sources import Source
 from bertsmith.disk.model_files import ModelFiles
 from bertsmith.disk.paths import hash_files, hash_values
 from bertsmith.indexing import Ints
+from bertsmith.nn.start.further_positions import can_continue_positions, continue_positions
 from bertsmith.notes import caveat, counted, note, shortened, status, warn
 from bertsmith.report.run_page import SettingRow
 from bertsmith.results import CorpusSize
@@ -39,6 +40,7 @@ from bertsmith.store.weights import weight_files
 from bertsmith.task_table import PRETRAINING_TASK
 from bertsmith.tasks.metric_table import metric
 from bertsmith.tasks.objectives.memory import check_memory
+from bertsmith.tasks.objectives.overlap import OverlapLoss
 from bertsmith.tasks.objectives.pretraining import Pretraining, describe_pretraining
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary import Vocabulary
@@ -117,7 +119,11 @@ class PretrainJob:
         words = Words(tokenizer, self.terms or ()) if settings.whole_words else None
         stream = Stream(train, tokenizer, sampling, settings.mask_rate, settings.batch_tokens, settings.seed, words)
         sampler = CandidateSampler(counts, settings.softmax_draws) if settings.softmax_draws else None
-        objective = Pretraining(start, hardware, stream, valid, counts, settings.next_sentence_weight, sampler)
+        overlap = None
+        if settings.overlap_weight:
+            overlap = OverlapLoss(counts, config.hidden_size, settings.overlap_weight, hardware.device)
+        weight = settings.next_sentence_weight
+        objective = Pretraining(start, hardware, stream, valid, counts, weight, sampler, overlap)
         return PretrainRun(objective, settings, self._model_rows(start))
 
     def _tokenizer(self, start: TrainedBert | None) -> Tokenizer:
@@ -195,6 +201,14 @@ def _show_a_pair(text: CorpusPart, tokenizer: Tokenizer) -> None:
         note(f"A sentence, as it was cut and tokenized: {sentences[0]!r}.")
 
 
+def _with_positions_continued(model: TrainedBert) -> TrainedBert:
+    bert = model.network.bert
+    if model.sinusoidal or not can_continue_positions(bert, model.positions):
+        return replace(model, continued_positions=False)
+    continue_positions(bert, model.positions)
+    return replace(model, continued_positions=True)
+
+
 class PretrainRun:
     def __init__(self, objective: Pretraining, settings: PretrainSettings, model_rows: list[SettingRow]) -> None:
         self.objective = objective
@@ -218,6 +232,7 @@ class PretrainRun:
             results["metrics_before"] = before
         model = self.objective.model_after(self.trainer.progress)
         if finished:
+            model = _with_positions_continued(model)
             self._say_how_it_went()
             results["verdict"] = self._verdict(results | {"metrics": self.trainer.metrics}, output)
         rows = self._model_rows + self.settings.rows()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from bertsmith.corpus.word_vectors import SAMPLE_TOKENS
 from bertsmith.errors import InputError, check_choice, check_range
 from bertsmith.nn.config import BertConfig, shaped
+from bertsmith.nn.start.dimensions import Dimensions
 from bertsmith.notes import counted
 from bertsmith.report.run_page import SettingRow
 from bertsmith.runs.settings import (
@@ -45,6 +46,7 @@ class Recipe:
     tiny_corpus_short_share: float
     next_sentence_weight: float
     samples_softmax: bool
+    overlap_weight: float
     short_share: float = 0.1
 
 
@@ -59,6 +61,7 @@ RECIPES = {
         # A step has some thirty masked words for each pair, so the pairs' gradient is mostly noise beside theirs.
         next_sentence_weight=0.1,
         samples_softmax=True,
+        overlap_weight=0.2,
     ),
     "paper": Recipe(
         mask_rate=0.15,
@@ -69,6 +72,7 @@ RECIPES = {
         tiny_corpus_short_share=0.1,
         next_sentence_weight=1.0,
         samples_softmax=False,
+        overlap_weight=0.0,
     ),
 }
 
@@ -144,6 +148,7 @@ class PretrainSettings(RunSettings):
     whole_words: bool = False
     next_sentence_weight: float = 1.0  # of its loss, beside 1 for masked words
     softmax_draws: int = 0  # for a sampled softmax. 0 is the whole vocabulary
+    overlap_weight: float = 0.0  # of the loss on which words a pair's texts share
 
     @classmethod
     def derive(
@@ -169,11 +174,12 @@ class PretrainSettings(RunSettings):
             # Only next sentences have a head start. Sentence order must be learned from nothing.
             next_sentence_weight=recipe.next_sentence_weight if options.objective == "mlm+nsp" else 1.0,
             softmax_draws=_softmax_draws(options, config, workload.hardware, adapting),
+            overlap_weight=_overlap_weight(options, config, adapting),
         )
 
     def without_pairs(self, why: str) -> "PretrainSettings":
         reasons = {**self.reasons, "next_sentence": why}
-        return replace(self, next_sentence=False, reasons=reasons)
+        return replace(self, next_sentence=False, overlap_weight=0.0, reasons=reasons)
 
     @property
     def objective(self) -> str:
@@ -190,6 +196,8 @@ class PretrainSettings(RunSettings):
         objective_why = self.reasons["next_sentence"]
         if self.next_sentence and self.next_sentence_weight != 1:
             objective_why += f" The second counts for {self.next_sentence_weight:g} of the first."
+        if self.overlap_weight:
+            objective_why += " A small third loss asks which words the two texts of a pair share."
         if self.softmax_draws:
             objective_why += " For speed, training compares a masked word with a sample of the vocabulary."
         return [
@@ -238,6 +246,13 @@ def _softmax_draws(options: PretrainOptions, config: BertConfig, hardware: Hardw
     if adapting or not pays or not RECIPES[options.recipe].samples_softmax:
         return 0
     return min(round(_SAMPLED_SHARE * config.vocab_size), _MOST_SOFTMAX_DRAWS)
+
+
+def _overlap_weight(options: PretrainOptions, config: BertConfig, adapting: bool) -> float:
+    """That loss keeps the heads that a new model starts with. A --model may never have had them."""
+    if adapting or options.objective == "mlm" or not Dimensions(config).can_match:
+        return 0.0
+    return RECIPES[options.recipe].overlap_weight
 
 
 def _embedding_share(config: BertConfig, workload: Workload) -> float:

@@ -286,6 +286,7 @@ def _save(output: Output, asked: Record, run: Run, finished: bool) -> None:
         settings=settings,
         trained_heads=sorted(model.heads),
         trained_positions=model.positions,
+        continued_positions=model.continued_positions,
         sinusoidal=model.sinusoidal,
         sentence_order=model.sentence_order,
         run={

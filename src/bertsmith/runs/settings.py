@@ -95,16 +95,19 @@ class TrainingOptions:
 
 @dataclass(frozen=True)
 class RunSchedule(Schedule):
-    """A schedule under which the embedding tables may take a share of the learning rate."""
+    """A schedule under which the embedding tables and a task's head may have their own learning rates."""
 
     token_share: float = 1.0  # for the rows of the token table that fine-tuning trains
     embedding_share: float = 1.0  # for the whole tables of tokens, positions and segments
+    head_factor: float = 1.0  # for a task's output layer
 
     def lr_scale(self, parameter: str) -> float:
         if parameter == "seen_tokens":
             return self.token_share
         if parameter.endswith((".tokens", ".positions", ".segments")):
             return self.embedding_share
+        if parameter.startswith("head."):
+            return self.head_factor
         return 1.0
 
 

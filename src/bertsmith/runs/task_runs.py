@@ -28,8 +28,9 @@ def tuning_settings(
     earlier: EarlierRun | None,
     distilling: bool = False,
     adapting: bool = False,
+    new_head: bool = False,
 ) -> TuningSettings:
-    settings = TuningSettings.derive(options, task, dataset, hardware, distilling, adapting)
+    settings = TuningSettings.derive(options, task, dataset, hardware, distilling, adapting, new_head)
     if not earlier:
         return settings
     stored = earlier.settings["tuning"]

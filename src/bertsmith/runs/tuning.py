@@ -1,7 +1,7 @@
 """The settings of `finetune` and `distill`, which follow from the model's size and the data's."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bertsmith.nn.config import BertConfig
 from bertsmith.notes import counted
@@ -25,6 +25,7 @@ _FROZEN_STEPS = 1000
 # A student has far to go from where it starts, and a teacher's targets are not noisy, as labels are.
 _STUDENT_LR_FACTOR = 4
 _MOST_EPOCHS = 30
+_HIGHEST_HEAD_FACTOR = 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +51,7 @@ class TuningSettings(RunSettings):
         hardware: Hardware,
         distilling: bool = False,
         adapting: bool = False,
+        new_head: bool = False,
     ) -> "TuningSettings":
         """`adapting` is for a model that already ranks, and has only the domain to learn."""
         config = task.model.network.config
@@ -59,6 +61,11 @@ class TuningSettings(RunSettings):
         schedule = RunSchedule(
             lr.value, warmup_share=0.1, decay_share=0.9, beta2=0.999, epsilon=1e-8, token_share=token_share
         )
+        why = lr.why
+        if new_head and task.needs_sharp_head and not options.freeze and options.lr is None:
+            schedule = replace(schedule, head_factor=_head_factor(smallness))
+        if schedule.head_factor > 1:
+            why += f" The new head's is {schedule.head_factor:g} times as high."
         batch_tokens = options.given_or("batch_tokens", _batch_tokens(task, dataset))
         labels = len(task.settings.labels) if task.gives_probabilities else 0
         if adapting and not options.freeze:
@@ -67,7 +74,7 @@ class TuningSettings(RunSettings):
             epochs = _epochs(options, smallness, dataset, batch_tokens.value, labels)
         return cls.from_choices(
             budget=options.budget_or(epochs),
-            schedule=Chosen(schedule, lr.why),
+            schedule=Chosen(schedule, why),
             batch_tokens=batch_tokens,
             micro_batch_tokens=finetuning_micro_batch_tokens(config, task.settings.length, hardware),
             seed=options.chosen_seed(),
@@ -107,6 +114,11 @@ def _learning_rate(options: TuningOptions, smallness: float, distilling: bool) -
         lr *= _STUDENT_LR_FACTOR
         why += " A student's is higher, as its targets are not noisy."
     return options.given_or("lr", Chosen(two_digits(lr), why))
+
+
+def _head_factor(smallness: float) -> int:
+    """A narrow model has few weights to make a logit from, so each has further to go."""
+    return max(1, round(min(smallness**1.4, _HIGHEST_HEAD_FACTOR)))
 
 
 def _batch_tokens(task: Task, dataset: TokenizedDataset) -> Chosen[int]:

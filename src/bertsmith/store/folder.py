@@ -61,6 +61,7 @@ class TrainedBert:
     pooling: Callable[[], Pooling] = Pooling  # read on demand, as only embeddings need one that we can run
     sentence_order: bool = False  # the next-sentence head tells a pair from the same pair swapped
     cross_encoder: CrossEncoder = field(default_factory=CrossEncoder)
+    continued_positions: bool = False  # those past `positions` carry on the pattern of the trained ones
 
     @property
     def own_head(self) -> Head | None:
@@ -137,6 +138,7 @@ def read_model(files: ModelFiles) -> tuple[TrainedBert, Record | None]:
         head=head,
         pooling=cache(partial(read_pooling, files, config.hidden_size)),
         sentence_order=record.sentence_order if record else False,
+        continued_positions=record.continued_positions if record else False,
     )
     if head and can_be_cross_encoder(head.settings.task):
         model = replace(model, cross_encoder=read_cross_encoder(files, head.settings.task))

@@ -16,7 +16,12 @@ MODEL, VOCABULARY, EXPORT = "model", "vocabulary", "model in ONNX"
 # How a run reads and splits its data. A run keeps the way that it began with.
 FIRST_READING = 1
 LATEST_READING = 2
-_OPTIONAL: dict[str, Any] = {"reading_version": FIRST_READING, "sentence_order": False, "base_model": {}}
+_OPTIONAL: dict[str, Any] = {
+    "reading_version": FIRST_READING,
+    "continued_positions": False,
+    "sentence_order": False,
+    "base_model": {},
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class Record:
     task: str = ""
     trained_heads: list[str] = field(default_factory=list)
     trained_positions: int = 0
+    continued_positions: bool = False  # the untrained ones are ready to be fine-tuned
     sinusoidal: bool = False
     sentence_order: bool = False  # what the next-sentence head learned last
     options: dict[str, Any] = field(default_factory=dict)  # as they were given

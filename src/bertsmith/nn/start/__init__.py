@@ -6,4 +6,6 @@
 
 Each writes its own part of the hidden vector, as `dimensions.py` lays out. Only the initial values differ, so the
 result is still an ordinary BERT.
+
+When training ends, `further_positions.py` readies the positions that it never reached.
 """

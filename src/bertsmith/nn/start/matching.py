@@ -7,13 +7,14 @@ it takes three steps, which pass on their results as the marks of `dimensions.py
 2. That block's feed-forward network marks the tokens that did find it there.
 3. In the second block, a head averages those marks over the pair, with more weight on rare tokens.
 
-The next-sentence head starts by reading that average. So pre-training has a use for all three, and keeps them.
+The next-sentence head starts by reading that average, and `tasks.objectives.overlap` keeps all three in use.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from bertsmith.indexing import Ints
@@ -88,10 +89,21 @@ def _mark_embeddings(network: PretrainingBert, dimensions: Dimensions, counts: I
     embeddings.segments[0] += EMBEDDING_STD * dimensions.writing(Mark.SEGMENT)
     embeddings.segments[1] -= EMBEDDING_STD * dimensions.writing(Mark.SEGMENT)
 
+    rarity = torch.from_numpy(_rarities(counts)).float()
+    embeddings.tokens.addr_(rarity, dimensions.writing(Mark.RARITY), alpha=EMBEDDING_STD)
+
+
+def match_weights(counts: Ints) -> NDArray[np.float64]:
+    """How much each token counts in the averaging heads' means."""
+    return np.exp(_RARITY_SCORE * _rarities(counts))
+
+
+def _rarities(counts: Ints) -> NDArray[np.float64]:
+    """Each token's RARITY."""
     weights = _RARE_FREQUENCY / (_RARE_FREQUENCY + counts / counts.sum())
     rarity = (_HIGHEST_RARITY + np.log(weights) / 2).clip(min=_LOWEST_RARITY)
     rarity[counts == 0] = _LOWEST_RARITY  # [CLS], [SEP] and [MASK] say nothing of the text
-    embeddings.tokens.addr_(torch.from_numpy(rarity).float(), dimensions.writing(Mark.RARITY), alpha=EMBEDDING_STD)
+    return rarity
 
 
 def _word_projection(dimensions: Dimensions) -> Tensor:

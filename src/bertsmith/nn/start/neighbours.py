@@ -16,7 +16,7 @@ _LOWEST_FREQUENCY, _HIGHEST_FREQUENCY = 0.03, 2.2  # in radians per position
 _NEIGHBOUR_SCORE = 6.5
 
 
-def _waves(positions: int, frequencies: Tensor) -> Tensor:
+def waves(positions: int, frequencies: Tensor) -> Tensor:
     """Row p holds sin(pf), cos(pf) for each frequency f in turn."""
     angles = torch.arange(positions, dtype=torch.float64)[:, None] * frequencies
     return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1).float()
@@ -45,8 +45,8 @@ def start_with_sinusoids(bert: Bert) -> None:
     table = bert.embeddings.positions
     assert table is not None
     positions, hidden = table.shape
-    waves = _waves(positions, _sinusoid_frequencies(hidden))
-    table.copy_(waves[:, :hidden] * hidden**-0.5)
+    sinusoids = waves(positions, _sinusoid_frequencies(hidden))
+    table.copy_(sinusoids[:, :hidden] * hidden**-0.5)
 
 
 @torch.no_grad()
@@ -60,9 +60,9 @@ def start_with_waves(bert: Bert, dimensions: Dimensions) -> None:
         others = slice(dimensions.position_width, None)
         embeddings.segments[:, others] = -embeddings.positions[:128, others].mean(0)
     else:
-        waves = _waves(len(embeddings.positions), wave_frequencies(dimensions))
+        table = waves(len(embeddings.positions), wave_frequencies(dimensions))
         embeddings.positions.zero_()
-        embeddings.positions[:, dimensions.position] = _WAVE_AMPLITUDE * waves
+        embeddings.positions[:, dimensions.position] = _WAVE_AMPLITUDE * table
 
 
 @torch.no_grad()

@@ -28,6 +28,7 @@ from bertsmith.store.folder import MASKED_WORD, NEXT_SENTENCE, TrainedBert
 from bertsmith.tasks.intervals import Intervals, around, wilson
 from bertsmith.tasks.metric_table import metric
 from bertsmith.tasks.objectives.memory import pretraining_micro_batch_tokens
+from bertsmith.tasks.objectives.overlap import OverlapLoss
 from bertsmith.tasks.protocol import Loss, Progress
 
 # Every model is scored alike, whatever its training used.
@@ -37,6 +38,7 @@ _SCORING_SEED = 2018
 # A small text is masked several times over, until this many tokens have been seen.
 _FEWEST_SCORED = 4096
 _QUICK_TOKENS = 8192
+_NO_ROWS = np.empty(0, dtype=np.int64)
 _METRIC_FORMATS = {
     "mlm_loss": "loss {:.3f}",
     "unigram_loss": "(unigram {:.3f})",
@@ -50,14 +52,16 @@ def describe_pretraining(metrics: dict[str, float]) -> str:
     return ", ".join(shown).replace(", (", " (")
 
 
-def _head_inputs(network: PretrainingBert, batch: MaskedBatch) -> tuple[Tensor, Tensor, Tensor]:
-    """The vectors of the chosen tokens, then those of each pair's [CLS] and their labels."""
+def _head_inputs(
+    network: PretrainingBert, batch: MaskedBatch, other_rows: Ints = _NO_ROWS
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The vectors of the chosen tokens, those of each pair's [CLS], their labels, and the other rows' vectors."""
     labelled = batch.next_labels != NO_LABEL
-    rows = np.concatenate([batch.rows, batch.packed.starts[labelled]])
-    vectors = network.bert.encode(batch.packed, rows, tied=len(batch.rows) > 0)
-    words, firsts = vectors.split([len(batch.rows), len(rows) - len(batch.rows)])
+    groups = [batch.rows, batch.packed.starts[labelled], other_rows]
+    vectors = network.bert.encode(batch.packed, np.concatenate(groups), tied=len(batch.rows) > 0)
+    words, firsts, others = vectors.split([len(rows) for rows in groups])
     labels = to_device(batch.next_labels[labelled], vectors.device)
-    return words, firsts, labels
+    return words, firsts, labels, others
 
 
 def _output_layer(
@@ -84,6 +88,7 @@ def step_losses(
     most_tokens: int,
     next_sentence_weight: float = 1.0,
     sampler: CandidateSampler | None = None,
+    overlap: OverlapLoss | None = None,
 ) -> list[Loss]:
     """Each micro-batch's share of the mean loss on masked words plus the weighted mean loss on pairs."""
     counts = step.tallies
@@ -93,8 +98,9 @@ def step_losses(
         # Taken before the look-up, so that its dense gradient arrives after the look-up's sparse one. Autograd
         # adds them in place in that order, and in the other it copies the whole table.
         table, bias, targets, candidates = _output_layer(network, words, batch.targets, sampler)
+        sampled_rows = overlap.rows(batch.packed) if overlap else _NO_ROWS
         with hardware.autocast():
-            chosen, firsts, labels = _head_inputs(network, batch)
+            chosen, firsts, labels, sampled = _head_inputs(network, batch, sampled_rows)
             loss = torch.zeros((), device=hardware.device)
             if len(targets):
                 summed = word_loss(head(chosen).to(chosen.dtype), table, bias, targets, candidates)
@@ -102,6 +108,8 @@ def step_losses(
             if len(labels):
                 summed = functional.cross_entropy(network.next_logits(firsts).float(), labels, reduction="sum")
                 loss = loss + next_sentence_weight * summed / counts["pairs"]
+        if overlap and len(sampled_rows):
+            loss = loss + overlap.summed(sampled, batch.packed, sampled_rows) / step.tokens
         return loss
 
     batches = _with_something_to_predict(micro_batches(step.batches, most_tokens))
@@ -148,7 +156,7 @@ class Scorer:
         tokenizer = self.model.tokenizer
         targets = to_device(batch.targets, self.hardware.device)
         with self.hardware.autocast():
-            chosen, firsts, labels = _head_inputs(network, batch)
+            chosen, firsts, labels, _ = _head_inputs(network, batch)
             logits = network.word_logits(chosen, len(tokenizer)).float()
             next_logits = network.next_logits(firsts) if len(labels) else firsts.new_zeros(0, 2)
         losses = functional.cross_entropy(logits, targets, reduction="none").cpu().numpy()
@@ -176,6 +184,7 @@ class Pretraining:
     counts: Ints  # of each token in the training text
     next_sentence_weight: float = 1.0
     sampler: CandidateSampler | None = None  # None trains with the whole vocabulary
+    overlap: OverlapLoss | None = None
     intervals: Intervals = field(default_factory=dict)  # of the latest metrics
 
     def steps(self, cursor: Sequence[int]) -> Iterator[MaskedStep | StepShare]:
@@ -184,8 +193,9 @@ class Pretraining:
 
     def losses(self, step: MaskedStep | StepShare) -> list[Loss]:
         network, words = self.start.network, len(self.start.tokenizer)
+        weight = self.next_sentence_weight
         return step_losses(
-            network, words, step, self.hardware, self._most_tokens, self.next_sentence_weight, self.sampler
+            network, words, step, self.hardware, self._most_tokens, weight, self.sampler, self.overlap
         )
 
     @cached_property

@@ -39,6 +39,7 @@ _CHARACTERS_BEFORE_ANSWER = 200
 class QuestionAnswering(Task):
     headline = ("f1",)
     takes_pieces = False
+    needs_sharp_head = True
 
     @staticmethod
     def settings_for(data: Dataset) -> dict[str, Any]:

@@ -52,6 +52,8 @@ class Task(ABC):
     compares_examples: ClassVar[bool] = False
     # Whether a quickly learning token table would learn the answers by heart, as it does a tagger's names.
     memorises_words: ClassVar[bool] = False
+    # Whether a new head needs large weights, as it does to single out one token among hundreds.
+    needs_sharp_head: ClassVar[bool] = False
     takes_pieces: ClassVar[bool] = True
     # The L2 penalty of its linear probe, which needs `prior` and `examples_in`. With 0 the task has no probe.
     probe_penalty: ClassVar[float] = 0

@@ -1,0 +1,82 @@
+import json
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+import bertsmith
+from bertsmith.nn.bert import PretrainingBert
+from bertsmith.nn.config import PRESETS, shaped
+from bertsmith.nn.start.dimensions import Dimensions
+from bertsmith.nn.start.further_positions import can_continue_positions, continue_positions
+from bertsmith.nn.start.neighbours import start_with_waves
+from bertsmith.runtime.hardware import CPU
+from support.samples import SPECK, story
+from support.tasks import QUICK, rows_for
+
+WIDTHS = sorted({width for _, width in PRESETS.values()})
+
+
+def bert_of(hidden, waves=True):
+    with CPU.seeded(0):
+        bert = PretrainingBert(replace(shaped("mini", layers=1, hidden=hidden), vocab_size=10)).bert
+    if waves:
+        start_with_waves(bert, Dimensions(bert.config))
+    return bert
+
+
+@pytest.mark.parametrize("hidden", WIDTHS)
+@torch.no_grad()
+def test_what_the_first_positions_learned_carries_over_to_the_rest(hidden):
+    bert = bert_of(hidden)
+    table = bert.embeddings.positions
+    with CPU.seeded(1):
+        change = table @ torch.randn(hidden, hidden) / hidden**0.5 + 0.01 * torch.randn(hidden)
+    expected = table + change
+    table[:128] = expected[:128]
+
+    assert can_continue_positions(bert, 128)
+    continue_positions(bert, 128)
+
+    assert torch.equal(table[:128], expected[:128])
+    assert (table - expected)[128:].norm() < 0.45 * change[128:].norm()
+
+
+def test_random_positions_and_too_few_of_either_kind_cannot_be_continued():
+    assert not can_continue_positions(bert_of(256, waves=False), 128)
+    assert not can_continue_positions(bert_of(256), 32)
+    assert not can_continue_positions(bert_of(256), 512)
+
+
+@pytest.fixture
+def window_of(tmp_path_factory, caplog):
+    def fine_tune(model, kind, **options):
+        caplog.clear()
+        output = tmp_path_factory.mktemp("tuned")
+        bertsmith.finetune(rows=rows_for(kind, 40), output=output, model=model, steps=1, **QUICK | options)
+        return int(re.search(r"a step, length (\d+)", caplog.text)[1])
+
+    return fine_tune
+
+
+def pretrained(folder, **options):
+    options = SPECK | {"max_length": 64, "steps": 4} | options
+    bertsmith.pretrain(texts=story(8), output=folder, **options)
+    return json.loads((folder / "bertsmith.json").read_text(encoding="utf-8"))["trained_positions"]
+
+
+def test_fine_tuning_on_pairs_reads_further_than_pretraining_did(tmp_path, window_of):
+    model = tmp_path / "bert"
+    trained = pretrained(model)
+    assert trained <= 64
+    assert window_of(model, "qa") == 512
+    assert window_of(model, "qa", max_length=40) == 40
+    for task, options in (("qa", {"freeze": True}), ("tag", {}), ("similarity", {"task": "similarity"})):
+        assert window_of(model, task, **options) == trained
+
+
+def test_a_model_without_the_head_start_keeps_to_its_length(tmp_path, window_of):
+    model = tmp_path / "bert"
+    trained = pretrained(model, recipe="paper")
+    assert window_of(model, "qa") == trained
