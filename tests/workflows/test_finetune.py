@@ -195,7 +195,8 @@ def test_only_a_new_head_for_answers_learns_faster_than_the_encoder(trained, tmp
         head, encoder = (f"{layer}.weight", "bert.encoder.layer.1.output.dense.weight")
         return ((after[head] - before[head]).abs().max() / (after[encoder] - before[encoder]).abs().max()).item()
 
-    assert head_factor("new", trained, "qa", "qa_outputs") == pytest.approx(30, rel=0.02)
+    # The encoder's rate is 5.2e-4, and the head's may not pass 0.01.
+    assert head_factor("new", trained, "qa", "qa_outputs") == pytest.approx(19, rel=0.02)
     assert head_factor("old", tmp_path / "new", "qa", "qa_outputs") == pytest.approx(1, rel=0.02)
     assert head_factor("given", trained, "qa", "qa_outputs", lr=0.001) == pytest.approx(1, rel=0.02)
     assert head_factor("tags", trained, "tag", "classifier") == pytest.approx(1, rel=0.02)

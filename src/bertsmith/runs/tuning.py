@@ -25,7 +25,7 @@ _FROZEN_STEPS = 1000
 # A student has far to go from where it starts, and a teacher's targets are not noisy, as labels are.
 _STUDENT_LR_FACTOR = 4
 _MOST_EPOCHS = 30
-_HIGHEST_HEAD_FACTOR = 30
+_HIGHEST_HEAD_LR = 1e-2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +63,7 @@ class TuningSettings(RunSettings):
         )
         why = lr.why
         if new_head and task.needs_sharp_head and not options.freeze and options.lr is None:
-            schedule = replace(schedule, head_factor=_head_factor(smallness))
+            schedule = replace(schedule, head_factor=_head_factor(lr.value, smallness))
         if schedule.head_factor > 1:
             why += f" The new head's is {schedule.head_factor:g} times as high."
         batch_tokens = options.given_or("batch_tokens", _batch_tokens(task, dataset))
@@ -116,9 +116,9 @@ def _learning_rate(options: TuningOptions, smallness: float, distilling: bool) -
     return options.given_or("lr", Chosen(two_digits(lr), why))
 
 
-def _head_factor(smallness: float) -> int:
+def _head_factor(lr: float, smallness: float) -> int:
     """A narrow model has few weights to make a logit from, so each has further to go."""
-    return max(1, round(min(smallness**1.4, _HIGHEST_HEAD_FACTOR)))
+    return max(1, round(min(smallness**1.4, _HIGHEST_HEAD_LR / lr)))
 
 
 def _batch_tokens(task: Task, dataset: TokenizedDataset) -> Chosen[int]:
