@@ -49,12 +49,19 @@ def test_random_positions_and_too_few_of_either_kind_cannot_be_continued():
     assert not can_continue_positions(bert_of(256), 512)
 
 
+def padded(row, words):
+    """The row with that many more tokens in its last text."""
+    key = next(key for key in ("context", "pair", "text") if key in row)
+    return row | {key: row[key] + " cat" * words}
+
+
 @pytest.fixture
 def window_of(tmp_path_factory, caplog):
-    def fine_tune(model, kind, **options):
+    def fine_tune(model, kind, more_words=600, **options):
         caplog.clear()
         output = tmp_path_factory.mktemp("tuned")
-        bertsmith.finetune(rows=rows_for(kind, 40), output=output, model=model, steps=1, **QUICK | options)
+        rows = [padded(row, more_words) for row in rows_for(kind, 12)]
+        bertsmith.finetune(rows=rows, output=output, model=model, steps=1, **QUICK | options)
         return int(re.search(r"a step, length (\d+)", caplog.text)[1])
 
     return fine_tune
@@ -72,6 +79,8 @@ def test_fine_tuning_on_pairs_reads_further_than_pretraining_did(tmp_path, windo
     assert trained <= 64
     assert window_of(model, "qa") == 512
     assert window_of(model, "qa", max_length=40) == 40
+    assert window_of(model, "qa", more_words=0) == trained
+    assert 100 < window_of(model, "qa", more_words=100) < 130
     for task, options in (("qa", {"freeze": True}), ("tag", {}), ("similarity", {"task": "similarity"})):
         assert window_of(model, task, **options) == trained
 
@@ -80,3 +89,15 @@ def test_a_model_without_the_head_start_keeps_to_its_length(tmp_path, window_of)
     model = tmp_path / "bert"
     trained = pretrained(model, recipe="paper")
     assert window_of(model, "qa") == trained
+
+
+@pytest.mark.parametrize("task, options", [("qa", {}), ("regress", {"max_length": 300})])
+def test_long_validation_rows_are_scored_as_the_saved_model_reads_them(tmp_path, task, options):
+    trained = pretrained(tmp_path / "bert")
+    valid = [padded(row, 200) for row in rows_for(task, 12, seed=1)]
+    options = QUICK | options | {"rows": rows_for(task, 40), "valid": valid, "epochs": 1}
+    tuned = bertsmith.finetune(output=tmp_path / "tuned", model=tmp_path / "bert", **options)
+
+    assert tuned.info()["max_length"] == trained
+    assert tuned.run["metrics"] == pytest.approx(tuned.evaluate(rows=valid)["metrics"], rel=1e-4)
+    assert "has been trained on nothing longer" in (tmp_path / "tuned/report.html").read_text(encoding="utf-8")

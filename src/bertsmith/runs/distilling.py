@@ -13,7 +13,7 @@ from bertsmith.inference.optimize import optimize_for_inference
 from bertsmith.nn.parameters import describe_shape
 from bertsmith.notes import counted, status
 from bertsmith.runs.run import EarlierRun
-from bertsmith.runs.task_runs import TaskRun, tuning_settings
+from bertsmith.runs.task_runs import TaskRun, keep_to_trained_positions, tuning_settings
 from bertsmith.runs.teaching_data import TeachingData
 from bertsmith.runs.tuning import TuningOptions
 from bertsmith.runtime.hardware import Hardware
@@ -75,6 +75,7 @@ class DistillJob:
         dataset = TokenizedDataset.of(task, self.data.train, task.unlabelled_examples)
         if not dataset.examples:
             raise InputError("No row has anything to train on. Check --text-column.")
+        keep_to_trained_positions(task, dataset)
         settings = tuning_settings(options, task, dataset, hardware, earlier, distilling=True)
         status(
             f"Training a student of {counted(options.layers, 'layer')} {settings.describe(dataset, task, hardware)}"

@@ -32,7 +32,7 @@ from bertsmith.runs.probing import Probe, has_probe, name_examples, sentence_poo
 from bertsmith.runs.run import EarlierRun
 from bertsmith.runs.sbert_settings import with_inherited_settings
 from bertsmith.runs.settings import SHORTEST_PAIR
-from bertsmith.runs.task_runs import TaskRun, tuning_settings
+from bertsmith.runs.task_runs import TaskRun, keep_to_trained_positions, tuning_settings
 from bertsmith.runs.tuning import TuningOptions
 from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.store.folder import TrainedBert, read_model
@@ -47,7 +47,7 @@ from bertsmith.tasks.table import task_class
 
 _LONGEST_DEFAULT = 512
 LENGTH_WHY = f"As long as the model was trained on, up to {_LONGEST_DEFAULT}."
-_FURTHER_WHY = f"Up to {_LONGEST_DEFAULT}, so that a pair is read whole. The model can learn the further positions."
+_FURTHER_WHY = f"Up to {_LONGEST_DEFAULT}, so that a pair is read whole. The model learns the further positions."
 _SCORED_ON_TRAINING_ROWS = "No row could be held out, so these metrics are on the rows that it trained on."
 
 
@@ -129,6 +129,7 @@ class FinetuneJob:
             raise InputError(
                 f"No row of {train.name} has anything to train on. Check --text-column and --max-length."
             )
+        keep_to_trained_positions(task, dataset)
         if names:
             named = counted(len(set(names)), "label")
             note(f"The names of {named} count as examples, such as {names[0].texts[0]!r}.")
@@ -212,7 +213,8 @@ class FinetuneJob:
     def _probe(self, task: Task, train: Dataset, whole: bool, resumes: bool) -> Probe:
         start = self._read_start() if resumes else task.model
         settings = replace(task.settings, frozen=False, pooling=task.settings.pooling or sentence_pooling(start))
-        probe_task = with_new_head(replace(task.model, network=start.network), type(task), settings)
+        untuned = replace(task.model, network=start.network, positions=start.positions)
+        probe_task = with_new_head(untuned, type(task), settings)
         return Probe.fit(probe_task, train.examples, whole, self.hardware, self.options.seed)
 
     def _read_start(self) -> TrainedBert:

@@ -102,7 +102,8 @@ class CrossValidation:
         model = replace(probe.task.model, network=network)
         task = with_new_head(model, type(probe.task), probe.task.settings)
         rows = probe.vectors.rows
-        dataset = TokenizedDataset(probe.vectors.targets, np.array([row.tokens for row in rows]), np.empty(0, int))
+        sizes = np.array([row.tokens for row in rows])
+        dataset = TokenizedDataset(probe.vectors.targets, sizes, np.empty(0, int), probe.task.settings.length)
         outputs = list(range(len(probe.layer.bias)))
         task.start(dataset.examples, outputs)
         probe.start_head(task, outputs, self.hardware)

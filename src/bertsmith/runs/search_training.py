@@ -24,7 +24,7 @@ from bertsmith.runs.labelled_data import held_out_rows, split
 from bertsmith.runs.negatives import with_mined_negatives
 from bertsmith.runs.run import EarlierRun
 from bertsmith.runs.sbert_settings import with_inherited_settings
-from bertsmith.runs.task_runs import TaskRun, tuning_settings
+from bertsmith.runs.task_runs import TaskRun, keep_to_trained_positions, tuning_settings
 from bertsmith.runs.training_data import read_search_validation
 from bertsmith.runs.tuning import TuningOptions
 from bertsmith.runtime.hardware import CPU, Hardware
@@ -90,6 +90,7 @@ class SearchJob:
 
         set_up_task = self._retriever if gives_embeddings(self.data.task) else self._reranker
         task, dataset = set_up_task(start, length, train, bool(earlier))
+        keep_to_trained_positions(task, dataset)
         task.test = RankingTest(self._for_validation(valid))
         task.head.network.prepare_to_learn(dataset.token_ids)
         if start.sinusoidal:

@@ -20,6 +20,13 @@ from bertsmith.tasks.supervised.task import Report, Task
 from bertsmith.training.best import Best
 
 
+def keep_to_trained_positions(task: Task, dataset: TokenizedDataset) -> None:
+    """Shortens the window to what training will reach, so that the model is validated as it will be saved."""
+    reach = max(task.model.positions, dataset.longest())
+    if reach < task.settings.length:
+        task.set_window(reach)
+
+
 def tuning_settings(
     options: TuningOptions,
     task: Task,
@@ -78,13 +85,14 @@ class TaskRun:
         is_probe = bool(delivery and delivery.is_probe)
         model = objective.task.model
         head = objective.task.head
-        # A window never reaches a position that neither pre-training nor this run has trained.
-        positions = max(model.positions, self.trainer.progress.longest)
-        head_settings = replace(head.settings, length=min(head.settings.length, positions))
+        # A run of less than an epoch may not have met its longest row. A probe has read them all, and trained none.
+        positions = model.positions if is_probe else max(model.positions, self.trainer.progress.longest)
+        length = head.settings.length if is_probe else min(head.settings.length, positions)
+        head_settings = replace(head.settings, length=length)
         settings = {
             "head": asdict(head_settings),
             "tuning": self.settings.stored(),
-            "length": head.settings.length,
+            "length": objective.dataset.window,
             "training_rows": objective.dataset.rows,
             **self.before.stored,
         }
@@ -99,9 +107,8 @@ class TaskRun:
             say_if_no_better(results, objective.task.headline)
         saved = replace(model, positions=positions, head=Head(head_settings, head.network))
         ask = delivery.ask if delivery else None
-        return RunState(
-            saved, settings, results, report_content.of_finetuning(objective, self._rows(is_probe), finished, ask)
-        )
+        rows = self._rows(is_probe, length)
+        return RunState(saved, settings, results, report_content.of_finetuning(objective, rows, finished, ask))
 
     def _verdict(self, results: Report, output: Path) -> str:
         headline = self.objective.task.headline
@@ -116,7 +123,7 @@ class TaskRun:
         run = results | {"epochs": progress.epochs}
         return verdict.of_task_run(run, headline, trend, output, self.objective.dataset.rows, self.doubt)
 
-    def _rows(self, is_probe: bool) -> list[SettingRow]:
+    def _rows(self, is_probe: bool, length: int) -> list[SettingRow]:
         task = self.objective.task
         learns = "the head, on a mix of the fixed layers" if task.settings.frozen else "the whole network"
         learns_why = self.options.set_by("freeze") or "That usually scores higher than a fixed encoder."
@@ -134,10 +141,12 @@ class TaskRun:
         if is_probe:
             kept = SettingRow("Epoch kept", "none", "The saved model is the probe.")
         length_why = self.options.set_by("max_length") or f"{self.length_why} A longer text is read in several."
+        if length < self.objective.dataset.window:
+            length_why = "The model has been trained on nothing longer. A longer text is read in several."
         return [
             SettingRow("Shape", report_content.shape_in_words(task.model), self.shape_why),
             SettingRow("What learns", learns, learns_why),
-            SettingRow("Window", counted(task.settings.length, "token"), length_why),
+            SettingRow("Window", counted(length, "token"), length_why),
             kept,
             *self.settings.rows(),
         ]

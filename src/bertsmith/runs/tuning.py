@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from bertsmith.nn.config import BertConfig
 from bertsmith.notes import counted
+from bertsmith.report.run_page import SettingRow
 from bertsmith.runs.settings import Chosen, RunSchedule, RunSettings, TrainingOptions, two_digits
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.tasks.objectives.contrasting import Contrasting
@@ -61,11 +62,8 @@ class TuningSettings(RunSettings):
         schedule = RunSchedule(
             lr.value, warmup_share=0.1, decay_share=0.9, beta2=0.999, epsilon=1e-8, token_share=token_share
         )
-        why = lr.why
         if new_head and task.needs_sharp_head and not options.freeze and options.lr is None:
             schedule = replace(schedule, head_factor=_head_factor(lr.value, smallness))
-        if schedule.head_factor > 1:
-            why += f" The new head's is {schedule.head_factor:g} times as high."
         batch_tokens = options.given_or("batch_tokens", _batch_tokens(task, dataset))
         labels = len(task.settings.labels) if task.gives_probabilities else 0
         if adapting and not options.freeze:
@@ -74,7 +72,7 @@ class TuningSettings(RunSettings):
             epochs = _epochs(options, smallness, dataset, batch_tokens.value, labels)
         return cls.from_choices(
             budget=options.budget_or(epochs),
-            schedule=Chosen(schedule, why),
+            schedule=Chosen(schedule, lr.why),
             batch_tokens=batch_tokens,
             micro_batch_tokens=finetuning_micro_batch_tokens(config, task.settings.length, hardware),
             seed=options.chosen_seed(),
@@ -88,12 +86,24 @@ class TuningSettings(RunSettings):
     def objective(self) -> type[Finetuning]:
         return Contrasting if self.contrasts else Finetuning
 
+    @property
+    def _head_lr(self) -> float:
+        return two_digits(self.schedule.lr * self.schedule.head_factor)
+
     def describe(self, dataset: TokenizedDataset, task: Task, hardware: Hardware) -> str:
+        of_head = f" ({self._head_lr:g} for the head)" if self.schedule.head_factor > 1 else ""
         return (
             f"on {hardware} for {self.budget}: {counted(int(dataset.sizes.sum()), 'token')} an epoch, "
-            f"{self.batch_tokens:,} a step, length {task.settings.length}, learning rate {self.schedule.lr:g}, "
-            f"seed {self.seed}."
+            f"{self.batch_tokens:,} a step, length {task.settings.length}, "
+            f"learning rate {self.schedule.lr:g}{of_head}, seed {self.seed}."
         )
+
+    def rows(self) -> list[SettingRow]:
+        rows = super().rows()
+        if self.schedule.head_factor > 1:
+            why = "A new head for answers needs large weights, to single out one token among hundreds."
+            rows.insert(-1, SettingRow("The head's learning rate", f"{self._head_lr:g}", why))
+        return rows
 
 
 def smallness_of(config: BertConfig) -> float:

@@ -27,6 +27,7 @@ class TokenizedDataset:
     examples: list[TrainingExample]
     sizes: Ints  # of each example, in tokens
     token_ids: Ints  # those that the examples have
+    window: int  # the length that the rows were cut to
     rows: int = 0
 
     @staticmethod
@@ -55,7 +56,10 @@ class TokenizedDataset:
         for window in all_windows(examples):
             seen[window.ids] = True
         sizes = np.array([_size(example.windows) for example in examples], dtype=np.int64)
-        return TokenizedDataset(examples, sizes, np.flatnonzero(seen), row_count)
+        return TokenizedDataset(examples, sizes, np.flatnonzero(seen), task.settings.length, row_count)
+
+    def longest(self) -> int:
+        return max((len(window.ids) for window in all_windows(self.examples)), default=0)
 
     def steps_an_epoch(self, batch_tokens: int) -> int:
         return min(len(self.sizes), math.ceil(self.sizes.sum() / batch_tokens))

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from copy import copy
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -68,6 +69,10 @@ class Task(ABC):
     @property
     def settings(self) -> HeadSettings:
         return self.head.settings
+
+    def set_window(self, length: int) -> None:
+        self.head.settings = replace(self.settings, length=length)
+        self.take_options(PLAIN)  # what reads the texts depends on the length
 
     def with_options(self, options: TextOptions) -> Self:
         if options == PLAIN:
