@@ -195,11 +195,37 @@ def test_only_a_new_head_for_answers_learns_faster_than_the_encoder(trained, tmp
         head, encoder = (f"{layer}.weight", "bert.encoder.layer.1.output.dense.weight")
         return ((after[head] - before[head]).abs().max() / (after[encoder] - before[encoder]).abs().max()).item()
 
-    # The encoder's rate is 5.2e-4, and the head's may not pass 0.01.
-    assert head_factor("new", trained, "qa", "qa_outputs") == pytest.approx(19, rel=0.02)
+    # The encoder's rate is 2.1e-3, and the head's is as near as it can be to 0.01.
+    assert head_factor("new", trained, "qa", "qa_outputs") == pytest.approx(5, rel=0.02)
+    assert "A new head for answers" in (tmp_path / "new/report.html").read_text(encoding="utf-8")
     assert head_factor("old", tmp_path / "new", "qa", "qa_outputs") == pytest.approx(1, rel=0.02)
     assert head_factor("given", trained, "qa", "qa_outputs", lr=0.001) == pytest.approx(1, rel=0.02)
     assert head_factor("tags", trained, "tag", "classifier") == pytest.approx(1, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "tokens, from_a_model, factor",
+    [(10**7, False, 4), (125 * 10**6, False, 2), (10**10, False, 1), (10**7, True, 1)],
+)
+def test_a_briefly_pretrained_model_learns_answers_and_names_faster(
+    trained, tmp_path, tokens, from_a_model, factor
+):
+    start = shutil.copytree(trained, tmp_path / "start")
+    record = json.loads((start / "bertsmith.json").read_text(encoding="utf-8"))
+    record["run"]["tokens"] = tokens
+    record["hashes"]["model"] = "0" * 64 if from_a_model else None
+    write(start / "bertsmith.json", json.dumps(record))
+
+    def schedule(task):
+        bertsmith.finetune(rows=rows_for(task, 40), output=tmp_path / task, model=start, steps=1)
+        stored = json.loads((tmp_path / task / "bertsmith.json").read_text(encoding="utf-8"))
+        return stored["settings"]["tuning"]["schedule"]
+
+    # Two layers of 64 are 72 times smaller than `base`, and 72 ** 0.6 is 13.
+    assert schedule("qa")["lr"] == pytest.approx(factor * 13 * 4e-5, rel=0.05)
+    tagging = schedule("tag")
+    assert tagging["lr"] == pytest.approx(13 * 4e-5, rel=0.05)
+    assert tagging["token_share"] == pytest.approx(factor / 13, rel=0.01)
 
 
 def test_what_is_odd_in_the_validation_data_is_said(trained, tmp_path, caplog):

@@ -27,6 +27,10 @@ _FROZEN_STEPS = 1000
 _STUDENT_LR_FACTOR = 4
 _MOST_EPOCHS = 30
 _HIGHEST_HEAD_LR = 1e-2
+# The usual rates suit a model that was pre-trained on so many tokens or more.
+_AMPLE_PRETRAINING = 1e9
+# This keeps a fine-tuning rate below that of pre-training.
+_MOST_RAWNESS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +61,9 @@ class TuningSettings(RunSettings):
         """`adapting` is for a model that already ranks, and has only the domain to learn."""
         config = task.model.network.config
         smallness = smallness_of(config)
-        lr = _learning_rate(options, smallness, distilling)
-        token_share = min(1, smallness**-0.6) if task.memorises_words else 1
+        rawness = _rawness(task.model.tokens_from_scratch)
+        lr = _learning_rate(options, task, smallness, rawness, distilling)
+        token_share = min(1, rawness * smallness**-0.6) if task.memorises_words else 1
         schedule = RunSchedule(
             lr.value, warmup_share=0.1, decay_share=0.9, beta2=0.999, epsilon=1e-8, token_share=token_share
         )
@@ -115,11 +120,23 @@ def usual_learning_rate(smallness: float) -> float:
     return _BASE_LR * smallness**0.6
 
 
-def _learning_rate(options: TuningOptions, smallness: float, distilling: bool) -> Chosen[float]:
+def _rawness(pretraining_tokens: int | None) -> float:
+    """How many times as fast a model may change, because it has little to forget and much to learn."""
+    if pretraining_tokens is None:
+        return 1
+    return min(max((_AMPLE_PRETRAINING / pretraining_tokens) ** (1 / 3), 1), _MOST_RAWNESS)
+
+
+def _learning_rate(
+    options: TuningOptions, task: Task, smallness: float, rawness: float, distilling: bool
+) -> Chosen[float]:
     if options.freeze:
         return options.given_or("lr", Chosen(_FROZEN_LR, "The default for a head that learns alone."))
     lr = usual_learning_rate(smallness)
     why = "It follows the model's size: a smaller one takes larger steps."
+    if task.needs_new_skills:
+        lr *= rawness
+        why += " In this task, so does one that had little pre-training."
     if distilling:
         lr *= _STUDENT_LR_FACTOR
         why += " A student's is higher, as its targets are not noisy."

@@ -62,6 +62,7 @@ class TrainedBert:
     sentence_order: bool = False  # the next-sentence head tells a pair from the same pair swapped
     cross_encoder: CrossEncoder = field(default_factory=CrossEncoder)
     continued_positions: bool = False  # those past `positions` carry on the pattern of the trained ones
+    tokens_from_scratch: int | None = None  # all that it has trained on, where that is known
 
     @property
     def own_head(self) -> Head | None:
@@ -139,6 +140,7 @@ def read_model(files: ModelFiles) -> tuple[TrainedBert, Record | None]:
         pooling=cache(partial(read_pooling, files, config.hidden_size)),
         sentence_order=record.sentence_order if record else False,
         continued_positions=record.continued_positions if record else False,
+        tokens_from_scratch=record.tokens_from_scratch if record else None,
     )
     if head and can_be_cross_encoder(head.settings.task):
         model = replace(model, cross_encoder=read_cross_encoder(files, head.settings.task))

@@ -50,6 +50,13 @@ class Record:
             return "pretrain"
         return "distill" if "teacher" in self.hashes else "finetune"
 
+    @property
+    def tokens_from_scratch(self) -> int | None:
+        """All that the model has trained on, if this run pre-trained it from new weights."""
+        tokens = self.run.get("tokens")
+        is_new = self.command == "pretrain" and not self.hashes.get("model")
+        return tokens if is_new and isinstance(tokens, int) and tokens > 0 else None
+
 
 def base_model(files: ModelFiles | None) -> dict[str, str]:
     """A folder goes by its name alone, because its path may say more than a shared model should."""

@@ -40,6 +40,7 @@ class QuestionAnswering(Task):
     headline = ("f1",)
     takes_pieces = False
     needs_sharp_head = True
+    needs_new_skills = True
 
     @staticmethod
     def settings_for(data: Dataset) -> dict[str, Any]:

@@ -55,6 +55,8 @@ class Task(ABC):
     memorises_words: ClassVar[bool] = False
     # Whether a new head needs large weights, as it does to single out one token among hundreds.
     needs_sharp_head: ClassVar[bool] = False
+    # Whether it takes skills that a briefly pre-trained encoder lacks, and so must learn in fine-tuning.
+    needs_new_skills: ClassVar[bool] = False
     takes_pieces: ClassVar[bool] = True
     # The L2 penalty of its linear probe, which needs `prior` and `examples_in`. With 0 the task has no probe.
     probe_penalty: ClassVar[float] = 0
