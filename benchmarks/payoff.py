@@ -62,9 +62,6 @@ def loss_after(root: Path, _: Path, **options: Any) -> Figures:
 
 LINES: dict[str, Callable[[Path, Path], Figures]] = {
     **{f"{name}_mini": partial(recipe, name) for name in RECIPES},
-    "tiny_3M": partial(loss_after, preset="tiny", heads=4, tokens=3_000_000),
-    "tiny_10M": partial(loss_after, preset="tiny", heads=4, tokens=10_000_000),
-    "mini_800k": partial(loss_after, preset="mini", tokens=800_000),
     "mini_3M": partial(loss_after, preset="mini", tokens=3_000_000),
     "small_1M": partial(loss_after, preset="small", tokens=1_000_000),
     "base_150k": partial(loss_after, preset="base", tokens=150_000),

@@ -33,6 +33,8 @@ def workload(monkeypatch, speed, corpus_tokens, **budget):
         (H100, 1e7, {"time": 3600}, "small"),
         (H100, 3e9, {"time": 3600}, "base"),
         (H100, 5e4, {"time": 3600}, "tiny"),
+        (LAPTOP, 1e7, {"tokens": 500_000}, "tiny"),
+        (LAPTOP, 1e7, {"tokens": 1_500_000}, "mini"),
         (LAPTOP, 1e7, {"tokens": 10**7}, "mini"),
         (H100, 1e7, {"steps": 100}, "tiny"),
         (LAPTOP, 1e8, {"epochs": 3}, "medium"),

@@ -13,7 +13,7 @@ from bertsmith.runtime.hardware import Hardware
 from bertsmith.training.budget import Budget
 
 # The tokens from which a preset beats the one before it in the same time. docs/recipes.md has their sources.
-_WORTH_IT_FROM = {"mini": 2e6, "small": 4e7, "medium": 2e8, "base": 1e9, "large": 6e9}
+_WORTH_IT_FROM = {"mini": 1e6, "small": 4e7, "medium": 2e8, "base": 1e9, "large": 6e9}
 # Past this many epochs, a repeat teaches little (Muennighoff et al., 2023).
 _USEFUL_EPOCHS = 16
 # Training's share of the speed of large matrix multiplications.
