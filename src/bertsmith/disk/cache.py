@@ -11,6 +11,7 @@ from platformdirs import user_cache_path
 
 from bertsmith.disk.atomic import PARTIAL_SUFFIX, write_json
 from bertsmith.disk.json_files import read_object
+from bertsmith.disk.paths import hash_values
 from bertsmith.errors import InputError
 
 _MANIFEST = "sizes.json"
@@ -47,7 +48,7 @@ def _rebuild(entry: Path, build: Callable[[Path], None]) -> None:
     partial = entry.with_suffix(PARTIAL_SUFFIX)
     for stale in (entry, partial):
         shutil.rmtree(stale, ignore_errors=True)
-    partial.mkdir()
+    partial.mkdir(mode=0o700)
     try:
         build(partial)
         write_json(partial / _MANIFEST, _sizes(partial))
@@ -71,3 +72,18 @@ def _is_complete(entry: Path) -> bool:
         return read_object(entry / _MANIFEST).items() <= _sizes(entry).items()
     except (OSError, InputError):
         return False
+
+
+def keep(kind: str, key: str, write: Callable[[Path], None]) -> None:
+    """Stores or replaces an entry that cannot be built again. `write` fills its folder."""
+    entry = cache_folder() / f"{kind}-{hash_values(key)[:32]}"
+    with writing_cache():
+        entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with FileLock(entry.with_suffix(".lock")):
+            _rebuild(entry, write)
+
+
+def kept(kind: str, key: str) -> Path | None:
+    """The folder that `keep` stored, or None if it is absent or damaged."""
+    entry = cache_folder() / f"{kind}-{hash_values(key)[:32]}"
+    return entry if _is_complete(entry) else None
