@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
@@ -38,17 +39,18 @@ def _finish_head(task: Task, probe: Probe, settings: TuningSettings, hardware: H
         task.head.network.set_output_layer(layer.weight, layer.bias)
 
 
-@dataclass
+@dataclass(init=False)
 class HeldOut:
     probe: Probe
     valid: Sequence[Example]
-    is_fair: bool  # False if there were too few rows to hold any out
     settings: TuningSettings
     hardware: Hardware
     read_start: Callable[[], TrainedBert]
 
-    def __post_init__(self) -> None:
+    def __init__(self, probe: Probe, valid: Sequence[Example], *rest: Any) -> None:
         """The probe answers now, before training changes its encoder."""
+        self.probe, self.valid = probe, valid
+        self.settings, self.hardware, self.read_start = rest[-3:]
         sample = self.valid[:: math.ceil(len(self.valid) / MOST_JUDGED_ROWS)]
         rows = list(tokenized(self.probe.task, sample))
         self._probe_logits = self.probe.layer(read_vectors(self.probe.task, rows, self.hardware))
@@ -56,7 +58,7 @@ class HeldOut:
     def deliver(self, task: Task) -> Delivery:
         _finish_head(task, self.probe, self.settings, self.hardware)
         logits = read_logits(task, self._probe_logits.rows, self.hardware)
-        delivery = deliver(task, logits, self.probe, self._probe_logits, self.read_start, self.is_fair)
+        delivery = deliver(task, logits, self.probe, self._probe_logits, self.read_start)
         if len(logits.rows) == len(self.valid):
             return delivery
         task = delivery.task

@@ -179,8 +179,8 @@ class _Scored(NamedTuple):
     report: Report
 
 
-def _scored(task: Task, logits: Readings, is_fair: bool) -> _Scored:
-    calibration = fit_calibration(task, logits) if is_fair and task.gives_probabilities else None
+def _scored(task: Task, logits: Readings) -> _Scored:
+    calibration = fit_calibration(task, logits) if task.gives_probabilities else None
     if calibration:
         logits = calibration(logits)
     report = {"rows": len(logits.rows)} | task.validate(logits.examples, logits.ask)
@@ -188,23 +188,18 @@ def _scored(task: Task, logits: Readings, is_fair: bool) -> _Scored:
 
 
 def deliver(
-    task: Task,
-    logits: Readings,
-    probe: Probe,
-    probe_logits: Readings,
-    read_start: Callable[[], TrainedBert],
-    is_fair: bool = True,
+    task: Task, logits: Readings, probe: Probe, probe_logits: Readings, read_start: Callable[[], TrainedBert]
 ) -> Delivery:
     """Calibrates the fine-tuned model or, if that is clearly worse, the probe.
 
-    Both logits are for the same rows, and `is_fair` is whether those were kept out of training.
+    Both logits are for the same held-out rows.
     """
-    tuned = _scored(task, logits, is_fair)
-    frozen = _scored(probe.task, probe_logits, is_fair)
+    tuned = _scored(task, logits)
+    frozen = _scored(probe.task, probe_logits)
     name = deciding_metric(tuned.report, task.headline)
     tuned_value, frozen_value = tuned.report["metrics"][name], frozen.report["metrics"][name]
     noise = standard_error(frozen.report["intervals"][name]) if name in frozen.report["intervals"] else 0
-    is_probe = is_fair and metric(name, task.headline).gain(frozen_value, tuned_value) > noise
+    is_probe = metric(name, task.headline).gain(frozen_value, tuned_value) > noise
     chosen = frozen if is_probe else tuned
     if is_probe:
         caveat(
