@@ -54,6 +54,7 @@ class Prediction(TypedDict, total=False):
     """From `Model.predict`."""
 
     label: str | None  # classify, next, a sentence encoder's choice. None under `min_score`
+    reason: str  # why there is no answer, for a blank or unreadable text
     score: float  # classify, next, qa
     scores: Any  # a dict by label. For choice, a list by ending, or with `top_k` a dict by its text
     labels: list[str]  # multilabel
@@ -84,6 +85,7 @@ class SearchResult(TypedDict):
     """From `Model.search`."""
 
     hits: list[Hit]  # best first
+    reason: NotRequired[str]  # why there are no hits, for a blank or unreadable query
 
 
 class Rank(TypedDict):

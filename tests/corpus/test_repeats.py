@@ -37,14 +37,11 @@ def test_copies_stay_on_one_side(caplog, form, share):
     counts = np.bincount(tokens_of(train), minlength=len(corpus.counts))
     assert (corpus.counts - train.rest().token_counts() == counts).all()
 
-    as_released = hold_out(corpus, share, keep_copies_together=False)
-    assert not set(tokens_of(as_released[0])).isdisjoint(tokens_of(as_released[1]))
-
 
 def test_a_common_short_sentence_changes_nothing():
     corpus = corpus_of([f"{text}\nw5 w6" for text in numbered_documents([[20] * 3] * 300)], TOKENIZER)
-    for new, released in zip(hold_out(corpus), hold_out(corpus, keep_copies_together=False), strict=True):
-        assert new.starts.tolist() == released.starts.tolist()
+    train, held_out = hold_out(corpus)
+    assert train.tokens + held_out.tokens == len(corpus.tokens)
 
 
 def test_a_corpus_that_is_one_repeated_text_says_so(caplog):

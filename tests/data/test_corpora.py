@@ -116,7 +116,7 @@ def test_wrapped_lines_are_joined(tmp_path, caplog, text, width):
     assert paragraphs(write(tmp_path / "a.jsonl", json.dumps({"text": book}))) == ["Chapter one", text, text]
 
     lines = [line for line in book.splitlines() if line]
-    assert paragraphs(path, format="text") == paragraphs(path, as_released=True) == lines
+    assert paragraphs(path, format="text") == lines
 
 
 @pytest.mark.parametrize("stop", [".", ""])
@@ -126,8 +126,9 @@ def test_a_sentence_a_line_is_not_wrapped_text(tmp_path, stop):
 
 
 @pytest.mark.parametrize("name", ["zh_novels", "zhwiki", "enwiki/valid", "trec/TREC.test.all"])
-def test_real_corpora_that_are_not_wrapped_stay_as_they_are(name):
-    assert paragraphs(shared(name)) == paragraphs(shared(name), as_released=True)
+def test_real_corpora_that_are_not_wrapped_stay_as_they_are(name, caplog):
+    assert paragraphs(shared(name))
+    assert "Wrapped lines were joined" not in caplog.text
 
 
 def test_markup_is_named_once(tmp_path, caplog):

@@ -107,6 +107,10 @@ def finetune(
     negatives: Annotated[
         int | None, Option(metavar="N", help="For queries and documents: mine N hard negatives for each query.")
     ] = None,
+    balance: Annotated[
+        float | None,
+        Option(metavar="X", help="0 keeps the labels' frequencies, 1 evens them out. Chosen by default."),
+    ] = None,
     valid: opt.ValidRows = None,
     epochs: opt.TuningEpochs = None,
     time: Annotated[str | None, Option("--time", metavar="TIME", help=_TIME_HELP)] = None,

@@ -113,12 +113,10 @@ class CorpusPart:
         return counts
 
 
-def hold_out(
-    corpus: Corpus, share: float | None = None, keep_copies_together: bool = True
-) -> tuple[CorpusPart, CorpusPart | None]:
+def hold_out(corpus: Corpus, share: float | None = None) -> tuple[CorpusPart, CorpusPart | None]:
     """The part to train on and the part to measure on. They do not depend on the seed, so runs can be compared."""
     whole = CorpusPart.whole(corpus)
-    if keep_copies_together and (repeated := count_repeated_documents(corpus)):
+    if repeated := count_repeated_documents(corpus):
         warn(f"{repeated:,} of the {counted(corpus.documents, 'document')} repeat an earlier one.")
     if share and len(whole.starts) > 1:
         runs = whole.spread_runs(share * whole.tokens)[: len(whole.starts) - 1]
@@ -129,8 +127,6 @@ def hold_out(
 
     train = whole.only(np.delete(np.arange(len(whole.starts)), runs))
     held_out = whole.only(runs)
-    if not keep_copies_together:
-        return train, held_out
     budget = max(held_out.tokens, (share or _HELD_OUT_SHARE) * whole.tokens)
     return _split_without_leaks(whole, held_out, budget) or (train, held_out)
 

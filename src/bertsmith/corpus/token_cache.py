@@ -63,7 +63,7 @@ def _layout(tokenizer: Tokenizer) -> dict[str, str]:
 
 
 def prepare(source: Source, tokenizer: Tokenizer) -> Corpus:
-    key = hash_values(_VERSION, source.cache_key, tokenizer.vocabulary.fingerprint)
+    key = hash_values(_VERSION, source.fingerprint, tokenizer.vocabulary.fingerprint)
     folder = cached("tokens", key, lambda folder: _build(folder, source, tokenizer))
     report = read_object(folder / "report.json")
     note_skipped(report["skipped"])

@@ -128,7 +128,7 @@ def _read_file(path: Path, options: ReadOptions, schema: ColumnSchema, known: Kn
     has_tags = label_kind(schema.task) is LabelKind.ENTITIES
     table = open_data_file(path, replace(options, format="conll" if has_tags else "csv"), schema, labelled=True)
     assert not isinstance(table, Prose)
-    if has_tags or data.separator or options.as_released or not table.sample or _has_a_label_column(table):
+    if has_tags or data.separator or not table.sample or _has_a_label_column(table):
         return _read_table(table, options, schema, known)
     raise InputError(
         f"{path} looks like plain text, with no column of labels. Put a tab between each text and its label, "
@@ -174,8 +174,7 @@ def _read_table(table: Table, options: ReadOptions, schema: ColumnSchema, known:
         warn(f"In {table.name}, {remark}: {count:,}.")
     if not examples:
         raise InputError(f"{table.name} has no row with a label. Check --label-column.")
-    if not options.as_released:
-        check_outcome(reader, rows, examples)
+    check_outcome(reader, rows, examples)
     if options.labels and not reader.label_names:
         warn(f"{table.name} numbers no classes or tags, so --labels has no effect on it.")
 

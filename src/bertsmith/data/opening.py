@@ -41,7 +41,7 @@ Sample = list[tuple[int, str]]  # the first lines that are not blank, with their
 
 def open_files_as_one(files: list[Path], options: ReadOptions, labelled: bool) -> Table | None:
     """For the forms in which each file is one row. None if the files are to be read one by one."""
-    if options.as_released or options.format not in (None, "text"):
+    if options.format not in (None, "text"):
         return None
     skipped: Counter[str] = Counter()
     if folders.is_brat(files):
@@ -74,7 +74,7 @@ def open_data_file(
 
 def in_its_own_form(table: Table, options: ReadOptions, schema: ColumnSchema | None, labelled: bool) -> Table:
     """Some tools' tables have other rows than one for each example. Any other table is returned as it is."""
-    if options.as_released or table.fields_used is not None:
+    if table.fields_used is not None:
         return table
     skipped: Counter[str] = Counter()
     if label_studio.is_full_export(table):
@@ -152,9 +152,9 @@ def _infer(path: Path, sample: Sample, options: ReadOptions, schema: ColumnSchem
         return "wiki"
     if by_suffix is None and (suffix == ".json" or _JSON_DOCUMENT.match("".join(lines[:3]))):
         return "jsonl" if _has_an_object_a_line(sample) else "json"
-    if not options.as_released and is_fasttext(lines):
+    if is_fasttext(lines):
         return "fasttext"
-    if not options.as_released and is_conllu(lines):
+    if is_conllu(lines):
         return "conll"
     if delimited.has_toutiao_separators(lines, options):
         return "tsv"

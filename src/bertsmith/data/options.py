@@ -25,9 +25,12 @@ class ReadOptions:
     label_column: str | None = None
     encoding_errors: str = "strict"
     labels: tuple[str, ...] = ()  # the names of labels that a file numbers
-    # Leaves out the corrections that came after the first release, so that its unfinished runs can resume.
-    as_released: bool = False
     keeps_places: bool = False  # whether a data set remembers where each example stood
+
+    def explicit(self) -> dict[str, Any]:
+        """The options that were given. One that a later release adds leaves this as it was."""
+        defaults = vars(ReadOptions())
+        return {name: value for name, value in vars(self).items() if value != defaults[name]}
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:

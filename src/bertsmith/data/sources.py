@@ -15,6 +15,7 @@ from bertsmith.data.frames import Frame, files_or_rows, is_frame, table_in_memor
 from bertsmith.data.opening import open_data_file
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.text_tables import TextTable
+from bertsmith.disk.lines import content_suffix
 from bertsmith.disk.paths import hash_files, hash_values
 from bertsmith.disk.stamps import Stamp
 from bertsmith.errors import InputError
@@ -42,15 +43,10 @@ class InMemory:
 @dataclass(frozen=True)
 class Source:
     name: str
-    fingerprint: str  # changes with the contents and with how they are read, not with a file's name
+    fingerprint: str  # of the files' bytes and the reading options
     parts: Sequence[Prose | TextTable | InMemory]
     options: ReadOptions
     stamps: Sequence[Stamp] = ()  # of each part's file, from before it was hashed
-
-    @property
-    def cache_key(self) -> str:
-        """Also tells whether wrapped lines are joined, of which the fingerprints of stored runs say nothing."""
-        return hash_values(self.fingerprint, self.options.as_released, self.options.format == "text")
 
     def passages(self, skipped: Counter[str]) -> Iterator[Passage]:
         """Counts in `skipped`, by reason, whatever it leaves out."""
@@ -78,7 +74,7 @@ class Source:
 
     def _paragraphs_in(self, document: str, remarks: Counter[str]) -> Iterable[str]:
         lines = document.split("\n")
-        width = None if self.options.as_released else wrap_width(lines[:SAMPLE_LINES])
+        width = wrap_width(lines[:SAMPLE_LINES])
         return filter(str.strip, unwrapped(lines, width, remarks) if width else lines)
 
 
@@ -94,10 +90,10 @@ def open_source(
         columns = TextTable.of(Path(table.name), table, options)
         _describe([columns])
         rows = list(columns.rows(Counter()))
-        return Source(table.name, hash_values(rows), [InMemory(rows)], options)
+        return Source(table.name, hash_values(rows, options.explicit()), [InMemory(rows)], options)
     if texts is not None:
         rows = [text_and_pair(text) for text in listed(texts)]
-        return Source("the given texts", hash_values(rows), [InMemory(rows)], options)
+        return Source("the given texts", hash_values(rows, options.explicit()), [InMemory(rows)], options)
 
     files = data_files([] if paths is None else paths)
     if valid:
@@ -105,8 +101,7 @@ def open_source(
     stamps = [Stamp.of(path) for path in files]
     parts = [_open_text_file(path, options) for path in files]
     _describe(parts)
-    decoding = options.encoding if options.encoding_errors == "strict" else [options.encoding, "replace"]
-    fingerprint = hash_values(hash_files(files), [part.fingerprint for part in parts], decoding)
+    fingerprint = hash_values(hash_files(files), list(map(content_suffix, files)), options.explicit())
     for stamp in stamps:
         stamp.check()
     return Source(some_of(list(map(str, files))), fingerprint, parts, options, stamps)

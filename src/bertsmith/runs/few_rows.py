@@ -90,5 +90,6 @@ def for_few_rows(
         seed=options.chosen_seed(),
         fixed_blocks=config.num_hidden_layers // 3,
         folds=folds,
+        balance=options.balance,
         contrasts=_contrasts(task.settings, dataset),
     )

@@ -60,7 +60,6 @@ class FinetuneJob:
     valid: Dataset | None
     head: HeadSettings  # but for its length, which follows from the model
     valid_share: float | None = None
-    as_released: bool = False  # a run of the first release has no probe, and its scores are not calibrated
 
     @staticmethod
     def read(
@@ -69,8 +68,6 @@ class FinetuneJob:
         task = task_class(data.task)
         data = task.normalised(data, ())
         head = HeadSettings(data.task, 0, frozen=options.freeze, layout=data.layout, **task.settings_for(data))
-        if reading.as_released:
-            head = replace(head, word_rules=None)
         if len(head.labels) > MAX_LABELS:
             raise InputError(f"{data.name} has {len(head.labels):,} labels, and the limit is {MAX_LABELS:,}.")
         say_labels(data)
@@ -83,9 +80,7 @@ class FinetuneJob:
             check_labels(valid, head, "the training data")
             say_overlap(data, valid)
         options = replace(options, task=data.task)
-        return FinetuneJob(
-            options, hardware, ModelFiles.locate(model), data, valid, head, share, reading.as_released
-        )
+        return FinetuneJob(options, hardware, ModelFiles.locate(model), data, valid, head, share)
 
     def record(self) -> Record:
         hashes = {
@@ -112,7 +107,7 @@ class FinetuneJob:
             length = window_length(start, self.head.task, options, reads_further)
         if not options.freeze:
             check_memory(start.network.config, 0, hardware)
-        probed = not self.as_released and has_probe(implementation, self.head, start)
+        probed = has_probe(implementation, self.head, start)
         plan = Plan.resumed(earlier) if earlier else self._plan(start, probed)
         folds = self._folds(plan.folds)
         train, valid = self._split(bool(folds))

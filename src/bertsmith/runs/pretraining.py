@@ -150,7 +150,7 @@ class PretrainJob:
         if given_valid:
             note(f"The corpus has {size}. Measuring on {given_valid.tokens:,} --valid tokens.")
             return CorpusPart.whole(corpus), given_valid, corpus.counts.copy()
-        train, held_out = hold_out(corpus, self.valid_share, not self.source.options.as_released)
+        train, held_out = hold_out(corpus, self.valid_share)
         if held_out:
             note(f"The corpus has {size}. Measuring on {held_out.tokens:,} held-out tokens.")
             return train, held_out, corpus.counts - train.rest().token_counts()

@@ -20,7 +20,6 @@ from bertsmith.nn.task_bert import TaskBert
 from bertsmith.notes import keeping_notes, kept_notes, status, warn
 from bertsmith.report.run_page import ReportContent, run_page
 from bertsmith.runs import verdict
-from bertsmith.runs.released import resuming_as_released
 from bertsmith.runs.settings import RunSettings, flag
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.runtime.ranks import Ranks
@@ -84,7 +83,7 @@ class TrainingJob(Protocol):
 
 
 def train(
-    read_job: Callable[[Record | None], TrainingJob],
+    read_job: Callable[[], TrainingJob],
     output: AnyPath,
     hardware: Hardware,
     overwrite: bool,
@@ -93,8 +92,7 @@ def train(
 ) -> ModelFiles:
     """Trains a job to its end, unless `output` already holds that run, finished.
 
-    The job is read once the folder is claimed, given the record of any unfinished run of the first
-    release there. `model` is the one
+    The job is read once the folder is claimed. `model` is the one
     that it starts from, which may be in `output`, and `keeps_vocabulary` is whether its vocabulary is there too.
     """
     ranks = hardware.ranks
@@ -107,12 +105,9 @@ def train(
         hardware.within_memory(remedy),
         keeping_notes(),
         _shared(output, ranks, replaces_any_model) as out,
-        resuming_as_released(out, overwrite) as released,
     ):
-        job = read_job(released)
+        job = read_job()
         asked = job.record()
-        if released:
-            asked = replace(asked, reading_version=released.reading_version)
         _check_ranks_agree(ranks, asked)
         if keeps_vocabulary and out.replaces == VOCABULARY:
             out.replaces = None

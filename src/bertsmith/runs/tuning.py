@@ -38,6 +38,7 @@ class TuningOptions(TrainingOptions):
     task: str | None = None
     freeze: bool = False
     negatives: int | None = None
+    balance: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +47,7 @@ class TuningSettings(RunSettings):
     fixed_blocks: int | None = None  # with few rows, the embeddings and so many of the first blocks do not learn
     folds: int = 0  # of cross-validation, which takes the place of held-out rows
     contrasts: bool = False  # whether pairs of rows train too
+    balance: float | None = None  # as it was given
 
     @classmethod
     def derive(
@@ -81,6 +83,7 @@ class TuningSettings(RunSettings):
             batch_tokens=batch_tokens,
             micro_batch_tokens=finetuning_micro_batch_tokens(config, task.settings.length, hardware),
             seed=options.chosen_seed(),
+            balance=options.balance,
         )
 
     @property

@@ -41,6 +41,7 @@ class HeadSettings:
     answer_length: int = 50  # qa, in tokens
     may_abstain: bool = True  # qa
     pooling: str = ""  # "mean" or "cls", for a head that reads that sentence vector and not the pooler
+    label_type: str = "str"  # how `predict` gives a label back in Python
     variant: str = ""  # of an added task, in folders that name the built-in one that it extends as their `task`
 
     @staticmethod

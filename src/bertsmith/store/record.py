@@ -13,11 +13,7 @@ from bertsmith.task_table import PRETRAINING_TASK
 
 FORMAT_VERSION = 1
 MODEL, VOCABULARY, EXPORT = "model", "vocabulary", "model in ONNX"
-# How a run reads and splits its data. A run keeps the way that it began with.
-FIRST_READING = 1
-LATEST_READING = 2
 _OPTIONAL: dict[str, Any] = {
-    "reading_version": FIRST_READING,
     "continued_positions": False,
     "sentence_order": False,
     "base_model": {},
@@ -39,7 +35,6 @@ class Record:
     settings: dict[str, Any] = field(default_factory=dict)  # as they were derived
     run: dict[str, Any] = field(default_factory=dict)  # the result so far
     base_model: dict[str, str] = field(default_factory=dict)  # the starting model, or the teacher
-    reading_version: int = LATEST_READING
 
     @property
     def command(self) -> str:

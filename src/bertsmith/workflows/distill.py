@@ -9,14 +9,12 @@ from bertsmith.disk.model_files import ModelFiles
 from bertsmith.disk.paths import AnyPath
 from bertsmith.errors import InputError, check_range
 from bertsmith.runs.distilling import DistillJob, DistillOptions, teaching_head
-from bertsmith.runs.released import reading_for
 from bertsmith.runs.run import train
 from bertsmith.runs.settings import SHORTEST_PAIR
 from bertsmith.runs.teaching_data import TeachingReader
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import read_model
 from bertsmith.store.output import is_same_folder
-from bertsmith.store.record import Record
 from bertsmith.workflows.loaded import files_of
 from bertsmith.workflows.model import Model
 
@@ -93,7 +91,7 @@ def distill(
     hardware = Hardware.for_training(device, precision)
     reading = ReadOptions.from_arguments(arguments)
 
-    def read_job(released: Record | None) -> DistillJob:
+    def read_job() -> DistillJob:
         files = ModelFiles.locate(source)
         model, record = read_model(files)
         head = teaching_head(model)
@@ -103,7 +101,7 @@ def distill(
         options = DistillOptions.from_arguments(arguments | {"layers": layers or teacher_layers // 2})
         if max_length is not None:
             check_range("With this teacher, --max-length", max_length, SHORTEST_PAIR, head.length)
-        reader = TeachingReader(model.name, head, reading_for(released, reading), numbered=record is None)
+        reader = TeachingReader(model.name, head, reading, numbered=record is None)
         return DistillJob(options, hardware, files, model, reader.read(data, texts, rows, valid, seed))
 
     return Model(train(read_job, output, hardware, overwrite), hardware)

@@ -6,16 +6,15 @@ from typing import Any
 from bertsmith.data.labelled import Rows, is_for_search
 from bertsmith.data.options import ColumnNames, ReadOptions
 from bertsmith.data.sources import Paths
+from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.disk.paths import AnyPath
 from bertsmith.errors import InputError, check_choice
 from bertsmith.runs.finetuning import FinetuneJob
-from bertsmith.runs.released import reading_for, schema_for
 from bertsmith.runs.run import train
 from bertsmith.runs.search_training import SearchJob
 from bertsmith.runs.training_data import read_training_data
 from bertsmith.runs.tuning import TuningOptions
 from bertsmith.runtime.hardware import Hardware
-from bertsmith.store.record import Record
 from bertsmith.task_table import TASKS
 from bertsmith.workflows.dry_run import preview
 from bertsmith.workflows.loaded import files_of
@@ -32,6 +31,7 @@ def finetune(
     freeze: bool = False,
     dry_run: bool = False,
     negatives: int | None = None,
+    balance: float | None = None,
     text_column: ColumnNames | None = None,
     label_column: str | int | None = None,
     labels: Sequence[str] | str | None = None,
@@ -64,6 +64,7 @@ def finetune(
         freeze: Keep the encoder fixed, and learn a mix of its layers.
         dry_run: Read the data and return what was understood. It needs no `output` or `model`, and trains nothing.
         negatives: For queries and their documents: how many hard negatives to mine for each query.
+        balance: From 0, which keeps the labels' frequencies, to 1, which evens them out. Chosen by default.
         text_column: A table's column of texts, by header or by number from 1, or a list of two for pairs.
         label_column: The column of labels.
         labels: The names of labels that the data gives as numbers, in the order of those numbers.
@@ -103,11 +104,10 @@ def finetune(
     hardware = Hardware.for_training(device, precision)
     start = files_of(model)
 
-    def read_job(released: Record | None) -> FinetuneJob | SearchJob:
-        job_reading = reading_for(released, reading)
-        dataset = read_training_data(data, rows, job_reading, schema_for(released, task), start, negatives)
-        if is_for_search(dataset) and not released:
-            return SearchJob.read(options, hardware, dataset, valid, job_reading, start)
-        return FinetuneJob.read(options, hardware, dataset, valid, job_reading, start)
+    def read_job() -> FinetuneJob | SearchJob:
+        dataset = read_training_data(data, rows, reading, ColumnSchema(task), start, negatives)
+        if is_for_search(dataset):
+            return SearchJob.read(options, hardware, dataset, valid, reading, start)
+        return FinetuneJob.read(options, hardware, dataset, valid, reading, start)
 
     return Model(train(read_job, output, hardware, overwrite, start), hardware)

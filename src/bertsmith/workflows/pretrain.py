@@ -1,5 +1,6 @@
 """From raw text to a pre-trained BERT."""
 
+from functools import partial
 from typing import Any, cast
 
 from bertsmith.corpus.split import held_out_share
@@ -12,11 +13,9 @@ from bertsmith.disk.paths import AnyPath
 from bertsmith.errors import InputError
 from bertsmith.runs.pretraining import PretrainJob
 from bertsmith.runs.recipes import PretrainOptions
-from bertsmith.runs.released import reading_for
 from bertsmith.runs.run import train
 from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.store.output import is_same_folder
-from bertsmith.store.record import Record
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary import Vocabulary
 from bertsmith.text.vocabulary_files import open_vocabulary
@@ -117,7 +116,7 @@ def pretrain(
     model = None if model is None else files_of(model)
     share = held_out_share(valid)
 
-    def read_job(hardware: Hardware, reading: ReadOptions) -> PretrainJob:
+    def read_job(hardware: Hardware) -> PretrainJob:
         valid_source = None if valid is None or share else open_source(cast(Paths, valid), None, reading)
         return PretrainJob(
             options,
@@ -131,16 +130,12 @@ def pretrain(
         )
 
     if prepare_only:
-        return read_job(CPU, reading).prepare_only()
+        return read_job(CPU).prepare_only()
     if output is None:
         raise InputError("Give an output folder for the model.")
     hardware = Hardware.for_training(device, precision)
     keeps_vocabulary = is_same_folder(vocab, output)
-
-    def read_training_job(released: Record | None) -> PretrainJob:
-        return read_job(hardware, reading_for(released, reading))
-
-    return Model(train(read_training_job, output, hardware, overwrite, model, keeps_vocabulary), hardware)
+    return Model(train(partial(read_job, hardware), output, hardware, overwrite, model, keeps_vocabulary), hardware)
 
 
 def _given_vocabulary(vocab: AnyPath | Tokenizer, cased: bool) -> Vocabulary:

@@ -99,7 +99,7 @@ def _has_sentences(sample: list[tuple[int, str]]) -> bool:
 
 def read_conll(path: Path, options: ReadOptions) -> Objects:
     first_lines = [line for _, line in first_rows(_lines(path, options))]
-    if not options.as_released and (content_suffix(path) == ".conllu" or is_conllu(first_lines)):
+    if content_suffix(path) == ".conllu" or is_conllu(first_lines):
         return _read_conllu(path, options)
     titles = _count_title_lines(first_lines)
     blocks: list[Block] = [[]]
@@ -118,8 +118,7 @@ def read_conll(path: Path, options: ReadOptions) -> Objects:
             # An empty first field is a space that has a tag, or else an indent, or a sentence's number left out.
             is_indented = not fields[0] and len(fields) > max(2, len(names))
             blocks[-1].append(Line(number, fields[1:] if is_indented else fields))
-    if not options.as_released:
-        skipped += _drop_comments(blocks)
+    skipped += _drop_comments(blocks)
     if skipped:
         warn(f"Skipped titles, headers, comments and -DOCSTART- lines in {path}: {skipped:,}.")
     return sentence_table(str(path), "CoNLL", "line", list(filter(None, blocks)), names, options)

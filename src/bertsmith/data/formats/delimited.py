@@ -50,7 +50,7 @@ def find_separator(lines: list[str]) -> str:
 
 def has_toutiao_separators(lines: list[str], options: ReadOptions) -> bool:
     """Whether nearly all of these lines have `_!_` between their columns."""
-    if options.as_released or options.format == "csv":
+    if options.format == "csv":
         return False
     separated = sum(TOUTIAO_SEPARATOR in line and "\t" not in line.strip() for line in lines)
     return separated > 0.8 * len(lines)

@@ -38,11 +38,6 @@ class Prose:
         return "WikiExtractor documents" if self.wiki else "plain text, with a blank line between documents"
 
     @property
-    def fingerprint(self) -> str:
-        # Stored runs have hashed these very strings. They are no messages, and must never change.
-        return "WikiExtractor documents" if self.wiki else "plain text, with a blank line between documents"
-
-    @property
     def doubts(self) -> list[str]:
         """Warnings, each with `{}` in place of the file's name."""
         doubts = []
@@ -56,7 +51,7 @@ class Prose:
     def paragraphs(self, remarks: Counter[str]) -> Iterator[tuple[str, bool]]:
         """Each paragraph, and whether it opens a document."""
         lines = self._lines()
-        if not (self.wiki or self.options.format == "text" or self.options.as_released):
+        if not (self.wiki or self.options.format == "text"):
             sample = first_rows(lines, SAMPLE_LINES)
             lines = chain(sample, lines)
             if width := wrap_width(sample):

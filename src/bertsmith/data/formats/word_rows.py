@@ -84,8 +84,6 @@ def sentence_table(
     whole = [line.fields for line in lines if len(line.fields) == width]
     fields = [[own[index] for own in whole] for index in range(width)]
     keys = names if len(names) == width else [""] * width
-    if options.as_released:
-        keys = [""] * width
 
     numbering = _sentence_fields(fields, keys) if len(blocks) == 1 or any(keys) else []
     word, tag = _find_fields(name, fields, keys, numbering, options)
@@ -97,19 +95,18 @@ def sentence_table(
     for number, own in lines:
         if len(own) < needed:
             raise InputError(f"{name}, {unit} {number}: {own[0][:40]!r} has no tag. Put its tag after it.")
-    if not options.as_released:
-        if any(map(_SENTENCE_HEADER.fullmatch, keys)) and len(blocks) < _count_runs(fields[numbering[0]]):
-            blocks = [lines]  # the numbers end the sentences, and an empty row is a slip
-        has_word_numbers = len(blocks) == 1 and word != 0 and _counts_words(fields[0])
-        blocks = [part for block in blocks for part in _split(block, numbering, has_word_numbers)]
+    if any(map(_SENTENCE_HEADER.fullmatch, keys)) and len(blocks) < _count_runs(fields[numbering[0]]):
+        blocks = [lines]  # the numbers end the sentences, and an empty row is a slip
+    has_word_numbers = len(blocks) == 1 and word != 0 and _counts_words(fields[0])
+    blocks = [part for block in blocks for part in _split(block, numbering, has_word_numbers)]
 
     sentences = [[line.fields[word] or " " for line in block] for block in blocks]
-    if not options.as_released and _carry_their_places(sentences):
+    if _carry_their_places(sentences):
         warn(
             f"In {name}, each character has its place in the word after it ({sentences[0][0]!r}), which is dropped."
         )
         sentences = [[word[0] + word[1:].rstrip("0123456789") for word in words] for words in sentences]
-    if not options.as_released and (prefix := _language_prefix(sentences)):
+    if prefix := _language_prefix(sentences):
         warn(f"In {name}, every word starts with {prefix!r}, which is dropped.")
         sentences = [[word.removeprefix(prefix) or " " for word in words] for words in sentences]
     gap = "" if is_by_character(sentences) else " "
@@ -146,8 +143,6 @@ def _find_fields(
     """The field of words, and that of tags if there is one."""
     if len(fields) == 1:
         return 0, None
-    if options.as_released:
-        return int(len(fields) > 2 and all(map(str.isdecimal, fields[0]))), len(fields) - 1
 
     tagged = [index for index, cells in enumerate(fields) if index not in numbering and are_tags(cells)]
     if len(tagged) == len(fields):

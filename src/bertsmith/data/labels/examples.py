@@ -160,7 +160,7 @@ class _Classes(Reader):
         counts = Counter(filter(None, map(self.spelled, rows)))
         self._name_given_numbers(name for cell in counts for name in values.split_labels(cell))
         known = [*self.known_labels, *self._name_of]
-        self._no_label = None if self.options.as_released else values.no_label_mark(counts, known)
+        self._no_label = values.no_label_mark(counts, known)
         if self._no_label:
             warn(f"In {self.table.name}, {self._no_label!r} is read as no label. If it is a class, rename it.")
         own_names = self._names_in_the_file()
@@ -204,7 +204,7 @@ class _LabelSets(Reader):
 class _Numbers(Reader):
     def survey(self, rows: list[Row]) -> None:
         cells = dict.fromkeys(map(self.spelled, rows))
-        self._marks = {".", ","} if self.options.as_released else numbers.decimal_marks(cells)
+        self._marks = numbers.decimal_marks(cells)
         if len(self._marks) == 1:
             (mark,) = self._marks
             grouped = next((cell for cell in cells if mark not in cell and numbers.is_ambiguous(cell)), None)
@@ -248,9 +248,8 @@ class _Entities(Reader):
         self._has_tags = bool(tags)
         if not tags:
             spanned = [(self.texts(row)[0], own) for row, own in zip(rows, items, strict=True)]
-            if not self.options.as_released:
-                _refuse_spans_of_words(self.table, spanned)
-            self._inclusive_ends = not self.options.as_released and spans.ends_are_inclusive(spanned)
+            _refuse_spans_of_words(self.table, spanned)
+            self._inclusive_ends = spans.ends_are_inclusive(spanned)
             if self._inclusive_ends:
                 warn(f"In {self.table.name}, the spans' own texts show that their ends are inclusive.")
             self.spans_are_quoted = all(span and span.quote for own in items for span in map(spans.as_span, own))
@@ -258,7 +257,7 @@ class _Entities(Reader):
 
         named = (self.keys.index(key) for (key,) in WORDS_HEADERS if key in self.keys)
         self._words_column = next(named, self.roles.texts[0])
-        if all(tag.lstrip("-").isdecimal() for tag in tags) and not self.options.as_released:
+        if all(tag.lstrip("-").isdecimal() for tag in tags):
             self._name_tags(tags)
             tags = set(filter(None, self.label_names))
         sentences = [self._words_and_tags(row, own) for row, own in zip(rows, items, strict=True)]
@@ -287,7 +286,7 @@ class _Entities(Reader):
 
     def _words_and_tags(self, row: Row, tags: list[Any]) -> tuple[list[str], list[Any]]:
         words = spans.words_in(row.cells[self._words_column], len(tags))
-        if words[:1] == ["BOS"] and words[-1] == "EOS" and len(tags) == len(words) and not self.options.as_released:
+        if words[:1] == ["BOS"] and words[-1] == "EOS" and len(tags) == len(words):
             self.remarks[_ATIS] += 1
             return words[1:-1], tags[1:-1]
         return words, tags
@@ -298,8 +297,6 @@ class _Entities(Reader):
             raise InputError(f"{self.spelled(row)[:40]} is no list of tags, or of entities as [start, end, label].")
         if not self._has_tags:
             texts = self.texts(row)
-            if self.options.as_released:
-                items = list(map(spans.as_the_release_read, items))
             self.remarks[_NO_ENTITY] += not items
             return Example(texts, spans.from_spans(texts[0], items, self.remarks, self._inclusive_ends))
 

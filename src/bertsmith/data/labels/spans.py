@@ -120,13 +120,6 @@ def as_span(item: Any) -> Span | None:
     return Span(int(start), int(end), as_text(label).strip(), quote if isinstance(quote, str) else None)
 
 
-def as_the_release_read(item: Any) -> Any:
-    """The first release knew a span's quote only by the key `text`."""
-    if not isinstance(item, dict):
-        return item
-    return {key: value for key, value in item.items() if key not in _QUOTE_KEYS[1:]}
-
-
 def _take(fields: dict[str, Any], keys: Iterable[str]) -> Any:
     return next((fields.pop(key) for key in keys if key in fields), None)
 

@@ -19,7 +19,7 @@ _DISTINCT_SHARE = 0.8
 
 def holds_queries_and_documents(data: Any, rows: Any, options: ReadOptions) -> bool:
     """Whether these are pairs or triples with no label, by their first rows. Neither may be an iterator."""
-    if options.label_column or options.labels or options.as_released or (data is None) == (rows is None):
+    if options.label_column or options.labels or (data is None) == (rows is None):
         return False
     with keeping_notes(quiet=True):
         try:

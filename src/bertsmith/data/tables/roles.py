@@ -94,7 +94,7 @@ def find_roles(
         named = columns.named(_LABEL_HEADERS.get(label_kind(task), headers.LABEL_HEADERS))
         label = next((column for column in named if column not in texts), None)
     negatives: Found = ()
-    if label is None and (task is None or gives_embeddings(task)) and not options.as_released:
+    if label is None and (task is None or gives_embeddings(task)):
         texts, negatives = _triples(columns, texts, task)
     texts = texts or _text_columns(columns, task, schema.sides, label)
     if task is None and len(texts) > 2:

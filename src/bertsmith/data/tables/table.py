@@ -109,7 +109,6 @@ class Grid(Table):
     read: Callable[[], Iterator[tuple[int, list[Any]]]]
     heading: Heading
     separator: str | None
-    as_released: bool
 
     @staticmethod
     def open(
@@ -134,10 +133,10 @@ class Grid(Table):
             width = max(width, 2)
 
         heading = find_heading(rows, _under_a_gap(numbered, separator), width, options.header, wanted)
-        if options.header is None and not options.as_released:
+        if options.header is None:
             heading = confirmed(heading, (cells for _, cells in filled_rows()), wanted)
         names = heading.names
-        sample = [cells for cells in rows[heading.rows :] if not _repeats(cells, names, options.as_released)]
+        sample = [cells for cells in rows[heading.rows :] if not _repeats(cells, names)]
         return Grid(
             name=name,
             kind={None: "Excel", "\t": "TSV", TOUTIAO_SEPARATOR: "TSV"}.get(separator, "CSV"),
@@ -148,7 +147,6 @@ class Grid(Table):
             read=read,
             heading=heading,
             separator=separator,
-            as_released=options.as_released,
         )
 
     @property
@@ -233,7 +231,7 @@ class Grid(Table):
                 skipped["empty rows"] += 1
             elif heading_rows:
                 heading_rows -= 1
-            elif self.width > 1 and _repeats(cells, self.names, self.as_released):
+            elif self.width > 1 and _repeats(cells, self.names):
                 skipped["repeats of the header"] += 1
             else:
                 yield Row(number, cells)
@@ -249,9 +247,9 @@ def _under_a_gap(numbered: list[tuple[int, list[str]]], separator: str | None) -
     return gaps
 
 
-def _repeats(cells: list[Any], names: list[str] | None, exactly: bool) -> bool:
-    if exactly or names is None or len(cells) != len(names):
-        return cells == names
+def _repeats(cells: list[Any], names: list[str] | None) -> bool:
+    if names is None or len(cells) != len(names):
+        return False
     return all(header_key(as_text(cell)) == header_key(name) for cell, name in zip(cells, names, strict=True))
 
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bertsmith.data.options import ReadOptions
-from bertsmith.data.tables.column_names import header_key
 from bertsmith.data.tables.roles import find_roles
-from bertsmith.data.tables.table import Objects, Table
+from bertsmith.data.tables.table import Table
 
 
 @dataclass(frozen=True)
@@ -32,19 +31,6 @@ class TextTable:
         titles = " and ".join(map(self.table.title_of, self.columns))
         held = "pairs in columns" if len(self.columns) == 2 else "text in column"
         return f"{self.table.layout}, {held} {titles}"
-
-    @property
-    def fingerprint(self) -> str:
-        # Stored runs have hashed these very strings. They are no messages, and must never change.
-        titles = [self.table.title_of(column) for column in self.columns]
-        if isinstance(self.table, Objects):
-            layout = self.table.kind
-            titles = list(map(header_key, titles))
-        else:
-            layout = f"{self.table.kind} {'with' if self.table.names else 'without'} a header"
-        if len(titles) == 2:
-            return f"{layout}, pairs in columns {titles[0]} and {titles[1]}"
-        return f"{layout}, text in column {titles[0]}"
 
     def rows(self, skipped: Counter[str]) -> Iterator[list[str]]:
         for row in self.table.rows(skipped, self.columns):

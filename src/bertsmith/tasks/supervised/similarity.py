@@ -16,7 +16,6 @@ from bertsmith.data.labels.examples import Example
 from bertsmith.data.retrieval.judgements import Judgements
 from bertsmith.errors import InputError
 from bertsmith.nn.task_bert import reduce_runs
-from bertsmith.runtime.transfer import to_device
 from bertsmith.store.folder import TrainedBert
 from bertsmith.store.head import Head
 from bertsmith.tasks.claims import Claim, Judged
@@ -42,7 +41,6 @@ class Similarity(Task):
         super().__init__(model, head)
         self._pooling = model.pooling()
         self._pooling_on = cache(self._pooling.to)
-        self._first_texts: dict[int, set[int]] = {}
         self.take_options(PLAIN)
 
     def take_options(self, options: TextOptions) -> None:
@@ -85,14 +83,7 @@ class Similarity(Task):
     def training_examples(
         self, example: Example, tokenizer: CountingTokenizer, remarks: Counter[str]
     ) -> list[TrainingExample]:
-        windows = self.windows(example.texts, tokenizer, remarks)
-        if example.label is not None:
-            return [TrainingExample(windows, example.label)]
-        # Only runs that the first release began learn bare pairs here. Others have `Retriever`.
-        # Texts with the same tokens are one text to the model.
-        first, second = (hash(tuple(tuple(w.ids) for w in windows if w.part == part)) for part in (0, 1))
-        self._first_texts.setdefault(second, set()).add(first)
-        return [TrainingExample(windows, (first, second))]
+        return [TrainingExample(self.windows(example.texts, tokenizer, remarks), example.label)]
 
     def unit_vectors(self, outputs: Tensor, sizes: list[int]) -> Tensor:
         """One for each run of so many rows."""
@@ -105,22 +96,10 @@ class Similarity(Task):
         ]
         vectors = self.unit_vectors(outputs, sizes)
         firsts, seconds = vectors[::2], vectors[1::2]
-        if isinstance(examples[0].target, tuple):
-            logits = SHARPNESS * firsts @ seconds.T
-            logits = logits.masked_fill(to_device(self._not_negatives(examples), outputs.device), -torch.inf)
-            return -logits.log_softmax(1).diagonal().sum()
         # CoSENT (Su, 2022): each pair's cosine should be under those of the pairs that score higher.
         cosines, scores = SHARPNESS * (firsts * seconds).sum(1), targets(examples, outputs)
         excess = (cosines[:, None] - cosines).masked_fill(scores[:, None] >= scores, -torch.inf).flatten()
         return functional.pad(excess, (0, 1)).logsumexp(0) * len(examples)
-
-    def _not_negatives(self, examples: Sequence[TrainingExample]) -> Tensor:
-        """[B, B]: another row's second text is no negative if the data pairs it with this first text too."""
-        pairs = [example.target for example in examples]
-        known = [
-            [first == second or first in self._first_texts[second] for _, second in pairs] for first, _ in pairs
-        ]
-        return torch.tensor(known).fill_diagonal_(False)
 
     def as_label(self, answer: dict[str, Any]) -> float:
         return answer["similarity"]
