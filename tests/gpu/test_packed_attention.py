@@ -58,11 +58,12 @@ def hardware(request, kernel, monkeypatch):
     torch.compiler.reset()
 
 
+@pytest.mark.parametrize("lengths", [[3, 150, 1, 40], [2], [5, 9], [114], [130, 200]], ids=str)
 @pytest.mark.parametrize("window", [None, 4])
-def test_a_packed_kernel_gives_the_formula_and_its_gradients(hardware, kernel, window):
+def test_a_packed_kernel_gives_the_formula_and_its_gradients(hardware, kernel, window, lengths):
     if window and kernel is efficient_kernel:
         pytest.skip("it is never given a window")
-    batch = random_batch([3, 150, 1, 40])
+    batch = random_batch(lengths)
     tokens, rows = len(batch.ids), len(batch.ids) + 14
     inputs = torch.randn(4, rows, 128, generator=torch.Generator().manual_seed(0)).to(hardware.dtype)
 
@@ -153,6 +154,18 @@ def test_one_graph_with_the_attention_in_it_serves_every_block_and_batch(
     name = "flash" if kernel is flash_kernel else "efficient"
     assert f"_{name}_attention_forward" in forward
     assert f"_{name}_attention_backward" in backward
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_batch_of_few_rows_trains_between_larger_ones(hardware, corpus_file, compiles, caplog):
+    bert = pretraining_on(CPU, corpus_file).objective.start.network.bert.to(hardware.device).eval()
+    bert.planner.compiles = compiles
+    for lengths in ([30, 7], [30] * 9, [3]):
+        bert.zero_grad()
+        with hardware.autocast():
+            bert.encode(random_batch(lengths)).float().square().mean().backward()
+        assert all(p.grad.isfinite().all() for p in bert.blocks.parameters())
+    assert "torch.compile failed" not in caplog.text
 
 
 @pytest.mark.parametrize("variant", ["bert", "modernbert", "mpnet"])

@@ -118,6 +118,7 @@ class PackedAttention(NamedTuple):
         # Filler rows are a text of their own. The kernel would leave stray memory in a row that is in none.
         offsets = np.unique(np.concatenate([[0], np.cumsum(lengths), [rows]]))
         longest = round_up(int(np.diff(offsets).max()), _LENGTH_STEP)
+        longest = min(longest, rows)  # the memory-efficient backward pass refuses a bound above the rows
         return PackedAttention(kernel, to_device(offsets, device, torch.int32), longest, heads)
 
     def __call__(
