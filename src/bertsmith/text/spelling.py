@@ -16,7 +16,7 @@ from bertsmith.text.vocabulary import CONTINUATION, Vocabulary
 # How a token is shown if it is only white space, or only a part of a character that is not known.
 BLANK, FRAGMENT = "␣", "…"
 # Scripts that are written without spaces: kana and hanzi.
-_UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
+UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
 _ONE_BYTE = re.compile("<0x([0-9A-F]{2})>")
 # The first bytes of UTF-8 for symbols, kana, hanzi and emoji.
 _FIRST_BYTES_OF_LONE_CHARACTERS = {*range(0xE2, 0xEA), 0xEF, 0xF0}
@@ -24,7 +24,7 @@ _FIRST_BYTES_OF_LONE_CHARACTERS = {*range(0xE2, 0xEA), 0xEF, 0xF0}
 
 def stands_alone(character: str) -> bool:
     """Whether a word may start and end at this character with no space: punctuation, a symbol, or hanzi."""
-    return unicodedata.category(character)[0] in "PS" or bool(_UNSPACED.match(character))
+    return unicodedata.category(character)[0] in "PS" or bool(UNSPACED.match(character))
 
 
 def _byte_values() -> dict[str, int]:

@@ -8,6 +8,7 @@ from bertsmith.disk.paths import AnyPath
 from bertsmith.errors import InputError, check_range
 from bertsmith.results import Tokens
 from bertsmith.text.backend import plain_backend, template_of, without_surrogates
+from bertsmith.text.scripts import Scripts
 from bertsmith.text.spans import Spans, regrouped
 from bertsmith.text.spelling import Spelling
 from bertsmith.text.vocabulary import Vocabulary
@@ -29,6 +30,7 @@ class Tokenizer:
         self._backend = plain_backend(vocabulary)
         self.template = template_of(vocabulary)
         self.spelling = Spelling(vocabulary)
+        self.scripts = Scripts(vocabulary, self.spelling)
         ids, specials = vocabulary.ids, vocabulary.specials
         self.pad_id = ids[specials.pad]
         self.unk_id = ids.get(specials.unk)  # byte-level BPE may have none
