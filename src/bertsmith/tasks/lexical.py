@@ -1,0 +1,317 @@
+"""The lexical baseline: what the words alone score, with no pre-trained model.
+
+Words are hashed, so a saved baseline holds none. scikit-learn takes a second to import, so only its users do it.
+"""
+
+import re
+import unicodedata
+import warnings
+import zlib
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bertsmith.data.labels.examples import Example
+from bertsmith.results import Metrics
+from bertsmith.tasks.supervised.task import Task
+from bertsmith.text.backend import without_surrogates
+
+Answer = dict[str, Any]
+Arrays = dict[str, NDArray[Any]]
+Rows = Sequence[Sequence[str]]  # the texts of each row
+Sparse = Any  # SciPy's CSR matrix
+
+_FILE = "lexical.npz"
+_LETTER = r"[^\W\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]"  # of a script that has spaces
+_TOKEN = re.compile(rf"{_LETTER}+|\S")
+_SPELLED_WORD = re.compile(rf"{_LETTER}{{2,}}")
+_BUCKETS = 2**20
+_BATCH = 1000
+
+# These bound its time and memory on any data.
+_LONGEST_TEXT = 10_000
+_MOST_CHARACTERS = 8_000_000
+_MOST_CHARACTERS_FOR_SUBWORDS = 1_000_000  # subwords cost five times as much, and more data has no need of them
+_MOST_FEATURES = 300_000
+_MOST_WORK = 150_000_000  # nonzero features of the training rows, summed over the labels' classifiers
+_FEWEST_OTHER_ROWS = 200
+_MOST_WEIGHTS = 2_000_000
+
+
+@dataclass(frozen=True)
+class Lexical(ABC):
+    """A fitted baseline."""
+
+    arrays: Arrays
+
+    @classmethod
+    @abstractmethod
+    def fit(cls, examples: Sequence[Example]) -> Self: ...
+
+    @abstractmethod
+    def answers(self, rows: Rows) -> Iterator[Answer]:
+        """With the keys that the task's `evaluate` reads."""
+
+    def score(self, task: Task, examples: Sequence[Example]) -> Metrics:
+        return _score(task, examples, _answers_by_texts(self, examples))
+
+    def save(self, folder: Path) -> None:
+        np.savez_compressed(folder / _FILE, **self.arrays)  # type: ignore[arg-type]
+
+
+def fit(task: Task, examples: Sequence[Example]) -> Lexical | None:
+    """None for a task that has no lexical baseline."""
+    kind = _KINDS.get(task.settings.task)
+    if kind is None or not examples or examples[0].label is None:  # bare pairs are for search, which has BM25
+        return None
+    shuffled = [examples[row] for row in np.random.default_rng(0).permutation(len(examples))]
+    sizes = np.cumsum([_characters(example.texts) for example in shuffled])
+    return kind.fit(shuffled[: np.searchsorted(sizes, _MOST_CHARACTERS) + 1])
+
+
+def load(task: Task, folder: Path) -> Lexical:
+    with np.load(folder / _FILE) as file:
+        return _KINDS[task.settings.task](dict(file))
+
+
+def cross_validate(task: Task, examples: Sequence[Example], folds: Sequence[Sequence[int]]) -> Metrics | None:
+    """Each fold has numbers of `examples`, which are answered by a baseline that was fitted on all the others."""
+    answers: dict[tuple[str, ...], Answer] = {}
+    for fold in map(set, folds):
+        baseline = fit(task, [example for row, example in enumerate(examples) if row not in fold])
+        if baseline is None:
+            return None
+        answers |= _answers_by_texts(baseline, [examples[row] for row in fold])
+    return _score(task, [examples[row] for fold in folds for row in fold], answers) if answers else None
+
+
+def _answers_by_texts(baseline: Lexical, examples: Sequence[Example]) -> dict[tuple[str, ...], Answer]:
+    rows = [tuple(example.texts) for example in examples]
+    answers: list[Answer] = []
+    for start in range(0, len(rows), _BATCH):
+        answers += baseline.answers(rows[start : start + _BATCH])
+    return dict(zip(rows, answers, strict=True))
+
+
+def _score(task: Task, examples: Sequence[Example], answers: dict[tuple[str, ...], Answer]) -> Metrics:
+    metrics = task.evaluate(examples, lambda rows, _: (answers[tuple(texts)] for texts in rows))["metrics"]
+    return {name: value for name, value in metrics.items() if name != "ece"}  # it gives no probabilities
+
+
+def _characters(texts: Sequence[str]) -> int:
+    return sum(min(len(text), _LONGEST_TEXT) for text in texts)
+
+
+def _counts(rows: Rows, subwords: bool) -> list[Sparse]:
+    """For each segment, hashed counts of words, of word bigrams, and perhaps of runs of 3 to 5 letters."""
+    from scipy import sparse
+    from sklearn.feature_extraction.text import HashingVectorizer
+
+    hashing = partial(HashingVectorizer, n_features=_BUCKETS, alternate_sign=False, norm=None)
+    segments = []
+    for segment in zip(*rows, strict=True):
+        texts = [unicodedata.normalize("NFKC", without_surrogates(text[:_LONGEST_TEXT])) for text in segment]
+        words = hashing(token_pattern=_TOKEN.pattern, ngram_range=(1, 2)).transform(texts)
+        spelled = [" ".join(_SPELLED_WORD.findall(text)) if subwords else "" for text in texts]
+        letters = hashing(analyzer="char_wb", ngram_range=(3, 5)).transform(spelled)
+        segments.append(sparse.hstack([words, letters], "csr"))
+    return segments
+
+
+class _TfIdf(Lexical):
+    """A linear model of TF-IDF vectors."""
+
+    @classmethod
+    def fit(cls, examples: Sequence[Example]) -> Self:
+        rows = [example.texts for example in examples]
+        subwords = sum(map(_characters, rows)) <= _MOST_CHARACTERS_FOR_SUBWORDS
+        segments = _counts(rows, subwords)
+        frequencies = np.bincount(np.concatenate([counts.indices for counts in segments]), minlength=2 * _BUCKETS)
+        idf = 1 + np.log((1 + len(rows) * len(segments)) / (1 + frequencies))
+        kept = min(_MOST_FEATURES, np.count_nonzero(frequencies) or 1)
+        features = np.sort(np.argsort(idf, kind="stable")[:kept])
+        baseline = cls({"subwords": np.array(subwords), "idf": idf.astype(np.float32), "features": features})
+        baseline.arrays.update(baseline.learn(baseline.inputs(segments), [example.label for example in examples]))
+        return baseline
+
+    def answers(self, rows: Rows) -> Iterator[Answer]:
+        return self.decode(self.inputs(_counts(rows, bool(self.arrays["subwords"]))))
+
+    @abstractmethod
+    def learn(self, inputs: Sparse, labels: Sequence[Any]) -> Arrays: ...
+
+    @abstractmethod
+    def decode(self, inputs: Sparse) -> Iterator[Answer]: ...
+
+    def inputs(self, segments: Sequence[Sparse]) -> Sparse:
+        """A pair has its texts' vectors, their difference, and last their cosine."""
+        from scipy import sparse
+
+        vectors = [self._vectors(counts) for counts in segments]
+        known = [vector[:, self.arrays["features"]] for vector in vectors]
+        if len(segments) == 1:
+            return known[0]
+        cosines = sparse.csr_matrix(vectors[0].multiply(vectors[1]).sum(1))
+        return sparse.hstack([*known, abs(known[0] - known[1]), cosines], "csr")
+
+    def _vectors(self, counts: Sparse) -> Sparse:
+        from sklearn.preprocessing import normalize
+
+        counts.data = (1 + np.log(counts.data)) * self.arrays["idf"][counts.indices]
+        counts.data[counts.indices >= _BUCKETS] /= 2  # a word has many subwords, which would drown it
+        return normalize(counts)
+
+
+class _Cosine(_TfIdf):
+    def learn(self, inputs: Sparse, labels: Sequence[float]) -> Arrays:
+        return {}
+
+    def decode(self, inputs: Sparse) -> Iterator[Answer]:
+        return ({"similarity": cosine} for cosine in inputs[:, -1].toarray()[:, 0].tolist())
+
+
+class _Regressor(_TfIdf):
+    def learn(self, inputs: Sparse, labels: Sequence[float]) -> Arrays:
+        from sklearn.linear_model import Ridge
+
+        ridge = Ridge(solver="lsqr", tol=1e-3, max_iter=100).fit(inputs, labels)
+        return {"weights": ridge.coef_, "bias": np.array(ridge.intercept_)}
+
+    def decode(self, inputs: Sparse) -> Iterator[Answer]:
+        return ({"value": value} for value in (inputs @ self.arrays["weights"] + self.arrays["bias"]).tolist())
+
+
+class _Multilabel(_TfIdf):
+    """A linear SVM for each label. The weights are sparse, as there may be thousands of labels."""
+
+    def learn(self, inputs: Sparse, labels: Sequence[Sequence[str]]) -> Arrays:
+        rows_by_label = defaultdict(list)
+        for row, names in enumerate(labels):
+            for name in names:
+                rows_by_label[name].append(row)
+        count = max(1, len(rows_by_label))
+        others = max(_FEWEST_OTHER_ROWS, _MOST_WORK * len(labels) // (count * max(1, inputs.nnz)))
+        generator = np.random.default_rng(0)
+        columns, weights, biases = [], [], []
+        for rows in rows_by_label.values():
+            # With many labels, each is told from a sample of the other rows.
+            sample = np.union1d(rows, generator.choice(len(labels), min(others, len(labels)), replace=False))
+            coefficients, bias = _svm(inputs[sample], np.isin(sample, rows))
+            used = np.flatnonzero(coefficients)
+            columns.append(used[np.argsort(-abs(coefficients[used]))[: _MOST_WEIGHTS // count]])
+            weights.append(coefficients[columns[-1]])
+            biases.append(bias)
+        return {
+            "labels": np.array(list(rows_by_label), str),
+            "weights": np.concatenate([np.empty(0), *weights], dtype=np.float32),
+            "columns": np.concatenate([np.empty(0, int), *columns], dtype=np.int32),
+            "starts": np.cumsum([0, *map(len, columns)]),
+            "biases": np.array(biases),
+            "never_empty": np.array(all(labels)),
+        }
+
+    def _margins(self, inputs: Sparse) -> NDArray[np.float64]:
+        from scipy import sparse
+
+        arrays = self.arrays
+        shape = (len(arrays["labels"]), inputs.shape[1])
+        weights = sparse.csr_matrix((arrays["weights"], arrays["columns"], arrays["starts"]), shape)
+        return (inputs @ weights.T).toarray() + arrays["biases"]
+
+    def decode(self, inputs: Sparse) -> Iterator[Answer]:
+        for margins in self._margins(inputs):
+            least = min(0, margins.max()) if self.arrays["never_empty"] else 0
+            yield {"labels": self.arrays["labels"][margins >= least].tolist()}
+
+
+class _Classifier(_Multilabel):
+    def learn(self, inputs: Sparse, labels: Sequence[str]) -> Arrays:
+        return super().learn(inputs, [(label,) for label in labels])
+
+    def decode(self, inputs: Sparse) -> Iterator[Answer]:
+        labels = self.arrays["labels"][self._margins(inputs).argmax(1)]
+        return ({"label": label, "score": 1.0} for label in labels.tolist())
+
+
+def _svm(inputs: Sparse, is_positive: NDArray[np.bool_]) -> tuple[NDArray[np.float64], float]:
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.svm import LinearSVC
+
+    if is_positive.all():
+        return np.zeros(inputs.shape[1]), 1.0
+    rarity = (1 / is_positive.mean() - 1) ** 0.5  # so that a rare label is predicted too
+    svm = LinearSVC(C=0.4, class_weight={True: rarity}, dual=True, tol=0.1, max_iter=30, random_state=0)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # more passes gain nothing
+        svm.fit(inputs, is_positive)
+    return svm.coef_[0], float(svm.intercept_[0])
+
+
+class _LookUp(Lexical):
+    """Tags each phrase that was an entity in at least half of its occurrences, the longest first."""
+
+    @classmethod
+    def fit(cls, examples: Sequence[Example]) -> Self:
+        prefixes: set[int] = set()
+        labels_by_phrase: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        for (text,), annotation in examples:
+            for start, end, label in annotation.entities:
+                if hashes := list(_running_hashes(_TOKEN.findall(text[start:end]))):
+                    prefixes.update(hashes)
+                    labels_by_phrase[hashes[-1]][label] += 1
+        occurrences = Counter(
+            phrase for (text,), _ in examples for phrase, _, _ in _matches(text, prefixes, labels_by_phrase)
+        )
+        phrases = [
+            phrase for phrase, labels in labels_by_phrase.items() if 2 * labels.total() >= occurrences[phrase]
+        ]
+        labels = [labels_by_phrase[phrase].most_common(1)[0][0] for phrase in phrases]
+        return cls({"prefixes": np.array(list(prefixes)), "phrases": np.array(phrases), "labels": np.array(labels)})
+
+    def answers(self, rows: Rows) -> Iterator[Answer]:
+        prefixes = set(self.arrays["prefixes"].tolist())
+        labels = dict(zip(self.arrays["phrases"].tolist(), self.arrays["labels"].tolist(), strict=True))
+        for (text,) in rows:
+            matches = _matches(text, prefixes, labels)
+            yield {
+                "entities": [
+                    {"start": start, "end": end, "label": labels[phrase]} for phrase, start, end in matches
+                ]
+            }
+
+
+def _running_hashes(tokens: Iterable[str]) -> Iterator[int]:
+    """Of the first token, of the first two, and so on."""
+    running = 0
+    for token in tokens:
+        running = zlib.crc32(token.encode(errors="replace") + b" ", running)
+        yield running
+
+
+def _matches(text: str, prefixes: set[int], phrases: Container[int]) -> Iterator[tuple[int, int, int]]:
+    """The hash, start and end of each longest phrase, from left to right."""
+    tokens = list(_TOKEN.finditer(text))
+    first = 0
+    while first < len(tokens):
+        hashes = _running_hashes(tokens[index][0] for index in range(first, len(tokens)))
+        known = enumerate(takewhile(prefixes.__contains__, hashes), first)
+        last, phrase = max(((index, phrase) for index, phrase in known if phrase in phrases), default=(first, None))
+        if phrase is not None:
+            yield phrase, tokens[first].start(), tokens[last].end()
+        first = last + 1
+
+
+_KINDS: dict[str, type[Lexical]] = {
+    "classify": _Classifier,
+    "multilabel": _Multilabel,
+    "regress": _Regressor,
+    "similarity": _Cosine,
+    "tag": _LookUp,
+}
