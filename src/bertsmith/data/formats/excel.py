@@ -30,14 +30,14 @@ def read_sheet(path: Path, sheet: str | None) -> list[list[Any]]:
         with path.open("rb") as file:
             book = CalamineWorkbook.from_filelike(file)
         name = _only_sheet(book, path) if sheet is None else _named_sheet(book.sheet_names, sheet, path)
-        return book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+        return book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
     except CalamineError as error:
         raise unreadable(path, error) from None
 
 
 def _only_sheet(book: CalamineWorkbook, path: Path) -> str:
     shown = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
-    filled = [name for name in shown if book.get_sheet_by_name(name).height]
+    filled = [name for name in shown if book.get_sheet_by_name(name, load_merged_cells=False).height]
     if len(filled) > 1:
         raise InputError(f"{path} has several sheets: {', '.join(filled)}. Pick one with --sheet.")
     name = (filled or book.sheet_names)[0]
