@@ -27,7 +27,8 @@ def finetune(trained, tmp_path, monkeypatch):
     monkeypatch.setitem(task_table.TASKS, "interval", added["interval"])
 
     def run(name, rows=ROWS):
-        options = QUICK | {"model": trained, "task": "interval", "steps": 120, "lr": 0.02}
+        # The radius moves by about the rate at each step. A higher rate would make the encoder's error jump about.
+        options = QUICK | {"model": trained, "task": "interval", "steps": 360, "lr": 0.004}
         return bertsmith.finetune(rows=rows, output=tmp_path / name, **options)
 
     return run
