@@ -80,7 +80,7 @@ def test_fine_tuning_on_pairs_reads_further_than_pretraining_did(tmp_path, windo
     assert window_of(model, "qa") == 512
     assert window_of(model, "qa", max_length=40) == 40
     assert window_of(model, "qa", more_words=0) == trained
-    assert 100 < window_of(model, "qa", more_words=100) < 130
+    assert 100 < window_of(model, "qa", more_words=98) < 130
     for task, options in (("qa", {"freeze": True}), ("tag", {}), ("similarity", {"task": "similarity"})):
         assert window_of(model, task, **options) == trained
 

@@ -1,8 +1,8 @@
 """CPU kernels for the two attention operators that PyTorch has only for CUDA.
 
 Autograd and the compiler then see the real operators, with PyTorch's own derivatives and shape rules. Each kernel
-also makes every check that its CUDA original makes of a packed batch. In PyTorch's `native/transformers/cuda`, those
-are in `attention.cu`, `attention_backward.cu`, `flash_attn/flash_api.cpp` and `mem_eff_attention/kernel_*.h`.
+also makes every check that its CUDA original makes of a packed batch. In PyTorch's `native/transformers/cuda`,
+those are in `attention.cu`, `attention_backward.cu`, `flash_attn/flash_api.cpp` and `mem_eff_attention/kernel_*.h`.
 """
 
 from contextlib import contextmanager

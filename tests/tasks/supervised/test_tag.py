@@ -174,7 +174,7 @@ def test_another_s_model_may_open_an_entity_with_i():
 
 def test_entity_metrics_equal_seqevals(tuned, tmp_path):
     model, random = bertsmith.load(tuned("tag"), precision="fp32"), np.random.default_rng(0)
-    sentences = [row["text"][:-1].split() for row in rows_for("tag", 40, seed=5)]
+    sentences = [row["text"].split(".")[0].split() for row in rows_for("tag", 40, seed=5)]
     right = ["O", "B-WHO", "O", "O", "B-WHERE", "I-WHERE", "I-WHERE"]
     truths = [[tag if random.random() < 0.8 else str(random.choice(right)) for tag in right] for _ in sentences]
     lines = ("".join(map("{} {}\n".format, words, tags)) for words, tags in zip(sentences, truths, strict=True))
