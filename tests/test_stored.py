@@ -1,106 +1,122 @@
-"""What users stored with a release must open in every later one.
+"""What users stored with a release must open whole in every later one.
 
-`stored/format-N` was written by the release that had that format, by running this file. It is never written again.
+Each folder in `stored/` was written by a release, with `stored/write.py`. It is never written again.
 """
 
 import json
+import pickle
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+from safetensors.torch import load_file
 
 import bertsmith
 from bertsmith.store.record import FORMAT_VERSION
 from bertsmith.training.loop import Trainer
 
 STORED = Path(__file__).parent / "stored"
-FORMATS = sorted(STORED.glob("format-*"))
-TEXT = "The owl hunts [MASK] in the barn."
+MODELS = sorted(path.parent for path in STORED.glob("format-*/*/bertsmith.json"))
+UNFINISHED = [path for path in MODELS if path.name.startswith("unfinished")]
+FINISHED = [path for path in MODELS if path not in UNFINISHED]
+STOPPED_AT = 7
 
 
-def train(name, folder, commands):
-    """`commands` is from `commands.json`: for each folder, its function and keywords, the data among them."""
-    function, keywords = commands[name]
-    start = {"model": folder / keywords["model"]} if "model" in keywords else {}
-    return getattr(bertsmith, function)(output=folder / name, **keywords | start)
-
-
-def outputs(model):
-    answer = model.predict(TEXT)
-    scores = answer["scores"] if "scores" in answer else {g["token"]: g["score"] for g in answer["masks"][0]}
-    return scores | dict(zip(map(str, range(8)), model.embed(TEXT).tolist(), strict=False))
+def each(paths):
+    return pytest.mark.parametrize("stored", paths, ids=lambda path: f"{path.parent.name}/{path.name}")
 
 
 def read(path):
     return json.loads(path.read_text(encoding="utf-8"))
 
 
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def folder(stored, tmp_path, monkeypatch):
+    """A copy of the model, in a working directory with all that its command names."""
+    monkeypatch.chdir(shutil.copytree(stored.parent, tmp_path / "stored"))
+    return Path(stored.name)
+
+
+def run_its_command(folder):
+    function, keywords = read(Path("commands.json"))[folder.name]
+    return getattr(bertsmith, function)(output=folder, **keywords)
+
+
+def assert_matches(answer, recorded):
+    """A later release may add keys."""
+    if isinstance(recorded, dict):
+        for key, value in recorded.items():
+            assert_matches(answer[key], value)
+    elif isinstance(recorded, list):
+        for item, value in zip(answer, recorded, strict=True):
+            assert_matches(item, value)
+    elif isinstance(recorded, float):
+        assert answer == pytest.approx(recorded, rel=1e-5, abs=1e-5)
+    else:
+        assert answer == recorded
+
+
+def assert_answers_as_recorded(model, stored):
+    if stored.parent.name == "format-1":  # it has its scores and the start of one vector in `expected.json`
+        answer = model.predict(text := "The owl hunts [MASK] in the barn.")
+        scores = answer.get("scores") or {guess["token"]: guess["score"] for guess in answer["masks"][0]}
+        vector = {str(index): value for index, value in enumerate(model.embed(text))}
+        assert_matches(scores | vector, read(stored.parent / "expected.json")[stored.stem])
+        return
+    for method, arguments, recorded in read(stored.parent / "answers.json")[stored.stem]:
+        assert_matches(getattr(model, method)(*arguments), recorded)
+
+
 def test_the_current_format_is_among_them():
-    assert STORED / f"format-{FORMAT_VERSION}" in FORMATS
+    assert (STORED / f"format-{FORMAT_VERSION}").is_dir()
 
 
-@pytest.mark.parametrize("stored", FORMATS, ids=lambda path: path.name)
-@pytest.mark.parametrize("name", ["pretrained", "classifier", "unfinished-pretrained", "unfinished-classifier"])
-def test_it_answers_as_it_did_and_its_command_finishes_it(tmp_path, caplog, stored, name):
-    folder, expected = shutil.copytree(stored, tmp_path / "stored"), read(stored / "expected.json")
-    assert outputs(bertsmith.load(folder / name, precision="fp32")) == pytest.approx(expected[name], abs=1e-5)
-    finished = train(name, folder, read(stored / "commands.json"))
-    assert ("Resuming after step 7" if "unfinished" in name else "already holds this run") in caplog.text
-    # Training rounds differently on another processor.
-    assert outputs(finished) == pytest.approx(expected[name.removeprefix("unfinished-")], abs=2e-3)
+@each(MODELS)
+def test_it_answers_as_it_did_and_opening_it_changes_nothing(stored, folder):
+    model = bertsmith.load(folder, precision="fp32")
+    assert_answers_as_recorded(model, stored)
+    assert model.run["steps"] == read(stored / "bertsmith.json")["run"]["steps"]
+    assert contents(folder) == contents(stored)
 
 
-def test_files_are_read_as_they_were_so_that_their_runs_resume(tmp_path):
-    files = {
-        "corpus.txt": "The owl hunts mice.\nThe cat drinks milk.\n\nThe bee makes honey.\nThe hen lays eggs.\n",
-        "pairs.tsv": "The owl?\tIt hunts mice.\nThe cat?\tIt drinks milk.\n",
-        "rows.csv": 'text,label\n"The owl, the hen.",鸟\nThe cat.,beast\nAverage,3\n',
-    }
-    for name, content in files.items():
-        (tmp_path / name).write_bytes(content.encode())
-    options = {"model": FORMATS[0] / "pretrained", "steps": 1}
-    bertsmith.pretrain(tmp_path / "corpus.txt", tmp_path / "bert", valid=tmp_path / "pairs.tsv", **options)
-    bertsmith.finetune(tmp_path / "rows.csv", tmp_path / "classifier", **options)
-    bert, classifier = (read(tmp_path / name / "bertsmith.json")["hashes"] for name in ("bert", "classifier"))
-    # As an earlier release recorded them.
-    assert [bert["data"][:12], bert["valid"][:12], classifier["data"][:12]] == [
-        "0bdc463bad1a",
-        "70d98de4a2ec",
-        "b3ea63592365",
-    ]
+@each(sorted(STORED.glob("format-*/*.pickle")))
+def test_a_pickle_answers_as_it_did(stored):
+    assert_answers_as_recorded(pickle.loads(stored.read_bytes()), stored)
 
 
-def write_fixtures():
-    from support.samples import SPECK, story
-    from support.tasks import QUICK, rows_for
+@each(FINISHED)
+def test_the_command_of_a_finished_run_leaves_it_as_it_is(stored, folder, caplog):
+    try:
+        run_its_command(folder)
+    except bertsmith.InputError as error:
+        assert stored.parent.name != f"format-{FORMAT_VERSION}" and "overwrite" in str(error)
+    else:
+        assert "already holds this run" in caplog.text
+    assert contents(folder) == contents(stored)
 
-    rows = {"rows": rows_for("classify", 40), "model": "pretrained"}
-    commands = {
-        "pretrained": ("pretrain", SPECK | {"texts": story(6), "hidden": 8, "steps": 12, "lr": 0.01}),
-        "classifier": ("finetune", QUICK | rows | {"steps": 12}),
-    }
-    commands |= {f"unfinished-{name}": command for name, command in commands.items()}
-    folder, step = Path(), Trainer.step
 
-    def stopping(trainer):
-        if trainer.progress.steps == 7:
-            raise KeyboardInterrupt
+@each(UNFINISHED)
+def test_an_unfinished_run_goes_on_from_its_step_weights_and_optimizer_state(stored, folder, tmp_path):
+    steps, step = [], Trainer.step
+
+    def watched(trainer):
+        if not steps:
+            trainer.write_checkpoint(tmp_path)
+        steps.append(trainer.progress.steps)
         step(trainer)
 
-    for name in commands:
-        with suppress(KeyboardInterrupt), patch.object(Trainer, "step", stopping if "unfinished" in name else step):
-            train(name, folder, commands)
-        shutil.rmtree(folder / name / "tensorboard", ignore_errors=True)  # its files name the machine
-    expected = {name: outputs(bertsmith.load(folder / name, precision="fp32")) for name in commands}
-    for name, content in {"commands": commands, "expected": expected}.items():
-        (folder / f"{name}.json").write_text(json.dumps(content) + "\n", encoding="utf-8")
+    with patch.object(Trainer, "step", watched):
+        model = run_its_command(folder)
+    assert steps[0] == STOPPED_AT
+    resumed, saved = (load_file(path / "checkpoint.safetensors") for path in (tmp_path, stored))
+    state = [name for name in saved if not name.startswith("best/")]
+    assert [name for name in state if not resumed[name].equal(saved[name])] == []
 
-
-if __name__ == "__main__":
-    from contextlib import chdir
-
-    (new := STORED / f"format-{FORMAT_VERSION}").mkdir(parents=True)
-    with chdir(new):
-        write_fixtures()
+    whole = read(stored.with_name(stored.name.removeprefix("unfinished-")) / "bertsmith.json")
+    assert model.run["steps"] == whole["run"]["steps"]
+    assert read(folder / "bertsmith.json")["finished"] and not (folder / "checkpoint.safetensors").exists()
