@@ -175,9 +175,11 @@ class TaskBert(nn.Module):
         self.head.bias.copy_((bias - self._shift) / self._scale)
 
     @torch.no_grad()
-    def rescale_logits(self, scale: float, shift: float) -> None:
+    def rescale_logits(self, scale: Tensor, shift: Tensor) -> None:
+        """Each is one number, or one for each output."""
         assert self.head is not None
-        self.head.weight.mul_(scale)
+        scale, shift = scale.to(self.head.bias), shift.to(self.head.bias)
+        self.head.weight.mul_(scale[..., None])
         self.head.bias.mul_(scale).add_(shift)
 
     @torch.no_grad()

@@ -18,6 +18,7 @@ from bertsmith.runs.probing import (
     Delivery,
     Probe,
     deliver,
+    finish_head,
     read_logits,
     read_vectors,
     with_new_head,
@@ -31,12 +32,6 @@ from bertsmith.tasks.objectives.finetuning import TokenizedDataset
 from bertsmith.tasks.probe import Readings, tokenized
 from bertsmith.tasks.supervised.task import Report, Task
 from bertsmith.training.budget import clock
-
-
-def _finish_head(task: Task, probe: Probe, settings: TuningSettings, hardware: Hardware) -> None:
-    if settings.contrasts:
-        layer = probe.after_training(task, hardware)
-        task.head.network.set_output_layer(layer.weight, layer.bias)
 
 
 @dataclass(init=False)
@@ -56,9 +51,9 @@ class HeldOut:
         self._probe_logits = self.probe.layer(read_vectors(self.probe.task, rows, self.hardware))
 
     def deliver(self, task: Task) -> Delivery:
-        _finish_head(task, self.probe, self.settings, self.hardware)
+        finish_head(task, self.probe, self.settings, self.hardware)
         logits = read_logits(task, self._probe_logits.rows, self.hardware)
-        delivery = deliver(task, logits, self.probe, self._probe_logits, self.read_start)
+        delivery = deliver(task, logits, self.probe, self._probe_logits, self.read_start, self.settings.balance)
         if len(logits.rows) == len(self.valid):
             return delivery
         task = delivery.task
@@ -125,7 +120,9 @@ class CrossValidation:
         return probe.layer(held_out), logits_after(2 / 3), logits_after(1)
 
     def deliver(self, task: Task) -> Delivery:
-        _finish_head(task, self.probe, self.settings, self.hardware)
-        delivery = deliver(task, self._logits, self.probe, self._probe_logits, self.read_start)
+        finish_head(task, self.probe, self.settings, self.hardware)
+        delivery = deliver(
+            task, self._logits, self.probe, self._probe_logits, self.read_start, self.settings.balance
+        )
         delivery.report["folds"] = len(self.folds)
         return delivery

@@ -8,10 +8,13 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import NamedTuple
 
+from torch import Tensor
+
 from bertsmith.data.labels.examples import Example
 from bertsmith.errors import InputError
 from bertsmith.notes import caveat, counted, note, status
 from bertsmith.report.page import number
+from bertsmith.runs.tuning import TuningSettings
 from bertsmith.runs.verdict import deciding_metric
 from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.store.folder import TrainedBert
@@ -19,17 +22,10 @@ from bertsmith.store.head import Head, HeadSettings
 from bertsmith.store.pooling_layer import storable_pooling
 from bertsmith.store.sbert.cross_encoder import SCORE_RANGES
 from bertsmith.task_table import HeadKind, LabelKind
+from bertsmith.tasks.calibration import Calibration, fit_calibration, label_counts, uncalibrated
 from bertsmith.tasks.intervals import standard_error, with_intervals
 from bertsmith.tasks.metric_table import metric
-from bertsmith.tasks.probe import (
-    Calibration,
-    LinearLayer,
-    Readings,
-    TokenizedRow,
-    fit_calibration,
-    fit_probe,
-    tokenized,
-)
+from bertsmith.tasks.probe import LinearLayer, Readings, TokenizedRow, fit_probe, tokenized
 from bertsmith.tasks.supervised.task import Ask, Report, Task
 
 MOST_PROBED_LABELS = 2000
@@ -113,6 +109,7 @@ class Probe:
     task: Task  # whose head reads the probe's vectors. Its encoder may have been trained since they were read
     vectors: Readings  # of the training rows, and then of the labels' names
     layer: LinearLayer
+    counts: Tensor  # of each label, among all the training rows
 
     @staticmethod
     def fit(task: Task, examples: Sequence[Example], whole: bool, hardware: Hardware, seed: int) -> "Probe":
@@ -121,12 +118,12 @@ class Probe:
             note(f"The linear probe learns from a sample of {counted(len(rows), 'training row')}.")
         status("Fitting a linear probe on the frozen encoder.")
         vectors = read_vectors(task, [*rows, *tokenized(task, name_examples(task))], hardware)
-        return Probe(task, vectors, fit_probe(task, vectors))
+        return Probe(task, vectors, fit_probe(task, vectors), label_counts(task, examples))
 
     def without(self, held_out: Sequence[int]) -> "Probe":
         left_out = set(held_out)
         vectors = self.vectors.take(row for row in range(len(self.vectors.rows)) if row not in left_out)
-        return Probe(self.task, vectors, fit_probe(self.task, vectors))
+        return replace(self, vectors=vectors, layer=fit_probe(self.task, vectors))
 
     def after_training(self, task: Task, hardware: Hardware) -> LinearLayer:
         """The layer that the same rows give, as the task's trained encoder reads them."""
@@ -174,32 +171,56 @@ class Delivery(NamedTuple):
 
 
 class _Scored(NamedTuple):
-    calibration: Calibration | None
+    calibration: Calibration
     logits: Readings  # calibrated
     report: Report
 
 
-def _scored(task: Task, logits: Readings) -> _Scored:
-    calibration = fit_calibration(task, logits) if task.gives_probabilities else None
-    if calibration:
-        logits = calibration(logits)
+def _scored(task: Task, logits: Readings, counts: Tensor, balance: float | None) -> _Scored:
+    calibration = fit_calibration(task, logits, counts, balance)
+    logits = calibration(logits)
     report = {"rows": len(logits.rows)} | task.validate(logits.examples, logits.ask)
     return _Scored(calibration, logits, with_intervals(report))
 
 
+def finish_head(task: Task, probe: Probe, settings: TuningSettings, hardware: Hardware) -> None:
+    if settings.contrasts:
+        layer = probe.after_training(task, hardware)
+        task.head.network.set_output_layer(layer.weight, layer.bias)
+
+
+def deliver_unjudged(
+    task: Task, examples: Sequence[Example], settings: TuningSettings, hardware: Hardware, probe: Probe | None
+) -> Report:
+    """Finishes the head of a run that has no probe, or no held-out row. `examples` are the training rows."""
+    if probe:
+        finish_head(task, probe, settings, hardware)
+    if not task.gives_probabilities:
+        return {}
+    calibration = uncalibrated(task, label_counts(task, examples), settings.balance)
+    calibration.fold_into(task)
+    return calibration.report
+
+
 def deliver(
-    task: Task, logits: Readings, probe: Probe, probe_logits: Readings, read_start: Callable[[], TrainedBert]
+    task: Task,
+    logits: Readings,
+    probe: Probe,
+    probe_logits: Readings,
+    read_start: Callable[[], TrainedBert],
+    balance: float | None,
 ) -> Delivery:
     """Calibrates the fine-tuned model or, if that is clearly worse, the probe.
 
     Both logits are for the same held-out rows.
     """
-    tuned = _scored(task, logits)
-    frozen = _scored(probe.task, probe_logits)
+    tuned = _scored(task, logits, probe.counts, balance)
+    frozen = _scored(probe.task, probe_logits, probe.counts, balance)
     name = deciding_metric(tuned.report, task.headline)
     tuned_value, frozen_value = tuned.report["metrics"][name], frozen.report["metrics"][name]
     noise = standard_error(frozen.report["intervals"][name]) if name in frozen.report["intervals"] else 0
-    is_probe = metric(name, task.headline).gain(frozen_value, tuned_value) > noise
+    # Only the starting model's head knows a label that has no training row.
+    is_probe = bool(probe.counts.all()) and metric(name, task.headline).gain(frozen_value, tuned_value) > noise
     chosen = frozen if is_probe else tuned
     if is_probe:
         caveat(
@@ -209,10 +230,8 @@ def deliver(
         task = with_new_head(replace(task.model, network=read_start().network), type(task), probe.task.settings)
         task.head.network.set_output_layer(probe.layer.weight, probe.layer.bias)
 
-    report = chosen.report | {"probe": frozen.report["metrics"]}
-    if chosen.calibration:
-        task.head.network.rescale_logits(*chosen.calibration)
-        report["temperature"] = 1 / chosen.calibration.scale
-    elif task.gives_probabilities:
+    chosen.calibration.fold_into(task)
+    report = chosen.report | {"probe": frozen.report["metrics"]} | chosen.calibration.report
+    if task.gives_probabilities and "temperature" not in report:
         note("There are too few held-out rows to calibrate the scores, so do not read them as probabilities.")
     return Delivery(task, report, chosen.logits.ask, is_probe)

@@ -1,6 +1,5 @@
-"""A linear layer on fixed vectors: reading the vectors, fitting the layer, and calibrating its logits."""
+"""A linear layer on fixed vectors: reading the vectors, and fitting the layer."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +26,6 @@ _BATCH_TOKENS = 2048
 _ITERATIONS = 40
 # A bias is penalised only so that a label with no rows has a finite one.
 _BIAS_PENALTY = 0.01
-_FEWEST_CALIBRATION_ROWS = 10
 
 
 class TokenizedRow(NamedTuple):
@@ -155,42 +153,13 @@ def fit_probe(task: Task, vectors: Readings, fixed: Tensor | None = None) -> Lin
         penalty = task.probe_penalty * weight.square().sum() + _BIAS_PENALTY * bias.square().sum()
         return (task.loss(logits, examples) + penalty / 2) / len(inputs)
 
-    _minimise(loss, [weight, bias])
+    minimise(loss, [weight, bias])
     scaled = weight.detach() * unit / spread
     return LinearLayer(scaled, start + unit * bias.detach() - scaled @ centre, centre)
 
 
-class Calibration(NamedTuple):
-    """Temperature scaling (Guo et al., 2017), with the shift of Platt's method where labels are independent."""
-
-    scale: float = 1.0
-    shift: float = 0.0
-
-    def __call__(self, logits: Readings) -> Readings:
-        return replace(logits, values=logits.values * self.scale + self.shift)
-
-
-def fit_calibration(task: Task, logits: Readings) -> Calibration | None:
-    """`logits` are of rows that did not train. None if they are too few."""
-    known = logits.take(number for number, row in enumerate(logits.rows) if row.targets)
-    if len(known.rows) < _FEWEST_CALIBRATION_ROWS:
-        return None
-    examples = known.targets
-    log_scale = torch.zeros((), requires_grad=True)
-    shift = torch.zeros((), requires_grad=True)  # a softmax ignores it, and then it stays zero
-
-    def loss() -> Tensor:
-        # Without a penalty, rows that are all right would ask for an infinite scale.
-        penalty = log_scale.square() + shift.square()
-        scale = log_scale.clamp(-5, 5).exp()
-        return (task.loss(known.values * scale + shift, examples) + penalty / 2) / len(examples)
-
-    _minimise(loss, [log_scale, shift])
-    return Calibration(math.exp(log_scale.clamp(-5, 5).item()), round(shift.item(), 4))
-
-
 @torch.enable_grad()
-def _minimise(loss: Callable[[], Tensor], parameters: list[Tensor]) -> None:
+def minimise(loss: Callable[[], Tensor], parameters: list[Tensor]) -> None:
     optimizer = torch.optim.LBFGS(parameters, max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe")
 
     def with_gradient() -> Tensor:
