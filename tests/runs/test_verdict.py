@@ -1,70 +1,90 @@
 import pytest
 
-from bertsmith.runs.verdict import Trend, of_evaluation, of_task_run, trend_of
-from bertsmith.tasks.metric_table import METRICS
+from bertsmith.cli.reports import print_report
+from bertsmith.runs.verdict import Training, of_evaluation, of_finetuned, of_pretrained
 
 HEADLINE = ("macro_f1",)
+USUAL = Training(rows=5000, layers=6)
 
 
-def run_with(accuracy, baseline, **others):
+def run_with(macro_f1=0.8, **others):
     return {
+        "task": "classify",
         "rows": 400,
         "epochs": 3,
         "best_epoch": 3,
-        "metrics": {"accuracy": accuracy, "macro_f1": 0.6, "matthews": 0.2},
-        "intervals": {
-            "accuracy": [accuracy - 0.04, accuracy + 0.04],
-            "macro_f1": [0.55, 0.65],
-            "matthews": [0.1, 0.3],
-        },
-        "baseline": {"name": "always yes", "metrics": {"accuracy": baseline, "macro_f1": 0.41, "matthews": 0}},
+        "metrics": {"accuracy": 0.907, "macro_f1": macro_f1},
+        "intervals": {"accuracy": [0.88, 0.93], "macro_f1": [macro_f1 - 0.04, macro_f1 + 0.04]},
+        "baseline": {"name": "always yes", "metrics": {"accuracy": 0.6, "macro_f1": 0.41}},
         **others,
     }
 
 
+def by_label(**hits_and_support):
+    return {label: {"recall": hits / max(1, of), "support": of} for label, (hits, of) in hits_and_support.items()}
+
+
 @pytest.mark.parametrize(
-    ("accuracy", "relation"),
-    [(0.6, "clearly worse than"), (0.657, "within the noise of"), (0.8, "clearly better than")],
+    ("macro_f1", "relation"),
+    [(0.767, "clearly worse than"), (0.83, "within the noise of"), (0.91, "clearly better than")],
 )
-def test_the_baseline_is_beaten_only_beyond_the_interval(accuracy, relation):
-    verdict = of_evaluation(run_with(accuracy, 0.691), HEADLINE)
-    assert f'{relation} the baseline "always yes" (0.691)' in verdict
-    assert ("do not show that it is any better" in verdict) == (accuracy < 0.8)
-    assert ("it does better than guessing" in verdict) == (accuracy < 0.8)
+def test_tf_idf_is_beaten_only_beyond_the_interval_and_the_trivial_baseline_earns_no_praise(macro_f1, relation):
+    verdict = of_evaluation(run_with(macro_f1, lexical={"macro_f1": 0.86}), HEADLINE)
+    assert verdict.startswith(f"On 400 rows, its macro F1 is {macro_f1:.3f}")
+    assert verdict.endswith(f": {relation} TF-IDF (0.860).")
 
 
-def test_a_lower_error_is_the_better_one():
-    report = {"rows": 50, "metrics": {"rmse": 2.0}, "intervals": {"rmse": [1.5, 2.5]}}
-    report["baseline"] = {"name": "always 7", "metrics": {"rmse": 4.0}}
-    assert "clearly better than" in of_evaluation(report, ("-rmse",))
+def test_the_trivial_baseline_is_the_rival_where_it_is_the_better_one():
+    report = {"task": "regress", "rows": 50, "metrics": {"rmse": 2.0}, "intervals": {"rmse": [1.5, 2.5]}}
+    report |= {"baseline": {"name": "always 7", "metrics": {"rmse": 4.0}}, "lexical": {"rmse": 5.0}}
+    assert 'clearly better than the baseline "always 7" (4.000)' in of_evaluation(report, ("-rmse",))
+
+
+def test_a_tagger_is_compared_with_a_look_up_and_its_labels_are_types_of_entity():
+    report = {"task": "tag", "rows": 50, "metrics": {"f1": 0.022}, "intervals": {"f1": [0.01, 0.04]}}
+    report |= {"baseline": {"name": "no entities", "metrics": {"f1": 0}}, "lexical": {"f1": 0.5}}
+    verdict = of_evaluation(report | {"labels": by_label(PER=(9, 10))}, ("f1",), ["O", "B-PER", "B-LOC", "I-LOC"])
+    assert "clearly worse than a look-up" in verdict and verdict.endswith('with the label: "LOC".')
+
+
+def test_labels_that_failed_or_were_never_measured_are_named():
+    labels = by_label(yes=(360, 370), rare=(0, 9), poor=(2, 21), guessed=(0, 0))
+    verdict = of_finetuned(run_with(labels=labels), HEADLINE, [*labels, "absent"], USUAL)
+    assert 'It fails on 2 labels: "poor" (finds 2 of 21), "rare" (finds 0 of 9).' in verdict
+    assert 'with the label: "guessed", "absent".' in verdict and "0.907" not in verdict
+    many = of_evaluation(run_with(labels=by_label(yes=(1, 1))), HEADLINE, list(map(str, range(100))))
+    assert many.endswith('"4" and 95 more.')
 
 
 @pytest.mark.parametrize(
-    ("name", "values", "trend"),
+    ("keys", "words"),
     [
-        ("accuracy", [0.5, 0.6, 0.7], Trend.IMPROVING),
-        ("accuracy", [0.5, 0.7, 0.705], Trend.LEVEL),
-        ("accuracy", [0.5, 0.7, 0.6], Trend.WORSENING),
-        ("rmse", [0.7, 0.6, 0.5], Trend.IMPROVING),
-        ("accuracy", [0.5], Trend.UNKNOWN),
+        ({"distinct_rows": 12}, "On 400 rows (12 distinct), its"),
+        ({"distinct_rows": 400, "folds": 3}, "On 400 rows, by cross-validation, its"),
+        ({"seen_rows": 25}, "leaves out 25 rows that the model trained on"),
+        ({"seen_rows": None}, "unknown whether the model trained on"),
+        ({"lexical": {"macro_f1": 0.5}, "lexical_folds": 5}, "TF-IDF cross-validated on these rows"),
+        ({"scored_against": "teacher"}, "with its teacher's answers as the truth"),
+        ({"kept_start": True}, "the saved weights are the starting model's"),
     ],
 )
-def test_a_trend_must_exceed_the_noise(name, values, trend):
-    assert trend_of(values, METRICS[name], noise=0.01) is trend
+def test_it_says_what_the_score_is_of(keys, words):
+    assert words in of_finetuned(run_with(**keys), HEADLINE, (), USUAL)
+    assert words not in of_finetuned(run_with(seen_rows=0), HEADLINE, (), USUAL)
 
 
-def test_the_advice_follows_the_trend_and_names_no_private_path(tmp_path):
-    run = run_with(0.8, 0.5, probe={"accuracy": 0.79})
-    assert "--epochs 6" in of_task_run(run, HEADLINE, Trend.IMPROVING, tmp_path, 300)
-    level = of_task_run(run, HEADLINE, Trend.LEVEL, tmp_path / "my model", 300)
-    assert "within the noise of a linear probe" in level and "more labelled rows" in level
-    assert level.endswith("`bertsmith evaluate 'my model' TEST_FILE`.")
+def test_a_run_with_no_score_says_why(capsys):
+    run = {"task": "classify", "rows": 0, "metrics": {}}
+    run["verdict"] = of_finetuned(run, HEADLINE, ["a"], USUAL, "No row could be held out.")
+    print_report(run, "")
+    assert capsys.readouterr().out.strip().startswith("No row could be held out. This model has no score.")
+    assert of_pretrained(run, "The text is too short.").startswith(
+        "The text is too short. This model has no score."
+    )
 
 
-@pytest.mark.parametrize(("accuracy", "advice"), [(0.8, "a lower `--lr`"), (1.0, "too easy to show a gain")])
-def test_a_run_that_only_ties_with_its_start_did_not_help(tmp_path, accuracy, advice):
-    run = run_with(accuracy, 0.5, metrics_before={"accuracy": accuracy, "macro_f1": 0.6})
-    verdict = of_task_run(run, HEADLINE, Trend.LEVEL, tmp_path, 300)
-    assert "Training did not help" in verdict and advice in verdict
-    run["metrics_before"]["macro_f1"] = 0.5
-    assert "did not help" not in of_task_run(run, HEADLINE, Trend.LEVEL, tmp_path, 300)
+def test_the_terminal_shows_tf_idf_beside_the_model(capsys):
+    print_report(run_with(lexical={"accuracy": 0.85, "macro_f1": 0.84}), "")
+    header, accuracy, *_ = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert header[:4] == ["model", "95%", "interval", "TF-IDF"]
+    assert accuracy == ["accuracy", "0.9070", "0.8800", "to", "0.9300", "0.8500", "0.6000"]

@@ -7,18 +7,13 @@ from rich.cells import cell_len, set_cell_size
 
 from bertsmith.cli.printing import plain
 from bertsmith.notes import counted
-from bertsmith.task_table import PRETRAINING_TASK
+from bertsmith.report.wording import LINEAR_PROBE, lexical_meaning, lexical_name, scored_rows
 from bertsmith.tasks.metric_table import metric
 from bertsmith.tasks.metrics import commonest_labels, commonest_mistakes, confused_labels
 
 _WIDEST_MATRIX = 16
 _WIDEST_LABEL = 32
-
-
-def scored_on(report: Mapping[str, Any], kind: str = "") -> str:
-    if "queries" in report:
-        return counted(report["queries"], f"{kind}query")
-    return counted(report["rows"], kind + ("document" if report["task"] == PRETRAINING_TASK else "row"))
+scored_on = scored_rows
 
 
 def print_report(report: Mapping[str, Any], heading: str) -> None:
@@ -39,7 +34,8 @@ def print_report(report: Mapping[str, Any], heading: str) -> None:
         print()
     if heading:
         print(heading)
-    _print_metrics(report)
+    if report["metrics"]:
+        _print_metrics(report)
     if "candidates" in report:
         print(f"  Among {counted(report['candidates'], 'document')}.")
     print_verdict(report)
@@ -50,9 +46,10 @@ def _print_metrics(report: Mapping[str, Any]) -> None:
     columns = {
         "model": report["metrics"],
         "95% interval": {name: " to ".join(map(_cell_text, ends)) for name, ends in intervals.items()},
-        "before training": report.get("metrics_before"),
-        "linear probe": report.get("probe"),
     }
+    if report.get("lexical"):
+        columns[lexical_name(report)] = report["lexical"]
+    columns |= {"before training": report.get("metrics_before"), "linear probe": report.get("probe")}
     if baseline := report.get("baseline"):
         columns[f"baseline ({baseline['name'][:_WIDEST_LABEL]})"] = baseline["metrics"]
     shown = {title: values for title, values in columns.items() if values}
@@ -61,6 +58,10 @@ def _print_metrics(report: Mapping[str, Any]) -> None:
         title = f"{name} (lower is better)" if metric(name).lower_is_better else name
         rows.append([title, *(values.get(name, "") for values in shown.values())])
     _print_table(["", *shown], rows)
+    if report.get("lexical"):
+        print(f"  {lexical_meaning(report)}")
+    if report.get("probe"):
+        print(f"  {LINEAR_PROBE}")
 
 
 def print_verdict(report: Mapping[str, Any]) -> None:
@@ -77,14 +78,19 @@ def print_comparison(run: Mapping[str, Any], heading: str) -> None:
         [name, value, student[name], f"{student[name] / value:.3f}" if value else ""]
         for name, value in teacher.items()
     ]
-    _print_table(["", "teacher", "student", "ratio"], rows)
-    if run["scored_against"] == "teacher":
+    header = ["", "teacher", "student", "ratio"]
+    if lexical := run.get("lexical"):
+        header.append(lexical_name(run))
+        rows = [[*row, lexical.get(row[0], "")] for row in rows]
+    _print_table(header, rows)
+    if run["metrics"] and run["scored_against"] == "teacher":
         print("  The teacher's own answers stand for the truth. Pass --valid to score both on labels.")
     print_verdict(run)
 
 
 def _metrics_and_size(model: Mapping[str, Any]) -> dict[str, Any]:
-    return model["metrics"] | {name: model[name] for name in ("layers", "parameters", "rows_per_second")}
+    size = {name: model[name] for name in ("layers", "parameters", "rows_per_second") if name in model}
+    return model.get("metrics", {}) | size
 
 
 def _print_confusion(table: dict[str, dict[str, int]]) -> None:

@@ -14,7 +14,7 @@ _TICKS = 5
 class Line(NamedTuple):
     name: str
     points: Sequence[Point]
-    style: Literal["curve", "baseline", "probe", "dots"] = "curve"
+    style: Literal["curve", "baseline", "lexical", "probe", "dots"] = "curve"
 
 
 def ticks(low: float, high: float) -> list[float]:
@@ -42,7 +42,6 @@ class Chart:
     x_name: str
     lines: Sequence[Line]
     caption: str = ""
-    marked: float | None = None  # a place on the x axis
     includes: Sequence[float] = ()  # values that the y axis reaches, wherever the points are
 
     left: ClassVar = 52

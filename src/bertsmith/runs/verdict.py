@@ -1,47 +1,37 @@
-"""Whether a model is any good, in a few plain sentences.
+"""Whether a model is any good, in a few plain sentences. They are stored with the model, so they hold no path.
 
 A difference is beyond the noise when the other model's metric lies outside this one's 95% interval.
+Each piece of advice is one that benchmarks/advice.py has measured to help.
 """
 
-import shlex
 from collections.abc import Mapping, Sequence
-from enum import Enum
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from bertsmith.disk.paths import AnyPath
+from bertsmith.data.labels.tags import entities_of
 from bertsmith.notes import counted, shortened
 from bertsmith.report.page import number
-from bertsmith.tasks.metric_table import Metric, metric
+from bertsmith.report.wording import lexical_name, scored_rows, seen_rows
+from bertsmith.task_table import LabelKind, label_kind
+from bertsmith.tasks.metric_table import metric
 
 Report = Mapping[str, Any]
 LEAST_CONTEXT_GAIN = 0.1
 _RELATIONS = {1: "clearly better than", 0: "within the noise of", -1: "clearly worse than"}
-_NOTHING_MASKED = "The text had no word to mask, so nothing was measured. Give more text."
-_NEAR_PERFECT = 0.97
-_MANY_ROWS = 2000
-_MANY_EPOCHS = 10
+_NOTHING_MASKED = "The text had no word to mask."
+_EVALUATE = "`bertsmith evaluate MODEL TEST_FILE`"
+_FAILED_RECALL = 0.2
+_NAMED_LABELS = 5
 _POOR_CALIBRATION = 0.1
+_SHORT_BUDGET = 0.25  # of the default one
 
 
-class Trend(Enum):
-    IMPROVING = "It was still improving when the run ended"
-    LEVEL = "It had stopped improving"
-    WORSENING = "It had begun to get worse"
-    UNKNOWN = "The run was too short to show whether it was still improving"
+class Training(NamedTuple):
+    """What the advice depends on, beyond the run's report."""
 
-
-def trend_of(values: Sequence[float], known: Metric, noise: float) -> Trend:
-    """`values` are a metric's, at even intervals of a run. Its last third must move it by more than `noise`."""
-    if len(values) < 2:
-        return Trend.UNKNOWN
-    *earlier, last = values
-    if any(known.gain(value, last) > noise for value in earlier):
-        return Trend.WORSENING
-    first_two_thirds = values[: 2 * len(values) // 3]
-    if all(known.gain(last, value) > noise for value in first_two_thirds):
-        return Trend.IMPROVING
-    return Trend.LEVEL
+    rows: int
+    layers: int
+    budget_option: str = ""  # such as "--steps", if the user gave a budget
+    default_epochs: float = 0  # what the run would have had without it
 
 
 def deciding_metric(report: Report, headline: tuple[str, ...]) -> str:
@@ -49,12 +39,17 @@ def deciding_metric(report: Report, headline: tuple[str, ...]) -> str:
     return next((name for name in names if name in report["metrics"]), next(iter(report["metrics"])))
 
 
-def as_argument(path: AnyPath) -> str:
-    """A verdict is stored with the model, and a whole path may say more than a shared model should."""
-    given = Path(path)
-    if given.is_absolute():
-        given = given.relative_to(Path.cwd()) if given.is_relative_to(Path.cwd()) else Path(given.name)
-    return shlex.quote(given.as_posix())
+def is_no_better_than_start(run: Report, headline: tuple[str, ...]) -> bool:
+    if not run["metrics"]:
+        return False
+    name = deciding_metric(run, headline)
+    before = run.get("metrics_before", {}).get(name)
+    return before is not None and metric(name, headline).gain(run["metrics"][name], before) <= 0
+
+
+def _lead_metric(report: Report, headline: tuple[str, ...]) -> str:
+    """Accuracy and micro F1 can be high while the rare labels are never found."""
+    return deciding_metric(report, ("macro_f1", *headline))
 
 
 def _standing(report: Report, name: str, other: float, headline: tuple[str, ...] = ()) -> int:
@@ -73,139 +68,135 @@ def _measured(report: Report, name: str) -> str:
     return text
 
 
-def _rivals(report: Report) -> dict[str, Mapping[str, float]]:
-    baseline = shortened(report["baseline"]["name"], 50)
-    rivals = {f'the baseline "{baseline}"': report["baseline"]["metrics"]}
-    if "probe" in report and report.get("best_epoch") != 0:
-        rivals["a linear probe on the frozen encoder"] = report["probe"]
-    if "metrics_before" in report:
-        rivals["the starting model"] = report["metrics_before"]
-    if "teacher" in report and report["scored_against"] == "labels":
-        rivals["its teacher"] = report["teacher"]["metrics"]
-    return rivals
-
-
-def _lead_metric(report: Report, headline: tuple[str, ...]) -> str:
-    return "accuracy" if "accuracy" in report["metrics"] else deciding_metric(report, headline)
-
-
-def _beats_baseline(report: Report, name: str, headline: tuple[str, ...]) -> bool:
-    return _standing(report, name, report["baseline"]["metrics"][name], headline) > 0
-
-
-def _only_beats_guessing(report: Report, headline: tuple[str, ...]) -> bool:
-    if "matthews" not in report["metrics"]:
-        return False
-    return _beats_baseline(report, "matthews", headline) and not _beats_baseline(report, "accuracy", headline)
-
-
-def is_no_better_than_start(run: Report, headline: tuple[str, ...]) -> bool:
-    name = deciding_metric(run, headline)
-    before = run.get("metrics_before", {}).get(name)
-    return before is not None and metric(name, headline).gain(run["metrics"][name], before) <= 0
-
-
-def _comparison(report: Report, headline: tuple[str, ...], rows: str) -> str:
+def _baseline(report: Report, headline: tuple[str, ...]) -> tuple[str, Mapping[str, float]]:
+    """The better of the two. To beat the other one says nothing more, and sounds like praise."""
     name = _lead_metric(report, headline)
-    clauses = []
-    for rival, metrics in _rivals(report).items():
-        if name in metrics:
-            standing = _standing(report, name, metrics[name], headline)
-            clauses.append(f"{_RELATIONS[standing]} {rival} ({number(metrics[name])})")
-    sentence = f"On {rows}, its {_measured(report, name)}: {', and '.join(clauses)}"
-    # With one common label, accuracy hides whether the rare ones are found.
-    if _only_beats_guessing(report, headline):
-        sentence += ", though its Matthews correlation shows that it does better than guessing"
-    return f"{sentence}."
+    trivial = report["baseline"]["metrics"]
+    lexical = report.get("lexical")
+    if lexical and metric(name, headline).gain(lexical[name], trivial[name]) >= 0:
+        what = "a look-up of known entities" if lexical_name(report) == "look-up" else "TF-IDF"
+        return what + (" cross-validated on these rows" if "lexical_folds" in report else ""), lexical
+    return f'the baseline "{shortened(report["baseline"]["name"], 50)}"', trivial
 
 
-def _scored_rows(report: Report) -> str:
-    return counted(report["queries"], "query") if "queries" in report else counted(report["rows"], "row")
+def _baseline_standing(report: Report, headline: tuple[str, ...]) -> int:
+    name = _lead_metric(report, headline)
+    return _standing(report, name, _baseline(report, headline)[1][name], headline)
 
 
-def of_evaluation(report: Report, headline: tuple[str, ...]) -> str:
-    comparison = _comparison(report, headline, _scored_rows(report))
-    if not _beats_baseline(report, _lead_metric(report, headline), headline):
-        return f"{comparison} These rows do not show that it is any better than the baseline."
+def _comparison(report: Report, headline: tuple[str, ...]) -> str:
+    name = _lead_metric(report, headline)
+    rivals = [_baseline(report, headline)]
+    if "probe" in report and report.get("best_epoch") != 0:
+        rivals.append(("a linear probe", report["probe"]))
+    if "metrics_before" in report and not report.get("kept_start"):
+        rivals.append(("the starting model", report["metrics_before"]))
+    if report.get("scored_against") == "labels":
+        rivals.append(("its teacher", report["teacher"]["metrics"]))
+    clauses = [
+        f"{_RELATIONS[_standing(report, name, metrics[name], headline)]} {rival} ({number(metrics[name])})"
+        for rival, metrics in rivals
+        if name in metrics
+    ]
+    truth = ", with its teacher's answers as the truth" if report.get("scored_against") == "teacher" else ""
+    return f"On {scored_rows(report)}{truth}, its {_measured(report, name)}: {', and '.join(clauses)}."
+
+
+def _listed(names: Sequence[str]) -> str:
+    others = len(names) - _NAMED_LABELS
+    return ", ".join(names[:_NAMED_LABELS]) + (f" and {others:,} more" if others > 0 else "")
+
+
+def _weak_labels(report: Report, labels: Sequence[str]) -> list[str]:
+    """Sentences on the labels that failed, commonest first, and on those that the scored rows lack."""
+    if "labels" not in report:
+        return []
+    if label_kind(report["task"]) is LabelKind.ENTITIES:
+        labels = [entity.label for tag in labels for entity in entities_of([tag])]
+    measured = {label: scores for label, scores in report["labels"].items() if scores["support"]}
+    failed = [
+        f'"{shortened(label, 40)}" (finds {round(scores["recall"] * scores["support"]):,} of {scores["support"]:,})'
+        for label, scores in sorted(measured.items(), key=lambda item: -item[1]["support"])
+        if scores["recall"] <= _FAILED_RECALL
+    ]
+    absent = [f'"{shortened(label, 40)}"' for label in dict.fromkeys(labels) if label not in measured]
+    sentences = []
+    if failed:
+        sentences.append(f"It fails on {counted(len(failed), 'label')}: {_listed(failed)}.")
+    if absent:
+        sentences.append(f"Never measured, for want of a scored row with the label: {_listed(absent)}.")
+    return sentences
+
+
+def _findings(report: Report, headline: tuple[str, ...], labels: Sequence[str]) -> list[str]:
+    sentences = [_comparison(report, headline), seen_rows(report), *_weak_labels(report, labels)]
+    return [sentence for sentence in sentences if sentence]
+
+
+def _unscored(why: str) -> str:
+    return f"{why} This model has no score. To get one, run {_EVALUATE} on data that is new to it.".strip()
+
+
+def of_evaluation(report: Report, headline: tuple[str, ...], labels: Sequence[str] = ()) -> str:
+    """`labels` are those of the model's head."""
+    sentences = _findings(report, headline, labels)
     if "ece" in report["intervals"] and report["intervals"]["ece"][0] > _POOR_CALIBRATION:
         gap = number(report["metrics"]["ece"])
-        return f"{comparison} Its scores are off by {gap} on average, so do not read them as probabilities."
-    return comparison
+        sentences.append(f"Its scores are off by {gap} on average, so do not read them as probabilities.")
+    return " ".join(sentences)
 
 
-def of_task_run(
-    run: Report, headline: tuple[str, ...], trend: Trend, output: AnyPath, training_rows: int, doubt: str = ""
+def of_finetuned(
+    run: Report, headline: tuple[str, ...], labels: Sequence[str], training: Training, why_unscored: str = ""
 ) -> str:
-    """`doubt` says why the metrics may flatter the model, and then nothing else can be concluded from them."""
-    scoring = f"`bertsmith evaluate {as_argument(output)} TEST_FILE`"
-    rows = _scored_rows(run) + (", by cross-validation" if "folds" in run else "")
-    comparison = _comparison(run, headline, rows)
-    if doubt:
-        return f"{doubt} {comparison} For a fair measure, run {scoring} on labelled rows that are new to it."
+    """For `finetune` and `distill`. `why_unscored` is a sentence, for a run with no metrics."""
+    if not run["metrics"]:
+        return _unscored(why_unscored)
+    sentences = _findings(run, headline, labels)
+    if run.get("kept_start"):
+        sentences.insert(0, "Training did not help, so the saved weights are the starting model's.")
+    elif run.get("best_epoch") == 0:
+        sentences.append("Fine-tuning did worse than a linear probe, so this model is the probe.")
+    return " ".join([*sentences, _advice(run, headline, training) or f"Next, run {_EVALUATE}."])
 
-    name = _lead_metric(run, headline)
-    progress = trend.value
-    if run["best_epoch"] == 0:
-        progress = "Fine-tuning did worse than a linear probe on the frozen encoder, so this model is the probe"
-    elif trend is Trend.WORSENING and "folds" not in run:
-        progress += ", and its best epoch was kept"
-    next_step = scoring
-    is_near_perfect = metric(name).highest == 1 and run["metrics"][name] >= _NEAR_PERFECT
-    if is_no_better_than_start(run, headline):
-        progress = "Training did not help"
-        advice = "keep the starting model, or try a lower `--lr` or more data"
-        if is_near_perfect:
-            advice = "these rows are too easy to show a gain, so keep the starting model unless harder ones do"
-    elif is_near_perfect:
-        advice = "little is left to gain on rows like these"
-    elif trend in (Trend.IMPROVING, Trend.UNKNOWN) and run["best_epoch"] != 0:
-        advice = "a longer run would most likely help"
-        next_step = (
-            f"the same command with `--overwrite` and a budget of `--epochs {max(3, round(2 * run['epochs']))}`"
-        )
-    elif "teacher" in run:
-        advice = "more text or more layers would most likely help"
-    elif not _beats_baseline(run, name, headline):
-        advice = "more rows, or a stronger starting model in the data's language, would most likely help"
-    elif training_rows < _MANY_ROWS:
-        advice = "more labelled rows would most likely help"
-    else:
-        advice = "a larger starting model, or cleaner labels, would most likely help"
-    return f"{comparison} {progress}; {advice}. Next, run {next_step}."
+
+def _advice(run: Report, headline: tuple[str, ...], training: Training) -> str:
+    if "teacher" in run or "metrics_before" in run or _baseline_standing(run, headline) > 0:
+        return ""
+    if training.budget_option and run["epochs"] <= _SHORT_BUDGET * training.default_epochs:
+        return f"The run was short: run it again with `--overwrite` and without `{training.budget_option}`."
+    return ""
 
 
 def of_masked_words(report: Report) -> str:
     """For `evaluate`, which does not know the frequencies of the words that the model was trained on."""
     if "mlm_loss" not in report["metrics"]:
-        return _NOTHING_MASKED
-    return f"On this text, its {_measured(report, 'mlm_loss')}, and its {_measured(report, 'mlm_accuracy')}."
+        return f"Nothing was measured. {_NOTHING_MASKED}"
+    measured = f"On this text, its {_measured(report, 'mlm_loss')}, and its {_measured(report, 'mlm_accuracy')}."
+    return f"{measured} {seen_rows(report)}".strip()
 
 
-def of_pretraining(run: Report, trend: Trend, epochs: float, output: AnyPath, held_out: bool) -> str:
+def of_pretrained(run: Report, why_unscored: str = "") -> str:
+    """`run` has `metrics`, `intervals`, `epochs`, and any `metrics_before`, `kept_start` and `seen_rows`."""
     metrics = run["metrics"]
     if "mlm_loss" not in metrics:
-        return _NOTHING_MASKED
-    gain = run["intervals"].get("context_gain", [0])[0]
-    uses_context = gain > 0 and metrics["context_gain"] >= LEAST_CONTEXT_GAIN
-    frequency = f"word frequency alone ({number(metrics['unigram_loss'])})"
-    comparison = f"On {'held-out' if held_out else 'its own training'} text, its {_measured(run, 'mlm_loss')}: "
-    if uses_context:
-        comparison += f"clearly better than {frequency}"
-    else:
-        comparison += f"on hidden words, it has learned next to nothing past {frequency}"
-    if "mlm_loss" in run.get("metrics_before", {}):
-        before = run["metrics_before"]["mlm_loss"]
+        return _unscored(why_unscored or _NOTHING_MASKED)
+    uses_context = (
+        run["intervals"].get("context_gain", [0])[0] > 0 and metrics["context_gain"] >= LEAST_CONTEXT_GAIN
+    )
+    relation = _RELATIONS[1] if uses_context else "on hidden words, it has learned next to nothing past"
+    comparison = f"{relation} word frequency alone ({number(metrics['unigram_loss'])})"
+    before = run.get("metrics_before", {}).get("mlm_loss")
+    if before is not None and not run.get("kept_start"):
         comparison += (
             f", and {_RELATIONS[_standing(run, 'mlm_loss', before)]} the starting model ({number(before)})"
         )
-
-    needs_text = not held_out or trend is Trend.WORSENING or epochs >= _MANY_EPOCHS
-    advice = f"{'more text' if needs_text else 'a larger budget'} would most likely help"
+    sentences = [f"On held-out text, its {_measured(run, 'mlm_loss')}: {comparison}."]
+    if run.get("kept_start"):
+        sentences.insert(0, "Training did not help, so the saved weights are the starting model's.")
     if uses_context:
-        next_step = f"`bertsmith finetune LABELLED_FILE --model {as_argument(output)} -o my-model`"
-    else:
-        next_step = f"the same command with {'more text' if needs_text else 'a larger budget'} and `--overwrite`"
-    return f"{comparison}. {trend.value}; {advice}. Next, run {next_step}."
+        sentences.append("Next, run `bertsmith finetune LABELLED_FILE --model MODEL -o NEW_MODEL`.")
+    return " ".join(sentences)
 
 
 def of_unfinished(steps: int, scored_at: int | None) -> str:
@@ -215,3 +206,15 @@ def of_unfinished(steps: int, scored_at: int | None) -> str:
     if scored_at not in (None, steps):
         sentences.append(f"Its last metrics are of other weights, those after step {scored_at:,}.")
     return " ".join(sentences)
+
+
+def trend_of(*_: Any, **__: Any) -> None:
+    """Until its callers are gone, as are the next two."""
+
+
+def of_task_run(run: Report, headline: tuple[str, ...], *_: Any) -> str:
+    return of_finetuned(run, headline, (), Training(0, 0))
+
+
+def of_pretraining(run: Report, *_: Any) -> str:
+    return of_pretrained(run)
