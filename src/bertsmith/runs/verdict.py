@@ -109,7 +109,7 @@ def _listed(names: Sequence[str]) -> str:
 
 def _weak_labels(report: Report, labels: Sequence[str]) -> list[str]:
     """Sentences on the labels that failed, commonest first, and on those that the scored rows lack."""
-    if "labels" not in report:
+    if "labels" not in report or label_kind(report["task"]) is LabelKind.ANSWERS:
         return []
     if label_kind(report["task"]) is LabelKind.ENTITIES:
         labels = [entity.label for tag in labels for entity in entities_of([tag])]
