@@ -10,7 +10,10 @@ from safetensors.torch import load_file, save_file
 
 import bertsmith
 from bertsmith import InputError
+from bertsmith.disk.model_files import ModelFiles
+from bertsmith.store.folder import read_model
 from support.oracle import TOKENS, assert_same_logits, open_ours, random_batch, random_reference, save_reference
+from support.outside import hub
 from support.samples import write
 
 WEIGHTS = "model.safetensors"
@@ -118,6 +121,110 @@ def test_spare_embedding_rows_load_and_are_never_predicted(tmp_path):
     assert model.evaluate(texts=["the cat drinks milk"])["metrics"]["mlm_loss"] < 10
 
 
+def adding(*names):
+    return lambda weights: weights | {name: torch.ones(3, 3) for name in names}
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (transformers.BertForTokenClassification, "crf.transitions"),
+        (transformers.BertForSequenceClassification, "lstm.weight_ih_l0"),
+        (transformers.BertModel, "linear.weight"),
+        (transformers.BertModel, "classifier.weight"),
+    ],
+)
+def test_a_head_that_we_cannot_run_is_refused_and_its_encoder_can_be_trained(tmp_path, kind, name):
+    folder = save_reference(random_reference(kind), tmp_path)
+    edit_weights(folder, adding(name))
+    with pytest.raises(InputError, match=f"cannot run .* 1 tensor, such as {name}"):
+        bertsmith.load(folder)
+    assert read_model(ModelFiles.locate(folder), to_train=True)[0].head is None
+
+
+@pytest.mark.parametrize("to_train", [False, True])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "bert.encoder.layer.0.attention.self.query.lora_A.default.weight",
+        "encoder.layer.1.output.adapters.mine.adapter_up.weight",
+        "bert.embeddings.glyph_embeddings.weight",
+    ],
+)
+def test_an_unknown_part_of_the_encoder_is_refused_for_every_use(folder, name, to_train):
+    edit_weights(folder, adding(name))
+    with pytest.raises(InputError, match=f"does not run: 1 tensor, such as (bert.)?{name}"):
+        read_model(ModelFiles.locate(folder), to_train)
+
+
+def test_tensors_that_change_no_answer_are_passed_over(tmp_path):
+    folder = save_reference(random_reference(transformers.BertForTokenClassification), tmp_path)
+    expected = bertsmith.load(folder).predict("the cat")
+    harmless = ("bert.embeddings.position_ids", "cls.predictions.decoder.weight_g", "loss_fct.weight")
+    edit_weights(folder, adding(*harmless))
+    assert bertsmith.load(folder).predict("the cat") == expected
+
+
+def test_an_adapter_beside_its_base_is_refused(folder):
+    write(folder / "adapter_config.json", '{"peft_type": "LORA", "r": 2}')
+    with pytest.raises(InputError, match=r"has an adapter, such as LoRA.*merge_and_unload"):
+        read_model(ModelFiles.locate(folder), to_train=True)
+
+
+def with_rows(folder, tokens, rows, spare=None):
+    """A vocabulary of `tokens` tokens, and a table of `rows` rows."""
+    reference = random_reference(transformers.BertModel, vocab_size=rows)
+    if spare:
+        spare(reference.embeddings.word_embeddings.weight.data[tokens:])
+    return save_reference(reference, folder, (*TOKENS, *(f"word{n}" for n in range(tokens - len(TOKENS)))))
+
+
+@pytest.mark.parametrize(("tokens", "rows"), [(4_585, 30_522), (30_400, 30_522), (20_000, 32_768), (100, 150)])
+def test_a_vocabulary_that_is_cut_short_is_refused(tmp_path, tokens, rows):
+    with pytest.raises(InputError, match=f"{rows:,} embedding rows and only {tokens:,} tokens"):
+        bertsmith.load(with_rows(tmp_path, tokens, rows))
+
+
+@pytest.mark.parametrize(("tokens", "rows"), [(30_522, 30_528), (30_522, 30_720), (17_964, 18_000), (130, 256)])
+def test_a_padded_table_is_no_sign_of_a_cut(tmp_path, tokens, rows):
+    assert len(bertsmith.load(with_rows(tmp_path, tokens, rows)).tokenizer) == tokens
+
+
+def test_many_spare_rows_load_if_they_were_never_trained(tmp_path):
+    assert len(bertsmith.load(with_rows(tmp_path, 500, 1_001, lambda rows: rows.mul_(0.2))).tokenizer) == 500
+
+
+def test_googles_unused_rows_count_as_spare_and_its_last_rows_do_not(tmp_path):
+    name = hub("google/bert_uncased_L-2_H-128_A-2")
+    reference = transformers.BertModel.from_pretrained(name)
+    tokens = bertsmith.Tokenizer.load(name).vocabulary.tokens
+    with pytest.raises(InputError, match="cut short"):
+        bertsmith.load(save_reference(reference, tmp_path, tokens[:-200]))
+    order = sorted(range(len(tokens)), key=lambda index: tokens[index].startswith("[unused"))
+    table = reference.embeddings.word_embeddings.weight
+    table.data = table.data[order]
+    used = [token for token in tokens if not token.startswith("[unused")]
+    assert len(bertsmith.load(save_reference(reference, tmp_path, used)).tokenizer) == 30_522 - 994
+
+
+def test_an_added_token_never_takes_the_row_of_a_line_that_is_lost(tmp_path):
+    folder = with_rows(tmp_path, 200, 201)
+    write(folder / "added_tokens.json", '{"covid": 200}')
+    assert bertsmith.load(folder).tokenizer.encode("covid")[1] == 200
+    with_rows(tmp_path, 198, 201)
+    with pytest.raises(InputError, match=r"'covid' .* has the id 200, and the vocabulary before it has 198"):
+        bertsmith.load(folder)
+
+
+def test_a_vocab_txt_that_is_cut_beside_a_whole_tokenizer_json_is_named(trained, tmp_path):
+    path = shutil.copytree(trained, tmp_path / "copy") / "vocab.txt"
+    write(path, "\n".join(path.read_text("utf-8").split("\n")[:-4]))
+    with pytest.raises(InputError, match="disagree on 3 tokens"):
+        bertsmith.load(path.parent)
+    path.unlink()
+    assert bertsmith.load(path.parent).tokenizer.vocab == bertsmith.load(trained).tokenizer.vocab
+
+
 def test_too_few_embedding_rows(tmp_path, reference):
     with pytest.raises(InputError, match=f"{len(TOKENS) + 1} tokens .* only {len(TOKENS)} embedding rows"):
         bertsmith.load(save_reference(reference, tmp_path, (*TOKENS, "extra")))
@@ -129,6 +236,8 @@ def test_too_few_embedding_rows(tmp_path, reference):
         ({"model_type": "albert"}, "architecture albert. bertsmith runs bert, .*modernbert"),
         ({"position_embedding_type": "relative_key"}, "position_embedding_type is 'relative_key'"),
         ({"auto_map": {"AutoModel": "custom.Model"}}, "custom-code"),
+        ({"num_hidden_layers": 1}, "more layers in its weights than the 1 of its config"),
+        ({"transformers_weights": "tuned.safetensors"}, "names another file of weights"),
         ({"hidden_size": 10**9}, "hidden_size must be"),
         ({"hidden_size": 64}, "the config calls for"),
     ],

@@ -347,3 +347,14 @@ def test_a_setfit_folder_embeds_and_says_why_it_gives_no_label(everything, tmp_p
     for ask in (lambda: model.predict("cat"), lambda: model.evaluate(rows=rows_for("classify", 9))):
         with pytest.raises(InputError, match="is a SetFit model"):
             ask()
+
+
+@pytest.mark.parametrize("left", ["1_Pooling", "config_sentence_transformers.json"])
+def test_a_folder_that_has_lost_its_list_of_modules_gives_no_vectors(everything, tmp_path, left):
+    folder = shutil.copytree(everything, tmp_path / "copy")
+    (folder / "modules.json").unlink()
+    if left != "1_Pooling":
+        for module in folder.glob("[0-9]_*"):
+            shutil.rmtree(module)
+    with pytest.raises(InputError, match=f"has {left} and no modules.json"):
+        bertsmith.load(folder).embed("the cat")

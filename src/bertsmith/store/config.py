@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith.disk.atomic import write_json
+from bertsmith.disk.file_names import INDEX_SUFFIX, WEIGHTS_FILE
 from bertsmith.disk.foreign_checkpoints import refuse_foreign_checkpoint
 from bertsmith.disk.model_files import ModelFiles
 from bertsmith.errors import InputError
@@ -43,6 +44,11 @@ def read_config(files: ModelFiles) -> Architecture:
         raise InputError(f"{files.name} is a custom-code model, and bertsmith runs no code from a model's folder.")
     if stored.get("is_decoder"):
         raise InputError(f"{files.name} is a decoder model. bertsmith runs encoders only.")
+    if stored.get("transformers_weights") not in (None, WEIGHTS_FILE, WEIGHTS_FILE + INDEX_SUFFIX):
+        raise InputError(
+            f"The config of {files.name} names another file of weights, in transformers_weights. "
+            f"Rename that file to {WEIGHTS_FILE}, and remove the setting."
+        )
     try:
         return replace(FAMILIES[model_type].read_config(stored), family=model_type, stored_config=stored)
     except InputError as error:

@@ -18,7 +18,7 @@ from bertsmith.nn.layers import dense, layer_norm
 from bertsmith.notes import warn
 from bertsmith.runtime.hardware import CPU
 from bertsmith.store.config import family_of, read_config, write_config
-from bertsmith.store.families.family import Family, Naming
+from bertsmith.store.families.family import ENCODER, Family, Naming
 from bertsmith.store.head import Head, HeadSettings, declared_head, read_head
 from bertsmith.store.pooling_layer import remove_pooling_layer
 from bertsmith.store.record import EXPORT, VOCABULARY, Record, read_record
@@ -31,6 +31,7 @@ from bertsmith.store.sbert.cross_encoder import (
 from bertsmith.store.sbert.pooling import Pooling, read_pooling, write_model_settings, write_pooling
 from bertsmith.store.sbert.settings import declared_length, with_declared_casing
 from bertsmith.store.staging import finish_killed_save
+from bertsmith.store.unused import MERGE_ADAPTER, check_vocabulary_size, listed, refuse_adapter, unused_tensors
 from bertsmith.store.weights import read_weights, take_weights, write_weights
 from bertsmith.task_table import gives_embeddings
 from bertsmith.text.tokenizer import Tokenizer
@@ -83,8 +84,10 @@ class TrainedBert:
             )
 
 
-def read_model(files: ModelFiles) -> tuple[TrainedBert, Record | None]:
+def read_model(files: ModelFiles, to_train: bool = False) -> tuple[TrainedBert, Record | None]:
+    """A head that we cannot run is refused. With `to_train` it is left out, as training can start a new one."""
     finish_killed_save(files.folder)
+    refuse_adapter(files)
     record = read_record(files)
     if record and record.kind == VOCABULARY:
         raise InputError(f"{files.name} is a vocabulary, not a model. Train one with `bertsmith pretrain --vocab`.")
@@ -110,6 +113,7 @@ def read_model(files: ModelFiles) -> tuple[TrainedBert, Record | None]:
     positions = _trained_positions(files, config, record)
     settings = _head_settings(files, family, weights, record, positions)
     naming = settings.naming(family) if settings else family.naming(family.pretraining_class)
+    unused = _unused_outside_encoder(network, settings, weights, naming, files.name)
     if settings and settings.pooling:
         if remove_pooling_layer(weights, naming, config, settings.pooling):
             config = replace(config, num_hidden_layers=config.num_hidden_layers - 1)
@@ -118,6 +122,14 @@ def read_model(files: ModelFiles) -> tuple[TrainedBert, Record | None]:
         else:
             settings = replace(settings, pooling="")
     lacking = _load_weights(network, weights, naming, files)
+    is_json = tokenizer.vocabulary.pipeline is not None or files.find("tokenizer.json") is not None
+    check_vocabulary_size(files.name, len(tokenizer), network.bert.embeddings.tokens, config, is_json)
+    if unused:
+        fault = f"{files.name} has a head that bertsmith cannot run or its config does not name: {listed(unused)}."
+        if not to_train:
+            raise InputError(f"{fault} To train a new head on its encoder, use `bertsmith finetune --model`.")
+        warn(f"{fault} Training starts from its encoder alone.")
+        settings = None
 
     heads = HEAD_NAMES.keys() - {_OPTIONAL_PARTS[part] for part in lacking}
     if not config.has_next_sentence:
@@ -169,6 +181,33 @@ def _head_settings(
     return None if stored is None else HeadSettings.restore(stored, files.name)
 
 
+def _unused_outside_encoder(
+    network: PretrainingBert, settings: HeadSettings | None, weights: dict[str, Tensor], naming: Naming, name: str
+) -> list[str]:
+    """The stored tensors that we do not read. One inside the encoder changes every output, so it is refused."""
+    family = family_of(network.config)
+    ours = list(network.state_dict())
+    used = {f"{family.decoder}.weight", f"{family.decoder}.bias", *map(family.naming(ENCODER).stored_name, ours)}
+    if settings:
+        with torch.device("meta"):
+            used.update(map(naming.stored_name, Head.new(network.bert, settings).network.state_dict()))
+    unused = unused_tensors(weights, used)
+
+    layers = network.config.num_hidden_layers
+    if naming.stored_name(f"bert.blocks.{layers}.contract.weight") in unused:
+        raise InputError(
+            f"{name} has more layers in its weights than the {layers} of its config. "
+            "Restore the config that was saved with them."
+        )
+    if inside := [tensor for tensor in unused if tensor.startswith(f"{family.prefix}.")]:
+        remedy = MERGE_ADAPTER if any(".lora_" in tensor for tensor in inside) else "Use another model."
+        raise InputError(
+            f"The encoder of {name} has an adapter or another part that bertsmith does not run: {listed(inside)}. "
+            f"{remedy}"
+        )
+    return unused
+
+
 def _load_weights(
     network: PretrainingBert, weights: dict[str, Tensor], naming: Naming, files: ModelFiles
 ) -> set[str]:
@@ -180,10 +219,6 @@ def _load_weights(
             f"{files.name} lacks the tensor {naming.stored_name(needed[0])}{others}. "
             "Restore or download its weights."
         )
-    layers = network.config.num_hidden_layers
-    if naming.stored_name(f"bert.blocks.{layers}.contract.weight") in weights:
-        warn(f"{files.name} has more layers than the {layers} of its config. They are left out.")
-
     lacking = set(filter(None, map(_optional_part, missing)))
     if family_of(network.config).has_untied_decoder(weights):
         warn(f"The masked-word head of {files.name} is not tied to its embeddings, as BERT's is. It is left out.")

@@ -85,7 +85,7 @@ def _bert_vocabulary(
     files: ModelFiles, stored: dict[str, Any], settings: TokenizerSettings, specials: Specials, cased: bool
 ) -> Vocabulary:
     config, normalizer = settings.config, stored.get("normalizer") or {}
-    lines = _lines(files, stored)
+    lines = _lines(files, stored, settings)
     added = {token["content"]: token["normalized"] for token in settings.added.values()}
     added |= {marker: False for marker in settings.extra_specials if marker in lines and marker not in added}
     vocabulary = Vocabulary(
@@ -97,8 +97,20 @@ def _bert_vocabulary(
         whitespace=_splits_on_spaces(stored),
         settings=settings.kept if settings.is_bert or settings.is_generic else {},
     )
+    _check_added_ids(files.name, vocabulary, settings)
     lowercase = config.get("do_lower_case", normalizer.get("lowercase"))
     return _settled(vocabulary, files.name, False if cased or vocabulary.whitespace else lowercase)
+
+
+def _check_added_ids(name: str, vocabulary: Vocabulary, settings: TokenizerSettings) -> None:
+    """An added token takes the next id after the lines, so a lost line would give it another's embedding."""
+    for index, token in settings.added.items():
+        found = vocabulary.ids.get(token["content"], -1)
+        if found >= len(vocabulary.lines) and found != index:
+            raise InputError(
+                f"The added token {token['content'][:80]!r} of {name} has the id {index:,}, and the vocabulary "
+                f"before it has {found:,} tokens. Restore the vocabulary that it was added to."
+            )
 
 
 def _splits_on_spaces(stored: dict[str, Any]) -> bool:
@@ -106,21 +118,27 @@ def _splits_on_spaces(stored: dict[str, Any]) -> bool:
     return stored.get("model", {}).get("type") == "WordLevel" and pattern == {"Regex": SPACES}
 
 
-def _lines(files: ModelFiles, stored: dict[str, Any]) -> tuple[str, ...]:
-    if path := files.find("vocab.txt"):
-        lines = read_token_lines(path)
-        _note_disagreement(files.name, lines, stored.get("model", {}).get("vocab"))
-        return lines
-    return Pipeline({"model": stored["model"]}).tokens()
+def _lines(files: ModelFiles, stored: dict[str, Any], settings: TokenizerSettings) -> tuple[str, ...]:
+    path = files.find("vocab.txt")
+    if path is None:
+        return Pipeline({"model": stored["model"]}).tokens()
+    lines = read_token_lines(path)
+    if stored_ids := stored.get("model", {}).get("vocab"):
+        added_ids = {token["content"]: index for index, token in settings.added.items()}
+        _check_agreement(files, added_ids | Vocabulary(lines).ids, added_ids | stored_ids)
+    return lines
 
 
-def _note_disagreement(name: str, lines: tuple[str, ...], stored_ids: dict[str, int] | None) -> None:
-    if not stored_ids:
+def _check_agreement(files: ModelFiles, ids: dict[str, int], stored_ids: dict[str, int]) -> None:
+    if ids == stored_ids:
         return
-    if differing := [token for token, index in Vocabulary(lines).ids.items() if stored_ids.get(token) != index]:
-        warn(
-            f"The vocab.txt and tokenizer.json of {name} disagree on {counted(len(differing), 'token')}, such as "
-            f"{differing[0]!r}. bertsmith reads the first and transformers the second. Delete the outdated one."
+    # Writers differ on the tokens that hold white space, which no text can have.
+    differing = sorted({token for token, _ in ids.items() ^ stored_ids.items() if token.split() == [token]})
+    if differing:
+        raise InputError(
+            f"The vocab.txt ({len(ids):,} tokens) and tokenizer.json ({len(stored_ids):,}) of {files.name} "
+            f"disagree on {counted(len(differing), 'token')}, such as {differing[0][:80]!r}. "
+            f"Delete the one that is cut short or outdated, in {files.folder / files.subfolder}."
         )
 
 

@@ -53,6 +53,11 @@ class Family:
         "num_hidden_layers": config.num_hidden_layers,
     }
 
+    @property
+    def prefix(self) -> str:
+        """Of the encoder's tensors, such as "bert"."""
+        return self.naming(ENCODER).stored_name("bert.embeddings.tokens").partition(".")[0]
+
     def naming(self, class_suffix: str, head_names: Names | None = None) -> "Naming":
         """`head_names` are those of a task's head, unless the family has its own."""
         names = {**self.names, **(head_names or {}), **self.names_by_class.get(class_suffix, {})}
@@ -62,7 +67,7 @@ class Family:
         """With one name for each tensor, however its writer spelled it."""
         naming = self.naming(ENCODER)
         tokens = naming.stored_name("bert.embeddings.tokens")
-        prefix = tokens.partition(".")[0]
+        prefix = self.prefix
         stored_names = (name if isinstance(name, str) else name.name for name in self.names.values())
         encoder_parts = {name.split(".")[1] for name in stored_names if name.startswith(f"{prefix}.")}
 

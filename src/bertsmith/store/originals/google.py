@@ -23,6 +23,7 @@ from bertsmith.store.originals.original import (
     warn_of_other_head,
 )
 from bertsmith.store.originals.tensor_bundle import read_index, read_small_file, read_tensors
+from bertsmith.store.unused import check_vocabulary_size
 from bertsmith.text.vocabulary import Vocabulary
 from bertsmith.text.vocabulary_files import read_vocabulary
 
@@ -59,11 +60,6 @@ def read_google_checkpoint(path: Path, vocabulary: Vocabulary | None) -> Origina
                 f"The vocabulary has {len(vocabulary.tokens):,} tokens, and {name} has only {config.vocab_size:,} "
                 "embedding rows. Give --vocab the one that it was trained with."
             )
-        if len(vocabulary.tokens) < config.vocab_size:
-            warn(
-                f"The vocabulary has {len(vocabulary.tokens):,} tokens, and {name} has {config.vocab_size:,} "
-                "embedding rows. Check that it is the one that the model was trained with."
-            )
 
         shapes = expected_shapes(config, name)
         ours_by_theirs = {_googles_name(ours): ours for ours in shapes}
@@ -82,6 +78,7 @@ def read_google_checkpoint(path: Path, vocabulary: Vocabulary | None) -> Origina
         for theirs, tensor in read_tensors(folder, {theirs: entries[theirs] for theirs in wanted}):
             tensors[wanted[theirs]] = (tensor.T if _is_transposed(theirs) else tensor).float().contiguous()
 
+    check_vocabulary_size(name, len(vocabulary.tokens), tensors["bert.embeddings.tokens"], config, is_json=False)
     heads = {head for head in (MASKED_WORD, NEXT_SENTENCE) if f"{head}." not in absent}
     if "bert.pooler." in absent:
         heads.discard(NEXT_SENTENCE)

@@ -97,9 +97,7 @@ class Pooling:
 def read_pooling(files: ModelFiles, hidden_size: int) -> Pooling:
     root = files.root
     if not root.find(MODULES_FILE):
-        # A frozen encoder of ours has prompts and no modules.
-        settings = root.settings(MODEL_SETTINGS_FILE) if root.find(RECORD_FILE) else {}
-        return Pooling(prompts=Prompts.read(settings, files.name))
+        return _without_modules(root)
     settings = root.settings(MODEL_SETTINGS_FILE)
     if settings.get("model_type") == "CrossEncoder" and len(root.modules()) == 1:
         return Pooling()
@@ -124,6 +122,24 @@ def read_pooling(files: ModelFiles, hidden_size: int) -> Pooling:
         prompts=Prompts.read(settings, files.name),
         lowercase=bool(text_settings(files).get("do_lower_case")),
     )
+
+
+def _without_modules(root: ModelFiles) -> Pooling:
+    """The mean, unless the folder shows that it has lost its list of modules."""
+    signs = [path.parent.name for path in sorted(root.folder.glob(f"[0-9]_*/{CONFIG_FILE}"))]
+    settings = root.settings(MODEL_SETTINGS_FILE) if (root.folder / MODEL_SETTINGS_FILE).is_file() else {}
+    if settings.get("model_type") == "CrossEncoder":
+        settings = {}
+    prompts = Prompts.read(settings, root.name)
+    # A frozen encoder of ours has prompts and no modules.
+    if (prompts or settings.get("truncate_dim")) and not root.find(RECORD_FILE):
+        signs.append(MODEL_SETTINGS_FILE)
+    if signs:
+        raise InputError(
+            f"{root.name} has {signs[0]} and no {MODULES_FILE}, which says how its vectors are pooled and "
+            f"whether they are normalised. Restore {MODULES_FILE}."
+        )
+    return Pooling(prompts=prompts)
 
 
 def _read_modules(root: ModelFiles, hidden_size: int) -> Pooling:
