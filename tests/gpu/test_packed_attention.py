@@ -10,12 +10,13 @@ import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 
-from bertsmith.kernels import gpu_attention
+import bertsmith
+from bertsmith.kernels import gpu_attention, grouped_attention
 from bertsmith.kernels.gpu_attention import PackedAttention, efficient_kernel, flash_kernel
 from bertsmith.nn import layout
 from bertsmith.nn.architecture import Architecture, BlockKind
 from bertsmith.nn.attention import PlainAttention
-from bertsmith.runtime import private
+from bertsmith.runtime import native, private
 from bertsmith.runtime.compiling import Compiled
 from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.tasks.objectives.pretraining import step_losses
@@ -23,6 +24,8 @@ from support.attention_operators import attention_operators_on_the_cpu
 from support.families import random_model
 from support.gpu import HAS_GPU, pretraining_on
 from support.oracle import open_ours, padded_inputs, random_batch, save_reference
+from support.samples import SPECK, story
+from support.tasks import QUICK, rows_for
 
 KERNELS = {"flash": flash_kernel, "efficient": efficient_kernel}
 
@@ -238,6 +241,34 @@ def test_padded_attention_avoids_cudnn_and_too_many_texts(monkeypatch):
     torch.testing.assert_close(got, (query @ key.mT / 8**0.5 + bias).softmax(-1) @ value, atol=1e-3, rtol=0)
     assert calls == [(65_535, False), (5, False)]
     assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_few_rows_train_where_attention_has_no_dropout_without_a_gradient(tmp_path, monkeypatch):
+    attend, frozen_calls = torch.nn.functional.scaled_dot_product_attention, []
+
+    def as_on_mps(query, key, value, bias=None, dropout=0.0):
+        if dropout and not (torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))):
+            raise NotImplementedError("scaled_dot_product_attention for MPS does not support dropout.")
+        return attend(query, key, value, bias, dropout)
+
+    def watched(query, key, value, bias, dropout):
+        frozen_calls.append(dropout > 0 and not query.requires_grad)
+        return gpu_attention.padded_gpu_kernel(query, key, value, bias, dropout)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", as_on_mps)
+    monkeypatch.setattr(grouped_attention, "cpu_training_kernel", watched)
+    start = bertsmith.pretrain(texts=story(4), output=tmp_path / "start", steps=1, **SPECK | {"layers": 3})
+    with native.using(None):
+        bertsmith.finetune(rows=rows_for("classify", 30), output=tmp_path / "tuned", model=start, steps=2, **QUICK)
+    assert any(frozen_calls)
+
+
+def test_padded_attention_with_dropout_is_that_of_pytorch():
+    query, key, value, bias = torch.randn(4, 3, 2, 8, 8, generator=torch.Generator().manual_seed(0))
+    with CPU.seeded(0):
+        expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, bias, 0.25)
+    with CPU.seeded(0):
+        torch.testing.assert_close(gpu_attention.padded_gpu_kernel(query, key, value, bias, 0.25), expected)
 
 
 def test_a_missing_compiler_is_said_once_and_stops_nothing(monkeypatch, caplog):

@@ -138,5 +138,9 @@ def padded_gpu_kernel(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | 
             own_bias = bias if bias is None or len(bias) == 1 else bias[texts]
             parts.append(padded_gpu_kernel(query[texts], key[texts], value[texts], own_bias, dropout))
         return torch.cat(parts)
+    if dropout and not query.is_cuda:  # on mps, PyTorch refuses dropout in a frozen block, which has no gradient
+        scores = query * query.shape[-1] ** -0.5 @ key.mT
+        weights = (scores if bias is None else scores + bias).softmax(-1)
+        return functional.dropout(weights, dropout) @ value
     with sdpa_kernel(_BACKENDS_WITHOUT_CUDNN):
         return functional.scaled_dot_product_attention(query, key, value, bias, dropout)
