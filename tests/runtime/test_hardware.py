@@ -1,10 +1,12 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 import bertsmith
 from bertsmith import InputError
 from bertsmith.nn.bert import Embeddings
-from bertsmith.runtime import hardware, native
+from bertsmith.runtime import hardware, native, ranks
 from bertsmith.runtime.hardware import CPU, Hardware
 from support.samples import SPECK, story
 
@@ -29,18 +31,20 @@ def test_seeding_leaves_the_callers_random_numbers_alone():
     assert torch.equal(torch.get_rng_state(), before)
 
 
-@pytest.mark.parametrize(("quota", "asked", "started"), [(2, None, [2]), (64, None, []), (2, "64", [])])
-def test_threads_stay_within_a_containers_quota_unless_the_user_sets_them(monkeypatch, quota, asked, started):
-    counts = []
-    monkeypatch.setenv("OMP_NUM_THREADS", asked or "")
-    if not asked:
-        monkeypatch.delenv("OMP_NUM_THREADS")
-    monkeypatch.setattr("joblib.cpu_count", lambda: quota)
-    monkeypatch.setattr("torch.get_num_threads", lambda: 64)
-    monkeypatch.setattr("torch.set_num_threads", counts.append)
-    hardware._keep_threads_within_quota.cache_clear()
-    Hardware.choose("cpu", "fp32")
-    assert counts == started
+@pytest.mark.parametrize(("has_nccl", "backend"), [(True, "nccl"), (False, "gloo")])
+def test_gpus_join_by_a_backend_that_the_build_has(monkeypatch, has_nccl, backend):
+    distributed = Mock(is_nccl_available=lambda: has_nccl, is_initialized=lambda: False, get_rank=lambda: 0)
+    monkeypatch.setattr(ranks, "distributed", distributed)
+    monkeypatch.setattr("torch.cuda.set_device", Mock())
+    monkeypatch.setattr("atexit.register", Mock())
+    ranks.join.__wrapped__(torch.device("cuda:0"))
+    distributed.init_process_group.assert_called_once_with(backend)
+
+
+def test_ranks_refuse_mps(monkeypatch):
+    monkeypatch.setattr(hardware, "launched_rank", lambda: 0)
+    with pytest.raises(InputError, match="without torchrun"):
+        Hardware.for_training("mps", "auto")
 
 
 def test_running_out_of_memory_says_what_to_change(trained, tmp_path, monkeypatch):

@@ -5,15 +5,14 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache
 from itertools import count
 
-import joblib
 import torch
 
 from bertsmith.errors import InputError, check_choice
 from bertsmith.notes import warn
 from bertsmith.runtime import native, private
+from bertsmith.runtime.container import keep_threads_within_quota, usable_memory
 from bertsmith.runtime.ranks import ALONE, Ranks, join, launched_rank
 
 PRECISIONS = {
@@ -49,7 +48,7 @@ class Hardware:
                 f"--precision {precision} needs bertsmith's CPU kernels, so the default precision is used instead."
             )
             precision = "auto"
-        _keep_threads_within_quota()
+        keep_threads_within_quota()
         if precision == "auto":
             return Hardware(found, _native_precision(found), is_auto=True)
         return Hardware(found, precision)
@@ -91,7 +90,7 @@ class Hardware:
         """The device's memory in bytes, where the system tells."""
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else None
+        return usable_memory()
 
     @contextmanager
     def within_memory(self, remedy: str) -> Iterator[None]:
@@ -131,13 +130,6 @@ class Hardware:
 
 
 CPU = Hardware(torch.device("cpu"), "fp32")
-
-
-@cache
-def _keep_threads_within_quota() -> None:
-    """PyTorch counts the host's cores, even in a container that may use two of them."""
-    if "OMP_NUM_THREADS" not in os.environ and (usable := joblib.cpu_count()) < torch.get_num_threads():
-        torch.set_num_threads(usable)
 
 
 def _find_device(name: str | None) -> torch.device:
@@ -183,6 +175,8 @@ def _device_of_this_rank(name: str | None) -> str | None:
             f"--device {asked} would put all of this machine's ranks on one GPU. Leave it out, and each takes its "
             "own. CUDA_VISIBLE_DEVICES chooses which."
         )
+    if asked == "mps":
+        raise InputError("Ranks cannot share gradients on mps. Train in one process, without torchrun.")
     if asked in ("auto", "cuda") and torch.cuda.is_available():
         return f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     return name

@@ -92,7 +92,8 @@ def join(device: torch.device) -> Ranks:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not distributed.is_initialized():
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        has_nccl = device.type == "cuda" and distributed.is_nccl_available()  # no build for Windows has it
+        distributed.init_process_group("nccl" if has_nccl else "gloo")
         atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
     control = distributed.new_group(backend="gloo", timeout=_PATIENCE)
     ranks = Ranks(distributed.get_rank(), distributed.get_world_size(), control)

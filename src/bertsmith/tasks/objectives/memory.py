@@ -58,8 +58,8 @@ def check_memory(config: BertConfig, length: int, hardware: Hardware) -> None:
     needed = least_bytes(config, length, hardware)
     if hardware.memory and needed > hardware.memory:
         raise InputError(
-            f"Training this model takes over {needed / 2**30:,.0f} GB, and the {hardware.device.type} has "
-            f"{hardware.memory / 2**30:.0f}. Choose a smaller --preset, --hidden, --layers or --max-length."
+            f"Training this model takes over {needed / 2**30:,.1f} GB, and the {hardware.device.type} has "
+            f"{hardware.memory / 2**30:.1f}. Choose a smaller --preset, --hidden, --layers or --max-length."
         )
 
 
@@ -78,11 +78,14 @@ def _tokens_that_fit(config: BertConfig, token_bytes: float, memory: int) -> int
 
 
 def finetuning_micro_batch_tokens(config: BertConfig, length: int, hardware: Hardware) -> int:
-    """It goes by a GPU's memory. A CPU gains nothing from large ones, so there it goes by the precision alone."""
+    """It goes by a GPU's memory. A CPU gains nothing from large ones, so there only a small memory counts."""
     if hardware.device.type == "cuda" and hardware.memory:
         fitting = _tokens_that_fit(config, activation_bytes(config, length, hardware.dtype), hardware.memory)
         return min(max(fitting, length), _GPU_MICRO_BATCH_TOKENS)
-    fitting = round(_FINETUNING_ACTIVATION_BYTES / activation_bytes(config, 0, hardware.dtype))
+    token_bytes = activation_bytes(config, 0, hardware.dtype)
+    fitting = round(_FINETUNING_ACTIVATION_BYTES / token_bytes)
+    if memory := hardware.memory:
+        fitting = min(fitting, _tokens_that_fit(config, token_bytes, memory))
     return min(max(fitting, 512), 8192)
 
 
