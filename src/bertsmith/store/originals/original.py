@@ -40,8 +40,8 @@ def expected_shapes(config: Architecture, name: str) -> dict[str, tuple[int, ...
     size = sum(parameter.nbytes for parameter in parameters.values())
     if CPU.memory and 2 * size > CPU.memory:
         raise InputError(
-            f"Converting {name} takes {2 * size / 2**30:,.0f} GB of memory, and this machine has "
-            f"{CPU.memory / 2**30:.0f}. Convert it on a larger one."
+            f"Converting {name} takes {2 * size / 2**30:,.1f} GB of memory, and this machine has "
+            f"{CPU.memory / 2**30:.1f}. Convert it on a larger one."
         )
     return {ours: tuple(parameter.shape) for ours, parameter in parameters.items()}
 
