@@ -21,9 +21,10 @@ def test_each_input_gets_its_own_answer_in_order_across_batches(model):
 
 
 def test_inputs_without_a_mask_keep_their_place_and_are_counted(model, caplog):
-    results = model.predict(["", "[MASK]", "no mask", "[MASK] [MASK]", " "])
-    assert [len(result["masks"]) for result in results] == [0, 1, 0, 2, 0]
-    assert "3 inputs were without a [MASK]" in caplog.text
+    results = model.predict(["", "[MASK]", "the barn", "[MASK] [MASK]", " "])
+    assert [result["masks"] and len(result["masks"]) for result in results] == [None, 1, [], 2, None]
+    assert "1 input was without a [MASK]" in caplog.text
+    assert "2 inputs were blank" in caplog.text
 
 
 def test_no_inputs(model):
@@ -66,4 +67,4 @@ def test_the_overlapped_order_of_a_gpu_gives_the_same_answers(model, monkeypatch
     monkeypatch.setattr(Engine, "_on_cuda", True)
     monkeypatch.setattr(Engine, "batch_tokens", 200)
     np.testing.assert_allclose(model.embed(texts), expected, atol=1e-5)
-    assert [len(result["masks"]) for result in model.predict(["", "[MASK] [MASK]", ""])] == [0, 2, 0]
+    assert [len(result["masks"]) for result in model.predict(["owl", "[MASK] [MASK]", "owl"])] == [0, 2, 0]

@@ -85,10 +85,11 @@ def test_a_vocabulary_in_another_encoding_is_refused(tmp_path):
         Tokenizer.load(write(tmp_path / "v.txt", "\n".join((*SPECIALS, "我")).encode("gbk")))
 
 
-def test_an_edit_to_only_one_of_the_files_is_reported(tmp_path, caplog):
+def test_an_edit_to_only_one_of_the_files_is_refused(tmp_path):
     write_vocabulary(tmp_path, load(tmp_path, "a", "[unused0]").vocabulary)
     Tokenizer.load(tmp_path)
-    assert "disagree" not in caplog.text
     write(tmp_path / "vocab.txt", "\n".join((*SPECIALS, "a", "covid")))
+    with pytest.raises(InputError, match="disagree on 2 tokens"):
+        Tokenizer.load(tmp_path)
+    (tmp_path / "tokenizer.json").unlink()
     assert Tokenizer.load(tmp_path).encode("covid") == [2, 6, 3]
-    assert "disagree on 1 token, such as 'covid'" in caplog.text

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from bertsmith.data.file_names import names_a_data_file
 from bertsmith.data.options import FORMATS, ReadOptions
 from bertsmith.errors import InputError
 
@@ -75,6 +76,8 @@ def typed_inputs(
         raise InputError("Give either texts or --input FILE.")
     if file is not None and pair is not None:
         raise InputError("--pair goes with a typed text. For a file, pass --text-column for each column.")
+    if texts and all(map(names_a_data_file, texts)):
+        raise InputError(f"{texts[0]} is the name of a file, and not a text. To read it, pass --input {texts[0]}.")
     others: dict[str, Any] = {}
     if pair is not None:
         others["pair"] = pair

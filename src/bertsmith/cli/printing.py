@@ -24,7 +24,8 @@ def plain(text: str) -> str:
 def print_prediction(given: Mapping[str, Any], result: Mapping[str, Any], all_scores: bool = False) -> None:
     shown = plain(" | ".join(given[side] for side in ("text", "pair") if side in given))
     print(shown if len(shown) <= 200 else f"{shown[:200]}...")
-    for line in _ranked_lines(result) if all_scores else _answer_lines(given, result):
+    is_ranked = all_scores and "reason" not in result
+    for line in _ranked_lines(result) if is_ranked else _answer_lines(given, result):
         print(f"  {plain(line)}")
 
 
@@ -40,6 +41,8 @@ def _ranked_lines(result: Mapping[str, Any]) -> list[str]:
 
 def _answer_lines(given: Mapping[str, Any], result: Mapping[str, Any]) -> list[str]:
     match result:
+        case {"reason": reason}:
+            return [f"(no answer) {reason}"]
         case {"masks": masks, "phrases": phrases}:
             return [_guesses(guesses, "token") for guesses in masks] + [_phrase(phrase) for phrase in phrases]
         case {"log_likelihood": total, "suspects": suspects, "tokens": tokens}:

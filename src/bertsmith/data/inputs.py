@@ -1,13 +1,15 @@
 """The inputs of `predict`, `embed` and `tokenize`: one for each line of plain text, or each row of a table."""
 
+import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bertsmith.data.file_names import names_a_data_file
 from bertsmith.data.files import data_files
 from bertsmith.data.formats.prose import WIKI_TAG, Prose
 from bertsmith.data.frames import is_frame, table_in_memory
@@ -20,6 +22,7 @@ from bertsmith.data.tables.roles import ColumnSchema, find_roles
 from bertsmith.data.tables.table import Row, Table
 from bertsmith.data.tables.text_tables import TextTable
 from bertsmith.disk.lines import read_lines
+from bertsmith.disk.paths import user_path
 from bertsmith.disk.stamps import Stamp
 from bertsmith.errors import InputError
 from bertsmith.notes import counted, note, warn
@@ -82,6 +85,10 @@ class InputFile:
             else:
                 yield Row(number, [text := line.removesuffix("\n")]), {"text": text}
 
+    def quietly(self) -> Iterator[dict[str, Any]]:
+        """For a look ahead, which does not say what it skips."""
+        return (given for _, given in self.rows(Counter()))
+
     def __iter__(self) -> Iterator[dict[str, Any]]:
         skipped: Counter[str] = Counter()
         yield from (given for _, given in self.rows(skipped))
@@ -119,18 +126,27 @@ def read_frame_inputs(frame: Any, options: ReadOptions, schema: ColumnSchema | N
     return _table_inputs(Path(table.name), None, table, options, schema)
 
 
-def given_in_python(inputs: Any, schema: ColumnSchema | None) -> Iterator[Any]:
-    """One input, many, or the rows of a data frame. The keys of dicts that are not read are named at the end."""
-    if is_frame(inputs):
-        try:
-            rows = read_frame_inputs(inputs, ReadOptions(), schema)
-        except InputError as error:
-            problem = " ".join(part for part in re.split(r"(?<=[.?]) ", str(error)) if "column=" not in part)
-            raise InputError(f'{problem} Give just the columns to read, as in frame[["text"]].') from None
-        yield from rows
-        return
+def given_in_python(inputs: Any, schema: ColumnSchema | None) -> Iterable[Any]:
+    """One input, many, or the rows of a data frame or of the file at a `Path`. A string is never opened."""
+    if isinstance(inputs, str) and names_a_data_file(inputs):
+        raise InputError(
+            f"{inputs!r} is the name of a file, and a string is taken as a text. To read the file, give "
+            f"Path({inputs!r}). For the name as a text, give it in a list."
+        )
+    if isinstance(inputs, os.PathLike):
+        return read_inputs(user_path(inputs), ReadOptions(), schema)
+    if not is_frame(inputs):
+        return _naming_unused_keys(listed(inputs))
+    try:
+        return read_frame_inputs(inputs, ReadOptions(), schema)
+    except InputError as error:
+        problem = " ".join(part for part in re.split(r"(?<=[.?]) ", str(error)) if "column=" not in part)
+        raise InputError(f'{problem} Give just the columns to read, as in frame[["text"]].') from None
+
+
+def _naming_unused_keys(inputs: Iterable[Any]) -> Iterator[Any]:
     unused: dict[str, None] = {}
-    for given in listed(inputs):
+    for given in inputs:
         unused |= dict.fromkeys(unused_keys(given))
         yield given
     if unused:

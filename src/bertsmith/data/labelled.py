@@ -12,6 +12,7 @@ from bertsmith.data.frames import Frame, files_or_rows, table_in_memory
 from bertsmith.data.labels.checks import check_outcome
 from bertsmith.data.labels.examples import Example, KnownLabels, Reader, listed_texts, reader_class
 from bertsmith.data.labels.tags import BIO
+from bertsmith.data.labels.types import type_of_labels
 from bertsmith.data.opening import in_its_own_form, open_data_file, open_files_as_one
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.retrieval.beir import BeirFolder
@@ -50,6 +51,7 @@ class Dataset:
     judgements: Judgements | None = None
     places: Sequence[Place] = ()  # of each labelled example, if the options ask to keep them
     rows_read: int = 0  # with a label or without
+    label_type: str = "str"  # of the labels as they were given in Python. A file's are strings
 
 
 def is_for_search(data: Dataset) -> bool:
@@ -91,7 +93,8 @@ def read_dataset(
         raise InputError("Give either files or rows=, and not both.")
     paths, rows = files_or_rows(data) if rows is None else (None, rows)
     if rows is not None:
-        return _read_table(in_its_own_form(table_in_memory(rows), options, schema, True), options, schema, known)
+        table_of_rows = in_its_own_form(table_in_memory(rows), options, schema, True)
+        return _read_table(table_of_rows, options, schema, known, keeps_types=True)
     if beir := BeirFolder.find(paths):
         raise InputError(
             f"{beir.folder} is a BEIR folder, which has queries and documents and no labels. "
@@ -148,7 +151,9 @@ def _has_a_label_column(table: Table) -> bool:
     return False
 
 
-def _read_table(table: Table, options: ReadOptions, schema: ColumnSchema, known: KnownLabels) -> Dataset:
+def _read_table(
+    table: Table, options: ReadOptions, schema: ColumnSchema, known: KnownLabels, keeps_types: bool = False
+) -> Dataset:
     skipped: Counter[str] = Counter()
     table = table.with_all_columns()
     rows = list(table.rows(skipped))
@@ -188,6 +193,8 @@ def _read_table(table: Table, options: ReadOptions, schema: ColumnSchema, known:
         label_names=reader.label_names,
     )
     dataset = Dataset(table.name, task, examples, layout, reader.scheme, reader.by_character, negatives)
+    if keeps_types and len(roles.labels) == 1 and not reader.label_names:
+        dataset = replace(dataset, label_type=type_of_labels(map(reader.cell, labelled_rows)))
     if not options.keeps_places:
         return dataset
     index_of = {id(row): index for index, row in enumerate(all_rows)}

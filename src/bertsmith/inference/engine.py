@@ -20,7 +20,16 @@ from bertsmith.runtime.transfer import Download
 from bertsmith.store.folder import TrainedBert
 from bertsmith.store.weights import is_finite
 from bertsmith.tasks.objectives.memory import inference_batch_tokens
-from bertsmith.tasks.protocol import Predictor, Result, Window, pack_windows, say_remarks, stepwise
+from bertsmith.tasks.protocol import (
+    Abstaining,
+    Predictor,
+    Result,
+    Window,
+    pack_windows,
+    say_remarks,
+    stepwise,
+    unanswered,
+)
 from bertsmith.text.counting import CountingTokenizer
 
 # On a CPU, a batch's largest tensor, that of the feed-forward network, should fit in the cache.
@@ -44,6 +53,17 @@ class Job:
     predictor: Predictor
     sides: Sequence[str]  # one text, or the two of a pair
     windows: list[Window]
+    reason: str | None = None  # why it gets no answer
+
+    @staticmethod
+    def of(
+        predictor: Predictor, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]
+    ) -> "Job":
+        windows = predictor.windows(sides, tokenizer, remarks)  # first, as it refuses an input of the wrong form
+        if isinstance(predictor, Abstaining) and (reason := predictor.why_no_answer(sides, tokenizer)):
+            remarks[unanswered(reason)] += 1
+            return Job(predictor, sides, [], reason)
+        return Job(predictor, sides, windows)
 
     def __post_init__(self) -> None:
         self.readings: list[Any] = [None] * len(self.windows)
@@ -57,6 +77,8 @@ class Job:
 
     def answering(self) -> Steps[Any]:
         """Computes the answer from the readings. A predictor may first ask for further windows to be run."""
+        if self.reason and isinstance(self.predictor, Abstaining):
+            return self.predictor.no_answer(self.reason)
         steps = stepwise(self.predictor.answer(self.sides, self.windows, self.readings))
         try:
             windows = next(steps)
@@ -95,8 +117,7 @@ def _jobs_for(
         return sides if choose(sides).takes_pieces else ()
 
     for sides in tokenizer.read_ahead(inputs, texts_to_tokenize):
-        predictor = choose(sides)
-        yield Job(predictor, sides, predictor.windows(sides, tokenizer, remarks))
+        yield Job.of(choose(sides), sides, tokenizer, remarks)
 
 
 def _next_jobs(jobs: Iterator[Job], wanted_tokens: int) -> list[Job]:

@@ -15,6 +15,7 @@ from bertsmith.tasks.pretrained.likelihood import Likelihood
 from bertsmith.tasks.pretrained.nearest_choice import NearestChoice
 from bertsmith.tasks.pretrained.next_sentence import NextSentence
 from bertsmith.tasks.protocol import Predictor
+from bertsmith.tasks.relevance import refuse_reranker
 from bertsmith.tasks.supervised.task import Task
 from bertsmith.tasks.table import task_class, task_of
 from bertsmith.tasks.text_options import TextOptions
@@ -57,6 +58,7 @@ class Predictors:
         @cache
         def nearest_choice() -> Predictor:
             refuse_setfit(self._files)
+            refuse_reranker(self._model)
             return NearestChoice(self._model, options)
 
         def choose(sides: Sequence[str]) -> Predictor:
@@ -85,6 +87,7 @@ class Predictors:
         if model.head and model.head.settings.name == task:
             return task_of(model)
         if gives_embeddings(task):
+            refuse_reranker(model)
             return task_class(task)(model, Head.new(model.network.bert, HeadSettings(task, model.positions)))
         raise InputError(
             f"{model.name} has no trained head for the task {task}. Train one with `bertsmith finetune`."

@@ -13,6 +13,7 @@ from bertsmith.indexing import Ints
 from bertsmith.nn.batch import PackedBatch, pack
 from bertsmith.notes import counted, warn
 from bertsmith.text.counting import CountingTokenizer
+from bertsmith.text.readability import BLANK, UNREADABLE
 from bertsmith.text.template import Template
 from bertsmith.text.windows import Span
 
@@ -138,6 +139,27 @@ class Predictor(Protocol):
         """The answer, or a `Stepwise` if that takes long or needs more windows read."""
 
 
+class Abstaining:
+    """A predictor that gives no answer to a blank or unreadable input. The engine then runs nothing for it."""
+
+    answer_keys: ClassVar[tuple[str, ...]]
+    # Whether a pair with one blank text has no answer. A classifier can do without a title.
+    needs_both_texts = True
+
+    def texts_to_read(self, sides: Sequence[str]) -> Sequence[str]:
+        """What of an input has to be readable."""
+        return sides
+
+    def why_no_answer(self, sides: Sequence[str], tokenizer: CountingTokenizer) -> str | None:
+        reasons = [tokenizer.why_unreadable(text) for text in self.texts_to_read(sides)]
+        if UNREADABLE in reasons:
+            return UNREADABLE
+        return BLANK if BLANK in reasons and (self.needs_both_texts or None not in reasons) else None
+
+    def no_answer(self, reason: str) -> Any:
+        return dict.fromkeys(self.answer_keys) | {"reason": reason}
+
+
 class JoinedText:
     """A text, or a pair with its separator, as one run of tokens for windows to slide over."""
 
@@ -167,6 +189,10 @@ class JoinedText:
 
 def read_in_windows(length: int) -> str:
     return f"longer than the window of {length} tokens, and read in windows"
+
+
+def unanswered(reason: str) -> str:
+    return f"{'blank' if reason == BLANK else 'unreadable with this vocabulary'}, and got no answer"
 
 
 def say_remarks(remarks: Counter[str], noun: str) -> None:

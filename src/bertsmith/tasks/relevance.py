@@ -1,5 +1,6 @@
 """How well a text answers a query. `Model.rerank`, `search --rerank` and the server all rank by this."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,14 +9,13 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from bertsmith.data.labels.values import is_flag, is_set
 from bertsmith.errors import InputError
 from bertsmith.retrieval.nearest import window_scores
 from bertsmith.store.folder import TrainedBert
-from bertsmith.store.head import HeadSettings
-from bertsmith.task_table import LabelKind, gives_embeddings
+from bertsmith.task_table import gives_embeddings
 from bertsmith.tasks.pretrained.passages import SearchEncoder
-from bertsmith.tasks.protocol import Window
+from bertsmith.tasks.protocol import Abstaining, Window
+from bertsmith.tasks.rerankers import is_reranker, logit_weights
 from bertsmith.tasks.supervised.task import Task, WholeText
 from bertsmith.tasks.table import task_of
 from bertsmith.tasks.text_options import PLAIN, TextOptions
@@ -29,24 +29,17 @@ class Score(NamedTuple):
     raw: float  # a cross-encoder's logit, or a sentence encoder's similarity
     shown: float  # the logit's sigmoid, or the similarity again
     window: int
+    reason: str | None = None  # why the text has no score, and so comes last
+
+    def given(self, raw: bool) -> float | None:
+        if self.reason:
+            return None
+        return self.raw if raw else self.shown
 
 
 def best_first(scores: Sequence[Score]) -> list[int]:
     """By the raw scores, because the sigmoid rounds large ones to the same number."""
     return sorted(range(len(scores)), key=lambda index: -scores[index].raw)
-
-
-def logit_weights(settings: HeadSettings) -> list[float] | None:
-    """What makes one logit of relevance from a cross-encoder's outputs. None for any other head."""
-    if settings.layout.sides == 1 or not settings.spec.problem_type:
-        return None
-    if settings.spec.label is LabelKind.NUMBER:
-        return [1.0]
-    flags = [label.removeprefix("LABEL_") for label in settings.labels]
-    if settings.spec.label is not LabelKind.CLASS or not all(map(is_flag, flags)):
-        return None
-    weights = [1.0 if is_set(flag) else -1.0 for flag in flags]
-    return weights if sorted(weights) == [-1, 1] else None
 
 
 def is_sentence_encoder(model: TrainedBert) -> bool:
@@ -57,7 +50,21 @@ def is_cross_encoder(model: TrainedBert) -> bool:
     return model.own_head is not None and logit_weights(model.own_head.settings) is not None
 
 
-class CrossEncoderRelevance:
+def refuse_reranker(model: TrainedBert) -> None:
+    """Wherever vectors are asked for. A reranker's are alike for any two texts."""
+    if model.own_head and is_reranker(model.own_head.settings):
+        raise InputError(
+            f"{model.name} is a reranker: it scores pairs, and gives no vectors that are fit for use. "
+            "Embed with a sentence encoder, such as sentence-transformers/all-MiniLM-L6-v2."
+        )
+
+
+class _Scoring(Abstaining):
+    def no_answer(self, reason: str) -> Score:
+        return Score(-math.inf, -math.inf, 0, reason)
+
+
+class CrossEncoderRelevance(_Scoring):
     """Reads the query and the text together. A prompt goes in front of the query."""
 
     takes_pieces: ClassVar[bool] = True
@@ -92,7 +99,7 @@ class CrossEncoderRelevance:
         return start, len(text) if last == len(sides[1]) else end
 
 
-class EncoderRelevance:
+class EncoderRelevance(_Scoring):
     """Embeds the query and the text apart, as `search` does."""
 
     takes_pieces: ClassVar[bool] = True

@@ -1,6 +1,5 @@
 """Which part of a prediction is given: nothing under `--min-score`, and only the `--top-k` best scores."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from heapq import nlargest
@@ -27,9 +26,10 @@ class Selection:
             check_range("--top-k", self.top_k, 1, MAX_LABELS)
 
     def __call__(self, sides: Sequence[str], result: dict[str, Any]) -> dict[str, Any]:
+        if "reason" in result:
+            return result
         if self.min_score is not None:
-            is_blank = not sides[0].strip()  # whose score can be high by chance
-            result = _above(math.inf if is_blank else self.min_score, result)
+            result = _above(self.min_score, result)
         if self.top_k is not None:
             result = _best(self.top_k, sides, result)
         return result
@@ -55,7 +55,10 @@ def _best(top_k: int, sides: Sequence[str], result: dict[str, Any]) -> dict[str,
         case {"scores": Mapping() as scores}:
             named = list(scores.items())
         case {"choice": _, "scores": scores}:
-            named = list(zip(sides[1:], scores, strict=True))  # a shorter list would lose their places
+            by_text: dict[str, float] = {}  # a shorter list would lose their places
+            for choice, score in zip(sides[1:], scores, strict=True):
+                by_text.setdefault(choice, score)
+            named = list(by_text.items())
         case _:
             raise InputError("--top-k is for the tasks classify, multilabel and choice.")
     best = dict(nlargest(top_k, named, lambda item: item[1]))

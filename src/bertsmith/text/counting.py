@@ -1,11 +1,12 @@
 """Counting the tokens that a vocabulary does not know, and naming the characters behind them."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import TypeVar
 
 from bertsmith.notes import counted, warn
+from bertsmith.text.readability import why_unreadable
 from bertsmith.text.spans import Spans
 from bertsmith.text.tokenizer import Tokenizer
 
@@ -23,6 +24,7 @@ class CountingTokenizer:
         self._tokenizer, self._names_culprits = tokenizer, names_culprits
         self._tokens = self._unknown = self._sampled = 0
         self._ready: dict[str, list[int]] = {}
+        self._recent: deque[tuple[str, list[int]]] = deque(maxlen=2)
         self._culprits: Counter[str] = Counter()
         self._is_unknown = cache(lambda character: tokenizer.unk_id in tokenizer.spans(character).ids)
 
@@ -57,7 +59,12 @@ class CountingTokenizer:
         self._count(text, spans.ids)
         return spans
 
+    def why_unreadable(self, text: str) -> str | None:
+        """It spares tokenizing a text again that was read ahead, or just before."""
+        return why_unreadable(self._tokenizer, text, self._ready.get(text) or dict(self._recent).get(text))
+
     def _count(self, text: str, ids: list[int]) -> None:
+        self._recent.append((text, ids))
         unknown_id = self._tokenizer.unk_id
         unknown = 0 if unknown_id is None else ids.count(unknown_id)
         self._tokens += len(ids)

@@ -74,7 +74,7 @@ def check_readable(tokenizer: Tokenizer, rows: Iterable[Sequence[str]], data: st
             if UNREADABLE in reasons:
                 unreadable += 1
                 example = example or row[reasons.index(UNREADABLE)]
-            elif None in reasons:
+            elif None in reasons or not row:
                 readable += 1
             else:
                 blank += 1

@@ -1,7 +1,7 @@
 """A model in memory, and what the workflows ask of it. `Model` adds the public methods."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy, deepcopy
 from functools import cache, partial
 from itertools import tee
@@ -9,7 +9,7 @@ from typing import Any, Self, cast
 
 import torch
 
-from bertsmith.data.inputs import sides_of
+from bertsmith.data.inputs import InputFile, sides_of, with_choices
 from bertsmith.data.sources import text_and_pair
 from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.disk.model_files import ModelFiles
@@ -26,8 +26,11 @@ from bertsmith.store.weights import weight_files
 from bertsmith.task_table import TASKS
 from bertsmith.tasks.predictors import Predictors
 from bertsmith.tasks.pretrained.embed import Embed, Vector
+from bertsmith.tasks.protocol import Abstaining
+from bertsmith.tasks.relevance import refuse_reranker
 from bertsmith.tasks.selection import Selection
 from bertsmith.tasks.text_options import PLAIN, TextOptions
+from bertsmith.text.readability import check_readable
 
 Input = str | Mapping[str, Any]
 
@@ -99,14 +102,33 @@ def predictor_choice(model: LoadedModel, task: str | None, options: TextOptions 
     return model._predictors.choice(task, options)
 
 
+def texts_to_read(
+    model: LoadedModel, inputs: Iterable[Input], task: str | None, choices: Sequence[str] | None
+) -> Iterator[Sequence[str]]:
+    """Of each input, what has to be readable for it to get an answer."""
+    choose = predictor_choice(model, task)
+    for given in inputs:
+        sides = sides_of(with_choices(given, choices))
+        predictor = choose(sides)
+        yield predictor.texts_to_read(sides) if isinstance(predictor, Abstaining) else sides
+
+
+def refuse_unreadable_file(
+    model: LoadedModel, file: InputFile, task: str | None, choices: Sequence[str] | None
+) -> None:
+    texts = texts_to_read(model, file.quietly(), task, choices)
+    check_readable(model.tokenizer, texts, str(file.path), model._bert.name)
+
+
 def stream_predictions(
     model: LoadedModel,
     inputs: Iterable[Input],
     task: str | None,
     options: TextOptions = PLAIN,
     selection: Selection = Selection(),  # noqa: B008 (immutable)
+    choices: Sequence[str] | None = None,
 ) -> Iterator[dict[str, Any]]:
-    asked, kept = tee(map(sides_of, inputs))
+    asked, kept = tee(sides_of(with_choices(given, choices)) for given in inputs)
     results = model._engine.answers(asked, predictor_choice(model, task, options))
     return (selection(next(kept), result) for result in results)
 
@@ -114,6 +136,9 @@ def stream_predictions(
 def stream_embeddings(
     model: LoadedModel, inputs: Iterable[Input], options: TextOptions = PLAIN
 ) -> Iterator[Vector]:
+    refuse_reranker(model._bert)
+    if isinstance(inputs, InputFile):
+        check_readable(model.tokenizer, map(text_and_pair, inputs.quietly()), str(inputs.path), model._bert.name)
     return model._engine.ask(map(text_and_pair, inputs), Embed.of(model._bert, options))
 
 

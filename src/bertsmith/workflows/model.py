@@ -5,14 +5,16 @@ from contextlib import suppress
 from copy import copy
 from functools import lru_cache
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 from typing import Any, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bertsmith.data.frames import Frame
-from bertsmith.data.inputs import given_in_python, sides_of, with_choices
+from bertsmith.data.inputs import InputFile, given_in_python, sides_of
 from bertsmith.data.labelled import Rows
+from bertsmith.data.labels.types import typed_labels, with_typed_labels
 from bertsmith.data.options import ColumnNames, ReadOptions
 from bertsmith.data.sources import Paths, Texts, is_one
 from bertsmith.disk.model_files import ModelFiles
@@ -38,6 +40,7 @@ from bertsmith.workflows.loaded import (
     LoadedModel,
     embedding_width,
     expected_input,
+    refuse_unreadable_file,
     stream_embeddings,
     stream_predictions,
 )
@@ -71,7 +74,7 @@ class Model(LoadedModel):
     @overload
     def predict(
         self,
-        inputs: Iterable[Input] | Frame,
+        inputs: Iterable[Input] | Frame | Path,
         *,
         task: str | None = None,
         choices: Sequence[str] | None = None,
@@ -84,7 +87,7 @@ class Model(LoadedModel):
 
     def predict(
         self,
-        inputs: Input | Iterable[Input] | Frame,
+        inputs: Input | Iterable[Input] | Frame | Path,
         *,
         task: str | None = None,
         choices: Sequence[str] | None = None,
@@ -97,7 +100,7 @@ class Model(LoadedModel):
         """Answers the model's task.
 
         Args:
-            inputs: A string, a dict of `text` with `pair` or `choices`, a list of those, or a data frame.
+            inputs: A string, a dict of `text` with `pair` or `choices`, a list of those, a data frame, or a `Path`.
             task: By default the model's own. A pre-trained model's is "fill", or "next" for a pair with no mask,
                 and it can do "likelihood". Any model can do "similarity".
             choices: The same choices for every input. A sentence encoder takes them as the names of labels.
@@ -109,17 +112,23 @@ class Model(LoadedModel):
 
         Returns:
             A `bertsmith.results.Prediction` for one input, and otherwise a list with one for each, in order.
+            For a blank or unreadable text its values are None, and `reason` says why.
         """
         options = TextOptions(truncate, prompt, prompt_name)
         selection = Selection(min_score, top_k)
         schema = expected_input(self, task) if choices is None else None
-        given = (with_choices(one, choices) for one in given_in_python(inputs, schema))
-        results = list(stream_predictions(self, given, task, options, selection))
+        given = given_in_python(inputs, schema)
+        if isinstance(given, InputFile):
+            refuse_unreadable_file(self, given, task, choices)
+        results = list(stream_predictions(self, given, task, options, selection, choices))
+        own = self._head.settings if self._head else None
+        if own and task in (None, own.name) and (values := typed_labels(own.labels, own.label_type)):
+            results = [with_typed_labels(result, values) for result in results]
         return results[0] if is_one(inputs) else results
 
     def embed(
         self,
-        inputs: Input | Iterable[Input] | Frame,
+        inputs: Input | Iterable[Input] | Frame | Path,
         *,
         truncate: bool = False,
         prompt: str | None = None,
@@ -128,13 +137,13 @@ class Model(LoadedModel):
         """Turns texts into vectors.
 
         Args:
-            inputs: A string, a dict of `text` with `pair`, a list of those, or a data frame.
+            inputs: A string, a dict of `text` with `pair`, a list of those, a data frame, or a file's `Path`.
             truncate: Cut a long text to the model's length, where by default it is read whole, in windows.
             prompt: Words to put in front of each text, such as "query: ". "" turns the model's default prompt off.
             prompt_name: The name of one of the prompts that the model declares, in place of `prompt`.
 
         Returns:
-            An array [H] for one input, and otherwise [N, H].
+            An array [H] for one input, and otherwise [N, H]. An unreadable text gets zeros.
         """
         options = TextOptions(truncate, prompt, prompt_name)
         row = np.dtype((np.float32, (embedding_width(self),)))

@@ -1,8 +1,8 @@
 """Answering the rows of a file, and saving them with their answers."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from itertools import tee
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,13 @@ from bertsmith.data.tables.table import Row, Table
 from bertsmith.notes import counted, note
 from bertsmith.tasks.selection import Selection
 from bertsmith.tasks.text_options import TextOptions
-from bertsmith.workflows.loaded import expected_input, stream_predictions
+from bertsmith.text.counting import CountingTokenizer
+from bertsmith.workflows.loaded import expected_input, refuse_unreadable_file, stream_predictions, texts_to_read
 from bertsmith.workflows.model import Model
 
 Given = dict[str, Any]
+# A table's columns are settled before its rows are answered. A longer one is not tokenized twice for that.
+_ROWS_CHECKED_AHEAD = 10_000
 
 
 def answer_rows(
@@ -33,6 +36,8 @@ def answer_rows(
 ) -> None:
     schema = None if choices else expected_input(model, task)
     file = read_inputs(inputs, reading, schema) if isinstance(inputs, Path) else None
+    if file:
+        refuse_unreadable_file(model, file, task, choices)
 
     def rows(skipped: Counter[str]) -> Iterator[tuple[Row, Given]]:
         if file:
@@ -56,4 +61,15 @@ def answer_rows(
         return
     table = file.data if file and isinstance(file.data, Table) else None
     saved = PredictionFile.plan(output, file.path if file else None, table, (row for row, _ in rows(Counter())))
-    note(f"Saved {counted(saved.write(answered()), 'row')} in {output}, as {saved.kind}.")
+    results = answered()
+    if _may_have_reasons(model, texts_to_read(model, (given for _, given in rows(Counter())), task, None)):
+        results = ((row, result | {"reason": result.get("reason")}) for row, result in results)
+    note(f"Saved {counted(saved.write(results), 'row')} in {output}, as {saved.kind}.")
+
+
+def _may_have_reasons(model: Model, rows: Iterator[Sequence[str]]) -> bool:
+    tokenizer = CountingTokenizer(model.tokenizer)
+    for texts in tokenizer.read_ahead(islice(rows, _ROWS_CHECKED_AHEAD), list):
+        if any(map(tokenizer.why_unreadable, texts)):
+            return True
+    return next(rows, None) is not None

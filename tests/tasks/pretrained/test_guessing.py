@@ -53,7 +53,7 @@ def test_each_token_is_scored_as_transformers_scores_it_masked(reference, pair):
 @given(st.lists(st.sampled_from(["the", "owl" + "s" * 9, "北", "😀", "[MASK]", "[MASK][MASK]"]), max_size=12))
 def test_at_any_length_every_token_is_scored_and_every_run_of_masks_is_a_phrase(reference, words):
     _, tokenizer, model = reference
-    text = " ".join(words)
+    text = " ".join([*words, *["the"] * (2 * len(words) + 1)])  # so that most words are known
     scored = model.predict(text, task="likelihood")["tokens"]
     assert [token["token"] for token in scored] == model.tokenizer.tokenize(text)["tokens"][1:-1]
     groups = itertools.groupby(tokenizer.tokenize(text), lambda token: token == "[MASK]")

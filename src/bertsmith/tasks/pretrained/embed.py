@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bertsmith.store.folder import TrainedBert
 from bertsmith.store.sbert.pooling import Pooling
-from bertsmith.tasks.protocol import JoinedText, Window, read_in_windows
+from bertsmith.tasks.protocol import Abstaining, JoinedText, Window, read_in_windows
 from bertsmith.tasks.text_options import PLAIN, TextOptions, TextPreparer
 from bertsmith.text.counting import CountingTokenizer
 from bertsmith.text.windows import Span, even_cuts
@@ -34,7 +34,7 @@ def similarities(function: str, firsts: NDArray[Any], seconds: NDArray[Any]) -> 
     return -torch.cdist(torch.tensor(firsts), torch.tensor(seconds), power).numpy()
 
 
-class Embed:
+class Embed(Abstaining):
     takes_pieces: ClassVar[bool] = True
 
     def __init__(self, model: TrainedBert, pooling: Pooling, length: int, options: TextOptions = PLAIN) -> None:
@@ -79,6 +79,14 @@ class Embed:
         if self._pooling.mode != "max":
             vector /= sum(rows for _, rows in readings)
         return self._pooling.finish(vector).numpy()
+
+    def texts_to_read(self, sides: Sequence[str]) -> Sequence[str]:
+        """A blank text keeps the vector that sentence-transformers gives it, which hides none of its words."""
+        return [side for side in sides if side.strip()]
+
+    def no_answer(self, reason: str) -> Vector:
+        """Zeros keep an array's rows in place, and are like no other vector."""
+        return np.zeros(self.width, np.float32)
 
     def _reduced(self, vectors: Tensor) -> Tensor:
         return vectors.amax(0) if self._pooling.mode == "max" else vectors.sum(0)

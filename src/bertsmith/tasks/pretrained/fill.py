@@ -15,7 +15,7 @@ from bertsmith.nn.batch import PackedBatch
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import TrainedBert
 from bertsmith.tasks.pretrained.guessing import GUESSES, Candidates, Guesser, Guesses
-from bertsmith.tasks.protocol import PAUSE, JoinedText, Stepwise, Window, read_in_windows
+from bertsmith.tasks.protocol import PAUSE, Abstaining, JoinedText, Stepwise, Window, read_in_windows
 from bertsmith.text.counting import CountingTokenizer
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.windows import overlapping
@@ -43,7 +43,9 @@ def pieces_with_masks(side: str, tokenizer: Tokenizer, counting: CountingTokeniz
     return ids
 
 
-class Fill:
+class Fill(Abstaining):
+    answer_keys = ("masks", "phrases")
+    needs_both_texts = False
     takes_pieces: ClassVar[bool] = False
 
     def __init__(self, model: TrainedBert, hardware: Hardware) -> None:
@@ -54,6 +56,11 @@ class Fill:
     def outputs(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
         return self._guesser.best_of_batch(batch, rows, _BEAMS)
 
+    def texts_to_read(self, sides: Sequence[str]) -> Sequence[str]:
+        """What stands around the masks. Masks alone ask what the model expects of any text."""
+        mask = mask_pattern(self._tokenizer)
+        return [rest for side in sides if (rest := mask.sub(" ", side)).strip() or rest == side]
+
     def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         template, mask_id = self._tokenizer.template, self._tokenizer.mask_id
         text = JoinedText(template, [pieces_with_masks(side, self._tokenizer, tokenizer) for side in sides])
@@ -62,7 +69,7 @@ class Fill:
         for span in spans:
             if rows := [text.row(span, place) for place in span.owned if text.ids[place] == mask_id]:
                 windows.append(text.window(span, rows))
-        remarks["without a [MASK] to fill"] += not windows
+        remarks["without a [MASK] to fill"] += not windows and bool(text.ids)
         remarks[read_in_windows(self._length)] += bool(windows) and len(spans) > 1
         sizes = [len(rows) for _, _, rows in self._adjacent(windows)]
         too_many = f"over {_LONGEST_PHRASE} masks in a row or over {_MOST_PHRASES} rows of them"

@@ -12,12 +12,13 @@ from bertsmith.errors import InputError
 from bertsmith.indexing import Ints
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.store.folder import NEXT_SENTENCE, TrainedBert
-from bertsmith.tasks.protocol import Window
+from bertsmith.tasks.protocol import Abstaining, Window
 from bertsmith.text.counting import CountingTokenizer
 from bertsmith.text.windows import trim_longer
 
 
-class NextSentence:
+class NextSentence(Abstaining):
+    answer_keys = ("label", "score", "scores")
     takes_pieces: ClassVar[bool] = True
 
     def __init__(self, model: TrainedBert) -> None:

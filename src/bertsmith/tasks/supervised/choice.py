@@ -10,10 +10,11 @@ from torch import Tensor
 from bertsmith.data.labels.examples import Example
 from bertsmith.errors import InputError
 from bertsmith.nn.task_bert import reduce_runs
-from bertsmith.tasks.claims import Claim, Judged, log_odds
+from bertsmith.tasks.claims import Claim, log_odds
 from bertsmith.tasks.metrics import confusion
 from bertsmith.tasks.protocol import Window, read_in_windows
 from bertsmith.tasks.supervised.task import (
+    NO_ANSWER,
     Ask,
     Floats,
     Report,
@@ -21,7 +22,7 @@ from bertsmith.tasks.supervised.task import (
     WholeText,
     constant_warning,
     loss_among_rows,
-    softmax,
+    softmax_of_distinct,
     targets,
 )
 from bertsmith.tasks.text_options import TextOptions
@@ -37,6 +38,10 @@ class Choice(WholeText):
 
     def take_options(self, options: TextOptions) -> None:
         options.refuse(self.settings.name)
+
+    def texts_to_read(self, sides: Sequence[str]) -> Sequence[str]:
+        """As one text, since a single ending may be no more than a name."""
+        return [" ".join(sides)]
 
     def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         if len(sides) < 3:
@@ -55,7 +60,8 @@ class Choice(WholeText):
 
     def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Floats]) -> dict[str, Any]:
         parts = [window.part for window in windows]
-        scores = softmax(np.bincount(parts, np.concatenate(readings)[:, 0]) / np.bincount(parts))
+        logits = np.bincount(parts, np.concatenate(readings)[:, 0]) / np.bincount(parts)
+        scores = softmax_of_distinct(logits, [ending.strip() for ending in sides[1:]])
         return {"choice": int(scores.argmax()), "scores": scores.tolist()}
 
     def as_label(self, answer: dict[str, Any]) -> int:
@@ -64,24 +70,19 @@ class Choice(WholeText):
     def in_words(self, label: int, sides: Sequence[str]) -> str:
         return sides[1 + label]
 
-    def judged(self, example: Example, answer: dict[str, Any]) -> Judged:
-        return super().judged(example, answer)._replace(score=max(answer["scores"]))
-
     def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
         choice = answer["choice"]
         name = f"{sides[1 + choice]} ({answer['scores'][choice]:.1%})"
         return [Claim.whole(name, lambda other: log_odds(other["scores"][choice]))]
 
-    def error(self, example: Example, answer: dict[str, Any]) -> float:
-        return 0.0 if answer["choice"] == example.label else max(answer["scores"])
-
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
         truths = [example.label for example in examples]
         guesses = [answer["choice"] for answer in self.answers(examples, ask)]
+        named = [str(guess) if guess >= 0 else NO_ANSWER for guess in guesses]
         ((commonest, count),) = Counter(truths).most_common(1)
         return {
             "metrics": {"accuracy": float(np.equal(truths, guesses).mean())},
             "baseline": {"name": f"always {commonest}", "metrics": {"accuracy": count / len(truths)}},
-            "confusion": confusion(zip(map(str, truths), map(str, guesses), strict=True)),
+            "confusion": confusion(zip(map(str, truths), named, strict=True)),
             "warnings": constant_warning(truths, guesses),
         }

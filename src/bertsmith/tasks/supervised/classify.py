@@ -21,6 +21,7 @@ from bertsmith.tasks.intervals import bootstrap, wilson
 from bertsmith.tasks.metrics import calibration_error, class_metrics, confusion, coverage, numbered, retrieval
 from bertsmith.tasks.protocol import Window
 from bertsmith.tasks.supervised.task import (
+    NO_ANSWER,
     Ask,
     Floats,
     Report,
@@ -57,7 +58,7 @@ class Classify(WholeText):
                 f"{data.name} has {len(labels):,} labels in {len(data.examples):,} rows, such as "
                 f"{labels[0][:40]!r}, which leaves nothing to learn. Check --label-column and --task."
             )
-        return {"labels": labels}
+        return {"labels": labels, "label_type": data.label_type}
 
     @staticmethod
     def classes(label: str) -> Sequence[str]:
@@ -87,7 +88,7 @@ class Classify(WholeText):
         return functional.cross_entropy(self.merged(outputs, examples), targets(examples, outputs), reduction="sum")
 
     def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Floats]) -> dict[str, Any]:
-        chances = softmax(self.merged_readings(readings))
+        chances = softmax(self.merged_readings(readings, sides))
         scores = dict(zip(self.settings.labels, chances.tolist(), strict=True))
         label = self.settings.labels[int(chances.argmax())]
         return {"label": label, "score": scores[label], "scores": scores}
@@ -99,9 +100,6 @@ class Classify(WholeText):
         label = answer["label"]
         return [Claim.whole(f"{label} ({answer['score']:.1%})", lambda other: log_odds(other["scores"][label]))]
 
-    def error(self, example: Example, answer: dict[str, Any]) -> float:
-        return 0.0 if answer["label"] == example.label else answer["score"]
-
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
         truths = [example.label for example in examples]
         answers = [(answer["label"], answer["score"]) for answer in self.answers(examples, ask)]
@@ -110,21 +108,26 @@ class Classify(WholeText):
         ((commonest, _),) = Counter(truths).most_common(1)
         true_ids, guessed_ids, constant_ids = numbered(truths, guesses, [commonest] * len(truths))
         right = true_ids == guessed_ids
+        unanswered = np.array([guess == NO_ANSWER for guess in guesses])
 
         def measure(rows: Ints) -> dict[str, float]:
             metrics = class_metrics(true_ids[rows], guessed_ids[rows])
+            if unanswered[rows].any():  # that is no label, and has no part in the mean over labels
+                count = len(np.union1d(true_ids[rows], guessed_ids[rows]))
+                metrics["macro_f1"] *= count / max(1, count - 1)
             return metrics | {"ece": calibration_error(scores[rows], right[rows])}
 
         metrics = measure(np.arange(len(truths)))
         baseline = class_metrics(true_ids, constant_ids)
         pairs = list(zip(truths, guesses, strict=True))
+        _, by_label = retrieval(([(truth,)], [(guess,)]) for truth, guess in pairs)
         return {
             "metrics": metrics,
             "intervals": bootstrap(measure, len(truths)) | {"accuracy": wilson(metrics["accuracy"], len(truths))},
             # The baseline is always certain, so its calibration error is its error rate.
             "baseline": {"name": f"always {commonest}", "metrics": baseline | {"ece": 1 - baseline["accuracy"]}},
             "coverage": coverage(scores, right),
-            "labels": retrieval(([(truth,)], [(guess,)]) for truth, guess in pairs)[1],
+            "labels": {label: own for label, own in by_label.items() if label != NO_ANSWER},
             "confusion": confusion(pairs),
             "warnings": constant_warning(truths, guesses),
         }

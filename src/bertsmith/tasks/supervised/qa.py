@@ -14,7 +14,7 @@ from bertsmith.data.formats.squad import Answer
 from bertsmith.data.labelled import Dataset
 from bertsmith.data.labels.examples import Example
 from bertsmith.errors import InputError
-from bertsmith.tasks.claims import Claim, Judged, Outcome, log_odds
+from bertsmith.tasks.claims import Claim, Outcome, log_odds
 from bertsmith.tasks.protocol import Window, read_in_windows
 from bertsmith.tasks.supervised import qa_scores
 from bertsmith.tasks.supervised.task import (
@@ -33,7 +33,6 @@ from bertsmith.text.windows import overlapping, trim_longer
 
 # A window's first row is its [CLS], which stands for "not in this window". The rest are its context.
 _NOT_HERE = (0, 0)
-_CHARACTERS_BEFORE_ANSWER = 200
 
 
 class QuestionAnswering(Task):
@@ -129,13 +128,6 @@ class QuestionAnswering(Task):
     def in_words(self, label: Sequence[Answer], sides: Sequence[str]) -> str:
         return " / ".join(dict.fromkeys(answer.text for answer in label)) or "no answer"
 
-    def judged(self, example: Example, answer: dict[str, Any]) -> Judged:
-        starts = [truth.start for truth in example.label if truth.start is not None] or [answer["start"] or 0]
-        question, context = example.texts
-        if starts[0] > _CHARACTERS_BEFORE_ANSWER:
-            context = "…" + context[starts[0] - _CHARACTERS_BEFORE_ANSWER :]
-        return super().judged(example, answer)._replace(texts=(question, context))
-
     def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
         edges = answer["start"], answer["end"]
 
@@ -151,15 +143,6 @@ class QuestionAnswering(Task):
 
         name = f"{answer['answer'] or 'no answer'} ({answer['score']:.1%})"
         return [Claim(name, strengths, span=(1, *edges) if answer["answer"] else None)]
-
-    def review(self, examples: Sequence[Example], ask: Ask) -> list[Judged]:
-        _, rule = _scoring(examples)
-        rows = []
-        for example, answer in zip(examples, self.answers(examples, ask), strict=True):
-            _, f1 = rule(answer["answer"] or "", [truth.text for truth in example.label])
-            error = answer["score"] * (1 - f1)
-            rows.append(self.judged(example, answer)._replace(error=error, right=not error))
-        return rows
 
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
         scoring, rule = _scoring(examples)

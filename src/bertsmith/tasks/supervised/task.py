@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import cache
+from statistics import fmean
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -24,8 +26,10 @@ from bertsmith.nn.task_bert import reduce_runs
 from bertsmith.runtime.transfer import to_device
 from bertsmith.store.folder import TrainedBert
 from bertsmith.store.head import Head, HeadSettings
-from bertsmith.tasks.claims import Claim, Judged
-from bertsmith.tasks.protocol import Predictor, Stepwise, Window, read_in_windows
+from bertsmith.task_table import LabelKind, gives_embeddings
+from bertsmith.tasks.claims import Claim
+from bertsmith.tasks.protocol import Abstaining, Predictor, Stepwise, Window, read_in_windows
+from bertsmith.tasks.rerankers import is_reranker, learned_mean, logit_weights
 from bertsmith.tasks.text_options import PLAIN, TextOptions, TextPreparer
 from bertsmith.text.counting import CountingTokenizer
 from bertsmith.text.windows import paired_cuts
@@ -35,6 +39,7 @@ Floats = NDArray[np.float32]
 Ask = Callable[[Iterable[Sequence[str]], Predictor], Iterator[Any]]
 # `metrics`, `baseline`, any `warnings`, and whatever else shows how a model did.
 Report = dict[str, Any]
+NO_ANSWER = "(no answer)"
 
 
 class TrainingExample(NamedTuple):
@@ -45,7 +50,7 @@ class TrainingExample(NamedTuple):
     weight: int = 1  # how many answers that term sums over
 
 
-class Task(ABC):
+class Task(Abstaining, ABC):
     """A predictor that can also be taught and scored."""
 
     headline: ClassVar[tuple[str, ...]]  # the metric that picks the best epoch, as `Best` takes it
@@ -107,7 +112,7 @@ class Task(ABC):
         """Rows that have these alike must not be on both sides of a split."""
         return example.texts
 
-    def start(self, examples: Sequence[TrainingExample], new_outputs: list[int]) -> None:  # noqa: B027 (optional)
+    def start(self, examples: Sequence[TrainingExample], new_outputs: list[int]) -> None:
         """Readies the head for these examples."""
 
     def prior(self, examples: Sequence[TrainingExample]) -> tuple[NDArray[Any], float]:
@@ -126,6 +131,29 @@ class Task(ABC):
     def windows(
         self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]
     ) -> list[Window]: ...
+
+    def texts_to_read(self, sides: Sequence[str]) -> Sequence[str]:
+        if self.settings.by_character and self.tokenizer.vocabulary.whitespace:
+            return [" ".join(side) for side in sides]
+        return sides
+
+    def no_answer(self, reason: str) -> dict[str, Any]:
+        return dict.fromkeys(self._stand_in()) | {"reason": reason}
+
+    def _stand_in(self) -> dict[str, Any]:
+        """What a row with no answer is scored by: an answer that is wrong, or that finds nothing."""
+        if gives_embeddings(self.settings.task):
+            return {"similarity": 0.0}
+        scores = dict.fromkeys(self.settings.labels, 0.0)
+        stand_ins: dict[LabelKind, dict[str, Any]] = {
+            LabelKind.CLASS: {"label": NO_ANSWER, "score": 0.0, "scores": scores},
+            LabelKind.LABEL_SET: {"labels": [], "scores": scores},
+            LabelKind.NUMBER: {"value": 0.0},
+            LabelKind.CHOICE: {"choice": -1, "scores": [0.0]},
+            LabelKind.ENTITIES: {"entities": []},
+            LabelKind.ANSWERS: {"answer": None, "start": None, "end": None, "score": 0.0},
+        }
+        return stand_ins.get(self.settings.spec.label, {})
 
     def read(self, vectors: Tensor) -> Any:
         return vectors.cpu().numpy()
@@ -161,26 +189,13 @@ class Task(ABC):
         digits = 7 if abs(label) >= 1000 else 4
         return f"{label:.{digits}g}"
 
-    def judged(self, example: Example, answer: dict[str, Any]) -> Judged:
-        truth, guess = (self.in_words(label, example.texts) for label in (example.label, self.as_label(answer)))
-        return Judged(example.texts, truth, guess, answer.get("score"))
-
     @abstractmethod
     def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
         """What the answer says. `explain` finds the words that each claim rests on."""
 
     def error(self, example: Example, answer: dict[str, Any]) -> float:
-        """The row's `Judged.error`."""
+        """0 for a right answer."""
         return float(self.as_label(answer) != example.label)
-
-    def review(self, examples: Sequence[Example], ask: Ask) -> list[Judged]:
-        """The rows with their answers, for the report. No answer is kept, as each may be large."""
-        rows = []
-        for example, answer in zip(examples, self.answers(examples, ask), strict=True):
-            error = self.error(example, answer)
-            right = None if isinstance(self.as_label(answer), float) else not error
-            rows.append(self.judged(example, answer)._replace(error=error, right=right))
-        return rows
 
     @abstractmethod
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
@@ -194,7 +209,14 @@ class Task(ABC):
         return self.evaluate(examples, ask)
 
     def answers(self, examples: Sequence[Example], ask: Ask) -> Iterator[dict[str, Any]]:
-        return ask((example.texts for example in examples), self)
+        """For scoring. A row with no answer keeps its `reason`, and is a mistake, or the baseline's number."""
+        mean_label = cache(lambda: fmean(example.label or 0 for example in examples))
+        for answer in ask((example.texts for example in examples), self):
+            if "reason" in answer:
+                answer |= self._stand_in()
+                if "value" in answer:
+                    answer["value"] = mean_label()
+            yield answer
 
 
 class WholeText(Task):
@@ -204,20 +226,21 @@ class WholeText(Task):
 
     def __init__(self, model: TrainedBert, head: Head) -> None:
         super().__init__(model, head)
+        self.needs_both_texts = is_reranker(self.settings)
         self.take_options(PLAIN)
 
     def take_options(self, options: TextOptions) -> None:
         self.prepare = TextPreparer(self.model, self.model.cross_encoder.prompts, self.settings.length, options)
 
     def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
-        wanted = self.settings.layout.sides
+        # Only a cross-encoder declares an activation.
+        wanted = self.settings.layout.sides or (2 if self.model.cross_encoder.activation else None)
         if len(sides) > 2 or wanted not in (None, len(sides)):
             remedy = "Give the second with --pair, or in a second column." if wanted == 2 else "Give just one."
             raise InputError(f"{self.model.name} takes {'pairs of' if wanted == 2 else 'single'} texts. {remedy}")
         prompt, pieces = self.prepare(sides, tokenizer, remarks)
         windows = self.pieced(pieces, prompt)
         remarks[read_in_windows(self.settings.length)] += len(windows) > 1
-        remarks["blank, and an answer for no text means nothing"] += not any(map(str.strip, sides))
         return windows
 
     def pieced(self, sides: list[list[int]], prompt: Sequence[int] = ()) -> list[Window]:
@@ -244,10 +267,12 @@ class WholeText(Task):
     def merged(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
         return reduce_runs(outputs, [len(example.windows) for example in examples], self.merge)
 
-    def merged_readings(self, readings: list[Floats]) -> NDArray[np.float64]:
+    def merged_readings(self, readings: list[Floats], sides: Sequence[str] = ()) -> NDArray[np.float64]:
         logits = np.concatenate(readings, dtype=np.float64)
         if len(logits) == 1:
             return logits[0]
+        if len(sides) == 2 and (weights := logit_weights(self.settings)) and not learned_mean(self.settings):
+            return logits[(logits @ weights).argmax()]  # a document is as relevant as its best window
         return logits.max(0) if self.merge == "amax" else logits.mean(0)
 
 
@@ -264,6 +289,13 @@ def loss_among_rows(logits: Tensor, lengths: list[int], right_rows: Tensor) -> T
 def softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
     powers = np.exp(logits - logits.max(-1, keepdims=True), dtype=np.float64)
     return powers / powers.sum(-1, keepdims=True)
+
+
+def softmax_of_distinct(logits: NDArray[Any], choices: Sequence[str]) -> NDArray[np.float64]:
+    """A repeated choice has its whole score where it first stands, and 0 after that."""
+    firsts = {choice: index for index, choice in reversed(list(enumerate(choices)))}
+    is_first = [firsts[choice] == index for index, choice in enumerate(choices)]
+    return softmax(np.where(is_first, logits, -np.inf))
 
 
 @torch.no_grad()
