@@ -3,7 +3,8 @@
     python benchmarks/typos.py DATA
 
 An English slip drops a letter of a word, or swaps two. A Chinese one puts another hanzi of the text in a hanzi's
-place, drawn by frequency. Each sentence is also scored as it was, to count false alarms.
+place, drawn by frequency. Each sentence is also scored as it was, and without its final punctuation, to count false
+alarms.
 """
 
 import argparse
@@ -44,10 +45,14 @@ def measure(data: Path, language: str, count: int) -> list[float]:
     for sentence in sentences:
         word = random.choice(list(unit.finditer(sentence)))
         typo = sentence[: word.start()] + slipped(word[0], others, random) + sentence[word.end() :]
-        found, clean = (answer["suspects"] for answer in model.predict([typo, sentence], task="likelihood"))
+        unclosed = re.sub(r"\W+$", "", sentence)
+        answers = model.predict([typo, sentence, unclosed], task="likelihood")
+        found, clean, of_unclosed = (answer["suspects"] or [] for answer in answers)
         hits = [suspect["start"] <= word.start() < suspect["end"] for suspect in found]
         first = bool(hits) and hits[0]
-        outcomes.append((any(hits), first, first and found[0]["suggestions"][0]["token"] == word[0], bool(clean)))
+        corrected = first and found[0]["suggestions"][0]["token"] == word[0]
+        last_word = any(suspect["end"] == len(unclosed) for suspect in of_unclosed)
+        outcomes.append((any(hits), first, corrected, not all(hits), bool(clean), last_word))
     return list(map(fmean, zip(*outcomes, strict=True)))
 
 
@@ -55,10 +60,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--sentences", type=int, default=200)
+    parser.add_argument("--language", choices=LANGUAGES, action="append")
     arguments = parser.parse_args()
     logging.getLogger("bertsmith").disabled = True
-    print("| | A suspect | The first suspect | First, and corrected | Clean, with a suspect |\n" + "|---" * 5 + "|")
-    for language in LANGUAGES:
+    print("| | A suspect | The first suspect | First, and corrected | Another word is a suspect ", end="")
+    print("| Clean, with a suspect | Unclosed, with its last word a suspect |\n" + "|---" * 7 + "|")
+    for language in arguments.language or LANGUAGES:
         shares = measure(arguments.data, language, arguments.sentences)
         print(f"| {language} | {' | '.join(f'{share:.0%}' for share in shares)} |", flush=True)
 
