@@ -7,15 +7,27 @@ KERNELS := $(wildcard src/bertsmith/kernels/c/*.[ch] src/bertsmith/kernels/c/set
 OLDEST_TESTS ?= tests/cli/test_commands.py tests/corpus/test_words.py tests/data tests/disk tests/runtime/test_streams.py \
 	tests/nn tests/serve/test_app.py tests/test_stored.py tests/text tests/training/test_display.py \
 	tests/workflows/test_export.py tests/workflows/test_pretrain.py
+# What they assert depends on how well a model has learned.
+TESTS ?= tests/cli/test_task_commands.py tests/inference/test_optimize.py tests/nn/test_further_positions.py \
+	tests/report tests/runs/test_verdict.py tests/serve/test_page.py tests/store/test_convert.py \
+	tests/tasks/pretrained tests/tasks/supervised tests/test_public_api.py tests/test_task_table.py \
+	tests/test_tutorial.py tests/training/test_loop.py tests/workflows
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-install test-oldest test-torch lint
+.PHONY: demo test test-steady test-install test-oldest test-torch lint
 
 demo: .venv/installed
 	@$(BIN)/bertsmith demo
 	@echo "(Run \`source $(BIN)/activate\` first, to put bertsmith on your PATH.)"
 
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST)
+
+# For an x86 processor. With avx2, `auto` trains in fp32 and answers in int16.
+test-steady: .venv/installed-dev
+	BERTSMITH_KERNELS=avx2 $(PYTEST) --seed 1 $(TESTS)
+	BERTSMITH_KERNELS=torch $(PYTEST) --seed 2 --auto-precision fp32 $(TESTS)
+	$(PYTEST) --seed 3 --auto-precision bf16 $(TESTS)
 
 test-install:
 	$(PYTHON) .ci/check_install.py

@@ -9,6 +9,7 @@ import bertsmith
 from support.outside import program
 from support.samples import story
 from support.tasks import QUICK, rows_for
+from support.training import varied_training
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 settings.register_profile(
@@ -20,6 +21,17 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--seed", type=int, default=0, help="draw other first weights, dropout and orders of rows")
+    parser.addoption("--auto-precision", choices=["fp32", "bf16"], help="as on a CPU without or with bf16")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _varied_training(pytestconfig):
+    with varied_training(pytestconfig.getoption("seed"), pytestconfig.getoption("auto_precision")):
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,10 +1,12 @@
-"""Stopping a run part of the way."""
+"""Stopping a run part of the way, and varying how runs train."""
 
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 
+from bertsmith.runtime import hardware
 from bertsmith.training.loop import Trainer
 
 
@@ -19,4 +21,22 @@ def interrupted_after(steps):
         step(trainer)
 
     with patch.object(Trainer, "step", stopping), pytest.raises(KeyboardInterrupt):
+        yield
+
+
+@contextmanager
+def varied_training(seed, auto_precision):
+    """Runs of this process draw other random numbers, under the seeds that they name, and `auto` is as given."""
+    seeded, default_rng = hardware.Hardware.seeded, np.random.default_rng
+
+    def other_rng(given=None):
+        # The orders and masks of a run are seeded by a list. A test's own data, seeded by a number, stays as it is.
+        return default_rng([seed, *given] if isinstance(given, list) else given)
+
+    with pytest.MonkeyPatch.context() as varied:
+        if seed:
+            varied.setattr(hardware.Hardware, "seeded", lambda self, given: seeded(self, given ^ seed))
+            varied.setattr(np.random, "default_rng", other_rng)
+        if auto_precision:
+            varied.setattr(hardware, "_native_precision", lambda device: auto_precision)
         yield
