@@ -4,6 +4,7 @@ python benchmarks/unreadable.py ../shared/data [MODEL_OR_VOCABULARY ...]
 """
 
 import argparse
+import re
 from pathlib import Path
 
 from bertsmith.data.labelled import read_dataset
@@ -33,12 +34,17 @@ def texts_of(folder: Path, patterns: tuple[str, ...]) -> list[str]:
     return list(texts)
 
 
+def is_mostly_hanzi(text: str) -> bool:
+    return len(re.findall("[\u4e00-\u9fff]", text)) > len(re.findall("[A-Za-z]", text))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("vocabularies", nargs="*", default=VOCABULARIES)
     arguments = parser.parse_args()
     languages = {"English": texts_of(arguments.data, ENGLISH), "Chinese": texts_of(arguments.data, CHINESE)}
+    languages["Chinese"] = list(filter(is_mostly_hanzi, languages["Chinese"]))
     for name in arguments.vocabularies:
         tokenizer = Tokenizer.load(name)
         for language, texts in languages.items():
