@@ -1,10 +1,10 @@
 """Any number of labels for a text or a pair."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, cycle
 from statistics import fmean
 from typing import Any
 
@@ -19,7 +19,7 @@ from bertsmith.data.labels.values import in_order, spellings
 from bertsmith.errors import InputError
 from bertsmith.indexing import Ints
 from bertsmith.runtime.transfer import to_device
-from bertsmith.tasks.claims import Claim, Judged, log_odds
+from bertsmith.tasks.claims import Claim, log_odds
 from bertsmith.tasks.intervals import Intervals, bootstrap
 from bertsmith.tasks.metrics import macro_f1, numbered, retrieval
 from bertsmith.tasks.protocol import Window
@@ -37,6 +37,8 @@ from bertsmith.tasks.supervised.task import (
 _CANDIDATES = np.arange(2, 99) / 100
 # A threshold that is fitted to fewer true rows than this is noise, and the label takes the common one.
 _FEWEST_FOR_OWN_THRESHOLD = 20
+_FEWEST_TO_CHANGE_THRESHOLDS = 10  # validation rows, for those of a starting model
+_FOLDS = 5
 
 
 def threshold_levels(scores: NDArray[np.float64]) -> NDArray[np.intp]:
@@ -78,6 +80,8 @@ class Multilabel(WholeText):
     merge = "amax"
     probe_penalty = 0.1
     gives_probabilities = True
+    _starting_thresholds: Sequence[float] = ()
+    _untrained: Collection[int] = ()  # labels of the starting model that no training row has
 
     @staticmethod
     def normalised(data: Dataset, known: Sequence[str]) -> Dataset:
@@ -90,7 +94,7 @@ class Multilabel(WholeText):
         labels = in_order({label for example in data.examples for label in example.label})
         if not labels:
             raise InputError(f"No row of {data.name} has a label. Check --label-column.")
-        return {"labels": labels}
+        return {"labels": labels, "label_type": data.label_type}
 
     @staticmethod
     def classes(label: Sequence[str]) -> Sequence[str]:
@@ -118,6 +122,9 @@ class Multilabel(WholeText):
 
     def start(self, examples: Sequence[TrainingExample], new_outputs: list[int]) -> None:
         start_biases(self.head, new_outputs, self.prior(examples)[0])
+        self._starting_thresholds = self.settings.thresholds
+        trained = {number for example in examples for number in example.target}
+        self._untrained = set(self._numbers.values()) - trained
 
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
         marks = to_device(self._marked([example.target for example in examples]), outputs.device, outputs.dtype)
@@ -135,45 +142,45 @@ class Multilabel(WholeText):
         return [self.settings.labels[number] for number in sorted(chosen, key=lambda number: -scores[number])]
 
     def validate(self, examples: Sequence[Example], ask: Ask) -> Report:
+        """Keeps the thresholds that all the rows give, but scores each fold of them with those of the others."""
+        if self._starting_thresholds and len(examples) < _FEWEST_TO_CHANGE_THRESHOLDS:
+            return self.evaluate(examples, ask)
         # A table of rows by labels would take gigabytes. Only scores that reach a candidate are kept.
         names = self.settings.labels
-        counts = np.zeros((len(names), len(_CANDIDATES) + 1), dtype=np.int64)
+        counts = np.zeros((_FOLDS, len(names), len(_CANDIDATES) + 1), dtype=np.int32)
         true_counts = np.zeros_like(counts)
         contenders = []
-        for example, answer in zip(examples, self.answers(examples, ask), strict=True):
+        for row, (example, answer) in enumerate(zip(examples, self.answers(examples, ask), strict=True)):
             scores = np.fromiter(answer["scores"].values(), np.float64)
             numbers = np.flatnonzero(scores >= _CANDIDATES[0])
             levels = threshold_levels(scores[numbers])
-            counts[numbers, levels] += 1
+            counts[row % _FOLDS, numbers, levels] += 1
             truths = self.target(example.label)
-            true_counts[truths, threshold_levels(scores[truths])] += 1
+            true_counts[row % _FOLDS, truths, threshold_levels(scores[truths])] += 1
             contenders.append((numbers.astype(np.int32), levels.astype(np.uint8)))
-        common = best_threshold(counts.sum(0), true_counts.sum(0))
-        thresholds = [
-            best_threshold(own, true) if true.sum() >= _FEWEST_FOR_OWN_THRESHOLD else common
+        total, true_total = counts.sum(0), true_counts.sum(0)
+        self.head.settings = replace(self.settings, thresholds=self._thresholds(total, true_total).tolist())
+        needed = [
+            threshold_levels(self._thresholds(total - own, true_total - true))
             for own, true in zip(counts, true_counts, strict=True)
         ]
-        self.head.settings = replace(self.settings, thresholds=thresholds)
-        needed = threshold_levels(np.array(thresholds))
-        chosen = (numbers[levels >= needed[numbers]] for numbers, levels in contenders)
-        report = self._report(examples, [[names[number] for number in numbers] for numbers in chosen])
-        report["warnings"].append(
-            "The thresholds were chosen on these same rows, so new rows will score a little lower."
-        )
-        return report
+        chosen = (numbers[levels >= fold[numbers]] for (numbers, levels), fold in zip(contenders, cycle(needed)))
+        return self._report(examples, [[names[number] for number in numbers] for numbers in chosen])
+
+    def _thresholds(self, counts: NDArray[np.int64], true_counts: NDArray[np.int64]) -> NDArray[np.float64]:
+        """From each label's counts of scores by level: of all rows, and of those that have the label."""
+        thresholds = np.full(len(counts), best_threshold(counts.sum(0), true_counts.sum(0)))
+        for label in np.flatnonzero(true_counts.sum(1) >= _FEWEST_FOR_OWN_THRESHOLD):
+            thresholds[label] = best_threshold(counts[label], true_counts[label])
+        for label in self._untrained:
+            thresholds[label] = self._starting_thresholds[label] if self._starting_thresholds else 0.5
+        return thresholds
 
     def as_label(self, answer: dict[str, Any]) -> tuple[str, ...]:
         return tuple(answer["labels"])
 
     def in_words(self, label: Sequence[str], sides: Sequence[str]) -> str:
         return ", ".join(label) or "no label"
-
-    def judged(self, example: Example, answer: dict[str, Any]) -> Judged:
-        truth, guess = (
-            self.in_words([f"{label} ({answer['scores'].get(label, 0):.0%})" for label in labels], ())
-            for labels in (example.label, answer["labels"])
-        )
-        return Judged(example.texts, truth, guess, None)
 
     def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
         scores = answer["scores"]
