@@ -1,5 +1,6 @@
 """Numbers as people write them: with a unit, a decimal comma, or marks between the thousands."""
 
+import math
 import re
 from collections.abc import Collection, Iterable
 from unicodedata import normalize
@@ -77,8 +78,13 @@ def parse_number(cell: str, marks: Collection[str]) -> float:
     if is_flag(cell):
         return flag_value(cell)
     readings = _readings(cell)
-    if not readings or not all(abs(value) < _LARGEST for value in readings.values()):
+    if not readings or not all(map(math.isfinite, readings.values())):
         raise InputError(f"the label {cell[:40]!r} is not a number. Correct it, or empty the cell to skip the row.")
+    if any(abs(value) >= _LARGEST for value in readings.values()):
+        raise InputError(
+            f"the label {cell[:40]!r} is too large for a model's 32-bit numbers. Correct it, or scale all the "
+            f"labels to under {_LARGEST:g}."
+        )
     if len(set(readings.values())) == 1:
         return next(iter(readings.values()))
     if len(marks) == 1:
