@@ -40,6 +40,12 @@ def test_the_trivial_baseline_is_the_rival_where_it_is_the_better_one():
     assert 'clearly better than the baseline "always 7" (4.000)' in of_evaluation(report, ("-rmse",))
 
 
+@pytest.mark.parametrize(("task", "chance"), [("classify", 0.5), ("multilabel", 0.667)])
+def test_a_coin_is_not_praised_for_beating_a_constant(task, chance):
+    report = run_with(chance, task=task, labels=by_label(heads=(100, 200), tails=(100, 200)))
+    assert f"within the noise of guessing ({chance:.3f})" in of_evaluation(report, HEADLINE)
+
+
 def test_a_tagger_is_compared_with_a_look_up_and_its_labels_are_types_of_entity():
     report = {"task": "tag", "rows": 50, "metrics": {"f1": 0.022}, "intervals": {"f1": [0.01, 0.04]}}
     report |= {"baseline": {"name": "no entities", "metrics": {"f1": 0}}, "lexical": {"f1": 0.5}}

@@ -5,6 +5,7 @@ Each piece of advice is one that benchmarks/advice.py has measured to help.
 """
 
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from bertsmith.data.labels.tags import entities_of
@@ -68,15 +69,26 @@ def _measured(report: Report, name: str) -> str:
     return text
 
 
+def _chance_macro_f1(report: Report) -> float:
+    """The most that guessing can expect, which is more than a constant label scores."""
+    fractions = [scores["support"] / report["rows"] for scores in report["labels"].values() if scores["support"]]
+    if label_kind(report["task"]) is LabelKind.CLASS:
+        return 1 / len(fractions)  # by guessing each label as often as it occurs
+    return fmean([2 * fraction / (1 + fraction) for fraction in fractions] or [0])  # by giving every label
+
+
 def _baseline(report: Report, headline: tuple[str, ...]) -> tuple[str, Mapping[str, float]]:
-    """The better of the two. To beat the other one says nothing more, and sounds like praise."""
+    """The best of them. To beat the others says nothing more, and sounds like praise."""
     name = _lead_metric(report, headline)
-    trivial = report["baseline"]["metrics"]
-    lexical = report.get("lexical")
-    if lexical and metric(name, headline).gain(lexical[name], trivial[name]) >= 0:
+    baselines = []
+    if report.get("lexical"):
         what = "a look-up of known entities" if lexical_name(report) == "look-up" else "TF-IDF"
-        return what + (" cross-validated on these rows" if "lexical_folds" in report else ""), lexical
-    return f'the baseline "{shortened(report["baseline"]["name"], 50)}"', trivial
+        how = " cross-validated on these rows" if "lexical_folds" in report else ""
+        baselines.append((what + how, report["lexical"]))
+    if name == "macro_f1" and "labels" in report:
+        baselines.append(("guessing", {name: _chance_macro_f1(report)}))
+    baselines.append((f'the baseline "{shortened(report["baseline"]["name"], 50)}"', report["baseline"]["metrics"]))
+    return max(baselines, key=lambda baseline: metric(name, headline).gain(baseline[1][name], 0))
 
 
 def _baseline_standing(report: Report, headline: tuple[str, ...]) -> int:
