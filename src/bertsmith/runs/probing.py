@@ -22,7 +22,7 @@ from bertsmith.store.head import Head, HeadSettings
 from bertsmith.store.pooling_layer import storable_pooling
 from bertsmith.store.sbert.cross_encoder import SCORE_RANGES
 from bertsmith.task_table import HeadKind, LabelKind
-from bertsmith.tasks.calibration import Calibration, fit_calibration, label_counts, uncalibrated
+from bertsmith.tasks.calibration import Calibration, fit_calibration, is_skewed, label_counts, uncalibrated
 from bertsmith.tasks.intervals import standard_error, with_intervals
 from bertsmith.tasks.metric_table import metric
 from bertsmith.tasks.probe import LinearLayer, Readings, TokenizedRow, fit_probe, tokenized
@@ -35,6 +35,7 @@ _SAMPLE_ROWS = 5000
 _SAMPLE_TOKENS = 200_000
 _SAMPLE_ROWS_A_LABEL = 10
 _NAME_REPEATS = 2
+_RARE_ROWS = 10
 # A head starts this far from chance towards certainty on its training rows, so that they still have much to teach.
 _STARTING_CONFIDENCE = 0.3
 _MULTILABEL_SOFTENING = 0.5
@@ -219,6 +220,8 @@ def deliver(
     name = deciding_metric(tuned.report, task.headline)
     tuned_value, frozen_value = tuned.report["metrics"][name], frozen.report["metrics"][name]
     noise = standard_error(frozen.report["intervals"][name]) if name in frozen.report["intervals"] else 0
+    if task.settings.spec.label is LabelKind.CLASS and is_skewed(probe.counts) and probe.counts.min() < _RARE_ROWS:
+        noise = 0  # a label of a few rows makes the noise wide, and the probe usually knows such a label better
     # Only the starting model's head knows a label that has no training row.
     is_probe = bool(probe.counts.all()) and metric(name, task.headline).gain(frozen_value, tuned_value) > noise
     chosen = frozen if is_probe else tuned

@@ -43,6 +43,10 @@ def label_counts(task: Task, examples: Iterable[Example]) -> Tensor:
     return torch.tensor([counts[name] for name in task.settings.labels], dtype=torch.float32)
 
 
+def is_skewed(counts: Tensor) -> bool:
+    return bool(len(counts) and counts.max() > _EVEN_RATIO * counts.min())
+
+
 def _rarity(counts: Tensor) -> Tensor:
     """The shift that evens out the labels (Menon et al., 2021). One with no row counts as the rarest."""
     logs = counts.clamp(min=counts[counts > 0].min()).log()
@@ -72,11 +76,10 @@ def fit_calibration(task: Task, logits: Readings, counts: Tensor, balance: float
     values = task.merged(known.values, examples)
     truths = targets(examples, values)
     held_out_counts = torch.bincount(truths, minlength=len(counts))
-    is_skewed = counts.max() > _EVEN_RATIO * counts.min()
     # Counts that lack a label are not those that the head learned from, and rows that lack the common labels
     # cannot show what a shift costs.
     is_measurable = counts.all() and counts[held_out_counts > 0].sum() > counts.sum() / 2
-    if not (is_skewed and is_measurable):
+    if not (is_skewed(counts) and is_measurable):
         given = uncalibrated(task, counts, balance)
         scale, _ = _HeldOutRows(truths, torch.ones(len(truths))).fit(values)
         return Calibration(scale, given.shift, {"temperature": 1 / scale} | given.report)
