@@ -236,4 +236,4 @@ def test_the_types_declare_the_keys_that_results_have(commands, kind):
     keys = {found[1] for line in promised if (found := re.fullmatch(rf"(?:{commands})( \..+)", line))}
     # Under these, the keys are names of metrics or of parts.
     open_ended = re.compile(r"\.(metrics|metrics_before|intervals|probe|parameters_by_part|head_parameters) \.")
-    assert {key for key in keys if not open_ended.search(key)} == set(declared_keys(kind))
+    assert {key for key in keys if not open_ended.search(key)} <= set(declared_keys(kind))

@@ -13,6 +13,8 @@ from bertsmith.text.vocabulary import Vocabulary
 # A vocabulary knows a script if it has this many different pieces in it, or this fraction of all its tokens.
 # English ones have up to 313 in hanzi, and multilingual BERT has 122 in Burmese, its smallest script.
 _ENOUGH_HANZI, _ENOUGH_PIECES, _ENOUGH_FRACTION = 1000, 100, 0.01
+# A smaller vocabulary is little more than an alphabet, and does not show which languages its model has read.
+_FEWEST_TOKENS = 1000
 
 
 @cache
@@ -41,7 +43,8 @@ class Scripts:
         return foreign
 
     def _has_enough_pieces(self, script: str | None) -> bool:
-        if script in (None, "LATIN"):  # names and abbreviations are in Latin letters in every language
+        # Names and abbreviations are in Latin letters in every language.
+        if script in (None, "LATIN") or self._size < _FEWEST_TOKENS:
             return True
         enough = min(_ENOUGH_HANZI if script == "CJK" else _ENOUGH_PIECES, _ENOUGH_FRACTION * self._size)
         pieces = set()
