@@ -3,14 +3,20 @@ import datetime
 import gzip
 import json
 import zipfile
+from collections import Counter
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 import xlsxwriter
+from hypothesis import given
+from hypothesis import strategies as st
 from python_calamine import CalamineWorkbook
 
+from bertsmith.data.opening import open_data_file
+from bertsmith.data.options import ReadOptions
 from bertsmith.data.predictions import PredictionFile
+from bertsmith.data.tables.cells import as_text
 from bertsmith.data.tables.table import Row
 from support.commands import call
 from support.samples import write
@@ -62,7 +68,7 @@ def test_excel_keeps_its_types_and_gets_no_formula(predict, tmp_path):
         sheet.write_row(0, 0, ["text", "day", "price", "remark"])
         sheet.write_row(1, 0, [OWL, day, 2.5, "=1+1"])
     output = predict(tmp_path / "in.xlsx", "out.xlsx")
-    assert CalamineWorkbook.from_path(output).get_sheet_by_index(0).to_python()[1][:5] == [
+    assert CalamineWorkbook.from_path(output).get_sheet_by_index(0, load_merged_cells=False).to_python()[1][:5] == [
         OWL,
         day,
         2.5,
@@ -88,10 +94,49 @@ def test_no_header_cell_or_label_becomes_a_formula(tmp_path, name):
     expected = [[*names, "predicted_label"], *([*risky, *map(str, tame), label] for label in risky)]
     if name == "out.xlsx":
         assert b"<f" not in zipfile.ZipFile(path).read("xl/worksheets/sheet1.xml")
-        assert CalamineWorkbook.from_path(path).get_sheet_by_index(0).to_python() == expected
+        assert (
+            CalamineWorkbook.from_path(path).get_sheet_by_index(0, load_merged_cells=False).to_python() == expected
+        )
     else:
         guarded = [["'" * (cell in risky + names[:-4]) + cell for cell in row] for row in expected]
         assert cells(path, "," if name == "out.csv" else "\t") == guarded
+
+
+def saved_cells(path, texts):
+    rows = [(Row(n, [], {"text": "owl", "cell": text}), {"label": "x"}) for n, text in enumerate(texts)]
+    PredictionFile.plan(path, None, None, (row for row, _ in rows)).write(rows)
+    return [row[1] for row in cells(path, "," if path.suffix == ".csv" else "\t")[1:]]
+
+
+def test_a_signed_number_stays_a_number_and_a_sum_is_guarded(tmp_path):
+    numbers = ["-5%", "-1,200.50", "+3.5", "-1.200,50", "-$4", "-1e-3", "+12 %"]
+    formulas = ["-5%+A1", "-1+1", "+44 20 7946 0000", "-1,200.50*cmd|x", "=5", "@5", "-$A$1", "+ve"]
+    assert saved_cells(tmp_path / "out.csv", numbers + formulas) == numbers + [f"'{text}" for text in formulas]
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.tsv"])
+@given(texts=st.lists(st.text("'=+-@＝ \t5%ve,", max_size=5), min_size=1, max_size=20))
+def test_every_cell_reads_back_as_it_was(tmp_path, name, texts):
+    written = saved_cells(tmp_path / name, ["plain", *texts])
+    assert not any(cell.lstrip()[:1] in ("=", "@", "＝") and len(cell.lstrip()) > 1 for cell in written)
+    table = open_data_file(tmp_path / name, ReadOptions(header=True))
+    if not any(text.startswith(" ") for text in texts):  # those may be taken for padding
+        assert [row.cells[1] for row in table.rows(Counter())] == ["plain", *texts]
+
+
+def test_labels_with_a_sign_are_the_same_labels_in_a_saved_table(tmp_path):
+    saved_cells(tmp_path / "out.csv", ["+ve", "-ve", "'tis", "+ve"])
+    table = open_data_file(tmp_path / "out.csv", ReadOptions(header=True))
+    assert [row.cells[1] for row in table.rows(Counter())] == ["+ve", "-ve", "'tis", "+ve"]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "xlsx", "parquet"])
+def test_a_row_may_have_no_labels_at_all(tmp_path, suffix):
+    answers = [{"labels": None, "score": None, "reason": "Blank."}, {"labels": ["a"], "score": 0.5, "reason": None}]
+    rows = [(Row(1, [], {"text": "owl"}), answer) for answer in answers]
+    PredictionFile.plan(path := tmp_path / f"out.{suffix}", None, None, (row for row, _ in rows)).write(rows)
+    found = [list(map(as_text, row.cells[2:])) for row in open_data_file(path, ReadOptions()).rows(Counter())]
+    assert found == [["", "Blank."], ["0.5", ""]]
 
 
 def test_parquet_keeps_its_schema(predict, tmp_path):

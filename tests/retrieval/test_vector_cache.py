@@ -7,7 +7,7 @@ import pytest
 from bertsmith import InputError
 from bertsmith.data.retrieval.documents import Documents
 from bertsmith.retrieval import vector_cache
-from bertsmith.retrieval.vector_cache import VectorCache
+from bertsmith.retrieval.vector_cache import index_of
 from support.samples import write
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -29,7 +29,7 @@ def indexed(texts, fails_at=None):
             embedded.append(text)
             yield vectors_of(text)
 
-    blocks = list(VectorCache("model", 3).index(Documents.of_texts("texts", texts), embed).blocks())
+    blocks = list(index_of(Documents.of_texts("texts", texts), "model", 3, embed).blocks())
     assert np.concatenate([block.windows for block in blocks]).tolist() == list(map(len, texts))
     np.testing.assert_array_equal(
         np.concatenate([block.vectors for block in blocks]), np.concatenate(list(map(vectors_of, texts)))
@@ -55,7 +55,7 @@ def test_an_interrupted_run_keeps_what_it_had_written(monkeypatch):
 
 @pytest.mark.parametrize(
     ("file", "change", "lost"),
-    [("vectors", -1, ["cat"]), ("vectors", 7, []), ("texts", -1, ["cat"]), ("texts", 24, []), ("texts", 5, [])],
+    [("vectors", -1, ["cat"]), ("vectors", 7, []), ("texts", -1, ["cat"]), ("texts", 48, []), ("texts", 5, [])],
 )
 def test_a_file_that_a_crash_cut_or_padded_costs_only_its_end(cache, file, change, lost):
     indexed(["owl", "cat"])
@@ -64,6 +64,28 @@ def test_a_file_that_a_crash_cut_or_padded_costs_only_its_end(cache, file, chang
         opened.truncate(path.stat().st_size + change)
     assert indexed(["owl", "cat", "hen"]) == [*lost, "hen"]
     assert indexed(["hen", "cat"]) == []
+
+
+@pytest.mark.parametrize("file", ["vectors", "texts"])
+def test_any_flipped_bit_costs_one_text(cache, file):
+    indexed(["o", "ca"])
+    (folder,) = cache.glob("vectors-*")
+    sound = {name: (folder / name).read_bytes() for name in ("vectors", "texts")}
+    for bit in range(8 * len(sound[file])):
+        for name, content in sound.items():
+            flipped = int.from_bytes(content, "little") ^ (name == file) << bit
+            (folder / name).write_bytes(flipped.to_bytes(len(content), "little"))
+        assert len(indexed(["o", "ca"])) == 1
+    assert indexed(["o", "ca"]) == []
+
+
+def test_an_entry_that_has_outgrown_the_cache_on_old_texts_starts_anew(cache, monkeypatch):
+    monkeypatch.setenv("BERTSMITH_CACHE_GB", "0.000001")
+    texts = [f"text {number}" for number in range(20)]
+    indexed(texts)
+    assert indexed(texts) == []
+    assert indexed(["owl"]) == ["owl"]
+    assert sum(path.stat().st_size for path in cache.glob("*/[a-z]*")) < 100
 
 
 def test_writers_take_turns():

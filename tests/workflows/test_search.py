@@ -4,6 +4,7 @@ import csv
 import json
 import pickle
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -18,8 +19,10 @@ from bertsmith import InputError
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.retrieval.beir import read_qrels
 from bertsmith.serve.app import create_app
+from bertsmith.tasks.text_options import TextOptions
+from bertsmith.workflows.search import searcher_for
 from support.beir import random_texts, write_beir
-from support.commands import call
+from support.commands import call, spawn
 from support.samples import write
 from support.sbert import save_cross_encoder, save_encoder
 
@@ -102,7 +105,7 @@ def test_only_new_texts_are_embedded_and_only_by_the_same_model(encoder, tmp_pat
     write(path, "\n".join(["the owl", *DOCUMENTS[:20]]))
     assert len(model.search("owl", path, top_k=99)["hits"]) == 21
     assert embeddings_logged(caplog) == ["Embedding 1 document; the cache has 20 more."]
-    assert len(list(cache.glob("documents-*/rows.jsonl"))) == 1
+    assert len(list(cache.glob("documents-*"))) == 1
 
     model.search("owl", path, document_prompt="")
     ours(save_encoder(tmp_path / "other", mode="max", prompts=PROMPTS)).search("owl", path)
@@ -110,6 +113,116 @@ def test_only_new_texts_are_embedded_and_only_by_the_same_model(encoder, tmp_pat
     model.search("owl", path, document_prompt="")
     assert embeddings_logged(caplog) == ["Embedding 21 documents."] * 3
     assert pickle.loads(pickle.dumps(model)).search("owl", DOCUMENTS[:20]) == first
+
+
+def cache_holds(cache, text):
+    return any(text.encode() in path.read_bytes() for path in cache.rglob("*") if path.is_file())
+
+
+ANSWERS = ["plain", 'two\r\nlines, "quoted"', "", "=1+1", "鸟", "secret-4711"]
+
+
+@pytest.mark.parametrize("held_bytes", [0, 2**20])
+@pytest.mark.parametrize(
+    "name", ["a.csv", "a.tsv", "a.csv.gz", "cr.csv", "utf-16.csv", "gbk.csv", "a.jsonl", "a.json", "a.parquet"]
+)
+def test_fields_come_from_the_source_and_never_reach_the_cache(
+    encoder, tmp_path, cache, monkeypatch, name, held_bytes
+):
+    monkeypatch.setattr("bertsmith.data.retrieval.documents._MOST_BYTES_HELD", held_bytes)
+    frame = pd.DataFrame(
+        {"text": ["owl", "cat", "dog", " ", "hen", "bee", "owl"], "answer": [*ANSWERS[:3], "x", *ANSWERS[3:]]}
+    )
+    path = tmp_path / name
+    encoding = {"utf-16.csv": "utf-16", "gbk.csv": "gbk"}.get(name)
+    if "json" in name:
+        frame.to_json(path, orient="records", lines=name.endswith("l"))
+    elif name == "a.parquet":
+        frame.to_parquet(path, row_group_size=3)
+    else:
+        end = "\r" if name == "cr.csv" else "\r\n"
+        frame.to_csv(
+            path,
+            sep="\t" if "tsv" in name else ",",
+            index=False,
+            encoding=encoding or "utf-8-sig",
+            lineterminator=end,
+        )
+    for _ in ("cold", "warm"):
+        model = ours(encoder)
+        hits = model.search("owl", path, encoding=encoding)["hits"]
+        assert [hit["fields"]["answer"] for hit in sorted(hits, key=lambda hit: hit["row"])] == ANSWERS
+        assert model.search("owl", path, encoding=encoding, top_k=2)["hits"] == hits[:2]
+    assert cache_holds(cache, "hen") and not cache_holds(cache, "secret-4711")
+
+
+def test_each_table_of_a_folder_gives_its_own_fields(encoder, tmp_path):
+    first = write(tmp_path / "docs" / "a.csv", "text,answer\nthe owl,one\n\n\nthe cat,two\n")
+    second = write(tmp_path / "docs" / "b.csv", "text\nthe dog\n")
+    third = write(tmp_path / "docs" / "c.jsonl", '\n{"text": "the hen", "n": 3}')
+    hits = ours(encoder).search("owl", tmp_path / "docs")["hits"]
+    assert {hit["row"]: hit["fields"] for hit in hits} == {
+        0: {"file": str(first), "answer": "one"},
+        1: {"file": str(first), "answer": "two"},
+        2: {"file": str(second)},
+        3: {"file": str(third), "n": 3},
+    }
+
+
+def test_what_was_cached_of_a_deleted_file_goes_and_of_a_renamed_one_stays(encoder, tmp_path, cache, caplog):
+    model = ours(encoder)
+    path = write(tmp_path / "docs" / "a.txt", "the owl hunts mice\nthe cat")
+    archive = Path(shutil.make_archive(tmp_path / "docs", "zip", tmp_path / "docs"))
+    model.search("owl", path)
+    path = path.rename(tmp_path / "b.txt")
+    model.search("owl", path)
+    model.search("owl", archive)
+    assert embeddings_logged(caplog) == ["Embedding 2 documents."]
+    path.unlink()
+    archive.unlink()
+    model.search("owl", write(tmp_path / "other.txt", "the hen"))
+    assert not cache_holds(cache, "hunts mice") and len(list(cache.iterdir())) == 2
+
+
+def test_a_search_goes_on_while_its_file_is_edited_and_searched_again(encoder, tmp_path):
+    path = write(tmp_path / "faq.csv", FAQ)
+    first = searcher_for(ours(encoder), path, ReadOptions(), TextOptions())
+    before = list(first.search(["owl"], 5))
+    write(path, "id,question,answer\n1,the hen,new\n")
+    assert spawn("search", encoder, path, "owl", "--json").json["hits"][0]["fields"]["answer"] == "new"
+    assert list(first.search(["owl"], 5)) == before
+
+
+def test_damage_to_any_file_of_the_cache_is_mended(encoder, tmp_path, cache):
+    path = write(tmp_path / "faq.csv", FAQ)
+    expected = ours(encoder).search("owl", path)["hits"]
+    files = [file for file in cache.rglob("*") if file.is_file() and file.stat().st_size]
+    assert len(files) == 8
+    for file in files:
+        size = file.stat().st_size
+        with file.open("r+b") as opened:
+            opened.seek(size - min(size, 8) if file.name != "texts" else 4)
+            opened.write(np.float32("nan").tobytes())
+        hits = ours(encoder).search("owl", path)["hits"]
+        assert hits == [hit | {"score": pytest.approx(hit["score"], abs=1e-5)} for hit in expected]
+
+
+def test_text_that_the_model_cannot_read_neither_finds_nor_is_found(encoder, cross_encoder, tmp_path):
+    model, foreign = ours(encoder), ["Привет мир", "Где моя посылка"]
+    documents = ["the owl", foreign[0], "the cat"]
+    for rerank in (None, cross_encoder):
+        found, blank, unreadable = model.search(["owl", " ", foreign[1]], documents, rerank=rerank)
+        assert sorted(hit["row"] for hit in found["hits"]) == [0, 2] and "reason" not in found
+        assert blank["hits"] == unreadable["hits"] == []
+        assert "blank" in blank["reason"] and "unreadable" in unreadable["reason"]
+    for mostly_foreign in (foreign[:1], [*foreign, "the owl"]):
+        with pytest.raises(InputError, match="cannot read"):
+            model.search("owl", mostly_foreign)
+    path = write(tmp_path / "documents.txt", "\n".join(documents))
+    assert "unreadable" in call("search", encoder, path, foreign[1]).out
+    assert "cannot read" in call("search", encoder, path, "--input", write(tmp_path / "q.txt", foreign[1])).err
+    last = ours(cross_encoder).rerank("owl", documents)[-1]
+    assert (last["index"], last["score"]) == (1, None) and "unreadable" in last["reason"]
 
 
 def test_a_list_that_changes_in_place_is_read_again(encoder):

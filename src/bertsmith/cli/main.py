@@ -13,12 +13,14 @@ from bertsmith import __version__
 from bertsmith.cli.allocator import keep_freed_memory
 from bertsmith.cli.audit_command import audit
 from bertsmith.cli.bert_pytorch_commands import UNPARSED, bert, bert_vocab
+from bertsmith.cli.cache_command import cache
 from bertsmith.cli.model_commands import embed, evaluate, explain, info, predict
 from bertsmith.cli.search_command import search
 from bertsmith.cli.shipping_commands import convert, export, serve
 from bertsmith.cli.streams import StderrHandler, even_if_unread, flush_streams
 from bertsmith.cli.text_commands import tokenize, vocab
 from bertsmith.cli.training_commands import demo, distill, finetune, pretrain
+from bertsmith.disk.overlap import one_command
 from bertsmith.errors import InputError
 from bertsmith.keywords import speaking_of_flags
 from bertsmith.notes import logger
@@ -48,6 +50,7 @@ for command in (
     convert,
     export,
     serve,
+    cache,
 ):
     app.command()(command)
 for translated in (bert_vocab, bert):
@@ -70,7 +73,7 @@ def _bertsmith(
 def run(arguments: list[str] | None = None) -> None:
     """Always ends in `SystemExit`."""
     try:
-        with speaking_of_flags():
+        with speaking_of_flags(), one_command():
             # On Windows, click would expand *, ?, ~ and %NAME% in every argument, texts too.
             app(arguments, prog_name="bertsmith", windows_expand_args=False)
     except (InputError, OSError) as error:

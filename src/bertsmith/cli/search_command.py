@@ -67,10 +67,12 @@ def search(
     check_top_k(top_k)
     options = TextOptions(truncate, prompt, prompt_name, document_prompt=document_prompt)
     asked = Queries.read(queries or [], input, reading)
-    saved = asked.plan_output(output, documents) if output else None
+    saved = asked.plan_output(output) if output else None
     open_model = partial(load, device=device, precision=precision)
     reranking = Reranking.by(open_model(rerank), TextOptions(truncate)) if rerank else None
-    searcher = searcher_for(open_model(model), documents, reading, options)
+    encoder = open_model(model)
+    asked.check_readable(encoder)
+    searcher = searcher_for(encoder, documents, reading, options)
 
     def show(query: str, result: SearchResult) -> None:
         if json:
@@ -85,6 +87,8 @@ def search(
 
 def _print_hits(query: str, result: SearchResult) -> None:
     print(shortened(plain(query), 200))
+    if "reason" in result:
+        print(f"  No hits. {result['reason']}")
     for rank, hit in enumerate(result["hits"]):
         opening = "..." if hit["start"] else ""
         # What matched may be anywhere in a passage, so the best one is shown whole.

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.sources import Source
 from bertsmith.disk.atomic import write_json
-from bertsmith.disk.cache import cached
+from bertsmith.disk.cache import Entry, cached
 from bertsmith.disk.json_files import read_object
 from bertsmith.disk.paths import hash_values
 from bertsmith.errors import InputError
@@ -37,6 +37,7 @@ class Corpus:
     document_edges: Ints  # the same, from documents to sentences
     is_pair: NDArray[np.bool_]  # for each document: it is a ready-made pair of two sentences
     counts: Ints  # of each token id
+    entry: Entry | None = None  # keeps the files in use
 
     @property
     def sentences(self) -> int:
@@ -64,14 +65,15 @@ def _layout(tokenizer: Tokenizer) -> dict[str, str]:
 
 def prepare(source: Source, tokenizer: Tokenizer) -> Corpus:
     key = hash_values(_VERSION, source.fingerprint, tokenizer.vocabulary.fingerprint)
-    folder = cached("tokens", key, lambda folder: _build(folder, source, tokenizer))
-    report = read_object(folder / "report.json")
+    files = [stamp.path for stamp in source.stamps]
+    entry = cached("tokens", key, lambda folder: _build(folder, source, tokenizer), files)
+    report = read_object(entry / "report.json")
     note_skipped(report["skipped"])
     if report["unknowns"]:
         warn(report["unknowns"])
     # Plain arrays over the maps: slicing a `memmap` is several times slower.
-    arrays = {name: np.asarray(np.memmap(folder / name, dtype, "r")) for name, dtype in _layout(tokenizer).items()}
-    return Corpus(**arrays)
+    arrays = {name: np.asarray(np.memmap(entry / name, dtype, "r")) for name, dtype in _layout(tokenizer).items()}
+    return Corpus(**arrays, entry=entry)
 
 
 @dataclass

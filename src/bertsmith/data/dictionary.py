@@ -3,6 +3,7 @@
 import re
 
 from bertsmith.disk.lines import read_lines
+from bertsmith.disk.overlap import will_read
 from bertsmith.disk.paths import AnyPath, user_path
 from bertsmith.errors import InputError
 
@@ -16,6 +17,7 @@ _CELL_END = re.compile(r"\t|[,;，]\s*(?:\d+(?:[,;，]\s*[a-z]{1,4})?)?[,;，]{0
 
 def read_terms(given: AnyPath, encoding: str, errors: str = "strict") -> list[str]:
     path = user_path(given)
+    will_read([path])
     terms: set[str] = set()
     for number, line in read_lines(path, encoding, errors):
         first_cell = _CELL_END.split(line.strip(), maxsplit=1)[0]

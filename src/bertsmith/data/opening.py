@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from bertsmith.data.formats import delimited, folders, label_studio
 from bertsmith.data.formats.conll import is_conllu, looks_like_conll, read_conll
 from bertsmith.data.formats.excel import read_sheet
 from bertsmith.data.formats.fasttext import is_fasttext, read_fasttext
-from bertsmith.data.formats.parquet import read_label_names, read_parquet
+from bertsmith.data.formats.parquet import parquet_rows_at, read_label_names, read_parquet
 from bertsmith.data.formats.prose import WIKI_TAG, Prose
 from bertsmith.data.formats.slash_tags import has_slash_tags, read_slash_tags
 from bertsmith.data.formats.squad import is_squad, questions_in
@@ -19,7 +20,7 @@ from bertsmith.data.options import ReadOptions
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.data.tables.table import Grid, Objects, Table, first_rows
-from bertsmith.disk.json_files import objects_in, read_document, read_objects
+from bertsmith.disk.json_files import first_object, objects_in, read_document, read_objects
 from bertsmith.disk.lines import content_suffix, read_fragments
 from bertsmith.errors import InputError
 from bertsmith.task_table import LabelKind, label_kind
@@ -108,7 +109,8 @@ def _open(path: Path, options: ReadOptions, schema: ColumnSchema | None) -> Pros
     if format == "xlsx":
         return Grid.open(name, partial(enumerate, read_sheet(path, options.sheet), 1), None, options, headers)
     if format == "parquet":
-        return Objects.open(name, "Parquet", "row", partial(read_parquet, path), label_names=read_label_names(path))
+        rows = Objects.open(name, "Parquet", "row", partial(read_parquet, path), label_names=read_label_names(path))
+        return replace(rows, rows_at=partial(parquet_rows_at, path))
 
     sample = _first_lines(path, options)
     lines = [line for _, line in sample]
@@ -126,7 +128,7 @@ def _open(path: Path, options: ReadOptions, schema: ColumnSchema | None) -> Pros
             return Objects.open(name, "fastText", "line", partial(read_fasttext, path, options), fields_used="")
         case "jsonl":
             read = partial(read_objects, path, options.encoding, options.encoding_errors)
-            return Objects.open(name, "JSON Lines", "line", read)
+            return replace(Objects.open(name, "JSON Lines", "line", read), parse_row=first_object)
         case "json" | "squad":
             document = read_document(path, options.encoding, options.encoding_errors)
             if format == "squad" or is_squad(document):
@@ -137,7 +139,8 @@ def _open(path: Path, options: ReadOptions, schema: ColumnSchema | None) -> Pros
     else:
         separator = delimited.find_separator(lines) if format == "csv" else "\t"
     dialect = delimited.find_dialect(path, options, separator, lines)
-    return Grid.open(name, partial(delimited.read_cells, path, options, dialect), separator, options, headers)
+    grid = Grid.open(name, partial(delimited.read_cells, path, options, dialect), separator, options, headers)
+    return replace(grid, parse_row=partial(delimited.first_cells, dialect))
 
 
 def _infer(path: Path, sample: Sample, options: ReadOptions, schema: ColumnSchema | None) -> str:

@@ -1,6 +1,5 @@
 """An input file written again, row by row, with the answers beside it."""
 
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -88,8 +87,6 @@ class PredictionFile:
     def plan(path: Path, source_path: Path | None, source: Table | None, rows: Iterable[Row]) -> "PredictionFile":
         """Reads the input through once, so that a bad row or a limit shows before any work is done."""
         path = OutputFile.checked(path).path
-        if source_path and os.path.exists(path) and path.samefile(source_path):
-            raise InputError(f"-o would write over the input {source_path}. Give it another name.")
         kind = _output_kind(path, source_path, source)
         if kind == "Parquet":
             arrow()  # fails if it is not installed
@@ -224,6 +221,6 @@ def _answer_cells(answer: Mapping[str, Any], keys: Iterable[str]) -> list[Any]:
 
 def _flattened(key: str, value: Any) -> Any:
     """Labels are written as the training data has them, and any other list or object as JSON."""
-    if key == "labels" and not any("," in label for label in value):
+    if key == "labels" and value is not None and not any("," in label for label in value):
         return ",".join(value)
     return as_text(value) if isinstance(value, list | dict) else value

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import IO
 from zipfile import BadZipFile, ZipFile
 
-from bertsmith.disk.cache import cached
+from bertsmith.disk.cache import cached, tidy
+from bertsmith.disk.overlap import will_read
 from bertsmith.disk.paths import hash_files, hash_values, walk_folder
 from bertsmith.errors import InputError
 from bertsmith.notes import counted, note, warn
@@ -33,13 +34,17 @@ def with_archives_unpacked(files: list[Path]) -> list[Path]:
             found += walk_folder(unpacked(path))
         else:
             found.append(path)
+    if any(map(is_archive, files)):
+        tidy()
     return found
 
 
 def unpacked(archive: Path, quiet: bool = False) -> Path:
     """The folder that holds the archive's files. It has the archive's name, for the sake of messages."""
+    will_read([archive])
     key = hash_values(hash_files([archive]), archive.name)
-    folder = cached("unpacked", key, lambda entry: _unpack(archive, entry / archive.name)) / archive.name
+    entry = cached("unpacked", key, lambda new: _unpack(archive, new / archive.name), [archive], tidies=False)
+    folder = entry.pinned() / archive.name
     if not quiet:
         note(f"{archive} is unpacked in {folder}.")
     return folder

@@ -58,6 +58,11 @@ def read_objects(
             yield number, _as_object(_parse(line, where, remedy), where, remedy)
 
 
+def first_object(lines: str) -> dict[str, Any]:
+    """Of JSON Lines that `read_objects` has accepted."""
+    return json.loads(lines.replace("\r", "\n").partition("\n")[0], strict=False)
+
+
 def read_document(path: Path, encoding: str, errors: str) -> Any:
     """Reads a data file that is one JSON value, which has to be in memory whole."""
     # Measured first, so that a refusal costs no memory.

@@ -48,6 +48,12 @@ def content_suffix(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in _OPENERS else path).suffix.lower()
 
 
+def open_bytes(path: Path) -> Any:
+    """A binary file, decompressed if its suffix says so."""
+    opener: Callable[..., Any] = _OPENERS.get(path.suffix.lower(), open)
+    return opener(path, "rb")
+
+
 def last_break(text: str) -> int:
     """Where to cut `text`: after the last sentence or else word in its second half, or else at its end."""
     for pattern in _BREAKS:

@@ -17,6 +17,7 @@ from bertsmith.disk.file_names import (
 )
 from bertsmith.disk.foreign_checkpoints import refuse_foreign_checkpoint
 from bertsmith.disk.json_files import read_json, read_object
+from bertsmith.disk.overlap import will_read
 from bertsmith.disk.paths import AnyPath, user_path
 from bertsmith.errors import InputError
 from bertsmith.notes import warn
@@ -117,6 +118,7 @@ class ModelFiles:
         path = self.folder / filename
         if not path.is_file():
             return self._download(filename) if self.hub_commit else None
+        will_read([path], are_a_model=True)
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")

@@ -16,6 +16,7 @@ from typing import IO
 
 from bertsmith.disk.atomic import PARTIAL_SUFFIX, replacing
 from bertsmith.disk.file_names import RECORD_FILE, SETTINGS_FILES, WEIGHT_PATTERNS, WEIGHTS_FILE
+from bertsmith.disk.overlap import will_write
 from bertsmith.disk.paths import STANDARD_OUTPUT, AnyPath, user_path
 from bertsmith.errors import InputError
 from bertsmith.notes import warn
@@ -38,6 +39,8 @@ class OutputFile:
         if suffixes and output.path == STANDARD_OUTPUT:
             raise InputError(f"-o takes a file that ends in {' or '.join(suffixes)} here, and not - for stdout.")
         if output._is_stream:
+            if os.path.isfile(output.path) and output.path != STANDARD_OUTPUT:  # the shell points it at a file
+                will_write(output.path)
             return output
         path, target = output.path, output._target
         if os.path.islink(target):  # noqa: PTH114, as Path raises for a name that is too long
@@ -48,6 +51,7 @@ class OutputFile:
             raise InputError(f"-o takes a file that ends in {' or '.join(suffixes)}, not {path.name}.")
         if _belongs_to_a_model(path.absolute()) or _belongs_to_a_model(target):
             raise InputError(f"{path} is one of a model's own files. Give -o another name.")
+        will_write(path)
         if not os.access(target.parent, os.W_OK):
             raise InputError(f"Cannot write in {target.parent}. Give -o a file in another folder.")
         if os.path.exists(target):

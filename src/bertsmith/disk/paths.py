@@ -9,6 +9,7 @@ from glob import glob
 from pathlib import Path
 
 from bertsmith.disk.file_names import RECORD_FILE
+from bertsmith.disk.overlap import will_read
 from bertsmith.errors import InputError
 from bertsmith.notes import counted, warn
 
@@ -38,8 +39,10 @@ def list_files(paths: AnyPath | Iterable[AnyPath]) -> list[Path]:
             raise InputError(f"{path} is a pipe or a device, and data is read more than once. Save it as a file.")
         elif not os.path.lexists(path) and (matches := sorted(glob(str(path), recursive=True))):  # noqa: PTH207
             found += list_files(matches)  # Windows' shells leave wildcards to the program
+            will_read([], patterns=[path])
         else:
             raise InputError(f"There is no file or folder {str(path)[:200]}.")
+    will_read(found)
     distinct = list({os.path.realpath(path): path for path in found}.values())
     if len(distinct) < len(found):
         warn(f"Skipped {counted(len(found) - len(distinct), 'file')} given more than once.")
@@ -49,6 +52,7 @@ def list_files(paths: AnyPath | Iterable[AnyPath]) -> list[Path]:
 def walk_folder(folder: Path) -> list[Path]:
     """The files under a folder, depth first, without hidden files and model folders."""
     files = []
+    folders = []
     skipped = 0
     visited = set()
     waiting = [folder]
@@ -60,6 +64,7 @@ def walk_folder(folder: Path) -> list[Path]:
             skipped += 1
         else:
             visited.add(path.resolve())
+            folders.append(path)
             # Sorted as strings, because Windows would order paths without regard to case.
             names = sorted((child.name for child in path.iterdir()), reverse=True)
             kept = [name for name in names if not _is_clutter(name)]
@@ -69,6 +74,7 @@ def walk_folder(folder: Path) -> list[Path]:
         warn(f"Skipped {counted(skipped, 'hidden file, broken link or model folder')} in {folder}.")
     if not files:
         raise InputError(f"The folder {folder} has no files in it.")
+    will_read(files, folders)
     return files
 
 

@@ -1,6 +1,6 @@
 """Exact search: every query is scored against every document, a block of documents at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,16 @@ class Block(NamedTuple):
 
     vectors: Floats  # [W, D]
     windows: Ints  # [N], how many each document has
+    hidden: Sequence[int] = ()  # the documents that are never a hit
+
+    @staticmethod
+    def of(documents: list[Floats]) -> "Block":
+        return Block(np.concatenate(documents), np.array(list(map(len, documents)), np.int64))
+
+    @property
+    def starts(self) -> Ints:
+        """Each document's first window."""
+        return np.cumsum(self.windows) - self.windows
 
 
 class Ranking(NamedTuple):
@@ -50,15 +60,11 @@ def in_blocks(documents: Iterable[Floats]) -> Iterator[Block]:
         waiting.append(vectors)
         windows += len(vectors)
         if windows >= BLOCK_WINDOWS:
-            yield _joined(waiting)
+            yield Block.of(waiting)
             waiting = []
             windows = 0
     if waiting:
-        yield _joined(waiting)
-
-
-def _joined(documents: list[Floats]) -> Block:
-    return Block(np.concatenate(documents), np.array(list(map(len, documents)), np.int64))
+        yield Block.of(waiting)
 
 
 def window_scores(queries: Floats, vectors: Floats, similarity: str) -> Tensor:
@@ -73,10 +79,11 @@ def window_scores(queries: Floats, vectors: Floats, similarity: str) -> Tensor:
 def _document_scores(queries: Floats, block: Block, similarity: str) -> Tensor:
     """[Q, N]: a document scores by its best window."""
     scores = window_scores(queries, block.vectors, similarity)
-    if len(block.windows) == len(block.vectors):
-        return scores
-    starts = np.cumsum(block.windows) - block.windows
-    return torch.from_numpy(np.maximum.reduceat(scores.numpy(), starts, axis=1))
+    if len(block.windows) < len(block.vectors):
+        scores = torch.from_numpy(np.maximum.reduceat(scores.numpy(), block.starts, axis=1))
+    if block.hidden:
+        scores[:, block.hidden] = -torch.inf
+    return scores
 
 
 def nearest(

@@ -1,105 +1,87 @@
-"""Every text that one model has embedded for search, on disk, found by the text's digest.
+"""The vectors of documents on disk, found by the digest of their text.
 
-An entry has two files, which only grow. `vectors` has a row of float32 for each window. `texts` has a record for
-each text, in the same order: its digest, and how many windows it has. Vectors are written first, and a record
-counts only if its vectors are all there, so a killed process loses just the texts that it had not yet written.
+An entry is for one model and one source. Its two files only grow. `vectors` has a row of float32 for each
+window. `texts` has a record for each text, which is written after its vectors and has checksums of both. So a kill
+or damage costs only the texts that it touches: they are embedded and appended again, and the later record counts.
 """
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 
 from bertsmith.data.retrieval.documents import DIGEST, Documents
-from bertsmith.disk.cache import cache_folder, writing_cache
+from bertsmith.disk.cache import Entry, entries_of, growing, locked, tidy
+from bertsmith.disk.paths import hash_values
 from bertsmith.disk.stamps import Stamp
+from bertsmith.errors import InputError
 from bertsmith.indexing import Ints, ranks_within
 from bertsmith.notes import counted, status
 from bertsmith.retrieval.nearest import BLOCK_WINDOWS, Block, Floats
 
-_RECORD = np.dtype([("digest", DIGEST), ("windows", "<i8")])
+_TEXTS, _VECTORS = "texts", "vectors"
+_RECORD = np.dtype(
+    [("digest", DIGEST), ("first_row", "<i8"), ("windows", "<i8"), ("vectors_sum", "<u8"), ("own_sum", "<u8")]
+)
 _FLOAT = np.dtype("<f4")
 _SECONDS_BETWEEN_WRITES = 10
 # An index up to this size stays in memory. A larger one is read from disk for each batch of queries.
 _MOST_BYTES_KEPT = 2**28
 
-# Gives each text's vectors [W, D].
+Records = NDArray[np.void]
+Digests = NDArray[np.bytes_]
+# Gives each text's vectors [W, D]. Zeros stand for a text that is never a hit.
 EmbedTexts = Callable[[Iterable[str]], Iterator[Floats]]
 
 
-class VectorCache:
-    def __init__(self, key: str, width: int) -> None:
-        """`key` stands for all that a text's vectors depend on."""
-        self._folder = cache_folder() / f"vectors-{key[:32]}"
-        self._texts = self._folder / "texts"
-        self._vectors = self._folder / "vectors"
-        self._width = width
+def index_of(documents: Documents, model_key: str, width: int, embed: EmbedTexts) -> "VectorIndex":
+    """Embeds the documents that it has not seen. `model_key` stands for all else that vectors depend on."""
 
-    def index(self, documents: Documents, embed: EmbedTexts) -> "VectorIndex":
-        """Embeds those of the documents that it has not seen."""
-        records = self._records()
-        places = _places(documents.digests, records["digest"])
-        if (places < 0).any():
-            with self._locked():
-                self._add_missing(documents, embed)
-                records = self._records()
-            places = _places(documents.digests, records["digest"])
-        first_rows = np.cumsum(records["windows"]) - records["windows"]
-        return VectorIndex(self._vectors, self._width, first_rows[places], records["windows"][places])
+    def is_mostly_stale(folder: Path) -> bool:
+        return len(_records(folder, width)) > 2 * len(documents)
 
-    def _records(self) -> NDArray[np.void]:
-        """Those that are whole."""
-        if not (self._texts.is_file() and self._vectors.is_file()):
-            return np.empty(0, _RECORD)
-        records = np.fromfile(self._texts, _RECORD, self._texts.stat().st_size // _RECORD.itemsize)
-        stored_rows = self._vectors.stat().st_size // (self._width * _FLOAT.itemsize)
-        is_whole = (records["windows"] > 0) & (np.cumsum(records["windows"]) <= stored_rows)
-        return records[np.logical_and.accumulate(is_whole)]
+    kind = f"vectors-{hash_values(model_key)[:16]}"
+    entry = growing(kind, hash_values(documents.origin), documents.files, is_mostly_stale)
+    index = VectorIndex(entry, width, documents.digests)
+    is_whole = bool(index.is_sound.all())
+    if not is_whole:
+        with locked(entry.folder):
+            if Stamp.of(entry / _VECTORS) != index.stamp:  # another process has added some
+                index = VectorIndex(entry, width, documents.digests)
+            missing = np.flatnonzero(~index.is_sound)
+            del index  # frees its vectors
+            _add(entry, kind, width, documents, missing, embed)
+        index = VectorIndex(entry, width, documents.digests)
+        if not index.is_sound.all():
+            raise InputError(f"{entry.folder} lost vectors as they were written. Check its disk, and try again.")
+    if documents.files or not is_whole:
+        tidy()
+    return index
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        lock = FileLock(self._folder.with_suffix(".lock"))
-        with writing_cache():
-            self._folder.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire(blocking=False)
-            except TimeoutError:
-                status("Waiting for another process that is embedding documents with this model.")
-                lock.acquire()
-        try:
-            yield
-        finally:
-            lock.release()
 
-    def _add_missing(self, documents: Documents, embed: EmbedTexts) -> None:
-        records = self._records()  # another process may have added some
-        _, distinct = np.unique(documents.digests, return_index=True)
-        distinct.sort()
-        missing = distinct[_places(documents.digests[distinct], records["digest"]) < 0]
-        if not len(missing):
-            return
-        known = len(distinct) - len(missing)
-        status(
-            f"Embedding {counted(len(missing), 'document')}{f'; the cache has {known:,} more' if known else ''}."
-        )
-        with writing_cache():
-            _cut(self._texts, records.nbytes)
-            _cut(self._vectors, int(records["windows"].sum()) * self._width * _FLOAT.itemsize)
-
-        written = 0
-        for batch in _in_batches(embed(documents.texts(missing))):
-            new = np.empty(len(batch), _RECORD)
-            new["digest"] = documents.digests[missing[written : written + len(batch)]]
-            new["windows"] = list(map(len, batch))
-            with writing_cache():
-                _append(self._vectors, np.concatenate(batch).astype(_FLOAT).tobytes())
-                _append(self._texts, new.tobytes())
-            written += len(batch)
+def _add(entry: Entry, kind: str, width: int, documents: Documents, missing: Ints, embed: EmbedTexts) -> None:
+    """Copies the vectors that the model has for another source, and embeds the rest."""
+    _, distinct = np.unique(documents.digests[missing], return_index=True)
+    missing = missing[np.sort(distinct)]
+    for other in entries_of(kind):
+        if len(missing) and other.folder != entry.folder:
+            found = VectorIndex(other, width, documents.digests[missing])
+            for numbers in found.in_blocks(np.flatnonzero(found.is_sound)):
+                _append(entry, documents.digests[missing[numbers]], found.block_of(numbers))
+            missing = missing[~found.is_sound]
+    if not len(missing):
+        return
+    known = len(np.unique(documents.digests)) - len(missing)
+    embedded = embed(documents.texts(missing))
+    status(f"Embedding {counted(len(missing), 'document')}{f'; the cache has {known:,} more' if known else ''}.")
+    for batch in _in_batches(embedded):
+        numbers, missing = missing[: len(batch)], missing[len(batch) :]
+        _append(entry, documents.digests[numbers], Block.of(batch))
 
 
 def _in_batches(documents: Iterable[Floats]) -> Iterator[list[Floats]]:
@@ -118,49 +100,94 @@ def _in_batches(documents: Iterable[Floats]) -> Iterator[list[Floats]]:
         yield batch
 
 
-def _places(wanted: NDArray[np.bytes_], stored: NDArray[np.bytes_]) -> Ints:
-    """Where each of `wanted` stands in `stored`, or -1."""
+def _append(entry: Entry, digests: Digests, block: Block) -> None:
+    vectors = np.ascontiguousarray(block.vectors, _FLOAT)
+    records = np.zeros(len(digests), _RECORD)
+    records["digest"] = digests
+    records["first_row"] = _append_rows(entry / _VECTORS, vectors) + block.starts
+    records["windows"] = block.windows
+    records["vectors_sum"] = np.add.reduceat(_checksums(vectors), block.starts)
+    records["own_sum"] = _own_sums(records)
+    _append_rows(entry / _TEXTS, records)
+
+
+def _append_rows(path: Path, rows: NDArray[np.generic]) -> int:
+    """Returns the number of the first. A row that a crash left unfinished is written over."""
+    path.touch(0o600)
+    with path.open("r+b") as file:
+        first_row = file.seek(0, os.SEEK_END) // rows[0].nbytes
+        file.seek(first_row * rows[0].nbytes)
+        file.write(rows.tobytes())
+    return first_row
+
+
+def _checksums(rows: NDArray[np.generic]) -> NDArray[np.uint64]:
+    """A weighted sum of each row's words, which any flipped bit changes. It is several times as fast as a CRC."""
+    words = rows.view("<u8" if rows.shape[1] * rows.itemsize % 8 == 0 else "<u4")
+    sums: Any = np.einsum("ij,j", words, _weights(words.shape[1]))
+    return sums
+
+
+@cache
+def _weights(count: int) -> NDArray[np.uint64]:
+    """Odd, so that no product loses a bit."""
+    return np.cumprod(np.full(count, 0x9E3779B97F4A7C15, np.uint64))
+
+
+def _own_sums(records: Records) -> NDArray[np.uint64]:
+    return _checksums(records.view("<u8").reshape(-1, _RECORD.itemsize // 8)[:, :-1])
+
+
+def _records(folder: Path, width: int) -> Records:
+    """Those that are whole, latest first."""
+    try:
+        records = np.fromfile(folder / _TEXTS, _RECORD, (folder / _TEXTS).stat().st_size // _RECORD.itemsize)
+        rows = (folder / _VECTORS).stat().st_size // (width * _FLOAT.itemsize)
+    except OSError:
+        return np.empty(0, _RECORD)
+    is_whole = (records["own_sum"] == _own_sums(records)) & (records["windows"] > 0)
+    return records[is_whole & (records["first_row"] + records["windows"] <= rows)][::-1]
+
+
+def _records_of(digests: Digests, stored: Records) -> Records:
+    """The first record of each digest, or one with no windows."""
     if not len(stored):
-        return np.full(len(wanted), -1)
-    order = stored.argsort()
-    places = order[np.searchsorted(stored[order], wanted).clip(max=len(stored) - 1)]
-    return np.where(stored[places] == wanted, places, -1)
-
-
-def _cut(path: Path, size: int) -> None:
-    with path.open("ab") as file:
-        if file.tell() > size:
-            file.truncate(size)
-
-
-def _append(path: Path, content: bytes) -> None:
-    with path.open("ab") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+        return np.zeros(len(digests), _RECORD)
+    order = stored["digest"].argsort(kind="stable")
+    found = stored[order[np.searchsorted(stored["digest"][order], digests).clip(max=len(stored) - 1)]]
+    found["windows"][found["digest"] != digests] = 0
+    return found
 
 
 class VectorIndex:
     """The vectors of one set of documents, in their order."""
 
-    def __init__(self, path: Path, width: int, first_rows: Ints, windows: Ints) -> None:
-        self._path = path
-        self.stamp = Stamp.of(path)
+    def __init__(self, entry: Entry, width: int, digests: Digests) -> None:
+        """Reads them all once, to check them."""
+        self._entry = entry
         self._width = width
-        self._first_rows = first_rows
-        self.windows = windows  # how many each document has
-        self._kept: list[Block] | None = None
+        self.stamp = Stamp.of(entry / _VECTORS)
+        records = _records_of(digests, _records(entry.folder, width))
+        self._first_rows = records["first_row"].copy()
+        self.windows = records["windows"].copy()  # how many each document has
+        self.is_hidden = records["vectors_sum"] == 0
+        self.is_sound = self.windows > 0
+        self._kept: list[Block] = []
+        fits_memory = self.windows.sum() * width * _FLOAT.itemsize <= _MOST_BYTES_KEPT
+        for numbers in self.in_blocks(np.flatnonzero(self.is_sound)):
+            block = self.block_of(numbers)
+            sums = np.add.reduceat(_checksums(block.vectors), block.starts)
+            self.is_sound[numbers] = sums == records["vectors_sum"][numbers]
+            if fits_memory:
+                self._kept.append(block)
 
     def blocks(self) -> Iterable[Block]:
-        if self._kept is None and self.windows.sum() * self._width * _FLOAT.itemsize <= _MOST_BYTES_KEPT:
-            self._kept = list(self._read_blocks())
-        return self._kept or self._read_blocks()
+        return self._kept or map(self.block_of, self.in_blocks(np.arange(len(self.windows))))
 
-    def _read_blocks(self) -> Iterator[Block]:
-        block_of_document = (np.cumsum(self.windows) - self.windows) // BLOCK_WINDOWS
-        edges = np.flatnonzero(np.diff(block_of_document)) + 1
-        for documents in np.split(np.arange(len(self.windows)), edges):
-            yield self.block_of(documents)
+    def in_blocks(self, documents: Ints) -> list[Ints]:
+        windows = self.windows[documents]
+        block_of_document = (np.cumsum(windows) - windows) // BLOCK_WINDOWS
+        return np.split(documents, np.flatnonzero(np.diff(block_of_document)) + 1) if len(documents) else []
 
     def block_of(self, documents: Ints) -> Block:
         windows = self.windows[documents]
@@ -168,9 +195,9 @@ class VectorIndex:
         vectors = np.empty((len(rows), self._width), _FLOAT)
         # Documents that were embedded together lie together, and are read at once.
         starts = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist()]
-        with self._path.open("rb") as file:
+        with self.stamp.path.open("rb") as file:
             for start, end in zip(starts, [*starts[1:], len(rows)], strict=True):
                 file.seek(rows[start] * self._width * _FLOAT.itemsize)
                 if file.readinto(vectors[start:end].data) < vectors[start:end].nbytes:
-                    raise OSError(f"{self._path} was cut short while it was in use. Search again.")
-        return Block(vectors, windows)
+                    raise OSError(f"{self.stamp.path} was cut short while it was in use. Search again.")
+        return Block(vectors, windows, np.flatnonzero(self.is_hidden[documents]).tolist())

@@ -3,15 +3,17 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 
 from filelock import Timeout
 
-from bertsmith.disk.file_names import RECORD_FILE
+from bertsmith.disk.file_names import RECORD_FILE, SETTINGS_FILES, VOCABULARY_FILES, WEIGHT_PATTERNS
 from bertsmith.disk.model_files import ModelFiles
+from bertsmith.disk.overlap import check_folder, one_command, will_write
 from bertsmith.disk.paths import STANDARD_OUTPUT, AnyPath, user_path
 from bertsmith.errors import InputError
 from bertsmith.notes import warn
@@ -29,6 +31,15 @@ from bertsmith.task_table import PRETRAINING_TASK
 
 CURVES_FOLDER = "tensorboard"
 REPORT_FILE = "report.html"
+_SAVED_FILES = (
+    *WEIGHT_PATTERNS,
+    *SETTINGS_FILES,
+    *SBERT_FILES,
+    REPORT_FILE,
+    "README.md",
+    "metrics.jsonl",
+    "*.onnx*",
+)
 
 
 @dataclass
@@ -106,7 +117,13 @@ def _cannot_save(folder: Path, error: OSError) -> InputError:
 
 
 @contextmanager
-def claim_output(output: AnyPath, replaces_any_model: bool = False) -> Iterator[Output]:
+def claim_output(
+    output: AnyPath, replaces_any_model: bool = False, starts_from: Iterable[object] = ()
+) -> Iterator[Output]:
+    """Data that is read while it is claimed is refused if a save would replace it.
+
+    `starts_from` are the models and vocabularies as the user gave them. Each may be this very folder.
+    """
     folder = user_path(output)
     if folder == STANDARD_OUTPUT:
         raise InputError("This writes a folder, which cannot go to stdout. Give -o a name in place of -.")
@@ -114,11 +131,15 @@ def claim_output(output: AnyPath, replaces_any_model: bool = False) -> Iterator[
         raise InputError(f"The output {os.fspath(output)!r} is not a folder. Give -o the name of a new folder.")
 
     with ExitStack() as claim:
+        claim.enter_context(one_command())
         try:
             if not replaces_any_model and _holds_something_else(folder):
                 raise InputError(
                     f"{folder} holds files that bertsmith did not write. Give -o a new or empty folder."
                 )
+            _refuse_link(folder / SUCCESSOR_FOLDER)
+            _check_starts(starts_from, folder)
+            will_write(folder, _is_replaced)
             if not folder.exists():
                 folder.mkdir(parents=True, exist_ok=True)
                 claim.callback(_remove_if_empty, folder)
@@ -126,6 +147,7 @@ def claim_output(output: AnyPath, replaces_any_model: bool = False) -> Iterator[
             for saved in (folder, folder / SUCCESSOR_FOLDER):
                 if staging.has_staged_save(saved):
                     staging.move_in(saved)
+            _check_successor(folder / SUCCESSOR_FOLDER)
         except Timeout:
             raise InputError(
                 f"Another run is writing to {folder}. Wait for it, or give -o another folder."
@@ -133,6 +155,38 @@ def claim_output(output: AnyPath, replaces_any_model: bool = False) -> Iterator[
         except OSError as error:
             raise InputError(f"Cannot write to {folder}: {error.strerror}. Give -o another folder.") from None
         yield Output.read(folder)
+
+
+def _is_replaced(path: Path) -> bool:
+    """Whether a save may replace or remove what has this path within its folder."""
+    if path.parts[0] in (SUCCESSOR_FOLDER, STAGING_FOLDER):
+        return True
+    depth = len(path.parts)
+    return any(fnmatch(path.as_posix(), name) for name in _SAVED_FILES if name.count("/") + 1 == depth)
+
+
+def _refuse_link(successor: Path) -> None:
+    if Path(os.path.realpath(successor)) != Path(os.path.realpath(successor.parent), successor.name):
+        raise InputError(f"{successor} is a link, and a run would write over what it leads to. Remove the link.")
+
+
+def _check_successor(successor: Path) -> None:
+    """A run writes over this folder and then removes it, so it may hold only an unfinished run."""
+    record = read_record(ModelFiles(str(successor), successor))
+    if _holds_something_else(successor) or (record and record.finished):
+        raise InputError(
+            f"{successor} holds something other than an unfinished run, and a run would write over it. "
+            f"Move it out of {successor.parent}."
+        )
+
+
+def _check_starts(starts: Iterable[object], folder: Path) -> None:
+    for start in (user_path(start) for start in starts if isinstance(start, str | os.PathLike)):
+        if os.path.isdir(start):
+            if not is_same_folder(start, folder):
+                check_folder([*start.glob("*"), *start.glob("[0-9]_*/*")], folder, _is_replaced)
+        elif not (start.name in VOCABULARY_FILES and is_same_folder(start.parent, folder)):
+            check_folder([start], folder, _is_replaced)
 
 
 def _remove_if_empty(folder: Path) -> None:

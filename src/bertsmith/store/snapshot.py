@@ -36,4 +36,4 @@ def unpack_snapshot(name: str, snapshot: Snapshot) -> ModelFiles:
             (folder / path).write_bytes(content)
 
     digests = {path: hashlib.sha256(content).hexdigest() for path, content in snapshot.items()}
-    return ModelFiles(name, cached("model", hash_values(digests), write)).at_encoder()
+    return ModelFiles(name, cached("model", hash_values(digests), write).pinned()).at_encoder()

@@ -47,6 +47,8 @@ def locked(folder: Path) -> Iterator[None]:
 def empty_staging(folder: Path) -> Path:
     """What a killed save left is emptied and not removed, because it marks the folder as ours."""
     staging = folder / STAGING_FOLDER
+    if staging.is_symlink():
+        staging.unlink()  # what it leads to is not ours to empty
     staging.mkdir(exist_ok=True)
     for path in staging.iterdir():
         _remove(path)

@@ -39,7 +39,7 @@ def convert(checkpoint: AnyPath, output: AnyPath, *, vocab: AnyPath | None = Non
     """
     found = _latest_checkpoint(checkpoint)
     vocabulary = None if vocab is None else open_vocabulary(vocab)
-    with claim_output(output) as out:
+    with claim_output(output, starts_from=[vocab]) as out:
         if out.previous and out.previous.command != "convert":
             raise InputError(f"{out.folder} holds a {out.previous.kind}. Give -o a new folder.")
         status(f"Reading {found.path}.")

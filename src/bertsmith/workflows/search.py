@@ -1,10 +1,11 @@
 """Searching documents, and reranking texts."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,9 @@ from bertsmith.data.sources import listed
 from bertsmith.disk.paths import list_files
 from bertsmith.disk.stamps import Stamp
 from bertsmith.errors import InputError, check_range
+from bertsmith.indexing import Ints
 from bertsmith.inference.engine import Engine
+from bertsmith.inference.searching import reasons_of
 from bertsmith.notes import counted, keeping_notes, note, warn
 from bertsmith.results import Hit, Rank, SearchResult
 from bertsmith.retrieval.nearest import Floats, Ranking, nearest, window_scores
@@ -49,35 +52,36 @@ class Searcher:
         depth = min(max(top_k, RERANKED_HITS) if reranking else top_k, len(self.documents))
         ask = replace(self.engine, noun="query").ask
         waiting = iter(queries)
-        empty = 0
+        unanswered = 0
         while batch := list(islice(waiting, min(_MOST_QUERIES_AT_ONCE, _HITS_AT_ONCE // depth))):
-            asked = list(filter(str.strip, batch))
-            empty += len(batch) - len(asked)
+            reasons = list(reasons_of(self.engine.model.tokenizer, batch))
+            asked = [query for query, reason in zip(batch, reasons, strict=True) if not reason]
+            unanswered += len(batch) - len(asked)
             vectors = self.encoder.embed_queries(asked, ask)
             rankings = nearest(vectors, self.index.blocks(), self.encoder.similarity, depth)
             if reranking:
-                hits = reranking.hits(asked, rankings, self.documents, top_k)
+                results = reranking.results(asked, rankings, self.documents, top_k)
             else:
-                hits = map(self._hits, vectors, rankings)
-            for query in batch:
-                yield {"hits": next(hits) if query.strip() else []}
-        if empty:
-            warn(f"Found nothing for {counted(empty, 'empty query')}.")
+                results = map(self._result, vectors, rankings, repeat(_Found(self.documents, rankings)))
+            for reason in reasons:
+                yield {"hits": [], "reason": reason} if reason else next(results)
+        if unanswered:
+            warn(f"Found nothing for {counted(unanswered, 'blank or unreadable query')}.")
 
     def is_current(self) -> bool:
         """Whether the files that it reads, the user's and the cache's, are as they were."""
         return all(Stamp.of(stamp.path) == stamp for stamp in (*self.documents.stamps, self.index.stamp))
 
-    def _hits(self, query: Floats, ranking: Ranking) -> list[Hit]:
+    def _result(self, query: Floats, ranking: Ranking, found: "_Found") -> SearchResult:
         hits = []
-        for number, score, document in zip(*ranking, self.documents.read(ranking.documents), strict=True):
+        for number, score, document in zip(*ranking, found.documents(ranking.documents), strict=True):
             span = (0, len(document.text))
             if self.index.windows[number] > 1:
                 windows = self.index.block_of(np.array([number])).vectors
                 best = window_scores(query[None], windows, self.encoder.similarity).argmax()
                 span = self.encoder.passage(document.text, int(best))
             hits.append(_hit(document, float(score), span))
-        return hits
+        return {"hits": hits}
 
 
 @dataclass(frozen=True)
@@ -92,32 +96,45 @@ class Reranking:
     def ranks(self, query: str, texts: Sequence[str], raw_scores: bool) -> list[Rank]:
         ask = replace(self.model._engine, noun="text").ask
         scores = list(ask(((query, text) for text in texts), self.relevance))
-        return [
-            {
-                "index": index,
-                "text": texts[index],
-                "score": scores[index].raw if raw_scores else scores[index].shown,
-            }
-            for index in best_first(scores)
-        ]
+        ranks: list[Rank] = []
+        for index in best_first(scores):
+            ranks.append({"index": index, "text": texts[index], "score": scores[index].given(raw_scores)})
+            if reason := scores[index].reason:
+                ranks[-1]["reason"] = reason
+        return ranks
 
-    def hits(
+    def results(
         self, queries: Sequence[str], rankings: Sequence[Ranking], documents: Documents, top_k: int
-    ) -> Iterator[list[Hit]]:
+    ) -> Iterator[SearchResult]:
         def pairs() -> Iterator[tuple[str, str]]:
             for query, ranking in zip(queries, rankings, strict=True):
                 for text in documents.texts(ranking.documents):
                     yield query, text
 
         all_scores = iter(list(replace(self.model._engine, noun="hit").ask(pairs(), self.relevance)))
+        found = _Found(documents, rankings)
         for query, ranking in zip(queries, rankings, strict=True):
             scores = list(islice(all_scores, len(ranking.documents)))
-            best = best_first(scores)[:top_k]
+            best = [index for index in best_first(scores)[:top_k] if not scores[index].reason]
             hits = []
-            for index, document in zip(best, documents.read(ranking.documents[best]), strict=True):
+            for index, document in zip(best, found.documents(ranking.documents[best]), strict=True):
                 span = self.relevance.passage(query, document.text, scores[index].window)
                 hits.append(_hit(document, scores[index].shown, span))
-            yield hits
+            reason = scores[0].reason if scores and not hits else None
+            yield {"hits": [], "reason": reason} if reason else {"hits": hits}
+
+
+class _Found:
+    """The documents that a batch of queries found. Their fields are read from the source in one pass."""
+
+    def __init__(self, documents: Documents, rankings: Sequence[Ranking]) -> None:
+        self._documents = documents
+        numbers = sorted({number for ranking in rankings for number in ranking.documents.tolist()})
+        self._fields = dict(zip(numbers, documents.fields(np.array(numbers, np.int64)), strict=True))
+
+    def documents(self, numbers: Ints) -> Iterator[StoredDocument]:
+        for number, text in zip(numbers.tolist(), self._documents.texts(numbers), strict=True):
+            yield StoredDocument(int(self._documents.index["row"][number]), text, json.loads(self._fields[number]))
 
 
 def _hit(document: StoredDocument, score: float, span: tuple[int, int]) -> Hit:
@@ -181,13 +198,12 @@ def searcher_for(model: LoadedModel, documents: Any, reading: ReadOptions, optio
         contents = object()  # there is no quick way to tell whether it has changed
     else:
         contents = documents = _as_list(documents)
-    if model._last_search:
-        last_request, searcher = model._last_search
+    if last := model._last_search:
         with suppress(ValueError, TypeError):  # some cells, such as arrays, have no plain equality
-            if last_request == (contents, reading, options) and searcher.is_current():
-                return searcher
+            if last[0] == (contents, reading, options) and last[1].is_current():
+                return last[1]
 
-    model._last_search = None  # frees its vectors first
+    model._last_search = last = None  # frees its vectors and its entries of the cache first
     encoder = search_encoder(model, replace(options, query_only=True))
     read = read_documents(documents, reading)
     searcher = Searcher(model._engine, encoder, read, model._indexer.index(read, encoder))

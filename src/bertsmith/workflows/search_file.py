@@ -18,9 +18,10 @@ from bertsmith.data.tables.column_names import unused_name
 from bertsmith.data.tables.table import Row, Table
 from bertsmith.disk.paths import list_files
 from bertsmith.disk.stamps import Stamp
-from bertsmith.errors import InputError
 from bertsmith.notes import counted, note
 from bertsmith.results import SearchResult
+from bertsmith.text.readability import check_readable
+from bertsmith.workflows.loaded import LoadedModel
 
 _HIT_KEYS = ("rank", "row", "score", "text")
 
@@ -49,9 +50,12 @@ class Queries:
             return ((row, given["text"]) for row, given in self.file.rows(skipped))
         return ((Row(number, [], {"query": query}), query) for number, query in enumerate(self.typed, 1))
 
-    def plan_output(self, output: Path, documents: Path) -> PredictionFile:
-        if output.exists() and documents.exists() and output.samefile(documents):
-            raise InputError(f"-o would write over the documents {documents}. Give it another name.")
+    def check_readable(self, model: LoadedModel) -> None:
+        if self.file:
+            queries = ([query] for _, query in self.rows(Counter()))
+            check_readable(model.tokenizer, queries, str(self.file.path), model._bert.name)
+
+    def plan_output(self, output: Path) -> PredictionFile:
         file = self.file
         table = file.data if file and isinstance(file.data, Table) else None
         rows = (row for row, _ in self.rows(Counter()))

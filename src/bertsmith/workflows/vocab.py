@@ -6,6 +6,7 @@ from bertsmith.data.frames import Frame
 from bertsmith.data.options import ColumnNames, ReadOptions
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.sources import Paths, Texts, open_source
+from bertsmith.disk.overlap import one_command
 from bertsmith.disk.paths import AnyPath
 from bertsmith.errors import InputError, check_choice, check_range
 from bertsmith.runs.vocabulary import learn_from
@@ -16,6 +17,7 @@ from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary_files import write_vocabulary
 
 
+@one_command()
 def train_vocab(
     corpus: Paths | Frame | None = None,
     output: AnyPath | None = None,

@@ -5,10 +5,11 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from io import StringIO
 from pathlib import Path
 from typing import IO, Any
 
-from bertsmith.data.labels.numbers import is_plain_number
+from bertsmith.data.labels.numbers import is_number
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.cells import as_text
 from bertsmith.data.tables.column_names import header_key, is_known, is_usual
@@ -22,7 +23,8 @@ SEPARATOR_NAMES = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "bar"}
 TOUTIAO_SEPARATOR = "_!_"
 _EXCEL_HINT = re.compile(r'"?sep=([\t;,|])"?\s*', re.IGNORECASE)
 # Spreadsheets pass over what is invisible, and those for Chinese and Japanese take the full-width signs too.
-_FORMULA = re.compile(r"[\t\r]|[\s\x00-\x1f\u200b-\u200f\ufeff]*+[-=+@－＝＋＠].", re.DOTALL)
+# Apostrophes in front count too, so that taking one off again is never in doubt.
+_FORMULA = re.compile(r"'*+(?:[\t\r]|[\s\x00-\x1f\u200b-\u200f\ufeff]*+[-=+@－＝＋＠].)", re.DOTALL)
 _TSV_FIELD = r'(?:"(?:[^"]++|"")*+"|[^"\t]*+)'
 _WELL_QUOTED_TSV = re.compile(rf"{_TSV_FIELD}(?:\t{_TSV_FIELD})*+\n?")
 
@@ -124,9 +126,10 @@ def _csv_reader(lines: Iterator[str], separator: str, strict: bool, padded: bool
 def read_cells(path: Path, options: ReadOptions, dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
     """Each row, with the line that it starts on. A blank line has no cells."""
     first_line, last_line, size = 1, 0, 0
+    may_be_guarded = False
 
     def lines() -> Iterator[str]:
-        nonlocal first_line, last_line, size
+        nonlocal first_line, last_line, size, may_be_guarded
         newline = "" if dialect.quoted else None
         for last_line, line in read_lines(path, options.encoding, options.encoding_errors, newline):
             if last_line == 1 and _EXCEL_HINT.fullmatch(line):
@@ -134,6 +137,7 @@ def read_cells(path: Path, options: ReadOptions, dialect: Dialect) -> Iterator[t
             elif (size := size + len(line)) > MAX_ROW:
                 raise long_row(f"{path}, line {first_line}", "Split it, or close the quote that is open.")
             else:
+                may_be_guarded = may_be_guarded or "'" in line
                 yield line
 
     bare = (line.removesuffix("\n").split(dialect.separator) if line.strip() else [] for line in lines())
@@ -141,7 +145,8 @@ def read_cells(path: Path, options: ReadOptions, dialect: Dialect) -> Iterator[t
         for cells in _csv_reader(lines(), dialect.separator, True, dialect.padded) if dialect.quoted else bare:
             if len(cells) > MAX_COLUMNS:
                 raise wide_table(f"{path}, line {first_line}")
-            yield first_line, cells
+            yield first_line, _unguarded(cells) if may_be_guarded else cells
+            may_be_guarded = False
             first_line, size = last_line + 1, 0
     except csv.Error as error:
         raise InputError(
@@ -150,12 +155,29 @@ def read_cells(path: Path, options: ReadOptions, dialect: Dialect) -> Iterator[t
         ) from None
 
 
+def first_cells(dialect: Dialect, lines: str) -> list[str]:
+    """Of the row that these lines start with, which `read_cells` has accepted."""
+    if dialect.quoted:
+        return _unguarded(next(_csv_reader(StringIO(lines, newline=""), dialect.separator, True, dialect.padded)))
+    return _unguarded(StringIO(lines, newline=None).readline().removesuffix("\n").split(dialect.separator))
+
+
+def _needs_guard(text: str) -> bool:
+    """Whether a spreadsheet might run the cell as a formula. A signed number, such as -5% or -1,200.50, is none."""
+    return bool(_FORMULA.match(text)) and not is_number(text.strip())
+
+
+def _unguarded(cells: list[str]) -> list[str]:
+    """Without the apostrophes that `write_cells` puts in front."""
+    return [cell[1:] if cell[:1] == "'" and _needs_guard(cell[1:]) else cell for cell in cells]
+
+
 def write_cells(file: IO[str], separator: str, rows: Iterable[list[Any]], remarks: Counter[str]) -> None:
     writer = csv.writer(file, delimiter=separator)
     for cells in rows:
         texts = list(map(as_text, cells))
         for index, text in enumerate(texts):
-            if _FORMULA.match(text) and not is_plain_number(text.strip()):
+            if _needs_guard(text):
                 texts[index] = f"'{text}"
                 remarks["got a ' in front, lest a spreadsheet run them. A .xlsx or .jsonl needs none"] += 1
         writer.writerow(texts)

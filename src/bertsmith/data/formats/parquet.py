@@ -1,7 +1,8 @@
 """Parquet files, through the optional `pyarrow`."""
 
 import json
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from bertsmith.errors import InputError, require_extra
 
 # Few, because a value that is stored once may stand in every row.
 _BATCH_ROWS = 8
+_SKIPPED_ROWS = 1024
 _MAX_ROW_BYTES = 4 * MAX_ROW
 
 
@@ -34,6 +36,21 @@ def read_parquet(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                 yield number, row
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"Cannot read {path} as Parquet: {error}") from None
+
+
+def parquet_rows_at(path: Path, numbers: Iterable[int]) -> Iterator[dict[str, Any]]:
+    """The rows with these ascending numbers from 0. It reads only the row groups that have one."""
+    wanted = deque(numbers)
+    end = 0
+    with arrow().parquet.ParquetFile(path) as file:
+        for group in range(file.num_row_groups):
+            start, end = end, end + file.metadata.row_group(group).num_rows
+            batches = file.iter_batches(_SKIPPED_ROWS, [group])
+            while wanted and wanted[0] < end:
+                batch = next(batches)
+                while wanted and wanted[0] < start + len(batch):
+                    yield from batch.slice(wanted.popleft() - start, 1).to_pylist()
+                start += len(batch)
 
 
 def read_label_names(path: Path) -> dict[str, list[str]]:

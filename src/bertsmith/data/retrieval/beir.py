@@ -9,14 +9,15 @@ from typing import Any
 
 from bertsmith.data.opening import open_data_file
 from bertsmith.data.options import ReadOptions
-from bertsmith.data.retrieval.sources import Document, DocumentSource, within_limit
+from bertsmith.data.retrieval.sources import Document, DocumentSource, Part, within_limit
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.tables.cells import as_text
 from bertsmith.data.tables.column_names import header_key
 from bertsmith.data.tables.table import Table
 from bertsmith.disk.archives import is_archive, unpacked
-from bertsmith.disk.json_files import read_objects
+from bertsmith.disk.json_files import first_object, read_objects
 from bertsmith.disk.lines import content_suffix
+from bertsmith.disk.overlap import will_read
 from bertsmith.disk.paths import user_path
 from bertsmith.errors import InputError
 
@@ -48,6 +49,7 @@ class BeirFolder:
             path = Path(os.path.normpath(path.parent / ".."))
         corpus = _named(path, "corpus", ".jsonl")
         if corpus and (_named(path, "queries", ".jsonl") or os.path.isdir(path / _QRELS)):
+            will_read([corpus, *path.glob("queries.jsonl*"), *path.glob(f"{_QRELS}/*")], [path, path / _QRELS])
             return BeirFolder(path, corpus, split)
         return None
 
@@ -66,11 +68,15 @@ class BeirFolder:
         """A document is its title and its text, as in BEIR's own evaluation."""
 
         def read(skipped: Counter[str]) -> Iterator[Document]:
-            for where, fields in _objects(self.corpus, options):
+            for line, where, fields in _objects(self.corpus, options):
                 text = f"{as_text(fields.get('title'))} {as_text(fields.pop('text'))}".strip()
-                yield Document(within_limit(text, where), fields)
+                yield Document(within_limit(text, where), fields, line)
 
-        return DocumentSource(str(self.folder), read, [self.corpus], "BEIR", [str(self.folder.absolute())])
+        def fields_in(lines: str) -> dict[str, Any]:
+            return {key: value for key, value in _with_text_id(first_object(lines)).items() if key != "text"}
+
+        part = Part(read, "BEIR", self.corpus, fields_in)
+        return DocumentSource(str(self.folder), [part], [self.corpus], [str(self.folder.absolute())])
 
     def queries(self, options: ReadOptions) -> dict[str, str]:
         """By id."""
@@ -78,7 +84,7 @@ class BeirFolder:
         if path is None:
             raise InputError(f"{self.folder} has no queries.jsonl. Add it.")
         queries: dict[str, str] = {}
-        for where, fields in _objects(path, options):
+        for _, where, fields in _objects(path, options):
             text = within_limit(as_text(fields["text"]), where)
             if queries.setdefault(fields[ID], text) != text:
                 raise InputError(f"{where}: another query has the {ID} {fields[ID][:80]!r}. Give each its own.")
@@ -98,14 +104,18 @@ def _named(folder: Path, stem: str, suffix: str) -> Path | None:
     return next((path for path in found if content_suffix(path) == suffix and path.is_file()), None)
 
 
-def _objects(path: Path, options: ReadOptions) -> Iterator[tuple[str, dict[str, Any]]]:
+def _objects(path: Path, options: ReadOptions) -> Iterator[tuple[int, str, dict[str, Any]]]:
     remedy = "A BEIR file has one whole object a line."
     for number, fields in read_objects(path, options.encoding, options.encoding_errors, remedy):
         where = f"{path}, line {number}"
         for key in (ID, "text"):
             if key not in fields or isinstance(fields[key], list | dict):
                 raise InputError(f"{where}: there is no string {key!r}, which each line of a BEIR file has.")
-        yield where, fields | {ID: as_text(fields[ID]).strip()}
+        yield number, where, _with_text_id(fields)
+
+
+def _with_text_id(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields | {ID: as_text(fields[ID]).strip()}
 
 
 def read_qrels(path: Path, options: ReadOptions) -> dict[str, dict[str, int]]:

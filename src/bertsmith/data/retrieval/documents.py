@@ -1,11 +1,10 @@
-"""Documents that can be looked up by number. Those of files lie in the cache, so that memory holds no text."""
+"""Documents that can be looked up by number. The texts of files lie in the cache, so that memory holds none."""
 
 import hashlib
 import json
-import shutil
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from io import BytesIO
@@ -16,11 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bertsmith.data.options import ReadOptions
-from bertsmith.data.retrieval.sources import Document, DocumentSource
+from bertsmith.data.retrieval.fields import FieldReader, row_edges
+from bertsmith.data.retrieval.sources import DocumentSource
 from bertsmith.data.skipped import note_skipped
 from bertsmith.disk.atomic import write_json
 from bertsmith.disk.cache import cached
 from bertsmith.disk.json_files import read_object
+from bertsmith.disk.lines import open_bytes
 from bertsmith.disk.paths import hash_files, hash_values
 from bertsmith.disk.stamps import Stamp
 from bertsmith.errors import InputError
@@ -28,120 +29,195 @@ from bertsmith.indexing import Ints
 from bertsmith.notes import Heartbeat
 
 DIGEST = np.dtype("S16")
-_FORMAT = 1  # of an entry in the cache, and of how files are read into one
-_ROWS, _OFFSETS, _DIGESTS, _SUMMARY = "rows.jsonl", "offsets.npy", "digests.npy", "summary.json"
+_FORMAT = 2  # of an entry in the cache, and of how files are read into one
+_TEXTS, _INDEX, _EDGES, _SUMMARY = "texts", "index.npy", "edges.npy", "summary.json"
+# A row with no text has a number, and is no document.
+_DOCUMENT = np.dtype([("row", "<i8"), ("start", "<i8"), ("size", "<i8"), ("digest", DIGEST)])
+# Tables up to this size are held in memory, so that an edit does not stop a search that is under way.
+_MOST_BYTES_HELD = 2**25
 
 
 class StoredDocument(NamedTuple):
-    row: int  # from 0. A row with no text has a number, and is no document
+    row: int  # from 0
     text: str
     fields: dict[str, Any]
+
+
+class _PartSummary(NamedTuple):
+    rows: int
+    edges: int
+    has_fields: bool
+
+
+class _Stretch(NamedTuple):
+    """The rows of one part."""
+
+    first_row: int
+    end_row: int
+    shared_fields: dict[str, Any]
+    reader: FieldReader | None  # None if they have no other columns
 
 
 @dataclass(frozen=True)
 class Documents:
     name: str
-    open_rows: Callable[[], IO[bytes]]  # a line of JSON for each document
-    offsets: Ints  # where each line starts
-    digests: NDArray[np.bytes_]  # of each text
-    field_names: Sequence[str]
-    stamps: Sequence[Stamp] = ()  # of the files that they come from
+    open_texts: Callable[[], IO[bytes]]
+    index: NDArray[np.void]  # of `_DOCUMENT`
+    field_names: Sequence[str] = ()
+    stretches: Sequence[_Stretch] = ()
+    files: Sequence[Path] = ()  # that they come from
+    origin: Sequence[str] = ()  # the files or folders that the user named
+    stamps: Sequence[Stamp] = ()  # of the files that are read, the user's and the cache's
 
     def __len__(self) -> int:
-        return len(self.offsets)
+        return len(self.index)
 
-    def read(self, numbers: Iterable[int] | None = None) -> Iterator[StoredDocument]:
-        """These documents, or all."""
-        with self.open_rows() as file:
-            for number in range(len(self)) if numbers is None else numbers:
-                file.seek(self.offsets[number])
-                yield StoredDocument(*json.loads(file.readline().decode(errors="surrogatepass")))
+    @property
+    def digests(self) -> NDArray[np.bytes_]:
+        """Of each text."""
+        return self.index["digest"]
 
     def texts(self, numbers: Iterable[int] | None = None) -> Iterator[str]:
-        return (document.text for document in self.read(numbers))
+        """Of these documents, or of all."""
+        starts, sizes = self.index["start"], self.index["size"]
+        with self.open_texts() as file:
+            for number in range(len(self)) if numbers is None else numbers:
+                file.seek(starts[number])
+                yield file.read(sizes[number]).decode(errors="surrogatepass")
+
+    def read(self) -> Iterator[StoredDocument]:
+        for row, text, fields in zip(
+            self.index["row"], self.texts(), self.fields(np.arange(len(self))), strict=True
+        ):
+            yield StoredDocument(int(row), text, json.loads(fields))
+
+    def fields(self, numbers: Ints) -> Iterator[str]:
+        """Of these documents, in ascending order, each as JSON."""
+        rows = self.index["row"][numbers]
+        for first_row, end_row, shared_fields, reader in self.stretches:
+            own = rows[rows.searchsorted(first_row) : rows.searchsorted(end_row)] - first_row
+            if len(own):
+                yield from reader.read(own) if reader else [json.dumps(shared_fields)] * len(own)
 
     def subset(self, numbers: Sequence[int]) -> "Documents":
-        return replace(self, offsets=self.offsets[numbers], digests=self.digests[numbers])
+        return replace(self, index=self.index[numbers])
 
     @staticmethod
     def of_texts(name: str, texts: Iterable[str]) -> "Documents":
         """Keeps even an empty text, so that each has the number of its place."""
-        return _in_memory(name, (StoredDocument(row, text, {}) for row, text in enumerate(texts)))
+        file = BytesIO()
+        index = _write_texts(file, enumerate(texts))
+        return Documents(name, partial(BytesIO, file.getvalue()), index, (), [_Stretch(0, len(index), {}, None)])
 
     @staticmethod
     def of(source: DocumentSource, options: ReadOptions) -> "Documents":
-        skipped: Counter[str] = Counter()
-        if source.files:
-            documents = _from_cache(source, options, skipped)
-        else:
-            documents = _in_memory(source.name, _with_text(source.read(skipped), skipped))
-        note_skipped(skipped)
+        documents = _from_cache(source, options) if source.files else _in_memory(source, options)
         if not len(documents):
             raise InputError(f"There is no text to search in {source.name}.")
         return documents
 
 
-def _with_text(documents: Iterable[Document], skipped: Counter[str]) -> Iterator[StoredDocument]:
-    for row, (text, fields) in enumerate(documents):
-        if text.strip():
-            yield StoredDocument(row, text, dict(fields))
-        else:
-            skipped["rows with no text"] += 1
-
-
-def _write_rows(file: IO[bytes], documents: Iterable[StoredDocument]) -> tuple[Ints, NDArray[np.bytes_], list[str]]:
-    offsets = array("q")
+def _write_texts(file: IO[bytes], texts: Iterable[tuple[int, str]]) -> NDArray[np.void]:
+    numbers = array("q")
     digests = bytearray()
-    field_names: dict[str, None] = {}
     heartbeat = Heartbeat("Read", "document")
-    for document in documents:
-        offsets.append(file.tell())
-        digests += hashlib.sha256(document.text.encode(errors="surrogatepass")).digest()[: DIGEST.itemsize]
-        field_names |= dict.fromkeys(document.fields)
-        line = json.dumps([document.row, document.text, _as_json(document.fields)], ensure_ascii=False, default=str)
-        file.write(line.encode(errors="surrogatepass") + b"\n")
+    for row, text in texts:
+        content = text.encode(errors="surrogatepass")
+        numbers.extend((row, file.tell(), len(content)))
+        digests += hashlib.sha256(content).digest()[: DIGEST.itemsize]
+        file.write(content)
         heartbeat.add()
-    return np.frombuffer(offsets, np.int64), np.frombuffer(digests, DIGEST), list(field_names)
+    index = np.empty(len(numbers) // 3, _DOCUMENT)
+    index["row"], index["start"], index["size"] = np.frombuffer(numbers, np.int64).reshape(-1, 3).T
+    index["digest"] = np.frombuffer(digests, DIGEST)
+    return index
 
 
-def _as_json(value: Any) -> Any:
-    """JSON has no NaN, which is a data frame's missing value, and its keys are strings."""
-    if isinstance(value, Mapping):
-        return {str(key): _as_json(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_as_json, value))
-    return None if isinstance(value, float) and not np.isfinite(value) else value
+def _scan(source: DocumentSource, options: ReadOptions, file: IO[bytes]) -> tuple[Any, Ints, dict[str, Any]]:
+    """Writes the texts. Returns their index, the parts' `row_edges` end to end, and a summary."""
+    skipped: Counter[str] = Counter()
+    field_names: dict[str, None] = {}
+    parts: list[_PartSummary] = []
+    edges: list[Ints] = []
+
+    def texts() -> Iterator[tuple[int, str]]:
+        row = 0
+        for part in source.parts:
+            lines = array("q")
+            own_names: dict[str, None] = {}
+            for text, fields, line in part.read(skipped):
+                if text.strip():
+                    own_names |= dict.fromkeys(fields)
+                    yield row, text
+                else:
+                    skipped["rows with no text"] += 1
+                lines.append(line)
+                row += 1
+            field_names.update(dict.fromkeys(part.shared_fields) | own_names)
+            edges.append(row_edges(part, np.frombuffer(lines, np.int64), options))
+            parts.append(_PartSummary(len(lines), len(edges[-1]), bool(own_names)))
+
+    index = _write_texts(file, texts())
+    return index, np.concatenate(edges), {"fields": list(field_names), "skipped": skipped, "parts": parts}
 
 
-def _in_memory(name: str, documents: Iterable[StoredDocument]) -> Documents:
+def _stretches(
+    source: DocumentSource, options: ReadOptions, edges: Ints, summary: dict[str, Any], stamps: Sequence[Stamp] = ()
+) -> list[_Stretch]:
+    stamp_of = {stamp.path: stamp for stamp in stamps}
+    stretches = []
+    first_row = 0
+    room = _MOST_BYTES_HELD
+    for part, (rows, edge_count, has_fields) in zip(source.parts, summary["parts"], strict=True):
+        own_edges, edges = edges[:edge_count], edges[edge_count:]
+        reader = FieldReader(part, options, own_edges, stamp_of[part.path] if part.path else None)
+        if part.path and has_fields and edge_count and own_edges[-1] <= room:
+            room -= int(own_edges[-1])
+            with open_bytes(part.path) as file:
+                reader.content = file.read(own_edges[-1])
+        stretches.append(_Stretch(first_row, first_row + rows, part.shared_fields, reader if has_fields else None))
+        first_row += rows
+    return stretches
+
+
+def _in_memory(source: DocumentSource, options: ReadOptions) -> Documents:
     file = BytesIO()
-    offsets, digests, field_names = _write_rows(file, documents)
-    return Documents(name, partial(BytesIO, file.getvalue()), offsets, digests, field_names)
+    index, edges, summary = _scan(source, options, file)
+    note_skipped(summary["skipped"])
+    stretches = _stretches(source, options, edges, summary)
+    return Documents(source.name, partial(BytesIO, file.getvalue()), index, summary["fields"], stretches)
 
 
-def _from_cache(source: DocumentSource, options: ReadOptions, skipped: Counter[str]) -> Documents:
+def _from_cache(source: DocumentSource, options: ReadOptions) -> Documents:
     stamps = list(map(Stamp.of, source.files))
 
-    def build(entry: Path) -> None:
-        counts: Counter[str] = Counter()
-        with (entry / _ROWS).open("wb") as file:
-            offsets, digests, field_names = _write_rows(file, _with_text(source.read(counts), counts))
+    def check_unchanged() -> None:
         for stamp in stamps:
             stamp.check()
-        np.save(entry / _OFFSETS, offsets)
-        np.save(entry / _DIGESTS, digests)
-        write_json(entry / _SUMMARY, {"fields": field_names, "skipped": counts})
 
-    # The entries of one kind are versions of the same files, and only the newest is kept.
-    kind = f"documents-{hash_values(source.origin, asdict(options))[:16]}"
-    key = hash_values(_FORMAT, hash_files(source.files), list(map(str, source.files)), source.layout)
-    entry = cached(kind, key, build)
-    for other in entry.parent.glob(f"{kind}-*"):
-        if other != entry and not other.suffix:
-            shutil.rmtree(other, ignore_errors=True)
+    def build(folder: Path) -> None:
+        with (folder / _TEXTS).open("wb") as file:
+            index, edges, summary = _scan(source, options, file)
+        check_unchanged()
+        np.save(folder / _INDEX, index)
+        np.save(folder / _EDGES, edges)
+        write_json(folder / _SUMMARY, summary)
 
+    names = list(map(str, source.files))
+    key = hash_values(_FORMAT, hash_files(source.files), names, source.layout, asdict(options))
+    # The cache is tidied once the vectors are found, as those of a file that was renamed are still of use.
+    entry = cached("documents", key, build, source.files, tidies=False)
     summary = read_object(entry / _SUMMARY)
-    skipped.update(summary["skipped"])
-    offsets, digests = np.load(entry / _OFFSETS), np.load(entry / _DIGESTS)
-    stamps.append(Stamp.of(entry / _ROWS))
-    return Documents(source.name, lambda: (entry / _ROWS).open("rb"), offsets, digests, summary["fields"], stamps)
+    note_skipped(summary["skipped"])
+    stretches = _stretches(source, options, np.load(entry / _EDGES), summary, stamps)
+    check_unchanged()
+    return Documents(
+        source.name,
+        lambda: (entry / _TEXTS).open("rb"),  # this also keeps the entry in use
+        np.load(entry / _INDEX),
+        summary["fields"],
+        stretches,
+        source.files,
+        source.origin,
+        [*stamps, Stamp.of(entry / _TEXTS)],
+    )

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby, islice, pairwise
 from pathlib import Path
@@ -31,22 +31,38 @@ _SAMPLE_LINES = 500
 _QUESTION_HEADERS = [("query",), ("question",), ("问题",)]
 
 
+Fields = Mapping[str, Any]
+
+
 class Document(NamedTuple):
     text: str
-    fields: Mapping[str, Any]  # its row's other columns
+    fields: Fields  # its row's other columns
+    line: int = 0  # on which its row starts
 
 
-# Counts what it leaves out, by reason.
-ReadDocuments = Callable[[Counter[str]], Iterator[Document]]
+@dataclass(frozen=True)
+class Part:
+    """The documents of one file, or of one table or list."""
+
+    read: Callable[[Counter[str]], Iterator[Document]]  # counts what it leaves out, by reason
+    layout: str = ""  # how it is read, in words
+    path: Path | None = None
+    # Ways to a row's fields that need not read the rows before it: from its lines, or by its number from 0.
+    fields_in: Callable[[str], Fields] | None = None
+    fields_at: Callable[[Iterable[int]], Iterator[Fields]] | None = None
+    shared_fields: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class DocumentSource:
     name: str
-    read: ReadDocuments
+    parts: Sequence[Part]
     files: Sequence[Path] = ()  # none for documents in memory
-    layout: str = ""  # how the files are read, in words
     origin: Sequence[str] = ()  # the files or folders that the user named
+
+    @property
+    def layout(self) -> list[str]:
+        return list(dict.fromkeys(part.layout for part in self.parts))
 
 
 def as_paths(given: Any) -> list[Path]:
@@ -66,20 +82,15 @@ def open_files(paths: Sequence[Path], options: ReadOptions) -> DocumentSource:
     if len(files) > 1 and (table := open_files_as_one(files, options, labelled=False)):
         note(f"Reading {table.name} as {table.kind}; a file is one document.")
         columns = ((table.names or []).index("text"),)
-        return DocumentSource(table.name, partial(table_documents, table, columns), files, table.kind, origin)
+        return DocumentSource(table.name, [_table_part(table, columns, table.kind)], files, origin)
 
     parts = [_open_file(path, options) for path in files]
-    layouts = list(dict.fromkeys(part.layout for part in parts))
-    for layout in layouts:
-        note(f"Reading {some_of([part.name for part in parts if part.layout == layout])} as {layout}.")
-
-    def read(skipped: Counter[str]) -> Iterator[Document]:
-        for part in parts:
-            origin = {"file": part.name} if len(parts) > 1 else {}
-            for text, fields in part.read(skipped):
-                yield Document(text, {**origin, **fields})
-
-    return DocumentSource(name, read, files, "; ".join(layouts), origin)
+    if len(parts) > 1:
+        parts = [replace(part, shared_fields={"file": str(part.path)}) for part in parts]
+    source = DocumentSource(name, parts, files, origin)
+    for layout in source.layout:
+        note(f"Reading {some_of([str(part.path) for part in parts if part.layout == layout])} as {layout}.")
+    return source
 
 
 def open_in_memory(given: Any, options: ReadOptions) -> DocumentSource:
@@ -90,7 +101,7 @@ def open_in_memory(given: Any, options: ReadOptions) -> DocumentSource:
         given = list(map(as_text, given))
         if given and os.path.isfile(given[0]):
             warn("A list of strings is searched as texts. To search these files, give each as a pathlib.Path.")
-        return DocumentSource("the given list", partial(_listed_documents, given))
+        return DocumentSource("the given list", [Part(partial(_listed_documents, given))])
     if not any(all(isinstance(item, kind) for item in given) for kind in (Mapping, list | tuple)):
         odd = next(item for item in given if not isinstance(item, str))
         raise InputError(f"Documents are all strings, all dicts or all tuples, and one is {repr(odd)[:60]}.")
@@ -102,24 +113,27 @@ def _listed_documents(texts: Iterable[str], skipped: Counter[str]) -> Iterator[D
         yield Document(within_limit(text, f"Document {row}"), {})
 
 
-def _open_file(path: Path, options: ReadOptions) -> DocumentSource:
+def _open_file(path: Path, options: ReadOptions) -> Part:
     data = open_data_file(path, options)
     if isinstance(data, Table):
-        return _open_table(data, options, says_layout=False)
+        return replace(_searched_table(data, options), path=path)
     for doubt in data.doubts:
         warn(doubt.replace("{}", str(path), 1))
     if data.wiki or (options.format != "text" and _has_blank_lines_between_documents(data)):
-        return DocumentSource(str(path), partial(_prose_documents, data), [path], data.description)
-    return DocumentSource(str(path), partial(_line_documents, data), [path], "one document a line")
+        return Part(partial(_prose_documents, data), data.description, path)
+    return Part(partial(_line_documents, data), "one document a line", path)
 
 
-def _open_table(table: Table, options: ReadOptions, says_layout: bool = True) -> DocumentSource:
+def _open_table(table: Table, options: ReadOptions) -> DocumentSource:
+    part = _searched_table(table, options)
+    note(f"Reading {table.name} as {part.layout}.")
+    return DocumentSource(table.name, [part])
+
+
+def _searched_table(table: Table, options: ReadOptions) -> Part:
     columns = searched_columns(table, options)
     titles = " and ".join(map(table.title_of, columns))
-    layout = f"{table.layout}, searching {'columns' if len(columns) > 1 else 'column'} {titles}"
-    if says_layout:
-        note(f"Reading {table.name} as {layout}.")
-    return DocumentSource(table.name, partial(table_documents, table, columns), (), layout)
+    return _table_part(table, columns, f"{table.layout}, searching column{'s' * (len(columns) > 1)} {titles}")
 
 
 def searched_columns(table: Table, options: ReadOptions) -> tuple[int, ...]:
@@ -148,17 +162,29 @@ def query_column(table: Table) -> int:
         raise InputError(f"{table.name}: which column holds the queries? Give it the header query.") from None
 
 
-def table_documents(table: Table, columns: Sequence[int], skipped: Counter[str]) -> Iterator[Document]:
+def _table_part(table: Table, columns: Sequence[int], layout: str) -> Part:
     names = distinct_names(name.strip() for name in table.names or [""] * table.width)
     searched = {header_key(table.title_of(column)) for column in columns}
-    for row in table.rows(skipped, columns):
-        text = " ".join(filter(None, (table.text(row, column) for column in columns)))
-        if row.fields is None:
-            cells = [*row.cells, *[""] * (len(names) - len(row.cells))]
-            fields = {name: as_text(cells[column]) for column, name in enumerate(names) if column not in columns}
-        else:
-            fields = {str(key): cell for key, cell in row.fields.items() if header_key(str(key)) not in searched}
-        yield Document(within_limit(text, table.where(row)), fields)
+
+    def fields_of(row: list[Any] | Fields) -> Fields:
+        if isinstance(row, list):
+            cells = [*row, *[""] * (len(names) - len(row))]
+            return {name: as_text(cells[column]) for column, name in enumerate(names) if column not in columns}
+        return {str(key): cell for key, cell in row.items() if header_key(str(key)) not in searched}
+
+    def read(skipped: Counter[str]) -> Iterator[Document]:
+        for row in table.rows(skipped, columns):
+            text = " ".join(filter(None, (table.text(row, column) for column in columns)))
+            fields = fields_of(row.cells if row.fields is None else row.fields)
+            yield Document(within_limit(text, table.where(row)), fields, row.number)
+
+    parse_row, rows_at = table.parse_row, table.rows_at
+    return Part(
+        read,
+        layout,
+        fields_in=(lambda lines: fields_of(parse_row(lines))) if parse_row else None,
+        fields_at=(lambda numbers: map(fields_of, rows_at(numbers))) if rows_at else None,
+    )
 
 
 def _lines_of(prose: Prose) -> Iterator[tuple[int, str]]:

@@ -57,6 +57,9 @@ class Table(ABC):
     )
     annotated: Sequence[str] = ()  # the columns that hold labels
     label_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column, for labels that it numbers
+    # Ways to a row that need not read those before it: from the lines that start with it, or by its number from 0.
+    parse_row: Callable[[str], list[Any] | Mapping[str, Any]] | None = None
+    rows_at: Callable[[Iterable[int]], Iterator[Mapping[str, Any]]] | None = None
 
     def where(self, row: Row) -> str:
         if self.unit == "file":
