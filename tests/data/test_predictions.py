@@ -44,13 +44,14 @@ def cells(path, separator=","):
 def test_a_table_comes_back_with_its_own_columns_first(predict, tmp_path):
     source = write(tmp_path / "in.csv", f"id;label;Text;remark\n007;old;{OWL};see this\n8;;;\n9;x;{CAT};\n")
     header, *rows = cells(predict(source, "out.csv"), ";")
-    assert header == ["id", "label", "Text", "remark", *ADDED]
+    added = [*ADDED, "predicted_reason"]
+    assert header == ["id", "label", "Text", "remark", *added]
     assert [row[:4] for row in rows] == [["007", "old", OWL, "see this"], ["8", "", "", ""], ["9", "x", CAT, ""]]
     assert [rows[0][4], rows[2][4]] == ["鸟", "beast"]
     assert json.loads(rows[0][6])["鸟"] == float(rows[0][5])
     assert cells(predict(tmp_path / "out.csv", "again.csv"), ";")[0][4:] == [
-        *ADDED,
-        *(f"{name}_2" for name in ADDED),
+        *added,
+        *(f"{name}_2" for name in added),
     ]
 
 
@@ -164,7 +165,7 @@ def test_json_keeps_its_fields_and_nests_the_answers(predict, tmp_path):
         ("text\nfine\n", "out.pdf", "-o takes a file that ends in"),
         ("text\nfine\n", "missing/out.csv", "a folder that exists"),
         ("id,text\n1,fine\n2\n", "out.csv", "line 3"),
-        ("text\n" + "a" * 40_000, "out.xlsx", "past what Excel holds"),
+        ("text\n" + "owl " * 10_000, "out.xlsx", "past what Excel holds"),
     ],
     ids=lambda value: value[:16],
 )
