@@ -88,6 +88,13 @@ def test_rows_that_lack_the_common_label_cannot_justify_a_shift(classifier):
     assert fit_calibration(classifier, logits, COUNTS, None).shift == 0
 
 
+def test_a_few_coin_flips_make_a_new_model_unsure_and_leave_a_corrected_one_alone(classifier):
+    logits = readings(classifier, ["common", "rare"] * 3, [[3, 0]] * 6)
+    new, corrected = (fit_calibration(classifier, logits, torch.tensor(n), None) for n in ([3.0, 3], [6.0, 0]))
+    assert new(logits).values.softmax(1).max() < 0.75
+    assert torch.equal(corrected(logits).values, logits.values)
+
+
 @settings(max_examples=20, deadline=None)
 @given(st.integers(0, 10**6), st.floats(0, 5))
 def test_the_shift_never_costs_more_than_a_point_of_accuracy(new_task, seed, signal):
@@ -101,7 +108,7 @@ def test_the_shift_never_costs_more_than_a_point_of_accuracy(new_task, seed, sig
 
 def test_a_label_with_no_training_row_keeps_its_logits_and_its_threshold(new_task):
     task = new_task("multilabel", ("kept", "trained"))
-    logits = readings(task, [("trained",), ()] * 10, [[-1, 0.5], [-2, -0.5]] * 10)
+    logits = readings(task, [("trained",), ()] * 50, [[-1, 0.5], [-2, -0.5]] * 50)
     calibrated = fit_calibration(task, logits, torch.tensor([0, 10.0]), None)(logits)
     assert torch.equal(calibrated.values[:, 0], logits.values[:, 0]) and calibrated.values[0, 1] > 1
 

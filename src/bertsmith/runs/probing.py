@@ -235,6 +235,4 @@ def deliver(
 
     chosen.calibration.fold_into(task)
     report = chosen.report | {"probe": frozen.report["metrics"]} | chosen.calibration.report
-    if task.gives_probabilities and "temperature" not in report:
-        note("There are too few held-out rows to calibrate the scores, so do not read them as probabilities.")
     return Delivery(task, report, chosen.logits.ask, is_probe)

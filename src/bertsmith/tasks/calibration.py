@@ -12,9 +12,11 @@ from torch.nn import functional
 from bertsmith.data.labels.examples import Example
 from bertsmith.task_table import LabelKind
 from bertsmith.tasks.probe import Readings, minimise
+from bertsmith.tasks.supervised.multilabel import Multilabel
 from bertsmith.tasks.supervised.task import Task, WholeText, targets
 
-_FEWEST_ROWS = 10
+# A file that lacks some of a starting model's labels is often its mistakes, which are no sample of its inputs.
+_FEWEST_ROWS_TO_RECALIBRATE = 100
 # Labels count as even unless the commonest has more than so many times the rows of the rarest.
 _EVEN_RATIO = 1.5
 _BALANCE_STEPS = 20
@@ -63,11 +65,13 @@ def uncalibrated(task: Task, counts: Tensor, balance: float | None) -> Calibrati
 def fit_calibration(task: Task, logits: Readings, counts: Tensor, balance: float | None) -> Calibration:
     """`logits` are of held-out rows, and `counts` of the training rows. With no `balance`, it is chosen."""
     known = logits.take(number for number, row in enumerate(logits.rows) if row.targets)
-    if not task.gives_probabilities or len(known.rows) < _FEWEST_ROWS:
+    if not task.gives_probabilities or len(known.rows) < (1 if counts.all() else _FEWEST_ROWS_TO_RECALIBRATE):
         return uncalibrated(task, counts, balance)
     assert isinstance(task, WholeText)
     examples = known.targets
-    if task.settings.spec.label is LabelKind.LABEL_SET:
+    if isinstance(task, Multilabel):
+        if task.keeps_thresholds(len(logits.rows)):  # which are for the logits as they are
+            return uncalibrated(task, counts, balance)
         # Platt's method. A label with no training row keeps the logits that the starting model gave it.
         trained = counts > 0
         scale, shift = _fit(lambda a, b: task.loss((known.values * a + b).where(trained, 0), examples))

@@ -141,9 +141,12 @@ class Multilabel(WholeText):
         chosen = np.flatnonzero(scores >= (self.settings.thresholds or 0.5)).tolist()
         return [self.settings.labels[number] for number in sorted(chosen, key=lambda number: -scores[number])]
 
+    def keeps_thresholds(self, validation_rows: int) -> bool:
+        return bool(self._starting_thresholds) and validation_rows < _FEWEST_TO_CHANGE_THRESHOLDS
+
     def validate(self, examples: Sequence[Example], ask: Ask) -> Report:
         """Keeps the thresholds that all the rows give, but scores each fold of them with those of the others."""
-        if self._starting_thresholds and len(examples) < _FEWEST_TO_CHANGE_THRESHOLDS:
+        if self.keeps_thresholds(len(examples)):
             return self.evaluate(examples, ask)
         # A table of rows by labels would take gigabytes. Only scores that reach a candidate are kept.
         names = self.settings.labels
