@@ -210,3 +210,44 @@ def test_small_effects_do_not_get_the_full_colour():
     words = [[Stretch("a", 0.01), Stretch("b", -0.02)]]
     assert Influence("claim", "log-odds", words).full_colour == 1
     assert Influence("claim", "log-odds", [[Stretch("a", -3.0)]]).full_colour == 3
+
+
+def test_a_sentence_encoder_explains_its_choice(view, tuned, tmp_path):
+    choices, path = ["cat milk", "owl mice"], tmp_path / "page.html"
+    outcome = call("explain", tuned("similarity"), TEXT, "-o", path, *(f"--choice={name}" for name in choices))
+    assert outcome.code == 0
+    model = bertsmith.load(tuned("similarity"), precision="fp32")
+
+    def lead(text):
+        source, *names = model.embed([text, *choices])
+        return float(source @ (names[1] - names[0]))
+
+    model.explain(TEXT, choices=choices, output=path)
+    page = view(path)
+    assert (page.inner_text("#answer"), page.text_content(".words")) == ("owl mice", TEXT)
+    assert effects(page)["owl"] == pytest.approx(20 * (lead(TEXT) - lead(TEXT.replace("owl", ""))), 0.01, 0.01)
+
+
+def test_a_mask_is_answered_and_shown_wherever_it_stands(explained, reference):
+    _, _, folder = reference
+    text = f"[MASK] {TEXT * 25} The [MASK] hunts"
+    expected = [guesses[0]["token"] for guesses in bertsmith.load(folder, precision="fp32").predict(text)["masks"]]
+    page = explained(folder, text)
+    assert page.locator("#masks p").count() == 2
+    assert [line.locator("bdi").first.inner_text() for line in page.locator("#masks p").all()] == expected
+    page = explained(folder, text.removeprefix("[MASK]"))
+    assert [card[0] for card in cards(page, "pieces")[-4:]] == ["the", "[MASK]", "hunts", "[SEP]"]
+
+
+@pytest.mark.parametrize("task", [None, *TASKS])
+def test_an_unreadable_text_has_no_answer_to_explain(trained, tuned, task):
+    given = as_input(rows_for(task, 1)[0]) if task else {}
+    with pytest.raises(bertsmith.InputError, match=r"no answer to explain\. The text is unreadable"):
+        bertsmith.load(tuned(task) if task else trained).explain(
+            given | {"text": "这家店太差了，再也不会来买东西了" * 2}
+        )
+
+
+def test_a_blank_context_has_no_answer_to_explain(tuned):
+    with pytest.raises(bertsmith.InputError, match="blank"):
+        bertsmith.load(tuned("qa")).explain("The beast is in?", " ")

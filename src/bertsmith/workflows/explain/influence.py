@@ -15,10 +15,10 @@ from bertsmith.inference.engine import Engine
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.report.explanation_page import Influence, Stretch
 from bertsmith.tasks.claims import LOG_ODDS, Claim, Outcome
-from bertsmith.tasks.protocol import Stepwise, Window, stepwise
-from bertsmith.tasks.supervised.task import Task
+from bertsmith.tasks.protocol import Predictor, Stepwise, Window, stepwise
 from bertsmith.text.counting import CountingTokenizer
 from bertsmith.text.spans import Spans
+from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.windows import even_cuts
 
 # Each stretch costs a pass over the whole input, so a long one is left out several words at a time.
@@ -35,8 +35,8 @@ class _Place(NamedTuple):
     end: int
 
 
-def _words(task: Task, side: int, text: str) -> list[_Place]:
-    return [_Place(side, word.start, word.end) for word in task.tokenizer.spans(text).words()]
+def _words(tokenizer: Tokenizer, side: int, text: str) -> list[_Place]:
+    return [_Place(side, word.start, word.end) for word in tokenizer.spans(text).words()]
 
 
 def _without(sides: Sequence[str], place: _Place, filler: str) -> list[str]:
@@ -63,7 +63,8 @@ class _GapSkipper(CountingTokenizer):
 class _Weighing:
     """A predictor that reads as the task does, and answers with the strengths of some claims."""
 
-    task: Task
+    task: Predictor
+    tokenizer: Tokenizer
     claims: list[Claim]
     takes_pieces: ClassVar[bool] = False
 
@@ -71,8 +72,8 @@ class _Weighing:
         return self.task.outputs(batch, rows)
 
     def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
-        if self.task.tokenizer.spelling.holds_spaces:
-            tokenizer = _GapSkipper(self.task.tokenizer, names_culprits=False)
+        if self.tokenizer.spelling.holds_spaces:
+            tokenizer = _GapSkipper(self.tokenizer, names_culprits=False)
         return self.task.windows(sides, tokenizer, remarks)
 
     def read(self, vectors: Tensor) -> Any:
@@ -91,8 +92,12 @@ def _loss(before: dict[Hashable, float], after: dict[Hashable, float]) -> float 
     return fmean(losses) if losses else None
 
 
-def influences(task: Task, engine: Engine, sides: Sequence[str], answer: dict[str, Any]) -> dict[str, Any]:
-    words = [_words(task, side, text) for side, text in enumerate(sides)]
+def influences(
+    task: Predictor, engine: Engine, sides: Sequence[str], claims: list[Claim], weighed_sides: int
+) -> dict[str, Any]:
+    """Only the words of the first `weighed_sides` sides are left out, and only those sides are shown."""
+    tokenizer, texts = engine.model.tokenizer, sides[:weighed_sides]
+    words = [_words(tokenizer, side, text) for side, text in enumerate(texts)]
     at_once = max(1, -(-sum(map(len, words)) // _MOST_STRETCHES))
     places = [
         own[first]._replace(end=own[after - 1].end)
@@ -100,17 +105,17 @@ def influences(task: Task, engine: Engine, sides: Sequence[str], answer: dict[st
         if own
         for first, after in pairwise(even_cuts(0, len(own), at_once))
     ]
-    claims, shown = task.claims(sides, answer), []
+    shown = []
     if weighed := claims[:_MOST_CLAIMS]:
-        filler = _GAP if task.tokenizer.spelling.holds_spaces else " "
+        filler = _GAP if tokenizer.spelling.holds_spaces else " "
         inputs = [sides, *(_without(sides, place, filler) for place in places)]
-        whole, *lacking = engine.ask(inputs, _Weighing(task, weighed))
+        whole, *lacking = engine.ask(inputs, _Weighing(task, tokenizer, weighed))
         for n, claim in enumerate(weighed):
             effects = {place: _loss(whole[n], other[n]) for place, other in zip(places, lacking, strict=True)}
             # A value has no scale of its own, so a tenth of it counts as much.
             size = max(map(abs, whole[n].values()), default=0)
             strong_effect = 1.0 if claim.unit == LOG_ODDS else size / 10
-            shown.append(Influence(claim.name, claim.unit, _stretches(sides, effects, claim.span), strong_effect))
+            shown.append(Influence(claim.name, claim.unit, _stretches(texts, effects, claim.span), strong_effect))
     return {"influences": shown, "words_at_once": at_once, "claims_left_out": len(claims) - len(shown)}
 
 

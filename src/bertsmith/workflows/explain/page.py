@@ -22,13 +22,16 @@ from bertsmith.report.page import Page
 from bertsmith.runs.report_content import shape_in_words
 from bertsmith.store.folder import MASKED_WORD, NEXT_SENTENCE, TrainedBert
 from bertsmith.task_table import HeadKind, gives_embeddings
-from bertsmith.tasks.pretrained.fill import pieces_with_masks
+from bertsmith.tasks.claims import Claim, log_odds
+from bertsmith.tasks.pretrained.fill import Fill, mask_pattern, pieces_with_masks
 from bertsmith.tasks.pretrained.guessing import Guesser
+from bertsmith.tasks.pretrained.nearest_choice import NearestChoice
 from bertsmith.tasks.pretrained.next_sentence import NextSentence
-from bertsmith.tasks.protocol import Window
-from bertsmith.tasks.supervised.task import Task
+from bertsmith.tasks.protocol import Predictor, Window
 from bertsmith.tasks.table import task_of
+from bertsmith.tasks.text_options import PLAIN
 from bertsmith.text.counting import CountingTokenizer
+from bertsmith.text.readability import UNREADABLE, why_unreadable
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.windows import trim_sides
 from bertsmith.workflows.explain.influence import influences
@@ -50,22 +53,32 @@ def explain(engine: Engine, plain: Bert, sides: Sequence[str]) -> Page:
         )
     content: dict[str, Any] = {"name": model.name, "shape": shape_in_words(model), "sides": sides}
     head = model.own_head
-    if head and gives_embeddings(head.settings.task) and len(sides) == 1:
-        head = None  # one text has a vector, and no answer
-    if head:
+    quiet_engine = replace(engine, noun=None)
+    is_encoder = head is not None and gives_embeddings(head.settings.task)
+    if is_encoder and len(sides) > 2:
+        chooser = NearestChoice(model, PLAIN)
+        answer = _answer(engine, sides, chooser)
+        content |= influences(chooser, quiet_engine, sides, [_claim_of_choice(answer)], weighed_sides=1)
+        content |= {"answer": answer["label"], "choices": zip(sides[1:], answer["scores"], strict=True)}
+        pieces, remarks = _read_by(chooser, tokenizer, sides)
+    elif head and not (is_encoder and len(sides) == 1):  # one text has a vector, and no answer
         task = task_of(model)
-        (answer,) = engine.ask([sides], task)
-        content |= influences(task, replace(engine, noun=None), sides, answer)
+        answer = _answer(engine, sides, task)
+        content |= influences(task, quiet_engine, sides, task.claims(sides, answer), len(sides))
         content["answer_has_spans"] = head.settings.spec.head is HeadKind.PER_TOKEN
         content |= {"task": head.settings.name, "answer": task.in_words(task.as_label(answer), sides)}
-        pieces, remarks = _read_by(task, sides, answer)
+        pieces, remarks = _read_by(task, tokenizer, sides, answer.get("choice"))
     else:
         pieces, remarks = _read_to_fill(model, sides), []
-        if len(sides) == 2 and NEXT_SENTENCE in model.heads and tokenizer.mask_id not in chain(*pieces):
-            content["follows"] = next(engine.ask([sides], NextSentence(model)))["scores"]["next"]
+        has_mask = tokenizer.mask_id in chain(*pieces)
+        if has_mask and MASKED_WORD in model.heads:
+            content["masks"] = _answer(quiet_engine, sides, Fill(model, engine.hardware))["masks"]
+        if not has_mask and len(sides) == 2 and NEXT_SENTENCE in model.heads:
+            content["follows"] = _answer(engine, sides, NextSentence(model))["scores"]["next"]
     length = min(_SHOWN_TOKENS, model.positions)
     lengths = trim_sides([len(side) for side in pieces], tokenizer.template.room(length, len(pieces)))
-    window = Window.of(tokenizer.template, [side[:kept] for side, kept in zip(pieces, lengths, strict=True)])
+    excerpts = [_excerpt(side, kept, tokenizer.mask_id) for side, kept in zip(pieces, lengths, strict=True)]
+    window = Window.of(tokenizer.template, excerpts)
     shown = sum(lengths)
     if shown < sum(map(len, pieces)):
         remarks.append(f"The pieces and attention cover {shown} of the input's {size:,} tokens, run by themselves.")
@@ -86,6 +99,25 @@ def explain(engine: Engine, plain: Bert, sides: Sequence[str]) -> Page:
     return explanation_page(content, attention_maps(plain, batch).numpy())
 
 
+def _answer(engine: Engine, sides: Sequence[str], predictor: Predictor) -> dict[str, Any]:
+    (answer,) = engine.ask([sides], predictor)
+    if "reason" in answer:
+        raise InputError(f"{engine.model.name} has no answer to explain. {answer['reason']}")
+    return answer
+
+
+def _claim_of_choice(answer: dict[str, Any]) -> Claim:
+    name = f"{answer['label']} ({answer['score']:.1%})"
+    return Claim.whole(name, lambda other: log_odds(other["scores"][answer["choice"]]))
+
+
+def _excerpt(ids: list[int], length: int, mask_id: int) -> list[int]:
+    """The first tokens, or those around the first mask."""
+    middle = ids.index(mask_id) if mask_id in ids else 0
+    start = max(0, min(middle - length // 2, len(ids) - length))
+    return ids[start : start + length]
+
+
 def _special_tokens(tokenizer: Tokenizer, ids: list[int]) -> dict[str, str]:
     """What each of those among `ids` is for."""
     meanings = dict.fromkeys(tokenizer.template.ids, "ends a text")
@@ -98,21 +130,26 @@ def _special_tokens(tokenizer: Tokenizer, ids: list[int]) -> dict[str, str]:
 
 def _read_to_fill(model: TrainedBert, sides: Sequence[str]) -> list[list[int]]:
     if len(sides) > 2:
-        raise InputError(f"Choices are for the task choice, and {model.name} has no head for it.")
+        raise InputError(f"Choices are for the task choice or a sentence encoder, and {model.name} is neither.")
+    mask = mask_pattern(model.tokenizer)
+    if UNREADABLE in (why_unreadable(model.tokenizer, mask.sub(" ", side)) for side in sides):
+        raise InputError(f"{model.name} has no answer to explain. {UNREADABLE}")
     tokenizer = CountingTokenizer(model.tokenizer)
     pieces = [pieces_with_masks(side, model.tokenizer, tokenizer) for side in sides]
     tokenizer.say()
     return pieces
 
 
-def _read_by(task: Task, sides: Sequence[str], answer: dict[str, Any]) -> tuple[list[list[int]], list[str]]:
-    """The segments of the first window that the task reads, or of the first with the ending that it chose."""
-    windows = task.windows(sides, CountingTokenizer(task.tokenizer), Counter())
+def _read_by(
+    predictor: Predictor, tokenizer: Tokenizer, sides: Sequence[str], ending: int | None = None
+) -> tuple[list[list[int]], list[str]]:
+    """The segments of the first window that is read, or of the first with the chosen ending."""
+    windows = predictor.windows(sides, CountingTokenizer(tokenizer), Counter())
     if not windows:
         raise InputError("The text has no word for the model to read.")
-    window = next(window for window in windows if window.part == answer.get("choice", 0))
-    pieces = task.tokenizer.template.unwrap(list(window.ids), window.first_length)
-    which = "the one with the chosen ending" if "choice" in answer else "the first"
+    window = next(window for window in windows if window.part == (ending or 0))
+    pieces = tokenizer.template.unwrap(list(window.ids), window.first_length)
+    which = "the first" if ending is None else "the one with the chosen ending"
     remark = (
         f"The model reads this input in {len(windows):,} passes. The pieces and attention are those of {which}."
     )
