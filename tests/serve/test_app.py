@@ -73,6 +73,7 @@ def test_each_of_many_clients_gets_its_own_answer_or_error(client, model):
     texts = [text[: 20 + 9 * n] for n, text in enumerate(story(16))]
     faulty = [
         (422, "Input 1: A text is", '{"inputs": ["fine", 7]}'),
+        (422, "Input 0: The text is blank", '{"inputs": ""}'),
         (422, "inputs: Field required", "{}"),
         (422, "not valid JSON", '{"inputs": '),
         (400, "nested too deeply", "[" * 100_000),
@@ -82,12 +83,12 @@ def test_each_of_many_clients_gets_its_own_answer_or_error(client, model):
         (413, "2,049 inputs", json.dumps({"inputs": ["a"] * 2049})),
         (413, "4,194,304 bytes", json.dumps({"inputs": ["a" * 100_000] * 42})),
     ]
-    bodies = [*(json.dumps({"inputs": t, "normalize": False}) for t in (*texts, "", [])), *(f[2] for f in faulty)]
+    bodies = [*(json.dumps({"inputs": t, "normalize": False}) for t in (*texts, [])), *(f[2] for f in faulty)]
     with ThreadPoolExecutor(len(bodies)) as pool:
         responses = list(pool.map(lambda body: client.post("/embed", content=body, headers=JSON), bodies))
-    np.testing.assert_allclose([r.json()[0] for r in responses[:17]], model.embed([*texts, ""]), atol=1e-5)
-    assert responses[17].json() == []
-    for response, (status, message, _) in zip(responses[18:], faulty, strict=True):
+    np.testing.assert_allclose([r.json()[0] for r in responses[:16]], model.embed(texts), atol=1e-5)
+    assert responses[16].json() == []
+    for response, (status, message, _) in zip(responses[17:], faulty, strict=True):
         assert response.status_code == status and message in response.json()["error"]
 
 
@@ -172,7 +173,7 @@ def test_rerank_orders_by_the_scores_of_transformers(tmp_path, labels):
     reference = random_reference(transformers.BertForSequenceClassification, num_labels=labels)
     tokenizer, texts = (
         transformers.AutoTokenizer.from_pretrained(save_reference(reference, tmp_path)),
-        ["a", "the cat", "dog dog", ""],
+        ["owl", "the cat", "dog dog", "."],
     )
     with torch.no_grad():
         logits = reference(**tokenizer(["the"] * 4, texts, padding=True, return_tensors="pt")).logits
@@ -193,9 +194,9 @@ def test_a_long_text_ranks_by_its_best_window(tmp_path):
     reference = random_reference(
         transformers.BertForSequenceClassification, num_labels=1, max_position_embeddings=14
     )
-    halves = ["the cat " * 5, "a dog " * 5]
+    halves = ["the cat " * 5, "in dog " * 5]
     with serving(bertsmith.load(save_reference(reference, tmp_path), precision="fp32")) as client:
-        ranks = client.post("/rerank", json={"query": "a", "texts": [*halves, "".join(halves)]}).json()
+        ranks = client.post("/rerank", json={"query": "owl", "texts": [*halves, "".join(halves)]}).json()
         assert client.post("/rerank", json={"query": "a" * 9000, "texts": ["b"] * 2000}).status_code == 413
     first, second, whole = (rank["score"] for rank in sorted(ranks, key=lambda rank: rank["index"]))
     assert first != pytest.approx(second, abs=1e-4) and whole == pytest.approx(max(first, second), abs=1e-6)

@@ -68,6 +68,10 @@ def test_feature_extraction_and_sentence_similarity(encoder):
     units, hub = torch.nn.functional.normalize(means).numpy(), hub_client(client)
     np.testing.assert_allclose(hub.feature_extraction(texts[0]), units[:1], atol=1e-5)
     np.testing.assert_allclose(hub.feature_extraction(texts, normalize=False, truncate=True), means, atol=1e-5)
+    options = {"dimensions": 32, "encoding_format": "float", "truncation_direction": "left"}
+    np.testing.assert_allclose(
+        hub_client(client, route="/embed").feature_extraction(texts, **options), units, atol=1e-5
+    )
     for asked in (hub, hub_client(client, route="/similarity")):
         np.testing.assert_allclose(asked.sentence_similarity(texts[0], texts), units @ units[0], atol=1e-5)
 
@@ -103,12 +107,14 @@ def test_the_root_reads_pairs_and_batches_as_tei_does(classifier):
         assert client.post("/", json={"inputs": inputs, "raw_scores": True}).json() == expected
 
 
-def test_predict_says_that_two_strings_are_no_pair(cross_encoder, tuned):
-    outputs, client = cross_encoder
-    singles = client.post("/predict", json={"inputs": ["a dog", "the cat"]})
-    expected = [float(outputs(text)) for text in ("a dog", "the cat")]
-    assert [result["value"] for result in singles.json()] == pytest.approx(expected, abs=1e-5)
+def test_two_strings_are_never_taken_for_what_they_may_not_be(cross_encoder, classifier, tuned):
+    two = {"inputs": ["a dog", "the cat"]}
+    singles = classifier[1].post("/predict", json=two)
+    assert len(singles.json()) == 2
     assert singles.headers["X-Bertsmith-Notes"].startswith("2 read as single texts, not as one pair")
+    assert "[[first], [second]]" in classifier[1].post("/", json=two | {"parameters": {}}).json()["error"]
+    outputs, client = cross_encoder
+    assert "takes pairs" in client.post("/predict", json=two).json()["error"]
     for pair in (["a dog", "the cat"], {"text": "a dog", "text_pair": "the cat"}):
         response = client.post("/predict", json={"inputs": [pair]})
         assert response.json() == [{"value": pytest.approx(float(outputs("a dog", "the cat")), abs=1e-5)}]
@@ -117,16 +123,8 @@ def test_predict_says_that_two_strings_are_no_pair(cross_encoder, tuned):
         assert "[[text, pair]]" in client.post("/predict", json={"inputs": ["a", "b"]}).json()["error"]
 
 
-def test_unread_keys_are_named_in_the_header_and_not_in_the_metrics(classifier):
-    _, client = classifier
-    inputs = [{"text": "the", "context": "b"}, {"text": "the", "好\r\nX: y": 1}, {"text": "the"}]
-    notes = client.post("/predict", json={"inputs": inputs}).headers["X-Bertsmith-Notes"]
-    assert notes == "2 with keys that were not read (context, %E5%A5%BD%0D%0AX%3A%20y)"
-    assert "context" not in client.get("/metrics").text
-
-
 def test_rerank_keeps_the_top_n(cross_encoder):
-    (outputs, client), texts = cross_encoder, ["a", "the cat", "dog dog", "cat"]
+    (outputs, client), texts = cross_encoder, ["owl", "the cat", "dog dog", "cat"]
     best = sorted(range(4), key=lambda index: -float(outputs("the", texts[index])))
     for route, key in (("/rerank", "top_n"), ("/", "top_n"), ("/rerank", "top_k")):
         ranks = client.post(route, json={"query": "the", "texts": texts, key: 2}).json()
@@ -169,7 +167,8 @@ def test_openai_lists_the_model_and_is_told_how_to_stop_sending_ids(encoder, enc
         openai.OpenAI(base_url=f"{client.base_url}{path}", api_key=KEY, http_client=client) for path in ("/v1", "")
     )
     assert [model.id for model in versioned.models.list()] == [encoder_folder.name]
-    assert bare.embeddings.create(model="any", input="a") == versioned.embeddings.create(model="any", input="a")
+    request = {"model": "any", "input": "owl", "user": "me"}
+    assert bare.embeddings.create(**request) == versioned.embeddings.create(**request)
     for ids in ([[1, 2, 3]], [1] * 3000):
         with pytest.raises(openai.UnprocessableEntityError, match="check_embedding_ctx_length=False"):
             bare.embeddings.create(model="any", input=ids)

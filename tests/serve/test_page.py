@@ -4,9 +4,12 @@ import pytest
 from playwright.sync_api import expect
 
 import bertsmith
+from support.families import random_model
 from support.samples import MARKUP
+from support.sbert import save_cross_encoder
 from support.server import serving
 from support.tasks import as_input, rows_for, sentence
+from support.tokenizer_kinds import backend_of, save_tokenizer
 
 
 @pytest.fixture
@@ -125,3 +128,56 @@ def test_a_changed_a_slow_and_a_broken_server_are_explained(opened, tuned):
         page.route("**/info", lambda route: route.abort())
         page.click("#run")
         expect(page.locator("#error")).to_contain_text("The server does not answer")
+
+
+def test_a_models_own_mask_is_filled_in_its_place(opened, tmp_path):
+    backend = backend_of("bytes")
+    random_model("roberta", "ForMaskedLM", vocab_size=backend.get_vocab_size()).save_pretrained(tmp_path)
+    with opened(save_tokenizer(tmp_path, backend)) as (page, model):
+        ask(page, text := "The <mask> hunts [MASK] in the barn.")
+        first, second = (guesses[0]["token"] for guesses in model.predict(text)["masks"])
+        assert page.inner_text(".text") == f"The {first} hunts {second} in the barn."
+
+
+def test_a_reranker_asks_for_documents_and_ranks_them(opened, tmp_path):
+    documents = [sentence("owl", "barn"), "这家店太差了", sentence("cat", "field")]
+    with opened(save_cross_encoder(tmp_path / "model")) as (page, model):
+        expect(page.locator("#about")).to_contain_text("Task: rerank.")
+        page.fill("#text", "the owl")
+        page.click("#run")
+        expect(page.locator("#error")).to_contain_text('Fill in the box "Documents')
+        ask(page, "the owl", "\n".join(documents))
+        expected = [documents[rank["index"]] for rank in model.rerank("the owl", documents)[:2]]
+        assert page.locator(".score span:first-child").all_inner_texts() == expected
+        assert 'No score for "这家店太差了". The text is unreadable' in page.inner_text("#result")
+
+
+@pytest.mark.parametrize("task", ["classify", "regress", "tag"])
+def test_an_unreadable_text_gets_no_answer(opened, tuned, task):
+    with opened(tuned(task)) as (page, _):
+        ask(page, "这家店太差了")
+        assert page.inner_text("#result").startswith("No answer. The text is unreadable")
+
+
+def test_on_a_phone_a_long_label_has_the_whole_width_and_run_keeps_the_focus(opened, tuned):
+    label = "balance_not_updated_after_transfer"
+    with opened(tuned("classify")) as (page, _):
+        page.set_viewport_size({"width": 390, "height": 800})
+        answer_with(page, {"label": "7", "scores": {label: 0.4, "7": 0.6}})
+        page.fill("#text", "owl")
+        page.press("#run", "Enter")
+        assert page.inner_text(".chosen span") == "7"
+        assert page.get_by_text(label).bounding_box()["height"] == 24  # one line
+        expect(page.locator("#run")).to_be_focused()
+
+
+def test_an_entity_has_its_colour_whatever_else_is_found(opened, tuned):
+    def hues(*labels):
+        entities = [{"start": n, "end": n + 1, "text": "o", "label": x, "score": 1} for n, x in enumerate(labels)]
+        answer_with(page, {"entities": entities})
+        ask(page, "owl")
+        return page.locator("mark").evaluate_all("marks => marks.map(m => getComputedStyle(m).backgroundColor)")
+
+    with opened(tuned("tag")) as (page, _):
+        where, who = hues("WHERE", "WHO")
+        assert [who] == hues("WHO") != hues("WHERE") == [where]

@@ -197,12 +197,13 @@ def test_an_export_has_the_pooling_and_names_the_prompts(tmp_path):
 
 def test_the_server_takes_the_options_by_request_or_for_all(everything):
     model, oracle = ours(everything), theirs(everything)
-    expected = oracle.encode(TEXTS, prompt_name="query", normalize_embeddings=True)
+    texts = list(filter(None, TEXTS))
+    expected = oracle.encode(texts, prompt_name="query", normalize_embeddings=True)
     options = {"truncate": True, "prompt_name": "query"}
     for defaults, asked in ((TextOptions(), options), (TextOptions(**options), {})):
         with TestClient(create_app(model, None, defaults)) as client:
-            assert_close(client.post("/embed", json={"inputs": TEXTS} | asked).json(), expected)
-            response = client.post("/v1/embeddings", json={"input": TEXTS} | asked)
+            assert_close(client.post("/embed", json={"inputs": texts} | asked).json(), expected)
+            response = client.post("/v1/embeddings", json={"input": texts} | asked)
             assert_close([item["embedding"] for item in response.json()["data"]], expected)
             assert response.headers["X-Bertsmith-Notes"] == (
                 f"1 with words or characters that the vocabulary lacks; 1 cut to the window of {LENGTH} tokens"

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 from fastapi.exceptions import RequestValidationError
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
-from bertsmith.data.inputs import sides_of
+from bertsmith.data.inputs import sides_of, unused_keys
 from bertsmith.disk.limits import TOO_DEEP, is_too_deep
 from bertsmith.errors import InputError
 from bertsmith.serve import limits
@@ -21,13 +21,46 @@ _TOKEN_IDS = (
 )
 
 
-class Body(BaseModel):
+class Strict(BaseModel):
+    """A key that is not read is refused, as it may be a misspelt one."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class HostingOptions(Strict):
+    """Older clients of Hugging Face's Inference API send these. The model is loaded, and nothing is cached."""
+
+    wait_for_model: bool = True
+    use_cache: bool = False
+
+
+class Body(Strict):
+    model: str | None = None  # any name means the one that is served
+    options: HostingOptions | None = None
+    parameters: dict[str, Any] | None = None  # for the schema: its keys move to the top
+
     @model_validator(mode="before")
     @classmethod
-    def _refuse_deep(cls, given: Any) -> Any:
+    def _flattened(cls, given: Any) -> Any:
+        """A key may stand at the top, as for TEI, or in `parameters`, as for the Inference API. Null is absent."""
         if is_too_deep(given):
             raise Refusal(400, f"The body is {TOO_DEEP}.")
-        return given
+        if not isinstance(given, dict):
+            return given
+        keys = {key: value for key, value in given.items() if value is not None}
+        parameters = keys.pop("parameters", {})
+        if not isinstance(parameters, dict):
+            raise Refusal(422, 'parameters must be an object, such as {"truncate": true}.')
+        for key, value in parameters.items():
+            if value is not None and keys.setdefault(key, value) != value:
+                raise Refusal(422, f"{key[:80]} has one value in parameters and another beside it. Give it once.")
+        if unknown := [key for key in keys if key not in cls.model_fields or key == "parameters"]:
+            raise Refusal(422, f"{unknown[0][:80]!r} is no key of this request. It takes {cls.listed_keys()}.")
+        return keys
+
+    @classmethod
+    def listed_keys(cls) -> str:
+        return ", ".join(sorted(cls.model_fields.keys() - Body.model_fields.keys()))
 
 
 AnyBody = TypeVar("AnyBody", bound=Body)
@@ -41,7 +74,7 @@ class TextBody(Body):
     prompt: str | None = Field(default=None, max_length=limits.MAX_PROMPT_CHARACTERS)
     prompt_name: str | None = None
 
-    def options(self, defaults: TextOptions) -> TextOptions:
+    def text_options(self, defaults: TextOptions) -> TextOptions:
         if self.prompt is not None and self.prompt_name is not None:
             raise InputError("Give only one of prompt and prompt_name.")
         options = defaults
@@ -55,8 +88,6 @@ class TextBody(Body):
 
 
 class Predict(TextBody):
-    model_config = ConfigDict(extra="forbid")
-
     inputs: Any
     task: str | None = None
     min_score: float | None = Field(default=None, ge=0, le=1)
@@ -67,6 +98,7 @@ class Embed(TextBody):
     inputs: Any
     normalize: bool = True
     dimensions: PositiveInt | None = None
+    encoding_format: Literal["float"] = "float"
 
 
 class Rerank(TextBody):
@@ -74,47 +106,47 @@ class Rerank(TextBody):
     texts: list[str]
     raw_scores: bool = False
     return_text: bool = False
-    top_n: PositiveInt | None = Field(default=None, validation_alias=AliasChoices("top_n", "top_k"))
+    top_n: PositiveInt | None = None
+    top_k: PositiveInt | None = None  # another name for it
+
+    @property
+    def most_ranks(self) -> int | None:
+        return min(filter(None, (self.top_n, self.top_k)), default=None)
 
 
-class Sentences(BaseModel):
+class Sentences(Strict):
     source_sentence: str
     sentences: list[str]
 
 
-class SimilarityParameters(TextBody):
-    pass
-
-
-class Similarity(Body):
+class Similarity(TextBody):
     inputs: Sentences
-    parameters: SimilarityParameters | None = None
 
 
 class Tokenize(Body):
     inputs: Any
     add_special_tokens: bool = True
-    prompt_name: None = None
-
-
-class ClassifyParameters(BaseModel):
-    top_k: PositiveInt | None = None
-    function_to_apply: Literal["softmax", "sigmoid", "none"] | None = None
 
 
 class Classify(TextBody):
-    model_config = ConfigDict(extra="allow")  # so that the answer can name what was not read
-
     inputs: Any
     raw_scores: bool = False
-    parameters: ClassifyParameters | None = None
+    function_to_apply: Literal["softmax", "sigmoid", "none"] | None = None
+    min_score: float | None = Field(default=None, ge=0, le=1)
+    top_k: PositiveInt | None = None
+
+    @property
+    def function(self) -> str | None:
+        if self.raw_scores and self.function_to_apply not in (None, "none"):
+            raise InputError("Give only one of raw_scores and function_to_apply.")
+        return "none" if self.raw_scores else self.function_to_apply
 
 
 class Embeddings(TextBody):
     input: Any
-    model: str | None = None
-    encoding_format: Literal["float", "base64"] | None = None
+    encoding_format: Literal["float", "base64"] = "float"
     dimensions: PositiveInt | None = None
+    user: str | None = None  # OpenAI's tag for its own records
 
 
 def parsed(kind: type[AnyBody], body: dict[str, Any]) -> AnyBody:
@@ -138,6 +170,8 @@ def checked_inputs(given: Any) -> list[Sequence[str]]:
     check_size("The request", len(listed), "inputs", limits.MAX_INPUTS)
     inputs: list[Sequence[str]] = []
     for index, one in enumerate(listed):
+        if keys := unused_keys(one):
+            raise InputError(f"Input {index}: {keys[0][:80]!r} is not read. Give text, with pair or choices.")
         try:
             inputs.append(sides_of(one))
         except InputError as error:

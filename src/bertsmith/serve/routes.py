@@ -30,11 +30,13 @@ from bertsmith.serve.retrieval import shaped
 from bertsmith.serve.work import Work
 from bertsmith.task_table import PRETRAINING_TASK, TASKS, LabelKind
 from bertsmith.tasks.pretrained.embed import Embed, Vector
-from bertsmith.tasks.relevance import Score, best_first, relevance_of
+from bertsmith.tasks.relevance import Score, best_first, refuse_reranker, relevance_of
+from bertsmith.tasks.rerankers import is_reranker
 from bertsmith.tasks.selection import Selection
 from bertsmith.tasks.supervised.task import Task
 from bertsmith.tasks.table import task_of
 from bertsmith.tasks.text_options import PLAIN, TextOptions
+from bertsmith.text.readability import why_unreadable
 from bertsmith.workflows.loaded import engine_of, predictor_choice
 from bertsmith.workflows.model import Model
 
@@ -64,6 +66,8 @@ class Routes:
         self._choice = partial(predictor_choice, model)
         head = self._bert.own_head
         self._sides = head.settings.layout.sides if head else None  # None where the model does not say
+        if self._bert.cross_encoder.activation:
+            self._sides = self._sides or 2
         if defaults.given():  # a mistake shows before the first request
             if head:
                 self._choice(None, defaults)
@@ -74,15 +78,14 @@ class Routes:
         self.counts.waiting.set_function(lambda: self.queue.waiting)
 
     async def predict(self, body: bodies.Predict) -> Response:
-        """A list of results, as `Model.predict` gives them."""
+        """A list of results, as `predict --json` gives them."""
+        is_own_task = body.task in (None, self._info["task"])
         # A pre-trained model's other tasks take no options, and the server's are meant for its embeddings.
-        takes_defaults = body.task == "similarity" or (
-            self._bert.own_head and body.task in (None, self._info["task"])
-        )
-        choose = self._choice(body.task, body.options(self._defaults if takes_defaults else PLAIN))
+        takes_defaults = body.task == "similarity" or (self._bert.own_head and is_own_task)
+        choose = self._choice(body.task, body.text_options(self._defaults if takes_defaults else PLAIN))
         work = Work(body.inputs, self._tokenizer)
-        if bodies.is_two_strings(body.inputs) and body.task in (None, self._info["task"]):
-            if self._sides == 2:
+        if bodies.is_two_strings(body.inputs) and is_own_task:
+            if self._sides == 2 or self._is_reranker:
                 raise InputError(
                     f"A list of two strings is two inputs, and this model takes pairs. {_HOW_TO_PAIR}."
                 )
@@ -94,7 +97,9 @@ class Routes:
             selection = Selection(body.min_score, body.top_k)
             sides = iter(work.inputs)
             yield from checking_predictions(work.inputs, choose, self._tokenizer, body.top_k)
-            yield from work.answering(choose, lambda result: results.append(selection(next(sides), result)))
+            yield from work.answering(
+                choose, lambda one: results.append(selection(next(sides), one)), nullable=True
+            )
             return results.closed()
 
         return await self._respond(work, steps())
@@ -135,12 +140,13 @@ class Routes:
 
     async def similarity(self, body: bodies.Similarity) -> Response:
         """The cosine of each sentence to the source sentence, as Text Embeddings Inference gives them."""
-        work = Work([body.inputs.source_sentence, *body.inputs.sentences], self._tokenizer)
+        refuse_reranker(self._bert)
+        texts = [body.inputs.source_sentence, *body.inputs.sentences]
+        work = Work(texts, self._tokenizer, lambda index: f"Sentence {index - 1}" if index else "source_sentence")
 
         def steps() -> Steps[bytes]:
             vectors: list[Vector] = []
-            options = body.parameters or bodies.TextBody()
-            yield from self._embedding(work, options, lambda vector: vectors.append(shaped(vector, None, True)))
+            yield from self._embedding(work, body, lambda vector: vectors.append(shaped(vector, None, True)))
             source, *others = vectors
             return encoded([float(source @ other) for other in others])
 
@@ -148,16 +154,19 @@ class Routes:
 
     async def rerank(self, body: bodies.Rerank) -> Response:
         """The texts' indices and scores, best first, as Text Embeddings Inference gives them."""
-        relevance = relevance_of(self._bert, body.options(self._defaults), self._own_task)
+        relevance = relevance_of(self._bert, body.text_options(self._defaults), self._own_task)
         work = Work([[body.query, text] for text in body.texts], self._tokenizer)
 
         def steps() -> Steps[bytes]:
+            if reason := why_unreadable(self._tokenizer, body.query):
+                raise InputError(f"query: {reason}")
             scores: list[Score] = []
-            yield from work.answering(lambda _: relevance, scores.append)
+            yield from work.answering(lambda _: relevance, scores.append, nullable=True)
             ranks: list[dict[str, Any]] = []
-            for index in best_first(scores)[: body.top_n]:
-                score = scores[index]
-                ranks.append({"index": index, "score": score.raw if body.raw_scores else score.shown})
+            for index in best_first(scores)[: body.most_ranks]:
+                ranks.append({"index": index, "score": scores[index].given(body.raw_scores)})
+                if scores[index].reason:
+                    ranks[-1]["reason"] = scores[index].reason
                 if body.return_text:
                     ranks[-1]["text"] = body.texts[index]
             return encoded(ranks)
@@ -181,7 +190,8 @@ class Routes:
         if isinstance(inputs, dict) and "source_sentence" in inputs:
             return await self.similarity(bodies.parsed(bodies.Similarity, body))
         if tei.is_classifier(self._bert):
-            return await self._classify(bodies.parsed(bodies.Classify, body))
+            # TEI gives one input a flat list. `InferenceClient`, which always sends `parameters`, needs it nested.
+            return await self._classify(bodies.parsed(bodies.Classify, body), body.get("parameters") is not None)
         return await self.embed(bodies.parsed(bodies.Embed, body))
 
     async def models(self) -> Response:
@@ -206,7 +216,15 @@ class Routes:
     def _description(self) -> dict[str, Any]:
         length = self._embedder(PLAIN).length if tei.is_embedder(self._bert) else self._info["max_length"]
         for_tei = tei.described(self._engine, self._name, length, self.queue.batch_tokens, self._defaults.truncate)
-        return for_tei | self._info | {"model": self._name, "texts": self._sides}
+        for_page = {"model": self._name, "texts": self._sides, "reranker": self._is_reranker}
+        return for_tei | self._info | for_page | {"mask_token": self._tokenizer.vocabulary.specials.mask}
+
+    @property
+    def _is_reranker(self) -> bool:
+        """A third-party model with one output is taken for one, unless its config calls it a regressor."""
+        head = self._bert.own_head
+        says_regression = self._bert.network.config.stored_config.get("problem_type") == "regression"
+        return head is not None and is_reranker(head.settings) and (self._sides == 2 or not says_regression)
 
     @cached_property
     def _own_task(self) -> Task | None:
@@ -218,6 +236,7 @@ class Routes:
         return Embed.of(replace(self._bert, pooling=lambda: pooling), options)
 
     def _work_for_vectors(self, given: Any, dimensions: int | None) -> Work:
+        refuse_reranker(self._bert)
         work = Work(given, self._tokenizer)
         width = self._embedder(PLAIN).width
         if any(len(sides) > 2 for sides in work.inputs):
@@ -228,27 +247,28 @@ class Routes:
         return work
 
     def _embedding(self, work: Work, body: bodies.TextBody, take: Callable[[Vector], None]) -> Steps[None]:
-        embedder = self._embedder(body.options(self._defaults))
+        embedder = self._embedder(body.text_options(self._defaults))
         yield from work.answering(lambda _: embedder, take)
 
-    async def _classify(self, body: bodies.Classify) -> Response:
+    async def _classify(self, body: bodies.Classify, always_nested: bool) -> Response:
         is_pair = bodies.is_two_strings(body.inputs) and self._sides != 1
+        if is_pair and always_nested and not (self._sides or self._is_reranker):
+            raise InputError(
+                "Two strings are a pair to TEI, and two texts to the Inference API, whose `parameters` this has. "
+                f"{_HOW_TO_PAIR}, and for two texts [[first], [second]]."
+            )
         listed = body.inputs if isinstance(body.inputs, list) and not is_pair else [body.inputs]
         # In TEI's batches, a single text is a list of one.
         work = Work([one[0] if isinstance(one, list) and len(one) == 1 else one for one in listed], self._tokenizer)
         if any(len(sides) > 2 for sides in work.inputs):
             raise InputError("Choices are for /predict. Give each text by itself.")
         work.remarks["given as two strings, and read as a pair"] += is_pair
-        if {"min_score", "top_k"} & set(body.model_extra or ()):
-            work.remarks["answered without min_score and top_k, which are for /predict"] = len(work.inputs)
-        options = body.parameters or bodies.ClassifyParameters()
         assert self._own_task is not None
-        task = self._own_task.with_options(body.options(self._defaults))
-        scorer = tei.LabelScores(task, "none" if body.raw_scores else options.function_to_apply, options.top_k)
-        one_result = [{"label": label, "score": 0} for label in scorer.labels[: options.top_k]]
+        task = self._own_task.with_options(body.text_options(self._defaults))
+        scorer = tei.LabelScores(task, body.function, body.top_k, body.min_score)
+        one_result = [{"label": label, "score": 0} for label in scorer.labels[: body.top_k]]
         check_answer_size(len(work.inputs) * (len(encoded(one_result)) + FLOAT_BYTES * len(one_result)))
-        # TEI gives one input a flat list. `InferenceClient`, which always sends `parameters`, needs it nested.
-        is_flat = body.parameters is None and (is_pair or not isinstance(body.inputs, list))
+        is_flat = not always_nested and (is_pair or not isinstance(body.inputs, list))
 
         def steps() -> Steps[bytearray]:
             results = JsonList(b"" if is_flat else b"[")

@@ -9,19 +9,21 @@ from scipy.special import expit
 from torch import Tensor
 
 from bertsmith import __version__
+from bertsmith.errors import InputError
 from bertsmith.inference.engine import Engine, Steps
 from bertsmith.serve import limits
 from bertsmith.serve.answers import JsonList
 from bertsmith.store.folder import TrainedBert
 from bertsmith.store.head import HeadSettings
 from bertsmith.task_table import LabelKind, gives_embeddings
-from bertsmith.tasks.protocol import Window
+from bertsmith.tasks.protocol import Abstaining, Window
 from bertsmith.tasks.supervised.task import Task, WholeText, softmax
 from bertsmith.text.counting import CountingTokenizer
 from bertsmith.text.tokenizer import Tokenizer
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _TOKENS_A_STEP = 1000
+_USUAL_FUNCTIONS = {LabelKind.CLASS: "softmax", LabelKind.LABEL_SET: "sigmoid"}
 
 
 def is_classifier(model: TrainedBert) -> bool:
@@ -37,18 +39,26 @@ def label_names(settings: HeadSettings) -> Sequence[str]:
     return settings.labels or ["LABEL_0"]
 
 
-class LabelScores:
-    """A list of `{label, score}`, best first."""
+class LabelScores(Abstaining):
+    """A list of `{label, score}`, best first. A regressor's one score is its value."""
 
     takes_pieces: ClassVar[bool] = True
 
-    def __init__(self, task: Task, function: str | None, top_k: int | None) -> None:
+    def __init__(self, task: Task, function: str | None, top_k: int | None, min_score: float | None) -> None:
         assert isinstance(task, WholeText)
         self._task = task
         self.outputs = task.outputs
         self.labels = label_names(task.settings)
         self._top_k = top_k
-        self._function = function or ("softmax" if task.settings.spec.label is LabelKind.CLASS else "sigmoid")
+        self._min_score = min_score
+        self._function = function or _USUAL_FUNCTIONS.get(task.settings.spec.label)
+        if self._function == "softmax" and len(self.labels) == 1:
+            raise InputError("The softmax of this model's one output is always 1. Leave out function_to_apply.")
+        if min_score is not None and self._function not in ("softmax", "sigmoid"):
+            raise InputError("min_score is for probabilities, and not for raw scores or a regressor's value.")
+
+    def why_no_answer(self, sides: Sequence[str], tokenizer: CountingTokenizer) -> str | None:
+        return self._task.why_no_answer(sides, tokenizer)
 
     def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
         return self._task.windows(sides, tokenizer, remarks)
@@ -57,12 +67,16 @@ class LabelScores:
         return self._task.read(vectors)
 
     def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Any]) -> list[dict[str, Any]]:
-        logits = scores = self._task.merged_readings(readings)
+        if self._function is None:
+            return [{"label": self.labels[0], "score": self._task.answer(sides, windows, readings)["value"]}]
+        logits = scores = self._task.merged_readings(readings, sides)
         if self._function == "softmax":
             scores = softmax(logits)
         elif self._function == "sigmoid":
             scores = expit(logits)
         best = (-logits).argsort(kind="stable")[: self._top_k]
+        if self._min_score is not None:
+            best = best[scores[best] >= self._min_score]
         return [{"label": self.labels[index], "score": float(scores[index])} for index in best]
 
 

@@ -105,8 +105,8 @@ def read_model(files: ModelFiles, to_train: bool = False) -> tuple[TrainedBert, 
     # Linux would grant the memory, and then kill the process without a word.
     if CPU.memory and (size := sum(tensor.nbytes for tensor in network.parameters())) > CPU.memory:
         raise InputError(
-            f"The weights of {files.name} take {size / 2**30:,.0f} GB, and this machine has "
-            f"{CPU.memory / 2**30:.0f}. Use a smaller model, or a machine with more memory."
+            f"The weights of {files.name} take {size / 2**30:,.1f} GB, and this machine has "
+            f"{CPU.memory / 2**30:.1f}. Use a smaller model, or a machine with more memory."
         )
     family = family_of(config)
     weights = read_weights(files, family)
