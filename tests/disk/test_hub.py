@@ -37,11 +37,15 @@ class StandInHub:
         self.cut_off = None
         self.token = None
         self.is_mirror = False
+        self.lists_files = True
 
     def __call__(self, request):
         path = request.path.partition("?")[0]
         if path.startswith(f"/api/models/{NAME}"):
-            listing = [{"type": "file", "path": name, "size": 1, "oid": "0" * 40} for name in self.files]
+            if not self.lists_files:
+                return 404, {}, b""
+            files = self.old_files if OLD_COMMIT in path else self.files
+            listing = [{"type": "file", "path": name, "size": 1, "oid": "0" * 40} for name in files]
             model = {"id": NAME, "sha": COMMIT, "siblings": [{"rfilename": name} for name in self.files]}
             return 200, {}, json.dumps(listing if "/tree/" in path else model).encode()
         if not path.startswith(f"/{NAME}/resolve/"):
@@ -220,6 +224,33 @@ def test_a_hub_that_does_not_serve_a_file(hub, encoder, filename, status, words)
     assert_claims_no_lack(said)
     hub.failures.clear()
     assert np.array_equal(vector(), vector(encoder))
+
+
+@pytest.mark.parametrize("lists_files", [True, False])
+@pytest.mark.parametrize("filename", ["modules.json", "1_Pooling/config.json"])
+def test_a_passing_404_is_neither_believed_nor_remembered(hub, encoder, tmp_path, filename, lists_files):
+    hub.lists_files = lists_files
+    hub.failures[filename] = 404, {}
+    assert f"failed to send {filename} of {NAME} (HTTP 404)" in message()
+    assert not list(tmp_path.glob(f"hub/*/.no_exist/*/{filename}"))
+    hub.failures.clear()
+    assert np.array_equal(vector(), vector(encoder))
+
+
+def test_the_list_of_files_outweighs_a_false_marker_in_the_cache(hub, encoder, tmp_path):
+    write(tmp_path / "hub" / "models--someone--encoder" / ".no_exist" / COMMIT / "modules.json", "")
+    assert np.array_equal(vector(), vector(encoder))
+
+
+def test_an_optional_file_that_is_known_to_exist_is_not_done_without(hub):
+    huggingface_hub.hf_hub_download(NAME, "model.safetensors")
+    hub.failures["tokenizer_config.json"] = 404, {}
+    assert f"tokenizer_config.json of {NAME}" in message()
+
+
+def test_an_adapter_on_the_hub_is_seen(hub):
+    hub.files |= {"adapter_config.json": b'{"peft_type": "LORA"}', "adapter_model.safetensors": b"0"}
+    assert "adapter" in message()
 
 
 def test_a_download_that_breaks_off(hub, encoder):

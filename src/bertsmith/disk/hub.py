@@ -1,12 +1,16 @@
-"""Downloading one file of a model from the Hugging Face hub, with one message for each way that it can fail.
+"""Downloading a model's files from the Hugging Face hub, with one message for each way that it can fail.
+
+The commit's list of files says which exist. A bare 404 does not, as a mirror also sends it for a passing fault.
 
 `huggingface_hub` is imported inside the functions, so that a local folder never touches the network code.
 """
 
 import errno
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from bertsmith.errors import InputError
 
@@ -23,19 +27,59 @@ class NoAnswer(InputError):
     """The hub did not say whether the file exists."""
 
 
-def download_config(name: str, revision: str | None = None) -> Path:
-    """The config.json of a branch, a tag or a commit, by default the newest, in the cache's folder for that commit.
+def open_snapshot(name: str, revision: str | None = None) -> Path:
+    """The cache's folder for a branch, a tag or a commit, by default the newest, with its list of files."""
+    from huggingface_hub import constants, model_info, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
 
-    A sentence-transformers model with its encoder in a subfolder may have only a modules.json at the top.
-    """
+    class Hidden(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    config = _download_config(name, revision)
+    snapshot = config.parent
+    if listed_files(name, snapshot) is None:
+        with suppress(Exception):  # without the list, each file's own request tells what is wrong
+            # `snapshot_download` has no time limit, and a firewall may never answer.
+            model_info(name, revision=revision, timeout=constants.DEFAULT_ETAG_TIMEOUT)
+            snapshot_download(name, revision=snapshot.name, allow_patterns=config.name, tqdm_class=Hidden)
+    return snapshot
+
+
+def listed_files(name: str, snapshot: Path) -> set[str] | None:
+    """From the cache. None if the hub has never sent the list."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        return {file.path for file in get_cached_repo_tree(name, revision=snapshot.name)}
+    return None
+
+
+def download(name: str, filename: str, snapshot: Path) -> Path | None:
+    """Fetches a file into `snapshot`, the cache's folder for one commit. None means that the commit lacks it."""
+    from huggingface_hub import errors
+
+    if _is_known_to_lack(name, filename, snapshot):
+        return None
+    is_unlisted = listed_files(name, snapshot) is None
+
+    def means_absent(error: BaseException) -> bool:
+        return is_unlisted and isinstance(error, errors.RemoteEntryNotFoundError)
+
+    return _download(name, filename, snapshot.name, means_absent)
+
+
+def _download_config(name: str, revision: str | None) -> Path:
+    """A sentence-transformers model with its encoder in a subfolder may have only a modules.json at the top."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        if path := _download(name, "config.json", revision) or _download(name, "modules.json", revision):
-            return path
+        for filename in ("config.json", "modules.json"):
+            if path := _download(name, filename, revision, _is_not_found):
+                return path
     except NoAnswer:
         modules = try_to_load_from_cache(name, "modules.json", revision=revision)
-        if isinstance(modules, str) and _is_known_to_lack(name, "config.json", commit=Path(modules).parent.name):
+        if isinstance(modules, str) and _is_known_to_lack(name, "config.json", Path(modules).parent):
             return Path(modules)
         raise
     if revision:
@@ -43,35 +87,18 @@ def download_config(name: str, revision: str | None = None) -> Path:
     raise NoSuchModel(f"There is no folder {name!r}, and no model of that name with a config.json on the hub.")
 
 
-def download(name: str, filename: str, snapshot: Path) -> Path | None:
-    """Fetches a file into `snapshot`, the cache's folder for one commit. None means that the commit lacks it."""
-    if _is_known_to_lack(name, filename, commit=snapshot.name):
-        return None
-    path = _download(name, filename, commit=snapshot.name)
-    if path is None:
-        _remember_lack(filename, snapshot)
-    return path
+def _is_known_to_lack(name: str, filename: str, snapshot: Path) -> bool:
+    from huggingface_hub import try_to_load_from_cache
 
-
-def _is_known_to_lack(name: str, filename: str, commit: str) -> bool:
-    from huggingface_hub import errors, get_cached_repo_tree, try_to_load_from_cache
-
-    # `hf download` leaves the commit's list of files in the cache.
-    with suppress(errors.CachedRepoTreeNotFoundError):
-        return filename not in {file.path for file in get_cached_repo_tree(name, revision=commit)}
+    if (listed := listed_files(name, snapshot)) is not None:
+        return filename not in listed
     # Its answer is a path, None for a file that it never asked about, or a marker for one that the hub lacked.
-    return not isinstance(try_to_load_from_cache(name, filename, revision=commit), str | None)
+    return not isinstance(try_to_load_from_cache(name, filename, revision=snapshot.name), str | None)
 
 
-def _remember_lack(filename: str, snapshot: Path) -> None:
-    """Leaves the cache's own marker, which the library writes after the hub's 404 and not after a mirror's."""
-    marker = snapshot.parents[1] / ".no_exist" / snapshot.name / filename
-    with suppress(OSError):  # a cache that is read-only still serves
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        marker.touch()
-
-
-def _download(name: str, filename: str, commit: str | None) -> Path | None:
+def _download(
+    name: str, filename: str, commit: str | None, means_absent: Callable[[BaseException], bool]
+) -> Path | None:
     from huggingface_hub import errors, hf_hub_download
 
     try:
@@ -80,13 +107,13 @@ def _download(name: str, filename: str, commit: str | None) -> Path | None:
         raise NoSuchModel(f"There is no folder {name!r}.") from None
     except Exception as error:  # the library lets through those of its HTTP client, and of its Rust downloader
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
-        if _says_no_such_file(cause):
+        if means_absent(cause):
             return None
         in_transfer = cause is error and not isinstance(error, errors.LocalEntryNotFoundError)
         raise _explained(cause, name, filename, in_transfer) from None
 
 
-def _says_no_such_file(error: BaseException) -> bool:
+def _is_not_found(error: BaseException) -> bool:
     from huggingface_hub import errors
 
     if isinstance(error, errors.RemoteEntryNotFoundError | errors.RevisionNotFoundError):

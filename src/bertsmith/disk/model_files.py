@@ -27,6 +27,8 @@ _HUB_NAME = re.compile(
     r"(?P<name>(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?:@(?P<revision>\w[\w.-]{0,95}(?:/\w[\w.-]{0,95}){0,4}))?",
     re.ASCII,
 )
+# The loader looks for these on disk, and with them a model that has predicted can also embed with no network.
+_FETCHED_AT_ONCE = re.compile(r"(\d_\w+/|adapter_|sentence_bert_)config\.json|config_sentence_transformers\.json")
 _LFS_POINTER = b"version https://git-lfs"
 # Any one of these will do.
 _WEIGHT_FILES = (*WEIGHT_FILES, *(name + INDEX_SUFFIX for name in WEIGHT_FILES))
@@ -81,12 +83,16 @@ class ModelFiles:
         if not on_the_hub or not isinstance(model, str):
             raise InputError(f"There is no folder {name[:200]!r}.")
         try:
-            config = hub.download_config(on_the_hub["name"], on_the_hub["revision"])
+            snapshot = hub.open_snapshot(on_the_hub["name"], on_the_hub["revision"])
         except hub.NoSuchModel:
             if inside_a_folder:
                 raise InputError(f"There is no folder {name!r}.") from None
             raise
-        return ModelFiles(on_the_hub["name"], config.parent, hub_commit=config.parent.name).at_encoder()
+        files = ModelFiles(on_the_hub["name"], snapshot, hub_commit=snapshot.name)
+        for filename in sorted(hub.listed_files(files.name, snapshot) or ()):
+            if _FETCHED_AT_ONCE.fullmatch(filename):
+                files.find(filename)
+        return files.at_encoder()
 
     @property
     def root(self) -> "ModelFiles":
@@ -149,7 +155,8 @@ class ModelFiles:
         """For a copy that another program cached, which never asked the hub about every file that we read."""
         if filename in VOCABULARY_FILES:
             return self._has_cached(VOCABULARY_FILES)
-        return filename in _OPTIONAL_FILES or filename in _WEIGHT_FILES
+        is_in_doubt = hub.listed_files(self.name, self.folder) is None  # otherwise it is known to exist
+        return (filename in _OPTIONAL_FILES and is_in_doubt) or filename in _WEIGHT_FILES
 
     def _has_cached(self, filenames: tuple[str, ...]) -> bool:
         return any((self.folder / self._from_root(filename)).is_file() for filename in filenames)
