@@ -32,7 +32,6 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 import bertsmith
 from bertsmith.cli.allocator import keep_freed_memory
 from bertsmith.data.options import ReadOptions
-from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.runs.search_training import SearchJob
 from bertsmith.runs.training_data import read_training_data
 from bertsmith.runs.tuning import TuningOptions
@@ -100,7 +99,7 @@ def training(name: str, pairs: Pairs, batch: int) -> Contenders:
     steps = len(pairs) // batch
     tokenizer = bertsmith.load(name).tokenizer
     tokens = sum(len(tokenizer.encode(text)) for pair in pairs for text in pair)
-    dataset = read_training_data(None, pairs, ReadOptions(), ColumnSchema("similarity"), None)
+    dataset = read_training_data(None, pairs, ReadOptions(), "similarity", None)
     options = TuningOptions(epochs=100, batch_tokens=ceil(tokens / steps))
     trainer = SearchJob.read(options, hardware, dataset, pairs, ReadOptions(), name).set_up().trainer
 

@@ -93,7 +93,8 @@ class Rank(TypedDict):
 
     index: int  # among the given texts
     text: str
-    score: float
+    score: float | None
+    reason: NotRequired[str]  # why a text has no score
 
 
 class Baseline(TypedDict):
@@ -116,10 +117,14 @@ class Evaluation(TypedDict, total=False):
 
     task: str
     rows: int
-    metrics: Metrics
+    distinct_rows: int  # among them, apart from punctuation and case
+    seen_rows: int | None  # left out because the model or its teacher trained on them. None if that is unknown
+    metrics: Metrics  # empty for a run that had no rows to be scored on
     intervals: dict[str, list[float]]  # the low and the high end of each metric's 95% interval
     verdict: str
     baseline: Baseline
+    lexical: Metrics  # of TF-IDF with a linear model, or for tags of a look-up
+    lexical_folds: int  # if that was cross-validated on the scored rows
     coverage: list[Coverage]  # classify
     labels: dict[str, Metrics]
     confusion: dict[str, dict[str, int]]  # from true label to predicted label to count
@@ -143,7 +148,9 @@ class Run(Evaluation, total=False):
     tokens: int
     epochs: float
     train_seconds: float
-    best_epoch: float | None  # 0 if the model is the linear probe
+    best_epoch: float | None  # 0 if the model is the linear probe, or the starting model
+    kept_start: bool  # training scored lower, so the saved weights are the starting model's
+    balance: float  # how far the saved weights even out the labels' frequencies
     probe: Metrics  # of a linear probe on the frozen encoder
     folds: int  # if the metrics are from cross-validation
     temperature: float  # what the logits were divided by, in the saved weights

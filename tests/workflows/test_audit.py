@@ -42,7 +42,11 @@ def test_rows_count_on_through_several_files(trained, tmp_path):
 def test_the_table_opens_in_excel_and_never_replaces_the_data(trained, tmp_path):
     table = table_with_mistakes(tmp_path / "rows.csv")
     suspects = bertsmith.audit(table, tmp_path / "suspects.xlsx", model=trained)
-    header, *rows = CalamineWorkbook.from_path(tmp_path / "suspects.xlsx").get_sheet_by_index(0).to_python()
+    header, *rows = (
+        CalamineWorkbook.from_path(tmp_path / "suspects.xlsx")
+        .get_sheet_by_index(0, load_merged_cells=False)
+        .to_python()
+    )
     assert header == ["row", "where", "text", "label", "suggested", "score", "reason"]
     assert [row[2] for row in rows] == [suspect["text"] for suspect in suspects]
     with pytest.raises(InputError, match="would write over the input"):

@@ -12,7 +12,6 @@ from sentence_transformers import SentenceTransformer
 import bertsmith
 from bertsmith import InputError
 from bertsmith.data.options import ReadOptions
-from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.runs.search_training import SearchJob
 from bertsmith.runs.training_data import read_training_data
 from bertsmith.runs.tuning import TuningOptions
@@ -35,7 +34,7 @@ def encoder(tmp_path_factory):
 
 
 def first_step(model, rows):
-    data = read_training_data(None, rows, ReadOptions(), ColumnSchema("similarity"), None)
+    data = read_training_data(None, rows, ReadOptions(), "similarity", None)
     job = SearchJob.read(TuningOptions(batch_tokens=10_000), CPU, data, rows, ReadOptions(), model)
     objective = job.set_up().objective
     objective.task.head.network.eval()
@@ -99,7 +98,7 @@ def test_validation_and_mining_share_their_vectors_with_search(encoder, tmp_path
 
 def test_an_encoder_adapts_in_fewer_epochs_than_a_plain_bert_learns_in(encoder, trained):
     def epochs(model):
-        data = read_training_data(None, rows, ReadOptions(), ColumnSchema("similarity"), None)
+        data = read_training_data(None, rows, ReadOptions(), "similarity", None)
         job = SearchJob.read(TuningOptions(batch_tokens=1), CPU, data, rows, ReadOptions(), model)
         return job.set_up().settings.budget.epochs
 

@@ -252,8 +252,8 @@ def _print_summary(output: str, run: Any) -> None:
     ]
     if "folds" in run:
         lines.append(f"By cross-validation in {run['folds']} folds, on {counted(run['rows'], 'row')}:")
-    elif run.get("best_epoch") == 0:
-        lines.append(f"Kept the linear probe, the best on {scored_on(run, 'validation ')}:")
-    elif "best_epoch" in run:
-        lines.append(f"Kept epoch {run['best_epoch']:.3g}, the best on {scored_on(run, 'validation ')}:")
+    elif "best_epoch" in run and run["metrics"]:
+        untrained = "the starting model" if run.get("kept_start") else "the linear probe"
+        kept = f"epoch {run['best_epoch']:.3g}" if run["best_epoch"] else untrained
+        lines.append(f"Kept {kept}, the best on {scored_on(run, 'validation ')}:")
     (print_comparison if "teacher" in run else print_report)(run, "\n".join(lines))

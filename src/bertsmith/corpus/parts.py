@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bertsmith.corpus.repeats import count_repeated_documents, find_copies, sentence_keys
+from bertsmith.corpus.repeats import Hashes, count_repeated_documents, find_copies, sentence_keys
 from bertsmith.corpus.token_cache import Corpus
 from bertsmith.indexing import Ints
-from bertsmith.notes import caveat, counted, warn
+from bertsmith.notes import counted, warn
 
 _RUN_TOKENS = 2048
 _SMALL_RUN_TOKENS = 512
@@ -45,10 +45,17 @@ class CorpusPart:
         return CorpusPart(self.corpus, self.starts[runs], self.ends[runs])
 
     def without(self, sentences: Ints) -> "CorpusPart":
-        """Takes these sentences, which are in order, out of a part that is the whole corpus."""
         cuts = np.unique(np.concatenate([self.starts, sentences, sentences + 1, self.ends]))
-        kept = ~np.isin(cuts[:-1], sentences)
+        kept = self.has(cuts[:-1]) & ~np.isin(cuts[:-1], sentences)
         return CorpusPart(self.corpus, cuts[:-1][kept], cuts[1:][kept])
+
+    def without_keys(self, keys: Hashes) -> "CorpusPart":
+        """Takes out the sentences that have these keys."""
+        return self.without(find_copies(self.corpus, keys)[0]) if len(keys) else self
+
+    def has(self, sentences: Ints) -> NDArray[np.bool_]:
+        runs = self.starts.searchsorted(sentences, side="right") - 1
+        return (runs >= 0) & (sentences < self.ends[runs])
 
     def rest(self) -> "CorpusPart":
         """All of the corpus that is not in this part."""
@@ -80,6 +87,10 @@ class CorpusPart:
     def sentences_before(self) -> Ints:
         """For each run, and then for the end, how many of the part's sentences come before it."""
         return np.concatenate([[0], np.cumsum(self.ends - self.starts)])
+
+    @property
+    def sentences(self) -> int:
+        return int(self.sentences_before[-1])
 
     def rank(self, sentence: int) -> int:
         """How many of the part's sentences come before this sentence of the corpus."""
@@ -133,7 +144,7 @@ def hold_out(corpus: Corpus, share: float | None = None) -> tuple[CorpusPart, Co
 
 def _split_without_leaks(
     whole: CorpusPart, candidates: CorpusPart, budget: float
-) -> tuple[CorpusPart, CorpusPart] | None:
+) -> tuple[CorpusPart, CorpusPart | None] | None:
     """Holds out candidates that, with their copies, have at most `budget` tokens. None if they have no copies."""
     corpus = whole.corpus
     pieces = candidates.by_document()
@@ -158,8 +169,7 @@ def _split_without_leaks(
             is_held[own] = True
             spent += cost
     if not chosen:
-        caveat("The corpus repeats itself so much that the held-out text is trained on. The metrics show memory.")
-        return None
+        return whole, None
 
     held_out = pieces.only(np.sort(chosen))
     train = whole.without(copies[is_held[key_numbers]])

@@ -1,6 +1,7 @@
 """Finding the text that stands in a corpus more than once, by hashes of its tokens."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,6 +61,12 @@ def sentence_keys(corpus: Corpus, start: int, end: int) -> Hashes:
     lengths = np.diff(corpus.sentence_edges[first : past + 1])
     stands_alone = (lengths >= _DISTINCTIVE_TOKENS) & ~corpus.is_pair[documents]
     return np.where(stands_alone, hashes, with_neighbours)[start - first : end - first]
+
+
+def all_sentence_keys(corpus: Corpus, most: int) -> Hashes:
+    """The keys of the corpus's first sentences, up to `most`."""
+    chunks = takewhile(lambda chunk: chunk[0] < most, _chunks(corpus))
+    return np.concatenate([sentence_keys(corpus, start, end) for start, end in chunks])[:most]
 
 
 def find_copies(corpus: Corpus, keys: Hashes) -> tuple[Ints, Hashes]:

@@ -39,7 +39,7 @@ def twin_key(texts: Sequence[str]) -> str:
     return "\n".join(sorted(letters))
 
 
-def _default_share(rows: int) -> float:
+def default_share(rows: int) -> float:
     """A tenth of the rows, or up to a fifth of a small set."""
     for_a_small_set = min(0.2 * rows, _ENOUGH_ROWS)
     return min(max(0.1 * rows, for_a_small_set), _MAX_ROWS) / rows
@@ -50,7 +50,7 @@ def validation_rows(
 ) -> set[int]:
     """A stratified sample. Rows with one key stay together, and every class keeps a row for training."""
     if share is None:
-        share = _default_share(len(keys))
+        share = default_share(len(keys))
     training_counts = Counter(name for names in classes for name in names)
     random = Random(seed)
     chosen: set[int] = set()

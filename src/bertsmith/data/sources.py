@@ -19,7 +19,7 @@ from bertsmith.disk.lines import content_suffix
 from bertsmith.disk.paths import hash_files, hash_values
 from bertsmith.disk.stamps import Stamp
 from bertsmith.errors import InputError
-from bertsmith.notes import caveat, counted, note, warn
+from bertsmith.notes import counted, note, warn
 
 Texts = Iterable[str | Sequence[str] | Mapping[str, Any]] | Frame
 
@@ -90,10 +90,10 @@ def open_source(
         columns = TextTable.of(Path(table.name), table, options)
         _describe([columns])
         rows = list(columns.rows(Counter()))
-        return Source(table.name, hash_values(rows, options.explicit()), [InMemory(rows)], options)
+        return Source(table.name, hash_values(rows), [InMemory(rows)], options)
     if texts is not None:
         rows = [text_and_pair(text) for text in listed(texts)]
-        return Source("the given texts", hash_values(rows, options.explicit()), [InMemory(rows)], options)
+        return Source("the given texts", hash_values(rows), [InMemory(rows)], options)
 
     files = data_files([] if paths is None else paths)
     if valid:
@@ -130,10 +130,10 @@ def _without(files: list[Path], valid: Source) -> list[Path]:
     held_out = {part.path.resolve() for part in valid.parts if not isinstance(part, InMemory)}
     kept = [path for path in files if path.resolve() not in held_out]
     if not kept:
-        caveat("--valid is the training text itself, so the metrics show memory.")
-    elif len(kept) < len(files):
+        raise InputError("--valid is the training text itself. Give it other text, or a share such as 0.05.")
+    if len(kept) < len(files):
         warn(f"Left {counted(len(files) - len(kept), 'file')} of --valid out of the training text.")
-    return kept or files
+    return kept
 
 
 def is_one(texts: object) -> bool:

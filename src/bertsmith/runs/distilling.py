@@ -1,31 +1,30 @@
-"""Setting up a run of `distill`, and comparing the student with its teacher."""
+"""`distill`: a student, and how it compares with its teacher."""
 
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from time import perf_counter
 
+from bertsmith.corpus.split import default_share, twin_key, validation_rows
 from bertsmith.data.labels.examples import Example
-from bertsmith.disk.model_files import ModelFiles
-from bertsmith.disk.paths import hash_files, hash_values
+from bertsmith.disk.cache import kept
 from bertsmith.errors import InputError
 from bertsmith.inference.engine import Engine
 from bertsmith.inference.optimize import optimize_for_inference
 from bertsmith.nn.parameters import describe_shape
-from bertsmith.notes import counted, status
+from bertsmith.notes import counted, note, status
+from bertsmith.runs.fair_score import FairRows, Seen, keys_of
 from bertsmith.runs.run import EarlierRun
-from bertsmith.runs.task_runs import TaskRun, keep_to_trained_positions, tuning_settings
+from bertsmith.runs.task_job import ALL_SEEN, TOO_FEW, Method, Split, TaskJob
 from bertsmith.runs.teaching_data import TeachingData
-from bertsmith.runs.tuning import TuningOptions
-from bertsmith.runtime.hardware import Hardware
+from bertsmith.runs.tuning import TuningOptions, TuningSettings
 from bertsmith.store.folder import TrainedBert
 from bertsmith.store.head import HeadSettings
-from bertsmith.store.record import MODEL, Record, base_model
-from bertsmith.store.weights import weight_files
+from bertsmith.tasks import lexical
 from bertsmith.tasks.objectives.distilling import Distilling, student_of
 from bertsmith.tasks.objectives.finetuning import TokenizedDataset
-from bertsmith.tasks.objectives.memory import check_memory
-from bertsmith.tasks.supervised.task import Report
-from bertsmith.tasks.table import task_of
+from bertsmith.tasks.supervised.task import Report, Task
+from bertsmith.tasks.table import task_class, task_of
 
 _TIMED_CHARACTERS = 8000
 _TIMED_ROUNDS = 3
@@ -49,101 +48,130 @@ def teaching_head(model: TrainedBert) -> HeadSettings:
     return model.own_head.settings
 
 
-@dataclass(frozen=True)
-class DistillJob:
+@dataclass(kw_only=True)
+class DistillJob(TaskJob):
     options: DistillOptions
-    hardware: Hardware
-    teacher_files: ModelFiles
     stored_teacher: TrainedBert
     data: TeachingData
+    is_scored_on_labels: bool = True  # otherwise the teacher's answers stand for the truth
 
-    def record(self) -> Record:
-        hashes = {
-            "data": hash_values(self.data.train),
-            "valid": hash_values(self.data.valid),
-            "teacher": hash_files(weight_files(self.teacher_files)),
-        }
-        task = teaching_head(self.stored_teacher).task
-        options = asdict(self.options)
-        return Record(MODEL, task=task, options=options, hashes=hashes, base_model=base_model(self.teacher_files))
+    start_role = "teacher"
+    dropout = False
+    shape_why = "Fewer layers than the teacher: half, unless --layers says."
 
-    def set_up(self, earlier: EarlierRun | None = None) -> TaskRun:
-        options = self.options
-        hardware = self.hardware
-        task = task_of(student_of(self.stored_teacher, options.layers, options.max_length))
-        check_memory(task.model.network.config, 0, hardware)
-        dataset = TokenizedDataset.of(task, self.data.train, task.unlabelled_examples)
-        if not dataset.examples:
-            raise InputError("No row has anything to train on. Check --text-column.")
-        keep_to_trained_positions(task, dataset)
-        settings = tuning_settings(options, task, dataset, hardware, earlier, distilling=True)
-        status(
-            f"Training a student of {counted(options.layers, 'layer')} {settings.describe(dataset, task, hardware)}"
-        )
-        engine = Engine(task.model, hardware, None)
+    @property
+    def activity(self) -> str:
+        return f"Training a student of {counted(self.options.layers, 'layer')}"
 
-        def score() -> Report:
-            return {"rows": len(self._validation_rows)} | task.evaluate(self._validation_rows, engine.ask)
+    @property
+    def length_why(self) -> str:
+        return "The teacher's."
 
-        objective = Distilling(
-            task,
-            hardware,
-            dataset,
-            score,
-            settings.batching,
-            validation_rows=lambda: self._validation_rows,
-            teacher=task_of(self._teacher).head.network,
-        )
-        return TaskRun(
-            objective=objective,
-            options=options,
-            settings=settings,
-            dropout=False,
-            shape_why="Fewer layers than the teacher: half, unless --layers says.",
-            length_why="The teacher's.",
-            final_results=lambda: self._compare(objective),
-            doubt=self.data.doubt,
-        )
+    @cached_property
+    def seen(self) -> Seen:
+        seen = Seen.by(self.start.record)
+        for data in filter(None, (self.data.labelled, self.data.valid)):
+            seen = seen.recognising(data.examples)
+        return seen
 
     @cached_property
     def _teacher(self) -> TrainedBert:
         return optimize_for_inference(self.stored_teacher, self.hardware)
 
-    @cached_property
-    def _validation_rows(self) -> list[Example]:
-        """Rows that have no labels get the teacher's answers."""
-        rows = self.data.valid
-        if self.data.labelled:
-            return rows
-        task = task_of(self._teacher)
-        answers = task.answers(rows, Engine(self._teacher, self.hardware, "validation row").ask)
-        return [Example(row.texts, task.as_label(answer)) for row, answer in zip(rows, answers, strict=True)]
+    def split(self, model: TrainedBert, earlier: EarlierRun | None) -> Split:
+        examples, given = self.data.examples, self.data.valid
+        if given:
+            return Split(examples, FairRows.of(given.examples, self.seen.plus(keys_of(examples)), given.name))
 
-    def _compare(self, objective: Distilling) -> Report:
-        status("Scoring the teacher, and timing both models.")
-        models = {"teacher": self._teacher, "student": optimize_for_inference(objective.task.model, self.hardware)}
-        teacher_engine = Engine(self._teacher, self.hardware, None)
-        reports = {
-            "teacher": task_of(self._teacher).evaluate(self._validation_rows, teacher_engine.ask),
-            "student": objective.report,
-        }
-        speeds = self._rows_per_second(models)
-        comparison: Report = {"scored_against": "labels" if self.data.labelled else "teacher"}
+        unseen = [example for example, seen in zip(examples, self.seen.among(examples), strict=True) if not seen]
+        candidates = [example for example in unseen if example.label is not None] or unseen
+        if not candidates:
+            return Split(examples, FairRows(), why_unscored=ALL_SEEN)
+        self.is_scored_on_labels = candidates[0].label is not None
+        rows = sum((example.label is not None) == self.is_scored_on_labels for example in examples)
+        held_out = self._held_out(candidates, rows)
+        held_keys = set(map(self._key, held_out))
+        train = [example for example in examples if self._key(example) not in held_keys]
+        if not (train and held_out):
+            return Split(examples, FairRows(), why_unscored=TOO_FEW)
+        note(f"Training on {counted(len(train), 'row')}, and scoring both models on {len(held_out):,} others.")
+        if not self.is_scored_on_labels:
+            note("With no labels, the student is scored on how often it agrees with its teacher.")
+            held_out = self._answered_by_teacher(held_out)
+        valid = FairRows(held_out, self.seen.counted(rows - len(candidates)))
+        return Split(train, valid, is_held_out=True, why_unscored=TOO_FEW)
+
+    def _held_out(self, candidates: list[Example], rows: int) -> list[Example]:
+        """As many as would be held out of all the rows. A student needs no labels, so it may be every candidate."""
+        wanted = (self.data.valid_share or default_share(rows)) * rows
+        if len(candidates) <= wanted:
+            return candidates
+        task = task_class(self.task_name)
+        classes = [task.classes(example.label) if self.is_scored_on_labels else () for example in candidates]
+        chosen = validation_rows(
+            list(map(self._key, candidates)), classes, self.options.seed, wanted / len(candidates)
+        )
+        return [candidates[row] for row in sorted(chosen)]
+
+    def _key(self, example: Example) -> str:
+        return twin_key(task_class(self.task_name).twin_texts(example))
+
+    def _answered_by_teacher(self, rows: list[Example]) -> list[Example]:
+        task = task_of(self._teacher)
+        answers = zip(rows, task.answers(rows, Engine(self._teacher, self.hardware, None).ask), strict=True)
+        return [Example(row.texts, task.as_label(answer)) for row, answer in answers if "reason" not in answer]
+
+    def new_task(self, model: TrainedBert, length: int | None) -> tuple[Task, list[int]]:
+        """A run that resumes gets all the student's trained weights from its checkpoint."""
+        return task_of(student_of(self.stored_teacher, self.options.layers, self.options.max_length)), []
+
+    def tokenize(self, task: Task, split: Split) -> TokenizedDataset:
+        return TokenizedDataset.of(task, split.train, task.unlabelled_examples)
+
+    def method(
+        self,
+        task: Task,
+        dataset: TokenizedDataset,
+        new_outputs: list[int],
+        split: Split,
+        earlier: EarlierRun | None,
+    ) -> Method:
+        settings = TuningSettings.derive(self.options, task, dataset, self.hardware, distilling=True)
+        objective = partial(Distilling, teacher=task_of(self._teacher).head.network)
+        return Method(self.restored(settings, earlier), objective)
+
+    def score(self, task: Task, valid: FairRows, noun: str | None = None) -> Report:
+        """The student keeps its teacher's thresholds."""
+        return task.evaluate(valid.examples, Engine(task.model, self.hardware, noun).ask)
+
+    def lexical(self, task: Task, split: Split) -> lexical.Lexical | None:
+        """The teacher's, as the student's own rows may have no labels."""
+        entry = kept("lexical", self.start.record.run_id) if self.start.record else None
+        return lexical.load(task, entry) if entry and self.is_scored_on_labels else None
+
+    def final_results(self, task: Task, valid: FairRows, report: Report) -> Report:
+        status("Scoring the teacher, and timing both models." if valid.examples else "Timing both models.")
+        models = {"teacher": self._teacher, "student": optimize_for_inference(task.model, self.hardware)}
+        metrics = {"teacher": {}, "student": report["metrics"]}
+        if valid.examples:
+            metrics["teacher"] = self.score(task_of(self._teacher), valid)["metrics"]
+        speeds = self._rows_per_second(models, valid.examples or self.data.examples)
+        comparison: Report = {"scored_against": "labels" if self.is_scored_on_labels else "teacher"}
         for name, model in models.items():
             shape = describe_shape(model.network.config)
             comparison[name] = {
-                "metrics": reports[name]["metrics"],
+                "metrics": metrics[name],
                 "layers": shape["layers"],
                 "parameters": shape["parameters"],
                 "rows_per_second": speeds[name],
             }
         return comparison
 
-    def _rows_per_second(self, models: dict[str, TrainedBert]) -> dict[str, float]:
+    def _rows_per_second(self, models: dict[str, TrainedBert], examples: Sequence[Example]) -> dict[str, float]:
         """The best of a few rounds, in which the models take turns."""
         rows = []
         characters = 0
-        for row in self._validation_rows:
+        for row in examples:
             rows.append(row)
             characters += sum(map(len, row.texts))
             if characters >= _TIMED_CHARACTERS:

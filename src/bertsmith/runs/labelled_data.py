@@ -5,15 +5,16 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from bertsmith.corpus.split import twin_key, validation_rows
+from bertsmith.corpus.split import twin_key
 from bertsmith.data.labelled import Dataset, read_dataset
-from bertsmith.data.labels.examples import KnownLabels
-from bertsmith.data.labels.tags import OUTSIDE, split_tag
+from bertsmith.data.labels.examples import Example, KnownLabels
+from bertsmith.data.labels.spans import Annotation
+from bertsmith.data.labels.tags import OUTSIDE, Entity, split_tag
 from bertsmith.data.labels.values import in_order, label_key
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.errors import InputError
-from bertsmith.notes import caveat, counted, note, warn
+from bertsmith.notes import counted, note, warn
 from bertsmith.store.head import HeadSettings
 from bertsmith.task_table import LabelKind, label_kind
 from bertsmith.tasks.table import task_class
@@ -68,14 +69,14 @@ def numbered_like(data: Dataset, settings: HeadSettings) -> HeadSettings:
     return replace(settings, labels=numbers)
 
 
-def _known_labels(settings: HeadSettings) -> Collection[str]:
+def known_labels(settings: HeadSettings) -> Collection[str]:
     if settings.spec.label is LabelKind.ENTITIES:
         return {split_tag(tag)[1] for tag in settings.labels if tag.upper() != OUTSIDE}
     return settings.labels
 
 
 def unknown_labels(data: Dataset, settings: HeadSettings) -> list[str]:
-    return in_order(label_counts(data).keys() - set(_known_labels(settings)))
+    return in_order(label_counts(data).keys() - set(known_labels(settings)))
 
 
 def check_labels(data: Dataset, settings: HeadSettings, learner: str) -> None:
@@ -85,7 +86,7 @@ def check_labels(data: Dataset, settings: HeadSettings, learner: str) -> None:
     if len(unknown) == len(counts) and (len(counts) > 1 or len(data.examples) > 1):
         raise InputError(
             f"{data.name} has none of the labels of {learner}. It has {listing(unknown)}, in place of "
-            f"{listing(in_order(_known_labels(settings)))}. "
+            f"{listing(in_order(known_labels(settings)))}. "
             "Rename them, name their numbers with --labels, or check --label-column."
         )
     warn(
@@ -94,18 +95,21 @@ def check_labels(data: Dataset, settings: HeadSettings, learner: str) -> None:
     )
 
 
-def say_overlap(train: Dataset, valid: Dataset) -> None:
-    seen = {twin_key(example.texts) for example in train.examples}
-    if shared := sum(twin_key(example.texts) in seen for example in valid.examples):
-        caveat(
-            f"{shared:,} of the {counted(len(valid.examples), 'validation row')} "
-            f"({shared / len(valid.examples):.1%}) also stand in the training data, but for punctuation and case. "
-            "They flatter the metrics."
-        )
+def with_rows_of(labels: Sequence[str], data: Dataset) -> Dataset:
+    """With a stand-in row for each of these labels, so that a head for the data has them too."""
+    kind = label_kind(data.task)
+    stand_ins = []
+    for label in labels:
+        if kind is LabelKind.ENTITIES:
+            stand_ins.append(Example(("x",), Annotation((Entity(0, 1, label),))))
+        else:
+            # Twice, or many labels would look like a column of ids.
+            stand_ins += 2 * [Example(data.examples[0].texts, (label,) if kind is LabelKind.LABEL_SET else label)]
+    return replace(data, examples=[*data.examples, *stand_ins])
 
 
 def keys_and_classes(data: Dataset) -> tuple[list[str], list[Sequence[Hashable]]]:
-    """For each row, what keeps it with its near-twins, and what a split must be fair to."""
+    """Returns each row's group key and stratification labels."""
     task = task_class(data.task)
     examples = data.examples
     classes = [task.classes(example.label) for example in examples]
@@ -113,34 +117,3 @@ def keys_and_classes(data: Dataset) -> tuple[list[str], list[Sequence[Hashable]]
         for rank, row in enumerate(sorted(range(len(examples)), key=lambda row: examples[row].label)):
             classes[row] = (rank * _SCORE_BANDS // len(examples),)
     return [twin_key(task.twin_texts(example)) for example in examples], classes
-
-
-def split(data: Dataset, seed: int, share: float | None = None) -> tuple[Dataset, Dataset]:
-    examples = data.examples
-    chosen = held_out_rows(*keys_and_classes(data), seed, share)
-    if not chosen:
-        return data, data
-    train = [example for row, example in enumerate(examples) if row not in chosen]
-    return replace(data, examples=train), replace(data, examples=[examples[row] for row in sorted(chosen)])
-
-
-def held_out_rows(
-    keys: Sequence[str], classes: Sequence[Sequence[Hashable]], seed: int, share: float | None
-) -> set[int]:
-    chosen = validation_rows(keys, classes, seed, share)
-    if chosen:
-        note(
-            f"Training on {counted(len(keys) - len(chosen), 'row')} and validating on {len(chosen):,}, held out "
-            "with near-twins kept together. Give --valid a file to train on them all."
-        )
-    elif share:
-        raise InputError(
-            f"A share of {share:g} for --valid holds out none of the {counted(len(keys), 'row')}, as near-twins "
-            "stay together and each label keeps a row for training. Give a larger share, or a file."
-        )
-    else:
-        caveat(
-            "There are too few distinct rows to hold any out. The metrics are on the training rows, so they show "
-            "memory. Pass --valid for a fair measure."
-        )
-    return chosen

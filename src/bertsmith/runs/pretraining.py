@@ -1,9 +1,10 @@
 """Setting up a run of `pretrain`, and what it saves."""
 
 import math
+from collections import Counter
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from bertsmith.corpus.candidates import CandidateSampler
 from bertsmith.corpus.pairs import Sampling
@@ -12,17 +13,18 @@ from bertsmith.corpus.stream import Stream
 from bertsmith.corpus.token_cache import prepare
 from bertsmith.corpus.words import Words
 from bertsmith.data.sources import Source
-from bertsmith.disk.model_files import ModelFiles
-from bertsmith.disk.paths import hash_files, hash_values
+from bertsmith.disk.paths import hash_values
 from bertsmith.indexing import Ints
 from bertsmith.nn.start.further_positions import can_continue_positions, continue_positions
-from bertsmith.notes import caveat, counted, note, shortened, status, warn
+from bertsmith.notes import caveat, counted, keeping_notes, note, shortened, status, warn
 from bertsmith.report.run_page import SettingRow
 from bertsmith.results import CorpusSize
 from bertsmith.runs import report_content, verdict
 from bertsmith.runs.added_words import check_can_add_words, with_words_added
+from bertsmith.runs.fair_score import Seen, fair_text
 from bertsmith.runs.recipes import RECIPES, PretrainOptions, PretrainSettings
-from bertsmith.runs.run import EarlierRun, RunState, new_trainer
+from bertsmith.runs.run import SPLIT_LOST, EarlierRun, RunState, new_trainer
+from bertsmith.runs.start import StartingModel
 from bertsmith.runs.starting import (
     BEST_CONFIG_WHY,
     best_config,
@@ -32,21 +34,31 @@ from bertsmith.runs.starting import (
     start_new_heads,
     starting_weights_row,
 )
-from bertsmith.runs.vocabulary import cached_vocabulary
+from bertsmith.runs.vocabulary import cached_vocabulary, texts_of
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import MASKED_WORD, TrainedBert, read_model
 from bertsmith.store.record import MODEL, Record, base_model
-from bertsmith.store.weights import weight_files
 from bertsmith.task_table import PRETRAINING_TASK
-from bertsmith.tasks.metric_table import metric
 from bertsmith.tasks.objectives.memory import check_memory
 from bertsmith.tasks.objectives.overlap import OverlapLoss
 from bertsmith.tasks.objectives.pretraining import Pretraining, describe_pretraining
+from bertsmith.tasks.protocol import Progress
+from bertsmith.text.casing import lowercased_if_needed
+from bertsmith.text.readability import check_readable
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary import Vocabulary
 
-# In nats, on hidden tokens.
-_LOSS_NOISE = 0.02
+
+class TextSplit(NamedTuple):
+    train: CorpusPart
+    valid: CorpusPart | None
+    counts: Ints  # of each token in the training text
+    seen_sentences: int | None = 0  # left out of `valid`
+    why_unscored: str = ""
+
+    @property
+    def hash(self) -> str:
+        return hash_values([array.tobytes().hex() for array in (self.train.starts, self.train.ends, self.counts)])
 
 
 @dataclass(frozen=True)
@@ -56,7 +68,7 @@ class PretrainJob:
     source: Source
     valid: Source | None = None
     vocabulary: Vocabulary | None = None
-    start: ModelFiles | None = None
+    start: StartingModel | None = None
     terms: list[str] | None = None
     valid_share: float | None = None
 
@@ -65,35 +77,44 @@ class PretrainJob:
             "data": self.source.fingerprint,
             "valid": self.valid.fingerprint if self.valid else self.valid_share,
             "vocab": self.vocabulary and self.vocabulary.fingerprint,
-            "model": self.start and hash_files(weight_files(self.start)),
+            "model": self.start and self.start.weights_hash(),
             "dictionary": self.terms and hash_values(self.terms),
         }
+        hashes |= {"rows": hashes["data"], "valid_rows": hashes["valid"]}
         options = asdict(self.options)
         return Record(
-            MODEL, task=PRETRAINING_TASK, options=options, hashes=hashes, base_model=base_model(self.start)
+            MODEL,
+            task=PRETRAINING_TASK,
+            options=options,
+            hashes=hashes,
+            base_model=base_model(self.start.files if self.start else None),
         )
 
     def prepare_only(self) -> CorpusSize:
-        start = self._with_added_words(read_model(self.start)[0]) if self.start else None
-        train, _, _ = self._prepare_corpus(self._tokenizer(start))
-        corpus = train.corpus
+        start = self.with_added_words(self.start.model) if self.start else None
+        corpus = self._split(self._tokenizer(start)).train.corpus
         return {"documents": corpus.documents, "sentences": corpus.sentences, "tokens": len(corpus.tokens)}
 
     def set_up(self, earlier: EarlierRun | None = None) -> "PretrainRun":
         """The quick checks come before the long work on the corpus."""
         options = self.options
         hardware = self.hardware
-        files = earlier.files if earlier else self.start
-        start = replace(read_model(files)[0], head=None) if files else None
+        start = read_model(earlier.files)[0] if earlier else self.start.model if self.start else None
+        start = start and replace(start, head=None)
         check_memory(start.network.config if start else replace(options.shape(), vocab_size=1), 0, hardware)
         if start and not earlier:
             check_objective(start, options.objective)
-            start = self._with_added_words(start)
+            start = self.with_added_words(start)
         tokenizer = self._tokenizer(start)
         config = start.network.config if start else new_config(options, tokenizer)
         options.length(config)  # refuses one that is too long
 
-        train, valid, counts = self._prepare_corpus(tokenizer)
+        split = self._split(tokenizer)
+        train, counts = split.train, split.counts
+        split_hash = split.hash
+        if earlier and not self.valid and earlier.settings.get("split") != split_hash:
+            split = split._replace(valid=None, why_unscored=SPLIT_LOST)
+            split_hash = ""
         workload = options.workload(config, train.tokens, hardware)
         if not start and not options.shape_set_by():
             config = best_config(options, tokenizer, workload)
@@ -102,7 +123,7 @@ class PretrainJob:
             settings = settings.without_pairs("The --model has no head for pairs of sentences.")
         settings = self._suited_to_corpus(settings, train, quiet=bool(earlier))
         if earlier:
-            settings = settings.restored(earlier.settings)
+            settings = settings.restored({key: value for key, value in earlier.settings.items() if key != "split"})
         check_memory(config, min(settings.max_length, train.tokens), hardware)
 
         start = start or new_model(self.source, options, config, tokenizer, train)
@@ -123,42 +144,58 @@ class PretrainJob:
         if settings.overlap_weight:
             overlap = OverlapLoss(counts, config.hidden_size, settings.overlap_weight, hardware.device)
         weight = settings.next_sentence_weight
-        objective = Pretraining(start, hardware, stream, valid, counts, weight, sampler, overlap)
-        return PretrainRun(objective, settings, self._model_rows(start))
+        objective = Pretraining(start, hardware, stream, split.valid, counts, weight, sampler, overlap)
+        has_same_data = bool(earlier and split_hash and earlier.settings.get("split") == split_hash)
+        return PretrainRun(self, objective, settings, split, split_hash, has_same_data)
+
+    @cached_property
+    def seen(self) -> Seen:
+        """The text that the starting model was trained on."""
+        return Seen.by(self.start.record) if self.start else Seen()
 
     def _tokenizer(self, start: TrainedBert | None) -> Tokenizer:
         if start:
             return start.tokenizer
-        return Tokenizer(
-            self.vocabulary or cached_vocabulary(self.source, self.options.vocab_size, self.options.cased)
-        )
+        if self.vocabulary:
+            return lowercased_if_needed(Tokenizer(self.vocabulary))
+        return Tokenizer(cached_vocabulary(self.source, self.options.vocab_size, self.options.cased))
 
-    def _with_added_words(self, start: TrainedBert) -> TrainedBert:
+    def with_added_words(self, start: TrainedBert) -> TrainedBert:
         if not self.options.add_words:
             return start
         check_can_add_words(start)
         text = CorpusPart.whole(prepare(self.source, start.tokenizer))
         return with_words_added(start, text, self.options.add_words)
 
-    def _prepare_corpus(self, tokenizer: Tokenizer) -> tuple[CorpusPart, CorpusPart, Ints]:
-        """The text to train on, the text to measure on, and how often each token stands in the first."""
-        given_valid = CorpusPart.whole(prepare(self.valid, tokenizer)) if self.valid else None
+    def _split(self, tokenizer: Tokenizer) -> TextSplit:
+        if self.start or self.vocabulary:
+            reader = self.start.files.name if self.start else "The --vocab"
+            check_readable(tokenizer, zip(texts_of(self.source, Counter())), self.source.name, reader)
+        given_valid = prepare(self.valid, tokenizer) if self.valid else None
         corpus = prepare(self.source, tokenizer)
-        _show_a_pair(CorpusPart.whole(corpus), tokenizer)
+        whole = CorpusPart.whole(corpus)
+        _show_a_pair(whole, tokenizer)
         size = f"{counted(corpus.documents, 'document')}, {counted(corpus.sentences, 'sentence')}"
-        size += f" and {counted(len(corpus.tokens), 'token')}"
-        if given_valid:
-            note(f"The corpus has {size}. Measuring on {given_valid.tokens:,} --valid tokens.")
-            return CorpusPart.whole(corpus), given_valid, corpus.counts.copy()
+        size = f"The corpus has {size} and {counted(len(corpus.tokens), 'token')}."
+        if self.valid and given_valid:
+            valid, left_out = fair_text(CorpusPart.whole(given_valid), self.seen.plus_text(whole), self.valid.name)
+            note(f"{size} Measuring on {valid.tokens:,} --valid tokens.")
+            return TextSplit(whole, valid, corpus.counts.copy(), left_out)
+
         train, held_out = hold_out(corpus, self.valid_share)
-        if held_out:
-            note(f"The corpus has {size}. Measuring on {held_out.tokens:,} held-out tokens.")
-            return train, held_out, corpus.counts - train.rest().token_counts()
-        caveat(
-            f"The corpus has {size}, too few to hold any out (that takes {SMALLEST_TO_SPLIT:,}). "
-            "The metrics are on the training text, so they show memory. Give --valid other text for a fair measure."
-        )
-        return train, train, corpus.counts.copy()
+        if not held_out:
+            why = f"Holding text out takes {SMALLEST_TO_SPLIT:,} tokens that do not repeat."
+            note(f"{size} {why} So the run has no score, unless --valid gives other text.")
+            return TextSplit(train, None, corpus.counts.copy(), why_unscored=why)
+        unseen = held_out.without_keys(self.seen.keys)
+        counts = corpus.counts - train.rest().token_counts()
+        if not unseen.tokens:
+            note(size)
+            return TextSplit(
+                train, None, counts, why_unscored="Its starting model was trained on the held-out text."
+            )
+        note(f"{size} Measuring on {unseen.tokens:,} held-out tokens.")
+        return TextSplit(train, unseen, counts, self.seen.counted(held_out.sentences - unseen.sentences))
 
     def _suited_to_corpus(self, settings: PretrainSettings, train: CorpusPart, quiet: bool) -> PretrainSettings:
         if len(train.corpus.tokens) < SMALLEST_TO_SPLIT:
@@ -172,7 +209,7 @@ class PretrainJob:
                 )
         return settings
 
-    def _model_rows(self, model: TrainedBert) -> list[SettingRow]:
+    def model_rows(self, model: TrainedBert) -> list[SettingRow]:
         """The report's rows for the model that the run starts from."""
         options = self.options
         shape = report_content.shape_in_words(model)
@@ -210,46 +247,69 @@ def _with_positions_continued(model: TrainedBert) -> TrainedBert:
 
 
 class PretrainRun:
-    def __init__(self, objective: Pretraining, settings: PretrainSettings, model_rows: list[SettingRow]) -> None:
-        self.objective = objective
-        self.settings = settings
+    def __init__(
+        self,
+        job: PretrainJob,
+        objective: Pretraining,
+        settings: PretrainSettings,
+        split: TextSplit,
+        split_hash: str,
+        has_same_data: bool,
+    ) -> None:
+        self._job, self._split, self._split_hash = job, split, split_hash
+        self.objective, self.settings, self.has_same_data = objective, settings, has_same_data
         self.trainer = new_trainer(
             objective.start.network, objective, settings, settings.dropout, describe=describe_pretraining
         )
-        self._model_rows = model_rows
 
-    def begin(self) -> None:
-        if MASKED_WORD in self.objective.start.heads and self.objective.hardware.ranks.leads:
+    def begin(self, record: Record) -> None:
+        train = self._split.train
+        self._job.seen.plus_text(train if self._split_hash else CorpusPart.whole(train.corpus)).remember_for(record)
+        if MASKED_WORD in self.objective.start.heads and self.objective.valid and not self.trainer.progress.steps:
             status("Scoring the model as it is.")
             metrics = self.objective.score_start()
             self.trainer.progress.history.append({"step": 0} | metrics)
             status(f"Before training: {describe_pretraining(metrics)}.")
 
-    def state(self, finished: bool, output: Path) -> RunState:
-        before = self._metrics_before()
-        results: dict[str, Any] = {"intervals": dict(self.objective.intervals)}
-        if before:
-            results["metrics_before"] = before
-        model = self.objective.model_after(self.trainer.progress)
-        if finished:
-            model = _with_positions_continued(model)
-            self._say_how_it_went()
-            results["verdict"] = self._verdict(results | {"metrics": self.trainer.metrics}, output)
-        rows = self._model_rows + self.settings.rows()
-        content = report_content.of_pretraining(self.objective, model, self.trainer.metrics, rows, finished)
-        return RunState(model, self.settings.stored(), results, content)
-
-    def _verdict(self, run: dict[str, Any], output: Path) -> str:
+    def state(self, finished: bool) -> RunState:
         objective, progress = self.objective, self.trainer.progress
-        rows = [row for row in progress.history if row["step"] and "mlm_loss" in row]
-        if objective.quick_part.tokens < objective.valid.tokens:
-            rows = rows[:-1]  # the last is on all the text, and cannot be compared with those on a sample
-        losses = [row["mlm_loss"] for row in rows]
-        # Every point is on the same masked words, so their differences are far less noisy than each one is.
-        trend = verdict.trend_of(losses, metric("mlm_loss"), _LOSS_NOISE)
-        return verdict.of_pretraining(
-            run, trend, progress.epochs, output, objective.valid is not objective.stream.part
-        )
+        results: dict[str, Any] = {}
+        if before := self._metrics_before():
+            results["metrics_before"] = before
+        model = objective.model_after(progress)
+        if finished and (start := self._start_if_better(model)):
+            model = start
+            self.trainer.metrics = replace(objective, start=start).validate(Progress(), quick=False)
+            results["kept_start"] = True
+        elif finished:
+            model = _with_positions_continued(model)
+        results |= {"intervals": dict(objective.intervals), "seen_rows": self._split.seen_sentences}
+        if finished:
+            self._say_how_it_went()
+            run = results | {"metrics": self.trainer.metrics, "epochs": progress.epochs}
+            results["verdict"] = verdict.of_pretrained(run, self._split.why_unscored)
+        rows = self._job.model_rows(model) + self.settings.rows()
+        content = report_content.of_pretraining(objective, model, self.trainer.metrics, rows, finished)
+        return RunState(model, self.settings.stored() | {"split": self._split_hash}, results, content)
+
+    def _start_if_better(self, trained: TrainedBert) -> TrainedBert | None:
+        """The starting model, if its loss was lower and training has taught no new head or positions."""
+        job = self._job
+        if not job.start or self.trainer.metrics.get("mlm_loss", 0) <= self._metrics_before().get(
+            "mlm_loss", math.inf
+        ):
+            return None
+        start = replace(job.start.read_again(), head=None)
+        if (start.heads, start.positions, start.sentence_order) != (
+            trained.heads,
+            trained.positions,
+            trained.sentence_order,
+        ):
+            return None
+        with keeping_notes(quiet=True):
+            start = job.with_added_words(start)
+        start.network.to(job.hardware.device)
+        return start
 
     def _metrics_before(self) -> dict[str, float]:
         history = self.trainer.progress.history
@@ -259,7 +319,6 @@ class PretrainRun:
 
     def _say_how_it_went(self) -> None:
         progress = self.trainer.progress
-        metrics = self.trainer.metrics
         if trimmed := progress.tallies["trimmed"]:
             warn(
                 f"Dropped {counted(trimmed, 'token')} ({trimmed / (progress.tokens + trimmed):.1%}) "
@@ -267,10 +326,3 @@ class PretrainRun:
             )
         if self.settings.next_sentence and not progress.tallies["pairs"]:
             caveat("The text gave no true and false pairs to compare, so only masked words were trained.")
-        if metrics.get("mlm_loss", 0) > self._metrics_before().get("mlm_loss", math.inf):
-            caveat("The held-out loss is higher than before training. Try a lower --lr, or a larger budget.")
-        if metrics.get("context_gain", 0) < verdict.LEAST_CONTEXT_GAIN:
-            caveat(
-                "The model has learned nothing past word frequency: on hidden tokens it is no better than the "
-                "unigram baseline. Give it a larger budget, or more text."
-            )

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -17,7 +16,7 @@ from bertsmith.disk.paths import AnyPath, hash_values, user_path
 from bertsmith.errors import InputError
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.task_bert import TaskBert
-from bertsmith.notes import keeping_notes, kept_notes, status, warn
+from bertsmith.notes import keeping_notes, status, warn
 from bertsmith.report.run_page import ReportContent, run_page
 from bertsmith.runs import verdict
 from bertsmith.runs.settings import RunSettings, flag
@@ -43,13 +42,26 @@ _HASHED = {
     "teacher": "the teacher",
     "dictionary": "the --dictionary",
 }
+_AS_READ = {"data": "rows", "valid": "valid_rows"}
+SPLIT_LOST = "Another release began the run, and the data that it held out cannot be found again."
 
 
 class EarlierRun(NamedTuple):
     """An unfinished run of the same command."""
 
     files: ModelFiles
-    settings: dict[str, Any]  # as `RunState` gave them
+    record: Record
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As `RunState` gave them."""
+        return self.record.settings
+
+    def has_split(self, split_hash: str, rows_hash: str) -> bool:
+        """Whether today's held-out rows are that run's. Format 1 has only a hash of all its rows."""
+        if "split" in self.settings:
+            return bool(self.settings["split"] == split_hash)
+        return self.record.hashes["rows"] == rows_hash
 
 
 class RunState(NamedTuple):
@@ -65,12 +77,12 @@ class Run(Protocol):
     """A run that is ready for its next step."""
 
     trainer: Trainer
+    has_same_data: bool  # whether it resumes on the very rows, split as they were
 
-    def begin(self) -> None:
-        """Called before the first step of a run that does not resume."""
+    def begin(self, record: Record) -> None:
+        """Called on the leader, before it takes a step."""
 
-    def state(self, finished: bool, output: Path) -> RunState:
-        """`output` is the folder that the verdict names."""
+    def state(self, finished: bool) -> RunState: ...
 
 
 class TrainingJob(Protocol):
@@ -119,15 +131,15 @@ def train(
             warn(f"This run will replace the {out.replaces or MODEL} in {out.folder}, once it has finished.")
 
         if earlier:
-            run = job.set_up(EarlierRun(ModelFiles.locate(out.working.folder), earlier.settings))
+            run = job.set_up(EarlierRun(ModelFiles.locate(out.working.folder), earlier))
             out.working.continues_previous = True
-            run.trainer.restore(out.working.folder)
+            run.trainer.restore(out.working.folder, run.has_same_data)
             status(f"Resuming after step {run.trainer.progress.steps:,}.")
         else:
             run = job.set_up()
-            run.begin()
         if ranks.leads:
             _check_disk_space(out, run.trainer)
+            run.begin(asked)
         run.trainer.run(partial(_save, out, asked, run), out.working.folder, _how_to_resume(out))
         if ranks.leads:
             status(f"The run's report is {out.folder / REPORT_FILE}.")
@@ -221,9 +233,12 @@ def _differences(earlier: Record, asked: Record) -> list[str]:
         old_value = earlier.options.get(name)
         if old_value != value:
             differences.append(f"{flag(name)} was {_shown(name, old_value)} and is now {_shown(name, value)}")
-    for name, digest in asked.hashes.items():
-        if earlier.hashes.get(name) != digest:
-            differences.append(f"{_HASHED[name]} has changed")
+    for name, what in _HASHED.items():
+        # Data is the same if its bytes are, or else its rows. An unfinished run of format 1 has neither to compare.
+        rows = _AS_READ.get(name)
+        same_rows = rows and (name not in earlier.hashes or earlier.hashes.get(rows) == asked.hashes.get(rows))
+        if earlier.hashes.get(name) != asked.hashes.get(name) and not same_rows:
+            differences.append(f"{what} has changed")
     return differences
 
 
@@ -269,7 +284,7 @@ def _check_disk_space(output: Output, trainer: Trainer) -> None:
 
 
 def _save(output: Output, asked: Record, run: Run, finished: bool) -> None:
-    model, settings, results, report = run.state(finished, output.folder)
+    model, settings, results, report = run.state(finished)
     trainer = run.trainer
     progress = trainer.progress
     if not finished:
@@ -300,12 +315,15 @@ def _save(output: Output, asked: Record, run: Run, finished: bool) -> None:
         "hardware": str(trainer.hardware),
         "duration": clock(progress.seconds),
         "finished": finished,
-        "notes": kept_notes(),
     }
+    history: list[dict[str, Any]] = list(progress.history)
+    metrics = record.run["metrics"]
+    if finished and history and not metrics.items() <= history[-1].items():
+        history.append({"step": progress.steps, "saved": True} | metrics)  # of an earlier epoch, or calibrated
     with output.saving(record) as folder:
         write_model(folder, model)
         write_card(folder, model, record)
-        write_text(folder / "metrics.jsonl", "".join(f"{json.dumps(row)}\n" for row in progress.history))
+        write_text(folder / "metrics.jsonl", "".join(f"{json.dumps(row)}\n" for row in history))
         write_text(folder / REPORT_FILE, run_page(heading, record.run, progress, report))
         if not finished:
             trainer.write_checkpoint(folder)

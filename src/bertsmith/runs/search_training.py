@@ -1,8 +1,8 @@
-"""Setting up a run of `finetune` on queries and documents, for a sentence encoder or for a reranker."""
+"""`finetune` on queries and documents, for a sentence encoder or for a reranker."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,34 +13,31 @@ from bertsmith.data.labels.examples import Example
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.preview import show_examples
 from bertsmith.data.retrieval.judgements import Judgements
-from bertsmith.disk.model_files import ModelFiles
-from bertsmith.disk.paths import AnyPath, hash_files, hash_values
+from bertsmith.disk.paths import AnyPath, hash_values
 from bertsmith.errors import InputError
 from bertsmith.inference.searching import Indexer
-from bertsmith.notes import caveat, counted, keeping_notes, note, status
-from bertsmith.runs.before import Before
-from bertsmith.runs.finetuning import LENGTH_WHY, inherit_head, window_length
-from bertsmith.runs.labelled_data import held_out_rows, split
+from bertsmith.notes import counted, keeping_notes, note
+from bertsmith.runs.fair_score import FairRows, Seen, keys_of, queries_of
 from bertsmith.runs.negatives import with_mined_negatives
 from bertsmith.runs.run import EarlierRun
 from bertsmith.runs.sbert_settings import with_inherited_settings
-from bertsmith.runs.task_runs import TaskRun, keep_to_trained_positions, tuning_settings
+from bertsmith.runs.start import StartingModel, inherit_head, window_length
+from bertsmith.runs.task_job import Method, Split, TaskJob, hold_out
 from bertsmith.runs.training_data import read_search_validation
-from bertsmith.runs.tuning import TuningOptions
+from bertsmith.runs.tuning import TuningOptions, TuningSettings
 from bertsmith.runtime.hardware import CPU, Hardware
-from bertsmith.store.folder import TrainedBert, read_model
+from bertsmith.store.folder import TrainedBert
 from bertsmith.store.head import Head, HeadSettings
-from bertsmith.store.record import MODEL, Record, base_model
-from bertsmith.store.weights import weight_files
 from bertsmith.task_table import gives_embeddings
-from bertsmith.tasks.objectives.finetuning import Finetuning, TokenizedDataset
-from bertsmith.tasks.objectives.memory import check_memory
+from bertsmith.tasks.objectives.finetuning import TokenizedDataset
 from bertsmith.tasks.pretrained.passages import SearchEncoder
 from bertsmith.tasks.ranking import RankingTest
-from bertsmith.tasks.relevance import is_cross_encoder, is_sentence_encoder, logit_weights, relevance_of
+from bertsmith.tasks.relevance import is_cross_encoder, is_sentence_encoder, relevance_of
+from bertsmith.tasks.rerankers import logit_weights
 from bertsmith.tasks.supervised.search import IRRELEVANT, RELEVANT, Reranker, Retriever
 from bertsmith.tasks.supervised.similarity import Similarity
-from bertsmith.tasks.supervised.task import Report
+from bertsmith.tasks.supervised.task import Report, Task
+from bertsmith.text.readability import check_readable
 
 # Validation comes after every epoch, so it must cost far less than one.
 _VALIDATION_DOCUMENTS = 20_000
@@ -49,11 +46,8 @@ _RERANKED_QUERIES = 200
 _RERANKED_HITS = 10
 
 
-@dataclass(frozen=True)
-class SearchJob:
-    options: TuningOptions
-    hardware: Hardware
-    start: ModelFiles
+@dataclass(kw_only=True)
+class SearchJob(TaskJob):
     data: Dataset
     valid: Dataset | Judgements | None
     valid_share: float | None
@@ -62,90 +56,70 @@ class SearchJob:
     def read(
         options: TuningOptions, hardware: Hardware, data: Dataset, valid: Any, reading: ReadOptions, model: AnyPath
     ) -> "SearchJob":
+        if options.balance is not None:
+            raise InputError(f"--balance is for labelled rows, and {data.name} has queries and documents.")
         Similarity.settings_for(data)  # refuses pairs that all have one answer
         show_examples(data)
         share = held_out_share(valid)
         valid = read_search_validation(data, valid, reading)
-        return SearchJob(replace(options, task=data.task), hardware, ModelFiles.locate(model), data, valid, share)
-
-    def record(self) -> Record:
-        hashes = {
-            "data": _fingerprint(self.data.judgements or self.data),
-            "valid": _fingerprint(self.valid) if self.valid else self.valid_share,
-            "model": hash_files(weight_files(self.start)),
-        }
-        options = asdict(self.options)
-        return Record(MODEL, task=self.data.task, options=options, hashes=hashes, base_model=base_model(self.start))
-
-    def set_up(self, earlier: EarlierRun | None = None) -> TaskRun:
-        options, hardware = self.options, self.hardware
-        start, _ = read_model(self.start)
-        length = earlier.settings["length"] if earlier else window_length(start, self.data.task, options)
-        if not options.freeze:
-            check_memory(start.network.config, 0, hardware)
-        train, valid = self._split()
-        train = with_mined_negatives(train, self.data.task, options.negatives, start, hardware, options.seed)
-        if earlier:
-            start, _ = read_model(earlier.files)
-
-        set_up_task = self._retriever if gives_embeddings(self.data.task) else self._reranker
-        task, dataset = set_up_task(start, length, train, bool(earlier))
-        keep_to_trained_positions(task, dataset)
-        task.test = RankingTest(self._for_validation(valid))
-        task.head.network.prepare_to_learn(dataset.token_ids)
-        if start.sinusoidal:
-            start.network.bert.embeddings.train_positions(False)
-        could_rank = is_sentence_encoder(start) if isinstance(task, Retriever) else is_cross_encoder(start)
-        settings = tuning_settings(options, task, dataset, hardware, earlier, adapting=could_rank)
-        training = "Training the head alone" if options.freeze else "Training"
-        status(f"{training} {settings.describe(dataset, task, hardware)}")
-
-        def score(model: TrainedBert) -> Report:
-            indexer = Indexer.during_training(model, hardware)
-            fast, ask = indexer.engine.model, indexer.engine.ask
-            if isinstance(task, Retriever):
-                report = _score_encoder(task.test, indexer)
-            else:
-                report = task.test.of_reranker(relevance_of(fast), ask, _RERANKED_HITS)
-            return {"rows": sum(query.rows for query in task.test.judgements.queries)} | report
-
-        score_start: Callable[[], Report] | None = None
-        if isinstance(task, Retriever) or is_cross_encoder(start):
-            score_start = partial(score, start)
-        asked = [Example((query.text,), None) for query in task.test.judgements.queries]
-        return TaskRun(
-            objective=Finetuning(
-                task, hardware, dataset, partial(score, task.model), settings.batching, asked.copy
-            ),
-            options=options,
-            settings=settings,
-            dropout=True,
-            shape_why="That of the --model.",
-            length_why=LENGTH_WHY,
-            validates_on="validation queries",
-            before=Before.of(start, score_start, earlier),
-            stays_near_start=could_rank,
+        start = StartingModel.at(model)
+        check_readable(start.model.tokenizer, [pair.texts for pair in data.examples], data.name, start.model.name)
+        return SearchJob(
+            options=replace(options, task=data.task),
+            hardware=hardware,
+            start=start,
+            task_name=data.task,
+            hashes={"rows": _hash(data.judgements or data), "valid_rows": _hash(valid) if valid else share},
+            data=data,
+            valid=valid,
+            valid_share=share,
         )
 
-    def _split(self) -> tuple[Judgements, Judgements]:
-        data, seed = self.data, self.options.seed
-        if self.valid:
-            train = judgements_of(data)
-            valid = judgements_of(self.valid) if isinstance(self.valid, Dataset) else self.valid
-            _say_overlap(train, valid)
-            return train, valid
-        if data.judgements is None:
-            kept, held_out = split(replace(data, task="similarity"), seed, self.valid_share)
-            return judgements_of(kept), judgements_of(held_out)
-        whole = data.judgements
-        keys = [twin_key([query.text]) for query in whole.queries]
-        chosen = held_out_rows(keys, [()] * len(keys), seed, self.valid_share)
-        if not chosen:
-            return whole, whole
-        return whole.of_queries(n for n in range(len(keys)) if n not in chosen), whole.of_queries(sorted(chosen))
+    @cached_property
+    def seen(self) -> Seen:
+        return Seen.by(self.start.record).recognising(self.data.examples) if self.start.model.own_head else Seen()
 
-    def _for_validation(self, valid: Judgements) -> Judgements:
-        trains_an_encoder = gives_embeddings(self.data.task)
+    @property
+    def _start_ranks(self) -> bool:
+        return (is_sentence_encoder if gives_embeddings(self.task_name) else is_cross_encoder)(self.start.model)
+
+    def split(self, model: TrainedBert, earlier: EarlierRun | None) -> Split:
+        options, whole = self.options, judgements_of(self.data)
+        queries = queries_of(whole)
+        train: Judgements | None
+        if self.valid:
+            given = judgements_of(self.valid) if isinstance(self.valid, Dataset) else self.valid
+            split = Split(queries, FairRows.of_ranking(given, self.seen.plus(keys_of(queries))))
+            train, valid = whole, split.valid.judgements
+        else:
+            # Of a file of pairs, a share of the rows is held out, and of a BEIR folder a share of the queries.
+            rows = (
+                queries if self.data.judgements else [Example(pair.texts[:1], None) for pair in self.data.examples]
+            )
+            keys = [twin_key(row.texts) for row in rows]
+            split = hold_out(rows, keys, [()] * len(rows), self.seen, options.seed, self.valid_share)
+            train, valid = (self._asked_in(own) for own in (split.train, split.valid.examples))
+        assert train is not None
+        mined = with_mined_negatives(
+            train, self.task_name, options.negatives, self.start.model, self.hardware, options.seed
+        )
+        if valid:
+            valid = self._sample_of(valid)
+            split = replace(split, valid=FairRows(queries_of(valid), split.valid.seen_rows, valid))
+        return replace(split, judgements=mined)
+
+    def _asked_in(self, queries: Sequence[Example]) -> Judgements | None:
+        texts = {query.texts[0] for query in queries}
+        if not texts:
+            return None
+        if whole := self.data.judgements:
+            return whole.of_queries(number for number, query in enumerate(whole.queries) if query.text in texts)
+        return judgements_of(
+            replace(self.data, examples=[pair for pair in self.data.examples if pair.texts[0] in texts])
+        )
+
+    def _sample_of(self, valid: Judgements) -> Judgements:
+        trains_an_encoder = gives_embeddings(self.task_name)
         count = len(valid.queries)
         most = min(count, _VALIDATION_QUERIES if trains_an_encoder else _RERANKED_QUERIES)
         sample = valid.of_queries(count * number // most for number in range(most))
@@ -158,40 +132,61 @@ class SearchJob:
             )
         if not trains_an_encoder:
             note(f"In validation, the model reorders {_RERANKED_HITS} candidates for each query.")
+        self._test = RankingTest(sample)
         return sample
 
-    def _new_model(self, start: TrainedBert, length: int, labels: tuple[str, ...]) -> tuple[TrainedBert, Head]:
-        settings = HeadSettings(self.data.task, length, labels, self.options.freeze, self.data.layout)
+    def new_task(self, model: TrainedBert, length: int | None) -> tuple[Task, list[int]]:
+        return self._task(model, length or window_length(model, self.task_name, self.options), self.options.freeze)
+
+    def _task(self, start: TrainedBert, length: int, frozen: bool) -> tuple[Task, list[int]]:
+        trains_an_encoder = gives_embeddings(self.task_name)
+        labels = () if trains_an_encoder else (IRRELEVANT, RELEVANT)
+        settings = HeadSettings(self.task_name, length, labels, frozen, self.data.layout)
         with CPU.seeded(self.options.seed):
             head = Head.new(start.network.bert, settings)
         model = with_inherited_settings(start, settings, self.data, for_search=True)
-        return replace(model, head=head, heads=frozenset()), head
+        new_outputs = [] if not trains_an_encoder and _inherit_logit(head, start) else inherit_head(head, start)
+        task_type = Retriever if trains_an_encoder else Reranker
+        return task_type(replace(model, head=head, heads=frozenset()), head), new_outputs
 
-    def _retriever(
-        self, start: TrainedBert, length: int, train: Judgements, quiet: bool
-    ) -> tuple[Retriever, TokenizedDataset]:
-        model, head = self._new_model(start, length, ())
-        inherit_head(head, start, quiet)
-        task = Retriever(model, head)
-        return task, TokenizedDataset.of_examples(task, task.examples_of(train, self.options.seed), train.pairs)
+    def untrained(self, start: TrainedBert, length: int) -> Task | None:
+        if not (gives_embeddings(self.task_name) or is_cross_encoder(start)):
+            return None
+        task, new_outputs = self._task(
+            start, length, bool(start.head and start.head.settings.frozen and self._start_ranks)
+        )
+        return None if new_outputs else task
 
-    def _reranker(
-        self, start: TrainedBert, length: int, train: Judgements, quiet: bool
-    ) -> tuple[Reranker, TokenizedDataset]:
+    def tokenize(self, task: Task, split: Split) -> TokenizedDataset:
+        train = split.judgements
+        assert train is not None
+        if isinstance(task, Retriever):
+            return TokenizedDataset.of_examples(task, task.examples_of(train, self.options.seed), train.pairs)
         if not any(query.negatives for query in train.queries):
             raise InputError(
                 f"A reranker learns from wrong answers too, and {self.data.name} gave none. "
                 "Add a column of negatives, or mine some with --negatives."
             )
-        model, head = self._new_model(start, length, (IRRELEVANT, RELEVANT))
-        inherited = _inherit_logit(head, start)
-        new_outputs = [] if inherited else inherit_head(head, start, quiet)
-        if inherited and not quiet:
-            note(f"Going on from the head of {start.name}.")
-        task = Reranker(model, head)
-        dataset = TokenizedDataset.of(task, task.labelled_pairs(train), task.training_examples)
+        return TokenizedDataset.of(task, Reranker.labelled_pairs(train), task.training_examples)
+
+    def method(
+        self,
+        task: Task,
+        dataset: TokenizedDataset,
+        new_outputs: list[int],
+        split: Split,
+        earlier: EarlierRun | None,
+    ) -> Method:
         task.start(dataset.examples, new_outputs)
-        return task, dataset
+        task.head.network.prepare_to_learn(dataset.token_ids)
+        settings = TuningSettings.derive(self.options, task, dataset, self.hardware, adapting=self._start_ranks)
+        return Method(self.restored(settings, earlier), stays_near_start=self._start_ranks)
+
+    def score(self, task: Task, valid: FairRows, noun: str | None = None) -> Report:
+        indexer = Indexer.during_training(task.model, self.hardware)
+        if isinstance(task, Retriever):
+            return _score_encoder(self._test, indexer)
+        return self._test.of_reranker(relevance_of(indexer.engine.model), indexer.engine.ask, _RERANKED_HITS)
 
 
 def _score_encoder(test: RankingTest, indexer: Indexer) -> Report:
@@ -217,24 +212,14 @@ def _inherit_logit(head: Head, start: TrainedBert) -> bool:
     mixing = torch.outer(torch.tensor([-0.5, 0.5]), torch.tensor(weights))
     head.network.head.weight.copy_(mixing @ old.network.head.weight)
     head.network.head.bias.copy_(mixing @ old.network.head.bias)
+    note(f"Going on from the head of {start.name}.")
     return True
 
 
-def _fingerprint(data: Dataset | Judgements) -> str:
+def _hash(data: Dataset | Judgements) -> str:
     if isinstance(data, Judgements):
         queries = [(query.text, list(query.grades.items()), query.negatives) for query in data.queries]
         return hash_values(queries, data.documents.digests.tobytes().hex())
-    # Stored runs on pairs have hashed their examples alone.
     return (
         hash_values(data.examples, list(data.negatives.items())) if data.negatives else hash_values(data.examples)
     )
-
-
-def _say_overlap(train: Judgements, valid: Judgements) -> None:
-    seen = {twin_key([query.text]) for query in train.queries}
-    if shared := sum(twin_key([query.text]) in seen for query in valid.queries):
-        caveat(
-            f"{shared:,} of the {counted(len(valid.queries), 'validation query')} "
-            f"({shared / len(valid.queries):.1%}) also stand in the training data, but for punctuation and case. "
-            "They flatter the metrics."
-        )

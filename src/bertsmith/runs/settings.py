@@ -72,9 +72,6 @@ class TrainingOptions:
                 check_range(flag(name), value, *_RANGES[name])
         if self.lr is not None and not (isinstance(self.lr, Real) and 0 < self.lr <= 1):
             raise InputError(f"--lr must be above 0 and at most 1, such as 1e-4, not {self.lr!r}.")
-        balance = getattr(self, "balance", None)
-        if balance is not None and not (isinstance(balance, Real) and 0 <= balance <= 1):
-            raise InputError(f"--balance must be from 0 to 1, not {balance!r}.")
         # A sweep may hand over NumPy's numbers, which JSON cannot store.
         converted = {name: value.item() for name, value in vars(self).items() if isinstance(value, np.generic)}
         return replace(self, **converted)
@@ -83,6 +80,9 @@ class TrainingOptions:
         """The reason for a setting that one of these options decides. Empty if none of them was given."""
         given = [flag(name) for name in names if getattr(self, name)]
         return f"Set by {', '.join(given)}." if given else ""
+
+    def budget_option(self) -> str:
+        return next((flag(name) for name in ("time", "tokens", "steps", "epochs") if getattr(self, name)), "")
 
     def given_or(self, name: str, default: Chosen[Value]) -> Chosen[Value]:
         why = self.set_by(name)

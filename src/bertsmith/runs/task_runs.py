@@ -1,157 +1,208 @@
-"""The training of a task's model, for `finetune` and `distill` alike."""
+"""A task's run once it is set up: scoring it, choosing the model to keep, and what it saves."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
+from contextlib import suppress
+from dataclasses import asdict, replace
+from enum import Enum, auto
+from typing import TYPE_CHECKING
 
-from bertsmith.notes import caveat, counted
+from bertsmith.disk.cache import keep
+from bertsmith.errors import InputError
+from bertsmith.notes import caveat, counted, keeping_notes, status
 from bertsmith.report.run_page import SettingRow
+from bertsmith.results import Metrics
 from bertsmith.runs import report_content, verdict
-from bertsmith.runs.before import Before, say_if_no_better
-from bertsmith.runs.judging import CrossValidation, HeldOut
+from bertsmith.runs.fair_score import NO_SCORE, Seen
+from bertsmith.runs.judging import CrossValidation
 from bertsmith.runs.run import EarlierRun, RunState, new_trainer
-from bertsmith.runs.tuning import TuningOptions, TuningSettings
-from bertsmith.runtime.hardware import Hardware
+from bertsmith.runs.tuning import TuningSettings
+from bertsmith.store.folder import TrainedBert
 from bertsmith.store.head import Head
-from bertsmith.tasks.intervals import standard_error, with_intervals
+from bertsmith.store.record import Record
+from bertsmith.tasks import lexical
 from bertsmith.tasks.metric_table import metric
-from bertsmith.tasks.objectives.finetuning import Finetuning, TokenizedDataset
+from bertsmith.tasks.objectives.finetuning import TokenizedDataset
 from bertsmith.tasks.supervised.task import Report, Task
 from bertsmith.training.best import Best
 
-
-def keep_to_trained_positions(task: Task, dataset: TokenizedDataset) -> None:
-    """Shortens the window to what training will reach, so that the model is validated as it will be saved."""
-    reach = max(task.model.positions, dataset.longest())
-    if reach < task.settings.length:
-        task.set_window(reach)
+if TYPE_CHECKING:
+    from bertsmith.runs.task_job import Method, Split, TaskJob
 
 
-def tuning_settings(
-    options: TuningOptions,
-    task: Task,
-    dataset: TokenizedDataset,
-    hardware: Hardware,
-    earlier: EarlierRun | None,
-    distilling: bool = False,
-    adapting: bool = False,
-    new_head: bool = False,
-) -> TuningSettings:
-    settings = TuningSettings.derive(options, task, dataset, hardware, distilling, adapting, new_head)
-    if not earlier:
-        return settings
-    stored = earlier.settings["tuning"]
-    if hardware.device.type == "cuda":  # the run may have begun on a GPU with more memory
-        stored = stored | {"micro_batch_tokens": settings.micro_batch_tokens}
-    return settings.restored(stored)
+class Kept(Enum):
+    """Which model a run saves."""
+
+    TRAINED = auto()
+    PROBE = auto()
+    START = auto()
 
 
-@dataclass(kw_only=True)
 class TaskRun:
-    objective: Finetuning
-    options: TuningOptions
-    settings: TuningSettings
-    dropout: bool
-    shape_why: str
-    length_why: str
-    validates_on: str = "validation rows"
-    final_results: Callable[[], Report] = dict
-    before: Before = field(default_factory=Before)
-    judge: HeldOut | CrossValidation | None = None
-    doubt: str = ""  # why the metrics may flatter the model
-    stays_near_start: bool = False  # a model that already ranks loses by epochs that show no gain
+    def __init__(
+        self,
+        job: "TaskJob",
+        task: Task,
+        dataset: TokenizedDataset,
+        split: "Split",
+        method: "Method",
+        seen: Seen,
+        split_hash: str,
+        earlier: EarlierRun | None,
+    ) -> None:
+        self._job, self._split, self._method, self._seen, self._split_hash = job, split, method, seen, split_hash
+        self.settings = settings = method.settings
+        self.objective = method.objective(task, job.hardware, dataset, self._validate, settings.batching)
+        self._best = Best(task.headline) if split.valid.examples and not split.folds else None
+        self.trainer = new_trainer(task.head.network, self.objective, settings, job.dropout, best=self._best)
+        self.has_same_data = bool(earlier and split_hash and earlier.settings.get("split") == split_hash)
+        self._before: Metrics | None = (
+            earlier.settings.get("metrics_before") if earlier and self.has_same_data else None
+        )
+        self._noun: str | None = "validation row"
 
-    def __post_init__(self) -> None:
-        task = self.objective.task
-        self._best = None if self.settings.folds else Best(task.headline)
-        self.trainer = new_trainer(task.head.network, self.objective, self.settings, self.dropout, best=self._best)
-        self._note_start()  # a run that resumes has its metrics already
+    def begin(self, record: Record) -> None:
+        """Comes before the first step, which changes the encoder of the starting model."""
+        self._run_id = record.run_id
+        self._seen.remember_for(record)
+        if self._best and self._before is None and (untrained := self._untrained(self._job.start.model)):
+            status(f"Scoring {untrained.model.name} before training.")
+            with keeping_notes(quiet=True):  # validation says the same of these rows
+                self._before = self._job.score(untrained, self._split.valid)["metrics"]
+        if self._best and self._method.stays_near_start:
+            self._best.start = self._before
 
-    def begin(self) -> None:
-        self.before.measure(self.objective.hardware)
-        self._note_start()
+    def _untrained(self, start: TrainedBert) -> Task | None:
+        with keeping_notes(quiet=True):
+            task = self._job.untrained(start, self.objective.task.settings.length)
+        if task:
+            task.head.network.to(self._job.hardware.device).eval()
+        return task
 
-    def _note_start(self) -> None:
-        if self._best and self.stays_near_start:
-            self._best.start = self.before.metrics
+    def _validate(self) -> Report:
+        if isinstance(self._method.judge, CrossValidation):
+            return self._method.judge.score()
+        if not self._split.valid.examples:
+            return dict(NO_SCORE)
+        noun, self._noun = self._noun, None  # it has then said all there is to say of these rows
+        return self._job.score(self.objective.task, self._split.valid, noun)
 
-    def state(self, finished: bool, output: Path) -> RunState:
+    def state(self, finished: bool) -> RunState:
         objective = self.objective
-        delivery = self.judge.deliver(objective.task) if finished and self.judge else None
-        if delivery:
-            objective.task, objective.report = delivery.task, delivery.report
-        elif objective.report:
-            objective.report = with_intervals(objective.report)
-        is_probe = bool(delivery and delivery.is_probe)
-        model = objective.task.model
-        head = objective.task.head
+        kept = self._choose_model() if finished else Kept.TRAINED
+        task = objective.task
+        is_scored = bool(objective.report.get("metrics"))
+        report = self._split.valid.describe(objective.report) if is_scored else dict(NO_SCORE)
+
         # A run of less than an epoch may not have met its longest row. A probe has read them all, and trained none.
-        positions = model.positions if is_probe else max(model.positions, self.trainer.progress.longest)
-        length = head.settings.length if is_probe else min(head.settings.length, positions)
-        head_settings = replace(head.settings, length=length)
+        positions = task.model.positions
+        if kept is Kept.TRAINED:
+            positions = max(positions, self.trainer.progress.longest)
+        length = task.settings.length if kept is Kept.PROBE else min(task.settings.length, positions)
+        head = Head(replace(task.settings, length=length), task.head.network)
+        before = {"metrics_before": self._before} if self._before else {}
         settings = {
-            "head": asdict(head_settings),
+            "head": asdict(head.settings),
             "tuning": self.settings.stored(),
             "length": objective.dataset.window,
             "training_rows": objective.dataset.rows,
-            **self.before.stored,
+            "split": self._split_hash,
+            **before,
         }
-        results = {"task": head_settings.name, **objective.report, **self.before.stored, "best_epoch": None}
+        results = {"task": task.settings.task, **report, **before, "best_epoch": None}
         if finished:
-            kept_epoch = self._best.epoch if self._best else self.trainer.progress.epochs
-            results["best_epoch"] = 0 if is_probe else kept_epoch
-            results |= self.final_results()
-            results["verdict"] = self._verdict(results, output)
-            for warning in objective.report.get("warnings", ()):
+            results |= self._final_results(kept, report)
+            results["verdict"] = self._verdict(results)
+            for warning in report.get("warnings", ()):
                 caveat(warning)
-            say_if_no_better(results, objective.task.headline)
-        saved = replace(model, positions=positions, head=Head(head_settings, head.network))
-        ask = delivery.ask if delivery else None
-        rows = self._rows(is_probe, length)
-        return RunState(saved, settings, results, report_content.of_finetuning(objective, rows, finished, ask))
+        objective.report = report
+        content = report_content.of_finetuning(objective, self._rows(kept, length))
+        return RunState(replace(task.model, positions=positions, head=head), settings, results, content)
 
-    def _verdict(self, results: Report, output: Path) -> str:
-        headline = self.objective.task.headline
-        progress = self.trainer.progress
-        name = verdict.deciding_metric(results, headline)
-        values = [row[name] for row in progress.history if name in row]
-        if isinstance(self.judge, CrossValidation):
-            values = [self.judge.earlier_metrics[name], values[-1]]
-        trend = verdict.trend_of(
-            values, metric(name, headline), standard_error(results["intervals"].get(name, [0, 0]))
+    def _choose_model(self) -> Kept:
+        """Leaves the model to save, and its report, in the objective."""
+        objective, method = self.objective, self._method
+        kept = Kept.TRAINED
+        if method.judge:
+            delivery = method.judge.deliver(objective.task)
+            objective.task, objective.report = delivery.task, delivery.report
+            kept = Kept.PROBE if delivery.is_probe else kept
+        elif changes := method.finish():
+            objective.report = self._validate() | changes
+        if not self._before:
+            return kept
+
+        headline = objective.task.headline
+        name = verdict.deciding_metric(objective.report, headline)
+        if metric(name, headline).gain(objective.report["metrics"][name], self._before[name]) >= 0:
+            return kept
+        untrained = self._untrained(self._job.start.read_again())
+        assert untrained is not None
+        objective.task, objective.report = untrained, self._job.score(untrained, self._split.valid)
+        return Kept.START
+
+    def _final_results(self, kept: Kept, report: Report) -> Report:
+        task, split = self.objective.task, self._split
+        results: Report = {"best_epoch": self._best.epoch if self._best else self.trainer.progress.epochs}
+        if kept is not Kept.TRAINED:
+            results["best_epoch"] = 0
+        if kept is Kept.START:
+            results["kept_start"] = True
+        if baseline := self._job.lexical(task, split):
+            with suppress(InputError):  # with no cache to write in, `evaluate` fits its own
+                keep("lexical", self._run_id, baseline.save)
+            if split.folds:
+                results["lexical"] = lexical.cross_validate(task, split.train, split.folds)
+            elif split.valid.examples:
+                results["lexical"] = baseline.score(task, split.valid.examples)
+        return results | self._job.final_results(task, split.valid, report)
+
+    def _verdict(self, results: Report) -> str:
+        job, task, dataset = self._job, self.objective.task, self.objective.dataset
+        no_budget = replace(job.options, time=None, tokens=None, steps=None, epochs=None)
+        training = verdict.Training(
+            dataset.rows,
+            task.model.network.config.num_hidden_layers,
+            job.options.budget_option(),
+            TuningSettings.derive(no_budget, task, dataset, job.hardware).budget.epochs or 0,
         )
-        run = results | {"epochs": progress.epochs}
-        return verdict.of_task_run(run, headline, trend, output, self.objective.dataset.rows, self.doubt)
+        run = results | {"epochs": self.trainer.progress.epochs}
+        return verdict.of_finetuned(run, task.headline, task.settings.labels, training, self._split.why_unscored)
 
-    def _rows(self, is_probe: bool, length: int) -> list[SettingRow]:
-        task = self.objective.task
-        learns = "the head, on a mix of the fixed layers" if task.settings.frozen else "the whole network"
-        learns_why = self.options.set_by("freeze") or "That usually scores higher than a fixed encoder."
-        if is_probe:
-            learns, learns_why = "a linear probe on the frozen encoder", "Fine-tuning scored lower."
-        elif (fixed := self.settings.fixed_blocks) is not None:
-            layers = task.model.network.config.num_hidden_layers
-            learns = f"the last {layers - fixed} of {counted(layers, 'layer')}, and the head"
-            learns_why = "With few rows, the head starts from a linear probe and the lower layers stay as they are."
-            if self.settings.contrasts:
-                learns_why += " Rows with one label are drawn together, and then the head is fitted again."
-        kept = SettingRow("Epoch kept", f"the best by {self._deciding_metric()}", f"On the {self.validates_on}.")
-        if self.settings.folds:
-            kept = SettingRow("Epoch kept", "the last", "Every row trains, and cross-validation gives the metrics.")
-        if is_probe:
-            kept = SettingRow("Epoch kept", "none", "The saved model is the probe.")
-        length_why = self.options.set_by("max_length") or f"{self.length_why} A longer text is read in several."
+    def _rows(self, kept: Kept, length: int) -> list[SettingRow]:
+        job, task = self._job, self.objective.task
+        length_why = job.options.set_by("max_length") or f"{job.length_why} A longer text is read in several."
         if length < self.objective.dataset.window:
             length_why = "The model has been trained on nothing longer. A longer text is read in several."
         return [
-            SettingRow("Shape", report_content.shape_in_words(task.model), self.shape_why),
-            SettingRow("What learns", learns, learns_why),
+            SettingRow("Shape", report_content.shape_in_words(task.model), job.shape_why),
+            SettingRow("What learns", *self._what_learns(kept)),
             SettingRow("Window", counted(length, "token"), length_why),
-            kept,
+            SettingRow("Epoch kept", *self._epoch_kept(kept)),
             *self.settings.rows(),
         ]
 
-    def _deciding_metric(self) -> str:
-        task, report = self.objective.task, self.objective.report
-        names = [verdict.deciding_metric(report, task.headline)] if report else task.headline
-        return " or else ".join(metric(name.lstrip("-")).title for name in names)
+    def _what_learns(self, kept: Kept) -> tuple[str, str]:
+        task = self.objective.task
+        if kept is Kept.PROBE:
+            return "a linear probe on the frozen encoder", "Fine-tuning scored lower."
+        if (fixed := self.settings.fixed_blocks) is not None:
+            layers = task.model.network.config.num_hidden_layers
+            why = "With few rows, the head starts from a linear probe and the lower layers stay as they are."
+            if self.settings.contrasts:
+                why += " Rows with one label are drawn together, and then the head is fitted again."
+            return f"the last {layers - fixed} of {counted(layers, 'layer')}, and the head", why
+        learns = "the head, on a mix of the fixed layers" if task.settings.frozen else "the whole network"
+        return learns, self._job.options.set_by("freeze") or "That usually scores higher than a fixed encoder."
+
+    def _epoch_kept(self, kept: Kept) -> tuple[str, str]:
+        if kept is not Kept.TRAINED:
+            return "none", f"The saved model is the {'probe' if kept is Kept.PROBE else 'starting model'}."
+        if self._split.folds:
+            return "the last", "Every row trains, and cross-validation gives the metrics."
+        if not self._best:
+            return "the last", "There are no validation rows to choose by."
+        headline, report = self.objective.task.headline, self.objective.report
+        names = [verdict.deciding_metric(report, headline)] if report["metrics"] else headline
+        return (
+            f"the best by {' or else '.join(metric(name.lstrip('-')).title for name in names)}",
+            "On the validation data.",
+        )

@@ -1,13 +1,12 @@
 """The texts that a student learns on, and the rows that it is scored on."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from bertsmith.corpus.split import held_out_share, twin_key
+from bertsmith.corpus.split import held_out_share
 from bertsmith.data.files import data_files
 from bertsmith.data.formats.prose import Prose
 from bertsmith.data.frames import files_or_rows, is_frame
@@ -19,33 +18,28 @@ from bertsmith.data.preview import show_examples
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.sources import Paths, Texts, listed
 from bertsmith.errors import InputError
-from bertsmith.notes import caveat, keeping_notes, note, warn
+from bertsmith.notes import keeping_notes, note, warn
 from bertsmith.runs.labelled_data import (
     check_labels,
-    held_out_rows,
     label_counts,
     numbered_like,
     read_like,
-    say_overlap,
-    split,
     unknown_labels,
 )
 from bertsmith.store.head import HeadSettings
 from bertsmith.task_table import LabelKind, gives_embeddings, label_kind
-from bertsmith.tasks.table import task_class
-
-_AGREEMENT = "The data has no labels, so these metrics count agreement with the teacher, and not right answers."
-_MAYBE_LEARNED = (
-    "The teacher may have been trained on the validation rows, and then these metrics are far too good."
-)
 
 
 @dataclass(frozen=True)
 class TeachingData:
-    train: list[Example]
-    valid: list[Example]
-    labelled: bool  # whether the validation rows are. Otherwise the teacher's answers stand for the truth
-    doubt: str = ""  # why the metrics on those rows may flatter both models
+    labelled: Dataset | None
+    bare: list[Example]  # the rows with no label
+    valid: Dataset | None
+    valid_share: float | None
+
+    @property
+    def examples(self) -> list[Example]:
+        return [*(self.labelled.examples if self.labelled else ()), *self.bare]
 
 
 @dataclass(frozen=True)
@@ -55,9 +49,7 @@ class TeachingReader:
     reading: ReadOptions
     numbered: bool  # whether the labels may be given by their numbers, as for a model of the hub
 
-    def read(
-        self, data: Paths | Rows | None, texts: Texts | None, rows: Rows | None, valid: Any, seed: int
-    ) -> TeachingData:
+    def read(self, data: Paths | Rows | None, texts: Texts | None, rows: Rows | None, valid: Any) -> TeachingData:
         if sum(given is not None for given in (data, texts, rows)) != 1:
             raise InputError("Give just one of files, texts= and rows=.")
         share = held_out_share(valid)
@@ -70,22 +62,8 @@ class TeachingReader:
         kept = self._paired(kept)
         if not labelled and not kept:
             raise InputError("There is no text to learn from. Give a file with a text on each line.")
-        if valid is not None and share is None:
-            scored = self._labelled(valid)
-            say_overlap(replace(scored, examples=labelled + kept), scored)
-            return TeachingData(labelled + kept, scored.examples, True)
-        if not labelled:
-            note("With no labels, the student is scored on how often it agrees with its teacher.")
-            chosen = held_out_rows([self._key(example) for example in kept], [()] * len(kept), seed, share)
-            train = [example for row, example in enumerate(kept) if row not in chosen]
-            return TeachingData(train, [kept[row] for row in sorted(chosen)] or train, False, _AGREEMENT)
-        learned, scored = split(replace(parts[0], examples=labelled), seed, share)
-        caveat(
-            "If the teacher has learned the validation rows, they flatter both. Give --valid rows it has not seen."
-        )
-        return TeachingData(
-            learned.examples + self._apart_from(scored.examples, kept), scored.examples, True, _MAYBE_LEARNED
-        )
+        scored = self._labelled(valid) if valid is not None and share is None else None
+        return TeachingData(replace(parts[0], examples=labelled) if parts else None, kept, scored, share)
 
     def _read_parts(self, data: Any, texts: Any, rows: Any) -> tuple[list[Dataset], list[Example]]:
         """The labelled rows, and the others."""
@@ -118,15 +96,6 @@ class TeachingReader:
         if singles and (label_kind(task) in (LabelKind.ANSWERS, LabelKind.CHOICE) or sides == 2):
             raise InputError(f"{self.teacher} takes several texts in a row. Give a table with a column for each.")
         return examples
-
-    def _key(self, example: Example) -> str:
-        return twin_key(task_class(self.head.task).twin_texts(example))
-
-    def _apart_from(self, valid: Sequence[Example], examples: list[Example]) -> list[Example]:
-        held = set(map(self._key, valid))
-        apart = [example for example in examples if self._key(example) not in held]
-        note_skipped({"texts that are also validation rows": len(examples) - len(apart)})
-        return apart
 
     def _labelled(self, given: Any) -> Dataset:
         data = read_like(given, self.reading, self.head.expected, self.head.labels)

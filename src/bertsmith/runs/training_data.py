@@ -1,5 +1,6 @@
 """Reading the data of `finetune`, and showing what was understood. It imports no torch, so a dry run is quick."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from bertsmith.disk.model_files import ModelFiles
 from bertsmith.disk.paths import AnyPath
 from bertsmith.errors import InputError, check_range
 from bertsmith.notes import note
+from bertsmith.store.record import read_record
 from bertsmith.task_table import TASKS
 
 MAX_NEGATIVES = 100
@@ -27,7 +29,7 @@ def read_training_data(
     data: Paths | Rows | None,
     rows: Rows | None,
     reading: ReadOptions,
-    schema: ColumnSchema,
+    task: str | None,
     model: AnyPath | None,
     negatives: int | None = None,
 ) -> Dataset:
@@ -35,6 +37,7 @@ def read_training_data(
     if negatives is not None:
         check_range("--negatives", negatives, 0, MAX_NEGATIVES)
     data, rows = readable_twice(data), readable_twice(rows)
+    schema = _schema_for(task, model)
     beir = BeirFolder.find(data) if rows is None and schema.task in (None, "similarity", "classify") else None
     if beir:
         dataset = read_beir(beir, reading)
@@ -69,6 +72,17 @@ def read_search_validation(data: Dataset, valid: Any, reading: ReadOptions) -> D
     if not is_for_search(pairs):
         raise InputError(f"{pairs.name} has scores, and the training data has none. Give --valid bare pairs.")
     return pairs
+
+
+def _schema_for(task: str | None, model: AnyPath | None) -> ColumnSchema:
+    """A file that has the headers of the starting model's training file is read by them."""
+    record = None
+    with suppress(InputError):  # a dry run needs no model
+        record = read_record(ModelFiles.locate(model)) if model else None
+    layout = record.settings.get("head", {}).get("layout", {}) if record else {}
+    if layout.get("width") or not layout.get("label") or task not in (None, layout.get("task")):
+        return ColumnSchema(task)
+    return ColumnSchema(task, texts=layout.get("texts", ()), label=layout["label"])
 
 
 def _tags_of(model: AnyPath | None) -> list[str]:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from bertsmith.errors import InputError
 from bertsmith.nn.config import BertConfig
 from bertsmith.notes import counted
 from bertsmith.report.run_page import SettingRow
@@ -39,6 +40,10 @@ class TuningOptions(TrainingOptions):
     freeze: bool = False
     negatives: int | None = None
     balance: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.balance is not None and not (isinstance(self.balance, int | float) and 0 <= self.balance <= 1):
+            raise InputError(f"--balance must be from 0 to 1, not {self.balance!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,8 +27,6 @@ tags: [{config.family}, bertsmith]
 - {heads}.
 - Trained positions: {positions}. bertsmith reads a longer text in windows. Elsewhere, cut it to this length.
 
-| Metric | Value | 95% interval |
-|---|---|---|
 {metrics}
 {labels}
 `bertsmith.json` has the settings, and `metrics.jsonl` has the curves.
@@ -64,14 +62,27 @@ def write_card(folder: Path, model: TrainedBert, record: Record) -> None:
 
 
 def _metrics(run: dict[str, Any]) -> str:
-    """Nothing, if an unfinished run has trained on since it was scored."""
-    if run.get("scored_at_step", run["steps"]) != run["steps"]:
-        return ""
-    lines = []
+    """An unfinished run may have trained on since it was scored."""
+    if not run["metrics"] or run.get("scored_at_step", run["steps"]) != run["steps"]:
+        return "These weights have not been scored on held-out data."
+    lines = [_scored_on(run), "", "| Metric | Value | 95% interval | Lexical baseline |", "|---|---|---|---|"]
     for name, value in run["metrics"].items():
         interval = " to ".join(f"{end:.4f}" for end in run.get("intervals", {}).get(name, ()))
-        lines.append(f"| {name} | {value:.4f} | {interval} |")
+        lexical = f"{run['lexical'][name]:.4f}" if name in run.get("lexical", {}) else ""
+        lines.append(f"| {name} | {value:.4f} | {interval} | {lexical} |")
     return "\n".join(lines)
+
+
+def _scored_on(run: dict[str, Any]) -> str:
+    rows = "held-out text"
+    if "rows" in run:
+        rows = f"{counted(run['rows'], 'validation row')}, of which {run['distinct_rows']:,} are distinct"
+    sentences = [f"The metrics are on {rows}{', by cross-validation' if 'folds' in run else ''}."]
+    if run["seen_rows"] is None:
+        sentences.append("Whether the model that it learned from was trained on them is unknown.")
+    if run.get("kept_start"):
+        sentences.append("Training scored lower, so the weights are those of the starting model.")
+    return " ".join(sentences)
 
 
 def _of_base_model(record: Record) -> dict[str, str]:
@@ -116,10 +127,7 @@ def _of_task(settings: HeadSettings, record: Record) -> dict[str, str]:
     if settings.spec.label is LabelKind.CHOICE:
         others += ', "choices": ["One ending.", "Another."]'
     training_rows = counted(record.settings["training_rows"], "row")
-    validation_rows = counted(record.run.get("rows", 0), "validation row")
-    if "folds" in record.run:
-        validation_rows = f"{record.run['rows']:,} of them, by cross-validation"
-    heads = f"Task: {settings.task}, learned from {training_rows}. The metrics are on {validation_rows}"
+    heads = f"Task: {settings.task}, learned from {training_rows}"
     if settings.pooling:
         heads += (
             ".\n- `config.json` counts one more layer, which only pools the text for the classifier. "

@@ -36,19 +36,17 @@ class HeadSettings:
     thresholds: Sequence[float] = ()  # multilabel
     by_character: bool = False  # tag
     opens_with_inside: bool = True  # tag: I- may open an entity, as in IOB1
-    # tag: how raw text is split into words. None is as the first release split it, at every punctuation mark.
-    word_rules: dict[str, Any] | None = field(default_factory=dict)
+    word_rules: dict[str, Any] = field(default_factory=dict)  # tag: how raw text is split into words
     answer_length: int = 50  # qa, in tokens
     may_abstain: bool = True  # qa
     pooling: str = ""  # "mean" or "cls", for a head that reads that sentence vector and not the pooler
     label_type: str = "str"  # how `predict` gives a label back in Python
-    variant: str = ""  # of an added task, in folders that name the built-in one that it extends as their `task`
 
     @staticmethod
     def restore(stored: Any, model: str) -> "HeadSettings":
         try:
-            settings = HeadSettings(**{"word_rules": None} | stored | {"layout": ColumnSchema(**stored["layout"])})
-            if not isinstance(settings.task, str) or not isinstance(settings.word_rules, dict | None):
+            settings = HeadSettings(**stored | {"layout": ColumnSchema(**stored["layout"])})
+            if not isinstance(settings.task, str) or not isinstance(settings.word_rules, dict):
                 raise TypeError
             if settings.pooling not in ("", "mean", "cls"):
                 raise TypeError
@@ -70,7 +68,7 @@ class HeadSettings:
 
     @property
     def name(self) -> str:
-        return str(self.variant or self.task)
+        return self.task
 
     @property
     def spec(self) -> TaskSpec:

@@ -8,16 +8,12 @@ from bertsmith import __version__
 from bertsmith.disk.atomic import write_json
 from bertsmith.disk.file_names import RECORD_FILE
 from bertsmith.disk.model_files import ModelFiles
+from bertsmith.disk.paths import hash_values
 from bertsmith.errors import InputError
+from bertsmith.store.migrate import FORMAT_VERSION, migrated
 from bertsmith.task_table import PRETRAINING_TASK
 
-FORMAT_VERSION = 1
 MODEL, VOCABULARY, EXPORT = "model", "vocabulary", "model in ONNX"
-_OPTIONAL: dict[str, Any] = {
-    "continued_positions": False,
-    "sentence_order": False,
-    "base_model": {},
-}
 
 
 @dataclass(frozen=True)
@@ -46,6 +42,11 @@ class Record:
         return "distill" if "teacher" in self.hashes else "finetune"
 
     @property
+    def run_id(self) -> str:
+        """The key of what the private cache knows of this model's training rows."""
+        return hash_values(self.options, self.hashes)
+
+    @property
     def tokens_from_scratch(self) -> int | None:
         """All that the model has trained on, if this run pre-trained it from new weights."""
         tokens = self.run.get("tokens")
@@ -65,13 +66,18 @@ def base_model(files: ModelFiles | None) -> dict[str, str]:
 def read_record(files: ModelFiles) -> Record | None:
     if not files.find(RECORD_FILE):
         return None
-    stored = _OPTIONAL | files.settings(RECORD_FILE)
+    stored = files.settings(RECORD_FILE)
     version = stored.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(f"{files.name} was written by a newer bertsmith, in format {version}. Upgrade bertsmith.")
+    damaged = f"{files.folder / RECORD_FILE} is damaged"
+    try:
+        stored = migrated(stored)
+    except (KeyError, TypeError, AttributeError):
+        raise InputError(f"{damaged}. Restore it.") from None
     for entry in fields(Record):
         if not isinstance(stored.get(entry.name), get_origin(entry.type) or entry.type):  # type: ignore[arg-type]
-            raise InputError(f"{files.folder / RECORD_FILE} is damaged: it has no proper {entry.name}. Restore it.")
+            raise InputError(f"{damaged}: it has no proper {entry.name}. Restore it.")
     return Record(**{entry.name: stored[entry.name] for entry in fields(Record)})
 
 

@@ -46,17 +46,33 @@ def bootstrap(measure: Callable[[Ints], Mapping[str, float]], rows: int) -> Inte
     return intervals
 
 
-def with_intervals(report: Mapping[str, Any]) -> dict[str, Any]:
-    """The report with an interval for each metric. One that its task gave none gets it from a formula."""
+def with_intervals(report: Mapping[str, Any], independent_rows: float | None = None) -> dict[str, Any]:
+    """The report with an interval for each metric. One that its task gave none gets it from a formula.
+
+    Where rows repeat, they count as `independent_rows`, and the intervals are as much wider.
+    """
+    rows = report.get("queries", report["rows"])
+    independent_rows = independent_rows or rows
     given = report.get("intervals", {})
     intervals = {}
     for name, value in report["metrics"].items():
-        if interval := given.get(name) or _by_formula(name, value, report.get("queries", report["rows"])):
+        # A formula's interval is not symmetric, so it is worked out again and not stretched.
+        if name in given and given[name] != _by_formula(name, value, rows):
+            intervals[name] = _stretched(name, value, given[name], math.sqrt(rows / independent_rows))
+        elif interval := _by_formula(name, value, independent_rows):
             intervals[name] = interval
     return {**report, "intervals": intervals}
 
 
-def _by_formula(name: str, value: float, rows: int) -> list[float] | None:
+def _stretched(name: str, value: float, interval: list[float], factor: float) -> list[float]:
+    if factor == 1:
+        return interval
+    known = metric(name)
+    low, high = (value + factor * (end - value) for end in interval)
+    return [max(known.lowest, low), min(known.highest, high)]
+
+
+def _by_formula(name: str, value: float, rows: float) -> list[float] | None:
     if name not in METRICS or math.isinf(METRICS[name].highest):
         return None
     if METRICS[name].is_share:

@@ -1,6 +1,6 @@
 """Scoring a model as a search engine or as a reranker, beside BM25."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import islice
 
@@ -10,7 +10,6 @@ from bertsmith.data.retrieval.judgements import Judgements, Query
 from bertsmith.retrieval.bm25 import bm25_rankings
 from bertsmith.retrieval.metrics import DEPTH, FETCHED, metrics_by_query, ranking_metrics, settled
 from bertsmith.retrieval.nearest import Block, Ranking, in_blocks, nearest
-from bertsmith.tasks.claims import Judged
 from bertsmith.tasks.intervals import bootstrap
 from bertsmith.tasks.pretrained.passages import SearchEncoder
 from bertsmith.tasks.relevance import Relevance
@@ -18,12 +17,11 @@ from bertsmith.tasks.supervised.task import Ask, Report, constant_warning
 
 
 class RankingTest:
-    """Queries with known answers. It remembers the last rankings that it scored."""
+    """Queries with known answers."""
 
     def __init__(self, judgements: Judgements) -> None:
         self.judgements = judgements
         self._texts = [query.text for query in judgements.queries]
-        self._rankings: list[Ranking] = []
 
     @cached_property
     def _bm25(self) -> list[Ranking]:
@@ -70,7 +68,6 @@ class RankingTest:
         return self.judgements.tie_order.argsort()[:DEPTH].tolist()
 
     def _report(self, rankings: list[Ranking]) -> Report:
-        self._rankings = rankings
         truths = [tuple(query.grades) for query in self.judgements.queries]
         firsts = [tuple(ranking.documents[:1].tolist()) for ranking in rankings]
         by_query = metrics_by_query(rankings, self.judgements)
@@ -86,18 +83,3 @@ class RankingTest:
             "candidates": len(self.judgements.documents),
             "warnings": constant_warning(truths, firsts),
         }
-
-    def review(self, queries: Sequence[str]) -> list[Judged]:
-        """The first hit that each of these queries last had, beside a right one."""
-        numbers = {text: number for number, text in enumerate(self._texts)}
-        rows = []
-        for text in queries:
-            grades = self.judgements.queries[numbers[text]].grades
-            first = self._rankings[numbers[text]].first(1)
-            hit = first.documents.tolist()
-            right = any(document in grades for document in hit)
-            wanted = hit if right else sorted(grades, key=lambda document: -grades[document])[:1]
-            truth, answer = ("".join(self.judgements.documents.texts(own)) for own in (wanted, hit))
-            error = 0.0 if right else 1 + float(np.logaddexp(0, first.scores).sum())
-            rows.append(Judged([text], truth, answer, None, error, right))
-        return rows

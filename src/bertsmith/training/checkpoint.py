@@ -31,12 +31,15 @@ def write_checkpoint(folder: Path, optimizer: Optimizer, progress: Progress, bes
     write_tensors(folder / CHECKPOINT_FILE, tensors, metadata)
 
 
-def restore_checkpoint(folder: Path, optimizer: Optimizer, best: Best | None) -> Progress:
+def restore_checkpoint(folder: Path, optimizer: Optimizer, best: Best | None, same_data: bool) -> Progress:
+    """Unless the data is read and split as it was, the scores so far are dropped: they are on other rows."""
     newest = folder / CHECKPOINT_FILE
     previous = folder / PREVIOUS_CHECKPOINT_FILE
     for path in (newest, previous):
         with suppress(OSError, SafetensorError, RuntimeError, KeyError, TypeError, ValueError):
-            progress = _restore(path, optimizer, best)
+            progress = _restore(path, optimizer, best if same_data else None, same_data)
+            if not same_data:
+                progress.history.clear()
             if path == previous:
                 warn(f"{newest} is missing or damaged, so the run goes back to the checkpoint before it.")
             return progress
@@ -49,12 +52,15 @@ def restore_checkpoint(folder: Path, optimizer: Optimizer, best: Best | None) ->
 
 
 @torch.no_grad()
-def _restore(path: Path, optimizer: Optimizer, best: Best | None) -> Progress:
+def _restore(path: Path, optimizer: Optimizer, best: Best | None, same_data: bool) -> Progress:
     optimizer.adamw.state.clear()
     with safe_open(path, "pt") as file:
         stored = set(file.keys())
         for name, parameter in optimizer.parameters.items():
-            parameter.copy_(file.get_tensor(f"weight/{standard_name(name)}"))
+            weight = file.get_tensor(f"weight/{standard_name(name)}")
+            if not same_data and _has_other_rows(name, parameter, weight):
+                continue  # it keeps the weights of the saved model, and its optimizer state starts again
+            parameter.copy_(weight)
             if f"step/{standard_name(name)}" in stored:
                 optimizer.adamw.state[parameter] = {
                     kind: file.get_tensor(f"{kind}/{standard_name(name)}").to(parameter.device, copy=True)
@@ -67,3 +73,8 @@ def _restore(path: Path, optimizer: Optimizer, best: Best | None) -> Progress:
         if scaler := json.loads(file.metadata()["scaler"]):
             optimizer.scaler.load_state_dict(scaler)
         return Progress(**json.loads(file.metadata()["progress"]))
+
+
+def _has_other_rows(name: str, parameter: torch.Tensor, stored: torch.Tensor) -> bool:
+    """Other data may bring other labels, and other tokens to train."""
+    return parameter.shape != stored.shape or (name == "seen_tokens" and not torch.equal(parameter.cpu(), stored))

@@ -66,8 +66,8 @@ class Trainer:
         self._steps: Iterator[Step] = self.objective.steps(self.progress.cursor)
         self._lr = 0.0
 
-    def restore(self, folder: Path) -> None:
-        self.progress = restore_checkpoint(folder, self._optimizer, self.best)
+    def restore(self, folder: Path, same_data: bool = True) -> None:
+        self.progress = restore_checkpoint(folder, self._optimizer, self.best, same_data)
         self._steps = self.objective.steps(self.progress.cursor)
 
     def write_checkpoint(self, folder: Path) -> None:

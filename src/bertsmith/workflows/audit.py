@@ -16,25 +16,25 @@ from bertsmith.data.predictions import PredictionFile
 from bertsmith.data.sources import Paths
 from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.data.tables.table import Row
-from bertsmith.disk.model_files import ModelFiles
 from bertsmith.disk.paths import AnyPath, user_path
 from bertsmith.errors import InputError, check_choice
 from bertsmith.inference.engine import SMALLER_MODEL
 from bertsmith.inference.optimize import optimize_for_inference
 from bertsmith.notes import counted, note, status, warn
 from bertsmith.results import SuspectRow
-from bertsmith.runs.finetuning import window_length
+from bertsmith.runs.fair_score import Seen
 from bertsmith.runs.labelled_data import say_labels
 from bertsmith.runs.probing import MOST_PROBED_LABELS, name_examples, read_vectors, sentence_pooling, with_new_head
+from bertsmith.runs.start import StartingModel, shares_labels, window_length
 from bertsmith.runs.tuning import TuningOptions
 from bertsmith.runtime.hardware import Hardware
-from bertsmith.store.folder import read_model
 from bertsmith.store.head import HeadSettings
 from bertsmith.task_table import TASKS, HeadKind, LabelKind
 from bertsmith.tasks.probe import TokenizedRow, tokenized
 from bertsmith.tasks.supervised.task import Task
 from bertsmith.tasks.suspects import Opinion, conflicts, label_identity, opinions
 from bertsmith.tasks.table import task_class
+from bertsmith.text.readability import check_readable
 from bertsmith.workflows.loaded import files_of
 from bertsmith.workflows.model import Model
 
@@ -106,7 +106,7 @@ def audit(
     say_labels(dataset)
 
     with torch.inference_mode(False), hardware.within_memory(SMALLER_MODEL):
-        probed = _task_for(dataset, ModelFiles.locate(files_of(model)), hardware)
+        probed = _task_for(dataset, StartingModel.at(files_of(model)), hardware)
         tokenized_rows = _within_limit(probed, [*dataset.examples, *name_examples(probed)], dataset.name)
         status(f"Encoding {counted(len(dataset.examples), 'row')}.")
         found = opinions(probed, read_vectors(probed, tokenized_rows, hardware), len(dataset.examples))
@@ -124,17 +124,15 @@ def _checked_output(path: Path, data: Any) -> Path:
     return path
 
 
-def _task_for(dataset: Dataset, files: ModelFiles, hardware: Hardware) -> Task:
+def _task_for(dataset: Dataset, given: StartingModel, hardware: Hardware) -> Task:
     implementation = task_class(dataset.task)
     from_data = implementation.settings_for(dataset)
     if (count := len(from_data["labels"])) > MOST_PROBED_LABELS:
         raise InputError(f"{dataset.name} has {count:,} labels, and audit takes up to {MOST_PROBED_LABELS:,}.")
-    start, _ = read_model(files)
-    if start.head and set(start.head.settings.labels) & set(from_data["labels"]) - {"O"}:
-        warn(
-            f"{start.name} was fine-tuned on such labels. If that was on these rows, it has learned their mistakes "
-            "and will hide them. Give --model the encoder that it started from."
-        )
+    start = given.model
+    check_readable(start.tokenizer, [example.texts for example in dataset.examples], dataset.name, start.name)
+    if start.head and shares_labels(start.head.settings, HeadSettings(dataset.task, 0, from_data["labels"])):
+        _check_has_not_learned(given, dataset)
     if dataset.layout.sides == 2:
         warn("A frozen encoder says little of how two texts relate, so expect many false alarms among pairs.")
     pooling = sentence_pooling(start) if TASKS[dataset.task].head is HeadKind.PER_TEXT else ""
@@ -143,6 +141,17 @@ def _task_for(dataset: Dataset, files: ModelFiles, hardware: Hardware) -> Task:
     model = optimize_for_inference(with_new_head(start, implementation, settings).model, hardware)
     assert model.head is not None
     return implementation(model, model.head)
+
+
+def _check_has_not_learned(given: StartingModel, dataset: Dataset) -> None:
+    seen = Seen.by(given.record).recognising(dataset.examples)
+    count = int(seen.among(dataset.examples).sum())
+    if count or not seen.is_complete:
+        trained = f"was trained on {count:,} of these rows" if count else "may have been trained on these rows"
+        raise InputError(
+            f"{given.model.name} {trained}, and would hide the mistakes that it has learned. "
+            "Give --model the encoder that it started from."
+        )
 
 
 def _within_limit(task: Task, examples: list[Example], name: str) -> list[TokenizedRow]:

@@ -2,19 +2,22 @@
 
 from collections.abc import Sequence
 
+from bertsmith.data.frames import readable_twice
 from bertsmith.data.labelled import Rows
 from bertsmith.data.options import ColumnNames, ReadOptions
 from bertsmith.data.sources import Paths, Texts
-from bertsmith.disk.model_files import ModelFiles
-from bertsmith.disk.paths import AnyPath
+from bertsmith.data.splits import training_and_validation
+from bertsmith.disk.paths import AnyPath, hash_values
 from bertsmith.errors import InputError, check_range
 from bertsmith.runs.distilling import DistillJob, DistillOptions, teaching_head
 from bertsmith.runs.run import train
 from bertsmith.runs.settings import SHORTEST_PAIR
+from bertsmith.runs.start import StartingModel
 from bertsmith.runs.teaching_data import TeachingReader
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import read_model
 from bertsmith.store.output import is_same_folder
+from bertsmith.text.readability import check_readable
 from bertsmith.workflows.loaded import files_of
 from bertsmith.workflows.model import Model
 
@@ -92,8 +95,8 @@ def distill(
     reading = ReadOptions.from_arguments(arguments)
 
     def read_job() -> DistillJob:
-        files = ModelFiles.locate(source)
-        model, record = read_model(files)
+        start = StartingModel.at(source)
+        model, record = read_model(start.files)
         head = teaching_head(model)
         teacher_layers = model.network.config.num_hidden_layers
         if layers is not None:
@@ -101,7 +104,22 @@ def distill(
         options = DistillOptions.from_arguments(arguments | {"layers": layers or teacher_layers // 2})
         if max_length is not None:
             check_range("With this teacher, --max-length", max_length, SHORTEST_PAIR, head.length)
+        files, scored = training_and_validation(readable_twice(data), readable_twice(valid))
+        given_texts, given_rows = readable_twice(texts), readable_twice(rows)
         reader = TeachingReader(model.name, head, reading, numbered=record is None)
-        return DistillJob(options, hardware, files, model, reader.read(data, texts, rows, valid, seed))
+        read = reader.read(files, given_texts, given_rows, scored)
+        check_readable(model.tokenizer, [example.texts for example in read.examples], "the data", model.name)
+        valid_rows = hash_values(read.valid.examples) if read.valid else read.valid_share
+        job = DistillJob(
+            options=options,
+            hardware=hardware,
+            start=start,
+            task_name=head.task,
+            hashes={"rows": hash_values(read.examples), "valid_rows": valid_rows},
+            stored_teacher=model,
+            data=read,
+        )
+        job.identify(files, scored, reading)
+        return job
 
     return Model(train(read_job, output, hardware, overwrite), hardware)

@@ -5,12 +5,13 @@ from typing import Any
 
 from bertsmith.corpus.split import held_out_share
 from bertsmith.data.files import Paths
+from bertsmith.data.frames import readable_twice
 from bertsmith.data.labelled import Dataset, Rows, is_for_search, judgements_of, read_dataset
 from bertsmith.data.labels.examples import KnownLabels
 from bertsmith.data.labels.values import in_order, spellings
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.preview import as_understood, label_names
-from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.data.splits import training_and_validation
 from bertsmith.disk.paths import AnyPath
 from bertsmith.errors import check_choice
 from bertsmith.notes import note
@@ -32,7 +33,8 @@ def preview(
 ) -> DryRun:
     if task is not None:
         check_choice("--task", task, TASKS)
-    dataset = read_training_data(data, rows, reading, ColumnSchema(task), model, negatives)
+    data, valid = training_and_validation(readable_twice(data), valid)
+    dataset = read_training_data(data, rows, reading, task, model, negatives)
     names = (name for example in dataset.examples for name in label_names(dataset, example))
     spelling = spellings(names, (), dataset.name)
     labels = in_order(set(spelling.values()))
@@ -64,7 +66,7 @@ def _with_some_negatives(dataset: Dataset, model: AnyPath | None, negatives: int
     from bertsmith.runtime.hardware import Hardware
     from bertsmith.store.folder import read_model
 
-    start, _ = read_model(ModelFiles.locate(model))
+    start, _ = read_model(ModelFiles.locate(model), to_train=True)
     hardware = Hardware.choose(None, "auto")
     mined = with_mined_negatives(judgements_of(dataset), dataset.task, negatives, start, hardware, first=_EXAMPLES)
     by_query = {query.text: query.negatives for query in mined.queries}

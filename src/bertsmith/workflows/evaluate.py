@@ -1,13 +1,16 @@
 """Scoring a model on data."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
 from bertsmith.corpus.parts import CorpusPart
+from bertsmith.corpus.split import fold_rows
 from bertsmith.corpus.token_cache import prepare
 from bertsmith.data.frames import readable_twice
-from bertsmith.data.labelled import Rows, is_for_search, judgements_of, read_dataset
+from bertsmith.data.labelled import Dataset, Rows, is_for_search, judgements_of, read_dataset
 from bertsmith.data.labels.examples import KnownLabels
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.retrieval.beir import BeirFolder
@@ -15,27 +18,33 @@ from bertsmith.data.retrieval.finding import holds_queries_and_documents
 from bertsmith.data.retrieval.judgements import Judgements, read_judgements
 from bertsmith.data.sources import Paths, Texts, open_source
 from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.disk.cache import kept
 from bertsmith.errors import InputError
 from bertsmith.inference.engine import Engine
 from bertsmith.notes import counted, note, warn
 from bertsmith.results import Evaluation
 from bertsmith.retrieval.metrics import DEPTH
 from bertsmith.runs import verdict
-from bertsmith.runs.labelled_data import check_labels, numbered_like
+from bertsmith.runs.fair_score import FairRows, Seen, fair_text
+from bertsmith.runs.labelled_data import check_labels, keys_and_classes, numbered_like
+from bertsmith.runs.vocabulary import texts_of
 from bertsmith.store.folder import MASKED_WORD
 from bertsmith.store.head import Head
 from bertsmith.store.sbert.settings import refuse_setfit
 from bertsmith.task_table import gives_embeddings
-from bertsmith.tasks.intervals import with_intervals
+from bertsmith.tasks import lexical
 from bertsmith.tasks.objectives.pretraining import Scorer
 from bertsmith.tasks.ranking import RankingTest
 from bertsmith.tasks.relevance import is_cross_encoder, relevance_of
+from bertsmith.tasks.supervised.task import Report, Task
 from bertsmith.tasks.table import task_of
 from bertsmith.tasks.text_options import TextOptions
+from bertsmith.text.readability import check_readable
 from bertsmith.workflows.loaded import LoadedModel
 from bertsmith.workflows.search import search_encoder
 
 _RERANKED_OF_PAIRS = 10
+_LEXICAL_FOLDS = 5
 
 
 def evaluate_model(
@@ -47,15 +56,16 @@ def evaluate_model(
     options: TextOptions,
 ) -> Evaluation:
     data, rows = readable_twice(data), readable_twice(rows)
+    seen = Seen.by(model._record)
     if rows is None and texts is None and (beir := BeirFolder.find(data)):
         judgements = read_judgements(beir, beir.judgements_file("test"), reading)
-        return _evaluate_ranking(model, judgements, replace(options, query_only=True))
+        return _evaluate_ranking(model, judgements, seen, replace(options, query_only=True))
     if is_cross_encoder(model._bert) and holds_queries_and_documents(data, rows, reading):
         pairs = read_dataset(data, rows, reading, ColumnSchema("similarity"))
-        return _evaluate_ranking(model, judgements_of(pairs), options)
+        return _evaluate_ranking(model, judgements_of(pairs), seen.recognising(pairs.examples), options)
     if model._head is None and rows is None and reading.label_column is None:
         options.refuse("fill")
-        return _evaluate_pretraining(model, data, texts, reading)
+        return _evaluate_pretraining(model, data, texts, seen, reading)
     if model._head is None:
         raise InputError(f"{model._bert.name} has no head for labels. Train one with `bertsmith finetune`.")
     settings = model._head.settings
@@ -69,25 +79,40 @@ def evaluate_model(
             refuse_setfit(model._files)
         raise
     if is_for_search(labelled):
-        return _evaluate_ranking(model, judgements_of(labelled), options)
+        return _evaluate_ranking(model, judgements_of(labelled), seen.recognising(labelled.examples), options)
     options.refuse_document_prompt()
     if model._record is None:
         settings = numbered_like(labelled, settings)
     task = task_of(replace(model._bert, head=Head(settings, model._head.network))).with_options(options)
     labelled = task.normalised(labelled, settings.labels)
     check_labels(labelled, settings, model._bert.name)
-    report = task.evaluate(labelled.examples, Engine(model._bert, model._hardware, "row").ask)
+    check_readable(
+        model.tokenizer, [example.texts for example in labelled.examples], labelled.name, model._bert.name
+    )
+    fair = FairRows.of(labelled.examples, seen.recognising(labelled.examples), labelled.name)
+    report = task.evaluate(fair.examples, Engine(model._bert, model._hardware, "row").ask)
     for warning in report["warnings"]:
         warn(warning)
-    return with_verdict({"task": settings.name, "rows": len(labelled.examples)} | report, task.headline)
+    report |= _lexical_baseline(model, task, replace(labelled, examples=list(fair.examples)))
+    return _with_verdict(fair.describe({"task": settings.task} | report), task.headline, settings.labels)
 
 
-def with_verdict(report: dict[str, Any], headline: tuple[str, ...]) -> Evaluation:
-    report = with_intervals(report)
-    return cast(Evaluation, report | {"verdict": verdict.of_evaluation(report, headline)})
+def _lexical_baseline(model: LoadedModel, task: Task, data: Dataset) -> Report:
+    """As it was fitted on the model's training rows, or else cross-validated on these."""
+    if entry := kept("lexical", model._record.run_id) if model._record else None:
+        return {"lexical": lexical.load(task, entry).score(task, data.examples)}
+    folds = fold_rows(*keys_and_classes(data), _LEXICAL_FOLDS, seed=0, keeps_classes=False)
+    metrics = lexical.cross_validate(task, data.examples, folds) if len(folds) > 1 else None
+    return {"lexical": metrics, "lexical_folds": len(folds)} if metrics else {}
 
 
-def _evaluate_ranking(model: LoadedModel, judgements: Judgements, options: TextOptions) -> Evaluation:
+def _with_verdict(report: Report, headline: tuple[str, ...], labels: Sequence[str] = ()) -> Evaluation:
+    return cast(Evaluation, report | {"verdict": verdict.of_evaluation(report, headline, labels)})
+
+
+def _evaluate_ranking(model: LoadedModel, given: Judgements, seen: Seen, options: TextOptions) -> Evaluation:
+    fair = FairRows.of_ranking(given, seen)
+    judgements = fair.judgements or given
     test = RankingTest(judgements)
     if is_cross_encoder(model._bert):
         options.refuse_document_prompt()
@@ -103,15 +128,23 @@ def _evaluate_ranking(model: LoadedModel, judgements: Judgements, options: TextO
         report = test.of_encoder(encoder, ask, blocks)
     for warning in report["warnings"]:
         warn(warning)
-    task = model._head.settings.name if model._head and is_cross_encoder(model._bert) else "similarity"
-    return with_verdict({"task": task, "rows": sum(query.rows for query in judgements.queries)} | report, ())
+    task = model._head.settings.task if model._head and is_cross_encoder(model._bert) else "similarity"
+    return _with_verdict(fair.describe({"task": task} | report), ())
 
 
-def _evaluate_pretraining(model: LoadedModel, data: Any, texts: Texts | None, reading: ReadOptions) -> Evaluation:
+def _evaluate_pretraining(
+    model: LoadedModel, data: Any, texts: Texts | None, seen: Seen, reading: ReadOptions
+) -> Evaluation:
     model._bert.require(MASKED_WORD)
-    corpus = prepare(open_source(data, texts, reading), model.tokenizer)
-    note(f"Scoring {counted(len(corpus.tokens), 'token')}.")
-    metrics, intervals = Scorer(model._bert, model._hardware).with_intervals(CorpusPart.whole(corpus))
-    report: Evaluation = {"task": "fill", "rows": corpus.documents, "metrics": metrics, "intervals": intervals}
+    source = open_source(data, texts, reading)
+    check_readable(model.tokenizer, zip(texts_of(source, Counter())), source.name, model._bert.name)
+    whole = CorpusPart.whole(prepare(source, model.tokenizer))
+    part, left_out = fair_text(
+        whole, seen.plus_text(whole) if seen.data_hash == source.fingerprint else seen, source.name
+    )
+    note(f"Scoring {counted(part.tokens, 'token')}.")
+    metrics, intervals = Scorer(model._bert, model._hardware).with_intervals(part)
+    report: Evaluation = {"task": "fill", "rows": whole.corpus.documents, "seen_rows": left_out}
+    report |= {"metrics": metrics, "intervals": intervals}
     report["verdict"] = verdict.of_masked_words(report)
     return report

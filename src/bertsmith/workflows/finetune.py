@@ -1,17 +1,20 @@
 """From labelled rows to a model for their task."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
+from bertsmith.data.frames import readable_twice
 from bertsmith.data.labelled import Rows, is_for_search
 from bertsmith.data.options import ColumnNames, ReadOptions
 from bertsmith.data.sources import Paths
-from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.data.splits import training_and_validation
 from bertsmith.disk.paths import AnyPath
 from bertsmith.errors import InputError, check_choice
 from bertsmith.runs.finetuning import FinetuneJob
 from bertsmith.runs.run import train
 from bertsmith.runs.search_training import SearchJob
+from bertsmith.runs.task_job import TaskJob
 from bertsmith.runs.training_data import read_training_data
 from bertsmith.runs.tuning import TuningOptions
 from bertsmith.runtime.hardware import Hardware
@@ -94,6 +97,11 @@ def finetune(
         InputError: For a mistake in a file, an argument or a model folder.
     """
     reading = ReadOptions.from_arguments(locals())
+    if not isinstance(output, str | os.PathLike | None):
+        raise InputError(
+            "The second argument is the folder to save the model in. For texts and their labels, give "
+            'finetune([{"text": text, "label": label} for text, label in zip(X, y)], "my-model", model=...).'
+        )
     if dry_run:
         return preview(data, rows, valid, reading, task, None if model is None else files_of(model), negatives)
     if output is None or model is None:
@@ -104,10 +112,12 @@ def finetune(
     hardware = Hardware.for_training(device, precision)
     start = files_of(model)
 
-    def read_job() -> FinetuneJob | SearchJob:
-        dataset = read_training_data(data, rows, reading, ColumnSchema(task), start, negatives)
-        if is_for_search(dataset):
-            return SearchJob.read(options, hardware, dataset, valid, reading, start)
-        return FinetuneJob.read(options, hardware, dataset, valid, reading, start)
+    def read_job() -> TaskJob:
+        files, scored = training_and_validation(readable_twice(data), readable_twice(valid))
+        dataset = read_training_data(files, rows, reading, task, start, negatives)
+        job_type = SearchJob if is_for_search(dataset) else FinetuneJob
+        job = job_type.read(options, hardware, dataset, scored, reading, start)
+        job.identify(files, scored, reading)
+        return job
 
     return Model(train(read_job, output, hardware, overwrite, start), hardware)

@@ -1,19 +1,20 @@
 """From raw text to a pre-trained BERT."""
 
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from bertsmith.corpus.split import held_out_share
 from bertsmith.data.dictionary import read_terms
-from bertsmith.data.frames import Frame
+from bertsmith.data.frames import Frame, readable_twice
 from bertsmith.data.options import ColumnNames, ReadOptions
 from bertsmith.data.sources import Paths, Texts, open_source
-from bertsmith.disk.model_files import ModelFiles
+from bertsmith.data.splits import training_and_validation
 from bertsmith.disk.paths import AnyPath
 from bertsmith.errors import InputError
 from bertsmith.runs.pretraining import PretrainJob
 from bertsmith.runs.recipes import PretrainOptions
 from bertsmith.runs.run import train
+from bertsmith.runs.start import StartingModel
 from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.store.output import is_same_folder
 from bertsmith.text.tokenizer import Tokenizer
@@ -117,14 +118,15 @@ def pretrain(
     share = held_out_share(valid)
 
     def read_job(hardware: Hardware) -> PretrainJob:
-        valid_source = None if valid is None or share else open_source(cast(Paths, valid), None, reading)
+        files, scored = training_and_validation(readable_twice(corpus), valid)
+        valid_source = None if scored is None or share else open_source(scored, None, reading)
         return PretrainJob(
             options,
             hardware,
-            open_source(corpus, texts, reading, valid_source),
+            open_source(files, texts, reading, valid_source),
             valid_source,
             None if vocab is None else _given_vocabulary(vocab, cased),
-            None if model is None else ModelFiles.locate(model),
+            None if model is None else StartingModel.at(model),
             None if dictionary is None else read_terms(dictionary, reading.encoding, reading.encoding_errors),
             share,
         )

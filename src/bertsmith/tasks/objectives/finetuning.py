@@ -17,9 +17,12 @@ from bertsmith.indexing import Ints, runs_within
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.notes import Heartbeat
 from bertsmith.runtime.hardware import Hardware
+from bertsmith.task_table import LabelKind
 from bertsmith.tasks.protocol import Loss, Progress, Window, pack_windows, say_remarks
 from bertsmith.tasks.supervised.task import Report, Task, TrainingExample
 from bertsmith.text.counting import CountingTokenizer
+
+_NEVER = -1e4  # a logit that counts for nothing
 
 
 @dataclass(frozen=True)
@@ -101,8 +104,8 @@ class Finetuning:
     dataset: TokenizedDataset
     score: Callable[[], Report]  # on the validation rows
     batching: Batching
-    validation_rows: Callable[[], Sequence[Example]] = list
     report: Report = field(default_factory=dict)  # the latest
+    kept_outputs: Sequence[int] = ()  # of labels that the model knows and the data lacks
 
     def steps(self, cursor: Sequence[int]) -> Iterator[TrainingStep]:
         first_epoch, first_step = cursor or (0, 0)
@@ -144,7 +147,17 @@ class Finetuning:
         return self.task.head.network(batch, rows)
 
     def _summed_loss(self, outputs: Tensor, examples: list[TrainingExample]) -> Tensor:
-        return self.task.loss(outputs, examples)
+        return self.task.loss(self._sparing_kept_outputs(outputs) if self.kept_outputs else outputs, examples)
+
+    def _sparing_kept_outputs(self, logits: Tensor) -> Tensor:
+        """A label with no row would be pushed down at every step, and forgotten. It counts only where it wins."""
+        is_kept = torch.zeros(logits.shape[1], dtype=torch.bool, device=logits.device)
+        is_kept[list(self.kept_outputs)] = True
+        if self.task.settings.spec.label is LabelKind.LABEL_SET:
+            wins = logits > 0
+        else:
+            wins = logits > logits.masked_fill(is_kept, -torch.inf).amax(1, keepdim=True)
+        return logits.masked_fill(is_kept & ~wins, _NEVER)
 
     def _compared(self, examples: list[TrainingExample]) -> Tensor:
         """Every rank works out the loss on all the vectors, and takes the gradient through its own."""

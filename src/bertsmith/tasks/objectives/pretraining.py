@@ -180,7 +180,7 @@ class Pretraining:
     start: TrainedBert
     hardware: Hardware
     stream: Stream
-    valid: CorpusPart
+    valid: CorpusPart | None  # None if no text could be held out
     counts: Ints  # of each token in the training text
     next_sentence_weight: float = 1.0
     sampler: CandidateSampler | None = None  # None trains with the whole vocabulary
@@ -224,14 +224,17 @@ class Pretraining:
         """The starting model's metrics, on the examples that the trained model will be scored on."""
         sampling = self.stream.sampling
         model = self._having_learned({NEXT_SENTENCE} if sampling.next_sentence else set(), sampling.max_length)
+        assert self.valid is not None
         return Scorer(model, self.hardware, self.counts)(self.valid)
 
     @cached_property
-    def quick_part(self) -> CorpusPart:
-        return self.valid.only(self.valid.spread_runs(_QUICK_TOKENS))
+    def quick_part(self) -> CorpusPart | None:
+        return self.valid and self.valid.only(self.valid.spread_runs(_QUICK_TOKENS))
 
     def validate(self, progress: Progress, quick: bool) -> dict[str, float]:
         part = self.quick_part if quick else self.valid
+        if part is None:
+            return {}
         metrics, intervals = Scorer(self.model_after(progress), self.hardware, self.counts).with_intervals(part)
         self.intervals.update(intervals)
         return metrics

@@ -17,14 +17,12 @@ from bertsmith.indexing import runs_within
 from bertsmith.nn.task_bert import reduce_runs
 from bertsmith.notes import Heartbeat
 from bertsmith.runtime.transfer import to_device
-from bertsmith.tasks.claims import Judged
 from bertsmith.tasks.pretrained.embed import Embed
 from bertsmith.tasks.pretrained.passages import SearchEncoder
 from bertsmith.tasks.protocol import Window, say_remarks
-from bertsmith.tasks.ranking import RankingTest
 from bertsmith.tasks.supervised.classify import Classify
 from bertsmith.tasks.supervised.similarity import Similarity
-from bertsmith.tasks.supervised.task import Ask, TrainingExample, targets
+from bertsmith.tasks.supervised.task import TrainingExample, targets
 from bertsmith.text.counting import CountingTokenizer
 
 IRRELEVANT, RELEVANT = "0", "1"
@@ -44,7 +42,6 @@ class Retriever(Similarity):
     """Each query learns to score its documents above all the others in its step, and each document its queries."""
 
     headline = ("ndcg_at_10",)
-    test: RankingTest
 
     def examples_of(self, judgements: Judgements, seed: int) -> list[TrainingExample]:
         """An example is a document, some of its queries, and a share of their negatives.
@@ -139,15 +136,11 @@ class Retriever(Similarity):
         yield torch.from_numpy(weights)
         yield torch.from_numpy((weights == 0) & np.not_equal.outer(texts.queries, texts.documents))
 
-    def review(self, examples: Sequence[Example], ask: Ask) -> list[Judged]:
-        return self.test.review([example.texts[0] for example in examples])
-
 
 class Reranker(Classify):
     """A classifier of pairs as relevant or not. As in reranking, a long document counts by its best window."""
 
     headline = ("ndcg_at_10",)
-    test: RankingTest
 
     @staticmethod
     def labelled_pairs(judgements: Judgements) -> Iterator[Example]:
@@ -162,6 +155,3 @@ class Reranker(Classify):
         return functional.binary_cross_entropy_with_logits(
             logits, targets(examples, outputs).float(), reduction="sum"
         )
-
-    def review(self, examples: Sequence[Example], ask: Ask) -> list[Judged]:
-        return self.test.review([example.texts[0] for example in examples])

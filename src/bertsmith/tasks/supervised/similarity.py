@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -18,7 +17,7 @@ from bertsmith.errors import InputError
 from bertsmith.nn.task_bert import reduce_runs
 from bertsmith.store.folder import TrainedBert
 from bertsmith.store.head import Head
-from bertsmith.tasks.claims import Claim, Judged
+from bertsmith.tasks.claims import Claim
 from bertsmith.tasks.metrics import correlations
 from bertsmith.tasks.pretrained.embed import Embed, similarities
 from bertsmith.tasks.pretrained.passages import SearchEncoder
@@ -109,23 +108,6 @@ class Similarity(Task):
             "the cosine" if self._pooling.similarity == "cosine" else f"the {self._pooling.similarity} similarity"
         )
         return [Claim.whole(f"similarity {answer['similarity']:.3f}", lambda other: other["similarity"], measure)]
-
-    def _review_scores(self, examples: Sequence[Example], ask: Ask) -> list[Judged]:
-        answers = list(self.answers(examples, ask))
-        cosines, truths = np.array([answer["similarity"] for answer in answers]), [e.label for e in examples]
-        # Cosines and scores have different scales, so each cosine stands for the score of its rank.
-        errors = np.abs(np.sort(truths)[cosines.argsort().argsort()] - truths).tolist()
-        return [
-            self.judged(example, answer)._replace(error=error)
-            for example, answer, error in zip(examples, answers, errors, strict=True)
-        ]
-
-    def review(self, examples: Sequence[Example], ask: Ask) -> list[Judged]:
-        if examples[0].label is not None:
-            return self._review_scores(examples, ask)
-        test = RankingTest(Judgements.of_pairs("", examples, {}))
-        test.of_encoder(self._encoder(), ask)
-        return test.review([example.texts[0] for example in examples])
 
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
         if examples[0].label is None:

@@ -21,7 +21,7 @@ from bertsmith.data.labels.tags import OUTSIDE, Entity, entities_of, scheme_of, 
 from bertsmith.data.labels.values import in_order, spellings
 from bertsmith.errors import InputError
 from bertsmith.runtime.transfer import to_device
-from bertsmith.tasks.claims import Claim, Judged, Outcome, log_odds
+from bertsmith.tasks.claims import Claim, Outcome, log_odds
 from bertsmith.tasks.intervals import bootstrap
 from bertsmith.tasks.metrics import confusion, overall_retrieval, retrieval
 from bertsmith.tasks.protocol import PAUSE, JoinedText, Stepwise, Window, read_in_windows
@@ -88,12 +88,9 @@ class Tag(Task):
         return TagPaths(self.settings.labels, self.settings.opens_with_inside)
 
     @cached_property
-    def _rules(self) -> WordRules | None:
-        stored = self.settings.word_rules
-        if stored is None:
-            return None
+    def _rules(self) -> WordRules:
         try:
-            rules = WordRules(**stored)
+            rules = WordRules(**self.settings.word_rules)
             rules.may_open_an_entity(".")
             rules.ranges("a-b")
         except TypeError:
@@ -133,7 +130,7 @@ class Tag(Task):
             else:
                 first = tokens.start
             words[first] = (start, end)
-        if self._rules and not spaced:
+        if self._rules.joins_words and not spaced:
             words = joined(words, self._rules.ranges(text))
         return spans.ids, words
 
@@ -190,22 +187,13 @@ class Tag(Task):
 
     def _may_open_an_entity(self, word: str) -> bool:
         tags_every_word = self._paths.bare == "S"  # as with parts of speech
-        return self._rules is None or tags_every_word or self._rules.may_open_an_entity(word)
+        return tags_every_word or self._rules.may_open_an_entity(word)
 
     def as_label(self, answer: dict[str, Any]) -> Annotation:
         return Annotation(tuple(map(_identity, answer["entities"])))
 
     def in_words(self, label: Annotation, sides: Sequence[str]) -> str:
         return ", ".join(f"{sides[0][start:end]} ({name})" for start, end, name in label.entities) or "no entity"
-
-    def judged(self, example: Example, answer: dict[str, Any]) -> Judged:
-        """A wrong answer is shown by its differences alone."""
-        truths, guesses = _differences(example, answer)
-        if not (truths or guesses):
-            return super().judged(example, answer)
-        guessed = ", ".join(f"{e['text']} ({e['label']}, {e['score']:.0%})" for e in guesses)
-        missed = self.in_words(Annotation(tuple(truths)), example.texts) if truths else "nothing there"
-        return Judged(example.texts, missed, guessed or "nothing there", None)
 
     def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
         def claim(entity: dict[str, Any]) -> Claim:

@@ -25,7 +25,10 @@ _CLITIC = rf"['’](?:s|re|ve|ll|d|m)(?!{_LETTER})"
 _INITIALS = r"(?:[^\W\d_]\.){2,}|[A-Z]\.(?= [A-Z])"
 _URL = r"https?://\S*[\w/]"
 _CHUNK = re.compile(r"(?<!\S)\S{2,40}(?!\S)")
+_CONTACT_DETAIL = re.compile(r"\d|@")
 _MAX_WHOLE_WORDS = 2000
+# The list is saved with the model, which may be shared. A rarer word may be someone's address or number.
+_FEWEST_ROWS_OF_A_WHOLE_WORD = 10
 
 
 def is_punctuation(character: str) -> bool:
@@ -43,11 +46,13 @@ class WordRules:
     has_urls: bool = True
     whole_words: Sequence[str] = ("Mr.", "Mrs.", "Ms.", "Dr.", "St.", "Jr.", "Inc.", "Corp.", "Co.", "Ltd.")
     opening_marks: str = ""  # the punctuation that an entity may start with
+    joins_words: bool = True  # False for a model that was trained on the tokenizer's own words
 
     @staticmethod
     def learned_from(examples: Sequence[Example]) -> "WordRules":
         firsts = {example.texts[0][entity.start] for example in examples for entity in example.label.entities}
-        counts = Counter(word for example in examples for word in _given_words(example.texts[0]))
+        texts = [example.texts[0] for example in examples]
+        counts = Counter(word for text in texts for word in _given_words(text))
         marked = {word: count for word, count in counts.items() if len(word) > 1 and not word.isalnum()}
         inner: Counter[str] = Counter()
         leading: Counter[str] = Counter()
@@ -72,11 +77,14 @@ class WordRules:
             whole_words=(),
             opening_marks="".join(sorted(filter(is_punctuation, firsts))),
         )
+        rows = Counter(word for text in set(texts) for word in marked.keys() & _given_words(text))
         # Such as `Inc.` and `Yahoo!`, but not a `York,` that slipped through among many `York`.
         irregular = [
             word
             for word in sorted(marked, key=lambda word: (-marked[word], word))
             if len(word) <= 40
+            and rows[word] >= _FEWEST_ROWS_OF_A_WHOLE_WORD
+            and not _CONTACT_DETAIL.search(word)
             and _NOT_HANZI.fullmatch(word)
             and not rules._pattern.fullmatch(word)
             and marked[word] >= counts[re.sub(r"^\W+|\W+$", "", word)]
@@ -117,7 +125,7 @@ class WordRules:
                 yield from [span for span in spans if text[slice(*span)] in self._whole_words][:1]
 
     def may_open_an_entity(self, word: str) -> bool:
-        return not is_punctuation(word[0]) or word[0] in self.opening_marks
+        return not self.joins_words or not is_punctuation(word[0]) or word[0] in self.opening_marks
 
 
 def _given_words(text: str) -> Iterable[str]:

@@ -1,0 +1,24 @@
+"""What tells one run's data from another's: the bytes and the options, whatever a reader makes of them."""
+
+import os
+from typing import Any
+
+from bertsmith.data.options import ReadOptions
+from bertsmith.data.retrieval.beir import BeirFolder
+from bertsmith.disk.paths import hash_files, hash_values, list_files
+from bertsmith.notes import keeping_notes
+
+
+def fingerprint(given: Any, options: ReadOptions) -> str | None:
+    """None for rows in memory."""
+    paths = [given] if isinstance(given, str | os.PathLike) else given
+    if not (isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths)):
+        return None
+    beir = BeirFolder.find(paths)
+    with keeping_notes(quiet=True):  # the reader has said what it skipped
+        files = list_files(beir.folder if beir else paths)
+    # A folder's name may be its files' label.
+    root = os.path.commonpath([path.absolute().parent for path in files])
+    folders = [path.absolute().parent.relative_to(root).as_posix() for path in files]
+    split = beir.chosen_split.name if beir and beir.chosen_split else None
+    return hash_values(hash_files(files), folders, split, options.explicit())

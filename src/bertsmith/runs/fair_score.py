@@ -1,0 +1,158 @@
+"""What makes a score fair: it is on rows that trained neither the model nor the models that it learned from.
+
+Hashes of those rows are kept in the private cache, because a model's folder is shared and a short row's hash can be
+guessed.
+"""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bertsmith.corpus.parts import CorpusPart
+from bertsmith.corpus.repeats import Hashes, all_sentence_keys
+from bertsmith.corpus.split import twin_key
+from bertsmith.data.labels.examples import Example
+from bertsmith.data.retrieval.judgements import Judgements
+from bertsmith.disk.cache import keep, kept
+from bertsmith.disk.paths import hash_values
+from bertsmith.errors import InputError
+from bertsmith.notes import counted, warn
+from bertsmith.store.record import Record
+from bertsmith.tasks.intervals import with_intervals
+
+NO_SCORE: dict[str, Any] = {"rows": 0, "metrics": {}}
+_MOST_REMEMBERED = 2**23  # 64 MB of hashes
+
+
+def row_keys(rows: Iterable[Sequence[str]]) -> Hashes:
+    """A hash of each row's texts, which is equal for near-duplicates."""
+    digests = (hashlib.blake2b(twin_key(texts).encode(errors="replace"), digest_size=8) for texts in rows)
+    return np.frombuffer(b"".join(digest.digest() for digest in digests), "<u8")
+
+
+def keys_of(examples: Iterable[Example]) -> Hashes:
+    return row_keys(example.texts for example in examples)
+
+
+def queries_of(judgements: Judgements) -> list[Example]:
+    """In search, what must be new to a model is the query."""
+    return [Example((query.text,), None) for query in judgements.queries]
+
+
+@dataclass(frozen=True)
+class Seen:
+    """The rows, queries or sentences that a model has trained on, as far as they are known."""
+
+    keys: Hashes = field(default_factory=lambda: np.empty(0, np.uint64))
+    is_complete: bool = True
+    data_hash: str | None = None  # of all its data, where the hashes of single rows are lost
+
+    @staticmethod
+    def by(record: Record | None) -> "Seen":
+        """`record` is None for a third-party model."""
+        entry = kept("rows", record.run_id) if record else None
+        if entry is None:
+            return Seen(is_complete=False, data_hash=record.hashes.get("rows") if record else None)
+        with np.load(entry / "rows.npz") as stored:
+            return Seen(stored["keys"], bool(stored["is_complete"]))
+
+    def remember_for(self, record: Record) -> None:
+        def write(entry: Path) -> None:
+            np.savez(entry / "rows.npz", keys=self.keys, is_complete=self.is_complete)
+
+        with suppress(InputError):  # with no cache to write in, its rows will be reported as unknown
+            keep("rows", record.run_id, write)
+
+    def plus(self, keys: Hashes) -> "Seen":
+        both = np.union1d(self.keys, keys)
+        return Seen(both[:_MOST_REMEMBERED], self.is_complete and len(both) <= _MOST_REMEMBERED)
+
+    def plus_text(self, part: CorpusPart) -> "Seen":
+        keys = all_sentence_keys(part.corpus, _MOST_REMEMBERED + 1)
+        return self.plus(keys[part.has(np.arange(len(keys)))])
+
+    def recognising(self, examples: Sequence[Example]) -> "Seen":
+        """Without the cache, a model's record still shows that these are the very rows that it was given."""
+        is_its_data = self.data_hash is not None and self.data_hash == hash_values(examples)
+        if not is_its_data:
+            return self
+        return self.plus(row_keys(texts[:1] if label is None else texts for texts, label in examples))
+
+    def among(self, examples: Sequence[Example]) -> NDArray[np.bool_]:
+        if not len(self.keys):
+            return np.zeros(len(examples), bool)
+        # A model that was trained for search knows a pair by its query.
+        queries = row_keys(example.texts[:1] for example in examples if len(example.texts) == 2)
+        is_seen = np.isin(keys_of(examples), self.keys)
+        is_seen[[len(example.texts) == 2 for example in examples]] |= np.isin(queries, self.keys)
+        return is_seen
+
+    def counted(self, left_out: int) -> int | None:
+        """The value of `seen_rows`."""
+        return left_out if left_out or self.is_complete else None
+
+
+@dataclass(frozen=True)
+class FairRows:
+    """The rows that a model is scored on."""
+
+    examples: Sequence[Example] = ()
+    seen_rows: int | None = 0  # how many were left out because it had seen them. None if that is unknown
+    judgements: Judgements | None = None  # of a ranking, whose queries the examples are
+
+    @staticmethod
+    def of(examples: Sequence[Example], seen: Seen, name: str) -> "FairRows":
+        numbers = _unseen(examples, seen, name, "row")
+        return FairRows([examples[number] for number in numbers], seen.counted(len(examples) - len(numbers)))
+
+    @staticmethod
+    def of_ranking(judgements: Judgements, seen: Seen) -> "FairRows":
+        fair = judgements.of_queries(_unseen(queries_of(judgements), seen, judgements.name, "query"))
+        return FairRows(queries_of(fair), seen.counted(len(judgements.queries) - len(fair.queries)), fair)
+
+    def describe(self, report: dict[str, Any]) -> dict[str, Any]:
+        """The report of these rows, with what they are and with intervals that count a repeated row once."""
+        _, copies = np.unique(keys_of(self.examples), return_counts=True)
+        rows = sum(query.rows for query in self.judgements.queries) if self.judgements else len(self.examples)
+        # Kish's (1965) effective sample size.
+        independent_rows = float(copies.sum() ** 2 / np.square(copies).sum())
+        facts = {"rows": rows, "distinct_rows": len(copies), "seen_rows": self.seen_rows}
+        return with_intervals(report | facts, independent_rows)
+
+
+def _unseen(examples: Sequence[Example], seen: Seen, name: str, noun: str) -> list[int]:
+    numbers: list[int] = np.flatnonzero(~seen.among(examples)).tolist()
+    if not numbers:
+        raise _all_seen(name, noun)
+    if left_out := len(examples) - len(numbers):
+        warn(
+            f"Left {left_out:,} of the {counted(len(examples), noun)} of {name} out of the score: "
+            "they are in the training data, apart from punctuation and case."
+        )
+    return numbers
+
+
+def fair_text(whole: CorpusPart, seen: Seen, name: str) -> tuple[CorpusPart, int | None]:
+    """The sentences that are new to a model, and how many others there were."""
+    part = whole.without_keys(seen.keys)
+    if not part.sentences:
+        raise _all_seen(name, "sentence")
+    if left_out := whole.sentences - part.sentences:
+        warn(
+            f"Left {left_out:,} of the {counted(whole.sentences, 'sentence')} of {name} out of the score: "
+            "they are in the training text."
+        )
+    return part, seen.counted(left_out)
+
+
+def _all_seen(name: str, noun: str) -> InputError:
+    return InputError(
+        f"Every {noun} of {name} is in the training data of the model, or of a model that it learned from, "
+        "so a score on it would overstate quality. Give data that is new to it."
+    )

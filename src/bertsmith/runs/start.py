@@ -1,0 +1,129 @@
+"""The model that a run starts from, and what a new head inherits from it."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from bertsmith.data.labels.values import label_key
+from bertsmith.disk.model_files import ModelFiles
+from bertsmith.disk.paths import AnyPath, hash_files
+from bertsmith.errors import check_range
+from bertsmith.notes import keeping_notes, note
+from bertsmith.runs.labelled_data import known_labels, listing
+from bertsmith.runs.settings import SHORTEST_PAIR
+from bertsmith.runs.tuning import TuningOptions
+from bertsmith.store.folder import TrainedBert, read_model
+from bertsmith.store.head import Head, HeadSettings
+from bertsmith.store.record import Record, read_record
+from bertsmith.store.weights import weight_files
+from bertsmith.task_table import gives_embeddings
+from bertsmith.text.casing import lowercased_if_needed
+
+LONGEST_DEFAULT = 512
+
+
+@dataclass(frozen=True)
+class StartingModel:
+    files: ModelFiles
+
+    @staticmethod
+    def at(model: AnyPath) -> "StartingModel":
+        return StartingModel(ModelFiles.locate(model))
+
+    @cached_property
+    def model(self) -> TrainedBert:
+        """Training changes this one in place."""
+        return self._read()
+
+    @cached_property
+    def record(self) -> Record | None:
+        return read_record(self.files)
+
+    def weights_hash(self) -> str:
+        return hash_files(weight_files(self.files))
+
+    def read_again(self) -> TrainedBert:
+        with keeping_notes(quiet=True):  # they were said when it was first read
+            return self._read()
+
+    def _read(self) -> TrainedBert:
+        model, _ = read_model(self.files, to_train=True)
+        return replace(model, tokenizer=lowercased_if_needed(model.tokenizer))
+
+
+def window_length(start: TrainedBert, task: str, options: TuningOptions, further: bool = False) -> int:
+    """`further` lets the default go past the positions that have been trained."""
+    declared = start.pooling().max_length if gives_embeddings(task) else None
+    ready = start.network.config.max_position_embeddings if further else start.positions
+    default = max(SHORTEST_PAIR, min(ready, declared or LONGEST_DEFAULT))
+    length = options.max_length or default
+    # Positions that a frozen encoder never learned would stay unlearned.
+    most = start.positions if options.freeze else start.network.config.max_position_embeddings
+    check_range("With this model, --max-length", length, SHORTEST_PAIR, most)
+    return length
+
+
+def shares_labels(old: HeadSettings, new: HeadSettings) -> bool:
+    """Whether two heads are for the same job: they have a label in common, or no labels and one task."""
+    if not (old.labels and new.labels):
+        return old.task == new.task
+    return not set(map(label_key, known_labels(old))).isdisjoint(map(label_key, known_labels(new)))
+
+
+def continued_head(start: TrainedBert, settings: HeadSettings) -> Head | None:
+    """The starting model's head, if a head with these settings goes on from it."""
+    old = start.head
+    fits = old and old.settings.spec.has_same_head(settings.spec) and old.settings.frozen == settings.frozen
+    return old if old and fits and (not settings.labels or shares_labels(old.settings, settings)) else None
+
+
+@torch.no_grad()
+def inherit_head(head: Head, start: TrainedBert) -> list[int]:
+    """Copies what the starting model's head has learned of this task, label by label. Returns the new outputs."""
+    settings = head.settings
+    old = continued_head(start, settings)
+    if old and old.settings.pooling not in ("", settings.pooling):
+        old = None  # its weights are for other vectors
+    if old:
+        for name, module in head.network.named_children():
+            if name not in ("bert", "head"):
+                module.load_state_dict(old.network.get_submodule(name).state_dict())
+    layer = head.network.head
+    if layer is None:
+        return []
+
+    # Outputs that have no labels go by their numbers.
+    names: list[Any] = list(settings.labels or range(len(layer.bias)))
+    old_rows = _rows_by_label(old.settings, names) if old else {}
+    new_outputs = []
+    for row, name in enumerate(names):
+        if old and old.network.head and name in old_rows:
+            layer.weight[row] = old.network.head.weight[old_rows[name]]
+            layer.bias[row] = old.network.head.bias[old_rows[name]]
+        else:
+            new_outputs.append(row)
+    if old and old.settings.thresholds:
+        thresholds = [old.settings.thresholds[old_rows[name]] if name in old_rows else 0.5 for name in names]
+        head.settings = replace(settings, thresholds=thresholds)
+
+    if len(new_outputs) == len(names):
+        note(f"{start.name} has no head for {'these labels' if start.head else 'this task'}, so the head is new.")
+    else:
+        added = f"; new: {listing(names[row] for row in new_outputs)}" if new_outputs else ""
+        note(f"Going on from the head of {start.name}{added}.")
+    return new_outputs
+
+
+def _rows_by_label(old: HeadSettings, names: list[Any]) -> dict[Any, int]:
+    """The old head's row for each of its labels, which are spelled as in `names` where they are among them."""
+    if not old.labels:
+        return {row: row for row in range(len(names))}
+    exact = set(names)
+    spelling = {label_key(name): name for name in names}
+    rows = {}
+    for row, label in enumerate(old.labels):
+        name = label if label in exact else spelling.get(label_key(label), label)
+        rows[name] = row
+    return rows
