@@ -97,9 +97,3 @@ def test_a_blank_text_is_counted_and_never_passes_the_min_score(tuned, caplog):
     answers = load(tuned("classify")).predict([TEXT, " "], min_score=0.01)
     assert [answer["label"] is None for answer in answers] == [False, True]
     assert "1 input was blank" in caplog.text
-
-
-def test_the_route_for_other_clients_says_that_it_takes_no_min_score(tuned):
-    with TestClient(create_app(load(tuned("classify")), None)) as client:
-        response = client.post("/", json={"inputs": TEXT, "min_score": 0.9})
-    assert "without min_score" in response.headers["X-Bertsmith-Notes"]

@@ -42,7 +42,7 @@ class Predictors:
         if task is not None:
             check_choice("--task", task, [*_PRETRAINED_TASKS, *TASKS])
         elif self._model.own_head:
-            task = self._model.own_head.settings.name
+            task = self._model.own_head.settings.task
         takes_choices = label_kind(task) is LabelKind.CHOICE
 
         @cache
@@ -84,7 +84,7 @@ class Predictors:
         model = self._model
         if task in _PRETRAINED_TASKS:
             return _PRETRAINED_TASKS[task](model, self._hardware)
-        if model.head and model.head.settings.name == task:
+        if model.head and model.head.settings.task == task:
             return task_of(model)
         if gives_embeddings(task):
             refuse_reranker(model)

@@ -93,7 +93,7 @@ def engine_of(model: LoadedModel) -> Engine:
 
 def expected_input(model: LoadedModel, task: str | None) -> ColumnSchema | None:
     """What a model's task, and the file that it was trained on, say of the columns to read."""
-    if model._head and task in (None, model._head.settings.name):
+    if model._head and task in (None, model._head.settings.task):
         return model._head.settings.expected
     return ColumnSchema(task) if task in TASKS else None
 

@@ -122,7 +122,7 @@ class Model(LoadedModel):
             refuse_unreadable_file(self, given, task, choices)
         results = list(stream_predictions(self, given, task, options, selection, choices))
         own = self._head.settings if self._head else None
-        if own and task in (None, own.name) and (values := typed_labels(own.labels, own.label_type)):
+        if own and task in (None, own.task) and (values := typed_labels(own.labels, own.label_type)):
             results = [with_typed_labels(result, values) for result in results]
         return results[0] if is_one(inputs) else results
 
@@ -280,7 +280,7 @@ class Model(LoadedModel):
         info = describe_shape(self._bert.network.config)
         settings = self._head.settings if self._head else None
         info |= {
-            "task": settings.name if settings else "fill" if MASKED_WORD in self._bert.heads else None,
+            "task": settings.task if settings else "fill" if MASKED_WORD in self._bert.heads else None,
             "labels": list(settings.labels) if settings else [],
             "max_length": settings.length if settings else self._bert.positions,
             "head_parameters": {

@@ -37,7 +37,7 @@ class Choice(WholeText):
         return (label,)
 
     def take_options(self, options: TextOptions) -> None:
-        options.refuse(self.settings.name)
+        options.refuse(self.settings.task)
 
     def texts_to_read(self, sides: Sequence[str]) -> Sequence[str]:
         """As one text, since a single ending may be no more than a name."""

@@ -90,7 +90,7 @@ class Task(Abstaining, ABC):
         return other
 
     def take_options(self, options: TextOptions) -> None:
-        options.refuse(self.settings.name)
+        options.refuse(self.settings.task)
 
     @staticmethod
     def normalised(data: Dataset, known: Sequence[str]) -> Dataset:
