@@ -29,7 +29,7 @@ class NoAnswer(InputError):
 
 def open_snapshot(name: str, revision: str | None = None) -> Path:
     """The cache's folder for a branch, a tag or a commit, by default the newest, with its list of files."""
-    from huggingface_hub import constants, model_info, snapshot_download
+    from huggingface_hub import HfApi, constants, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
     class Hidden(tqdm):
@@ -41,7 +41,7 @@ def open_snapshot(name: str, revision: str | None = None) -> Path:
     if listed_files(name, snapshot) is None:
         with suppress(Exception):  # without the list, each file's own request tells what is wrong
             # `snapshot_download` has no time limit, and a firewall may never answer.
-            model_info(name, revision=revision, timeout=constants.DEFAULT_ETAG_TIMEOUT)
+            HfApi().model_info(name, revision=revision, timeout=constants.DEFAULT_ETAG_TIMEOUT)
             snapshot_download(name, revision=snapshot.name, allow_patterns=config.name, tqdm_class=Hidden)
     return snapshot
 
