@@ -8,7 +8,8 @@ import bertsmith
 from bertsmith.report.run_page import ReportContent, run_page
 from bertsmith.tasks.metric_table import METRICS
 from bertsmith.tasks.protocol import Progress
-from support.samples import SPECK
+from support.commands import call
+from support.samples import SPECK, story, write
 from support.tasks import QUICK, TASKS, rows_for
 from support.training import interrupted_after
 
@@ -122,9 +123,25 @@ def test_an_interrupted_run_has_a_report_that_says_so(view, corpus_file, tmp_pat
 
 
 def test_a_student_stands_beside_its_teacher(view, tuned, tmp_path):
-    run = bertsmith.distill(tuned("classify"), rows=rows_for("classify", 60), output=tmp_path, steps=3).run
+    rows, valid = rows_for("classify", 60), rows_for("classify", 30, seed=2)
+    run = bertsmith.distill(tuned("classify"), rows=rows, valid=valid, output=tmp_path, steps=3).run
     figures = view(tmp_path / "report.html").inner_text("#figures")
     assert f"the teacher: {run['teacher']['metrics']['accuracy']:.3f}" in figures and "1 of its 2 layers" in figures
+
+
+@pytest.mark.parametrize("command", ["pretrain", "finetune", "distill"])
+def test_a_run_with_no_score_shows_none(view, trained, tuned, tmp_path, command):
+    rows = [next(row for row in rows_for("classify", 60) if row["label"] == label) for label in ("鸟", "beast")]
+    table = write(tmp_path / "rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    arguments = {
+        "pretrain": [write(tmp_path / "story.txt", "\n\n".join(story(4))), "--layers", 1, "--hidden", 64],
+        "finetune": [table, "--model", trained],
+        "distill": [tuned("classify"), table],
+    }
+    done = call(command, *arguments[command], "-o", tmp_path / "model", "--steps", 2)
+    page = view(tmp_path / "model/report.html")
+    for shown in (done.out, page.inner_text("body")):
+        assert "This model has no score" in shown and "accuracy" not in shown and "interval" not in shown
 
 
 def test_metrics_of_earlier_weights_are_not_shown_as_the_saved_models(view, trained, tmp_path):

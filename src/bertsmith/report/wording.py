@@ -9,15 +9,15 @@ from bertsmith.task_table import PRETRAINING_TASK, LabelKind, label_kind
 LINEAR_PROBE = "A linear probe is a linear model on the starting model's vectors, with no fine-tuning."
 
 
-def _noun(report: Mapping[str, Any]) -> str:
+def _noun(report: Mapping[str, Any], of_text: str) -> str:
     if "queries" in report:
         return "query"
-    return "document" if report.get("task") == PRETRAINING_TASK else "row"
+    return of_text if report.get("task") == PRETRAINING_TASK else "row"
 
 
 def scored_rows(report: Mapping[str, Any], kind: str = "") -> str:
     """Such as "240 validation rows (12 distinct)"."""
-    words = counted(report.get("queries", report["rows"]), kind + _noun(report))
+    words = counted(report.get("queries", report["rows"]), kind + _noun(report, "document"))
     if "queries" not in report and report.get("distinct_rows", report["rows"]) < report["rows"]:
         words += f" ({report['distinct_rows']:,} distinct)"
     return f"{words}, by cross-validation" if "folds" in report else words
@@ -29,7 +29,7 @@ def seen_rows(report: Mapping[str, Any]) -> str:
     learner = "the model or its teacher" if "teacher" in report else "the model"
     if seen is None:
         return f"It is unknown whether {learner} trained on this data. If so, the score is too high."
-    return f"That leaves out {counted(seen, _noun(report))} that {learner} trained on." if seen else ""
+    return f"That leaves out {counted(seen, _noun(report, 'sentence'))} that {learner} trained on." if seen else ""
 
 
 def lexical_name(report: Mapping[str, Any]) -> str:

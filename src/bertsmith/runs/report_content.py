@@ -34,15 +34,16 @@ def of_pretraining(
         "nsp_accuracy": ("chance", 0.5),
     }
     on_pairs = objective.stream.sampling.next_sentence
+    valid, sample = objective.valid, objective.quick_part
     return ReportContent(
         settings,
         {name: baseline for name, baseline in baselines.items() if name in metrics},
-        curves_on_a_sample=finished and bool(metrics) and objective.quick_part.tokens < objective.valid.tokens,
+        curves_on_a_sample=bool(finished and valid and sample and sample.tokens < valid.tokens),
         loss_caption="on masked words, plus that on pairs" if on_pairs else "on masked words",
     )
 
 
-def of_finetuning(objective: Finetuning, settings: Sequence[SettingRow], *_: object) -> ReportContent:
+def of_finetuning(objective: Finetuning, settings: Sequence[SettingRow]) -> ReportContent:
     baseline = objective.report.get("baseline", {"metrics": {}})
     return ReportContent(
         settings,

@@ -12,7 +12,7 @@ from bertsmith.data.labels.tags import entities_of
 from bertsmith.notes import counted, shortened
 from bertsmith.report.page import number
 from bertsmith.report.wording import lexical_name, scored_rows, seen_rows
-from bertsmith.task_table import LabelKind, label_kind
+from bertsmith.task_table import PRETRAINING_TASK, LabelKind, label_kind
 from bertsmith.tasks.metric_table import metric
 
 Report = Mapping[str, Any]
@@ -20,6 +20,7 @@ LEAST_CONTEXT_GAIN = 0.1
 _RELATIONS = {1: "clearly better than", 0: "within the noise of", -1: "clearly worse than"}
 _NOTHING_MASKED = "The text had no word to mask."
 _EVALUATE = "`bertsmith evaluate MODEL TEST_FILE`"
+_KEPT_START = "Training did not help, so the saved weights are the starting model's."
 _FAILED_RECALL = 0.2
 _NAMED_LABELS = 5
 _POOR_CALIBRATION = 0.1
@@ -38,14 +39,6 @@ class Training(NamedTuple):
 def deciding_metric(report: Report, headline: tuple[str, ...]) -> str:
     names = [name.lstrip("-") for name in headline]
     return next((name for name in names if name in report["metrics"]), next(iter(report["metrics"])))
-
-
-def is_no_better_than_start(run: Report, headline: tuple[str, ...]) -> bool:
-    if not run["metrics"]:
-        return False
-    name = deciding_metric(run, headline)
-    before = run.get("metrics_before", {}).get(name)
-    return before is not None and metric(name, headline).gain(run["metrics"][name], before) <= 0
 
 
 def _lead_metric(report: Report, headline: tuple[str, ...]) -> str:
@@ -166,7 +159,7 @@ def of_finetuned(
         return _unscored(why_unscored)
     sentences = _findings(run, headline, labels)
     if run.get("kept_start"):
-        sentences.insert(0, "Training did not help, so the saved weights are the starting model's.")
+        sentences.insert(0, _KEPT_START)
     elif run.get("best_epoch") == 0:
         sentences.append("Fine-tuning did worse than a linear probe, so this model is the probe.")
     return " ".join([*sentences, _advice(run, headline, training) or f"Next, run {_EVALUATE}."])
@@ -203,12 +196,16 @@ def of_pretrained(run: Report, why_unscored: str = "") -> str:
         comparison += (
             f", and {_RELATIONS[_standing(run, 'mlm_loss', before)]} the starting model ({number(before)})"
         )
-    sentences = [f"On held-out text, its {_measured(run, 'mlm_loss')}: {comparison}."]
-    if run.get("kept_start"):
-        sentences.insert(0, "Training did not help, so the saved weights are the starting model's.")
+    sentences = [
+        _KEPT_START if run.get("kept_start") else "",
+        f"On held-out text, its {_measured(run, 'mlm_loss')}: {comparison}.",
+        seen_rows({**run, "task": PRETRAINING_TASK}),
+    ]
+    if before is None and run["epochs"] < 1:
+        sentences.append("To lower the loss, run it again with `--overwrite` and four times the budget.")
     if uses_context:
-        sentences.append("Next, run `bertsmith finetune LABELLED_FILE --model MODEL -o NEW_MODEL`.")
-    return " ".join(sentences)
+        sentences.append("To teach it a task, run `bertsmith finetune LABELLED_FILE --model MODEL -o NEW_MODEL`.")
+    return " ".join(filter(None, sentences))
 
 
 def of_unfinished(steps: int, scored_at: int | None) -> str:
@@ -218,15 +215,3 @@ def of_unfinished(steps: int, scored_at: int | None) -> str:
     if scored_at not in (None, steps):
         sentences.append(f"Its last metrics are of other weights, those after step {scored_at:,}.")
     return " ".join(sentences)
-
-
-def trend_of(*_: Any, **__: Any) -> None:
-    """Until its callers are gone, as are the next two."""
-
-
-def of_task_run(run: Report, headline: tuple[str, ...], *_: Any) -> str:
-    return of_finetuned(run, headline, (), Training(0, 0))
-
-
-def of_pretraining(run: Report, *_: Any) -> str:
-    return of_pretrained(run)

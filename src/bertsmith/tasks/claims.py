@@ -1,7 +1,7 @@
 """What a task tells the pages about an answer."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from bertsmith.tasks.protocol import Window
@@ -29,17 +29,6 @@ class Claim(NamedTuple):
     @staticmethod
     def whole(name: str, strength: Callable[[dict[str, Any]], float], unit: str = LOG_ODDS) -> "Claim":
         return Claim(name, lambda outcome: {name: strength(outcome.answer)}, unit)
-
-
-class Judged(NamedTuple):
-    """A labelled row and its answer, in words."""
-
-    texts: Sequence[str]
-    truth: str
-    answer: str
-    score: float | None
-    error: float = 0.0  # 0 for a right answer, and the more the surer or further off a wrong one is
-    right: bool | None = None  # None where an answer is only nearer or further off
 
 
 def log_odds(chance: float) -> float:
