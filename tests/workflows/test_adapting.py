@@ -27,13 +27,13 @@ def test_sentence_order_is_learned_and_remembered(tmp_path):
     assert model.predict({"text": "the cat does", "pair": "who drinks milk"})["label"] == "random"
     later = bertsmith.pretrain(texts=pairs, output=tmp_path / "b", model=tmp_path / "a", objective="mlm", **GENTLE)
     # Equal pairs have no random negative, so only swapping gives a figure.
-    assert later.evaluate(texts=pairs)["metrics"]["nsp_accuracy"] == 1
+    assert later.evaluate(texts=[("who drinks milk", "the cat does does")] * 100)["metrics"]["nsp_accuracy"] == 1
 
 
-def test_a_record_without_the_later_keys_opens_and_is_the_same_run(tmp_path, caplog):
+def test_an_option_that_a_later_release_adds_leaves_it_the_same_run(tmp_path, caplog):
     run = bertsmith.pretrain(texts=story(3), output=tmp_path, steps=1, **SPECK).run
     record = json.loads((tmp_path / "bertsmith.json").read_text("utf-8"))
-    del record["sentence_order"], record["options"]["masking"], record["options"]["add_words"]
+    del record["options"]["masking"], record["options"]["add_words"]
     del record["hashes"]["dictionary"]
     write(tmp_path / "bertsmith.json", json.dumps(record))
     assert bertsmith.pretrain(texts=story(3), output=tmp_path, steps=1, **SPECK).run == run
@@ -48,12 +48,14 @@ def test_a_dictionary_turns_whole_words_on_and_a_change_to_it_is_named(tmp_path,
         bertsmith.pretrain(dictionary=write(tmp_path / "terms.txt", "lays eggs"), **options)
 
 
-def test_the_loss_before_is_the_starting_models_own(trained, corpus_file, tmp_path, caplog):
+def test_the_loss_before_is_the_starting_models_own_and_a_worse_model_is_not_saved(trained, tmp_path):
     options = GENTLE | {"lr": 0.5}
-    run = bertsmith.pretrain(texts=story(9), output=tmp_path, model=trained, valid=corpus_file, **options).run
-    expected = bertsmith.load(trained, precision="fp32").evaluate(corpus_file)["metrics"]
+    valid = write(tmp_path / "new.txt", "\n\n".join(story(20, seed=1)).replace("in the", "in"))
+    run = bertsmith.pretrain(texts=story(9), output=tmp_path / "out", model=trained, valid=valid, **options).run
+    expected = bertsmith.load(trained, precision="fp32").evaluate(valid)["metrics"]
     assert {name: run["metrics_before"][name] for name in expected} == pytest.approx(expected)
-    assert "higher than before training" in caplog.text
+    assert run["kept_start"] and run["metrics"] == pytest.approx(run["metrics_before"])
+    assert (tmp_path / "out" / "model.safetensors").read_bytes() == (trained / "model.safetensors").read_bytes()
 
 
 def test_added_words_are_the_most_wasteful_and_start_from_the_mean_of_their_pieces(trained, tmp_path, caplog):
@@ -73,7 +75,7 @@ def test_added_words_are_the_most_wasteful_and_start_from_the_mean_of_their_piec
 
 def test_words_are_added_once_across_a_resume(trained, tmp_path, monkeypatch):
     def adapt(name):
-        options = GENTLE | {"lr": 0.01}
+        options = GENTLE | {"lr": 0.01, "valid": write(tmp_path / "new.txt", "catdog " * 20)}
         run = bertsmith.pretrain(texts=NEW_WORDS, output=tmp_path / name, model=trained, add_words=1, **options).run
         return run["metrics_before"], (tmp_path / name / "model.safetensors").read_bytes()
 

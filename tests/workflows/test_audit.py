@@ -77,13 +77,14 @@ def test_clean_labels_give_a_table_with_no_rows(trained, tmp_path):
     assert (tmp_path / "out.csv").read_text("utf-8-sig").strip() == "row,where,text,label,suggested,score,reason"
 
 
-def test_what_would_mislead_is_refused_or_said(trained, tuned, caplog, monkeypatch):
+def test_what_would_mislead_is_refused_or_said(trained, tuned, monkeypatch):
     with pytest.raises(InputError, match="is for the task regress"):
         bertsmith.audit(rows=rows_for("regress", 40), model=trained)
     with pytest.raises(InputError, match=r"Every text of .* is empty"):
         bertsmith.audit(rows=[row | {"text": " "} for row in distinct("classify")], model=trained)
-    bertsmith.audit(rows=distinct("classify"), model=tuned("classify"))
-    assert "it has learned their mistakes" in caplog.text
+    with pytest.raises(InputError, match="was trained on 40 of these rows"):
+        bertsmith.audit(rows=rows_for("classify", 40), model=tuned("classify"))
+    assert bertsmith.audit(rows=rows_for("classify", 40, seed=2), model=tuned("classify")) == []
     monkeypatch.setattr("bertsmith.workflows.audit._MOST_VALUES", 660)
     with pytest.raises(InputError, match="takes up to 10 rows"):
         bertsmith.audit(rows=distinct("classify"), model=trained)

@@ -59,7 +59,7 @@ def test_the_report_has_both_models_true_figures_and_the_student_is_a_standard_f
     ("header", "extra", "against"), [("text,label", "{label}", "labels"), ("text,source", "web", "teacher")]
 )
 def test_a_table_is_scored_on_labels_only_if_it_has_the_teachers(tuned, tmp_path, header, extra, against):
-    lines = [f"{row['text']},{extra.format(**row)}\n" for row in rows_for("classify", 60)]
+    lines = [f"{row['text']},{extra.format(**row)}\n" for row in rows_for("classify", 60, seed=2)]
     table = write(tmp_path / "rows.csv", "".join([f"{header}\n", *lines]))
     assert bertsmith.distill(tuned("classify"), table, tmp_path / "s", steps=1).run["scored_against"] == against
 

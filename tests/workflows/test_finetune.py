@@ -58,7 +58,8 @@ def test_empty_and_long_inputs_each_get_their_answer(tuned, task, caplog):
     long = {key: value * 30 if key != "choices" else [end * 30 for end in value] for key, value in usual.items()}
     model = load(tuned(task))
     results = model.predict([empty, usual, long])
-    assert [result.keys() for result in results] == [model.predict(usual).keys()] * 3
+    keys = model.predict(usual).keys()
+    assert [result.keys() for result in results] == [keys | {"reason"}, keys, keys]
     assert "NaN" not in json.dumps(results) and "1 input was longer than the window" in caplog.text
 
 
@@ -80,7 +81,8 @@ def test_bare_pairs_teach_retrieval(trained, tmp_path):
     rows = [
         {"text": sentence(animal, place), "pair": PLACES[n]} for n, animal in enumerate(ANIMALS) for place in PLACES
     ]
-    run = bertsmith.finetune(rows=rows, output=tmp_path, model=trained, valid=rows, epochs=12, **QUICK).run
+    valid = [row | {"text": row["text"].removeprefix("The ")} for row in rows]
+    run = bertsmith.finetune(rows=rows, output=tmp_path, model=trained, valid=valid, epochs=12, **QUICK).run
     assert (run["task"], run["candidates"]) == ("similarity", 6)
     assert (
         run["metrics"]["recall_at_1"] > 0.9 > 0.5 > run["metrics_before"]["recall_at_1"]
@@ -234,8 +236,8 @@ def test_what_is_odd_in_the_validation_data_is_said(trained, tmp_path, caplog):
         rows=labelled(1, 2, 2), output=tmp_path / "out", model=trained, valid=valid, steps=1, lr=1e-9
     ).run
     assert "1 label never seen by the training data: 7." in caplog.text
-    assert "1 of the 3 validation rows (33.3%) also stand in the training data" in caplog.text
-    assert {label: sum(row.values()) for label, row in run["confusion"].items()} == dict.fromkeys("127", 1)
+    assert (run["rows"], run["seen_rows"]) == (2, 1)
+    assert {label: sum(row.values()) for label, row in run["confusion"].items()} == dict.fromkeys("27", 1)
     same_text = [{"text": "milk", "label": label} for label in (1, 2)]
     assert "predictions are constant" in load(tmp_path / "out").evaluate(rows=same_text)["warnings"][0]
 
@@ -301,6 +303,6 @@ def test_bf16_starts_at_the_loss_of_fp32(trained, tmp_path, task, freeze):
     def loss(precision):
         options = {"model": trained, "task": task, "freeze": freeze, "steps": 1, "precision": precision}
         bertsmith.finetune(rows=rows_for(task, 20), output=tmp_path / precision, **options)
-        return json.loads((tmp_path / precision / "metrics.jsonl").read_text("utf-8"))["train_loss"]
+        return json.loads((tmp_path / precision / "metrics.jsonl").read_text("utf-8").splitlines()[0])["train_loss"]
 
     assert loss("bf16") == pytest.approx(loss("fp32"), rel=0.05)

@@ -69,8 +69,7 @@ def test_a_tiny_model_memorises_32_sentences(tmp_path, recipe):
 
 
 def test_a_run_that_learned_nothing_says_so(tmp_path, caplog):
-    train(tmp_path)
-    assert "learned nothing past word frequency" in caplog.text
+    assert "next to nothing past word frequency" in train(tmp_path, valid=0.5).run["verdict"]
     assert "warm-up takes 20 steps, and outlasted the run" in caplog.text
 
 
@@ -82,7 +81,8 @@ def test_the_smallest_corpora_train(tmp_path, monkeypatch, texts, precision):
     monkeypatch.setattr("bertsmith.tasks.objectives.pretraining._FEWEST_SCORED", 256)
     run = train(tmp_path, texts, batch_tokens=1, steps=5, precision=precision).run
     assert run["steps"] == 5 and run["tokens"] >= 15
-    assert math.isfinite(run["metrics"]["mlm_loss"])
+    assert run["metrics"] == {}  # nothing could be held out
+    assert math.isfinite(bertsmith.load(tmp_path).evaluate(texts=[f"{texts[0]} {texts[0]}"])["metrics"]["mlm_loss"])
 
 
 def test_a_vocabulary_in_an_odd_order_trains_as_well(tmp_path):
@@ -206,7 +206,7 @@ def test_the_paper_recipe_is_stored_as_the_paper_gives_it(tmp_path):
         ({"lr": 0}, "lr= must be"),
         ({"model": "any"}, "model= brings its own shape"),
         ({"layers": 128, "hidden": 8192}, "the limit is 10,000,000,000"),
-        ({"layers": 24, "hidden": 2048}, "the cpu has 8. Choose a smaller"),
+        ({"layers": 24, "hidden": 2048}, "the cpu has 8.0. Choose a smaller"),
     ],
     ids=str,
 )
@@ -218,8 +218,8 @@ def test_a_bad_option_stops_before_the_long_work(tmp_path, caplog, monkeypatch, 
 
 
 def test_valid_files_inside_the_corpus_are_not_trained_on(tmp_path, caplog):
-    write(tmp_path / "data" / "train.txt", "\n\n".join(story(4)))
-    valid = write(tmp_path / "data" / "valid.txt", story(1)[0] + " The fjord.")
+    write(tmp_path / "data" / "a.txt", "\n\n".join(story(4)))
+    valid = write(tmp_path / "data" / "b.txt", story(1)[0] + " The fjord.")
     model = bertsmith.pretrain(tmp_path / "data", tmp_path / "model", valid=valid, steps=2, **SPECK)
     assert "Left 1 file of valid= out" in caplog.text
     assert "The corpus has 4 documents" in caplog.text

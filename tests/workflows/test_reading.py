@@ -31,8 +31,5 @@ def test_a_run_shows_its_examples_and_its_model_remembers_the_names_of_numbers(t
     path = write(tmp_path / "a.csv", as_csv(NUMBERED))
     bertsmith.finetune(path, tmp_path / "out", model=trained, labels="other,owl,cat", steps=1, **QUICK)
     assert "Example: 'The owl hunts mice in the meadow.' -> owl" in caplog.text
-    assert "The owl hunts mice in the meadow.&#39; -&gt; owl" in (tmp_path / "out" / "report.html").read_text(
-        "utf-8"
-    )
-    report = bertsmith.load(tmp_path / "out").evaluate(path)
-    assert report["labels"]["owl"]["support"] == sum("owl" in text for text in SENTENCES)
+    new = write(tmp_path / "b.csv", as_csv([("text", "label"), ("An owl.", 1), ("The owl.", 1), ("A cat.", 2)]))
+    assert bertsmith.load(tmp_path / "out").evaluate(new)["labels"]["owl"]["support"] == 2

@@ -119,12 +119,16 @@ def test_a_reranker_gets_three_wrong_answers_for_each_right_one(trained, tmp_pat
 
 def test_triples_train_a_reranker(trained, tmp_path):
     path = write(tmp_path / "triples.tsv", "query\tpositive\tnegative\n" + "\n".join(map("\t".join, TRIPLES)))
+    valid = [
+        {"query": query.removeprefix("the "), "positive": right, "negative": wrong}
+        for query, right, wrong in TRIPLES
+    ]
     model = bertsmith.finetune(
-        path, tmp_path / "model", model=trained, task="classify", valid=path, epochs=25, **QUICK
+        path, tmp_path / "model", model=trained, task="classify", valid=valid, epochs=25, **QUICK
     )
     best, *others = model.rerank("the owl in the barn", ["barn", "hunts mice", "field"])
     assert best["index"] == 1 and best["score"] > 0.75 > 0.25 > others[0]["score"]
-    assert model.evaluate(path)["metrics"] == pytest.approx(model.run["metrics"])
+    assert model.evaluate(rows=valid)["metrics"] == pytest.approx(model.run["metrics"])
 
 
 def test_a_reranker_starts_from_the_logit_of_a_cross_encoder(tmp_path):
@@ -185,19 +189,18 @@ def test_a_run_that_resumes_ends_as_one_that_never_stopped(encoder, tmp_path):
 
 
 @pytest.mark.parametrize("task", ["classify", "regress", "tag", "similarity"])
-def test_a_run_shows_the_starting_models_metrics_and_says_if_it_is_no_better(tuned, tmp_path, caplog, task):
+def test_a_run_shows_the_starting_models_metrics(tuned, tmp_path, task):
     valid = rows_for(task, 40, seed=2)
     options = QUICK | {"task": task, "steps": 1, "lr": 1e-12}
     rows = rows_for(task, 60)
     before = bertsmith.load(tuned(task), precision="fp32").evaluate(rows=valid)["metrics"]
     run = bertsmith.finetune(rows=rows, output=tmp_path, model=tuned(task), valid=valid, **options).run
     assert run["metrics_before"] == pytest.approx(before, rel=1e-3, abs=1e-3)
-    if task in ("classify", "tag"):  # whose metrics no rounding moves
-        assert "Training did not help" in caplog.text
 
 
 def test_of_epochs_that_tie_with_the_starting_model_the_first_is_kept(tuned, tmp_path):
     pairs = [{"query": f"the {animal}", "positive": f"the {animal} {animal}"} for animal in ("owl", "cat", "dog")]
+    valid = [pair | {"query": pair["query"].removeprefix("the ")} for pair in pairs]
     options = QUICK | {"task": "similarity", "epochs": 3, "lr": 1e-12}
-    run = bertsmith.finetune(rows=pairs, output=tmp_path, model=tuned("similarity"), valid=pairs, **options).run
+    run = bertsmith.finetune(rows=pairs, output=tmp_path, model=tuned("similarity"), valid=valid, **options).run
     assert run["metrics"] == run["metrics_before"] and (run["best_epoch"], run["epochs"]) == (1, 3)

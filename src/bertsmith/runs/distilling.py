@@ -86,6 +86,7 @@ class DistillJob(TaskJob):
         unseen = [example for example, seen in zip(examples, self.seen.among(examples), strict=True) if not seen]
         candidates = [example for example in unseen if example.label is not None] or unseen
         if not candidates:
+            self.is_scored_on_labels = self.data.labelled is not None
             return Split(examples, FairRows(), why_unscored=ALL_SEEN)
         self.is_scored_on_labels = candidates[0].label is not None
         rows = sum((example.label is not None) == self.is_scored_on_labels for example in examples)

@@ -38,6 +38,7 @@ from bertsmith.runs.sbert_settings import with_inherited_settings
 from bertsmith.runs.start import (
     LONGEST_DEFAULT,
     StartingModel,
+    as_it_embeds,
     continued_head,
     inherit_head,
     shares_labels,
@@ -166,8 +167,7 @@ class FinetuneJob(TaskJob):
     def untrained(self, start: TrainedBert, length: int) -> Task | None:
         old = start.head.settings if start.head else None
         if gives_embeddings(self.head.task):
-            frozen = bool(old and old.frozen and old.task == self.head.task)
-            return self._task(start, replace(self.head, length=length, frozen=frozen))[0]
+            return self.task_type(*as_it_embeds(start, replace(self.head, length=length)))
         if not old or old.task != self.head.task or old.layout.sides not in (None, self.head.layout.sides):
             return None
         task, new_outputs = self._task(

@@ -42,7 +42,6 @@ from bertsmith.task_table import PRETRAINING_TASK
 from bertsmith.tasks.objectives.memory import check_memory
 from bertsmith.tasks.objectives.overlap import OverlapLoss
 from bertsmith.tasks.objectives.pretraining import Pretraining, describe_pretraining
-from bertsmith.tasks.protocol import Progress
 from bertsmith.text.casing import lowercased_if_needed
 from bertsmith.text.readability import check_readable
 from bertsmith.text.tokenizer import Tokenizer
@@ -279,7 +278,7 @@ class PretrainRun:
         model = objective.model_after(progress)
         if finished and (start := self._start_if_better(model)):
             model = start
-            self.trainer.metrics = replace(objective, start=start).validate(Progress(), quick=False)
+            self.trainer.metrics = replace(objective, start=start).validate(progress, quick=False)
             results["kept_start"] = True
         elif finished:
             model = _with_positions_continued(model)

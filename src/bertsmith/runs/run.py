@@ -100,12 +100,11 @@ def train(
     hardware: Hardware,
     overwrite: bool,
     model: AnyPath | None = None,
-    keeps_vocabulary: bool = False,
+    vocab: AnyPath | None = None,
 ) -> ModelFiles:
     """Trains a job to its end, unless `output` already holds that run, finished.
 
-    The job is read once the folder is claimed. `model` is the one
-    that it starts from, which may be in `output`, and `keeps_vocabulary` is whether its vocabulary is there too.
+    The job is read once the folder is claimed. It starts from `model` or `vocab`, either of which may be in `output`.
     """
     ranks = hardware.ranks
     in_place = is_same_folder(model, output)
@@ -116,12 +115,12 @@ def train(
         torch.inference_mode(False),
         hardware.within_memory(remedy),
         keeping_notes(),
-        _shared(output, ranks, replaces_any_model) as out,
+        _shared(output, ranks, replaces_any_model, [model, vocab]) as out,
     ):
         job = read_job()
         asked = job.record()
         _check_ranks_agree(ranks, asked)
-        if keeps_vocabulary and out.replaces == VOCABULARY:
+        if is_same_folder(vocab, output) and out.replaces == VOCABULARY:
             out.replaces = None
         earlier = _run_to_continue(out, asked, overwrite, in_place)
         if earlier and earlier.finished:
@@ -173,10 +172,12 @@ def new_trainer(
 
 
 @contextmanager
-def _shared(output: AnyPath, ranks: Ranks, replaces_any_model: bool) -> Iterator[Output]:
+def _shared(
+    output: AnyPath, ranks: Ranks, replaces_any_model: bool, starts_from: list[AnyPath | None]
+) -> Iterator[Output]:
     """The leader claims the folder, and the other ranks only read it."""
     if ranks.leads:
-        with claim_output(output, replaces_any_model) as out:
+        with claim_output(output, replaces_any_model, starts_from=starts_from) as out:
             ranks.wait()
             yield out
         return

@@ -21,7 +21,7 @@ from bertsmith.runs.fair_score import FairRows, Seen, keys_of, queries_of
 from bertsmith.runs.negatives import with_mined_negatives
 from bertsmith.runs.run import EarlierRun
 from bertsmith.runs.sbert_settings import with_inherited_settings
-from bertsmith.runs.start import StartingModel, inherit_head, window_length
+from bertsmith.runs.start import StartingModel, as_it_embeds, inherit_head, window_length
 from bertsmith.runs.task_job import Method, Split, TaskJob, hold_out
 from bertsmith.runs.training_data import read_search_validation
 from bertsmith.runs.tuning import TuningOptions, TuningSettings
@@ -150,11 +150,11 @@ class SearchJob(TaskJob):
         return task_type(replace(model, head=head, heads=frozenset()), head), new_outputs
 
     def untrained(self, start: TrainedBert, length: int) -> Task | None:
-        if not (gives_embeddings(self.task_name) or is_cross_encoder(start)):
+        if gives_embeddings(self.task_name):
+            return Retriever(*as_it_embeds(start, HeadSettings(self.task_name, length, layout=self.data.layout)))
+        if not (start.head and is_cross_encoder(start)):
             return None
-        task, new_outputs = self._task(
-            start, length, bool(start.head and start.head.settings.frozen and self._start_ranks)
-        )
+        task, new_outputs = self._task(start, length, start.head.settings.frozen)
         return None if new_outputs else task
 
     def tokenize(self, task: Task, split: Split) -> TokenizedDataset:

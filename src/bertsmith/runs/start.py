@@ -79,6 +79,15 @@ def continued_head(start: TrainedBert, settings: HeadSettings) -> Head | None:
     return old if old and fits and (not settings.labels or shares_labels(old.settings, settings)) else None
 
 
+def as_it_embeds(start: TrainedBert, settings: HeadSettings) -> tuple[TrainedBert, Head]:
+    """With a head that gives the model's own vectors, by its own pooling."""
+    old = start.head.settings if start.head else None
+    frozen = bool(old and old.frozen and gives_embeddings(old.task))
+    head = Head.new(start.network.bert, replace(settings, frozen=frozen))
+    inherit_head(head, start)
+    return replace(start, head=head, heads=frozenset()), head
+
+
 @torch.no_grad()
 def inherit_head(head: Head, start: TrainedBert) -> list[int]:
     """Copies what the starting model's head has learned of this task, label by label. Returns the new outputs."""

@@ -25,7 +25,8 @@ def cached_vocabulary(source: Source, size: int | None, cased: bool) -> Vocabula
         # What is skipped is said once, when the corpus is tokenized.
         write_token_lines(folder / "vocab.txt", learn_from(source, "wordpiece", size, cased, Counter()))
 
-    folder = cached("vocabulary", hash_values(_VERSION, source.fingerprint, size, cased), build)
+    key = hash_values(_VERSION, source.fingerprint, size, cased)
+    folder = cached("vocabulary", key, build, [stamp.path for stamp in source.stamps])
     return Vocabulary(read_token_lines(folder / "vocab.txt"), lowercase=not cased)
 
 

@@ -7,8 +7,6 @@ from typing import Any, cast
 
 import torch
 
-from bertsmith.data.files import data_files
-from bertsmith.data.frames import files_or_rows
 from bertsmith.data.labelled import Dataset, Rows, read_dataset
 from bertsmith.data.labels.examples import Example
 from bertsmith.data.options import ColumnNames, ReadOptions
@@ -16,6 +14,7 @@ from bertsmith.data.predictions import PredictionFile
 from bertsmith.data.sources import Paths
 from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.data.tables.table import Row
+from bertsmith.disk.overlap import one_command
 from bertsmith.disk.paths import AnyPath, user_path
 from bertsmith.errors import InputError, check_choice
 from bertsmith.inference.engine import SMALLER_MODEL
@@ -43,6 +42,7 @@ _KINDS = (LabelKind.CLASS, LabelKind.LABEL_SET, LabelKind.ENTITIES)
 _MOST_VALUES = 400_000_000
 
 
+@one_command()
 def audit(
     data: Paths | Rows | None = None,
     output: AnyPath | None = None,
@@ -93,7 +93,7 @@ def audit(
     if task is not None:
         check_choice("--task", task, tasks)
     hardware = Hardware.choose(device, precision)
-    path = None if output is None else _checked_output(user_path(output), data)
+    path = None if output is None else PredictionFile.plan(user_path(output), None, None, ()).path
     dataset = read_dataset(data, rows, replace(reading, keeps_places=True), ColumnSchema(task))
     if dataset.task not in tasks:
         raise InputError(
@@ -117,13 +117,6 @@ def audit(
     return suspects
 
 
-def _checked_output(path: Path, data: Any) -> Path:
-    paths, _ = files_or_rows(data) if data is not None else (None, None)
-    for source in (None, *(data_files(paths) if paths else ())):
-        PredictionFile.plan(path, source, None, ())
-    return path
-
-
 def _task_for(dataset: Dataset, given: StartingModel, hardware: Hardware) -> Task:
     implementation = task_class(dataset.task)
     from_data = implementation.settings_for(dataset)
@@ -134,7 +127,9 @@ def _task_for(dataset: Dataset, given: StartingModel, hardware: Hardware) -> Tas
     if start.head and shares_labels(start.head.settings, HeadSettings(dataset.task, 0, from_data["labels"])):
         _check_has_not_learned(given, dataset)
     if dataset.layout.sides == 2:
-        warn("A frozen encoder says little of how two texts relate, so expect many false alarms among pairs.")
+        note(
+            "A frozen encoder says little of how two texts relate, so only equal pairs with different labels are listed."
+        )
     pooling = sentence_pooling(start) if TASKS[dataset.task].head is HeadKind.PER_TEXT else ""
     length = window_length(start, dataset.task, TuningOptions())
     settings = HeadSettings(dataset.task, length, layout=dataset.layout, pooling=pooling, **from_data)
@@ -184,7 +179,7 @@ def _suspects(task: Task, dataset: Dataset, found: Sequence[Opinion]) -> list[Su
             if majority is not None:
                 suggested = majority
                 score = min(score, 0.5) if label_identity(majority) == label_identity(example.label) else 1.0
-        elif label_identity(suggested) != label_identity(example.label):
+        elif dataset.layout.sides != 2 and label_identity(suggested) != label_identity(example.label):
             reason = f"Rows like it suggest: {task.in_words(suggested, example.texts)}"
         else:
             continue

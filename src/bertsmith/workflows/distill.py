@@ -122,4 +122,4 @@ def distill(
         job.identify(files, scored, reading)
         return job
 
-    return Model(train(read_job, output, hardware, overwrite), hardware)
+    return Model(train(read_job, output, hardware, overwrite, source), hardware)

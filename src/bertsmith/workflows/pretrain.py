@@ -16,7 +16,6 @@ from bertsmith.runs.recipes import PretrainOptions
 from bertsmith.runs.run import train
 from bertsmith.runs.start import StartingModel
 from bertsmith.runtime.hardware import CPU, Hardware
-from bertsmith.store.output import is_same_folder
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary import Vocabulary
 from bertsmith.text.vocabulary_files import open_vocabulary
@@ -136,8 +135,8 @@ def pretrain(
     if output is None:
         raise InputError("Give an output folder for the model.")
     hardware = Hardware.for_training(device, precision)
-    keeps_vocabulary = is_same_folder(vocab, output)
-    return Model(train(partial(read_job, hardware), output, hardware, overwrite, model, keeps_vocabulary), hardware)
+    vocab_files = None if isinstance(vocab, Tokenizer) else vocab
+    return Model(train(partial(read_job, hardware), output, hardware, overwrite, model, vocab_files), hardware)
 
 
 def _given_vocabulary(vocab: AnyPath | Tokenizer, cased: bool) -> Vocabulary:

@@ -1,0 +1,60 @@
+"""Going on from a fine-tuned model with a file of corrections, and from a run whose file is read otherwise now."""
+
+import pytest
+
+import bertsmith
+from bertsmith.training.loop import Trainer
+from support.reading import as_csv
+from support.samples import write
+from support.tasks import QUICK, rows_for
+
+
+def by_animal(count, seed, animals=("owl", "cat", "dog")):
+    rows = [(row["text"], row["text"].split()[1]) for row in rows_for("classify", count, seed)]
+    return [(text, animal) for text, animal in rows if animal in animals]
+
+
+@pytest.fixture(scope="module")
+def classifier(trained, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("animals")
+    rows = [("note", "team", "label"), *((text, animal, "x") for text, animal in by_animal(400, 0))]
+    columns = {"text_column": "note", "label_column": "team"}
+    path = write(folder / "all.csv", as_csv(rows))
+    return bertsmith.finetune(path, folder / "model", model=trained, epochs=4, **columns, **QUICK)
+
+
+@pytest.mark.parametrize("animals", [("cat", "dog"), ("cat",), ("cat", "hen")])
+def test_corrections_keep_the_other_labels_and_the_columns(classifier, tmp_path, animals):
+    rows = [("note", "team", "label"), *((text, animal, "x") for text, animal in by_animal(90, 2, animals))]
+    model = bertsmith.finetune(write(tmp_path / "new.csv", as_csv(rows)), tmp_path / "model", model=classifier)
+    assert model.info()["labels"] == sorted({"owl", "cat", "dog", *animals})
+    owls = [text for text, _ in by_animal(60, 3, ("owl",))]
+    assert {answer["label"] for answer in model.predict(owls)} == {"owl"}
+
+
+def test_a_tagger_keeps_its_types_and_other_labels_start_a_new_head(tuned, tmp_path):
+    rows = [row | {"label": row["label"][:1]} for row in rows_for("tag", 20, seed=2)]
+    tagger = bertsmith.finetune(rows=rows, output=tmp_path / "a", model=tuned("tag"), steps=1)
+    assert tagger.info()["labels"] == bertsmith.load(tuned("tag")).info()["labels"]
+    other = bertsmith.finetune(rows=by_animal(40, 2), output=tmp_path / "b", model=tuned("classify"), steps=1)
+    assert other.info()["labels"] == ["cat", "dog", "owl"]
+
+
+@pytest.mark.parametrize("valid", [False, True])
+def test_a_run_goes_on_when_a_reader_has_changed(trained, tmp_path, monkeypatch, caplog, valid):
+    path = write(tmp_path / "rows.csv", as_csv([("text", "label"), *by_animal(120, 0)]))
+    valid = write(tmp_path / "new.csv", as_csv([("text", "label"), *by_animal(30, 2)])) if valid else None
+    options = QUICK | {"model": trained, "valid": valid, "steps": 6, "task": "classify"}
+
+    def stopping(trainer, step=Trainer.step):
+        if trainer.progress.steps == 3:
+            raise KeyboardInterrupt
+        step(trainer)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trainer, "step", stopping)
+        patch.setattr("bertsmith.data.labelled._complete_rows", lambda table, rows, *_: rows[5:])
+        bertsmith.finetune(path, tmp_path / "model", **options)
+    run = bertsmith.finetune(path, tmp_path / "model", **options).run
+    assert "Resuming after step 3" in caplog.text and run["steps"] == 6
+    assert bool(run["metrics"]) == bool(valid)

@@ -1,0 +1,81 @@
+"""A model's folder gets shared, so it quotes no row, rare word or path of the user's."""
+
+import json
+import pickle
+
+import pytest
+
+import bertsmith
+from bertsmith.cli.main import app
+from support.commands import call
+from support.samples import story, write
+from support.tasks import TASKS, rows_for
+
+# Each stands in one row, or in the path of the data.
+SECRETS = ("zyxq", "555-0199", "ann@mail.example", "Qwyk!", "confidential")
+TAIL = " zyxq 555-0199 ann@mail.example Qwyk!"
+SAVE_NO_MODEL = {"tokenize", "evaluate", "audit", "predict", "embed", "search", "info", "explain", "serve", "cache"}
+# These save a vocabulary, weights that were no user's text, or else go through `pretrain` and `vocab`.
+COVERED_OTHERWISE = {"vocab", "convert", "demo", "bert", "bert_vocab"}
+
+
+def check(folder, *paths):
+    files = {path.name: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    assert "bertsmith.json" in files
+    files["pickle"] = b"" if "model.onnx" in files else pickle.dumps(bertsmith.load(folder))
+    quotes = [*SECRETS, "hunts mice", "drinks milk", *map(str, paths)]
+    found = [(name, quote) for name, content in files.items() for quote in quotes if quote.encode() in content]
+    # A pickle names its folder, for messages.
+    assert [pair for pair in found if pair[0] != "pickle" or pair[1] not in map(str, paths)] == []
+
+
+def run(*arguments):
+    outcome = call(*arguments)
+    assert outcome.code == 0, outcome.err
+
+
+def test_every_command_that_saves_a_model_is_checked_here():
+    commands = {command.callback.__name__ for command in app.registered_commands}
+    assert commands - SAVE_NO_MODEL - COVERED_OTHERWISE == {"pretrain", "finetune", "distill", "export"}
+
+
+def test_pretrain(trained, tmp_path):
+    corpus = write(tmp_path / "confidential" / "a.txt", "\n\n".join(story(40)) + TAIL)
+    run(
+        "pretrain",
+        corpus,
+        "-o",
+        tmp_path / "out",
+        "--vocab",
+        trained,
+        "--preset",
+        "tiny",
+        "--steps",
+        2,
+        "--valid",
+        0.2,
+    )
+    check(tmp_path / "out", tmp_path, trained)
+
+
+@pytest.mark.parametrize("task", [*TASKS, "words", "search"])
+def test_finetune_and_distill(trained, tmp_path, task):
+    rows = rows_for("classify" if task in ("words", "search") else task, 40)
+    key = "context" if task == "qa" else "text"
+    rows[0][key] += TAIL
+    if task == "words":
+        rows = [
+            {"tokens": row["text"].split(), "tags": ["O", "B-WHO", *"O" * (len(row["text"].split()) - 2)]}
+            for row in rows
+        ]
+    if task == "search":
+        rows = [{"query": row["text"], "positive": row["text"].split(".")[0]} for row in rows]
+    data = write(tmp_path / "confidential" / "rows.jsonl", "\n".join(map(json.dumps, rows)))
+    named = ("--task", task) if task in TASKS else ()
+    run("finetune", data, "-o", tmp_path / "model", "--model", trained, "--steps", 2, *named)
+    check(tmp_path / "model", tmp_path, trained)
+    run("distill", tmp_path / "model", data, "-o", tmp_path / "student", "--steps", 2)
+    check(tmp_path / "student", tmp_path, trained)
+    if task == "words":
+        run("export", tmp_path / "model", "-o", tmp_path / "onnx")
+        check(tmp_path / "onnx", tmp_path, trained)
