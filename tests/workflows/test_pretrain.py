@@ -69,7 +69,7 @@ def test_a_tiny_model_memorises_32_sentences(tmp_path, recipe):
 
 
 def test_a_run_that_learned_nothing_says_so(tmp_path, caplog):
-    assert "next to nothing past word frequency" in train(tmp_path, valid=0.5).run["verdict"]
+    assert "next to nothing past word frequency" in train(tmp_path, story(40), valid=0.2).run["verdict"]
     assert "warm-up takes 20 steps, and outlasted the run" in caplog.text
 
 

@@ -26,6 +26,7 @@ from support.tasks import QUICK, rows_for
 TRIPLES = [
     (f"the {animal} in the {place}", " ".join(HABITS[animal]), place) for animal in HABITS for place in PLACES
 ]
+NEW_PAIRS = [("a new query", "its answer"), ("another query", "another answer")]
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +36,7 @@ def encoder(tmp_path_factory):
 
 def first_step(model, rows):
     data = read_training_data(None, rows, ReadOptions(), "similarity", None)
-    job = SearchJob.read(TuningOptions(batch_tokens=10_000), CPU, data, rows, ReadOptions(), model)
+    job = SearchJob.read(TuningOptions(batch_tokens=10_000), CPU, data, NEW_PAIRS, ReadOptions(), model)
     objective = job.set_up().objective
     objective.task.head.network.eval()
     return objective, next(objective.steps(()))
@@ -99,7 +100,7 @@ def test_validation_and_mining_share_their_vectors_with_search(encoder, tmp_path
 def test_an_encoder_adapts_in_fewer_epochs_than_a_plain_bert_learns_in(encoder, trained):
     def epochs(model):
         data = read_training_data(None, rows, ReadOptions(), "similarity", None)
-        job = SearchJob.read(TuningOptions(batch_tokens=1), CPU, data, rows, ReadOptions(), model)
+        job = SearchJob.read(TuningOptions(batch_tokens=1), CPU, data, NEW_PAIRS, ReadOptions(), model)
         return job.set_up().settings.budget.epochs
 
     rows = list(zip(random_texts(300, seed=1), random_texts(300, seed=2), strict=True))

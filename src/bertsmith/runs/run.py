@@ -104,7 +104,7 @@ def train(
 ) -> ModelFiles:
     """Trains a job to its end, unless `output` already holds that run, finished.
 
-    The job is read once the folder is claimed. It starts from `model` or `vocab`, either of which may be in `output`.
+    The job is read once the folder is claimed. It starts from `model` or `vocab`, which may be in `output`.
     """
     ranks = hardware.ranks
     in_place = is_same_folder(model, output)

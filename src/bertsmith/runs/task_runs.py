@@ -172,7 +172,8 @@ class TaskRun:
         length_why = job.options.set_by("max_length") or f"{job.length_why} A longer text is read in several."
         if length < self.objective.dataset.window:
             length_why = "The model has been trained on nothing longer. A longer text is read in several."
-        data = f"{counted(self.objective.dataset.rows, 'training row')}, {len(self._split.valid.examples):,} to score on"
+        scored = len(self._split.valid.examples)
+        data = f"{counted(self.objective.dataset.rows, 'training row')}, {scored:,} to score on"
         return [
             SettingRow("Data", data, "No row is scored by a model that trained on it."),
             SettingRow("Shape", report_content.shape_in_words(task.model), job.shape_why),

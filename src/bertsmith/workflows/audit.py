@@ -127,9 +127,7 @@ def _task_for(dataset: Dataset, given: StartingModel, hardware: Hardware) -> Tas
     if start.head and shares_labels(start.head.settings, HeadSettings(dataset.task, 0, from_data["labels"])):
         _check_has_not_learned(given, dataset)
     if dataset.layout.sides == 2:
-        note(
-            "A frozen encoder says little of how two texts relate, so only equal pairs with different labels are listed."
-        )
+        note("A frozen encoder says little of a pair, so only equal pairs with different labels are listed.")
     pooling = sentence_pooling(start) if TASKS[dataset.task].head is HeadKind.PER_TEXT else ""
     length = window_length(start, dataset.task, TuningOptions())
     settings = HeadSettings(dataset.task, length, layout=dataset.layout, pooling=pooling, **from_data)
