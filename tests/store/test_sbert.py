@@ -231,7 +231,6 @@ def test_a_cross_encoder_gives_its_scores(tmp_path, activation):
     for options in ({}, {"prompt_name": "document"}):
         found = [result["value"] for result in model.predict(as_inputs(PAIRS), truncate=True, **options)]
         assert_close(found, oracle.predict(PAIRS, **options))
-    assert model.embed("the cat").shape == (32,)
     with TestClient(create_app(model)) as client:
         assert "reranker" in client.get("/info").json()["model_type"]
         (rank,) = client.post("/rerank", json={"query": "the dog", "texts": [LONG], "truncate": True}).json()

@@ -28,7 +28,7 @@ def refuse_adapter(files: ModelFiles) -> None:
     if any((folder / "adapter_config.json").is_file() for folder in (files.folder, files.folder / files.subfolder)):
         raise InputError(
             f"{files.name} has an adapter, such as LoRA, in adapter_config.json, and bertsmith applies none. "
-            f"{MERGE_ADAPTER}"
+            f"{MERGE_ADAPTER} If it is merged already, remove that file."
         )
 
 

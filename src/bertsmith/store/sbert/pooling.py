@@ -126,7 +126,7 @@ def read_pooling(files: ModelFiles, hidden_size: int) -> Pooling:
 
 def _without_modules(root: ModelFiles) -> Pooling:
     """The mean, unless the folder shows that it has lost its list of modules."""
-    signs = [path.parent.name for path in sorted(root.folder.glob(f"[0-9]_*/{CONFIG_FILE}"))]
+    signs = [path.parent.name for path in sorted(root.folder.glob(f"[12]_*/{CONFIG_FILE}"))]
     settings = root.settings(MODEL_SETTINGS_FILE) if (root.folder / MODEL_SETTINGS_FILE).is_file() else {}
     if settings.get("model_type") == "CrossEncoder":
         settings = {}
