@@ -66,7 +66,7 @@ def explain(engine: Engine, plain: Bert, sides: Sequence[str]) -> Page:
         answer = _answer(engine, sides, task)
         content |= influences(task, quiet_engine, sides, task.claims(sides, answer), len(sides))
         content["answer_has_spans"] = head.settings.spec.head is HeadKind.PER_TOKEN
-        content |= {"task": head.settings.name, "answer": task.in_words(task.as_label(answer), sides)}
+        content |= {"task": head.settings.task, "answer": task.in_words(task.as_label(answer), sides)}
         pieces, remarks = _read_by(task, tokenizer, sides, answer.get("choice"))
     else:
         pieces, remarks = _read_to_fill(model, sides), []
