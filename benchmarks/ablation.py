@@ -22,7 +22,6 @@ from recipe import hardware, on_one_thread
 
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
-from bertsmith.disk.model_files import ModelFiles
 from bertsmith.inference.engine import Engine
 from bertsmith.nn.start.dimensions import Dimensions
 from bertsmith.nn.start.neighbours import start_reading_neighbours
@@ -31,8 +30,7 @@ from bertsmith.runs.labelled_data import read_like
 from bertsmith.runs.pretraining import PretrainJob
 from bertsmith.runs.recipes import PretrainOptions
 from bertsmith.runs.tuning import TuningOptions
-from bertsmith.store.folder import read_model, write_model
-from bertsmith.tasks.table import task_class
+from bertsmith.store.folder import write_model
 
 LENGTH = 128
 # The metric that is published, and the epochs of fine-tuning.
@@ -107,11 +105,11 @@ class Bench:
         options = TuningOptions(freeze=line.freeze, epochs=epochs, lr=lr, seed=seed)
         train = files.read(self.data, files.train)
         job = FinetuneJob.read(options, hardware(), train, self.data / files.valid, reading, folder)
-        start, task_type = read_model(ModelFiles.locate(folder))[0], task_class(train.task)
         if line.objective == "left-to-right":
-            start.network.bert = CausalBert.sharing(start.network.bert)
-            task_type = ClassifyAtTheEnd if train.task == "classify" else TagAtTheEnd
-        run = job.set_up_from(start, task_type)
+            network = job.start.model.network
+            network.bert = CausalBert.sharing(network.bert)
+            job.task_type = ClassifyAtTheEnd if train.task == "classify" else TagAtTheEnd
+        run = job.set_up()
         trainer, objective = run.trainer, run.objective
         with TemporaryDirectory() as curves:
             trainer.run(lambda finished: None, Path(curves))

@@ -59,7 +59,9 @@ def ours(arguments: argparse.Namespace, data: Dataset, _: str) -> float:
     job = FinetuneJob.read(
         options, Hardware.choose(arguments.device, "auto"), data, None, ReadOptions(), arguments.model
     )
-    trainer = replace(job, valid=job.data).set_up().trainer
+    # With a validation row of its own, every row trains.
+    other = data.examples[0]._replace(texts=tuple(f"{text} unseen" for text in data.examples[0].texts))
+    trainer = replace(job, valid=replace(data, examples=[other])).set_up().trainer
     started = perf_counter()
     while trainer.progress.epochs < 1:
         trainer.step()

@@ -101,7 +101,8 @@ def training(name: str, pairs: Pairs, batch: int) -> Contenders:
     tokens = sum(len(tokenizer.encode(text)) for pair in pairs for text in pair)
     dataset = read_training_data(None, pairs, ReadOptions(), "similarity", None)
     options = TuningOptions(epochs=100, batch_tokens=ceil(tokens / steps))
-    trainer = SearchJob.read(options, hardware, dataset, pairs, ReadOptions(), name).set_up().trainer
+    valid = [(f"{query} unseen", answer) for query, answer in pairs[:2]]  # so that every pair trains
+    trainer = SearchJob.read(options, hardware, dataset, valid, ReadOptions(), name).set_up().trainer
 
     def ours() -> None:
         for _ in range(steps):

@@ -145,3 +145,9 @@ def test_a_run_that_scores_under_its_start_saves_the_start(tuned, tmp_path, task
     assert model.evaluate(rows=test)["metrics"] == pytest.approx(expected, rel=1e-3, abs=1e-4)
     last = json.loads((tmp_path / "metrics.jsonl").read_text("utf-8").splitlines()[-1])
     assert last["saved"] and model.run["metrics"].items() <= last.items()
+
+
+def test_a_few_validation_rows_do_not_pick_the_epoch(trained, tmp_path):
+    rows = [row | {"label": Random(row["text"]).choice(["heads", "tails"])} for row in rows_for("classify", 66)]
+    run = bertsmith.finetune(rows=rows[:60], output=tmp_path, model=trained, valid=rows[60:], epochs=8, **QUICK).run
+    assert run["best_epoch"] in (0, 8)  # the probe, or the last

@@ -137,7 +137,8 @@ def test_the_best_epoch_is_the_one_delivered(trained, tmp_path, monkeypatch):
         return evaluate(self, *arguments) | {"metrics": {"macro_f1": next(scores)}}
 
     monkeypatch.setattr(Classify, "evaluate", scripted)
-    run = bertsmith.finetune(rows=labelled("a", "b"), output=tmp_path, model=trained, epochs=3, **QUICK).run
+    rows = rows_for("classify", 80)
+    run = bertsmith.finetune(rows=rows[:40], output=tmp_path, model=trained, valid=rows[40:], epochs=3, **QUICK).run
     assert (run["best_epoch"], run["epochs"]) == (2, 3)
     delivered = weights(tmp_path)["bert.encoder.layer.1.attention.self.query.bias"]
     assert torch.equal(delivered, biases[1]) and not torch.equal(biases[1], biases[2])
@@ -178,7 +179,7 @@ def test_a_heads_rows_follow_their_labels(trained, tmp_path, caplog):
         rows = labelled(*labels)
         valid = [{"text": "the", "label": label} for label in labels]  # on which no probe can do better
         bertsmith.finetune(rows=rows, output=tmp_path / name, model=start, valid=valid, steps=2, lr=lr)
-        return weights(tmp_path / name)["classifier.weight"]
+        return torch.nn.functional.normalize(weights(tmp_path / name)["classifier.weight"])  # calibration scales it
 
     first = head("ac", trained, "a", "c", lr=0.01)
     torch.testing.assert_close(head("abc", tmp_path / "ac", "A", "B", "C")[[0, 2]], first)

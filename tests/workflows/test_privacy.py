@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from pathlib import Path
 
 import pytest
 
@@ -79,3 +80,15 @@ def test_finetune_and_distill(trained, tmp_path, task):
     if task == "words":
         run("export", tmp_path / "model", "-o", tmp_path / "onnx")
         check(tmp_path / "onnx", tmp_path, trained)
+
+
+def test_the_rare_words_that_an_old_tagger_lists_are_not_passed_on(tmp_path):
+    old = Path(__file__).parents[1] / "stored" / "format-1-568657c" / "word-tagger"
+    listed = json.loads((old / "bertsmith.json").read_text("utf-8"))["settings"]["head"]["word_rules"][
+        "whole_words"
+    ]
+    (phone,) = (word for word in listed if any(map(str.isdigit, word)))
+    bertsmith.distill(old, texts=story(2), output=tmp_path / "student", steps=1)
+    bertsmith.load(old).export(tmp_path / "onnx")
+    for name in ("student", "onnx"):
+        assert phone not in (tmp_path / name / "bertsmith.json").read_text("utf-8")

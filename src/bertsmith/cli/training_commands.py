@@ -255,5 +255,5 @@ def _print_summary(output: str, run: Any) -> None:
     elif "best_epoch" in run and run["metrics"]:
         untrained = "the starting model" if run.get("kept_start") else "the linear probe"
         kept = f"epoch {run['best_epoch']:.3g}" if run["best_epoch"] else untrained
-        lines.append(f"Kept {kept}, the best on {scored_on(run, 'validation ')}:")
+        lines.append(f"Kept {kept}. On {scored_on(run, 'validation ')}:")
     (print_comparison if "teacher" in run else print_report)(run, "\n".join(lines))

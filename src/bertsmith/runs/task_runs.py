@@ -1,7 +1,7 @@
 """A task's run once it is set up: scoring it, choosing the model to keep, and what it saves."""
 
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ from bertsmith.notes import caveat, counted, keeping_notes, status
 from bertsmith.report.run_page import SettingRow
 from bertsmith.results import Metrics
 from bertsmith.runs import report_content, verdict
-from bertsmith.runs.fair_score import NO_SCORE, Seen
+from bertsmith.runs.fair_score import NO_SCORE, Seen, keys_of
 from bertsmith.runs.judging import CrossValidation
 from bertsmith.runs.run import EarlierRun, RunState, new_trainer
 from bertsmith.runs.tuning import TuningSettings
@@ -26,6 +26,9 @@ from bertsmith.training.best import Best
 
 if TYPE_CHECKING:
     from bertsmith.runs.task_job import Method, Split, TaskJob
+
+# On fewer validation rows, the best of a dozen epochs scores well even on labels that are coin flips.
+_FEWEST_ROWS_TO_PICK_AN_EPOCH = 30
 
 
 class Kept(Enum):
@@ -51,7 +54,10 @@ class TaskRun:
         self._job, self._split, self._method, self._seen, self._split_hash = job, split, method, seen, split_hash
         self.settings = settings = method.settings
         self.objective = method.objective(task, job.hardware, dataset, self._validate, settings.batching)
-        self._best = Best(task.headline) if split.valid.examples and not split.folds else None
+        self._best = None
+        if split.valid.examples and not split.folds:
+            distinct_rows = len(set(keys_of(split.valid.examples).tolist()))
+            self._best = Best(task.headline, keeps_last=distinct_rows < _FEWEST_ROWS_TO_PICK_AN_EPOCH)
         self.trainer = new_trainer(task.head.network, self.objective, settings, job.dropout, best=self._best)
         self.has_same_data = bool(earlier and split_hash and earlier.settings.get("split") == split_hash)
         self._before: Metrics | None = (
@@ -100,7 +106,7 @@ class TaskRun:
         head = Head(replace(task.settings, length=length), task.head.network)
         before = {"metrics_before": self._before} if self._before else {}
         settings = {
-            "head": asdict(head.settings),
+            "head": head.settings.stored(),
             "tuning": self.settings.stored(),
             "length": objective.dataset.window,
             "training_rows": objective.dataset.rows,
@@ -201,8 +207,8 @@ class TaskRun:
             return "none", f"The saved model is the {'probe' if kept is Kept.PROBE else 'starting model'}."
         if self._split.folds:
             return "the last", "Every row trains, and cross-validation gives the metrics."
-        if not self._best:
-            return "the last", "There are no validation rows to choose by."
+        if not self._best or (self._best.keeps_last and self._best.step == self.trainer.progress.steps):
+            return "the last", "There are too few validation rows to choose by."
         headline, report = self.objective.task.headline, self.objective.report
         names = [verdict.deciding_metric(report, headline)] if report["metrics"] else headline
         return (

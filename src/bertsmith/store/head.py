@@ -1,7 +1,7 @@
 """A task's head: its settings, as we store them or as another's config implies them, and its weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from numbers import Real
 from pkgutil import resolve_name
 from typing import Any
@@ -69,6 +69,10 @@ class HeadSettings:
     @property
     def name(self) -> str:
         return self.task
+
+    def stored(self) -> dict[str, Any]:
+        rules = {name: rule for name, rule in self.word_rules.items() if name != "private_words"}
+        return asdict(replace(self, word_rules=rules))
 
     @property
     def spec(self) -> TaskSpec:

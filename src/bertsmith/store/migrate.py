@@ -28,4 +28,6 @@ def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
         head.pop("variant", None)
         if head.get("word_rules") is None:
             head["word_rules"] = {"joins_words": False} if head["task"] == "tag" else {}
+        elif words := head["word_rules"].get("whole_words"):
+            head["word_rules"] |= {"whole_words": [], "private_words": words}
     return record

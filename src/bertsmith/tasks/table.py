@@ -3,7 +3,6 @@
 from pkgutil import resolve_name
 
 from bertsmith.store.folder import TrainedBert
-from bertsmith.store.head import check_task_exists
 from bertsmith.task_table import TASKS
 from bertsmith.tasks.supervised.task import Task
 
@@ -15,6 +14,4 @@ def task_class(name: str) -> type[Task]:
 
 def task_of(model: TrainedBert) -> Task:
     assert model.head is not None
-    name = model.head.settings.name
-    check_task_exists(name)
-    return task_class(name)(model, model.head)
+    return task_class(model.head.settings.task)(model, model.head)

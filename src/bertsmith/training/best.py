@@ -17,6 +17,7 @@ class Best:
     judged: int = 0  # the last step that was considered
     weights: dict[str, Tensor] = field(default_factory=dict)
     start: dict[str, float] | None = None  # the starting model's metrics, if it is worth staying near
+    keeps_last: bool = False  # where the best of many scores would be luck
 
     def is_due(self, progress: Progress) -> bool:
         return progress.epochs % 1 == 0 and progress.steps > self.judged
@@ -29,7 +30,8 @@ class Best:
         score = self._score_of(metrics)
         has_gained = self.start is None or score > self._score_of(self.start)
         self.judged = progress.steps
-        if self.score is None or score > self.score or (score == self.score and has_gained):
+        is_better = self.score is None or score > self.score or (score == self.score and has_gained)
+        if is_better or (self.keeps_last and has_gained):
             self.score = score
             self.step = progress.steps
             self.epoch = progress.epochs

@@ -1,6 +1,5 @@
 """From a model to a folder that ONNX Runtime runs."""
 
-from dataclasses import asdict
 from typing import Any
 
 from bertsmith.disk.atomic import write_text
@@ -40,7 +39,7 @@ def export_model(model: TrainedBert, output: AnyPath) -> dict[str, Any]:
             "max_length": length,
         }
         result |= _left_to_the_caller(model, padded)
-        settings = {"head": asdict(head.settings)} if head else {}
+        settings = {"head": head.settings.stored()} if head else {}
         with out.saving(Record(EXPORT, task=padded.task or "", settings=settings, run=result)) as folder:
             write_onnx(folder / ONNX_FILE, padded)
             write_config(folder, model.network.config, config_of_head(model, head))

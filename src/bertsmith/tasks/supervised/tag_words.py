@@ -45,6 +45,8 @@ class WordRules:
     has_initials: bool = True  # U.N., and the R. of R. Kennedy
     has_urls: bool = True
     whole_words: Sequence[str] = ("Mr.", "Mrs.", "Ms.", "Dr.", "St.", "Jr.", "Inc.", "Corp.", "Co.", "Ltd.")
+    # More whole words, from format 1, which listed even those of one row. A student or an export does not get them.
+    private_words: Sequence[str] = ()
     opening_marks: str = ""  # the punctuation that an entity may start with
     joins_words: bool = True  # False for a model that was trained on the tokenizer's own words
 
@@ -107,7 +109,7 @@ class WordRules:
 
     @cached_property
     def _whole_words(self) -> frozenset[str]:
-        return frozenset(self.whole_words)
+        return frozenset([*self.whole_words, *self.private_words])
 
     def ranges(self, text: str) -> list[Range]:
         """The stretches of the text that are one word each, in order. Any other token is a word by itself."""
@@ -119,7 +121,7 @@ class WordRules:
         return sorted([*by_rule, *self._listed_words(text)], key=lambda span: (span[0], -span[1]))
 
     def _listed_words(self, text: str) -> Iterator[Range]:
-        for chunk in _CHUNK.finditer(text) if self.whole_words else ():
+        for chunk in _CHUNK.finditer(text) if self._whole_words else ():
             if not chunk[0].isalnum():
                 spans = _without_outer_marks(text, *chunk.span())
                 yield from [span for span in spans if text[slice(*span)] in self._whole_words][:1]
