@@ -53,6 +53,17 @@ def test_the_shift_is_in_the_saved_weights(trained, tmp_path, monkeypatch, path)
         )
 
 
+def test_a_run_with_no_held_out_row_is_shifted_as_asked(trained, tmp_path):
+    rows = [{"text": "the", "label": "1"}] * 9 + [{"text": "the", "label": "2"}]
+    plain, evened = (
+        bertsmith.finetune(rows=rows, output=tmp_path / str(given), model=trained, balance=given, steps=1, **QUICK)
+        for given in (None, 1)
+    )
+    before, after = (model.predict(["the"])[0]["scores"] for model in (plain, evened))
+    assert after["2"] / after["1"] == pytest.approx(9 * before["2"] / before["1"], rel=1e-3)
+    assert (plain.run["balance"], evened.run["balance"], evened.run["metrics"]) == (0, 1, {})
+
+
 def scored_rows(score):
     return [row | {"label": score(ANIMALS.index(row["text"].split()[1]))} for row in rows_for("regress", 100)]
 

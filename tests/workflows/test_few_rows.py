@@ -122,7 +122,7 @@ def test_a_labels_name_is_an_example(trained, tmp_path):
     rows = [{"text": "the", "label": place} for place in PLACES[:3]] * 2
     model = bertsmith.finetune(rows=rows, output=tmp_path, model=trained, steps=1, precision="fp32")
     assert [answer["label"] for answer in model.predict(PLACES[:3])] == list(PLACES[:3])
-    assert model.run["verdict"].startswith("No row could be held out")
+    assert model.run["metrics"] == {}
 
 
 def test_the_pair_loss_by_hand():
@@ -184,4 +184,5 @@ def test_the_terminal_ends_with_the_verdict(few, tmp_path):
     table = write(tmp_path / "test.jsonl", "".join(f"{json.dumps(row)}\n" for row in NEW_ROWS))
     lines = call("evaluate", few, table).out.splitlines()
     assert lines[-1] == call("evaluate", few, table, "--json").json["verdict"]
-    assert "95% interval" in lines[-7] and lines[-6].split()[:2] == ["accuracy", "1.0000"]
+    header = next(number for number, line in enumerate(lines) if "95% interval" in line)
+    assert lines[header + 1].split()[:2] == ["accuracy", "1.0000"]

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 
@@ -34,7 +33,7 @@ from bertsmith.tasks.supervised.task import Report, Task
 from bertsmith.training.budget import clock
 
 
-@dataclass(init=False)
+@dataclass
 class HeldOut:
     probe: Probe
     valid: Sequence[Example]
@@ -42,10 +41,8 @@ class HeldOut:
     hardware: Hardware
     read_start: Callable[[], TrainedBert]
 
-    def __init__(self, probe: Probe, valid: Sequence[Example], *rest: Any) -> None:
+    def __post_init__(self) -> None:
         """The probe answers now, before training changes its encoder."""
-        self.probe, self.valid = probe, valid
-        self.settings, self.hardware, self.read_start = rest[-3:]
         sample = self.valid[:: math.ceil(len(self.valid) / MOST_JUDGED_ROWS)]
         rows = list(tokenized(self.probe.task, sample))
         self._probe_logits = self.probe.layer(read_vectors(self.probe.task, rows, self.hardware))
@@ -59,9 +56,7 @@ class HeldOut:
         task = delivery.task
         task.head.network.to(self.hardware.device).eval()
         whole = task.validate(self.valid, Engine(task.model, self.hardware, None).ask)
-        return delivery._replace(
-            report=delivery.report | with_intervals({"rows": len(self.valid)} | whole), ask=None
-        )
+        return delivery._replace(report=delivery.report | with_intervals({"rows": len(self.valid)} | whole))
 
 
 @dataclass
@@ -73,11 +68,6 @@ class CrossValidation:
     settings: TuningSettings
     hardware: Hardware
     read_start: Callable[[], TrainedBert]
-    earlier_metrics: dict[str, float] = field(default_factory=dict)  # two thirds of the way through training
-
-    @property
-    def examples(self) -> list[Example]:
-        return [self.probe.vectors.rows[row].example for fold in self.folds for row in fold]
 
     def score(self) -> Report:
         start = self.read_start().network
@@ -87,13 +77,12 @@ class CrossValidation:
             left = f", {clock((perf_counter() - started) * (len(self.folds) / done - 1))} left" if done else ""
             status(f"Cross-validating: fold {done + 1} of {len(self.folds)}{left}.")
             by_fold.append(self._answers_to(fold, deepcopy(start)))
-        self._probe_logits, earlier, self._logits = map(Readings.joined, zip(*by_fold, strict=True))
+        self._probe_logits, self._logits = map(Readings.joined, zip(*by_fold, strict=True))
         task = self.probe.task
-        self.earlier_metrics = task.validate(earlier.examples, earlier.ask)["metrics"]
         return {"rows": len(self._logits.rows)} | task.validate(self._logits.examples, self._logits.ask)
 
-    def _answers_to(self, fold: list[int], network: PretrainingBert) -> tuple[Readings, Readings, Readings]:
-        """The logits of the fold's probe, and of its model after two thirds of its training and after all."""
+    def _answers_to(self, fold: list[int], network: PretrainingBert) -> tuple[Readings, Readings]:
+        """The logits of the fold's probe, and of its model."""
         held_out = self.probe.vectors.take(fold)
         probe = self.probe.without(fold)
         model = replace(probe.task.model, network=network)
@@ -108,16 +97,10 @@ class CrossValidation:
 
         objective = self.settings.objective(task, self.hardware, dataset, dict, self.settings.batching)
         trainer = new_trainer(task.head.network, objective, self.settings, dropout=True)
-
-        def logits_after(share: float) -> Readings:
-            while self.settings.budget.spent(trainer.progress) < share:
-                trainer.step()
-            if self.settings.contrasts:
-                layer = probe.after_training(task, self.hardware)
-                return layer(read_vectors(task, held_out.rows, self.hardware))
-            return read_logits(task, held_out.rows, self.hardware)
-
-        return probe.layer(held_out), logits_after(2 / 3), logits_after(1)
+        while self.settings.budget.spent(trainer.progress) < 1:
+            trainer.step()
+        finish_head(task, probe, self.settings, self.hardware)
+        return probe.layer(held_out), read_logits(task, held_out.rows, self.hardware)
 
     def deliver(self, task: Task) -> Delivery:
         finish_head(task, self.probe, self.settings, self.hardware)

@@ -26,7 +26,7 @@ from bertsmith.tasks.calibration import Calibration, fit_calibration, is_skewed,
 from bertsmith.tasks.intervals import standard_error, with_intervals
 from bertsmith.tasks.metric_table import metric
 from bertsmith.tasks.probe import LinearLayer, Readings, TokenizedRow, fit_probe, tokenized
-from bertsmith.tasks.supervised.task import Ask, Report, Task
+from bertsmith.tasks.supervised.task import Report, Task
 
 MOST_PROBED_LABELS = 2000
 MOST_JUDGED_ROWS = 10_000
@@ -126,10 +126,6 @@ class Probe:
         vectors = self.vectors.take(row for row in range(len(self.vectors.rows)) if row not in left_out)
         return replace(self, vectors=vectors, layer=fit_probe(self.task, vectors))
 
-    def after_training(self, task: Task, hardware: Hardware) -> LinearLayer:
-        """The layer that the same rows give, as the task's trained encoder reads them."""
-        return fit_probe(self.task, read_vectors(task, self.vectors.rows, hardware))
-
     def start_head(self, task: Task, outputs: list[int], hardware: Hardware) -> None:
         """A new head starts as the probe, but less sure. New outputs of an old one are fitted beside the others."""
         network = task.head.network
@@ -167,13 +163,11 @@ class Probe:
 class Delivery(NamedTuple):
     task: Task
     report: Report
-    ask: Ask | None  # gives the answers behind the report, if the task's model would give others
     is_probe: bool
 
 
 class _Scored(NamedTuple):
     calibration: Calibration
-    logits: Readings  # calibrated
     report: Report
 
 
@@ -181,12 +175,13 @@ def _scored(task: Task, logits: Readings, counts: Tensor, balance: float | None)
     calibration = fit_calibration(task, logits, counts, balance)
     logits = calibration(logits)
     report = {"rows": len(logits.rows)} | task.validate(logits.examples, logits.ask)
-    return _Scored(calibration, logits, with_intervals(report))
+    return _Scored(calibration, with_intervals(report))
 
 
 def finish_head(task: Task, probe: Probe, settings: TuningSettings, hardware: Hardware) -> None:
+    """After training on pairs of rows, the head is fitted again, to the vectors of the trained encoder."""
     if settings.contrasts:
-        layer = probe.after_training(task, hardware)
+        layer = fit_probe(probe.task, read_vectors(task, probe.vectors.rows, hardware))
         task.head.network.set_output_layer(layer.weight, layer.bias)
 
 
@@ -235,4 +230,4 @@ def deliver(
 
     chosen.calibration.fold_into(task)
     report = chosen.report | {"probe": frozen.report["metrics"]} | chosen.calibration.report
-    return Delivery(task, report, chosen.logits.ask, is_probe)
+    return Delivery(task, report, is_probe)
