@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from bertsmith.corpus.candidates import CandidateSampler
 from bertsmith.corpus.pairs import Sampling
 from bertsmith.corpus.parts import SMALLEST_TO_SPLIT, CorpusPart, hold_out
+from bertsmith.corpus.repeats import all_sentence_keys, find_copies
 from bertsmith.corpus.stream import Stream
 from bertsmith.corpus.token_cache import prepare
 from bertsmith.corpus.words import Words
@@ -177,7 +178,10 @@ class PretrainJob:
         size = f"{counted(corpus.documents, 'document')}, {counted(corpus.sentences, 'sentence')}"
         size = f"The corpus has {size} and {counted(len(corpus.tokens), 'token')}."
         if self.valid and given_valid:
-            valid, left_out = fair_text(CorpusPart.whole(given_valid), self.seen.plus_text(whole), self.valid.name)
+            _, also_trained = find_copies(corpus, all_sentence_keys(given_valid, given_valid.sentences))
+            valid, left_out = fair_text(
+                CorpusPart.whole(given_valid), self.seen.plus(also_trained), self.valid.name
+            )
             note(f"{size} Measuring on {valid.tokens:,} --valid tokens.")
             return TextSplit(whole, valid, corpus.counts.copy(), left_out)
 

@@ -12,7 +12,7 @@ import torch
 
 from bertsmith.disk.atomic import write_text
 from bertsmith.disk.model_files import ModelFiles
-from bertsmith.disk.paths import AnyPath, hash_values, user_path
+from bertsmith.disk.paths import AnyPath, user_path
 from bertsmith.errors import InputError
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.task_bert import TaskBert
@@ -43,6 +43,7 @@ _HASHED = {
     "dictionary": "the --dictionary",
 }
 _AS_READ = {"data": "rows", "valid": "valid_rows"}
+_RANKS_DIFFER = "The ranks differ in their options, data or model. Give every machine the same."
 SPLIT_LOST = "Another release began the run, and the data that it held out cannot be found again."
 
 
@@ -119,7 +120,7 @@ def train(
     ):
         job = read_job()
         asked = job.record()
-        _check_ranks_agree(ranks, asked)
+        check_ranks_agree(ranks, asked.run_id, _RANKS_DIFFER)
         if is_same_folder(vocab, output) and out.replaces == VOCABULARY:
             out.replaces = None
         earlier = _run_to_continue(out, asked, overwrite, in_place)
@@ -188,10 +189,10 @@ def _shared(
     yield Output.read(folder)
 
 
-def _check_ranks_agree(ranks: Ranks, asked: Record) -> None:
-    digest = int(hash_values(asked.options, asked.hashes)[:12], 16)
+def check_ranks_agree(ranks: Ranks, hex_digest: str, otherwise: str) -> None:
+    digest = int(hex_digest[:12], 16)
     if ranks.highest(digest, -digest) != [digest, -digest]:
-        raise InputError("The ranks differ in their options, data or model. Give every machine the same.")
+        raise InputError(otherwise)
 
 
 def _run_to_continue(output: Output, asked: Record, overwrite: bool, in_place: bool) -> Record | None:

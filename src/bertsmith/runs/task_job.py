@@ -19,7 +19,7 @@ from bertsmith.inference.engine import Engine
 from bertsmith.notes import counted, keeping_notes, note, status
 from bertsmith.runs.fair_score import FairRows, Seen, keys_of
 from bertsmith.runs.judging import CrossValidation, HeldOut
-from bertsmith.runs.run import SPLIT_LOST, EarlierRun
+from bertsmith.runs.run import SPLIT_LOST, EarlierRun, check_ranks_agree
 from bertsmith.runs.start import LONGEST_DEFAULT, StartingModel
 from bertsmith.runs.task_runs import TaskRun
 from bertsmith.runs.tuning import TuningOptions, TuningSettings
@@ -31,6 +31,10 @@ from bertsmith.tasks.objectives.finetuning import Finetuning, TokenizedDataset
 from bertsmith.tasks.objectives.memory import check_memory
 from bertsmith.tasks.supervised.task import Report, Task
 
+_CACHES_DIFFER = (
+    "The ranks hold out different rows, as only some know what the starting model was trained on. "
+    "Give --valid, or set BERTSMITH_CACHE to a folder that all the machines share."
+)
 TOO_FEW = "It had too few distinct rows to hold any out."
 ALL_SEEN = "The model that it learned from was trained on the rows that could be held out."
 
@@ -98,6 +102,7 @@ class TaskJob(ABC):
         held_out = keys_of(split.valid.examples if split.is_held_out else ())
         arrays = (trained, held_out, dataset.token_ids)
         split_hash = hash_values([array.tobytes().hex() for array in arrays], task.settings.labels)
+        check_ranks_agree(self.hardware.ranks, split_hash, _CACHES_DIFFER)
         if earlier and split.is_held_out and not earlier.has_split(split_hash, self.hashes["rows"]):
             trained = np.concatenate([trained, held_out])
             split = replace(split, valid=FairRows(), why_unscored=SPLIT_LOST)

@@ -66,10 +66,6 @@ class HeadSettings:
         _check_label_count(len(settings.labels), model)
         return settings
 
-    @property
-    def name(self) -> str:
-        return self.task
-
     def stored(self) -> dict[str, Any]:
         rules = {name: rule for name, rule in self.word_rules.items() if name != "private_words"}
         return asdict(replace(self, word_rules=rules))
