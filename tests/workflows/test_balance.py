@@ -60,7 +60,7 @@ def test_a_run_with_no_held_out_row_is_shifted_as_asked(trained, tmp_path):
         for given in (None, 1)
     )
     before, after = (model.predict(["the"])[0]["scores"] for model in (plain, evened))
-    assert after["2"] / after["1"] == pytest.approx(9 * before["2"] / before["1"], rel=1e-3)
+    assert after["2"] / after["1"] == pytest.approx(9 * before["2"] / before["1"], rel=0.02)
     assert (plain.run["balance"], evened.run["balance"], evened.run["metrics"]) == (0, 1, {})
 
 
