@@ -244,10 +244,16 @@ def test_an_unreadable_text_has_no_answer_to_explain(trained, tuned, task):
     given = as_input(rows_for(task, 1)[0]) if task else {}
     with pytest.raises(bertsmith.InputError, match=r"no answer to explain\. The text is unreadable"):
         bertsmith.load(tuned(task) if task else trained).explain(
-            given | {"text": "这家店太差了，再也不会来买东西了" * 2}
+            given | {"text": "这家店太差了[MASK]再也不会来买东西了" * 2}
         )
 
 
 def test_a_blank_context_has_no_answer_to_explain(tuned):
     with pytest.raises(bertsmith.InputError, match="blank"):
         bertsmith.load(tuned("qa")).explain("The beast is in?", " ")
+
+
+def test_an_unreadable_text_with_no_question_shows_its_pieces_and_no_guess(explained, trained):
+    page = explained(trained, "太差了")
+    assert [card[0] for card in cards(page, "pieces")] == ["[CLS]", *["[UNK]"] * 3, "[SEP]"]
+    assert "unreadable" in page.inner_text(".warning") and not page.locator("#guesses").count()

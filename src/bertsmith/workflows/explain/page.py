@@ -69,7 +69,10 @@ def explain(engine: Engine, plain: Bert, sides: Sequence[str]) -> Page:
         content |= {"task": head.settings.task, "answer": task.in_words(task.as_label(answer), sides)}
         pieces, remarks = _read_by(task, tokenizer, sides, answer.get("choice"))
     else:
-        pieces, remarks = _read_to_fill(model, sides), []
+        pieces = _read_to_fill(model, sides)
+        # With no answer to refuse, the pieces show a user why a text is unreadable.
+        reasons = [why_unreadable(tokenizer, mask_pattern(tokenizer).sub(" ", side)) for side in sides]
+        remarks = [UNREADABLE] if UNREADABLE in reasons else []
         has_mask = tokenizer.mask_id in chain(*pieces)
         if has_mask and MASKED_WORD in model.heads:
             content["masks"] = _answer(quiet_engine, sides, Fill(model, engine.hardware))["masks"]
@@ -94,7 +97,8 @@ def explain(engine: Engine, plain: Bert, sides: Sequence[str]) -> Page:
         "segments": batch.segments.tolist(),
         "examples": _training_examples(tokenizer, batch),
         "mask_rate": _PAPER_MASK_RATE,
-        "guessed": _guesses(engine, window) if MASKED_WORD in model.heads else None,
+        "is_unreadable": UNREADABLE in remarks,
+        "guessed": _guesses(engine, window) if MASKED_WORD in model.heads and UNREADABLE not in remarks else None,
     }
     return explanation_page(content, attention_maps(plain, batch).numpy())
 
@@ -131,9 +135,6 @@ def _special_tokens(tokenizer: Tokenizer, ids: list[int]) -> dict[str, str]:
 def _read_to_fill(model: TrainedBert, sides: Sequence[str]) -> list[list[int]]:
     if len(sides) > 2:
         raise InputError(f"Choices are for the task choice or a sentence encoder, and {model.name} is neither.")
-    mask = mask_pattern(model.tokenizer)
-    if UNREADABLE in (why_unreadable(model.tokenizer, mask.sub(" ", side)) for side in sides):
-        raise InputError(f"{model.name} has no answer to explain. {UNREADABLE}")
     tokenizer = CountingTokenizer(model.tokenizer)
     pieces = [pieces_with_masks(side, model.tokenizer, tokenizer) for side in sides]
     tokenizer.say()
