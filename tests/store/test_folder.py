@@ -15,6 +15,7 @@ from bertsmith.store.folder import read_model
 from support.oracle import TOKENS, assert_same_logits, open_ours, random_batch, random_reference, save_reference
 from support.outside import hub
 from support.samples import write
+from support.tasks import QUICK, rows_for
 
 WEIGHTS = "model.safetensors"
 
@@ -135,11 +136,12 @@ def adding(*names):
     ],
 )
 def test_a_head_that_we_cannot_run_is_refused_and_its_encoder_can_be_trained(tmp_path, kind, name):
-    folder = save_reference(random_reference(kind), tmp_path)
+    folder = save_reference(random_reference(kind), tmp_path / "start")
     edit_weights(folder, adding(name))
     with pytest.raises(InputError, match=f"cannot run .* 1 tensor, such as {name}"):
         bertsmith.load(folder)
-    assert read_model(ModelFiles.locate(folder), to_train=True)[0].head is None
+    tuned = bertsmith.finetune(rows_for("tag", 20), tmp_path / "tuned", model=folder, steps=1, **QUICK)
+    assert "entities" in tuned.predict("the cat")
 
 
 @pytest.mark.parametrize("to_train", [False, True])

@@ -19,7 +19,7 @@ from bertsmith.serve.app import create_app
 from bertsmith.tasks.text_options import TextOptions
 from support.commands import call
 from support.oracle import random_reference, save_reference
-from support.samples import write
+from support.samples import PLACES, write
 from support.sbert import LENGTH, save_cross_encoder, save_encoder
 from support.tasks import QUICK, rows_for
 from support.tokenizer_kinds import save_model
@@ -255,12 +255,20 @@ def test_an_older_cross_encoder_has_the_activation_of_its_config_or_none(tmp_pat
 @pytest.mark.parametrize(("highest", "kept"), [(1, "Sigmoid"), (5, "Identity")])
 def test_fine_tuning_keeps_an_activation_that_can_reach_the_labels(tmp_path, highest, kept):
     start = save_cross_encoder(tmp_path / "model", activation_fn=torch.nn.Sigmoid(), **ENCODERS["default prompt"])
-    rows = [{"text": "the", "pair": word, "label": highest * score} for word, score in (("cat", 0.1), ("dog", 0.9))]
-    options = {"model": start, "task": "regress", "valid": rows, "steps": 60} | QUICK
-    model = bertsmith.finetune(rows=rows * 20, output=tmp_path / "tuned", **options)
+    scores = {"cat": 0.1, "dog": 0.9}
+    rows, valid = (
+        [
+            {"text": f"the {place}", "pair": word, "label": highest * scores[word]}
+            for place in own
+            for word in scores
+        ]
+        for own in (PLACES[:6], PLACES[6:])
+    )
+    options = {"model": start, "task": "regress", "valid": valid, "steps": 120} | QUICK
+    model = bertsmith.finetune(rows=rows * 4, output=tmp_path / "tuned", **options)
     assert model.run["metrics"]["rmse"] < 0.15 * highest
     student = bertsmith.distill(
-        model, rows=rows * 20, valid=rows, output=tmp_path / "student", steps=1, precision="fp32"
+        model, rows=rows * 4, valid=valid, output=tmp_path / "student", steps=1, precision="fp32"
     )
     for own, name in ((model, "tuned"), (student, "student")):
         oracle = CrossEncoder(str(tmp_path / name), device="cpu")

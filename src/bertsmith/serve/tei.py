@@ -17,6 +17,7 @@ from bertsmith.store.folder import TrainedBert
 from bertsmith.store.head import HeadSettings
 from bertsmith.task_table import LabelKind, gives_embeddings
 from bertsmith.tasks.protocol import Abstaining, Window
+from bertsmith.tasks.supervised.regress import Regress
 from bertsmith.tasks.supervised.task import Task, WholeText, softmax
 from bertsmith.text.counting import CountingTokenizer
 from bertsmith.text.tokenizer import Tokenizer
@@ -67,7 +68,7 @@ class LabelScores(Abstaining):
         return self._task.read(vectors)
 
     def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Any]) -> list[dict[str, Any]]:
-        if self._function is None:
+        if isinstance(self._task, Regress) and self._function is None:
             return [{"label": self.labels[0], "score": self._task.answer(sides, windows, readings)["value"]}]
         logits = scores = self._task.merged_readings(readings, sides)
         if self._function == "softmax":
