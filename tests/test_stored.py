@@ -13,10 +13,12 @@ import pytest
 from safetensors.torch import load_file
 
 import bertsmith
-from bertsmith.store.record import FORMAT_VERSION
+from bertsmith.runtime import native
+from bertsmith.store.migrate import FORMAT_VERSION
 from bertsmith.training.loop import Trainer
 
 STORED = Path(__file__).parent / "stored"
+CURRENT = STORED / f"format-{FORMAT_VERSION}"
 MODELS = sorted(path.parent for path in STORED.glob("format-*/*/bertsmith.json"))
 UNFINISHED = [path for path in MODELS if path.name.startswith("unfinished")]
 FINISHED = [path for path in MODELS if path not in UNFINISHED]
@@ -47,33 +49,33 @@ def run_its_command(folder):
     return getattr(bertsmith, function)(output=folder, **keywords)
 
 
-def assert_matches(answer, recorded):
+def assert_matches(answer, recorded, tolerance):
     """A later release may add keys."""
     if isinstance(recorded, dict):
         for key, value in recorded.items():
-            assert_matches(answer[key], value)
+            assert_matches(answer[key], value, tolerance)
     elif isinstance(recorded, list):
         for item, value in zip(answer, recorded, strict=True):
-            assert_matches(item, value)
+            assert_matches(item, value, tolerance)
     elif isinstance(recorded, float):
-        assert answer == pytest.approx(recorded, rel=1e-5, abs=1e-5)
+        assert answer == pytest.approx(recorded, rel=tolerance, abs=tolerance)
     else:
         assert answer == recorded
 
 
-def assert_answers_as_recorded(model, stored):
+def assert_answers_as_recorded(model, stored, tolerance=1e-5):
     if stored.parent.name == "format-1":  # it has its scores and the start of one vector in `expected.json`
         answer = model.predict(text := "The owl hunts [MASK] in the barn.")
         scores = answer.get("scores") or {guess["token"]: guess["score"] for guess in answer["masks"][0]}
         vector = {str(index): value for index, value in enumerate(model.embed(text))}
-        assert_matches(scores | vector, read(stored.parent / "expected.json")[stored.stem])
+        assert_matches(scores | vector, read(stored.parent / "expected.json")[stored.stem], tolerance)
         return
     for method, arguments, recorded in read(stored.parent / "answers.json")[stored.stem]:
-        assert_matches(getattr(model, method)(*arguments), recorded)
+        assert_matches(getattr(model, method)(*arguments), recorded, tolerance)
 
 
 def test_the_current_format_is_among_them():
-    assert (STORED / f"format-{FORMAT_VERSION}").is_dir()
+    assert CURRENT.is_dir()
 
 
 @each(MODELS)
@@ -94,7 +96,7 @@ def test_the_command_of_a_finished_run_leaves_it_as_it_is(stored, folder, caplog
     try:
         run_its_command(folder)
     except bertsmith.InputError as error:
-        assert stored.parent.name != f"format-{FORMAT_VERSION}" and "overwrite" in str(error)
+        assert stored.parent != CURRENT and "overwrite" in str(error)
     else:
         assert "already holds this run" in caplog.text
     assert contents(folder) == contents(stored)
@@ -117,6 +119,26 @@ def test_an_unfinished_run_goes_on_from_its_step_weights_and_optimizer_state(sto
     state = [name for name in saved if not name.startswith("best/")]
     assert [name for name in state if not resumed[name].equal(saved[name])] == []
 
-    whole = read(stored.with_name(stored.name.removeprefix("unfinished-")) / "bertsmith.json")
-    assert model.run["steps"] == whole["run"]["steps"]
+    unbroken = stored.with_name(stored.name.removeprefix("unfinished-"))
+    assert model.run["steps"] == read(unbroken / "bertsmith.json")["run"]["steps"]
     assert read(folder / "bertsmith.json")["finished"] and not (folder / "checkpoint.safetensors").exists()
+    if stored.parent == CURRENT and native.active():  # PyTorch's own dropout draws other numbers
+        assert_answers_as_recorded(model, unbroken, tolerance=2e-3)  # another processor rounds differently
+
+
+@each([STORED / "format-1-568657c" / f"unfinished-{name}" for name in ("classifier", "student")])
+def test_a_run_whose_split_cannot_be_had_again_goes_on_and_reports_no_score(folder, caplog):
+    with Path("data/rows.csv").open("a", encoding="utf-8") as file:
+        file.write("The bee makes honey.,insect\n")
+    run = run_its_command(folder).run
+    assert f"Resuming after step {STOPPED_AT}" in caplog.text
+    assert (run["metrics"], run["rows"]) == ({}, 0)
+
+
+@each([STORED / "format-1-568657c" / "unfinished-pairs"])
+def test_such_a_run_still_has_a_score_on_its_own_validation_rows(folder, caplog):
+    _, keywords = read(Path("commands.json"))[folder.name]
+    keywords["rows"].append({"text": "The bee makes honey.", "label": "insect", "pair": "barn"})
+    run = bertsmith.finetune(output=folder, **keywords).run
+    assert f"Resuming after step {STOPPED_AT}" in caplog.text
+    assert run["rows"] == len(keywords["valid"]) and "accuracy" in run["metrics"]

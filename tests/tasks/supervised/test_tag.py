@@ -61,7 +61,9 @@ def test_an_invisible_word_or_a_split_one_shifts_no_tag():
     text, annotation = from_tags(["Ann", "\u200b", "7.25", "Oslo"], ["B-P", "O", "O", "B-L"], " ", "I")
     rows, _ = taught(untrained_task("tag", TOKENS, labels=LABELS), text, annotation)
     assert rows == [("ann", "B-P"), ("7", "O"), ("os", "B-L")]
-    rows, _ = taught(untrained_task("tag", TOKENS, labels=LABELS, word_rules=None), text, annotation)
+    rows, _ = taught(
+        untrained_task("tag", TOKENS, labels=LABELS, word_rules={"joins_words": False}), text, annotation
+    )
     assert [token for token, _ in rows] == ["ann", "7", ".", "25", "os"]  # as a model of the first release does
 
 
@@ -71,10 +73,18 @@ def raw_words(rules, text):
     return " ".join(text[start:end] for start, end in window.places)
 
 
-def rules_of(sentence, tags=None):
+def rules_of(sentence, tags=None, rows=10):
+    """Learned from so many rows, which differ in a last word."""
     words = sentence.split()
-    text, annotation = from_tags(words, tags or ["O"] * len(words), " ", "I")
-    return WordRules.learned_from([Example((text,), annotation)])
+    tags = [*(tags or ["O"] * len(words)), "O"]
+    tagged = [from_tags([*words, str(row)], tags, " ", "I") for row in range(rows)]
+    return WordRules.learned_from([Example((text,), annotation) for text, annotation in tagged])
+
+
+def test_the_rules_list_only_words_of_many_rows_and_no_contact_details():
+    sentence = "Acme Inc. +1(555)010 ann@acme!"
+    assert rules_of(sentence, rows=10).whole_words == ["Inc."]
+    assert rules_of(sentence, rows=9).whole_words == []
 
 
 RAW = "R. Lee's @un_x (U.N.) e-mail: Yahoo!, 1,200,so 北-京."
