@@ -33,6 +33,7 @@ from bertsmith.runs.probing import (
     sentence_pooling,
     with_new_head,
 )
+from bertsmith.runs.rehearsal import rehearsal_examples
 from bertsmith.runs.run import EarlierRun
 from bertsmith.runs.sbert_settings import with_inherited_settings
 from bertsmith.runs.start import (
@@ -177,10 +178,11 @@ class FinetuneJob(TaskJob):
 
     def tokenize(self, task: Task, split: Split) -> TokenizedDataset:
         names = name_examples(task) if self.plan.few_rows else []
-        dataset = TokenizedDataset.of(task, [*split.train, *names], task.training_examples)
         if names:
             named = counted(len(set(names)), "label")
             note(f"The names of {named} count as examples, such as {names[0].texts[0]!r}.")
+        rehearsed = rehearsal_examples(task, self.start.model, self._absent_labels, self.hardware)
+        dataset = TokenizedDataset.of(task, [*split.train, *names, *rehearsed], task.training_examples)
         return replace(dataset, rows=len(split.train))
 
     def method(
@@ -223,10 +225,13 @@ class FinetuneJob(TaskJob):
         probe_task = with_new_head(untuned, type(task), settings)
         return Probe.fit(probe_task, split.train, self.plan.few_rows, self.hardware, self.options.seed)
 
+    @cached_property
+    def _absent_labels(self) -> list[str]:
+        """The starting model's labels that the data lacks."""
+        return in_order(set(known_labels(self.head)) - label_counts(self.data).keys())
+
     def _kept_outputs(self) -> list[int]:
-        """Those for the starting model's labels that the data lacks."""
-        present = label_counts(self.data)
-        absent = in_order(set(known_labels(self.head)) - present.keys())
+        absent = self._absent_labels
         if absent:
             note(f"The model keeps {counted(len(absent), 'label')} that the data lacks: {listing(absent)}.")
         names = (known_labels(replace(self.head, labels=[label])) for label in self.head.labels)

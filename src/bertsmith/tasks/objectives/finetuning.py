@@ -17,6 +17,7 @@ from bertsmith.indexing import Ints, runs_within
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.notes import Heartbeat
 from bertsmith.runtime.hardware import Hardware
+from bertsmith.runtime.transfer import to_device
 from bertsmith.task_table import LabelKind
 from bertsmith.tasks.protocol import Loss, Progress, Window, pack_windows, say_remarks
 from bertsmith.tasks.supervised.task import Report, Task, TrainingExample
@@ -147,9 +148,11 @@ class Finetuning:
         return self.task.head.network(batch, rows)
 
     def _summed_loss(self, outputs: Tensor, examples: list[TrainingExample]) -> Tensor:
-        return self.task.loss(self._sparing_kept_outputs(outputs) if self.kept_outputs else outputs, examples)
+        return self.task.loss(
+            self._sparing_kept_outputs(outputs, examples) if self.kept_outputs else outputs, examples
+        )
 
-    def _sparing_kept_outputs(self, logits: Tensor) -> Tensor:
+    def _sparing_kept_outputs(self, logits: Tensor, examples: list[TrainingExample]) -> Tensor:
         """A label with no row would be pushed down at every step, and forgotten. It counts only where it wins."""
         is_kept = torch.zeros(logits.shape[1], dtype=torch.bool, device=logits.device)
         is_kept[list(self.kept_outputs)] = True
@@ -157,7 +160,9 @@ class Finetuning:
             wins = logits > 0
         else:
             wins = logits > logits.masked_fill(is_kept, -torch.inf).amax(1, keepdim=True)
-        return logits.masked_fill(is_kept & ~wins, _NEVER)
+        is_rehearsed = [np.isin(example.target, self.kept_outputs).any() for example in examples]
+        in_full = np.repeat(is_rehearsed, [_output_rows(example.windows) for example in examples])
+        return logits.masked_fill(is_kept & ~wins & ~to_device(in_full, logits.device)[:, None], _NEVER)
 
     def _compared(self, examples: list[TrainingExample]) -> Tensor:
         """Every rank works out the loss on all the vectors, and takes the gradient through its own."""
