@@ -17,7 +17,7 @@ import bertsmith
 from bertsmith.cli.bert_pytorch_commands import bert_parser, bert_vocab_parser
 from bertsmith.cli.main import app
 from bertsmith.serve.app import create_app
-from support.beir import habits_folder
+from support.beir import habits_folder, random_texts
 from support.commands import call, flags
 from support.samples import SPECK, story, write
 from support.tasks import TASKS, as_input, rows_for
@@ -74,19 +74,20 @@ def keys(where, value):
 
 def printed_keys(folder, trained, tuned):
     text = "The owl [MASK] [MASK] in the owl owl."
-    corpus = write(folder / "corpus.txt", "\n\n".join(story(12, seed=1)))
+    corpus = write(folder / "corpus.txt", "\n\n".join(story(3)))
+    valid = write(folder / "valid.txt", "\n".join(random_texts(40)))
     unlabelled = write(
         folder / "texts.txt", "".join(f"{row['text']}\n" for row in rows_for("classify", 60, seed=2))
     )
-    pretrain = ["pretrain", corpus, "-o", folder / "model", "--steps", 1, *flags(SPECK)]
+    pretrain = ["pretrain", corpus, "--steps", 1, "--valid", valid]
     beir = habits_folder(folder / "beir")
     commands = {
         "vocab": ["vocab", corpus, "-o", folder / "vocab"],
         "tokenize": ["tokenize", trained, text],
-        "pretrain": pretrain,
-        "pretrain --prepare-only": [*pretrain, "--prepare-only"],
-        "pretrain --model": ["pretrain", corpus, "-o", folder / "adapted", "--model", trained, "--steps", 1],
-        "evaluate fill": ["evaluate", trained, corpus],
+        "pretrain": [*pretrain, "-o", folder / "model", *flags(SPECK)],
+        "pretrain --prepare-only": [*pretrain, "-o", folder / "model", "--prepare-only"],
+        "pretrain --model": [*pretrain, "-o", folder / "adapted", "--model", trained],
+        "evaluate fill": ["evaluate", trained, valid],
         "convert": ["convert", ROOT / "tests" / "store" / "google_checkpoint", "-o", folder / "converted"],
         "embed": ["embed", trained, text],
         "search": ["search", trained, corpus, text],
@@ -148,4 +149,5 @@ def test_every_name_that_a_manual_has_shown_is_still_there(tmp_path, trained, tu
         shown = words_of_the_manual()
         promised |= {line for line, word in now.items() if shown.issuperset([word, *re.findall(r" \.(\w+)", line)])}
         write(PROMISED, json.dumps(sorted(promised), indent=0) + "\n")
-    assert sorted(promised - now.keys()) == []
+    gone = sorted(promised - now.keys())
+    assert not gone, "Programs rely on these:\n" + "\n".join(gone)

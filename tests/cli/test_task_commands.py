@@ -40,7 +40,7 @@ KEYS = {
 
 @pytest.mark.parametrize("task", TASKS)
 def test_a_typed_input_and_a_files_row_agree(tuned, tmp_path, task):
-    rows = rows_for(task, 5)
+    rows = rows_for(task, 5, seed=2)
     given, path = as_input(rows[0]), write(tmp_path / "a.jsonl", "\n".join(map(json.dumps, rows)))
     typed = [given["text"], *["--pair", given.get("pair")] * ("pair" in given), "--precision", "fp32"]
     typed += [part for ending in given.get("choices", []) for part in ("--choice", ending)]

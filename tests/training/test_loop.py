@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import transformers
@@ -30,8 +31,9 @@ def signalled(self):
 Trainer.step = signalled
 main()
 """
+VALID = str(Path(__file__).parents[2] / "docs" / "dialogue.txt")  # the corpus is too small to hold any out
 # With dropout, so that its random numbers must resume too. An epoch has about five steps.
-OPTIONS = SPECK | {"steps": 12, "recipe": "paper", "lr": 0.01}
+OPTIONS = SPECK | {"steps": 12, "recipe": "paper", "lr": 0.01, "valid": VALID}
 
 
 @pytest.fixture(scope="module")
@@ -254,7 +256,7 @@ def test_without_tensorboard_there_are_no_curves(tmp_path, text, monkeypatch):
 def test_the_run_and_its_schedule_end_with_the_budget(tmp_path, text, monkeypatch, budget, key, low, high):
     # A clock on which every step takes one second.
     monkeypatch.setattr(loop, "perf_counter", iter(range(10**6)).__next__)
-    assert low <= bertsmith.pretrain(text, tmp_path, lr=0.01, **SPECK, **budget).run[key] <= high
+    assert low <= bertsmith.pretrain(text, tmp_path, lr=0.01, valid=VALID, **SPECK, **budget).run[key] <= high
     assert 0 < history(tmp_path)[-1]["lr"] < 0.0005
 
 

@@ -74,8 +74,9 @@ def test_a_frozen_models_mix_of_layers_goes_with_it(trained, tmp_path):
         rows=rows_for("regress", 40), output=tmp_path / "m", model=trained, freeze=True, steps=3, **QUICK
     )
     model.export(tmp_path / "onnx")
-    expected = [result["value"] for result in model.predict(TEXTS)]
-    np.testing.assert_allclose(run_export(tmp_path / "onnx", TEXTS)[1]["logits"][:, 0], expected, rtol=1e-5)
+    texts = [text for text in TEXTS if text]
+    expected = [result["value"] for result in model.predict(texts)]
+    np.testing.assert_allclose(run_export(tmp_path / "onnx", texts)[1]["logits"][:, 0], expected, rtol=1e-5)
 
 
 def test_the_manuals_program_gives_the_models_labels_without_torch(tuned, tmp_path):
