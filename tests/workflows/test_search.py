@@ -349,6 +349,7 @@ def test_mistakes_show_before_any_embedding(encoder, cross_encoder, tuned, tmp_p
         "no text to search": lambda: model.search("owl", ["", " "]),
         "queries are strings": lambda: model.search([None], DOCUMENTS),
         "one is 7": lambda: model.search("owl", ["cat", 7]),
+        "names a file": lambda: model.search("owl", [str(wide)]),
         "There is no file": lambda: model.search("owl", "one text"),
         "Document 1: a document may have": lambda: model.search("owl", ["cat", "a" * 2_000_001]),
         "which column is to be searched": lambda: model.search("owl", wide, header=True),

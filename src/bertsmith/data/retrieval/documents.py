@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.retrieval.fields import FieldReader, row_edges
-from bertsmith.data.retrieval.sources import DocumentSource
+from bertsmith.data.retrieval.sources import DocumentSource, Part
 from bertsmith.data.skipped import note_skipped
 from bertsmith.disk.atomic import write_json
 from bertsmith.disk.cache import cached
@@ -181,9 +181,13 @@ def _stretches(
 
 
 def _in_memory(source: DocumentSource, options: ReadOptions) -> Documents:
+    skipped: Counter[str] = Counter()
+    rows = [document for part in source.parts for document in part.read(skipped)]
+    part = Part(lambda _: iter(rows), fields_at=lambda numbers: (rows[number].fields for number in numbers))
+    source = replace(source, parts=[part])
     file = BytesIO()
     index, edges, summary = _scan(source, options, file)
-    note_skipped(summary["skipped"])
+    note_skipped(skipped + summary["skipped"])
     stretches = _stretches(source, options, edges, summary)
     return Documents(source.name, partial(BytesIO, file.getvalue()), index, summary["fields"], stretches)
 

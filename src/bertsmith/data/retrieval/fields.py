@@ -44,28 +44,26 @@ class FieldReader:
     def read(self, rows: Iterable[int]) -> Iterator[str]:
         """Each row's fields as JSON. `rows` ascend, so that a compressed file is read once."""
         with self.stamp.unchanged() if self.stamp and self.content is None else nullcontext():
-            yield from self._read(rows)
+            for fields in self._read(rows):
+                yield json.dumps(self.part.shared_fields | _as_json(fields), ensure_ascii=False, default=str)
 
-    def _read(self, rows: Iterable[int]) -> Iterator[str]:
+    def _read(self, rows: Iterable[int]) -> Iterator[Fields]:
         part = self.part
         if part.fields_at:
-            yield from map(self._as_line, part.fields_at(rows))
+            yield from part.fields_at(rows)
         elif part.path and part.fields_in and len(self.edges):
             with open_bytes(part.path) if self.content is None else BytesIO(self.content) as file:
                 for row in rows:
                     start, end = self.edges[row : row + 2].tolist()
                     file.seek(start)
                     text = file.read(end - start).decode(self.options.encoding, self.options.encoding_errors)
-                    yield self._as_line(part.fields_in(text.removeprefix("\ufeff")))
+                    yield part.fields_in(text.removeprefix("\ufeff"))
         else:
             yield from (self._all_rows[row] for row in rows)
 
     @cached_property
-    def _all_rows(self) -> list[str]:
-        return [self._as_line(document.fields) for document in self.part.read(Counter())]
-
-    def _as_line(self, fields: Fields) -> str:
-        return json.dumps(self.part.shared_fields | _as_json(fields), ensure_ascii=False, default=str)
+    def _all_rows(self) -> list[Fields]:
+        return [document.fields for document in self.part.read(Counter())]
 
 
 def _as_json(value: Any) -> Any:

@@ -99,8 +99,11 @@ def open_in_memory(given: Any, options: ReadOptions) -> DocumentSource:
         return _open_table(table_in_memory(given), options)
     if all(isinstance(item, str) or not as_text(item) for item in given):  # pandas has NaN for a blank cell
         given = list(map(as_text, given))
-        if given and os.path.isfile(given[0]):
-            warn("A list of strings is searched as texts. To search these files, give each as a pathlib.Path.")
+        if given and all(map(os.path.isfile, given)):
+            raise InputError(
+                "Each of these strings names a file, and a string in a list is never opened. To search the files, "
+                'give each as a pathlib.Path. To search their names, give each as {"text": name}.'
+            )
         return DocumentSource("the given list", [Part(partial(_listed_documents, given))])
     if not any(all(isinstance(item, kind) for item in given) for kind in (Mapping, list | tuple)):
         odd = next(item for item in given if not isinstance(item, str))
