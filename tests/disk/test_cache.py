@@ -115,6 +115,7 @@ def test_clearing_says_what_is_lost_and_deletes_only_our_own(cache, tmp_path):
     shown = call("cache", "--json").json
     assert shown["kinds"] == {"rows": {"entries": 1, "bytes": 6}, "tokens": {"entries": 1, "bytes": 1000}}
     assert (shown["folder"], shown["bytes"], shown["limit"]) == (str(cache), 1006, 20 * 10**9)
+    keep("lexical", "a", filled())
     write(cache / f"documents-{'0' * 16}-{'0' * 32}" / "sizes.json", "{}")  # of an earlier release
     assert "training rows of 1 model is lost" in call("cache", "--clear").out
     assert sorted(filter(os.path.isfile, cache.rglob("*"))) == sorted(theirs)

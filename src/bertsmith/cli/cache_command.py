@@ -32,7 +32,8 @@ def cache(
     entries = stored_entries()
     names = sorted({entry.kind for entry in entries})
     kinds = {kind: _totals([entry for entry in entries if entry.kind == kind]) for kind in names}
-    lost = sum(not entry.rebuildable for entry in removed)
+    # The entries of one model share their key, which ends their names.
+    lost = len({entry.folder.name.rpartition("-")[2] for entry in removed if not entry.rebuildable})
     if json:
         summary = {"folder": str(cache_folder()), "limit": cache_limit(), **_totals(entries), "kinds": kinds}
         print_json(summary | {"removed": _totals(removed) | {"lost": lost}} if clear else summary)

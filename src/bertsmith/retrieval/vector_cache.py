@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from time import monotonic
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -124,14 +123,13 @@ def _append_rows(path: Path, rows: NDArray[np.generic]) -> int:
 def _checksums(rows: NDArray[np.generic]) -> NDArray[np.uint64]:
     """A weighted sum of each row's words, which any flipped bit changes. It is several times as fast as a CRC."""
     words = rows.view("<u8" if rows.shape[1] * rows.itemsize % 8 == 0 else "<u4")
-    sums: Any = np.einsum("ij,j", words, _weights(words.shape[1]))
-    return sums
+    return np.einsum("ij,j", words, _weights(words.shape[1]))
 
 
 @cache
 def _weights(count: int) -> NDArray[np.uint64]:
     """Odd, so that no product loses a bit."""
-    return np.cumprod(np.full(count, 0x9E3779B97F4A7C15, np.uint64))
+    return np.cumprod(np.full(count, 0x9E3779B97F4A7C15, np.uint64), dtype=np.uint64)
 
 
 def _own_sums(records: Records) -> NDArray[np.uint64]:
