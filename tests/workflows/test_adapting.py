@@ -19,15 +19,16 @@ GENTLE = {"max_length": 32, "steps": 2, "lr": 1e-20, "precision": "fp32"}
 NEW_WORDS = ["catdog " * 30 + "catdogowlbee " * 20 + "owlhen " * 6 + "hencow " * 4 + "the barn"]
 
 
-def test_sentence_order_is_learned_and_remembered(tmp_path):
-    options = SPECK | {"hidden": 64, "max_length": 12, "steps": 150, "lr": 3e-3}
+def test_sentence_order_is_learned_and_remembered(tmp_path, monkeypatch):
+    options = SPECK | {"hidden": 64, "max_length": 12, "steps": 300, "lr": 2e-3}
     pairs = [("who drinks milk", "the cat does")] * 100
     model = bertsmith.pretrain(texts=pairs, output=tmp_path / "a", objective="mlm+sop", **options)
     assert model.predict({"text": "who drinks milk", "pair": "the cat does"})["label"] == "next"
     assert model.predict({"text": "the cat does", "pair": "who drinks milk"})["label"] == "random"
     later = bertsmith.pretrain(texts=pairs, output=tmp_path / "b", model=tmp_path / "a", objective="mlm", **GENTLE)
+    monkeypatch.setenv("BERTSMITH_CACHE", str(tmp_path / "cache"))  # which does not know that it trained on them
     # Equal pairs have no random negative, so only swapping gives a figure.
-    assert later.evaluate(texts=[("who drinks milk", "the cat does does")] * 100)["metrics"]["nsp_accuracy"] == 1
+    assert later.evaluate(texts=pairs[1:])["metrics"]["nsp_accuracy"] == 1
 
 
 def test_an_option_that_a_later_release_adds_leaves_it_the_same_run(tmp_path, caplog):

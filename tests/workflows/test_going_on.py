@@ -1,5 +1,8 @@
 """Going on from a fine-tuned model with a file of corrections, and from a run whose file is read otherwise now."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 import bertsmith
@@ -58,3 +61,10 @@ def test_a_run_goes_on_when_a_reader_has_changed(trained, tmp_path, monkeypatch,
     run = bertsmith.finetune(path, tmp_path / "model", **options).run
     assert "Resuming after step 3" in caplog.text and run["steps"] == 6
     assert bool(run["metrics"]) == bool(valid)
+
+
+def test_an_old_unfinished_run_does_not_go_on_with_other_labels(tmp_path):
+    stored = shutil.copytree(Path(__file__).parents[1] / "stored" / "format-1", tmp_path / "stored")
+    options = QUICK | {"model": stored / "pretrained", "steps": 12}
+    with pytest.raises(bertsmith.InputError, match="other labels"):
+        bertsmith.finetune(rows=by_animal(40, 0), output=stored / "unfinished-classifier", **options)

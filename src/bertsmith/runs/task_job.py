@@ -90,6 +90,11 @@ class TaskJob(ABC):
         split = self.split(model, earlier)
         with keeping_notes(quiet=True) if earlier else nullcontext():
             task, new_outputs = self.new_task(model, earlier.settings["length"] if earlier else None)
+        if earlier and new_outputs and len(new_outputs) == len(task.settings.labels):
+            raise InputError(
+                f"{earlier.files.name} holds an unfinished run on other labels. "
+                "Pass --overwrite to replace it, or give -o another folder."
+            )
         dataset = self.tokenize(task, split)
         if not dataset.examples:
             raise InputError("No row has anything to train on. Check --text-column and --max-length.")
