@@ -44,7 +44,7 @@ def test_tokenize(trained):
 def test_predict_gives_a_line_for_each_line_of_a_file(tmp_path, trained):
     path = write(tmp_path / "in.txt", "The bee makes [MASK] in the barn.\n\nThe hen lays [MASK] in the barn.\n")
     results = call("predict", trained, "--input", path, "--json").lines
-    assert [[mask[0]["token"] for mask in result["masks"]] for result in results] == [["honey"], [], ["eggs"]]
+    assert [result["masks"] and result["masks"][0][0]["token"] for result in results] == ["honey", None, "eggs"]
 
 
 def test_predict_shows_the_text_as_typed_but_no_escape_codes(trained):

@@ -24,7 +24,8 @@ from support.samples import SPECK, story, write
 from support.tasks import QUICK, rows_for
 
 TEXTS = ["The owl hunts mice in the barn.", "The cat drinks milk."]
-ROWS = rows_for("classify", 100)
+ROWS = rows_for("classify", 100, seed=2)
+VALID = rows_for("classify", 9, seed=3)
 ONE_STEP = QUICK | {"steps": 1}
 
 # The parent uses its threads first, which is what made a forked child hang.
@@ -74,8 +75,8 @@ def test_a_model_outlives_a_change_of_directory(trained, tmp_path, monkeypatch):
     assert "milk" in model.explain(TEXTS[1])
 
 
-def data_hash(folder, name="data"):
-    return json.loads((folder / "bertsmith.json").read_text(encoding="utf-8"))["hashes"][name]
+def data_hash(folder):
+    return json.loads((folder / "bertsmith.json").read_text(encoding="utf-8"))["hashes"]["data"]
 
 
 @pytest.mark.parametrize(
@@ -92,11 +93,12 @@ def data_hash(folder, name="data"):
 )
 def test_rows_in_memory_go_where_a_file_does(trained, tmp_path, make):
     pd.DataFrame(ROWS).to_csv(tmp_path / "rows.csv", index=False)
-    bertsmith.finetune(tmp_path / "rows.csv", tmp_path / "a", model=trained, valid=ROWS[:9], **ONE_STEP)
-    model = bertsmith.finetune(make(ROWS), tmp_path / "b", model=trained, valid=make(ROWS[:9]), **ONE_STEP)
-    for name in ("data", "valid"):
-        assert data_hash(tmp_path / "b", name) == data_hash(tmp_path / "a", name)
-    assert model.evaluate(make(ROWS)) == model.evaluate(tmp_path / "rows.csv")
+    from_file = bertsmith.finetune(tmp_path / "rows.csv", tmp_path / "a", model=trained, valid=VALID, **ONE_STEP)
+    model = bertsmith.finetune(make(ROWS), tmp_path / "b", model=trained, valid=make(VALID), **ONE_STEP)
+    assert model.run["metrics"] == from_file.run["metrics"]
+    assert model.predict(TEXTS) == from_file.predict(TEXTS)
+    pd.DataFrame(VALID).to_csv(tmp_path / "valid.csv", index=False)
+    assert model.evaluate(make(VALID)) == model.evaluate(tmp_path / "valid.csv")
 
 
 def test_a_frame_gets_one_answer_for_each_row_even_an_empty_one(tuned):
@@ -109,7 +111,7 @@ def test_a_frame_gets_one_answer_for_each_row_even_an_empty_one(tuned):
 def test_a_frame_is_a_corpus_and_a_students_text(tuned, tmp_path):
     frame = pd.DataFrame({"id": range(3), "text": story(3)})
     assert bertsmith.train_vocab(frame).vocab == bertsmith.train_vocab(texts=story(3)).vocab
-    bertsmith.pretrain(frame, tmp_path / "a", valid=frame[:1], steps=1, **SPECK)
+    bertsmith.pretrain(frame, tmp_path / "a", valid=pd.DataFrame({"text": story(1, seed=1)}), steps=1, **SPECK)
     bertsmith.pretrain(texts=story(3), output=tmp_path / "b", steps=1, **SPECK)
     assert data_hash(tmp_path / "a") == data_hash(tmp_path / "b")
     teacher = bertsmith.load(tuned("classify"))
@@ -186,7 +188,7 @@ def test_keys_that_were_not_read_are_named(trained, caplog):
 def test_the_card_names_the_starting_model_the_labels_and_the_rows(trained, tmp_path):
     name = hub("google/bert_uncased_L-2_H-128_A-2")
     for start, on_the_hub in ((name, name), (trained, None)):
-        bertsmith.finetune(ROWS, tmp_path, model=start, valid=ROWS[:9], overwrite=True, **ONE_STEP)
+        bertsmith.finetune(ROWS, tmp_path, model=start, valid=VALID, overwrite=True, **ONE_STEP)
         card = ModelCard.load(tmp_path / "README.md")
         record = json.loads((tmp_path / "bertsmith.json").read_text(encoding="utf-8"))
         assert card.data.base_model == on_the_hub
