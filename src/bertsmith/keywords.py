@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _FLAGS = """
-    add-words batch-tokens cased device dictionary encoding encoding-errors epochs format heads hidden kind
+    add-words balance batch-tokens cased device dictionary encoding encoding-errors epochs format heads hidden kind
     label-column labels layers lr masking max-length min-count min-score model objective positions precision
     preset recipe seed sheet steps task text-column time tokens valid vocab vocab-size
 """

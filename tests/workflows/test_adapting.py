@@ -51,7 +51,7 @@ def test_a_dictionary_turns_whole_words_on_and_a_change_to_it_is_named(tmp_path,
 
 def test_the_loss_before_is_the_starting_models_own_and_a_worse_model_is_not_saved(trained, tmp_path):
     options = GENTLE | {"lr": 0.5}
-    valid = write(tmp_path / "new.txt", "\n\n".join(story(20, seed=1)).replace("in the", "in"))
+    valid = write(tmp_path / "new.txt", "\n\n".join(story(20, seed=1)).replace("in the", "the in"))
     run = bertsmith.pretrain(texts=story(9), output=tmp_path / "out", model=trained, valid=valid, **options).run
     expected = bertsmith.load(trained, precision="fp32").evaluate(valid)["metrics"]
     assert {name: run["metrics_before"][name] for name in expected} == pytest.approx(expected)

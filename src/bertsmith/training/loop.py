@@ -164,7 +164,7 @@ class Trainer:
         training = {"lr": self._lr, "train_loss": fmean(losses)} if losses else {}
         with stopping.held():
             self.metrics = metrics or self.metrics
-            if metrics:
+            if metrics or (training and not self.best):
                 progress.history.append(row | {"train_seconds": progress.seconds} | training | metrics)
                 losses.clear()
             if self.best and not quick:
