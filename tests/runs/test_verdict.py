@@ -50,14 +50,14 @@ def test_a_tagger_is_compared_with_a_look_up_and_its_labels_are_types_of_entity(
     report = {"task": "tag", "rows": 50, "metrics": {"f1": 0.022}, "intervals": {"f1": [0.01, 0.04]}}
     report |= {"baseline": {"name": "no entities", "metrics": {"f1": 0}}, "lexical": {"f1": 0.5}}
     verdict = of_evaluation(report | {"labels": by_label(PER=(9, 10))}, ("f1",), ["O", "B-PER", "B-LOC", "I-LOC"])
-    assert "clearly worse than a look-up" in verdict and verdict.endswith('with the label: "LOC".')
+    assert "clearly worse than a look-up" in verdict and verdict.endswith('no scored row has: "LOC".')
 
 
 def test_labels_that_failed_or_were_never_measured_are_named():
     labels = by_label(yes=(360, 370), rare=(0, 9), poor=(2, 21), guessed=(0, 0))
     verdict = of_finetuned(run_with(labels=labels), HEADLINE, [*labels, "absent"], USUAL)
     assert 'It fails on 2 labels: "poor" (finds 2 of 21), "rare" (finds 0 of 9).' in verdict
-    assert 'with the label: "guessed", "absent".' in verdict and "0.907" not in verdict
+    assert 'no scored row has: "guessed", "absent".' in verdict and "0.907" not in verdict
     many = of_evaluation(run_with(labels=by_label(yes=(1, 1))), HEADLINE, list(map(str, range(100))))
     assert many.endswith('"4" and 95 more.')
 

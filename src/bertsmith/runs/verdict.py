@@ -70,28 +70,29 @@ def _chance_macro_f1(report: Report) -> float:
     return fmean([2 * fraction / (1 + fraction) for fraction in fractions] or [0])  # by giving every label
 
 
-def _baseline(report: Report, headline: tuple[str, ...]) -> tuple[str, Mapping[str, float]]:
-    """The best of them. To beat the others says nothing more, and sounds like praise."""
+def _baselines(report: Report, headline: tuple[str, ...]) -> list[tuple[str, Mapping[str, float]]]:
+    """The best one, and then the lexical one. To beat the others says nothing more, and sounds like praise."""
     name = _lead_metric(report, headline)
-    baselines = []
+    lexical = []
     if report.get("lexical"):
         what = "a look-up of known entities" if lexical_name(report) == "look-up" else "TF-IDF"
         how = " cross-validated on these rows" if "lexical_folds" in report else ""
-        baselines.append((what + how, report["lexical"]))
+        lexical = [(what + how, report["lexical"])]
+    trivial = [(f'the baseline "{shortened(report["baseline"]["name"], 50)}"', report["baseline"]["metrics"])]
     if name == "macro_f1" and "labels" in report:
-        baselines.append(("guessing", {name: _chance_macro_f1(report)}))
-    baselines.append((f'the baseline "{shortened(report["baseline"]["name"], 50)}"', report["baseline"]["metrics"]))
-    return max(baselines, key=lambda baseline: metric(name, headline).gain(baseline[1][name], 0))
+        trivial.append(("guessing", {name: _chance_macro_f1(report)}))
+    best = max(lexical + trivial, key=lambda baseline: metric(name, headline).gain(baseline[1][name], 0))
+    return lexical if best in lexical else [best, *lexical]
 
 
-def _baseline_standing(report: Report, headline: tuple[str, ...]) -> int:
+def _beats_baselines(report: Report, headline: tuple[str, ...]) -> bool:
     name = _lead_metric(report, headline)
-    return _standing(report, name, _baseline(report, headline)[1][name], headline)
+    return all(_standing(report, name, metrics[name], headline) > 0 for _, metrics in _baselines(report, headline))
 
 
 def _comparison(report: Report, headline: tuple[str, ...]) -> str:
     name = _lead_metric(report, headline)
-    rivals = [_baseline(report, headline)]
+    rivals = _baselines(report, headline)
     if "probe" in report and report.get("best_epoch") != 0:
         rivals.append(("a linear probe", report["probe"]))
     if "metrics_before" in report and not report.get("kept_start"):
@@ -129,7 +130,9 @@ def _weak_labels(report: Report, labels: Sequence[str]) -> list[str]:
     if failed:
         sentences.append(f"It fails on {counted(len(failed), 'label')}: {_listed(failed)}.")
     if absent:
-        sentences.append(f"Never measured, for want of a scored row with the label: {_listed(absent)}.")
+        sentences.append(
+            f"It was never measured on {counted(len(absent), 'label')} that no scored row has: {_listed(absent)}."
+        )
     return sentences
 
 
@@ -166,7 +169,7 @@ def of_finetuned(
 
 
 def _advice(run: Report, headline: tuple[str, ...], training: Training) -> str:
-    if "teacher" in run or "metrics_before" in run or _baseline_standing(run, headline) > 0:
+    if "teacher" in run or "metrics_before" in run or _beats_baselines(run, headline):
         return ""
     if training.budget_option and run["epochs"] <= _SHORT_BUDGET * training.default_epochs:
         return f"The run was short: run it again with `--overwrite` and without `{training.budget_option}`."
