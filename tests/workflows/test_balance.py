@@ -31,9 +31,11 @@ def test_the_shift_is_in_the_saved_weights(trained, tmp_path, monkeypatch, path)
     if path == "pairs":
         train, valid = ([row | {"pair": "the barn"} for row in rows] for rows in (train, valid))
     if path == "going on":
-        bertsmith.finetune(rows=train, valid=valid, output=tmp_path / "start", **options)
+        # From a model that is surely worse, so that the run does not keep it.
+        others = rows_for("classify", 60, seed=2)
+        others = [row | {"label": "common" if row["label"] == "鸟" else "rare"} for row in others]
+        bertsmith.finetune(rows=others, output=tmp_path / "start", **options)
         options["model"] = tmp_path / "start"
-        train, valid = skewed(240, seed=2), skewed(240, seed=3)
     owls = [row for row in valid if "owl" in row["text"]]
 
     evened = bertsmith.finetune(rows=train, valid=valid, output=tmp_path / "evened", balance=1, **options)

@@ -60,11 +60,11 @@ def test_a_default_run_is_not_told_to_raise_its_budget(trained, tmp_path, caplog
     assert "outlasted" in caplog.text
 
 
-def test_random_labels_are_not_called_a_success(trained, tmp_path):
+def test_random_labels_get_the_score_and_the_confidence_of_chance(trained, tmp_path):
     random = Random(0)
-    rows = [{"text": " ".join(random.sample(PLACES, 6)), "label": n % 2} for n in range(60)]
+    rows = [{"text": " ".join(random.sample(PLACES, 6)), "label": n % 2} for n in range(200)]
     model = bertsmith.finetune(rows=rows, output=tmp_path, model=trained, precision="fp32")
-    assert "clearly better" not in model.run["verdict"]
+    assert model.run["metrics"]["accuracy"] < 0.62  # 3.4 standard errors over chance
     new_texts = [" ".join(random.sample(PLACES, 6)) for _ in range(40)]
     assert np.mean([answer["score"] for answer in model.predict(new_texts)]) < 0.65
 
