@@ -118,7 +118,9 @@ def test_onnx_gives_their_logits(tmp_path, variant):
 @pytest.mark.parametrize("variant", DISTINCT)
 def test_pretraining_goes_on_and_a_student_opens_there(tmp_path, variant, caplog):
     start = save_reference(random_model(variant, "ForMaskedLM"), tmp_path / "start")
-    run = bertsmith.pretrain(texts=story(9), output=tmp_path / "bert", model=start, steps=25, lr=0.01).run
+    valid = write(tmp_path / "valid.txt", "\n\n".join(text for text in story(40) if "barn" in text))
+    texts = [text for text in story(40) if "barn" not in text]
+    run = bertsmith.pretrain(texts=texts, output=tmp_path / "bert", model=start, valid=valid, steps=25, lr=0.01).run
     assert run["metrics"]["mlm_loss"] < run["metrics_before"]["mlm_loss"] - 0.3
     assert ("has no head for pairs" in caplog.text) == (variant != "ernie")
 
@@ -136,7 +138,7 @@ def test_pretraining_goes_on_and_a_student_opens_there(tmp_path, variant, caplog
     )
 
     frozen = bertsmith.finetune(rows, tmp_path / "frozen", model=start, freeze=True, steps=2, **QUICK)
-    assert frozen.evaluate(rows)["rows"] == 30
+    assert frozen.evaluate(rows_for("classify", 30, seed=2))["rows"] == 30
 
 
 def test_what_a_family_lacks_is_refused_by_name(tmp_path):
@@ -182,7 +184,7 @@ def test_classifier_dropout_is_used_and_kept_with_the_rest_of_the_config(tmp_pat
         random_model("bert", "ForMaskedLM", classifier_dropout=0.5, origin="here"), tmp_path / "a"
     )
     pairs = [row | {"pair": "the"} for row in rows_for("classify", 30)]  # whose head reads the pooler
-    bertsmith.finetune(pairs, tmp_path / "b", model=start, valid=pairs[:1], steps=1, **QUICK)
+    bertsmith.finetune(pairs[1:], tmp_path / "b", model=start, valid=pairs[:1], steps=1, **QUICK)
     config = transformers.AutoConfig.from_pretrained(tmp_path / "b")
     assert (config.classifier_dropout, config.origin) == (0.5, "here")
 
@@ -222,9 +224,10 @@ def test_every_task_trains_answers_and_opens_there(tmp_path, variant):
     start = save_with_byte_tokenizer(variant, tmp_path / "start")
     assert len(bertsmith.load(start).predict("The [MASK] hunts <mask>.")["masks"]) == 2
     for task in TASKS:
-        rows, folder = rows_for(task, 12), tmp_path / task
-        model = bertsmith.finetune(rows, folder, model=start, task=task, valid=rows[:4], steps=1, **QUICK)
-        assert model.evaluate(rows[:4])["metrics"] == pytest.approx(model.run["metrics"], rel=1e-5, abs=0.01)
+        rows, valid, folder = rows_for(task, 12), rows_for(task, 4, seed=1), tmp_path / task
+        model = bertsmith.finetune(rows, folder, model=start, task=task, valid=valid, steps=1, **QUICK)
+        if task != "multilabel":  # whose run scores each row with thresholds from the other rows
+            assert model.evaluate(valid)["metrics"] == pytest.approx(model.run["metrics"], rel=1e-5, abs=0.01)
         assert "Ġ" not in model.explain(as_input(rows[0]))
         vectors = bertsmith.load(folder, precision="int8").embed("The owl."), model.embed("The owl.")
         assert np.corrcoef(*vectors)[0, 1] > 0.99
