@@ -1,12 +1,12 @@
 """Whether a model is any good, in a few plain sentences. They are stored with the model, so they hold no path.
 
 A difference is beyond the noise when the other model's metric lies outside this one's 95% interval.
-Each piece of advice is one that benchmarks/advice.py has measured to help.
+Give no advice that benchmarks/advice.py has not found right nine times in ten.
 """
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 from bertsmith.data.labels.tags import entities_of
 from bertsmith.notes import counted, shortened
@@ -24,16 +24,10 @@ _KEPT_START = "Training did not help, so the saved weights are the starting mode
 _FAILED_RECALL = 0.2
 _NAMED_LABELS = 5
 _POOR_CALIBRATION = 0.1
-_SHORT_BUDGET = 0.25  # of the default one
 
 
-class Training(NamedTuple):
-    """What the advice depends on, beyond the run's report."""
-
-    rows: int
-    layers: int
-    budget_option: str = ""  # such as "--steps", if the user gave a budget
-    default_epochs: float = 0  # what the run would have had without it
+def Training(*_: object) -> None:
+    """Until its caller is gone."""
 
 
 def deciding_metric(report: Report, headline: tuple[str, ...]) -> str:
@@ -83,11 +77,6 @@ def _baselines(report: Report, headline: tuple[str, ...]) -> list[tuple[str, Map
         trivial.append(("guessing", {name: _chance_macro_f1(report)}))
     best = max(lexical + trivial, key=lambda baseline: metric(name, headline).gain(baseline[1][name], 0))
     return lexical if best in lexical else [best, *lexical]
-
-
-def _beats_baselines(report: Report, headline: tuple[str, ...]) -> bool:
-    name = _lead_metric(report, headline)
-    return all(_standing(report, name, metrics[name], headline) > 0 for _, metrics in _baselines(report, headline))
 
 
 def _comparison(report: Report, headline: tuple[str, ...]) -> str:
@@ -155,7 +144,7 @@ def of_evaluation(report: Report, headline: tuple[str, ...], labels: Sequence[st
 
 
 def of_finetuned(
-    run: Report, headline: tuple[str, ...], labels: Sequence[str], training: Training, why_unscored: str = ""
+    run: Report, headline: tuple[str, ...], labels: Sequence[str], _: None = None, why_unscored: str = ""
 ) -> str:
     """For `finetune` and `distill`. `why_unscored` is a sentence, for a run with no metrics."""
     if not run["metrics"]:
@@ -165,15 +154,9 @@ def of_finetuned(
         sentences.insert(0, _KEPT_START)
     elif run.get("best_epoch") == 0:
         sentences.append("Fine-tuning did worse than a linear probe, so this model is the probe.")
-    return " ".join([*sentences, _advice(run, headline, training) or f"Next, run {_EVALUATE}."])
-
-
-def _advice(run: Report, headline: tuple[str, ...], training: Training) -> str:
-    if "teacher" in run or "metrics_before" in run or _beats_baselines(run, headline):
-        return ""
-    if training.budget_option and run["epochs"] <= _SHORT_BUDGET * training.default_epochs:
-        return f"The run was short: run it again with `--overwrite` and without `{training.budget_option}`."
-    return ""
+    if run["epochs"] < 1:
+        sentences.append(f"The budget ended training before one pass over the rows, at epoch {run['epochs']:.2g}.")
+    return " ".join([*sentences, f"Next, run {_EVALUATE}."])
 
 
 def of_masked_words(report: Report) -> str:
