@@ -52,7 +52,8 @@ def test_random_positions_and_too_few_of_either_kind_cannot_be_continued():
 def padded(row, words):
     """The row with that many more tokens in its last text."""
     key = next(key for key in ("context", "pair", "text") if key in row)
-    return row | {key: row[key] + " cat" * words}
+    animal = row[key].split()[1]  # one word for all rows would give them one score, whose correlation is rounding
+    return row | {key: row[key] + f" {animal}" * words}
 
 
 @pytest.fixture
