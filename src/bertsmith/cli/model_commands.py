@@ -10,12 +10,13 @@ from typer import Argument, Option
 
 from bertsmith.cli import options as opt
 from bertsmith.cli.printing import print_info, print_json, print_prediction
-from bertsmith.cli.reports import print_report, scored_on
+from bertsmith.cli.reports import print_report
 from bertsmith.cli.streams import even_if_unread
 from bertsmith.data.options import ReadOptions, reading_arguments
 from bertsmith.disk.paths import list_files
 from bertsmith.nn.config import PRESETS, shaped
 from bertsmith.notes import counted, note
+from bertsmith.report.wording import scored_rows
 
 
 def predict(
@@ -166,7 +167,7 @@ def evaluate(
     if json:
         print_json(result)
     else:
-        print_report(result, f"{model} on {scored_on(result)}:")
+        print_report(result, f"{model} on {scored_rows(result)}:")
 
 
 def info(

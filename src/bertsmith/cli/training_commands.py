@@ -9,11 +9,12 @@ from typer import Argument, Option
 
 from bertsmith.cli import options as opt
 from bertsmith.cli.printing import plain, print_json, print_prediction
-from bertsmith.cli.reports import print_comparison, print_report, scored_on
+from bertsmith.cli.reports import print_comparison, print_report
 from bertsmith.cli.streams import even_if_unread
 from bertsmith.data.options import ReadOptions
 from bertsmith.errors import InputError
 from bertsmith.notes import counted, shortened
+from bertsmith.report.wording import scored_rows
 from bertsmith.results import DryRun
 from bertsmith.task_table import TASKS
 
@@ -255,5 +256,5 @@ def _print_summary(output: str, run: Any) -> None:
     elif "best_epoch" in run and run["metrics"]:
         untrained = "the starting model" if run.get("kept_start") else "the linear probe"
         kept = f"epoch {run['best_epoch']:.3g}" if run["best_epoch"] else untrained
-        lines.append(f"Kept {kept}. On {scored_on(run, 'validation ')}:")
+        lines.append(f"Kept {kept}. On {scored_rows(run, 'validation ')}:")
     (print_comparison if "teacher" in run else print_report)(run, "\n".join(lines))

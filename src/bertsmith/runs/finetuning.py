@@ -14,6 +14,7 @@ from bertsmith.errors import InputError
 from bertsmith.notes import counted, note
 from bertsmith.runs.fair_score import FairRows, Seen, keys_of
 from bertsmith.runs.few_rows import FOLDS, Plan, can_cross_validate, for_few_rows, has_few_rows
+from bertsmith.runs.forgetting import rehearsal_examples
 from bertsmith.runs.judging import CrossValidation, HeldOut
 from bertsmith.runs.labelled_data import (
     check_labels,
@@ -33,7 +34,6 @@ from bertsmith.runs.probing import (
     sentence_pooling,
     with_new_head,
 )
-from bertsmith.runs.rehearsal import rehearsal_examples
 from bertsmith.runs.run import EarlierRun
 from bertsmith.runs.sbert_settings import with_inherited_settings
 from bertsmith.runs.start import (

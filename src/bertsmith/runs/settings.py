@@ -81,9 +81,6 @@ class TrainingOptions:
         given = [flag(name) for name in names if getattr(self, name)]
         return f"Set by {', '.join(given)}." if given else ""
 
-    def budget_option(self) -> str:
-        return next((flag(name) for name in ("time", "tokens", "steps", "epochs") if getattr(self, name)), "")
-
     def given_or(self, name: str, default: Chosen[Value]) -> Chosen[Value]:
         why = self.set_by(name)
         return Chosen(getattr(self, name), why) if why else default

@@ -12,9 +12,9 @@ from bertsmith.report.run_page import SettingRow
 from bertsmith.results import Metrics
 from bertsmith.runs import report_content, verdict
 from bertsmith.runs.fair_score import NO_SCORE, Seen, keys_of
+from bertsmith.runs.forgetting import shrink_update
 from bertsmith.runs.judging import CrossValidation
 from bertsmith.runs.run import EarlierRun, RunState, new_trainer
-from bertsmith.runs.tuning import TuningSettings
 from bertsmith.store.folder import TrainedBert
 from bertsmith.store.head import Head
 from bertsmith.store.record import Record
@@ -96,7 +96,7 @@ class TaskRun:
         kept = self._choose_model() if finished else Kept.TRAINED
         task = objective.task
         is_scored = bool(objective.report.get("metrics"))
-        report = self._split.valid.describe(objective.report) if is_scored else dict(NO_SCORE)
+        report = self._split.valid.describe(objective.report) if is_scored else NO_SCORE | objective.report
 
         # A run of less than an epoch may not have met its longest row. A probe has read them all, and trained none.
         positions = task.model.positions
@@ -116,7 +116,9 @@ class TaskRun:
         results = {"task": task.settings.task, **report, **before, "best_epoch": None}
         if finished:
             results |= self._final_results(kept, report)
-            results["verdict"] = self._verdict(results)
+            results["verdict"] = verdict.of_finetuned(
+                results, task.headline, task.settings.labels, why_unscored=self._split.why_unscored
+            )
             for warning in report.get("warnings", ()):
                 caveat(warning)
         objective.report = report
@@ -127,13 +129,16 @@ class TaskRun:
         """Leaves the model to save, and its report, in the objective."""
         objective, method = self.objective, self._method
         kept = Kept.TRAINED
+        if objective.kept_outputs:
+            shrink_update(objective.task, self._job.start.read_again(), self._split.train, self._job.hardware)
+            objective.report = self._validate()
         if method.judge:
             delivery = method.judge.deliver(objective.task)
             objective.task, objective.report = delivery.task, delivery.report
             kept = Kept.PROBE if delivery.is_probe else kept
         elif changes := method.finish():
             objective.report = self._validate() | changes
-        if not self._before:
+        if not self._before or self.settings.balance:  # a shift that was asked for may cost some score
             return kept
 
         headline = objective.task.headline
@@ -160,18 +165,6 @@ class TaskRun:
             elif split.valid.examples:
                 results["lexical"] = baseline.score(task, split.valid.examples)
         return results | self._job.final_results(task, split.valid, report)
-
-    def _verdict(self, results: Report) -> str:
-        job, task, dataset = self._job, self.objective.task, self.objective.dataset
-        no_budget = replace(job.options, time=None, tokens=None, steps=None, epochs=None)
-        training = verdict.Training(
-            dataset.rows,
-            task.model.network.config.num_hidden_layers,
-            job.options.budget_option(),
-            TuningSettings.derive(no_budget, task, dataset, job.hardware).budget.epochs or 0,
-        )
-        run = results | {"epochs": self.trainer.progress.epochs}
-        return verdict.of_finetuned(run, task.headline, task.settings.labels, training, self._split.why_unscored)
 
     def _rows(self, kept: Kept, length: int) -> list[SettingRow]:
         job, task = self._job, self.objective.task

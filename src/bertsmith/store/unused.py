@@ -51,7 +51,7 @@ def check_vocabulary_size(name: str, tokens: int, table: Tensor, config: Archite
     multiple = min(rows & -rows, max(128, rows // 25))
     if rows - tokens < max(multiple, 16, rows // 400):
         return
-    # The rows of tokens that never occurred stay close together. PubMedBERT has 1,627 of them.
+    # The rows of tokens that never occurred stay close together.
     untrained = 0.7 * _distances(table[:tokens]).median().item()
     if is_json:
         untrained = max(untrained, 1.5 * config.initializer_range * width**0.5)
