@@ -35,9 +35,10 @@ def test_a_label_under_the_min_score_is_null_everywhere(tuned):
 
 
 def test_coverage_is_what_min_score_gives(trained, tmp_path):
-    rows = rows_for("classify", 60)
+    rows = rows_for("classify", 120)
     rows = [row | {"label": "other"} if number % 4 == 0 else row for number, row in enumerate(rows)]
-    model = bertsmith.finetune(rows=rows, output=tmp_path, model=trained, valid=rows, steps=2, precision="fp32")
+    train, rows = rows[:60], rows[60:]
+    model = bertsmith.finetune(rows=train, output=tmp_path, model=trained, valid=rows, steps=2, precision="fp32")
     table = model.evaluate(rows=rows)["coverage"]
     assert len(table) > 1
     for line in table:

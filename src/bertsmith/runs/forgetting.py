@@ -1,7 +1,7 @@
 """Keeping the starting model's labels that the training data lacks.
 
-The data's own labels spread over the texts of the others, and no row shows that loss. So those labels are rehearsed in
-training, and afterwards the weights go back towards the starting model's as far as the rows allow.
+The data's own labels spread over the texts of the others, and no row shows it. So those labels are rehearsed
+in training. Afterwards the weights go back towards the starting model's as far as the rows allow.
 """
 
 import math

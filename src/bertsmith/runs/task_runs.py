@@ -116,8 +116,9 @@ class TaskRun:
         results = {"task": task.settings.task, **report, **before, "best_epoch": None}
         if finished:
             results |= self._final_results(kept, report)
+            run = results | {"epochs": self.trainer.progress.epochs}
             results["verdict"] = verdict.of_finetuned(
-                results, task.headline, task.settings.labels, why_unscored=self._split.why_unscored
+                run, task.headline, task.settings.labels, why_unscored=self._split.why_unscored
             )
             for warning in report.get("warnings", ()):
                 caveat(warning)
