@@ -7,13 +7,12 @@ from rich.cells import cell_len, set_cell_size
 
 from bertsmith.cli.printing import plain
 from bertsmith.notes import counted
-from bertsmith.report.wording import LINEAR_PROBE, lexical_meaning, lexical_name, scored_rows
+from bertsmith.report.wording import LINEAR_PROBE, lexical_meaning, lexical_name
 from bertsmith.tasks.metric_table import metric
 from bertsmith.tasks.metrics import commonest_labels, commonest_mistakes, confused_labels
 
 _WIDEST_MATRIX = 16
 _WIDEST_LABEL = 32
-scored_on = scored_rows
 
 
 def print_report(report: Mapping[str, Any], heading: str) -> None:

@@ -26,10 +26,6 @@ _NAMED_LABELS = 5
 _POOR_CALIBRATION = 0.1
 
 
-def Training(*_: object) -> None:
-    """Until its caller is gone."""
-
-
 def deciding_metric(report: Report, headline: tuple[str, ...]) -> str:
     names = [name.lstrip("-") for name in headline]
     return next((name for name in names if name in report["metrics"]), next(iter(report["metrics"])))
@@ -143,9 +139,7 @@ def of_evaluation(report: Report, headline: tuple[str, ...], labels: Sequence[st
     return " ".join(sentences)
 
 
-def of_finetuned(
-    run: Report, headline: tuple[str, ...], labels: Sequence[str], _: None = None, why_unscored: str = ""
-) -> str:
+def of_finetuned(run: Report, headline: tuple[str, ...], labels: Sequence[str], why_unscored: str = "") -> str:
     """For `finetune` and `distill`. `why_unscored` is a sentence, for a run with no metrics."""
     if not run["metrics"]:
         return _unscored(why_unscored)

@@ -233,7 +233,7 @@ class _Multilabel(_TfIdf):
 
 
 class _Classifier(_Multilabel):
-    def learn(self, inputs: Sparse, labels: Sequence[str]) -> Arrays:
+    def learn(self, inputs: Sparse, labels: Sequence[Any]) -> Arrays:
         return super().learn(inputs, [(label,) for label in labels])
 
     def decode(self, inputs: Sparse) -> Iterator[Answer]:
