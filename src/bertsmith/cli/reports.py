@@ -119,4 +119,4 @@ def _print_table(header: Sequence[Any], rows: Sequence[Sequence[Any]]) -> None:
     first, *widths = (max(map(cell_len, column)) for column in zip(*table, strict=True))
     for name, *cells in table:
         padded = (" " * (width - cell_len(cell)) + cell for cell, width in zip(cells, widths, strict=True))
-        print(f"  {set_cell_size(name, min(first, 2 * _WIDEST_LABEL))}  {'  '.join(padded)}")
+        print(f"  {set_cell_size(name, min(first, 2 * _WIDEST_LABEL))}  {'  '.join(padded)}".rstrip())

@@ -60,7 +60,7 @@ def with_mined_negatives(
 
 
 class Miner:
-    """Adds `wanted[n]` negatives to query n. It never takes a right answer, a near-twin of one, or of the query."""
+    """Adds `wanted[n]` negatives to query n. None is a near-duplicate of a right answer, or of the query."""
 
     def __init__(self, judgements: Judgements, wanted: Sequence[int]) -> None:
         self._judgements = judgements
@@ -150,7 +150,7 @@ class Miner:
     def _say(self, miner: str, also_left_out: str) -> None:
         note(
             f"Mined {counted(self._counts['mined'], 'negative')} with {miner}. "
-            f"Left out as likely right: near-twins of right answers{also_left_out}."
+            f"Left out as likely right: near-duplicates of right answers{also_left_out}."
         )
         if self._counts["short"]:
             warn(f"Too few documents were left for {counted(self._counts['short'], 'query')}, which got fewer.")
