@@ -117,9 +117,6 @@ class Regress(WholeText):
     def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
         return [Claim.whole(self.in_words(answer["value"], sides), lambda other: other["value"], "the value")]
 
-    def error(self, example: Example, answer: dict[str, Any]) -> float:
-        return abs(answer["value"] - example.label)
-
     def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
         truths = [example.label for example in examples]
 
