@@ -173,7 +173,7 @@ class Multilabel(WholeText):
     def _thresholds(self, counts: NDArray[np.int64], true_counts: NDArray[np.int64]) -> NDArray[np.float64]:
         """From each label's counts of scores by level: of all rows, and of those that have the label."""
         thresholds = np.full(len(counts), best_threshold(counts.sum(0), true_counts.sum(0)))
-        for label in np.flatnonzero(true_counts.sum(1) >= _FEWEST_FOR_OWN_THRESHOLD):
+        for label in np.flatnonzero(true_counts.sum(1) >= _FEWEST_FOR_OWN_THRESHOLD).tolist():
             thresholds[label] = best_threshold(counts[label], true_counts[label])
         for label in self._untrained:
             thresholds[label] = self._starting_thresholds[label] if self._starting_thresholds else 0.5
