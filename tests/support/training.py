@@ -6,7 +6,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from bertsmith.runtime import hardware
+from bertsmith.runtime import hardware, native
 from bertsmith.training.loop import Trainer
 
 
@@ -33,10 +33,15 @@ def varied_training(seed, auto_precision):
         # The orders and masks of a run are seeded by a list. A test's own data, seeded by a number, stays as it is.
         return default_rng([seed, *given] if isinstance(given, list) else given)
 
+    def precision(device):
+        # A test that chooses other kernels is about their own precision.
+        return auto_precision if native.active() is kernels else native_precision(device)
+
     with pytest.MonkeyPatch.context() as varied:
         if seed:
             varied.setattr(hardware.Hardware, "seeded", lambda self, given: seeded(self, given ^ seed))
             varied.setattr(np.random, "default_rng", other_rng)
         if auto_precision:
-            varied.setattr(hardware, "_native_precision", lambda device: auto_precision)
+            kernels, native_precision = native.active(), hardware._native_precision
+            varied.setattr(hardware, "_native_precision", precision)
         yield
