@@ -20,7 +20,7 @@ from bertsmith.disk.json_files import read_object
 from bertsmith.disk.paths import hash_values
 from bertsmith.errors import InputError
 from bertsmith.indexing import Ints
-from bertsmith.notes import Heartbeat, status, warn
+from bertsmith.notes import Heartbeat, note, warn
 from bertsmith.text.counting import CountingTokenizer
 from bertsmith.text.sentences import split_sentences
 from bertsmith.text.tokenizer import Tokenizer
@@ -132,7 +132,7 @@ def _read_ahead(batches: Iterator[_Batch]) -> Iterator[_Batch]:
 
 
 def _build(folder: Path, source: Source, tokenizer: Tokenizer) -> None:
-    status(f"Tokenizing {source.name}.")
+    note(f"Tokenizing {source.name}.")
     skipped: Counter[str] = Counter()
     counting = CountingTokenizer(tokenizer)
     layout = _layout(tokenizer)

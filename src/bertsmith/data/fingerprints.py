@@ -6,7 +6,7 @@ from typing import Any
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.retrieval.beir import BeirFolder
 from bertsmith.disk.paths import hash_files, hash_values, list_files
-from bertsmith.notes import keeping_notes
+from bertsmith.notes import quietly
 
 
 def fingerprint(given: Any, options: ReadOptions) -> str | None:
@@ -15,7 +15,7 @@ def fingerprint(given: Any, options: ReadOptions) -> str | None:
     if not (isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths)):
         return None
     beir = BeirFolder.find(paths)
-    with keeping_notes(quiet=True):  # the reader has said what it skipped
+    with quietly():  # the reader has said what it skipped
         files = list_files(beir.folder if beir else paths)
     # A folder's name may be its files' label.
     root = os.path.commonpath([path.absolute().parent for path in files])

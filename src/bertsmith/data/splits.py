@@ -11,7 +11,7 @@ from bertsmith.data.frames import files_or_rows
 from bertsmith.data.retrieval.beir import BeirFolder
 from bertsmith.disk.lines import content_suffix
 from bertsmith.disk.paths import user_path
-from bertsmith.notes import keeping_notes, note
+from bertsmith.notes import note, quietly
 
 TRAIN, VALID, TEST = "train", "valid", "test"
 # In this order, so that `train_and_dev` trains. CoNLL's `testa` is its development set.
@@ -29,7 +29,7 @@ def training_and_validation(data: Any, valid: Any) -> tuple[Any, Any]:
     paths, _ = files_or_rows(data)
     if not paths or BeirFolder.find(paths):
         return data, valid
-    with keeping_notes(quiet=True):  # the reader lists them again
+    with quietly():  # the reader lists them again
         splits = _by_split(data_files(paths))
     if not (splits[VALID] or splits[TEST]):
         return data, valid

@@ -22,7 +22,7 @@ from platformdirs import user_cache_path
 from bertsmith.disk.atomic import PARTIAL_SUFFIX
 from bertsmith.disk.paths import hash_values
 from bertsmith.errors import InputError
-from bertsmith.notes import status
+from bertsmith.notes import note
 
 if sys.platform != "win32":
     import fcntl
@@ -217,7 +217,7 @@ def locked(folder: Path) -> Iterator[None]:
         try:
             lock.acquire(blocking=False)
         except Timeout:
-            status("Waiting for another process that is writing the same entry of the cache.")
+            note("Waiting for another process that is writing the same entry of the cache.")
             lock.acquire()
         yield
     except OSError as error:

@@ -20,7 +20,7 @@ from bertsmith.disk.paths import hash_values
 from bertsmith.disk.stamps import Stamp
 from bertsmith.errors import InputError
 from bertsmith.indexing import Ints, ranks_within
-from bertsmith.notes import counted, status
+from bertsmith.notes import counted, note
 from bertsmith.retrieval.nearest import BLOCK_WINDOWS, Block, Floats
 
 _TEXTS, _VECTORS = "texts", "vectors"
@@ -77,7 +77,7 @@ def _add(entry: Entry, kind: str, width: int, documents: Documents, missing: Int
         return
     known = len(np.unique(documents.digests)) - len(missing)
     embedded = embed(documents.texts(missing))
-    status(f"Embedding {counted(len(missing), 'document')}{f'; the cache has {known:,} more' if known else ''}.")
+    note(f"Embedding {counted(len(missing), 'document')}{f'; the cache has {known:,} more' if known else ''}.")
     for batch in _in_batches(embedded):
         numbers, missing = missing[: len(batch)], missing[len(batch) :]
         _append(entry, documents.digests[numbers], Block.of(batch))

@@ -12,7 +12,7 @@ from bertsmith.errors import InputError
 from bertsmith.inference.engine import Engine
 from bertsmith.inference.optimize import optimize_for_inference
 from bertsmith.nn.parameters import describe_shape
-from bertsmith.notes import counted, note, status
+from bertsmith.notes import counted, note
 from bertsmith.runs.fair_score import FairRows, Seen, keys_of
 from bertsmith.runs.run import EarlierRun
 from bertsmith.runs.task_job import ALL_SEEN, TOO_FEW, Method, Split, TaskJob
@@ -151,7 +151,7 @@ class DistillJob(TaskJob):
         return lexical.load(task, entry) if entry and self.is_scored_on_labels else None
 
     def final_results(self, task: Task, valid: FairRows, report: Report) -> Report:
-        status("Scoring the teacher, and timing both models." if valid.examples else "Timing both models.")
+        note("Scoring the teacher, and timing both models." if valid.examples else "Timing both models.")
         models = {"teacher": self._teacher, "student": optimize_for_inference(task.model, self.hardware)}
         metrics = {"teacher": {}, "student": report["metrics"]}
         if valid.examples:

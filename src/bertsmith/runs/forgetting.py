@@ -14,7 +14,7 @@ import torch
 from bertsmith.data.labels.examples import Example
 from bertsmith.data.labels.values import label_key
 from bertsmith.inference.engine import Engine
-from bertsmith.notes import keeping_notes
+from bertsmith.notes import quietly
 from bertsmith.runs.probing import name_examples
 from bertsmith.runs.start import inherit_head
 from bertsmith.runtime.hardware import CPU, Hardware
@@ -74,7 +74,7 @@ def shrink_update(task: Task, start: TrainedBert, examples: Sequence[Example], h
         metrics = task.evaluate(sample, Engine(task.model, hardware, None).ask)["metrics"]
         return next(metrics[name] for name in _METRICS if name in metrics)
 
-    with keeping_notes(quiet=True), CPU.seeded(0):
+    with quietly(), CPU.seeded(0):
         head = Head.new(start.network.bert, task.settings)
         head.network.set_output_layer(trained["head.weight"], trained["head.bias"])  # for the new labels
         inherit_head(head, start)

@@ -11,7 +11,7 @@ import numpy as np
 from bertsmith.data.labels.examples import Example
 from bertsmith.inference.engine import Engine
 from bertsmith.nn.bert import PretrainingBert
-from bertsmith.notes import status
+from bertsmith.notes import note
 from bertsmith.runs.probing import (
     MOST_JUDGED_ROWS,
     Delivery,
@@ -75,7 +75,7 @@ class CrossValidation:
         by_fold = []
         for done, fold in enumerate(self.folds):
             left = f", {clock((perf_counter() - started) * (len(self.folds) / done - 1))} left" if done else ""
-            status(f"Cross-validating: fold {done + 1} of {len(self.folds)}{left}.")
+            note(f"Cross-validating: fold {done + 1} of {len(self.folds)}{left}.")
             by_fold.append(self._answers_to(fold, deepcopy(start)))
         self._probe_logits, self._logits = map(Readings.joined, zip(*by_fold, strict=True))
         task = self.probe.task

@@ -10,7 +10,7 @@ import numpy as np
 from bertsmith.corpus.split import twin_key
 from bertsmith.data.retrieval.judgements import Judgements, Query
 from bertsmith.inference.searching import Indexer
-from bertsmith.notes import counted, note, status, warn
+from bertsmith.notes import counted, note, warn
 from bertsmith.retrieval.bm25 import bm25_rankings
 from bertsmith.retrieval.nearest import nearest, window_scores
 from bertsmith.runtime.hardware import Hardware
@@ -80,13 +80,13 @@ class Miner:
         self._counts: Counter[str] = Counter()
 
     def by_model(self, model: TrainedBert, hardware: Hardware) -> Judgements:
-        status(f"Mining negatives with {model.name}.")
+        note(f"Mining negatives with {model.name}.")
         mined = self._with_negatives(self._model_candidates(model, hardware))
         self._say(model.name, ", and whatever scored about as high as one, or higher")
         return mined
 
     def by_bm25(self, seed: int) -> Judgements:
-        status("Mining negatives with BM25.")
+        note("Mining negatives with BM25.")
         mined = self._with_negatives(self._bm25_candidates(seed))
         self._say("BM25, and a third of them at random", "")
         return mined

@@ -17,7 +17,7 @@ from bertsmith.data.sources import Source
 from bertsmith.disk.paths import hash_values
 from bertsmith.indexing import Ints
 from bertsmith.nn.start.further_positions import can_continue_positions, continue_positions
-from bertsmith.notes import caveat, counted, keeping_notes, note, shortened, status, warn
+from bertsmith.notes import counted, note, quietly, shortened, warn
 from bertsmith.report.run_page import SettingRow
 from bertsmith.results import CorpusSize
 from bertsmith.runs import report_content, verdict
@@ -131,8 +131,8 @@ class PretrainJob:
             start_new_heads(start, options, settings, counts)
         start.network.bert.embeddings.train_positions(not start.sinusoidal)
         shape = report_content.shape_in_words(start)
-        status(f"The model has {shape}, with {len(tokenizer):,} tokens in its vocabulary.")
-        status(f"Training on {hardware} for {settings.budget}: {settings}.")
+        note(f"The model has {shape}, with {len(tokenizer):,} tokens in its vocabulary.")
+        note(f"Training on {hardware} for {settings.budget}: {settings}.")
 
         sampling = Sampling(
             settings.max_length, settings.next_sentence, settings.short_share, settings.sentence_order
@@ -269,10 +269,10 @@ class PretrainRun:
         train = self._split.train
         self._job.seen.plus_text(train if self._split_hash else CorpusPart.whole(train.corpus)).remember_for(record)
         if MASKED_WORD in self.objective.start.heads and self.objective.valid and not self.trainer.progress.steps:
-            status("Scoring the model as it is.")
+            note("Scoring the model as it is.")
             metrics = self.objective.score_start()
             self.trainer.progress.history.append({"step": 0} | metrics)
-            status(f"Before training: {describe_pretraining(metrics)}.")
+            note(f"Before training: {describe_pretraining(metrics)}.")
 
     def state(self, finished: bool) -> RunState:
         objective, progress = self.objective, self.trainer.progress
@@ -309,7 +309,7 @@ class PretrainRun:
             trained.sentence_order,
         ):
             return None
-        with keeping_notes(quiet=True):
+        with quietly():
             start = job.with_added_words(start)
         start.network.to(job.hardware.device)
         return start
@@ -328,4 +328,4 @@ class PretrainRun:
                 f"by trimming pairs to length {self.settings.max_length}. A larger --max-length keeps more."
             )
         if self.settings.next_sentence and not progress.tallies["pairs"]:
-            caveat("The text gave no true and false pairs to compare, so only masked words were trained.")
+            warn("The text gave no true and false pairs to compare, so only masked words were trained.")

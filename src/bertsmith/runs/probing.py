@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bertsmith.data.labels.examples import Example
 from bertsmith.errors import InputError
-from bertsmith.notes import caveat, counted, note, status
+from bertsmith.notes import counted, note, warn
 from bertsmith.report.page import number
 from bertsmith.runs.tuning import TuningSettings
 from bertsmith.runs.verdict import deciding_metric
@@ -117,7 +117,7 @@ class Probe:
         rows = list(tokenized(task, examples)) if whole else _sample(task, examples, seed)
         if len(rows) < len(examples):
             note(f"The linear probe learns from a sample of {counted(len(rows), 'training row')}.")
-        status("Fitting a linear probe on the frozen encoder.")
+        note("Fitting a linear probe on the frozen encoder.")
         vectors = read_vectors(task, [*rows, *tokenized(task, name_examples(task))], hardware)
         return Probe(task, vectors, fit_probe(task, vectors), label_counts(task, examples))
 
@@ -221,7 +221,7 @@ def deliver(
     is_probe = bool(probe.counts.all()) and metric(name, task.headline).gain(frozen_value, tuned_value) > noise
     chosen = frozen if is_probe else tuned
     if is_probe:
-        caveat(
+        warn(
             f"Fine-tuning reached {number(tuned_value)} in {metric(name).title}, and a linear probe on the "
             f"frozen encoder {number(frozen_value)}. So the saved model is the probe."
         )

@@ -16,7 +16,7 @@ from bertsmith.disk.paths import AnyPath, user_path
 from bertsmith.errors import InputError
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.task_bert import TaskBert
-from bertsmith.notes import keeping_notes, status, warn
+from bertsmith.notes import note, warn
 from bertsmith.report.run_page import ReportContent, run_page
 from bertsmith.runs import verdict
 from bertsmith.runs.settings import RunSettings, flag
@@ -115,7 +115,6 @@ def train(
     with (
         torch.inference_mode(False),
         hardware.within_memory(remedy),
-        keeping_notes(),
         _shared(output, ranks, replaces_any_model, [model, vocab]) as out,
     ):
         job = read_job()
@@ -134,7 +133,7 @@ def train(
             run = job.set_up(EarlierRun(ModelFiles.locate(out.working.folder), earlier))
             out.working.continues_previous = True
             run.trainer.restore(out.working.folder, run.has_same_data)
-            status(f"Resuming after step {run.trainer.progress.steps:,}.")
+            note(f"Resuming after step {run.trainer.progress.steps:,}.")
         else:
             run = job.set_up()
         if ranks.leads:
@@ -142,7 +141,7 @@ def train(
             run.begin(asked)
         run.trainer.run(partial(_save, out, asked, run), out.working.folder, _how_to_resume(out))
         if ranks.leads:
-            status(f"The run's report is {out.folder / REPORT_FILE}.")
+            note(f"The run's report is {out.folder / REPORT_FILE}.")
         return ModelFiles.locate(out.folder)
 
 

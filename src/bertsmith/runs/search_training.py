@@ -16,7 +16,7 @@ from bertsmith.data.retrieval.judgements import Judgements
 from bertsmith.disk.paths import AnyPath, hash_values
 from bertsmith.errors import InputError
 from bertsmith.inference.searching import Indexer
-from bertsmith.notes import counted, keeping_notes, note
+from bertsmith.notes import counted, note, quietly
 from bertsmith.runs.fair_score import FairRows, Seen, keys_of, queries_of
 from bertsmith.runs.negatives import with_mined_negatives
 from bertsmith.runs.run import EarlierRun
@@ -194,7 +194,7 @@ def _score_encoder(test: RankingTest, indexer: Indexer) -> Report:
     encoder = SearchEncoder(indexer.engine.model)
     blocks = None
     if not test.judgements.from_pairs:
-        with keeping_notes(quiet=True):
+        with quietly():
             blocks = indexer.index(test.judgements.documents, encoder).blocks()
     return test.of_encoder(encoder, indexer.engine.ask, blocks)
 

@@ -10,7 +10,7 @@ from bertsmith.data.labels.values import label_key
 from bertsmith.disk.model_files import ModelFiles
 from bertsmith.disk.paths import AnyPath, hash_files
 from bertsmith.errors import check_range
-from bertsmith.notes import keeping_notes, note
+from bertsmith.notes import note, quietly
 from bertsmith.runs.labelled_data import known_labels, listing
 from bertsmith.runs.settings import SHORTEST_PAIR
 from bertsmith.runs.tuning import TuningOptions
@@ -45,7 +45,7 @@ class StartingModel:
         return hash_files(weight_files(self.files))
 
     def read_again(self) -> TrainedBert:
-        with keeping_notes(quiet=True):  # they were said when it was first read
+        with quietly():  # they were said when it was first read
             return self._read()
 
     def _read(self) -> TrainedBert:

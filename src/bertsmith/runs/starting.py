@@ -18,7 +18,7 @@ from bertsmith.nn.start.dimensions import Dimensions
 from bertsmith.nn.start.embeddings import start_at_token_frequency, start_with_word_vectors
 from bertsmith.nn.start.matching import start_matching
 from bertsmith.nn.start.neighbours import start_reading_neighbours, start_with_sinusoids, start_with_waves
-from bertsmith.notes import status, warn
+from bertsmith.notes import note, warn
 from bertsmith.report.run_page import SettingRow
 from bertsmith.runs.recipes import RECIPES, PretrainOptions, PretrainSettings
 from bertsmith.runs.sizing import Workload
@@ -52,7 +52,7 @@ def best_config(options: PretrainOptions, tokenizer: Tokenizer, workload: Worklo
             break
     tokens = float(f"{workload.tokens(config):.1g}")
     choice = f"--preset {preset} with {heads} heads" if heads else f"--preset {preset}"
-    status(
+    note(
         f"Chose {choice}, which suits this budget, corpus and hardware: "
         f"it will train on about {tokens:,.0f} tokens."
     )
@@ -69,7 +69,7 @@ def new_model(
         if sinusoidal:
             start_with_sinusoids(network.bert)
         if head_start:
-            status("Counting which tokens stand together, for the starting weights.")
+            note("Counting which tokens stand together, for the starting weights.")
             dimensions = Dimensions(config, sinusoidal)
             forms = WordForms.of(tokenizer, texts_of(source, Counter()))
             vectors = word_vectors(text, forms, dimensions.word_width, options.seed)

@@ -16,7 +16,7 @@ from bertsmith.data.retrieval.judgements import Judgements
 from bertsmith.disk.paths import hash_values
 from bertsmith.errors import InputError
 from bertsmith.inference.engine import Engine
-from bertsmith.notes import counted, keeping_notes, note, status
+from bertsmith.notes import counted, note, quietly
 from bertsmith.runs.fair_score import FairRows, Seen, keys_of
 from bertsmith.runs.judging import CrossValidation, HeldOut
 from bertsmith.runs.run import SPLIT_LOST, EarlierRun, check_ranks_agree
@@ -88,7 +88,7 @@ class TaskJob(ABC):
         if not self.options.freeze:
             check_memory(model.network.config, 0, self.hardware)
         split = self.split(model, earlier)
-        with keeping_notes(quiet=True) if earlier else nullcontext():
+        with quietly() if earlier else nullcontext():
             task, new_outputs = self.new_task(model, earlier.settings["length"] if earlier else None)
         if earlier and new_outputs and len(new_outputs) == len(task.settings.labels):
             raise InputError(
@@ -116,7 +116,7 @@ class TaskJob(ABC):
         method = self.method(task, dataset, new_outputs, split, earlier)
         if model.sinusoidal:
             task.model.network.bert.embeddings.train_positions(False)
-        status(f"{self.activity} {method.settings.describe(dataset, task, self.hardware)}")
+        note(f"{self.activity} {method.settings.describe(dataset, task, self.hardware)}")
         return TaskRun(self, task, dataset, split, method, self.seen.plus(trained), split_hash, earlier)
 
     @property

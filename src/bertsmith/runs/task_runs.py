@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from bertsmith.disk.cache import keep
 from bertsmith.errors import InputError
-from bertsmith.notes import caveat, counted, keeping_notes, status
+from bertsmith.notes import counted, note, quietly, warn
 from bertsmith.report.run_page import SettingRow
 from bertsmith.results import Metrics
 from bertsmith.runs import report_content, verdict
@@ -70,14 +70,14 @@ class TaskRun:
         self._run_id = record.run_id
         self._seen.remember_for(record)
         if self._best and self._before is None and (untrained := self._untrained(self._job.start.model)):
-            status(f"Scoring {untrained.model.name} before training.")
-            with keeping_notes(quiet=True):  # validation says the same of these rows
+            note(f"Scoring {untrained.model.name} before training.")
+            with quietly():  # validation says the same of these rows
                 self._before = self._job.score(untrained, self._split.valid)["metrics"]
         if self._best and self._method.stays_near_start:
             self._best.start = self._before
 
     def _untrained(self, start: TrainedBert) -> Task | None:
-        with keeping_notes(quiet=True):
+        with quietly():
             task = self._job.untrained(start, self.objective.task.settings.length)
         if task:
             task.head.network.to(self._job.hardware.device).eval()
@@ -121,7 +121,7 @@ class TaskRun:
                 run, task.headline, task.settings.labels, why_unscored=self._split.why_unscored
             )
             for warning in report.get("warnings", ()):
-                caveat(warning)
+                warn(warning)
         objective.report = report
         content = report_content.of_finetuning(objective, self._rows(kept, length))
         return RunState(replace(task.model, positions=positions, head=head), settings, results, content)

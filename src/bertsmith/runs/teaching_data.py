@@ -18,7 +18,7 @@ from bertsmith.data.preview import show_examples
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.sources import Paths, Texts, listed
 from bertsmith.errors import InputError
-from bertsmith.notes import keeping_notes, note, warn
+from bertsmith.notes import note, quietly, warn
 from bertsmith.runs.labelled_data import (
     check_labels,
     label_counts,
@@ -109,7 +109,7 @@ class TeachingReader:
     def _file(self, source: Any) -> tuple[Dataset | None, list[Example]]:
         """The labelled rows of a file or a data frame, and its others."""
         read = read_inputs if isinstance(source, Path) else read_frame_inputs
-        with keeping_notes(quiet=True):  # if it has labels, their reader says how it was read
+        with quietly():  # if it has labels, their reader says how it was read
             file = read(source, self.reading, self.head.expected)
         path = file.path
         data = None

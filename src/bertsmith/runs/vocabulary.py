@@ -8,7 +8,7 @@ from bertsmith.data.sources import Source
 from bertsmith.disk.cache import cached
 from bertsmith.disk.paths import hash_values
 from bertsmith.errors import check_range
-from bertsmith.notes import status
+from bertsmith.notes import note
 from bertsmith.text.learning import MOST_TOKENS, learn_vocabulary
 from bertsmith.text.vocabulary import Vocabulary
 from bertsmith.text.vocabulary_files import read_token_lines, write_token_lines
@@ -35,7 +35,7 @@ def learn_from(
 ) -> Vocabulary:
     if size is not None:
         check_range("--vocab-size", size, _SMALLEST, MOST_TOKENS)
-    status(f"Learning a vocabulary from {source.name}.")
+    note(f"Learning a vocabulary from {source.name}.")
     return learn_vocabulary(texts_of(source, skipped), source.name, kind, size, cased, min_count)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from bertsmith.corpus.split import fold_rows, twin_key
 from bertsmith.data.labels.examples import Example
-from bertsmith.notes import status
+from bertsmith.notes import note
 from bertsmith.task_table import LabelKind
 from bertsmith.tasks.probe import Readings, fit_probe
 from bertsmith.tasks.supervised.task import Task, softmax
@@ -36,7 +36,7 @@ def opinions(task: Task, vectors: Readings, rows: int) -> list[Opinion]:
     found = [Opinion(example.label, 0.0) for example in examples]
     # Most of a tagger's rows have some word in doubt, so a second round would leave out too much.
     for number in range(1, 2 if task.settings.spec.label is LabelKind.ENTITIES else 3):
-        status(f"Answering each row from the others, round {number}.")
+        note(f"Answering each row from the others, round {number}.")
         doubted = {row for row, opinion in enumerate(found) if opinion.score >= _SURELY_WRONG}
         for fold in folds:
             left_out = doubted.union(fold)

@@ -11,7 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from bertsmith.notes import logger, status
+from bertsmith.notes import logger, note
 from bertsmith.tasks.protocol import Progress
 from bertsmith.training.budget import clock
 
@@ -100,7 +100,7 @@ class Display:
     def validated(self, metrics: str) -> None:
         self._metrics = metrics
         if not self._bar:
-            status(f"{self._summary}: {self._metrics}")
+            note(f"{self._summary}: {self._metrics}")
 
     def _close_bar(self) -> None:
         bar = self._bar

@@ -11,7 +11,7 @@ from time import perf_counter
 import torch
 from torch import nn
 
-from bertsmith.notes import caveat, counted, warn
+from bertsmith.notes import counted, warn
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.tasks.protocol import Objective, Progress, Step
 from bertsmith.training.best import Best
@@ -107,7 +107,7 @@ class Trainer:
                     self._dismiss(stopping.received)
                 raise
             if self.progress.steps < (warmup := self.schedule.fewest_warmup_steps):
-                caveat(f"The warm-up takes {warmup} steps, and outlasted the run. Raise its budget.")
+                warn(f"The warm-up takes {warmup} steps, and outlasted the run. Raise its budget.")
             with stopping.held():
                 curves.draw(self.progress.history)
                 curves.close()  # the last save may remove their folder

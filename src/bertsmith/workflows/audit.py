@@ -19,7 +19,7 @@ from bertsmith.disk.paths import AnyPath, user_path
 from bertsmith.errors import InputError, check_choice
 from bertsmith.inference.engine import SMALLER_MODEL
 from bertsmith.inference.optimize import optimize_for_inference
-from bertsmith.notes import counted, note, status, warn
+from bertsmith.notes import counted, note, warn
 from bertsmith.results import SuspectRow
 from bertsmith.runs.fair_score import Seen
 from bertsmith.runs.labelled_data import say_labels
@@ -108,7 +108,7 @@ def audit(
     with torch.inference_mode(False), hardware.within_memory(SMALLER_MODEL):
         probed = _task_for(dataset, StartingModel.at(files_of(model)), hardware)
         tokenized_rows = _within_limit(probed, [*dataset.examples, *name_examples(probed)], dataset.name)
-        status(f"Encoding {counted(len(dataset.examples), 'row')}.")
+        note(f"Encoding {counted(len(dataset.examples), 'row')}.")
         found = opinions(probed, read_vectors(probed, tokenized_rows, hardware), len(dataset.examples))
     suspects = _suspects(probed, dataset, found)
     _say_what_was_found(len(suspects), len(dataset.examples))

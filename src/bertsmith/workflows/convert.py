@@ -6,7 +6,7 @@ from pathlib import Path
 from bertsmith.disk.foreign_checkpoints import TENSORFLOW, Checkpoint, find_checkpoints
 from bertsmith.disk.paths import AnyPath, user_path
 from bertsmith.errors import InputError
-from bertsmith.notes import status, warn
+from bertsmith.notes import note, warn
 from bertsmith.results import Conversion
 from bertsmith.store.config import family_of, write_config
 from bertsmith.store.originals.bert_pytorch import read_bert_pytorch_checkpoint
@@ -42,7 +42,7 @@ def convert(checkpoint: AnyPath, output: AnyPath, *, vocab: AnyPath | None = Non
     with claim_output(output, starts_from=[vocab]) as out:
         if out.previous and out.previous.command != "convert":
             raise InputError(f"{out.folder} holds a {out.previous.kind}. Give -o a new folder.")
-        status(f"Reading {found.path}.")
+        note(f"Reading {found.path}.")
         read = read_google_checkpoint if found.tool == TENSORFLOW else read_bert_pytorch_checkpoint
         original = read(found.path, vocabulary)
         if not all(map(is_finite, original.tensors.values())):

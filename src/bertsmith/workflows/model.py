@@ -23,7 +23,7 @@ from bertsmith.disk.paths import AnyPath
 from bertsmith.disk.stamps import Stamp
 from bertsmith.errors import InputError
 from bertsmith.nn.parameters import describe_shape
-from bertsmith.notes import keeping_notes, warn
+from bertsmith.notes import quietly, warn
 from bertsmith.report.page import Page
 from bertsmith.results import Evaluation, Export, Info, Prediction, Rank
 from bertsmith.runtime.hardware import Hardware
@@ -364,7 +364,7 @@ def _reopen(files: ModelFiles, stamps: tuple[Stamp, ...], device: str, precision
 @lru_cache(maxsize=2)
 def _load_once(files: ModelFiles, stamps: tuple[Stamp, ...], device: str, precision: str) -> Model:
     """`stamps` is part of the cache's key, so that a folder which has been trained again is read again."""
-    with keeping_notes(quiet=True):
+    with quietly():
         return Model(files, Hardware.choose(device, precision))
 
 

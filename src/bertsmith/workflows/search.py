@@ -22,7 +22,7 @@ from bertsmith.errors import InputError, check_range
 from bertsmith.indexing import Ints
 from bertsmith.inference.engine import Engine
 from bertsmith.inference.searching import reasons_of
-from bertsmith.notes import counted, keeping_notes, note, warn
+from bertsmith.notes import counted, note, quietly, warn
 from bertsmith.results import Hit, Rank, SearchResult
 from bertsmith.retrieval.nearest import Floats, Ranking, nearest, window_scores
 from bertsmith.retrieval.vector_cache import VectorIndex
@@ -192,7 +192,7 @@ def search_encoder(model: LoadedModel, options: TextOptions) -> SearchEncoder:
 def searcher_for(model: LoadedModel, documents: Any, reading: ReadOptions, options: TextOptions) -> Searcher:
     """The model keeps its last one, so that a further search of the same documents reads and hashes nothing."""
     if paths := as_paths(documents):
-        with keeping_notes(quiet=True):
+        with quietly():
             contents: Any = list_files(paths)
     elif is_frame(documents):
         contents = object()  # there is no quick way to tell whether it has changed

@@ -11,7 +11,7 @@ from bertsmith.data.tables.column_names import header_key, names_positives
 from bertsmith.data.tables.roles import ColumnSchema, find_roles
 from bertsmith.data.tables.table import Table
 from bertsmith.errors import InputError
-from bertsmith.notes import keeping_notes
+from bertsmith.notes import quietly
 
 # With fewer distinct second texts than this share, they may be the classes of the first.
 _DISTINCT_SHARE = 0.8
@@ -21,7 +21,7 @@ def holds_queries_and_documents(data: Any, rows: Any, options: ReadOptions) -> b
     """Whether these are pairs or triples with no label, by their first rows. Neither may be an iterator."""
     if options.label_column or options.labels or (data is None) == (rows is None):
         return False
-    with keeping_notes(quiet=True):
+    with quietly():
         try:
             table = _first_table(data, rows, options)
             if table is None or not table.sample:
