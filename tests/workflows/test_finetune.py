@@ -94,12 +94,12 @@ def test_a_clue_at_the_end_of_a_long_text_is_learned(trained, tmp_path, caplog):
     random = Random(0)
     rows = [
         {"text": " ".join(random.choices(PLACES, k=30)) + f" {animal}", "label": animal}
-        for animal in ["cat", "owl"] * 40
+        for animal in ["cat", "owl"] * 120  # with fewer, the model may memorise the random words
     ]
     run = bertsmith.finetune(
-        rows=rows, output=tmp_path, model=trained, max_length=12, epochs=20, **QUICK | {"lr": 0.001}
+        rows=rows, output=tmp_path, model=trained, max_length=12, epochs=10, **QUICK | {"lr": 0.001}
     ).run
-    assert run["metrics"]["accuracy"] == 1 and "64 training rows were longer than" in caplog.text
+    assert run["metrics"]["accuracy"] == 1 and "192 training rows were longer than" in caplog.text
 
 
 def test_metrics_equal_their_libraries(tuned):
