@@ -63,7 +63,8 @@ def test_the_printed_command_trains_the_same_model(tmp_path, caplog):
     # A first line that would pass for a header, and a name that needs quotes.
     corpus = write(tmp_path / "it's a $file.csv", f"question\tanswer\n{CORPUS}")
     package("bert_pytorch.dataset").WordVocab(CORPUS.splitlines()).save_vocab("vocab.small")
-    flags = "-v vocab.small -o first -hs 16 -l 1 -a 2 -s 12 -b 2 -e 3 --lr 0.01 -t data/corpus.small --json"
+    write(tmp_path / "data/other.small", "Welcome to the night\tI can stay\n")
+    flags = "-v vocab.small -o first -hs 16 -l 1 -a 2 -s 12 -b 2 -e 3 --lr 0.01 -t data/other.small --json"
     assert call("bert", "-c", corpus.name, *flags.split()).json["epochs"] == 3
     assert "The corpus has 3 documents" in caplog.text
     assert call(*("second" if part == "first" else part for part in printed(caplog))).code == 0

@@ -44,9 +44,8 @@ def test_a_common_short_sentence_changes_nothing():
     assert train.tokens + held_out.tokens == len(corpus.tokens)
 
 
-def test_a_corpus_that_is_one_repeated_text_says_so(caplog):
-    hold_out(corpus_of(numbered_documents([[20] * 3]) * 300, TOKENIZER))
-    assert "The metrics show memory" in caplog.text
+def test_a_corpus_that_is_one_repeated_text_has_nothing_to_hold_out():
+    assert hold_out(corpus_of(numbered_documents([[20] * 3]) * 300, TOKENIZER))[1] is None
 
 
 @given(

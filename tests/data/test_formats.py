@@ -294,8 +294,7 @@ def test_a_folder_for_each_class(tmp_path, caplog):
     assert len(list(read_inputs(tmp_path / "train", ReadOptions(), ColumnSchema("classify", 1)))) == 5
 
     write(tmp_path / "test" / "c" / "5.txt", "Fine.")
-    with pytest.raises(InputError, match="has the splits test, train"):
-        understood(tmp_path)
+    assert understood(tmp_path) == found
 
 
 def test_folders_of_tables_are_no_classes(tmp_path):

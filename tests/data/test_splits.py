@@ -30,6 +30,11 @@ def names_in(files, folder):
         (["train/good/1.txt", "train/bad/test.txt"], ["val/good/1.txt"], ["test/bad/1.txt"]),
         (["reviews.csv"], [], ["test.csv"]),
         (["dev.csv"], [], ["test.csv"]),
+        (["reviews.tsv"], ["reviews_dev.tsv"], ["reviews_test.tsv"]),
+        (["reviews_train.tsv"], [], ["reviews_heldout.tsv"]),
+        (["train.csv"], [], ["final_test.csv", "tst.csv"]),
+        (["training.csv"], ["development.csv"], ["README.md", "testing.csv"]),
+        (["training/a/1.txt", "training/b/2.txt"], [], ["test/a/3.txt"]),
     ],
 )
 def test_each_file_gets_the_role_that_its_name_says(tmp_path, train, valid, others):
@@ -44,6 +49,10 @@ def test_each_file_gets_the_role_that_its_name_says(tmp_path, train, valid, othe
     [
         ["blood_test.csv", "xray.csv"],
         ["dev_tickets.csv", "sales_tickets.csv"],
+        ["dog_training.txt", "blood_test.txt", "child_development.txt", "cooking.txt"],
+        ["train_times.txt", "blood_test.txt"],
+        ["install.md", "usage.md", "development.md", "testing.md"],
+        ["legal/1.txt", "sales/1.txt", "training/1.txt", "testing/1.txt", "development/1.txt"],
         ["latest.csv", "constraint.csv", "train.csv"],
         ["dev/1.txt", "test/1.txt", "sales/1.txt"],
         ["good/1.txt", "good/2.txt", "bad/3.txt", "bad/test.txt"],
@@ -76,6 +85,7 @@ def test_finetune_trains_on_one_split_and_validates_on_another(trained, tmp_path
     model = bertsmith.finetune(data, tmp_path / "model", model=trained, steps=1, **QUICK)
     assert (model.run["rows"], model.run["seen_rows"]) == (20, 0)
     assert model.evaluate(folder / "test.csv")["rows"] == 30
+    assert (model.evaluate(data)["rows"], model.evaluate(data)["seen_rows"]) == (50, 0)
 
 
 def test_pretrain_learns_nothing_from_the_other_splits(tmp_path):

@@ -83,7 +83,7 @@ def test_batches_grow_with_the_memory_of_the_gpu(monkeypatch):
         monkeypatch.setattr(Hardware, "memory", gigabytes * 2**30)
         finetuning.append(finetuning_micro_batch_tokens(BASE, 512, gpu))
         inference.append(inference_batch_tokens(BASE, 512, gpu))
-        assert finetuning_micro_batch_tokens(BASE, 512, CPU) == 2560
+    assert finetuning_micro_batch_tokens(BASE, 512, CPU) == 2560  # with memory to spare
     # A token keeps 12 * (16 * 768 + 2 * 3072 + 3 * 12 * 512) values of 2 bytes, in 60% of what 110M weights leave.
     assert finetuning == pytest.approx([512, 1718, 9728, 57_060], rel=0.01)
     # It takes 8 * 768 + 3 * 3072 + 12 * 512 values in inference, in 15% of the memory.

@@ -151,3 +151,16 @@ def test_a_few_validation_rows_do_not_pick_the_epoch(trained, tmp_path):
     rows = [row | {"label": Random(row["text"]).choice(["heads", "tails"])} for row in rows_for("classify", 66)]
     run = bertsmith.finetune(rows=rows[:60], output=tmp_path, model=trained, valid=rows[60:], epochs=8, **QUICK).run
     assert run["best_epoch"] in (0, 8)  # the probe, or the last
+
+
+def test_markup_and_full_width_forms_do_not_make_a_row_new():
+    seen = Seen().plus(keys_of([Example(("房间 12 号",), 0)]))
+    asked = [Example((text,), 0) for text in ("房间１２号<br />", "房间 13 号")]
+    assert seen.among(asked).tolist() == [True, False]
+
+
+def test_without_the_cache_the_starting_models_training_file_is_refused_too(tuned, tmp_path, monkeypatch):
+    later = bertsmith.finetune(rows=NEW, output=tmp_path / "later", model=tuned("classify"), steps=1)
+    monkeypatch.setenv("BERTSMITH_CACHE", str(tmp_path / "cache"))
+    with pytest.raises(InputError, match="training data"):
+        later.evaluate(rows=TRAINED_ON)

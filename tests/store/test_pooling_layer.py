@@ -31,7 +31,7 @@ def test_transformers_gives_the_same_scores(tuned, dtype, tolerance):
 
 
 def test_the_encoder_comes_back_exactly(tuned, tmp_path):
-    options = {"steps": 1, "lr": 1e-30, "valid": rows_for("classify", 4), "precision": "fp32"}
+    options = {"steps": 1, "lr": 1e-30, "precision": "fp32"}  # on rows that it has seen, so nothing calibrates it
     bertsmith.finetune(rows=rows_for("classify", 30), output=tmp_path, model=tuned("classify"), **options)
     before, after = (load_file(folder / "model.safetensors") for folder in (tuned("classify"), tmp_path))
     torch.testing.assert_close(after, before, atol=1e-25, rtol=0)

@@ -1,6 +1,7 @@
 """Which texts a vocabulary can read."""
 
 from functools import cache
+from string import ascii_lowercase
 
 import pytest
 from hypothesis import given
@@ -10,6 +11,7 @@ from bertsmith import InputError, Tokenizer
 from bertsmith.text.readability import BLANK, UNREADABLE, check_readable, why_unreadable
 from bertsmith.text.vocabulary import Specials, Vocabulary
 from support.outside import hub
+from support.samples import tokenizer_of
 
 MINILM, ROBERTA = "sentence-transformers/all-MiniLM-L6-v2", "FacebookAI/roberta-base"
 CHINESE, MULTILINGUAL = "google-bert/bert-base-chinese", "google-bert/bert-base-multilingual-cased"
@@ -83,3 +85,10 @@ def test_data_is_refused_by_most_of_its_rows_and_not_by_its_first(form):
         check_readable(SMALL, form([("good", "电影")] * 3 + [("good", ""), ("", "")]), "a.csv", "m")
     with pytest.raises(InputError, match=r"Every text in a\.csv is blank"):
         check_readable(SMALL, form([("",), (" ",)]), "a.csv", "m")
+
+
+def test_a_vocabulary_with_only_the_latin_alphabet_does_not_read_english():
+    letters = [*ascii_lowercase, *(f"##{letter}" for letter in ascii_lowercase)]
+    tokenizer = tokenizer_of(*letters, *map(chr, range(0x4E00, 0x6000)))
+    assert why_unreadable(tokenizer, "this hotel is wonderful") == UNREADABLE
+    assert why_unreadable(tokenizer, "wifi 不好，价也不低") is None

@@ -65,7 +65,8 @@ def torchrun(ranks, *arguments, cwd=None):
 
 
 def history(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text("utf-8").splitlines()]
+    rows = map(json.loads, (folder / "metrics.jsonl").read_text("utf-8").splitlines())
+    return [row for row in rows if "saved" not in row]
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +80,8 @@ def one_and_three(tmp_path_factory, trained):
         common = {"model": str(model), "task": task, "steps": 2, "precision": "fp32", "batch_tokens": 200}
         return "finetune", common | {"rows": rows_for(task, 40), "valid": rows_for(task, valid, seed=1)} | options
 
-    pretraining = SPECK | {"texts": story(12), "steps": 2}
+    other_text = write(root / "other.txt", story(1)[0].replace("in the", "the in"))
+    pretraining = SPECK | {"texts": story(12), "steps": 2, "valid": str(other_text)}
     jobs = [
         *(("pretrain", pretraining | {"batch_tokens": tokens}) for tokens in (600, 1)),
         *(tuning("classify"), tuning("classify", valid=1, batch_tokens=1), tuning("tag")),
@@ -105,6 +107,7 @@ def test_three_ranks_have_the_gradients_rates_and_figures_of_one(one_and_three, 
 
 def test_a_signal_to_one_rank_saves_the_run_and_it_resumes_on_another_number(tmp_path):
     text, options = write(tmp_path / "story.txt", "\n\n".join(story(12))), SPECK | {"steps": 9, "lr": 0.01}
+    options["valid"] = write(tmp_path / "other.txt", story(1)[0].replace("in the", "the in"))
     command = ["pretrain", text, "-o", tmp_path / "out", *flags(options), "--json"]
     stopped = torchrun(3, write(tmp_path / "script.py", BEFALLS), "signal", *command)
     assert stopped.code != 0 and stopped.err.count("Stopped after 4 steps") == 1

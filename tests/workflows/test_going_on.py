@@ -7,6 +7,7 @@ import pytest
 
 import bertsmith
 from bertsmith.training.loop import Trainer
+from support.commands import call
 from support.reading import as_csv
 from support.samples import write
 from support.tasks import QUICK, rows_for
@@ -68,3 +69,33 @@ def test_an_old_unfinished_run_does_not_go_on_with_other_labels(tmp_path):
     options = QUICK | {"model": stored / "pretrained", "steps": 12}
     with pytest.raises(bertsmith.InputError, match="other labels"):
         bertsmith.finetune(rows=by_animal(40, 0), output=stored / "unfinished-classifier", **options)
+
+
+def test_a_label_is_rehearsed_on_its_kept_rows_until_their_file_is_gone(trained, tmp_path, cache):
+    def tokens_of_corrections(name):
+        return bertsmith.finetune(rows=corrections, output=tmp_path / name, model=model, epochs=1, valid=valid).run[
+            "tokens"
+        ]
+
+    earlier, corrections, valid = by_animal(60, 0, ("owl", "cat")), by_animal(30, 2, ("cat",)), by_animal(30, 3)
+    path = write(tmp_path / "all.csv", as_csv([("text", "label"), *earlier]))
+    model = bertsmith.finetune(path, tmp_path / "model", model=trained, valid=valid, steps=1, **QUICK)
+    expected = sum(len(model.tokenizer.encode(text)) for text, _ in earlier + corrections)
+    assert tokens_of_corrections("a") == expected
+    path.unlink()
+    assert call("cache", "--json").json["kinds"]["sample"]["entries"] == 1  # of the corrections
+    assert tokens_of_corrections("b") != expected
+
+
+def test_corrections_keep_the_labels_spelling_and_type_and_the_lexical_baseline(trained, tuned, tmp_path):
+    test = rows_for("classify", 40, seed=3)
+    rows = [(text, "BEAST") for text, _ in by_animal(30, 2, ("cat",))]
+    model = bertsmith.finetune(rows=rows, output=tmp_path / "a", model=tuned("classify"), steps=1)
+    assert model.info()["labels"] == ["beast", "鸟"]
+    assert model.evaluate(rows=test)["lexical"] == bertsmith.load(tuned("classify")).evaluate(rows=test)["lexical"]
+
+    rows = [{"text": text, "label": int(animal == "owl")} for text, animal in by_animal(40, 0)]
+    numbered = bertsmith.finetune(rows=rows, output=tmp_path / "b", model=trained, steps=1)
+    path = write(tmp_path / "new.csv", as_csv([("text", "label"), *((text, 2) for text, _ in by_animal(30, 2))]))
+    later = bertsmith.finetune(path, tmp_path / "c", model=numbered, steps=1)
+    assert list(later.predict("the owl")["scores"]) == [0, 1, 2]

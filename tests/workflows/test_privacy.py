@@ -26,8 +26,7 @@ def check(folder, *paths):
     files["pickle"] = b"" if "model.onnx" in files else pickle.dumps(bertsmith.load(folder))
     quotes = [*SECRETS, "hunts mice", "drinks milk", *map(str, paths)]
     found = [(name, quote) for name, content in files.items() for quote in quotes if quote.encode() in content]
-    # A pickle names its folder, for messages.
-    assert [pair for pair in found if pair[0] != "pickle" or pair[1] not in map(str, paths)] == []
+    assert found == []
 
 
 def run(*arguments):

@@ -7,13 +7,12 @@ from time import perf_counter
 
 from bertsmith.corpus.split import default_share, twin_key, validation_rows
 from bertsmith.data.labels.examples import Example
-from bertsmith.disk.cache import kept
 from bertsmith.errors import InputError
 from bertsmith.inference.engine import Engine
 from bertsmith.inference.optimize import optimize_for_inference
 from bertsmith.nn.parameters import describe_shape
 from bertsmith.notes import counted, note
-from bertsmith.runs.fair_score import FairRows, Seen, keys_of
+from bertsmith.runs.fair_score import FairRows, Seen, kept_baseline, keys_of
 from bertsmith.runs.run import EarlierRun
 from bertsmith.runs.task_job import ALL_SEEN, TOO_FEW, Method, Split, TaskJob
 from bertsmith.runs.teaching_data import TeachingData
@@ -147,8 +146,7 @@ class DistillJob(TaskJob):
 
     def lexical(self, task: Task, split: Split) -> lexical.Lexical | None:
         """The teacher's, as the student's own rows may have no labels."""
-        entry = kept("lexical", self.start.record.run_id) if self.start.record else None
-        return lexical.load(task, entry) if entry and self.is_scored_on_labels else None
+        return kept_baseline(task, self.start.record) if self.is_scored_on_labels else None
 
     def final_results(self, task: Task, valid: FairRows, report: Report) -> Report:
         note("Scoring the teacher, and timing both models." if valid.examples else "Timing both models.")

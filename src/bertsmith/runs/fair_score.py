@@ -5,9 +5,11 @@ guessed.
 """
 
 import hashlib
-from collections.abc import Iterable, Sequence
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +26,27 @@ from bertsmith.disk.paths import hash_values
 from bertsmith.errors import InputError
 from bertsmith.notes import counted, warn
 from bertsmith.store.record import Record
+from bertsmith.tasks import lexical
 from bertsmith.tasks.intervals import with_intervals
+from bertsmith.tasks.supervised.task import Task
 
 NO_SCORE: dict[str, Any] = {"rows": 0, "metrics": {}}
+_TAG = re.compile(r"</?[a-z]{1,6} ?/?>")
 _MOST_REMEMBERED = 2**23  # 64 MB of hashes
 
 
 def row_keys(rows: Iterable[Sequence[str]]) -> Hashes:
     """A hash of each row's texts, which is equal for near-duplicates."""
-    digests = (hashlib.blake2b(twin_key(texts).encode(errors="replace"), digest_size=8) for texts in rows)
+    digests = (
+        hashlib.blake2b(twin_key(list(map(_plain, texts))).encode(errors="replace"), digest_size=8)
+        for texts in rows
+    )
     return np.frombuffer(b"".join(digest.digest() for digest in digests), "<u8")
+
+
+def _plain(text: str) -> str:
+    """Without HTML's tags and full-width forms, which another export of the same rows may add."""
+    return _TAG.sub("", unicodedata.normalize("NFKC", text)) or text
 
 
 def keys_of(examples: Iterable[Example]) -> Hashes:
@@ -51,16 +64,21 @@ class Seen:
 
     keys: Hashes = field(default_factory=lambda: np.empty(0, np.uint64))
     is_complete: bool = True
-    data_hash: str | None = None  # of all its data, where the hashes of single rows are lost
+    lineage: Mapping[str, str] = field(default_factory=dict)  # see `Record.lineage`
+    lost_data: Collection[str] = ()  # the hashes of its data sets whose single rows' hashes are lost
 
     @staticmethod
     def by(record: Record | None) -> "Seen":
         """`record` is None for a third-party model."""
-        entry = kept("rows", record.run_id) if record else None
+        if record is None:
+            return Seen(is_complete=False)
+        lost = [data for run_id, data in record.lineage.items() if not kept("rows", run_id)]
+        entry = kept("rows", record.run_id)
         if entry is None:
-            return Seen(is_complete=False, data_hash=record.hashes.get("rows") if record else None)
+            return Seen(is_complete=False, lineage=record.lineage, lost_data=lost)
         with np.load(entry / "rows.npz") as stored:
-            return Seen(stored["keys"], bool(stored["is_complete"]))
+            is_complete = bool(stored["is_complete"])
+            return Seen(stored["keys"], is_complete, record.lineage, () if is_complete else lost)
 
     def remember_for(self, record: Record) -> None:
         def write(entry: Path) -> None:
@@ -71,7 +89,8 @@ class Seen:
 
     def plus(self, keys: Hashes) -> "Seen":
         both = np.union1d(self.keys, keys)
-        return Seen(both[:_MOST_REMEMBERED], self.is_complete and len(both) <= _MOST_REMEMBERED)
+        is_complete = self.is_complete and len(both) <= _MOST_REMEMBERED
+        return replace(self, keys=both[:_MOST_REMEMBERED], is_complete=is_complete)
 
     def plus_text(self, part: CorpusPart) -> "Seen":
         keys = all_sentence_keys(part.corpus, _MOST_REMEMBERED + 1)
@@ -79,8 +98,7 @@ class Seen:
 
     def recognising(self, examples: Sequence[Example]) -> "Seen":
         """Without the cache, a model's record still shows that these are the very rows that it was given."""
-        is_its_data = self.data_hash is not None and self.data_hash == hash_values(examples)
-        if not is_its_data:
+        if not self.lost_data or hash_values(examples) not in self.lost_data:
             return self
         return self.plus(row_keys(texts[:1] if label is None else texts for texts, label in examples))
 
@@ -124,6 +142,12 @@ class FairRows:
         independent_rows = float(copies.sum() ** 2 / np.square(copies).sum())
         facts = {"rows": rows, "distinct_rows": len(copies), "seen_rows": self.seen_rows}
         return with_intervals(report | facts, independent_rows)
+
+
+def kept_baseline(task: Task, record: Record | None) -> lexical.Lexical | None:
+    """The lexical baseline that was fitted on a model's training rows."""
+    entry = kept("lexical", record.run_id) if record else None
+    return lexical.load(task, entry) if entry else None
 
 
 def _unseen(examples: Sequence[Example], seen: Seen, name: str, noun: str) -> list[int]:

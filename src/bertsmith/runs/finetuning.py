@@ -1,18 +1,20 @@
 """`finetune` on labelled rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 from bertsmith.corpus.split import fold_rows, held_out_share
 from bertsmith.data.labelled import Dataset
+from bertsmith.data.labels.examples import Example
 from bertsmith.data.labels.values import in_order, label_key
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.preview import show_examples
 from bertsmith.disk.paths import AnyPath, hash_values
 from bertsmith.errors import InputError
 from bertsmith.notes import counted, note
-from bertsmith.runs.fair_score import FairRows, Seen, keys_of
+from bertsmith.runs.fair_score import FairRows, Seen, kept_baseline, keys_of
 from bertsmith.runs.few_rows import FOLDS, Plan, can_cross_validate, for_few_rows, has_few_rows
 from bertsmith.runs.forgetting import rehearsal_examples
 from bertsmith.runs.judging import CrossValidation, HeldOut
@@ -50,7 +52,7 @@ from bertsmith.runs.tuning import TuningOptions, TuningSettings
 from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.store.folder import TrainedBert
 from bertsmith.store.head import MAX_LABELS, Head, HeadSettings
-from bertsmith.task_table import gives_embeddings
+from bertsmith.task_table import LabelKind, gives_embeddings
 from bertsmith.tasks import lexical
 from bertsmith.tasks.objectives.finetuning import TokenizedDataset
 from bertsmith.tasks.supervised.task import Task
@@ -66,6 +68,7 @@ class FinetuneJob(TaskJob):
     head: HeadSettings  # but for its length and pooling, which follow from the model
     task_type: type[Task]
     plan: Plan = Plan()  # noqa: RUF009 (immutable)
+    rehearsed: Sequence[Example] = ()
 
     @staticmethod
     def read(
@@ -75,7 +78,11 @@ class FinetuneJob(TaskJob):
         if options.balance is not None and data.task != "classify":
             raise InputError(f"--balance is for the task classify, and {data.name} is for {data.task}.")
         start = StartingModel.at(model)
-        data = task_type.normalised(data, ())
+        # A model of ours keeps the spelling of its labels.
+        own_head = start.model.head if start.record else None
+        data = task_type.normalised(
+            data, own_head.settings.labels if own_head and own_head.settings.task == data.task else ()
+        )
         head = _head_for(data, options, start.model)
         say_labels(data)
         show_examples(data)
@@ -181,8 +188,10 @@ class FinetuneJob(TaskJob):
         if names:
             named = counted(len(set(names)), "label")
             note(f"The names of {named} count as examples, such as {names[0].texts[0]!r}.")
-        rehearsed = rehearsal_examples(task, self.start.model, self._absent_labels, self.hardware)
-        dataset = TokenizedDataset.of(task, [*split.train, *names, *rehearsed], task.training_examples)
+        self.rehearsed = rehearsal_examples(
+            task, self.start.model, self.seen.lineage, split.train, self._absent_labels, self.hardware
+        )
+        dataset = TokenizedDataset.of(task, [*split.train, *names, *self.rehearsed], task.training_examples)
         return replace(dataset, rows=len(split.train))
 
     def method(
@@ -195,9 +204,11 @@ class FinetuneJob(TaskJob):
     ) -> Method:
         options, hardware, plan = self.options, self.hardware, self.plan
         task.start(dataset.examples, new_outputs)
-        probe = self._probe(task, split) if has_probe(self.task_type, self.head, task.model) else None
+        probe = self._probe(task, split.train) if has_probe(self.task_type, self.head, task.model) else None
         if probe and new_outputs and (plan.few_rows or plan.pooling):
-            probe.start_head(task, new_outputs, hardware)
+            # A new label must not start by taking the texts of those that have no row.
+            starter = self._probe(task, [*split.train, *self.rehearsed]) if self.rehearsed else probe
+            starter.start_head(task, new_outputs, hardware)
 
         settings = TuningSettings.derive(options, task, dataset, hardware, new_head=bool(new_outputs))
         if plan.few_rows:
@@ -214,16 +225,15 @@ class FinetuneJob(TaskJob):
         elif probe and split.valid.examples:
             judge = HeldOut(probe, split.valid.examples, settings, hardware, self.start.read_again)
         objective = partial(settings.objective, kept_outputs=self._kept_outputs())
-        return Method(
-            settings, objective, judge, partial(deliver_unjudged, task, split.train, settings, hardware, probe)
-        )
+        finish = partial(deliver_unjudged, task, split.train, settings, hardware, probe)
+        return Method(settings, objective, judge, finish, self.rehearsed)
 
-    def _probe(self, task: Task, split: Split) -> Probe:
+    def _probe(self, task: Task, examples: Sequence[Example]) -> Probe:
         start = self.start.model
         settings = replace(task.settings, frozen=False, pooling=task.settings.pooling or sentence_pooling(start))
         untuned = replace(task.model, network=start.network, positions=start.positions)
         probe_task = with_new_head(untuned, type(task), settings)
-        return Probe.fit(probe_task, split.train, self.plan.few_rows, self.hardware, self.options.seed)
+        return Probe.fit(probe_task, examples, self.plan.few_rows, self.hardware, self.options.seed)
 
     @cached_property
     def _absent_labels(self) -> list[str]:
@@ -238,7 +248,15 @@ class FinetuneJob(TaskJob):
         return [output for output, own in enumerate(names) if not set(absent).isdisjoint(own)]
 
     def lexical(self, task: Task, split: Split) -> lexical.Lexical | None:
-        return lexical.fit(task, split.train)
+        """One that was fitted on a file of corrections would be far too easy to beat."""
+        if not self._absent_labels and len(self.seen.keys) <= len(self.data.examples):
+            return lexical.fit(task, split.train)
+        old = self.start.model.head
+        has_same_labels = old and (old.settings.task, set(old.settings.labels)) == (
+            self.head.task,
+            set(self.head.labels),
+        )
+        return kept_baseline(task, self.start.record) if has_same_labels else None
 
 
 def _head_for(data: Dataset, options: TuningOptions, start: TrainedBert) -> HeadSettings:
@@ -248,8 +266,11 @@ def _head_for(data: Dataset, options: TuningOptions, start: TrainedBert) -> Head
     if old and old.spec.has_same_head(head.spec) and old.frozen == head.frozen:
         present = set(map(label_key, label_counts(data)))
         absent = [label for label in known_labels(old) if label_key(label) not in present]
-        if len(absent) < len(known_labels(old)):
+        adds_one_class = len(present) == 1 and head.spec.label is LabelKind.CLASS and old.layout.sides is not None
+        if adds_one_class or len(absent) < len(known_labels(old)):
             data = with_rows_of(absent, data)
+            if data.label_type == "str":  # as a file's always is
+                data = replace(data, label_type=old.label_type)
     head = replace(head, **task_class(data.task).settings_for(data))
     if len(head.labels) > MAX_LABELS:
         raise InputError(f"{data.name} has {len(head.labels):,} labels, and the limit is {MAX_LABELS:,}.")

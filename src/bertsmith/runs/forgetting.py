@@ -4,15 +4,23 @@ The data's own labels spread over the texts of the others, and no row shows it. 
 in training. Afterwards the weights go back towards the starting model's as far as the rows allow.
 """
 
+import gzip
+import json
 import math
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
 from heapq import nlargest
-from itertools import islice
+from pathlib import Path
+from random import Random
 
 import torch
 
+from bertsmith.corpus.split import twin_key
 from bertsmith.data.labels.examples import Example
 from bertsmith.data.labels.values import label_key
+from bertsmith.disk.cache import cached, kept
+from bertsmith.errors import InputError
 from bertsmith.inference.engine import Engine
 from bertsmith.notes import quietly
 from bertsmith.runs.probing import name_examples
@@ -20,45 +28,118 @@ from bertsmith.runs.start import inherit_head
 from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.store.folder import TrainedBert
 from bertsmith.store.head import Head
+from bertsmith.store.record import Record
 from bertsmith.task_table import LabelKind
 from bertsmith.tasks.supervised.task import Task
 from bertsmith.tasks.table import task_of
 
+_REHEARSED_KINDS = (LabelKind.CLASS, LabelKind.LABEL_SET)
+_SAMPLE_FILE = "rows.json.gz"
+_KEPT_A_LABEL = 50
+_LONGEST_KEPT = 2000  # characters
 _TRIED_WORDS = 5000  # a vocabulary has its commonest words first
-_WORDS_A_LABEL = 4
+_WORDS_A_LABEL = 30
+_FEWEST_A_LABEL = 4
+_MOST_REHEARSED = 1000
+_TRIES = 3  # for each text that is wanted
+_LONGEST = 64  # tokens
 _FRACTIONS = (0.1, 0.2, 0.35, 0.5, 0.75, 1)
 _KEPT_GAIN = 0.95
 _MOST_ROWS = 1000
 _METRICS = ("accuracy", "micro_f1", "f1")  # of a classifier, a multilabel model and a tagger
 
 
-def rehearsal_examples(task: Task, start: TrainedBert, labels: Sequence[str], hardware: Hardware) -> list[Example]:
-    """Each label's name, and the words that the model most surely gives it. Pairs and tags have none."""
-    kind = task.settings.spec.label
-    if not labels or kind not in (LabelKind.CLASS, LabelKind.LABEL_SET) or task.settings.layout.sides != 1:
+def keep_rows(record: Record, task: Task, rows: Sequence[Example], files: Sequence[Path]) -> None:
+    """Keeps some rows of each label in the private cache, for as long as their files are there."""
+    labels = task.settings.labels
+    if task.settings.spec.label not in _REHEARSED_KINDS or rows[0].label is None or rows[-1].label is None:
+        return
+    most = max(_FEWEST_A_LABEL, min(_KEPT_A_LABEL, _MOST_REHEARSED // len(labels)))
+    counts = Counter[Hashable]()
+    sample = []
+    for texts, label in Random(0).sample(list(rows), len(rows)):
+        if any(counts[name] < most for name in task.classes(label)):
+            counts.update(task.classes(label))
+            sample.append(([text[:_LONGEST_KEPT] for text in texts], label))
+
+    def write(entry: Path) -> None:
+        (entry / _SAMPLE_FILE).write_bytes(gzip.compress(json.dumps(sample).encode()))
+
+    with suppress(InputError):  # with no cache to write in, made-up rows take their place
+        cached("sample", record.run_id, write, files)
+
+
+def rehearsal_examples(
+    task: Task,
+    start: TrainedBert,
+    run_ids: Iterable[str],
+    rows: Sequence[Example],
+    labels: Sequence[str],
+    hardware: Hardware,
+) -> list[Example]:
+    """The rows that the starting model's runs have kept, and made-up ones for those of `labels` that have none."""
+    if not labels or task.settings.spec.label not in _REHEARSED_KINDS:
         return []
+    corrected = {twin_key(row.texts) for row in rows}
+    examples = []
+    for entry in filter(None, (kept("sample", run_id) for run_id in run_ids)):
+        for texts, stored in json.loads(gzip.decompress((entry / _SAMPLE_FILE).read_bytes())):
+            example = Example(tuple(texts), stored if isinstance(stored, str) else tuple(stored))
+            names = set(task.classes(example.label))
+            fits = len(texts) == task.settings.layout.sides and type(example.label) is type(rows[0].label)
+            if fits and names <= set(task.settings.labels) and twin_key(texts) not in corrected:
+                examples.append(example)
+    covered = {name for example in examples for name in task.classes(example.label)}
+    return examples + _made_up(task, start, rows, [label for label in labels if label not in covered], hardware)
+
+
+def _made_up(
+    task: Task, start: TrainedBert, rows: Sequence[Example], labels: Sequence[str], hardware: Hardware
+) -> list[Example]:
+    """Single texts that the starting model gives these labels.
+
+    They are the data's own rows with some words swapped for a label's, so they lie where the labels would spread.
+    """
+    kind = task.settings.spec.label
+    if not labels or 2 in (task.settings.layout.sides, task_of(start).settings.layout.sides):
+        return []
+    tokenizer = start.tokenizer
+    ids = [index for index in tokenizer.vocabulary.ordinary_ids if tokenizer.spelling.shown(index).isalpha()]
+    surest = _by_label(start, [[index] for index in ids[:_TRIED_WORDS]], hardware)
+    rows_a_label = len(rows) // max(1, len(task.settings.labels) - len(labels))
+    wanted = max(_FEWEST_A_LABEL, min(rows_a_label, _MOST_REHEARSED // len(labels)))
+
+    random = Random(0)
+    mixed = []
+    for label in labels:
+        words = [word for _, (word,) in nlargest(_WORDS_A_LABEL, surest[label_key(label)])]
+        texts = [row.texts[0] for row in random.choices(rows, k=_TRIES * wanted)] if words else []
+        for pieces in tokenizer.pieces(texts):
+            swapped = random.uniform(0.1, 0.9)
+            mixed.append([random.choice(words) if random.random() < swapped else own for own in pieces[:_LONGEST]])
+    answered = _by_label(start, mixed, hardware)
+
     examples = [name for name in name_examples(task) if set(task.classes(name.label)) <= set(labels)]
-    for label, words in _surest_words(start, labels, hardware).items():
-        examples += [Example((word,), label if kind is LabelKind.CLASS else (label,)) for word in words]
+    for label in labels:
+        found = nlargest(_FEWEST_A_LABEL, surest[label_key(label)]) + answered[label_key(label)][:wanted]
+        target = label if kind is LabelKind.CLASS else (label,)
+        examples += [Example((tokenizer.decode(pieces),), target) for _, pieces in found]
     return examples
 
 
-def _surest_words(start: TrainedBert, labels: Sequence[str], hardware: Hardware) -> dict[str, list[str]]:
+def _by_label(
+    start: TrainedBert, texts: list[list[int]], hardware: Hardware
+) -> dict[str, list[tuple[float, list[int]]]]:
+    """The texts that the model gives each label, with their scores. A text is its tokens."""
     task = task_of(start)
-    if task.settings.layout.sides == 2:
-        return {}
-    tokens = map(start.tokenizer.spelling.shown, start.tokenizer.vocabulary.ordinary_ids)
-    words = list(islice(filter(str.isalpha, tokens), _TRIED_WORDS))
     task.head.network.to(hardware.device).eval()
-    wanted = {label_key(label): label for label in labels}
-    best: dict[str, list[tuple[float, str]]] = {}
-    for word, answer in zip(words, Engine(start, hardware, None).ask(zip(words), task), strict=True):
+    answers = Engine(start, hardware, None).ask(zip(map(start.tokenizer.decode, texts)), task)
+    by_label = defaultdict(list)
+    for pieces, answer in zip(texts, answers, strict=True):
         if scores := answer["scores"]:
             top = max(scores, key=scores.get)
-            best.setdefault(label_key(top), []).append((scores[top], word))
-    return {
-        label: [word for _, word in nlargest(_WORDS_A_LABEL, best.get(key, []))] for key, label in wanted.items()
-    }
+            by_label[label_key(top)].append((scores[top], pieces))
+    return by_label
 
 
 @torch.no_grad()

@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
 from bertsmith.corpus.split import held_out_share, validation_rows
-from bertsmith.data.fingerprints import fingerprint
+from bertsmith.data.fingerprints import fingerprint, given_files
 from bertsmith.data.labels.examples import Example
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.retrieval.judgements import Judgements
@@ -57,6 +58,7 @@ class Method:
     objective: Callable[..., Finetuning] = Finetuning
     judge: HeldOut | CrossValidation | None = None  # calibrates the model, and compares it with a linear probe
     finish: Callable[[], Report] = dict  # where there is no judge
+    rehearsed: Sequence[Example] = ()  # more training rows, if the data lacks some of the model's labels
     stays_near_start: bool = False  # a model that already ranks loses by epochs that show no gain
 
 
@@ -67,6 +69,7 @@ class TaskJob(ABC):
     start: StartingModel
     task_name: str
     hashes: dict[str, Any]  # see `Record.hashes`
+    files: Sequence[Path] = ()  # of the data, unless it is in memory
 
     start_role: ClassVar[str] = "model"
     dropout: ClassVar[bool] = True
@@ -74,6 +77,7 @@ class TaskJob(ABC):
 
     def identify(self, data: Any, valid: Any, reading: ReadOptions) -> None:
         """`data` and `valid` are what the job was read from."""
+        self.files = given_files(data)
         self.hashes["data"] = fingerprint(data, reading) or self.hashes["rows"]
         files = None if held_out_share(valid) else valid
         self.hashes["valid"] = fingerprint(files, reading) or self.hashes["valid_rows"]

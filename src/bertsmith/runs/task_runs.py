@@ -12,7 +12,7 @@ from bertsmith.report.run_page import SettingRow
 from bertsmith.results import Metrics
 from bertsmith.runs import report_content, verdict
 from bertsmith.runs.fair_score import NO_SCORE, Seen, keys_of
-from bertsmith.runs.forgetting import shrink_update
+from bertsmith.runs.forgetting import keep_rows, shrink_update
 from bertsmith.runs.judging import CrossValidation
 from bertsmith.runs.run import EarlierRun, RunState, new_trainer
 from bertsmith.store.folder import TrainedBert
@@ -69,6 +69,7 @@ class TaskRun:
         """Comes before the first step, which changes the encoder of the starting model."""
         self._run_id = record.run_id
         self._seen.remember_for(record)
+        keep_rows(record, self.objective.task, self._split.train, self._job.files)
         if self._best and self._before is None and (untrained := self._untrained(self._job.start.model)):
             note(f"Scoring {untrained.model.name} before training.")
             with quietly():  # validation says the same of these rows
@@ -111,6 +112,7 @@ class TaskRun:
             "length": objective.dataset.window,
             "training_rows": objective.dataset.rows,
             "split": self._split_hash,
+            "lineage": self._seen.lineage,
             **before,
         }
         results = {"task": task.settings.task, **report, **before, "best_epoch": None}
@@ -131,7 +133,8 @@ class TaskRun:
         objective, method = self.objective, self._method
         kept = Kept.TRAINED
         if objective.kept_outputs:
-            shrink_update(objective.task, self._job.start.read_again(), self._split.train, self._job.hardware)
+            examples = [*self._split.train, *method.rehearsed]
+            shrink_update(objective.task, self._job.start.read_again(), examples, self._job.hardware)
             objective.report = self._validate()
         if method.judge:
             delivery = method.judge.deliver(objective.task)

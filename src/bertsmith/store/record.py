@@ -47,6 +47,11 @@ class Record:
         return hash_values(self.options, self.hashes)
 
     @property
+    def lineage(self) -> dict[str, str]:
+        """For this run, and each earlier one whose job it went on with: its id, and the hash of its data."""
+        return dict(self.settings.get("lineage", {})) | {self.run_id: str(self.hashes.get("rows"))}
+
+    @property
     def tokens_from_scratch(self) -> int | None:
         """All that the model has trained on, if this run pre-trained it from new weights."""
         tokens = self.run.get("tokens")

@@ -35,7 +35,7 @@ class Scripts:
 
     def foreign_letters(self, text: str) -> set[str]:
         """The letters of a text whose script the vocabulary does not know."""
-        if text.isascii() or self._familiar.issuperset(text):
+        if (text.isascii() and self._knows("LATIN")) or self._familiar.issuperset(text):
             return set()
         new = set(text) - self._familiar
         foreign = {character for character in new if not self._knows(_script_of(character))}
@@ -43,14 +43,14 @@ class Scripts:
         return foreign
 
     def _has_enough_pieces(self, script: str | None) -> bool:
-        # Names and abbreviations are in Latin letters in every language.
-        if script in (None, "LATIN") or self._size < _FEWEST_TOKENS:
+        if script is None or self._size < _FEWEST_TOKENS:
             return True
         enough = min(_ENOUGH_HANZI if script == "CJK" else _ENOUGH_PIECES, _ENOUGH_FRACTION * self._size)
         pieces = set()
         for index in range(self._size):
             piece = self._spelling.of(index).decode(errors="ignore").strip()
-            if not piece.isascii() and _script_of(piece[0]) == script:
+            # Every vocabulary has the Latin alphabet, for names and abbreviations.
+            if (len(piece) > 1 or not piece.isascii()) and _script_of(piece[0]) == script:
                 pieces.add(piece)
                 if len(pieces) >= enough:
                     return True

@@ -17,15 +17,15 @@ from bertsmith.data.retrieval.beir import BeirFolder
 from bertsmith.data.retrieval.finding import holds_queries_and_documents
 from bertsmith.data.retrieval.judgements import Judgements, read_judgements
 from bertsmith.data.sources import Paths, Texts, open_source
+from bertsmith.data.splits import without_training_split
 from bertsmith.data.tables.roles import ColumnSchema
-from bertsmith.disk.cache import kept
 from bertsmith.errors import InputError
 from bertsmith.inference.engine import Engine
 from bertsmith.notes import counted, note, warn
 from bertsmith.results import Evaluation
 from bertsmith.retrieval.metrics import DEPTH
 from bertsmith.runs import verdict
-from bertsmith.runs.fair_score import FairRows, Seen, fair_text
+from bertsmith.runs.fair_score import FairRows, Seen, fair_text, kept_baseline
 from bertsmith.runs.labelled_data import check_labels, keys_and_classes, numbered_like
 from bertsmith.runs.vocabulary import texts_of
 from bertsmith.store.folder import MASKED_WORD
@@ -55,7 +55,7 @@ def evaluate_model(
     reading: ReadOptions,
     options: TextOptions,
 ) -> Evaluation:
-    data, rows = readable_twice(data), readable_twice(rows)
+    data, rows = without_training_split(readable_twice(data)), readable_twice(rows)
     seen = Seen.by(model._record)
     if rows is None and texts is None and (beir := BeirFolder.find(data)):
         judgements = read_judgements(beir, beir.judgements_file("test"), reading)
@@ -99,8 +99,8 @@ def evaluate_model(
 
 def _lexical_baseline(model: LoadedModel, task: Task, data: Dataset) -> Report:
     """As it was fitted on the model's training rows, or else cross-validated on these."""
-    if entry := kept("lexical", model._record.run_id) if model._record else None:
-        return {"lexical": lexical.load(task, entry).score(task, data.examples)}
+    if baseline := kept_baseline(task, model._record):
+        return {"lexical": baseline.score(task, data.examples)}
     folds = fold_rows(*keys_and_classes(data), _LEXICAL_FOLDS, seed=0, keeps_classes=False)
     metrics = lexical.cross_validate(task, data.examples, folds) if len(folds) > 1 else None
     return {"lexical": metrics, "lexical_folds": len(folds)} if metrics else {}
@@ -140,7 +140,7 @@ def _evaluate_pretraining(
     check_readable(model.tokenizer, zip(texts_of(source, Counter())), source.name, model._bert.name)
     whole = CorpusPart.whole(prepare(source, model.tokenizer))
     part, left_out = fair_text(
-        whole, seen.plus_text(whole) if seen.data_hash == source.fingerprint else seen, source.name
+        whole, seen.plus_text(whole) if source.fingerprint in seen.lost_data else seen, source.name
     )
     note(f"Scoring {counted(part.tokens, 'token')}.")
     metrics, intervals = Scorer(model._bert, model._hardware).with_intervals(part)

@@ -28,6 +28,7 @@ from bertsmith.report.page import Page
 from bertsmith.results import Evaluation, Export, Info, Prediction, Rank
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.store.folder import MASKED_WORD
+from bertsmith.store.record import base_model
 from bertsmith.store.snapshot import Snapshot, take_snapshot, unpack_snapshot
 from bertsmith.store.weights import weight_files
 from bertsmith.tasks.selection import Selection
@@ -335,7 +336,8 @@ class Model(LoadedModel):
         with suppress(InputError):
             self._bert.pooling()  # so that a model of the hub has downloaded these settings
         snapshot = take_snapshot(self._unchanged_files())
-        return _from_snapshot, (self._files.name, snapshot, str(self._hardware.device), self._hardware.precision)
+        name = base_model(self._files)["name"]  # a path may name its user
+        return _from_snapshot, (name, snapshot, str(self._hardware.device), self._hardware.precision)
 
 
 def _from_snapshot(name: str, snapshot: Snapshot, device: str, precision: str) -> Model:

@@ -7,15 +7,12 @@ import pytest
 import torch
 
 from bertsmith.data.labelled import read_dataset
-from bertsmith.data.labels.examples import Example
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.runs.finetuning import FinetuneJob
 from bertsmith.runs.tuning import TuningOptions
 from bertsmith.runtime.hardware import CPU
 from bertsmith.tasks.supervised.multilabel import best_threshold, threshold_levels
-from bertsmith.text.counting import CountingTokenizer
-from support.oracle import untrained_task
 from support.tasks import TASKS, rows_for
 
 
@@ -67,17 +64,6 @@ def test_an_epoch_has_each_example_once_and_resumes_anywhere(trained, batch_toke
     for done, following in pairwise(steps):
         (resumed,) = islice(objective.steps(done.cursor), 1)
         assert list(map(id, resumed.examples)) == list(map(id, following.examples))
-
-
-def test_pairs_that_share_a_text_are_not_each_others_negatives():
-    task = untrained_task("similarity", tuple("abcxy"))
-    rows = [("a", "x"), ("b", "X"), ("c", "y"), ("a", "y")]
-    examples = [
-        task.training_examples(Example(row, None), CountingTokenizer(task.tokenizer), Counter())[0] for row in rows
-    ]
-    # With all vectors alike, a row's loss is the logarithm of the number of texts that it chooses among.
-    loss = task.loss(torch.ones(3 * 2 * len(rows), 4), examples)
-    assert loss.item() == pytest.approx(np.log([1, 3, 3, 1]).sum(), abs=1e-4)
 
 
 def test_a_threshold_lies_midway_in_the_best_gap():

@@ -100,7 +100,8 @@ class Regress(WholeText):
         sample = examples[:: math.ceil(len(examples) / _SAMPLE_ROWS)]
         outputs = network.eval()(*pack_windows([example.windows[0] for example in sample])).double()
         scale = (self._spread / outputs.std(correction=0)).nan_to_num(posinf=1)
-        if scale > _OTHER_UNITS**2 or (outputs - mean).abs().mean() > _OTHER_UNITS * self._spread:
+        are_too_small = self._spread > _OTHER_UNITS**2 * outputs.abs().max()
+        if are_too_small or (outputs - mean).abs().mean() > _OTHER_UNITS * self._spread:
             network.rescale_logits(scale, mean - scale * outputs.mean())
 
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
