@@ -182,8 +182,8 @@ def test_a_heads_rows_follow_their_labels(trained, tmp_path, caplog):
         return torch.nn.functional.normalize(weights(tmp_path / name)["classifier.weight"])  # calibration scales it
 
     first = head("ac", trained, "a", "c", lr=0.01)
-    torch.testing.assert_close(head("abc", tmp_path / "ac", "A", "B", "C")[[0, 2]], first)
-    assert "; new: B" in caplog.text
+    torch.testing.assert_close(head("abc", tmp_path / "ac", "A", "b", "C")[[0, 2]], first)
+    assert "; new: b" in caplog.text
     assert not torch.allclose(head("yx", tmp_path / "ac", "y", "x"), first)
     assert "no head for these labels, so the head is new" in caplog.text
 
