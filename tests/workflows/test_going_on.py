@@ -38,7 +38,12 @@ def test_corrections_keep_the_other_labels_and_the_columns(classifier, tmp_path,
 
 def test_a_tagger_keeps_its_types_and_other_labels_start_a_new_head(tuned, tmp_path):
     rows = [row | {"label": row["label"][:1]} for row in rows_for("tag", 20, seed=2)]
-    tagger = bertsmith.finetune(rows=rows, output=tmp_path / "a", model=tuned("tag"), steps=1)
+    tagger = bertsmith.finetune(
+        rows=rows, output=tmp_path / "a", model=tuned("tag"), epochs=1, valid=rows_for("tag", 9, 3)
+    )
+    assert tagger.run["tokens"] > 3 * sum(
+        len(tagger.tokenizer.encode(row["text"])) for row in rows
+    )  # 50 kept rows too
     assert tagger.info()["labels"] == bertsmith.load(tuned("tag")).info()["labels"]
     other = bertsmith.finetune(rows=by_animal(40, 2), output=tmp_path / "b", model=tuned("classify"), steps=1)
     assert other.info()["labels"] == ["cat", "dog", "owl"]

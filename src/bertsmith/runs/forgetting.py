@@ -13,16 +13,20 @@ from contextlib import suppress
 from heapq import nlargest
 from pathlib import Path
 from random import Random
+from typing import Any
 
 import torch
 
 from bertsmith.corpus.split import twin_key
 from bertsmith.data.labels.examples import Example
+from bertsmith.data.labels.spans import Annotation
+from bertsmith.data.labels.tags import Entity
 from bertsmith.data.labels.values import label_key
 from bertsmith.disk.cache import cached, kept
 from bertsmith.errors import InputError
 from bertsmith.inference.engine import Engine
 from bertsmith.notes import quietly
+from bertsmith.runs.labelled_data import known_labels
 from bertsmith.runs.probing import name_examples
 from bertsmith.runs.start import inherit_head
 from bertsmith.runtime.hardware import CPU, Hardware
@@ -33,10 +37,10 @@ from bertsmith.task_table import LabelKind
 from bertsmith.tasks.supervised.task import Task
 from bertsmith.tasks.table import task_of
 
-_REHEARSED_KINDS = (LabelKind.CLASS, LabelKind.LABEL_SET)
+_REHEARSED_KINDS = (LabelKind.CLASS, LabelKind.LABEL_SET, LabelKind.ENTITIES)
 _SAMPLE_FILE = "rows.json.gz"
 _KEPT_A_LABEL = 50
-_LONGEST_KEPT = 2000  # characters
+_LONGEST_KEPT = 20_000  # characters
 _TRIED_WORDS = 5000  # a vocabulary has its commonest words first
 _WORDS_A_LABEL = 30
 _FEWEST_A_LABEL = 4
@@ -51,19 +55,21 @@ _METRICS = ("accuracy", "micro_f1", "f1")  # of a classifier, a multilabel model
 
 def keep_rows(record: Record, task: Task, rows: Sequence[Example], files: Sequence[Path]) -> None:
     """Keeps some rows of each label in the private cache, for as long as their files are there."""
-    labels = task.settings.labels
+    labels = known_labels(task.settings)
     if task.settings.spec.label not in _REHEARSED_KINDS or rows[0].label is None or rows[-1].label is None:
         return
     most = max(_FEWEST_A_LABEL, min(_KEPT_A_LABEL, _MOST_REHEARSED // len(labels)))
     counts = Counter[Hashable]()
     sample = []
     for texts, label in Random(0).sample(list(rows), len(rows)):
-        if any(counts[name] < most for name in task.classes(label)):
+        if sum(map(len, texts)) <= _LONGEST_KEPT and any(counts[name] < most for name in task.classes(label)):
             counts.update(task.classes(label))
-            sample.append(([text[:_LONGEST_KEPT] for text in texts], label))
+            sample.append((texts, label.entities if isinstance(label, Annotation) else label))
 
     def write(entry: Path) -> None:
-        (entry / _SAMPLE_FILE).write_bytes(gzip.compress(json.dumps(sample).encode()))
+        (entry / _SAMPLE_FILE).write_bytes(
+            gzip.compress(json.dumps({"task": task.settings.task, "rows": sample}).encode())
+        )
 
     with suppress(InputError):  # with no cache to write in, made-up rows take their place
         cached("sample", record.run_id, write, files)
@@ -81,16 +87,23 @@ def rehearsal_examples(
     if not labels or task.settings.spec.label not in _REHEARSED_KINDS:
         return []
     corrected = {twin_key(row.texts) for row in rows}
+    known = set(known_labels(task.settings))
     examples = []
     for entry in filter(None, (kept("sample", run_id) for run_id in run_ids)):
-        for texts, stored in json.loads(gzip.decompress((entry / _SAMPLE_FILE).read_bytes())):
-            example = Example(tuple(texts), stored if isinstance(stored, str) else tuple(stored))
-            names = set(task.classes(example.label))
-            fits = len(texts) == task.settings.layout.sides and type(example.label) is type(rows[0].label)
-            if fits and names <= set(task.settings.labels) and twin_key(texts) not in corrected:
-                examples.append(example)
+        sample = json.loads(gzip.decompress((entry / _SAMPLE_FILE).read_bytes()))
+        for texts, stored in sample["rows"] if sample["task"] == task.settings.task else ():
+            label = _label_of(stored, task.settings.spec.label)
+            fits = len(texts) == task.settings.layout.sides and known.issuperset(task.classes(label))
+            if fits and twin_key(texts) not in corrected:
+                examples.append(Example(tuple(texts), label))
     covered = {name for example in examples for name in task.classes(example.label)}
     return examples + _made_up(task, start, rows, [label for label in labels if label not in covered], hardware)
+
+
+def _label_of(stored: Any, kind: LabelKind) -> Any:
+    if kind is LabelKind.ENTITIES:
+        return Annotation(tuple(Entity(*entity) for entity in stored))
+    return stored if kind is LabelKind.CLASS else tuple(stored)
 
 
 def _made_up(
@@ -101,7 +114,11 @@ def _made_up(
     They are the data's own rows with some words swapped for a label's, so they lie where the labels would spread.
     """
     kind = task.settings.spec.label
-    if not labels or 2 in (task.settings.layout.sides, task_of(start).settings.layout.sides):
+    if (
+        not labels
+        or kind is LabelKind.ENTITIES
+        or 2 in (task.settings.layout.sides, task_of(start).settings.layout.sides)
+    ):
         return []
     tokenizer = start.tokenizer
     ids = [index for index in tokenizer.vocabulary.ordinary_ids if tokenizer.spelling.shown(index).isalpha()]
