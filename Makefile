@@ -9,7 +9,7 @@ OLDEST_TESTS ?= tests/cli/test_commands.py tests/corpus/test_words.py tests/data
 	tests/workflows/test_export.py tests/workflows/test_pretrain.py
 # What they assert depends on how well a model has learned.
 TESTS ?= tests/cli/test_task_commands.py tests/inference/test_optimize.py tests/nn/test_further_positions.py \
-	tests/report tests/runs/test_verdict.py tests/serve/test_page.py tests/store/test_convert.py \
+	tests/report tests/runs tests/serve/test_page.py tests/store/test_convert.py tests/store/test_sbert.py \
 	tests/tasks/pretrained tests/tasks/supervised tests/test_public_api.py tests/test_task_table.py \
 	tests/test_tutorial.py tests/workflows
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
