@@ -72,13 +72,14 @@ class Seen:
         """`record` is None for a third-party model."""
         if record is None:
             return Seen(is_complete=False)
+        seen = Seen(is_complete=False, lineage=record.lineage)
+        if entry := kept("rows", record.run_id):
+            with np.load(entry / "rows.npz") as stored:
+                seen = Seen(stored["keys"], bool(stored["is_complete"]), record.lineage)
+        if seen.is_complete:
+            return seen
         lost = [data for run_id, data in record.lineage.items() if not kept("rows", run_id)]
-        entry = kept("rows", record.run_id)
-        if entry is None:
-            return Seen(is_complete=False, lineage=record.lineage, lost_data=lost)
-        with np.load(entry / "rows.npz") as stored:
-            is_complete = bool(stored["is_complete"])
-            return Seen(stored["keys"], is_complete, record.lineage, () if is_complete else lost)
+        return replace(seen, lost_data=lost)
 
     def remember_for(self, record: Record) -> None:
         def write(entry: Path) -> None:

@@ -252,11 +252,9 @@ class FinetuneJob(TaskJob):
         if not self._absent_labels and len(self.seen.keys) <= len(self.data.examples):
             return lexical.fit(task, split.train)
         old = self.start.model.head
-        has_same_labels = old and (old.settings.task, set(old.settings.labels)) == (
-            self.head.task,
-            set(self.head.labels),
-        )
-        return kept_baseline(task, self.start.record) if has_same_labels else None
+        if old and old.settings.task == self.head.task and set(old.settings.labels) == set(self.head.labels):
+            return kept_baseline(task, self.start.record)
+        return None
 
 
 def _head_for(data: Dataset, options: TuningOptions, start: TrainedBert) -> HeadSettings:

@@ -112,7 +112,7 @@ class PretrainJob:
         split = self._split(tokenizer)
         train, counts = split.train, split.counts
         split_hash = split.hash
-        if earlier and not self.valid and earlier.settings.get("split") != split_hash:
+        if earlier and not self.valid and not earlier.has_same_data(split_hash):
             split = split._replace(valid=None, why_unscored=SPLIT_LOST)
             split_hash = ""
         workload = options.workload(config, train.tokens, hardware)
@@ -145,7 +145,7 @@ class PretrainJob:
             overlap = OverlapLoss(counts, config.hidden_size, settings.overlap_weight, hardware.device)
         weight = settings.next_sentence_weight
         objective = Pretraining(start, hardware, stream, split.valid, counts, weight, sampler, overlap)
-        has_same_data = bool(earlier and split_hash and earlier.settings.get("split") == split_hash)
+        has_same_data = bool(earlier and earlier.has_same_data(split_hash))
         return PretrainRun(self, objective, settings, split, split_hash, has_same_data)
 
     @cached_property

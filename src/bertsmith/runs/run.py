@@ -58,10 +58,14 @@ class EarlierRun(NamedTuple):
         """As `RunState` gave them."""
         return self.record.settings
 
+    def has_same_data(self, split_hash: str) -> bool:
+        """Whether the rows are read and split just as they were. A run that has lost its split has no hash."""
+        return bool(split_hash) and self.settings.get("split") == split_hash
+
     def has_split(self, split_hash: str, rows_hash: str) -> bool:
         """Whether today's held-out rows are that run's. Format 1 has only a hash of all its rows."""
         if "split" in self.settings:
-            return bool(self.settings["split"] == split_hash)
+            return self.has_same_data(split_hash)
         return self.record.hashes["rows"] == rows_hash
 
 

@@ -59,7 +59,7 @@ class TaskRun:
             distinct_rows = len(set(keys_of(split.valid.examples).tolist()))
             self._best = Best(task.headline, keeps_last=distinct_rows < _FEWEST_ROWS_TO_PICK_AN_EPOCH)
         self.trainer = new_trainer(task.head.network, self.objective, settings, job.dropout, best=self._best)
-        self.has_same_data = bool(earlier and split_hash and earlier.settings.get("split") == split_hash)
+        self.has_same_data = bool(earlier and earlier.has_same_data(split_hash))
         self._before: Metrics | None = (
             earlier.settings.get("metrics_before") if earlier and self.has_same_data else None
         )
@@ -124,7 +124,6 @@ class TaskRun:
             )
             for warning in report.get("warnings", ()):
                 warn(warning)
-        objective.report = report
         content = report_content.of_finetuning(objective, self._rows(kept, length))
         return RunState(replace(task.model, positions=positions, head=head), settings, results, content)
 
@@ -178,7 +177,7 @@ class TaskRun:
         scored = len(self._split.valid.examples)
         data = f"{counted(self.objective.dataset.rows, 'training row')}, {scored:,} to score on"
         return [
-            SettingRow("Data", data, "No row is scored by a model that trained on it."),
+            SettingRow("Data", data, "Rows that the model is known to have trained on are not scored."),
             SettingRow("Shape", report_content.shape_in_words(task.model), job.shape_why),
             SettingRow("What learns", *self._what_learns(kept)),
             SettingRow("Window", counted(length, "token"), length_why),
@@ -207,7 +206,7 @@ class TaskRun:
         if not self._best or (self._best.keeps_last and self._best.step == self.trainer.progress.steps):
             return "the last", "There are too few validation rows to choose by."
         headline, report = self.objective.task.headline, self.objective.report
-        names = [verdict.deciding_metric(report, headline)] if report["metrics"] else headline
+        names = [verdict.deciding_metric(report, headline)] if report.get("metrics") else headline
         return (
             f"the best by {' or else '.join(metric(name.lstrip('-')).title for name in names)}",
             "On the validation data.",
