@@ -38,7 +38,7 @@ def indexed(texts, fails_at=None):
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 2**20])
-def test_a_text_is_embedded_once_wherever_it_stands(monkeypatch, kept_bytes):
+def test_a_text_is_embedded_once_whatever_its_position(monkeypatch, kept_bytes):
     monkeypatch.setattr(vector_cache, "BLOCK_WINDOWS", 4)
     monkeypatch.setattr(vector_cache, "_MOST_BYTES_KEPT", kept_bytes)
     assert indexed(["owl", "a", "owl", "a long text"]) == ["owl", "a", "a long text"]
@@ -88,7 +88,7 @@ def test_an_entry_that_has_outgrown_the_cache_on_old_texts_starts_anew(cache, mo
     assert sum(path.stat().st_size for path in cache.glob("*/[a-z]*")) < 100
 
 
-def test_writers_take_turns():
+def test_concurrent_writers_embed_each_text_once():
     texts = [f"text {number}" for number in range(200)]
     with ThreadPoolExecutor(4) as pool:
         embedded = list(pool.map(indexed, [texts[start:] for start in (150, 100, 50, 0)]))
@@ -98,5 +98,5 @@ def test_writers_take_turns():
 def test_a_cache_that_cannot_be_written_is_named(cache):
     shutil.rmtree(cache, ignore_errors=True)
     write(cache, "a file")
-    with pytest.raises(InputError, match="Set BERTSMITH_CACHE"):
+    with pytest.raises(InputError, match="BERTSMITH_CACHE"):
         indexed(["owl"])

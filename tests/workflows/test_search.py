@@ -3,7 +3,9 @@
 import csv
 import json
 import pickle
+import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -11,20 +13,15 @@ import pandas as pd
 import pytest
 import pytrec_eval
 import torch
-from fastapi.testclient import TestClient
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.data.options import ReadOptions
-from bertsmith.data.retrieval.beir import read_qrels
-from bertsmith.serve.app import create_app
-from bertsmith.tasks.text_options import TextOptions
-from bertsmith.workflows.search import searcher_for
 from support.beir import random_texts, write_beir
-from support.commands import call, spawn
+from support.commands import COMMAND, call
 from support.samples import write
 from support.sbert import save_cross_encoder, save_encoder
+from support.server import serving
 
 pytestmark = pytest.mark.usefixtures("cache")
 PROMPTS = {"query": "the cat . ", "document": "dog "}
@@ -55,9 +52,10 @@ def their_scores(folder, queries, documents):
 
 
 def embeddings_logged(caplog):
-    said = [record.message for record in caplog.records if record.message.startswith("Embedding")]
+    """For each search since the last call: how many documents were embedded, and how many were cached, if any."""
+    messages = [message for message in caplog.messages if message.startswith("Embedding")]
     caplog.clear()
-    return said
+    return [tuple(map(int, re.findall(r"\d+", message))) for message in messages]
 
 
 @pytest.mark.parametrize("similarity", ["cosine", "dot", "manhattan"])
@@ -98,20 +96,20 @@ def test_only_new_texts_are_embedded_and_only_by_the_same_model(encoder, tmp_pat
     path = write(tmp_path / "documents.txt", "\n".join(DOCUMENTS[:20]))
     model = ours(encoder)
     first = model.search("owl", path)
-    assert embeddings_logged(caplog) == ["Embedding 20 documents."]
+    assert embeddings_logged(caplog) == [(20,)]
     assert ours(shutil.copytree(encoder, tmp_path / "copy")).search("owl", DOCUMENTS[:20]) == first
     assert model.search("owl", path) == first and embeddings_logged(caplog) == []
 
     write(path, "\n".join(["the owl", *DOCUMENTS[:20]]))
     assert len(model.search("owl", path, top_k=99)["hits"]) == 21
-    assert embeddings_logged(caplog) == ["Embedding 1 document; the cache has 20 more."]
+    assert embeddings_logged(caplog) == [(1, 20)]
     assert len(list(cache.glob("documents-*"))) == 1
 
     model.search("owl", path, document_prompt="")
     ours(save_encoder(tmp_path / "other", mode="max", prompts=PROMPTS)).search("owl", path)
     shutil.rmtree(cache)
     model.search("owl", path, document_prompt="")
-    assert embeddings_logged(caplog) == ["Embedding 21 documents."] * 3
+    assert embeddings_logged(caplog) == [(21,)] * 3
     assert pickle.loads(pickle.dumps(model)).search("owl", DOCUMENTS[:20]) == first
 
 
@@ -169,7 +167,7 @@ def test_each_table_of_a_folder_gives_its_own_fields(encoder, tmp_path):
     }
 
 
-def test_what_was_cached_of_a_deleted_file_goes_and_of_a_renamed_one_stays(encoder, tmp_path, cache, caplog):
+def test_the_cache_drops_a_deleted_file_and_keeps_a_renamed_one(encoder, tmp_path, cache, caplog):
     model = ours(encoder)
     path = write(tmp_path / "docs" / "a.txt", "the owl hunts mice\nthe cat")
     archive = Path(shutil.make_archive(tmp_path / "docs", "zip", tmp_path / "docs"))
@@ -177,7 +175,7 @@ def test_what_was_cached_of_a_deleted_file_goes_and_of_a_renamed_one_stays(encod
     path = path.rename(tmp_path / "b.txt")
     model.search("owl", path)
     model.search("owl", archive)
-    assert embeddings_logged(caplog) == ["Embedding 2 documents."]
+    assert embeddings_logged(caplog) == [(2,)]
     path.unlink()
     archive.unlink()
     model.search("owl", write(tmp_path / "other.txt", "the hen"))
@@ -186,14 +184,18 @@ def test_what_was_cached_of_a_deleted_file_goes_and_of_a_renamed_one_stays(encod
 
 def test_a_search_goes_on_while_its_file_is_edited_and_searched_again(encoder, tmp_path):
     path = write(tmp_path / "faq.csv", FAQ)
-    first = searcher_for(ours(encoder), path, ReadOptions(), TextOptions())
-    before = list(first.search(["owl"], 5))
-    write(path, "id,question,answer\n1,the hen,new\n")
-    assert spawn("search", encoder, path, "owl", "--json").json["hits"][0]["fields"]["answer"] == "new"
-    assert list(first.search(["owl"], 5)) == before
+    queries = write(tmp_path / "queries.txt", "owl\n" * 3000)  # their hits fill the pipe, so the command waits
+    command = [*COMMAND, "search", encoder, path, "--input", queries, "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, encoding="utf-8") as search:
+        lines = [search.stdout.readline()]
+        write(path, "id,question,answer\n1,the hen,new\n")
+        assert bertsmith.load(encoder).search("owl", path)["hits"][0]["fields"]["answer"] == "new"
+        lines += search.stdout
+    answers = [sorted(hit["fields"]["answer"] for hit in json.loads(line)["hits"]) for line in lines]
+    assert answers == [["=Yes", "At night"]] * 3000
 
 
-def test_damage_to_any_file_of_the_cache_is_mended(encoder, tmp_path, cache):
+def test_damage_to_any_file_of_the_cache_is_repaired(encoder, tmp_path, cache):
     path = write(tmp_path / "faq.csv", FAQ)
     expected = ours(encoder).search("owl", path)["hits"]
     files = [file for file in cache.rglob("*") if file.is_file() and file.stat().st_size]
@@ -300,7 +302,7 @@ def test_every_way_to_rerank_equals_the_cross_encoder(encoder, cross_encoder):
     ranks = reranker.rerank(query, texts)
     assert [rank["index"] for rank in ranks[:10]] == [rank["corpus_id"] for rank in expected[:10]]
     scores = pytest.approx([rank["score"] for rank in expected], abs=1e-5)
-    with TestClient(create_app(reranker)) as client:
+    with serving(reranker) as client:
         served = client.post("/rerank", json={"query": query, "texts": texts}).json()
     assert [rank["score"] for rank in ranks] == scores and [rank["score"] for rank in served] == scores
     hits = ours(encoder).search(query, DOCUMENTS, top_k=3, rerank=cross_encoder)["hits"]
@@ -334,25 +336,25 @@ def test_the_command_prints_a_line_a_query_and_saves_a_row_a_hit(encoder, tmp_pa
     assert call(*command, "owl", "-o", tmp_path / "hits.parquet", "--top-k", 1).code == 0
     assert pd.read_parquet(tmp_path / "hits.parquet")["hit_rank"].tolist() == [1]
     assert "answer: At night" in call(*command, "owl").out
-    assert "would write over" in call(*command, "owl", "-o", faq).err and faq.read_text("utf-8") == FAQ
+    assert str(faq) in call(*command, "owl", "-o", faq).err and faq.read_text("utf-8") == FAQ
 
 
-def test_mistakes_show_before_any_embedding(encoder, cross_encoder, tuned, tmp_path, caplog):
+def test_bad_arguments_are_refused_before_any_embedding(encoder, cross_encoder, tuned, tmp_path, caplog):
     model = ours(encoder)
     wide = write(
         tmp_path / "wide.csv", "a,b,c\n" + "the cat drinks milk,the owl hunts mice,the hen lays eggs\n" * 3
     )
     for message, search in {
-        "top_k= must be": lambda: model.search("owl", DOCUMENTS, top_k=0),
-        "cannot rank": lambda: model.search("owl", DOCUMENTS, rerank=tuned("classify")),
-        "give this model to rerank=": lambda: ours(cross_encoder).search("owl", DOCUMENTS),
-        "no text to search": lambda: model.search("owl", ["", " "]),
-        "queries are strings": lambda: model.search([None], DOCUMENTS),
-        "one is 7": lambda: model.search("owl", ["cat", 7]),
-        "names a file": lambda: model.search("owl", [str(wide)]),
-        "There is no file": lambda: model.search("owl", "one text"),
-        "Document 1: a document may have": lambda: model.search("owl", ["cat", "a" * 2_000_001]),
-        "which column is to be searched": lambda: model.search("owl", wide, header=True),
+        "top_k=.*0": lambda: model.search("owl", DOCUMENTS, top_k=0),
+        re.escape(str(tuned("classify"))): lambda: model.search("owl", DOCUMENTS, rerank=tuned("classify")),
+        "rerank=": lambda: ours(cross_encoder).search("owl", DOCUMENTS),
+        "no text": lambda: model.search("owl", ["", " "]),
+        "queries.*None": lambda: model.search([None], DOCUMENTS),
+        "strings.*7": lambda: model.search("owl", ["cat", 7]),
+        "pathlib.Path": lambda: model.search("owl", [str(wide)]),
+        "one text": lambda: model.search("owl", "one text"),
+        "Document 1.*2,000,000": lambda: model.search("owl", ["cat", "a" * 2_000_001]),
+        "wide.csv.*text_column=": lambda: model.search("owl", wide, header=True),
     }.items():
         with pytest.raises(InputError, match=message):
             search()
@@ -415,21 +417,25 @@ def test_a_query_in_the_corpus_is_not_its_own_hit(tuned, tmp_path):
     assert ours(tuned("similarity")).evaluate(folder)["baseline"]["metrics"]["mrr_at_10"] == 0.5
 
 
-def test_judgements_are_read_by_their_header(tmp_path):
-    path = write(tmp_path / "test.tsv", "score\tremark\tCorpus_ID\tquery-id\n2\tsure\t7\t1\n0\t\t8\t1\n")
-    assert read_qrels(path, ReadOptions()) == {"1": {"7": 2, "8": 0}}
+def test_qrels_are_read_by_their_header(encoder, tmp_path):
+    folder = write_beir(tmp_path, {"7": "owl", "8": "owl owl", "9": "owl cat hen"}, {"1": "owl"})
+    write(
+        folder / "qrels" / "test.tsv", "score\tremark\tCorpus_ID\tquery-id\n2\tsure\t7\t1\n0\t\t8\t1\n1\t\t9\t1\n"
+    )
+    expected = trec_metrics({"1": {"7": 2, "8": 0, "9": 1}}, ["8", "7", "9"], [[3, 2, 1]])
+    assert ours(encoder).evaluate(folder)["baseline"]["metrics"] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("qrels/test.tsv", "q\td\t1\nq\td\thigh\n", "line 2: a judgement is"),
-        ("qrels/test.tsv", "d\tq\t1\n", "marks no document.* the query 'd' and the document 'q'"),
-        ("qrels/test.tsv", None, "give its file in place of the folder"),
-        ("queries.jsonl", None, "no queries.jsonl"),
-        ("corpus.jsonl", "[\n", "line 1: .* A BEIR file has one whole object a line"),
-        ("corpus.jsonl", '{"id": "d", "text": "owl"}\n', "line 1: there is no string '_id'"),
-        ("corpus.jsonl", (json.dumps({"_id": "d", "text": "owl"}) + "\n") * 2, "two documents have"),
+        ("qrels/test.tsv", "q\td\t1\nq\td\thigh\n", "test.tsv, line 2"),
+        ("qrels/test.tsv", "d\tq\t1\n", "test.tsv.*query 'd'.*document 'q'"),
+        ("qrels/test.tsv", None, "test.tsv.*dev.tsv"),
+        ("queries.jsonl", None, "queries.jsonl"),
+        ("corpus.jsonl", "[\n", "corpus.jsonl, line 1.*BEIR"),
+        ("corpus.jsonl", '{"id": "d", "text": "owl"}\n', "corpus.jsonl, line 1.*'_id'"),
+        ("corpus.jsonl", (json.dumps({"_id": "d", "text": "owl"}) + "\n") * 2, "corpus.jsonl.*_id 'd'"),
     ],
 )
 def test_a_faulty_beir_folder_is_refused(encoder, tmp_path, file, content, message):

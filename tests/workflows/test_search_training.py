@@ -1,27 +1,24 @@
 """`finetune` on queries and documents, and the starting model's score beside the new one."""
 
 import json
-from dataclasses import replace
+import re
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from sentence_transformers import SentenceTransformer
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.data.options import ReadOptions
-from bertsmith.runs.search_training import SearchJob
-from bertsmith.runs.training_data import read_training_data
-from bertsmith.runs.tuning import TuningOptions
-from bertsmith.runtime.hardware import CPU
-from bertsmith.training.loop import Trainer
 from support.beir import habits_folder, random_texts
 from support.commands import call
+from support.oracle import random_reference, save_reference
 from support.samples import HABITS, PLACES, write
 from support.sbert import save_cross_encoder, save_encoder
 from support.tasks import QUICK, rows_for
+from support.training import interrupted_after
 
 TRIPLES = [
     (f"the {animal} in the {place}", " ".join(HABITS[animal]), place) for animal in HABITS for place in PLACES
@@ -31,47 +28,49 @@ NEW_PAIRS = [("a new query", "its answer"), ("another query", "another answer")]
 
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
-    return save_encoder(tmp_path_factory.mktemp("encoder") / "model", prompts={"query": "cat ", "document": "dog "})
+    """It has no dropout, so that its training loss can be computed exactly."""
+    folder = tmp_path_factory.mktemp("encoder")
+    network = random_reference(transformers.BertModel, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    base = save_reference(network, folder / "base")
+    return save_encoder(folder / "model", base, prompts={"query": "cat ", "document": "dog "})
 
 
-def first_step(model, rows):
-    data = read_training_data(None, rows, ReadOptions(), "similarity", None)
-    job = SearchJob.read(TuningOptions(batch_tokens=10_000), CPU, data, NEW_PAIRS, ReadOptions(), model)
-    objective = job.set_up().objective
-    objective.task.head.network.eval()
-    return objective, next(objective.steps(()))
+def loss_of_one_step(model, rows, output):
+    """Trains on all the rows in a single step."""
+    options = {"valid": NEW_PAIRS, "steps": 1, "batch_tokens": 100_000, "precision": "fp32"}
+    bertsmith.finetune(rows=rows, output=output, model=model, task="similarity", **options)
+    history = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
+    return next(row["train_loss"] for row in history if "train_loss" in row)
 
 
-def test_the_loss_equals_its_formula_on_the_vectors_of_sentence_transformers(encoder):
+@pytest.mark.parametrize("negative_count", [1, 400], ids=["one micro-batch", "several micro-batches"])
+def test_the_loss_equals_its_formula_on_the_vectors_of_sentence_transformers(encoder, tmp_path, negative_count):
     windows = random_texts(2, words=(21, 21))
-    queries, documents = ["the owl", "a hen", "bee"], ["mice", "eggs", "grass", " ".join(windows)]
-    relevant = np.array([[1, 0, 0, 1], [0, 1, 0, 0], [1, 0, 0, 0]], bool)
+    negatives = random_texts(negative_count, seed=1, words=(21, 21))
+    queries, documents = ["the owl", "a hen", "bee"], ["mice", "eggs", *negatives, " ".join(windows)]
+    relevant = np.zeros((len(queries), len(documents)), bool)
+    relevant[[0, 0, 1, 2], [0, -1, 1, 0]] = True
     rows = [
-        {"query": query, "pos": np.array(documents)[own].tolist(), "neg": ["grass"]}
+        {"query": query, "pos": np.array(documents)[own].tolist(), "neg": negatives}
         for query, own in zip(queries, relevant, strict=True)
     ]
-    objective, step = first_step(encoder, rows)
 
     oracle = SentenceTransformer(str(encoder), device="cpu")
-    cosines = oracle.similarity(oracle.encode_query(queries), oracle.encode_document([*documents[:3], *windows]))
-    powers = np.exp(14 * np.column_stack([cosines[:, :3], cosines[:, 3:].amax(1)]).astype(float))
+    cosines = oracle.similarity(oracle.encode_query(queries), oracle.encode_document([*documents[:-1], *windows]))
+    powers = np.exp(14 * np.column_stack([cosines[:, :-2], cosines[:, -2:].amax(1)]).astype(float))
     terms, weights = [], []
     for query, document in zip(*relevant.nonzero(), strict=True):
         own = powers[query, document]
         for rivals in (powers[query, ~relevant[query]], powers[~relevant[:, document], document]):
             terms.append(-np.log(own / (own + rivals.sum())))
             weights.append(relevant[query].sum() ** -0.5)
-    (loss,) = objective.losses(step)
-    assert loss().item() == pytest.approx(np.average(terms, weights=weights), abs=1e-4)
-    (divided,) = replace(objective, batching=replace(objective.batching, micro_batch_tokens=10)).losses(step)
-    assert divided().item() == pytest.approx(loss().item(), abs=1e-4)
+    expected = np.average(terms, weights=weights)
+    assert loss_of_one_step(encoder, rows, tmp_path) == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_step_with_no_negative_has_finite_gradients(encoder):
-    objective, step = first_step(encoder, [{"query": "owl", "pos": ["mice", "night"]}])
-    (loss,) = objective.losses(step)
-    loss().backward()
-    assert loss().item() == 0 and objective.task.head.network.bert.blocks[0].query.weight.grad.isfinite().all()
+def test_a_step_with_no_negative_leaves_finite_weights(encoder, tmp_path):
+    assert loss_of_one_step(encoder, [{"query": "owl", "pos": ["mice", "night"]}], tmp_path) == 0
+    assert np.isfinite(bertsmith.load(tmp_path).embed("owl")).all()
 
 
 def test_a_beir_folder_trains_on_train_and_validates_on_dev(trained, tmp_path):
@@ -93,24 +92,25 @@ def test_validation_and_mining_share_their_vectors_with_search(encoder, tmp_path
     bertsmith.finetune(folder, tmp_path / "model", model=encoder, negatives=1, epochs=1)
     bertsmith.load(tmp_path / "model").search("owl", folder)
     assert "Embedding" not in caplog.text
-    assert "queries get the prompt 'cat ', and documents 'dog '" in caplog.text
+    assert re.search("'cat '.*'dog '", caplog.text)
     assert len(list(cache.glob("vectors-*/vectors"))) == 2  # the starting model's, and the trained one's
 
 
-def test_an_encoder_adapts_in_fewer_epochs_than_a_plain_bert_learns_in(encoder, trained):
+def test_an_encoder_adapts_in_fewer_epochs_than_a_plain_bert_learns_in(encoder, trained, tmp_path_factory):
     def epochs(model):
-        data = read_training_data(None, rows, ReadOptions(), "similarity", None)
-        job = SearchJob.read(TuningOptions(batch_tokens=1), CPU, data, NEW_PAIRS, ReadOptions(), model)
-        return job.set_up().settings.budget.epochs
+        output = tmp_path_factory.mktemp("model")
+        with interrupted_after(1):
+            bertsmith.finetune(rows, output, model=model, task="similarity", valid=NEW_PAIRS, batch_tokens=1)
+        return json.loads((output / "bertsmith.json").read_text())["settings"]["tuning"]["budget"]["epochs"]
 
     rows = list(zip(random_texts(300, seed=1), random_texts(300, seed=2), strict=True))
     assert epochs(encoder) == 1 and epochs(trained) >= 3
 
 
-def test_a_reranker_gets_three_wrong_answers_for_each_right_one(trained, tmp_path, caplog):
+def test_a_reranker_gets_three_negatives_for_each_positive(trained, tmp_path, caplog):
     folder = habits_folder(tmp_path / "beir")
     model = bertsmith.finetune(folder, tmp_path / "model", model=trained, task="classify", steps=2, **QUICK)
-    assert f"Mined {36 * 8 * 3} negatives with BM25" in caplog.text and model.info()["labels"] == ["0", "1"]
+    assert re.search(f"{36 * 8 * 3} negatives.*BM25", caplog.text) and model.info()["labels"] == ["0", "1"]
     assert model.run["baseline"]["name"] == "BM25" and "metrics_before" not in model.run
     for example in bertsmith.finetune(folder, model=trained, task="classify", negatives=3, dry_run=True)[
         "examples"
@@ -146,15 +146,15 @@ def test_texts_with_few_distinct_answers_are_still_classes():
     rows = [{"question": query, "answer": answer} for query, answer, _ in TRIPLES]
     assert len(bertsmith.finetune(rows=iter(rows), task="classify", dry_run=True)["labels"]) == 6
     assert bertsmith.finetune(rows=rows, task="classify", negatives=1, dry_run=True)["labels"] == []
-    with pytest.raises(InputError, match="negatives= is for pairs"):
+    with pytest.raises(InputError, match=r"negatives=.*labels"):
         bertsmith.finetune(rows=rows_for("classify", 20), negatives=1, dry_run=True)
-    with pytest.raises(InputError, match="negatives= must be"):
+    with pytest.raises(InputError, match=r"negatives=.*-1"):
         bertsmith.finetune(rows=rows, negatives=-1, dry_run=True)
 
 
-def test_mined_negatives_are_the_nearest_that_score_clearly_under_the_right_answer(encoder, tmp_path):
+def test_mined_negatives_are_the_nearest_that_score_clearly_under_the_positive(encoder, tmp_path):
     queries, answers = random_texts(60, seed=1), random_texts(60, seed=2)
-    answers[10] = answers[0].upper() + "!"  # a near-twin
+    answers[10] = answers[0].upper() + "!"  # a near-duplicate
     queries[11] = queries[1] + "?"  # so that its answer is right for query 1 too
     lines = [json.dumps({"query": query, "pos": [answer]}) for query, answer in zip(queries, answers, strict=True)]
     path = write(tmp_path / "pairs.jsonl", "\n".join(lines))
@@ -175,14 +175,9 @@ def test_a_run_that_resumes_ends_as_one_that_never_stopped(encoder, tmp_path):
     def train(name):
         return bertsmith.finetune(folder, tmp_path / name, model=encoder, negatives=1, steps=6, **QUICK)
 
-    def stop_after_three(trainer, step=Trainer.step):
-        if trainer.progress.steps == 3:
-            raise KeyboardInterrupt
-        step(trainer)
-
     folder = habits_folder(tmp_path / "beir")
     (folder / "qrels" / "dev.tsv").unlink()
-    with patch.object(Trainer, "step", stop_after_three), pytest.raises(KeyboardInterrupt):
+    with interrupted_after(3):
         train("stopped")
     resumed, whole = train("stopped"), train("whole")
     np.testing.assert_array_equal(resumed.embed("the owl"), whole.embed("the owl"))
