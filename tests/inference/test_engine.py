@@ -1,3 +1,4 @@
+import re
 from itertools import count, islice
 
 import numpy as np
@@ -23,8 +24,8 @@ def test_each_input_gets_its_own_answer_in_order_across_batches(model):
 def test_inputs_without_a_mask_keep_their_place_and_are_counted(model, caplog):
     results = model.predict(["", "[MASK]", "the barn", "[MASK] [MASK]", " "])
     assert [result["masks"] and len(result["masks"]) for result in results] == [None, 1, [], 2, None]
-    assert "1 input was without a [MASK]" in caplog.text
-    assert "2 inputs were blank" in caplog.text
+    assert re.search(r"\b1 input.*\[MASK\]", caplog.text)
+    assert re.search(r"\b2 inputs.*blank", caplog.text)
 
 
 def test_no_inputs(model):

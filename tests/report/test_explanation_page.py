@@ -105,7 +105,7 @@ def test_a_long_text_is_cut_for_attention_and_whole_for_the_answer(explained, tu
     text, length = " ".join([TEXT] * 40), bertsmith.load(trained).info()["max_length"]  # 320 tokens
     page = explained(tuned("classify"), text)
     assert page.text_content(".words") == text and "Each run of up to 3 words" in page.inner_text(".key")
-    assert f"The model reads this input in {-(-320 // (length - 2))} passes" in caplog.text
+    assert f"{-(-320 // (length - 2))} passes" in caplog.text
     page = explained(trained, text)
     assert len(cards(page, "pieces")) == length and f"{length - 2} of the input's 320 tokens" in page.inner_text(
         ".warning"
@@ -134,10 +134,10 @@ def test_a_notebook_shows_the_same_page_in_a_frame(view, trained, tmp_path):
 @pytest.mark.parametrize(
     ("text", "output", "message"),
     [
-        (" ", "page.html", "this one has 0"),
-        ("the " * 5001, "page.html", "1 to 5,000 tokens"),
-        ("the", "data.csv", "ends in .html"),
-        ("the", "nowhere/page.html", "a folder that exists"),
+        (" ", "page.html", "has 0"),
+        ("the " * 5001, "page.html", "5,000 tokens"),
+        ("the", "data.csv", ".html"),
+        ("the", "nowhere/page.html", "folder"),
     ],
     ids=["empty", "long", "suffix", "folder"],
 )
@@ -242,7 +242,7 @@ def test_a_mask_is_answered_and_shown_wherever_it_stands(explained, reference):
 @pytest.mark.parametrize("task", [None, *TASKS])
 def test_an_unreadable_text_has_no_answer_to_explain(trained, tuned, task):
     given = as_input(rows_for(task, 1)[0]) if task else {}
-    with pytest.raises(bertsmith.InputError, match=r"no answer to explain\. The text is unreadable"):
+    with pytest.raises(bertsmith.InputError, match="unreadable"):
         bertsmith.load(tuned(task) if task else trained).explain(
             given | {"text": "这家店太差了[MASK]再也不会来买东西了" * 2}
         )

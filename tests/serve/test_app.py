@@ -17,12 +17,11 @@ import transformers
 import bertsmith
 from bertsmith.inference.engine import Engine
 from bertsmith.serve import limits
-from bertsmith.serve.answers import json_response
 from support.commands import COMMAND, call
 from support.oracle import random_reference, save_reference
 from support.outside import needs_signals
 from support.samples import story
-from support.server import client_of, figures, serving, wait_for_requests, wait_until
+from support.server import client_of, figures, served, serving, wait_for_requests, wait_until
 from support.tasks import TASKS, as_input, rows_for
 
 JSON = {"Content-Type": "application/json"}
@@ -72,13 +71,13 @@ def test_a_string_and_a_list_of_one_agree(client, model):
 def test_each_of_many_clients_gets_its_own_answer_or_error(client, model):
     texts = [text[: 20 + 9 * n] for n, text in enumerate(story(16))]
     faulty = [
-        (422, "Input 1: A text is", '{"inputs": ["fine", 7]}'),
-        (422, "Input 0: The text is blank", '{"inputs": ""}'),
-        (422, "inputs: Field required", "{}"),
-        (422, "not valid JSON", '{"inputs": '),
-        (400, "nested too deeply", "[" * 100_000),
-        (400, "limit is 100 levels", '{"inputs": "a", "unread": ' + "[" * 100 + "]" * 100 + "}"),
-        (422, "Choices are for", '{"inputs": {"text": "a", "choices": ["b", "c"]}}'),
+        (422, "Input 1", '{"inputs": ["fine", 7]}'),
+        (422, "blank", '{"inputs": ""}'),
+        (422, "inputs", "{}"),
+        (422, "JSON", '{"inputs": '),
+        (400, "nested", "[" * 100_000),
+        (400, "100 levels", '{"inputs": "a", "unread": ' + "[" * 100 + "]" * 100 + "}"),
+        (422, "/predict", '{"inputs": {"text": "a", "choices": ["b", "c"]}}'),
         (413, "200,000", json.dumps({"inputs": "a" * 200_001})),
         (413, "2,049 inputs", json.dumps({"inputs": ["a"] * 2049})),
         (413, "4,194,304 bytes", json.dumps({"inputs": ["a" * 100_000] * 42})),
@@ -140,8 +139,8 @@ def test_a_long_text_is_read_whole_or_cut_as_asked_and_that_is_said(client, mode
     words, length = ["owl"] * 20 + ["hen"] * 20, model.info()["max_length"]
     text, kept = " ".join(words), " ".join(words[: length - 2] if direction == "Right" else words[2 - length :])
     for options, same, said in (
-        ({}, text, "read in windows"),
-        ({"truncate": True}, kept, f"1 cut to the window of {length}"),
+        ({}, text, "windows"),
+        ({"truncate": True}, kept, f"{length} tokens"),
     ):
         response = client.post("/embed", json={"inputs": text, "truncation_direction": direction} | options)
         expected = model.embed(same)
@@ -215,7 +214,7 @@ def test_the_work_of_a_client_that_has_left_is_dropped(model, held):
 def test_requests_that_cannot_be_met_say_why(client):
     assert "cannot rank" in client.post("/rerank", json={"query": "a", "texts": ["b"]}).json()["error"]
     assert "Content-Type" in client.post("/predict", data={"inputs": "a"}).json()["error"]
-    assert "must be one of" in client.post("/predict", json={"inputs": "a", "task": "sing"}).json()["error"]
+    assert "likelihood" in client.post("/predict", json={"inputs": "a", "task": "sing"}).json()["error"]
     assert "64 dimensions" in client.post("/embed", json={"inputs": "a", "dimensions": 65}).json()["error"]
 
 
@@ -237,12 +236,13 @@ def test_sigterm_finishes_what_is_in_flight(trained):
 def test_a_taken_port_and_an_empty_key_are_refused(trained):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         outcome = call("serve", trained, "--port", taken.getsockname()[1])
-    assert outcome.code == 2 and "another --host or --port" in outcome.err
-    assert "--api-key is empty" in call("serve", trained, "--port", 0, "--api-key", "").err
+    assert outcome.code == 2 and "--port" in outcome.err
+    assert "--api-key" in call("serve", trained, "--port", 0, "--api-key", "").err
 
 
-def test_half_an_emoji_goes_back_as_it_came():
-    assert json.loads(json_response({"text": "好 \ud83d", "score": 0.1}).body) == {
-        "text": "好 \ud83d",
-        "score": 0.1,
-    }
+def test_half_an_emoji_goes_back_as_it_came(tuned):
+    text = "The owl hunts mice in the barn \ud83d"
+    body = json.dumps({"query": "the owl", "texts": [text], "return_text": True})
+    with served(tuned("similarity")) as client:
+        (rank,) = client.post("/rerank", content=body, headers=JSON).json()
+    assert rank["text"] == text

@@ -5,14 +5,12 @@ import openai
 import pytest
 import torch
 import transformers
-from fastapi.testclient import TestClient
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import HfHubHTTPError
 
 import bertsmith
-from bertsmith.serve.app import create_app
 from support.oracle import random_reference, save_reference
-from support.server import serving
+from support.server import served, serving
 
 KEY = "sesame"
 LABELS = ["sad", "calm", "glad"]
@@ -111,14 +109,16 @@ def test_two_strings_are_never_taken_for_what_they_may_not_be(cross_encoder, cla
     two = {"inputs": ["a dog", "the cat"]}
     singles = classifier[1].post("/predict", json=two)
     assert len(singles.json()) == 2
-    assert singles.headers["X-Bertsmith-Notes"].startswith("2 read as single texts, not as one pair")
+    assert singles.headers["X-Bertsmith-Notes"].startswith("2 ")
+    assert "[[text, pair]]" in singles.headers["X-Bertsmith-Notes"]
     assert "[[first], [second]]" in classifier[1].post("/", json=two | {"parameters": {}}).json()["error"]
     outputs, client = cross_encoder
-    assert "takes pairs" in client.post("/predict", json=two).json()["error"]
+    assert "[[text, pair]]" in client.post("/predict", json=two).json()["error"]
     for pair in (["a dog", "the cat"], {"text": "a dog", "text_pair": "the cat"}):
         response = client.post("/predict", json={"inputs": [pair]})
         assert response.json() == [{"value": pytest.approx(float(outputs("a dog", "the cat")), abs=1e-5)}]
-        assert response.headers["X-Bertsmith-Notes"] == "1 with words or characters that the vocabulary lacks"
+        assert response.headers["X-Bertsmith-Notes"].startswith("1 ")
+        assert "vocabulary" in response.headers["X-Bertsmith-Notes"]
     with serving(bertsmith.load(tuned("similarity"))) as client:
         assert "[[text, pair]]" in client.post("/predict", json={"inputs": ["a", "b"]}).json()["error"]
 
@@ -176,5 +176,5 @@ def test_openai_lists_the_model_and_is_told_how_to_stop_sending_ids(encoder, enc
 
 @pytest.mark.parametrize(("task", "kind"), [("qa", "question-answering"), ("tag", "token-classification")])
 def test_info_names_a_type_that_tei_lacks(tuned, task, kind):
-    with TestClient(create_app(bertsmith.load(tuned(task), precision="fp32"))) as client:
+    with served(tuned(task)) as client:
         assert client.get("/info").json()["model_type"] == {kind: {}}

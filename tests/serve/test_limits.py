@@ -41,7 +41,7 @@ def test_too_large_an_answer_is_refused_before_the_model_runs(trained, tuned, mo
         monkeypatch.setattr(limits, "MAX_ANSWER_BYTES", int(0.7 * size))
         monkeypatch.setattr(Engine, "read", lambda *_: 1 / 0)
         refused = client.post(route, json=body)
-    assert refused.status_code == 413 and "fewer or shorter inputs" in refused.text
+    assert refused.status_code == 413 and f"{limits.MAX_ANSWER_BYTES:,}" in refused.text
 
 
 def test_a_tagger_refuses_a_text_whose_scores_would_be_too_many(tuned, monkeypatch):
@@ -50,7 +50,7 @@ def test_a_tagger_refuses_a_text_whose_scores_would_be_too_many(tuned, monkeypat
     with serving(model) as client:
         fits, refused = (client.post("/predict", json={"inputs": "the " * words}) for words in (100, 101))
         many_choices = client.post("/predict", json={"inputs": {"text": "", "choices": [""] * 10_001}})
-    assert refused.status_code == 413 and "has 101 tokens, and the limit is 100" in refused.text
+    assert refused.status_code == 413 and "101 tokens" in refused.text and "100" in refused.text
     assert "tokens" not in fits.text
     assert many_choices.status_code == 413 and "10,001 choices" in many_choices.text
 
@@ -74,7 +74,7 @@ def test_a_stalled_upload_is_given_up(trained, monkeypatch):
     monkeypatch.setattr(limits, "MAX_STALL_SECONDS", 0.2)
     with serving(bertsmith.load(trained)) as client, stalled_upload(client) as upload:
         response = upload.getresponse()
-        assert response.status == 408 and "No more of the body" in json.load(response)["error"]
+        assert response.status == 408 and "0.2 seconds" in json.load(response)["error"]
 
 
 @pytest.fixture

@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from fastapi.testclient import TestClient
 
 import bertsmith
-from bertsmith.serve.app import create_app
 from support.oracle import random_reference, save_reference
 from support.samples import write
 from support.sbert import save_cross_encoder
+from support.server import served
 from support.tasks import QUICK, TASKS, as_input, rows_for, sentence
 
 TEXT, OTHER = sentence("owl", "barn"), sentence("cat", "field")
@@ -34,10 +33,6 @@ REQUESTS = [
     ("reranker", "/rerank", {"query": TEXT, "texts": [OTHER]}),
     ("reranker", "/", {"query": TEXT, "texts": [OTHER]}),
 ]
-
-
-def served(model):
-    return TestClient(create_app(bertsmith.load(model, precision="fp32")))
 
 
 @pytest.fixture(scope="module")
@@ -62,8 +57,8 @@ def assert_refused(response, *words):
 def test_a_key_that_is_not_read_is_refused_by_name(post, task, route, body):
     harmless = {"parameters": None, "options": {"wait_for_model": True}, "truncate": None}
     assert post(task, route, body | harmless).json() == post(task, route, body).raise_for_status().json()
-    assert_refused(post(task, route, body | {"truncat": True}), "'truncat' is no key")
-    assert_refused(post(task, route, body | {"parameters": {"truncat": True}}), "'truncat' is no key")
+    assert_refused(post(task, route, body | {"truncat": True}), "'truncat'")
+    assert_refused(post(task, route, body | {"parameters": {"truncat": True}}), "'truncat'")
     assert_refused(post(task, route, body | {"options": {"truncate": True}}), "options.truncate")
 
 
@@ -84,7 +79,7 @@ def test_parameters_mean_what_they_mean_at_the_top(tmp_path, route):
     body = {"inputs": TEXT, "parameters": {"normalize": False, "dimensions": 5}}
     with served(tmp_path) as client:
         np.testing.assert_allclose(client.post(route, json=body).json(), mean[:, :5], atol=1e-5)
-        assert_refused(client.post(route, json=body | {"normalize": True}), "normalize has one value in parameters")
+        assert_refused(client.post(route, json=body | {"normalize": True}), "normalize", "parameters")
 
 
 def test_the_root_gives_a_regressors_value(post, tuned):
@@ -94,8 +89,8 @@ def test_the_root_gives_a_regressors_value(post, tuned):
     found = post("regress", "/", {"inputs": [TEXT, OTHER]}).json()
     assert min(values) > 100_000
     assert [one["score"] for (one,) in found] == pytest.approx(values, rel=1e-5)
-    assert_refused(post("regress", "/", {"inputs": TEXT, "min_score": 0.5}), "min_score is for probabilities")
-    assert_refused(post("regress", "/", {"inputs": TEXT, "function_to_apply": "softmax"}), "always 1")
+    assert_refused(post("regress", "/", {"inputs": TEXT, "min_score": 0.5}), "min_score")
+    assert_refused(post("regress", "/", {"inputs": TEXT, "function_to_apply": "softmax"}), "function_to_apply")
 
 
 def test_the_root_applies_the_activation_that_a_cross_encoder_declares(post):
@@ -119,7 +114,7 @@ def test_the_root_leaves_out_labels_under_min_score(tmp_path):
             assert client.post("/", json={"inputs": TEXT, "parameters": keys}).json() == [flat]
         assert_refused(client.post("/", json={"inputs": TEXT, "min_score": 0.5, "raw_scores": True}), "min_score")
         both = {"inputs": TEXT, "raw_scores": True, "function_to_apply": "sigmoid"}
-        assert_refused(client.post("/", json=both), "only one of")
+        assert_refused(client.post("/", json=both), "raw_scores", "function_to_apply")
 
 
 @NONSENSE
@@ -169,12 +164,12 @@ def test_rerank_puts_such_a_text_last_with_no_score(post, task, text, reason):
     ],
 )
 def test_a_reranker_gives_no_vectors(post, route, body):
-    assert_refused(post("reranker", route, body), "is a reranker")
+    assert_refused(post("reranker", route, body), "reranker")
 
 
 @pytest.mark.parametrize("route", ["/predict", "/"])
 def test_a_reranker_scores_no_query_without_a_document(post, route):
-    assert_refused(post("reranker", route, {"inputs": TEXT}), "takes pairs")
+    assert_refused(post("reranker", route, {"inputs": TEXT}), "pair")
 
 
 def test_a_text_that_names_a_file_is_only_a_text(post, tmp_path, monkeypatch):

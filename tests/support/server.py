@@ -7,8 +7,10 @@ from threading import Thread
 
 import httpx2
 import uvicorn
+from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
+import bertsmith
 from bertsmith.serve.app import create_app
 
 
@@ -24,6 +26,11 @@ def serving(model, api_key=None):
         finally:
             server.should_exit = True
             thread.join()
+
+
+def served(folder):
+    """A client of an app that runs in this process, with no socket."""
+    return TestClient(create_app(bertsmith.load(folder, precision="fp32")))
 
 
 def client_of(url):

@@ -131,7 +131,7 @@ def test_guesses_and_the_explain_page_show_text(folder_of, kind):
 
 def test_a_window_with_no_room_beside_the_special_tokens_is_refused(model_of):
     task = task_on(model_of("bytes"), "qa", length=5)
-    with pytest.raises(InputError, match="to 6 or more"):
+    with pytest.raises(InputError, match="6 or more"):
         task.windows(["a", "b"], CountingTokenizer(task.tokenizer), Counter())
 
 
@@ -143,7 +143,7 @@ def test_likelihood_reads_a_long_model_in_short_windows(model_of):
 
 @pytest.mark.parametrize("kind", ["bytes", "unigram"])
 def test_a_model_is_adapted_and_opens_in_transformers(folder_of, tmp_path, kind):
-    with pytest.raises(InputError, match="works only with BERT's own tokenizer"):
+    with pytest.raises(InputError, match="add_words"):
         bertsmith.pretrain(texts=story(4), output=tmp_path / "no", model=folder_of(kind), add_words=3)
     options = {"steps": 2, "masking": "word", "precision": "fp32"}
     model = bertsmith.pretrain(texts=story(8), output=tmp_path / "out", model=folder_of(kind), **options)

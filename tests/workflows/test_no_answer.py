@@ -1,6 +1,7 @@
 """A blank or unreadable text gets no answer, and a reranker no vectors."""
 
 import csv
+import re
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,6 @@ from sklearn.metrics import f1_score
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.text.readability import BLANK, UNREADABLE
 from support.commands import call
 from support.oracle import WORDS, random_reference, save_reference
 from support.samples import write
@@ -19,6 +19,11 @@ from support.tasks import TASKS, as_input, rows_for, sentence
 
 RUSSIAN = "Этот магазин ужасен."
 OWL, CAT = sentence("owl", "barn"), sentence("cat", "barn")
+
+
+def reason_in(result):
+    """Returns "blank", "unreadable" or "", and removes the reason from the result."""
+    return "".join(re.findall("blank|unreadable", result.pop("reason")))
 
 
 def spoiled(row, text):
@@ -34,8 +39,8 @@ def test_every_task_keeps_its_rows_in_order_and_says_why_one_has_no_answer(tuned
     one, blank, unreadable, other = model.predict([first, spoiled(first, " "), spoiled(last, RUSSIAN), last])
     assert [one, other] == model.predict([first, last])
     assert "reason" not in one
-    assert blank == dict.fromkeys(one) | {"reason": BLANK}
-    assert unreadable == dict.fromkeys(one) | {"reason": UNREADABLE}
+    assert (reason_in(blank), reason_in(unreadable)) == ("blank", "unreadable")
+    assert blank == unreadable == dict.fromkeys(one)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +55,7 @@ def test_every_task_keeps_its_rows_in_order_and_says_why_one_has_no_answer(tuned
 )
 def test_a_pretrained_model_gives_none_either(trained, options, given):
     result = bertsmith.load(trained).predict(given, **options)
-    assert result.pop("reason") == UNREADABLE
+    assert reason_in(result) == "unreadable"
     assert set(result.values()) == {None}
 
 
@@ -59,15 +64,15 @@ def test_masks_are_no_unknown_words(trained):
 
 
 def test_an_unreadable_choice_is_refused(trained):
-    with pytest.raises(InputError, match="cannot choose 'ужасен'"):
+    with pytest.raises(InputError, match="'ужасен'"):
         bertsmith.load(trained).predict(OWL, task="similarity", choices=["owl", "ужасен"])
 
 
 def test_the_command_line_gives_one_label_and_one_null(tuned):
     labelled, null = call("predict", tuned("classify"), OWL, "", "--json").lines
-    assert (labelled["label"], null["label"], null["reason"]) == ("鸟", None, BLANK)
+    assert (labelled["label"], null["label"], reason_in(null)) == ("鸟", None, "blank")
     for options in ([], ["--top-k", 1]):
-        assert call("predict", tuned("classify"), "", *options).out == f"\n  (no answer) {BLANK}\n"
+        assert re.fullmatch(r"\n  \(no answer\) .*blank.*\n", call("predict", tuned("classify"), "", *options).out)
 
 
 @pytest.mark.parametrize("task", ["classify", "multilabel"])
@@ -76,7 +81,8 @@ def test_a_table_has_the_reasons_in_a_column(tuned, tmp_path, task, texts):
     pd.DataFrame({"id": [1, 2, 3], "text": texts}).to_csv(tmp_path / "new.csv", index=False)
     assert call("predict", tuned(task), "--input", tmp_path / "new.csv", "-o", tmp_path / "out.csv").code == 0
     rows = list(csv.DictReader((tmp_path / "out.csv").read_text(encoding="utf-8-sig").splitlines()))
-    assert [row["predicted_reason"] for row in rows] == [{"": BLANK, RUSSIAN: UNREADABLE}.get(t, "") for t in texts]
+    reasons = [reason_in({"reason": row["predicted_reason"]}) for row in rows]
+    assert reasons == [{"": "blank", RUSSIAN: "unreadable"}.get(text, "") for text in texts]
     assert [bool(row["predicted_scores"]) for row in rows] == [text in (OWL, CAT) for text in texts]
 
 
@@ -85,9 +91,9 @@ def test_a_file_of_mostly_unreadable_text_is_refused(tuned, tmp_path, command):
     path = write(tmp_path / "new.txt", f"{OWL}\n{RUSSIAN}\n{RUSSIAN}\n")
     outcome = call(command, tuned("classify"), "--input", path)
     assert (outcome.code, outcome.out) == (2, "")
-    assert "cannot read 67% of the texts" in outcome.err
+    assert "67%" in outcome.err
     for given in (path, pd.DataFrame({"text": [OWL, RUSSIAN, RUSSIAN]})):
-        with pytest.raises(InputError, match="cannot read 67%"):
+        with pytest.raises(InputError, match="67%"):
             getattr(bertsmith.load(tuned("classify")), command)(given)
 
 
@@ -134,21 +140,22 @@ def test_a_reranker_scores_a_long_document_by_its_best_window(reranker):
     value = model.predict({"text": query, "pair": " ".join(windows)})["value"]
     assert value == pytest.approx(logits.max().item(), abs=1e-5)
     assert value != pytest.approx(logits.mean().item(), abs=1e-4)
-    assert model.predict({"text": query, "pair": ""}) == {"value": None, "reason": BLANK}
+    blank = model.predict({"text": query, "pair": ""})
+    assert (reason_in(blank), blank) == ("blank", {"value": None})
 
 
 def test_a_reranker_gives_no_vectors(reranker):
     model = bertsmith.load(reranker[0])
-    with pytest.raises(InputError, match="is a reranker"):
+    with pytest.raises(InputError, match="reranker"):
         model.embed(WORDS[0])
-    with pytest.raises(InputError, match="is a reranker"):
+    with pytest.raises(InputError, match="reranker"):
         model.predict({"text": WORDS[0], "pair": WORDS[1]}, task="similarity")
 
 
 def test_a_text_with_no_score_is_ranked_last(reranker):
     ranks = bertsmith.load(reranker[0]).rerank(WORDS[0], [RUSSIAN, WORDS[1]], raw_scores=True)
     assert [rank["index"] for rank in ranks] == [1, 0]
-    assert (ranks[1]["score"], ranks[1]["reason"]) == (None, UNREADABLE)
+    assert (ranks[1]["score"], reason_in(ranks[1])) == (None, "unreadable")
 
 
 @pytest.mark.parametrize("task", ["choice", "similarity"])

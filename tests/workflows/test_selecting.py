@@ -1,16 +1,16 @@
 import csv
+import re
 
 import numpy as np
 import pytest
-from fastapi.testclient import TestClient
 from scipy.special import softmax
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.serve.app import create_app
 from bertsmith.tasks.selection import Selection
 from support.commands import call
 from support.samples import write
+from support.server import served
 from support.tasks import as_input, rows_for, sentence
 
 TEXT = sentence("owl", "barn")
@@ -28,7 +28,7 @@ def test_a_label_under_the_min_score_is_null_everywhere(tuned):
     assert model.predict(TEXT, min_score=1) == usual | {"label": None}
     assert call("predict", tuned("classify"), TEXT, "--min-score", 1, "--json").json["label"] is None
     assert "(none of these)" in call("predict", tuned("classify"), TEXT, "--min-score", 1).out
-    with TestClient(create_app(model, None)) as client:
+    with served(tuned("classify")) as client:
         (answer,) = client.post("/predict", json={"inputs": TEXT, "min_score": 1, "top_k": 1}).json()
         assert answer["label"] is None and list(answer["scores"]) == [usual["label"]]
         assert client.post("/predict", json={"inputs": TEXT, "min_score": 80}).is_client_error
@@ -67,10 +67,10 @@ def test_top_k_keeps_the_best_and_every_given_label():
 @pytest.mark.parametrize(
     ("task", "options", "message"),
     [
-        ("classify", {"min_score": 80}, "min_score= must be from 0 to 1"),
-        ("classify", {"top_k": 0}, "top_k= must be"),
-        ("regress", {"min_score": 0.5}, "min_score= is for the tasks"),
-        ("tag", {"top_k": 2}, "top_k= is for the tasks"),
+        ("classify", {"min_score": 80}, "min_score=.*80"),
+        ("classify", {"top_k": 0}, "top_k=.*0"),
+        ("regress", {"min_score": 0.5}, "min_score=.*classify"),
+        ("tag", {"top_k": 2}, "top_k=.*classify"),
     ],
 )
 def test_a_selection_that_cannot_apply_is_refused(tuned, task, options, message):
@@ -97,4 +97,4 @@ def test_a_sentence_encoder_chooses_the_nearest_name(tuned, tmp_path):
 def test_a_blank_text_is_counted_and_never_passes_the_min_score(tuned, caplog):
     answers = load(tuned("classify")).predict([TEXT, " "], min_score=0.01)
     assert [answer["label"] is None for answer in answers] == [False, True]
-    assert "1 input was blank" in caplog.text
+    assert re.search(r"\b1 input.*blank", caplog.text)

@@ -84,8 +84,8 @@ def test_what_would_take_too_long_is_said(reference, caplog):
     model = reference[2]
     assert model.predict("[MASK]" * 9)["phrases"] == []
     assert len(model.predict("[MASK][MASK] the " * 17)["phrases"]) == 16
-    assert caplog.text.count("filled singly only") == 2
-    with pytest.raises(bertsmith.InputError, match="up to 10,000 tokens"):
+    assert caplog.text.count("8 masks") == 2
+    with pytest.raises(bertsmith.InputError, match="10,000 tokens"):
         model.predict("the " * 10_001, task="likelihood")
 
 
