@@ -1,14 +1,16 @@
 import pickle
+import shutil
 
-from bertsmith.disk.model_files import ModelFiles
-from support.samples import write
+import numpy as np
+
+import bertsmith
 
 
-def test_a_models_files_are_found_from_another_directory_and_after_pickling(tmp_path, monkeypatch):
-    write(tmp_path / "model/config.json", '{"hidden_size": 8}')
+def test_a_models_files_are_found_after_the_working_directory_changes(tuned, tmp_path, monkeypatch):
+    folder = shutil.copytree(tuned("similarity"), tmp_path / "model")
+    expected = bertsmith.load(folder, precision="fp32").embed("the owl")
     monkeypatch.chdir(tmp_path)
-    files = ModelFiles.locate("model")
+    model = bertsmith.load("model", precision="fp32")
     monkeypatch.chdir(tmp_path.parent)
-    copy = pickle.loads(pickle.dumps(files))
-    assert copy == files and copy.name == "model"
-    assert copy.settings("config.json") == {"hidden_size": 8}
+    np.testing.assert_array_equal(model.embed("the owl"), expected)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).embed("the owl"), expected)

@@ -18,10 +18,10 @@ from huggingface_hub.utils import _http
 import bertsmith
 from bertsmith import InputError
 from bertsmith.disk import model_files
-from bertsmith.store.sbert.pooling import Pooling, write_pooling
 from support.commands import call
 from support.loopback import answering, refusing
 from support.samples import write
+from support.sbert import declare_pooling
 
 NAME, COMMIT, TEXT = "someone/encoder", "c0ffee" + "0" * 34, "The owl hunts mice."
 OLD_COMMIT = "0dd" + "0" * 37
@@ -72,7 +72,7 @@ def encoder(trained, tmp_path):
     folder = tmp_path / "encoder"
     for name in OF_TRANSFORMERS:
         write(folder / name, (trained / name).read_bytes())
-    write_pooling(folder, Pooling("cls", normalize=True, max_length=32), hidden_size=64)
+    declare_pooling(folder, "cls", width=64, max_length=32, normalize=True)
     return folder
 
 

@@ -14,7 +14,6 @@ from bertsmith import InputError
 from bertsmith.data.inputs import read_inputs
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import Source
-from bertsmith.disk.file_names import TOKENIZER_FILES, WEIGHT_FILES
 from bertsmith.disk.output_file import OutputFile
 from support.commands import COMMAND, call, python
 from support.outside import needs_posix_files, needs_resource
@@ -175,7 +174,9 @@ def test_wildcards_in_a_path_are_expanded_where_the_shell_has_not(tmp_path):
     assert bertsmith.pretrain(tmp_path / "*.txt", prepare_only=True, **SPECK)["documents"] == 3
 
 
-@pytest.mark.parametrize("name", [*TOKENIZER_FILES, *WEIGHT_FILES, "model-00001-of-00002.safetensors"])
+@pytest.mark.parametrize(
+    "name", ["tokenizer.json", "merges.txt", "added_tokens.json", "pytorch_model.bin", "model-1-of-2.safetensors"]
+)
 def test_every_file_that_a_model_may_have_is_protected(tmp_path, name):
     write(tmp_path / "bertsmith.json", "{}")
     with pytest.raises(InputError, match="a model's own"):

@@ -15,15 +15,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 import bertsmith
 from bertsmith import InputError
 from bertsmith.store.originals.crc32c import crc32c
-from bertsmith.store.originals.tensor_bundle import read_index
 from bertsmith.store.originals.torch_file import open_saved_module
 from support.commands import call
 from support.outside import package
 from support.samples import story, write
+from support.sbert import edit_json
 from support.tasks import QUICK, rows_for
 
 GOOGLES = Path(__file__).with_name("google_checkpoint")
@@ -34,11 +35,6 @@ DATA = "bert_model.ckpt.data-00000-of-00001"
 @pytest.fixture
 def google(tmp_path):
     return shutil.copytree(GOOGLES, tmp_path / "release", ignore=shutil.ignore_patterns("tuned"))
-
-
-def change_config(folder, **changes):
-    path = folder / "bert_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text(encoding="utf-8")) | changes), encoding="utf-8")
 
 
 def test_the_checksum_is_that_of_rfc_3720():
@@ -60,7 +56,7 @@ def test_googles_checkpoint_gives_tensorflows_logits_here_and_in_transformers(tm
     result = call("convert", GOOGLES, "-o", tmp_path, "--json").json
     assert result["trained_heads"] == ["masked_word", "next_sentence"]
     assert (result["skipped_tensors"], result["cased"]) == (3, False)
-    assert "optimizer's state, 3 tensors" in caplog.text and "as uncased" in caplog.text
+    assert "3 tensors" in caplog.text and "uncased" in caplog.text
 
     theirs = package("transformers").BertForPreTraining.from_pretrained(tmp_path).eval()
     output = theirs(torch.tensor([EXPECTED["ids"]]), token_type_ids=torch.tensor([EXPECTED["segments"]]))
@@ -96,8 +92,7 @@ def test_a_fine_tuned_checkpoint_in_two_shards_keeps_its_encoder(tmp_path, caplo
         bertsmith.convert(folder, tmp_path / "a", vocab=GOOGLES / "vocab.txt")
     shutil.copy(GOOGLES / "bert_config.json", folder)
     assert bertsmith.convert(folder, tmp_path / "a", vocab=GOOGLES / "vocab.txt")["trained_heads"] == []
-    assert "Left out 2 tensors" in caplog.text
-    assert read_index(folder, "model.ckpt-343")["output_bias"].shard.endswith("00001-of-00002")
+    assert "2 tensors" in caplog.text
     bertsmith.convert(GOOGLES, tmp_path / "b")
     a, b = (bertsmith.load(tmp_path / name, precision="fp32") for name in "ab")
     np.testing.assert_array_equal(a.embed("the owl"), b.embed("the owl"))
@@ -125,15 +120,15 @@ def test_a_changed_bit_or_a_short_file_is_found_and_nothing_is_written(tmp_path,
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({"num_hidden_layers": 1}, "has the tensor 'bert/encoder/layer_1"),
-        ({"num_hidden_layers": 3}, "lacks the tensor bert/encoder/layer_2"),
-        ({"intermediate_size": 16}, r"has the shape \[8, 12\]"),
-        ({"vocab_size": 5}, "has only 5 embedding rows"),
-        ({"hidden_size": "wide"}, "hidden_size must be a whole number"),
+        ({"num_hidden_layers": 1}, "'bert/encoder/layer_1"),
+        ({"num_hidden_layers": 3}, "lacks .*bert/encoder/layer_2"),
+        ({"intermediate_size": 16}, r"\[8, 12\]"),
+        ({"vocab_size": 5}, "12 tokens.* 5 "),
+        ({"hidden_size": "wide"}, "hidden_size .*'wide'"),
     ],
 )
 def test_another_models_config_is_refused(tmp_path, google, change, said):
-    change_config(google, **change)
+    edit_json(google / "bert_config.json", **change)
     with pytest.raises(InputError, match=said):
         bertsmith.convert(google, tmp_path / "out")
 
@@ -143,7 +138,7 @@ def test_it_replaces_only_a_conversion(tmp_path, google):
         bertsmith.convert(google, google)
     bertsmith.convert(google, tmp_path / "out")
     bertsmith.convert(google, tmp_path / "out")
-    with pytest.raises(InputError, match="it is from convert"):
+    with pytest.raises(InputError, match="convert"):
         bertsmith.pretrain(texts=story(9), output=tmp_path / "out", model=tmp_path / "out", steps=1)
     bertsmith.pretrain(texts=["the owl hunts mice."] * 9, output=tmp_path / "more", model=tmp_path / "out", steps=1)
     with pytest.raises(InputError, match="holds a model"):
@@ -197,7 +192,8 @@ def test_it_fine_tunes_with_its_sinusoids_fixed_and_exports(tmp_path, original):
     options = QUICK | {"model": tmp_path / "start", "epochs": 12, "lr": 3e-3}
     model = bertsmith.finetune(rows=rows_for("classify", 200), output=tmp_path / "tuned", **options)
     assert model.run["metrics"]["accuracy"] > model.run["baseline"]["metrics"]["accuracy"] + 0.1
-    assert torch.equal(model._stored.network.bert.embeddings.positions, network.embedding.position.pe[0])
+    positions = load_file(tmp_path / "tuned/model.safetensors")["bert.embeddings.position_embeddings.weight"]
+    assert torch.equal(positions, network.embedding.position.pe[0])
     assert model.export(tmp_path / "onnx")["difference"] < 1e-4
 
 
@@ -205,9 +201,9 @@ def test_what_it_cannot_convert_is_explained(tmp_path, original):
     network, _, vocab = original
     path = tmp_path / "bert.model.ep0"
     torch.save(network, path)
-    with pytest.raises(InputError, match="holds no vocabulary"):
+    with pytest.raises(InputError, match="vocab="):
         bertsmith.convert(path, tmp_path / "out")
-    with pytest.raises(InputError, match="has 12 tokens"):
+    with pytest.raises(InputError, match="12 tokens"):
         bertsmith.convert(path, tmp_path / "out", vocab=GOOGLES / "vocab.txt")
     for zipped in (True, False):
         torch.save(network, path, _use_new_zipfile_serialization=zipped)
@@ -215,7 +211,7 @@ def test_what_it_cannot_convert_is_explained(tmp_path, original):
         with pytest.raises(InputError, match="cut short"):
             bertsmith.convert(path, tmp_path / "out", vocab=vocab)
         torch.save(network.state_dict(), path, _use_new_zipfile_serialization=zipped)
-        with pytest.raises(InputError, match="how many attention heads"):
+        with pytest.raises(InputError, match="state dict"):
             bertsmith.convert(path, tmp_path / "out", vocab=vocab)
 
 

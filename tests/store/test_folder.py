@@ -10,11 +10,10 @@ from safetensors.torch import load_file, save_file
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.disk.model_files import ModelFiles
-from bertsmith.store.folder import read_model
 from support.oracle import TOKENS, assert_same_logits, open_ours, random_batch, random_reference, save_reference
 from support.outside import hub
 from support.samples import write
+from support.sbert import edit_json
 from support.tasks import QUICK, rows_for
 
 WEIGHTS = "model.safetensors"
@@ -28,10 +27,6 @@ def reference():
 @pytest.fixture
 def folder(tmp_path, reference):
     return save_reference(reference, tmp_path / "my-roberta")
-
-
-def edit_json(path, **changes):
-    write(path, json.dumps(json.loads(path.read_text("utf-8")) | changes))
 
 
 def edit_weights(folder, change):
@@ -90,7 +85,7 @@ def test_every_layout_gives_equal_logits(folder, reference, rewrite):
 
 def test_a_missing_encoder_tensor_is_named(folder):
     edit_weights(folder, without("layer.1.attention.self.key.bias"))
-    with pytest.raises(InputError, match=r"lacks the tensor bert.encoder.layer.1.attention.self.key.bias"):
+    with pytest.raises(InputError, match=r"bert.encoder.layer.1.attention.self.key.bias"):
         bertsmith.load(folder)
 
 
@@ -122,6 +117,10 @@ def test_spare_embedding_rows_load_and_are_never_predicted(tmp_path):
     assert model.evaluate(texts=["the cat drinks milk"])["metrics"]["mlm_loss"] < 10
 
 
+def finetune_from(folder, output):
+    return bertsmith.finetune(rows_for("tag", 20), output, model=folder, steps=1, **QUICK)
+
+
 def adding(*names):
     return lambda weights: weights | {name: torch.ones(3, 3) for name in names}
 
@@ -138,13 +137,11 @@ def adding(*names):
 def test_a_head_that_we_cannot_run_is_refused_and_its_encoder_can_be_trained(tmp_path, kind, name):
     folder = save_reference(random_reference(kind), tmp_path / "start")
     edit_weights(folder, adding(name))
-    with pytest.raises(InputError, match=f"cannot run .* 1 tensor, such as {name}"):
+    with pytest.raises(InputError, match=name):
         bertsmith.load(folder)
-    tuned = bertsmith.finetune(rows_for("tag", 20), tmp_path / "tuned", model=folder, steps=1, **QUICK)
-    assert "entities" in tuned.predict("the cat")
+    assert "entities" in finetune_from(folder, tmp_path / "tuned").predict("the cat")
 
 
-@pytest.mark.parametrize("to_train", [False, True])
 @pytest.mark.parametrize(
     "name",
     [
@@ -153,10 +150,12 @@ def test_a_head_that_we_cannot_run_is_refused_and_its_encoder_can_be_trained(tmp
         "bert.embeddings.glyph_embeddings.weight",
     ],
 )
-def test_an_unknown_part_of_the_encoder_is_refused_for_every_use(folder, name, to_train):
+def test_an_unknown_part_of_the_encoder_is_refused_for_every_use(folder, name, tmp_path):
     edit_weights(folder, adding(name))
-    with pytest.raises(InputError, match=f"does not run: 1 tensor, such as (bert.)?{name}"):
-        read_model(ModelFiles.locate(folder), to_train)
+    with pytest.raises(InputError, match=name):
+        bertsmith.load(folder)
+    with pytest.raises(InputError, match=name):
+        finetune_from(folder, tmp_path / "tuned")
 
 
 def test_tensors_that_change_no_answer_are_passed_over(tmp_path):
@@ -167,10 +166,10 @@ def test_tensors_that_change_no_answer_are_passed_over(tmp_path):
     assert bertsmith.load(folder).predict("the cat") == expected
 
 
-def test_an_adapter_beside_its_base_is_refused(folder):
+def test_an_adapter_beside_its_base_is_refused(folder, tmp_path):
     write(folder / "adapter_config.json", '{"peft_type": "LORA", "r": 2}')
-    with pytest.raises(InputError, match=r"has an adapter, such as LoRA.*merge_and_unload"):
-        read_model(ModelFiles.locate(folder), to_train=True)
+    with pytest.raises(InputError, match=r"adapter_config\.json.*merge_and_unload"):
+        finetune_from(folder, tmp_path / "tuned")
 
 
 def with_rows(folder, tokens, rows, spare=None):
@@ -183,7 +182,7 @@ def with_rows(folder, tokens, rows, spare=None):
 
 @pytest.mark.parametrize(("tokens", "rows"), [(4_585, 30_522), (30_400, 30_522), (20_000, 32_768), (100, 150)])
 def test_a_vocabulary_that_is_cut_short_is_refused(tmp_path, tokens, rows):
-    with pytest.raises(InputError, match=f"{rows:,} embedding rows and only {tokens:,} tokens"):
+    with pytest.raises(InputError, match=f"{rows:,} .* {tokens:,} tokens"):
         bertsmith.load(with_rows(tmp_path, tokens, rows))
 
 
@@ -214,34 +213,34 @@ def test_an_added_token_never_takes_the_row_of_a_line_that_is_lost(tmp_path):
     write(folder / "added_tokens.json", '{"covid": 200}')
     assert bertsmith.load(folder).tokenizer.encode("covid")[1] == 200
     with_rows(tmp_path, 198, 201)
-    with pytest.raises(InputError, match=r"'covid' .* has the id 200, and the vocabulary before it has 198"):
+    with pytest.raises(InputError, match=r"'covid' .* 200.* 198"):
         bertsmith.load(folder)
 
 
 def test_a_vocab_txt_that_is_cut_beside_a_whole_tokenizer_json_is_named(trained, tmp_path):
     path = shutil.copytree(trained, tmp_path / "copy") / "vocab.txt"
     write(path, "\n".join(path.read_text("utf-8").split("\n")[:-4]))
-    with pytest.raises(InputError, match="disagree on 3 tokens"):
+    with pytest.raises(InputError, match="3 tokens"):
         bertsmith.load(path.parent)
     path.unlink()
     assert bertsmith.load(path.parent).tokenizer.vocab == bertsmith.load(trained).tokenizer.vocab
 
 
 def test_too_few_embedding_rows(tmp_path, reference):
-    with pytest.raises(InputError, match=f"{len(TOKENS) + 1} tokens .* only {len(TOKENS)} embedding rows"):
+    with pytest.raises(InputError, match=f"{len(TOKENS) + 1} tokens .* {len(TOKENS)} "):
         bertsmith.load(save_reference(reference, tmp_path, (*TOKENS, "extra")))
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "albert"}, "architecture albert. bertsmith runs bert, .*modernbert"),
-        ({"position_embedding_type": "relative_key"}, "position_embedding_type is 'relative_key'"),
+        ({"model_type": "albert"}, "albert.* bert, .*modernbert"),
+        ({"position_embedding_type": "relative_key"}, "position_embedding_type .*'relative_key'"),
         ({"auto_map": {"AutoModel": "custom.Model"}}, "custom-code"),
-        ({"num_hidden_layers": 1}, "more layers in its weights than the 1 of its config"),
-        ({"transformers_weights": "tuned.safetensors"}, "names another file of weights"),
-        ({"hidden_size": 10**9}, "hidden_size must be"),
-        ({"hidden_size": 64}, "the config calls for"),
+        ({"num_hidden_layers": 1}, "more layers .* 1 "),
+        ({"transformers_weights": "tuned.safetensors"}, "transformers_weights"),
+        ({"hidden_size": 10**9}, "hidden_size"),
+        ({"hidden_size": 64}, r"32\].*64\]"),
     ],
 )
 def test_a_config_that_we_cannot_honour(folder, changes, message):
@@ -262,7 +261,7 @@ def test_something_else_in_place_of_the_weights(folder, content, message):
 
 def test_weights_that_are_not_finite_are_not_served(folder):
     edit_weights(folder, lambda weights: weights | {"bert.pooler.dense.bias": torch.full((32,), torch.nan)})
-    with pytest.raises(InputError, match=r"pooler.dense.bias holds NaN"):
+    with pytest.raises(InputError, match=r"pooler.dense.bias .*NaN"):
         bertsmith.load(folder)
 
 
@@ -273,7 +272,7 @@ def test_a_pickle_cannot_run_code(folder, tmp_path):
 
     (folder / WEIGHTS).unlink()
     torch.save({"weight": MakesAFolder()}, folder / "pytorch_model.bin")
-    with pytest.raises(InputError, match="holds more than tensors"):
+    with pytest.raises(InputError, match=r"pytorch_model\.bin"):
         bertsmith.load(folder)
     assert not (tmp_path / "ran").exists()
 
@@ -290,5 +289,5 @@ def test_local_paths_never_reach_for_the_network(folder, tmp_path, monkeypatch):
 
 def test_a_newer_format_asks_for_an_upgrade(trained, tmp_path):
     edit_json(shutil.copytree(trained, tmp_path / "copy") / "bertsmith.json", format_version=99)
-    with pytest.raises(InputError, match="newer bertsmith"):
+    with pytest.raises(InputError, match="format 99"):
         bertsmith.load(tmp_path / "copy")

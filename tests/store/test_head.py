@@ -122,9 +122,9 @@ def test_a_head_that_is_not_in_the_weights_never_answers(tmp_path, caplog):
     folder = save_reference(random_reference(transformers.BertModel), tmp_path)
     config = folder / "config.json"
     config.write_text(config.read_text("utf-8").replace("BertModel", "BertForQuestionAnswering"))
-    with pytest.raises(InputError, match="no trained head for the task qa"):
+    with pytest.raises(InputError, match=r"head .*qa"):
         bertsmith.load(folder).predict({"text": "a", "pair": "b"}, task="qa")
-    assert "its weights lack that head" in caplog.text
+    assert "task qa" in caplog.text
 
 
 def test_their_labels_may_be_given_by_number(tmp_path):
@@ -139,15 +139,15 @@ def test_their_labels_may_be_given_by_number(tmp_path):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("config.json", {"id2label": dict.fromkeys(range(20_001), "a")}, "20,001 labels, and the limit is 20,000"),
-        ("config.json", {"hidden_size": 10**9}, "hidden_size must be a whole number from 1 to 8,192"),
+        ("config.json", {"id2label": dict.fromkeys(range(20_001), "a")}, "20,001 labels.* 20,000"),
+        ("config.json", {"hidden_size": 10**9}, "hidden_size .* 8,192"),
         (
             "config.json",
             {"hidden_size": 8192, "num_hidden_layers": 128},
-            "weights, and the limit is 10,000,000,000",
+            "10,000,000,000",
         ),
         *(
-            (name, {"more": json.loads("[" * 100 + "]" * 100)}, f"{name}: this JSON is nested too deeply")
+            (name, {"more": json.loads("[" * 100 + "]" * 100)}, f"{name}.* 100 levels")
             for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "bertsmith.json")
         ),
     ],

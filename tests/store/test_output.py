@@ -1,4 +1,5 @@
 import errno
+import os
 import shutil
 
 import pytest
@@ -6,7 +7,6 @@ import transformers
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.runs import run
 from bertsmith.store.output import claim_output
 from support.samples import SPECK, story, write
 
@@ -49,7 +49,7 @@ def test_a_full_disk_leaves_the_earlier_model_whole(trained, tmp_path, monkeypat
         raise OSError(errno.ENOSPC, "No space left on device")
 
     folder = shutil.copytree(trained, tmp_path / "model")
-    monkeypatch.setattr(run, "write_card", no_room)
+    monkeypatch.setattr(os, "fsync", no_room)
     with pytest.raises(InputError, match="No space left"):
         train(folder, overwrite=True)
     assert contents(folder) == contents(trained)

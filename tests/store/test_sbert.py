@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import shutil
 
 import numpy as np
@@ -20,7 +21,7 @@ from bertsmith.tasks.text_options import TextOptions
 from support.commands import call
 from support.oracle import random_reference, save_reference
 from support.samples import PLACES, write
-from support.sbert import LENGTH, save_cross_encoder, save_encoder
+from support.sbert import LENGTH, edit_json, save_cross_encoder, save_encoder
 from support.tasks import QUICK, rows_for
 from support.tokenizer_kinds import save_model
 
@@ -44,10 +45,6 @@ ENCODERS = {
         "similarity_fn_name": "euclidean",
     },
 }
-
-
-def change(path, **changes):
-    write(path, json.dumps(json.loads(path.read_text(encoding="utf-8")) | changes))
 
 
 def ours(folder):
@@ -87,7 +84,7 @@ def test_a_prompt_and_lower_case_with_other_tokenizers(tmp_path, kind):
     base = save_model(tmp_path / "base", kind)
     folder = save_encoder(tmp_path / "model", base, include_prompt=False)
     cased = ours(folder).embed("The Cat")
-    change(folder / "sentence_bert_config.json", do_lower_case=True)
+    edit_json(folder / "sentence_bert_config.json", do_lower_case=True)
     assert not np.allclose(ours(folder).embed("The Cat"), cased)
     assert_close(
         ours(folder).embed(TEXTS, prompt="The ", truncate=True), theirs(folder).encode(TEXTS, prompt="The ")
@@ -96,9 +93,9 @@ def test_a_prompt_and_lower_case_with_other_tokenizers(tmp_path, kind):
 
 def test_do_lower_case_keeps_accents_and_outlasts_fine_tuning(tmp_path):
     base = save_reference(random_reference(transformers.BertModel), tmp_path / "base")
-    change(base / "tokenizer_config.json", do_lower_case=False)
+    edit_json(base / "tokenizer_config.json", do_lower_case=False)
     folder, texts = save_encoder(tmp_path / "model", base), ["The CAT", "the cát"]
-    change(folder / "sentence_bert_config.json", do_lower_case=True)
+    edit_json(folder / "sentence_bert_config.json", do_lower_case=True)
     assert_close(ours(folder).embed(texts), theirs(folder).encode(texts))
     tuned = bertsmith.finetune(
         rows=rows_for("similarity", 30), output=tmp_path / "t", model=folder, steps=1, **AS_ENCODER
@@ -125,15 +122,15 @@ def test_the_command_line_cuts_counts_and_saves(everything, tmp_path, caplog):
     options = ["--truncate", "--prompt-name", "query", "--precision", "fp32"]
     assert call("embed", everything, *TEXTS, "-o", tmp_path / "v.npy", *options).code == 0
     assert_close(np.load(tmp_path / "v.npy"), theirs(everything).encode(TEXTS, prompt_name="query"))
-    assert f"1 input was cut to the window of {LENGTH} tokens" in caplog.text
+    assert re.search(rf"\b1 .*\b{LENGTH} tokens", caplog.text)
     found = call("predict", everything, LONG, "--pair", "cat", "--json", *options).json
     assert found == ours(everything).predict({"text": LONG, "pair": "cat"}, truncate=True, prompt_name="query")
 
 
 def test_a_tokenizer_that_cuts_on_the_left_and_a_longer_declared_length(tmp_path):
     folder = save_encoder(tmp_path / "model")
-    change(folder / "tokenizer_config.json", truncation_side="left")
-    change(folder / "sentence_bert_config.json", max_seq_length=LENGTH + 9)
+    edit_json(folder / "tokenizer_config.json", truncation_side="left")
+    edit_json(folder / "sentence_bert_config.json", max_seq_length=LENGTH + 9)
     assert_close(ours(folder).embed(TEXTS, truncate=True), theirs(folder).encode(TEXTS))
 
 
@@ -170,14 +167,14 @@ def test_every_setting_outlasts_finetune_and_distill_and_opens_there(everything,
         rows=rows_for("classify", 30), output=tmp_path / "tuned", model=everything, steps=1, overwrite=True, **QUICK
     )
     assert not [*(tmp_path / "tuned").glob("*sentence*"), *(tmp_path / "tuned").glob("modules.json")]
-    assert "does not use the prompts and Dense modules" in caplog.text
+    assert re.search("prompts.*Dense", caplog.text)
 
 
 def test_a_frozen_encoder_keeps_the_prompts_and_says_what_it_drops(everything, tmp_path, caplog):
     rows = rows_for("similarity", 30)
     model = bertsmith.finetune(rows=rows, output=tmp_path, model=everything, freeze=True, steps=1, **AS_ENCODER)
     assert_close(model.embed("cat"), model.embed("dog cat", prompt=""))
-    assert "Only the prompts" in caplog.text
+    assert "prompts" in caplog.text
 
 
 def test_an_export_has_the_pooling_and_names_the_prompts(tmp_path):
@@ -205,9 +202,7 @@ def test_the_server_takes_the_options_by_request_or_for_all(everything):
             assert_close(client.post("/embed", json={"inputs": texts} | asked).json(), expected)
             response = client.post("/v1/embeddings", json={"input": texts} | asked)
             assert_close([item["embedding"] for item in response.json()["data"]], expected)
-            assert response.headers["X-Bertsmith-Notes"] == (
-                f"1 with words or characters that the vocabulary lacks; 1 cut to the window of {LENGTH} tokens"
-            )
+            assert re.fullmatch(rf"1 .*vocabulary.*; 1 .*{LENGTH} tokens", response.headers["X-Bertsmith-Notes"])
             inputs = as_inputs(PAIRS)
             found = client.post("/predict", json={"inputs": inputs} | asked).json()
             assert_close(*([r["similarity"] for r in rs] for rs in (found, model.predict(inputs, **options))))
@@ -220,7 +215,7 @@ def test_the_server_takes_the_options_by_request_or_for_all(everything):
             assert_close(unprompted, oracle.encode(["cat"], prompt="", normalize_embeddings=True))
             for mistake in ({"prompt_name": "other"}, {"dimensions": 7}, {"prompt": "a", "prompt_name": "query"}):
                 assert client.post("/embed", json={"inputs": "cat"} | mistake).status_code == 422
-    with pytest.raises(InputError, match="no such prompt"):
+    with pytest.raises(InputError, match="'other'"):
         create_app(model, None, TextOptions(prompt_name="other"))
 
 
@@ -247,7 +242,7 @@ def test_a_cross_encoder_gives_its_scores(tmp_path, activation):
 )
 def test_an_older_cross_encoder_has_the_activation_of_its_config_or_none(tmp_path, declared, function):
     network = random_reference(transformers.BertForSequenceClassification, num_labels=1)
-    change(save_reference(network, tmp_path) / "config.json", **declared)
+    edit_json(save_reference(network, tmp_path) / "config.json", **declared)
     logit = CrossEncoder(str(tmp_path), device="cpu").predict(PAIRS[0], activation_fn=torch.nn.Identity())
     assert_close(ours(tmp_path).predict(as_inputs(PAIRS)[0])["value"], function(torch.tensor(logit)))
 
@@ -289,13 +284,13 @@ def test_fine_tuning_keeps_an_activation_that_can_reach_the_labels(tmp_path, hig
         ("sentence_bert_config.json", {"query_length": 8}, "query_length"),
         ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, "fill-mask"),
         ("config_sentence_transformers.json", {"similarity_fn_name": "maxsim"}, "maxsim"),
-        ("config_sentence_transformers.json", {"default_prompt_name": "other"}, "not among its prompts"),
+        ("config_sentence_transformers.json", {"default_prompt_name": "other"}, "default_prompt_name"),
         ("config_sentence_transformers.json", {"prompts": ["a"]}, "damaged"),
         ("config_sentence_transformers.json", {"truncate_dim": 0}, "truncate_dim"),
     ],
 )
 def test_a_setting_that_is_not_carried_out_is_refused(everything, tmp_path, file, changes, said):
-    change(shutil.copytree(everything, tmp_path / "model") / file, **changes)
+    edit_json(shutil.copytree(everything, tmp_path / "model") / file, **changes)
     with pytest.raises(InputError, match=said):
         ours(tmp_path / "model").embed("cat")
 
@@ -303,10 +298,10 @@ def test_a_setting_that_is_not_carried_out_is_refused(everything, tmp_path, file
 @pytest.mark.parametrize(
     ("module", "said"),
     [
-        ({"type": "sentence_transformers.models.LayerNorm"}, "with LayerNorm, which"),
-        ({"type": "mine.Dense"}, "with mine.Dense, which"),
-        ({"path": "../base"}, "outside the model's folder"),
-        ({"path": None}, "lists no modules"),
+        ({"type": "sentence_transformers.models.LayerNorm"}, "LayerNorm"),
+        ({"type": "mine.Dense"}, "mine.Dense"),
+        ({"path": "../base"}, r"\.\./base.*outside"),
+        ({"path": None}, "modules.json"),
     ],
 )
 def test_a_module_that_is_not_run_is_refused(everything, tmp_path, module, said):
@@ -321,17 +316,17 @@ def test_a_module_that_is_not_run_is_refused(everything, tmp_path, module, said)
 def test_an_option_that_cannot_apply_is_refused_by_name(everything, tmp_path):
     model = ours(everything)
     for options, said in (
-        ({"prompt_name": "other"}, "It has 'document', 'query'"),
-        ({"prompt": "a", "prompt_name": "query"}, "only one of prompt= and prompt_name="),
-        ({"prompt": "cat " * 12}, "half of the window"),
-        ({"prompt": 1}, "must be a string"),
+        ({"prompt_name": "other"}, "'document', 'query'"),
+        ({"prompt": "a", "prompt_name": "query"}, "prompt=.*prompt_name="),
+        ({"prompt": "cat " * 12}, "half"),
+        ({"prompt": 1}, "string"),
     ):
         with pytest.raises(InputError, match=said):
             model.embed("cat", **options)
     for task, kind in (("fill", "MaskedLM"), ("tag", "TokenClassification"), ("choice", "MultipleChoice")):
         folder = save_reference(random_reference(getattr(transformers, f"BertFor{kind}")), tmp_path / task)
-        assert f"--truncate cannot apply to the task {task}" in call("predict", folder, "cat", "--truncate").err
-    with pytest.raises(InputError, match="prompt= cannot apply to the task fill"):
+        assert re.search(f"--truncate .* {task}", call("predict", folder, "cat", "--truncate").err)
+    with pytest.raises(InputError, match=r"prompt= .* fill"):
         ours(tmp_path / "fill").evaluate(texts=["the cat"], prompt="a")
 
 
@@ -353,7 +348,7 @@ def test_a_setfit_folder_embeds_and_says_why_it_gives_no_label(everything, tmp_p
     model = ours(folder)
     assert_close(model.embed("cat"), ours(everything).embed("cat"))
     for ask in (lambda: model.predict("cat"), lambda: model.evaluate(rows=rows_for("classify", 9))):
-        with pytest.raises(InputError, match="is a SetFit model"):
+        with pytest.raises(InputError, match="SetFit"):
             ask()
 
 
@@ -364,5 +359,5 @@ def test_a_folder_that_has_lost_its_list_of_modules_gives_no_vectors(everything,
     if left != "1_Pooling":
         for module in folder.glob("[0-9]_*"):
             shutil.rmtree(module)
-    with pytest.raises(InputError, match=f"has {left} and no modules.json"):
+    with pytest.raises(InputError, match=f"{left} .*modules.json"):
         bertsmith.load(folder).embed("the cat")

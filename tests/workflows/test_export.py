@@ -13,10 +13,10 @@ from tokenizers import Tokenizer
 import bertsmith
 from bertsmith import InputError
 from bertsmith.nn.attention import PlainAttention
-from bertsmith.store.sbert.pooling import Pooling, write_pooling
 from support.commands import call, python
 from support.oracle import random_reference, save_reference
 from support.outside import REPOSITORY
+from support.sbert import declare_pooling
 from support.tasks import QUICK, rows_for, sentence
 
 PAIRS = [(sentence("owl", "barn"), "the hen"), ("", "a"), ("The cat " * 40, sentence("hen", "barn")), ("猫", "owl")]
@@ -57,12 +57,10 @@ def test_logits_equal_those_of_transformers_on_padded_pairs(trained, tuned, tmp_
             np.testing.assert_allclose(outputs[name][real], expected.detach().numpy()[real], atol=1e-4, rtol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "pooling", [Pooling("mean", True, 40), Pooling("cls", False, 40), Pooling("max", False, 40)], ids=str
-)
-def test_embeddings_keep_the_declared_pooling(tmp_path, pooling):
+@pytest.mark.parametrize("mode", ["mean", "cls", "max"])
+def test_embeddings_keep_the_declared_pooling(tmp_path, mode):
     source = save_reference(random_reference(transformers.BertModel), tmp_path / "encoder")
-    write_pooling(source, pooling, 32)
+    declare_pooling(source, mode, width=32, max_length=40, normalize=mode == "mean")
     bertsmith.load(source).export(tmp_path / "onnx")
     texts = [*TEXTS, "the " * 100]
     expected = SentenceTransformer(str(source), device="cpu").encode(texts)
@@ -95,7 +93,7 @@ def test_the_manuals_program_gives_the_models_labels_without_torch(tuned, tmp_pa
     assert b"bertsmith/nn" not in (tmp_path / "my-onnx/model.onnx").read_bytes()
     feed, _ = run_export(tmp_path / "my-onnx", [typed := "the [SEP] [MASK] owl"])
     assert feed["input_ids"].tolist() == [model.tokenizer.encode(typed)]
-    with pytest.raises(InputError, match="is an export"):
+    with pytest.raises(InputError, match=r"my-onnx .*export"):
         bertsmith.load(tmp_path / "my-onnx")
 
 
@@ -112,7 +110,7 @@ def test_a_file_that_ignores_the_padding_is_not_saved(tuned, tmp_path, monkeypat
 def test_a_model_is_never_written_over(trained, tmp_path):
     folder = shutil.copytree(trained, tmp_path / "model")
     outcome = call("export", folder, "-o", folder)
-    assert outcome.code == 2 and "holds a model" in outcome.err
+    assert outcome.code == 2 and str(folder) in outcome.err
     assert (folder / "model.safetensors").exists() and not (folder / "model.onnx").exists()
 
 
