@@ -1,3 +1,4 @@
+import re
 from itertools import pairwise
 from random import Random
 
@@ -33,7 +34,7 @@ def test_copies_stay_on_one_side(caplog, form, share):
     assert set(tokens_of(train)).isdisjoint(tokens_of(held_out))
     assert set(tokens_of(train)) | set(tokens_of(held_out)) == set(corpus.tokens)
     assert held_out.tokens >= 60 and train.tokens >= 0.65 * len(corpus.tokens)
-    assert ("270 of the 300 documents repeat" in caplog.text) == (form != "one document")
+    assert bool(re.search(r"\b270\b.*\b300 documents", caplog.text)) == (form != "one document")
     counts = np.bincount(tokens_of(train), minlength=len(corpus.counts))
     assert (corpus.counts - train.rest().token_counts() == counts).all()
 

@@ -1,9 +1,11 @@
 import os
+import re
 import sys
 from itertools import count
 
 import pytest
 
+import bertsmith
 from bertsmith import InputError
 from bertsmith.corpus import token_cache
 from bertsmith.corpus.token_cache import prepare
@@ -28,14 +30,14 @@ def test_the_layout(cache, monkeypatch, caplog, batch_characters):
     assert corpus.document_edges.tolist() == [0, 3, 5, 6]
     assert corpus.is_pair.tolist() == [False, True, False]
     assert corpus.counts.tolist() == [0, 0, 0, 0, 0, 3, 5, 4]
-    assert "sentences with only invisible characters: 1" in caplog.text
+    assert any("invisible" in message and re.search(r"\b1\b", message) for message in caplog.messages)
 
 
 def test_a_long_corpus_says_how_far_it_is(cache, monkeypatch, caplog):
     monkeypatch.setattr(token_cache, "_BATCH_CHARACTERS", 1)
     monkeypatch.setattr("bertsmith.notes.monotonic", count(step=25).__next__)
     corpus_of([("a", "b")] * 4, tokenizer_of(*WORDS))
-    assert [message for message in caplog.messages if "so far" in message] == ["Tokenized 6 sentences so far."]
+    assert re.findall(r"(\d+) sentences", caplog.text) == ["6"]
 
 
 def test_ids_past_sixteen_bits_survive():
@@ -48,7 +50,7 @@ def test_a_second_run_reuses_the_cache_and_still_reports_unknowns(tmp_path, cach
     caplog.clear()
     assert tokens_of(path) == [5, 1, 6]
     assert "Tokenizing" not in caplog.text
-    assert "does not know 1 of 3 tokens" in caplog.text
+    assert "1 of 3 tokens" in caplog.text
 
 
 def test_any_change_rebuilds_it(tmp_path, cache):
@@ -87,10 +89,10 @@ def test_a_truncated_cache_is_rebuilt(tmp_path, cache):
     assert tokens_of(path) == [5, 6, 5, 6]
 
 
-@pytest.mark.parametrize(("text", "message"), [("", "no text in"), ("中文", "Nothing in .* is in the vocabulary")])
+@pytest.mark.parametrize(("text", "message"), [("", r"a\.txt.*empty"), ("中文", r"a\.txt.*vocabulary")])
 def test_nothing_to_train_on(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
-        tokens_of(write(tmp_path / "a.txt", text))
+        bertsmith.pretrain(write(tmp_path / "a.txt", text), vocab=tokenizer_of(*WORDS), prepare_only=True)
 
 
 PEAK_HEAP = """

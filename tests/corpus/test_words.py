@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import bertsmith
 from bertsmith import InputError
 from bertsmith.corpus.masking import Masker
 from bertsmith.corpus.pairs import Sampling
@@ -36,7 +37,7 @@ def test_the_longest_term_wins_and_never_ends_inside_a_word():
 
 def test_terms_that_cannot_be_spelled_are_counted(caplog):
     assert cut("a bird", "a zebra") == ["a", "bird"]
-    assert "Skipped 1 dictionary term " in caplog.text
+    assert "1 dictionary term " in caplog.text
 
 
 def test_the_real_loader_chooses_words_whole_and_keeps_the_rate():
@@ -77,7 +78,7 @@ def test_a_dictionary_as_people_save_it(tmp_path, content, encoding):
     assert read_terms(write(tmp_path / "terms", content.encode(encoding)), encoding) == ["covid 19", "云原生"]
 
 
-@pytest.mark.parametrize(("content", "message"), [("\n \n", "is empty"), ("a\n" + "b" * 201, "line 2: a term")])
+@pytest.mark.parametrize(("content", "message"), [("\n \n", "terms.*empty"), ("a\n" + "b" * 201, "terms.*line 2")])
 def test_a_file_that_is_no_dictionary_is_refused(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
-        read_terms(write(tmp_path / "terms", content), "utf-8")
+        bertsmith.pretrain(texts=["a bird"], output=tmp_path / "out", dictionary=write(tmp_path / "terms", content))

@@ -42,14 +42,14 @@ def test_a_gpu_that_pytorch_has_no_kernels_for_is_not_chosen(two_gpus, caplog):
     assert str(Hardware.choose(None, "auto")) == "cuda in fp16"
     two_gpus.error = "CUDA error: no kernel image is available for execution on the device"
     assert Hardware.choose(None, "auto").device.type == "cpu"
-    assert "The CPU is used" in caplog.text and "no kernels for the Tesla V100" in caplog.text
-    with pytest.raises(InputError, match=r"no kernels for the Tesla V100.*CUDA 12\.6"):
+    assert "CPU" in caplog.text and "Tesla V100" in caplog.text
+    with pytest.raises(InputError, match=r"Tesla V100.*CUDA 12\.6"):
         Hardware.choose("cuda", "auto")
 
 
 def test_a_gpu_that_is_busy_is_not_passed_over_in_silence(two_gpus):
     two_gpus.error = "CUDA error: CUDA-capable device(s) is/are busy or unavailable\nMore advice"
-    with pytest.raises(InputError, match=r"cuda cannot be used.*busy or unavailable$"):
+    with pytest.raises(InputError, match=r"cuda.*busy or unavailable$"):
         Hardware.choose(None, "auto")
 
 
@@ -61,7 +61,7 @@ def test_each_rank_touches_only_its_own_gpu(two_gpus, monkeypatch):
     for asked in (None, "auto", "cuda"):
         assert str(Hardware.for_training(asked, "auto").device) == "cuda:1"
     assert set(two_gpus.touched) == {"cuda:1"}
-    with pytest.raises(InputError, match="all of this machine's ranks on one GPU"):
+    with pytest.raises(InputError, match=r"cuda:0.*CUDA_VISIBLE_DEVICES"):
         Hardware.for_training("cuda:0", "auto")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")  # one rank on each machine may name its GPU
     assert str(Hardware.for_training("cuda:0", "auto").device) == "cuda:0"

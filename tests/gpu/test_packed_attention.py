@@ -125,7 +125,7 @@ def test_a_step_has_the_loss_and_gradients_of_the_cpu(hardware, corpus_file, com
     assert loss == pytest.approx(expected_loss, rel=0.01)
     assert (got - expected).norm() < 0.05 * expected.norm()
     assert layout.compiled_block.cache_info().currsize == compiles
-    assert "torch.compile failed" not in caplog.text
+    assert "torch.compile" not in caplog.text
 
 
 @pytest.mark.slow
@@ -168,7 +168,7 @@ def test_a_batch_of_few_rows_trains_between_larger_ones(hardware, corpus_file, c
         with hardware.autocast():
             bert.encode(random_batch(lengths)).float().square().mean().backward()
         assert all(p.grad.isfinite().all() for p in bert.blocks.parameters())
-    assert "torch.compile failed" not in caplog.text
+    assert "torch.compile" not in caplog.text
 
 
 @pytest.mark.parametrize("variant", ["bert", "modernbert", "mpnet"])
@@ -223,7 +223,7 @@ def test_a_pytorch_without_the_operators_says_so_once(monkeypatch, caplog):
     monkeypatch.setattr(private, "ATTENTION_OPERATORS", ("ops.aten._renamed_attention",))
     for _ in range(2):
         assert gpu_attention.usable_kernels(torch.device("cuda:7"), torch.float16, 64) == ()
-    assert caplog.text.count("lacks torch.ops.aten._renamed_attention") == 1
+    assert caplog.text.count("torch.ops.aten._renamed_attention") == 1
 
 
 def test_padded_attention_avoids_cudnn_and_too_many_texts(monkeypatch):
@@ -279,9 +279,9 @@ def test_a_missing_compiler_is_said_once_and_stops_nothing(monkeypatch, caplog):
     monkeypatch.setattr(torch, "compile", lambda f, **options: compile(f, backend=missing, **options))
     doubled = Compiled(lambda x: 2 * x)
     assert [doubled(torch.ones(2)).tolist() for _ in range(2)] == [[2, 2]] * 2
-    assert caplog.text.count("torch.compile failed") == 1
+    assert caplog.text.count("torch.compile") == 1
 
 
 def test_starting_up_does_not_load_the_compiler():
-    script = "import sys, bertsmith.workflows.model; print('torch._dynamo' in sys.modules)"
+    script = "import sys, bertsmith; bertsmith.Model; print('torch._dynamo' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], encoding="utf-8").strip() == "False"

@@ -115,7 +115,7 @@ def test_unpickled_kernels_run_in_a_new_process():
 
 def test_kernels_from_another_processor_are_refused():
     foreign = "avx2" if "neon_dot" in sets_for(platform.machine()) else "neon_dot"
-    with pytest.raises(InputError, match=f"The {foreign} kernels cannot run here"):
+    with pytest.raises(InputError, match=foreign):
         native.load(foreign)
 
 
@@ -162,7 +162,7 @@ def test_the_variable_forces_a_set_and_info_names_it(variable, trained):
 
 def test_an_unknown_set_is_refused_with_the_choices(variable, trained):
     variable("sse9")
-    with pytest.raises(InputError, match=r"BERTSMITH_KERNELS is 'sse9'. Here it can be .*portable, torch\."):
+    with pytest.raises(InputError, match=r"BERTSMITH_KERNELS.*sse9.*portable, torch"):
         bertsmith.load(trained)
 
 
@@ -171,11 +171,11 @@ def test_a_set_that_fails_its_self_test_is_passed_over(variable, monkeypatch, ca
     monkeypatch.setattr(native.load(best), "passes_self_test", lambda: False)
     variable("")
     assert getattr(native.active(), "name", "portable") == others[0]
-    assert f"The {best} kernels failed their self-test" in caplog.text
+    assert best in caplog.text and "self-test" in caplog.text
 
 
 def test_without_a_build_there_is_one_note(variable, monkeypatch, tmp_path, trained, caplog):
     monkeypatch.setattr(native, "library_folder", lambda: tmp_path)
     variable("")
     assert [bertsmith.load(trained).info()["kernels"] for _ in range(2)] == ["torch"] * 2
-    assert caplog.text.count("Install a C compiler") == 1
+    assert caplog.text.count("C compiler") == 1

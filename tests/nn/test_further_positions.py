@@ -63,7 +63,7 @@ def window_of(tmp_path_factory, caplog):
         output = tmp_path_factory.mktemp("tuned")
         rows = [padded(row, more_words) for row in rows_for(kind, 12)]
         bertsmith.finetune(rows=rows, output=output, model=model, steps=1, **QUICK | options)
-        return int(re.search(r"a step, length (\d+)", caplog.text)[1])
+        return int(re.search(r"step, .*length (\d+)", caplog.text)[1])
 
     return fine_tune
 

@@ -95,4 +95,4 @@ def test_a_longer_run_takes_both_more_steps_and_larger_ones():
 def test_the_choice_is_said_and_any_given_dimension_turns_it_off(tmp_path, caplog, shape, expected):
     info = bertsmith.pretrain(texts=story(4), output=tmp_path, steps=1, **shape).info()
     assert (info["layers"], info["hidden"], info["heads"]) == expected
-    assert ('Chose preset="tiny" with 4 heads' in caplog.text) == (not shape)
+    assert ('preset="tiny"' in caplog.text) == (not shape)

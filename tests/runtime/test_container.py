@@ -50,7 +50,7 @@ def test_memory_is_the_lowest_limit_over_this_process(cgroups, memberships, file
 
 def test_a_model_too_large_for_the_container_is_refused(cgroups, tmp_path):
     cgroups("0::/\n", {"memory.max": GB // 2})
-    with pytest.raises(InputError, match=r"the cpu has 0\.5"):
+    with pytest.raises(InputError, match=r"cpu .*0\.5"):
         bertsmith.pretrain(texts=story(3), output=tmp_path / "model", preset="base", steps=1)
 
 

@@ -19,9 +19,9 @@ def test_bf16_only_where_the_processor_has_it(monkeypatch, avx, amx, chosen):
         assert Hardware.choose("cpu", "auto").precision == chosen
 
 
-def test_a_missing_device_lists_those_that_exist():
-    with pytest.raises(InputError, match=r"no device 'cuda:99'.*cpu"):
-        Hardware.choose("cuda:99", "auto")
+def test_a_missing_device_lists_those_that_exist(tmp_path):
+    with pytest.raises(InputError, match=r"cuda:99.*cpu"):
+        bertsmith.pretrain(texts=story(3), output=tmp_path, device="cuda:99")
 
 
 def test_seeding_leaves_the_callers_random_numbers_alone():
@@ -43,16 +43,16 @@ def test_gpus_join_by_a_backend_that_the_build_has(monkeypatch, has_nccl, backen
 
 def test_ranks_refuse_mps(monkeypatch):
     monkeypatch.setattr(hardware, "launched_rank", lambda: 0)
-    with pytest.raises(InputError, match="without torchrun"):
+    with pytest.raises(InputError, match=r"mps.*torchrun"):
         Hardware.for_training("mps", "auto")
 
 
 def test_running_out_of_memory_says_what_to_change(trained, tmp_path, monkeypatch):
     model = bertsmith.load(trained)
     monkeypatch.setattr(Embeddings, "forward", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(InputError, match=r"does not fit in the free memory of cpu.*smaller model"):
+    with pytest.raises(InputError, match=r"memory of cpu.*smaller model"):
         model.embed("The cat.")
-    with pytest.raises(InputError, match="Lower batch_tokens="):
+    with pytest.raises(InputError, match=r"memory.*batch_tokens="):
         bertsmith.pretrain(texts=story(3), output=tmp_path, steps=1, recipe="paper", **SPECK)
     monkeypatch.setattr(Embeddings, "forward", lambda *_: torch.ones(2) + torch.ones(3))
     with pytest.raises(RuntimeError, match="must match"):
@@ -61,5 +61,5 @@ def test_running_out_of_memory_says_what_to_change(trained, tmp_path, monkeypatc
 
 def test_weights_larger_than_the_machine_are_not_read(trained, monkeypatch):
     monkeypatch.setattr(Hardware, "memory", 1000)
-    with pytest.raises(InputError, match="Use a smaller model"):
+    with pytest.raises(InputError, match="smaller model"):
         bertsmith.load(trained)

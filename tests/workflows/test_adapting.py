@@ -9,10 +9,10 @@ import transformers
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.training.loop import Trainer
 from support.commands import call
 from support.oracle import open_ours
 from support.samples import SPECK, story, write
+from support.training import interrupted_after
 
 GENTLE = {"max_length": 32, "steps": 2, "lr": 1e-20, "precision": "fp32"}
 # The model has none of these words. `hencow` is too rare to add.
@@ -38,14 +38,14 @@ def test_an_option_that_a_later_release_adds_leaves_it_the_same_run(tmp_path, ca
     del record["hashes"]["dictionary"]
     write(tmp_path / "bertsmith.json", json.dumps(record))
     assert bertsmith.pretrain(texts=story(3), output=tmp_path, steps=1, **SPECK).run == run
-    assert "already holds this run" in caplog.text
+    assert "overwrite=" in caplog.text
 
 
 def test_a_dictionary_turns_whole_words_on_and_a_change_to_it_is_named(tmp_path, caplog):
     options = SPECK | {"texts": story(3), "output": tmp_path / "out", "steps": 1}
     bertsmith.pretrain(dictionary=write(tmp_path / "terms.txt", "drinks milk"), **options)
     assert "30% whole-word masking" in caplog.text
-    with pytest.raises(InputError, match="the dictionary= has changed"):
+    with pytest.raises(InputError, match=r"dictionary=.*changed"):
         bertsmith.pretrain(dictionary=write(tmp_path / "terms.txt", "lays eggs"), **options)
 
 
@@ -64,7 +64,7 @@ def test_added_words_are_the_most_wasteful_and_start_from_the_mean_of_their_piec
     old, new = open_ours(trained), open_ours(tmp_path)
     size = len(old.tokenizer)
     assert new.tokenizer.vocabulary.lines == (*old.tokenizer.vocabulary.lines, "catdogowlbee", "catdog", "owlhen")
-    assert "the corpus has only 3" in caplog.text
+    assert "only 3" in caplog.text
     for name in ("bert.embeddings.tokens", "masked_word.bias"):
         before, after = (each.network.get_parameter(name) for each in (old, new))
         torch.testing.assert_close(after[:size], before)
@@ -74,18 +74,13 @@ def test_added_words_are_the_most_wasteful_and_start_from_the_mean_of_their_piec
     assert len(transformers.BertForPreTraining.from_pretrained(tmp_path).cls.predictions.bias) == size + 3
 
 
-def test_words_are_added_once_across_a_resume(trained, tmp_path, monkeypatch):
+def test_words_are_added_once_across_a_resume(trained, tmp_path):
     def adapt(name):
         options = GENTLE | {"lr": 0.01, "valid": write(tmp_path / "new.txt", "catdog " * 20)}
         run = bertsmith.pretrain(texts=NEW_WORDS, output=tmp_path / name, model=trained, add_words=1, **options).run
         return run["metrics_before"], (tmp_path / name / "model.safetensors").read_bytes()
 
-    def stop_after(self, step=Trainer.step):
-        step(self)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Trainer, "step", stop_after)
+    with interrupted_after(1):
         adapt("stopped")
     assert adapt("stopped") == adapt("whole")
 

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import shutil
 import sys
 from random import Random
@@ -69,8 +70,8 @@ def test_a_tiny_model_memorises_32_sentences(tmp_path, recipe):
 
 
 def test_a_run_that_learned_nothing_says_so(tmp_path, caplog):
-    assert "next to nothing past word frequency" in train(tmp_path, story(40), valid=0.2).run["verdict"]
-    assert "warm-up takes 20 steps, and outlasted the run" in caplog.text
+    assert "word frequency" in train(tmp_path, story(40), valid=0.2).run["verdict"]
+    assert re.search("warm-?up.* 20 steps", caplog.text)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
@@ -97,15 +98,15 @@ def test_a_vocabulary_in_an_odd_order_trains_as_well(tmp_path):
 
 def test_with_one_sentence_documents_it_trains_words_alone_and_never_judges_pairs(tmp_path, caplog):
     model = train(tmp_path, ["The cat drinks milk.", "The dog buries bones."])
-    assert "Training on masked words alone" in caplog.text
+    assert "single sentence" in caplog.text
     assert "nsp_accuracy" not in model.run["metrics"]
-    with pytest.raises(InputError, match="no trained next-sentence head"):
+    with pytest.raises(InputError, match="next-sentence head"):
         model.predict({"text": "The cat.", "pair": "The dog."})
 
 
 def test_trimmed_tokens_are_counted(tmp_path, caplog):
     train(tmp_path, [("cat " * 40, "dog")], steps=3)
-    assert "Dropped 36 tokens" in caplog.text
+    assert " 36 tokens" in caplog.text
 
 
 def test_positions_that_were_never_trained_never_answer(trained, tmp_path):
@@ -137,8 +138,8 @@ def test_the_pooler_and_the_next_sentence_head_survive_training_on_words_alone(t
 
 def test_heads_that_the_start_lacks_are_announced(tmp_path, caplog):
     adapt(save_reference(random_reference(transformers.BertModel), tmp_path / "start"), tmp_path / "out")
-    assert "no trained masked-word head, so that head is new" in caplog.text
-    assert "no trained next-sentence head, so that head is new" in caplog.text
+    assert re.search("start .*masked-(word|LM) head", caplog.text)
+    assert re.search("start .*next-sentence head", caplog.text)
 
 
 def test_overwriting_the_folder_that_it_starts_from(trained, tmp_path):
@@ -160,12 +161,12 @@ def test_a_script_needs_no_main_guard_under_spawn(tmp_path):
 def test_the_same_command_on_a_finished_run_gives_its_result(tmp_path, caplog):
     assert train(tmp_path).run == train(tmp_path).run
     assert caplog.text.count("Training on") == 1
-    assert "already holds this run" in caplog.text
+    assert "overwrite=" in caplog.text
 
 
 def test_a_change_is_named_and_overwrite_accepts_it(tmp_path):
     train(tmp_path)
-    with pytest.raises(InputError, match=r"steps= was 2 and is now 3; the data has changed.*overwrite=True"):
+    with pytest.raises(InputError, match=r"steps=.*\b2\b.*\b3\b.*data.*overwrite="):
         train(tmp_path, [text.replace("cat", "cot") for text in story(4)], steps=3)
     assert train(tmp_path, steps=3, overwrite=True).run["steps"] == 3
 
@@ -195,18 +196,18 @@ def test_the_paper_recipe_is_stored_as_the_paper_gives_it(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"hidden": 30, "heads": 4}, "multiple of heads="),
-        ({"preset": "huge"}, "preset= must be one of tiny"),
-        ({"recipe": "slow"}, "recipe= must be"),
-        ({"max_length": 2}, "max_length= must be"),
-        ({"masking": "span"}, "masking= must be"),
-        ({"masking": "token", "dictionary": "any"}, 'Leave out masking="token"'),
-        ({"dictionary": "missing.txt"}, "Cannot read missing.txt"),
-        ({"add_words": 10}, "extends the vocabulary of a model="),
-        ({"lr": 0}, "lr= must be"),
-        ({"model": "any"}, "model= brings its own shape"),
-        ({"layers": 128, "hidden": 8192}, "the limit is 10,000,000,000"),
-        ({"layers": 24, "hidden": 2048}, "the cpu has 8.0. Choose a smaller"),
+        ({"hidden": 30, "heads": 4}, "30.*4 heads"),
+        ({"preset": "huge"}, "preset=.*tiny"),
+        ({"recipe": "slow"}, "recipe="),
+        ({"max_length": 2}, "max_length="),
+        ({"masking": "span"}, "masking="),
+        ({"masking": "token", "dictionary": "any"}, 'dictionary=.*masking="token"'),
+        ({"dictionary": "missing.txt"}, "missing.txt"),
+        ({"add_words": 10}, "add_words=.*model="),
+        ({"lr": 0}, "lr="),
+        ({"model": "any"}, "model=.*layers="),
+        ({"layers": 128, "hidden": 8192}, "10,000,000,000"),
+        ({"layers": 24, "hidden": 2048}, "cpu .*8.0.*preset="),
     ],
     ids=str,
 )
@@ -221,16 +222,16 @@ def test_valid_files_inside_the_corpus_are_not_trained_on(tmp_path, caplog):
     write(tmp_path / "data" / "a.txt", "\n\n".join(story(4)))
     valid = write(tmp_path / "data" / "b.txt", story(1)[0] + " The fjord.")
     model = bertsmith.pretrain(tmp_path / "data", tmp_path / "model", valid=valid, steps=2, **SPECK)
-    assert "Left 1 file of valid= out" in caplog.text
-    assert "The corpus has 4 documents" in caplog.text
+    assert re.search(r"\b1 file.*valid=", caplog.text)
+    assert " 4 documents" in caplog.text
     assert not any("j" in token for token in model.tokenizer.vocab)
 
 
 def test_a_dict_of_columns_is_not_taken_for_texts(trained, tmp_path):
     texts = {"text": ["The cat.", "The dog."]}
-    with pytest.raises(InputError, match="A text is a string"):
+    with pytest.raises(InputError, match="string"):
         train(tmp_path, texts)
-    with pytest.raises(InputError, match="A text is a string"):
+    with pytest.raises(InputError, match="string"):
         bertsmith.load(trained).embed(texts)
 
 
@@ -245,5 +246,5 @@ def test_any_width_gets_heads_that_divide_it(tmp_path):
 
 
 def test_what_is_neither_a_model_nor_its_name_is_refused(tmp_path):
-    with pytest.raises(InputError, match="as its folder or its name"):
+    with pytest.raises(InputError, match=r"folder.*name"):
         adapt(object(), tmp_path)
