@@ -5,17 +5,14 @@ import json
 import tarfile
 import textwrap
 import zipfile
-from collections import Counter
 
 import pytest
 
 from bertsmith import InputError
-from bertsmith.data.options import ReadOptions
-from bertsmith.data.skipped import note_skipped
-from bertsmith.data.sources import open_source
 from bertsmith.disk import archives
 from bertsmith.disk.lines import zstd
 from support.outside import shared
+from support.reading import documents
 from support.samples import write
 
 ENGLISH = (
@@ -29,10 +26,7 @@ CHINESE = (
 
 
 def paragraphs(path, **options):
-    skipped = Counter()
-    found = [passage.text.strip() for passage in open_source(path, None, ReadOptions(**options)).passages(skipped)]
-    note_skipped(skipped)
-    return found
+    return [paragraph for document in documents(path, **options) for paragraph in document]
 
 
 @pytest.mark.parametrize(

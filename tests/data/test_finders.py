@@ -6,10 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bertsmith import InputError
-from bertsmith.data.inputs import read_inputs
 from bertsmith.data.labels.numbers import decimal_marks, parse_number
-from bertsmith.data.options import ReadOptions
-from support.reading import as_csv, as_jsonl, understood
+from support.reading import as_csv, as_jsonl, dry_run, inputs, warnings
 from support.samples import write
 
 
@@ -47,9 +45,8 @@ CODES = [100 * group + n for group in range(1, 6) for n in range(1, 7)]
     ids=lambda value: ascii(value)[:20],
 )
 def test_the_task_and_the_option_that_gives_the_other_reading(caplog, header, cells, task, warning):
-    assert understood(table(cells, header))["task"] == task
-    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
-    assert warning in "".join(warnings) and bool(warning) == bool(warnings)
+    assert dry_run(table(cells, header))["task"] == task
+    assert warning in "".join(warnings(caplog)) and bool(warning) == bool(warnings(caplog))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +65,7 @@ def test_the_task_and_the_option_that_gives_the_other_reading(caplog, header, ce
     ids=ascii,
 )
 def test_amounts_as_people_write_them(cells, values):
-    found = understood(table(cells))
+    found = dry_run(table(cells))
     assert (found["task"], labels(found)) == ("regress", values)
 
 
@@ -85,8 +82,8 @@ def test_what_a_locale_writes_comes_back(cents, marks):
 def test_one_odd_cell_does_not_change_the_task_unasked(cells, odd, task):
     rows = table([*cells * 1500, odd, *cells])
     with pytest.raises(InputError, match=rf"row 3001: .*just 1 of its 3,003 cells \('{odd}'\).*task=\"{task}\""):
-        understood(rows)
-    assert understood(rows, task)["task"] == task
+        dry_run(rows)
+    assert dry_run(rows, task)["task"] == task
 
 
 @pytest.mark.parametrize(
@@ -101,7 +98,7 @@ def test_one_odd_cell_does_not_change_the_task_unasked(cells, odd, task):
     ],
 )
 def test_a_mark_for_no_label_is_no_class(cells, classes):
-    found = understood(table(cells))
+    found = dry_run(table(cells))
     assert (found["labels"], found["rows"]) == (classes, sum(str(cell) in classes for cell in cells))
 
 
@@ -109,7 +106,7 @@ def test_a_mark_for_no_label_is_no_class(cells, classes):
     ("cells", "named"), [([2, 0, -1], ["c", "a"]), ([1, 3], ["a", "c"]), (["0,2", "1"], [["a", "c"], ["b"]])]
 )
 def test_numbered_classes_take_their_names(cells, named):
-    assert labels(understood(table(cells), labels=["a", "b", "c"])) == named
+    assert labels(dry_run(table(cells), labels=["a", "b", "c"])) == named
 
 
 def test_a_label_that_first_appears_late_is_the_label(tmp_path, caplog):
@@ -118,7 +115,7 @@ def test_a_label_that_first_appears_late_is_the_label(tmp_path, caplog):
         for n in range(230)
     ]
     for data in (write(tmp_path / "a.jsonl", as_jsonl(rows)), rows, pandas.DataFrame(rows)):
-        found = understood(data)
+        found = dry_run(data)
         assert (found["labels"], found["rows"]) == (["x", "y"], 30)
     assert "(the first is line 1): 200" in caplog.text
 
@@ -129,13 +126,13 @@ def test_a_column_that_is_partly_filled_may_be_the_label():
         for n in range(100)
     ]
     with pytest.raises(InputError, match=r"which column holds the label.*mood.*source"):
-        understood(rows)
+        dry_run(rows)
 
 
 def test_a_command_that_reads_one_of_two_text_columns_says_so(tmp_path, caplog):
     path = write(tmp_path / "a.csv", "query,text,label\nwhere is it,It is past the shops.,1\n")
-    assert understood(path)["examples"][0]["pair"] == "It is past the shops."
-    assert list(read_inputs(path, ReadOptions())) == [{"text": "It is past the shops."}]
+    assert dry_run(path)["examples"][0]["pair"] == "It is past the shops."
+    assert inputs(path) == [{"text": "It is past the shops."}]
     assert "For pairs of query and text" in caplog.text
 
 
@@ -152,19 +149,19 @@ OTHERS = [(f"Where is my card number {n}?", ("lost_card", "new_pin")[n % 2]) for
     ids=range(3),
 )
 def test_a_class_with_the_name_of_a_column_makes_no_header(tmp_path, rows):
-    assert understood(write(tmp_path / "a.csv", as_csv(rows)))["rows"] == len(rows)
+    assert dry_run(write(tmp_path / "a.csv", as_csv(rows)))["rows"] == len(rows)
 
 
 def test_a_repeated_header_in_another_case_is_no_class(tmp_path):
     rows = [("text", "label"), *OTHERS[:4], ("Text", " LABEL"), *OTHERS[4:8]]
-    assert understood(write(tmp_path / "a.csv", as_csv(rows)))["labels"] == ["lost_card", "new_pin"]
+    assert dry_run(write(tmp_path / "a.csv", as_csv(rows)))["labels"] == ["lost_card", "new_pin"]
 
 
 STRAY = 'text,label\nFine.,up\nAwful.,down\n"Best ever,up\nIt broke.,down\nA screen of 15",up\n'
 
 
 def test_rows_between_stray_quotes_are_named_in_a_corpus_too(tmp_path, caplog):
-    list(read_inputs(write(tmp_path / "a.csv", STRAY), ReadOptions()))
+    inputs(write(tmp_path / "a.csv", STRAY))
     assert "look for a stray quote in" in caplog.text and "line 4" in caplog.text
 
 
@@ -211,24 +208,24 @@ SPANS = [{"text": f"Marta left on day {n}.", "label": [[0, 4, "PER"]]} for n in 
 )
 def test_a_reading_that_cannot_be_meant_stops_with_its_cause(tmp_path, name, content, options, message):
     with pytest.raises(InputError, match=message):
-        understood(write(tmp_path / name, content), **options)
+        dry_run(write(tmp_path / name, content), **options)
 
 
 def test_the_options_that_the_checks_name_settle_them(tmp_path):
-    assert understood(write(tmp_path / "a.conll", "Omar B-PER\nleft O\n. O\n" * 9), format="conll")["rows"] == 1
+    assert dry_run(write(tmp_path / "a.conll", "Omar B-PER\nleft O\n. O\n" * 9), format="conll")["rows"] == 1
     rows = [{"text": text, "label": f"It is {text[:-1]}."} for text, _ in OTHERS]
-    assert understood(rows, "classify", label_column="label")["rows"] == 300
+    assert dry_run(rows, "classify", label_column="label")["rows"] == 300
     quoted = [row | {"label": [{"start": 0, "end": 4, "label": "PER", "text": "Mart"}]} for row in SPANS]
-    assert understood(quoted)["rows"] == 9
+    assert dry_run(quoted)["rows"] == 9
 
 
 def test_prices_under_any_header_are_no_second_text(tmp_path):
     lines = [f"A fine red chair, number {number}.;{number + 20},99 €\n" for number in range(30)]
-    found = understood(write(tmp_path / "a.csv", "description;price\n" + "".join(lines)))
+    found = dry_run(write(tmp_path / "a.csv", "description;price\n" + "".join(lines)))
     assert (found["task"], labels(found)[0]) == ("regress", 20.99)
 
 
 def test_timestamps_are_neither_text_nor_label(tmp_path):
     lines = [f"{n % 2 * 4},Mon Apr 06 22:{n}:45 PDT 2009,We met at 9:{n} in the old town\n" for n in range(10, 40)]
-    found = understood(write(tmp_path / "a.csv", "".join(lines)))
+    found = dry_run(write(tmp_path / "a.csv", "".join(lines)))
     assert found["examples"][0] == {"text": "We met at 9:10 in the old town", "label": "0"}

@@ -8,10 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from bertsmith import InputError
-from bertsmith.data.inputs import read_inputs
-from bertsmith.data.options import ReadOptions
-from bertsmith.data.tables.roles import ColumnSchema
-from support.reading import as_csv, as_jsonl, entities, understood
+from support.reading import as_csv, as_jsonl, dry_run, entities, inputs, texts
 from support.samples import write
 
 SENTENCES = [
@@ -123,27 +120,27 @@ TAGGED = {
 @pytest.mark.parametrize("windows", [False, True])
 def test_every_form_gives_the_same_entities_and_the_same_inputs(tmp_path, name, windows):
     path = write(tmp_path / name, "\ufeff" + TAGGED[name].replace("\n", "\r\n") if windows else TAGGED[name])
-    found = understood(path)
+    found = dry_run(path)
     assert (found["task"], found["labels"], entities(found)) == ("tag", ["LOC", "PER"], FIRST)
     assert [example["text"] for example in found["examples"]] == TEXTS
-    assert [given["text"] for given in read_inputs(path, ReadOptions(), ColumnSchema("tag", 1))] == TEXTS
+    assert texts(path, ("tag", 1)) == TEXTS
 
 
 def test_a_data_frame_may_have_a_word_a_row():
     rows = [(s, word, tag) for s, sentence in enumerate(SENTENCES) for word, tag in sentence]
-    found = understood(pandas.DataFrame(rows, columns=["sentence_id", "words", "labels"]))
+    found = dry_run(pandas.DataFrame(rows, columns=["sentence_id", "words", "labels"]))
     assert (found["rows"], entities(found)) == (3, FIRST)
 
 
 def test_the_other_field_of_tags_is_named_and_can_be_chosen(tmp_path, caplog):
     path = write(tmp_path / "a.tsv", "1\tBern\tB-ORG\tB-LOC\n2\tZoo\tI-ORG\tO\n3\tin\tO\tO\n4\tBern\tB-LOC\tO\n")
-    assert entities(understood(path)) == [("Bern Zoo", "ORG"), ("Bern", "LOC")]
+    assert entities(dry_run(path)) == [("Bern Zoo", "ORG"), ("Bern", "LOC")]
     assert "For field 4" in caplog.text
-    assert entities(understood(path, label_column=4)) == [("Bern", "LOC")]
+    assert entities(dry_run(path, label_column=4)) == [("Bern", "LOC")]
 
 
 def test_places_after_characters_are_dropped(tmp_path, caplog):
-    found = understood(write(tmp_path / "a.txt", "去0\tO\n无0\tB-LOC\n锡1\tI-LOC\n20\tO\n01\tO\n天0\tO\n"))
+    found = dry_run(write(tmp_path / "a.txt", "去0\tO\n无0\tB-LOC\n锡1\tI-LOC\n20\tO\n01\tO\n天0\tO\n"))
     assert (found["examples"][0]["text"], entities(found)) == ("去无锡20天", [("无锡", "LOC")])
     assert "its place in the word" in caplog.text
 
@@ -162,8 +159,8 @@ CONLLU = """# text = We can't
 @pytest.mark.parametrize("name", ["a.conllu", "a.txt"])
 def test_conllu_gives_words_and_parts_of_speech(tmp_path, name):
     path = write(tmp_path / name, CONLLU * 2)
-    assert entities(understood(path), 1) == [("We", "PRON"), ("ca", "AUX"), ("n't", "PART"), ("#", "SYM")]
-    assert understood(path, label_column="xpos")["labels"] == ["MD", "NN", "PRP", "RB"]
+    assert entities(dry_run(path), 1) == [("We", "PRON"), ("ca", "AUX"), ("n't", "PART"), ("#", "SYM")]
+    assert dry_run(path, label_column="xpos")["labels"] == ["MD", "NN", "PRP", "RB"]
 
 
 @pytest.mark.parametrize(
@@ -175,7 +172,7 @@ def test_conllu_gives_words_and_parts_of_speech(tmp_path, name):
     ],
 )
 def test_parts_of_speech(tmp_path, content):
-    assert entities(understood(write(tmp_path / "a.txt", content))) == [
+    assert entities(dry_run(write(tmp_path / "a.txt", content))) == [
         ("We", "PRON"),
         ("left", "VERB"),
         (".", "PUNCT"),
@@ -183,14 +180,12 @@ def test_parts_of_speech(tmp_path, content):
 
 
 def test_the_tags_of_word_segmentation_need_no_o(tmp_path):
-    found = understood(write(tmp_path / "a.txt", "去\tS\n无\tB\n锡\tE\n"))
+    found = dry_run(write(tmp_path / "a.txt", "去\tS\n无\tB\n锡\tE\n"))
     assert [text for text, _ in entities(found)] == ["去", "无锡"]
 
 
 def test_peoples_daily(tmp_path):
-    found = understood(
-        write(tmp_path / "a.txt", "19980102-03-004-005/m  [无锡/ns  车站/n]nt  王/nr  平/nr  1/2/m\n")
-    )
+    found = dry_run(write(tmp_path / "a.txt", "19980102-03-004-005/m  [无锡/ns  车站/n]nt  王/nr  平/nr  1/2/m\n"))
     assert entities(found) == [("无锡", "ns"), ("车站", "n"), ("王", "nr"), ("平", "nr"), ("1/2", "m")]
 
 
@@ -207,19 +202,19 @@ NUMBERED = [
 def test_numbered_tags_get_their_names_from_the_option_the_file_or_the_model(tmp_path):
     path = write(tmp_path / "a.jsonl", as_jsonl(NUMBERED))
     with pytest.raises(InputError, match=r"numbers its tags.*labels="):
-        understood(path)
+        dry_run(path)
     with pytest.raises(InputError, match=r"line 1: the label '3' is the number of none of the 2 names|line 1.*'2'"):
-        understood(path, labels="O,B-PER")
-    assert entities(understood(path, labels=",".join(NAMES))) == FIRST
+        dry_run(path, labels="O,B-PER")
+    assert entities(dry_run(path, labels=",".join(NAMES))) == FIRST
 
     config = {"architectures": ["BertForTokenClassification"], "id2label": dict(enumerate(NAMES))}
     write(tmp_path / "model" / "config.json", json.dumps(config))
-    assert entities(understood(path, model=tmp_path / "model")) == FIRST
+    assert entities(dry_run(path, model=tmp_path / "model")) == FIRST
 
     feature = {"feature": {"names": NAMES, "_type": "ClassLabel"}, "_type": "Sequence"}
     metadata = {"huggingface": json.dumps({"info": {"features": {"ner_tags": feature}}})}
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(NUMBERED, metadata=metadata), tmp_path / "a.parquet")
-    assert entities(understood(tmp_path / "a.parquet", valid=path)) == FIRST
+    assert entities(dry_run(tmp_path / "a.parquet", valid=path)) == FIRST
 
 
 def test_label_studio_counts_what_is_not_annotated(tmp_path, caplog):
@@ -228,23 +223,23 @@ def test_label_studio_counts_what_is_not_annotated(tmp_path, caplog):
     twice["annotations"].append({"result": [bad]})
     tasks = [twice, task("Bad.", bad), task("Skipped.", was_cancelled=True), task("New.") | {"annotations": []}]
     path = write(tmp_path / "a.json", json.dumps(tasks))
-    assert understood(path)["examples"] == [{"text": "Twice.", "label": "good"}, {"text": "Bad.", "label": "bad"}]
+    assert dry_run(path)["examples"] == [{"text": "Twice.", "label": "good"}, {"text": "Bad.", "label": "bad"}]
     assert "cancelled annotations: 1" in caplog.text and "tasks with no annotation: 1" in caplog.text
-    assert len(list(read_inputs(path, ReadOptions(), ColumnSchema("classify", 1)))) == 4
+    assert len(inputs(path, ("classify", 1))) == 4
 
     write(path, json.dumps([task("Both.", good, result("stars", "rating", {"rating": 4}))]))
     with pytest.raises(InputError, match=r"which column holds the label.*mood.*stars"):
-        understood(path)
+        dry_run(path)
 
 
 def test_label_studios_csv_has_one_choice_as_a_name_and_several_as_json(tmp_path):
     rows = [(1, 1, "Both.", '{"choices": ["a, b", "c"]}'), (2, 1, "One.", "a, b"), ("", "", "New.", "")]
-    found = understood(write(tmp_path / "a.csv", as_csv([("annotation_id", "annotator", "text", "x"), *rows])))
+    found = dry_run(write(tmp_path / "a.csv", as_csv([("annotation_id", "annotator", "text", "x"), *rows])))
     assert [example["labels"] for example in found["examples"]] == [["a, b", "c"], ["a, b"]]
 
 
 def test_rows_with_no_entity_are_counted(caplog):
-    understood([{"text": "Omar left.", "label": [[0, 4, "PER"]]}, {"text": "Not yet.", "label": []}])
+    dry_run([{"text": "Omar left.", "label": [[0, 4, "PER"]]}, {"text": "Not yet.", "label": []}])
     assert "not annotated yet): 1." in caplog.text
 
 
@@ -260,47 +255,47 @@ def test_brat(tmp_path, caplog, saved, counted):
         "R1\tSees Arg1:T1 Arg2:T2\n",
     )
     write(tmp_path / "annotation.conf", "[entities]\n")
-    assert entities(understood(tmp_path)) == [(f"Mira{counted}Voss", "PER"), ("North", "LOC"), ("Bend", "LOC")]
+    assert entities(dry_run(tmp_path)) == [(f"Mira{counted}Voss", "PER"), ("North", "LOC"), ("Bend", "LOC")]
     assert "relations, events, attributes and notes: 1" in caplog.text
     write(tmp_path / "a.ann", "T1\tPER 0 2\tMira\n")
     with pytest.raises(InputError, match=r"a.txt: the entity \[0, 2\) for 'Mira' is 'So'"):
-        understood(tmp_path / "a.ann")
+        dry_run(tmp_path / "a.ann")
     with pytest.raises(InputError, match="Put their text beside it"):
-        understood((tmp_path / "a.ann").rename(tmp_path / "b.ann"))
+        dry_run((tmp_path / "a.ann").rename(tmp_path / "b.ann"))
 
 
 def test_fasttext(tmp_path):
     path = write(tmp_path / "a.txt", "__label__1 , Cold, and late.\nKind staff\t__label__2\n")
-    assert understood(path)["examples"] == [
+    assert dry_run(path)["examples"] == [
         {"text": "Cold, and late.", "label": "1"},
         {"text": "Kind staff", "label": "2"},
     ]
     write(path, "__label__b __label__a Cold.\nKind __label__a staff\n")
-    assert understood(path)["examples"] == [
+    assert dry_run(path)["examples"] == [
         {"text": "Cold.", "labels": ["a", "b"]},
         {"text": "Kind staff", "labels": ["a"]},
     ]
-    assert [given["text"] for given in read_inputs(path, ReadOptions())] == ["Cold.", "Kind staff"]
+    assert texts(path) == ["Cold.", "Kind staff"]
 
 
 def test_a_folder_for_each_class(tmp_path, caplog):
     files = {"a, b/1.txt": "Cold, and late.\nNever again.\n", "c/2": "Kind, and quick.", "c/3.txt": "Fine."}
     for name, text in (files | {"unsup/4.txt": "Who knows?", "urls.txt": "none"}).items():
         write(tmp_path / "train" / name, text)
-    found = understood(tmp_path / "train")
+    found = dry_run(tmp_path / "train")
     assert (found["task"], found["rows"], found["labels"]) == ("classify", 3, ["a, b", "c"])
     assert found["examples"][0]["text"] == "Cold, and late.\nNever again."
     assert "in no class's folder: 1" in caplog.text and "have no label: 1" in caplog.text
-    assert len(list(read_inputs(tmp_path / "train", ReadOptions(), ColumnSchema("classify", 1)))) == 5
+    assert len(inputs(tmp_path / "train", ("classify", 1))) == 5
 
     write(tmp_path / "test" / "c" / "5.txt", "Fine.")
-    assert understood(tmp_path) == found
+    assert dry_run(tmp_path) == found
 
 
 def test_folders_of_tables_are_no_classes(tmp_path):
     for name in ("2023/a.txt", "2024/a.txt"):
         write(tmp_path / name, "Cold and late.\tbad\nKind and quick.\tgood\n" * 2)
-    assert understood(tmp_path)["labels"] == ["bad", "good"]
+    assert dry_run(tmp_path)["labels"] == ["bad", "good"]
 
 
 TRIPLES = [
@@ -328,15 +323,12 @@ TRIPLES = [
 @pytest.mark.parametrize("given_task", [None, "similarity"])
 def test_triples(tmp_path, caplog, content, given_task):
     path = write(tmp_path / "a.txt", content)
-    found = understood(path, given_task)
+    found = dry_run(path, given_task)
     query, answer, wrong = TRIPLES[0]
     assert (found["task"], found["rows"]) == ("similarity", 6)
     assert found["examples"][0] == {"text": query, "pair": answer, "negatives": [wrong]}
     assert "negatives in column" in caplog.text
-    assert next(iter(read_inputs(path, ReadOptions(), ColumnSchema("similarity", 2)))) == {
-        "text": query,
-        "pair": answer,
-    }
+    assert inputs(path, ("similarity", 2))[0] == {"text": query, "pair": answer}
 
 
 def test_columns_between_toutiaos_separators(tmp_path):
@@ -347,14 +339,14 @@ def test_columns_between_toutiaos_separators(tmp_path):
         "6552309039697494532_!_103_!_news_sports_!_这场比赛为什么踢成了平局？_!_足球,联赛",
     ]
     path = write(tmp_path / "toutiao_cat_data.txt", "\n".join(rows) + "\n")
-    found = understood(path, text_column=4, label_column=3)
+    found = dry_run(path, text_column=4, label_column=3)
     assert (found["rows"], found["labels"]) == (4, ["news_culture", "news_sports"])
     assert found["examples"][0] == {"text": '"京城"最值得去的博物馆，你去过几个？', "label": "news_culture"}
 
 
 def test_a_score_column_that_is_not_named_as_one_is_pointed_out(tmp_path, caplog):
     rows = "".join(f"{query}\t{answer}\t{price}.5\n" for price, (query, answer, _) in enumerate(TRIPLES))
-    understood(write(tmp_path / "scored.tsv", f"question\tanswer\tscore\n{rows}"), "similarity")
+    dry_run(write(tmp_path / "scored.tsv", f"question\tanswer\tscore\n{rows}"), "similarity")
     assert "how similar" not in caplog.text
-    understood(write(tmp_path / "faq.tsv", f"question\tanswer\tPrice\n{rows}"), "similarity")
+    dry_run(write(tmp_path / "faq.tsv", f"question\tanswer\tPrice\n{rows}"), "similarity")
     assert "Column Price is read as how similar" in caplog.text

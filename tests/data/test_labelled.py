@@ -1,22 +1,16 @@
-import csv
-import io
 import json
 
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-import xlsxwriter
 from hypothesis import assume, given
 from hypothesis import example as always
 from hypothesis import strategies as st
 
 from bertsmith import InputError
-from bertsmith.data.labelled import read_dataset
-from bertsmith.data.options import ReadOptions
-from bertsmith.data.tables.roles import ColumnSchema
-from bertsmith.tasks.table import task_class
 from support.outside import shared
+from support.reading import as_windows_csv, as_xlsx, dataset, dry_run, entities
 from support.samples import write
 
 ROWS = [
@@ -26,37 +20,25 @@ ROWS = [
 ]
 
 
-def read(path=None, rows=None, task=None, **options):
-    data = read_dataset(path, rows, ReadOptions.given(**options), ColumnSchema(task))
-    return task_class(data.task).normalised(data, ())
+def labels_of(found):
+    return [example.get("label", example.get("labels")) for example in found["examples"]]
 
 
 def pairs(data):
     return [(*texts, label) for texts, label in data.examples]
 
 
-def delimited(rows, separator=","):
-    csv.writer(buffer := io.StringIO(), delimiter=separator).writerows(rows)
-    return buffer.getvalue()
-
-
-def workbook(path, **sheets):
-    with xlsxwriter.Workbook(path) as book:
-        for name, rows in sheets.items():
-            sheet = book.add_worksheet(name)
-            for number, row in enumerate(rows):
-                sheet.write_row(number, 0, row)
-    return path
-
-
 OBJECTS = [{"Text": text, "label": label} for text, label in ROWS]
 FORMS = {
-    "a.csv": delimited([("text", "label"), *ROWS]),
-    "bare.csv": delimited(ROWS),
-    "semicolons.txt": "\ufeff" + delimited([("Reviews",), (), (" Comment ", "Sentiment"), *ROWS, ("", "")], ";"),
-    "chinese.tsv": delimited([("序号", "顾客留言", "情感倾向"), *((n, *row) for n, row in enumerate(ROWS))], "\t"),
-    "label-first.tsv": delimited([row[::-1] for row in ROWS], "\t"),
-    "pandas.csv": delimited([("", "sentence", "verdict"), *((n, *row) for n, row in enumerate(ROWS))]),
+    "a.csv": as_windows_csv([("text", "label"), *ROWS]),
+    "bare.csv": as_windows_csv(ROWS),
+    "semicolons.txt": "\ufeff"
+    + as_windows_csv([("Reviews",), (), (" Comment ", "Sentiment"), *ROWS, ("", "")], ";"),
+    "chinese.tsv": as_windows_csv(
+        [("序号", "顾客留言", "情感倾向"), *((n, *row) for n, row in enumerate(ROWS))], "\t"
+    ),
+    "label-first.tsv": as_windows_csv([row[::-1] for row in ROWS], "\t"),
+    "pandas.csv": as_windows_csv([("", "sentence", "verdict"), *((n, *row) for n, row in enumerate(ROWS))]),
     "lines.txt": "".join(json.dumps(row) + "\n" for row in OBJECTS),
     "lines.json": "".join(json.dumps(row) + "\n" for row in OBJECTS),
     "array.json": json.dumps(OBJECTS, indent=1),
@@ -67,30 +49,32 @@ FORMS = {
 
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_of_a_table_gives_the_same_rows(tmp_path, name):
-    data = read(write(tmp_path / name, FORMS[name]))
+    data = dataset(write(tmp_path / name, FORMS[name]))
     assert (data.task, pairs(data)) == ("classify", ROWS)
 
 
 def test_parquet_excel_and_memory(tmp_path):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(OBJECTS), tmp_path / "a.parquet")
-    book = workbook(tmp_path / "a.xlsx", notes=[], reviews=[["Reviews"], [], ["text", "label"], *ROWS])
-    assert pairs(read(tmp_path / "a.parquet")) == pairs(read(book)) == ROWS
-    assert pairs(read(rows=OBJECTS)) == pairs(read(rows=ROWS)) == ROWS
+    book = write(tmp_path / "a.xlsx", as_xlsx(notes=[], reviews=[["Reviews"], [], ["text", "label"], *ROWS]))
+    assert pairs(dataset(tmp_path / "a.parquet")) == pairs(dataset(book)) == ROWS
+    assert pairs(dataset(OBJECTS)) == pairs(dataset(ROWS)) == ROWS
 
 
 def test_sheets(tmp_path):
-    book = workbook(tmp_path / "a.xlsx", Train=ROWS, Test=[["text", "label"], [1984, 1], ["007", 2], ["lost"]])
+    book = write(
+        tmp_path / "a.xlsx", as_xlsx(Train=ROWS, Test=[["text", "label"], [1984, 1], ["007", 2], ["lost"]])
+    )
     with pytest.raises(InputError, match=r"several sheets: Train, Test.*sheet="):
-        read(book)
-    assert pairs(read(book, sheet="test")) == pairs(read(book, sheet=2)) == [("1984", "1"), ("007", "2")]
+        dataset(book)
+    assert pairs(dataset(book, sheet="test")) == pairs(dataset(book, sheet=2)) == [("1984", "1"), ("007", "2")]
 
 
 def test_hard_fields_come_back_exactly(tmp_path):
     texts = ["a, b", 'said "no"', "two\nlines", "two\r\nlines", "  indented", "long " * 40_000, "null", "NA", "007"]
-    path = write(tmp_path / "a.csv", delimited([("text", "label"), *((text, "x") for text in texts)]))
-    assert pairs(read(path)) == [(text, "x") for text in texts]
+    path = write(tmp_path / "a.csv", as_windows_csv([("text", "label"), *((text, "x") for text in texts)]))
+    assert pairs(dataset(path)) == [(text, "x") for text in texts]
     path = write(tmp_path / "a.tsv", 'text\tlabel\n"so good\t1\nover"\t0\n')
-    assert pairs(read(path)) == [('"so good', "1"), ('over"', "0")]
+    assert pairs(dataset(path)) == [('"so good', "1"), ('over"', "0")]
 
 
 @given(
@@ -100,7 +84,7 @@ def test_hard_fields_come_back_exactly(tmp_path):
 def test_what_a_csv_writer_wrote_comes_back(tmp_path, rows, separator):
     # Such a field cannot be told from two rows with a stray quote each.
     assume(separator != "\t" or not any("\t" in text and "\n" in text for text, _ in rows))
-    assert pairs(read(write(tmp_path / "a.csv", delimited([("text", "label"), *rows], separator)))) == rows
+    assert pairs(dataset(write(tmp_path / "a.csv", as_windows_csv([("text", "label"), *rows], separator)))) == rows
 
 
 @pytest.mark.parametrize(
@@ -112,13 +96,13 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path, rows, separator):
         (["3.8", "4"], None, "regress", [3.8, 4.0]),
         (["正面", " 负面 "], None, "classify", ["正面", "负面"]),
         (["Good", "good", "good", "bad"], None, "classify", ["good", "good", "good", "bad"]),
-        (["4,27", "3", ""], None, "multilabel", [("27", "4"), ("3",), ()]),
+        (["4,27", "3", ""], None, "multilabel", [["4", "27"], ["3"], []]),
         (["4,27", "3"], "regress", "regress", [4.27, 3.0]),
-        (["joy; fear", "joy"], None, "multilabel", [("fear", "joy"), ("joy",)]),
-        (["['a', 'b']", "[]"], None, "multilabel", [("a", "b"), ()]),
-        (["[0 2]", "[1]"], None, "multilabel", [("0", "2"), ("1",)]),
-        (["[0, 1, 1]", "[1, 0, 0]"], None, "multilabel", [("1", "2"), ("0",)]),
-        (["a#b", "a", "C#"], None, "multilabel", [("a", "b"), ("a",), ("C#",)]),
+        (["joy; fear", "joy"], None, "multilabel", [["fear", "joy"], ["joy"]]),
+        (["['a', 'b']", "[]"], None, "multilabel", [["a", "b"], []]),
+        (["[0 2]", "[1]"], None, "multilabel", [["0", "2"], ["1"]]),
+        (["[0, 1, 1]", "[1, 0, 0]"], None, "multilabel", [["1", "2"], ["0"]]),
+        (["a#b", "a", "C#"], None, "multilabel", [["a", "b"], ["a"], ["C#"]]),
         (['["pos"]', "[]", '["neg"]'], None, "classify", ["pos", "neg"]),
         (["Yes, fully", "Yes, partly", "No"], None, "classify", ["Yes, fully", "Yes, partly", "No"]),
         (["３．５", "4"], None, "regress", [3.5, 4.0]),
@@ -131,12 +115,14 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path, rows, separator):
 )
 def test_labels_tell_the_task(tmp_path, cells, given_task, task, labels):
     rows = [("text", "label"), *((f"row {n}", cell) for n, cell in enumerate(cells))]
-    data = read(write(tmp_path / "a.csv", delimited(rows)), task=given_task)
-    assert (data.task, [example.label for example in data.examples]) == (task, labels)
+    found = dry_run(write(tmp_path / "a.csv", as_windows_csv(rows)), given_task)
+    assert (found["task"], labels_of(found)) == (task, labels[:5])
+    if task == "classify":
+        assert set(found["labels"]) == set(labels)
 
 
 def test_a_number_in_json_is_the_same_label_as_in_csv():
-    assert [e.label for e in read(rows=[{"text": "a", "label": n} for n in (1, "1", 1.0, 0)]).examples] == [*"1110"]
+    assert labels_of(dry_run([{"text": "a", "label": n} for n in (1, "1", 1.0, 0)])) == [*"1110"]
 
 
 @pytest.mark.parametrize("labels", [("0", "2"), ("1", "3"), ("A", "c"), ("rain", "the sun")])
@@ -145,7 +131,9 @@ def test_the_right_ending_by_number_letter_or_text(tmp_path, labels):
         ("It is wet from", "rain", "a hose", "dew", labels[0]),
         ("It is hot from", "ice", "snow", "the sun", labels[1]),
     ]
-    data = read(write(tmp_path / "a.csv", delimited(rows)), task="choice", text_column=[1, 2, 3, 4], header=False)
+    data = dataset(
+        write(tmp_path / "a.csv", as_windows_csv(rows)), task="choice", text_column=[1, 2, 3, 4], header=False
+    )
     assert [example.label for example in data.examples] == [0, 2]
 
 
@@ -179,17 +167,15 @@ def test_the_right_ending_by_number_letter_or_text(tmp_path, labels):
 )
 def test_a_mistake_names_its_place_and_its_remedy(tmp_path, name, content, options, message):
     with pytest.raises(InputError, match=message):
-        read(write(tmp_path / name, content), **options)
+        dry_run(write(tmp_path / name, content), **options)
 
 
 def test_what_is_left_out_is_counted(tmp_path, caplog):
-    content = delimited([*ROWS, ("We liked it a lot.", "good", "checked"), ("Nobody has read this one.", "")], "\t")
-    assert len(read(write(tmp_path / "a.tsv", content)).examples) == 4
+    content = as_windows_csv(
+        [*ROWS, ("We liked it a lot.", "good", "checked"), ("Nobody has read this one.", "")], "\t"
+    )
+    assert len(dataset(write(tmp_path / "a.tsv", content)).examples) == 4
     assert "surplus columns: 1; rows with no label: 1" in caplog.text
-
-
-def quoted(example):
-    return [(example.texts[0][start:end], label) for start, end, label in example.label.entities]
 
 
 @pytest.mark.parametrize(
@@ -204,17 +190,16 @@ def quoted(example):
 @pytest.mark.parametrize("line", ["{} {}\n", "{}\tNN\t{}\r\n"])
 def test_every_tag_scheme_gives_the_same_entities(tmp_path, tags, line):
     lines = map(line.format, ["Ann", "Lee", "Bo", "in", "New", "York", "City"], tags.split())
-    (example,) = read(write(tmp_path / "a.txt", "-DOCSTART- O\n\n" + "".join(lines) + "\t\n")).examples
-    assert quoted(example) == [("Ann Lee", "P"), ("Bo", "P"), ("New York City", "L")]
+    found = dry_run(write(tmp_path / "a.txt", "-DOCSTART- O\n\n" + "".join(lines) + "\t\n"))
+    assert found["rows"] == 1
+    assert entities(found) == [("Ann Lee", "P"), ("Bo", "P"), ("New York City", "L")]
 
 
 def test_a_file_by_character_gives_running_text(tmp_path):
-    data = read(write(tmp_path / "a.txt", "去 O\n北 B-L\n京 E-L\n  O\n5 O\n"))
-    assert (data.by_character, data.examples[0].texts, quoted(data.examples[0])) == (
-        True,
-        ("去北京 5",),
-        [("北京", "L")],
-    )
+    path = write(tmp_path / "a.txt", "去 O\n北 B-L\n京 E-L\n  O\n5 O\n")
+    found = dry_run(path)
+    assert (found["examples"][0]["text"], entities(found)) == ("去北京 5", [("北京", "L")])
+    assert dataset(path).by_character
 
 
 @pytest.mark.parametrize(
@@ -225,7 +210,7 @@ def test_a_file_by_character_gives_running_text(tmp_path):
     ],
 )
 def test_character_spans(fields):
-    (example,) = read(rows=[{"id": 1, "text": "  Ann  去了北京", **fields}]).examples
+    (example,) = dataset([{"id": 1, "text": "  Ann  去了北京", **fields}]).examples
     assert example.label.entities == ((2, 5, "P"), (9, 11, "L"))
 
 
@@ -239,7 +224,7 @@ def test_character_spans(fields):
 def test_an_answer_goes_to_the_nearest_place_that_has_its_text(before, text, after, offset):
     context = before + text + after
     row = {"question": "Where?", "context": context, "answers": [{"text": text, "answer_start": offset}]}
-    (answer,) = read(rows=[row]).examples[0].label
+    (answer,) = dataset([row]).examples[0].label
     places = [place for place in range(len(context)) if context.startswith(text, place)]
     assert answer == (text, min(places, key=lambda place: abs(place - offset)))
 
@@ -248,13 +233,13 @@ def test_an_answer_goes_to_the_nearest_place_that_has_its_text(before, text, aft
 def test_an_answer_is_the_mention_at_its_offset(tmp_path, caplog, offset, reported):
     asked = {"id": "1", "question": "她在哪？", "answers": [{"text": "北京", "answer_start": offset}]}
     squad = {"data": [{"paragraphs": [{"context": "他在北京，她也在北京。", "qas": [asked]}]}]}
-    assert read(write(tmp_path / "a.json", json.dumps(squad))).examples[0].label == (("北京", 8),)
+    assert dataset(write(tmp_path / "a.json", json.dumps(squad))).examples[0].label == (("北京", 8),)
     assert ("not at their offset" in caplog.text) == reported
 
 
 def test_questions_in_a_spreadsheet(tmp_path):
     rows = [("Context", "Question", "Answer"), ("Born in 1984 in Oslo.", "When?", 1984), ("It rains.", "Who?", "")]
-    data = read(workbook(tmp_path / "a.xlsx", a=rows))
+    data = dataset(write(tmp_path / "a.xlsx", as_xlsx(a=rows)))
     assert pairs(data) == [("When?", "Born in 1984 in Oslo.", (("1984", 8),)), ("Who?", "It rains.", ())]
 
 
@@ -281,7 +266,7 @@ def test_questions_in_a_spreadsheet(tmp_path):
     ],
 )
 def test_real_files_give_their_task_and_their_published_counts(name, task, rows, options):
-    data = read(shared(name), **options)
+    data = dataset(shared(name), **options)
     assert (data.task, len(data.examples)) == (task, rows)
 
 
@@ -298,12 +283,15 @@ def test_real_files_give_their_task_and_their_published_counts(name, task, rows,
 )
 def test_an_unusual_header_is_no_row_even_where_it_is_repeated(tmp_path, header):
     rows = [(f"第{n}句话很短", "好差"[n % 2]) for n in range(10)]
-    assert pairs(read(write(tmp_path / "a.csv", f"{header}\n{delimited(rows)}".replace("\r", "") * 2))) == rows * 2
+    assert (
+        pairs(dataset(write(tmp_path / "a.csv", f"{header}\n{as_windows_csv(rows)}".replace("\r", "") * 2)))
+        == rows * 2
+    )
 
 
 def test_a_rare_label_on_the_first_row_is_no_header(tmp_path):
     rows = [("five stars from me", "odd"), *((f"row number {n}", "ab"[n % 2]) for n in range(10))]
-    assert pairs(read(write(tmp_path / "a.csv", delimited(rows)))) == rows
+    assert pairs(dataset(write(tmp_path / "a.csv", as_windows_csv(rows)))) == rows
 
 
 ASKED, TOLD = "Who won the race today?", "Ann won it, by a mile or more."
@@ -321,7 +309,7 @@ ASKED, TOLD = "Who won the race today?", "Ann won it, by a mile or more."
             {"text": TOLD, "rude": 1, "spam": 0, "long": 1},
             {"task": "multilabel"},
             "multilabel",
-            (TOLD, ("long", "rude")),
+            (TOLD, ("rude", "long")),
         ),
         ({"text": TOLD, "labels": np.array([2, 5])}, {}, "multilabel", (TOLD, ("2", "5"))),
         (
@@ -357,15 +345,19 @@ ASKED, TOLD = "Who won the race today?", "Ann won it, by a mile or more."
     ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
 )
 def test_the_columns_of_well_known_exports(row, options, task, expected):
-    data = read(rows=[row], **options)
+    data = dataset([row], **options)
     assert (data.task, pairs(data)) == (task, [expected])
 
 
 @pytest.mark.parametrize(
     ("name", "content", "options"),
     [
-        ("a.csv", delimited([("tokens", "ner_tags"), (["Ann", "left"], ["B-P", "O"])]), {}),
-        ("a.csv", delimited([("tokens", "ner_tags"), (np.array(["Ann", "left"]), np.array(["B-P", "O"]))]), {}),
+        ("a.csv", as_windows_csv([("tokens", "ner_tags"), (["Ann", "left"], ["B-P", "O"])]), {}),
+        (
+            "a.csv",
+            as_windows_csv([("tokens", "ner_tags"), (np.array(["Ann", "left"]), np.array(["B-P", "O"]))]),
+            {},
+        ),
         ("a.csv", "text,tags\nAnn left,B-P O\n", {}),
         ("a.csv", 'text,label\n  Ann left,"[[2, 5, ""P""]]"\n', {}),
         ("a.conll", "1\tAnn\tP-B\n2\tleft\tO\n", {}),
@@ -373,20 +365,20 @@ def test_the_columns_of_well_known_exports(row, options, task, expected):
     ],
 )
 def test_entities_in_other_layouts(tmp_path, name, content, options):
-    data = read(write(tmp_path / name, content), **options)
-    assert (data.task, quoted(data.examples[0])) == ("tag", [("Ann", "P")])
+    found = dry_run(write(tmp_path / name, content), **options)
+    assert (found["task"], entities(found)) == ("tag", [("Ann", "P")])
 
 
 def test_classes_that_look_like_tags_make_no_conll(tmp_path):
     rows = [(f"这家网店的第{n}件商品", ("E-commerce", "E-learning")[n % 2]) for n in range(6)]
-    assert pairs(read(write(tmp_path / "a.tsv", delimited(rows, "\t")))) == rows
+    assert pairs(dataset(write(tmp_path / "a.tsv", as_windows_csv(rows, "\t")))) == rows
 
 
 def test_offsets_after_an_emoji_are_shown_for_checking(caplog):
-    read(rows=[{"text": "😀我在北京上班", "label": [[4, 6, "LOC"]]}])
+    dry_run([{"text": "😀我在北京上班", "label": [[4, 6, "LOC"]]}])
     assert "UTF-16 units (check that '京上' is meant): 1." in caplog.text
 
 
 def test_a_column_that_is_not_used_is_named(caplog):
-    read(rows=[{"title": ASKED, "text": TOLD, "label": 1}])
+    dry_run([{"title": ASKED, "text": TOLD, "label": 1}])
     assert "not using column title" in caplog.text

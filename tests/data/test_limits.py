@@ -14,12 +14,11 @@ import xlsxwriter
 
 from bertsmith import InputError, Tokenizer
 from bertsmith.data.formats import workbook_size
-from bertsmith.data.inputs import read_inputs
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.cells import structured
 from bertsmith.disk import json_files
 from bertsmith.disk.limits import MAX_DEPTH, MAX_ROW, MAX_TOKENS
 from support.outside import needs_memory_limit
+from support.reading import texts
 from support.samples import write
 
 CAPPED = """
@@ -36,10 +35,6 @@ except InputError as error:
     print(error)
 """
 LONG_ROW, WIDE = "a row may have up to 16,777,216 characters", "a table may have up to 32,768 columns"
-
-
-def inputs(path):
-    return [given["text"] for given in read_inputs(path, ReadOptions())]
 
 
 def gigabytes(start, filler):
@@ -102,36 +97,36 @@ def test_a_refusal_needs_under_512_mb(tmp_path, name):
 
 
 def test_the_empty_rest_of_a_sheet_does_not_count(tmp_path):
-    assert inputs(ods(3, 1)(tmp_path / "a.ods")) == ["Fine."] * 3
+    assert texts(ods(3, 1)(tmp_path / "a.ods")) == ["Fine."] * 3
     with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
         sheet = book.add_worksheet()
         sheet.write_column(0, 0, ["text", "Fine."])
         sheet.write_blank(10**6, 1000, None, book.add_format({"bold": True}))
-    assert inputs(tmp_path / "a.xlsx") == ["Fine."]
+    assert texts(tmp_path / "a.xlsx") == ["Fine."]
 
 
 def test_what_is_read_whole_is_measured_first(tmp_path, monkeypatch):
     monkeypatch.setattr(workbook_size, "MAX_UNPACKED", 1000)
     monkeypatch.setattr(json_files, "MAX_WHOLE", 1000)
     with pytest.raises(InputError, match="a workbook may unpack to"):
-        inputs(sheet_of((0, 0, "text"))(tmp_path / "a.xlsx"))
+        texts(sheet_of((0, 0, "text"))(tmp_path / "a.xlsx"))
     with pytest.raises(InputError, match="JSON may have up to 1,000 characters"):
-        inputs(write(tmp_path / "a.json", json.dumps(["word"] * 200)))
+        texts(write(tmp_path / "a.json", json.dumps(["word"] * 200)))
 
 
 def test_a_long_row_of_parquet(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"text": ["Fine.", "a" * (MAX_ROW + 1)]}), tmp_path / "a.parquet")
     with pytest.raises(InputError, match=f"row 2: {LONG_ROW}"):
-        inputs(tmp_path / "a.parquet")
+        texts(tmp_path / "a.parquet")
 
 
 def test_nesting_is_read_up_to_the_limit(tmp_path):
     def nested(depth):
         return '{"text": "Fine.", "more": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
 
-    assert inputs(write(tmp_path / "a.jsonl", nested(MAX_DEPTH))) == ["Fine."]
+    assert texts(write(tmp_path / "a.jsonl", nested(MAX_DEPTH))) == ["Fine."]
     with pytest.raises(InputError, match="line 1: this JSON is nested too deeply: the limit is 100 levels"):
-        inputs(write(tmp_path / "a.jsonl", nested(MAX_DEPTH + 1)))
+        texts(write(tmp_path / "a.jsonl", nested(MAX_DEPTH + 1)))
     assert [type(structured(nested(MAX_DEPTH + more))) for more in (0, 1)] == [dict, str]
 
 

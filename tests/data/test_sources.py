@@ -1,7 +1,5 @@
 import bz2
-import csv
 import gzip
-import io
 import json
 import lzma
 from collections import Counter
@@ -11,24 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bertsmith import InputError
-from bertsmith.data.inputs import read_inputs
-from bertsmith.data.options import ReadOptions
-from bertsmith.data.sources import open_source
 from support.outside import shared
+from support.reading import as_windows_csv, documents, texts, warnings
 from support.samples import write
 
 FIRST, SECOND = "The ferry leaves the harbour at dawn, rain or shine.", "今天的渡轮因为大雾停航了，请明天再来。"
 PAIRS = [["How far is the old harbour?", "About two miles."], ["渡轮几点开？", "早上六点。"]]
-
-
-def documents(paths, skipped=None, text_column=None, header=None, format=None, encoding=None):
-    source = open_source(paths, None, ReadOptions.given(text_column, header, format, encoding))
-    found = []
-    for passage in source.passages(Counter() if skipped is None else skipped):
-        if passage.opens_document:
-            found.append([])
-        found[-1] += [text.strip() for text in (passage.text, passage.pair) if text]
-    return found
 
 
 @pytest.mark.parametrize(
@@ -64,9 +50,8 @@ def test_a_name_may_start_with_a_tilde(tmp_path, monkeypatch):
 def test_a_folder_is_read_in_order_and_a_files_end_closes_a_document(tmp_path, caplog):
     for name, text in {"b/z.txt": "three", "a.txt": "one\ntwo", ".DS_Store": "\0", "c.txt": ""}.items():
         write(tmp_path / name, text)
-    skipped = Counter()
-    assert documents([tmp_path, tmp_path / "a.txt"], skipped) == [["one", "two"], ["three"]]
-    assert +skipped == {"files with no text": 1}
+    assert documents([tmp_path, tmp_path / "a.txt"]) == [["one", "two"], ["three"]]
+    assert "files with no text: 1" in caplog.text
     assert "Skipped 1 hidden file" in caplog.text
     assert "1 file given more than once" in caplog.text
 
@@ -116,11 +101,11 @@ def test_a_mistake_names_the_file_the_line_and_the_remedy(tmp_path, name, conten
         documents(write(tmp_path / name, content))
 
 
-def test_a_second_tab_is_counted(tmp_path):
-    skipped = Counter()
+def test_a_second_tab_is_counted(tmp_path, caplog):
     path = write(tmp_path / "p.tsv", "Is it far?\tNot very.\nIs it late?\tA little.\nIs it cold?\tNo.\tNot yet.\n")
-    assert documents(path, skipped)[2] == ["Is it cold?", "No."]
-    assert +skipped == {"surplus columns": 1}
+    assert documents(path)[2] == ["Is it cold?", "No."]
+    (warning,) = warnings(caplog)
+    assert "columns: 1" in warning
 
 
 @pytest.mark.parametrize("encoding", ["gbk", "utf-16"])
@@ -134,12 +119,12 @@ def test_bare_quotes_in_a_tsv_merge_no_rows(tmp_path):
 
 
 @given(
-    texts=st.lists(st.text("ab中,;\t\" '", min_size=1).map(lambda text: f"x{text}x"), min_size=1, max_size=8),
+    cells=st.lists(st.text("ab中,;\t\" '", min_size=1).map(lambda text: f"x{text}x"), min_size=1, max_size=8),
     separator=st.sampled_from(",;\t"),
 )
-def test_what_a_csv_writer_wrote_comes_back(tmp_path, texts, separator):
-    csv.writer(buffer := io.StringIO(), delimiter=separator).writerows([("id", "text"), *enumerate(texts)])
-    assert documents(write(tmp_path / "a.csv", buffer.getvalue())) == [[text] for text in texts]
+def test_what_a_csv_writer_wrote_comes_back(tmp_path, cells, separator):
+    path = write(tmp_path / "a.csv", as_windows_csv([("id", "text"), *enumerate(cells)], separator))
+    assert documents(path) == [[text] for text in cells]
 
 
 def test_a_line_of_any_length_comes_in_whole_words(tmp_path):
@@ -185,12 +170,11 @@ def test_many_rows_of_one_cell_are_no_title(tmp_path):
     ("content", "empty_rows"), [('text\none\n""\n\ntwo\n', 1), ("sep=,\n\nid,text\n1,one\n2,\n,\n3,two\n", 2)]
 )
 def test_an_empty_cell_is_an_input_and_an_empty_row_is_counted(tmp_path, caplog, content, empty_rows):
-    inputs = read_inputs(write(tmp_path / "a.csv", content), ReadOptions.given(None, None, None, None))
-    assert [given["text"] for given in inputs] == ["one", "", "two"]
+    assert texts(write(tmp_path / "a.csv", content)) == ["one", "", "two"]
     assert f"Skipped empty rows: {empty_rows}." in caplog.text
 
 
 def test_a_typed_tab_is_named_beside_a_typed_newline(tmp_path):
     path = write(tmp_path / "pairs.txt", "Welcome to the \\t the jungle\\n\nI can stay \\t here all night\\n\n")
     with pytest.raises(InputError, match=r"line 1: .* Replace each \\t with a real tab"):
-        list(open_source(path, None, ReadOptions(format="pairs", header=False)).passages(Counter()))
+        documents(path, format="pairs", header=False)

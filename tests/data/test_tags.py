@@ -5,10 +5,8 @@ from hypothesis import strategies as st
 from seqeval.metrics.sequence_labeling import get_entities
 from seqeval.scheme import BILOU, IOB2, IOBES, Entities
 
-from bertsmith.data.labelled import read_dataset
 from bertsmith.data.labels.tags import Entity, entities_of, tag_set, tags_of
-from bertsmith.data.options import ReadOptions
-from bertsmith.data.tables.roles import ColumnSchema
+from support.reading import dry_run
 from support.samples import write
 
 any_tags = st.lists(st.sampled_from(tag_set("XY", "BIES")), max_size=12)
@@ -47,7 +45,9 @@ def test_the_tags_that_we_write_pass_seqevals_strict_reading(sentence, schemes):
 def test_a_conll_file_gives_offsets_that_quote_its_entities(tmp_path, sentence, scheme, gap):
     words, entities = sentence
     lines = map(gap.join, zip(words, tags_of(entities, len(words), scheme), strict=True))
-    data = read_dataset(write(tmp_path / "a.conll", "\n".join(lines)), None, ReadOptions(), ColumnSchema("tag"))
-    (((text,), annotation),) = data.examples
-    quoted = [(text[start:end].replace(" ", ""), label) for start, end, label in annotation.entities]
+    (example,) = dry_run(write(tmp_path / "a.conll", "\n".join(lines)), "tag")["examples"]
+    text = example["text"]
+    quoted = [
+        (text[found["start"] : found["end"]].replace(" ", ""), found["label"]) for found in example["entities"]
+    ]
     assert quoted == [("".join(words[start:end]), label) for start, end, label in entities]

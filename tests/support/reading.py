@@ -1,26 +1,79 @@
-"""Reading labelled data as `finetune` does, with no model."""
+"""Reading data as the commands do, with no model, and writing files to read."""
 
 import csv
 import io
 import json
+from collections import Counter
 
+import xlsxwriter
+
+import bertsmith
+from bertsmith.data.inputs import read_inputs
+from bertsmith.data.labelled import read_dataset
 from bertsmith.data.options import ReadOptions
-from bertsmith.workflows.dry_run import preview
+from bertsmith.data.skipped import note_skipped
+from bertsmith.data.sources import open_source
+from bertsmith.data.tables.roles import ColumnSchema
 
 
-def understood(data, task=None, model=None, valid=None, **options):
-    return preview(data, None, valid, ReadOptions.given(**options), task, model)
+def dry_run(data, task=None, **options):
+    return bertsmith.finetune(data, task=task, dry_run=True, **options)
+
+
+def dataset(data, task=None, **options):
+    """Every example that `finetune` reads. A dry run shows only five, and no offsets of answers."""
+    return read_dataset(data, None, ReadOptions.given(**options), ColumnSchema(task))
+
+
+def inputs(path, model_columns=(), **options):
+    """What `embed` reads, or `predict` with a model that has this `ColumnSchema`."""
+    schema = ColumnSchema(*model_columns) if model_columns else None
+    return list(read_inputs(path, ReadOptions.given(**options), schema))
+
+
+def texts(path, model_columns=(), **options):
+    return [given["text"] for given in inputs(path, model_columns, **options)]
+
+
+def documents(paths, **options):
+    """What `pretrain` reads: each document's paragraphs, or the two texts of each pair."""
+    counts = Counter()
+    found = []
+    for text, opens_document, pair in open_source(paths, None, ReadOptions.given(**options)).passages(counts):
+        if opens_document:
+            found.append([])
+        found[-1] += [part.strip() for part in (text, pair) if part]
+    note_skipped(counts)
+    return found
 
 
 def entities(found, row=0):
     return [(entity["text"], entity["label"]) for entity in found["examples"][row]["entities"]]
 
 
-def as_csv(rows, separator=","):
+def warnings(caplog):
+    return [record.message for record in caplog.records if record.levelname == "WARNING"]
+
+
+def as_csv(rows, separator=",", lineterminator="\n", **dialect):
     buffer = io.StringIO()
-    csv.writer(buffer, delimiter=separator, lineterminator="\n").writerows(rows)
+    csv.writer(buffer, delimiter=separator, lineterminator=lineterminator, **dialect).writerows(rows)
     return buffer.getvalue()
+
+
+def as_windows_csv(rows, separator=","):
+    return as_csv(rows, separator, "\r\n")
 
 
 def as_jsonl(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def as_xlsx(**sheets):
+    buffer = io.BytesIO()
+    with xlsxwriter.Workbook(buffer) as book:
+        for name, rows in sheets.items():
+            sheet = book.add_worksheet(name)
+            for number, row in enumerate(rows):
+                sheet.write_row(number, 0, row)
+    return buffer.getvalue()
