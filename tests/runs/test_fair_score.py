@@ -153,10 +153,10 @@ def test_a_few_validation_rows_do_not_pick_the_epoch(trained, tmp_path):
     assert run["best_epoch"] in (0, 8)  # the probe, or the last
 
 
-def test_markup_and_full_width_forms_do_not_make_a_row_new():
-    seen = Seen().plus(keys_of([Example(("房间 12 号",), 0)]))
-    asked = [Example((text,), 0) for text in ("房间１２号<br />", "房间 13 号")]
-    assert seen.among(asked).tolist() == [True, False]
+def test_markup_and_full_width_forms_do_not_make_a_row_new(tuned):
+    copies = [row | {"text": row["text"].replace("The", "Ｔｈｅ") + "<br />"} for row in TRAINED_ON[:5]]
+    report = bertsmith.load(tuned("classify")).evaluate(rows=copies + NEW)
+    assert (report["rows"], report["seen_rows"]) == (30, 5)
 
 
 def test_without_the_cache_the_starting_models_training_file_is_refused_too(tuned, tmp_path, monkeypatch):

@@ -11,16 +11,16 @@ from bertsmith.training.loop import Trainer
 
 
 @contextmanager
-def interrupted_after(steps):
-    """The run inside the block gets a Ctrl-C after this many steps."""
+def interrupted_after(steps, error=KeyboardInterrupt):
+    """The run inside the block gets a Ctrl-C, or another error, after this many steps."""
     step = Trainer.step
 
     def stopping(trainer):
         if trainer.progress.steps == steps:
-            raise KeyboardInterrupt
+            raise error
         step(trainer)
 
-    with patch.object(Trainer, "step", stopping), pytest.raises(KeyboardInterrupt):
+    with patch.object(Trainer, "step", stopping), pytest.raises(error):
         yield
 
 

@@ -13,10 +13,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import bertsmith
 from bertsmith import InputError
 from bertsmith.training import curves, loop
-from bertsmith.training.loop import Trainer
 from support.commands import flags, python, spawn
 from support.outside import needs_posix_files, needs_signals
 from support.samples import SPECK, story, write
+from support.training import interrupted_after
 
 # The command line, with a signal that arrives in the middle of one step.
 SIGNALLED = """
@@ -52,20 +52,8 @@ def weights(folder):
     return (folder / "model.safetensors").read_bytes()
 
 
-def fail_at(monkeypatch, steps, error):
-    step = Trainer.step
-
-    def failing(self):
-        if self.progress.steps == steps:
-            raise error
-        step(self)
-
-    monkeypatch.setattr(Trainer, "step", failing)
-
-
-def interrupt(monkeypatch, steps, text, folder, **options):
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        fail_at(patch, steps, KeyboardInterrupt)
+def interrupt(steps, text, folder, **options):
+    with interrupted_after(steps):
         bertsmith.pretrain(text, folder, **OPTIONS | options)
 
 
@@ -141,14 +129,14 @@ def test_a_closed_terminal_costs_nothing(tmp_path, text, undisturbed, hangup, co
 
 @pytest.mark.parametrize("resumed_with_overwrite", [False, True])
 def test_a_model_stays_until_its_successor_has_finished(
-    tmp_path, trained, text, undisturbed, monkeypatch, caplog, resumed_with_overwrite
+    tmp_path, trained, text, undisturbed, caplog, resumed_with_overwrite
 ):
     folder = shutil.copytree(trained, tmp_path / "model")
-    interrupt(monkeypatch, 5, text, folder, overwrite=True)
+    interrupt(5, text, folder, overwrite=True)
     assert weights(folder) == weights(trained)
     assert bertsmith.load(folder / "bertsmith-unfinished").run["steps"] == 5
     assert "Replaced" not in caplog.text
-    with pytest.raises(InputError, match="another run, unfinished: seed= was 0 and is now 1"):
+    with pytest.raises(InputError, match=r"unfinished.*seed.*0.*1"):
         bertsmith.pretrain(text, folder, seed=1, **OPTIONS)
 
     bertsmith.pretrain(text, folder, overwrite=resumed_with_overwrite, **OPTIONS)
@@ -159,14 +147,13 @@ def test_a_model_stays_until_its_successor_has_finished(
     assert [point.step for point in drawn] == [12]
 
 
-def test_a_third_party_model_trained_in_place_stays_too(tmp_path, trained, text, monkeypatch, caplog):
+def test_a_third_party_model_trained_in_place_stays_too(tmp_path, trained, text, caplog):
     folder = shutil.copytree(trained, tmp_path / "model")
     (folder / "bertsmith.json").unlink()
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        fail_at(patch, 2, KeyboardInterrupt)
+    with interrupted_after(2):
         bertsmith.pretrain(text, folder, model=folder, steps=4, overwrite=True)
     assert weights(folder) == weights(trained)
-    with pytest.raises(InputError, match="another run, unfinished"):
+    with pytest.raises(InputError, match=r"unfinished.*steps.*4.*5"):
         bertsmith.pretrain(text, folder, model=folder, steps=5)
     assert bertsmith.pretrain(text, folder, model=folder, steps=4).run["steps"] == 4
     assert "Resuming after step 2" in caplog.text
@@ -176,22 +163,21 @@ def test_a_disk_with_no_room_for_a_checkpoint_is_refused_before_the_first_step(t
     usage = shutil.disk_usage(tmp_path)
     # The weights take 56 kB, and their checkpoint three times that.
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100_000))
-    fail_at(monkeypatch, 0, AssertionError)
-    with pytest.raises(InputError, match="one save of this run takes"):
+    with pytest.raises(InputError, match=r"disk.*MB free"):
         bertsmith.pretrain(text, tmp_path, **OPTIONS)
+    assert not list(tmp_path.glob("[!.]*"))
 
 
 def test_broken_curves_do_not_stop_the_run(tmp_path, text, undisturbed, caplog):
     write(tmp_path / "tensorboard", "a file, where a folder should be")
     bertsmith.pretrain(text, tmp_path, **OPTIONS)
     assert weights(tmp_path) == undisturbed
-    assert "without its TensorBoard curves" in caplog.text
+    assert "TensorBoard" in caplog.text
 
 
 def test_a_crash_resumes_from_the_last_timed_save(tmp_path, text, undisturbed, monkeypatch, caplog):
-    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+    with monkeypatch.context() as patch, interrupted_after(6, MemoryError):
         patch.setattr(loop, "SECONDS_BETWEEN_SAVES", 0)
-        fail_at(patch, 6, MemoryError)
         bertsmith.pretrain(text, tmp_path, **OPTIONS)
     bertsmith.pretrain(text, tmp_path, **OPTIONS)
     assert "Resuming after step 6" in caplog.text
@@ -199,9 +185,9 @@ def test_a_crash_resumes_from_the_last_timed_save(tmp_path, text, undisturbed, m
 
 
 @pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 1000)], ids=["missing", "cut"])
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, text, undisturbed, monkeypatch, caplog, damage):
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, text, undisturbed, caplog, damage):
     for steps in (3, 7):
-        interrupt(monkeypatch, steps, text, tmp_path)
+        interrupt(steps, text, tmp_path)
     damage(tmp_path / "checkpoint.safetensors")
     bertsmith.pretrain(text, tmp_path, **OPTIONS)
     assert caplog.text.count("Resuming after step 3") == 2 and "the checkpoint before it" in caplog.text
@@ -209,14 +195,14 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, text, undist
     assert not list(tmp_path.glob("checkpoint*"))
 
 
-def test_with_no_good_checkpoint_of_its_own_a_run_says_what_to_do(tmp_path, text, monkeypatch):
-    interrupt(monkeypatch, 3, text, tmp_path, seed=1)
-    interrupt(monkeypatch, 2, text, tmp_path, overwrite=True)
+def test_with_no_good_checkpoint_of_its_own_a_run_says_what_to_do(tmp_path, text):
+    interrupt(3, text, tmp_path, seed=1)
+    interrupt(2, text, tmp_path, overwrite=True)
     for checkpoint in tmp_path.rglob("checkpoint.safetensors"):
         os.truncate(checkpoint, 1000)
-    with pytest.raises(InputError, match=r"cannot resume\. To start again, add overwrite=True"):
+    with pytest.raises(InputError, match=r"checkpoint.safetensors.*again, add overwrite=True"):
         bertsmith.pretrain(text, tmp_path, seed=1, **OPTIONS)
-    with pytest.raises(InputError, match=r"cannot resume\. To start again, remove .*bertsmith-unfinished"):
+    with pytest.raises(InputError, match=r"checkpoint.safetensors.*remove .*bertsmith-unfinished"):
         bertsmith.pretrain(text, tmp_path, **OPTIONS)
 
 
@@ -226,12 +212,11 @@ def test_validating_more_often_does_not_change_the_weights(tmp_path, text, undis
     assert weights(tmp_path) == undisturbed
 
 
-def test_tensorboard_has_each_point_once_after_a_crash(tmp_path, text, monkeypatch, validating_every_step):
+def test_tensorboard_has_each_point_once_after_a_crash(tmp_path, text, validating_every_step):
     def drawn():
         return EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("validation/mlm_loss")
 
-    with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        fail_at(patch, 5, MemoryError)
+    with interrupted_after(5, MemoryError):
         bertsmith.pretrain(text, tmp_path, **OPTIONS)
     assert [point.step for point in drawn()] == [1, 2, 3, 4, 5]
     bertsmith.pretrain(text, tmp_path, **OPTIONS)

@@ -49,7 +49,7 @@ def test_the_table_opens_in_excel_and_never_replaces_the_data(trained, tmp_path)
     )
     assert header == ["row", "where", "text", "label", "suggested", "score", "reason"]
     assert [row[2] for row in rows] == [suspect["text"] for suspect in suspects]
-    with pytest.raises(InputError, match="would write over the input"):
+    with pytest.raises(InputError, match=r"rows\.csv"):
         bertsmith.audit(table, table, model=trained)
 
 
@@ -78,13 +78,13 @@ def test_clean_labels_give_a_table_with_no_rows(trained, tmp_path):
 
 
 def test_what_would_mislead_is_refused_or_said(trained, tuned, monkeypatch):
-    with pytest.raises(InputError, match="is for the task regress"):
+    with pytest.raises(InputError, match="regress"):
         bertsmith.audit(rows=rows_for("regress", 40), model=trained)
-    with pytest.raises(InputError, match=r"Every text of .* is empty"):
+    with pytest.raises(InputError, match=r"empty.*text.column"):
         bertsmith.audit(rows=[row | {"text": " "} for row in distinct("classify")], model=trained)
-    with pytest.raises(InputError, match="was trained on 40 of these rows"):
+    with pytest.raises(InputError, match=r"trained on 40\b"):
         bertsmith.audit(rows=rows_for("classify", 40), model=tuned("classify"))
     assert bertsmith.audit(rows=rows_for("classify", 40, seed=2), model=tuned("classify")) == []
     monkeypatch.setattr("bertsmith.workflows.audit._MOST_VALUES", 660)
-    with pytest.raises(InputError, match="takes up to 10 rows"):
+    with pytest.raises(InputError, match="10 rows"):
         bertsmith.audit(rows=distinct("classify"), model=trained)

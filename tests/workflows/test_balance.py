@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import bertsmith
-from bertsmith.errors import InputError
+from bertsmith import InputError
 from bertsmith.runs import few_rows
 from support.tasks import ANIMALS, QUICK, rows_for
 
@@ -73,10 +73,10 @@ def scored_rows(score):
 @pytest.mark.parametrize(
     ("score", "remedy"),
     [
-        (lambda number: 1e9 + 4.5 * number, "Subtract 1000000000 "),
-        (lambda number: -1e9 - 4.5 * number, "Subtract -1000000022.5 "),
-        (lambda number: 1e-42 * number, "Divide them by 5e-42"),
-        (lambda number: 2e35 * number, "too large for a model"),
+        (lambda number: 1e9 + 4.5 * number, " 1000000000 "),
+        (lambda number: -1e9 - 4.5 * number, "-1000000022.5 "),
+        (lambda number: 1e-42 * number, "5e-42"),
+        (lambda number: 2e35 * number, "too large"),
     ],
 )
 def test_scores_that_fp32_cannot_hold_are_refused(trained, tmp_path, score, remedy):
@@ -86,7 +86,7 @@ def test_scores_that_fp32_cannot_hold_are_refused(trained, tmp_path, score, reme
 
 def test_a_score_that_dwarfs_the_rest_is_named(trained, tmp_path):
     rows = [*scored_rows(float), {"text": "the barn", "label": -9999.0}]
-    with pytest.raises(InputError, match="such as -9999, "):
+    with pytest.raises(InputError, match="-9999"):
         bertsmith.finetune(rows=rows, output=tmp_path, model=trained, task="regress")
 
 

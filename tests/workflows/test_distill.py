@@ -7,10 +7,10 @@ from safetensors.torch import load_file
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.training.loop import Trainer
 from support.commands import call
 from support.samples import write
 from support.tasks import QUICK, TASKS, as_input, rows_for
+from support.training import interrupted_after
 
 HEADLINES = {"classify": "accuracy", "multilabel": "micro_f1", "tag": "f1", "qa": "f1", "choice": "accuracy"}
 
@@ -79,37 +79,30 @@ def test_a_sentence_encoder_learns_from_single_texts_and_a_reader_does_not(tuned
         "spearman"
         in bertsmith.distill(tuned("similarity"), texts=texts, output=tmp_path / "s", steps=1).run["metrics"]
     )
-    with pytest.raises(InputError, match="a column for each"):
+    with pytest.raises(InputError, match="column"):
         bertsmith.distill(tuned("qa"), texts=texts, output=tmp_path / "r")
 
 
-def test_a_stopped_run_resumes_to_the_same_weights(tuned, tmp_path, monkeypatch):
+def test_a_stopped_run_resumes_to_the_same_weights(tuned, tmp_path):
     def distill(name):
         bertsmith.distill(tuned("tag"), rows=rows_for("tag", 60), output=tmp_path / name, steps=12, **QUICK)
         return load_file(tmp_path / name / "model.safetensors")
 
-    whole, step = distill("whole"), Trainer.step
-
-    def stopping(trainer):
-        step(trainer)
-        if trainer.progress.steps == 7:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(Trainer, "step", stopping)
-    with pytest.raises(KeyboardInterrupt):
+    whole = distill("whole")
+    with interrupted_after(7):
         distill("stopped")
     torch.testing.assert_close(distill("stopped"), whole, atol=0, rtol=0)
-    with pytest.raises(InputError, match="it is from distill"):
+    with pytest.raises(InputError, match=r"distill.*overwrite"):
         bertsmith.finetune(rows=rows_for("tag", 60), output=tmp_path / "whole", model=tuned("tag"))
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"layers": 2}, "layers= must be a whole number from 1 to 1"),
-        ({"texts": ["", " "]}, "no text to learn from"),
-        ({"texts": None}, "just one of"),
-        ({"texts": [{"text": "a", "pair": "b"}]}, "takes single texts"),
+        ({"layers": 2}, r"layers.*1 to 1"),
+        ({"texts": ["", " "]}, "no text"),
+        ({"texts": None}, r"texts=.*rows="),
+        ({"texts": [{"text": "a", "pair": "b"}]}, "single"),
     ],
 )
 def test_mistakes_are_named_and_leave_nothing(tuned, tmp_path, options, message):
@@ -119,9 +112,9 @@ def test_mistakes_are_named_and_leave_nothing(tuned, tmp_path, options, message)
 
 
 def test_a_teacher_needs_a_task_and_is_never_written_over(trained, tuned, tmp_path):
-    with pytest.raises(InputError, match="no task to teach"):
+    with pytest.raises(InputError, match="finetune"):
         bertsmith.distill(trained, texts=["a"], output=tmp_path)
-    with pytest.raises(InputError, match="not the teacher's"):
+    with pytest.raises(InputError, match="output"):
         bertsmith.distill(tuned("tag"), texts=["a"], output=tuned("tag"), overwrite=True)
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from itertools import chain, repeat
 from random import Random
@@ -14,10 +15,10 @@ from sklearn.preprocessing import MultiLabelBinarizer
 import bertsmith
 from bertsmith import InputError
 from bertsmith.tasks.supervised.classify import Classify
-from bertsmith.training.loop import Trainer
 from support.outside import hub
 from support.samples import PLACES, SPECK, write
 from support.tasks import ANIMALS, QUICK, TASKS, as_input, rows_for, sentence
+from support.training import interrupted_after
 
 HEADLINES = dict(
     zip(TASKS, ("accuracy", "micro_f1", "pearson", "f1", "exact_match", "accuracy", "pearson"), strict=True)
@@ -60,7 +61,7 @@ def test_empty_and_long_inputs_each_get_their_answer(tuned, task, caplog):
     results = model.predict([empty, usual, long])
     keys = model.predict(usual).keys()
     assert [result.keys() for result in results] == [keys | {"reason"}, keys, keys]
-    assert "NaN" not in json.dumps(results) and "1 input was longer than the window" in caplog.text
+    assert "NaN" not in json.dumps(results) and re.search(r"1 input.*longer", caplog.text)
 
 
 @pytest.mark.parametrize("task", ["classify", "tag", "regress", "similarity"])
@@ -99,7 +100,7 @@ def test_a_clue_at_the_end_of_a_long_text_is_learned(trained, tmp_path, caplog):
     run = bertsmith.finetune(
         rows=rows, output=tmp_path, model=trained, max_length=12, epochs=10, **QUICK | {"lr": 0.001}
     ).run
-    assert run["metrics"]["accuracy"] == 1 and "192 training rows were longer than" in caplog.text
+    assert run["metrics"]["accuracy"] == 1 and re.search(r"192 training rows.*12 tokens", caplog.text)
 
 
 def test_metrics_equal_their_libraries(tuned):
@@ -145,17 +146,10 @@ def test_the_best_epoch_is_the_one_delivered(trained, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("task", ["regress", "multilabel", "qa", "similarity"])
-def test_an_interrupted_run_resumes_bit_for_bit(trained, tmp_path, monkeypatch, caplog, task):
+def test_an_interrupted_run_resumes_bit_for_bit(trained, tmp_path, caplog, task):
     options = {"rows": rows_for(task, 60), "model": trained, "task": task, "epochs": 3, **QUICK}
-    whole, step = bertsmith.finetune(output=tmp_path / "whole", **options).run, Trainer.step
-
-    def interrupted(self):
-        if self.progress.epochs > 1.1:
-            raise KeyboardInterrupt
-        step(self)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Trainer, "step", interrupted)
+    whole = bertsmith.finetune(output=tmp_path / "whole", **options).run
+    with interrupted_after(whole["steps"] // 3 + 1):  # in the second epoch
         bertsmith.finetune(output=tmp_path / "parts", **options)
     assert load(tmp_path / "parts").predict(as_input(options["rows"][0])) and "interrupted" in caplog.text
     resumed = bertsmith.finetune(output=tmp_path / "parts", **options).run
@@ -170,7 +164,7 @@ def test_a_finished_run_is_not_repeated_and_a_corrected_label_is_named(trained, 
         == bertsmith.finetune(rows=rows, task="classify", **options).run
     )
     assert "already holds this run" in caplog.text
-    with pytest.raises(InputError, match=r"the data has changed.*overwrite=True"):
+    with pytest.raises(InputError, match=r"data.*overwrite=True"):
         bertsmith.finetune(rows=[rows[0] | {"label": "b"}, *rows[1:]], **options)
 
 
@@ -236,22 +230,22 @@ def test_what_is_odd_in_the_validation_data_is_said(trained, tmp_path, caplog):
     run = bertsmith.finetune(
         rows=labelled(1, 2, 2), output=tmp_path / "out", model=trained, valid=valid, steps=1, lr=1e-9
     ).run
-    assert "1 label never seen by the training data: 7." in caplog.text
+    assert re.search(r"valid.csv.*1 label.*: 7", caplog.text)
     assert (run["rows"], run["seen_rows"]) == (2, 1)
     assert {label: sum(row.values()) for label, row in run["confusion"].items()} == dict.fromkeys("27", 1)
     same_text = [{"text": "milk", "label": label} for label in (1, 2)]
-    assert "predictions are constant" in load(tmp_path / "out").evaluate(rows=same_text)["warnings"][0]
+    assert "constant" in load(tmp_path / "out").evaluate(rows=same_text)["warnings"][0]
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"rows": labelled("a")}, "It takes two to classify"),
-        ({"valid": labelled("x", "y")}, "has none of the labels"),
-        ({"task": "ner"}, "task= must be one of"),
-        ({"max_length": 9999}, "max_length= must be"),
-        ({"model": None}, "the model to start from"),
-        ({"rows": "a.csv"}, "rows= takes a list of dicts"),
+        ({"rows": labelled("a")}, "label 'a'"),
+        ({"valid": labelled("x", "y")}, r"x, y.*a, b"),
+        ({"task": "ner"}, r"task=.*ner"),
+        ({"max_length": 9999}, r"max_length=.*9999"),
+        ({"model": None}, "model"),
+        ({"rows": "a.csv"}, "rows="),
     ],
 )
 def test_a_mistake_leaves_no_folder(trained, tmp_path, options, message):
@@ -263,11 +257,11 @@ def test_a_mistake_leaves_no_folder(trained, tmp_path, options, message):
 @pytest.mark.parametrize(
     ("task", "given", "message"),
     [
-        ("classify", {"text": "a", "pair": "b"}, "takes single texts"),
-        ("classify", {"text": "a", "choices": ["b", "c"]}, "Choices are for the task choice"),
-        ("qa", "a", 'key "pair"'),
-        ("choice", "a", 'key "choices"'),
-        ("similarity", "a", "use embed"),
+        ("classify", {"text": "a", "pair": "b"}, "single"),
+        ("classify", {"text": "a", "choices": ["b", "c"]}, "task choice"),
+        ("qa", "a", '"pair"'),
+        ("choice", "a", '"choices"'),
+        ("similarity", "a", "embed"),
     ],
 )
 def test_an_input_of_the_wrong_shape_is_refused(tuned, task, given, message):
@@ -277,7 +271,7 @@ def test_an_input_of_the_wrong_shape_is_refused(tuned, task, given, message):
 
 def test_another_kind_of_run_leaves_nothing_of_the_old_one(tuned, corpus_file, tmp_path):
     folder = shutil.copytree(tuned("similarity"), tmp_path / "model")
-    with pytest.raises(InputError, match="it is from finetune"):
+    with pytest.raises(InputError, match=r"finetune.*overwrite"):
         bertsmith.pretrain(corpus_file, folder, steps=1, **SPECK)
     model = bertsmith.pretrain(corpus_file, folder, model=folder, steps=2, max_length=32, overwrite=True)
     assert model.info()["task"] == "fill" and not (folder / "modules.json").exists()

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 import bertsmith
-from bertsmith.training.loop import Trainer
 from support.commands import call
 from support.reading import as_csv
 from support.samples import write
 from support.tasks import QUICK, rows_for
+from support.training import interrupted_after
 
 
 def by_animal(count, seed, animals=("owl", "cat", "dog")):
@@ -55,13 +55,7 @@ def test_a_run_goes_on_when_a_reader_has_changed(trained, tmp_path, monkeypatch,
     valid = write(tmp_path / "new.csv", as_csv([("text", "label"), *by_animal(30, 2)])) if valid else None
     options = QUICK | {"model": trained, "valid": valid, "steps": 6, "task": "classify"}
 
-    def stopping(trainer, step=Trainer.step):
-        if trainer.progress.steps == 3:
-            raise KeyboardInterrupt
-        step(trainer)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Trainer, "step", stopping)
+    with monkeypatch.context() as patch, interrupted_after(3):
         patch.setattr("bertsmith.data.labelled._complete_rows", lambda table, rows, *_: rows[5:])
         bertsmith.finetune(path, tmp_path / "model", **options)
     run = bertsmith.finetune(path, tmp_path / "model", **options).run
