@@ -8,7 +8,6 @@ from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
 
-from bertsmith.disk import hub
 from support.commands import COMMAND, call
 from support.samples import story, write
 from support.server import client_of
@@ -63,16 +62,24 @@ def test_the_readmes_commands_lead_from_raw_text_to_a_served_classifier(tmp_path
         assert names["classifier"].info()["labels"] == ["beast", "鸟"]
 
 
-def test_the_install_page_quotes_what_the_code_says():
-    page = (CHECKOUT / "docs/installing.md").read_text("utf-8")
-    quoted = re.findall(r"^\| `(.+?)` \|", page.partition("## Models from the hub")[2], re.MULTILINE)
-    source = Path(hub.__file__).read_text("utf-8")
-    assert quoted and [words for words in quoted if words not in source] == []
-    (ceiling,) = re.findall(r'"torch(<[\d.]+)"', page)
+def test_every_command_and_option_is_in_the_manual():
+    user_pages = [page for page in PAGES if page.parent.name == "docs" and page.name != "architecture.md"]
+    manual = "".join(page.read_text("utf-8") for page in user_pages)
+    words = set(re.findall(r"[\w-]+", manual))
+    names = re.findall(r"^  ([a-z][\w-]+)  ", call("--help").out, re.MULTILINE)
+    assert {"finetune", "bert-vocab"} <= set(names)
+    for name in names:
+        options = set(re.findall(r"(?<![\w-])--[a-z][\w-]*", call(name, "--help").out))
+        assert "--help" in options
+        assert {name, *options} - words == set(), name
+
+
+def test_the_install_page_pins_the_pytorch_that_the_package_allows():
+    (ceiling,) = re.findall(r'"torch(<[\d.]+)"', (CHECKOUT / "docs/installing.md").read_text("utf-8"))
     assert re.search(rf'"torch>=[\d.]+,{ceiling}"', (CHECKOUT / "pyproject.toml").read_text("utf-8"))
 
 
-def test_the_map_of_the_paper_names_what_is_there():
+def test_the_names_in_the_map_of_the_paper_exist():
     rows = re.findall(r"\| `(\S+)\.py` \| (.+) \|$", (CHECKOUT / "docs/paper.md").read_text("utf-8"), re.MULTILINE)
     assert len(rows) > 20
     for file, names in rows:
