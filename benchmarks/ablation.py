@@ -20,17 +20,16 @@ from finetune import SETS
 from left_to_right import CausalBert, ClassifyAtTheEnd, NextToken, TagAtTheEnd
 from recipe import hardware, on_one_thread
 
+from bertsmith.checkpoint.folder import write_model
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
+from bertsmith.finetuning.run import FinetuneJob
 from bertsmith.inference.engine import Engine
-from bertsmith.nn.start.dimensions import Dimensions
-from bertsmith.nn.start.neighbours import start_reading_neighbours
-from bertsmith.runs.finetuning import FinetuneJob
-from bertsmith.runs.labelled_data import read_like
-from bertsmith.runs.pretraining import PretrainJob
-from bertsmith.runs.recipes import PretrainOptions
-from bertsmith.runs.tuning import TuningOptions
-from bertsmith.store.folder import write_model
+from bertsmith.pretraining.initialization import Dimensions, start_reading_neighbours
+from bertsmith.pretraining.recipes import PretrainOptions
+from bertsmith.pretraining.run import PretrainJob
+from bertsmith.training.labels import read_like
+from bertsmith.training.tuning import TuningOptions
 
 LENGTH = 128
 # The metric that is published, and the epochs of fine-tuning.

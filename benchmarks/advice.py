@@ -18,7 +18,7 @@ from random import Random
 from few_labels import MINILM, read
 
 import bertsmith
-from bertsmith.tasks.metric_table import metric
+from bertsmith.tasks.metrics import metric
 
 TINY = "google/bert_uncased_L-2_H-128_A-2"
 METRICS = {

@@ -7,13 +7,12 @@ import argparse
 from statistics import median
 from time import perf_counter
 
-from bertsmith.corpus.pairs import Sampling
-from bertsmith.corpus.parts import CorpusPart
-from bertsmith.corpus.stream import Stream
-from bertsmith.corpus.token_cache import prepare
-from bertsmith.corpus.words import Words
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
+from bertsmith.pretraining.corpus import CorpusPart
+from bertsmith.pretraining.masking import Words
+from bertsmith.pretraining.stream import Sampling, Stream
+from bertsmith.pretraining.token_cache import prepare
 from bertsmith.text.tokenizer import Tokenizer
 
 

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from matrix_rate import seconds_of
 
-from bertsmith.cli.allocator import keep_freed_memory
+from bertsmith.cli.main import keep_freed_memory
 from bertsmith.kernels.cpu_attention import CpuAttention
-from bertsmith.kernels.grouped_attention import GroupedAttention
 from bertsmith.kernels.layer_norm import LayerNorm
 from bertsmith.kernels.linear import Linear
 from bertsmith.kernels.packed_linear import PlainLinear, float_linear, int8_linear, int16_linear
+from bertsmith.kernels.torch_attention import GroupedAttention
 from bertsmith.kernels.word_loss import word_loss
 from bertsmith.runtime import native
 from bertsmith.runtime.instruction_sets import PORTABLE

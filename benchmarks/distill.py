@@ -13,7 +13,7 @@ from time import perf_counter
 from finetune import CHINESE, MINILM, SETS
 
 import bertsmith
-from bertsmith.cli.allocator import keep_freed_memory
+from bertsmith.cli.main import keep_freed_memory
 
 # The teacher's start and budget, the student's budget, and the metric.
 LINES = {

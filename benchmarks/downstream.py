@@ -16,7 +16,7 @@ from statistics import mean
 from finetune import SETS
 
 import bertsmith
-from bertsmith.cli.allocator import keep_freed_memory
+from bertsmith.cli.main import keep_freed_memory
 
 METRICS = {
     "chemprot": "accuracy",

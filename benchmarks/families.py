@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 import bertsmith
-from bertsmith.cli.allocator import keep_freed_memory
+from bertsmith.cli.main import keep_freed_memory
 from bertsmith.runtime.hardware import Hardware
 
 BERT, ROBERTA = "google-bert/bert-base-uncased", "FacebookAI/roberta-base"

@@ -19,7 +19,7 @@ from typing import Any
 from scipy.stats import spearmanr
 
 import bertsmith
-from bertsmith.cli.allocator import keep_freed_memory
+from bertsmith.cli.main import keep_freed_memory
 from bertsmith.data.labelled import Dataset, read_dataset
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.roles import ColumnSchema

@@ -21,14 +21,14 @@ from time import perf_counter
 
 import torch
 
-from bertsmith.cli.allocator import keep_freed_memory
+from bertsmith.cli.main import keep_freed_memory
 from bertsmith.data.labelled import Dataset, read_dataset
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.roles import ColumnSchema
-from bertsmith.runs.finetuning import FinetuneJob
-from bertsmith.runs.tuning import TuningOptions
+from bertsmith.finetuning.run import FinetuneJob
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.text.tokenizer import Tokenizer
+from bertsmith.training.tuning import TuningOptions
 
 OURS = "bertsmith"
 

@@ -22,21 +22,20 @@ import torch
 from pretrain import needed_operations, padded, write_made_up_corpus
 
 import bertsmith
-from bertsmith.corpus.sharing import micro_batches
 from bertsmith.data.labelled import read_dataset
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
 from bertsmith.data.tables.roles import ColumnSchema
-from bertsmith.runs.finetuning import FinetuneJob
-from bertsmith.runs.pretraining import PretrainJob, PretrainRun
-from bertsmith.runs.recipes import PretrainOptions
-from bertsmith.runs.sizing import matmul_speed
-from bertsmith.runs.tuning import TuningOptions
+from bertsmith.finetuning.run import FinetuneJob
+from bertsmith.nn.memory import pretraining_micro_batch_tokens
+from bertsmith.pretraining.recipes import PretrainOptions, matmul_speed
+from bertsmith.pretraining.run import PretrainJob, PretrainRun
+from bertsmith.pretraining.stream import micro_batches
+from bertsmith.runtime.gpu import to_device
 from bertsmith.runtime.hardware import CPU, Hardware
-from bertsmith.runtime.transfer import to_device
-from bertsmith.tasks.objectives.memory import pretraining_micro_batch_tokens
 from bertsmith.text.vocabulary_files import open_vocabulary
 from bertsmith.training.loop import Trainer
+from bertsmith.training.tuning import TuningOptions
 
 ROWS_A_STEP, PEER_TEXTS_A_BATCH, LENGTH, ROUNDS = 32, 256, 128, 3
 LEARNING_STEPS, STOP_AFTER = 300, 280

@@ -30,7 +30,7 @@ from llama_peer import with_llama_cpp
 from matrix_rate import fastest_product, rates
 
 import bertsmith
-from bertsmith.cli.allocator import keep_freed_memory
+from bertsmith.cli.main import keep_freed_memory
 from bertsmith.runtime.hardware import Hardware
 
 BATCH_TOKENS = (256, 512, 2048)

@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bertsmith.corpus.masking import MaskedBatch
-from bertsmith.corpus.stream import MaskedStep, Stream
 from bertsmith.indexing import Ints
 from bertsmith.kernels.word_loss import word_loss
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.bert import Bert
 from bertsmith.nn.layout import Layout
-from bertsmith.tasks.objectives.pretraining import Pretraining
+from bertsmith.pretraining.masking import MaskedBatch
+from bertsmith.pretraining.objective import Pretraining
+from bertsmith.pretraining.stream import MaskedStep, Stream
+from bertsmith.tasks.classify import Classify
 from bertsmith.tasks.protocol import Loss, Progress, Window
-from bertsmith.tasks.supervised.classify import Classify
-from bertsmith.tasks.supervised.tag import Tag
-from bertsmith.text.counting import CountingTokenizer
+from bertsmith.tasks.tag import Tag
+from bertsmith.text.readability import CountingTokenizer
 
 
 class CausalBert(Bert):

@@ -18,11 +18,11 @@ import torch
 from finetune import SETS
 
 import bertsmith
-from bertsmith.cli.allocator import keep_freed_memory
+from bertsmith.cli.main import keep_freed_memory
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
-from bertsmith.runs.pretraining import PretrainJob
-from bertsmith.runs.recipes import PretrainOptions
+from bertsmith.pretraining.recipes import PretrainOptions
+from bertsmith.pretraining.run import PretrainJob
 from bertsmith.runtime.hardware import Hardware
 
 SEEDS = (0, 1, 2)

@@ -26,20 +26,19 @@ import numpy as np
 import torch
 from matrix_rate import OPERATIONS, fastest_product
 
-from bertsmith.cli.allocator import keep_freed_memory
-from bertsmith.corpus.masking import MaskedBatch
-from bertsmith.corpus.pairs import NO_LABEL
-from bertsmith.corpus.sharing import micro_batches
+from bertsmith.checkpoint.families.bert import BERT
+from bertsmith.cli.main import keep_freed_memory
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
 from bertsmith.nn.config import PRESETS, BertConfig
-from bertsmith.runs.pretraining import PretrainJob
-from bertsmith.runs.recipes import PretrainOptions
+from bertsmith.nn.memory import pretraining_micro_batch_tokens
+from bertsmith.pretraining.masking import MaskedBatch
+from bertsmith.pretraining.objective import Pretraining
+from bertsmith.pretraining.recipes import PretrainOptions
+from bertsmith.pretraining.run import PretrainJob
+from bertsmith.pretraining.stream import NO_LABEL, micro_batches
+from bertsmith.runtime.gpu import to_device
 from bertsmith.runtime.hardware import Hardware
-from bertsmith.runtime.transfer import to_device
-from bertsmith.store.families.bert import BERT
-from bertsmith.tasks.objectives.memory import pretraining_micro_batch_tokens
-from bertsmith.tasks.objectives.pretraining import Pretraining
 from bertsmith.text.vocabulary_files import open_vocabulary
 from bertsmith.training.loop import Trainer
 

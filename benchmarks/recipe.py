@@ -21,16 +21,16 @@ import torch
 from pretrain import padded
 from threadpoolctl import threadpool_limits
 
-from bertsmith.cli.allocator import keep_freed_memory
+from bertsmith.checkpoint.families.bert import BERT
+from bertsmith.checkpoint.folder import TrainedBert, read_model, write_model
+from bertsmith.cli.main import keep_freed_memory
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
-from bertsmith.disk.model_files import ModelFiles
-from bertsmith.runs.pretraining import PretrainJob
-from bertsmith.runs.recipes import PretrainOptions
+from bertsmith.files.model_files import ModelFiles
+from bertsmith.pretraining.objective import Pretraining, Scorer
+from bertsmith.pretraining.recipes import PretrainOptions
+from bertsmith.pretraining.run import PretrainJob
 from bertsmith.runtime.hardware import Hardware
-from bertsmith.store.families.bert import BERT
-from bertsmith.store.folder import TrainedBert, read_model, write_model
-from bertsmith.tasks.objectives.pretraining import Pretraining, Scorer
 from bertsmith.text.vocabulary_files import write_vocabulary
 from bertsmith.training.loop import Trainer
 from bertsmith.training.optimizer import Schedule

@@ -26,8 +26,8 @@ from unittest.mock import patch
 import numpy as np
 
 import bertsmith
-from bertsmith.cli.allocator import keep_freed_memory
-from bertsmith.tasks.pretrained.passages import SearchEncoder
+from bertsmith.cli.main import keep_freed_memory
+from bertsmith.search.scoring import SearchEncoder
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"

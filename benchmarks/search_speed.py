@@ -30,12 +30,12 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
 import bertsmith
-from bertsmith.cli.allocator import keep_freed_memory
+from bertsmith.cli.main import keep_freed_memory
 from bertsmith.data.options import ReadOptions
-from bertsmith.runs.search_training import SearchJob
-from bertsmith.runs.training_data import read_training_data
-from bertsmith.runs.tuning import TuningOptions
+from bertsmith.finetuning.data import read_training_data
 from bertsmith.runtime.hardware import Hardware
+from bertsmith.search.train import SearchJob
+from bertsmith.training.tuning import TuningOptions
 
 DOCUMENTS = 128
 Pairs = list[tuple[str, str]]

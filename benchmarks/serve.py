@@ -26,7 +26,7 @@ from finetune import BASE
 from infer import sample
 
 import bertsmith
-from bertsmith.cli.allocator import keep_freed_memory
+from bertsmith.cli.main import keep_freed_memory
 
 JSON = {"Content-Type": "application/json"}
 WATCHED_SECONDS, LONGEST_WAIT = 6, 20

@@ -18,7 +18,7 @@ from statistics import fmean
 import bertsmith
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
-from bertsmith.text.sentences import split_sentences
+from bertsmith.text.learning import split_sentences
 
 # The model, the text, the length of a sentence, and what a slip can hit.
 LANGUAGES = {

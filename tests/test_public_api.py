@@ -14,7 +14,7 @@ import typer
 from fastapi.testclient import TestClient
 
 import bertsmith
-from bertsmith.cli.bert_pytorch_commands import bert_parser, bert_vocab_parser
+from bertsmith.cli.bert_pytorch import bert_parser, bert_vocab_parser
 from bertsmith.cli.main import app
 from bertsmith.serve.app import create_app
 from support.beir import habits_folder, random_texts
@@ -88,7 +88,7 @@ def printed_keys(folder, trained, tuned):
         "pretrain --prepare-only": [*pretrain, "-o", folder / "model", "--prepare-only"],
         "pretrain --model": [*pretrain, "-o", folder / "adapted", "--model", trained],
         "evaluate fill": ["evaluate", trained, valid],
-        "convert": ["convert", ROOT / "tests" / "store" / "google_checkpoint", "-o", folder / "converted"],
+        "convert": ["convert", ROOT / "tests" / "conversion" / "google_checkpoint", "-o", folder / "converted"],
         "embed": ["embed", trained, text],
         "search": ["search", trained, corpus, text],
         "evaluate BEIR": ["evaluate", tuned("similarity"), beir],
@@ -100,7 +100,7 @@ def printed_keys(folder, trained, tuned):
         "predict next": ["predict", trained, text, "--pair", text, "--task", "next"],
         "predict likelihood": ["predict", trained, text, "--pair", text, "--task", "likelihood"],
     }
-    with patch("bertsmith.tasks.pretrained.likelihood._SUSPICION", 0):  # so that so small a model has suspects
+    with patch("bertsmith.tasks.likelihood._SUSPICION", 0):  # so that so small a model has suspects
         for name, command in commands.items():
             yield from keys(name, call(*command, "--json").json)
     yield from keys("Model.rerank", bertsmith.load(tuned("similarity")).rerank(text, [text]))

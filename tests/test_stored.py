@@ -13,8 +13,8 @@ import pytest
 from safetensors.torch import load_file
 
 import bertsmith
+from bertsmith.checkpoint.migrate import FORMAT_VERSION
 from bertsmith.runtime import native
-from bertsmith.store.migrate import FORMAT_VERSION
 from bertsmith.training.loop import Trainer
 
 STORED = Path(__file__).parent / "stored"

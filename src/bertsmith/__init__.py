@@ -4,17 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bertsmith.conversion.run import convert
+    from bertsmith.distillation.run import distill
     from bertsmith.errors import InputError
+    from bertsmith.finetuning.audit import audit
+    from bertsmith.finetuning.run import finetune
+    from bertsmith.model import Model, load
     from bertsmith.nn.bert import Bert
     from bertsmith.nn.config import BertConfig
+    from bertsmith.pretraining.run import pretrain
+    from bertsmith.pretraining.vocabulary import train_vocab
     from bertsmith.text.tokenizer import Tokenizer
-    from bertsmith.workflows.audit import audit
-    from bertsmith.workflows.convert import convert
-    from bertsmith.workflows.distill import distill
-    from bertsmith.workflows.finetune import finetune
-    from bertsmith.workflows.model import Model, load
-    from bertsmith.workflows.pretrain import pretrain
-    from bertsmith.workflows.vocab import train_vocab
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,15 +37,15 @@ _HOMES = {
     "Bert": "nn.bert",
     "BertConfig": "nn.config",
     "InputError": "errors",
-    "Model": "workflows.model",
+    "Model": "model",
     "Tokenizer": "text.tokenizer",
-    "audit": "workflows.audit",
-    "convert": "workflows.convert",
-    "distill": "workflows.distill",
-    "finetune": "workflows.finetune",
-    "load": "workflows.model",
-    "pretrain": "workflows.pretrain",
-    "train_vocab": "workflows.vocab",
+    "audit": "finetuning.audit",
+    "convert": "conversion.run",
+    "distill": "distillation.run",
+    "finetune": "finetuning.run",
+    "load": "model",
+    "pretrain": "pretraining.run",
+    "train_vocab": "pretraining.vocabulary",
 }
 
 

@@ -59,24 +59,24 @@ class TaskSpec:
 
 TASKS: dict[str, TaskSpec] = {
     "classify": TaskSpec(
-        "bertsmith.tasks.supervised.classify:Classify",
+        "bertsmith.tasks.classify:Classify",
         LabelKind.CLASS,
         problem_type="single_label_classification",
     ),
     "multilabel": TaskSpec(
-        "bertsmith.tasks.supervised.multilabel:Multilabel",
+        "bertsmith.tasks.multilabel:Multilabel",
         LabelKind.LABEL_SET,
         problem_type="multi_label_classification",
     ),
     "regress": TaskSpec(
-        "bertsmith.tasks.supervised.regress:Regress",
+        "bertsmith.tasks.regress:Regress",
         LabelKind.NUMBER,
         outputs=1,
         problem_type="regression",
         output_labels=("value",),
     ),
     "tag": TaskSpec(
-        "bertsmith.tasks.supervised.tag:Tag",
+        "bertsmith.tasks.tag:Tag",
         LabelKind.ENTITIES,
         text_columns=(1, 1),
         text_titles=("Text",),
@@ -85,7 +85,7 @@ TASKS: dict[str, TaskSpec] = {
         pipeline="token-classification",
     ),
     "qa": TaskSpec(
-        "bertsmith.tasks.supervised.qa:QuestionAnswering",
+        "bertsmith.tasks.qa:QuestionAnswering",
         LabelKind.ANSWERS,
         text_columns=(2, 2),
         text_titles=("Question", "Context"),
@@ -97,7 +97,7 @@ TASKS: dict[str, TaskSpec] = {
         onnx_outputs=("start_logits", "end_logits"),
     ),
     "choice": TaskSpec(
-        "bertsmith.tasks.supervised.choice:Choice",
+        "bertsmith.tasks.choice:Choice",
         LabelKind.CHOICE,
         text_columns=(2, 64),
         text_titles=("Prompt", "Endings, one on each line"),
@@ -106,7 +106,7 @@ TASKS: dict[str, TaskSpec] = {
         pipeline="multiple-choice",
     ),
     "similarity": TaskSpec(
-        "bertsmith.tasks.supervised.similarity:Similarity",
+        "bertsmith.tasks.similarity:Similarity",
         LabelKind.NUMBER,
         label_optional=True,
         text_columns=(2, 2),

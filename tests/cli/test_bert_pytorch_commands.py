@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from bertsmith import Tokenizer
-from bertsmith.cli import bert_pytorch_commands
+from bertsmith.cli import bert_pytorch as bert_pytorch_commands
 from support.commands import call
 from support.outside import package
 from support.samples import write

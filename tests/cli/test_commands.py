@@ -5,7 +5,7 @@ import pytest
 import typer
 
 import bertsmith
-from bertsmith.cli import training_commands
+from bertsmith.cli import commands as training_commands
 from bertsmith.cli.main import app
 from support.commands import call, flags, python, spawn
 from support.samples import SPECK, write

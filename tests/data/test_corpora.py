@@ -9,8 +9,8 @@ import zipfile
 import pytest
 
 from bertsmith import InputError
-from bertsmith.disk import archives
-from bertsmith.disk.lines import zstd
+from bertsmith.files import archives
+from bertsmith.files.lines import zstd
 from support.outside import shared
 from support.reading import documents
 from support.samples import write

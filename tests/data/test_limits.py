@@ -13,10 +13,10 @@ import pytest
 import xlsxwriter
 
 from bertsmith import InputError, Tokenizer
-from bertsmith.data.formats import workbook_size
+from bertsmith.data.formats import excel as workbook_size
 from bertsmith.data.tables.cells import structured
-from bertsmith.disk import json_files
-from bertsmith.disk.limits import MAX_DEPTH, MAX_ROW, MAX_TOKENS
+from bertsmith.files import lines as json_files
+from bertsmith.files.lines import MAX_DEPTH, MAX_ROW, MAX_TOKENS
 from support.outside import needs_memory_limit
 from support.reading import texts
 from support.samples import write

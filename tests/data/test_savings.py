@@ -9,7 +9,7 @@ from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from bertsmith import InputError
-from bertsmith.data.dictionary import read_terms
+from bertsmith.data.files import read_terms
 from support.reading import as_csv, as_windows_csv, as_xlsx, dataset, documents, texts
 from support.samples import write
 

@@ -8,10 +8,10 @@ import torch
 
 from bertsmith import InputError
 from bertsmith.nn.config import shaped
+from bertsmith.nn.memory import finetuning_micro_batch_tokens, inference_batch_tokens
 from bertsmith.runtime import hardware
 from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.runtime.ranks import ALONE
-from bertsmith.tasks.objectives.memory import finetuning_micro_batch_tokens, inference_batch_tokens
 from bertsmith.training.budget import Budget
 from bertsmith.training.loop import compiling_pays
 from support.gpu import pretraining_on

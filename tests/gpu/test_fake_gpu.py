@@ -5,13 +5,13 @@ import torch
 
 import bertsmith
 from bertsmith.inference.engine import Engine
+from bertsmith.inference.loaded import stream_embeddings
 from bertsmith.kernels.gpu_attention import PackedAttention
 from bertsmith.nn.bert import Bert
 from bertsmith.nn.config import BertConfig
+from bertsmith.runtime.gpu import to_device
 from bertsmith.runtime.hardware import Hardware
-from bertsmith.runtime.transfer import to_device
-from bertsmith.training.gradients import total_norm
-from bertsmith.workflows.loaded import stream_embeddings
+from bertsmith.training.optimizer import total_norm
 from support.fake_cuda import H100, T4, fake_gpu
 from support.gpu import finetuning_on, pretraining_on
 from support.oracle import random_batch

@@ -11,15 +11,17 @@ from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 
 import bertsmith
-from bertsmith.kernels import gpu_attention, grouped_attention
+from bertsmith.kernels import gpu_attention
+from bertsmith.kernels import torch_attention as grouped_attention
 from bertsmith.kernels.gpu_attention import PackedAttention, efficient_kernel, flash_kernel
 from bertsmith.nn import layout
-from bertsmith.nn.architecture import Architecture, BlockKind
 from bertsmith.nn.attention import PlainAttention
-from bertsmith.runtime import native, private
-from bertsmith.runtime.compiling import Compiled
+from bertsmith.nn.config import Architecture, BlockKind
+from bertsmith.pretraining.objective import step_losses
+from bertsmith.runtime import gpu as private
+from bertsmith.runtime import native
+from bertsmith.runtime.gpu import Compiled
 from bertsmith.runtime.hardware import CPU, Hardware
-from bertsmith.tasks.objectives.pretraining import step_losses
 from support.attention_operators import attention_operators_on_the_cpu
 from support.families import random_model
 from support.gpu import HAS_GPU, pretraining_on

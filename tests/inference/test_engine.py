@@ -7,7 +7,7 @@ import pytest
 import bertsmith
 from bertsmith import InputError
 from bertsmith.inference.engine import Engine
-from bertsmith.workflows.loaded import stream_predictions
+from bertsmith.inference.loaded import stream_predictions
 from support.samples import story
 
 

@@ -9,11 +9,11 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from bertsmith.indexing import ranks_within
-from bertsmith.kernels import dense_attention, grouped_attention
+from bertsmith.kernels import torch_attention as dense_attention
+from bertsmith.kernels import torch_attention as grouped_attention
 from bertsmith.kernels.cpu_attention import CpuAttention
 from bertsmith.kernels.dropout import HashedDropout
-from bertsmith.kernels.grouped_attention import GroupedAttention
-from bertsmith.kernels.same_length_attention import SameLengthAttention
+from bertsmith.kernels.torch_attention import GroupedAttention, SameLengthAttention
 from bertsmith.nn.attention import PlainAttention
 from bertsmith.runtime.hardware import CPU
 

@@ -8,14 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bertsmith
-from bertsmith.corpus.candidates import CandidateSampler
-from bertsmith.corpus.masking import MaskedBatch
-from bertsmith.corpus.stream import Cursor, MaskedStep
+from bertsmith.checkpoint.folder import write_model
+from bertsmith.checkpoint.weights import standard_name
 from bertsmith.nn.batch import PackedBatch
+from bertsmith.pretraining.masking import CandidateSampler, MaskedBatch
+from bertsmith.pretraining.objective import step_losses
+from bertsmith.pretraining.stream import Cursor, MaskedStep
 from bertsmith.runtime.hardware import CPU, Hardware
-from bertsmith.store.folder import write_model
-from bertsmith.store.weights import standard_name
-from bertsmith.tasks.objectives.pretraining import step_losses
 from support.oracle import (
     TOKENS,
     assert_same_logits,

@@ -6,7 +6,7 @@ from sklearn.metrics import confusion_matrix
 
 import bertsmith
 from bertsmith.report.run_page import ReportContent, run_page
-from bertsmith.tasks.metric_table import METRICS
+from bertsmith.tasks.metrics import METRICS
 from bertsmith.tasks.protocol import Progress
 from support.commands import call
 from support.samples import SPECK, story, write

@@ -5,9 +5,9 @@ import pytest
 
 import bertsmith
 from bertsmith import BertConfig, InputError
-from bertsmith.runtime import container
+from bertsmith.nn.memory import finetuning_micro_batch_tokens
+from bertsmith.runtime import hardware as container
 from bertsmith.runtime.hardware import CPU
-from bertsmith.tasks.objectives.memory import finetuning_micro_batch_tokens
 from support.commands import python
 from support.samples import story, write
 

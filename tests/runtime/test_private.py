@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bertsmith.runtime.compiling import Compiled
+from bertsmith.runtime.gpu import Compiled
 
 
 @pytest.mark.parametrize(

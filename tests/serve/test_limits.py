@@ -14,7 +14,8 @@ import pytest
 
 import bertsmith
 from bertsmith.inference.engine import Engine
-from bertsmith.serve import answers, limits
+from bertsmith.serve import limits
+from bertsmith.serve import responses as answers
 from support.outside import needs_signals
 from support.samples import story
 from support.server import client_of, serving, wait_for_requests

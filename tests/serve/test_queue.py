@@ -5,9 +5,9 @@ import pytest
 
 import bertsmith
 from bertsmith.inference.engine import Engine
+from bertsmith.inference.loaded import engine_of, predictor_choice
 from bertsmith.serve import queue
-from bertsmith.serve.work import Work
-from bertsmith.workflows.loaded import engine_of, predictor_choice
+from bertsmith.serve.queue import Work
 
 
 @pytest.fixture(scope="module")

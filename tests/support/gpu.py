@@ -6,10 +6,10 @@ from bertsmith.data.labelled import read_dataset
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
 from bertsmith.data.tables.roles import ColumnSchema
-from bertsmith.runs.finetuning import FinetuneJob
-from bertsmith.runs.pretraining import PretrainJob
-from bertsmith.runs.recipes import PretrainOptions
-from bertsmith.runs.tuning import TuningOptions
+from bertsmith.finetuning.run import FinetuneJob
+from bertsmith.pretraining.recipes import PretrainOptions
+from bertsmith.pretraining.run import PretrainJob
+from bertsmith.training.tuning import TuningOptions
 from support.tasks import rows_for
 
 HAS_GPU = torch.cuda.is_available()

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 import transformers
 
-from bertsmith.disk.model_files import ModelFiles
+from bertsmith.checkpoint.folder import TrainedBert, read_model
+from bertsmith.checkpoint.head import Head, HeadSettings
+from bertsmith.files.model_files import ModelFiles
 from bertsmith.nn.batch import pack
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.config import BertConfig
-from bertsmith.store.folder import TrainedBert, read_model
-from bertsmith.store.head import Head, HeadSettings
-from bertsmith.tasks.table import task_class
+from bertsmith.tasks.task import task_class
 from support.samples import SPECIALS, WORDS, tokenizer_of, write
 
 TOKENS = (*SPECIALS, *WORDS)

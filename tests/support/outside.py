@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from bertsmith.disk.model_files import ModelFiles
+from bertsmith.checkpoint.weights import weight_files
 from bertsmith.errors import InputError
-from bertsmith.store.weights import weight_files
+from bertsmith.files.model_files import ModelFiles
 
 REPOSITORY = Path(__file__).parents[2]
 

@@ -2,9 +2,9 @@
 
 from random import Random
 
-from bertsmith.corpus.token_cache import prepare
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
+from bertsmith.pretraining.token_cache import prepare
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary import Vocabulary
 

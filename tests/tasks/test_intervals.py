@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from bertsmith.tasks.intervals import bootstrap, wilson, with_intervals
+from bertsmith.tasks.metrics import bootstrap, wilson, with_intervals
 
 
 @given(st.integers(1, 500), st.floats(0, 1))

@@ -5,14 +5,13 @@ from random import Random
 import numpy as np
 import pytest
 
+from bertsmith.checkpoint.folder import read_model
+from bertsmith.checkpoint.head import Head, HeadSettings
 from bertsmith.data.labels.examples import Example
-from bertsmith.data.labels.spans import Annotation
-from bertsmith.data.labels.tags import Entity
-from bertsmith.disk.model_files import ModelFiles
-from bertsmith.store.folder import read_model
-from bertsmith.store.head import Head, HeadSettings
+from bertsmith.data.labels.spans import Annotation, Entity
+from bertsmith.files.model_files import ModelFiles
 from bertsmith.tasks import lexical
-from bertsmith.tasks.table import task_of
+from bertsmith.tasks.task import task_of
 from support.outside import shared
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score, f1_score, matthews_corrcoef
 
 from bertsmith.tasks.metrics import calibration_error, class_metrics, coverage, numbered
-from bertsmith.tasks.supervised.multilabel import best_threshold, threshold_levels
+from bertsmith.tasks.multilabel import best_threshold, threshold_levels
 
 
 @pytest.mark.filterwarnings("ignore:A single label")

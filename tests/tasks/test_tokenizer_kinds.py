@@ -14,17 +14,16 @@ from hypothesis import strategies as st
 
 import bertsmith
 from bertsmith import InputError
+from bertsmith.checkpoint.sbert import Prompts
 from bertsmith.data.formats.squad import Answer
 from bertsmith.data.labels.examples import Example
-from bertsmith.data.labels.spans import Annotation
-from bertsmith.data.labels.tags import Entity, tag_set
+from bertsmith.data.labels.spans import Annotation, Entity, tag_set
+from bertsmith.explain.influence import _GAP, _GapSkipper
 from bertsmith.runtime.hardware import CPU
-from bertsmith.store.sbert.settings import Prompts
-from bertsmith.tasks.pretrained.likelihood import Likelihood
+from bertsmith.tasks.likelihood import Likelihood
 from bertsmith.tasks.protocol import stepwise
 from bertsmith.tasks.text_options import TextOptions, TextPreparer
-from bertsmith.text.counting import CountingTokenizer
-from bertsmith.workflows.explain.influence import _GAP, _GapSkipper
+from bertsmith.text.readability import CountingTokenizer
 from support.oracle import open_ours, task_on
 from support.samples import story
 from support.tasks import QUICK, as_input, rows_for

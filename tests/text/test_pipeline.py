@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 
 from bertsmith import InputError, Tokenizer
-from bertsmith.corpus.words import Words
-from bertsmith.disk.model_files import ModelFiles
+from bertsmith.files.model_files import ModelFiles
+from bertsmith.pretraining.masking import Words
 from bertsmith.text.backend import standard_backend
 from bertsmith.text.vocabulary_files import read_vocabulary, write_vocabulary
 from support.outside import hub, shared

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertsmith.text.sentences import split_sentences, stretches
+from bertsmith.text.learning import split_sentences, stretches
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from bertsmith import InputError, Tokenizer
-from bertsmith.disk.limits import MAX_TEXT
-from bertsmith.text.counting import CountingTokenizer
+from bertsmith.files.lines import MAX_TEXT
+from bertsmith.text.readability import CountingTokenizer
 from support.outside import shared
 from support.samples import SPECIALS, tokenizer_of, write
 

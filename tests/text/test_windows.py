@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertsmith.text.windows import even_cuts, overlapping, paired_cuts, trim_longer
+from bertsmith.text.template import even_cuts, overlapping, paired_cuts, trim_longer
 
 
 @given(first=st.integers(0, 60), second=st.integers(0, 60), room=st.integers(0, 80))

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 import bertsmith
 from bertsmith import InputError, Tokenizer
-from bertsmith.corpus.token_cache import prepare
-from bertsmith.corpus.words import Words
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
+from bertsmith.pretraining.masking import Words
+from bertsmith.pretraining.token_cache import prepare
 from bertsmith.text import vocabulary_files
-from bertsmith.text.sentences import split_sentences
+from bertsmith.text.learning import split_sentences
 from bertsmith.text.vocabulary import Vocabulary
 from bertsmith.text.vocabulary_files import write_vocabulary
 from support.commands import call

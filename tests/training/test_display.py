@@ -1,7 +1,7 @@
 import logging
 
 from bertsmith.notes import logger
-from bertsmith.tasks.objectives.pretraining import describe_pretraining
+from bertsmith.pretraining.objective import describe_pretraining
 from bertsmith.tasks.protocol import Progress
 from bertsmith.training.display import Display
 from support.commands import python

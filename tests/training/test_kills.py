@@ -18,7 +18,7 @@ import json, logging, os, random, shutil, signal, sys, time
 from pathlib import Path
 import bertsmith, sklearn.metrics, torch
 from bertsmith.cli.main import run
-from bertsmith.training import curves, loop
+from bertsmith.training import display, loop
 
 logging.disable()
 torch.set_num_threads(1)
@@ -54,7 +54,7 @@ def kill_at_random(job, prepare, check, numbers, wanted):
 """
 # It saves before every step, so most kills fall inside a save.
 TRAINING = """
-loop.SECONDS_BETWEEN_SAVES, curves.find_spec = 0, lambda _: None
+loop.SECONDS_BETWEEN_SAVES, display.find_spec = 0, lambda _: None
 command, earlier = getattr(bertsmith, sys.argv[3]), sys.argv[4]
 
 def job(folder):

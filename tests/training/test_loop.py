@@ -12,7 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.training import curves, loop
+from bertsmith.training import display as curves
+from bertsmith.training import loop
 from support.commands import flags, python, spawn
 from support.outside import needs_posix_files, needs_signals
 from support.samples import SPECK, story, write

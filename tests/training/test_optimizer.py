@@ -8,7 +8,7 @@ from torch import nn
 from bertsmith import InputError
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.config import shaped
-from bertsmith.runs.recipes import RECIPES
+from bertsmith.pretraining.recipes import RECIPES
 from bertsmith.runtime.hardware import CPU
 from bertsmith.training.optimizer import Optimizer, Schedule
 

@@ -1,8 +1,10 @@
 """The `bertsmith` command: its table of commands, and how the process starts and ends."""
 
+import ctypes
 import io
 import logging
 import os
+import platform
 import signal
 import sys
 from typing import Annotated
@@ -10,21 +12,46 @@ from typing import Annotated
 import typer
 
 from bertsmith import __version__
-from bertsmith.cli.allocator import keep_freed_memory
-from bertsmith.cli.audit_command import audit
-from bertsmith.cli.bert_pytorch_commands import UNPARSED, bert, bert_vocab
-from bertsmith.cli.cache_command import cache
-from bertsmith.cli.model_commands import embed, evaluate, explain, info, predict
-from bertsmith.cli.search_command import search
-from bertsmith.cli.shipping_commands import convert, export, serve
-from bertsmith.cli.streams import StderrHandler, even_if_unread, flush_streams
-from bertsmith.cli.text_commands import tokenize, vocab
-from bertsmith.cli.training_commands import demo, distill, finetune, pretrain
-from bertsmith.disk.overlap import one_command
+from bertsmith.cli.bert_pytorch import UNPARSED, bert, bert_vocab
+from bertsmith.cli.commands import (
+    audit,
+    cache,
+    convert,
+    demo,
+    distill,
+    embed,
+    evaluate,
+    explain,
+    export,
+    finetune,
+    info,
+    predict,
+    pretrain,
+    search,
+    serve,
+    tokenize,
+    vocab,
+)
+from bertsmith.cli.printing import StderrHandler, even_if_unread, flush_streams
 from bertsmith.errors import InputError
+from bertsmith.files.paths import one_command
 from bertsmith.keywords import speaking_of_flags
 from bertsmith.notes import logger
 from bertsmith.training.stopping import exit_signals
+
+# Making glibc keep the memory that a training step frees. Only a process of our own may be set this way.
+# From malloc.h.
+_TRIM_THRESHOLD = -1
+_MMAP_MAX = -4
+
+
+def keep_freed_memory() -> None:
+    """By default each large tensor goes back to the system, and the next step faults its pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_MMAP_MAX, 0)
+
 
 app = typer.Typer(
     add_completion=False,

@@ -8,8 +8,7 @@ from rich.cells import cell_len, set_cell_size
 from bertsmith.cli.printing import plain
 from bertsmith.notes import counted
 from bertsmith.report.wording import LINEAR_PROBE, lexical_meaning, lexical_name
-from bertsmith.tasks.metric_table import metric
-from bertsmith.tasks.metrics import commonest_labels, commonest_mistakes, confused_labels
+from bertsmith.tasks.metrics import commonest_labels, commonest_mistakes, confused_labels, metric
 
 _WIDEST_MATRIX = 16
 _WIDEST_LABEL = 32

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith.data.options import ReadOptions
-from bertsmith.data.retrieval.beir import BeirFolder
-from bertsmith.disk.paths import hash_files, hash_values, list_files
+from bertsmith.files.paths import hash_files, hash_values, list_files
 from bertsmith.notes import quietly
+from bertsmith.search.judgements import BeirFolder
 
 
 def given_files(given: Any) -> list[Path]:

@@ -11,8 +11,7 @@ import numpy as np
 
 from bertsmith.data.formats.parquet import class_names
 from bertsmith.data.options import ReadOptions
-from bertsmith.data.tables.cells import builtin
-from bertsmith.data.tables.column_names import header_key
+from bertsmith.data.tables.cells import builtin, header_key
 from bertsmith.data.tables.table import Grid, Objects, Table
 from bertsmith.errors import InputError
 

@@ -21,10 +21,9 @@ from bertsmith.data.sources import listed, pair_of, text_and_pair
 from bertsmith.data.tables.roles import ColumnSchema, find_roles
 from bertsmith.data.tables.table import Row, Table
 from bertsmith.data.tables.text_tables import TextTable
-from bertsmith.disk.lines import read_lines
-from bertsmith.disk.paths import user_path
-from bertsmith.disk.stamps import Stamp
 from bertsmith.errors import InputError
+from bertsmith.files.lines import read_lines
+from bertsmith.files.paths import Stamp, user_path
 from bertsmith.notes import counted, note, warn
 
 

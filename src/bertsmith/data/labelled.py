@@ -11,19 +11,17 @@ from bertsmith.data.formats.prose import Prose
 from bertsmith.data.frames import Frame, files_or_rows, table_in_memory
 from bertsmith.data.labels.checks import check_outcome
 from bertsmith.data.labels.examples import Example, KnownLabels, Reader, listed_texts, reader_class
-from bertsmith.data.labels.tags import BIO
-from bertsmith.data.labels.types import type_of_labels
+from bertsmith.data.labels.spans import BIO
+from bertsmith.data.labels.values import type_of_labels
 from bertsmith.data.opening import in_its_own_form, open_data_file, open_files_as_one
 from bertsmith.data.options import ReadOptions
-from bertsmith.data.retrieval.beir import BeirFolder
-from bertsmith.data.retrieval.judgements import Judgements, read_judgements
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.tables.roles import ColumnSchema, Roles, find_roles
-from bertsmith.data.tables.table import Row, Table
-from bertsmith.data.tables.totals import FOOT_ROWS, looks_like_totals
-from bertsmith.disk.stamps import Stamp
+from bertsmith.data.tables.table import FOOT_ROWS, Row, Table, looks_like_totals
 from bertsmith.errors import InputError
+from bertsmith.files.paths import Stamp
 from bertsmith.notes import counted, note, warn
+from bertsmith.search.judgements import BeirFolder, Judgements, read_judgements
 from bertsmith.task_table import LabelKind, label_kind
 
 Rows = Iterable[Mapping[str, Any] | Sequence[Any]] | Frame

@@ -8,21 +8,26 @@ from pathlib import Path
 
 from bertsmith.data.files import NOT_TEXT_SUFFIXES
 from bertsmith.data.formats import delimited, folders, label_studio
-from bertsmith.data.formats.conll import is_conllu, looks_like_conll, read_conll
+from bertsmith.data.formats.conll import has_slash_tags, is_conllu, looks_like_conll, read_conll, read_slash_tags
 from bertsmith.data.formats.excel import read_sheet
 from bertsmith.data.formats.fasttext import is_fasttext, read_fasttext
 from bertsmith.data.formats.parquet import parquet_rows_at, read_label_names, read_parquet
 from bertsmith.data.formats.prose import WIKI_TAG, Prose
-from bertsmith.data.formats.slash_tags import has_slash_tags, read_slash_tags
 from bertsmith.data.formats.squad import is_squad, questions_in
 from bertsmith.data.formats.word_rows import has_a_word_a_row, sentences_of_table
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.data.tables.table import Grid, Objects, Table, first_rows
-from bertsmith.disk.json_files import first_object, objects_in, read_document, read_objects
-from bertsmith.disk.lines import content_suffix, read_fragments
 from bertsmith.errors import InputError
+from bertsmith.files.lines import (
+    content_suffix,
+    first_object,
+    objects_in,
+    read_document,
+    read_fragments,
+    read_objects,
+)
 from bertsmith.task_table import LabelKind, label_kind
 
 _BY_SUFFIX = {

@@ -7,18 +7,38 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+from numpy.lib.format import write_array_header_1_0
+from numpy.typing import NDArray
+
 from bertsmith.data.formats.delimited import write_cells
 from bertsmith.data.formats.excel import EXCEL_CHARACTERS, EXCEL_COLUMNS, EXCEL_ROWS, write_sheet
 from bertsmith.data.formats.parquet import arrow
-from bertsmith.data.tables.cells import as_text, encodable
-from bertsmith.data.tables.column_names import PREDICTED, distinct_names, header_key, unused_name
+from bertsmith.data.tables.cells import PREDICTED, as_text, distinct_names, encodable, header_key, unused_name
 from bertsmith.data.tables.table import Grid, Objects, Row, Table
-from bertsmith.disk.json_files import json_line
-from bertsmith.disk.limits import MAX_COLUMNS, wide_table
-from bertsmith.disk.lines import content_suffix, writing_text
-from bertsmith.disk.output_file import OutputFile
 from bertsmith.errors import InputError
+from bertsmith.files.atomic import OutputFile
+from bertsmith.files.lines import MAX_COLUMNS, content_suffix, json_line, wide_table, writing_text
 from bertsmith.notes import counted, note, warn
+
+
+# Writing a `.npy` file row by row.
+def saved_as_they_pass(
+    rows: Iterable[NDArray[np.float32]], width: int, path: Path
+) -> Iterator[NDArray[np.float32]]:
+    """Yields each row after writing it. The file appears once the last row has been yielded."""
+    with OutputFile.checked(path, [".npy"]).writing() as file:
+        # NumPy pads the header so that the number of rows can grow in place.
+        header = {"descr": "<f4", "fortran_order": False}
+        count = 0
+        write_array_header_1_0(file, header | {"shape": (count, width)})
+        for row in rows:
+            file.write(row.astype("<f4").tobytes())
+            count += 1
+            yield row
+        file.seek(0)
+        write_array_header_1_0(file, header | {"shape": (count, width)})
+
 
 _KINDS = {
     ".csv": "CSV",

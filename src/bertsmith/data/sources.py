@@ -9,16 +9,14 @@ from typing import Any, NamedTuple
 
 from bertsmith.data.files import Paths as Paths
 from bertsmith.data.files import data_files, some_of
-from bertsmith.data.formats.prose import Prose
-from bertsmith.data.formats.wrapping import SAMPLE_LINES, unwrapped, wrap_width
+from bertsmith.data.formats.prose import SAMPLE_LINES, Prose, unwrapped, wrap_width
 from bertsmith.data.frames import Frame, files_or_rows, is_frame, table_in_memory
 from bertsmith.data.opening import open_data_file
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.text_tables import TextTable
-from bertsmith.disk.lines import content_suffix
-from bertsmith.disk.paths import hash_files, hash_values
-from bertsmith.disk.stamps import Stamp
 from bertsmith.errors import InputError
+from bertsmith.files.lines import content_suffix
+from bertsmith.files.paths import Stamp, hash_files, hash_values
 from bertsmith.notes import counted, note, warn
 
 Texts = Iterable[str | Sequence[str] | Mapping[str, Any]] | Frame

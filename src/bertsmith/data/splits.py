@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from bertsmith.data.files import data_files, some_of
 from bertsmith.data.frames import files_or_rows
-from bertsmith.data.retrieval.beir import BeirFolder
-from bertsmith.disk.lines import content_suffix
-from bertsmith.disk.paths import user_path
+from bertsmith.files.lines import content_suffix
+from bertsmith.files.paths import user_path
 from bertsmith.notes import note, quietly
+from bertsmith.search.judgements import BeirFolder
 
 TRAIN, VALID, TEST = "train", "valid", "test"
 # In this order, so that `train_and_dev` trains. CoNLL's `testa` is its development set.

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from bertsmith.checkpoint.folder import TrainedBert
+from bertsmith.checkpoint.weights import is_finite
 from bertsmith.errors import InputError
 from bertsmith.indexing import runs_within
+from bertsmith.nn.memory import inference_batch_tokens
 from bertsmith.notes import Heartbeat
+from bertsmith.runtime.gpu import Download
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.runtime.streams import side_by_side, split_evenly
-from bertsmith.runtime.transfer import Download
-from bertsmith.store.folder import TrainedBert
-from bertsmith.store.weights import is_finite
-from bertsmith.tasks.objectives.memory import inference_batch_tokens
 from bertsmith.tasks.protocol import (
     Abstaining,
     Predictor,
@@ -30,7 +30,7 @@ from bertsmith.tasks.protocol import (
     stepwise,
     unanswered,
 )
-from bertsmith.text.counting import CountingTokenizer
+from bertsmith.text.readability import CountingTokenizer
 
 # On a CPU, a batch's largest tensor, that of the feed-forward network, should fit in the cache.
 _VALUES_IN_CACHE = 3 * 2**20

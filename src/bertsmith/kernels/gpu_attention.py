@@ -17,8 +17,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bertsmith.indexing import Ints, round_up
 from bertsmith.notes import warn
-from bertsmith.runtime import private
-from bertsmith.runtime.transfer import to_device
+from bertsmith.runtime import gpu as private
+from bertsmith.runtime.gpu import to_device
 
 # Takes queries, keys and values [T, A, D], the texts' offsets, a bound on their length, a window and dropout.
 PackedKernel = Callable[[Tensor, Tensor, Tensor, Tensor, int, int | None, float], Tensor]

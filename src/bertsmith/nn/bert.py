@@ -20,10 +20,9 @@ from torch.nn import functional
 from bertsmith.errors import InputError
 from bertsmith.indexing import Ints
 from bertsmith.kernels.dropout import dropout
-from bertsmith.nn.architecture import Architecture
 from bertsmith.nn.attention import Attention
 from bertsmith.nn.batch import PackedBatch
-from bertsmith.nn.config import BertConfig
+from bertsmith.nn.config import Architecture, BertConfig
 from bertsmith.nn.layers import dense, layer_norm, low_precision, table
 from bertsmith.nn.layout import Layout, Planner
 from bertsmith.nn.positions import Rotation, relative_bias, rotations_for
@@ -269,7 +268,7 @@ class MaskedWordHead(nn.Module):
 
 
 class PretrainingBert(nn.Module):
-    """BERT with its two pre-training heads. Their losses are in `tasks/objectives/pretraining.py`."""
+    """BERT with its two pre-training heads. Their losses are in `pretraining/objective.py`."""
 
     def __init__(self, config: BertConfig) -> None:
         super().__init__()

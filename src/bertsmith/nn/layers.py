@@ -5,8 +5,7 @@ from torch import Tensor, nn
 
 from bertsmith.kernels.layer_norm import LayerNorm
 from bertsmith.kernels.linear import Linear
-from bertsmith.nn.architecture import Architecture
-from bertsmith.nn.config import BertConfig
+from bertsmith.nn.config import Architecture, BertConfig
 
 
 def table(rows: int, columns: int, config: BertConfig) -> nn.Parameter:

@@ -14,14 +14,12 @@ from torch import Tensor, nn
 from bertsmith.indexing import Ints, round_up
 from bertsmith.kernels.cpu_attention import CpuAttention
 from bertsmith.kernels.gpu_attention import PackedAttention, PackedKernel, choose_packed_kernel
-from bertsmith.kernels.grouped_attention import GroupedAttention
-from bertsmith.kernels.same_length_attention import SameLengthAttention
-from bertsmith.nn.architecture import Architecture
+from bertsmith.kernels.torch_attention import GroupedAttention, SameLengthAttention
 from bertsmith.nn.attention import Attention
 from bertsmith.nn.batch import PackedBatch
+from bertsmith.nn.config import Architecture
 from bertsmith.runtime import native
-from bertsmith.runtime.compiling import Compiled
-from bertsmith.runtime.transfer import to_device
+from bertsmith.runtime.gpu import Compiled, to_device
 
 # PyTorch compiles a kernel for each new shape, so a few filler rows keep the number of shapes small.
 _ROW_STEP = 16

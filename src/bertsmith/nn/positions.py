@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bertsmith.nn.architecture import Architecture
+from bertsmith.nn.config import Architecture
 from bertsmith.nn.layers import low_precision
 
 # MPNet's last bucket takes every distance from here on.

@@ -11,7 +11,7 @@ from bertsmith.kernels.dropout import dropout
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.bert import Bert
 from bertsmith.nn.layers import dense
-from bertsmith.runtime.transfer import to_device
+from bertsmith.runtime.gpu import to_device
 
 
 def reduce_runs(x: Tensor, lengths: Ints | list[int], how: str = "mean") -> Tensor:

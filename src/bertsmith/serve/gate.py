@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from bertsmith.serve import limits
-from bertsmith.serve.answers import json_response
+from bertsmith.serve.responses import json_response
 
 _OPEN_TO_READ = ("/", "/health", "/metrics", "/openapi.json")
 _CLIENT_LEFT = 499  # as nginx counts it

@@ -14,8 +14,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from bertsmith.errors import InputError
 from bertsmith.inference.engine import Steps
-from bertsmith.serve import bodies, tei
-from bertsmith.serve.answers import (
+from bertsmith.inference.loaded import engine_of, predictor_choice
+from bertsmith.inference.selection import Selection
+from bertsmith.model import Model
+from bertsmith.search.relevance import Score, best_first, refuse_reranker, relevance_of
+from bertsmith.serve import bodies
+from bertsmith.serve import responses as tei
+from bertsmith.serve.gate import Metrics
+from bertsmith.serve.queue import RequestQueue, Work
+from bertsmith.serve.responses import (
     FLOAT_BYTES,
     JsonList,
     LargeResponse,
@@ -23,22 +30,14 @@ from bertsmith.serve.answers import (
     checking_predictions,
     encoded,
     json_response,
+    shaped,
 )
-from bertsmith.serve.gate import Metrics
-from bertsmith.serve.queue import RequestQueue
-from bertsmith.serve.retrieval import shaped
-from bertsmith.serve.work import Work
 from bertsmith.task_table import PRETRAINING_TASK, TASKS, LabelKind
-from bertsmith.tasks.pretrained.embed import Embed, Vector
-from bertsmith.tasks.relevance import Score, best_first, refuse_reranker, relevance_of
+from bertsmith.tasks.embed import Embed, Vector
 from bertsmith.tasks.rerankers import is_reranker
-from bertsmith.tasks.selection import Selection
-from bertsmith.tasks.supervised.task import Task
-from bertsmith.tasks.table import task_of
+from bertsmith.tasks.task import Task, task_of
 from bertsmith.tasks.text_options import PLAIN, TextOptions
 from bertsmith.text.readability import why_unreadable
-from bertsmith.workflows.loaded import engine_of, predictor_choice
-from bertsmith.workflows.model import Model
 
 _PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
 _HOW_TO_PAIR = 'To score a pair, send {"inputs": [[text, pair]]}'

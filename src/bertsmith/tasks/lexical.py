@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from bertsmith.data.labels.examples import Example
 from bertsmith.results import Metrics
-from bertsmith.tasks.supervised.task import Task
+from bertsmith.tasks.task import Task
 from bertsmith.text.backend import without_surrogates
 
 Answer = dict[str, Any]

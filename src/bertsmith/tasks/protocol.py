@@ -12,10 +12,8 @@ from torch import Tensor
 from bertsmith.indexing import Ints
 from bertsmith.nn.batch import PackedBatch, pack
 from bertsmith.notes import counted, warn
-from bertsmith.text.counting import CountingTokenizer
-from bertsmith.text.readability import BLANK, UNREADABLE
-from bertsmith.text.template import Template
-from bertsmith.text.windows import Span
+from bertsmith.text.readability import BLANK, UNREADABLE, CountingTokenizer
+from bertsmith.text.template import Span, Template
 
 Loss = Callable[[], Tensor]
 _MOST_LOSS_POINTS = 256

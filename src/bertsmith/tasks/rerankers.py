@@ -1,7 +1,7 @@
 """Which heads score a query with a document."""
 
+from bertsmith.checkpoint.head import HeadSettings
 from bertsmith.data.labels.values import is_flag, is_set
-from bertsmith.store.head import HeadSettings
 from bertsmith.task_table import LabelKind
 
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from bertsmith.checkpoint.folder import TrainedBert
+from bertsmith.checkpoint.sbert import Prompts
 from bertsmith.errors import InputError
-from bertsmith.store.folder import TrainedBert
-from bertsmith.store.sbert.settings import Prompts
-from bertsmith.text.counting import CountingTokenizer
-from bertsmith.text.windows import trim_sides
+from bertsmith.text.readability import CountingTokenizer
+from bertsmith.text.template import trim_sides
 
 
 @dataclass(frozen=True)

@@ -2,17 +2,52 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import sentencex
 from tokenizers import models, trainers
 
 from bertsmith.errors import InputError
+from bertsmith.files.lines import last_break
 from bertsmith.notes import counted, warn
 from bertsmith.text.backend import splitting_into_words, without_surrogates
-from bertsmith.text.sentences import stretches
 from bertsmith.text.vocabulary import CONTINUATION, WORD_VOCAB_SPECIALS, Specials, Vocabulary, whitespace_vocabulary
+
+# Paragraphs to sentences, in English and Chinese alike.
+# The splitter's time grows with the square of a stretch in which a quote is never closed.
+_STRETCH = 4096
+
+
+def stretches(text: str) -> Iterator[str]:
+    """The text in pieces of bounded size, cut between sentences or else words where it has any."""
+    start = 0
+    while len(text) - start > _STRETCH:
+        end = start + last_break(text[start : start + _STRETCH])
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
+def split_sentences(paragraph: str, only_at_spaces: bool = False) -> list[str]:
+    # The English rules know the Chinese stops too, so mixed text needs no guess at its language.
+    found = (sentencex.segment("en", stretch) for stretch in stretches(without_surrogates(paragraph)))
+    sentences = [sentence for sentences in found for sentence in sentences]
+    return list(_rejoined(sentences)) if only_at_spaces else sentences
+
+
+def _rejoined(sentences: list[str]) -> Iterator[str]:
+    """Undoes each cut that has no space on either side."""
+    parts: list[str] = []
+    for sentence in filter(None, sentences):
+        if parts and (parts[-1][-1].isspace() or sentence[0].isspace()):
+            yield "".join(parts)
+            parts = []
+        parts.append(sentence)
+    if parts:
+        yield "".join(parts)
+
 
 KINDS = ("wordpiece", "word", "char", "whitespace")
 MOST_TOKENS = 1_000_000

@@ -3,17 +3,15 @@
 from collections.abc import Iterable, Sequence
 from typing import cast
 
-from bertsmith.disk.limits import MAX_TEXT
-from bertsmith.disk.paths import AnyPath
 from bertsmith.errors import InputError, check_range
+from bertsmith.files.lines import MAX_TEXT
+from bertsmith.files.paths import AnyPath
 from bertsmith.results import Tokens
 from bertsmith.text.backend import plain_backend, template_of, without_surrogates
-from bertsmith.text.scripts import Scripts
-from bertsmith.text.spans import Spans, regrouped
-from bertsmith.text.spelling import Spelling
+from bertsmith.text.spans import Scripts, Spans, Spelling, regrouped
+from bertsmith.text.template import trim_sides
 from bertsmith.text.vocabulary import Vocabulary
 from bertsmith.text.vocabulary_files import open_vocabulary
-from bertsmith.text.windows import trim_sides
 
 _MAX_LENGTH = 2**20
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from bertsmith.disk.paths import hash_values
+from bertsmith.files.paths import hash_values
 from bertsmith.text.pipeline import Pipeline
 
 CONTINUATION = "##"

@@ -14,11 +14,9 @@ from torch import nn
 from bertsmith.notes import counted, warn
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.tasks.protocol import Objective, Progress, Step
-from bertsmith.training.best import Best
 from bertsmith.training.budget import Budget
-from bertsmith.training.checkpoint import restore_checkpoint, write_checkpoint
-from bertsmith.training.curves import Curves
-from bertsmith.training.display import Display, describe_metrics
+from bertsmith.training.checkpoint import Best, restore_checkpoint, write_checkpoint
+from bertsmith.training.display import Curves, Display, describe_metrics
 from bertsmith.training.optimizer import Optimizer, Schedule, full_lr
 from bertsmith.training.stopping import Stopping
 

@@ -1,1 +1,1 @@
-"""What a user asks for."""
+"""Only what stored pickles name."""

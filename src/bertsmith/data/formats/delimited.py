@@ -11,12 +11,10 @@ from typing import IO, Any
 
 from bertsmith.data.labels.numbers import is_number
 from bertsmith.data.options import ReadOptions
-from bertsmith.data.tables.cells import as_text
-from bertsmith.data.tables.column_names import header_key, is_known, is_usual
+from bertsmith.data.tables.cells import as_text, header_key, is_known, is_usual
 from bertsmith.data.tables.header import title_rows
-from bertsmith.disk.limits import MAX_COLUMNS, MAX_ROW, long_row, wide_table
-from bertsmith.disk.lines import read_lines
 from bertsmith.errors import InputError
+from bertsmith.files.lines import MAX_COLUMNS, MAX_ROW, long_row, read_lines, wide_table
 
 SEPARATOR_NAMES = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "bar"}
 # Of the Toutiao headlines and the Chinese data sets made like them, which quote nothing.

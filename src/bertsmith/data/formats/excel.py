@@ -1,21 +1,148 @@
 """The cells of a spreadsheet."""
 
 import math
+import re
+import zlib
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
+from functools import cache
 from io import BytesIO
 from pathlib import Path
 from traceback import clear_frames
 from typing import IO, Any
+from xml.parsers import expat
+from zipfile import BadZipFile, ZipFile, is_zipfile
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
-from bertsmith.data.formats.workbook_size import check_workbook, unreadable
-from bertsmith.data.tables.cells import as_text, encodable
-from bertsmith.data.tables.column_names import header_key
+from bertsmith.data.tables.cells import as_text, encodable, header_key
 from bertsmith.errors import InputError
+from bertsmith.files.lines import MAX_ROW, MAX_WHOLE, long_row
 from bertsmith.notes import note
+
+# Measuring a zipped workbook as a stream. The library that reads one allocates whatever the file asks for.
+MAX_CELLS = 50_000_000
+MAX_UNPACKED = 2**30  # bytes
+_CHUNK = 2**22
+_MEASURED = re.compile(r"sharedstrings|worksheets/[^/]*$|^content\.xml")
+
+
+def check_workbook(path: Path) -> None:
+    if not is_zipfile(path):
+        return  # a sheet of the older .xls has at most 65,536 rows of 256 cells
+    try:
+        with ZipFile(path) as archive:
+            parts = [part for part in archive.infolist() if part.filename.lower().endswith((".xml", ".rels"))]
+            if sum(part.file_size for part in parts) > MAX_UNPACKED:
+                raise InputError(f"{path}: a workbook may unpack to {MAX_UNPACKED >> 20:,} MB. Save it as CSV.")
+            counter = _SizeCounter(path)
+            for part in sorted(parts, key=lambda part: "sharedstrings" not in part.filename.lower()):
+                if _MEASURED.search(part.filename.lower()):
+                    # Some programs write XML that is not well-formed, and the reader forgives more than expat.
+                    with archive.open(part) as stream, suppress(expat.ExpatError):
+                        counter.measure(stream)
+    except InputError:
+        raise
+    except (BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+        raise unreadable(path, error) from None
+
+
+def unreadable(path: Path, error: Exception) -> InputError:
+    return InputError(f"Cannot read {path} as a spreadsheet ({error}). Save it again as .xlsx or CSV.")
+
+
+@cache
+def _column_number(letters: str) -> int:
+    """1 for `A`, and 27 for `AA`."""
+    number = 0
+    for letter in letters.upper():
+        number = 26 * number + ord(letter) - ord("A") + 1
+    return number
+
+
+class _SizeCounter:
+    """Counts cells and characters as they would be unpacked.
+
+    Excel's cells point at shared strings and OpenDocument's are repeated, so a small file may unpack to any size.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._shared_lengths: list[int] = []
+        self._total_characters = 0
+        self._cell_characters = 0
+        self._row = 0
+        self._column = 0
+        self._last_row = 0  # with a value
+        self._last_column = 0
+        self._row_repeats = 1
+        self._cell_repeats = 1
+        self._in_shared_strings = False
+        self._cell_is_shared = False
+
+    def measure(self, stream: IO[bytes]) -> None:
+        parser = expat.ParserCreate()
+        parser.buffer_text = True
+        parser.StartElementHandler = self._on_element
+        parser.CharacterDataHandler = self._on_text
+        fed = 0
+        while chunk := stream.read(_CHUNK):
+            parser.Parse(chunk)
+            fed += len(chunk)
+            if fed - parser.CurrentByteIndex > MAX_ROW:
+                raise long_row(str(self._path))  # a tag without end
+
+    def _on_element(self, tag: str, attributes: dict[str, str]) -> None:
+        match tag.rpartition(":")[2]:
+            case "c":
+                reference = attributes.get("r", "")  # such as B12
+                letters = reference.rstrip("0123456789")
+                self._column = _column_number(letters[:8]) if letters else self._column + 1
+                self._row = int(reference[len(letters) :] or self._row)
+                self._cell_is_shared = attributes.get("t") == "s"
+                self._cell_characters = 0
+            case "v" | "is":
+                self._count_filled_cell()
+            case "si":
+                self._shared_lengths.append(0)
+                self._cell_characters = 0
+            case "row" | "table-row":
+                self._row_repeats = int(attributes.get("table:number-rows-repeated", 1))
+                self._row = int(attributes.get("r", self._row + self._row_repeats))
+                self._column = 0
+            case "table-cell" | "covered-table-cell":
+                column_repeats = int(attributes.get("table:number-columns-repeated", 1))
+                self._column += column_repeats
+                self._cell_repeats = 1
+                self._cell_characters = 0
+                if "office:value-type" in attributes:
+                    self._cell_repeats = column_repeats * self._row_repeats
+                    self._count_filled_cell()
+            case "sst" | "worksheet" | "table" as part:
+                self._in_shared_strings = part == "sst"
+                self._row = self._last_row = self._last_column = 0
+
+    def _count_filled_cell(self) -> None:
+        self._last_row = max(self._last_row, self._row)
+        self._last_column = max(self._last_column, self._column)
+        if self._last_row * self._last_column > MAX_CELLS:
+            raise InputError(f"{self._path}: a sheet may span up to {MAX_CELLS:,} cells. Save it as CSV.")
+
+    def _on_text(self, text: str) -> None:
+        size = len(text)
+        if self._in_shared_strings and self._shared_lengths:
+            self._shared_lengths[-1] += size
+        elif self._cell_is_shared and text.isdecimal() and int(text) < len(self._shared_lengths):
+            size = self._shared_lengths[int(text)]
+        self._cell_characters += size
+        self._total_characters += size * self._cell_repeats
+        if self._cell_characters > MAX_ROW:
+            raise long_row(str(self._path))
+        if self._total_characters > MAX_WHOLE:
+            raise InputError(f"{self._path}: a workbook may have up to {MAX_WHOLE:,} characters. Save it as CSV.")
+
 
 EXCEL_ROWS = 1_048_576
 EXCEL_COLUMNS = 16_384

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith.data.options import ReadOptions
-from bertsmith.disk.lines import read_lines
+from bertsmith.files.lines import read_lines
 
 # fastText's own scripts leave a comma after the label.
 _LABEL = re.compile(r"(?<!\S)__label__([^\s,]+)(?: ?,)?\s*")

@@ -13,9 +13,8 @@ from bertsmith.data.labels.spans import Span, quotes
 from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.columns import share, spread
 from bertsmith.data.tables.table import Objects
-from bertsmith.disk.limits import MAX_ROW, long_row
-from bertsmith.disk.lines import read_lines
 from bertsmith.errors import InputError
+from bertsmith.files.lines import MAX_ROW, long_row, read_lines
 
 # As https://brat.nlplab.org/standoff.html has it: `T1<TAB>Organization 0 4;10 14<TAB>Sony Corp`.
 _TEXT_BOUND = re.compile(r"T\S*\t(?P<label>\S+) (?P<offsets>\d+ \d+(?:;\d+ \d+)*)\t(?P<quote>.*)")

@@ -5,8 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from bertsmith.data.tables.cells import as_text, structured
-from bertsmith.data.tables.column_names import header_key
+from bertsmith.data.tables.cells import as_text, header_key, structured
 from bertsmith.data.tables.table import Objects, Table
 
 _BOOKKEEPING = {"id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time"}

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from bertsmith.data.tables.column_names import header_key
-from bertsmith.disk.limits import MAX_COLUMNS, MAX_ROW, long_row, wide_table
+from bertsmith.data.tables.cells import header_key
 from bertsmith.errors import InputError, require_extra
+from bertsmith.files.lines import MAX_COLUMNS, MAX_ROW, long_row, wide_table
 
 # Few, because a value that is stored once may stand in every row.
 _BATCH_ROWS = 8

@@ -7,11 +7,9 @@ from functools import partial
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
-from bertsmith.data.labels.spans import SplitText
-from bertsmith.data.labels.tags import OUTSIDE, entities_of, is_tag, split_tag
+from bertsmith.data.labels.spans import OUTSIDE, SplitText, entities_of, is_tag, split_tag
 from bertsmith.data.options import ReadOptions
-from bertsmith.data.tables.cells import SENTENCE_ENDS, as_text
-from bertsmith.data.tables.column_names import header_key
+from bertsmith.data.tables.cells import SENTENCE_ENDS, as_text, header_key
 from bertsmith.data.tables.columns import share
 from bertsmith.data.tables.table import Objects, Table
 from bertsmith.errors import InputError

@@ -7,8 +7,7 @@ from itertools import pairwise
 
 from bertsmith.data.labels.examples import Example, Reader
 from bertsmith.data.labels.numbers import is_number
-from bertsmith.data.labels.spans import listed_entities
-from bertsmith.data.labels.tags import OUTSIDE, is_tag
+from bertsmith.data.labels.spans import OUTSIDE, is_tag, listed_entities
 from bertsmith.data.tables.cells import SENTENCE_ENDS, as_text, looks_numeric, usual_words
 from bertsmith.data.tables.columns import share, spread
 from bertsmith.data.tables.table import Grid, Row

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 from bertsmith.data.formats.squad import parse_answers
 from bertsmith.data.formats.word_rows import is_by_character
 from bertsmith.data.labels import numbers, spans, values
-from bertsmith.data.labels.tags import BIO, bare_role, is_tag, scheme_of
+from bertsmith.data.labels.spans import BIO, bare_role, is_tag, scheme_of
 from bertsmith.data.options import ReadOptions
-from bertsmith.data.tables.cells import as_text, structured
-from bertsmith.data.tables.column_names import WORDS_HEADERS, header_key
+from bertsmith.data.tables.cells import WORDS_HEADERS, as_text, header_key, structured
 from bertsmith.data.tables.roles import ColumnSchema, Roles
 from bertsmith.data.tables.table import Row, Table
 from bertsmith.errors import InputError

@@ -8,7 +8,7 @@ from collections import Counter
 
 from bertsmith.data.labels import numbers
 from bertsmith.data.labels.values import are_multi_hot, label_key, no_label_mark, split_labels
-from bertsmith.data.tables import column_names as headers
+from bertsmith.data.tables import cells as headers
 from bertsmith.data.tables.columns import Column, Columns
 from bertsmith.errors import InputError
 from bertsmith.notes import counted, warn

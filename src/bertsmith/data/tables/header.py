@@ -9,8 +9,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 from typing import NamedTuple
 
-from bertsmith.data.tables.cells import SENTENCE_ENDS, looks_numeric, usual_words
-from bertsmith.data.tables.column_names import header_key, is_known, is_usual, names_labels, names_negatives
+from bertsmith.data.tables.cells import (
+    SENTENCE_ENDS,
+    header_key,
+    is_known,
+    is_usual,
+    looks_numeric,
+    names_labels,
+    names_negatives,
+    usual_words,
+)
 
 MAX_TITLE_ROWS = 10
 _NAME = re.compile(r"(?:[\w #()（）/%-]|\.(?=\w)){0,40}")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from bertsmith.data.labels.task_finder import task_by_labels, task_by_shape
 from bertsmith.data.options import ReadOptions
-from bertsmith.data.tables import column_names as headers
+from bertsmith.data.tables import cells as headers
 from bertsmith.data.tables.columns import Column, Columns, listing, running_text
 from bertsmith.data.tables.table import Row, Table
 from bertsmith.errors import InputError

@@ -1,0 +1,1 @@
+"""`convert` and `export`: other tools' checkpoints in, and ONNX out."""

@@ -1,1 +1,0 @@
-"""Tokens to pre-training examples: the token cache, pair sampling and masking."""

@@ -1,1 +1,0 @@
-"""Documents to search, and which of them answer which queries."""

@@ -1,1 +1,0 @@
-"""Paths, atomic writing, caches, limits, and the files of a model."""

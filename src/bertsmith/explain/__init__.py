@@ -1,0 +1,1 @@
+"""`explain`: a page that follows one input through a model. Start at `run.py`."""

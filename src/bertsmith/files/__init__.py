@@ -1,0 +1,1 @@
+"""Paths, atomic writes, the cache and the Hugging Face hub."""

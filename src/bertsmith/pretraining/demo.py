@@ -1,0 +1,36 @@
+"""A first BERT, from text that comes with Python itself."""
+
+from pydoc_data.topics import topics
+
+from bertsmith.files.paths import AnyPath
+from bertsmith.model import Model
+from bertsmith.pretraining.run import pretrain
+
+QUESTIONS = (
+    "If the key is not found, an exception is [MASK].",
+    "The function is [MASK] with two arguments.",
+    "Return a [MASK] of the string with leading characters removed.",
+    "Keyword [MASK] are passed to the method.",
+)
+
+
+def train_demo(output: AnyPath, time: str, overwrite: bool, device: str | None, precision: str) -> Model:
+    # Topics repeat each other, and a repeat in the held-out part would flatter the model.
+    seen: set[str] = set()
+    documents = []
+    for topic in topics.values():
+        paragraphs = dict.fromkeys(" ".join(paragraph.split()) for paragraph in topic.split("\n\n"))
+        prose = [text for text in paragraphs if text not in seen and sum(map(str.isalpha, text)) > 0.7 * len(text)]
+        seen.update(prose)
+        if prose:
+            documents.append("\n".join(prose))
+    return pretrain(
+        texts=documents,
+        output=output,
+        preset="tiny",
+        max_length=64,
+        time=time,
+        overwrite=overwrite,
+        device=device,
+        precision=precision,
+    )

@@ -1,1 +1,0 @@
-"""Ranking documents and scoring rankings. It knows vectors and words, and no model."""

@@ -1,1 +1,0 @@
-"""What the training workflows share: choosing settings, starting, resuming, and what the report says."""

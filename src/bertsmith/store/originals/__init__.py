@@ -1,1 +1,0 @@
-"""Reading the checkpoints of the original tools, with neither tool installed and without running code from them."""

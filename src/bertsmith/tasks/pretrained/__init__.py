@@ -1,1 +1,0 @@
-"""What a pre-trained model can answer as it is."""

@@ -1,1 +1,0 @@
-"""The tasks that learn from labelled rows."""

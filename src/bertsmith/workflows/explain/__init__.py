@@ -1,1 +1,0 @@
-"""Following one input through a model."""
