@@ -21,10 +21,10 @@ from left_to_right import CausalBert, ClassifyAtTheEnd, NextToken, TagAtTheEnd
 from recipe import hardware, on_one_thread
 
 from bertsmith.checkpoint.folder import write_model
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
 from bertsmith.finetuning.run import FinetuneJob
 from bertsmith.inference.engine import Engine
+from bertsmith.options import ReadOptions
 from bertsmith.pretraining.initialization import Dimensions, start_reading_neighbours
 from bertsmith.pretraining.recipes import PretrainOptions
 from bertsmith.pretraining.run import PretrainJob

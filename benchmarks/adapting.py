@@ -19,8 +19,8 @@ from finetune import SETS, TINY
 
 import bertsmith
 from bertsmith.cli.main import keep_freed_memory
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
+from bertsmith.options import ReadOptions
 
 CHEMPROT = SETS["chemprot"]
 TOKENS = "1.5M"
@@ -33,7 +33,7 @@ def abstracts(root: Path) -> list[str]:
     columns = {"chemprot_training_abstracts.tsv": "3", "medical_tc_test.csv.gz": "medical_abstract"}
     texts = []
     for name, column in columns.items():
-        source = open_source(root / "biomed_unlabelled" / name, None, ReadOptions.given(column))
+        source = open_source(root / "biomed_unlabelled" / name, None, ReadOptions(text_column=column))
         texts += [passage.text for passage in source.passages(Counter())]
     return texts
 

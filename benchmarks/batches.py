@@ -7,8 +7,8 @@ import argparse
 from statistics import median
 from time import perf_counter
 
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
+from bertsmith.options import ReadOptions
 from bertsmith.pretraining.corpus import CorpusPart
 from bertsmith.pretraining.masking import Words
 from bertsmith.pretraining.stream import Sampling, Stream

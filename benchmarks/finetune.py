@@ -21,8 +21,8 @@ from scipy.stats import spearmanr
 import bertsmith
 from bertsmith.cli.main import keep_freed_memory
 from bertsmith.data.labelled import Dataset, read_dataset
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.options import ReadOptions
 
 TINY, MINILM = "google/bert_uncased_L-2_H-128_A-2", "sentence-transformers/all-MiniLM-L6-v2"
 BASE, CHINESE = "google-bert/bert-base-uncased", "google-bert/bert-base-chinese"

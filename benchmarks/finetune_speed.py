@@ -23,9 +23,9 @@ import torch
 
 from bertsmith.cli.main import keep_freed_memory
 from bertsmith.data.labelled import Dataset, read_dataset
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.finetuning.run import FinetuneJob
+from bertsmith.options import ReadOptions
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.training.tuning import TuningOptions

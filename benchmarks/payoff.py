@@ -19,8 +19,8 @@ from finetune import SETS
 
 import bertsmith
 from bertsmith.cli.main import keep_freed_memory
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
+from bertsmith.options import ReadOptions
 from bertsmith.pretraining.recipes import PretrainOptions
 from bertsmith.pretraining.run import PretrainJob
 from bertsmith.runtime.hardware import Hardware

@@ -15,8 +15,8 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
+from bertsmith.options import ReadOptions
 from bertsmith.pretraining.token_cache import prepare
 from bertsmith.text.backend import plain_backend
 from bertsmith.text.tokenizer import Tokenizer

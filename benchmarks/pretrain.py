@@ -28,10 +28,10 @@ from matrix_rate import OPERATIONS, fastest_product
 
 from bertsmith.checkpoint.families.bert import BERT
 from bertsmith.cli.main import keep_freed_memory
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
 from bertsmith.nn.config import PRESETS, BertConfig
 from bertsmith.nn.memory import pretraining_micro_batch_tokens
+from bertsmith.options import ReadOptions
 from bertsmith.pretraining.masking import MaskedBatch
 from bertsmith.pretraining.objective import Pretraining
 from bertsmith.pretraining.recipes import PretrainOptions

@@ -18,9 +18,9 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from bertsmith.data.labelled import read_dataset
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
 from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.options import ReadOptions
 
 
 def text(number: int) -> str:

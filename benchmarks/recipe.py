@@ -24,9 +24,9 @@ from threadpoolctl import threadpool_limits
 from bertsmith.checkpoint.families.bert import BERT
 from bertsmith.checkpoint.folder import TrainedBert, read_model, write_model
 from bertsmith.cli.main import keep_freed_memory
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
 from bertsmith.files.model_files import ModelFiles
+from bertsmith.options import ReadOptions
 from bertsmith.pretraining.objective import Pretraining, Scorer
 from bertsmith.pretraining.recipes import PretrainOptions
 from bertsmith.pretraining.run import PretrainJob

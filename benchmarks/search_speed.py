@@ -31,8 +31,8 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 
 import bertsmith
 from bertsmith.cli.main import keep_freed_memory
-from bertsmith.data.options import ReadOptions
 from bertsmith.finetuning.data import read_training_data
+from bertsmith.options import ReadOptions
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.search.train import SearchJob
 from bertsmith.training.tuning import TuningOptions

@@ -16,8 +16,8 @@ from random import Random
 from statistics import fmean
 
 import bertsmith
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
+from bertsmith.options import ReadOptions
 from bertsmith.text.learning import split_sentences
 
 # The model, the text, the length of a sentence, and what a slip can hit.

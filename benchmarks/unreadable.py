@@ -8,8 +8,8 @@ import re
 from pathlib import Path
 
 from bertsmith.data.labelled import read_dataset
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.options import ReadOptions
 from bertsmith.text.readability import UNREADABLE, why_unreadable
 from bertsmith.text.tokenizer import Tokenizer
 

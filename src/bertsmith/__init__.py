@@ -3,17 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from bertsmith.api import audit, convert, distill, finetune, load, pretrain, train_vocab
+from bertsmith.errors import InputError
+
 if TYPE_CHECKING:
-    from bertsmith.conversion.run import convert
-    from bertsmith.distillation.run import distill
-    from bertsmith.errors import InputError
-    from bertsmith.finetuning.audit import audit
-    from bertsmith.finetuning.run import finetune
-    from bertsmith.model import Model, load
+    from bertsmith.model import Model
     from bertsmith.nn.bert import Bert
     from bertsmith.nn.config import BertConfig
-    from bertsmith.pretraining.run import pretrain
-    from bertsmith.pretraining.vocabulary import train_vocab
     from bertsmith.text.tokenizer import Tokenizer
 
 __version__ = "0.1.0"
@@ -32,27 +28,14 @@ __all__ = [
     "train_vocab",
 ]
 
-# Loaded on first use, because importing torch takes seconds.
-_HOMES = {
-    "Bert": "nn.bert",
-    "BertConfig": "nn.config",
-    "InputError": "errors",
-    "Model": "model",
-    "Tokenizer": "text.tokenizer",
-    "audit": "finetuning.audit",
-    "convert": "conversion.run",
-    "distill": "distillation.run",
-    "finetune": "finetuning.run",
-    "load": "model",
-    "pretrain": "pretraining.run",
-    "train_vocab": "pretraining.vocabulary",
-}
+# Imported on first use, because importing torch takes seconds.
+_LAZY_CLASSES = {"Bert": "nn.bert", "BertConfig": "nn.config", "Model": "model", "Tokenizer": "text.tokenizer"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_CLASSES:
         raise AttributeError(f"module 'bertsmith' has no attribute {name!r}")
-    return getattr(import_module(f"bertsmith.{_HOMES[name]}"), name)
+    return getattr(import_module(f"bertsmith.{_LAZY_CLASSES[name]}"), name)
 
 
 def __dir__() -> list[str]:

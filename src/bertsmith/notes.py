@@ -1,11 +1,14 @@
 """Telling the user what was chosen, skipped, cut or guessed, through the logger `bertsmith`."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from time import monotonic
+from typing import NamedTuple
 
+from bertsmith import keywords
 from bertsmith.keywords import for_the_reader
 
 logger = logging.getLogger("bertsmith")
@@ -26,6 +29,44 @@ def warn(message: str) -> None:
 def _log(level: int, message: str) -> None:
     if not _quiet.get():
         logger.log(level, for_the_reader(message))
+
+
+def option(name: str, value: object = None) -> str:
+    """An option as its reader types it: `--max-length 64` in a shell, and `max_length=64` in Python."""
+    return either(flag(name, value), f"{name}=" if value is None else f"{name}={value!r}")
+
+
+def flag(name: str, value: object = None) -> str:
+    """An option as it is typed in a shell. For text that is stored, such as a run's report."""
+    spelled = "-o" if name == "output" else f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
+    return spelled if value is None or isinstance(value, bool) else f"{spelled} {value}"
+
+
+def either(in_a_shell: str, in_python: str) -> str:
+    """For advice that differs between the command line and Python."""
+    return keywords.either(in_a_shell, in_python)
+
+
+class Event(NamedTuple):
+    """Something that may happen to many rows. It is counted, and reported once by `warn_counts`."""
+
+    code: str  # what programs and the server's metrics know it by
+    message: str  # may hold {counted} ("2 rows"), {count} ("2"), {were} ("was" or "were") and {detail}
+    noun: str = ""  # what is counted, unless the caller of `warn_counts` says
+    detail: str | int = ""
+
+    def about(self, detail: str | int) -> "Event":
+        """The event with a value for its message, such as a length. Each value is counted apart."""
+        return Event(self.code, self.message, self.noun, detail)
+
+
+Counts = Counter[Event]
+
+
+def warn_counts(counts: Counts, noun: str = "row") -> None:
+    for event, count in (+counts).items():
+        number = {"counted": counted(count, event.noun or noun), "count": f"{count:,}"}
+        warn(event.message.format(**number, were="was" if count == 1 else "were", detail=event.detail))
 
 
 class Heartbeat:

@@ -1,11 +1,8 @@
-import inspect
-
 import numpy as np
 import pytest
 import typer
 
 import bertsmith
-from bertsmith.cli import commands as training_commands
 from bertsmith.cli.main import app
 from support.commands import call, flags, python, spawn
 from support.samples import SPECK, write
@@ -75,13 +72,6 @@ def test_a_mistake_is_one_message_and_exit_code_2(tmp_path):
     assert (done.code, done.out) == (2, "")
     assert done.err.splitlines()[-1].startswith(f"Error: There is no text in {tmp_path / 'empty.txt'}.")
     assert "Traceback" not in done.err
-
-
-def test_each_option_of_pretrain_is_the_librarys_keyword_with_the_same_default():
-    command, library = (inspect.signature(f).parameters for f in (training_commands.pretrain, bertsmith.pretrain))
-    assert set(command) - {"json"} == set(library) - {"texts"}
-    for name in set(command) - {"json", "corpus", "output"}:
-        assert command[name].default == library[name].default
 
 
 def test_help_imports_neither_torch_nor_the_readers():

@@ -26,7 +26,7 @@ import resource, sys
 from pathlib import Path
 from bertsmith import InputError
 from bertsmith.data.inputs import read_inputs
-from bertsmith.data.options import ReadOptions
+from bertsmith.options import ReadOptions
 
 resource.setrlimit(resource.RLIMIT_AS, (2**29, 2**29))
 try:

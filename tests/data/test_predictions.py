@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from python_calamine import CalamineWorkbook
 
 from bertsmith.data.opening import open_data_file
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.predictions import PredictionFile
 from bertsmith.data.tables.cells import as_text
 from bertsmith.data.tables.table import Row
+from bertsmith.options import ReadOptions
 from support.commands import call
 from support.samples import write
 from support.tasks import sentence

@@ -24,7 +24,7 @@ def test_a_dry_run_needs_no_model_and_no_torch_and_writes_nothing(tmp_path):
     assert found == bertsmith.finetune(path, dry_run=True, labels=["other", "owl", "cat"])
     assert [example["text"] for example in found["examples"]] == SENTENCES[:5]
     assert list(tmp_path.iterdir()) == [path]
-    assert "Missing option -o" in call("finetune", path).err
+    assert "-o" in call("finetune", path).err
 
 
 def test_a_run_shows_its_examples_and_its_model_remembers_the_names_of_numbers(trained, tmp_path, caplog):

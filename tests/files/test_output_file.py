@@ -12,9 +12,9 @@ import pytest
 import bertsmith
 from bertsmith import InputError
 from bertsmith.data.inputs import read_inputs
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import Source
 from bertsmith.files.atomic import OutputFile
+from bertsmith.options import ReadOptions
 from support.commands import COMMAND, call, python
 from support.outside import needs_posix_files, needs_resource
 from support.samples import SPECK, story, write

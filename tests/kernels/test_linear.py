@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 
-from bertsmith.kernels.calling import ACTIVATIONS
+from bertsmith.kernels.activations import ACTIVATIONS
 from bertsmith.kernels.dropout import HashedDropout
 from bertsmith.kernels.linear import Linear, finish, matmul, pack_weight, run_linear
 from bertsmith.kernels.packed_linear import PackedLinear, float_linear, int8_linear, int16_linear

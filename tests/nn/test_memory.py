@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
 from bertsmith.nn.batch import pack
 from bertsmith.nn.bert import Bert
 from bertsmith.nn.config import BertConfig
 from bertsmith.nn.memory import least_bytes, parameter_bytes
+from bertsmith.options import ReadOptions
 from bertsmith.pretraining.recipes import PretrainOptions
 from bertsmith.pretraining.run import PretrainJob
 from bertsmith.runtime import native

@@ -6,9 +6,9 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 import bertsmith
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
 from bertsmith.nn.config import shaped
+from bertsmith.options import ReadOptions
 from bertsmith.pretraining.network import best_config
 from bertsmith.pretraining.recipes import PretrainOptions, PretrainSettings, Workload, operations_a_token
 from bertsmith.pretraining.run import PretrainJob

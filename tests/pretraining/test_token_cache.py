@@ -7,8 +7,8 @@ import pytest
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
+from bertsmith.options import ReadOptions
 from bertsmith.pretraining import token_cache
 from bertsmith.pretraining.token_cache import prepare
 from support.commands import python
@@ -68,8 +68,8 @@ def test_a_killed_preparation_is_not_taken_as_complete(tmp_path, cache, caplog):
     code = """
 import os, sys
 from bertsmith.pretraining import token_cache
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
+from bertsmith.options import ReadOptions
 from bertsmith.text.tokenizer import Tokenizer, Vocabulary
 token_cache.write_json = lambda *_: os._exit(9)
 lines = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "A", ".")
@@ -99,8 +99,8 @@ PEAK_HEAP = """
 import sys
 from bertsmith import Tokenizer
 from bertsmith.pretraining.token_cache import prepare
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
+from bertsmith.options import ReadOptions
 for path in sys.argv[2:]:
     prepare(open_source(path, None, ReadOptions()), Tokenizer.load(sys.argv[1]))
     print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))

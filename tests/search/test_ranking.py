@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
-from bertsmith.data.options import ReadOptions
+from bertsmith.options import ReadOptions
 from bertsmith.search.evaluate import ranking_metrics, settled
 from bertsmith.search.judgements import BeirFolder, read_judgements
 from bertsmith.search.nearest import Ranking, bm25_rankings, in_blocks, nearest, words_of

@@ -3,10 +3,10 @@
 import torch
 
 from bertsmith.data.labelled import read_dataset
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
 from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.finetuning.run import FinetuneJob
+from bertsmith.options import ReadOptions
 from bertsmith.pretraining.recipes import PretrainOptions
 from bertsmith.pretraining.run import PretrainJob
 from bertsmith.training.tuning import TuningOptions

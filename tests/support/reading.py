@@ -10,10 +10,10 @@ import xlsxwriter
 import bertsmith
 from bertsmith.data.inputs import read_inputs
 from bertsmith.data.labelled import read_dataset
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.sources import open_source
 from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.options import ReadOptions
 
 
 def dry_run(data, task=None, **options):
@@ -22,13 +22,13 @@ def dry_run(data, task=None, **options):
 
 def dataset(data, task=None, **options):
     """Every example that `finetune` reads. A dry run shows only five, and no offsets of answers."""
-    return read_dataset(data, None, ReadOptions.given(**options), ColumnSchema(task))
+    return read_dataset(data, None, ReadOptions(**options), ColumnSchema(task))
 
 
 def inputs(path, model_columns=(), **options):
     """What `embed` reads, or `predict` with a model that has this `ColumnSchema`."""
     schema = ColumnSchema(*model_columns) if model_columns else None
-    return list(read_inputs(path, ReadOptions.given(**options), schema))
+    return list(read_inputs(path, ReadOptions(**options), schema))
 
 
 def texts(path, model_columns=(), **options):
@@ -39,7 +39,7 @@ def documents(paths, **options):
     """What `pretrain` reads: each document's paragraphs, or the two texts of each pair."""
     counts = Counter()
     found = []
-    for text, opens_document, pair in open_source(paths, None, ReadOptions.given(**options)).passages(counts):
+    for text, opens_document, pair in open_source(paths, None, ReadOptions(**options)).passages(counts):
         if opens_document:
             found.append([])
         found[-1] += [part.strip() for part in (text, pair) if part]

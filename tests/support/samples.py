@@ -2,8 +2,8 @@
 
 from random import Random
 
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
+from bertsmith.options import ReadOptions
 from bertsmith.pretraining.token_cache import prepare
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary import Vocabulary

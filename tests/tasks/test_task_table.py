@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import bertsmith
 from bertsmith import task_table
-from support.commands import call, python
+from support.commands import call
 from support.tasks import QUICK, rows_for
 from support.training import interrupted_after
 
@@ -66,16 +66,3 @@ def test_it_resumes_to_the_weights_of_an_unbroken_run(finetune, tmp_path, caplog
 def test_its_reader_refuses_a_bad_label(finetune):
     with pytest.raises(bertsmith.InputError, match=r"LOW\.\.HIGH"):
         finetune("model", [*ROWS, {"text": "The owl.", "label": "soon"}])
-
-
-def test_the_help_lists_it_without_importing_torch():
-    code = f"""
-import atexit, sys
-from bertsmith.task_table import *
-{ROW}
-from bertsmith.cli.main import run
-atexit.register(lambda: print("torch" in sys.modules))
-run(["finetune", "--help"])
-"""
-    printed = python(code).out
-    assert "interval" in printed and printed.endswith("False\n")

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import bertsmith
 from bertsmith import InputError, Tokenizer
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.sources import open_source
+from bertsmith.options import ReadOptions
 from bertsmith.pretraining.masking import Words
 from bertsmith.pretraining.token_cache import prepare
 from bertsmith.text import vocabulary_files

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from bertsmith.data.labelled import read_dataset
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.finetuning.run import FinetuneJob
+from bertsmith.options import ReadOptions
 from bertsmith.runtime.hardware import CPU
 from bertsmith.tasks.multilabel import best_threshold, threshold_levels
 from bertsmith.training.tuning import TuningOptions

@@ -29,13 +29,13 @@ from bertsmith.files.paths import (
     STANDARD_OUTPUT,
     VOCABULARY_FILES,
     WEIGHT_PATTERNS,
-    AnyPath,
     check_folder,
     one_command,
     user_path,
     will_write,
 )
 from bertsmith.notes import warn
+from bertsmith.options import AnyPath
 from bertsmith.task_table import PRETRAINING_TASK
 
 CURVES_FOLDER = "tensorboard"

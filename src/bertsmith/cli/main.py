@@ -33,6 +33,7 @@ from bertsmith.cli.commands import (
     vocab,
 )
 from bertsmith.cli.printing import StderrHandler, even_if_unread, flush_streams
+from bertsmith.cli.signatures import with_flags
 from bertsmith.errors import InputError
 from bertsmith.files.paths import one_command
 from bertsmith.keywords import speaking_of_flags
@@ -79,7 +80,7 @@ for command in (
     serve,
     cache,
 ):
-    app.command()(command)
+    app.command()(with_flags(command))
 for translated in (bert_vocab, bert):
     app.command(context_settings=UNPARSED)(translated)
 

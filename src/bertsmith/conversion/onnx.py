@@ -20,13 +20,13 @@ from bertsmith.checkpoint.record import EXPORT, Record
 from bertsmith.checkpoint.sbert import SCORE_RANGES
 from bertsmith.errors import InputError, require_extra
 from bertsmith.files.atomic import write_text
-from bertsmith.files.paths import AnyPath
 from bertsmith.inference.optimize import SAMPLES
 from bertsmith.nn.attention import PlainAttention
 from bertsmith.nn.batch import pack
 from bertsmith.nn.layout import Layout
 from bertsmith.nn.task_bert import TaskBert
 from bertsmith.notes import warn
+from bertsmith.options import AnyPath
 from bertsmith.task_table import PRETRAINING_TASK, gives_embeddings
 from bertsmith.tasks.embed import Embed
 from bertsmith.text.backend import standard_backend

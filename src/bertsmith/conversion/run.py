@@ -12,34 +12,18 @@ from bertsmith.conversion.google import read_google_checkpoint
 from bertsmith.conversion.original import Original
 from bertsmith.errors import InputError
 from bertsmith.files.model_files import TENSORFLOW, Checkpoint, find_checkpoints
-from bertsmith.files.paths import AnyPath, user_path
+from bertsmith.files.paths import user_path
 from bertsmith.notes import note, warn
+from bertsmith.options import AnyPath, ConvertOptions
 from bertsmith.results import Conversion
 from bertsmith.task_table import PRETRAINING_TASK
 from bertsmith.text.vocabulary_files import open_vocabulary, write_vocabulary
 
 
-def convert(checkpoint: AnyPath, output: AnyPath, *, vocab: AnyPath | None = None) -> Conversion:
-    """Turns a checkpoint of Google's TensorFlow code, or of BERT-pytorch, into a model folder.
-
-    Neither tool has to be installed, and no code from the file is run.
-
-    Args:
-        checkpoint: Google's folder, its zip file, the prefix `bert_model.ckpt`, or any of those files. Or
-            BERT-pytorch's `bert.model.ep0`. Of several in one folder, the latest is taken.
-        output: The folder to write. `bertsmith.load` opens it.
-        vocab: The vocabulary that it was trained with. BERT-pytorch's checkpoints need it, and Google's have a
-            `vocab.txt` beside them.
-
-    Returns:
-        A `bertsmith.results.Conversion`: what was read, and what the new folder holds.
-
-    Raises:
-        InputError: If the checkpoint is damaged, is of another network, or does not fit the vocabulary.
-    """
-    found = _latest_checkpoint(checkpoint)
-    vocabulary = None if vocab is None else open_vocabulary(vocab)
-    with claim_output(output, starts_from=[vocab]) as out:
+def convert(options: ConvertOptions) -> Conversion:
+    found = _latest_checkpoint(options.checkpoint)
+    vocabulary = None if options.vocab is None else open_vocabulary(options.vocab)
+    with claim_output(options.output, starts_from=[options.vocab]) as out:
         if out.previous and out.previous.command != "convert":
             raise InputError(f"{out.folder} holds a {out.previous.kind}. Give -o a new folder.")
         note(f"Reading {found.path}.")

@@ -8,10 +8,9 @@ from pathlib import Path
 from bertsmith.errors import InputError
 from bertsmith.files.archives import with_archives_unpacked
 from bertsmith.files.lines import content_suffix, read_lines
-from bertsmith.files.paths import AnyPath, list_files, user_path, will_read
+from bertsmith.files.paths import list_files, user_path, will_read
 from bertsmith.notes import counted, warn
-
-Paths = AnyPath | Iterable[AnyPath]
+from bertsmith.options import AnyPath, Paths
 
 _NOT_TEXT = """
     png jpg jpeg gif bmp ico tif tiff webp heic psd   mp3 wav flac ogg m4a mp4 mov avi mkv webm   ttf otf woff woff2

@@ -5,22 +5,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from bertsmith.data.formats.parquet import class_names
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.cells import builtin, header_key
 from bertsmith.data.tables.table import Grid, Objects, Table
 from bertsmith.errors import InputError
-
-
-class Frame(Protocol):
-    """A table of pandas, polars or pyarrow."""
-
-    @property
-    def columns(self) -> Any: ...
+from bertsmith.options import ReadOptions
 
 
 def is_frame(given: object) -> bool:

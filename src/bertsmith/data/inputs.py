@@ -15,7 +15,6 @@ from bertsmith.data.formats.prose import WIKI_TAG, Prose
 from bertsmith.data.frames import is_frame, table_in_memory
 from bertsmith.data.labels.examples import texts_of
 from bertsmith.data.opening import open_data_file, open_files_as_one
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.sources import listed, pair_of, text_and_pair
 from bertsmith.data.tables.roles import ColumnSchema, find_roles
@@ -25,6 +24,7 @@ from bertsmith.errors import InputError
 from bertsmith.files.lines import read_lines
 from bertsmith.files.paths import Stamp, user_path
 from bertsmith.notes import counted, note, warn
+from bertsmith.options import ReadOptions
 
 
 def sides_of(given: object) -> list[str]:
@@ -78,7 +78,7 @@ class InputFile:
             for row in self.data.rows(skipped, self.columns):
                 yield row, as_input(texts_of(self.data, row, self.columns, self.task))
             return
-        for number, line in read_lines(self.path, self.data.options.encoding, self.data.options.encoding_errors):
+        for number, line in read_lines(self.path, self.data.options.codec, self.data.options.encoding_errors):
             if self.data.wiki and WIKI_TAG.fullmatch(line):
                 skipped["<doc> tags"] += 1
             else:

@@ -1,30 +1,29 @@
 """Labelled rows, from files or from memory, with their labels in the form that their task needs."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from bertsmith.data.files import Paths, data_files
+from bertsmith.data.files import data_files
 from bertsmith.data.formats.prose import Prose
-from bertsmith.data.frames import Frame, files_or_rows, table_in_memory
+from bertsmith.data.frames import files_or_rows, table_in_memory
 from bertsmith.data.labels.checks import check_outcome
 from bertsmith.data.labels.examples import Example, KnownLabels, Reader, listed_texts, reader_class
 from bertsmith.data.labels.spans import BIO
 from bertsmith.data.labels.values import type_of_labels
 from bertsmith.data.opening import in_its_own_form, open_data_file, open_files_as_one
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.tables.roles import ColumnSchema, Roles, find_roles
 from bertsmith.data.tables.table import FOOT_ROWS, Row, Table, looks_like_totals
 from bertsmith.errors import InputError
 from bertsmith.files.paths import Stamp
 from bertsmith.notes import counted, note, warn
+from bertsmith.options import Paths, ReadOptions, Rows
 from bertsmith.search.judgements import BeirFolder, Judgements, read_judgements
 from bertsmith.task_table import LabelKind, label_kind
 
-Rows = Iterable[Mapping[str, Any] | Sequence[Any]] | Frame
 _NO_LABEL = "rows with no label"
 
 
@@ -86,13 +85,14 @@ def read_dataset(
     options: ReadOptions,
     schema: ColumnSchema,
     known: KnownLabels = KnownLabels(),  # noqa: B008 (immutable)
+    keeps_places: bool = False,
 ) -> Dataset:
     if (data is None) == (rows is None):
         raise InputError("Give either files or rows=, and not both.")
     paths, rows = files_or_rows(data) if rows is None else (None, rows)
     if rows is not None:
         table_of_rows = in_its_own_form(table_in_memory(rows), options, schema, True)
-        return _read_table(table_of_rows, options, schema, known, keeps_types=True)
+        return _read_table(table_of_rows, options, schema, known, keeps_places, keeps_types=True)
     if beir := BeirFolder.find(paths):
         raise InputError(
             f"{beir.folder} is a BEIR folder, which has queries and documents and no labels. "
@@ -100,12 +100,12 @@ def read_dataset(
         )
     files = data_files(paths or [])
     if table := open_files_as_one(files, options, labelled=True):
-        return _read_table(table, options, schema, known)
+        return _read_table(table, options, schema, known, keeps_places)
 
     parts: list[Dataset] = []
     for path in files:
         with Stamp.of(path).unchanged():
-            parts.append(_read_file(path, options, parts[0].layout if parts else schema, known))
+            parts.append(_read_file(path, options, parts[0].layout if parts else schema, known, keeps_places))
     if len({part.examples[0].label is None for part in parts}) > 1:
         raise InputError("Some of the files have scored pairs and some bare ones. Give files of one kind.")
     examples = [example for part in parts for example in part.examples]
@@ -118,10 +118,12 @@ def read_dataset(
     return replace(parts[0], examples=examples, negatives=negatives, places=places, rows_read=rows_read)
 
 
-def _read_file(path: Path, options: ReadOptions, schema: ColumnSchema, known: KnownLabels) -> Dataset:
+def _read_file(
+    path: Path, options: ReadOptions, schema: ColumnSchema, known: KnownLabels, keeps_places: bool
+) -> Dataset:
     data = open_data_file(path, options, schema, labelled=True)
     if isinstance(data, Table):
-        return _read_table(data, options, schema, known)
+        return _read_table(data, options, schema, known, keeps_places)
     if options.format:
         raise InputError(f"Plain text has no labels. Give {path} another --format.")
 
@@ -130,7 +132,7 @@ def _read_file(path: Path, options: ReadOptions, schema: ColumnSchema, known: Kn
     table = open_data_file(path, replace(options, format="conll" if has_tags else "csv"), schema, labelled=True)
     assert not isinstance(table, Prose)
     if has_tags or data.separator or not table.sample or _has_a_label_column(table):
-        return _read_table(table, options, schema, known)
+        return _read_table(table, options, schema, known, keeps_places)
     raise InputError(
         f"{path} looks like plain text, with no column of labels. Put a tab between each text and its label, "
         "or pass --format csv if commas separate its columns."
@@ -150,7 +152,12 @@ def _has_a_label_column(table: Table) -> bool:
 
 
 def _read_table(
-    table: Table, options: ReadOptions, schema: ColumnSchema, known: KnownLabels, keeps_types: bool = False
+    table: Table,
+    options: ReadOptions,
+    schema: ColumnSchema,
+    known: KnownLabels,
+    keeps_places: bool,
+    keeps_types: bool = False,
 ) -> Dataset:
     skipped: Counter[str] = Counter()
     table = table.with_all_columns()
@@ -178,7 +185,7 @@ def _read_table(
     if not examples:
         raise InputError(f"{table.name} has no row with a label. Check --label-column.")
     check_outcome(reader, rows, examples)
-    if options.labels and not reader.label_names:
+    if options.label_names and not reader.label_names:
         warn(f"{table.name} numbers no classes or tags, so --labels has no effect on it.")
 
     layout = ColumnSchema(
@@ -193,7 +200,7 @@ def _read_table(
     dataset = Dataset(table.name, task, examples, layout, reader.scheme, reader.by_character, negatives)
     if keeps_types and len(roles.labels) == 1 and not reader.label_names:
         dataset = replace(dataset, label_type=type_of_labels(map(reader.cell, labelled_rows)))
-    if not options.keeps_places:
+    if not keeps_places:
         return dataset
     index_of = {id(row): index for index, row in enumerate(all_rows)}
     places = [Place(index_of[id(row)], table.where(row)) for row in labelled_rows]

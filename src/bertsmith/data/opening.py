@@ -15,7 +15,6 @@ from bertsmith.data.formats.parquet import parquet_rows_at, read_label_names, re
 from bertsmith.data.formats.prose import WIKI_TAG, Prose
 from bertsmith.data.formats.squad import is_squad, questions_in
 from bertsmith.data.formats.word_rows import has_a_word_a_row, sentences_of_table
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.data.tables.table import Grid, Objects, Table, first_rows
@@ -28,6 +27,7 @@ from bertsmith.files.lines import (
     read_fragments,
     read_objects,
 )
+from bertsmith.options import ReadOptions
 from bertsmith.task_table import LabelKind, label_kind
 
 _BY_SUFFIX = {
@@ -98,7 +98,7 @@ def _may_have_tags(schema: ColumnSchema | None) -> bool:
 
 
 def _first_lines(path: Path, options: ReadOptions) -> Sample:
-    fragments = read_fragments(path, options.encoding, options.encoding_errors)
+    fragments = read_fragments(path, options.codec, options.encoding_errors)
     return first_rows((number, line) for number, line in fragments if line.strip())
 
 
@@ -109,10 +109,10 @@ def _open(path: Path, options: ReadOptions, schema: ColumnSchema | None) -> Pros
         raise InputError(f"{path}: {suffix} files are not read. Save it as plain text or as CSV.")
     if suffix == ".ann" and schema and not options.format:
         raise InputError(f"{path} holds brat's annotations. Put their text beside it, as {path.stem}.txt.")
-    headers = [*options.text_columns, *filter(None, [options.label_column]), *(schema.headers if schema else ())]
+    headers = [*options.text_columns, *filter(None, [options.label_header]), *(schema.headers if schema else ())]
     format = options.format or _BY_SUFFIX.get(suffix)
     if format == "xlsx":
-        return Grid.open(name, partial(enumerate, read_sheet(path, options.sheet), 1), None, options, headers)
+        return Grid.open(name, partial(enumerate, read_sheet(path, options.sheet_name), 1), None, options, headers)
     if format == "parquet":
         rows = Objects.open(name, "Parquet", "row", partial(read_parquet, path), label_names=read_label_names(path))
         return replace(rows, rows_at=partial(parquet_rows_at, path))
@@ -132,10 +132,10 @@ def _open(path: Path, options: ReadOptions, schema: ColumnSchema | None) -> Pros
         case "fasttext":
             return Objects.open(name, "fastText", "line", partial(read_fasttext, path, options), fields_used="")
         case "jsonl":
-            read = partial(read_objects, path, options.encoding, options.encoding_errors)
+            read = partial(read_objects, path, options.codec, options.encoding_errors)
             return replace(Objects.open(name, "JSON Lines", "line", read), parse_row=first_object)
         case "json" | "squad":
-            document = read_document(path, options.encoding, options.encoding_errors)
+            document = read_document(path, options.codec, options.encoding_errors)
             if format == "squad" or is_squad(document):
                 return Objects.open(name, "SQuAD", "question", partial(enumerate, questions_in(document, path), 1))
             return Objects.open(name, "JSON", "item", partial(enumerate, objects_in(document, path), 1))

@@ -7,19 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bertsmith.data.files import Paths as Paths
 from bertsmith.data.files import data_files, some_of
 from bertsmith.data.formats.prose import SAMPLE_LINES, Prose, unwrapped, wrap_width
-from bertsmith.data.frames import Frame, files_or_rows, is_frame, table_in_memory
+from bertsmith.data.frames import files_or_rows, is_frame, table_in_memory
 from bertsmith.data.opening import open_data_file
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.text_tables import TextTable
 from bertsmith.errors import InputError
 from bertsmith.files.lines import content_suffix
 from bertsmith.files.paths import Stamp, hash_files, hash_values
 from bertsmith.notes import counted, note, warn
-
-Texts = Iterable[str | Sequence[str] | Mapping[str, Any]] | Frame
+from bertsmith.options import Frame, ReadOptions, Texts
+from bertsmith.options import Paths as Paths
 
 
 class Passage(NamedTuple):

@@ -11,14 +11,14 @@ from bertsmith.data.files import data_files
 from bertsmith.data.formats.prose import Prose
 from bertsmith.data.frames import files_or_rows, is_frame
 from bertsmith.data.inputs import read_frame_inputs, read_inputs, sides_of
-from bertsmith.data.labelled import Dataset, Rows
+from bertsmith.data.labelled import Dataset
 from bertsmith.data.labels.examples import Example
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.preview import show_examples
 from bertsmith.data.skipped import note_skipped
-from bertsmith.data.sources import Paths, Texts, listed
+from bertsmith.data.sources import listed
 from bertsmith.errors import InputError
 from bertsmith.notes import note, quietly, warn
+from bertsmith.options import Paths, ReadOptions, Rows, Texts
 from bertsmith.task_table import LabelKind, gives_embeddings, label_kind
 from bertsmith.training.labels import (
     check_labels,
@@ -117,7 +117,7 @@ class TeachingReader:
             try:
                 data = self._mostly_known(self._labelled(source))
             except InputError as error:
-                if self.reading.label_column is not None:
+                if self.reading.label_header is not None:
                     raise
                 warn(f"Taking {path} as text with no labels, which is enough to learn from. As for labels: {error}")
         if data is None:

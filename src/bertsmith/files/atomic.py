@@ -22,11 +22,11 @@ from bertsmith.files.paths import (
     STANDARD_OUTPUT,
     WEIGHT_PATTERNS,
     WEIGHTS_FILE,
-    AnyPath,
     user_path,
     will_write,
 )
 from bertsmith.notes import warn
+from bertsmith.options import AnyPath
 
 PARTIAL_SUFFIX = ".partial"
 

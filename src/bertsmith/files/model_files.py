@@ -18,11 +18,11 @@ from bertsmith.files.paths import (
     TOKENIZER_SETTINGS_FILES,
     VOCABULARY_FILES,
     WEIGHT_FILES,
-    AnyPath,
     user_path,
     will_read,
 )
 from bertsmith.notes import warn
+from bertsmith.options import AnyPath
 
 # Recognising the checkpoints of Google's TensorFlow code and of BERT-pytorch, which `convert` reads.
 TENSORFLOW, BERT_PYTORCH = "TensorFlow", "BERT-pytorch"

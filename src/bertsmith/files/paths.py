@@ -14,6 +14,7 @@ from pathlib import Path
 
 from bertsmith.errors import InputError
 from bertsmith.notes import counted, warn
+from bertsmith.options import AnyPath
 
 # The names of the files in a model's folder.
 # Marks a folder that we wrote: a model or a vocabulary.
@@ -152,8 +153,6 @@ def _matches(path: Path, pattern: Path) -> bool:
     # A folder that matches is read whole.
     return any(place.match(str(pattern)) for place in (path, *path.parents))
 
-
-AnyPath = str | os.PathLike[str]
 
 STANDARD_OUTPUT = Path("-")  # as the value of -o
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")

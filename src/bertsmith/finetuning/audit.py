@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -10,15 +9,13 @@ import numpy as np
 import torch
 
 from bertsmith.checkpoint.head import HeadSettings
-from bertsmith.data.labelled import Dataset, Rows, read_dataset
+from bertsmith.data.labelled import Dataset, read_dataset
 from bertsmith.data.labels.examples import Example
-from bertsmith.data.options import ColumnNames, ReadOptions
 from bertsmith.data.predictions import PredictionFile
-from bertsmith.data.sources import Paths
 from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.data.tables.table import Row
 from bertsmith.errors import InputError, check_choice
-from bertsmith.files.paths import AnyPath, one_command, user_path
+from bertsmith.files.paths import one_command, user_path
 from bertsmith.finetuning.probe import Readings, TokenizedRow, fit_probe, tokenized
 from bertsmith.finetuning.probing import (
     MOST_PROBED_LABELS,
@@ -30,8 +27,8 @@ from bertsmith.finetuning.probing import (
 from bertsmith.inference.engine import SMALLER_MODEL
 from bertsmith.inference.loaded import files_of
 from bertsmith.inference.optimize import optimize_for_inference
-from bertsmith.model import Model
 from bertsmith.notes import counted, note, warn
+from bertsmith.options import AuditOptions
 from bertsmith.results import SuspectRow
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.task_table import TASKS, HeadKind, LabelKind
@@ -137,58 +134,17 @@ _MOST_VALUES = 400_000_000
 
 
 @one_command()
-def audit(
-    data: Paths | Rows | None = None,
-    output: AnyPath | None = None,
-    *,
-    rows: Rows | None = None,
-    model: AnyPath | Model | None = None,
-    task: str | None = None,
-    text_column: ColumnNames | None = None,
-    label_column: str | int | None = None,
-    labels: Sequence[str] | str | None = None,
-    header: bool | None = None,
-    format: str | None = None,
-    sheet: str | int | None = None,
-    encoding: str | None = None,
-    encoding_errors: str = "strict",
-    device: str | None = None,
-    precision: str = "auto",
-) -> list[SuspectRow]:
-    """Finds the rows that are most likely mislabelled, and equal texts with different labels.
-
-    Args:
-        data: A file, a folder, a list of files, or a data frame.
-        output: A table to write the suspects in, such as a `.xlsx` or `.csv` file.
-        rows: Dicts, tuples or a data frame, in place of `data`.
-        model: An encoder that has not been fine-tuned on these rows: a folder, a name on the hub, or a `Model`.
-        task: "classify", "multilabel" or "tag". Inferred by default.
-        text_column: A table's column of texts, by header or by number from 1, or a list of two for pairs.
-        label_column: The column of labels.
-        labels: The names of labels that the data gives as numbers, in the order of those numbers.
-        header: Whether a table's first row names its columns.
-        format: The files' format, such as "csv" or "jsonl". It is inferred by default, as are the columns.
-        sheet: The sheet of a workbook that has several, by name or by number from 1.
-        encoding: The files' encoding, UTF-8 by default.
-        encoding_errors: "strict" refuses a byte that the encoding cannot read, and "replace" gives U+FFFD.
-        device: "cpu", "cuda", "cuda:1" or "mps". By default CUDA if there is one.
-        precision: "fp32", "bf16", "fp16", or on a CPU "int16" or "int8". "auto" follows the hardware.
-
-    Returns:
-        A `bertsmith.results.SuspectRow` for each suspect, worst first.
-
-    Raises:
-        InputError: For a mistake in a file, an argument or a model folder.
-    """
-    reading = ReadOptions.from_arguments(locals())
+def audit(options: AuditOptions) -> list[SuspectRow]:
     tasks = [name for name, spec in TASKS.items() if spec.label in _KINDS and task_class(name).probe_penalty]
-    if model is None:
+    if options.model is None:
         raise InputError("Give --model an encoder, such as sentence-transformers/all-MiniLM-L6-v2.")
-    if task is not None:
-        check_choice("--task", task, tasks)
-    hardware = Hardware.choose(device, precision)
-    path = None if output is None else PredictionFile.plan(user_path(output), None, None, ()).path
-    dataset = read_dataset(data, rows, replace(reading, keeps_places=True), ColumnSchema(task))
+    if options.task is not None:
+        check_choice("--task", options.task, tasks)
+    hardware = Hardware.choose(options.device, options.precision)
+    path = None if options.output is None else PredictionFile.plan(user_path(options.output), None, None, ()).path
+    dataset = read_dataset(
+        options.data, options.rows, options.reading, ColumnSchema(options.task), keeps_places=True
+    )
     if dataset.task not in tasks:
         raise InputError(
             f"{dataset.name} is for the task {dataset.task}, and audit takes {', '.join(tasks)}. "
@@ -200,7 +156,7 @@ def audit(
     say_labels(dataset)
 
     with torch.inference_mode(False), hardware.within_memory(SMALLER_MODEL):
-        probed = _task_for(dataset, StartingModel.at(files_of(model)), hardware)
+        probed = _task_for(dataset, StartingModel.at(files_of(options.model)), hardware)
         tokenized_rows = _within_limit(probed, [*dataset.examples, *name_examples(probed)], dataset.name)
         note(f"Encoding {counted(len(dataset.examples), 'row')}.")
         found = opinions(probed, read_vectors(probed, tokenized_rows, hardware), len(dataset.examples))

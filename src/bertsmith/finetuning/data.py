@@ -1,24 +1,23 @@
 """What `finetune` would train on."""
 
+import os
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from bertsmith.checkpoint.record import read_record
-from bertsmith.data.files import Paths
 from bertsmith.data.frames import readable_twice
-from bertsmith.data.labelled import Dataset, Rows, is_for_search, judgements_of, read_beir, read_dataset
+from bertsmith.data.labelled import Dataset, is_for_search, judgements_of, read_beir, read_dataset
 from bertsmith.data.labels.examples import KnownLabels
 from bertsmith.data.labels.values import in_order, spellings
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.preview import as_understood, label_names
 from bertsmith.data.splits import training_and_validation
 from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.errors import InputError, check_choice, check_range
 from bertsmith.files.model_files import ModelFiles
-from bertsmith.files.paths import AnyPath
 from bertsmith.notes import note
+from bertsmith.options import AnyPath, FinetuneOptions, Paths, ReadOptions, Rows
 from bertsmith.results import DryRun
 from bertsmith.search.finding import holds_queries_and_documents
 from bertsmith.search.judgements import BeirFolder, Judgements, read_judgements
@@ -99,6 +98,15 @@ def _tags_of(model: AnyPath | None) -> list[str]:
 
 
 _EXAMPLES = 5
+
+
+def dry_run(options: FinetuneOptions) -> DryRun:
+    model = options.model
+    if not isinstance(model, str | os.PathLike | None):
+        model = model._unchanged_files()
+    return preview(
+        options.data, options.rows, options.valid, options.reading, options.task, model, options.negatives
+    )
 
 
 def preview(

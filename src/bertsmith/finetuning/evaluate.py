@@ -10,16 +10,16 @@ from bertsmith.checkpoint.folder import MASKED_WORD
 from bertsmith.checkpoint.head import Head
 from bertsmith.checkpoint.sbert import refuse_setfit
 from bertsmith.data.frames import readable_twice
-from bertsmith.data.labelled import Dataset, Rows, is_for_search, judgements_of, read_dataset
+from bertsmith.data.labelled import Dataset, is_for_search, judgements_of, read_dataset
 from bertsmith.data.labels.examples import KnownLabels
-from bertsmith.data.options import ReadOptions
-from bertsmith.data.sources import Paths, Texts, open_source
+from bertsmith.data.sources import open_source
 from bertsmith.data.splits import without_training_split
 from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.errors import InputError
 from bertsmith.inference.engine import Engine
 from bertsmith.inference.loaded import LoadedModel
 from bertsmith.notes import counted, note, warn
+from bertsmith.options import Paths, ReadOptions, Rows, Texts
 from bertsmith.pretraining.corpus import CorpusPart
 from bertsmith.pretraining.objective import Scorer
 from bertsmith.pretraining.token_cache import prepare
@@ -60,7 +60,7 @@ def evaluate_model(
     if is_cross_encoder(model._bert) and holds_queries_and_documents(data, rows, reading):
         pairs = read_dataset(data, rows, reading, ColumnSchema("similarity"))
         return _evaluate_ranking(model, judgements_of(pairs), seen.recognising(pairs.examples), options)
-    if model._head is None and rows is None and reading.label_column is None:
+    if model._head is None and rows is None and reading.label_header is None:
         options.refuse("fill")
         return _evaluate_pretraining(model, data, texts, seen, reading)
     if model._head is None:

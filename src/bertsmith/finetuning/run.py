@@ -1,6 +1,5 @@
 """From labelled rows to a model for their task."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -9,16 +8,15 @@ from typing import Any
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.checkpoint.head import MAX_LABELS, Head, HeadSettings
 from bertsmith.data.frames import readable_twice
-from bertsmith.data.labelled import Dataset, Rows, is_for_search
+from bertsmith.data.labelled import Dataset, is_for_search
 from bertsmith.data.labels.examples import Example
 from bertsmith.data.labels.values import in_order, label_key
-from bertsmith.data.options import ColumnNames, ReadOptions
 from bertsmith.data.preview import show_examples
-from bertsmith.data.sources import Paths
 from bertsmith.data.splits import training_and_validation
 from bertsmith.errors import InputError, check_choice
-from bertsmith.files.paths import AnyPath, hash_values
-from bertsmith.finetuning.data import preview, read_training_data
+from bertsmith.files.model_files import ModelFiles
+from bertsmith.files.paths import hash_values
+from bertsmith.finetuning.data import read_training_data
 from bertsmith.finetuning.few_rows import FOLDS, Plan, can_cross_validate, for_few_rows, has_few_rows
 from bertsmith.finetuning.forgetting import rehearsal_examples
 from bertsmith.finetuning.judging import CrossValidation, HeldOut
@@ -31,8 +29,8 @@ from bertsmith.finetuning.probing import (
     with_new_head,
 )
 from bertsmith.inference.loaded import files_of
-from bertsmith.model import Model
-from bertsmith.notes import counted, note
+from bertsmith.notes import counted, note, option
+from bertsmith.options import AnyPath, FinetuneOptions, ReadOptions
 from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.search.train import SearchJob
 from bertsmith.task_table import TASKS, LabelKind, gives_embeddings
@@ -283,100 +281,24 @@ def _head_for(data: Dataset, options: TuningOptions, start: TrainedBert) -> Head
     return head
 
 
-def finetune(
-    data: Paths | Rows | None = None,
-    output: AnyPath | None = None,
-    *,
-    rows: Rows | None = None,
-    model: AnyPath | Model | None = None,
-    task: str | None = None,
-    freeze: bool = False,
-    dry_run: bool = False,
-    negatives: int | None = None,
-    balance: float | None = None,
-    text_column: ColumnNames | None = None,
-    label_column: str | int | None = None,
-    labels: Sequence[str] | str | None = None,
-    header: bool | None = None,
-    format: str | None = None,
-    sheet: str | int | None = None,
-    encoding: str | None = None,
-    encoding_errors: str = "strict",
-    time: str | float | None = None,
-    tokens: str | float | None = None,
-    steps: int | None = None,
-    epochs: float | None = None,
-    valid: Paths | Rows | float | None = None,
-    max_length: int | None = None,
-    batch_tokens: int | None = None,
-    lr: float | None = None,
-    seed: int = 0,
-    overwrite: bool = False,
-    device: str | None = None,
-    precision: str = "auto",
-) -> Model | Any:
-    """Teaches a model a task from labelled data. The same call resumes its run.
-
-    Args:
-        data: A file, a folder, a list of files, a BEIR folder, or a data frame.
-        output: The folder to save the model in.
-        rows: Dicts, tuples or a data frame, in place of `data`.
-        model: The model to start from: a folder, a name on the Hugging Face hub, or a `Model`.
-        task: "classify", "multilabel", "regress", "tag", "qa", "choice" or "similarity". Inferred by default.
-        freeze: Keep the encoder fixed, and learn a mix of its layers.
-        dry_run: Read the data and return what was understood. It needs no `output` or `model`, and trains nothing.
-        negatives: For queries and their documents: how many hard negatives to mine for each query.
-        balance: From 0, which keeps the labels' frequencies, to 1, which evens them out. Chosen by default.
-        text_column: A table's column of texts, by header or by number from 1, or a list of two for pairs.
-        label_column: The column of labels.
-        labels: The names of labels that the data gives as numbers, in the order of those numbers.
-        header: Whether a table's first row names its columns.
-        format: The files' format, such as "text", "csv" or "jsonl". It is inferred by default, as are the columns.
-        sheet: The sheet of a workbook that has several, by name or by number from 1.
-        encoding: The files' encoding, UTF-8 by default.
-        encoding_errors: "strict" refuses a byte that the encoding cannot read, and "replace" gives U+FFFD.
-        time: A budget of training time, in seconds or as "90s", "10m" or "2h". Give one budget at most.
-        tokens: A budget in tokens, such as 3_000_000 or "3M".
-        steps: A budget in updates of the weights.
-        epochs: A budget in passes over the data. By default, what suits the data and the model.
-        valid: The files or rows that pick the best epoch, or the share to hold out for that, such as 0.2.
-        max_length: The tokens in one window. A longer text is read in several.
-        batch_tokens: The tokens in one step.
-        lr: The peak learning rate.
-        seed: The seed of all that is random.
-        overwrite: Replace another model in `output`, once this run has finished.
-        device: "cpu", "cuda", "cuda:1" or "mps". By default CUDA if there is one.
-        precision: "fp32", "bf16" or "fp16". "auto" follows the hardware.
-
-    Returns:
-        The model of the best epoch, whose `run` has the metrics on the validation rows. With `dry_run`, a
-        `bertsmith.results.DryRun`.
-
-    Raises:
-        InputError: For a mistake in a file, an argument or a model folder.
-    """
-    reading = ReadOptions.from_arguments(locals())
-    if not isinstance(output, str | os.PathLike | None):
+def finetune(given: FinetuneOptions) -> tuple[ModelFiles, Hardware]:
+    reading = given.reading
+    if given.output is None or given.model is None:
         raise InputError(
-            "The second argument is the folder to save the model in. For texts and their labels, give "
-            'finetune([{"text": text, "label": label} for text, label in zip(X, y)], "my-model", model=...).'
+            f"Give a folder to save in ({option('output')}), and the model to start from ({option('model')})."
         )
-    if dry_run:
-        return preview(data, rows, valid, reading, task, None if model is None else files_of(model), negatives)
-    if output is None or model is None:
-        raise InputError("Give an output folder, and the model to start from.")
-    if task is not None:
-        check_choice("--task", task, TASKS)
-    options = TuningOptions.from_arguments(locals())
-    hardware = Hardware.for_training(device, precision)
-    start = files_of(model)
+    if given.task is not None:
+        check_choice("--task", given.task, TASKS)
+    options = TuningOptions.from_arguments(vars(given))
+    hardware = Hardware.for_training(given.device, given.precision)
+    start = files_of(given.model)
 
     def read_job() -> TaskJob:
-        files, scored = training_and_validation(readable_twice(data), readable_twice(valid))
-        dataset = read_training_data(files, rows, reading, task, start, negatives)
+        files, scored = training_and_validation(readable_twice(given.data), readable_twice(given.valid))
+        dataset = read_training_data(files, given.rows, reading, given.task, start, given.negatives)
         job_type = SearchJob if is_for_search(dataset) else FinetuneJob
         job = job_type.read(options, hardware, dataset, scored, reading, start)
         job.identify(files, scored, reading)
         return job
 
-    return Model(train(read_job, output, hardware, overwrite, start), hardware)
+    return train(read_job, given.output, hardware, given.overwrite, start), hardware

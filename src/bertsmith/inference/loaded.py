@@ -1,7 +1,7 @@
 """A model in memory, and what the workflows ask of it. `Model` adds the public methods."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy, deepcopy
 from functools import cache, partial
 from itertools import tee
@@ -18,10 +18,11 @@ from bertsmith.data.sources import text_and_pair
 from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.errors import InputError, check_choice
 from bertsmith.files.model_files import ModelFiles
-from bertsmith.files.paths import AnyPath, Stamp
+from bertsmith.files.paths import Stamp
 from bertsmith.inference.engine import SMALLER_MODEL, Choose, Engine
 from bertsmith.inference.optimize import optimize_for_inference
 from bertsmith.inference.selection import Selection
+from bertsmith.options import AnyPath, Input
 from bertsmith.results import Run
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.search.index import Indexer
@@ -110,9 +111,6 @@ class Predictors:
         raise InputError(
             f"{model.name} has no trained head for the task {task}. Train one with `bertsmith finetune`."
         )
-
-
-Input = str | Mapping[str, Any]
 
 
 class LoadedModel:

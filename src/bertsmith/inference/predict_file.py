@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith.data.inputs import read_inputs, with_choices
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.predictions import PredictionFile
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.tables.table import Row, Table
@@ -15,6 +14,7 @@ from bertsmith.inference.loaded import expected_input, refuse_unreadable_file, s
 from bertsmith.inference.selection import Selection
 from bertsmith.model import Model
 from bertsmith.notes import counted, note
+from bertsmith.options import ReadOptions
 from bertsmith.tasks.text_options import TextOptions
 from bertsmith.text.readability import CountingTokenizer
 

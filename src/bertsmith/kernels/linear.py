@@ -7,13 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bertsmith.indexing import round_up
-from bertsmith.kernels.calling import (
-    ACTIVATION_CODES,
-    ACTIVATIONS,
-    gradients_by_reference,
-    new_column_sums,
-    with_plain_rows,
-)
+from bertsmith.kernels.activations import ACTIVATION_CODES, ACTIVATIONS
+from bertsmith.kernels.calling import gradients_by_reference, new_column_sums, with_plain_rows
 from bertsmith.kernels.dropout import NO_DROPOUT, HashedDropout
 from bertsmith.kernels.dropout import dropout as apply_dropout
 from bertsmith.runtime import native

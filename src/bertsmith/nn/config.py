@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from bertsmith.errors import InputError, check_choice, check_range
 from bertsmith.files.lines import MAX_TOKENS
-from bertsmith.kernels.calling import ACTIVATIONS
+from bertsmith.kernels.activations import ACTIVATIONS
 
 HEAD_WIDTH = 64
 MAX_POSITIONS = 65_536

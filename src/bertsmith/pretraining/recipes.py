@@ -11,21 +11,13 @@ from bertsmith.errors import InputError, check_choice, check_range
 from bertsmith.kernels.linear import matmul
 from bertsmith.nn.config import BertConfig, shaped
 from bertsmith.nn.memory import describe_shape
-from bertsmith.notes import counted
+from bertsmith.notes import counted, flag
 from bertsmith.pretraining.initialization import Dimensions
 from bertsmith.pretraining.word_vectors import SAMPLE_TOKENS
 from bertsmith.report.run_page import SettingRow
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.training.budget import Budget
-from bertsmith.training.settings import (
-    SHORTEST_PAIR,
-    Chosen,
-    RunSchedule,
-    RunSettings,
-    TrainingOptions,
-    flag,
-    two_digits,
-)
+from bertsmith.training.settings import SHORTEST_PAIR, Chosen, RunSchedule, RunSettings, TrainingOptions, two_digits
 
 # How many tokens a run will get through, and the shape that suits that many.
 # The tokens from which a preset beats the one before it in the same time. docs/recipes.md has their sources.

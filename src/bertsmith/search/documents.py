@@ -16,7 +16,6 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.skipped import note_skipped
 from bertsmith.errors import InputError
 from bertsmith.files.atomic import write_json
@@ -25,13 +24,14 @@ from bertsmith.files.lines import open_bytes, read_object
 from bertsmith.files.paths import Stamp, hash_files, hash_values
 from bertsmith.indexing import Ints
 from bertsmith.notes import Heartbeat
+from bertsmith.options import ReadOptions
 from bertsmith.search.sources import DocumentSource, Fields, Part
 
 
 # The columns of a document's row that are not searched. The cache holds none, so they are read from its file.
 def row_edges(part: Part, lines: Ints, options: ReadOptions) -> Ints:
     """The byte at which each row starts, given its line, and the file's end. Empty if rows cannot be sought."""
-    ends_lines_as_ascii = b"a\n".decode(options.encoding, "replace") == "a\n"
+    ends_lines_as_ascii = b"a\n".decode(options.codec, "replace") == "a\n"
     if not (part.path and part.fields_in and ends_lines_as_ascii):
         return np.empty(0, np.int64)
     # In Latin-1 a character is a byte, and lines end where the readers end them.
@@ -65,7 +65,7 @@ class FieldReader:
                 for row in rows:
                     start, end = self.edges[row : row + 2].tolist()
                     file.seek(start)
-                    text = file.read(end - start).decode(self.options.encoding, self.options.encoding_errors)
+                    text = file.read(end - start).decode(self.options.codec, self.options.encoding_errors)
                     yield part.fields_in(text.removeprefix("\ufeff"))
         else:
             yield from (self._all_rows[row] for row in rows)

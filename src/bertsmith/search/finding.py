@@ -5,12 +5,12 @@ from typing import Any
 from bertsmith.data.files import data_files
 from bertsmith.data.frames import files_or_rows, table_in_memory
 from bertsmith.data.opening import open_data_file
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.cells import as_text, header_key, names_positives
 from bertsmith.data.tables.roles import ColumnSchema, find_roles
 from bertsmith.data.tables.table import Table
 from bertsmith.errors import InputError
 from bertsmith.notes import quietly
+from bertsmith.options import ReadOptions
 
 # With fewer distinct second texts than this share, they may be the classes of the first.
 _DISTINCT_SHARE = 0.8
@@ -18,7 +18,7 @@ _DISTINCT_SHARE = 0.8
 
 def holds_queries_and_documents(data: Any, rows: Any, options: ReadOptions) -> bool:
     """Whether these are pairs or triples with no label, by their first rows. Neither may be an iterator."""
-    if options.label_column or options.labels or (data is None) == (rows is None):
+    if options.label_header or options.label_names or (data is None) == (rows is None):
         return False
     with quietly():
         try:

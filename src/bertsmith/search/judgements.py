@@ -12,7 +12,6 @@ import numpy as np
 
 from bertsmith.data.labels.examples import Example
 from bertsmith.data.opening import open_data_file
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.tables.cells import as_text, header_key
 from bertsmith.data.tables.table import Table
@@ -22,6 +21,7 @@ from bertsmith.files.lines import content_suffix, first_object, read_objects
 from bertsmith.files.paths import user_path, will_read
 from bertsmith.indexing import Ints
 from bertsmith.notes import counted, note, warn
+from bertsmith.options import ReadOptions
 from bertsmith.search.documents import Documents
 from bertsmith.search.sources import Document, DocumentSource, Part, within_limit
 
@@ -111,7 +111,7 @@ def _named(folder: Path, stem: str, suffix: str) -> Path | None:
 
 def _objects(path: Path, options: ReadOptions) -> Iterator[tuple[int, str, dict[str, Any]]]:
     remedy = "A BEIR file has one whole object a line."
-    for number, fields in read_objects(path, options.encoding, options.encoding_errors, remedy):
+    for number, fields in read_objects(path, options.codec, options.encoding_errors, remedy):
         where = f"{path}, line {number}"
         for key in (ID, "text"):
             if key not in fields or isinstance(fields[key], list | dict):
@@ -125,7 +125,7 @@ def _with_text_id(fields: dict[str, Any]) -> dict[str, Any]:
 
 def read_qrels(path: Path, options: ReadOptions) -> dict[str, dict[str, int]]:
     """For each query's id, the grade of each judged document's id. A grade above 0 is relevant."""
-    table = open_data_file(path, replace(options, format="tsv", header=False, text_columns=()))
+    table = open_data_file(path, replace(options, format="tsv", header=False, text_column=None))
     assert isinstance(table, Table)
     skipped: Counter[str] = Counter()
     grades: dict[str, dict[str, int]] = {}
@@ -235,7 +235,7 @@ class Judgements:
 
 
 def read_judgements(beir: BeirFolder, file: Path, options: ReadOptions) -> Judgements:
-    if options.text_columns or options.label_column or options.format:
+    if options.text_columns or options.label_header or options.format:
         raise InputError(
             f"{beir.folder} is a BEIR folder, which takes no --text-column, --label-column or --format."
         )

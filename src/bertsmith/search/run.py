@@ -15,7 +15,6 @@ import numpy as np
 from bertsmith.data.frames import is_frame
 from bertsmith.data.inputs import InputFile, read_inputs
 from bertsmith.data.opening import open_data_file
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.predictions import PredictionFile
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.sources import listed
@@ -27,6 +26,7 @@ from bertsmith.indexing import Ints
 from bertsmith.inference.engine import Engine
 from bertsmith.inference.loaded import LoadedModel
 from bertsmith.notes import counted, note, quietly, warn
+from bertsmith.options import ReadOptions
 from bertsmith.results import Hit, Rank, SearchResult
 from bertsmith.search.documents import Documents, StoredDocument
 from bertsmith.search.index import VectorIndex, reasons_of
@@ -238,7 +238,7 @@ class Queries:
         """The other reading options describe the documents, so a file of queries gets only the encoding."""
         if path is None:
             return Queries(typed, None)
-        options = ReadOptions(encoding=reading.encoding, encoding_errors=reading.encoding_errors)
+        options = ReadOptions(encoding=reading.codec, encoding_errors=reading.encoding_errors)
         files = list_files(path)
         data = open_data_file(path, options) if files == [path] else None
         if not isinstance(data, Table):

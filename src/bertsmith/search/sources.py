@@ -13,7 +13,6 @@ from bertsmith.data.files import data_files, some_of
 from bertsmith.data.formats.prose import Prose
 from bertsmith.data.frames import is_frame, table_in_memory
 from bertsmith.data.opening import open_data_file, open_files_as_one
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.cells import as_text, distinct_names, header_key
 from bertsmith.data.tables.columns import Columns, listing, running_text
 from bertsmith.data.tables.roles import find_roles
@@ -22,6 +21,7 @@ from bertsmith.errors import InputError
 from bertsmith.files.lines import MAX_TEXT, read_lines
 from bertsmith.files.paths import user_path
 from bertsmith.notes import note, warn
+from bertsmith.options import ReadOptions
 
 # Plain text has a blank line between documents if one comes this often. Otherwise each line is a document.
 _LINES_A_DOCUMENT = 50
@@ -189,7 +189,7 @@ def _table_part(table: Table, columns: Sequence[int], layout: str) -> Part:
 
 
 def _lines_of(prose: Prose) -> Iterator[tuple[int, str]]:
-    return read_lines(prose.path, prose.options.encoding, prose.options.encoding_errors)
+    return read_lines(prose.path, prose.options.codec, prose.options.encoding_errors)
 
 
 def _has_blank_lines_between_documents(prose: Prose) -> bool:

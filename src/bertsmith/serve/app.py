@@ -15,9 +15,10 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from bertsmith import __version__
+from bertsmith.api import load
 from bertsmith.errors import InputError, check_range, require_extra
 from bertsmith.files.lines import TOO_DEEP
-from bertsmith.model import Model, load
+from bertsmith.model import Model
 from bertsmith.notes import note, warn
 from bertsmith.serve import limits
 from bertsmith.serve.gate import Gate, error_response

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.checkpoint.sbert import Prompts
 from bertsmith.errors import InputError
+from bertsmith.options import PromptOptions
 from bertsmith.text.readability import CountingTokenizer
 from bertsmith.text.template import trim_sides
 
@@ -20,6 +21,11 @@ class TextOptions:
     keep_end: bool | None = None  # of a text that is cut. By default, as the model's tokenizer says
     query_only: bool = False  # the prompt is for a search's query, and not for its documents
     document_prompt: str | None = None
+
+    @staticmethod
+    def of(given: PromptOptions) -> "TextOptions":
+        document_prompt = getattr(given, "document_prompt", None)
+        return TextOptions(given.truncate, given.prompt, given.prompt_name, document_prompt=document_prompt)
 
     def __post_init__(self) -> None:
         prompts = {"--prompt": self.prompt, "--prompt-name": self.prompt_name}

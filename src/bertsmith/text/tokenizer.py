@@ -5,7 +5,7 @@ from typing import cast
 
 from bertsmith.errors import InputError, check_range
 from bertsmith.files.lines import MAX_TEXT
-from bertsmith.files.paths import AnyPath
+from bertsmith.options import AnyPath
 from bertsmith.results import Tokens
 from bertsmith.text.backend import plain_backend, template_of, without_surrogates
 from bertsmith.text.spans import Scripts, Spans, Spelling, regrouped

@@ -13,8 +13,9 @@ from bertsmith.errors import InputError
 from bertsmith.files.atomic import write_json, write_text
 from bertsmith.files.lines import MAX_TOKENS, check_bytes
 from bertsmith.files.model_files import ModelFiles, refuse_foreign_checkpoint
-from bertsmith.files.paths import VOCABULARY_FILES, AnyPath, user_path
+from bertsmith.files.paths import VOCABULARY_FILES, user_path
 from bertsmith.notes import counted, warn
+from bertsmith.options import AnyPath
 from bertsmith.text.backend import SPACES, standard_backend
 from bertsmith.text.pipeline import Pipeline
 from bertsmith.text.template import Template

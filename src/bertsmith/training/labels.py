@@ -10,10 +10,10 @@ from bertsmith.data.labelled import Dataset, read_dataset
 from bertsmith.data.labels.examples import Example, KnownLabels
 from bertsmith.data.labels.spans import OUTSIDE, Annotation, Entity, split_tag
 from bertsmith.data.labels.values import in_order, label_key
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.errors import InputError
 from bertsmith.notes import counted, note, warn
+from bertsmith.options import ReadOptions
 from bertsmith.task_table import LabelKind, label_kind
 from bertsmith.tasks.task import task_class
 from bertsmith.training.split import twin_key

@@ -17,10 +17,11 @@ from bertsmith.checkpoint.record import MODEL, VOCABULARY, Record
 from bertsmith.errors import InputError
 from bertsmith.files.atomic import write_text
 from bertsmith.files.model_files import ModelFiles
-from bertsmith.files.paths import AnyPath, user_path
+from bertsmith.files.paths import user_path
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.task_bert import TaskBert
-from bertsmith.notes import note, warn
+from bertsmith.notes import flag, note, warn
+from bertsmith.options import AnyPath
 from bertsmith.pretraining.objective import Pretraining
 from bertsmith.report import verdict
 from bertsmith.report.run_page import ReportContent, run_page
@@ -31,7 +32,7 @@ from bertsmith.training.checkpoint import Best
 from bertsmith.training.display import Curves, describe_metrics
 from bertsmith.training.loop import Trainer
 from bertsmith.training.objective import Finetuning
-from bertsmith.training.settings import RunSettings, flag
+from bertsmith.training.settings import RunSettings
 
 _HASHED = {
     "data": "the data",

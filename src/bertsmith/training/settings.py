@@ -12,6 +12,7 @@ import numpy as np
 
 from bertsmith.errors import InputError, check_range
 from bertsmith.nn.config import MAX_POSITIONS
+from bertsmith.notes import flag
 from bertsmith.report.run_page import SettingRow
 from bertsmith.training.budget import Budget
 from bertsmith.training.optimizer import Schedule
@@ -36,10 +37,6 @@ class Chosen(Generic[Value]):
 
     value: Value
     why: str
-
-
-def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 @dataclass(frozen=True, kw_only=True)

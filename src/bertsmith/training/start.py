@@ -17,8 +17,9 @@ from bertsmith.data.labelled import Dataset
 from bertsmith.data.labels.values import label_key
 from bertsmith.errors import InputError, check_range
 from bertsmith.files.model_files import ModelFiles
-from bertsmith.files.paths import AnyPath, hash_files
+from bertsmith.files.paths import hash_files
 from bertsmith.notes import note, quietly, warn
+from bertsmith.options import AnyPath
 from bertsmith.task_table import gives_embeddings
 from bertsmith.text.casing import lowercased_if_needed
 from bertsmith.training.labels import known_labels, listing

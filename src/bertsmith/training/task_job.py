@@ -13,13 +13,13 @@ from bertsmith.checkpoint.folder import TrainedBert, read_model
 from bertsmith.checkpoint.record import MODEL, Record, base_model
 from bertsmith.data.fingerprints import fingerprint, given_files
 from bertsmith.data.labels.examples import Example
-from bertsmith.data.options import ReadOptions
 from bertsmith.errors import InputError
 from bertsmith.files.paths import hash_values
 from bertsmith.finetuning.judging import CrossValidation, HeldOut
 from bertsmith.inference.engine import Engine
 from bertsmith.nn.memory import check_memory
 from bertsmith.notes import counted, note, quietly
+from bertsmith.options import ReadOptions
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.search.judgements import Judgements
 from bertsmith.tasks.lexical import Lexical

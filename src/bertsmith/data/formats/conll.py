@@ -9,7 +9,6 @@ from statistics import median
 
 from bertsmith.data.formats.word_rows import TAG_HEADERS, WORD_HEADERS, Block, Line, are_tags, sentence_table
 from bertsmith.data.labels.spans import OUTSIDE, is_tag
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.cells import SENTENCE_ENDS, header_key
 from bertsmith.data.tables.columns import share
 from bertsmith.data.tables.header import MAX_TITLE_ROWS
@@ -17,6 +16,7 @@ from bertsmith.data.tables.table import Objects, first_rows
 from bertsmith.errors import InputError
 from bertsmith.files.lines import content_suffix, read_lines
 from bertsmith.notes import warn
+from bertsmith.options import ReadOptions
 
 _SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob2", ".bioes", ".bmes")
 # Not `str.split`, to which a no-break or an ideographic space is no word.
@@ -124,7 +124,7 @@ def read_conll(path: Path, options: ReadOptions) -> Objects:
 
 
 def _lines(path: Path, options: ReadOptions) -> Iterator[tuple[int, str]]:
-    return read_lines(path, options.encoding, options.encoding_errors)
+    return read_lines(path, options.codec, options.encoding_errors)
 
 
 def _drop_comments(blocks: list[Block]) -> int:
@@ -199,7 +199,7 @@ def has_slash_tags(lines: list[str]) -> bool:
 def read_slash_tags(path: Path, options: ReadOptions) -> Objects:
     blocks: list[Block] = []
     remarks: Counter[str] = Counter()
-    for number, line in read_lines(path, options.encoding, options.encoding_errors):
+    for number, line in read_lines(path, options.codec, options.encoding_errors):
         tokens = line.split()
         if tokens and _LINE_ID.fullmatch(tokens[0]):
             remarks["ids at the start of a line, which are dropped"] += 1

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from bertsmith.data.labels.numbers import is_number
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.cells import as_text, header_key, is_known, is_usual
 from bertsmith.data.tables.header import title_rows
 from bertsmith.errors import InputError
 from bertsmith.files.lines import MAX_COLUMNS, MAX_ROW, long_row, read_lines, wide_table
+from bertsmith.options import ReadOptions
 
 SEPARATOR_NAMES = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "bar"}
 # Of the Toutiao headlines and the Chinese data sets made like them, which quote nothing.
@@ -99,7 +99,7 @@ def _quotes_are_csv(path: Path, options: ReadOptions) -> bool:
     """Most TSV writers leave quotes bare. Reading those as CSV would merge rows, so one bad field settles it."""
     open_row: list[str] = []
     quotes = size = tabs = 0
-    for _, line in read_lines(path, options.encoding, options.encoding_errors):
+    for _, line in read_lines(path, options.codec, options.encoding_errors):
         tabs = tabs or line.count("\t")
         if not open_row and '"' not in line:
             continue
@@ -129,7 +129,7 @@ def read_cells(path: Path, options: ReadOptions, dialect: Dialect) -> Iterator[t
     def lines() -> Iterator[str]:
         nonlocal first_line, last_line, size, may_be_guarded
         newline = "" if dialect.quoted else None
-        for last_line, line in read_lines(path, options.encoding, options.encoding_errors, newline):
+        for last_line, line in read_lines(path, options.codec, options.encoding_errors, newline):
             if last_line == 1 and _EXCEL_HINT.fullmatch(line):
                 first_line = 2
             elif (size := size + len(line)) > MAX_ROW:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bertsmith.data.options import ReadOptions
 from bertsmith.files.lines import read_lines
+from bertsmith.options import ReadOptions
 
 # fastText's own scripts leave a comma after the label.
 _LABEL = re.compile(r"(?<!\S)__label__([^\s,]+)(?: ?,)?\s*")
@@ -20,6 +20,6 @@ def is_fasttext(lines: list[str]) -> bool:
 
 
 def read_fasttext(path: Path, options: ReadOptions) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in read_lines(path, options.encoding, options.encoding_errors):
+    for number, line in read_lines(path, options.codec, options.encoding_errors):
         if line.strip():
             yield number, {"text": _LABEL.sub("", line).strip(), "label": _LABEL.findall(line)}

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith.data.labels.spans import Span, quotes
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.columns import share, spread
 from bertsmith.data.tables.table import Objects
 from bertsmith.errors import InputError
 from bertsmith.files.lines import MAX_ROW, long_row, read_lines
+from bertsmith.options import ReadOptions
 
 # As https://brat.nlplab.org/standoff.html has it: `T1<TAB>Organization 0 4;10 14<TAB>Sony Corp`.
 _TEXT_BOUND = re.compile(r"T\S*\t(?P<label>\S+) (?P<offsets>\d+ \d+(?:;\d+ \d+)*)\t(?P<quote>.*)")
@@ -26,7 +26,7 @@ _PROBED_FILES = 25
 def _whole_text(path: Path, options: ReadOptions, newline: str | None = None) -> str:
     lines = []
     size = 0
-    for _, line in read_lines(path, options.encoding, options.encoding_errors, newline):
+    for _, line in read_lines(path, options.codec, options.encoding_errors, newline):
         size += len(line)
         if size > MAX_ROW:
             raise long_row(str(path))
@@ -73,7 +73,7 @@ def read_brat(files: list[Path], options: ReadOptions, skipped: Counter[str]) ->
 def _read_spans(path: Path, options: ReadOptions, skipped: Counter[str]) -> list[tuple[Span, list[list[int]]]]:
     """Each entity from its first character to its last, and the offsets of its pieces."""
     spans = []
-    for number, line in read_lines(path, options.encoding, options.encoding_errors):
+    for number, line in read_lines(path, options.codec, options.encoding_errors):
         found = _TEXT_BOUND.fullmatch(line.rstrip("\n"))
         if found:
             pieces = [list(map(int, piece.split())) for piece in found["offsets"].split(";")]

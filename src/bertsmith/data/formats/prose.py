@@ -8,9 +8,9 @@ from itertools import chain, pairwise
 from pathlib import Path
 
 from bertsmith.data.formats.delimited import SEPARATOR_NAMES, likely_separator
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.table import first_rows
 from bertsmith.files.lines import content_suffix, last_break, read_fragments
+from bertsmith.options import ReadOptions
 
 # Text that is wrapped at a fixed width, as books and mail are, where a line's end is no sentence's end.
 JOINED = "Wrapped lines were joined (--format text keeps a file's lines apart)."
@@ -144,7 +144,7 @@ class Prose:
     def _lines(self) -> Iterator[str]:
         """A very long line comes in fragments, of which a blank one is no blank line."""
         previous = 0
-        for number, text in read_fragments(self.path, self.options.encoding, self.options.encoding_errors):
+        for number, text in read_fragments(self.path, self.options.codec, self.options.encoding_errors):
             if text.strip() or number != previous:
                 yield text
             previous = number

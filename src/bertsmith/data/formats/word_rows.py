@@ -8,12 +8,12 @@ from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from bertsmith.data.labels.spans import OUTSIDE, SplitText, entities_of, is_tag, split_tag
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.cells import SENTENCE_ENDS, as_text, header_key
 from bertsmith.data.tables.columns import share
 from bertsmith.data.tables.table import Objects, Table
 from bertsmith.errors import InputError
 from bertsmith.notes import warn
+from bertsmith.options import ReadOptions
 
 WORD_HEADERS = ("word", "words", "token", "tokens", "form")
 TAG_HEADERS = ("ner_tags", "ner_tag", "ner", "tag", "tags", "label", "labels", "upos")
@@ -86,7 +86,7 @@ def sentence_table(
     numbering = _sentence_fields(fields, keys) if len(blocks) == 1 or any(keys) else []
     word, tag = _find_fields(name, fields, keys, numbering, options)
     word = _given_field(name, names, "".join(options.text_columns[:1]), word)
-    tag = _given_field(name, names, options.label_column, tag)
+    tag = _given_field(name, names, options.label_header, tag)
     if tag == width - 1 > 0:
         tag = -1  # a word with a space in it makes its line longer, and the last field is still the last
     needed = word + 1 if tag is None else max(word + 1, tag + 1, 2)
@@ -152,7 +152,7 @@ def _find_fields(
     word = next((keys.index(key) for key in WORD_HEADERS if key in keys), word)
 
     named = [keys.index(key) for key in TAG_HEADERS if key in keys]
-    if named or options.label_column:
+    if named or options.label_header:
         return word, next(iter(named), None)
     if not tagged:
         others = [

@@ -120,7 +120,7 @@ def _check_labels(reader: Reader, rows: Sequence[Row]) -> None:
     if OUTSIDE in cells and any(cell.startswith("B-") for cell in cells):
         warn("The labels look like tags, and are read as classes. For entities, give a word a row.")
 
-    is_deliberate = reader.known_labels or (reader.schema.task and reader.options.label_column)
+    is_deliberate = reader.known_labels or (reader.schema.task and reader.options.label_header)
     if is_deliberate or len(cells) < _ENOUGH or len(set(cells)) <= len(cells) / 2:
         return
     are_sentences = share(cell.endswith(SENTENCE_ENDS) for cell in cells) > 0.5

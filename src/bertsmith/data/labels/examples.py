@@ -11,12 +11,12 @@ from bertsmith.data.formats.squad import parse_answers
 from bertsmith.data.formats.word_rows import is_by_character
 from bertsmith.data.labels import numbers, spans, values
 from bertsmith.data.labels.spans import BIO, bare_role, is_tag, scheme_of
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.cells import WORDS_HEADERS, as_text, header_key, structured
 from bertsmith.data.tables.roles import ColumnSchema, Roles
 from bertsmith.data.tables.table import Row, Table
 from bertsmith.errors import InputError
 from bertsmith.notes import counted, note, shortened, warn
+from bertsmith.options import ReadOptions
 from bertsmith.task_table import TASKS, LabelKind, gives_embeddings, label_kind
 
 _ATIS_SENTENCE = re.compile(r"BOS (.*) EOS")
@@ -137,10 +137,10 @@ class Reader:
 
     def _name_given_numbers(self, labels: Iterable[str]) -> None:
         """By --labels, or as the training file's numbers were named. A label that is such a name is no number."""
-        names = self.options.labels or self.schema.label_names
+        names = self.options.label_names or self.schema.label_names
         numbered = [label for label in labels if values.label_key(label).isdecimal()]
-        if names and numbered and (self.options.labels or not set(numbered) <= set(names)):
-            self._name_numbers(numbered, names, "--labels" if self.options.labels else "the training data")
+        if names and numbered and (self.options.label_names or not set(numbered) <= set(names)):
+            self._name_numbers(numbered, names, "--labels" if self.options.label_names else "the training data")
 
     def _named(self, label: str) -> str:
         if not self._name_of:
@@ -269,7 +269,7 @@ class _Entities(Reader):
 
     def _name_tags(self, numbered: set[str]) -> None:
         sources: dict[str, Callable[[], Sequence[str]]] = {
-            "--labels": lambda: self.options.labels,
+            "--labels": lambda: self.options.label_names,
             "the file itself": self._names_in_the_file,
             "the training data": lambda: self.schema.label_names,
             "the model (if the file numbers them otherwise, pass --labels)": self._model_tags,

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from bertsmith.data.labels.task_finder import task_by_labels, task_by_shape
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables import cells as headers
 from bertsmith.data.tables.columns import Column, Columns, listing, running_text
 from bertsmith.data.tables.table import Row, Table
 from bertsmith.errors import InputError
-from bertsmith.keywords import either
-from bertsmith.notes import warn
+from bertsmith.notes import either, warn
+from bertsmith.options import ReadOptions
 from bertsmith.task_table import TASKS, LabelKind, gives_embeddings, label_kind
 
 _TEXT_HEADERS: dict[LabelKind | None, Sequence[Sequence[str]]] = {
@@ -105,7 +104,7 @@ def find_roles(
     if labelled and not negatives:
         labels = (label,) if label else _label_columns(columns, task, texts)
     if labelled and task is None:
-        task = task_by_labels(columns, labels[0], bool(options.labels)) if labels else "similarity"
+        task = task_by_labels(columns, labels[0], bool(options.label_names)) if labels else "similarity"
     return Roles(task, _indices(texts), _indices(labels), _indices(negatives))
 
 
@@ -116,7 +115,7 @@ def _indices(columns: Sequence[Column]) -> tuple[int, ...]:
 def _given(columns: Columns, options: ReadOptions) -> tuple[Found, Column | None]:
     names = options.text_columns or (("1", "2") if options.format == "pairs" else ())
     texts = tuple(map(columns.find, names))
-    label = None if options.label_column is None else columns.find(options.label_column, "--label-column")
+    label = None if options.label_header is None else columns.find(options.label_header, "--label-column")
     if label in texts:
         raise InputError("--label-column is one of the --text-column. Give each column one role.")
     return texts, label

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from bertsmith.data.formats.delimited import SEPARATOR_NAMES, TOUTIAO_SEPARATOR
 from bertsmith.data.labels.numbers import is_score, parse_number
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.cells import as_text, header_key
 from bertsmith.data.tables.header import Heading, confirmed, find_heading
 from bertsmith.errors import InputError
 from bertsmith.files.lines import MAX_COLUMNS, wide_table
+from bertsmith.options import ReadOptions
 
 # Rows of totals at the foot of a table. `Average` can be a review too, so their numbers must add up.
 # A sum and a mean, and a line or two on the source.

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from bertsmith.data.options import ReadOptions
 from bertsmith.data.tables.roles import find_roles
 from bertsmith.data.tables.table import Table
+from bertsmith.options import ReadOptions
 
 
 @dataclass(frozen=True)

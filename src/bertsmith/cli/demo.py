@@ -1,10 +1,6 @@
-"""A first BERT, from text that comes with Python itself."""
+"""The corpus of `demo`: Python's language reference, which comes with Python."""
 
 from pydoc_data.topics import topics
-
-from bertsmith.files.paths import AnyPath
-from bertsmith.model import Model
-from bertsmith.pretraining.run import pretrain
 
 QUESTIONS = (
     "If the key is not found, an exception is [MASK].",
@@ -14,7 +10,7 @@ QUESTIONS = (
 )
 
 
-def train_demo(output: AnyPath, time: str, overwrite: bool, device: str | None, precision: str) -> Model:
+def demo_documents() -> list[str]:
     # Topics repeat each other, and a repeat in the held-out part would flatter the model.
     seen: set[str] = set()
     documents = []
@@ -24,13 +20,4 @@ def train_demo(output: AnyPath, time: str, overwrite: bool, device: str | None, 
         seen.update(prose)
         if prose:
             documents.append("\n".join(prose))
-    return pretrain(
-        texts=documents,
-        output=output,
-        preset="tiny",
-        max_length=64,
-        time=time,
-        overwrite=overwrite,
-        device=device,
-        precision=precision,
-    )
+    return documents
