@@ -94,7 +94,7 @@ def quietly() -> Iterator[None]:
 
 def counted(number: int, noun: str) -> str:
     """`1 row`, `2,000 rows`."""
-    plural = f"{noun[:-1]}ies" if noun.endswith("query") else f"{noun}s"
+    plural = f"{noun[:-1]}ies" if noun.endswith("ry") else f"{noun}s"
     return f"{number:,} {noun if number == 1 else plural}"
 
 

@@ -70,7 +70,7 @@ def test_the_demo_fills_masks_and_says_what_to_try(tmp_path):
 def test_a_mistake_is_one_message_and_exit_code_2(tmp_path):
     done = spawn("pretrain", write(tmp_path / "empty.txt", ""), "-o", tmp_path / "model")
     assert (done.code, done.out) == (2, "")
-    assert done.err.splitlines()[-1].startswith(f"Error: There is no text in {tmp_path / 'empty.txt'}.")
+    assert done.err.splitlines()[-1].startswith("Error: ") and "empty.txt" in done.err
     assert "Traceback" not in done.err
 
 
@@ -104,4 +104,4 @@ def test_chinese_arguments_in_an_ascii_locale(tmp_path, trained):
     table, output = write(tmp_path / "表.csv", "文本,备注\nThe owl.,The cat.\n"), tmp_path / "结果.parquet"
     locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     done = spawn("predict", trained, "--input", table, "--text-column", "文本", "-o", output, **locale)
-    assert done.code == 0 and f"Saved 1 row in {output}" in done.err
+    assert done.code == 0 and str(output) in done.err

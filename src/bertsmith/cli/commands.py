@@ -3,22 +3,34 @@
 import os
 import shlex
 import sys
-from contextlib import nullcontext
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Option, Typer
 
 import bertsmith
 from bertsmith.cli.demo import QUESTIONS, demo_documents
-from bertsmith.cli.printing import even_if_unread, plain, print_info, print_json, print_prediction, print_tokens
-from bertsmith.cli.reports import print_comparison, print_report
+from bertsmith.cli.printing import (
+    even_if_unread,
+    print_cache,
+    print_dry_run,
+    print_hits,
+    print_info,
+    print_json,
+    print_json_beside,
+    print_prediction,
+    print_suspects,
+    print_tokens,
+)
+from bertsmith.cli.reports import print_report, print_run
+from bertsmith.cli.signatures import with_flags
 from bertsmith.data.file_names import names_a_data_file
 from bertsmith.errors import InputError
 from bertsmith.files.paths import list_files
-from bertsmith.notes import counted, note, shortened, warn
+from bertsmith.notes import counted, note, warn
 from bertsmith.options import (
     AuditOptions,
     ConvertOptions,
@@ -35,10 +47,7 @@ from bertsmith.options import (
     VocabOptions,
 )
 from bertsmith.report.wording import scored_rows
-from bertsmith.results import DryRun, SearchResult
-
-if TYPE_CHECKING:
-    from bertsmith.files.cache import Stored
+from bertsmith.results import SearchResult
 
 # The arguments that only the command line has. All others are declared in `bertsmith.options`.
 Texts = Annotated[list[str] | None, Argument(metavar="[TEXT]...", help="Each is one input.")]
@@ -48,14 +57,20 @@ OutputFolder = Annotated[str, Option("-o", "--output", metavar="DIR", help="The 
 OutputTable = Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Write the results as a table.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
-_SHOWN = 20
-_SHOWN_FIELDS = 8
-_LOST = (
-    "What was known of the training rows of {} is lost, and cannot be built again. The models still work, but "
-    "`evaluate` can no longer leave those rows out, or compare with the lexical baseline."
+app = Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # it would take [MASK] for a style
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 
 
+def command(function: Callable[..., None]) -> None:
+    app.command()(with_flags(function))
+
+
+@command
 def demo(
     device_options: DeviceOptions,
     output: OutputFolder = "bertsmith-demo",
@@ -76,7 +91,7 @@ def demo(
         overwrite=overwrite,
         **vars(device_options),
     )
-    _print_run(output, model.run, json)
+    print_run(output, model.run, json)
     if json:
         return
     print("\nIt has read only Python's language reference. Here are its guesses:\n")
@@ -90,6 +105,7 @@ def demo(
     )
 
 
+@command
 def vocab(options: VocabOptions, json: Json = False) -> None:
     """Learn a vocabulary from text.
 
@@ -106,6 +122,7 @@ def vocab(options: VocabOptions, json: Json = False) -> None:
         print(f"Saved a vocabulary of {len(tokenizer):,} tokens in {options.output}.")
 
 
+@command
 def tokenize(
     source: Annotated[str, Argument(metavar="MODEL|VOCAB", help="A model, or a vocabulary's folder or file.")],
     texts: Texts = None,
@@ -136,6 +153,7 @@ def tokenize(
         warn(f"Cut {counted(cut, 'token')} to fit --max-length {max_length}.")
 
 
+@command
 def pretrain(options: PretrainOptions, json: Json = False) -> None:
     """Pre-train a BERT on raw text, by default for 10 minutes or 40 epochs. The same command resumes it.
 
@@ -143,33 +161,38 @@ def pretrain(options: PretrainOptions, json: Json = False) -> None:
     """
     result: Any = bertsmith.pretrain(**vars(options))
     if not options.prepare_only:
-        _print_run(options.output, result.run, json)
+        print_run(options.output, result.run, json)
     elif json:
         print_json(result)
     else:
         print(f"The cache holds {counted(result['tokens'], 'token')}. To train, leave out --prepare-only.")
 
 
+@command
 def finetune(options: FinetuneOptions, json: Json = False) -> None:
     """Fine-tune a BERT on labelled data. The same command resumes it.
 
     Example: bertsmith finetune reviews.xlsx -o my-classifier --model google-bert/bert-base-chinese
     """
     result: Any = bertsmith.finetune(**vars(options))
-    if options.dry_run:
-        _print_dry_run(result, json)
+    if not options.dry_run:
+        print_run(options.output, result.run, json)
+    elif json:
+        print_json(result)
     else:
-        _print_run(options.output, result.run, json)
+        print_dry_run(result)
 
 
+@command
 def distill(options: DistillOptions, json: Json = False) -> None:
     """Train a shallower, faster copy of a fine-tuned model. The same command resumes it.
 
     Example: bertsmith distill my-classifier reviews.txt -o my-student --valid dev.csv
     """
-    _print_run(options.output, bertsmith.distill(**vars(options)).run, json)
+    print_run(options.output, bertsmith.distill(**vars(options)).run, json)
 
 
+@command
 def evaluate(load_options: LoadOptions, options: EvaluateOptions, json: Json = False) -> None:
     """Score a model on its task, beside the baselines.
 
@@ -182,28 +205,22 @@ def evaluate(load_options: LoadOptions, options: EvaluateOptions, json: Json = F
         print_report(result, f"{load_options.model} on {scored_rows(result)}:")
 
 
+@command
 def audit(options: AuditOptions, json: Json = False) -> None:
     """List the rows that are most likely mislabelled, worst first.
 
     Example: bertsmith audit tickets.csv --model sentence-transformers/all-MiniLM-L6-v2 -o suspects.xlsx
     """
-    from bertsmith.finetuning.audit import label_in_words
-
     suspects = bertsmith.audit(**vars(options))
     with even_if_unread(sys.stdout):
         if json:
             for suspect in suspects:
                 print_json(suspect)
         elif not options.output:
-            for suspect in suspects[:_SHOWN]:
-                text = " | ".join(filter(None, [suspect["text"], suspect.get("pair")]))
-                print(plain(f"{suspect['score']:.3f}  {suspect['where']}: {shortened(text, 200)}"))
-                label = label_in_words(suspect["label"]) or "nothing"
-                print(plain(f"       Labelled: {label}. {suspect['reason']}"))
-            if len(suspects) > _SHOWN:
-                print(f"These are the first {_SHOWN} of {len(suspects):,}. -o suspects.xlsx writes them all.")
+            print_suspects(suspects)
 
 
+@command
 def predict(
     load_options: LoadOptions,
     texts: Texts = None,
@@ -233,7 +250,7 @@ def predict(
 
     def show(given: dict[str, Any], result: dict[str, Any]) -> None:
         if json:
-            _print_beside(output, result)
+            print_json_beside(output, result)
         elif not output:
             print_prediction(given, result, all_scores=options.top_k is not None)
 
@@ -243,6 +260,7 @@ def predict(
     )
 
 
+@command
 def embed(
     load_options: LoadOptions,
     texts: Texts = None,
@@ -269,13 +287,14 @@ def embed(
     for vector in saved_as_they_pass(vectors, embedding_width(model), output) if output else vectors:
         rows += 1
         if json:
-            _print_beside(output, {"embedding": vector.tolist()})
+            print_json_beside(output, {"embedding": vector.tolist()})
         elif not output:
             print(" ".join(f"{value:.6g}" for value in vector))
     if output:
         note(f"Saved {counted(rows, 'vector')} in {output}.")
 
 
+@command
 def search(
     load_options: LoadOptions,
     source: Annotated[
@@ -311,14 +330,15 @@ def search(
 
     def show(query: str, result: SearchResult) -> None:
         if json:
-            _print_beside(output, result)
+            print_json_beside(output, result)
         elif not output:
-            _print_hits(query, result)
+            print_hits(query, result)
 
     find = partial(searcher.search, top_k=options.top_k, reranking=reranking)
     answer_queries(asked, find, searcher.documents.field_names, saved, show)
 
 
+@command
 def info(
     model: Annotated[str, Argument(metavar="MODEL|PRESET", help="A model, or a preset of pretrain, such as base.")],
     json: Json = False,
@@ -340,6 +360,7 @@ def info(
         print_info(model, described)
 
 
+@command
 def explain(
     load_options: LoadOptions,
     text: Annotated[
@@ -358,6 +379,7 @@ def explain(
     print(f"Saved the page in {output}. Open it in a browser.")
 
 
+@command
 def convert(options: ConvertOptions, json: Json = False) -> None:
     """Convert a checkpoint of Google's TensorFlow code, or of BERT-pytorch, to a model folder.
 
@@ -375,6 +397,7 @@ def convert(options: ConvertOptions, json: Json = False) -> None:
     )
 
 
+@command
 def export(
     model: Annotated[str, Argument(metavar="MODEL", help="A model folder, or a name on the Hugging Face hub.")],
     output: OutputFolder,
@@ -394,6 +417,7 @@ def export(
         )
 
 
+@command
 def serve(
     load_options: LoadOptions,
     options: PromptOptions,
@@ -415,6 +439,7 @@ def serve(
     serve(model, host, port, api_key, load_options.device, load_options.precision, TextOptions.of(options))
 
 
+@command
 def cache(
     clear: Annotated[bool, Option("--clear", help="Delete every entry that no command is using.")] = False,
     json: Json = False,
@@ -425,24 +450,20 @@ def cache(
     """
     from bertsmith.files.cache import cache_folder, cache_limit, clear_cache, stored_entries, tidy
 
+    def totals(entries: list[Any]) -> dict[str, int]:
+        return {"entries": len(entries), "bytes": sum(entry.size for entry in entries)}
+
     removed = clear_cache() if clear else []
     tidy()
     entries = stored_entries()
     names = sorted({entry.kind for entry in entries})
-    kinds = {kind: _totals([entry for entry in entries if entry.kind == kind]) for kind in names}
-    # The entries of one model share their key, which ends their names.
-    lost = len({entry.folder.name.rpartition("-")[2] for entry in removed if not entry.rebuildable})
-    if json:
-        summary = {"folder": str(cache_folder()), "limit": cache_limit(), **_totals(entries), "kinds": kinds}
-        print_json(summary | {"removed": _totals(removed) | {"lost": lost}} if clear else summary)
-        return
+    kinds = {kind: totals([entry for entry in entries if entry.kind == kind]) for kind in names}
+    summary = {"folder": str(cache_folder()), "limit": cache_limit(), **totals(entries), "kinds": kinds}
     if clear:
-        print(f"Removed {_in_words(_totals(removed))}.{' The rest is in use.' if entries else ''}")
-    if lost:
-        print(_LOST.format(counted(lost, "model")))
-    print(f"{cache_folder()} holds {_in_words(_totals(entries))}. Its limit is {cache_limit() / 1e9:g} GB.")
-    for kind, totals in kinds.items():
-        print(f"  {kind:<11} {_in_words(totals)}")
+        # The entries of one model share their key, which ends their names.
+        lost = {entry.folder.name.rpartition("-")[2] for entry in removed if not entry.rebuildable}
+        summary["removed"] = totals(removed) | {"lost": len(lost)}
+    (print_json if json else print_cache)(summary)
 
 
 def _typed_inputs(
@@ -468,75 +489,3 @@ def _inputs(texts: list[str] | None, pair: str | None, file: Path | None, option
 
     typed = _typed_inputs(texts, file, pair)
     return read_inputs(file, options.reading) if file else typed
-
-
-def _print_beside(output: Path | None, result: object) -> None:
-    """With a file to write, the work goes on after a reader such as `head` has left."""
-    with even_if_unread(sys.stdout) if output else nullcontext():
-        print_json(result)
-
-
-def _print_dry_run(found: DryRun, json: bool) -> None:
-    from bertsmith.data.preview import in_words
-
-    if json:
-        print_json(found)
-        return
-    print(f"Task {found['task']}, on {counted(found['rows'], 'row')}.")
-    if found["labels"]:
-        print(f"{counted(len(found['labels']), 'label')}: {shortened(', '.join(map(plain, found['labels'])), 600)}")
-    for example in found["examples"]:
-        print(f"  {plain(in_words(example))}")
-    print("Nothing was trained. To train, leave out --dry-run.")
-
-
-def _print_run(output: object, run: Any, json: bool) -> None:
-    from bertsmith.runtime.ranks import launched_rank
-
-    if launched_rank():
-        return
-    with even_if_unread(sys.stdout):
-        if json:
-            print_json(run)
-        else:
-            _print_summary(output, run)
-
-
-def _print_summary(output: object, run: Any) -> None:
-    from bertsmith.training.budget import clock
-
-    lines = [
-        f"{output}: {counted(run['steps'], 'step')}, {run['tokens']:,} tokens and {run['epochs']:.2f} epochs in "
-        f"{clock(run['train_seconds'])}, at {run['tokens'] / run['train_seconds']:,.0f} tokens/s"
-    ]
-    if "folds" in run:
-        lines.append(f"By cross-validation in {run['folds']} folds, on {counted(run['rows'], 'row')}:")
-    elif "best_epoch" in run and run["metrics"]:
-        untrained = "the starting model" if run.get("kept_start") else "the linear probe"
-        kept = f"epoch {run['best_epoch']:.3g}" if run["best_epoch"] else untrained
-        lines.append(f"Kept {kept}. On {scored_rows(run, 'validation ')}:")
-    (print_comparison if "teacher" in run else print_report)(run, "\n".join(lines))
-
-
-def _print_hits(query: str, result: SearchResult) -> None:
-    print(shortened(plain(query), 200))
-    if "reason" in result:
-        print(f"  No hits. {result['reason']}")
-    for rank, hit in enumerate(result["hits"]):
-        opening = "..." if hit["start"] else ""
-        # What matched may be anywhere in a passage, so the best one is shown whole.
-        passage = shortened(plain(hit["text"]), 300 if rank else 5000)
-        print(f"  {hit['score']:.3f}  row {hit['row']}  {opening}{passage}")
-        for name, value in list(hit["fields"].items())[:_SHOWN_FIELDS]:
-            if value not in (None, "", {}, []):
-                print(f"         {shortened(plain(f'{name}: {value}'), 300)}")
-
-
-def _totals(entries: list["Stored"]) -> dict[str, int]:
-    return {"entries": len(entries), "bytes": sum(entry.size for entry in entries)}
-
-
-def _in_words(totals: dict[str, int]) -> str:
-    return (
-        f"{totals['bytes'] / 1e6:,.1f} MB in {totals['entries']:,} entr{'y' if totals['entries'] == 1 else 'ies'}"
-    )

@@ -1,4 +1,4 @@
-"""The `bertsmith` command: its table of commands, and how the process starts and ends."""
+"""The `bertsmith` command: how the process starts and ends."""
 
 import ctypes
 import io
@@ -13,76 +13,49 @@ import typer
 
 from bertsmith import __version__
 from bertsmith.cli.bert_pytorch import UNPARSED, bert, bert_vocab
-from bertsmith.cli.commands import (
-    audit,
-    cache,
-    convert,
-    demo,
-    distill,
-    embed,
-    evaluate,
-    explain,
-    export,
-    finetune,
-    info,
-    predict,
-    pretrain,
-    search,
-    serve,
-    tokenize,
-    vocab,
-)
-from bertsmith.cli.printing import StderrHandler, even_if_unread, flush_streams
-from bertsmith.cli.signatures import with_flags
+from bertsmith.cli.commands import app
+from bertsmith.cli.printing import even_if_unread
 from bertsmith.errors import InputError
 from bertsmith.files.paths import one_command
 from bertsmith.keywords import speaking_of_flags
 from bertsmith.notes import logger
 from bertsmith.training.stopping import exit_signals
 
-# Making glibc keep the memory that a training step frees. Only a process of our own may be set this way.
 # From malloc.h.
 _TRIM_THRESHOLD = -1
 _MMAP_MAX = -4
 
 
+for translated in (bert_vocab, bert):
+    app.command(context_settings=UNPARSED)(translated)
+
+
+class StderrHandler(logging.Handler):
+    """Looks `sys.stderr` up each time, because the progress bar swaps it to keep messages above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            print(self.format(record), file=sys.stderr, flush=True)
+        except OSError:
+            return  # a message that cannot be shown must not cost the work
+
+
+def flush_streams() -> None:
+    """Python's own flush at exit would turn a missing reader into exit status 120."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with even_if_unread(stream):
+            stream.flush()
+
+
 def keep_freed_memory() -> None:
-    """By default each large tensor goes back to the system, and the next step faults its pages in again."""
+    """By default glibc frees each large tensor to the system, and the next step faults its pages in again.
+
+    This changes the whole process, so the library never calls it.
+    """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_TRIM_THRESHOLD, 2**31 - 1)
         mallopt(_MMAP_MAX, 0)
-
-
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # it would take [MASK] for a style
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
-)
-for command in (
-    demo,
-    vocab,
-    tokenize,
-    pretrain,
-    finetune,
-    evaluate,
-    audit,
-    predict,
-    embed,
-    search,
-    info,
-    explain,
-    distill,
-    convert,
-    export,
-    serve,
-    cache,
-):
-    app.command()(with_flags(command))
-for translated in (bert_vocab, bert):
-    app.command(context_settings=UNPARSED)(translated)
 
 
 def _print_version(asked: bool) -> None:

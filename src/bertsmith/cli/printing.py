@@ -1,20 +1,20 @@
 """Results, as JSON or for people."""
 
 import errno
-import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from heapq import nsmallest
+from pathlib import Path
 from typing import Any, TextIO
 
 from rich.cells import cell_len
 
 from bertsmith.files.lines import json_line
-from bertsmith.notes import counted
+from bertsmith.notes import counted, shortened
+from bertsmith.results import DryRun, SearchResult, SuspectRow
 
-# The standard streams, which may lose their reader while a command still has work to save.
 # A closed pipe, a closed terminal, and a closed pipe on Windows.
 _READER_HAS_GONE = (errno.EPIPE, errno.EIO, errno.EINVAL)
 
@@ -31,28 +31,19 @@ def even_if_unread(stream: TextIO) -> Iterator[None]:
             os.dup2(nowhere.fileno(), stream.fileno())
 
 
-def flush_streams() -> None:
-    """Python's own flush at exit would turn a missing reader into exit status 120."""
-    for stream in filter(None, (sys.stdout, sys.stderr)):
-        with even_if_unread(stream):
-            stream.flush()
-
-
-class StderrHandler(logging.Handler):
-    """Looks `sys.stderr` up each time, because the progress bar swaps it to keep messages above itself."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            print(self.format(record), file=sys.stderr, flush=True)
-        except OSError:
-            return  # a message that cannot be shown must not cost the work
-
-
 _NONE = "(none of these)"
+_SHOWN_FIELDS = 8
+_SHOWN_SUSPECTS = 20
 
 
 def print_json(value: Any) -> None:
     print(json_line(value))
+
+
+def print_json_beside(output: Path | None, value: Any) -> None:
+    """With a file to write, the work goes on after a reader such as `head` has left."""
+    with even_if_unread(sys.stdout) if output else nullcontext():
+        print_json(value)
 
 
 def plain(text: str) -> str:
@@ -171,3 +162,57 @@ def print_info(name: str, info: Mapping[str, Any]) -> None:
         print(f"  {label.replace('_', ' '):<20}{size:>14,}  {remark}".rstrip())
     if "kernels" in info:
         print(f"Kernels here: {info['kernels']}")
+
+
+def print_hits(query: str, result: SearchResult) -> None:
+    print(shortened(plain(query), 200))
+    if "reason" in result:
+        print(f"  No hits. {result['reason']}")
+    for rank, hit in enumerate(result["hits"]):
+        opening = "..." if hit["start"] else ""
+        # What matched may be anywhere in a passage, so the best one is shown whole.
+        passage = shortened(plain(hit["text"]), 300 if rank else 5000)
+        print(f"  {hit['score']:.3f}  row {hit['row']}  {opening}{passage}")
+        for name, value in list(hit["fields"].items())[:_SHOWN_FIELDS]:
+            if value not in (None, "", {}, []):
+                print(f"         {shortened(plain(f'{name}: {value}'), 300)}")
+
+
+def print_suspects(suspects: list[SuspectRow]) -> None:
+    from bertsmith.finetuning.audit import label_in_words
+
+    for suspect in suspects[:_SHOWN_SUSPECTS]:
+        text = " | ".join(filter(None, [suspect["text"], suspect.get("pair")]))
+        label = label_in_words(suspect["label"]) or "nothing"
+        print(plain(f"{suspect['score']:.3f}  {suspect['where']}: {shortened(text, 200)}"))
+        print(plain(f"       Labelled: {label}. {suspect['reason']}"))
+    if len(suspects) > _SHOWN_SUSPECTS:
+        print(f"These are the first {_SHOWN_SUSPECTS} of {len(suspects):,}. -o suspects.xlsx writes them all.")
+
+
+def print_dry_run(found: DryRun) -> None:
+    from bertsmith.data.preview import in_words
+
+    print(f"Task {found['task']}, on {counted(found['rows'], 'row')}.")
+    if found["labels"]:
+        print(f"{counted(len(found['labels']), 'label')}: {shortened(plain(', '.join(found['labels'])), 600)}")
+    for example in found["examples"]:
+        print(f"  {plain(in_words(example))}")
+    print("Nothing was trained. To train, leave out --dry-run.")
+
+
+def print_cache(summary: Mapping[str, Any]) -> None:
+    def size(totals: Mapping[str, int]) -> str:
+        return f"{totals['bytes'] / 1e6:,.1f} MB in {counted(totals['entries'], 'entry')}"
+
+    if removed := summary.get("removed"):
+        print(f"Removed {size(removed)}.{' The rest is in use.' if summary['entries'] else ''}")
+    if removed and removed["lost"]:
+        print(
+            f"What was known of the training rows of {counted(removed['lost'], 'model')} is lost, and cannot be "
+            "built again. The models still work, but `evaluate` can no longer leave those rows out, or compare "
+            "with the lexical baseline."
+        )
+    print(f"{summary['folder']} holds {size(summary)}. Its limit is {summary['limit'] / 1e9:g} GB.")
+    for kind, totals in summary["kinds"].items():
+        print(f"  {kind:<11} {size(totals)}")

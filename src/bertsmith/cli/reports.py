@@ -1,17 +1,51 @@
 """How a model did: its metrics beside the baseline, each label's metrics, and the confusion matrix."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
 
-from bertsmith.cli.printing import plain
+from bertsmith.cli.printing import even_if_unread, plain, print_json
 from bertsmith.notes import counted
-from bertsmith.report.wording import LINEAR_PROBE, lexical_meaning, lexical_name
+from bertsmith.report.wording import LINEAR_PROBE, lexical_meaning, lexical_name, scored_rows
 from bertsmith.tasks.metrics import commonest_labels, commonest_mistakes, confused_labels, metric
 
 _WIDEST_MATRIX = 16
 _WIDEST_LABEL = 32
+
+
+def print_run(output: object, run: Any, json: bool) -> None:
+    from bertsmith.runtime.ranks import launched_rank
+
+    if launched_rank():
+        return
+    with even_if_unread(sys.stdout):
+        if json:
+            print_json(run)
+        elif "teacher" in run:
+            _print_comparison(run, _run_heading(output, run))
+        else:
+            print_report(run, _run_heading(output, run))
+
+
+def _run_heading(output: object, run: Mapping[str, Any]) -> str:
+    from bertsmith.training.budget import clock
+
+    heading = (
+        f"{output}: {counted(run['steps'], 'step')}, {run['tokens']:,} tokens and {run['epochs']:.2f} epochs in "
+        f"{clock(run['train_seconds'])}, at {run['tokens'] / run['train_seconds']:,.0f} tokens/s"
+    )
+    if "folds" in run:
+        return f"{heading}\nBy cross-validation in {run['folds']} folds, on {counted(run['rows'], 'row')}:"
+    if "best_epoch" in run and run["metrics"]:
+        untrained = "the starting model" if run.get("kept_start") else "the linear probe"
+        kept = f"epoch {run['best_epoch']:.3g}" if run["best_epoch"] else untrained
+        return f"{heading}\nKept {kept}. On {scored_rows(run, 'validation ')}:"
+    return heading
 
 
 def print_report(report: Mapping[str, Any], heading: str) -> None:
@@ -26,17 +60,16 @@ def print_report(report: Mapping[str, Any], heading: str) -> None:
         _print_confusion(report["confusion"])
         print()
     if len(report.get("coverage", ())) > 1:
-        print("  With `predict --min-score`, the share of rows that get a label, and the accuracy on those:")
+        print("  With `predict --min-score`, the fraction of rows that get a label, and the accuracy on those:")
         rows = [[f"{row['min_score']:g}", row["coverage"], row["accuracy"]] for row in report["coverage"]]
         _print_table(["min score", "coverage", "accuracy"], rows)
         print()
-    if heading:
-        print(heading)
+    print(heading)
     if report["metrics"]:
         _print_metrics(report)
     if "candidates" in report:
         print(f"  Among {counted(report['candidates'], 'document')}.")
-    print_verdict(report)
+    _print_verdict(report)
 
 
 def _print_metrics(report: Mapping[str, Any]) -> None:
@@ -62,13 +95,13 @@ def _print_metrics(report: Mapping[str, Any]) -> None:
         print(f"  {LINEAR_PROBE}")
 
 
-def print_verdict(report: Mapping[str, Any]) -> None:
+def _print_verdict(report: Mapping[str, Any]) -> None:
     """A run that an earlier release finished has none."""
     if "verdict" in report:
         print(f"\n{plain(report['verdict'])}")
 
 
-def print_comparison(run: Mapping[str, Any], heading: str) -> None:
+def _print_comparison(run: Mapping[str, Any], heading: str) -> None:
     print(heading)
     teacher = _metrics_and_size(run["teacher"])
     student = _metrics_and_size(run["student"])
@@ -83,7 +116,7 @@ def print_comparison(run: Mapping[str, Any], heading: str) -> None:
     _print_table(header, rows)
     if run["metrics"] and run["scored_against"] == "teacher":
         print("  The teacher's own answers stand for the truth. Pass --valid to score both on labels.")
-    print_verdict(run)
+    _print_verdict(run)
 
 
 def _metrics_and_size(model: Mapping[str, Any]) -> dict[str, Any]:
@@ -114,8 +147,10 @@ def _cell_text(cell: Any) -> str:
 
 
 def _print_table(header: Sequence[Any], rows: Sequence[Sequence[Any]]) -> None:
-    table = [list(map(_cell_text, row)) for row in (header, *rows)]
-    first, *widths = (max(map(cell_len, column)) for column in zip(*table, strict=True))
-    for name, *cells in table:
-        padded = (" " * (width - cell_len(cell)) + cell for cell, width in zip(cells, widths, strict=True))
-        print(f"  {set_cell_size(name, min(first, 2 * _WIDEST_LABEL))}  {'  '.join(padded)}".rstrip())
+    names = Column(max_width=2 * _WIDEST_LABEL, no_wrap=True)
+    table = Table.grid(names, *(Column(justify="right") for _ in header[1:]), padding=(0, 0, 0, 2), pad_edge=True)
+    for row in (header, *rows):
+        table.add_row(*(Text(_cell_text(cell)) for cell in row))  # as `Text`, a label is never taken for markup
+    # A table is printed whole, however narrow the terminal, and by `print`, which reports a closed pipe.
+    for line in Console(width=10_000).render_lines(table, pad=False):
+        print("".join(segment.text for segment in line).rstrip())
