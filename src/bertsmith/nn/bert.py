@@ -27,6 +27,8 @@ from bertsmith.nn.layers import dense, layer_norm, low_precision, table
 from bertsmith.nn.layout import Layout, Planner
 from bertsmith.nn.positions import Rotation, relative_bias, rotations_for
 
+IS_NEXT, NOT_NEXT = 0, 1  # the classes of next sentence prediction, as in Google's release
+
 
 class Embeddings(nn.Module):
     """The first block's input: the sum of a token, a segment and a position embedding (the paper's Figure 2)."""
@@ -284,7 +286,7 @@ class PretrainingBert(nn.Module):
         return functional.linear(self.masked_word(x), weight, bias)
 
     def next_logits(self, first_tokens: Tensor) -> Tensor:
-        """Next sentence prediction: [B, H] to [B, 2]. As in Google's release, class 0 is IsNext."""
+        """Next sentence prediction: [B, H] to [B, 2]. The classes are `IS_NEXT` and `NOT_NEXT`."""
         assert self.next_sentence is not None
         return self.next_sentence(self.bert.pool(first_tokens))
 

@@ -7,7 +7,6 @@ import torch
 from bertsmith.errors import InputError
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.config import Architecture, BertConfig
-from bertsmith.pretraining.stream import MICRO_BATCH_TOKENS
 from bertsmith.runtime import native
 from bertsmith.runtime.hardware import Hardware
 
@@ -56,6 +55,7 @@ def describe_shape(config: BertConfig) -> dict[str, Any]:
 _BYTES_A_PARAMETER = 16
 # A masked token's logits and their gradient are each there twice, in fp32.
 _BYTES_A_LOGIT = 16
+_CPU_MICRO_BATCH_TOKENS = 4096
 _GPU_MICRO_BATCH_TOKENS = 65_536
 _USABLE_SHARE = 0.6
 # A larger batch would keep no GPU busier, and its answers would come later.
@@ -107,7 +107,7 @@ def check_memory(config: BertConfig, length: int, hardware: Hardware) -> None:
 
 def pretraining_micro_batch_tokens(config: BertConfig, mask_rate: float, length: int, hardware: Hardware) -> int:
     """It goes by the memory that there is and not by what is free, so that runs repeat."""
-    most = _GPU_MICRO_BATCH_TOKENS if hardware.device.type == "cuda" else MICRO_BATCH_TOKENS
+    most = _GPU_MICRO_BATCH_TOKENS if hardware.device.type == "cuda" else _CPU_MICRO_BATCH_TOKENS
     if hardware.memory is None:
         return most
     logit_bytes = mask_rate * config.vocab_size * _BYTES_A_LOGIT

@@ -18,11 +18,12 @@ from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import hash_values
 from bertsmith.indexing import Ints
 from bertsmith.inference.loaded import files_of
-from bertsmith.nn.further_positions import can_continue_positions, continue_positions
 from bertsmith.nn.memory import check_memory
 from bertsmith.notes import counted, note, quietly, shortened, warn
 from bertsmith.options import AnyPath
 from bertsmith.pretraining.corpus import SMALLEST_TO_SPLIT, CorpusPart, all_sentence_keys, find_copies, hold_out
+from bertsmith.pretraining.evaluate import exclude_seen, mark_seen
+from bertsmith.pretraining.further_positions import can_continue_positions, continue_positions
 from bertsmith.pretraining.masking import CandidateSampler, Words
 from bertsmith.pretraining.network import (
     BEST_CONFIG_WHY,
@@ -51,7 +52,7 @@ from bertsmith.text.readability import check_readable
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary import Vocabulary
 from bertsmith.text.vocabulary_files import open_vocabulary
-from bertsmith.training.fair_score import Seen, fair_text
+from bertsmith.training.fair_score import Seen
 from bertsmith.training.run_folder import SPLIT_LOST, EarlierRun, RunState, new_trainer, train
 from bertsmith.training.split import held_out_share
 from bertsmith.training.start import StartingModel
@@ -188,7 +189,7 @@ class PretrainJob:
         size = f"The corpus has {size} and {counted(len(corpus.tokens), 'token')}."
         if self.valid and given_valid:
             _, also_trained = find_copies(corpus, all_sentence_keys(given_valid, given_valid.sentences))
-            valid, left_out = fair_text(
+            valid, left_out = exclude_seen(
                 CorpusPart.whole(given_valid), self.seen.plus(also_trained), self.valid.name
             )
             note(f"{size} Measuring on {valid.tokens:,} --valid tokens.")
@@ -276,7 +277,9 @@ class PretrainRun:
 
     def begin(self, record: Record) -> None:
         train = self._split.train
-        self._job.seen.plus_text(train if self._split_hash else CorpusPart.whole(train.corpus)).remember_for(record)
+        mark_seen(self._job.seen, train if self._split_hash else CorpusPart.whole(train.corpus)).remember_for(
+            record
+        )
         if MASKED_WORD in self.objective.start.heads and self.objective.valid and not self.trainer.progress.steps:
             note("Scoring the model as it is.")
             metrics = self.objective.score_start()

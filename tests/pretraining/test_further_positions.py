@@ -8,7 +8,7 @@ import torch
 import bertsmith
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.config import PRESETS, shaped
-from bertsmith.nn.further_positions import can_continue_positions, continue_positions
+from bertsmith.pretraining.further_positions import can_continue_positions, continue_positions
 from bertsmith.pretraining.initialization import Dimensions, start_with_waves
 from bertsmith.runtime.hardware import CPU
 from support.samples import SPECK, story
