@@ -1,13 +1,17 @@
-"""The comparisons of the BERT paper's sections 5.1 and 5.3, at the size of `tiny`, for docs/figures-recipe.md.
+"""The ablations of the BERT paper's sections 5.1 and 5.3, at the size of `tiny` with a vocabulary of 8,192.
 
     python benchmarks/ablation.py DATA RUNS
 
-DATA holds the data sets, and RUNS keeps the models and scores, so a stopped benchmark goes on. It runs on one
-thread. A seed covers both pre-training and fine-tuning. Each line's learning rate is the best of three on the first
-seed's validation rows, which also choose each run's epoch. The scores are on the test files.
+Each model is pre-trained on 3M tokens of Wikipedia, on one thread, and fine-tuned for 6 epochs of `chemprot` and
+8 of `wnut17`. A seed covers both stages. Each variant's learning rate is the best of three on the first seed's
+validation rows, which also choose each run's epoch. The scores are on the test files.
+
+- Left to right is GPT's objective on the same network and examples, and stays causal when fine-tuned. It represents
+  a text by its last token and a word by its last piece. It trains on nearly every token, and the others on 30%.
+- Frozen is the feature-based approach of `--freeze`, as in ELMo.
+- No pre-training starts from random weights, without the word vectors of `--recipe fast`.
 """
 
-import argparse
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,9 +20,11 @@ from statistics import mean, stdev
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from finetune import SETS
+import torch
+from common import SETS, argument_parser, keep_freed_memory
 from left_to_right import CausalBert, ClassifyAtTheEnd, NextToken, TagAtTheEnd
-from recipe import hardware, on_one_thread
+from readers import read_labelled
+from threadpoolctl import threadpool_limits
 
 from bertsmith.checkpoint.folder import write_model
 from bertsmith.data.sources import open_source
@@ -28,6 +34,7 @@ from bertsmith.options import ReadOptions
 from bertsmith.pretraining.initialization import Dimensions, start_reading_neighbours
 from bertsmith.pretraining.recipes import PretrainOptions
 from bertsmith.pretraining.run import PretrainJob
+from bertsmith.runtime.hardware import Hardware
 from bertsmith.training.labels import read_like
 from bertsmith.training.tuning import TuningOptions
 
@@ -39,18 +46,22 @@ RATES, FROZEN_RATES = (3.4e-4, 1e-3, 3e-3), (1e-3, 3e-3, 1e-2)
 Figures = dict[str, Any]
 
 
-class Line(NamedTuple):
+class Variant(NamedTuple):
     objective: str  # one of `pretrain`'s, left-to-right or none
     freeze: bool = False
 
 
-LINES = {
-    "BERT": Line("mlm+nsp"),
-    "No next sentence": Line("mlm"),
-    "Left to right, no next sentence": Line("left-to-right"),
-    "BERT, frozen": Line("mlm+nsp", freeze=True),
-    "No pre-training": Line("none"),
+VARIANTS = {
+    "BERT": Variant("mlm+nsp"),
+    "No next sentence": Variant("mlm"),
+    "Left to right, no next sentence": Variant("left-to-right"),
+    "BERT, frozen": Variant("mlm+nsp", freeze=True),
+    "No pre-training": Variant("none"),
 }
+
+
+def hardware() -> Hardware:
+    return Hardware.choose("cpu", "auto")
 
 
 @dataclass(frozen=True)
@@ -59,7 +70,7 @@ class Bench:
     runs: Path
     tokens: int
 
-    def kept(self, name: str, measure: Callable[[], Figures]) -> Figures:
+    def cached(self, name: str, measure: Callable[[], Figures]) -> Figures:
         path = self.runs / f"{name}.json"
         if not path.exists():
             path.write_text(json.dumps(measure(), default=float))
@@ -67,7 +78,7 @@ class Bench:
 
     def model(self, objective: str, seed: int) -> tuple[Path, Figures]:
         folder = self.runs / f"{objective}-{self.tokens}-{seed}"
-        return folder, self.kept(folder.name, lambda: self._pretrain(objective, seed, folder))
+        return folder, self.cached(folder.name, lambda: self._pretrain(objective, seed, folder))
 
     def _pretrain(self, name: str, seed: int, folder: Path) -> Figures:
         options = PretrainOptions(
@@ -94,17 +105,17 @@ class Bench:
         write_model(folder, replace(model, positions=LENGTH))
         return {"tokens": trainer.progress.tokens} | trainer.metrics
 
-    def scores(self, line: Line, target: str, seed: int, lr: float) -> Figures:
-        folder = self.model(line.objective, seed)[0]
-        name = f"{folder.name}{'-frozen' * line.freeze}-{target}-{lr:g}"
-        return self.kept(name, lambda: self._finetune(line, folder, target, seed, lr))
+    def scores(self, variant: Variant, target: str, seed: int, lr: float) -> Figures:
+        folder = self.model(variant.objective, seed)[0]
+        name = f"{folder.name}{'-frozen' * variant.freeze}-{target}-{lr:g}"
+        return self.cached(name, lambda: self._finetune(variant, folder, target, seed, lr))
 
-    def _finetune(self, line: Line, folder: Path, target: str, seed: int, lr: float) -> Figures:
+    def _finetune(self, variant: Variant, folder: Path, target: str, seed: int, lr: float) -> Figures:
         files, (metric, epochs), reading = SETS[target], TARGETS[target], ReadOptions()
-        options = TuningOptions(freeze=line.freeze, epochs=epochs, lr=lr, seed=seed)
-        train = files.read(self.data, files.train)
+        options = TuningOptions(freeze=variant.freeze, epochs=epochs, lr=lr, seed=seed)
+        train = read_labelled(self.data / files.train)
         job = FinetuneJob.read(options, hardware(), train, self.data / files.valid, reading, folder)
-        if line.objective == "left-to-right":
+        if variant.objective == "left-to-right":
             network = job.start.model.network
             network.bert = CausalBert.sharing(network.bert)
             job.task_type = ClassifyAtTheEnd if train.task == "classify" else TagAtTheEnd
@@ -116,9 +127,9 @@ class Bench:
         report = task.evaluate(test.examples, Engine(task.model, job.hardware, None).ask)
         return {"valid": trainer.metrics[metric], "test": report["metrics"][metric], "lr": lr}
 
-    def result(self, line: Line, target: str, seed: int) -> Figures:
-        trials = [self.scores(line, target, 0, lr) for lr in (FROZEN_RATES if line.freeze else RATES)]
-        return self.scores(line, target, seed, max(trials, key=lambda trial: trial["valid"])["lr"])
+    def result(self, variant: Variant, target: str, seed: int) -> Figures:
+        trials = [self.scores(variant, target, 0, lr) for lr in (FROZEN_RATES if variant.freeze else RATES)]
+        return self.scores(variant, target, seed, max(trials, key=lambda trial: trial["valid"])["lr"])
 
 
 def spread(values: list[float]) -> str:
@@ -126,31 +137,31 @@ def spread(values: list[float]) -> str:
 
 
 def report(bench: Bench, seeds: list[int]) -> None:
-    for name, line in LINES.items():
+    for name, variant in VARIANTS.items():
         cells = [name]
         for target in TARGETS:
-            runs = [bench.result(line, target, seed) for seed in seeds]
+            runs = [bench.result(variant, target, seed) for seed in seeds]
             tests = [run["test"] for run in runs]
             cells.append(f"{spread(tests)} ({min(tests):.3f} to {max(tests):.3f}) at {runs[0]['lr']:g}")
-        models = [bench.model(line.objective, seed)[1] for seed in seeds]
+        models = [bench.model(variant.objective, seed)[1] for seed in seeds]
         cells.append(", ".join(f"{key} {spread([model[key] for model in models])}" for key in models[0]))
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("runs", type=Path)
+    parser = argument_parser(__doc__, "data", "runs")
     parser.add_argument("--tokens", type=int, default=3_000_000, help="of each pre-training")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     arguments = parser.parse_args()
-    on_one_thread()
+    keep_freed_memory()
+    torch.set_num_threads(1)
+    threadpool_limits(1)  # NumPy's, which the word vectors use
     arguments.runs.mkdir(parents=True, exist_ok=True)
     bench = Bench(arguments.data, arguments.runs, arguments.tokens)
     for seed in arguments.seeds:
-        for line in LINES.values():
+        for variant in VARIANTS.values():
             for target in TARGETS:
-                bench.result(line, target, seed)
+                bench.result(variant, target, seed)
     print(f"On {hardware()}.\n\n| Model | {' | '.join(TARGETS)} | Pre-training |\n" + "|---" * 4 + "|")
     report(bench, arguments.seeds)
 

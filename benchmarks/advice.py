@@ -1,26 +1,26 @@
 """How often each piece of advice that a verdict could give is right.
 
-python benchmarks/advice.py DATA RESULTS [SET...]
+    python benchmarks/advice.py DATA RESULTS [SET...]
 
-Trains the runs of each named set, and adds them to the file RESULTS. Then it prints, for all the runs there, how
-often the advice applied, and how often following it raised the score on the test file beyond the noise: the earlier
-score lies outside the later one's 95% interval. A verdict gives the advice that is right nine times in ten.
+It trains the runs of each named set, with one seed, and appends them to the file RESULTS. Then it prints, for all
+the runs there, how often each advice applied and how often it helped: following it raised the test score so far
+that the earlier score lies outside the later one's 95% interval. A verdict gives only advice that helps nine
+times in ten.
+
+All the sets make 63 fine-tuning runs, on 250 to 4,000 rows, and 15 pre-training runs, of 50,000 to 800,000 tokens.
 """
 
-import argparse
-import gzip
 import json
 import tempfile
 from collections import defaultdict
 from pathlib import Path
 from random import Random
 
-from few_labels import MINILM, read
+from common import MINILM, TINY, argument_parser, read_lines, read_rows
 
 import bertsmith
 from bertsmith.tasks.metrics import metric
 
-TINY = "google/bert_uncased_L-2_H-128_A-2"
 METRICS = {
     "banking77": "macro_f1",
     "trec": "macro_f1",
@@ -48,14 +48,9 @@ TOKENS = (50_000, 200_000, 800_000)
 TEST_ROWS = 1500
 
 
-def lines(path: Path) -> list[str]:
-    content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-    return content.decode().rstrip("\n").split("\n")
-
-
-def sentences(path: Path) -> list[dict]:
+def read_conll(path: Path) -> list[dict]:
     rows = [{"tokens": [], "tags": []}]
-    for line in lines(path):
+    for line in read_lines(path):
         if not line.strip():
             rows.append({"tokens": [], "tags": []})
             continue
@@ -65,27 +60,26 @@ def sentences(path: Path) -> list[dict]:
     return [row for row in rows if row["tokens"]]
 
 
-def labelled(data: Path, name: str, split: str) -> list[dict]:
-    """Shuffled, so that the first rows are a sample."""
+def shuffled_rows(data: Path, name: str, split: str) -> list[dict]:
     is_train = split == "train"
     if name == "cola":
-        cells = [line.split("\t") for line in lines(data / name / ("train.tsv" if is_train else "dev.tsv"))]
+        cells = [line.split("\t") for line in read_lines(data / name / ("train.tsv" if is_train else "dev.tsv"))]
         rows = [{"text": text, "label": label} for _, label, _, text in cells]
     elif name == "goemotions":
-        cells = [line.split("\t") for line in lines(data / name / ("train.tsv.gz" if is_train else "dev.tsv"))]
+        cells = [line.split("\t") for line in read_lines(data / name / ("train.tsv.gz" if is_train else "dev.tsv"))]
         rows = [{"text": text, "labels": labels.split(",")} for text, labels, _ in cells]
     elif name == "stsb":
-        cells = [line.split("\t") for line in lines(data / name / f"sts-{split}.csv")]
+        cells = [line.split("\t") for line in read_lines(data / name / f"sts-{split}.csv")]
         rows = [{"text": row[5], "pair": row[6], "label": float(row[4])} for row in cells]
     elif name == "wnut17":
-        rows = sentences(data / name / ("wnut17train.conll" if is_train else "emerging.dev.conll"))
+        rows = read_conll(data / name / ("wnut17train.conll" if is_train else "emerging.dev.conll"))
     else:
-        rows = read(data, name, split)
+        rows = read_rows(data, name, split)
     Random(0).shuffle(rows)
     return rows
 
 
-def scored(model: bertsmith.Model, name: str, **test) -> dict:
+def evaluate(model: bertsmith.Model, name: str, **test) -> dict:
     report = model.evaluate(**test)
     return {
         "run": model.run,
@@ -96,7 +90,7 @@ def scored(model: bertsmith.Model, name: str, **test) -> dict:
 
 
 def finetune(data: Path, name: str, folder: Path):
-    train, test = labelled(data, name, "train"), labelled(data, name, "test")[:TEST_ROWS]
+    train, test = shuffled_rows(data, name, "train"), shuffled_rows(data, name, "test")[:TEST_ROWS]
     if METRICS[name] == "macro_f1":  # a model cannot be scored on a label that it has never met
         key = "labels" if name == "goemotions" else "label"
         names = (lambda row: set(row[key])) if key == "labels" else (lambda row: {row[key]})
@@ -107,23 +101,23 @@ def finetune(data: Path, name: str, folder: Path):
         model = bertsmith.finetune(
             rows=train[:rows], output=folder, model=start, task=task, steps=steps, overwrite=True
         )
-        history = [json.loads(line) for line in lines(folder / "metrics.jsonl")]
+        history = [json.loads(line) for line in read_lines(folder / "metrics.jsonl")]
         curve = [row[METRICS[name]] for row in history if METRICS[name] in row and not row.get("saved")]
-        yield {"key": [name, start, rows, steps], "curve": curve} | scored(model, METRICS[name], rows=test)
+        yield {"key": [name, start, rows, steps], "curve": curve} | evaluate(model, METRICS[name], rows=test)
 
 
 def pretrain(data: Path, name: str, folder: Path):
     """Every run has the first one's vocabulary, so that their losses can be compared."""
     path = data / CORPORA[name]
     path = min(path.rglob("wiki_*")) if path.is_dir() else path
-    texts = [json.loads(line)["text"] if name == "zhwiki" else line.split("\t")[-1] for line in lines(path)]
+    texts = [json.loads(line)["text"] if name == "zhwiki" else line.split("\t")[-1] for line in read_lines(path)]
     texts = [text[:5000] for text in texts if len(text) > 100 and not text.startswith("<doc")][:2000]
     test, train = texts[: len(texts) // 10], texts[len(texts) // 10 :]
     vocab = None
     for tokens in TOKENS:
         model = bertsmith.pretrain(texts=train, output=folder / str(tokens), tokens=tokens, vocab=vocab)
         vocab = folder / str(TOKENS[0])
-        yield {"key": [name, tokens]} | scored(model, "mlm_loss", texts=test)
+        yield {"key": [name, tokens]} | evaluate(model, "mlm_loss", texts=test)
 
 
 def beats(name: str, value: float, interval: list[float], other: float) -> bool:
@@ -140,8 +134,8 @@ def cases(results: dict[tuple, dict]):
             continue
         data, start, rows, steps = key
         value, interval = run["metrics"][name], run["intervals"][name]
-        rivals = [run["lexical"][name], run["baseline"]["metrics"][name]]
-        is_behind = not all(beats(name, value, interval, rival) for rival in rivals)
+        baselines = [run["lexical"][name], run["baseline"]["metrics"][name]]
+        is_behind = not all(beats(name, value, interval, baseline) for baseline in baselines)
         if start == TINY and not steps:
             yield "four times the rows", key, (data, start, 4 * rows, None)
             yield "a larger model", key, (data, MINILM, rows, None)
@@ -150,9 +144,9 @@ def cases(results: dict[tuple, dict]):
                 yield "not better than the baselines: a larger model", key, (data, MINILM, rows, None)
         if steps:
             default = (data, start, rows, None)
-            for share in (1 / 4, 1 / 10):
-                if run["epochs"] <= share * results[default]["run"]["epochs"]:
-                    yield f"at most {share:g} of the default budget: the default", key, default
+            for fraction in (1 / 4, 1 / 10):
+                if run["epochs"] <= fraction * results[default]["run"]["epochs"]:
+                    yield f"at most {fraction:g} of the default budget: the default", key, default
             curve = result["curve"]
             if len(curve) > 1:
                 noise = (interval[1] - interval[0]) / 4
@@ -161,8 +155,7 @@ def cases(results: dict[tuple, dict]):
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
+    parser = argument_parser(__doc__, "data")
     parser.add_argument("results", type=Path)
     parser.add_argument("sets", nargs="*", help=", ".join([*METRICS, *CORPORA]))
     arguments = parser.parse_args()
@@ -171,7 +164,7 @@ def main() -> None:
             for result in (finetune if name in METRICS else pretrain)(arguments.data, name, Path(folder, "model")):
                 print(json.dumps(result), file=file, flush=True)
 
-    results = {tuple(result["key"]): result for result in map(json.loads, lines(arguments.results))}
+    results = {tuple(result["key"]): result for result in map(json.loads, read_lines(arguments.results))}
     outcomes = defaultdict(list)
     for advice, key, followed in cases(results):
         if after := results.get(followed):

@@ -6,15 +6,14 @@
 Pre-training is the `bertsmith` contender of each checkout's own `pretrain.py`. Inference is `Model.embed`.
 """
 
-import argparse
 import os
 import subprocess
 import sys
 from pathlib import Path
-from statistics import median
+
+from common import BASE, MINILM, argument_parser, median_and_range
 
 CHECKOUT = Path(__file__).parents[1]
-BASE, MINILM = "google-bert/bert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2"
 # Does its job once for each line that it reads, and prints the seconds.
 WORKER = """
 import argparse, logging, sys, time
@@ -70,16 +69,16 @@ def seconds(worker: subprocess.Popen, job: str) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("other", type=Path)
+    parser = argument_parser(__doc__)
+    parser.add_argument("other", type=Path, help="the other checkout")
     parser.add_argument("data", type=Path)
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     with start(CHECKOUT, arguments.data) as ours, start(arguments.other, arguments.data) as theirs:
-        print("| Job | Our speed over theirs (range) |\n|---|---|")
+        print("| Job | Our speed-up (range) |\n|---|---|")
         for job in JOBS:
             ratios = [seconds(theirs, job) / seconds(ours, job) for _ in range(arguments.rounds)]
-            print(f"| {job} | {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) |", flush=True)
+            print(f"| {job} | {median_and_range(ratios)} |", flush=True)
 
 
 if __name__ == "__main__":

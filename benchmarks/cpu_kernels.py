@@ -1,20 +1,20 @@
-"""Each CPU kernel beside plain PyTorch, in each instruction set that this processor has. It needs no data.
+"""Each CPU kernel's speed-up over plain PyTorch, in each instruction set that this processor has.
 
     python benchmarks/cpu_kernels.py
 
-A cell is how many times faster the kernel is: the median of rounds in which the two take turns. To hold PyTorch
-to the same instructions, run one set at a time: ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2 ... --set avx2
+A cell is the median of rounds in which the two take turns. Training's kernels run forward and backward. To hold
+PyTorch to the same instructions, run one set at a time:
+
+    ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2 python benchmarks/cpu_kernels.py --set avx2
 """
 
-import argparse
 from collections.abc import Callable
 from statistics import median
 
 import numpy as np
 import torch
-from matrix_rate import seconds_of
+from common import argument_parser, keep_freed_memory, seconds_of
 
-from bertsmith.cli.main import keep_freed_memory
 from bertsmith.kernels.cpu_attention import CpuAttention
 from bertsmith.kernels.layer_norm import LayerNorm
 from bertsmith.kernels.linear import Linear
@@ -32,8 +32,8 @@ Work = Callable[[], object]
 
 
 def with_backward(forward: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> Work:
-    pull = torch.ones_like(forward(*inputs))
-    return lambda: forward(*inputs).backward(pull)
+    gradient = torch.ones_like(forward(*inputs))
+    return lambda: forward(*inputs).backward(gradient)
 
 
 def jobs(kernels: Kernels | None, dtype: torch.dtype) -> dict[str, Work]:
@@ -56,14 +56,14 @@ def jobs(kernels: Kernels | None, dtype: torch.dtype) -> dict[str, Work]:
         "Linear, dropout and residual": with_backward(lambda: contract(wide, dropout=0.1, residual=x)),
         "Norm of bf16": with_backward(LayerNorm(HIDDEN), x.detach().bfloat16().requires_grad_()),
         "Attention with dropout": with_backward(attention, x, key, value, None, None, 0.1),
-        "Word loss": with_backward(lambda: word_loss(x[: len(targets)], words.weight, words.bias, targets, WORDS)),
+        "MLM loss": with_backward(lambda: word_loss(x[: len(targets)], words.weight, words.bias, targets, WORDS)),
         "Inference: linear and GELU": lambda: packed(x.detach(), "gelu"),
         "The same in int16": lambda: int16(x.detach(), "gelu"),
         "The same in int8": lambda: int8(x.detach(), "gelu"),
     }
 
 
-def gains(kernels: Kernels, rounds: int) -> dict[str, float]:
+def speedups(kernels: Kernels, rounds: int) -> dict[str, float]:
     def timed(which: Kernels | None, work: Work) -> float:
         # Each turn has an autocast block of its own, as a step has, so that no cast weight is kept.
         with native.using(which), torch.autocast("cpu", enabled=kernels.has_bf16):
@@ -80,13 +80,13 @@ def gains(kernels: Kernels, rounds: int) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("--set", action="append", choices=native.runnable_sets())
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     keep_freed_memory()
     names = arguments.set or [name for name in native.runnable_sets() if name != PORTABLE]
-    results = [gains(native.load(name), arguments.rounds) for name in names]
+    results = [speedups(native.load(name), arguments.rounds) for name in names]
     print(f"| | {' | '.join(names)} |\n{'|---' * (len(names) + 1)}|")
     for job in results[0]:
         print(f"| {job} | {' | '.join(f'{result[job]:.1f}' for result in results)} |")

@@ -1,13 +1,16 @@
-"""The time of an epoch of fine-tuning, beside `transformers`' Trainer at its best.
+"""The time of an epoch of fine-tuning a classifier, compared with `transformers`' Trainer at its best.
 
     python benchmarks/finetune_speed.py FILE MODEL [--steps N]
 
-Both train on the same rows, with the same number of them in a step, dropout, fused AdamW and clipping. The peer
-pads each batch to its longest row, groups rows by length, and has bf16 where the hardware does. Each has a
-process of its own, and they take turns. Loading, tokenizing and validation are outside the time on both sides.
+Both train on the same rows, with the same batch size, dropout, fused AdamW and clipping. The Trainer pads each
+batch to its longest row, groups rows by length, and has bf16 where the hardware does. Each has its own process,
+and they take turns. Loading, tokenizing and validation are not timed.
 
-With --steps, the rows are those of that many of the peer's batches, from its shortest to its longest. It groups
+With --steps, the rows are those of that many of the Trainer's batches, from its shortest to its longest. It groups
 the whole file first, because a small sample would cost it more padding than a real epoch does.
+
+With up to 2,000 rows, bertsmith uses its few-shot defaults, and freezes the embeddings and a third of the layers.
+The Trainer does not, so to compare equal work, give more rows: 65 steps of 32 are enough.
 """
 
 import argparse
@@ -15,35 +18,34 @@ import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from math import ceil
+from pathlib import Path
 from statistics import mean, median
-from time import perf_counter
+from tempfile import TemporaryDirectory
 
 import torch
+from common import argument_parser, keep_freed_memory, median_and_range
+from readers import read_labelled
 
-from bertsmith.cli.main import keep_freed_memory
-from bertsmith.data.labelled import Dataset, read_dataset
-from bertsmith.data.tables.roles import ColumnSchema
-from bertsmith.finetuning.run import FinetuneJob
-from bertsmith.options import ReadOptions
+import bertsmith
+from bertsmith.data.labelled import Dataset
 from bertsmith.runtime.hardware import Hardware
-from bertsmith.text.tokenizer import Tokenizer
-from bertsmith.training.tuning import TuningOptions
 
 OURS = "bertsmith"
 
 
-def lengths_of(data: Dataset, model: str) -> list[int]:
-    tokenizer = Tokenizer.load(model)
+def token_lengths(data: Dataset, model: str) -> list[int]:
+    tokenizer = bertsmith.Tokenizer.load(model)
     return [len(tokenizer.encode(*example.texts)) for example in data.examples]
 
 
 def grouped_rows(arguments: argparse.Namespace) -> Dataset:
-    """The rows in the order that the peer's `group_by_length` gives them."""
+    """The rows in the order that the Trainer's `group_by_length` gives them."""
     from transformers.trainer_pt_utils import get_length_grouped_indices
 
-    data = read_dataset(arguments.file, None, ReadOptions(), ColumnSchema())
-    lengths = lengths_of(data, arguments.model)
+    data = read_labelled(arguments.file)
+    lengths = token_lengths(data, arguments.model)
     order = get_length_grouped_indices(lengths, arguments.batch, generator=torch.Generator().manual_seed(0))
     batches = [order[start : start + arguments.batch] for start in range(0, len(order), arguments.batch)]
     if arguments.steps:
@@ -53,32 +55,39 @@ def grouped_rows(arguments: argparse.Namespace) -> Dataset:
     return replace(data, examples=[data.examples[row] for batch in batches for row in batch])
 
 
-def ours(arguments: argparse.Namespace, data: Dataset, _: str) -> float:
+def time_bertsmith(arguments: argparse.Namespace, data: Dataset) -> float:
     keep_freed_memory()
-    options = TuningOptions(epochs=1, batch_tokens=ceil(mean(lengths_of(data, arguments.model)) * arguments.batch))
-    job = FinetuneJob.read(
-        options, Hardware.choose(arguments.device, "auto"), data, None, ReadOptions(), arguments.model
-    )
+    rows = [
+        dict(zip(("text", "pair"), example.texts, strict=False), label=example.label) for example in data.examples
+    ]
     # With a validation row of its own, every row trains.
-    other = data.examples[0]._replace(texts=tuple(f"{text} unseen" for text in data.examples[0].texts))
-    trainer = replace(job, valid=replace(data, examples=[other])).set_up().trainer
-    started = perf_counter()
-    while trainer.progress.epochs < 1:
-        trainer.step()
-    return perf_counter() - started
+    valid = [rows[0] | {"text": f"{rows[0]['text']} unseen"}]
+    with TemporaryDirectory() as folder:
+        model = bertsmith.finetune(
+            rows=rows,
+            output=folder,
+            model=arguments.model,
+            valid=valid,
+            epochs=1,
+            batch_tokens=ceil(mean(token_lengths(data, arguments.model)) * arguments.batch),
+            device=arguments.device,
+        )
+        return model.run["train_seconds"]
 
 
-def peer(arguments: argparse.Namespace, data: Dataset, name: str) -> float:
-    from trainer_peer import trainer_for
+def time_trainer(
+    arguments: argparse.Namespace, data: Dataset, attention: str = "sdpa", allocator: bool = False
+) -> float:
+    from baselines.trainer import trainer_for
 
-    if "allocator" in name:
+    if allocator:
         keep_freed_memory()
     hardware = Hardware.choose(arguments.device, "auto")
     trainer = trainer_for(
         arguments.model,
         data,
         max_length=512,
-        attention="eager" if "eager" in name else "sdpa",
+        attention=attention,
         per_device_train_batch_size=arguments.batch,
         num_train_epochs=1,
         train_sampling_strategy="sequential",
@@ -89,37 +98,36 @@ def peer(arguments: argparse.Namespace, data: Dataset, name: str) -> float:
     return trainer.train().metrics["train_runtime"]
 
 
-CONTENDERS: dict[str, Callable[[argparse.Namespace, Dataset, str], float]] = {
-    OURS: ours,
-    "Trainer, sdpa": peer,
-    "Trainer, eager": peer,
-    "Trainer, our allocator": peer,
+CONTENDERS: dict[str, Callable[[argparse.Namespace, Dataset], float]] = {
+    OURS: time_bertsmith,
+    "Trainer, sdpa": time_trainer,
+    "Trainer, eager": partial(time_trainer, attention="eager"),
+    "Trainer, our allocator": partial(time_trainer, allocator=True),
 }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("file")
+    parser = argument_parser(__doc__)
+    parser.add_argument("file", type=Path)
     parser.add_argument("model")
     parser.add_argument("--steps", type=int, help="by default a whole epoch")
     parser.add_argument("--batch", type=int, default=32, help="rows in a step")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--skip", action="append", default=[], help="leave out the peers with this in their name")
+    parser.add_argument("--skip", action="append", default=[], help="leave out contenders with this in their name")
     parser.add_argument("--device")
     arguments = parser.parse_args()
     data, context = grouped_rows(arguments), multiprocessing.get_context("spawn")
     names = [name for name in CONTENDERS if not any(word in name for word in arguments.skip)]
     pools = {name: ProcessPoolExecutor(1, context) for name in names}
     rounds = [
-        {name: pools[name].submit(CONTENDERS[name], arguments, data, name).result() for name in names}
+        {name: pools[name].submit(CONTENDERS[name], arguments, data).result() for name in names}
         for _ in range(arguments.rounds)
     ]
     print(f"{arguments.model} on {Hardware.choose(arguments.device, 'auto')}, {len(data.examples):,} rows\n")
-    print("| Contender | Seconds | Our speed over theirs (range) |\n|---|---|---|")
+    print("| Contender | Seconds | Our speed-up (range) |\n|---|---|---|")
     for name in names:
-        ratios = [times[name] / times[OURS] for times in rounds]
         seconds = median(times[name] for times in rounds)
-        print(f"| {name} | {seconds:.1f} | {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) |")
+        print(f"| {name} | {seconds:.1f} | {median_and_range([times[name] / times[OURS] for times in rounds])} |")
 
 
 if __name__ == "__main__":

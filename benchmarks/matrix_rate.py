@@ -1,10 +1,10 @@
-"""Large matrix multiplications on the CPU, whose best rate is the ceiling that our work is measured against."""
+"""The best rate of large matrix multiplications on this CPU, which is an upper bound for training and inference."""
 
 from collections.abc import Callable
 from functools import partial
-from time import perf_counter
 
 import torch
+from common import seconds_of
 
 from bertsmith.kernels.packed_linear import float_linear, int8_linear, int16_linear
 from bertsmith.runtime import native
@@ -12,12 +12,6 @@ from bertsmith.runtime.hardware import Hardware
 
 ROWS, INPUTS, OUTPUTS = 2048, 2048, 2048
 OPERATIONS = 2.0 * ROWS * INPUTS * OUTPUTS
-
-
-def seconds_of(work: Callable[[], object]) -> float:
-    started = perf_counter()
-    work()
-    return perf_counter() - started
 
 
 @torch.no_grad()

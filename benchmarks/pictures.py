@@ -1,4 +1,4 @@
-"""The README's pictures: charts of its ratios and of the scores beside BERT-Tiny, and its `explain` command's page.
+"""Draws the README's pictures: its table of speeds, the scores against BERT-Tiny, and its `explain` page.
 
 python benchmarks/pictures.py
 """
@@ -13,18 +13,26 @@ from playwright.sync_api import sync_playwright
 import bertsmith
 
 CHECKOUT = Path(__file__).parents[1]
+COLOURS = ("#2a5bd7", "#7f9be3", "#c5d1f0")
+
+
+def first_table(page: str) -> list[list[str]]:
+    """The cells of a page's first table, without their markup and the rule under the header."""
+    table = re.search(r"(^\|.*\n)+", page.replace("`", "").replace("*", ""), re.MULTILINE)[0]
+    header, _, *rows = ([cell.strip() for cell in line[1:-1].split("|")] for line in table.splitlines())
+    return [header, *rows]
 
 
 def speed_chart(readme: str, path: Path) -> None:
-    rows = re.findall(r"^\| (.+) \| (\d\.\d) \| (\d\.\d) \|$", readme.replace("`", ""), re.MULTILINE)
-    jobs, on_xeon, on_zen = zip(*rows, strict=True)
-    figure = Figure(figsize=(7.5, 3), layout="constrained")
+    (_, *processors), *rows = first_table(readme)
+    jobs = [row[0] for row in rows]
+    figure = Figure(figsize=(7.5, 3.4), layout="constrained")
     axes = figure.subplots()
-    series = (("Xeon with AMX", on_xeon, -0.18, "#2a5bd7"), ("AMD Zen 4", on_zen, 0.22, "#b9c8ee"))
-    for label, ratios, shift, colour in series:
-        places = [row + shift for row in range(len(jobs))]
-        bars = axes.barh(places, list(map(float, ratios)), 0.38, color=colour, label=label)
-        axes.bar_label(bars, fmt="%.1f×", padding=4)
+    for column, (processor, colour) in enumerate(zip(processors, COLOURS, strict=True), start=1):
+        measured = [place for place, row in enumerate(rows) if row[column]]
+        places = [place + 0.28 * (column - 2) for place in measured]
+        ratios = [float(rows[place][column]) for place in measured]
+        axes.bar_label(axes.barh(places, ratios, 0.27, color=colour, label=processor), fmt="%.1f×", padding=4)
     axes.axvline(1, color="#f3a85b", linestyle="--")
     axes.set(xticks=[1], xticklabels=["transformers"], yticks=range(len(jobs)), yticklabels=jobs)
     axes.margins(x=0.1)
@@ -36,20 +44,21 @@ def speed_chart(readme: str, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def score_chart(recipe_figures: str, path: Path) -> None:
+def score_chart(accuracy_page: str, path: Path) -> None:
     """From the page's first table, whose columns are the set, BERT-Tiny and each of our models."""
-    table = re.search(r"(^\|.*\n)+", recipe_figures.replace("`", "").replace("*", ""), re.MULTILINE)[0]
-    rows = {name.strip(): cells for name, *cells in (line.strip("|").split("|") for line in table.splitlines())}
+    rows = {name: cells for name, *cells in first_table(accuracy_page)}
     minutes = [float(cell) for cell in rows["Minutes of training"][1:]]
     figure = Figure(figsize=(7.5, 3.8), layout="constrained")
     axes = figure.subplots()
     axes.axhline(0, color="grey", linestyle="--", label="BERT-Tiny")
     for name, cells in rows.items():
-        if not cells[0].strip().startswith("0."):
+        if not cells[0].startswith("0."):
             continue
         theirs, *ours = (float(cell.split()[0]) for cell in cells)
         style = {"color": "#1a1a1a", "linewidth": 3, "zorder": 3} if name == "Mean" else {"alpha": 0.6}
-        axes.plot(minutes, [score - theirs for score in ours], marker="o", label=name.split(",")[0], **style)
+        axes.plot(
+            minutes, [score - theirs for score in ours], marker="o", label=name.split()[0].rstrip(","), **style
+        )
     axes.set(xscale="log", xlabel="Minutes of pre-training on one CPU core", ylabel="Score minus BERT-Tiny's")
     axes.set_xticks(minutes, labels=[f"{value:g}" for value in minutes])
     axes.minorticks_off()
@@ -75,5 +84,5 @@ def screenshot(readme: str, path: Path) -> None:
 if __name__ == "__main__":
     page = (CHECKOUT / "README.md").read_text(encoding="utf-8")
     speed_chart(page, CHECKOUT / "docs/speed.png")
-    score_chart((CHECKOUT / "docs/figures-recipe.md").read_text(encoding="utf-8"), CHECKOUT / "docs/scores.png")
+    score_chart((CHECKOUT / "docs/accuracy.md").read_text(encoding="utf-8"), CHECKOUT / "docs/scores.png")
     screenshot(page, CHECKOUT / "docs/explain.png")

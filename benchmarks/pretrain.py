@@ -1,11 +1,14 @@
-"""Pre-training speed and memory on a CPU, beside `transformers`' BertForPreTraining.
+"""Pre-training speed and memory on a CPU, compared with `transformers`' BertForPreTraining.
 
-    python benchmarks/pretrain.py [CORPUS VOCAB_TXT] --preset mini
+    python benchspecial_tokens/pretrain.py [CORPUS VOCAB_TXT] --preset mini
 
-Every contender trains the same shape on the same examples with the same masks: length 128, 15% masking, dropout
-0.1, fused AdamW, clipping at 1. Each lives in a process of its own, and they take turns, so a slow moment of the
-machine falls on all alike. Only real tokens count, and the time includes making the batches. With no corpus,
-it makes one up, of as many pieces as `bert-base-uncased` has.
+Every contender trains the same model on the same examples and masks: length 128, 15% masking, dropout 0.1, fused
+AdamW and clipping at 1. `transformers` pads each batch to its longest example. Only real tokens count, and the
+time includes making the batches. Each contender has its own process, and they take turns, so a slow moment of the
+machine falls on all alike. Memory is the peak resident size.
+
+With no corpus, it makes one up, with a vocabulary as large as that of `bert-base-uncased`. On a processor without
+bf16, pass `--skip bf16`, because emulating it takes minutes for each round.
 """
 
 import argparse
@@ -24,10 +27,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from common import argument_parser, keep_freed_memory, median_and_range
 from matrix_rate import OPERATIONS, fastest_product
 
 from bertsmith.checkpoint.families.bert import BERT
-from bertsmith.cli.main import keep_freed_memory
 from bertsmith.data.sources import open_source
 from bertsmith.nn.config import PRESETS, BertConfig
 from bertsmith.nn.memory import pretraining_micro_batch_tokens
@@ -51,13 +54,14 @@ Work = Callable[[], tuple[int, float]]
 
 def write_made_up_corpus(folder: Path) -> tuple[Path, Path]:
     """Two million words with Zipf's frequencies, in sentences of 5 to 40."""
-    marks = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "."]
-    words, generator = np.array([f"w{number}" for number in range(30_522 - len(marks))]), np.random.default_rng(0)
+    special_tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "."]
+    words = np.array([f"w{number}" for number in range(30_522 - len(special_tokens))])
+    generator = np.random.default_rng(0)
     weights, lengths = 1 / np.arange(1, len(words) + 1), generator.integers(5, 41, 90_000)
     drawn = generator.choice(words, lengths.sum(), p=weights / weights.sum())
     lines = [f"{' '.join(sentence)}.\n" for sentence in np.split(drawn, np.cumsum(lengths)[:-1])]
     (folder / "corpus.txt").write_text("\n".join("".join(lines[at : at + 50]) for at in range(0, len(lines), 50)))
-    (folder / "vocab.txt").write_text("\n".join([*marks, *words]) + "\n")
+    (folder / "vocab.txt").write_text("\n".join([*special_tokens, *words]) + "\n")
     return folder / "corpus.txt", folder / "vocab.txt"
 
 
@@ -116,7 +120,9 @@ def padded(batch: MaskedBatch, device: torch.device) -> dict[str, torch.Tensor]:
     return {name: to_device(array, device) for name, array in arrays.items()}
 
 
-def peer(arguments: argparse.Namespace, precision: str, compiled: bool = False, allocator: bool = False) -> Work:
+def with_transformers(
+    arguments: argparse.Namespace, precision: str, compiled: bool = False, allocator: bool = False
+) -> Work:
     import transformers
 
     if allocator:
@@ -125,7 +131,7 @@ def peer(arguments: argparse.Namespace, precision: str, compiled: bool = False, 
     hardware, steps = Hardware.choose("cpu", precision), objective.stream.steps()
     shape = BERT.write_config(objective.start.network.config)
     config = transformers.BertConfig(**shape, attn_implementation=arguments.attention)
-    # The peer keeps logits for every token.
+    # transformers keeps logits for every token.
     most_tokens = pretraining_micro_batch_tokens(objective.start.network.config, 1, 128, hardware)
     objective.start.network.to("meta")
     model = transformers.BertForPreTraining(config).to(hardware.device).train(not arguments.no_dropout)
@@ -165,12 +171,14 @@ def ceiling(_: argparse.Namespace) -> Work:
 CONTENDERS: dict[str, Callable[[argparse.Namespace], Work]] = {
     OURS: ours,
     CEILING: ceiling,
-    "transformers fp32": partial(peer, precision="fp32"),
-    "transformers bf16": partial(peer, precision="bf16"),
-    "transformers compiled": partial(peer, precision="auto", compiled=True),
+    "transformers fp32": partial(with_transformers, precision="fp32"),
+    "transformers bf16": partial(with_transformers, precision="bf16"),
+    "transformers compiled": partial(with_transformers, precision="auto", compiled=True),
     "bertsmith, stock allocator": partial(ours, allocator=False),
-    "transformers eager, our allocator": partial(peer, precision="auto", allocator=True),
-    "transformers, our allocator and compiled": partial(peer, precision="auto", compiled=True, allocator=True),
+    "transformers eager, our allocator": partial(with_transformers, precision="auto", allocator=True),
+    "transformers, our allocator and compiled": partial(
+        with_transformers, precision="auto", compiled=True, allocator=True
+    ),
 }
 
 
@@ -207,14 +215,14 @@ def report(results: dict[str, list[dict[str, float]]]) -> None:
     def ratios(name: str, key: str) -> list[float]:
         return [mine[key] / theirs[key] for mine, theirs in zip(results[OURS], results[name], strict=True)]
 
-    print("| Contender | Tokens a second | Our speed over theirs (range) | Peak memory, GB | Ours over theirs |")
+    print("| Contender | Tokens a second | Our speed-up (range) | Peak memory, GB | Ours over theirs |")
     print("|---|---|---|---|---|")
     for name, rounds in results.items():
         if name != CEILING:
             speed = ratios(name, "tokens")
             print(
                 f"| {name} | {median(r['tokens'] for r in rounds):,.0f} "
-                f"| {median(speed):.2f} ({min(speed):.2f} to {max(speed):.2f}) "
+                f"| {median_and_range(speed)} "
                 f"| {rounds[-1]['memory'] / 1e9:.2f} | {ratios(name, 'memory')[-1]:.2f} |"
             )
     rates = {name: median(r["operations"] for r in results[name]) / 1e9 for name in (OURS, CEILING)}
@@ -225,14 +233,14 @@ def report(results: dict[str, list[dict[str, float]]]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("corpus", nargs="?")
     parser.add_argument("vocab", nargs="?", help="the vocab.txt of bert-base-uncased")
     parser.add_argument("--preset", choices=PRESETS, default="mini")
     parser.add_argument("--batch-tokens", type=int, help="by default, what bertsmith chooses")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--steps", type=int, default=3, help="in each turn")
-    parser.add_argument("--attention", choices=("eager", "sdpa"), default="sdpa", help="the peer's")
+    parser.add_argument("--attention", choices=("eager", "sdpa"), default="sdpa", help="that of transformers")
     parser.add_argument(
         "--skip", action="append", default=[], help="leave out the contenders with this in their name"
     )

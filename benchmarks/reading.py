@@ -1,26 +1,23 @@
-"""How the time and the memory of reading grow, from one size of made-up data to ten times that.
+"""How the time and memory of reading grow, from one size of made-up data to ten times that.
 
-    python benchmarks/reading.py SCRATCH [LINE...]
+    python benchmarks/reading.py RUNS [EXPERIMENT...]
 
-Each reading runs in a process of its own. Its memory is how far the process's peak grew, on Linux.
+Each reading has its own process. Its memory is how far the process's peak grew, on Linux.
 """
 
-import argparse
 import json
 import logging
 import resource
 import textwrap
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from bertsmith.data.labelled import read_dataset
-from bertsmith.data.sources import open_source
-from bertsmith.data.tables.roles import ColumnSchema
-from bertsmith.options import ReadOptions
+from common import argument_parser
+from readers import read_corpus, read_labelled
 
 
 def text(number: int) -> str:
@@ -61,7 +58,7 @@ def joined(template: str, number: int, words: Iterable[tuple[str, str]]) -> str:
 
 
 # What writes the data, the smaller number of rows or files, and whether it is labelled.
-LINES = {
+EXPERIMENTS = {
     "csv": (one_file(".csv", lambda n: f"{n},{text(n)},class{n % 4}\n", "id,text,label\n"), 20_000, True),
     "conll": (one_file(".conll", lambda n: joined("{1} {2}\n", n, tagged(n)) + "\n"), 2000, True),
     "word_rows": (
@@ -82,26 +79,25 @@ def measure(path: Path, labelled: bool) -> tuple[float, float]:
     peak_before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     start = time.perf_counter()
     if labelled:
-        read_dataset(path, None, ReadOptions(), ColumnSchema())
+        read_labelled(path)
     else:
-        deque(open_source(path, None, ReadOptions()).passages(Counter()), maxlen=0)
+        deque(read_corpus(path), maxlen=0)
     seconds = time.perf_counter() - start
     return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak_before) / 1024
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("scratch", type=Path)
-    parser.add_argument("lines", nargs="*", help=f"by default all: {', '.join(LINES)}")
+    parser = argument_parser(__doc__, "runs")
+    parser.add_argument("experiments", nargs="*", help=f"by default all: {', '.join(EXPERIMENTS)}")
     arguments = parser.parse_args()
-    arguments.scratch.mkdir(parents=True, exist_ok=True)
+    arguments.runs.mkdir(parents=True, exist_ok=True)
     # A child inherits its parent's peak, so the children come from a server that holds none of the data.
     with ProcessPoolExecutor(1, get_context("forkserver"), max_tasks_per_child=1) as pool:
         pool.submit(int).result()
-        for name in arguments.lines or LINES:
-            write, small, labelled = LINES[name]
+        for name in arguments.experiments or EXPERIMENTS:
+            write, small, labelled = EXPERIMENTS[name]
             for size in (small, 10 * small):
-                path = write(arguments.scratch / f"{name}-{size}", size)
+                path = write(arguments.runs / f"{name}-{size}", size)
                 seconds, megabytes = pool.submit(measure, path, labelled).result()
                 print(f"{name} {size:,}: {seconds:.2f} s, {megabytes:.0f} MB", flush=True)
 

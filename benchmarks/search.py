@@ -1,14 +1,17 @@
-"""How well search ranks, before and after training, and what it costs in time and memory.
+"""How well search ranks, before and after training, and the time and memory of searching cached vectors.
 
-    python benchmarks/search.py DATA RUNS LINE...
+    python benchmarks/search.py DATA RUNS EXPERIMENT...
 
-DATA has the folders nfcorpus, zh_pairs, sst2 and goemotions. RUNS is a scratch folder, which keeps the trained
-models. `search_speed.py` has the races with sentence-transformers.
+- `nfcorpus` scores 323 test queries among 3,633 abstracts, of which 2,829 are longer than MiniLM's window.
+- `nfcorpus_trained` first trains with the default settings, on the 110,575 training judgements.
+- `zh_pairs` tests on the first 2,000 pairs, whose 1,948 distinct answers are the documents, and trains on the
+  others.
+- `rerank` rescores the best 100 hits of three queries, and compares with sentence-transformers' CrossEncoder in
+  fp32.
+- `100k` and `1m` time real queries among that many documents. Run them twice: the first run fills the cache.
 """
 
-import argparse
 import csv
-import gzip
 import json
 import operator
 import os
@@ -24,32 +27,30 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+from common import (
+    MINILM,
+    MULTILINGUAL,
+    argument_parser,
+    keep_freed_memory,
+    read_lines,
+)
 
 import bertsmith
-from bertsmith.cli.main import keep_freed_memory
 from bertsmith.search.scoring import SearchEncoder
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 RERANKED_QUERIES = 3
 HELD_OUT_QUESTIONS = 2000
 
 
-def lines_of(path: Path) -> list[str]:
-    """Of the file, or of its compressed copy."""
-    content = path.read_bytes() if path.exists() else gzip.decompress(Path(f"{path}.gz").read_bytes())
-    return content.decode().strip().split("\n")
-
-
 def texts_by_id(path: Path) -> dict[str, str]:
-    rows = map(json.loads, lines_of(path))
+    rows = map(json.loads, read_lines(path))
     return {row["_id"]: f"{row.get('title', '')} {row['text']}".strip() for row in rows}
 
 
 def judged_pairs(folder: Path, split: str) -> list[tuple[str, str]]:
     """The ids of a query and of a document that is relevant to it."""
-    rows = [line.split("\t") for line in lines_of(folder / "qrels" / f"{split}.tsv")[1:]]
+    rows = [line.split("\t") for line in read_lines(folder / "qrels" / f"{split}.tsv")[1:]]
     return [(query, document) for query, document, _ in rows]
 
 
@@ -91,12 +92,13 @@ def rerank(data: Path, runs: Path) -> None:
 
     folder = data / "nfcorpus"
     documents = list(texts_by_id(folder / "corpus.jsonl").values())
-    model, peer = bertsmith.load(MINILM), CrossEncoder(RERANKER, device="cpu", activation_fn=torch.nn.Sigmoid())
+    model = bertsmith.load(MINILM)
+    reference = CrossEncoder(RERANKER, device="cpu", activation_fn=torch.nn.Sigmoid())
     rerankers = {precision: bertsmith.load(RERANKER, precision=precision) for precision in ("fp32", "auto")}
     for query in Random(0).sample(questions(folder), RERANKED_QUERIES):
         search = partial(model.search, query, folder, top_k=100, truncate=True)
         rows = [hit["row"] for hit in search()["hits"]]
-        scores = peer.predict([(query, documents[row]) for row in rows], batch_size=8)
+        scores = reference.predict([(query, documents[row]) for row in rows], batch_size=8)
         theirs = dict(zip(rows, scores.tolist(), strict=True))
         their_order = sorted(rows, key=lambda row: -theirs[row])
         for precision, reranker in rerankers.items():
@@ -112,7 +114,7 @@ def rerank(data: Path, runs: Path) -> None:
 
 def zh_pairs(data: Path, runs: Path) -> None:
     """The file's first lines are the test, and their answers are the documents."""
-    lines = lines_of(data / "zh_pairs" / "nlpcc2016.tsv")
+    lines = read_lines(data / "zh_pairs" / "nlpcc2016.tsv")
     test, train = runs / "test.tsv", runs / "train.tsv"
     test.write_text("\n".join(lines[:HELD_OUT_QUESTIONS]) + "\n", "utf-8")
     train.write_text("\n".join(lines[HELD_OUT_QUESTIONS:]) + "\n", "utf-8")
@@ -125,8 +127,8 @@ def zh_pairs(data: Path, runs: Path) -> None:
 
 
 def short_texts(data: Path) -> list[str]:
-    reviews = [line.split("\t")[0].strip() for line in lines_of(data / "sst2" / "train.tsv")[1:]]
-    comments = [row[0] for row in csv.reader(lines_of(data / "goemotions" / "train.tsv"), delimiter="\t")]
+    reviews = [line.split("\t")[0].strip() for line in read_lines(data / "sst2" / "train.tsv")[1:]]
+    comments = [row[0] for row in csv.reader(read_lines(data / "goemotions" / "train.tsv"), delimiter="\t")]
     return list(dict.fromkeys([*reviews, *comments]))
 
 
@@ -148,14 +150,14 @@ def large_corpus(count: int) -> Callable[[Path, Path], None]:
             with path.open("w", encoding="utf-8") as file:
                 for row in range(count):
                     print(json.dumps({"id": row, "text": f"{texts[row % len(texts)]} {row}"}), file=file)
-        asked = questions(data / "nfcorpus")
+        queries = questions(data / "nfcorpus")
         model = bertsmith.load(MINILM)
         seconds = []
         with (
             patch.dict(os.environ, BERTSMITH_CACHE=str(runs / "random-vectors")),
             patch.object(SearchEncoder, "embed_documents", random_vectors),
         ):
-            for query in asked[: 1 + 10**7 // count]:
+            for query in queries[: 1 + 10**7 // count]:
                 started = time.perf_counter()
                 model.search(query, path)
                 seconds.append(time.perf_counter() - started)
@@ -166,7 +168,7 @@ def large_corpus(count: int) -> Callable[[Path, Path], None]:
     return measure
 
 
-LINES = {
+EXPERIMENTS = {
     "nfcorpus": nfcorpus,
     "nfcorpus_trained": nfcorpus_trained,
     "rerank": rerank,
@@ -177,15 +179,13 @@ LINES = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("runs", type=Path)
-    parser.add_argument("lines", nargs="+", choices=LINES)
+    parser = argument_parser(__doc__, "data", "runs")
+    parser.add_argument("experiments", nargs="+", choices=EXPERIMENTS)
     arguments = parser.parse_args()
     arguments.runs.mkdir(parents=True, exist_ok=True)
     keep_freed_memory()  # as the command line does
-    for line in arguments.lines:
-        LINES[line](arguments.data, arguments.runs)
+    for name in arguments.experiments:
+        EXPERIMENTS[name](arguments.data, arguments.runs)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,17 @@
-"""Embedding documents and training a sentence encoder, beside sentence-transformers' PyTorch backend.
+"""The speed of embedding documents and of training a sentence encoder, compared with sentence-transformers.
 
-    python benchmarks/search_speed.py DATA embed|train|train_zh [--rounds N]
+    python benchmarks/search_speed.py DATA embed|train [--rounds N]
 
-All take turns in one process, with our allocator setting. Loading is outside the time.
+All take turns in one process, with our allocator setting. Loading is not timed.
 
-`embed` takes a sample of nfcorpus, cut to the model's length. Ours is a whole first search, with an empty cache.
+`embed` takes a sample of NFCorpus, truncated to the model's length. Ours is a whole first search, with an empty
+cache. Most of these abstracts fill the window, so sentence-transformers has almost no padding.
 
-In training, both take the same number of steps on the same pairs, with dropout, fused AdamW and clipping. No two
-pairs share a text, and every text fits in one window, so neither side saves work by its way of reading. The peer
-is MultipleNegativesRankingLoss in a bare loop, which spares it the cost of its Trainer.
+In `train`, both take the same steps on the same pairs, with dropout, fused AdamW and clipping. No two pairs share
+a text, and every text fits in one window, so neither library saves work by its way of reading.
+sentence-transformers runs MultipleNegativesRankingLoss in a bare loop, which spares it the cost of its Trainer.
 """
 
-import argparse
 import copy
 import os
 import tempfile
@@ -21,16 +21,15 @@ from math import ceil
 from pathlib import Path
 from random import Random
 from statistics import median
-from time import perf_counter
 from unittest.mock import patch
 
 import torch
-from search import MINILM, MULTILINGUAL, judged_pairs, lines_of, texts_by_id
+from common import MINILM, argument_parser, keep_freed_memory, median_and_range, seconds_of
+from search import judged_pairs, texts_by_id
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
 import bertsmith
-from bertsmith.cli.main import keep_freed_memory
 from bertsmith.finetuning.data import read_training_data
 from bertsmith.options import ReadOptions
 from bertsmith.runtime.hardware import Hardware
@@ -41,12 +40,6 @@ DOCUMENTS = 128
 Pairs = list[tuple[str, str]]
 # Each returns its seconds. The first is the one that the others are compared with.
 Contenders = dict[str, Callable[[], float]]
-
-
-def seconds_of(work: Callable[[], object]) -> float:
-    started = perf_counter()
-    work()
-    return perf_counter() - started
 
 
 def embedding(data: Path) -> Contenders:
@@ -64,10 +57,12 @@ def embedding(data: Path) -> Contenders:
         model = bertsmith.load(MINILM, device="cpu", precision=precision)
         ours(model)  # the model hashes its weights once
         contenders[f"bertsmith, {precision}"] = partial(ours, model)
-    peer = SentenceTransformer(MINILM, device="cpu", model_kwargs={"dtype": Hardware.choose("cpu", "auto").dtype})
-    quantized = torch.ao.quantization.quantize_dynamic(copy.deepcopy(peer).float(), {torch.nn.Linear})
+    baseline = SentenceTransformer(
+        MINILM, device="cpu", model_kwargs={"dtype": Hardware.choose("cpu", "auto").dtype}
+    )
+    quantized = torch.ao.quantization.quantize_dynamic(copy.deepcopy(baseline).float(), {torch.nn.Linear})
     for batch in (4, 8, 32):
-        contenders[f"sentence-transformers, batch {batch}"] = partial(theirs, peer, batch)
+        contenders[f"sentence-transformers, batch {batch}"] = partial(theirs, baseline, batch)
     contenders["sentence-transformers, dynamic int8, batch 4"] = partial(theirs, quantized, 4)
     return contenders
 
@@ -109,7 +104,7 @@ def training(name: str, pairs: Pairs, batch: int) -> Contenders:
             trainer.step()
         assert trainer.progress.epochs % 1 == 0
 
-    def peer(attention: str) -> Callable[[], None]:
+    def baseline(attention: str) -> Callable[[], None]:
         model = SentenceTransformer(name, device="cpu", model_kwargs={"attn_implementation": attention}).train()
         loss = MultipleNegativesRankingLoss(model)
         optimizer = torch.optim.AdamW(model.parameters(), 2e-5, fused=True)
@@ -119,9 +114,9 @@ def training(name: str, pairs: Pairs, batch: int) -> Contenders:
         ]
 
         def run() -> None:
-            for sides in batches:
+            for features in batches:
                 with hardware.autocast():
-                    value = loss([dict(side) for side in sides], None)
+                    value = loss([dict(side) for side in features], None)
                 value.backward()
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()
@@ -129,27 +124,20 @@ def training(name: str, pairs: Pairs, batch: int) -> Contenders:
 
         return run
 
-    runs = {"bertsmith": ours} | {f"sentence-transformers, {kind}": peer(kind) for kind in ("sdpa", "eager")}
+    runs = {"bertsmith": ours} | {f"sentence-transformers, {kind}": baseline(kind) for kind in ("sdpa", "eager")}
     return {title: partial(seconds_of, run) for title, run in runs.items()}
 
 
-def contenders_for(line: str, data: Path) -> Contenders:
-    if line == "embed":
-        return embedding(data)
-    if line == "train":
-        return training(MINILM, nfcorpus_pairs(data, 2 * 16), 16)
-    rows = [line.split("\t") for line in lines_of(data / "zh_pairs" / "nlpcc2016.tsv")]
-    return training(MULTILINGUAL, distinct([(row[0], row[1]) for row in rows], 2 * 64), 64)
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("line", choices=["embed", "train", "train_zh"])
+    parser = argument_parser(__doc__, "data")
+    parser.add_argument("experiment", choices=["embed", "train"])
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     keep_freed_memory()
-    contenders = contenders_for(arguments.line, arguments.data)
+    if arguments.experiment == "embed":
+        contenders = embedding(arguments.data)
+    else:
+        contenders = training(MINILM, nfcorpus_pairs(arguments.data, 2 * 16), 16)
     # The first round warms up.
     _, *rounds = ({name: run() for name, run in contenders.items()} for _ in range(1 + arguments.rounds))
     first = next(iter(contenders))
@@ -157,7 +145,7 @@ def main() -> None:
     for name in contenders:
         ratios = [times[name] / times[first] for times in rounds]
         seconds = median(times[name] for times in rounds)
-        print(f"| {name} | {seconds:.2f} | {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) |")
+        print(f"| {name} | {seconds:.2f} | {median_and_range(ratios)} |")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
-"""The server under clients that send one sentence each, beside the same sentences in bulk.
+"""The server's throughput when clients send one sentence each, as a fraction of that of embedding them in bulk.
 
     python benchmarks/serve.py DATA [--waits]
 
-The clients share the machine with the server. Every answer is compared with the bulk answer to its own sentence.
-With --waits, it measures how long one sentence takes beside each of several costly requests.
+The clients share the machine with the server. Every response is compared with the bulk embedding of its own
+sentence. With --waits, it measures how long one sentence takes while each of several costly requests is running.
+
+It uses only public names, so to time another checkout, put that one's `src` on PYTHONPATH.
 """
 
-import argparse
 import json
 import re
 import subprocess
@@ -16,17 +17,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from http.client import HTTPConnection
-from pathlib import Path
 from statistics import median
 from time import perf_counter
 from typing import Any
 
 import numpy as np
-from finetune import BASE
-from infer import sample
+from common import BASE, argument_parser, keep_freed_memory, read_rows, sample_texts
 
 import bertsmith
-from bertsmith.cli.main import keep_freed_memory
 
 JSON = {"Content-Type": "application/json"}
 WATCHED_SECONDS, LONGEST_WAIT = 6, 20
@@ -45,13 +43,13 @@ def client(port: int, texts: list[str], timeout: float | None = None) -> list[li
 
 
 def one_round(model: bertsmith.Model, port: int, texts: list[str], clients: int) -> tuple[float, float, int]:
-    """The seconds in bulk and served, and how many answers are nearer to another sentence's than to their own."""
-    shares = [share.tolist() for share in np.array_split(np.array(texts, dtype=object), clients)]
+    """The seconds in bulk and served, and how many responses are nearer to another sentence than to their own."""
+    chunks = [chunk.tolist() for chunk in np.array_split(np.array(texts, dtype=object), clients)]
     started = perf_counter()
     expected = model.embed(texts)
     between = perf_counter()
     with ThreadPoolExecutor(clients) as pool:
-        served = np.concatenate(list(pool.map(partial(client, port), shares)))
+        served = np.concatenate(list(pool.map(partial(client, port), chunks)))
     ended = perf_counter()
     cosines = served @ (expected / np.linalg.norm(expected, axis=1, keepdims=True)).T
     return between - started, ended - between, int((cosines.argmax(1) != np.arange(len(texts))).sum())
@@ -62,7 +60,7 @@ def serving(model: str, precision: str) -> Iterator[int]:
     command = [sys.executable, "-m", "bertsmith", "serve", model, "--port", "0", "--precision", precision]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            port = next(int(found[1]) for line in server.stderr if (found := re.search(r"Serving .*:(\d+)/", line)))
+            port = next(int(found[1]) for line in server.stderr if (found := re.search(r"http://.*:(\d+)/", line)))
             client(port, ["a first sentence", "and a second"])
             yield port
         finally:
@@ -87,7 +85,7 @@ def print_waits(model: str, precision: str, texts: list[str]) -> None:
     long_text = (prose * (1 + 200_000 // len(prose)))[:200_000]
     cases = {
         "Nothing": ("/embed", {"inputs": []}),
-        "16 runs of 8 masks": ("/predict", {"inputs": ("the " + "[MASK] " * 8) * 16}),
+        "16 groups of 8 masks": ("/predict", {"inputs": ("the " + "[MASK] " * 8) * 16}),
         "`likelihood` of 40,000 characters": ("/predict", {"inputs": long_text[:40_000], "task": "likelihood"}),
         "19 texts of 200,000 characters": ("/embed", {"inputs": [long_text] * 19}),
     }
@@ -99,8 +97,7 @@ def print_waits(model: str, precision: str, texts: list[str]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
+    parser = argument_parser(__doc__, "data")
     parser.add_argument("--model", default=BASE)
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--clients", type=int, default=32)
@@ -110,18 +107,19 @@ def main() -> None:
     arguments = parser.parse_args()
     keep_freed_memory()
     model = bertsmith.load(arguments.model, precision=arguments.precision)
-    texts, tokens = sample(arguments.data, "sst2", model.tokenizer, arguments.tokens)
+    sentences = [row["text"].strip() for row in read_rows(arguments.data, "sst2", "test")]
+    texts, tokens = sample_texts(sentences, model.tokenizer, arguments.tokens)
     if arguments.waits:
         print_waits(arguments.model, arguments.precision, texts)
         return
     with serving(arguments.model, arguments.precision) as port:
         rounds = [one_round(model, port, texts, arguments.clients) for _ in range(arguments.rounds)]
     bulk, served, wrong = zip(*rounds, strict=True)
-    shares = np.divide(bulk, served)
+    fractions = np.divide(bulk, served)
     print(
         f"{tokens / median(bulk):,.0f} tokens a second in bulk and {tokens / median(served):,.0f} served: "
-        f"{median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%}). "
-        f"Of {len(texts) * len(rounds):,} answers, {sum(wrong)} went to the wrong client."
+        f"{median(fractions):.0%} ({min(fractions):.0%} to {max(fractions):.0%}). "
+        f"Of {len(texts) * len(rounds):,} responses, {sum(wrong)} went to the wrong client."
     )
 
 

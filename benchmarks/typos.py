@@ -1,53 +1,51 @@
-"""How well `predict --task likelihood` finds one slip in a sentence: the table in docs/figures-accuracy.md.
+"""How well `predict --task likelihood` finds one typo in a short sentence of Wikipedia.
 
     python benchmarks/typos.py DATA
 
-An English slip drops a letter of a word, or swaps two. A Chinese one puts another hanzi of the text in a hanzi's
-place, drawn by frequency. Each sentence is also scored as it was, and without its final punctuation, to count false
-alarms.
+An English typo drops a letter of a word, or swaps two. A Chinese one replaces a hanzi by another of the text, drawn
+by frequency and not by sound. Each sentence is also scored as it was, and without its final punctuation, to count
+false alarms.
 """
 
-import argparse
 import logging
 import re
-from collections import Counter
 from pathlib import Path
 from random import Random
 from statistics import fmean
 
+from common import argument_parser
+from readers import read_corpus
+
 import bertsmith
-from bertsmith.data.sources import open_source
-from bertsmith.options import ReadOptions
 from bertsmith.text.learning import split_sentences
 
-# The model, the text, the length of a sentence, and what a slip can hit.
+# The model, the text, the length of a sentence, and the words that can get a typo.
 LANGUAGES = {
     "English": ("google-bert/bert-base-uncased", "enwiki/valid", range(50, 110), re.compile(r"\b[a-z]{3,}\b")),
     "Chinese": ("google-bert/bert-base-chinese", "zhwiki", range(15, 30), re.compile("[\u4e00-\u9fff]")),
 }
 
 
-def slipped(word: str, others: list[str], random: Random) -> str:
+def misspell(word: str, others: list[str], random: Random) -> str:
     while True:
         at = random.randrange(max(1, len(word) - 1))
         swapped, dropped = word[:at] + word[at : at + 2][::-1] + word[at + 2 :], word[:at] + word[at + 1 :]
-        if (slip := random.choice(others if len(word) == 1 else (swapped, dropped))) != word:
-            return slip
+        if (typo := random.choice(others if len(word) == 1 else (swapped, dropped))) != word:
+            return typo
 
 
 def measure(data: Path, language: str, count: int) -> list[float]:
     name, folder, lengths, unit = LANGUAGES[language]
-    passages = open_source(data / folder, None, ReadOptions()).passages(Counter())
-    sentences = [s for passage in passages for s in split_sentences(passage.text) if len(s) in lengths]
+    sentences = [s for text in read_corpus(data / folder) for s in split_sentences(text) if len(s) in lengths]
     random, model, outcomes = Random(1), bertsmith.load(name), []
     sentences = random.sample(list(filter(unit.search, sentences)), count)
     others = unit.findall(" ".join(sentences))
     for sentence in sentences:
         word = random.choice(list(unit.finditer(sentence)))
-        typo = sentence[: word.start()] + slipped(word[0], others, random) + sentence[word.end() :]
+        typo = sentence[: word.start()] + misspell(word[0], others, random) + sentence[word.end() :]
         unclosed = re.sub(r"\W+$", "", sentence)
-        answers = model.predict([typo, sentence, unclosed], task="likelihood")
-        found, clean, of_unclosed = (answer["suspects"] or [] for answer in answers)
+        results = model.predict([typo, sentence, unclosed], task="likelihood")
+        found, clean, of_unclosed = (result["suspects"] or [] for result in results)
         hits = [suspect["start"] <= word.start() < suspect["end"] for suspect in found]
         first = bool(hits) and hits[0]
         corrected = first and found[0]["suggestions"][0]["token"] == word[0]
@@ -57,8 +55,7 @@ def measure(data: Path, language: str, count: int) -> list[float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
+    parser = argument_parser(__doc__, "data")
     parser.add_argument("--sentences", type=int, default=200)
     parser.add_argument("--language", choices=LANGUAGES, action="append")
     arguments = parser.parse_args()
@@ -66,8 +63,8 @@ def main() -> None:
     print("| | A suspect | The first suspect | First, and corrected | Another word is a suspect ", end="")
     print("| Clean, with a suspect | Unclosed, with its last word a suspect |\n" + "|---" * 7 + "|")
     for language in arguments.language or LANGUAGES:
-        shares = measure(arguments.data, language, arguments.sentences)
-        print(f"| {language} | {' | '.join(f'{share:.0%}' for share in shares)} |", flush=True)
+        fractions = measure(arguments.data, language, arguments.sentences)
+        print(f"| {language} | {' | '.join(f'{fraction:.0%}' for fraction in fractions)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,19 @@
-"""How many texts of real data sets each vocabulary turns away as unreadable.
+"""How many texts of real data sets each vocabulary refuses as unreadable.
 
-python benchmarks/unreadable.py ../shared/data [MODEL_OR_VOCABULARY ...]
+    python benchmarks/unreadable.py DATA [MODEL_OR_VOCABULARY...]
+
+It takes up to 3,000 rows each of eight English and five Chinese sets. A Chinese text has more hanzi than Latin
+letters. Those that pass with an English vocabulary are mostly measurements and product codes.
 """
 
-import argparse
 import re
 from pathlib import Path
 
-from bertsmith.data.labelled import read_dataset
-from bertsmith.data.tables.roles import ColumnSchema
-from bertsmith.options import ReadOptions
+from common import argument_parser
+from readers import read_labelled
+
+from bertsmith import Tokenizer
 from bertsmith.text.readability import UNREADABLE, why_unreadable
-from bertsmith.text.tokenizer import Tokenizer
 
 ENGLISH = (
     *("sst2/dev.tsv", "mrpc/dev.tsv", "cola/dev.tsv", "goemotions/dev.tsv", "banking77/test.csv"),
@@ -29,7 +31,7 @@ MOST_ROWS = 3000
 def texts_of(folder: Path, patterns: tuple[str, ...]) -> list[str]:
     texts: dict[str, None] = {}
     for pattern in patterns:
-        data = read_dataset(min(folder.glob(pattern)), None, ReadOptions(), ColumnSchema())
+        data = read_labelled(min(folder.glob(pattern)))
         texts |= dict.fromkeys(text for example in data.examples[:MOST_ROWS] for text in example.texts)
     return list(texts)
 
@@ -39,8 +41,7 @@ def is_mostly_hanzi(text: str) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
+    parser = argument_parser(__doc__, "data")
     parser.add_argument("vocabularies", nargs="*", default=VOCABULARIES)
     arguments = parser.parse_args()
     languages = {"English": texts_of(arguments.data, ENGLISH), "Chinese": texts_of(arguments.data, CHINESE)}

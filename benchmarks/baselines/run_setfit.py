@@ -1,6 +1,6 @@
-"""SetFit at its defaults, for `few_labels.py`. It runs in an environment of its own, which has `setfit`.
+"""SetFit at its defaults, for `finetune_few_shot.py`. It runs in an environment of its own, which has `setfit`.
 
-python benchmarks/setfit_peer.py MODEL TRAIN.json TEST.json SEED
+python benchmarks/baselines/run_setfit.py MODEL TRAIN.json TEST.json SEED
 """
 
 import json
@@ -13,7 +13,7 @@ from datasets import Dataset
 from setfit import SetFitModel, Trainer, TrainingArguments
 
 
-def trained(model_name: str, rows: list[dict[str, str]], seed: int, **options: int) -> SetFitModel:
+def train_setfit(model_name: str, rows: list[dict[str, str]], seed: int, **options: int) -> SetFitModel:
     with tempfile.TemporaryDirectory() as folder:
         model = SetFitModel.from_pretrained(model_name)
         arguments = TrainingArguments(output_dir=folder, seed=seed, report_to="none", **options)
@@ -24,12 +24,12 @@ def trained(model_name: str, rows: list[dict[str, str]], seed: int, **options: i
 
 def main(model_name: str, train_file: str, test_file: str, seed: str) -> None:
     train, test = (json.loads(Path(name).read_text("utf-8")) for name in (train_file, test_file))
-    trained(model_name, train, 0, max_steps=1)  # so that no import is timed
+    train_setfit(model_name, train, 0, max_steps=1)  # so that no import is timed
     started = time.process_time()
-    model = trained(model_name, train, int(seed))
+    model = train_setfit(model_name, train, int(seed))
     seconds = time.process_time() - started
-    guesses = model.predict([row["text"] for row in test])
-    right = sum(str(guess) == row["label"] for guess, row in zip(guesses, test, strict=True))
+    predictions = model.predict([row["text"] for row in test])
+    right = sum(str(prediction) == row["label"] for prediction, row in zip(predictions, test, strict=True))
     print(json.dumps({"setfit": right / len(test), "setfit_seconds": seconds}))
 
 

@@ -1,4 +1,4 @@
-"""The other ways to turn texts into mean-pooled vectors, each as its makers advise."""
+"""Embedding texts with `transformers`, ONNX Runtime, OpenVINO and CTranslate2, as their makers advise."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 STATIC_INT8 = "static-int8.xml"
 
 
-class Peer:
+class Embedder:
     def __init__(self, model: str, run: Run) -> None:
         from transformers import AutoTokenizer
 
@@ -114,7 +114,7 @@ def calibrate(model: str, folder: Path, texts: list[str]) -> None:
     openvino.save_model(quantized, folder / STATIC_INT8, compress_to_fp16=False)
 
 
-def with_transformers(dtype: torch.dtype, model: str, _: Path) -> Peer:
+def with_transformers(dtype: torch.dtype, model: str, _: Path) -> Embedder:
     from transformers import AutoModel
 
     network = AutoModel.from_pretrained(model, dtype=dtype, add_pooling_layer=False).eval()
@@ -123,19 +123,19 @@ def with_transformers(dtype: torch.dtype, model: str, _: Path) -> Peer:
     def run(batch: Padded) -> np.ndarray:
         return network(**{name: torch.from_numpy(rows) for name, rows in batch.items()})[0].float().numpy()
 
-    return Peer(model, lambda batches: list(map(run, batches)))
+    return Embedder(model, lambda batches: list(map(run, batches)))
 
 
-def with_onnxruntime(precision: str, model: str, folder: Path) -> Peer:
+def with_onnxruntime(precision: str, model: str, folder: Path) -> Embedder:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(folder / f"{precision}.onnx", options, ["CPUExecutionProvider"])
-    return Peer(model, lambda batches: [session.run(None, batch)[0] for batch in batches])
+    return Embedder(model, lambda batches: [session.run(None, batch)[0] for batch in batches])
 
 
-def with_openvino(file: str, hint: str, model: str, folder: Path) -> Peer:
+def with_openvino(file: str, hint: str, model: str, folder: Path) -> Embedder:
     """It takes bf16 where the processor has it."""
     import openvino
 
@@ -149,10 +149,10 @@ def with_openvino(file: str, hint: str, model: str, folder: Path) -> Peer:
         requests.wait_all()
         return [states.pop(number) for number in range(len(batches))]
 
-    return Peer(model, run)
+    return Embedder(model, run)
 
 
-def with_ctranslate2(precision: str, model: str, folder: Path) -> Peer:
+def with_ctranslate2(precision: str, model: str, folder: Path) -> Embedder:
     import ctranslate2
 
     threads = torch.get_num_threads()
@@ -164,4 +164,4 @@ def with_ctranslate2(precision: str, model: str, folder: Path) -> Peer:
         ]
         return np.array(encoder.forward_batch(rows).last_hidden_state)
 
-    return Peer(model, lambda batches: list(map(run, batches)))
+    return Embedder(model, lambda batches: list(map(run, batches)))

@@ -1,4 +1,4 @@
-"""llama.cpp as a peer, through its own server on this machine. `llama-server` must be on the PATH."""
+"""Embedding texts with llama.cpp, through its own local server. `llama-server` must be on the PATH."""
 
 import http.client
 import json
@@ -10,7 +10,8 @@ from time import sleep
 
 import numpy as np
 import torch
-from infer_peers import Padded, Peer
+
+from baselines.engines import Embedder, Padded
 
 LONGEST, SLOTS = 512, 16
 
@@ -31,7 +32,7 @@ def write_gguf(model: str, path: Path, kind: str) -> None:
     writer.add_layer_norm_eps(config.layer_norm_eps)
     writer.add_causal_attention(False)
     writer.add_token_type_count(config.type_vocab_size)
-    # It is given token ids, as the other peers are, so its own tokenizer never runs.
+    # It is given token ids, as the other engines are, so its own tokenizer never runs.
     writer.add_tokenizer_model("bert")
     writer.add_token_list(AutoTokenizer.from_pretrained(model).convert_ids_to_tokens(range(config.vocab_size)))
 
@@ -75,7 +76,7 @@ def _post(port: int, rows: list[list[int]]) -> np.ndarray:
     return np.array([answer["embedding"] for answer in answers], dtype=np.float32)
 
 
-def with_llama_cpp(kind: str, model: str, folder: Path) -> Peer:
+def with_llama_cpp(kind: str, model: str, folder: Path) -> Embedder:
     path = folder / f"{kind}.gguf"
     if not path.exists():
         write_gguf(model, path, kind)
@@ -86,4 +87,4 @@ def with_llama_cpp(kind: str, model: str, folder: Path) -> Peer:
         pairs = zip(batch["input_ids"], batch["attention_mask"], strict=True)
         return _post(port, [ids[mask == 1].tolist() for ids, mask in pairs])
 
-    return Peer(model, lambda batches: list(map(run, batches)))
+    return Embedder(model, lambda batches: list(map(run, batches)))

@@ -1,4 +1,4 @@
-"""The peer in fine-tuning: `transformers`' Trainer, set up as its example scripts set it up."""
+"""Fine-tuning with `transformers`' Trainer, set up as in its example scripts."""
 
 import tempfile
 from collections.abc import Sequence
@@ -44,15 +44,15 @@ def features(data: Dataset, tokenizer: Any, names: Sequence[str], max_length: in
         if data.task == "tag":
             words, tags = _words_and_tags(texts[0], label)
             row = tokenizer(words, is_split_into_words=True, truncation=True, max_length=max_length)
-            owners = row.word_ids()
+            word_ids = row.word_ids()
             target: Any = [
                 _IGNORED if word in (None, before) else names.index(tags[word])
-                for before, word in zip([None, *owners], owners, strict=False)
+                for before, word in zip([None, *word_ids], word_ids, strict=False)
             ]
         else:
             row = tokenizer(*texts, truncation=True, max_length=max_length)
-            marks = [float(name in label) for name in names] if data.task == "multilabel" else None
-            target = names.index(label) if data.task == "classify" else marks or label
+            multi_hot = [float(name in label) for name in names] if data.task == "multilabel" else None
+            target = names.index(label) if data.task == "classify" else multi_hot or label
         rows.append({**row, "labels": target})
     return rows
 
@@ -104,15 +104,15 @@ def _figures(task: str, logits: np.ndarray, truths: np.ndarray, names: Sequence[
             f"{mean}_f1": metrics.f1_score(truths, logits > 0, average=mean, zero_division=0)
             for mean in ("micro", "macro")
         }
-    guesses = logits.argmax(-1)
+    predictions = logits.argmax(-1)
     if task == "classify":
-        macro_f1 = metrics.f1_score(truths, guesses, average="macro")
-        return {"accuracy": metrics.accuracy_score(truths, guesses), "macro_f1": macro_f1}
-    true, guessed = (
+        macro_f1 = metrics.f1_score(truths, predictions, average="macro")
+        return {"accuracy": metrics.accuracy_score(truths, predictions), "macro_f1": macro_f1}
+    true, predicted = (
         [[names[tag] for tag in row[truth != _IGNORED]] for row, truth in zip(rows, truths, strict=True)]
-        for rows in (truths, guesses)
+        for rows in (truths, predictions)
     )
-    return {"f1": float(by_entity.f1_score(true, guessed))}
+    return {"f1": float(by_entity.f1_score(true, predicted))}
 
 
 @torch.inference_mode()
@@ -121,11 +121,11 @@ def score_first_pieces(name: str, sentences: list[dict[str, list[str]]]) -> dict
     tokenizer = hf.AutoTokenizer.from_pretrained(name)
     model = hf.AutoModelForTokenClassification.from_pretrained(name).eval()
     by_length = sorted(sentences, key=lambda sentence: len(" ".join(sentence["tokens"])))
-    guesses = []
+    predictions = []
     for start in range(0, len(by_length), 32):
         words = [sentence["tokens"] for sentence in by_length[start : start + 32]]
         batch = tokenizer(words, is_split_into_words=True, padding=True, return_tensors="pt")
         for row, best in enumerate(model(**batch).logits.argmax(-1).tolist()):
             pieces = [batch.word_to_tokens(row, word) for word in range(len(words[row]))]
-            guesses.append([model.config.id2label[best[own.start]] if own else "O" for own in pieces])
-    return {"f1": by_entity.f1_score([sentence["ner_tags"] for sentence in by_length], guesses)}
+            predictions.append([model.config.id2label[best[own.start]] if own else "O" for own in pieces])
+    return {"f1": by_entity.f1_score([sentence["ner_tags"] for sentence in by_length], predictions)}

@@ -1,0 +1,1 @@
+"""The other libraries that the benchmarks compare bertsmith with."""
