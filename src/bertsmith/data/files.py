@@ -1,12 +1,15 @@
 """The files to read, among those that the user named."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from bertsmith.errors import InputError
-from bertsmith.files.archives import with_archives_unpacked
+from bertsmith.files.archives import is_archive, unpacked, with_archives_unpacked
 from bertsmith.files.lines import content_suffix, read_lines
 from bertsmith.files.paths import list_files, user_path, will_read
 from bertsmith.notes import counted, warn
@@ -76,3 +79,61 @@ def read_terms(given: AnyPath, encoding: str, errors: str = "strict") -> list[st
     if not terms:
         raise InputError(f"The dictionary {path} is empty. Put one term on each line.")
     return sorted(terms)
+
+
+_QRELS = "qrels"
+
+
+@dataclass(frozen=True)
+class BeirFolder:
+    folder: Path
+    corpus: Path
+    chosen_split: Path | None = None  # the file of judgements, if the user named it in place of the folder
+
+    @staticmethod
+    def find(given: Any) -> "BeirFolder | None":
+        """From the folder, an archive of it, or a file in its qrels. None for anything else."""
+        if isinstance(given, list | tuple) and len(given) == 1:
+            given = given[0]  # the command line gives a list of paths
+        if not isinstance(given, str | os.PathLike):
+            return None
+        path = user_path(given)
+        split = None
+        if os.path.isfile(path) and is_archive(path):
+            path = _without_wrapper(unpacked(path, quiet=True))
+        elif os.path.isfile(path) and path.absolute().parent.name == _QRELS:
+            split = path
+            path = Path(os.path.normpath(path.parent / ".."))
+        corpus = _named(path, "corpus", ".jsonl")
+        if corpus and (_named(path, "queries", ".jsonl") or os.path.isdir(path / _QRELS)):
+            will_read([corpus, *path.glob("queries.jsonl*"), *path.glob(f"{_QRELS}/*")], [path, path / _QRELS])
+            return BeirFolder(path, corpus, split)
+        return None
+
+    def split(self, name: str) -> Path | None:
+        return _named(self.folder / _QRELS, name, ".tsv")
+
+    def judgements_file(self, default_split: str) -> Path:
+        found = self.chosen_split or self.split(default_split)
+        if found:
+            return found
+        others = sorted(map(str, (self.folder / _QRELS).glob("*.tsv*")))
+        remedy = f"To use another split, give its file in place of the folder: {', '.join(others[:10])}."
+        raise InputError(f"{self.folder} has no {_QRELS}/{default_split}.tsv. {remedy if others else 'Add it.'}")
+
+    @property
+    def queries(self) -> Path | None:
+        return _named(self.folder, "queries", ".jsonl")
+
+
+def _without_wrapper(folder: Path) -> Path:
+    inside = [path for path in folder.iterdir() if path.name != "__MACOSX"]
+    return inside[0] if len(inside) == 1 else folder
+
+
+def _named(folder: Path, stem: str, suffix: str) -> Path | None:
+    """The file, whether it is compressed or not."""
+    if not os.path.isdir(folder):
+        return None
+    found = sorted(folder.glob(f"{stem}{suffix}*"))
+    return next((path for path in found if content_suffix(path) == suffix and path.is_file()), None)

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from bertsmith.data.files import BeirFolder
 from bertsmith.files.paths import hash_files, hash_values, list_files
 from bertsmith.notes import quietly
 from bertsmith.options import ReadOptions
-from bertsmith.search.judgements import BeirFolder
 
 
 def given_files(given: Any) -> list[Path]:

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,11 +13,10 @@ from bertsmith.data.formats.parquet import class_names
 from bertsmith.data.tables.cells import builtin, header_key
 from bertsmith.data.tables.table import Grid, Objects, Table
 from bertsmith.errors import InputError
+from bertsmith.inputs import frame_columns
+from bertsmith.inputs import is_frame as is_frame
+from bertsmith.inputs import readable_twice as readable_twice
 from bertsmith.options import ReadOptions
-
-
-def is_frame(given: object) -> bool:
-    return _column_names(given) is not None
 
 
 def files_or_rows(given: Any) -> tuple[Any, Any]:
@@ -32,10 +31,6 @@ def files_or_rows(given: Any) -> tuple[Any, Any]:
     if all(isinstance(item, str | os.PathLike) for item in items):
         return items, None
     return None, items
-
-
-def readable_twice(given: Any) -> Any:
-    return list(given) if isinstance(given, Iterator) else given
 
 
 def table_in_memory(rows: Any) -> Table:
@@ -60,23 +55,12 @@ def _label_names(frame: Any) -> dict[str, list[str]]:
     return {header_key(column): class_names(feature) for column, feature in features.items()}
 
 
-def _column_names(given: Any) -> Any:
-    # The class is asked, because a pandas Series answers to the labels of its index.
-    if hasattr(type(given), "column_names"):  # pyarrow, and Hugging Face's datasets
-        return given.column_names
-    if hasattr(type(given), "collect_schema"):  # polars, whose lazy frames warn when asked for their columns
-        return given.collect_schema().names()
-    if hasattr(type(given), "columns"):  # pandas
-        return given.columns
-    return getattr(getattr(given, "dtype", None), "names", None)  # NumPy's structured arrays
-
-
 def _records(frame: Any) -> Iterable[Any]:
     if isinstance(frame, Mapping):
         raise InputError(f"Give one of the splits {', '.join(map(str, frame))}, and not all of them.")
     if hasattr(type(frame), "collect"):  # polars' lazy frames, and Spark's
         raise InputError("This data frame has not been computed yet. Give the result of its collect().")
-    names = list(_column_names(frame))
+    names = list(frame_columns(frame))
     if repeated := [str(name) for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"The data frame has more than one column named {repeated[0]!r}. Rename or drop one.")
     if hasattr(type(frame), "to_dicts"):  # polars

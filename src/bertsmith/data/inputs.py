@@ -3,55 +3,30 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bertsmith.data.file_names import names_a_data_file
 from bertsmith.data.files import data_files
 from bertsmith.data.formats.prose import WIKI_TAG, Prose
-from bertsmith.data.frames import is_frame, table_in_memory
+from bertsmith.data.frames import table_in_memory
 from bertsmith.data.labels.examples import texts_of
 from bertsmith.data.opening import open_data_file, open_files_as_one
 from bertsmith.data.skipped import note_skipped
-from bertsmith.data.sources import listed, pair_of, text_and_pair
 from bertsmith.data.tables.roles import ColumnSchema, find_roles
 from bertsmith.data.tables.table import Row, Table
 from bertsmith.data.tables.text_tables import TextTable
 from bertsmith.errors import InputError
 from bertsmith.files.lines import read_lines
 from bertsmith.files.paths import Stamp, user_path
+from bertsmith.inputs import inputs_in_memory, is_path_or_frame
+from bertsmith.inputs import sides_of as sides_of
+from bertsmith.inputs import unused_keys as unused_keys
+from bertsmith.inputs import with_choices as with_choices
 from bertsmith.notes import counted, note, warn
 from bertsmith.options import ReadOptions
-
-
-def sides_of(given: object) -> list[str]:
-    """A text; the two of a pair; or a prompt and its endings."""
-    if not isinstance(given, Mapping) or given.get("choices") is None:
-        return text_and_pair(given)
-    choices = given["choices"]
-    if isinstance(choices, str) or not isinstance(choices, Sequence):
-        raise InputError("Give two or more choices, as a list of strings.")
-    if len(choices) < 2 or pair_of(given):
-        raise InputError("Give two or more choices, and no pair beside them.")
-    return [text for side in (given.get("text"), *choices) for text in text_and_pair({"text": side})]
-
-
-def with_choices(given: Any, choices: Sequence[str] | None) -> Any:
-    """The input, with choices that all inputs share."""
-    if choices is None:
-        return given
-    return {**(given if isinstance(given, Mapping) else {"text": given}), "choices": choices}
-
-
-def unused_keys(given: object) -> list[str]:
-    """Those of a dict that `sides_of` does not read."""
-    if not isinstance(given, Mapping):
-        return []
-    pair = ["pair", "text_pair"] if given.get("pair") is None else ["pair"]
-    return [str(key) for key in given if key not in ("text", "choices", *pair)]
 
 
 def as_input(sides: Sequence[str]) -> dict[str, Any]:
@@ -126,30 +101,17 @@ def read_frame_inputs(frame: Any, options: ReadOptions, schema: ColumnSchema | N
 
 
 def given_in_python(inputs: Any, schema: ColumnSchema | None) -> Iterable[Any]:
-    """One input, many, or the rows of a data frame or of the file at a `Path`. A string is never opened."""
-    if isinstance(inputs, str) and names_a_data_file(inputs):
-        raise InputError(
-            f"{inputs!r} is the name of a file, and a string is taken as a text. To read the file, give "
-            f"Path({inputs!r}). For the name as a text, give it in a list."
-        )
+    return open_inputs(inputs, schema) if is_path_or_frame(inputs) else inputs_in_memory(inputs)
+
+
+def open_inputs(inputs: Any, schema: ColumnSchema | None) -> InputFile:
     if isinstance(inputs, os.PathLike):
         return read_inputs(user_path(inputs), ReadOptions(), schema)
-    if not is_frame(inputs):
-        return _naming_unused_keys(listed(inputs))
     try:
         return read_frame_inputs(inputs, ReadOptions(), schema)
     except InputError as error:
         problem = " ".join(part for part in re.split(r"(?<=[.?]) ", str(error)) if "column=" not in part)
         raise InputError(f'{problem} Give just the columns to read, as in frame[["text"]].') from None
-
-
-def _naming_unused_keys(inputs: Iterable[Any]) -> Iterator[Any]:
-    unused: dict[str, None] = {}
-    for given in inputs:
-        unused |= dict.fromkeys(unused_keys(given))
-        yield given
-    if unused:
-        warn(f"These keys of the inputs were not read: {', '.join(list(unused)[:10])}.")
 
 
 def _table_inputs(

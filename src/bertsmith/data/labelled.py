@@ -1,17 +1,14 @@
 """Labelled rows, from files or from memory, with their labels in the form that their task needs."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from bertsmith.data.files import data_files
 from bertsmith.data.formats.prose import Prose
 from bertsmith.data.frames import files_or_rows, table_in_memory
 from bertsmith.data.labels.checks import check_outcome
 from bertsmith.data.labels.examples import Example, KnownLabels, Reader, listed_texts, reader_class
-from bertsmith.data.labels.spans import BIO
 from bertsmith.data.labels.values import type_of_labels
 from bertsmith.data.opening import in_its_own_form, open_data_file, open_files_as_one
 from bertsmith.data.skipped import note_skipped
@@ -19,36 +16,14 @@ from bertsmith.data.tables.roles import ColumnSchema, Roles, find_roles
 from bertsmith.data.tables.table import FOOT_ROWS, Row, Table, looks_like_totals
 from bertsmith.errors import InputError
 from bertsmith.files.paths import Stamp
+from bertsmith.labels import Dataset as Dataset
+from bertsmith.labels import PairsDataset, Place
 from bertsmith.notes import counted, note, warn
 from bertsmith.options import Paths, ReadOptions, Rows
 from bertsmith.search.judgements import BeirFolder, Judgements, read_judgements
 from bertsmith.task_table import LabelKind, label_kind
 
 _NO_LABEL = "rows with no label"
-
-
-class Place(NamedTuple):
-    """Where an example stands."""
-
-    row: int  # from 0, among the rows of data, with a label or without
-    name: str  # its file and line
-
-
-@dataclass(frozen=True)
-class Dataset:
-    name: str
-    task: str
-    examples: list[Example]
-    layout: ColumnSchema  # what to expect of the next file
-    scheme: str = BIO
-    by_character: bool = False
-    negatives: Mapping[tuple[str, ...], tuple[str, ...]] = field(default_factory=dict)  # by an example's texts
-    # Of a BEIR folder, whose examples are its relevant pairs.
-    beir: BeirFolder | None = None
-    judgements: Judgements | None = None
-    places: Sequence[Place] = ()  # of each labelled example, if the options ask to keep them
-    rows_read: int = 0  # with a label or without
-    label_type: str = "str"  # of the labels as they were given in Python. A file's are strings
 
 
 def is_for_search(data: Dataset) -> bool:
@@ -74,7 +49,7 @@ def read_beir(beir: BeirFolder, options: ReadOptions) -> Dataset:
             if wrong:
                 negatives[examples[-1].texts] = wrong
     layout = ColumnSchema("similarity", sides=2)
-    return Dataset(
+    return PairsDataset(
         judgements.name, "similarity", examples, layout, negatives=negatives, beir=beir, judgements=judgements
     )
 
@@ -197,7 +172,9 @@ def _read_table(
         first_choice=reader.first_choice,
         label_names=reader.label_names,
     )
-    dataset = Dataset(table.name, task, examples, layout, reader.scheme, reader.by_character, negatives)
+    dataset = (Dataset if roles.labels else PairsDataset)(
+        table.name, task, examples, layout, reader.scheme, reader.by_character, negatives
+    )
     if keeps_types and len(roles.labels) == 1 and not reader.label_names:
         dataset = replace(dataset, label_type=type_of_labels(map(reader.cell, labelled_rows)))
     if not keeps_places:

@@ -109,7 +109,12 @@ def _open(path: Path, options: ReadOptions, schema: ColumnSchema | None) -> Pros
         raise InputError(f"{path}: {suffix} files are not read. Save it as plain text or as CSV.")
     if suffix == ".ann" and schema and not options.format:
         raise InputError(f"{path} holds brat's annotations. Put their text beside it, as {path.stem}.txt.")
-    headers = [*options.text_columns, *filter(None, [options.label_header]), *(schema.headers if schema else ())]
+    headers = [
+        *options.text_columns,
+        *filter(None, [options.label_header]),
+    ]
+    if schema and not schema.width:
+        headers += [*schema.texts, *filter(None, [schema.label])]
     format = options.format or _BY_SUFFIX.get(suffix)
     if format == "xlsx":
         return Grid.open(name, partial(enumerate, read_sheet(path, options.sheet_name), 1), None, options, headers)

@@ -1,11 +1,11 @@
 """A corpus as a stream of paragraphs and pairs, from files or from memory."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bertsmith.data.files import data_files, some_of
 from bertsmith.data.formats.prose import SAMPLE_LINES, Prose, unwrapped, wrap_width
@@ -15,6 +15,9 @@ from bertsmith.data.tables.text_tables import TextTable
 from bertsmith.errors import InputError
 from bertsmith.files.lines import content_suffix
 from bertsmith.files.paths import Stamp, hash_files, hash_values
+from bertsmith.inputs import as_iterable
+from bertsmith.inputs import is_one as is_one
+from bertsmith.inputs import text_and_pair as text_and_pair
 from bertsmith.notes import counted, note, warn
 from bertsmith.options import Frame, ReadOptions, Texts
 from bertsmith.options import Paths as Paths
@@ -132,36 +135,4 @@ def _without(files: list[Path], valid: Source) -> list[Path]:
     return kept
 
 
-def is_one(texts: object) -> bool:
-    return isinstance(texts, str | Mapping)
-
-
-def listed(texts: Any) -> Iterable[Any]:
-    """One text or many, as many."""
-    if hasattr(type(texts), "to_pylist"):  # a column of pyarrow, whose items are no strings
-        return texts.to_pylist()
-    if hasattr(type(texts), "iloc") and texts.ndim == 1 and "text" in texts.index:
-        raise InputError("This is one row of a data frame. Give its to_dict(), or the whole frame.")
-    if not isinstance(texts, Iterable):
-        raise InputError(f"Give a string, a dict of text and pair, or a list of them, not {repr(texts)[:60]}.")
-    return [texts] if is_one(texts) else texts
-
-
-def text_and_pair(text: object) -> list[str]:
-    """One string for a text, and two for a pair."""
-    if isinstance(text, Mapping):
-        pair = pair_of(text)
-        sides: list[Any] = [text.get("text")] if pair is None else [text.get("text"), pair]
-    else:
-        sides = list(text) if isinstance(text, Sequence) and not is_one(text) and len(text) == 2 else [text]
-    if all(isinstance(side, str) for side in sides):
-        return sides
-    raise InputError(
-        f"A text is a string, two strings, or a dict with a string for text and for pair, not {repr(text)[:60]}."
-    )
-
-
-def pair_of(given: Mapping[str, Any]) -> Any:
-    """`text_pair` is what `transformers` calls it."""
-    pair, text_pair = given.get("pair"), given.get("text_pair")
-    return text_pair if pair is None else pair
+listed = as_iterable

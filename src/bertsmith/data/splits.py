@@ -6,12 +6,11 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bertsmith.data.files import data_files, some_of
+from bertsmith.data.files import BeirFolder, data_files, some_of
 from bertsmith.data.frames import files_or_rows
 from bertsmith.files.lines import content_suffix
 from bertsmith.files.paths import user_path
 from bertsmith.notes import note, quietly
-from bertsmith.search.judgements import BeirFolder
 
 TRAIN, VALID, TEST = "train", "valid", "test"
 # In this order, so that `train_and_dev` trains. CoNLL's `testa` is its development set.

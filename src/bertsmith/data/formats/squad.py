@@ -4,19 +4,15 @@ import re
 from collections import Counter
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from bertsmith.data.tables.cells import as_text
 from bertsmith.errors import InputError
+from bertsmith.labels import Answer as Answer
 
 _MOVED = "answers that are not at their offset, and were moved to the nearest place that has their text"
 _ABSENT = "answers that are nowhere in their context, and so are scored but not trained on"
 _GUESSED = "answers that have no offset and stand in several places, of which the first was taken"
-
-
-class Answer(NamedTuple):
-    text: str
-    start: int | None  # None if the context does not have it
 
 
 def is_squad(document: Any) -> bool:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import Any, NamedTuple
+from typing import Any
 
 from bertsmith.data.formats.squad import parse_answers
 from bertsmith.data.formats.word_rows import is_by_character
@@ -15,6 +15,7 @@ from bertsmith.data.tables.cells import WORDS_HEADERS, as_text, header_key, stru
 from bertsmith.data.tables.roles import ColumnSchema, Roles
 from bertsmith.data.tables.table import Row, Table
 from bertsmith.errors import InputError
+from bertsmith.labels import Example as Example
 from bertsmith.notes import counted, note, shortened, warn
 from bertsmith.options import ReadOptions
 from bertsmith.task_table import TASKS, LabelKind, gives_embeddings, label_kind
@@ -22,13 +23,6 @@ from bertsmith.task_table import TASKS, LabelKind, gives_embeddings, label_kind
 _ATIS_SENTENCE = re.compile(r"BOS (.*) EOS")
 _ATIS = "rows in the form of ATIS, whose BOS, EOS and intent are dropped"
 _NO_ENTITY = "rows with no entity, which teach that there is none (remove any that are not annotated yet)"
-
-
-class Example(NamedTuple):
-    texts: tuple[str, ...]
-    # classify: str. multilabel: a tuple of str. regress: float. choice: int. tag: Annotation.
-    # qa: a tuple of Answer. similarity: float, or None for a bare pair.
-    label: Any
 
 
 @dataclass(frozen=True)

@@ -3,101 +3,25 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from bertsmith.data.tables.cells import as_text, structured
 from bertsmith.errors import InputError
+from bertsmith.labels import BIO as BIO
+from bertsmith.labels import OUTSIDE as OUTSIDE
+from bertsmith.labels import Annotation as Annotation
+from bertsmith.labels import Entity as Entity
+from bertsmith.labels import SplitText as SplitText
+from bertsmith.labels import bare_role as bare_role
+from bertsmith.labels import entities_of as entities_of
+from bertsmith.labels import from_tags as from_tags
+from bertsmith.labels import is_tag as is_tag
+from bertsmith.labels import scheme_of as scheme_of
+from bertsmith.labels import split_tag as split_tag
+from bertsmith.labels import tag_set as tag_set
+from bertsmith.labels import tags_of as tags_of
 
 # Tag schemes: IOB1, BIO, BIOES, BMES and BILOU, to spans and back.
-OUTSIDE = "O"
-# The letters for an entity's first, middle and last word, and for an entity of one word.
-BIO = "BIIB"
-_FORMS = (
-    re.compile(r"(?P<letter>[BIESMLU])(?P<label>)"),
-    re.compile(r"(?P<letter>[BIESMLU])[-_](?P<label>.+)", re.IGNORECASE),
-    re.compile(r"(?P<label>.+)[-_](?P<letter>[BIESM])"),
-)
-_ROLES = {"M": "I", "L": "E", "U": "S"}
-# The label of bare tags, which mark words and have no type.
-_UNTYPED = "_"
-
-
-class Entity(NamedTuple):
-    start: int
-    end: int
-    label: str
-
-
-@lru_cache(maxsize=2**16)
-def _letter_and_label(tag: str) -> tuple[str, str]:
-    """`("B", "PER")` for `B-PER`, and `("", "PER")` for a tag with no prefix."""
-    for form in _FORMS:
-        found = form.fullmatch(tag)
-        if found:
-            return found["letter"].upper(), found["label"] or _UNTYPED
-    return "", tag
-
-
-def is_tag(text: str) -> bool:
-    letter, _ = _letter_and_label(text)
-    return text.upper() == OUTSIDE or bool(letter)
-
-
-def split_tag(tag: str, bare: str = "I") -> tuple[str, str]:
-    """A tag's role, one of B, I, E, S and O, and its label. A tag with no prefix has the role `bare`."""
-    if tag.upper() == OUTSIDE:
-        return OUTSIDE, ""
-    letter, label = _letter_and_label(tag)
-    if not letter:
-        return bare, label
-    return _ROLES.get(letter, letter), label
-
-
-def bare_role(tags: Iterable[str]) -> str:
-    """Beside O, a run of `PER` is one entity. With no O, as in parts of speech, each word stands alone."""
-    return "I" if OUTSIDE in map(str.upper, tags) else "S"
-
-
-def scheme_of(tags: Iterable[str]) -> str:
-    letters = {_letter_and_label(tag)[0] for tag in tags} - {""}
-    if letters <= {"B", "I"}:
-        return BIO
-    if letters & {"L", "U"}:
-        return "BILU"
-    return "BMES" if "M" in letters else "BIES"
-
-
-def entities_of(tags: Sequence[str], bare: str = "I") -> list[Entity]:
-    """Entities in word positions. As in conlleval, a tag that cannot continue an entity starts a new one."""
-    entities: list[Entity] = []
-    is_open = False
-    for index, tag in enumerate(tags):
-        role, label = split_tag(tag, bare)
-        if role in "IE" and is_open and entities[-1].label == label:
-            entities[-1] = Entity(entities[-1].start, index + 1, label)
-        elif role != OUTSIDE:
-            entities.append(Entity(index, index + 1, label))
-        is_open = role in "BI"
-    return entities
-
-
-def tags_of(entities: Iterable[Entity], words: int, scheme: str) -> list[str]:
-    first, middle, last, single = list(scheme)
-    tags = [OUTSIDE] * words
-    for start, end, label in entities:
-        length = end - start
-        letters = single if length == 1 else first + middle * (length - 2) + last
-        tags[start:end] = [f"{letter}-{label}" for letter in letters]
-    return tags
-
-
-def tag_set(labels: Iterable[str], scheme: str) -> list[str]:
-    letters = dict.fromkeys(scheme)
-    return [OUTSIDE, *(f"{letter}-{label}" for label in labels for letter in letters)]
-
-
 _AFTER_EMOJI = "entities after an emoji or a rare hanzi, which are misplaced if the offsets count UTF-16 units"
 _UTF16 = "The offsets count UTF-16 units, as JavaScript does, where an emoji is two. Export them as code points."
 _TWO_UTF16_UNITS = re.compile("[\U00010000-\U0010ffff]")
@@ -110,42 +34,11 @@ _TAG_SEPARATOR = re.compile(r"(?<=\w)[,;|]")
 _PADDLE_SEPARATOR = "\x02"
 
 
-class Annotation(NamedTuple):
-    entities: tuple[Entity, ...]  # in characters
-    word_starts: Sequence[int] = ()  # if the file gave words
-
-
-class SplitText(str):
-    """A text that remembers the words of the file that it came from, so that a tagger can keep to them."""
-
-    __slots__ = ("word_starts",)
-    word_starts: Sequence[int]
-
-    @staticmethod
-    def of(words: Sequence[str], gap: str) -> "SplitText":
-        text = SplitText(gap.join(words))
-        text.word_starts = list(accumulate((len(word) + len(gap) for word in words), initial=0))[:-1]
-        return text
-
-    def word_ranges(self) -> Iterable[tuple[int, int]]:
-        """Each word with the gap after it."""
-        return pairwise([*self.word_starts, len(self)])
-
-
 class Span(NamedTuple):
     start: int
     end: int
     label: str
     quote: str | None = None  # the text that the file says it covers
-
-
-def from_tags(words: Sequence[str], tags: Sequence[str], gap: str, bare: str) -> tuple[str, Annotation]:
-    text = SplitText.of(words, gap)
-    starts = text.word_starts
-    entities = []
-    for first, after, label in entities_of(tags, bare):
-        entities.append(Entity(starts[first], starts[after - 1] + len(words[after - 1]), label))
-    return text, Annotation(tuple(entities), starts)
 
 
 def listed_entities(cell: Any) -> list[Any] | None:

@@ -1,51 +1,22 @@
 """The names in a cell of labels: a class, a set of them, a yes or a no, or the place of the right ending."""
 
-import math
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from statistics import median
 from string import ascii_uppercase
 from typing import Any
-from unicodedata import normalize
 
 from bertsmith.data.tables.cells import as_text, structured
 from bertsmith.errors import InputError
-from bertsmith.notes import counted, warn
+from bertsmith.labels import in_order as in_order
+from bertsmith.labels import label_key as label_key
+from bertsmith.labels import spellings as spellings
+from bertsmith.labels import typed_labels as typed_labels
+from bertsmith.labels import with_typed_labels as with_typed_labels
 
-_WHOLE = re.compile(r"\+?(-?\d+)(?:\.0*)?")
-_DECIMAL = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?", re.IGNORECASE)
 _SEPARATORS = re.compile(r"[,;|，；、]|(?<=\w)#(?=\w)")
 _FLAGS = {"1": 1.0, "true": 1.0, "yes": 1.0, "是": 1.0, "0": 0.0, "false": 0.0, "no": 0.0, "否": 0.0}
-
-
-def label_key(label: str) -> str:
-    """Equal for spellings of one label: ` Good` and `good`, `1.0` and `1`."""
-    label = " ".join(normalize("NFKC", label).split())
-    whole = _WHOLE.fullmatch(label)
-    return whole[1] if whole else label.casefold()
-
-
-def in_order(labels: Iterable[str]) -> list[str]:
-    """Numbers by value, and then names."""
-    return sorted(labels, key=lambda label: (float(label) if _DECIMAL.fullmatch(label) else math.inf, label))
-
-
-def spellings(labels: Iterable[str], known: Sequence[str], source: str) -> dict[str, str]:
-    """From each spelling to the one that stands for it: a known one, or else the commonest."""
-    counts = Counter(labels)
-    exact = set(known)
-    by_key = {label_key(label): label for label in known}
-    table = {}
-    for label, _ in counts.most_common():
-        table[label] = label if label in exact else by_key.setdefault(label_key(label), label)
-    respelled = [label for label in table if table[label] != label]
-    if respelled:
-        warn(
-            f"In {source}, {counted(sum(counts[label] for label in respelled), 'label')} had another spelling and "
-            f"went by the usual one, such as {respelled[0]!r} for {table[respelled[0]]!r}."
-        )
-    return table
 
 
 def listed_labels(cell: Any) -> list[str] | None:
@@ -135,13 +106,6 @@ def parse_choice(cell: str, endings: Sequence[str], first: int | None) -> int:
 
 
 # Labels are strings inside. Those that were given in Python as numbers or booleans go back as such.
-_READERS: dict[str, Callable[[str], Any]] = {
-    "int": int,
-    "float": float,
-    "bool": {"False": False, "True": True}.__getitem__,
-}
-
-
 def type_of_labels(cells: Iterable[Any]) -> str:
     """Each cell is a label or a list of them. pandas makes floats of a column of integers that has a gap."""
     labels = [label for cell in cells for label in (cell if isinstance(cell, list) else [cell]) if as_text(label)]
@@ -151,20 +115,3 @@ def type_of_labels(cells: Iterable[Any]) -> str:
     if not types or not types <= {int, float}:
         return "str"
     return "int" if all(label % 1 == 0 for label in labels) else "float"
-
-
-def typed_labels(labels: Sequence[str], label_type: str) -> dict[str, Any]:
-    """From each label to its value. Empty if they stay strings, as they do once a name is among them."""
-    try:
-        return {label: _READERS[label_type](label) for label in labels}
-    except (KeyError, ValueError):
-        return {}
-
-
-def with_typed_labels(result: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-    if "reason" in result:
-        return result
-    typed = result | {"scores": {values[label]: score for label, score in result["scores"].items()}}
-    if "labels" in result:
-        return typed | {"labels": [values[label] for label in result["labels"]]}
-    return typed | {"label": values.get(result["label"])}

@@ -1,7 +1,6 @@
 """Which columns of a table hold its texts, and which its labels. Every command finds them here."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from bertsmith.data.labels.task_finder import task_by_labels, task_by_shape
@@ -9,6 +8,7 @@ from bertsmith.data.tables import cells as headers
 from bertsmith.data.tables.columns import Column, Columns, listing, running_text
 from bertsmith.data.tables.table import Row, Table
 from bertsmith.errors import InputError
+from bertsmith.labels import ColumnSchema as ColumnSchema
 from bertsmith.notes import either, warn
 from bertsmith.options import ReadOptions
 from bertsmith.task_table import TASKS, LabelKind, gives_embeddings, label_kind
@@ -25,23 +25,6 @@ _LABEL_HEADERS: dict[LabelKind | None, Sequence[Sequence[str]]] = {
     LabelKind.CLASS: [*headers.LABEL_HEADERS, *headers.ANSWER_HEADERS, ("answerkey",)],
 }
 Found = tuple[Column, ...]
-
-
-@dataclass(frozen=True)
-class ColumnSchema:
-    """What is known before a file is opened: from --task, from a model, or from the file read before it."""
-
-    task: str | None = None
-    sides: int | None = None
-    texts: Sequence[str] = ()  # headers, or numbers from 1
-    label: str | None = None
-    width: int | None = None  # of a table without a header, in which alone those numbers hold
-    first_choice: int = 0
-    label_names: Sequence[str] = ()  # by the number that the training file gave each label
-
-    @property
-    def headers(self) -> list[str]:
-        return [] if self.width else [*self.texts, *filter(None, [self.label])]
 
 
 class Roles(NamedTuple):
