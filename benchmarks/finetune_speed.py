@@ -29,7 +29,7 @@ from common import argument_parser, keep_freed_memory, median_and_range
 from readers import read_labelled
 
 import bertsmith
-from bertsmith.data.labelled import Dataset
+from bertsmith.labels import Dataset
 from bertsmith.runtime.hardware import Hardware
 
 OURS = "bertsmith"

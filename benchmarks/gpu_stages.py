@@ -24,8 +24,8 @@ from pretrain import needed_operations, padded, write_made_up_corpus
 import bertsmith
 from bertsmith.data.labelled import read_dataset
 from bertsmith.data.sources import open_source
-from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.finetuning.run import FinetuneJob
+from bertsmith.labels import ColumnSchema
 from bertsmith.nn.memory import pretraining_micro_batch_tokens
 from bertsmith.options import ReadOptions
 from bertsmith.pretraining.recipes import PretrainOptions, matmul_speed

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from bertsmith.data.labelled import Dataset, read_dataset
+from bertsmith.data.labelled import read_dataset
 from bertsmith.data.sources import open_source
-from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.labels import ColumnSchema, Dataset
 from bertsmith.options import ReadOptions
 
 

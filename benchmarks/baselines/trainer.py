@@ -11,8 +11,7 @@ from scipy import stats
 from seqeval import metrics as by_entity
 from sklearn import metrics
 
-from bertsmith.data.labelled import Dataset
-from bertsmith.data.labels.spans import BIO, Entity, tag_set, tags_of
+from bertsmith.labels import BIO, Dataset, Entity, tag_set, tags_of
 
 # Learning rate, batch size and length, as in the commands that the scripts' READMEs give.
 _RUN_GLUE, _RUN_NER = (2e-5, 32, 128), (5e-5, 8, 512)

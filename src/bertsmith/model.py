@@ -13,9 +13,7 @@ from numpy.typing import NDArray
 from bertsmith.checkpoint.folder import MASKED_WORD
 from bertsmith.checkpoint.record import base_model
 from bertsmith.checkpoint.weights import Snapshot, take_snapshot, unpack_snapshot, weight_files
-from bertsmith.data.inputs import InputFile, given_in_python, sides_of
-from bertsmith.data.labels.values import typed_labels, with_typed_labels
-from bertsmith.data.sources import is_one
+from bertsmith.data.inputs import InputFile, given_in_python
 from bertsmith.errors import InputError
 from bertsmith.files.atomic import OutputFile
 from bertsmith.files.model_files import ModelFiles
@@ -29,6 +27,8 @@ from bertsmith.inference.loaded import (
     stream_predictions,
 )
 from bertsmith.inference.selection import Selection
+from bertsmith.inputs import is_one, sides_of
+from bertsmith.labels import typed_labels, with_typed_labels
 from bertsmith.nn.memory import describe_shape
 from bertsmith.notes import quietly, warn
 from bertsmith.options import (

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from seqeval.metrics.sequence_labeling import get_entities
 from seqeval.scheme import BILOU, IOB2, IOBES, Entities
 
-from bertsmith.data.labels.spans import Entity, entities_of, tag_set, tags_of
+from bertsmith.labels import Entity, entities_of, tag_set, tags_of
 from support.reading import dry_run
 from support.samples import write
 

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from bertsmith.checkpoint.folder import read_model
 from bertsmith.checkpoint.head import HeadSettings
-from bertsmith.data.labels.examples import Example
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.finetuning.calibration import fit_calibration
 from bertsmith.finetuning.probe import Readings, tokenized
 from bertsmith.finetuning.probing import with_new_head
+from bertsmith.labels import Example
 from bertsmith.tasks.task import task_class
 
 # Kinds of text, as their rows of the common and of the rare label. To call the third kind rare costs 4 of the 1,000

@@ -13,11 +13,11 @@ from sklearn.linear_model import LogisticRegression, Ridge
 import bertsmith
 from bertsmith.checkpoint.folder import read_model
 from bertsmith.checkpoint.head import HeadSettings
-from bertsmith.data.labels.examples import Example
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.finetuning import few_rows
 from bertsmith.finetuning.probe import fit_probe, tokenized
 from bertsmith.finetuning.probing import read_vectors, with_new_head
+from bertsmith.labels import Example
 from bertsmith.runtime.hardware import CPU
 from bertsmith.tasks.task import name_in_words, task_class
 from bertsmith.training import objective as contrasting

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from bertsmith.checkpoint.folder import read_model
-from bertsmith.data.labels.examples import Example
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.finetuning.forgetting import shrink_update
+from bertsmith.labels import Example
 from bertsmith.runtime.hardware import CPU
 from bertsmith.tasks.task import task_class
 

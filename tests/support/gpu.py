@@ -4,8 +4,8 @@ import torch
 
 from bertsmith.data.labelled import read_dataset
 from bertsmith.data.sources import open_source
-from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.finetuning.run import FinetuneJob
+from bertsmith.labels import ColumnSchema
 from bertsmith.options import ReadOptions
 from bertsmith.pretraining.recipes import PretrainOptions
 from bertsmith.pretraining.run import PretrainJob

@@ -12,7 +12,7 @@ from bertsmith.data.inputs import read_inputs
 from bertsmith.data.labelled import read_dataset
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.sources import open_source
-from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.labels import ColumnSchema
 from bertsmith.options import ReadOptions
 
 

@@ -7,9 +7,8 @@ import pytest
 
 from bertsmith.checkpoint.folder import read_model
 from bertsmith.checkpoint.head import Head, HeadSettings
-from bertsmith.data.labels.examples import Example
-from bertsmith.data.labels.spans import Annotation, Entity
 from bertsmith.files.model_files import ModelFiles
+from bertsmith.labels import Annotation, Entity, Example
 from bertsmith.tasks import lexical
 from bertsmith.tasks.task import task_of
 from support.outside import shared

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertsmith.data.formats.squad import Answer
-from bertsmith.data.labels.examples import Example
+from bertsmith.labels import Answer, Example
 from bertsmith.tasks import qa as qa_scores
 from bertsmith.text.readability import CountingTokenizer
 from support.oracle import untrained_task

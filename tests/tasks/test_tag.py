@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from seqeval import metrics as seqeval
 
 import bertsmith
-from bertsmith.data.labelled import Example
-from bertsmith.data.labels.spans import Annotation, Entity, entities_of, from_tags, tag_set, tags_of
+from bertsmith.labels import Annotation, Entity, Example, entities_of, from_tags, tag_set, tags_of
 from bertsmith.tasks.tag_words import TagPaths, WordRules
 from bertsmith.text.readability import CountingTokenizer
 from support.oracle import untrained_task

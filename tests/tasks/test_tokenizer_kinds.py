@@ -15,10 +15,8 @@ from hypothesis import strategies as st
 import bertsmith
 from bertsmith import InputError
 from bertsmith.checkpoint.sbert import Prompts
-from bertsmith.data.formats.squad import Answer
-from bertsmith.data.labels.examples import Example
-from bertsmith.data.labels.spans import Annotation, Entity, tag_set
 from bertsmith.explain.influence import _GAP, _GapSkipper
+from bertsmith.labels import Annotation, Answer, Entity, Example, tag_set
 from bertsmith.runtime.hardware import CPU
 from bertsmith.tasks.likelihood import Likelihood
 from bertsmith.tasks.protocol import stepwise

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.data.labels.examples import Example
+from bertsmith.labels import Example
 from bertsmith.training.fair_score import Seen, keys_of
 from support.reading import as_csv
 from support.samples import SPECK, story, write

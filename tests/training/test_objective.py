@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from bertsmith.data.labelled import read_dataset
-from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.finetuning.run import FinetuneJob
+from bertsmith.labels import ColumnSchema
 from bertsmith.options import ReadOptions
 from bertsmith.runtime.hardware import CPU
 from bertsmith.tasks.multilabel import best_threshold, threshold_levels

@@ -12,9 +12,9 @@ from torch import Tensor
 from bertsmith.checkpoint.config import CONFIG_FILE, family_of
 from bertsmith.checkpoint.families.family import ENCODER, Family, Naming
 from bertsmith.checkpoint.weights import FROZEN_HEAD, take_weights
-from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.errors import InputError, check_range
 from bertsmith.files.model_files import MODULES_FILE, ModelFiles
+from bertsmith.labels import ColumnSchema
 from bertsmith.nn.bert import Bert
 from bertsmith.nn.config import MAX_POSITIONS, Architecture
 from bertsmith.nn.task_bert import TaskBert

@@ -27,9 +27,9 @@ from bertsmith.cli.printing import (
 )
 from bertsmith.cli.reports import print_report, print_run
 from bertsmith.cli.signatures import with_flags
-from bertsmith.data.file_names import names_a_data_file
 from bertsmith.errors import InputError
 from bertsmith.files.paths import list_files
+from bertsmith.inputs import names_a_data_file
 from bertsmith.notes import counted, note, warn
 from bertsmith.options import (
     AuditOptions,

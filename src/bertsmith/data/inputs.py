@@ -15,7 +15,7 @@ from bertsmith.data.frames import table_in_memory
 from bertsmith.data.labels.examples import texts_of
 from bertsmith.data.opening import open_data_file, open_files_as_one
 from bertsmith.data.skipped import note_skipped
-from bertsmith.data.tables.roles import ColumnSchema, find_roles
+from bertsmith.data.tables.roles import find_roles
 from bertsmith.data.tables.table import Row, Table
 from bertsmith.data.tables.text_tables import TextTable
 from bertsmith.errors import InputError
@@ -25,6 +25,7 @@ from bertsmith.inputs import inputs_in_memory, is_path_or_frame
 from bertsmith.inputs import sides_of as sides_of
 from bertsmith.inputs import unused_keys as unused_keys
 from bertsmith.inputs import with_choices as with_choices
+from bertsmith.labels import ColumnSchema
 from bertsmith.notes import counted, note, warn
 from bertsmith.options import ReadOptions
 

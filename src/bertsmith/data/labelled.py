@@ -8,16 +8,16 @@ from bertsmith.data.files import data_files
 from bertsmith.data.formats.prose import Prose
 from bertsmith.data.frames import files_or_rows, table_in_memory
 from bertsmith.data.labels.checks import check_outcome
-from bertsmith.data.labels.examples import Example, KnownLabels, Reader, listed_texts, reader_class
+from bertsmith.data.labels.examples import KnownLabels, Reader, listed_texts, reader_class
 from bertsmith.data.labels.values import type_of_labels
 from bertsmith.data.opening import in_its_own_form, open_data_file, open_files_as_one
 from bertsmith.data.skipped import note_skipped
-from bertsmith.data.tables.roles import ColumnSchema, Roles, find_roles
+from bertsmith.data.tables.roles import Roles, find_roles
 from bertsmith.data.tables.table import FOOT_ROWS, Row, Table, looks_like_totals
 from bertsmith.errors import InputError
 from bertsmith.files.paths import Stamp
+from bertsmith.labels import ColumnSchema, Example, PairsDataset, Place
 from bertsmith.labels import Dataset as Dataset
-from bertsmith.labels import PairsDataset, Place
 from bertsmith.notes import counted, note, warn
 from bertsmith.options import Paths, ReadOptions, Rows
 from bertsmith.search.judgements import BeirFolder, Judgements, read_judgements

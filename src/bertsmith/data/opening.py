@@ -16,7 +16,6 @@ from bertsmith.data.formats.prose import WIKI_TAG, Prose
 from bertsmith.data.formats.squad import is_squad, questions_in
 from bertsmith.data.formats.word_rows import has_a_word_a_row, sentences_of_table
 from bertsmith.data.skipped import note_skipped
-from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.data.tables.table import Grid, Objects, Table, first_rows
 from bertsmith.errors import InputError
 from bertsmith.files.lines import (
@@ -27,6 +26,7 @@ from bertsmith.files.lines import (
     read_fragments,
     read_objects,
 )
+from bertsmith.labels import ColumnSchema
 from bertsmith.options import ReadOptions
 from bertsmith.task_table import LabelKind, label_kind
 

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from bertsmith.data.labelled import Dataset
-from bertsmith.data.labels.examples import Example
+from bertsmith.labels import Dataset, Example
 from bertsmith.notes import note, shortened
 from bertsmith.task_table import LabelKind, label_kind
 

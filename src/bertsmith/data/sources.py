@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from bertsmith.data.files import data_files, some_of
 from bertsmith.data.formats.prose import SAMPLE_LINES, Prose, unwrapped, wrap_width
-from bertsmith.data.frames import files_or_rows, is_frame, table_in_memory
+from bertsmith.data.frames import files_or_rows, table_in_memory
 from bertsmith.data.opening import open_data_file
 from bertsmith.data.tables.text_tables import TextTable
 from bertsmith.errors import InputError
 from bertsmith.files.lines import content_suffix
 from bertsmith.files.paths import Stamp, hash_files, hash_values
-from bertsmith.inputs import as_iterable
+from bertsmith.inputs import as_iterable, is_frame
 from bertsmith.inputs import is_one as is_one
 from bertsmith.inputs import text_and_pair as text_and_pair
 from bertsmith.notes import counted, note, warn

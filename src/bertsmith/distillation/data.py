@@ -9,14 +9,14 @@ from typing import Any
 from bertsmith.checkpoint.head import HeadSettings
 from bertsmith.data.files import data_files
 from bertsmith.data.formats.prose import Prose
-from bertsmith.data.frames import files_or_rows, is_frame
-from bertsmith.data.inputs import read_frame_inputs, read_inputs, sides_of
-from bertsmith.data.labelled import Dataset
-from bertsmith.data.labels.examples import Example
+from bertsmith.data.frames import files_or_rows
+from bertsmith.data.inputs import read_frame_inputs, read_inputs
 from bertsmith.data.preview import show_examples
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.sources import listed
 from bertsmith.errors import InputError
+from bertsmith.inputs import is_frame, sides_of
+from bertsmith.labels import Dataset, Example
 from bertsmith.notes import note, quietly, warn
 from bertsmith.options import Paths, ReadOptions, Rows, Texts
 from bertsmith.task_table import LabelKind, gives_embeddings, label_kind

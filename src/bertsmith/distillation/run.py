@@ -9,8 +9,6 @@ from bertsmith import options as declared
 from bertsmith.checkpoint.folder import TrainedBert, read_model
 from bertsmith.checkpoint.head import HeadSettings
 from bertsmith.checkpoint.output import is_same_folder
-from bertsmith.data.frames import readable_twice
-from bertsmith.data.labels.examples import Example
 from bertsmith.data.splits import training_and_validation
 from bertsmith.distillation.data import TeachingData, TeachingReader
 from bertsmith.distillation.objective import Distilling, student_of
@@ -20,6 +18,8 @@ from bertsmith.files.paths import hash_values
 from bertsmith.inference.engine import Engine
 from bertsmith.inference.loaded import files_of
 from bertsmith.inference.optimize import optimize_for_inference
+from bertsmith.inputs import readable_twice
+from bertsmith.labels import Example
 from bertsmith.nn.memory import describe_shape
 from bertsmith.notes import counted, note
 from bertsmith.runtime.hardware import Hardware

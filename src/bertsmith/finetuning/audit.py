@@ -9,10 +9,8 @@ import numpy as np
 import torch
 
 from bertsmith.checkpoint.head import HeadSettings
-from bertsmith.data.labelled import Dataset, read_dataset
-from bertsmith.data.labels.examples import Example
+from bertsmith.data.labelled import read_dataset
 from bertsmith.data.predictions import PredictionFile
-from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.data.tables.table import Row
 from bertsmith.errors import InputError, check_choice
 from bertsmith.files.paths import one_command, user_path
@@ -27,6 +25,7 @@ from bertsmith.finetuning.probing import (
 from bertsmith.inference.engine import SMALLER_MODEL
 from bertsmith.inference.loaded import files_of
 from bertsmith.inference.optimize import optimize_for_inference
+from bertsmith.labels import ColumnSchema, Dataset, Example
 from bertsmith.notes import counted, note, warn
 from bertsmith.options import AuditOptions
 from bertsmith.results import SuspectRow

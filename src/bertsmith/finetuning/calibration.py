@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bertsmith.data.labels.examples import Example
 from bertsmith.finetuning.probe import Readings, minimise
+from bertsmith.labels import Example
 from bertsmith.task_table import LabelKind
 from bertsmith.tasks.multilabel import Multilabel
 from bertsmith.tasks.task import Task, WholeText, targets

@@ -7,15 +7,14 @@ from functools import partial
 from typing import Any
 
 from bertsmith.checkpoint.record import read_record
-from bertsmith.data.frames import readable_twice
-from bertsmith.data.labelled import Dataset, is_for_search, judgements_of, read_beir, read_dataset
+from bertsmith.data.labelled import is_for_search, judgements_of, read_beir, read_dataset
 from bertsmith.data.labels.examples import KnownLabels
-from bertsmith.data.labels.values import in_order, spellings
 from bertsmith.data.preview import as_understood, label_names
 from bertsmith.data.splits import training_and_validation
-from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.errors import InputError, check_choice, check_range
 from bertsmith.files.model_files import ModelFiles
+from bertsmith.inputs import readable_twice
+from bertsmith.labels import ColumnSchema, Dataset, in_order, spellings
 from bertsmith.notes import note
 from bertsmith.options import AnyPath, FinetuneOptions, Paths, ReadOptions, Rows
 from bertsmith.results import DryRun

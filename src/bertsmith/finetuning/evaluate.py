@@ -9,15 +9,15 @@ from typing import Any, cast
 from bertsmith.checkpoint.folder import MASKED_WORD
 from bertsmith.checkpoint.head import Head
 from bertsmith.checkpoint.sbert import refuse_setfit
-from bertsmith.data.frames import readable_twice
-from bertsmith.data.labelled import Dataset, is_for_search, judgements_of, read_dataset
+from bertsmith.data.labelled import is_for_search, judgements_of, read_dataset
 from bertsmith.data.labels.examples import KnownLabels
 from bertsmith.data.sources import open_source
 from bertsmith.data.splits import without_training_split
-from bertsmith.data.tables.roles import ColumnSchema
 from bertsmith.errors import InputError
 from bertsmith.inference.engine import Engine
 from bertsmith.inference.loaded import LoadedModel
+from bertsmith.inputs import readable_twice
+from bertsmith.labels import ColumnSchema, Dataset
 from bertsmith.notes import counted, note, warn
 from bertsmith.options import Paths, ReadOptions, Rows, Texts
 from bertsmith.pretraining.corpus import CorpusPart

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from bertsmith.checkpoint.head import HeadSettings
-from bertsmith.data.labelled import Dataset
+from bertsmith.labels import Dataset
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.task_table import LabelKind
 from bertsmith.tasks.task import Task

@@ -20,13 +20,11 @@ import torch
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.checkpoint.head import Head
 from bertsmith.checkpoint.record import Record
-from bertsmith.data.labels.examples import Example
-from bertsmith.data.labels.spans import Annotation, Entity
-from bertsmith.data.labels.values import label_key
 from bertsmith.errors import InputError
 from bertsmith.files.cache import cached, kept
 from bertsmith.finetuning.probing import name_examples
 from bertsmith.inference.engine import Engine
+from bertsmith.labels import Annotation, Entity, Example, label_key
 from bertsmith.notes import quietly
 from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.task_table import LabelKind

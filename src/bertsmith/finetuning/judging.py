@@ -9,7 +9,6 @@ from time import perf_counter
 import numpy as np
 
 from bertsmith.checkpoint.folder import TrainedBert
-from bertsmith.data.labels.examples import Example
 from bertsmith.finetuning.probe import Readings, tokenized
 from bertsmith.finetuning.probing import (
     MOST_JUDGED_ROWS,
@@ -22,6 +21,7 @@ from bertsmith.finetuning.probing import (
     with_new_head,
 )
 from bertsmith.inference.engine import Engine
+from bertsmith.labels import Example
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.notes import note
 from bertsmith.runtime.hardware import Hardware

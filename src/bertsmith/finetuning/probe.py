@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from bertsmith.checkpoint.weights import is_finite
-from bertsmith.data.labels.examples import Example
 from bertsmith.errors import InputError
 from bertsmith.indexing import Ints, ranks_within, runs_within
+from bertsmith.labels import Example
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.notes import Heartbeat
 from bertsmith.runtime.hardware import Hardware

@@ -13,10 +13,10 @@ from torch import Tensor
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.checkpoint.head import Head, HeadSettings, storable_pooling
 from bertsmith.checkpoint.sbert import SCORE_RANGES
-from bertsmith.data.labels.examples import Example
 from bertsmith.errors import InputError
 from bertsmith.finetuning.calibration import Calibration, fit_calibration, is_skewed, label_counts, uncalibrated
 from bertsmith.finetuning.probe import LinearLayer, Readings, TokenizedRow, fit_probe, tokenized
+from bertsmith.labels import Example
 from bertsmith.notes import counted, note, warn
 from bertsmith.report.page import number
 from bertsmith.report.verdict import deciding_metric

@@ -7,10 +7,7 @@ from typing import Any
 
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.checkpoint.head import MAX_LABELS, Head, HeadSettings
-from bertsmith.data.frames import readable_twice
-from bertsmith.data.labelled import Dataset, is_for_search
-from bertsmith.data.labels.examples import Example
-from bertsmith.data.labels.values import in_order, label_key
+from bertsmith.data.labelled import is_for_search
 from bertsmith.data.preview import show_examples
 from bertsmith.data.splits import training_and_validation
 from bertsmith.errors import InputError, check_choice
@@ -29,6 +26,8 @@ from bertsmith.finetuning.probing import (
     with_new_head,
 )
 from bertsmith.inference.loaded import files_of
+from bertsmith.inputs import readable_twice
+from bertsmith.labels import Dataset, Example, in_order, label_key
 from bertsmith.notes import counted, note, option
 from bertsmith.options import AnyPath, FinetuneOptions, ReadOptions
 from bertsmith.runtime.hardware import CPU, Hardware

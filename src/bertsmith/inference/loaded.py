@@ -13,15 +13,15 @@ from bertsmith.checkpoint.folder import TrainedBert, read_model
 from bertsmith.checkpoint.head import Head, HeadSettings
 from bertsmith.checkpoint.sbert import refuse_setfit
 from bertsmith.checkpoint.weights import weight_files
-from bertsmith.data.inputs import InputFile, sides_of, with_choices
-from bertsmith.data.sources import text_and_pair
-from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.data.inputs import InputFile
 from bertsmith.errors import InputError, check_choice
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import Stamp
 from bertsmith.inference.engine import SMALLER_MODEL, Choose, Engine
 from bertsmith.inference.optimize import optimize_for_inference
 from bertsmith.inference.selection import Selection
+from bertsmith.inputs import sides_of, text_and_pair, with_choices
+from bertsmith.labels import ColumnSchema
 from bertsmith.options import AnyPath, Input
 from bertsmith.results import Run
 from bertsmith.runtime.hardware import Hardware

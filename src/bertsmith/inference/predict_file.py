@@ -6,12 +6,13 @@ from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
-from bertsmith.data.inputs import read_inputs, with_choices
+from bertsmith.data.inputs import read_inputs
 from bertsmith.data.predictions import PredictionFile
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.tables.table import Row, Table
 from bertsmith.inference.loaded import expected_input, refuse_unreadable_file, stream_predictions, texts_to_read
 from bertsmith.inference.selection import Selection
+from bertsmith.inputs import with_choices
 from bertsmith.model import Model
 from bertsmith.notes import counted, note
 from bertsmith.options import ReadOptions

@@ -10,7 +10,6 @@ from bertsmith import options as declared
 from bertsmith.checkpoint.folder import MASKED_WORD, TrainedBert, read_model
 from bertsmith.checkpoint.record import MODEL, Record, base_model
 from bertsmith.data.files import read_terms
-from bertsmith.data.frames import readable_twice
 from bertsmith.data.sources import Source, open_source
 from bertsmith.data.splits import training_and_validation
 from bertsmith.errors import InputError
@@ -18,6 +17,7 @@ from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import hash_values
 from bertsmith.indexing import Ints
 from bertsmith.inference.loaded import files_of
+from bertsmith.inputs import readable_twice
 from bertsmith.nn.memory import check_memory
 from bertsmith.notes import counted, note, quietly, shortened, warn
 from bertsmith.options import AnyPath

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from bertsmith.data.labels.spans import entities_of
+from bertsmith.labels import entities_of
 from bertsmith.notes import counted, shortened
 from bertsmith.report.page import number
 from bertsmith.report.wording import lexical_name, scored_rows, seen_rows

@@ -6,9 +6,10 @@ from bertsmith.data.files import data_files
 from bertsmith.data.frames import files_or_rows, table_in_memory
 from bertsmith.data.opening import open_data_file
 from bertsmith.data.tables.cells import as_text, header_key, names_positives
-from bertsmith.data.tables.roles import ColumnSchema, find_roles
+from bertsmith.data.tables.roles import find_roles
 from bertsmith.data.tables.table import Table
 from bertsmith.errors import InputError
+from bertsmith.labels import ColumnSchema
 from bertsmith.notes import quietly
 from bertsmith.options import ReadOptions
 

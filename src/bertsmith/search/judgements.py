@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from bertsmith.data.labels.examples import Example
 from bertsmith.data.opening import open_data_file
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.tables.cells import as_text, header_key
@@ -20,6 +19,7 @@ from bertsmith.files.archives import is_archive, unpacked
 from bertsmith.files.lines import content_suffix, first_object, read_objects
 from bertsmith.files.paths import user_path, will_read
 from bertsmith.indexing import Ints
+from bertsmith.labels import Example
 from bertsmith.notes import counted, note, warn
 from bertsmith.options import ReadOptions
 from bertsmith.search.documents import Documents

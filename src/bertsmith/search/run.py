@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from bertsmith.data.frames import is_frame
 from bertsmith.data.inputs import InputFile, read_inputs
 from bertsmith.data.opening import open_data_file
 from bertsmith.data.predictions import PredictionFile
@@ -25,6 +24,7 @@ from bertsmith.files.paths import Stamp, list_files
 from bertsmith.indexing import Ints
 from bertsmith.inference.engine import Engine
 from bertsmith.inference.loaded import LoadedModel
+from bertsmith.inputs import is_frame
 from bertsmith.notes import counted, note, quietly, warn
 from bertsmith.options import ReadOptions
 from bertsmith.results import Hit, Rank, SearchResult

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from bertsmith.data.files import data_files, some_of
 from bertsmith.data.formats.prose import Prose
-from bertsmith.data.frames import is_frame, table_in_memory
+from bertsmith.data.frames import table_in_memory
 from bertsmith.data.opening import open_data_file, open_files_as_one
 from bertsmith.data.tables.cells import as_text, distinct_names, header_key
 from bertsmith.data.tables.columns import Columns, listing, running_text
@@ -20,6 +20,7 @@ from bertsmith.data.tables.table import Table
 from bertsmith.errors import InputError
 from bertsmith.files.lines import MAX_TEXT, read_lines
 from bertsmith.files.paths import user_path
+from bertsmith.inputs import is_frame
 from bertsmith.notes import note, warn
 from bertsmith.options import ReadOptions
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bertsmith.data.labels.examples import Example
 from bertsmith.indexing import runs_within
+from bertsmith.labels import Example
 from bertsmith.nn.task_bert import reduce_runs
 from bertsmith.notes import Heartbeat
 from bertsmith.runtime.gpu import to_device

@@ -9,12 +9,12 @@ import torch
 
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.checkpoint.head import Head, HeadSettings
-from bertsmith.data.labelled import Dataset, judgements_of
-from bertsmith.data.labels.examples import Example
+from bertsmith.data.labelled import judgements_of
 from bertsmith.data.preview import show_examples
 from bertsmith.errors import InputError
 from bertsmith.files.paths import hash_values
 from bertsmith.finetuning.data import read_search_validation
+from bertsmith.labels import Dataset, Example
 from bertsmith.notes import counted, note, quietly
 from bertsmith.options import AnyPath, ReadOptions
 from bertsmith.runtime.hardware import CPU, Hardware

@@ -8,9 +8,9 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
 from bertsmith.checkpoint.head import MAX_LABELS
-from bertsmith.data.inputs import sides_of, unused_keys
 from bertsmith.errors import InputError
 from bertsmith.files.lines import TOO_DEEP, is_too_deep
+from bertsmith.inputs import sides_of, unused_keys
 from bertsmith.serve import limits
 from bertsmith.serve.limits import Refusal, characters_of, check_size
 from bertsmith.tasks.text_options import TextOptions

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from bertsmith.data.labels.examples import Example
 from bertsmith.errors import InputError
+from bertsmith.labels import Example
 from bertsmith.nn.task_bert import reduce_runs
 from bertsmith.tasks.metrics import confusion
 from bertsmith.tasks.protocol import Window, read_in_windows

@@ -11,11 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from bertsmith.data.labelled import Dataset
-from bertsmith.data.labels.examples import Example
-from bertsmith.data.labels.values import in_order, spellings
 from bertsmith.errors import InputError
 from bertsmith.indexing import Ints
+from bertsmith.labels import Dataset, Example, in_order, spellings
 from bertsmith.tasks.metrics import (
     bootstrap,
     calibration_error,

@@ -19,7 +19,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from bertsmith.data.labels.examples import Example
+from bertsmith.labels import Example
 from bertsmith.results import Metrics
 from bertsmith.tasks.task import Task
 from bertsmith.text.backend import without_surrogates

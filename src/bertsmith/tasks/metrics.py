@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bertsmith.data.labels.values import in_order
 from bertsmith.indexing import Ints
+from bertsmith.labels import in_order
 
 
 # Every metric's name in words, its meaning, its direction and its range.

@@ -13,11 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from bertsmith.data.labelled import Dataset
-from bertsmith.data.labels.examples import Example
-from bertsmith.data.labels.values import in_order, spellings
 from bertsmith.errors import InputError
 from bertsmith.indexing import Ints
+from bertsmith.labels import Dataset, Example, in_order, spellings
 from bertsmith.runtime.gpu import to_device
 from bertsmith.tasks.metrics import Intervals, bootstrap, macro_f1, numbered, retrieval
 from bertsmith.tasks.protocol import Window

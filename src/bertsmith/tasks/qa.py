@@ -13,10 +13,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bertsmith.data.formats.squad import Answer
-from bertsmith.data.labelled import Dataset
-from bertsmith.data.labels.examples import Example
 from bertsmith.errors import InputError
+from bertsmith.labels import Answer, Dataset, Example
 from bertsmith.tasks.protocol import Window, read_in_windows
 from bertsmith.tasks.task import (
     Ask,

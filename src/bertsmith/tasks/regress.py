@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bertsmith.checkpoint.sbert import SCORE_RANGES
-from bertsmith.data.labelled import Dataset
-from bertsmith.data.labels.examples import Example
 from bertsmith.errors import InputError
+from bertsmith.labels import Dataset, Example
 from bertsmith.tasks.metrics import bootstrap, correlations
 from bertsmith.tasks.protocol import Window, pack_windows
 from bertsmith.tasks.task import (

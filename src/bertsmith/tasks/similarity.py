@@ -14,10 +14,8 @@ from torch.nn import functional
 
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.checkpoint.head import Head
-from bertsmith.data.labelled import Dataset
-from bertsmith.data.labels.examples import Example
-from bertsmith.data.labels.values import label_key
 from bertsmith.errors import InputError
+from bertsmith.labels import Dataset, Example, label_key
 from bertsmith.nn.task_bert import reduce_runs
 from bertsmith.search.evaluate import RankingTest
 from bertsmith.search.judgements import Judgements

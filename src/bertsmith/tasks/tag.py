@@ -14,11 +14,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from bertsmith.data.labelled import Dataset
-from bertsmith.data.labels.examples import Example
-from bertsmith.data.labels.spans import OUTSIDE, Annotation, Entity, entities_of, scheme_of, tag_set, tags_of
-from bertsmith.data.labels.values import in_order, spellings
 from bertsmith.errors import InputError
+from bertsmith.labels import (
+    OUTSIDE,
+    Annotation,
+    Dataset,
+    Entity,
+    Example,
+    entities_of,
+    in_order,
+    scheme_of,
+    spellings,
+    tag_set,
+    tags_of,
+)
 from bertsmith.runtime.gpu import to_device
 from bertsmith.tasks.metrics import bootstrap, confusion, overall_retrieval, retrieval
 from bertsmith.tasks.protocol import PAUSE, JoinedText, Stepwise, Window, read_in_windows

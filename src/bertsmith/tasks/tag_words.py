@@ -15,8 +15,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from bertsmith.data.labels.examples import Example
-from bertsmith.data.labels.spans import SplitText, bare_role, split_tag
+from bertsmith.labels import Example, SplitText, bare_role, split_tag
 from bertsmith.tasks.protocol import PAUSE, Stepwise
 
 

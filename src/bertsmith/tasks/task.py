@@ -21,10 +21,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.checkpoint.head import Head, HeadSettings
-from bertsmith.data.labelled import Dataset
-from bertsmith.data.labels.examples import Example
 from bertsmith.errors import InputError
 from bertsmith.indexing import Ints
+from bertsmith.labels import Dataset, Example
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.task_bert import reduce_runs
 from bertsmith.runtime.gpu import to_device

@@ -17,10 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bertsmith.checkpoint.record import Record
-from bertsmith.data.labels.examples import Example
 from bertsmith.errors import InputError
 from bertsmith.files.cache import keep, kept
 from bertsmith.files.paths import hash_values
+from bertsmith.labels import Example
 from bertsmith.notes import counted, warn
 from bertsmith.pretraining.corpus import CorpusPart, Hashes, all_sentence_keys
 from bertsmith.search.judgements import Judgements

@@ -6,12 +6,20 @@ from dataclasses import replace
 from typing import Any
 
 from bertsmith.checkpoint.head import HeadSettings
-from bertsmith.data.labelled import Dataset, read_dataset
-from bertsmith.data.labels.examples import Example, KnownLabels
-from bertsmith.data.labels.spans import OUTSIDE, Annotation, Entity, split_tag
-from bertsmith.data.labels.values import in_order, label_key
-from bertsmith.data.tables.roles import ColumnSchema
+from bertsmith.data.labelled import read_dataset
+from bertsmith.data.labels.examples import KnownLabels
 from bertsmith.errors import InputError
+from bertsmith.labels import (
+    OUTSIDE,
+    Annotation,
+    ColumnSchema,
+    Dataset,
+    Entity,
+    Example,
+    in_order,
+    label_key,
+    split_tag,
+)
 from bertsmith.notes import counted, note, warn
 from bertsmith.options import ReadOptions
 from bertsmith.task_table import LabelKind, label_kind

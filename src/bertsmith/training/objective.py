@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from bertsmith.data.labels.examples import Example
 from bertsmith.indexing import Ints, runs_within
+from bertsmith.labels import Example
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.notes import Heartbeat
 from bertsmith.runtime.gpu import to_device

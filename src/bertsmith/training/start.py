@@ -13,11 +13,10 @@ from bertsmith.checkpoint.pooling import Pooling
 from bertsmith.checkpoint.record import Record, read_record
 from bertsmith.checkpoint.sbert import SCORE_RANGES, CrossEncoder, can_be_cross_encoder
 from bertsmith.checkpoint.weights import weight_files
-from bertsmith.data.labelled import Dataset
-from bertsmith.data.labels.values import label_key
 from bertsmith.errors import InputError, check_range
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import hash_files
+from bertsmith.labels import Dataset, label_key
 from bertsmith.notes import note, quietly, warn
 from bertsmith.options import AnyPath
 from bertsmith.task_table import gives_embeddings

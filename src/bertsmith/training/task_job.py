@@ -12,11 +12,11 @@ import numpy as np
 from bertsmith.checkpoint.folder import TrainedBert, read_model
 from bertsmith.checkpoint.record import MODEL, Record, base_model
 from bertsmith.data.fingerprints import fingerprint, given_files
-from bertsmith.data.labels.examples import Example
 from bertsmith.errors import InputError
 from bertsmith.files.paths import hash_values
 from bertsmith.finetuning.judging import CrossValidation, HeldOut
 from bertsmith.inference.engine import Engine
+from bertsmith.labels import Example
 from bertsmith.nn.memory import check_memory
 from bertsmith.notes import counted, note, quietly
 from bertsmith.options import ReadOptions

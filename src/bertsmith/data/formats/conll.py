@@ -8,13 +8,13 @@ from pathlib import Path
 from statistics import median
 
 from bertsmith.data.formats.word_rows import TAG_HEADERS, WORD_HEADERS, Block, Line, are_tags, sentence_table
-from bertsmith.data.labels.spans import OUTSIDE, is_tag
 from bertsmith.data.tables.cells import SENTENCE_ENDS, header_key
 from bertsmith.data.tables.columns import share
 from bertsmith.data.tables.header import MAX_TITLE_ROWS
 from bertsmith.data.tables.table import Objects, first_rows
 from bertsmith.errors import InputError
 from bertsmith.files.lines import content_suffix, read_lines
+from bertsmith.labels import OUTSIDE, is_tag
 from bertsmith.notes import warn
 from bertsmith.options import ReadOptions
 

@@ -7,11 +7,11 @@ from functools import partial
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
-from bertsmith.data.labels.spans import OUTSIDE, SplitText, entities_of, is_tag, split_tag
 from bertsmith.data.tables.cells import SENTENCE_ENDS, as_text, header_key
 from bertsmith.data.tables.columns import share
 from bertsmith.data.tables.table import Objects, Table
 from bertsmith.errors import InputError
+from bertsmith.labels import OUTSIDE, SplitText, entities_of, is_tag, split_tag
 from bertsmith.notes import warn
 from bertsmith.options import ReadOptions
 

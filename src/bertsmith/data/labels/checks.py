@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 
-from bertsmith.data.labels.examples import Example, Reader
+from bertsmith.data.labels.examples import Reader
 from bertsmith.data.labels.numbers import is_number
-from bertsmith.data.labels.spans import OUTSIDE, is_tag, listed_entities
+from bertsmith.data.labels.spans import listed_entities
 from bertsmith.data.tables.cells import SENTENCE_ENDS, as_text, looks_numeric, usual_words
 from bertsmith.data.tables.columns import share, spread
 from bertsmith.data.tables.table import Grid, Row
 from bertsmith.errors import InputError
+from bertsmith.labels import OUTSIDE, Example, is_tag
 from bertsmith.notes import warn
 from bertsmith.task_table import LabelKind, label_kind
 

@@ -10,11 +10,11 @@ from typing import Any
 from bertsmith.data.formats.squad import parse_answers
 from bertsmith.data.formats.word_rows import is_by_character
 from bertsmith.data.labels import numbers, spans, values
-from bertsmith.data.labels.spans import BIO, bare_role, is_tag, scheme_of
 from bertsmith.data.tables.cells import WORDS_HEADERS, as_text, header_key, structured
-from bertsmith.data.tables.roles import ColumnSchema, Roles
+from bertsmith.data.tables.roles import Roles
 from bertsmith.data.tables.table import Row, Table
 from bertsmith.errors import InputError
+from bertsmith.labels import BIO, ColumnSchema, bare_role, is_tag, scheme_of
 from bertsmith.labels import Example as Example
 from bertsmith.notes import counted, note, shortened, warn
 from bertsmith.options import ReadOptions

@@ -7,10 +7,11 @@ import re
 from collections import Counter
 
 from bertsmith.data.labels import numbers
-from bertsmith.data.labels.values import are_multi_hot, label_key, no_label_mark, split_labels
+from bertsmith.data.labels.values import are_multi_hot, no_label_mark, split_labels
 from bertsmith.data.tables import cells as headers
 from bertsmith.data.tables.columns import Column, Columns
 from bertsmith.errors import InputError
+from bertsmith.labels import label_key
 from bertsmith.notes import counted, warn
 
 _FEW_CLASSES = 20

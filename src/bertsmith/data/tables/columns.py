@@ -9,12 +9,13 @@ from itertools import islice
 from typing import Any
 
 from bertsmith.data.labels.numbers import has_fraction, is_number, is_score
-from bertsmith.data.labels.spans import OUTSIDE, as_span, is_tag, listed_entities, words_in
-from bertsmith.data.labels.values import is_flag, label_key, split_labels
+from bertsmith.data.labels.spans import as_span, listed_entities, words_in
+from bertsmith.data.labels.values import is_flag, split_labels
 from bertsmith.data.tables import cells as headers
 from bertsmith.data.tables.cells import SENTENCE_ENDS, as_text, looks_numeric, usual_words
 from bertsmith.data.tables.table import Grid, Row, Table
 from bertsmith.errors import InputError
+from bertsmith.labels import OUTSIDE, is_tag, label_key
 
 _CODE = re.compile(r"(?=.*\d)[!-~]+")
 _TIME_OF_DAY = re.compile(r"\d:\d\d")
