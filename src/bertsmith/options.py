@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Protocol
+from typing import TYPE_CHECKING, Annotated, Any, Protocol, cast
 
 from bertsmith.errors import InputError, check_choice
 from bertsmith.notes import option
@@ -44,6 +44,11 @@ LabelledFiles = Annotated[
     Paths | Rows | None, Help("Labelled files or a folder, or a data frame.", "FILE...", FILES)
 ]
 DocumentPrompt = Annotated[str | None, Help('A prefix for each document, such as "passage: ".', "TEXT")]
+
+
+def files_of(model: "AnyPath | Model") -> AnyPath:
+    """The folder or the hub name behind an option that also takes a loaded `Model`."""
+    return cast("Model", model)._unchanged_files() if hasattr(model, "_unchanged_files") else model
 
 
 @dataclass(frozen=True, kw_only=True)

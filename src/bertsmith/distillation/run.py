@@ -16,12 +16,12 @@ from bertsmith.errors import InputError, check_range
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import hash_values
 from bertsmith.inference.engine import Engine
-from bertsmith.inference.loaded import files_of
 from bertsmith.inference.optimize import optimize_for_inference
 from bertsmith.inputs import readable_twice
 from bertsmith.labels import Example
 from bertsmith.nn.memory import describe_shape
 from bertsmith.notes import counted, note
+from bertsmith.options import files_of
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.tasks import lexical
 from bertsmith.tasks.task import Report, Task, task_class, task_of

@@ -23,11 +23,10 @@ from bertsmith.finetuning.probing import (
     with_new_head,
 )
 from bertsmith.inference.engine import SMALLER_MODEL
-from bertsmith.inference.loaded import files_of
 from bertsmith.inference.optimize import optimize_for_inference
 from bertsmith.labels import ColumnSchema, Dataset, Example
 from bertsmith.notes import counted, note, warn
-from bertsmith.options import AuditOptions
+from bertsmith.options import AuditOptions, files_of
 from bertsmith.results import SuspectRow
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.task_table import TASKS, HeadKind, LabelKind

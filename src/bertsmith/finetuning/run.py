@@ -25,11 +25,10 @@ from bertsmith.finetuning.probing import (
     sentence_pooling,
     with_new_head,
 )
-from bertsmith.inference.loaded import files_of
 from bertsmith.inputs import readable_twice
 from bertsmith.labels import Dataset, Example, in_order, label_key
 from bertsmith.notes import counted, note, option
-from bertsmith.options import AnyPath, FinetuneOptions, ReadOptions
+from bertsmith.options import AnyPath, FinetuneOptions, ReadOptions, files_of
 from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.search.train import SearchJob
 from bertsmith.task_table import TASKS, LabelKind, gives_embeddings

@@ -16,11 +16,10 @@ from bertsmith.errors import InputError
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import hash_values
 from bertsmith.indexing import Ints
-from bertsmith.inference.loaded import files_of
 from bertsmith.inputs import readable_twice
 from bertsmith.nn.memory import check_memory
 from bertsmith.notes import counted, note, quietly, shortened, warn
-from bertsmith.options import AnyPath
+from bertsmith.options import AnyPath, files_of
 from bertsmith.pretraining.corpus import SMALLEST_TO_SPLIT, CorpusPart, all_sentence_keys, find_copies, hold_out
 from bertsmith.pretraining.evaluate import exclude_seen, mark_seen
 from bertsmith.pretraining.further_positions import can_continue_positions, continue_positions
