@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bertsmith.report.run_page import Chart, Line, tick_label, ticks
-from bertsmith.tasks.protocol import Progress
+from bertsmith.training.budget import Progress
 
 VALUES = st.floats(-1e12, 1e12).map(lambda value: round(value, 12))
 

@@ -7,7 +7,6 @@ from sklearn.metrics import confusion_matrix
 import bertsmith
 from bertsmith.report.run_page import ReportContent, run_page
 from bertsmith.tasks.metrics import METRICS
-from bertsmith.tasks.protocol import Progress
 from support.commands import call
 from support.samples import SPECK, story, write
 from support.tasks import QUICK, TASKS, rows_for
@@ -68,13 +67,20 @@ def page_of(tmp_path, labels, **more):
     confusion = {
         label: {label: 1200, other: 1} for label, other in zip(labels, [*labels[1:], labels[0]], strict=True)
     }
-    run = {"task": "classify", "steps": 2, "tokens": 9, "train_seconds": 1.0, "best_epoch": 2, "verdict": ""}
+    run = {
+        "task": "classify",
+        "steps": 2,
+        "epochs": 2,
+        "tokens": 9,
+        "train_seconds": 1.0,
+        "best_epoch": 2,
+        "verdict": "",
+    }
     run |= {"rows": 240, "metrics": metrics, "confusion": confusion, **more}
     history = [{"step": n, "epoch": n, "tokens": n, "train_seconds": n, "accuracy": 0.6} for n in (1, 2)]
-    progress = Progress(steps=2, epochs=2, history=[*history, history[-1] | metrics | {"saved": True}])
     heading = {"name": "m", "command": "finetune", "task": "classify", "hardware": "", "duration": ""}
     content = ReportContent([], {"accuracy": ("always a", 0.5)})
-    (tmp_path / "report.html").write_text(run_page(heading, run, progress, content), "utf-8")
+    (tmp_path / "report.html").write_text(run_page(heading, run, history, [], content), "utf-8")
     return tmp_path / "report.html"
 
 

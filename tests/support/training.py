@@ -1,6 +1,7 @@
 """Stopping a run part of the way, and varying how runs train."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import numpy as np
@@ -22,6 +23,22 @@ def interrupted_after(steps, error=KeyboardInterrupt):
 
     with patch.object(Trainer, "step", stopping), pytest.raises(error):
         yield
+
+
+class _Prepared(Exception):
+    pass
+
+
+def prepared_trainer(command, on=None, **options):
+    """The `Trainer` that `bertsmith.finetune` or another command sets up, before its first step."""
+    with (
+        TemporaryDirectory() as output,
+        patch.object(hardware.Hardware, "for_training", return_value=on) if on else nullcontext(),
+        patch.object(Trainer, "fit", autospec=True, side_effect=_Prepared) as fit,
+        pytest.raises(_Prepared),
+    ):
+        command(output=output, **options)
+    return fit.call_args.args[0]
 
 
 @contextmanager

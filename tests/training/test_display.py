@@ -1,8 +1,9 @@
 import logging
+from contextlib import closing
 
 from bertsmith.notes import logger
 from bertsmith.pretraining.objective import describe_pretraining
-from bertsmith.tasks.protocol import Progress
+from bertsmith.training.budget import Progress
 from bertsmith.training.display import Display
 from support.commands import python
 from support.outside import package
@@ -13,7 +14,7 @@ FIGURES = "loss 5.250 (unigram 7.000), mask accuracy 20.0%, next-sentence 62.5%"
 
 
 def show():
-    with Display() as display:
+    with closing(Display()) as display:
         display.stepped(Progress(steps=9, tokens=40_000, seconds=27), 0.2)
         display.stepped(Progress(steps=10, tokens=45_000, seconds=30), 0.25)
         display.validated(describe_pretraining(METRICS))
@@ -53,9 +54,10 @@ manager.shutdown_kernel(now=True)
 print(json.dumps([[m["msg_type"], m["content"]["data"]["text/html"]] for m in messages if "data" in m["content"]]))
 """
 CELL = """
-from bertsmith.tasks.protocol import Progress
+from contextlib import closing
+from bertsmith.training.budget import Progress
 from bertsmith.training.display import Display
-with Display() as display:
+with closing(Display()) as display:
     display.stepped(Progress(steps=9, tokens=40_000, seconds=27), 0.2)
     display.stepped(Progress(steps=10, tokens=45_000, seconds=30), 0.25)
 """

@@ -61,7 +61,7 @@ def interrupt(steps, text, folder, **options):
 @pytest.fixture
 def validating_every_step(monkeypatch):
     monkeypatch.setattr(loop, "SECONDS_BETWEEN_VALIDATIONS", 0)
-    monkeypatch.setattr(loop, "_VALIDATION_SHARE", 1e9)
+    monkeypatch.setattr(loop, "_VALIDATION_FRACTION", 1e9)
     monkeypatch.setattr(loop, "_CURVE_GROWTH", 0)
 
 

@@ -64,21 +64,19 @@ def test_a_host_that_runs_ahead_learns_of_divergence_late_and_loses_no_weight(mo
     monkeypatch.setattr("bertsmith.training.optimizer._LEAD", {"cpu": 1})
     model = network()
     optimizer = Optimizer(model, PAPER, CPU)
-    optimizer.update([lambda: model(torch.eye(4)).sum() * 0 + 7], 0.1)
-    assert optimizer.losses == []
+    assert optimizer.update([lambda: model(torch.eye(4)).sum() * 0 + 7], 0.1) == []
     before = copy.deepcopy(model.state_dict())
-    optimizer.update([lambda: model(torch.eye(4)).sum() * torch.inf], 0.1)
-    assert optimizer.losses == [7]
+    assert optimizer.update([lambda: model(torch.eye(4)).sum() * torch.inf], 0.1) == [7]
     with pytest.raises(InputError, match="diverged"):
         optimizer.read_losses()
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
-def test_the_embedding_tables_take_their_share_of_the_rate():
+def test_the_embedding_tables_have_their_own_learning_rate():
     model = PretrainingBert(replace(shaped("tiny", 1, 16), vocab_size=8))
     before = copy.deepcopy(model.state_dict())
     schedule = replace(PAPER, epsilon=1e-12, embedding_share=0.25)
-    optimizer = Optimizer(model, schedule, CPU, lr_scale=schedule.lr_scale)
+    optimizer = Optimizer(model, schedule, CPU)
     optimizer.update([lambda: sum(parameter.sum() for parameter in model.parameters())], 0.1)
     # Adam's first step moves each weight by the rate itself.
     moves = {name: round((before[name] - weight).mean().item(), 3) for name, weight in model.state_dict().items()}

@@ -14,8 +14,9 @@ from bertsmith.indexing import Ints, runs_within
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.config import Architecture
 from bertsmith.nn.task_bert import TaskBert
-from bertsmith.tasks.protocol import Loss, Window, pack_windows
+from bertsmith.tasks.protocol import Window, pack_windows
 from bertsmith.training.objective import Finetuning, TrainingStep, all_windows
+from bertsmith.training.optimizer import Loss
 
 # This share of the tokens is swapped for any other, so that the student also learns words that its text lacks.
 _SWAPPED = 0.1

@@ -11,7 +11,6 @@ from bertsmith.report import wording
 from bertsmith.report.page import Page, render
 from bertsmith.task_table import LabelKind, label_kind
 from bertsmith.tasks.metrics import commonest_labels, commonest_mistakes, confused_labels, metric
-from bertsmith.tasks.protocol import Progress
 
 # Where a line chart's points and ticks go, in the units of its SVG.
 Point = tuple[float, float]
@@ -109,7 +108,13 @@ class ReportContent:
     headline: tuple[str, ...] = ()  # of the task, which gives the direction of a metric of its own
 
 
-def run_page(heading: dict[str, Any], run: dict[str, Any], progress: Progress, content: ReportContent) -> Page:
+def run_page(
+    heading: dict[str, Any],
+    run: dict[str, Any],
+    history: list[dict[str, float]],
+    losses: list[list[float]],
+    content: ReportContent,
+) -> Page:
     """`heading` has the run's `name`, `command`, `task`, `hardware`, `duration` and `finished`."""
     # An unfinished run may have trained on since it was scored, and those metrics are not the saved model's.
     scored = run if run.get("scored_at_step", run["steps"]) == run["steps"] else {"metrics": {}}
@@ -125,7 +130,7 @@ def run_page(heading: dict[str, Any], run: dict[str, Any], progress: Progress, c
         "metrics": metrics,
         "described": partial(metric, headline=content.headline),
         "coverage": scored.get("coverage", []),
-        "charts": _charts(run, progress, content),
+        "charts": _charts(run, history, losses, content),
         "labels": commonest_labels(labels),
         "columns": [metric(name) for name in next(iter(labels.values()), ()) if name != "support"],
         "rarer_labels": len(labels) - len(commonest_labels(labels)),
@@ -135,23 +140,24 @@ def run_page(heading: dict[str, Any], run: dict[str, Any], progress: Progress, c
     return render("run.html", heading | values)
 
 
-def _charts(run: dict[str, Any], progress: Progress, content: ReportContent) -> list[Chart]:
+def _charts(
+    run: dict[str, Any], history: list[dict[str, float]], losses: list[list[float]], content: ReportContent
+) -> list[Chart]:
     by_epoch = "best_epoch" in run
     axis = "epoch" if by_epoch else "step"
-    scale = progress.epochs / progress.steps if by_epoch else 1
-    history = [row for row in progress.history if not row.get("saved")]
+    scale = run["epochs"] / run["steps"] if by_epoch else 1
 
     def curve(name: str) -> list[tuple[float, float]]:
         return [(row.get(axis, 0), row[name]) for row in history if name in row]
 
     def flat(value: float) -> list[tuple[float, float]]:
-        return [(0, value), (progress.steps * scale, value)]
+        return [(0, value), (run["steps"] * scale, value)]
 
     charts = []
     for name, (baseline, value) in content.baselines.items():
         if (points := curve(name)) and "folds" not in run:
             # Joined up, the step from a sample's metric to the whole text's would look like a turn in the curve.
-            whole_text_at = (0, progress.steps) if content.curves_on_a_sample else ()
+            whole_text_at = (0, run["steps"]) if content.curves_on_a_sample else ()
             whole = [point for point in points if point[0] in whole_text_at]
             on_the_way = [point for point in points if point not in whole]
             lines = [
@@ -170,13 +176,13 @@ def _charts(run: dict[str, Any], progress: Progress, content: ReportContent) -> 
             # An axis that fits the points would make a small change look like a large one.
             span = [0, 1] if known.highest == 1 else [0]
             charts.append(Chart(known.title, axis, lines, known.direction, span))
-    if progress.losses:
+    if losses:
         # A checkpoint of the first release has no losses from before it was resumed.
-        unrecorded = progress.steps - sum(steps for steps, _ in progress.losses)
-        ends = list(accumulate((steps for steps, _ in progress.losses), initial=unrecorded))[1:]
-        losses = [(end * scale, total / steps) for end, (steps, total) in zip(ends, progress.losses, strict=True)]
+        unrecorded = run["steps"] - sum(steps for steps, _ in losses)
+        ends = list(accumulate((steps for steps, _ in losses), initial=unrecorded))[1:]
+        means = [(end * scale, total / steps) for end, (steps, total) in zip(ends, losses, strict=True)]
         caption = "; ".join(filter(None, [content.loss_caption, "lower is better"]))
-        charts.append(Chart("training loss", axis, [Line("training", losses)], caption, includes=[0]))
+        charts.append(Chart("training loss", axis, [Line("training", means)], caption, includes=[0]))
     rows = [{"tokens": 0, "train_seconds": 0.0}, *(row for row in history if row["step"])]
     speeds = [
         (row[axis], (row["tokens"] - earlier["tokens"]) / (row["train_seconds"] - earlier["train_seconds"]))

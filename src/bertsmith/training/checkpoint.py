@@ -1,4 +1,7 @@
-"""All that an unfinished run needs to go on, in one file, so that its parts are always of the same step."""
+"""The best epoch's weights, and the checkpoint that an unfinished run resumes from.
+
+A checkpoint is one file, so that its parts are always of the same step.
+"""
 
 import json
 from contextlib import suppress
@@ -12,56 +15,50 @@ from torch import Tensor, nn
 from bertsmith.checkpoint.staging import CHECKPOINT_FILE, PREVIOUS_CHECKPOINT_FILE, SUCCESSOR_FOLDER
 from bertsmith.checkpoint.weights import standard_name, write_tensors
 from bertsmith.errors import InputError
-from bertsmith.notes import warn
-from bertsmith.tasks.protocol import Progress
+from bertsmith.notes import option, warn
+from bertsmith.training.budget import Progress
 from bertsmith.training.optimizer import Optimizer
 
+_ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 
-# The best weights that a run has had at the end of an epoch.
+
 @dataclass
-class Best:
+class BestEpoch:
     headline: tuple[str, ...]  # the first of these metrics that a validation has decides. `-rmse` prefers less
+    keeps_last: bool = False  # for so few validation rows that the best of many scores would be luck
+    start_metrics: dict[str, float] | None = None  # the starting model's, if it is worth staying near
     score: float | None = None
     step: int = 0
     epoch: float = 0
-    judged: int = 0  # the last step that was considered
+    last_validated_step: int = 0
     weights: dict[str, Tensor] = field(default_factory=dict)
-    start: dict[str, float] | None = None  # the starting model's metrics, if it is worth staying near
-    keeps_last: bool = False  # where the best of many scores would be luck
 
-    def is_due(self, progress: Progress) -> bool:
-        return progress.epochs % 1 == 0 and progress.steps > self.judged
-
-    def consider(self, metrics: dict[str, float], progress: Progress, parameters: dict[str, nn.Parameter]) -> None:
+    def update(self, metrics: dict[str, float], progress: Progress, parameters: dict[str, nn.Parameter]) -> None:
         """Of two equal scores the later wins: on a few validation rows, an early perfect score is luck.
 
-        If they are no better than `start`, the earlier wins, because it has forgotten less.
+        If neither beats the starting model, the earlier wins, because it has forgotten less.
         """
-        score = self._score_of(metrics)
-        has_gained = self.start is None or score > self._score_of(self.start)
-        self.judged = progress.steps
-        is_better = self.score is None or score > self.score or (score == self.score and has_gained)
-        if is_better or (self.keeps_last and has_gained):
+        score = self._score(metrics)
+        beats_start = self.start_metrics is None or score > self._score(self.start_metrics)
+        self.last_validated_step = progress.steps
+        if self.score is None or score > self.score or (beats_start and (score == self.score or self.keeps_last)):
             self.score = score
             self.step = progress.steps
             self.epoch = progress.epochs
             self.weights.clear()  # so that two copies are never held at once
             self.weights = {name: parameter.detach().to("cpu", copy=True) for name, parameter in parameters.items()}
 
-    def _score_of(self, metrics: dict[str, float]) -> float:
+    def _score(self, metrics: dict[str, float]) -> float:
         name = next(name for name in self.headline if name.lstrip("-") in metrics)
         return -metrics[name[1:]] if name[0] == "-" else metrics[name]
 
     @torch.no_grad()
-    def give_to(self, parameters: dict[str, nn.Parameter]) -> None:
+    def load_into(self, parameters: dict[str, nn.Parameter]) -> None:
         for name, parameter in parameters.items():
             parameter.copy_(self.weights[name])
 
 
-_ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
-
-
-def write_checkpoint(folder: Path, optimizer: Optimizer, progress: Progress, best: Best | None) -> None:
+def write_checkpoint(folder: Path, optimizer: Optimizer, progress: Progress, best: BestEpoch | None) -> None:
     tensors = {}
     for name, parameter in optimizer.parameters.items():
         for kind, tensor in {"weight": parameter, **optimizer.adamw.state.get(parameter, {})}.items():
@@ -69,32 +66,30 @@ def write_checkpoint(folder: Path, optimizer: Optimizer, progress: Progress, bes
     metadata = {"progress": json.dumps(asdict(progress)), "scaler": json.dumps(optimizer.scaler.state_dict())}
     if best:
         tensors |= {f"best/{standard_name(name)}": tensor for name, tensor in best.weights.items()}
-        metadata["best"] = json.dumps([best.score, best.step, best.epoch, best.judged])
+        metadata["best"] = json.dumps([best.score, best.step, best.epoch, best.last_validated_step])
     write_tensors(folder / CHECKPOINT_FILE, tensors, metadata)
 
 
-def restore_checkpoint(folder: Path, optimizer: Optimizer, best: Best | None, same_data: bool) -> Progress:
-    """Unless the data is read and split as it was, the scores so far are dropped: they are on other rows."""
+def read_checkpoint(folder: Path, optimizer: Optimizer, best: BestEpoch | None, same_data: bool) -> Progress:
+    """Restores `optimizer` and `best` in place. Without `same_data`, the scores so far are dropped."""
     newest = folder / CHECKPOINT_FILE
-    previous = folder / PREVIOUS_CHECKPOINT_FILE
-    for path in (newest, previous):
+    for path in (newest, folder / PREVIOUS_CHECKPOINT_FILE):
         with suppress(OSError, SafetensorError, RuntimeError, KeyError, TypeError, ValueError):
-            progress = _restore(path, optimizer, best if same_data else None, same_data)
-            if not same_data:
-                progress.history.clear()
-            if path == previous:
+            progress = _read(path, optimizer, best, same_data)
+            if path != newest:
                 warn(f"{newest} is missing or damaged, so the run goes back to the checkpoint before it.")
             return progress
-    start_again = f"remove {folder}" if folder.name == SUCCESSOR_FOLDER else "add --overwrite"
+    overwrite = f"add {option('overwrite', True)}"
+    start_again = f"remove {folder}" if folder.name == SUCCESSOR_FOLDER else overwrite
     raise InputError(
-        f"{newest} is missing or damaged, so the run cannot resume. To start again, {start_again}. To go on from "
-        f"the saved weights, add --overwrite, and put --model {folder} in place of any options for shape and "
-        "vocabulary."
+        f"{newest} is missing or damaged, so the run cannot resume. To start again, {start_again}. To continue "
+        f"from the saved weights, {overwrite}, and put {option('model', str(folder))} in place of any options for "
+        "shape and vocabulary."
     )
 
 
 @torch.no_grad()
-def _restore(path: Path, optimizer: Optimizer, best: Best | None, same_data: bool) -> Progress:
+def _read(path: Path, optimizer: Optimizer, best: BestEpoch | None, same_data: bool) -> Progress:
     optimizer.adamw.state.clear()
     with safe_open(path, "pt") as file:
         stored = set(file.keys())
@@ -108,15 +103,18 @@ def _restore(path: Path, optimizer: Optimizer, best: Best | None, same_data: boo
                     kind: file.get_tensor(f"{kind}/{standard_name(name)}").to(parameter.device, copy=True)
                     for kind in _ADAM_STATE
                 }
-        if best:
+        if best and same_data:
             keys = {name: f"best/{standard_name(name)}" for name in optimizer.parameters}
             best.weights = {name: file.get_tensor(key).clone() for name, key in keys.items() if key in stored}
-            best.score, best.step, best.epoch, best.judged = json.loads(file.metadata()["best"])
+            best.score, best.step, best.epoch, best.last_validated_step = json.loads(file.metadata()["best"])
         if scaler := json.loads(file.metadata()["scaler"]):
             optimizer.scaler.load_state_dict(scaler)
-        return Progress(**json.loads(file.metadata()["progress"]))
+        progress = Progress(**json.loads(file.metadata()["progress"]))
+    if not same_data:
+        progress.history.clear()
+    return progress
 
 
-def _has_other_rows(name: str, parameter: torch.Tensor, stored: torch.Tensor) -> bool:
-    """Other data may bring other labels, and other tokens to train."""
+def _has_other_rows(name: str, parameter: Tensor, stored: Tensor) -> bool:
+    """Other data may bring other labels, and other token embeddings to train."""
     return parameter.shape != stored.shape or (name == "seen_tokens" and not torch.equal(parameter.cpu(), stored))

@@ -24,9 +24,11 @@ from bertsmith.notes import Heartbeat
 from bertsmith.runtime.gpu import to_device
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.task_table import LabelKind
-from bertsmith.tasks.protocol import Loss, Progress, Window, pack_windows, say_remarks
+from bertsmith.tasks.protocol import Window, pack_windows, say_remarks
 from bertsmith.tasks.task import Report, Task, TrainingExample, WholeText, targets
 from bertsmith.text.readability import CountingTokenizer
+from bertsmith.training.budget import Progress
+from bertsmith.training.optimizer import Loss
 
 # A task's training examples as the steps of a run.
 _NEVER = -1e4  # a logit that counts for nothing

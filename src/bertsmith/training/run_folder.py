@@ -1,12 +1,19 @@
-"""The skeleton of every training run: claiming its folder, resuming what is there, training and saving."""
+"""The output folder of a training run: claiming it, resuming what is there, checkpointing and the final save.
+
+with open_run(options, hardware) as folder:
+    folder.start(record)  # once the inputs have been read and hashed
+    folder.prepare(trainer, split_hash)
+    folder.fit(snapshot_so_far)
+    folder.save(snapshot)
+"""
 
 import json
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,33 +25,27 @@ from bertsmith.errors import InputError
 from bertsmith.files.atomic import write_text
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import user_path
-from bertsmith.nn.bert import PretrainingBert
-from bertsmith.nn.task_bert import TaskBert
-from bertsmith.notes import flag, note, warn
-from bertsmith.options import AnyPath
-from bertsmith.pretraining.objective import Pretraining
+from bertsmith.notes import counted, note, option, warn
+from bertsmith.options import AnyPath, RunOptions
 from bertsmith.report import verdict
 from bertsmith.report.run_page import ReportContent, run_page
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.runtime.ranks import Ranks
 from bertsmith.training.budget import clock
-from bertsmith.training.checkpoint import Best
-from bertsmith.training.display import Curves, describe_metrics
+from bertsmith.training.display import Curves
 from bertsmith.training.loop import Trainer
-from bertsmith.training.objective import Finetuning
-from bertsmith.training.settings import RunSettings
 
-_HASHED = {
-    "data": "the data",
-    "valid": "the --valid data",
-    "vocab": "the --vocab",
-    "model": "the starting --model",
-    "teacher": "the teacher",
-    "dictionary": "the --dictionary",
-}
-_AS_READ = {"data": "rows", "valid": "valid_rows"}
-_RANKS_DIFFER = "The ranks differ in their options, data or model. Give every machine the same."
 SPLIT_LOST = "Another release began the run, and the data that it held out cannot be found again."
+# The keys of `Record.hashes` that tell one run from another.
+_INPUTS = {
+    "data": "the data",
+    "valid": "the validation data",
+    "vocab": "the vocabulary",
+    "model": "the starting model",
+    "teacher": "the teacher",
+    "dictionary": "the dictionary",
+}
+_ROWS_OF = {"data": "rows", "valid": "valid_rows"}
 
 
 class EarlierRun(NamedTuple):
@@ -55,141 +56,61 @@ class EarlierRun(NamedTuple):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """As `RunState` gave them."""
         return self.record.settings
 
     def has_same_data(self, split_hash: str) -> bool:
         """Whether the rows are read and split just as they were. A run that has lost its split has no hash."""
         return bool(split_hash) and self.settings.get("split") == split_hash
 
+    # OLD
     def has_split(self, split_hash: str, rows_hash: str) -> bool:
-        """Whether today's held-out rows are that run's. Format 1 has only a hash of all its rows."""
         if "split" in self.settings:
             return self.has_same_data(split_hash)
         return self.record.hashes["rows"] == rows_hash
 
 
-class RunState(NamedTuple):
+class Snapshot(NamedTuple):
     """What a command puts in a save."""
 
     model: TrainedBert
-    settings: dict[str, Any]  # as they were derived
-    results: dict[str, Any]  # beyond those that every run has
+    settings: dict[str, Any]  # for `Record.settings`
+    results: dict[str, Any]  # for `Record.run`, beside the steps, the time and the trainer's latest metrics
     report: ReportContent
 
 
-class Run(Protocol):
-    """A run that is ready for its next step."""
-
-    trainer: Trainer
-    has_same_data: bool  # whether it resumes on the very rows, split as they were
-
-    def begin(self, record: Record) -> None:
-        """Called on the leader, before it takes a step."""
-
-    def state(self, finished: bool) -> RunState: ...
-
-
-class TrainingJob(Protocol):
-    """A command's inputs, once they have been found and checked."""
-
-    def record(self) -> Record:
-        """The options and the hashes of the inputs, which tell this run from any other."""
-
-    def set_up(self, earlier: EarlierRun | None = None) -> Run: ...
-
-
-def train(
-    read_job: Callable[[], TrainingJob],
+@contextmanager
+def open_run(
+    options: RunOptions,
     output: AnyPath,
     hardware: Hardware,
-    overwrite: bool,
     model: AnyPath | None = None,
     vocab: AnyPath | None = None,
-) -> ModelFiles:
-    """Trains a job to its end, unless `output` already holds that run, finished.
+) -> Iterator["RunFolder"]:
+    """Claims and locks `output`. Read the data inside the block, so that no save can replace an input.
 
-    The job is read once the folder is claimed. It starts from `model` or `vocab`, which may be in `output`.
+    The run starts from `model` or `vocab`, which may be in `output` itself.
     """
     ranks = hardware.ranks
     in_place = is_same_folder(model, output)
-    # A run that starts from the model in its own folder may replace even a third-party one.
-    replaces_any_model = in_place and (overwrite or has_successor(output))
-    remedy = "Lower --batch-tokens or --max-length, or take a smaller --preset or --model."
-    with (
-        torch.inference_mode(False),
-        hardware.within_memory(remedy),
-        _shared(output, ranks, replaces_any_model, [model, vocab]) as out,
-    ):
-        job = read_job()
-        asked = job.record()
-        check_ranks_agree(ranks, asked.run_id, _RANKS_DIFFER)
-        if is_same_folder(vocab, output) and out.replaces == VOCABULARY:
-            out.replaces = None
-        earlier = _run_to_continue(out, asked, overwrite, in_place)
-        if earlier and earlier.finished:
-            warn(f"{out.folder} already holds this run, finished. Pass --overwrite to train it again.")
-            return ModelFiles.locate(out.folder)
-        if out.successor:
-            warn(f"This run will replace the {out.replaces or MODEL} in {out.folder}, once it has finished.")
-
-        if earlier:
-            run = job.set_up(EarlierRun(ModelFiles.locate(out.working.folder), earlier))
-            out.working.continues_previous = True
-            run.trainer.restore(out.working.folder, run.has_same_data)
-            note(f"Resuming after step {run.trainer.progress.steps:,}.")
-        else:
-            run = job.set_up()
+    remedy = f"Lower {option('batch_tokens')} or {option('max_length')}, or take a smaller model."
+    with torch.inference_mode(False), hardware.within_memory(remedy), ExitStack() as cleanup:
         if ranks.leads:
-            _check_disk_space(out, run.trainer)
-            run.begin(asked)
-        run.trainer.run(partial(_save, out, asked, run), out.working.folder, _how_to_resume(out))
-        if ranks.leads:
-            note(f"The run's report is {out.folder / REPORT_FILE}.")
-        return ModelFiles.locate(out.folder)
+            # A run that starts from the model in its own folder may replace even a third-party one.
+            replaces_any_model = in_place and (options.overwrite or has_successor(output))
+            claimed = cleanup.enter_context(claim_output(output, replaces_any_model, starts_from=[model, vocab]))
+        ranks.wait()
+        if not ranks.leads:
+            claimed = _read_shared(output, ranks)
+        if is_same_folder(vocab, output) and claimed.replaces == VOCABULARY:
+            claimed.replaces = None
+        yield RunFolder(claimed, options, hardware, in_place, cleanup)
 
 
-def new_trainer(
-    network: PretrainingBert | TaskBert,
-    objective: Pretraining | Finetuning,
-    settings: RunSettings,
-    dropout: bool,
-    best: Best | None = None,
-    describe: Callable[[dict[str, float]], str] = describe_metrics,
-) -> Trainer:
-    def set_compiling(compiles: bool) -> None:
-        network.bert.planner.compiles = compiles
-
-    return Trainer(
-        network,
-        objective,
-        objective.hardware,
-        settings.budget,
-        settings.schedule,
-        dropout,
-        settings.seed,
-        best=best,
-        lr_scale=settings.schedule.lr_scale,
-        set_compiling=set_compiling,
-        describe=describe,
-    )
-
-
-@contextmanager
-def _shared(
-    output: AnyPath, ranks: Ranks, replaces_any_model: bool, starts_from: list[AnyPath | None]
-) -> Iterator[Output]:
-    """The leader claims the folder, and the other ranks only read it."""
-    if ranks.leads:
-        with claim_output(output, replaces_any_model, starts_from=starts_from) as out:
-            ranks.wait()
-            yield out
-        return
-    ranks.wait()
+def _read_shared(output: AnyPath, ranks: Ranks) -> Output:
     folder = user_path(output)
     if not folder.is_dir():
-        raise InputError(f"Rank {ranks.rank} cannot see {folder}. Give -o a folder that all the machines share.")
-    yield Output.read(folder)
+        raise InputError(f"Rank {ranks.rank} cannot see {folder}. Save in a folder that all the machines share.")
+    return Output.read(folder)
 
 
 def check_ranks_agree(ranks: Ranks, hex_digest: str, otherwise: str) -> None:
@@ -198,56 +119,187 @@ def check_ranks_agree(ranks: Ranks, hex_digest: str, otherwise: str) -> None:
         raise InputError(otherwise)
 
 
-def _run_to_continue(output: Output, asked: Record, overwrite: bool, in_place: bool) -> Record | None:
-    """The earlier run of this very command, if the folder holds one. Anything else there needs --overwrite.
+class RunFolder:
+    def __init__(
+        self, output: Output, options: RunOptions, hardware: Hardware, in_place: bool, cleanup: ExitStack
+    ) -> None:
+        self.hardware = hardware
+        self.is_finished = False  # whether the folder already held this run, finished
+        self.earlier: EarlierRun | None = None  # the run to resume
+        self._output = output
+        self._options = options
+        self._in_place = in_place
+        self._cleanup = cleanup
 
-    A run that will replace something gets `output.successor` to work in.
-    """
-    successor = output.read_successor()
-    if successor.previous and not _differences(successor.previous, asked):
-        output.successor = successor
-        return successor.previous
-    if overwrite:
-        if output.replaces or successor.previous:
+    @property
+    def files(self) -> ModelFiles:
+        return ModelFiles.locate(self._output.folder)
+
+    def start(self, record: Record) -> None:
+        """Compares this run with what the folder holds, and sets `is_finished` or `earlier`."""
+        self.record = record
+        output = self._output
+        differ = "The ranks differ in their options, data or model. Give every machine the same."
+        check_ranks_agree(self.hardware.ranks, record.run_id, differ)
+        same_run = self._find_same_run()
+        if same_run and same_run.finished:
+            warn(f"{output.folder} already holds this run, finished. Pass {option('overwrite', True)} to redo it.")
+            self.is_finished = True
+            return
+        if output.successor:
+            warn(f"This run will replace the {output.replaces or MODEL} in {output.folder}, once it has finished.")
+        if same_run:
+            self.earlier = EarlierRun(ModelFiles.locate(output.working.folder), same_run)
+            output.working.continues_previous = True
+
+    def _find_same_run(self) -> Record | None:
+        """Anything else in the folder needs `overwrite`, and stays until this run has finished in a subfolder."""
+        output = self._output
+        successor = output.read_successor()
+        if successor.previous and not self._differences(successor.previous):
             output.successor = successor
-        return None
+            return successor.previous
+        if self._options.overwrite:
+            if output.replaces or successor.previous:
+                output.successor = successor
+            return None
 
-    previous = output.previous
-    if previous and in_place and previous.hashes.get("model"):
-        # The run has since replaced the weights that it started from.
-        asked.hashes["model"] = previous.hashes["model"]
-    if previous and previous.kind == MODEL and not _differences(previous, asked):
-        return previous
+        previous = output.previous if output.previous and output.previous.kind == MODEL else None
+        if previous and self._in_place and previous.hashes.get("model"):
+            # The run has since replaced the weights that it started from.
+            self.record.hashes["model"] = previous.hashes["model"]
+        if previous and not self._differences(previous):
+            return previous
 
-    if successor.previous:
-        held = f"another run, unfinished: {'; '.join(_differences(successor.previous, asked))}"
-    elif previous and previous.kind == MODEL:
-        held = f"another run: {'; '.join(_differences(previous, asked))}"
-    elif output.replaces:
-        held = f"a {output.replaces}"
-    else:
-        return None
-    raise InputError(f"{output.folder} holds {held}. Pass --overwrite to replace it, or give -o another folder.")
+        if successor.previous:
+            held = f"another run, unfinished: {'; '.join(self._differences(successor.previous))}"
+        elif previous:
+            held = f"another run: {'; '.join(self._differences(previous))}"
+        elif output.replaces:
+            held = f"a {output.replaces}"
+        else:
+            return None
+        raise InputError(
+            f"{output.folder} holds {held}. Pass {option('overwrite', True)} to replace it, or save elsewhere."
+        )
+
+    def _differences(self, earlier: Record) -> list[str]:
+        if earlier.command != self.record.command:
+            return [f"it is from {earlier.command}"]
+        differences = []
+        for name, value in self.record.options.items():
+            # An option that the earlier release lacked had its default.
+            old_value = earlier.options.get(name, getattr(type(self._options), name, None))
+            if old_value != value:
+                differences.append(f"{option(name)} was {_show(name, old_value)} and is now {_show(name, value)}")
+        old, new = earlier.hashes, self.record.hashes
+        for name, words in _INPUTS.items():
+            # Data is the same if its bytes are, or else its rows. An unfinished run of format 1 has neither.
+            rows = _ROWS_OF.get(name)
+            same_rows = rows and (name not in old or old.get(rows) == new.get(rows))
+            if old.get(name) != new.get(name) and not same_rows:
+                differences.append(f"{words} has changed")
+        return differences
+
+    def prepare(self, trainer: Trainer, split_hash: str) -> None:
+        """Restores the earlier run's checkpoint into the trainer, and checks that the disk has room for more."""
+        self._trainer = trainer
+        if self.earlier:
+            trainer.restore(self._output.working.folder, self.earlier.has_same_data(split_hash))
+            note(f"Resuming after step {trainer.progress.steps:,}.")
+        if self.hardware.ranks.leads:
+            _check_disk_space(self._output, trainer)
+
+    def fit(self, snapshot: Callable[[], Snapshot]) -> None:
+        """Trains, and saves a checkpoint with `snapshot()` every few minutes and on a signal.
+
+        From then on, signals are deferred until the folder is closed. The ranks other than 0 return only after
+        rank 0 has called `save`.
+        """
+        trainer = self._trainer
+        self._snapshot = snapshot
+        self._cleanup.enter_context(trainer.signals.handled())
+        if not self.hardware.ranks.leads:
+            trainer.follow()
+            return
+        with self.interruptible():
+            trainer.fit(self._save_checkpoint, self._output.working.folder)
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """A signal inside the block saves a checkpoint and stops the run."""
+        trainer, signals = self._trainer, self._trainer.signals
+        try:
+            signals.stop_deferring()
+            yield
+            signals.is_deferring = True
+        except (KeyboardInterrupt, SystemExit):
+            signals.is_deferring = True
+            if trainer.progress.steps:
+                self._save_checkpoint()
+                warn(f"Stopped after {counted(trainer.progress.steps, 'step')}. {_how_to_resume(self._output)}")
+            trainer.release_followers(signals.received)
+            raise
+
+    def save(self, snapshot: Snapshot) -> None:
+        """Saves the finished run."""
+        self._write(snapshot, finished=True)
+        if self._output.successor:  # whose curves went with its folder
+            with closing(Curves(self._output.folder)) as curves:
+                curves.draw(self._trainer.progress.history)
+        self._trainer.release_followers()
+        note(f"The run's report is {self._output.folder / REPORT_FILE}.")
+
+    def _save_checkpoint(self) -> None:
+        snapshot, progress = self._snapshot(), self._trainer.progress
+        scored_at = int(progress.history[-1]["step"]) if self._trainer.metrics else None
+        status = {"scored_at_step": scored_at, "verdict": verdict.of_unfinished(progress.steps, scored_at)}
+        self._write(snapshot._replace(results=snapshot.results | status), finished=False)
+
+    def _write(self, snapshot: Snapshot, finished: bool) -> None:
+        model, trainer, progress = snapshot.model, self._trainer, self._trainer.progress
+        run = {
+            "steps": progress.steps,
+            "tokens": progress.tokens,
+            "train_seconds": progress.seconds,
+            "epochs": progress.epochs,
+            "metrics": trainer.metrics,
+            **snapshot.results,
+        }
+        record = replace(
+            self.record,
+            finished=finished,
+            settings=snapshot.settings,
+            run=run,
+            trained_heads=sorted(model.heads),
+            trained_positions=model.positions,
+            continued_positions=model.continued_positions,
+            sinusoidal=model.sinusoidal,
+            sentence_order=model.sentence_order,
+        )
+        history: list[dict[str, Any]] = list(progress.history)
+        if finished and history and not run["metrics"].items() <= history[-1].items():
+            history.append(
+                {"step": progress.steps, "saved": True} | run["metrics"]
+            )  # an earlier epoch, or calibrated
+        heading = {
+            "name": self._output.folder.resolve().name,
+            "command": record.command,
+            "task": record.task,
+            "hardware": str(self.hardware),
+            "duration": clock(progress.seconds),
+        }
+        page = run_page(heading, run, progress.history, progress.losses, snapshot.report)
+        with self._output.saving(record) as folder:
+            write_model(folder, model)
+            write_card(folder, model, record)
+            write_text(folder / "metrics.jsonl", "".join(f"{json.dumps(row)}\n" for row in history))
+            write_text(folder / REPORT_FILE, page)
+            if not finished:
+                trainer.write_checkpoint(folder)
 
 
-def _differences(earlier: Record, asked: Record) -> list[str]:
-    if earlier.command != asked.command:
-        return [f"it is from {earlier.command}"]
-    differences = []
-    for name, value in asked.options.items():
-        old_value = earlier.options.get(name)
-        if old_value != value:
-            differences.append(f"{flag(name)} was {_shown(name, old_value)} and is now {_shown(name, value)}")
-    for name, what in _HASHED.items():
-        # Data is the same if its bytes are, or else its rows. An unfinished run of format 1 has neither to compare.
-        rows = _AS_READ.get(name)
-        same_rows = rows and (name not in earlier.hashes or earlier.hashes.get(rows) == asked.hashes.get(rows))
-        if earlier.hashes.get(name) != asked.hashes.get(name) and not same_rows:
-            differences.append(f"{what} has changed")
-    return differences
-
-
-def _shown(name: str, value: Any) -> str:
+def _show(name: str, value: Any) -> str:
     if value is None or isinstance(value, bool):
         return "given" if value else "not given"
     return clock(value) if name == "time" else str(value)
@@ -256,12 +308,12 @@ def _shown(name: str, value: Any) -> str:
 def _how_to_resume(output: Output) -> str:
     if output.successor:
         return (
-            f"What {output.folder} held is as it was, and this run is saved in {output.successor.folder}. "
+            f"What {output.folder} held is unchanged, and this run is saved in {output.successor.folder}. "
             "The same command resumes it."
         )
     return (
         "The model is saved and usable. "
-        "The same command resumes the run, unless it has --overwrite, which starts again."
+        f"The same command resumes the run, unless it has {option('overwrite', True)}, which starts again."
     )
 
 
@@ -278,60 +330,36 @@ def _check_disk_space(output: Output, trainer: Trainer) -> None:
     free = shutil.disk_usage(output.folder).free
     if output.working.continues_previous:
         peak -= sum(path.stat().st_size for path in output.working.folder.glob("*.safetensors"))
-    has = f"The disk of {output.folder} has {free / 2**20:,.0f} MB free"
+    disk = f"The disk of {output.folder} has {free / 2**20:,.0f} MB free"
     if free < one_save:
         raise InputError(
-            f"{has}, and one save of this run takes {one_save / 2**20:,.0f} MB. "
-            "Make room, or give -o a folder on another disk."
+            f"{disk}, and one save of this run takes {one_save / 2**20:,.0f} MB. "
+            "Make room, or save on another disk."
         )
     if free < peak:
-        warn(f"{has}, and a run of more than a few minutes needs {peak / 2**20:,.0f} MB for its checkpoints.")
+        warn(f"{disk}, and a run of more than a few minutes needs {peak / 2**20:,.0f} MB for its checkpoints.")
 
 
-def _save(output: Output, asked: Record, run: Run, finished: bool) -> None:
-    model, settings, results, report = run.state(finished)
-    trainer = run.trainer
-    progress = trainer.progress
-    if not finished:
-        scored_at = int(progress.history[-1]["step"]) if trainer.metrics else None
-        results |= {"scored_at_step": scored_at, "verdict": verdict.of_unfinished(progress.steps, scored_at)}
-    record = replace(
-        asked,
-        finished=finished,
-        settings=settings,
-        trained_heads=sorted(model.heads),
-        trained_positions=model.positions,
-        continued_positions=model.continued_positions,
-        sinusoidal=model.sinusoidal,
-        sentence_order=model.sentence_order,
-        run={
-            "steps": progress.steps,
-            "tokens": progress.tokens,
-            "train_seconds": progress.seconds,
-            "epochs": progress.epochs,
-            "metrics": trainer.metrics,
-            **results,
-        },
-    )
-    heading = {
-        "name": output.folder.resolve().name,
-        "command": record.command,
-        "task": record.task,
-        "hardware": str(trainer.hardware),
-        "duration": clock(progress.seconds),
-        "finished": finished,
-    }
-    history: list[dict[str, Any]] = list(progress.history)
-    metrics = record.run["metrics"]
-    if finished and history and not metrics.items() <= history[-1].items():
-        history.append({"step": progress.steps, "saved": True} | metrics)  # of an earlier epoch, or calibrated
-    with output.saving(record) as folder:
-        write_model(folder, model)
-        write_card(folder, model, record)
-        write_text(folder / "metrics.jsonl", "".join(f"{json.dumps(row)}\n" for row in history))
-        write_text(folder / REPORT_FILE, run_page(heading, record.run, progress, report))
-        if not finished:
-            trainer.write_checkpoint(folder)
-    if finished and output.successor:
-        with closing(Curves(output.folder)) as curves:
-            curves.draw(progress.history)
+# OLD
+RunState = Snapshot
+
+
+def new_trainer(network: Any, objective: Any, settings: Any, dropout: bool, **more: Any) -> Trainer:
+    return Trainer(network, objective, objective.hardware, settings, dropout, **more)
+
+
+def train(
+    read_job: Any, output: AnyPath, hardware: Hardware, overwrite: bool, model: Any = None, vocab: Any = None
+) -> ModelFiles:
+    with open_run(RunOptions(overwrite=overwrite), output, hardware, model, vocab) as folder:
+        job = read_job()
+        folder.start(job.record())
+        if not folder.is_finished:
+            run = job.set_up(folder.earlier)
+            folder.prepare(run.trainer, run._split_hash)
+            if hardware.ranks.leads:
+                run.begin(folder.record)
+            folder.fit(partial(run.state, False))
+            if hardware.ranks.leads:
+                folder.save(run.state(True))
+        return folder.files

@@ -1,6 +1,6 @@
 """What the options and the settings of every training command have in common.
 
-Options are what the user gave. Settings are derived from them once, each with its reason, and stored with the run.
+Options are what the user gave. Settings are derived from them and from the data, and are stored with the run.
 """
 
 from collections.abc import Mapping
@@ -12,12 +12,13 @@ import numpy as np
 
 from bertsmith.errors import InputError, check_range
 from bertsmith.nn.config import MAX_POSITIONS
-from bertsmith.notes import flag
+from bertsmith.notes import flag, option
+from bertsmith.options import DeviceOptions, ReadOptions, RunOptions
 from bertsmith.report.run_page import SettingRow
-from bertsmith.training.budget import Budget
+from bertsmith.training.budget import BUDGET_OPTIONS, Budget
 from bertsmith.training.optimizer import Schedule
 
-SHORTEST_PAIR = 5
+SHORTEST_PAIR = 5  # tokens
 _RANGES = {
     "seed": (0, 2**63 - 1),
     "max_length": (SHORTEST_PAIR, MAX_POSITIONS),
@@ -27,7 +28,103 @@ _RANGES = {
     "heads": (1, 256),
     "add_words": (0, 100_000),
 }
+# A run stores hashes of its inputs, and nothing of where or how it ran.
+_NOT_STORED = {
+    *("corpus", "data", "rows", "texts", "valid", "model", "teacher", "vocab", "dictionary"),
+    *("output", "overwrite", "dry_run", "prepare_only"),
+    *(entry.name for entry in (*fields(ReadOptions), *fields(DeviceOptions))),
+}
 
+Options = TypeVar("Options", bound=RunOptions)
+
+
+def validate_options(options: Options) -> Options:
+    """Checks the ranges, and returns the options with the budget parsed into numbers."""
+    changes = asdict(Budget.given(options.time, options.tokens, options.steps, options.epochs))
+    for name, value in stored_options(options).items():
+        if name in _RANGES and value is not None:
+            check_range(option(name), value, *_RANGES[name])
+        if isinstance(getattr(type(options), name), bool):
+            changes[name] = bool(value)
+        elif isinstance(value, np.generic):  # a sweep may pass NumPy's numbers, which JSON cannot store
+            changes.setdefault(name, value.item())
+    if options.lr is not None and not (isinstance(options.lr, Real) and 0 < options.lr <= 1):
+        raise InputError(f"{option('lr')} must be above 0 and at most 1, such as 1e-4, not {options.lr!r}.")
+    return replace(options, **changes)
+
+
+def stored_options(options: RunOptions) -> dict[str, Any]:
+    """The options that decide what a run becomes. A run resumes only if they are the same."""
+    return {name: value for name, value in vars(options).items() if name not in _NOT_STORED}
+
+
+def given_budget(options: RunOptions) -> Budget | None:
+    budget = Budget.given(options.time, options.tokens, options.steps, options.epochs)
+    return None if budget == Budget() else budget
+
+
+def set_by(options: RunOptions, *names: str) -> str:
+    """The report's reason for a setting that these options decide. Empty if none of them was given."""
+    given = [flag(name) for name in names if getattr(options, name)]
+    return f"Set by {', '.join(given)}." if given else ""
+
+
+def two_digits(lr: float) -> float:
+    return float(f"{lr:.2g}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """Stored by field name, so that a run resumes alike even if a later release has other defaults."""
+
+    budget: Budget
+    schedule: Schedule
+    batch_tokens: int
+    seed: int
+    reasons: Mapping[str, str] = field(
+        default_factory=dict, compare=False
+    )  # for each default, by field; not stored
+
+    def stored(self) -> dict[str, Any]:
+        values = asdict(self)
+        del values["reasons"]
+        return values
+
+    def restored(self, stored: dict[str, Any]) -> Self:
+        """The values of an earlier run of the same command, with these reasons."""
+        nested: dict[str, Any] = {"budget": Budget(**stored["budget"]), "schedule": Schedule(**stored["schedule"])}
+        return type(self)(**stored | nested, reasons=self.reasons)
+
+    def report_rows(self, options: RunOptions) -> list[SettingRow]:
+        why = self.reasons
+        return [
+            SettingRow("Budget", str(self.budget), set_by(options, *BUDGET_OPTIONS) or why["budget"]),
+            SettingRow(
+                "Tokens a step", f"{self.batch_tokens:,}", set_by(options, "batch_tokens") or why["batch_tokens"]
+            ),
+            SettingRow("Peak learning rate", f"{self.schedule.lr:g}", set_by(options, "lr") or why["schedule"]),
+            SettingRow("Seed", str(self.seed), set_by(options, "seed") or "The default."),
+        ]
+
+    # OLD
+    @classmethod
+    def from_choices(cls, **choices: Any) -> Self:
+        """Takes each field as a `Chosen`, or as a bare value if the report does not explain it."""
+        explained = {name: choice for name, choice in choices.items() if isinstance(choice, Chosen)}
+        values = choices | {name: choice.value for name, choice in explained.items()}
+        return cls(**values, reasons={name: choice.why for name, choice in explained.items()})
+
+    def rows(self) -> list[SettingRow]:
+        """The report's table of settings."""
+        return [
+            SettingRow("Budget", str(self.budget), self.reasons["budget"]),
+            SettingRow("Tokens a step", f"{self.batch_tokens:,}", self.reasons["batch_tokens"]),
+            SettingRow("Peak learning rate", f"{self.schedule.lr:g}", self.reasons["schedule"]),
+            SettingRow("Seed", str(self.seed), self.reasons["seed"]),
+        ]
+
+
+RunSchedule = Schedule
 Value = TypeVar("Value")
 
 
@@ -56,10 +153,10 @@ class TrainingOptions:
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
         """The options among a public function's `locals()`. Each field is the argument of the same name."""
         values = {}
-        for option in fields(cls):
-            if option.name in arguments:
-                value = arguments[option.name]
-                values[option.name] = bool(value) if option.type is bool else value
+        for entry in fields(cls):
+            if entry.name in arguments:
+                value = arguments[entry.name]
+                values[entry.name] = bool(value) if entry.type is bool else value
         budget = Budget.given(values["time"], values["tokens"], values["steps"], values["epochs"])
         return cls(**values | asdict(budget))._in_range()
 
@@ -88,65 +185,3 @@ class TrainingOptions:
 
     def chosen_seed(self) -> Chosen[int]:
         return self.given_or("seed", Chosen(0, "The default."))
-
-
-@dataclass(frozen=True)
-class RunSchedule(Schedule):
-    """A schedule under which the embedding tables and a task's head may have their own learning rates."""
-
-    token_share: float = 1.0  # for the rows of the token table that fine-tuning trains
-    embedding_share: float = 1.0  # for the whole tables of tokens, positions and segments
-    head_factor: float = 1.0  # for a task's output layer
-
-    def lr_scale(self, parameter: str) -> float:
-        if parameter == "seen_tokens":
-            return self.token_share
-        if parameter.endswith((".tokens", ".positions", ".segments")):
-            return self.embedding_share
-        if parameter.startswith("head."):
-            return self.head_factor
-        return 1.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunSettings:
-    """Stored with the run, so that it resumes alike even if the recipes have changed."""
-
-    budget: Budget
-    schedule: RunSchedule
-    batch_tokens: int
-    seed: int
-    reasons: Mapping[str, str] = field(default_factory=dict, compare=False)  # by field; not stored
-
-    @classmethod
-    def from_choices(cls, **choices: Any) -> Self:
-        """Takes each field as a `Chosen`, or as a bare value if the report does not explain it."""
-        explained = {name: choice for name, choice in choices.items() if isinstance(choice, Chosen)}
-        values = choices | {name: choice.value for name, choice in explained.items()}
-        return cls(**values, reasons={name: choice.why for name, choice in explained.items()})
-
-    def stored(self) -> dict[str, Any]:
-        values = asdict(self)
-        del values["reasons"]
-        return values
-
-    def restored(self, stored: dict[str, Any]) -> Self:
-        """The values of an earlier run of the same command, with these reasons."""
-        nested: dict[str, Any] = {
-            "budget": Budget(**stored["budget"]),
-            "schedule": RunSchedule(**stored["schedule"]),
-        }
-        return type(self)(**stored | nested, reasons=self.reasons)
-
-    def rows(self) -> list[SettingRow]:
-        """The report's table of settings."""
-        return [
-            SettingRow("Budget", str(self.budget), self.reasons["budget"]),
-            SettingRow("Tokens a step", f"{self.batch_tokens:,}", self.reasons["batch_tokens"]),
-            SettingRow("Peak learning rate", f"{self.schedule.lr:g}", self.reasons["schedule"]),
-            SettingRow("Seed", str(self.seed), self.reasons["seed"]),
-        ]
-
-
-def two_digits(lr: float) -> float:
-    return float(f"{lr:.2g}")

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and SIGHUP, held back while stopping would leave the weights or the files half changed."""
+"""Ctrl-C, SIGTERM and SIGHUP, deferred while stopping would leave the weights or the files half changed."""
 
 import signal
 import threading
@@ -14,47 +14,45 @@ def exit_signals() -> list[signal.Signals]:
     return [signal.SIGTERM, hangup]
 
 
-class Stopping:
-    """Inside `with`, SIGINT raises `KeyboardInterrupt`, and the others raise `SystemExit(128 + their number)`."""
+class StopSignals:
+    """Inside `handled`, SIGINT raises `KeyboardInterrupt`, and the others `SystemExit(128 + their number)`."""
 
     def __init__(self) -> None:
-        self._holding = False
-        self.pending = 0  # the number of a signal that is held back
-        self.received = int(signal.SIGINT)  # the number of the last one that was raised
+        self.is_deferring = False
+        self.pending = 0  # the number of a signal that is deferred
+        self.received = int(signal.SIGINT)  # the number of the last signal that was raised
 
-    def __enter__(self) -> "Stopping":
+    @contextmanager
+    def handled(self) -> Iterator[None]:
         # Only the main thread gets signals, or may set their handlers.
         in_main_thread = threading.current_thread() is threading.main_thread()
         numbers = [signal.SIGINT, *exit_signals()] if in_main_thread else []
-        self._previous = {number: signal.signal(number, self._receive) for number in numbers}
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        self._holding = True
+        previous = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield
+            self.stop_deferring()
         finally:
-            self._holding = False
-        self._raise_pending()
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _receive(self, number: int, _: object) -> None:
-        self.pending = number
-        if not self._holding:
-            self._raise_pending()
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        self.is_deferring = True
+        yield
+        self.stop_deferring()
 
-    def _raise_pending(self) -> None:
-        number = self.pending
-        self.pending = 0
+    def stop_deferring(self) -> None:
+        """Raises the signal that is pending, if there is one."""
+        self.is_deferring = False
+        number, self.pending = self.pending, 0
         if not number:
             return
         # A closing terminal sends SIGHUP twice, and the second must not come between the first and its save.
-        self._holding = True
+        self.is_deferring = True
         self.received = number
-        if number == signal.SIGINT:
-            raise KeyboardInterrupt
-        raise SystemExit(128 + number)
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+    def _receive(self, number: int, _: object) -> None:
+        self.pending = number
+        if not self.is_deferring:
+            self.stop_deferring()

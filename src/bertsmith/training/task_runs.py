@@ -20,7 +20,7 @@ from bertsmith.results import Metrics
 from bertsmith.tasks import lexical
 from bertsmith.tasks.metrics import metric
 from bertsmith.tasks.task import Report, Task
-from bertsmith.training.checkpoint import Best
+from bertsmith.training.checkpoint import BestEpoch
 from bertsmith.training.fair_score import NO_SCORE, Seen, keys_of
 from bertsmith.training.objective import TokenizedDataset
 from bertsmith.training.run_folder import EarlierRun, RunState, new_trainer
@@ -58,7 +58,7 @@ class TaskRun:
         self._best = None
         if split.valid.examples and not split.folds:
             distinct_rows = len(set(keys_of(split.valid.examples).tolist()))
-            self._best = Best(task.headline, keeps_last=distinct_rows < _FEWEST_ROWS_TO_PICK_AN_EPOCH)
+            self._best = BestEpoch(task.headline, keeps_last=distinct_rows < _FEWEST_ROWS_TO_PICK_AN_EPOCH)
         self.trainer = new_trainer(task.head.network, self.objective, settings, job.dropout, best=self._best)
         self.has_same_data = bool(earlier and earlier.has_same_data(split_hash))
         self._before: Metrics | None = (
@@ -76,7 +76,7 @@ class TaskRun:
             with quietly():  # validation says the same of these rows
                 self._before = self._job.score(untrained, self._split.valid)["metrics"]
         if self._best and self._method.stays_near_start:
-            self._best.start = self._before
+            self._best.start_metrics = self._before
 
     def _untrained(self, start: TrainedBert) -> Task | None:
         with quietly():
