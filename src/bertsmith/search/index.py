@@ -23,8 +23,8 @@ from bertsmith.inference.engine import Engine
 from bertsmith.inference.optimize import optimize_for_inference
 from bertsmith.notes import counted, note, warn
 from bertsmith.runtime.hardware import Hardware
-from bertsmith.search.documents import DIGEST, Documents
 from bertsmith.search.nearest import BLOCK_WINDOWS, Block, Floats
+from bertsmith.search.old_documents import DIGEST, Documents
 from bertsmith.search.scoring import SearchEncoder
 from bertsmith.text.readability import check_readable, why_unreadable
 from bertsmith.text.tokenizer import Tokenizer

@@ -22,8 +22,8 @@ from bertsmith.indexing import Ints
 from bertsmith.labels import Example
 from bertsmith.notes import counted, note, warn
 from bertsmith.options import ReadOptions
-from bertsmith.search.documents import Documents
-from bertsmith.search.sources import Document, DocumentSource, Part, within_limit
+from bertsmith.search.old_documents import Documents
+from bertsmith.search.old_sources import Document, DocumentSource, Part, within_limit
 
 # A BEIR folder (Thakur et al., 2021): corpus.jsonl, queries.jsonl, and judgements in qrels/SPLIT.tsv.
 ID = "_id"

@@ -28,13 +28,13 @@ from bertsmith.inputs import is_frame
 from bertsmith.notes import counted, note, quietly, warn
 from bertsmith.options import ReadOptions
 from bertsmith.results import Hit, Rank, SearchResult
-from bertsmith.search.documents import Documents, StoredDocument
 from bertsmith.search.index import VectorIndex, reasons_of
 from bertsmith.search.judgements import BeirFolder
 from bertsmith.search.nearest import Floats, Ranking, nearest, window_scores
+from bertsmith.search.old_documents import Documents, StoredDocument
+from bertsmith.search.old_sources import as_paths, open_files, open_in_memory, query_column
 from bertsmith.search.relevance import Relevance, best_first, is_cross_encoder, is_sentence_encoder, relevance_of
 from bertsmith.search.scoring import SearchEncoder
-from bertsmith.search.sources import as_paths, open_files, open_in_memory, query_column
 from bertsmith.tasks.text_options import TextOptions
 from bertsmith.text.readability import check_readable
 
