@@ -30,7 +30,7 @@ from bertsmith.training.fair_score import FairRows, Seen, kept_baseline, keys_of
 from bertsmith.training.objective import TokenizedDataset
 from bertsmith.training.run_folder import EarlierRun, train
 from bertsmith.training.settings import SHORTEST_PAIR
-from bertsmith.training.split import default_share, twin_key, validation_rows
+from bertsmith.training.split import default_fraction, twin_key, validation_rows
 from bertsmith.training.start import StartingModel
 from bertsmith.training.task_job import ALL_SEEN, TOO_FEW, Method, Split, TaskJob
 from bertsmith.training.tuning import TuningOptions, TuningSettings
@@ -114,7 +114,7 @@ class DistillJob(TaskJob):
 
     def _held_out(self, candidates: list[Example], rows: int) -> list[Example]:
         """As many as would be held out of all the rows. A student needs no labels, so it may be every candidate."""
-        wanted = (self.data.valid_share or default_share(rows)) * rows
+        wanted = (self.data.valid_share or default_fraction(rows)) * rows
         if len(candidates) <= wanted:
             return candidates
         task = task_class(self.task_name)

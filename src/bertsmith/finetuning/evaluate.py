@@ -1,12 +1,10 @@
 """Scoring a model on data."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
-from bertsmith.checkpoint.folder import MASKED_WORD
 from bertsmith.checkpoint.head import Head
 from bertsmith.checkpoint.sbert import refuse_setfit
 from bertsmith.data.labelled import is_for_search, judgements_of, read_dataset
@@ -18,12 +16,9 @@ from bertsmith.inference.engine import Engine
 from bertsmith.inference.loaded import LoadedModel
 from bertsmith.inputs import readable_twice
 from bertsmith.labels import ColumnSchema, Dataset
-from bertsmith.notes import counted, note, warn
+from bertsmith.notes import note, warn
 from bertsmith.options import Paths, ReadOptions, Rows, Texts
-from bertsmith.pretraining.corpus import CorpusPart
-from bertsmith.pretraining.objective import Scorer
-from bertsmith.pretraining.token_cache import prepare
-from bertsmith.pretraining.vocabulary import texts_of
+from bertsmith.pretraining.evaluate import evaluate_text
 from bertsmith.report import verdict
 from bertsmith.results import Evaluation
 from bertsmith.search.evaluate import DEPTH, RankingTest
@@ -36,7 +31,7 @@ from bertsmith.tasks import lexical
 from bertsmith.tasks.task import Report, Task, task_of
 from bertsmith.tasks.text_options import TextOptions
 from bertsmith.text.readability import check_readable
-from bertsmith.training.fair_score import FairRows, Seen, fair_text, kept_baseline
+from bertsmith.training.fair_score import FairRows, Seen, kept_baseline
 from bertsmith.training.labels import check_labels, keys_and_classes, numbered_like
 from bertsmith.training.split import fold_rows
 
@@ -62,7 +57,7 @@ def evaluate_model(
         return _evaluate_ranking(model, judgements_of(pairs), seen.recognising(pairs.examples), options)
     if model._head is None and rows is None and reading.label_header is None:
         options.refuse("fill")
-        return _evaluate_pretraining(model, data, texts, seen, reading)
+        return evaluate_text(model._bert, model._hardware, model._record, open_source(data, texts, reading))
     if model._head is None:
         raise InputError(f"{model._bert.name} has no head for labels. Train one with `bertsmith finetune`.")
     settings = model._head.settings
@@ -127,21 +122,3 @@ def _evaluate_ranking(model: LoadedModel, given: Judgements, seen: Seen, options
         warn(warning)
     task = model._head.settings.task if model._head and is_cross_encoder(model._bert) else "similarity"
     return _with_verdict(fair.describe({"task": task} | report), ())
-
-
-def _evaluate_pretraining(
-    model: LoadedModel, data: Any, texts: Texts | None, seen: Seen, reading: ReadOptions
-) -> Evaluation:
-    model._bert.require(MASKED_WORD)
-    source = open_source(data, texts, reading)
-    check_readable(model.tokenizer, zip(texts_of(source, Counter())), source.name, model._bert.name)
-    whole = CorpusPart.whole(prepare(source, model.tokenizer))
-    part, left_out = fair_text(
-        whole, seen.plus_text(whole) if source.fingerprint in seen.lost_data else seen, source.name
-    )
-    note(f"Scoring {counted(part.tokens, 'token')}.")
-    metrics, intervals = Scorer(model._bert, model._hardware).with_intervals(part)
-    report: Evaluation = {"task": "fill", "rows": whole.corpus.documents, "seen_rows": left_out}
-    report |= {"metrics": metrics, "intervals": intervals}
-    report["verdict"] = verdict.of_masked_words(report)
-    return report

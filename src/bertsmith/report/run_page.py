@@ -7,6 +7,8 @@ from functools import cached_property, partial
 from itertools import accumulate, chain, pairwise
 from typing import Any, ClassVar, Literal, NamedTuple
 
+from bertsmith.nn.memory import describe_shape
+from bertsmith.notes import counted
 from bertsmith.report import wording
 from bertsmith.report.page import Page, render
 from bertsmith.task_table import LabelKind, label_kind
@@ -193,3 +195,11 @@ def _charts(
         caption = "between validations, without padding"
         charts.append(Chart("tokens a second", axis, [Line("training", speeds)], caption, includes=[0]))
     return charts
+
+
+def describe_network(config: Any) -> str:
+    shape = describe_shape(config)
+    return (
+        f"{counted(shape['layers'], 'layer')}, width {shape['hidden']}, {counted(shape['heads'], 'head')} "
+        f"and {shape['parameters']:,} parameters"
+    )

@@ -1,15 +1,14 @@
-"""What makes a score fair: it is on rows that trained neither the model nor the models that it learned from.
+"""Scoring a model only on rows that trained neither it nor the models that it learned from.
 
-Hashes of those rows are kept in the private cache, because a model's folder is shared and a short row's hash can be
-guessed.
+Hashes of the training rows are kept in the private cache, because a model's folder is shared and a short row's hash
+can be guessed.
 """
 
 import hashlib
-import re
-import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,40 +20,20 @@ from bertsmith.errors import InputError
 from bertsmith.files.cache import keep, kept
 from bertsmith.files.paths import hash_values
 from bertsmith.labels import Example
-from bertsmith.notes import counted, warn
-from bertsmith.pretraining.corpus import CorpusPart, Hashes, all_sentence_keys
-from bertsmith.search.judgements import Judgements
-from bertsmith.tasks import lexical
+from bertsmith.notes import counted, note, option, warn
 from bertsmith.tasks.metrics import with_intervals
-from bertsmith.tasks.task import Task
-from bertsmith.training.split import twin_key
+from bertsmith.training.split import Classes, duplicate_key, validation_rows
 
-NO_SCORE: dict[str, Any] = {"rows": 0, "metrics": {}}
-_TAG = re.compile(r"</?[a-z]{1,6} ?/?>")
-_MOST_REMEMBERED = 2**23  # 64 MB of hashes
+Hashes = NDArray[np.uint64]
+MAX_REMEMBERED = 2**23  # 64 MB of hashes
+TOO_FEW = "It had too few distinct rows to hold any out."
+ALL_SEEN = "The model that it learned from was trained on the rows that could be held out."
 
 
-def row_keys(rows: Iterable[Sequence[str]]) -> Hashes:
+def row_hashes(rows: Iterable[Sequence[str]]) -> Hashes:
     """A hash of each row's texts, which is equal for near-duplicates."""
-    digests = (
-        hashlib.blake2b(twin_key(list(map(_plain, texts))).encode(errors="replace"), digest_size=8)
-        for texts in rows
-    )
-    return np.frombuffer(b"".join(digest.digest() for digest in digests), "<u8")
-
-
-def _plain(text: str) -> str:
-    """Without HTML's tags and full-width forms, which another export of the same rows may add."""
-    return _TAG.sub("", unicodedata.normalize("NFKC", text)) or text
-
-
-def keys_of(examples: Iterable[Example]) -> Hashes:
-    return row_keys(example.texts for example in examples)
-
-
-def queries_of(judgements: Judgements) -> list[Example]:
-    """In search, what must be new to a model is the query."""
-    return [Example((query.text,), None) for query in judgements.queries]
+    keys = (duplicate_key(texts).encode(errors="replace") for texts in rows)
+    return np.frombuffer(b"".join(hashlib.blake2b(key, digest_size=8).digest() for key in keys), "<u8")
 
 
 @dataclass(frozen=True)
@@ -64,7 +43,7 @@ class Seen:
     keys: Hashes = field(default_factory=lambda: np.empty(0, np.uint64))
     is_complete: bool = True
     lineage: Mapping[str, str] = field(default_factory=dict)  # see `Record.lineage`
-    lost_data: Collection[str] = ()  # the hashes of its data sets whose single rows' hashes are lost
+    lost_data: Collection[str] = ()  # the hashes of its data sets whose rows' hashes are no longer cached
 
     @staticmethod
     def by(record: Record | None) -> "Seen":
@@ -89,31 +68,132 @@ class Seen:
 
     def plus(self, keys: Hashes) -> "Seen":
         both = np.union1d(self.keys, keys)
-        is_complete = self.is_complete and len(both) <= _MOST_REMEMBERED
-        return replace(self, keys=both[:_MOST_REMEMBERED], is_complete=is_complete)
-
-    def plus_text(self, part: CorpusPart) -> "Seen":
-        keys = all_sentence_keys(part.corpus, _MOST_REMEMBERED + 1)
-        return self.plus(keys[part.has(np.arange(len(keys)))])
+        is_complete = self.is_complete and len(both) <= MAX_REMEMBERED
+        return replace(self, keys=both[:MAX_REMEMBERED], is_complete=is_complete)
 
     def recognising(self, examples: Sequence[Example]) -> "Seen":
-        """Without the cache, a model's record still shows that these are the very rows that it was given."""
+        """Adds these rows if they are one of the model's data sets, which its record shows without the cache."""
         if not self.lost_data or hash_values(examples) not in self.lost_data:
             return self
-        return self.plus(row_keys(texts[:1] if label is None else texts for texts, label in examples))
+        return self.plus(row_hashes(texts[:1] if label is None else texts for texts, label in examples))
 
     def among(self, examples: Sequence[Example]) -> NDArray[np.bool_]:
+        """Whether each row has been seen."""
         if not len(self.keys):
             return np.zeros(len(examples), bool)
+        is_seen = np.isin(row_hashes(texts for texts, _ in examples), self.keys)
         # A model that was trained for search knows a pair by its query.
-        queries = row_keys(example.texts[:1] for example in examples if len(example.texts) == 2)
-        is_seen = np.isin(keys_of(examples), self.keys)
-        is_seen[[len(example.texts) == 2 for example in examples]] |= np.isin(queries, self.keys)
+        queries = row_hashes(texts[:1] for texts, _ in examples if len(texts) == 2)
+        is_seen[[len(texts) == 2 for texts, _ in examples]] |= np.isin(queries, self.keys)
         return is_seen
 
     def counted(self, left_out: int) -> int | None:
-        """The value of `seen_rows`."""
+        """The value of `seen_rows`: None where rows may have been seen without our knowing."""
         return left_out if left_out or self.is_complete else None
+
+
+def unseen_rows(examples: Sequence[Example], seen: Seen, name: str, noun: str = "row") -> list[int]:
+    """The indices of the rows that are new to a model. Warns of the others, and raises if none is new."""
+    indices: list[int] = np.flatnonzero(~seen.among(examples)).tolist()
+    if not indices:
+        raise InputError(
+            f"Every {noun} of {name} is in the training data of the model, or of a model that it learned from, "
+            "so a score on it would overstate quality. Give data that is new to the model."
+        )
+    if left_out := len(examples) - len(indices):
+        warn(
+            f"Left {left_out:,} of the {counted(len(examples), noun)} of {name} out of the score: "
+            "they are in the training data, apart from punctuation and case."
+        )
+    return indices
+
+
+@dataclass(frozen=True)
+class ScoredRows:
+    """The rows that a model is scored on."""
+
+    examples: Sequence[Example] = ()
+    seen_rows: int | None = 0  # how many were left out because the model had seen them. None if that is unknown
+
+    @staticmethod
+    def unseen(examples: Sequence[Example], seen: Seen, name: str) -> "ScoredRows":
+        new = [examples[index] for index in unseen_rows(examples, seen, name)]
+        return ScoredRows(new, seen.counted(len(examples) - len(new)))
+
+    @cached_property
+    def hashes(self) -> Hashes:
+        return row_hashes(texts for texts, _ in self.examples)
+
+    def describe(self, report: Mapping[str, Any]) -> dict[str, Any]:
+        """Adds the numbers of rows to their report, and intervals that count a repeated row once."""
+        _, copies = np.unique(self.hashes, return_counts=True)
+        effective_rows = float(copies.sum() ** 2 / np.square(copies).sum())  # Kish (1965)
+        rows = report.get("rows", len(self.examples))
+        counts = {"rows": rows, "distinct_rows": len(copies), "seen_rows": self.seen_rows}
+        return with_intervals({**report, **counts}, effective_rows)
+
+
+@dataclass
+class Split:
+    """The rows that a run trains on, and those that score it. In search, a row is a query."""
+
+    train: Sequence[Example]
+    seen: Seen  # by the starting model
+    valid: ScoredRows = field(default_factory=ScoredRows)
+    is_held_out: bool = False  # whether `valid` was taken out of the run's own data
+    folds: Sequence[list[int]] = ()  # of cross-validation, in which every row trains
+    why_unscored: str = ""  # for the verdict, if `valid` is empty
+
+    @cached_property
+    def train_hashes(self) -> Hashes:
+        return row_hashes(texts for texts, _ in self.train)
+
+
+def hold_out(
+    examples: Sequence[Example],
+    keys: Sequence[str],
+    classes: Classes,
+    seen: Seen,
+    seed: int,
+    fraction: float | None,
+) -> Split:
+    """Rows with one key stay together. A row that the starting model has seen is never held out."""
+    chosen = sorted(validation_rows(keys, classes, seed, fraction))
+    if fraction and not chosen:
+        raise InputError(
+            f"{option('valid', fraction)} holds out none of the {counted(len(keys), 'row')}, as near-duplicates "
+            "stay together and each label keeps a row for training. Give a larger fraction, or a file."
+        )
+    is_seen = seen.among([examples[row] for row in chosen])
+    seen_keys = {keys[row] for row, was_seen in zip(chosen, is_seen, strict=True) if was_seen}
+    held_out = {row for row in chosen if keys[row] not in seen_keys}
+    train = [example for row, example in enumerate(examples) if row not in held_out]
+    valid = ScoredRows([examples[row] for row in sorted(held_out)], seen.counted(len(chosen) - len(held_out)))
+    if held_out:
+        note(
+            f"Training on {counted(len(train), 'row')} and validating on {len(held_out):,}, held out with "
+            f"near-duplicates kept together. Give {option('valid')} a file to train on them all."
+        )
+    return Split(train, seen, valid, is_held_out=True, why_unscored=ALL_SEEN if chosen else TOO_FEW)
+
+
+# OLD
+from bertsmith.search.judgements import Judgements  # noqa: E402
+from bertsmith.tasks import lexical  # noqa: E402
+from bertsmith.tasks.task import Task  # noqa: E402
+
+NO_SCORE: dict[str, Any] = {"rows": 0, "metrics": {}}
+row_keys = row_hashes
+_unseen = unseen_rows
+
+
+def keys_of(examples: Iterable[Example]) -> Hashes:
+    return row_keys(example.texts for example in examples)
+
+
+def queries_of(judgements: Judgements) -> list[Example]:
+    """In search, what must be new to a model is the query."""
+    return [Example((query.text,), None) for query in judgements.queries]
 
 
 @dataclass(frozen=True)
@@ -148,35 +228,3 @@ def kept_baseline(task: Task, record: Record | None) -> lexical.Lexical | None:
     """The lexical baseline that was fitted on a model's training rows."""
     entry = kept("lexical", record.run_id) if record else None
     return lexical.load(task, entry) if entry else None
-
-
-def _unseen(examples: Sequence[Example], seen: Seen, name: str, noun: str) -> list[int]:
-    numbers: list[int] = np.flatnonzero(~seen.among(examples)).tolist()
-    if not numbers:
-        raise _all_seen(name, noun)
-    if left_out := len(examples) - len(numbers):
-        warn(
-            f"Left {left_out:,} of the {counted(len(examples), noun)} of {name} out of the score: "
-            "they are in the training data, apart from punctuation and case."
-        )
-    return numbers
-
-
-def fair_text(whole: CorpusPart, seen: Seen, name: str) -> tuple[CorpusPart, int | None]:
-    """The sentences that are new to a model, and how many others there were."""
-    part = whole.without_keys(seen.keys)
-    if not part.sentences:
-        raise _all_seen(name, "sentence")
-    if left_out := whole.sentences - part.sentences:
-        warn(
-            f"Left {left_out:,} of the {counted(whole.sentences, 'sentence')} of {name} out of the score: "
-            "they are in the training text."
-        )
-    return part, seen.counted(left_out)
-
-
-def _all_seen(name: str, noun: str) -> InputError:
-    return InputError(
-        f"Every {noun} of {name} is in the training data of the model, or of a model that it learned from, "
-        "so a score on it would overstate quality. Give data that is new to it."
-    )

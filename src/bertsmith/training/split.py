@@ -1,63 +1,80 @@
-"""Setting labelled rows aside for validation."""
+"""Splitting rows into training and validation, or into folds: stratified, with near-duplicates kept together."""
 
 import os
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from numbers import Real
 from random import Random
 
 from bertsmith.errors import InputError
+from bertsmith.notes import option
 
+# For each row, the labels to stratify by.
+Classes = Sequence[Sequence[Hashable]]
 _NOT_A_LETTER = re.compile(r"[\W_]+")
-_SHARE = re.compile(r"(?P<number>\d*[.,]?\d+)(?P<percent>%?)")
+_HTML_TAG = re.compile(r"</?[a-z]{1,6} ?/?>")
+_FRACTION = re.compile(r"(?P<number>\d*[.,]?\d+)(?P<percent>%?)")
 _MAX_ROWS = 2000
 _ENOUGH_ROWS = 50
 
 
 def held_out_share(valid: object) -> float | None:
-    """The share that --valid asks for, as in `0.2` or `20%`. None if it gives files or rows instead."""
+    """The fraction that `valid` asks for, as in `0.2` or `20%`. None if it gives files or rows instead."""
     if isinstance(valid, list | tuple) and len(valid) == 1:
         valid = valid[0]  # the command line gives a list of paths
     if isinstance(valid, Real):
-        share = float(valid)
+        fraction = float(valid)
     elif isinstance(valid, str | os.PathLike) and not os.path.exists(valid):
-        found = _SHARE.fullmatch(os.fspath(valid))
+        found = _FRACTION.fullmatch(os.fspath(valid))
         if not found:
             return None
-        share = float(found["number"].replace(",", ".")) / (100 if found["percent"] else 1)
+        fraction = float(found["number"].replace(",", ".")) / (100 if found["percent"] else 1)
     else:
         return None
-    if not 0 < share < 1:
-        raise InputError(f"A share for --valid lies between 0 and 1, such as 0.2 or 20%, and this is {valid}.")
-    return share
+    if not 0 < fraction < 1:
+        raise InputError(f"A fraction for {option('valid')} lies between 0 and 1, such as 0.2 or 20%, not {valid}.")
+    return fraction
 
 
-def twin_key(texts: Sequence[str]) -> str:
-    """Equal for texts that differ only in punctuation, spacing and case, and for a pair in either order."""
-    letters = [_NOT_A_LETTER.sub("", text).casefold() or text.strip() for text in texts]
-    return "\n".join(sorted(letters))
+def duplicate_key(texts: Sequence[str]) -> str:
+    """Equal for rows that differ only in punctuation, spacing, case, HTML tags, full-width forms or order."""
+    return "\n".join(sorted([_letters(_without_markup(text)) for text in texts]))
 
 
-def default_share(rows: int) -> float:
+twin_key = duplicate_key  # OLD
+
+
+def has_markup(text: str) -> bool:
+    """Whether HTML tags or full-width forms change the text's key. Splits of format 1 did not see past them."""
+    return _letters(_without_markup(text)) != _letters(text)
+
+
+def _without_markup(text: str) -> str:
+    return _HTML_TAG.sub("", unicodedata.normalize("NFKC", text)) or text
+
+
+def _letters(text: str) -> str:
+    return _NOT_A_LETTER.sub("", text).casefold() or text.strip()
+
+
+def default_fraction(rows: int) -> float:
     """A tenth of the rows, or up to a fifth of a small set."""
     for_a_small_set = min(0.2 * rows, _ENOUGH_ROWS)
     return min(max(0.1 * rows, for_a_small_set), _MAX_ROWS) / rows
 
 
-def validation_rows(
-    keys: Sequence[str], classes: Sequence[Sequence[Hashable]], seed: int, share: float | None = None
-) -> set[int]:
+def validation_rows(keys: Sequence[str], classes: Classes, seed: int, fraction: float | None = None) -> set[int]:
     """A stratified sample. Rows with one key stay together, and every class keeps a row for training."""
-    if share is None:
-        share = default_share(len(keys))
+    fraction = fraction or default_fraction(len(keys))
     training_counts = Counter(name for names in classes for name in names)
     random = Random(seed)
     chosen: set[int] = set()
     wanted = 0.0  # rows still to choose, carried from one stratum to the next
     for stratum in _strata(keys, classes, training_counts):
         random.shuffle(stratum)
-        wanted += share * sum(map(len, stratum))
+        wanted += fraction * sum(map(len, stratum))
         for rows in stratum:
             if wanted < 0.5:
                 break
@@ -72,7 +89,7 @@ def validation_rows(
 
 
 def fold_rows(
-    keys: Sequence[str], classes: Sequence[Sequence[Hashable]], folds: int, seed: int, keeps_classes: bool = True
+    keys: Sequence[str], classes: Classes, folds: int, seed: int, keeps_classes: bool = True
 ) -> list[list[int]]:
     """Stratified folds, of which none is empty. Rows with one key stay together.
 
@@ -97,9 +114,7 @@ def fold_rows(
     return [sorted(rows) for rows in chosen if rows]
 
 
-def _strata(
-    keys: Sequence[str], classes: Sequence[Sequence[Hashable]], counts: Counter[Hashable]
-) -> list[list[list[int]]]:
+def _strata(keys: Sequence[str], classes: Classes, counts: Counter[Hashable]) -> list[list[list[int]]]:
     """The groups of rows with one key, by their rarest class. The smallest stratum is first."""
     groups = defaultdict(list)
     for row, key in enumerate(keys):
