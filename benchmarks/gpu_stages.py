@@ -22,20 +22,14 @@ import torch
 from pretrain import needed_operations, padded, write_made_up_corpus
 
 import bertsmith
-from bertsmith.data.labelled import read_dataset
-from bertsmith.data.sources import open_source
-from bertsmith.finetuning.run import FinetuneJob
-from bertsmith.labels import ColumnSchema
 from bertsmith.nn.memory import pretraining_micro_batch_tokens
-from bertsmith.options import ReadOptions
-from bertsmith.pretraining.recipes import PretrainOptions, matmul_speed
-from bertsmith.pretraining.run import PretrainJob, PretrainRun
-from bertsmith.pretraining.stream import micro_batches
+from bertsmith.options import PretrainOptions
+from bertsmith.pretraining.objective import Pretraining
+from bertsmith.pretraining.recipes import matmul_speed
+from bertsmith.pretraining.run import build_trainer, read_inputs, tokenize_and_split
 from bertsmith.runtime.gpu import to_device
 from bertsmith.runtime.hardware import CPU, Hardware
-from bertsmith.text.vocabulary_files import open_vocabulary
 from bertsmith.training.loop import Trainer
-from bertsmith.training.tuning import TuningOptions
 
 ROWS_A_STEP, PEER_TEXTS_A_BATCH, LENGTH, ROUNDS = 32, 256, 128, 3
 LEARNING_STEPS, STOP_AFTER = 300, 280
@@ -165,18 +159,23 @@ def learn_and_resume(bench: Bench) -> dict:
     return {"summary": f"passed, with {losses}"}
 
 
-def pretraining_run(bench: Bench, hardware: Hardware) -> PretrainRun:
+def pretraining_run(bench: Bench, hardware: Hardware) -> tuple[Trainer, Pretraining]:
     size = bench.size
     options = PretrainOptions(
-        layers=size.layers, hidden=size.hidden, recipe="paper", steps=10**6, batch_tokens=size.batch_tokens
+        bench.folder / "corpus.txt",
+        vocab=bench.model,
+        layers=size.layers,
+        hidden=size.hidden,
+        recipe="paper",
+        steps=10**6,
+        batch_tokens=size.batch_tokens,
     )
-    source = open_source(bench.folder / "corpus.txt", None, ReadOptions())
-    return PretrainJob(options, hardware, source, vocabulary=open_vocabulary(bench.model)).set_up()
+    inputs = read_inputs(options)
+    return build_trainer(options, hardware, inputs, tokenize_and_split(options, inputs))
 
 
 def pretrain_ours(bench: Bench) -> dict:
-    run = pretraining_run(bench, bench.hardware)
-    trainer, objective = run.trainer, run.objective
+    trainer, objective = pretraining_run(bench, bench.hardware)
     trainer.dropout = False
     trainer.compiles = True
     steps = []
@@ -213,10 +212,10 @@ def pretrain_peer(bench: Bench, compiled: bool = False) -> dict:
     import transformers
 
     hardware = bench.hardware
-    objective = pretraining_run(bench, CPU).objective  # for its batches. Its network stays off the GPU
+    _, objective = pretraining_run(bench, CPU)  # for its batches. Its network stays off the GPU
     steps = objective.stream.steps()
     # The peer keeps logits for every token, as if all were masked.
-    most_tokens = pretraining_micro_batch_tokens(objective.start.network.config, 1, LENGTH, hardware)
+    max_tokens = pretraining_micro_batch_tokens(objective.model.network.config, 1, LENGTH, hardware)
     model = transformers.BertForPreTraining.from_pretrained(bench.model).to(hardware.device).eval()  # no dropout
     if compiled:
         model.compile(backend="inductor" if bench.on_gpu else "eager")
@@ -224,7 +223,7 @@ def pretrain_peer(bench: Bench, compiled: bool = False) -> dict:
 
     def work() -> tuple[int, float]:
         step = next(steps)
-        batches = [padded(batch, hardware.device) for batch in micro_batches(step.batches, most_tokens)]
+        batches = [padded(batch, hardware.device) for batch in step.micro_batches(max_tokens)]
         for inputs in batches if compiled else ():
             for tensor in inputs.values():
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
@@ -241,10 +240,22 @@ def pretrain_compiled_peer(bench: Bench) -> dict:
 def finetune_ours(bench: Bench) -> dict:
     texts = bench.texts()
     rows = [{"text": text, "label": "ab"[number % 2]} for number, text in enumerate(texts)]
-    data = read_dataset(None, rows, ReadOptions(), ColumnSchema("classify"))
-    options = TuningOptions(steps=10**6, batch_tokens=round(ROWS_A_STEP * token_count(texts) / len(texts)))
-    trainer = FinetuneJob.read(options, bench.hardware, data, None, ReadOptions(), bench.model).set_up().trainer
-    trainer.set_compiling = None  # a usual fine-tuning is too short for it
+    batch_tokens = round(ROWS_A_STEP * token_count(texts) / len(texts))
+    # Stops the command at the start of training, to take its trainer.
+    with (
+        patch.object(Trainer, "fit", autospec=True, side_effect=KeyboardInterrupt) as fit,
+        suppress(KeyboardInterrupt),
+    ):
+        bertsmith.finetune(
+            rows=rows,
+            output=bench.folder / "finetuned",
+            model=bench.model,
+            task="classify",
+            steps=10**6,
+            batch_tokens=batch_tokens,
+            device=str(bench.hardware.device),
+        )
+    trainer = fit.call_args.args[0]
 
     def work() -> tuple[int, float]:
         before = trainer.progress.tokens

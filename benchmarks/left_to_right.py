@@ -17,6 +17,7 @@ from bertsmith.nn.layout import Layout
 from bertsmith.pretraining.masking import MaskedBatch
 from bertsmith.pretraining.objective import Pretraining
 from bertsmith.pretraining.stream import MaskedStep, Stream
+from bertsmith.runtime.hardware import Hardware
 from bertsmith.tasks.classify import Classify
 from bertsmith.tasks.protocol import Loss, Progress, Window
 from bertsmith.tasks.tag import Tag
@@ -47,6 +48,7 @@ class NextToken:
     """An objective on the examples of `masked`, with their masks taken off."""
 
     masked: Pretraining
+    hardware: Hardware
 
     def steps(self, cursor: Sequence[int]) -> Iterator[MaskedStep]:
         return self.masked.steps(cursor)
@@ -56,17 +58,17 @@ class NextToken:
         return [partial(self._loss, batch, targets) for batch in step.batches]
 
     def _loss(self, batch: MaskedBatch, among: int) -> Tensor:
-        model, ids, rows = self.masked.start, batch.packed.ids.copy(), _predicting_rows(batch.packed)
+        model, ids, rows = self.masked.model, batch.packed.ids.copy(), _predicting_rows(batch.packed)
         ids[batch.rows] = batch.targets
         head, bert = model.network.masked_word, model.network.bert
-        with self.masked.hardware.autocast():
+        with self.hardware.autocast():
             x = bert.encode(replace(batch.packed, ids=ids), rows, tied=True)
             targets, words = torch.from_numpy(ids[rows + 1]), len(model.tokenizer)
             return word_loss(head(x).to(x.dtype), bert.embeddings.tokens, head.bias, targets, words) / among
 
     @torch.no_grad()
     def validate(self, progress: Progress, quick: bool) -> dict[str, float]:
-        self.masked.start.network.eval()
+        self.masked.model.network.eval()
         stream: Stream = replace(self.masked.stream, part=self.masked.valid)
         steps = takewhile(lambda step: step.cursor.epoch == 0, stream.steps())
         batches = [batch for step in steps for batch in step.batches]

@@ -106,7 +106,7 @@ def test_compiling_needs_enough_of_the_run_to_be_left(seconds, whole_run, pays):
 
 
 def test_a_run_that_has_compiled_stays_compiled_to_its_end(corpus_file):
-    trainer = pretraining_on(CPU, corpus_file).trainer
+    trainer = pretraining_on(CPU, corpus_file)
     trainer.budget = Budget(time=600)
     compiles = []
     for trainer.progress.seconds in (0, 30, 590):

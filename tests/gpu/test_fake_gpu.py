@@ -57,6 +57,7 @@ def test_every_block_reads_and_writes_low_precision(name, dtype):
 
 
 def assert_steps_do_not_wait(gpu, trainer):
+    gpu.events.clear()
     trainer.step()
     gpu.waits.clear()
     gpu.operators.clear()
@@ -78,21 +79,21 @@ def assert_steps_do_not_wait(gpu, trainer):
 )
 def test_a_step_of_pretraining_never_waits(corpus_file, name, recipe, attention):
     with fake_gpu(GPUS[name]) as gpu:
-        assert_steps_do_not_wait(gpu, pretraining_on(the_gpu(), corpus_file, recipe=recipe).trainer)
+        assert_steps_do_not_wait(gpu, pretraining_on(the_gpu(), corpus_file, recipe=recipe))
     assert attention in gpu.operators
 
 
 def test_the_overlap_loss_never_waits(corpus_file):
     with fake_gpu(GPUS["T4"]) as gpu:
-        run = pretraining_on(the_gpu(), corpus_file, heads=2)
-        assert run.objective.overlap
-        assert_steps_do_not_wait(gpu, run.trainer)
+        trainer = pretraining_on(the_gpu(), corpus_file, heads=2)
+        assert trainer.objective.loss.overlap
+        assert_steps_do_not_wait(gpu, trainer)
 
 
 @pytest.mark.parametrize(("name", "task"), [("T4", "classify"), *(("H100", task) for task in TASKS)])
 def test_a_step_of_finetuning_never_waits(trained, name, task):
     with fake_gpu(GPUS[name]) as gpu:
-        assert_steps_do_not_wait(gpu, finetuning_on(the_gpu(), trained, task).trainer)
+        assert_steps_do_not_wait(gpu, finetuning_on(the_gpu(), trained, task))
 
 
 def test_the_norm_of_many_gradients_takes_few_launches():

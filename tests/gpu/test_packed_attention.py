@@ -17,7 +17,7 @@ from bertsmith.kernels.gpu_attention import PackedAttention, efficient_kernel, f
 from bertsmith.nn import layout
 from bertsmith.nn.attention import PlainAttention
 from bertsmith.nn.config import Architecture, BlockKind
-from bertsmith.pretraining.objective import step_losses
+from bertsmith.pretraining.objective import PretrainingLoss
 from bertsmith.runtime import gpu as private
 from bertsmith.runtime import native
 from bertsmith.runtime.gpu import Compiled
@@ -110,7 +110,7 @@ def test_dropout_follows_the_seed_and_the_backward_pass_drops_the_same_weights(h
 
 
 def gradient(network, words, step, hardware):
-    (loss,) = (compute() for compute in step_losses(network, words, step, hardware, 1000))
+    (loss,) = (compute() for compute in PretrainingLoss(network, words, hardware, 1000).per_micro_batch(step))
     (loss * 256).backward()
     return loss.item(), torch.cat([p.grad.to_dense().flatten().cpu() for p in network.parameters()])
 
@@ -118,7 +118,7 @@ def gradient(network, words, step, hardware):
 @pytest.mark.parametrize("compiles", [False, True])
 def test_a_step_has_the_loss_and_gradients_of_the_cpu(hardware, corpus_file, compiles, caplog):
     objective = pretraining_on(CPU, corpus_file).objective
-    network, words = objective.start.network.eval(), len(objective.start.tokenizer)
+    network, words = objective.model.network.eval(), len(objective.model.tokenizer)
     step = next(step for step in objective.steps(()) if step.tokens % 16)  # so that there are filler rows
     twin = copy.deepcopy(network).to(hardware.device)
     twin.bert.planner.compiles = compiles
@@ -149,7 +149,7 @@ def test_one_graph_with_the_attention_in_it_serves_every_block_and_batch(
     compile = torch.compile
     backend = aot_autograd(fw_compiler=record, bw_compiler=record)
     monkeypatch.setattr(torch, "compile", lambda f, **options: compile(f, backend=backend, **options))
-    trainer = pretraining_on(hardware, corpus_file).trainer
+    trainer = pretraining_on(hardware, corpus_file)
     trainer.step()
     assert not graphs
     trainer.compiles = True
@@ -163,7 +163,7 @@ def test_one_graph_with_the_attention_in_it_serves_every_block_and_batch(
 
 @pytest.mark.parametrize("compiles", [False, True])
 def test_a_batch_of_few_rows_trains_between_larger_ones(hardware, corpus_file, compiles, caplog):
-    bert = pretraining_on(CPU, corpus_file).objective.start.network.bert.to(hardware.device).eval()
+    bert = pretraining_on(CPU, corpus_file).objective.model.network.bert.to(hardware.device).eval()
     bert.planner.compiles = compiles
     for lengths in ([30, 7], [30] * 9, [3]):
         bert.zero_grad()
@@ -190,7 +190,7 @@ def test_inference_gives_the_vectors_of_transformers(hardware, variant, tmp_path
 
 @pytest.mark.parametrize("hardware", ["cuda"], indirect=True)
 def test_a_step_on_a_real_gpu_never_waits(hardware, corpus_file):
-    trainer = pretraining_on(hardware, corpus_file).trainer
+    trainer = pretraining_on(hardware, corpus_file)
     trainer.step()
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -3,21 +3,17 @@
 import pytest
 import torch
 
-from bertsmith.data.sources import open_source
 from bertsmith.nn.batch import pack
 from bertsmith.nn.bert import Bert
 from bertsmith.nn.config import BertConfig
 from bertsmith.nn.memory import least_bytes, parameter_bytes
-from bertsmith.options import ReadOptions
-from bertsmith.pretraining.recipes import PretrainOptions
-from bertsmith.pretraining.run import PretrainJob
 from bertsmith.runtime import native
 from bertsmith.runtime.hardware import CPU, Hardware
+from support.gpu import pretraining_on
 
 
 def set_up(corpus_file, recipe):
-    options = PretrainOptions(layers=2, hidden=64, max_length=64, batch_tokens=4000, steps=2, recipe=recipe)
-    return PretrainJob(options, CPU, open_source(corpus_file, None, ReadOptions())).set_up()
+    return pretraining_on(CPU, corpus_file, max_length=64, batch_tokens=4000, recipe=recipe)
 
 
 def bytes_kept_for_backward(compute_loss, network):
@@ -34,7 +30,7 @@ def bytes_kept_for_backward(compute_loss, network):
 
 
 def test_the_parameters_take_what_adamw_holds(corpus_file):
-    network = set_up(corpus_file, "paper").trainer.network
+    network = set_up(corpus_file, "paper").network
     optimizer = torch.optim.AdamW(network.parameters())
     sum(parameter.sum() for parameter in network.parameters()).backward()
     optimizer.step()
@@ -68,9 +64,9 @@ def test_a_long_text_is_not_refused_for_memory_that_it_does_not_need(is_plain):
 def test_a_step_that_would_not_fit_is_cut_into_micro_batches_that_do(corpus_file, monkeypatch, recipe):
     def largest_micro_batch(memory):
         monkeypatch.setattr(Hardware, "memory", memory)
-        run = set_up(corpus_file, recipe)
-        network = run.trainer.network.train(run.settings.dropout)
-        losses = run.objective.losses(next(run.objective.steps(())))
+        trainer = set_up(corpus_file, recipe)
+        network = trainer.network.train(trainer.dropout)
+        losses = trainer.objective.losses(next(trainer.objective.steps(())))
         return max(bytes_kept_for_backward(loss, network) for loss in losses), parameter_bytes(network.config)
 
     whole_step, weights = largest_micro_batch(2**40)

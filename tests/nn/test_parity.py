@@ -11,8 +11,8 @@ import bertsmith
 from bertsmith.checkpoint.folder import write_model
 from bertsmith.checkpoint.weights import standard_name
 from bertsmith.nn.batch import PackedBatch
-from bertsmith.pretraining.masking import CandidateSampler, MaskedBatch
-from bertsmith.pretraining.objective import step_losses
+from bertsmith.pretraining.masking import MaskedBatch
+from bertsmith.pretraining.objective import PretrainingLoss, SampledSoftmax
 from bertsmith.pretraining.stream import Cursor, MaskedStep
 from bertsmith.runtime.hardware import CPU, Hardware
 from support.oracle import (
@@ -32,7 +32,7 @@ MIXED_LENGTHS = [2, 256, 17, 90, 3, 255, 64, 9, 130, 33]
 
 
 @pytest.fixture(scope="module", params=["saved by transformers", "saved by us"])
-def twins(request, tmp_path_factory):
+def both_models(request, tmp_path_factory):
     reference = random_reference()
     ours = open_ours(save_reference(reference, tmp_path_factory.mktemp("theirs")))
     if request.param == "saved by us":
@@ -54,8 +54,11 @@ def masked(packed, seed=0):
 
 def our_loss(ours, *batches, hardware=CPU, **options):
     ours.network.zero_grad()
-    step = MaskedStep(list(batches), 0, Cursor(), 0)
-    loss = sum(part() for part in step_losses(ours.network, len(TOKENS), step, hardware, 100, **options))
+    step = MaskedStep.of(list(batches), 0, Cursor(), 0)
+    loss = sum(
+        part()
+        for part in PretrainingLoss(ours.network, len(TOKENS), hardware, 100, **options).per_micro_batch(step)
+    )
     loss.backward()
     return loss, {standard_name(name): p.grad.clone() for name, p in ours.network.named_parameters()}
 
@@ -73,46 +76,46 @@ def reference_loss(reference, batch):
     return loss, {name: p.grad for name, p in reference.named_parameters()}
 
 
-def test_logits_are_equal_at_mixed_lengths(twins):
-    assert_same_logits(*twins, random_batch(MIXED_LENGTHS), 1e-5)
+def test_logits_are_equal_at_mixed_lengths(both_models):
+    assert_same_logits(*both_models, random_batch(MIXED_LENGTHS), 1e-5)
 
 
 @given(lengths=st.lists(st.integers(1, 200), min_size=1, max_size=12))
-def test_logits_are_equal_however_the_lengths_fall(twins, lengths):
-    assert_same_logits(*twins, random_batch(lengths), 1e-5)
+def test_logits_are_equal_however_the_lengths_fall(both_models, lengths):
+    assert_same_logits(*both_models, random_batch(lengths), 1e-5)
 
 
-def test_loss_and_every_gradient_are_equal(twins):
+def test_loss_and_every_gradient_are_equal(both_models):
     batch = masked(random_batch(MIXED_LENGTHS))
-    torch.testing.assert_close(our_loss(twins[0], batch), reference_loss(twins[1], batch), **EXACT)
+    torch.testing.assert_close(our_loss(both_models[0], batch), reference_loss(both_models[1], batch), **EXACT)
 
 
-def test_the_next_sentence_weight_scales_that_loss_alone(twins):
+def test_the_next_sentence_weight_scales_that_loss_alone(both_models):
     batch = masked(random_batch(MIXED_LENGTHS))
-    _, gradients = our_loss(twins[0], batch, next_sentence_weight=0.1)
-    _, unweighted = reference_loss(twins[1], batch)
-    for name, share in (("cls.seq_relationship.weight", 0.1), ("cls.predictions.bias", 1)):
-        torch.testing.assert_close(gradients[name], share * unweighted[name], **EXACT)
+    _, gradients = our_loss(both_models[0], batch, nsp_weight=0.1)
+    _, unweighted = reference_loss(both_models[1], batch)
+    for name, weight in (("cls.seq_relationship.weight", 0.1), ("cls.predictions.bias", 1)):
+        torch.testing.assert_close(gradients[name], weight * unweighted[name], **EXACT)
 
 
-def test_a_sampled_softmax_is_that_of_transformers_on_the_candidates_corrected_logits(twins):
-    ours, reference = twins
+def test_a_sampled_softmax_is_that_of_transformers_on_the_candidates_corrected_logits(both_models):
+    ours, reference = both_models
     batch = masked(random_batch([12, 20]))
-    sampler = CandidateSampler(np.arange(len(TOKENS)) + 1, draws=len(TOKENS) // 10)
-    ids, log_chances, _ = sampler(batch.targets)
+    sampler = SampledSoftmax(np.arange(len(TOKENS)) + 1, draws=len(TOKENS) // 10)
+    ids, log_probabilities, _ = sampler(batch.targets)
     assert len(ids) < len(TOKENS) / 2
 
     def keep_candidates(_module, _inputs, logits):
         correction = torch.full((logits.shape[-1],), -torch.inf)
-        correction[ids] = -torch.from_numpy(log_chances)
+        correction[ids] = -torch.from_numpy(log_probabilities)
         return logits + correction
 
     with reference.cls.predictions.register_forward_hook(keep_candidates):
         expected = reference_loss(reference, batch)
-    torch.testing.assert_close(our_loss(ours, batch, sampler=sampler), expected, **EXACT)
+    torch.testing.assert_close(our_loss(ours, batch, sampled_softmax=sampler), expected, **EXACT)
 
 
-def test_micro_batches_give_the_gradients_of_the_whole_batch(twins):
+def test_micro_batches_give_the_gradients_of_the_whole_batch(both_models):
     whole = masked(random_batch([4, 9, 30, 70]))
     packed, parts = whole.packed, []
     for text, start in enumerate(packed.starts):
@@ -121,29 +124,29 @@ def test_micro_batches_give_the_gradients_of_the_whole_batch(twins):
         parts.append(
             MaskedBatch(alone, whole.rows[chosen] - start, whole.targets[chosen], whole.next_labels[[text]])
         )
-    torch.testing.assert_close(our_loss(twins[0], *parts), reference_loss(twins[1], whole), **EXACT)
+    torch.testing.assert_close(our_loss(both_models[0], *parts), reference_loss(both_models[1], whole), **EXACT)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_low_precision_stays_finite_and_close_with_lengths_2_and_256(twins, precision):
+def test_low_precision_stays_finite_and_close_with_lengths_2_and_256(both_models, precision):
     batch = masked(random_batch([2, 256]))
-    loss, gradients = our_loss(twins[0], batch, hardware=Hardware(CPU.device, precision))
-    expected_loss, expected = reference_loss(twins[1], batch)
+    loss, gradients = our_loss(both_models[0], batch, hardware=Hardware(CPU.device, precision))
+    expected_loss, expected = reference_loss(both_models[1], batch)
     assert loss.item() == pytest.approx(expected_loss.item(), abs=0.03)
     ours, theirs = (torch.cat([by_name[name].flatten() for name in expected]) for by_name in (gradients, expected))
     assert torch.cosine_similarity(ours, theirs, dim=0) > 0.999
 
 
 @pytest.mark.parametrize("label", [0, 1])
-def test_each_next_sentence_class_pulls_towards_itself(twins, label):
+def test_each_next_sentence_class_pulls_towards_itself(both_models, label):
     batch = masked(random_batch([12]))
-    _, gradients = our_loss(twins[0], MaskedBatch(batch.packed, batch.rows, batch.targets, np.array([label])))
+    _, gradients = our_loss(both_models[0], MaskedBatch(batch.packed, batch.rows, batch.targets, np.array([label])))
     bias = gradients["cls.seq_relationship.bias"]
     assert bias[label] < 0 < bias[1 - label]
 
 
-def test_the_public_encoder_takes_padded_tensors_with_any_mask(twins):
-    ours, reference = twins
+def test_the_public_encoder_takes_padded_tensors_with_any_mask(both_models):
+    ours, reference = both_models
     assert isinstance(ours.network.bert, bertsmith.Bert)
     inputs = padded_inputs(random_batch([5, 12, 9]))
     inputs["attention_mask"][1, 4:7] = 0

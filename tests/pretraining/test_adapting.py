@@ -45,7 +45,7 @@ def test_a_dictionary_turns_whole_words_on_and_a_change_to_it_is_named(tmp_path,
     options = SPECK | {"texts": story(3), "output": tmp_path / "out", "steps": 1}
     bertsmith.pretrain(dictionary=write(tmp_path / "terms.txt", "drinks milk"), **options)
     assert "30% whole-word masking" in caplog.text
-    with pytest.raises(InputError, match=r"dictionary=.*changed"):
+    with pytest.raises(InputError, match=r"dictionary.*changed"):
         bertsmith.pretrain(dictionary=write(tmp_path / "terms.txt", "lays eggs"), **options)
 
 

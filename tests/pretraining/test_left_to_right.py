@@ -29,5 +29,5 @@ def test_its_vectors_and_loss_are_those_of_a_decoder_in_transformers(tmp_path):
     vectors = expected.hidden_states[-1][inputs["attention_mask"].bool()]
     torch.testing.assert_close(model.network.bert.encode(packed), vectors, atol=1e-5, rtol=0)
     masked = Masker(model.tokenizer, 0.3)(packed, np.zeros(4), np.random.default_rng(0))
-    (loss,) = NextToken(SimpleNamespace(start=model, hardware=CPU)).losses(SimpleNamespace(batches=[masked]))
+    (loss,) = NextToken(SimpleNamespace(model=model), CPU).losses(SimpleNamespace(batches=[masked]))
     assert float(loss()) == pytest.approx(float(expected.loss), abs=1e-5)

@@ -24,7 +24,7 @@ def mask(texts, rate=0.15):
 
 
 @pytest.mark.parametrize("rate", [0.15, 0.30])
-def test_the_shares_hold_over_200000_tokens(rate):
+def test_the_rates_hold_over_200000_tokens(rate):
     generator = np.random.default_rng(1)
     texts = [generator.choice(WORD_IDS, generator.integers(10, 120)) for _ in range(3200)]
     packed, batch = mask(texts, rate)

@@ -6,8 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bertsmith.nn.bert import IS_NEXT, NOT_NEXT
 from bertsmith.pretraining.corpus import CorpusPart, hold_out
-from bertsmith.pretraining.stream import NEXT, NO_LABEL, RANDOM, SWAPPED, Sampler, Sampling
+from bertsmith.pretraining.masking import NO_LABEL
+from bertsmith.pretraining.stream import Sampler, Sampling
 from support.samples import corpus_of, numbered_documents, numbered_tokenizer, tokenizer_of
 
 TOKENIZER, FEW_WORDS = numbered_tokenizer(30_000), numbered_tokenizer(4050)
@@ -24,9 +26,13 @@ def length_of(example):
     return example.first_end - example.first_start + 2 + (second + 1 if second else 0)
 
 
-def draw(part, length, epochs=1, next_sentence=True, short_share=0.0, order=False):
-    sampler = Sampler(part, Sampling(length, next_sentence, short_share, order), tokenizer_of().template, Random(0))
-    return [example for _ in range(epochs) for run in range(len(part.starts)) for example in sampler.examples(run)]
+def draw(part, length, epochs=1, next_sentence=True, short_probability=0.0, order=False):
+    sampler = Sampler(
+        part, Sampling(length, next_sentence, short_probability, order), tokenizer_of().template, Random(0)
+    )
+    return [
+        example for _ in range(epochs) for chunk in range(len(part.starts)) for example in sampler.examples(chunk)
+    ]
 
 
 def first(example):
@@ -40,15 +46,17 @@ def second(example):
 def test_negatives_come_from_the_other_document_and_the_labels_are_even():
     examples = [example for example in draw(whole([[5] * 20] * 2), 24, epochs=200) if example.label != NO_LABEL]
     assert len(examples) > 2000
-    assert np.mean([example.label == NEXT for example in examples]) == pytest.approx(0.5, abs=0.03)
+    assert np.mean([example.label == IS_NEXT for example in examples]) == pytest.approx(0.5, abs=0.03)
     for example in examples:
-        (document_of_a,), (document_of_b,) = ({token // 100 for token in side(example)} for side in (first, second))
-        assert (document_of_a == document_of_b) == (example.label == NEXT)
-        assert example.label == RANDOM or example.second_start == example.first_end
+        (document_of_a,), (document_of_b,) = (
+            {token // 100 for token in segment(example)} for segment in (first, second)
+        )
+        assert (document_of_a == document_of_b) == (example.label == IS_NEXT)
+        assert example.label == NOT_NEXT or example.second_start == example.first_end
 
 
 def test_in_a_lone_document_negatives_do_not_touch_the_first_text():
-    negatives = [example for example in draw(whole([[5] * 12]), 18, epochs=200) if example.label == RANDOM]
+    negatives = [example for example in draw(whole([[5] * 12]), 18, epochs=200) if example.label == NOT_NEXT]
     assert len(negatives) > 300
     for example in negatives:
         assert example.second_end <= example.first_start - 5 or example.second_start >= example.first_end + 5
@@ -58,11 +66,11 @@ def test_a_false_answer_is_an_answer_and_never_the_true_one():
     pairs = [("q", "yes"), ("q q", "yes"), ("q q q", "yes"), ("q q q q", "no")]
     corpus = corpus_of(pairs, tokenizer := tokenizer_of("q", "yes", "no"))
     examples = draw(CorpusPart.whole(corpus), 16, epochs=100)
-    assert Counter(example.label for example in examples)[RANDOM] > 150
+    assert Counter(example.label for example in examples)[NOT_NEXT] > 150
     for example in examples:
         answer = tokenizer.decode(corpus.tokens[second(example)])
         assert answer in ("yes", "no")
-        assert (answer == pairs[len(first(example)) - 1][1]) == (example.label != RANDOM)
+        assert (answer == pairs[len(first(example)) - 1][1]) == (example.label != NOT_NEXT)
 
 
 def test_where_no_negative_exists_no_pair_is_labelled():
@@ -81,9 +89,9 @@ def test_a_line_of_2000_tokens_is_used_whole_at_length_32():
     next_sentence=st.booleans(),
 )
 def test_examples_fit_and_every_token_is_used_or_counted(shapes, length, next_sentence):
-    examples = draw(whole(shapes), length, next_sentence=next_sentence, short_share=0.1)
+    examples = draw(whole(shapes), length, next_sentence=next_sentence, short_probability=0.1)
     assert all(length_of(example) <= length and first(example) for example in examples)
-    used = Counter(t for e in examples for t in (*first(e), *(second(e) if e.label != RANDOM else ())))
+    used = Counter(t for e in examples for t in (*first(e), *(second(e) if e.label != NOT_NEXT else ())))
     assert set(used.values()) == {1}
     assert sum(map(sum, shapes)) - len(used) <= sum(example.trimmed for example in examples)
 
@@ -95,30 +103,30 @@ def test_examples_fit_and_every_token_is_used_or_counted(shapes, length, next_se
 )
 def test_every_label_tells_the_truth_about_its_pair(shapes, length, order):
     document_of = [document for document, shape in enumerate(shapes) for _ in range(sum(shape))]
-    for example in draw(whole(shapes), length, epochs=3, short_share=0.1, order=order):
-        one, other = ({document_of[token] for token in side(example)} for side in (first, second))
+    for example in draw(whole(shapes), length, epochs=3, short_probability=0.1, order=order):
+        one, other = ({document_of[token] for token in segment(example)} for segment in (first, second))
         assert len(one) == 1 >= len(other) and set(first(example)).isdisjoint(second(example))
-        if example.label == NEXT:
+        if example.label == IS_NEXT:
             assert one == other and example.second_start == example.first_end
-        elif example.label == SWAPPED and order:
+        elif example.label == NOT_NEXT and order:
             assert one == other and example.second_end <= example.first_start
-        elif example.label == RANDOM and len(shapes) > 1:
+        elif example.label == NOT_NEXT and len(shapes) > 1:
             assert one != other
-        elif example.label == RANDOM:
+        elif example.label == NOT_NEXT:
             assert example.second_end < example.first_start or example.second_start > example.first_end
 
 
-def test_the_longer_side_is_trimmed_away_from_where_the_two_meet():
+def test_the_longer_segment_is_trimmed_away_from_where_the_two_meet():
     (example,) = draw(CorpusPart.whole(corpus_of([("q " * 30, "a a a")], tokenizer_of("q", "a"))), 13)
     assert (first(example), second(example), example.trimmed) == (range(23, 30), range(30, 33), 23)
 
 
 def test_a_tenth_of_the_examples_are_short():
     part = whole([[2] * 12_000])
-    # The end of a run leaves a short example either way.
-    run_ends = set(part.corpus.sentence_edges[part.ends].tolist())
-    examples = draw(part, 66, 10, next_sentence=False, short_share=0.1)
-    short = [length_of(example) < 66 for example in examples if example.first_end not in run_ends]
+    # The end of a chunk leaves a short example either way.
+    chunk_ends = set(part.corpus.sentence_edges[part.ends].tolist())
+    examples = draw(part, 66, 10, next_sentence=False, short_probability=0.1)
+    short = [length_of(example) < 66 for example in examples if example.first_end not in chunk_ends]
     assert np.mean(short) == pytest.approx(0.1, abs=0.02)
 
 
@@ -133,9 +141,9 @@ def test_held_out_text_never_enters_training_even_as_a_negative(shapes):
 
 def test_sentence_order_swaps_half_the_pairs_of_one_long_document():
     examples = [e for e in draw(whole([[5] * 400]), 24, epochs=20, order=True) if e.label != NO_LABEL]
-    assert np.mean([example.label == SWAPPED for example in examples]) == pytest.approx(0.5, abs=0.03)
+    assert np.mean([example.label == NOT_NEXT for example in examples]) == pytest.approx(0.5, abs=0.03)
     for example in examples:
-        earlier, later = (first, second) if example.label == NEXT else (second, first)
+        earlier, later = (first, second) if example.label == IS_NEXT else (second, first)
         assert earlier(example).stop == later(example).start
     used = Counter(
         token
@@ -146,9 +154,9 @@ def test_sentence_order_swaps_half_the_pairs_of_one_long_document():
 
 
 def test_trimming_does_not_give_the_order_away():
-    # In either order, the first side loses its start and the second its end.
+    # In either order, the first segment loses its start and the second its end.
     examples = draw(whole([[10, 10]]), 15, epochs=20, order=True)
     assert {(e.label, first(e), second(e)) for e in examples} == {
-        (NEXT, range(4, 10), range(10, 16)),
-        (SWAPPED, range(14, 20), range(6)),
+        (IS_NEXT, range(4, 10), range(10, 16)),
+        (NOT_NEXT, range(14, 20), range(6)),
     }

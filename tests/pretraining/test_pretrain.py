@@ -79,7 +79,7 @@ def test_a_run_that_learned_nothing_says_so(tmp_path, caplog):
     "texts", [["hi"], ["One line.", "Two lines.\nThree lines."], [("Why?", "Because.")]], ids=str
 )
 def test_the_smallest_corpora_train(tmp_path, monkeypatch, texts, precision):
-    monkeypatch.setattr("bertsmith.pretraining.objective._FEWEST_SCORED", 256)
+    monkeypatch.setattr("bertsmith.pretraining.evaluate._MIN_TOKENS", 256)
     run = train(tmp_path, texts, batch_tokens=1, steps=5, precision=precision).run
     assert run["steps"] == 5 and run["tokens"] >= 15
     assert run["metrics"] == {}  # nothing could be held out
@@ -201,7 +201,7 @@ def test_the_paper_recipe_is_stored_as_the_paper_gives_it(tmp_path):
         ({"recipe": "slow"}, "recipe="),
         ({"max_length": 2}, "max_length="),
         ({"masking": "span"}, "masking="),
-        ({"masking": "token", "dictionary": "any"}, 'dictionary=.*masking="token"'),
+        ({"masking": "token", "dictionary": "any"}, "dictionary=.*masking=.token"),
         ({"dictionary": "missing.txt"}, "missing.txt"),
         ({"add_words": 10}, "add_words=.*model="),
         ({"lr": 0}, "lr="),

@@ -9,14 +9,7 @@ from hypothesis import strategies as st
 
 from bertsmith.pretraining import stream as stream_module
 from bertsmith.pretraining.corpus import CorpusPart
-from bertsmith.pretraining.stream import (
-    MICRO_BATCH_TOKENS,
-    Sampling,
-    Stream,
-    micro_batches,
-    shared_steps,
-    split_step,
-)
+from bertsmith.pretraining.stream import MASKING_BATCH_TOKENS, Sampling, Stream
 from bertsmith.runtime.ranks import Ranks
 from support.samples import corpus_of, numbered_documents, numbered_tokenizer
 
@@ -63,11 +56,11 @@ def test_the_seed_changes_the_batches():
     assert not np.array_equal(*(next(stream(seed=seed).steps()).batches[0].targets for seed in (0, 1)))
 
 
-def test_it_starts_again_from_any_cursor(monkeypatch):
-    monkeypatch.setattr(stream_module, "_BLOCK_RUNS", 10)
+def test_the_stream_resumes_from_any_cursor(monkeypatch):
+    monkeypatch.setattr(stream_module, "_BUFFER_CHUNKS", 10)
     source = stream(batch_tokens=2000)
     steps = list(islice(source.steps(), 30))
-    assert steps[-1].cursor.epoch >= 2 and max(step.cursor.block for step in steps) >= 2
+    assert steps[-1].cursor.epoch >= 2 and max(step.cursor.buffer for step in steps) >= 2
     for step, following in pairwise(steps):
         again = next(source.steps(list(step.cursor)))
         assert again.cursor == following.cursor
@@ -76,21 +69,21 @@ def test_it_starts_again_from_any_cursor(monkeypatch):
 
 def test_a_large_step_comes_in_bounded_pieces():
     step = next(stream(batch_tokens=10_000).steps())
-    assert 2 * MICRO_BATCH_TOKENS < step.tokens <= 10_000
-    assert all(len(batch.packed.ids) <= MICRO_BATCH_TOKENS for batch in step.batches)
+    assert 2 * MASKING_BATCH_TOKENS < step.tokens <= 10_000
+    assert all(len(batch.packed.ids) <= MASKING_BATCH_TOKENS for batch in step.batches)
 
 
-@pytest.mark.parametrize(("most_tokens", "fewest", "most"), [(65_536, 1, 1), (4096, 3, 3), (500, 17, 24)])
-def test_micro_batches_of_any_size_hold_the_same_masked_texts(most_tokens, fewest, most):
+@pytest.mark.parametrize(("max_tokens", "fewest", "most"), [(65_536, 1, 1), (4096, 3, 3), (500, 17, 24)])
+def test_micro_batches_of_any_size_hold_the_same_masked_texts(max_tokens, fewest, most):
     def contents(batches):
         fields = [(b.packed.ids, b.packed.lengths, b.packed.ids[b.rows], b.targets, b.next_labels) for b in batches]
         return [np.concatenate(field).tolist() for field in zip(*fields, strict=True)]
 
     step = next(stream(batch_tokens=10_000).steps())
-    batches = micro_batches(step.batches, most_tokens)
+    batches = step.micro_batches(max_tokens)
     assert contents(batches) == contents(step.batches)
     assert fewest <= len(batches) <= most
-    assert all(len(batch.packed.ids) <= most_tokens for batch in batches)
+    assert all(len(batch.packed.ids) <= max_tokens for batch in batches)
 
 
 def texts_in(batches):
@@ -110,20 +103,20 @@ def texts_in(batches):
 @given(
     shapes=st.lists(st.lists(st.integers(1, 30), min_size=1, max_size=6), min_size=1, max_size=6),
     batch_tokens=st.integers(16, 400),
-    most_tokens=st.integers(16, 200),
+    max_tokens=st.integers(16, 200),
     ranks=st.integers(1, 4),
 )
-def test_any_ranks_and_micro_batches_pack_each_text_of_a_step_once(shapes, batch_tokens, most_tokens, ranks):
+def test_any_ranks_and_micro_batches_pack_each_text_of_a_step_once(shapes, batch_tokens, max_tokens, ranks):
     part = CorpusPart.whole(corpus_of(numbered_documents(shapes), FEW_WORDS))
     step = next(Stream(part, FEW_WORDS, Sampling(16, True), 0.15, batch_tokens, 0).steps())
-    batches = [batch for share in split_step(step, ranks) for batch in micro_batches(share.batches, most_tokens)]
+    batches = [batch for shard in step.shards(ranks) for batch in shard.micro_batches(max_tokens)]
     assert 0 < step.tokens <= batch_tokens
-    assert all(len(batch.packed.ids) <= most_tokens for batch in batches)
+    assert all(len(batch.packed.ids) <= max_tokens for batch in batches)
     assert texts_in(batches) == texts_in(step.batches)
 
 
 @pytest.mark.parametrize("steps_before", [0, 2, 3, 4])
-def test_each_rank_draws_only_its_own_blocks_and_gets_its_share_of_every_step(monkeypatch, steps_before):
+def test_each_rank_builds_only_its_own_buffers_and_gets_its_shard_of_every_step(monkeypatch, steps_before):
     source = stream(batch_tokens=6000)
     steps = list(islice(source.steps(), steps_before + 25))
     cursor = steps[steps_before - 1].cursor if steps_before else ()
@@ -136,14 +129,18 @@ def test_each_rank_draws_only_its_own_blocks_and_gets_its_share_of_every_step(mo
         barrier.wait()
         return received
 
-    steps_in = Stream.steps_in
+    buffer_steps = Stream._buffer_steps
     monkeypatch.setattr(Ranks, "exchange", exchange)
-    monkeypatch.setattr(Stream, "steps_in", lambda self, block: drawn.append(block.start) or steps_in(self, block))
+    monkeypatch.setattr(
+        Stream,
+        "_buffer_steps",
+        lambda self, start, chunks: drawn.append(start) or buffer_steps(self, start, chunks),
+    )
     with ThreadPoolExecutor(3) as pool:
-        by_rank = list(pool.map(lambda r: list(islice(shared_steps(source, Ranks(r, 3), cursor), 25)), range(3)))
+        by_rank = list(pool.map(lambda r: list(islice(source.sharded_steps(cursor, Ranks(r, 3)), 25)), range(3)))
 
     assert len(drawn) == len(set(drawn)) > 3
-    for step, *shares in zip(steps[steps_before:], *by_rank, strict=True):
-        assert texts_in([batch for share in shares for batch in share.batches]) == texts_in(step.batches)
+    for step, *shards in zip(steps[steps_before:], *by_rank, strict=True):
+        assert texts_in([batch for shard in shards for batch in shard.batches]) == texts_in(step.batches)
         for name in ("tokens", "longest", "tallies", "cursor", "epochs"):
-            assert [getattr(share, name) for share in shares] == [getattr(step, name)] * 3
+            assert [getattr(shard, name) for shard in shards] == [getattr(step, name)] * 3

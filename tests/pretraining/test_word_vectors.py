@@ -8,12 +8,11 @@ from scipy import sparse
 
 from bertsmith.pretraining.corpus import CorpusPart, hold_out
 from bertsmith.pretraining.word_vectors import (
-    WordForms,
-    association,
-    capital_shares,
+    capital_rates,
     neighbour_counts,
-    topic_association,
+    ppmi,
     topic_counts,
+    weighted_ppmi,
     word_vectors,
 )
 from support.samples import (
@@ -31,13 +30,13 @@ from support.samples import (
 def directions(texts, tokenizer, width=64):
     """The word vectors by token, each with a length of 1."""
     part = CorpusPart.whole(corpus_of(texts, tokenizer))
-    vectors = word_vectors(part, WordForms.of(tokenizer, texts), width, seed=0)
+    vectors = word_vectors(part, tokenizer, texts, width, seed=0)
     return dict(zip(tokenizer.vocabulary.tokens, vectors / np.linalg.norm(vectors, axis=1)[:, None], strict=True))
 
 
-def test_association_by_hand():
+def test_weighted_ppmi_by_hand():
     # Of 8 pairs, [0, 0] stands 3 * 8 / (4 * 3) = 2 times as often as by chance, [0, 1] 0.4 and [1, 1] 1.6.
-    got = association(sparse.csr_array([[3.0, 1.0], [0.0, 4.0]])).toarray()
+    got = weighted_ppmi(sparse.csr_array([[3.0, 1.0], [0.0, 4.0]])).toarray()
     expected = np.diag([np.log(2) * 3**0.25, np.log(1.6) * 5**0.25])
     np.testing.assert_allclose(got, expected / np.linalg.norm(expected))
 
@@ -45,12 +44,12 @@ def test_association_by_hand():
 @pytest.mark.filterwarnings("error")
 def test_a_text_too_short_to_have_pairs_has_no_associations_and_no_warning():
     nothing = sparse.csr_array((3, 3), dtype=np.float32)
-    assert association(nothing).nnz == topic_association(nothing).nnz == 0
+    assert weighted_ppmi(nothing).nnz == ppmi(nothing).nnz == 0
 
 
 @pytest.mark.parametrize("distance", [1, 2])
 def test_counts_are_those_of_a_plain_loop_however_the_text_is_chunked(monkeypatch, distance):
-    monkeypatch.setattr("bertsmith.pretraining.word_vectors._CHUNK_TOKENS", 700)
+    monkeypatch.setattr("bertsmith.pretraining.word_vectors._BATCH_TOKENS", 700)
     part = CorpusPart.whole(corpus_of(story(40), tokenizer_of(*WORDS)))
     expected, edges = Counter(), part.corpus.sentence_edges
     for start, end in zip(edges[part.starts], edges[part.ends], strict=True):
@@ -59,7 +58,7 @@ def test_counts_are_those_of_a_plain_loop_however_the_text_is_chunked(monkeypatc
     assert len(part.starts) > 3 and dict(neighbour_counts(part, distance).todok().items()) == expected
 
 
-def test_words_that_stand_in_the_same_places_get_like_vectors():
+def test_words_that_stand_in_the_same_places_get_similar_vectors():
     tokenizer = tokenizer_of(*WORDS)
     vectors = directions(story(100), tokenizer)
     places, animals = (np.array([vectors[word] for word in words]) for words in (PLACES, HABITS))
@@ -76,9 +75,9 @@ def test_held_out_text_is_never_counted():
     assert topics.sum() > 10_000 and not topics.sum(axis=0)[unseen].any()
 
 
-def test_topic_association_by_hand():
+def test_smoothed_ppmi_by_hand():
     # The columns' sums, 16 and 81, are smoothed to 8 and 27 of 35.
-    got = topic_association(sparse.csr_array([[15.0, 1.0], [1.0, 80.0]])).toarray()
+    got = ppmi(sparse.csr_array([[15.0, 1.0], [1.0, 80.0]]), 0.75).toarray()
     np.testing.assert_allclose(got, np.diag(np.log([15 / 16 * 35 / 8, 80 / 81 * 35 / 27])))
 
 
@@ -90,7 +89,7 @@ def test_topic_counts_reach_five_tokens_each_way():
     assert set(np.flatnonzero(near)) == set(part.corpus.tokens[45:56]) - {middle}
 
 
-def test_a_word_that_the_text_lacks_takes_after_the_one_spelled_like_it():
+def test_a_word_that_the_text_lacks_resembles_one_of_similar_spelling():
     vectors = directions(
         ["the elephant walks by the river."] * 30,
         tokenizer_of("the", "elephant", "elephants", "walks", "by", "river"),
@@ -101,8 +100,8 @@ def test_a_word_that_the_text_lacks_takes_after_the_one_spelled_like_it():
 
 def test_capitals_are_counted_by_hand_and_not_where_a_sentence_opens():
     tokenizer = tokenizer_of("we", "saw", "bill", "the", "par", "##is", "in")
-    shares = capital_shares(tokenizer, ["We saw Bill in Paris. We saw the bill.", "Bill saw Bill"])
-    got = {token: shares[tokenizer.vocab[token]] for token in ("we", "saw", "bill", "par", "##is")}
+    rates = capital_rates(tokenizer, ["We saw Bill in Paris. We saw the bill.", "Bill saw Bill"])
+    got = {token: rates[tokenizer.vocab[token]] for token in ("we", "saw", "bill", "par", "##is")}
     assert got == {"we": 0, "saw": 0, "bill": 2 / (3 + 1), "par": 1 / (1 + 1), "##is": 1 / (1 + 1)}
 
 
@@ -110,5 +109,5 @@ def test_capitals_are_counted_by_hand_and_not_where_a_sentence_opens():
 def test_any_text_gives_every_token_a_finite_vector_of_a_usual_size(words, width):
     tokenizer = tokenizer_of(*WORDS)
     texts = [" ".join(words)]
-    vectors = word_vectors(CorpusPart.whole(corpus_of(texts, tokenizer)), WordForms.of(tokenizer, texts), width, 0)
+    vectors = word_vectors(CorpusPart.whole(corpus_of(texts, tokenizer)), tokenizer, texts, width, 0)
     assert vectors.shape == (len(tokenizer), width) and 0.5 < vectors.std() < 1.5

@@ -2,25 +2,21 @@
 
 import torch
 
-from bertsmith.data.labelled import read_dataset
-from bertsmith.data.sources import open_source
-from bertsmith.finetuning.run import FinetuneJob
-from bertsmith.labels import ColumnSchema
-from bertsmith.options import ReadOptions
-from bertsmith.pretraining.recipes import PretrainOptions
-from bertsmith.pretraining.run import PretrainJob
-from bertsmith.training.tuning import TuningOptions
+import bertsmith
 from support.tasks import rows_for
+from support.training import prepared_trainer
 
 HAS_GPU = torch.cuda.is_available()
 
 
 def pretraining_on(hardware, corpus_file, **options):
-    options = PretrainOptions(layers=2, hidden=64, max_length=32, batch_tokens=200, steps=100, **options)
-    return PretrainJob(options, hardware, open_source(corpus_file, None, ReadOptions())).set_up()
+    """The trainer, before its first step."""
+    options = {"layers": 2, "hidden": 64, "max_length": 32, "batch_tokens": 200, "steps": 100} | options
+    return prepared_trainer(bertsmith.pretrain, on=hardware, corpus=corpus_file, **options)
 
 
 def finetuning_on(hardware, model, task):
-    data = read_dataset(None, rows_for(task, 40), ReadOptions(), ColumnSchema(task))
-    options = TuningOptions(steps=10, batch_tokens=200)
-    return FinetuneJob.read(options, hardware, data, None, ReadOptions(), model).set_up()
+    rows = rows_for(task, 40)
+    return prepared_trainer(
+        bertsmith.finetune, on=hardware, rows=rows, model=model, task=task, steps=10, batch_tokens=200
+    )

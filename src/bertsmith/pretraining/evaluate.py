@@ -1,26 +1,38 @@
 """Scoring a pre-trained model on raw text that it has not been trained on."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
+from itertools import takewhile
 
 import numpy as np
+import torch
+from torch.nn import functional
 
-from bertsmith.checkpoint.folder import MASKED_WORD, TrainedBert
+from bertsmith.checkpoint.folder import MASKED_WORD, NEXT_SENTENCE, TrainedBert
 from bertsmith.checkpoint.record import Record
 from bertsmith.data.sources import Source
 from bertsmith.errors import InputError
-from bertsmith.notes import counted, note, warn
+from bertsmith.indexing import Ints
+from bertsmith.notes import counted, note, option, warn
 from bertsmith.pretraining.corpus import CorpusPart, all_sentence_keys
-from bertsmith.pretraining.objective import Scorer
+from bertsmith.pretraining.masking import MaskedBatch
+from bertsmith.pretraining.stream import MASKING_BATCH_TOKENS, Sampling, Stream
 from bertsmith.pretraining.token_cache import prepare
 from bertsmith.pretraining.vocabulary import texts_of
 from bertsmith.report import verdict
 from bertsmith.results import Evaluation
+from bertsmith.runtime.gpu import to_device
 from bertsmith.runtime.hardware import Hardware
+from bertsmith.tasks.metrics import Intervals, around, metric, wilson
 from bertsmith.text.readability import check_readable
-from bertsmith.training.fair_score import Seen
+from bertsmith.training.fair_score import MAX_REMEMBERED, Seen
 
-# One more than `Seen` keeps, so that it notices when a corpus has too many.
-_MAX_SEEN_SENTENCES = 2**23 + 1
+# Every model is scored alike, whatever its training used.
+_MASK_RATE = 0.15
+_MAX_LENGTH = 128
+_SEED = 2018
+# A small text is masked several times over, until this many tokens have been read.
+_MIN_TOKENS = 4096
 
 
 def evaluate_text(model: TrainedBert, hardware: Hardware, record: Record | None, source: Source) -> Evaluation:
@@ -33,16 +45,72 @@ def evaluate_text(model: TrainedBert, hardware: Hardware, record: Record | None,
         seen = mark_seen(seen, whole)
     text, seen_sentences = exclude_seen(whole, seen, source.name)
     note(f"Scoring {counted(text.tokens, 'token')}.")
-    metrics, intervals = Scorer(model, hardware).with_intervals(text)
+    metrics, intervals = score(model, hardware, text)
     report: Evaluation = {"task": "fill", "rows": whole.corpus.documents, "seen_rows": seen_sentences}
     report |= {"metrics": metrics, "intervals": intervals}
     report["verdict"] = verdict.of_masked_words(report)
     return report
 
 
+@torch.no_grad()
+def score(
+    model: TrainedBert, hardware: Hardware, text: CorpusPart, counts: Ints | None = None
+) -> tuple[dict[str, float], Intervals]:
+    """Returns the metrics and their 95% intervals. The training text's token `counts` add the unigram baseline."""
+    in_pairs = NEXT_SENTENCE in model.heads and text.corpus.has_pairs
+    sampling = Sampling(min(model.positions, _MAX_LENGTH), in_pairs, sentence_order=model.sentence_order)
+    stream = Stream(text, model.tokenizer, sampling, _MASK_RATE, MASKING_BATCH_TOKENS, _SEED)
+    epochs = math.ceil(_MIN_TOKENS / text.tokens)
+    # For each metric: the number of its values, their sum, and the sum of their squares.
+    moments: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
+    model.network.eval()
+    for step in takewhile(lambda step: step.cursor.epoch < epochs, stream.steps()):
+        for batch in filter(lambda batch: batch.has_targets, step.batches):
+            for name, values in _batch_metrics(model, hardware, batch, counts).items():
+                moments[name] += len(values), values.sum(dtype=float), np.square(values, dtype=float).sum()
+
+    metrics, intervals = {}, {}
+    for name, sums in moments.items():
+        size, total, squares = sums.tolist()
+        if size:
+            metrics[name] = mean = total / size
+            independent = size / epochs  # masking a text again brings no new text
+            error = math.sqrt(max(0, squares / size - mean**2) / independent)
+            intervals[name] = wilson(mean, independent) if metric(name).is_share else around(name, mean, error)
+    return metrics, intervals
+
+
+def _batch_metrics(
+    model: TrainedBert, hardware: Hardware, batch: MaskedBatch, counts: Ints | None
+) -> dict[str, np.ndarray]:
+    """Returns each metric's value for every chosen token, or for every pair."""
+    network = model.network
+    targets, labels = to_device(batch.targets, hardware.device), to_device(batch.pair_labels, hardware.device)
+    with hardware.autocast():
+        vectors = network.bert.encode(batch.packed, np.concatenate([batch.rows, batch.pair_rows]))
+        masked, first_tokens = vectors.split([len(targets), len(labels)])
+        logits = network.word_logits(masked, len(model.tokenizer)).float()
+        next_logits = network.next_logits(first_tokens) if len(labels) else vectors.new_zeros(0, 2)
+    losses = functional.cross_entropy(logits, targets, reduction="none").cpu().numpy()
+    if not np.isfinite(losses).all():
+        remedy = f"Try {option('precision', 'fp32')}, or train with a lower {option('lr')}."
+        raise InputError(f"The model's loss is not finite. {remedy}")
+    metrics = {
+        "mlm_loss": losses,
+        "mlm_accuracy": (logits.argmax(-1) == targets).cpu().numpy(),
+        "nsp_accuracy": (next_logits.argmax(-1) == labels).cpu().numpy(),
+    }
+    if counts is not None:
+        # Copying the unmasked tokens also beats the unigram model, so the gain counts only the masked ones.
+        is_masked = batch.packed.ids[batch.rows] == model.tokenizer.mask_id
+        metrics["unigram_loss"] = -np.log((counts[batch.targets] + 1) / (counts + 1).sum())
+        metrics["context_gain"] = (metrics["unigram_loss"] - losses)[is_masked]
+    return metrics
+
+
 def mark_seen(seen: Seen, text: CorpusPart) -> Seen:
     """Returns `seen` with the sentences of `text` added."""
-    keys = all_sentence_keys(text.corpus, _MAX_SEEN_SENTENCES)
+    keys = all_sentence_keys(text.corpus, MAX_REMEMBERED + 1)  # one more, so that `Seen` knows of the rest
     return seen.plus(keys[text.has(np.arange(len(keys)))])
 
 

@@ -1,4 +1,4 @@
-"""What `pretrain` was asked for, and the settings that follow from it."""
+"""The two recipes, and how a run's shape and hyperparameters follow from its options, budget and corpus."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,81 +7,191 @@ from time import perf_counter
 
 import torch
 
+from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.errors import InputError, check_choice, check_range
 from bertsmith.kernels.linear import matmul
-from bertsmith.nn.config import BertConfig, shaped
-from bertsmith.nn.memory import describe_shape
-from bertsmith.notes import counted, flag
-from bertsmith.pretraining.initialization import Dimensions
+from bertsmith.nn.config import Architecture, BertConfig, shaped
+from bertsmith.nn.memory import check_memory, describe_shape, least_bytes
+from bertsmith.notes import counted, flag, note, option, warn
+from bertsmith.options import PretrainOptions, RunOptions
+from bertsmith.pretraining.corpus import MIN_TOKENS_TO_SPLIT, CorpusPart
+from bertsmith.pretraining.initialization import HiddenLayout
 from bertsmith.pretraining.word_vectors import SAMPLE_TOKENS
-from bertsmith.report.run_page import SettingRow
+from bertsmith.report.run_page import SettingRow, describe_network
 from bertsmith.runtime.hardware import Hardware
+from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.training.budget import Budget
-from bertsmith.training.settings import SHORTEST_PAIR, Chosen, RunSchedule, RunSettings, TrainingOptions, two_digits
+from bertsmith.training.optimizer import Schedule
+from bertsmith.training.settings import (
+    SHORTEST_PAIR,
+    RunSettings,
+    given_budget,
+    set_by,
+    two_digits,
+    validate_options,
+)
+from bertsmith.training.split import held_out_share
 
-# How many tokens a run will get through, and the shape that suits that many.
-# The tokens from which a preset beats the one before it in the same time. docs/recipes.md has their sources.
-_WORTH_IT_FROM = {"mini": 1e6, "small": 4e7, "medium": 2e8, "base": 1e9, "large": 6e9}
+_SHAPE_OPTIONS = ("preset", "layers", "hidden", "heads")
+_DEFAULT_BUDGET = Budget(time=600, epochs=40)
+_DEFAULT_LENGTH = 128
+_MAX_BATCH_TOKENS = 2**17
+_CONTINUED_LR_DIVISOR = 5
+# The training tokens from which a preset beats the one before it in the same time. See docs/pretraining.md.
+_PRESET_MIN_TOKENS = {"mini": 1e6, "small": 4e7, "medium": 2e8, "base": 1e9, "large": 6e9}
 # Past this many epochs, a repeat teaches little (Muennighoff et al., 2023).
 _USEFUL_EPOCHS = 16
-# Training's share of the speed of large matrix multiplications.
-_EFFICIENCY = 0.5
-_TIMING_SECONDS = 0.1
-_USUAL_MASK_RATE = 0.3
+# Training's FLOP/s, as a fraction of those of large matrix multiplications.
+_UTILIZATION = 0.5
+_SAMPLED_SOFTMAX_FRACTION, _MAX_SOFTMAX_DRAWS, _MIN_SAMPLED_VOCABULARY = 3 / 16, 6144, 8000
+
+
+@dataclass(frozen=True)
+class Recipe:
+    mask_rate: float
+    dropout: bool
+    corpus_init: bool  # the initial weights of `initialization.py`
+    schedule: Schedule  # its learning rate is for 4 layers of width 256
+    scales: bool  # the learning rate follows the shape, and the batch size the length of the run
+    # A tiny corpus is read hundreds of times. Cut alike each time, its pairs are told apart by length alone.
+    tiny_corpus_short_probability: float
+    nsp_weight: float
+    sampled_softmax: bool
+    overlap_weight: float
+    short_probability: float = 0.1
+
+
+RECIPES = {
+    "fast": Recipe(
+        mask_rate=0.30,
+        dropout=False,
+        corpus_init=True,
+        schedule=Schedule(lr=1e-3, warmup_share=0.05, decay_share=0.50, beta2=0.98, epsilon=1e-8),
+        scales=True,
+        tiny_corpus_short_probability=0.5,
+        # A step has some thirty masked words for each pair, so the pairs' gradient is mostly noise beside theirs.
+        nsp_weight=0.1,
+        sampled_softmax=True,
+        overlap_weight=0.2,
+    ),
+    "paper": Recipe(
+        mask_rate=0.15,
+        dropout=True,
+        corpus_init=False,
+        schedule=Schedule(lr=1e-4, warmup_share=0.01, decay_share=0.99, beta2=0.999, epsilon=1e-6),
+        scales=False,
+        tiny_corpus_short_probability=0.1,
+        nsp_weight=1.0,
+        sampled_softmax=False,
+        overlap_weight=0.0,
+    ),
+}
+
+
+def validate(options: PretrainOptions) -> PretrainOptions:
+    """Refuses options that are wrong or that clash. Returns them as the run stores them."""
+    options = validate_options(options)
+    held_out_share(options.valid)
+    check_choice(option("recipe"), options.recipe, RECIPES)
+    check_choice(option("objective"), options.objective, ("mlm+nsp", "mlm+sop", "mlm"))
+    check_choice(option("masking"), options.masking or "token", ("token", "word"))
+    check_choice(option("positions"), options.positions or "learned", ("learned", "sinusoidal"))
+    clashing = [name for name in ("vocab_size", "cased", *_SHAPE_OPTIONS, "positions") if getattr(options, name)]
+    if options.vocab is not None:
+        clashing.append("vocab")
+    if options.model is not None and clashing:
+        names = " and ".join(map(option, clashing))
+        raise InputError(f"{option('model')} brings its own shape and vocabulary. Leave out {names}.")
+    if options.vocab is not None and options.vocab_size is not None:
+        raise InputError(f"{option('vocab')} brings its own size. Leave out {option('vocab_size')}.")
+    if options.add_words and options.model is None:
+        raise InputError(
+            f"{option('add_words')} extends the vocabulary of a {option('model')}. "
+            f"For a new model, use {option('vocab_size')}."
+        )
+    if options.dictionary is not None and options.masking == "token":
+        raise InputError(
+            f"{option('dictionary')} lists words to mask whole. Leave out {option('masking', 'token')}."
+        )
+    _new_config(options)  # refuses an impossible shape
+    return options if options.dictionary is None else replace(options, masking="word")
+
+
+def check_model(options: PretrainOptions, model: TrainedBert | None, hardware: Hardware) -> None:
+    """Refuses a starting model, or the shape of a new one, that cannot be trained as the options say."""
+    config = model.network.config if model else _new_config(options)
+    check_memory(config, 0, hardware)
+    if model and options.objective != "mlm" and not model.network.config.has_next_sentence:
+        problem = (
+            f"{model.name} is a {model.network.config.family} model, which has no head for pairs of sentences."
+        )
+        if options.objective == "mlm+sop":
+            raise InputError(f"{problem} Leave out {option('objective')}.")
+        warn(f"{problem} Training on masked words alone.")
+    length = _max_length(options, config)
+    check_range(f"With this model, {option('max_length')}", length, SHORTEST_PAIR, config.max_position_embeddings)
+
+
+def _new_config(options: PretrainOptions, tokenizer: Tokenizer | None = None) -> BertConfig:
+    """The shape that the options give. Before there is a tokenizer, its vocabulary is left out."""
+    config = shaped(options.preset or "mini", options.layers, options.hidden, options.heads)
+    positions = max(config.max_position_embeddings, options.max_length or 0)
+    vocab_size, pad_id = (1, 0) if tokenizer is None else (len(tokenizer), tokenizer.pad_id)
+    return replace(config, vocab_size=vocab_size, pad_token_id=pad_id, max_position_embeddings=positions)
+
+
+def _max_length(options: PretrainOptions, config: BertConfig) -> int:
+    return options.max_length or min(_DEFAULT_LENGTH, config.max_position_embeddings)
+
+
+def _base_batch_tokens(options: PretrainOptions, config: BertConfig) -> int:
+    return options.batch_tokens or (4096 if config.hidden_size > 256 else 2048)
 
 
 @dataclass(frozen=True)
 class Workload:
+    """Estimates how many tokens a run will train on."""
+
     budget: Budget
     corpus_tokens: int
     step_tokens: int  # for a budget in steps
     hardware: Hardware
 
     def tokens(self, config: BertConfig) -> float:
-        """About how many a model of this shape will train on."""
         budget = self.budget
         limits = (
             budget.tokens,
             budget.steps and budget.steps * self.step_tokens,
             budget.epochs and budget.epochs * self.corpus_tokens,
-            budget.time and budget.time * self._operations_a_second / operations_a_token(config),
+            budget.time and budget.time * self._flops_per_second / flops_per_token(config),
         )
         return min(limit for limit in limits if limit)
 
     def useful_tokens(self, config: BertConfig) -> float:
         return min(self.tokens(config), _USEFUL_EPOCHS * self.corpus_tokens)
 
-    def worthy_presets(self, vocab_size: int) -> list[str]:
-        """The presets that this run has enough tokens for, from the largest down."""
-        worthy = []
-        for preset, least_tokens in reversed(_WORTH_IT_FROM.items()):
-            config = replace(shaped(preset), vocab_size=vocab_size)
-            if self.useful_tokens(config) >= least_tokens:
-                worthy.append(preset)
-        return [*worthy, "tiny"]
-
     @cached_property
-    def _operations_a_second(self) -> float:
+    def _flops_per_second(self) -> float:
         # The ranks must choose alike, and go at the pace of the slowest.
         ranks = self.hardware.ranks
-        return _EFFICIENCY * ranks.size * ranks.lowest(matmul_speed(self.hardware))
+        return _UTILIZATION * ranks.size * ranks.lowest(matmul_speed(self.hardware))
 
 
-def operations_a_token(config: BertConfig) -> float:
+def flops_per_token(config: BertConfig) -> float:
     """The floating-point operations of pre-training, without the attention scores."""
     parts = describe_shape(config)["parameters_by_part"]
-    # The token table is multiplied with the masked tokens alone.
-    weights = parts["attention"] + parts["feed_forward"] + _USUAL_MASK_RATE * parts["token_embeddings"]
+    # The token embeddings are multiplied with the masked tokens alone.
+    weights = parts["attention"] + parts["feed_forward"] + RECIPES["fast"].mask_rate * parts["token_embeddings"]
     # A multiplication and an addition for each weight, once forward and twice backward.
     return 6 * weights
 
 
 def matmul_speed(hardware: Hardware) -> float:
-    """Floating-point operations a second, from the quickest of a few matrix multiplications."""
+    """Measures FLOP/s, by the quickest matrix multiplication in a tenth of a second."""
     size = {"cpu": 512, "cuda": 8192}.get(hardware.device.type, 2048)
     square = torch.ones(size, size, device=hardware.device, dtype=hardware.dtype)
     durations: list[float] = []
-    deadline = perf_counter() + _TIMING_SECONDS
+    deadline = perf_counter() + 0.1
     # The first try also loads the kernel.
     while len(durations) < 2 or perf_counter() < deadline:
         started = perf_counter()
@@ -90,164 +200,37 @@ def matmul_speed(hardware: Hardware) -> float:
     return 2 * size**3 / min(durations)
 
 
-_PRESET_TO_ALTER = "mini"
-_DEFAULT_BUDGET = Chosen(
-    Budget(time=600, epochs=40), "The default. A small corpus is learned by heart before the time is up."
-)
-_DEFAULT_LENGTH = 128
-_MOST_BATCH_TOKENS = 2**17
-_ADAPTING_SLOWDOWN = 5
-_EMBEDDING_PACE = 0.8
-_SAMPLED_SHARE = 3 / 16
-_MOST_SOFTMAX_DRAWS = 6144
-_SMALLEST_SAMPLED_VOCABULARY = 8000
-
-
-@dataclass(frozen=True)
-class Recipe:
-    mask_rate: float
-    dropout: bool
-    head_start: bool  # the starting weights of `nn.start`
-    schedule: RunSchedule  # its learning rate is for 4 layers of width 256
-    follows_workload: bool  # the learning rate follows the shape, and the batch size the length of the run
-    # A tiny corpus is read hundreds of times. Cut alike each time, its pairs are told apart by length alone.
-    tiny_corpus_short_share: float
-    next_sentence_weight: float
-    samples_softmax: bool
-    overlap_weight: float
-    short_share: float = 0.1
-
-
-RECIPES = {
-    "fast": Recipe(
-        mask_rate=0.30,
-        dropout=False,
-        head_start=True,
-        schedule=RunSchedule(lr=1e-3, warmup_share=0.05, decay_share=0.50, beta2=0.98, epsilon=1e-8),
-        follows_workload=True,
-        tiny_corpus_short_share=0.5,
-        # A step has some thirty masked words for each pair, so the pairs' gradient is mostly noise beside theirs.
-        next_sentence_weight=0.1,
-        samples_softmax=True,
-        overlap_weight=0.2,
-    ),
-    "paper": Recipe(
-        mask_rate=0.15,
-        dropout=True,
-        head_start=False,
-        schedule=RunSchedule(lr=1e-4, warmup_share=0.01, decay_share=0.99, beta2=0.999, epsilon=1e-6),
-        follows_workload=False,
-        tiny_corpus_short_share=0.1,
-        next_sentence_weight=1.0,
-        samples_softmax=False,
-        overlap_weight=0.0,
-    ),
-}
-
-
-@dataclass(frozen=True, kw_only=True)
-class PretrainOptions(TrainingOptions):
-    vocab_size: int | None = None
-    cased: bool = False
-    preset: str | None = None
-    layers: int | None = None
-    hidden: int | None = None
-    heads: int | None = None
-    positions: str | None = None
-    objective: str = "mlm+nsp"
-    recipe: str = "fast"
-    masking: str | None = None
-    add_words: int | None = None
-
-    def checked(self, has_model: bool, has_vocabulary: bool, has_dictionary: bool) -> "PretrainOptions":
-        check_choice("--recipe", self.recipe, RECIPES)
-        check_choice("--objective", self.objective, ("mlm+nsp", "mlm+sop", "mlm"))
-        check_choice("--masking", self.masking or "token", ("token", "word"))
-        check_choice("--positions", self.positions or "learned", ("learned", "sinusoidal"))
-        fixed_by_model = ("vocab_size", "cased", "preset", "layers", "hidden", "heads", "positions")
-        clashing = [flag(name) for name in fixed_by_model if getattr(self, name)]
-        if has_vocabulary:
-            clashing.append("--vocab")
-        if has_model and clashing:
-            raise InputError(f"--model brings its own shape and vocabulary. Leave out {' and '.join(clashing)}.")
-        if has_vocabulary and self.vocab_size is not None:
-            raise InputError("--vocab brings its own size. Leave out --vocab-size.")
-        if self.add_words and not has_model:
-            raise InputError("--add-words extends the vocabulary of a --model. For a new one, use --vocab-size.")
-        if has_dictionary and self.masking == "token":
-            raise InputError("--dictionary lists words to mask whole. Leave out --masking token.")
-        self.shape()  # refuses an impossible one
-        return replace(self, masking="word") if has_dictionary else self
-
-    @property
-    def of_recipe(self) -> str:
-        return f"That of --recipe {self.recipe}"
-
-    def shape_set_by(self) -> str:
-        return self.set_by("preset", "layers", "hidden", "heads")
-
-    def shape(self) -> BertConfig:
-        return shaped(self.preset or _PRESET_TO_ALTER, self.layers, self.hidden, self.heads)
-
-    def length(self, config: BertConfig) -> Chosen[int]:
-        most = config.max_position_embeddings
-        why = "As in most of the paper's steps. A longer example costs more a token."
-        length = self.given_or("max_length", Chosen(min(_DEFAULT_LENGTH, most), why))
-        check_range("With this model, --max-length", length.value, SHORTEST_PAIR, most)
-        return length
-
-    def usual_batch_tokens(self, config: BertConfig) -> Chosen[int]:
-        usual = 4096 if config.hidden_size > 256 else 2048
-        return self.given_or("batch_tokens", Chosen(usual, "The default for this width."))
-
-    def workload(self, config: BertConfig, corpus_tokens: int, hardware: Hardware) -> Workload:
-        budget = self.budget_or(_DEFAULT_BUDGET).value
-        return Workload(budget, corpus_tokens, self.usual_batch_tokens(config).value, hardware)
+def choose_preset(options: PretrainOptions, tokenizer: Tokenizer, workload: Workload) -> BertConfig:
+    """The largest preset that the run has enough tokens for, and that leaves half of every rank's memory free."""
+    hardware = workload.hardware
+    memory = hardware.ranks.lowest(hardware.memory or math.inf)
+    for preset, min_tokens in reversed(_PRESET_MIN_TOKENS.items()):
+        config = _new_config(replace(options, preset=preset), tokenizer)
+        fits = 2 * least_bytes(config, _max_length(options, config), hardware) <= memory
+        if workload.useful_tokens(config) >= min_tokens and fits:
+            choice = option("preset", preset)
+            break
+    else:
+        # With its usual two heads, matching would leave each layer one head to attend to the neighbours.
+        config = _new_config(replace(options, preset="tiny", heads=4), tokenizer)
+        choice = f"{option('preset', 'tiny')} with 4 heads"
+    tokens = float(f"{workload.tokens(config):.1g}")
+    note(f"Chose {choice} for this budget, corpus and hardware: it will train on about {tokens:,.0f} tokens.")
+    return config
 
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainSettings(RunSettings):
     max_length: int
     mask_rate: float
-    short_share: float
+    short_share: float  # see `Sampling.short_probability`
     next_sentence: bool
     dropout: bool
     sentence_order: bool = False
     whole_words: bool = False
-    next_sentence_weight: float = 1.0  # of its loss, beside 1 for masked words
+    next_sentence_weight: float = 1.0  # beside 1 for the MLM loss
     softmax_draws: int = 0  # for a sampled softmax. 0 is the whole vocabulary
-    overlap_weight: float = 0.0  # of the loss on which words a pair's texts share
-
-    @classmethod
-    def derive(
-        cls, options: PretrainOptions, config: BertConfig, workload: Workload, adapting: bool
-    ) -> "PretrainSettings":
-        """`adapting` is whether the run starts from a --model."""
-        recipe = RECIPES[options.recipe]
-        lr = _learning_rate(options, config, adapting)
-        embedding_share = _embedding_share(config, workload) if recipe.head_start and not adapting else 1.0
-        objective_why = "The paper's two objectives." if options.objective == "mlm+nsp" else "Set by --objective."
-        return cls.from_choices(
-            budget=options.budget_or(_DEFAULT_BUDGET),
-            schedule=Chosen(replace(recipe.schedule, lr=lr.value, embedding_share=embedding_share), lr.why),
-            max_length=options.length(config),
-            batch_tokens=_batch_tokens(options, config, workload),
-            mask_rate=Chosen(recipe.mask_rate, f"{options.of_recipe}. The metrics above are at 15%."),
-            short_share=recipe.short_share,
-            next_sentence=Chosen(options.objective != "mlm", objective_why),
-            dropout=Chosen(recipe.dropout, f"{options.of_recipe}."),
-            seed=options.chosen_seed(),
-            sentence_order=options.objective == "mlm+sop",
-            whole_words=Chosen(options.masking == "word", "Whole words are set by --masking or --dictionary."),
-            # Only next sentences have a head start. Sentence order must be learned from nothing.
-            next_sentence_weight=recipe.next_sentence_weight if options.objective == "mlm+nsp" else 1.0,
-            softmax_draws=_softmax_draws(options, config, workload.hardware, adapting),
-            overlap_weight=_overlap_weight(options, config, adapting),
-        )
-
-    def without_pairs(self, why: str) -> "PretrainSettings":
-        reasons = {**self.reasons, "next_sentence": why}
-        return replace(self, next_sentence=False, overlap_weight=0.0, reasons=reasons)
+    overlap_weight: float = 0.0  # see `OverlapLoss`
 
     @property
     def objective(self) -> str:
@@ -255,25 +238,26 @@ class PretrainSettings(RunSettings):
             return "masked words"
         return "masked words and sentence order" if self.sentence_order else "masked words and next sentence"
 
-    def rows(self) -> list[SettingRow]:
-        masking = f"{self.mask_rate:.0%} of tokens"
-        masking_why = self.reasons["mask_rate"]
+    def report_rows(self, options: RunOptions) -> list[SettingRow]:
+        recipe = self.reasons["recipe"]
+        masking, masking_why = f"{self.mask_rate:.0%} of tokens", f"{recipe}. The metrics above are at 15%."
         if self.whole_words:
             masking += ", in whole words"
-            masking_why += f" {self.reasons['whole_words']}"
+            masking_why += " Whole words are set by --masking or --dictionary."
         objective_why = self.reasons["next_sentence"]
         if self.next_sentence and self.next_sentence_weight != 1:
             objective_why += f" The second counts for {self.next_sentence_weight:g} of the first."
         if self.overlap_weight:
-            objective_why += " A small third loss asks which words the two texts of a pair share."
+            objective_why += " A small auxiliary loss asks which words the two segments of a pair share."
         if self.softmax_draws:
-            objective_why += " For speed, training compares a masked word with a sample of the vocabulary."
+            objective_why += " For speed, training uses a sampled softmax."
+        length_why = "As in most of the paper's steps. A longer example costs more a token."
         return [
             SettingRow("Objective", self.objective, objective_why),
             SettingRow("Masking", masking, masking_why),
-            SettingRow("Dropout", "yes" if self.dropout else "none", self.reasons["dropout"]),
-            SettingRow("Length", counted(self.max_length, "token"), self.reasons["max_length"]),
-            *super().rows(),
+            SettingRow("Dropout", "yes" if self.dropout else "none", f"{recipe}."),
+            SettingRow("Length", counted(self.max_length, "token"), set_by(options, "max_length") or length_why),
+            *super().report_rows(options),
         ]
 
     def __str__(self) -> str:
@@ -285,46 +269,114 @@ class PretrainSettings(RunSettings):
         )
 
 
-def _learning_rate(options: PretrainOptions, config: BertConfig, adapting: bool) -> Chosen[float]:
+def choose(
+    options: PretrainOptions, hardware: Hardware, tokenizer: Tokenizer, text: CorpusPart, model: TrainedBert | None
+) -> tuple[BertConfig, PretrainSettings]:
+    """Returns the shape and the settings for training on `text`. `model` is None for a new network."""
+    recipe, from_scratch = RECIPES[options.recipe], options.model is None
+    config = model.network.config if model else _new_config(options, tokenizer)
+    budget = given_budget(options) or _DEFAULT_BUDGET
+    workload = Workload(budget, text.tokens, _base_batch_tokens(options, config), hardware)
+    if not model and not set_by(options, *_SHAPE_OPTIONS):
+        config = choose_preset(options, tokenizer, workload)
+
+    schedule, schedule_why = _schedule(options, config, workload)
+    batch_tokens, batch_why = _batch_tokens(options, config, workload)
+    next_sentence, objective_why = _trains_on_pairs(options, config, text)
+    # The softmax is sampled by this corpus's counts, which say little of what a starting model would predict.
+    sampling_pays = hardware.device.type == "cpu" and config.vocab_size >= _MIN_SAMPLED_VOCABULARY
+    draws = min(round(_SAMPLED_SOFTMAX_FRACTION * config.vocab_size), _MAX_SOFTMAX_DRAWS)
+    # The overlap loss keeps the matching heads in use. A starting model may never have had them.
+    matches_pairs = from_scratch and next_sentence and HiddenLayout(Architecture.of(config)).has_matching_heads
+    is_tiny = len(text.corpus.tokens) < MIN_TOKENS_TO_SPLIT
+    return config, PretrainSettings(
+        budget=budget,
+        schedule=schedule,
+        batch_tokens=batch_tokens,
+        seed=options.seed,
+        max_length=_max_length(options, config),
+        mask_rate=recipe.mask_rate,
+        short_share=recipe.tiny_corpus_short_probability if is_tiny else recipe.short_probability,
+        next_sentence=next_sentence,
+        dropout=recipe.dropout,
+        sentence_order=options.objective == "mlm+sop",
+        whole_words=options.masking == "word",
+        # The initial weights already predict next sentences. Sentence order must be learned from nothing.
+        next_sentence_weight=recipe.nsp_weight if options.objective == "mlm+nsp" else 1.0,
+        softmax_draws=draws if recipe.sampled_softmax and from_scratch and sampling_pays else 0,
+        overlap_weight=recipe.overlap_weight if matches_pairs else 0.0,
+        reasons={
+            "recipe": _by_recipe(options),
+            "budget": "The default. A small corpus is memorised before the time is up.",
+            "schedule": schedule_why,
+            "batch_tokens": batch_why,
+            "next_sentence": objective_why,
+        },
+    )
+
+
+def _by_recipe(options: PretrainOptions) -> str:
+    return f"That of {flag('recipe', options.recipe)}"
+
+
+def _schedule(options: PretrainOptions, config: BertConfig, workload: Workload) -> tuple[Schedule, str]:
     recipe = RECIPES[options.recipe]
-    lr = recipe.schedule.lr
-    why = options.of_recipe
-    if recipe.follows_workload:
+    schedule, lr, why = recipe.schedule, recipe.schedule.lr, _by_recipe(options)
+    if recipe.scales:
         lr *= min(2, 256 / config.hidden_size * math.sqrt(4 / config.num_hidden_layers))
         why += ": a wider or deeper model takes smaller steps"
-    if adapting:
-        lr /= _ADAPTING_SLOWDOWN
+    if options.model is not None:
+        lr /= _CONTINUED_LR_DIVISOR
         why += ". It is lowered, to keep what the --model knows"
-    return options.given_or("lr", Chosen(two_digits(lr), f"{why}."))
+    elif recipe.corpus_init:
+        # A run that reads less text than was counted would wash out what the counts put in the embeddings.
+        passes = workload.tokens(config) / min(workload.corpus_tokens, SAMPLE_TOKENS)
+        schedule = replace(schedule, embedding_share=round(min(max(0.8 * math.sqrt(passes), 0.1), 1), 2))
+    return replace(schedule, lr=options.lr or two_digits(lr)), f"{why}."
 
 
-def _batch_tokens(options: PretrainOptions, config: BertConfig, workload: Workload) -> Chosen[int]:
-    usual = options.usual_batch_tokens(config)
-    if options.batch_tokens or options.steps or not RECIPES[options.recipe].follows_workload:
-        return usual
+def _batch_tokens(options: PretrainOptions, config: BertConfig, workload: Workload) -> tuple[int, str]:
+    base = _base_batch_tokens(options, config)
+    if options.batch_tokens or options.steps or not RECIPES[options.recipe].scales:
+        return base, "The default for this width."
     # A longer run gains from larger steps, and so keeps a GPU busy.
     square_root = 2 ** round(math.log2(workload.useful_tokens(config)) / 2)
-    batch_tokens = min(max(square_root, usual.value // 2), _MOST_BATCH_TOKENS)
-    return Chosen(batch_tokens, "From a floor, it grows with the square root of the run's tokens.")
+    why = "From a floor, it grows with the square root of the run's tokens."
+    return min(max(square_root, base // 2), _MAX_BATCH_TOKENS), why
 
 
-def _softmax_draws(options: PretrainOptions, config: BertConfig, hardware: Hardware, adapting: bool) -> int:
-    """The sample follows this corpus's counts, which say little of what a --model would guess."""
-    pays = hardware.device.type == "cpu" and config.vocab_size >= _SMALLEST_SAMPLED_VOCABULARY
-    if adapting or not pays or not RECIPES[options.recipe].samples_softmax:
-        return 0
-    return min(round(_SAMPLED_SHARE * config.vocab_size), _MOST_SOFTMAX_DRAWS)
+def _trains_on_pairs(options: PretrainOptions, config: BertConfig, text: CorpusPart) -> tuple[bool, str]:
+    if options.objective == "mlm":
+        return False, "Set by --objective."
+    if not Architecture.of(config).has_next_sentence:
+        return False, "The --model has no head for pairs of sentences."
+    if not text.corpus.has_pairs:
+        warn(
+            "Every document is a single sentence, so none has a next one. Training on masked words alone. "
+            "For pairs, put a document's sentences on adjacent lines, or give two text columns."
+        )
+        return False, "No document has two sentences to pair."
+    return True, "The paper's two objectives." if options.objective == "mlm+nsp" else "Set by --objective."
 
 
-def _overlap_weight(options: PretrainOptions, config: BertConfig, adapting: bool) -> float:
-    """That loss keeps the heads that a new model starts with. A --model may never have had them."""
-    if adapting or options.objective == "mlm" or not Dimensions(config).can_match:
-        return 0.0
-    return RECIPES[options.recipe].overlap_weight
-
-
-def _embedding_share(config: BertConfig, workload: Workload) -> float:
-    """A run that reads less text than was counted would wash out what the counts put in the embeddings."""
-    passes = workload.tokens(config) / min(workload.corpus_tokens, SAMPLE_TOKENS)
-    share = _EMBEDDING_PACE * math.sqrt(passes)
-    return round(min(max(share, 0.1), 1), 2)
+def model_report_rows(options: PretrainOptions, model: TrainedBert) -> list[SettingRow]:
+    """The report's rows for the network that the run starts from."""
+    shape = describe_network(model.network.config)
+    casing = "uncased" if model.tokenizer.vocabulary.lowercase else "cased"
+    vocabulary = f"{counted(len(model.tokenizer), 'token')}, {casing}"
+    if options.model is not None:
+        why = "That of the --model."
+        return [
+            SettingRow("Shape", shape, why),
+            SettingRow("Vocabulary", vocabulary, set_by(options, "add_words") or why),
+        ]
+    shape_why = "The largest preset that this budget and corpus can train well, and that fits in memory."
+    vocabulary_why = "Learned from the corpus, at a size that its length can support."
+    weights = "random", f"{_by_recipe(options)}."
+    if RECIPES[options.recipe].corpus_init:
+        weights = "word vectors", "Counted from the corpus, which saves the first part of training."
+    return [
+        SettingRow("Shape", shape, set_by(options, *_SHAPE_OPTIONS) or shape_why),
+        SettingRow("Vocabulary", vocabulary, set_by(options, "vocab", "vocab_size") or vocabulary_why),
+        SettingRow("Starting weights", *weights),
+    ]

@@ -1,13 +1,15 @@
-"""From raw text to a pre-trained BERT."""
+"""`pretrain`, from top to bottom: read, tokenize, split, build, fit, save."""
 
 import math
 from collections import Counter
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
-from bertsmith import options as declared
-from bertsmith.checkpoint.folder import MASKED_WORD, TrainedBert, read_model
+import numpy as np
+import torch
+
+from bertsmith.checkpoint.folder import HEAD_NAMES, MASKED_WORD, NEXT_SENTENCE, TrainedBert, read_model
 from bertsmith.checkpoint.record import MODEL, Record, base_model
 from bertsmith.data.files import read_terms
 from bertsmith.data.sources import Source, open_source
@@ -17,32 +19,35 @@ from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import hash_values
 from bertsmith.indexing import Ints
 from bertsmith.inputs import readable_twice
-from bertsmith.nn.memory import check_memory
-from bertsmith.notes import counted, note, quietly, shortened, warn
-from bertsmith.options import AnyPath, files_of
-from bertsmith.pretraining.corpus import SMALLEST_TO_SPLIT, CorpusPart, all_sentence_keys, find_copies, hold_out
-from bertsmith.pretraining.evaluate import exclude_seen, mark_seen
-from bertsmith.pretraining.further_positions import can_continue_positions, continue_positions
-from bertsmith.pretraining.masking import CandidateSampler, Words
-from bertsmith.pretraining.network import (
-    BEST_CONFIG_WHY,
-    best_config,
-    check_can_add_words,
-    check_objective,
-    new_config,
-    new_model,
-    start_new_heads,
-    starting_weights_row,
-    with_words_added,
+from bertsmith.nn.bert import PretrainingBert
+from bertsmith.nn.config import BertConfig
+from bertsmith.nn.memory import check_memory, pretraining_micro_batch_tokens
+from bertsmith.notes import counted, note, option, quietly, shortened, warn
+from bertsmith.options import PretrainOptions, files_of
+from bertsmith.pretraining import initialization, recipes
+from bertsmith.pretraining.corpus import (
+    MIN_TOKENS_TO_SPLIT,
+    CorpusPart,
+    all_sentence_keys,
+    find_sentences,
+    hold_out,
 )
-from bertsmith.pretraining.objective import OverlapLoss, Pretraining, describe_pretraining
-from bertsmith.pretraining.recipes import RECIPES, PretrainOptions, PretrainSettings
+from bertsmith.pretraining.evaluate import exclude_seen, mark_seen, score
+from bertsmith.pretraining.masking import Words
+from bertsmith.pretraining.objective import (
+    OverlapLoss,
+    Pretraining,
+    PretrainingLoss,
+    SampledSoftmax,
+    describe_pretraining,
+)
+from bertsmith.pretraining.recipes import RECIPES, PretrainSettings
 from bertsmith.pretraining.stream import Sampling, Stream
 from bertsmith.pretraining.token_cache import prepare
-from bertsmith.pretraining.vocabulary import cached_vocabulary, texts_of
-from bertsmith.report import content as report_content
+from bertsmith.pretraining.vocabulary import add_words, cached_vocabulary, texts_of
+from bertsmith.pretraining.word_vectors import word_vectors
 from bertsmith.report import verdict
-from bertsmith.report.run_page import SettingRow
+from bertsmith.report.run_page import ReportContent, describe_network
 from bertsmith.results import CorpusSize
 from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.task_table import PRETRAINING_TASK
@@ -52,336 +57,303 @@ from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary import Vocabulary
 from bertsmith.text.vocabulary_files import open_vocabulary
 from bertsmith.training.fair_score import Seen
-from bertsmith.training.run_folder import SPLIT_LOST, EarlierRun, RunState, new_trainer, train
+from bertsmith.training.loop import Trainer
+from bertsmith.training.run_folder import SPLIT_LOST, EarlierRun, Snapshot, open_run
+from bertsmith.training.settings import stored_options
 from bertsmith.training.split import held_out_share
 from bertsmith.training.start import StartingModel
 
 
-# Setting up a run of `pretrain`, and what it saves.
-class TextSplit(NamedTuple):
+def pretrain(options: PretrainOptions) -> tuple[ModelFiles, Hardware]:
+    options = recipes.validate(options)
+    if options.output is None:
+        raise InputError("Give an output folder for the model.")
+    hardware = Hardware.for_training(options.device, options.precision)
+    model_path = None if options.model is None else files_of(options.model)
+    vocab_path = None if isinstance(options.vocab, Tokenizer) else options.vocab
+    with open_run(options, options.output, hardware, model_path, vocab_path) as folder:
+        inputs = read_inputs(options)
+        folder.start(_record(options, inputs))
+        if folder.is_finished:
+            return folder.files, hardware
+
+        # The quick checks come before the long work on the corpus.
+        if folder.earlier:
+            model: TrainedBert | None = read_model(folder.earlier.files)[0]
+        else:
+            model = inputs.start.model if inputs.start else None
+        recipes.check_model(options, model, hardware)
+        if model and not folder.earlier:
+            model = add_words(model, inputs.source, options.add_words)
+
+        split = tokenize_and_split(options, inputs, model)
+        if folder.earlier and not inputs.valid and not folder.earlier.has_same_data(split.hash):
+            split = split._replace(valid=None, why_unscored=SPLIT_LOST, hash="")
+
+        trainer, objective = build_trainer(options, hardware, inputs, split, model, folder.earlier)
+        folder.prepare(trainer, split.hash)
+        if hardware.ranks.leads:
+            # A run that has lost its split may have trained on any of the text.
+            trained_on = split.train if split.hash else CorpusPart.whole(split.train.corpus)
+            mark_seen(split.seen, trained_on).remember_for(folder.record)
+            _score_starting_model(trainer, objective)
+
+        folder.fit(lambda: _snapshot(options, split, trainer, objective, objective.model_after(trainer.progress)))
+        if hardware.ranks.leads:
+            folder.save(_final_snapshot(options, inputs, split, trainer, objective))
+        return folder.files, hardware
+
+
+def prepare_only(options: PretrainOptions) -> CorpusSize:
+    """Fills the token cache."""
+    options = recipes.validate(options)
+    inputs = read_inputs(options)
+    model = add_words(inputs.start.model, inputs.source, options.add_words) if inputs.start else None
+    corpus = tokenize_and_split(options, inputs, model).train.corpus
+    return {"documents": corpus.documents, "sentences": corpus.sentences, "tokens": len(corpus.tokens)}
+
+
+class Inputs(NamedTuple):
+    """What the options point to, opened."""
+
+    source: Source
+    valid: Source | None
+    valid_fraction: float | None
+    vocabulary: Vocabulary | None
+    start: StartingModel | None
+    terms: list[str] | None  # of the dictionary
+
+
+def read_inputs(options: PretrainOptions) -> Inputs:
+    fraction = held_out_share(options.valid)
+    files, valid_files = training_and_validation(readable_twice(options.corpus), options.valid)
+    valid = None if valid_files is None or fraction else open_source(valid_files, None, options.reading)
+    source = open_source(files, options.texts, options.reading, valid)
+    vocabulary = start = terms = None
+    if isinstance(options.vocab, Tokenizer):
+        vocabulary = options.vocab.vocabulary
+    elif options.vocab is not None:
+        vocabulary = open_vocabulary(options.vocab, options.cased)
+    if options.model is not None:
+        start = StartingModel.at(files_of(options.model))
+    if options.dictionary is not None:
+        terms = read_terms(options.dictionary, options.codec, options.encoding_errors)
+    return Inputs(source, valid, fraction, vocabulary, start, terms)
+
+
+def _record(options: PretrainOptions, inputs: Inputs) -> Record:
+    """The options and the hashes of the inputs, which tell this run from any other."""
+    hashes = {
+        "data": inputs.source.fingerprint,
+        "valid": inputs.valid.fingerprint if inputs.valid else inputs.valid_fraction,
+        "vocab": inputs.vocabulary and inputs.vocabulary.fingerprint,
+        "model": inputs.start and inputs.start.weights_hash(),
+        "dictionary": inputs.terms and hash_values(inputs.terms),
+    }
+    hashes |= {"rows": hashes["data"], "valid_rows": hashes["valid"]}
+    base = base_model(inputs.start.files if inputs.start else None)
+    return Record(MODEL, task=PRETRAINING_TASK, options=stored_options(options), hashes=hashes, base_model=base)
+
+
+class Split(NamedTuple):
+    tokenizer: Tokenizer
     train: CorpusPart
-    valid: CorpusPart | None
-    counts: Ints  # of each token in the training text
-    seen_sentences: int | None = 0  # left out of `valid`
+    counts: Ints  # of each token in `train`
+    hash: str  # tells a resumed run whether it has the same split
+    seen: Seen  # the text that the starting model was trained on
+    valid: CorpusPart | None = None
+    seen_sentences: int | None = 0  # that were left out of `valid`
     why_unscored: str = ""
 
-    @property
-    def hash(self) -> str:
-        return hash_values([array.tobytes().hex() for array in (self.train.starts, self.train.ends, self.counts)])
 
-
-@dataclass(frozen=True)
-class PretrainJob:
-    options: PretrainOptions
-    hardware: Hardware
-    source: Source
-    valid: Source | None = None
-    vocabulary: Vocabulary | None = None
-    start: StartingModel | None = None
-    terms: list[str] | None = None
-    valid_share: float | None = None
-
-    def record(self) -> Record:
-        hashes = {
-            "data": self.source.fingerprint,
-            "valid": self.valid.fingerprint if self.valid else self.valid_share,
-            "vocab": self.vocabulary and self.vocabulary.fingerprint,
-            "model": self.start and self.start.weights_hash(),
-            "dictionary": self.terms and hash_values(self.terms),
-        }
-        hashes |= {"rows": hashes["data"], "valid_rows": hashes["valid"]}
-        options = asdict(self.options)
-        return Record(
-            MODEL,
-            task=PRETRAINING_TASK,
-            options=options,
-            hashes=hashes,
-            base_model=base_model(self.start.files if self.start else None),
-        )
-
-    def prepare_only(self) -> CorpusSize:
-        start = self.with_added_words(self.start.model) if self.start else None
-        corpus = self._split(self._tokenizer(start)).train.corpus
-        return {"documents": corpus.documents, "sentences": corpus.sentences, "tokens": len(corpus.tokens)}
-
-    def set_up(self, earlier: EarlierRun | None = None) -> "PretrainRun":
-        """The quick checks come before the long work on the corpus."""
-        options = self.options
-        hardware = self.hardware
-        start = read_model(earlier.files)[0] if earlier else self.start.model if self.start else None
-        start = start and replace(start, head=None)
-        check_memory(start.network.config if start else replace(options.shape(), vocab_size=1), 0, hardware)
-        if start and not earlier:
-            check_objective(start, options.objective)
-            start = self.with_added_words(start)
-        tokenizer = self._tokenizer(start)
-        config = start.network.config if start else new_config(options, tokenizer)
-        options.length(config)  # refuses one that is too long
-
-        split = self._split(tokenizer)
-        train, counts = split.train, split.counts
-        split_hash = split.hash
-        if earlier and not self.valid and not earlier.has_same_data(split_hash):
-            split = split._replace(valid=None, why_unscored=SPLIT_LOST)
-            split_hash = ""
-        workload = options.workload(config, train.tokens, hardware)
-        if not start and not options.shape_set_by():
-            config = best_config(options, tokenizer, workload)
-        settings = PretrainSettings.derive(options, config, workload, adapting=self.start is not None)
-        if start and settings.next_sentence and not start.network.config.has_next_sentence:
-            settings = settings.without_pairs("The --model has no head for pairs of sentences.")
-        settings = self._suited_to_corpus(settings, train, quiet=bool(earlier))
-        if earlier:
-            settings = settings.restored({key: value for key, value in earlier.settings.items() if key != "split"})
-        check_memory(config, min(settings.max_length, train.tokens), hardware)
-
-        start = start or new_model(self.source, options, config, tokenizer, train)
-        if not earlier:
-            start_new_heads(start, options, settings, counts)
-        start.network.bert.embeddings.train_positions(not start.sinusoidal)
-        shape = report_content.shape_in_words(start)
-        note(f"The model has {shape}, with {len(tokenizer):,} tokens in its vocabulary.")
-        note(f"Training on {hardware} for {settings.budget}: {settings}.")
-
-        sampling = Sampling(
-            settings.max_length, settings.next_sentence, settings.short_share, settings.sentence_order
-        )
-        words = Words(tokenizer, self.terms or ()) if settings.whole_words else None
-        stream = Stream(train, tokenizer, sampling, settings.mask_rate, settings.batch_tokens, settings.seed, words)
-        sampler = CandidateSampler(counts, settings.softmax_draws) if settings.softmax_draws else None
-        overlap = None
-        if settings.overlap_weight:
-            overlap = OverlapLoss(counts, config.hidden_size, settings.overlap_weight, hardware.device)
-        weight = settings.next_sentence_weight
-        objective = Pretraining(start, hardware, stream, split.valid, counts, weight, sampler, overlap)
-        has_same_data = bool(earlier and earlier.has_same_data(split_hash))
-        return PretrainRun(self, objective, settings, split, split_hash, has_same_data)
-
-    @cached_property
-    def seen(self) -> Seen:
-        """The text that the starting model was trained on."""
-        return Seen.by(self.start.record) if self.start else Seen()
-
-    def _tokenizer(self, start: TrainedBert | None) -> Tokenizer:
-        if start:
-            return start.tokenizer
-        if self.vocabulary:
-            return lowercased_if_needed(Tokenizer(self.vocabulary))
-        return Tokenizer(cached_vocabulary(self.source, self.options.vocab_size, self.options.cased))
-
-    def with_added_words(self, start: TrainedBert) -> TrainedBert:
-        if not self.options.add_words:
-            return start
-        check_can_add_words(start)
-        text = CorpusPart.whole(prepare(self.source, start.tokenizer))
-        return with_words_added(start, text, self.options.add_words)
-
-    def _split(self, tokenizer: Tokenizer) -> TextSplit:
-        if self.start or self.vocabulary:
-            reader = self.start.files.name if self.start else "The --vocab"
-            check_readable(tokenizer, zip(texts_of(self.source, Counter())), self.source.name, reader)
-        given_valid = prepare(self.valid, tokenizer) if self.valid else None
-        corpus = prepare(self.source, tokenizer)
-        whole = CorpusPart.whole(corpus)
-        _show_a_pair(whole, tokenizer)
-        size = f"{counted(corpus.documents, 'document')}, {counted(corpus.sentences, 'sentence')}"
-        size = f"The corpus has {size} and {counted(len(corpus.tokens), 'token')}."
-        if self.valid and given_valid:
-            _, also_trained = find_copies(corpus, all_sentence_keys(given_valid, given_valid.sentences))
-            valid, left_out = exclude_seen(
-                CorpusPart.whole(given_valid), self.seen.plus(also_trained), self.valid.name
-            )
-            note(f"{size} Measuring on {valid.tokens:,} --valid tokens.")
-            return TextSplit(whole, valid, corpus.counts.copy(), left_out)
-
-        train, held_out = hold_out(corpus, self.valid_share)
-        if not held_out:
-            why = f"Holding text out takes {SMALLEST_TO_SPLIT:,} tokens that do not repeat."
-            note(f"{size} {why} So the run has no score, unless --valid gives other text.")
-            return TextSplit(train, None, corpus.counts.copy(), why_unscored=why)
-        unseen = held_out.without_keys(self.seen.keys)
-        counts = corpus.counts - train.rest().token_counts()
-        if not unseen.tokens:
-            note(size)
-            return TextSplit(
-                train, None, counts, why_unscored="Its starting model was trained on the held-out text."
-            )
-        note(f"{size} Measuring on {unseen.tokens:,} held-out tokens.")
-        return TextSplit(train, unseen, counts, self.seen.counted(held_out.sentences - unseen.sentences))
-
-    def _suited_to_corpus(self, settings: PretrainSettings, train: CorpusPart, quiet: bool) -> PretrainSettings:
-        if len(train.corpus.tokens) < SMALLEST_TO_SPLIT:
-            settings = replace(settings, short_share=RECIPES[self.options.recipe].tiny_corpus_short_share)
-        if settings.next_sentence and not train.corpus.has_pairs:
-            settings = settings.without_pairs("No document has two sentences to pair.")
-            if not quiet:
-                warn(
-                    "Every document is a single sentence, so none has a next one. Training on masked words alone. "
-                    "For pairs, put a document's sentences on adjacent lines, or give two text columns."
-                )
-        return settings
-
-    def model_rows(self, model: TrainedBert) -> list[SettingRow]:
-        """The report's rows for the model that the run starts from."""
-        options = self.options
-        shape = report_content.shape_in_words(model)
-        casing = "uncased" if model.tokenizer.vocabulary.lowercase else "cased"
-        vocabulary = f"{counted(len(model.tokenizer), 'token')}, {casing}"
-        if self.start:
-            inherited = "That of the --model."
-            return [
-                SettingRow("Shape", shape, inherited),
-                SettingRow("Vocabulary", vocabulary, options.set_by("add_words") or inherited),
-            ]
-        learned = options.set_by("vocab_size") or "Learned from the corpus, at a size that its length can support."
-        return [
-            SettingRow("Shape", shape, options.shape_set_by() or BEST_CONFIG_WHY),
-            SettingRow("Vocabulary", vocabulary, "Set by --vocab." if self.vocabulary else learned),
-            starting_weights_row(options),
-        ]
-
-
-def _show_a_pair(text: CorpusPart, tokenizer: Tokenizer) -> None:
-    """Shows how the text was cut, with two sentences from the middle of the corpus."""
-    sentences = [shortened(tokenizer.decode(ids.tolist())) for ids in text.sample_sentences()]
-    if len(sentences) == 2:
-        note(f"A sentence and the next, as they were cut and tokenized: {sentences[0]!r} and {sentences[1]!r}.")
+def tokenize_and_split(options: PretrainOptions, inputs: Inputs, model: TrainedBert | None = None) -> Split:
+    source = inputs.source
+    if model:
+        tokenizer = model.tokenizer
+    elif inputs.vocabulary:
+        tokenizer = lowercased_if_needed(Tokenizer(inputs.vocabulary))
     else:
-        note(f"A sentence, as it was cut and tokenized: {sentences[0]!r}.")
+        tokenizer = Tokenizer(cached_vocabulary(source, options.vocab_size, options.cased))
+    if inputs.start or inputs.vocabulary:
+        owner = inputs.start.files.name if inputs.start else "The given vocabulary"
+        check_readable(tokenizer, zip(texts_of(source, Counter())), source.name, owner)
+    valid_corpus = prepare(inputs.valid, tokenizer) if inputs.valid else None
+    corpus = prepare(source, tokenizer)
+    whole = CorpusPart.whole(corpus)
+    _show_sample(whole, tokenizer)
+    sizes = counted(corpus.documents, "document"), counted(corpus.sentences, "sentence")
+    note(f"The corpus has {', '.join(sizes)} and {counted(whole.tokens, 'token')}.")
+
+    train, held_out = (whole, None) if valid_corpus else hold_out(corpus, inputs.valid_fraction)
+    counts = corpus.counts - train.complement().token_counts()
+    split_hash = hash_values([array.tobytes().hex() for array in (train.starts, train.ends, counts)])
+    seen = Seen.by(inputs.start.record) if inputs.start else Seen()
+    split = Split(tokenizer, train, counts, split_hash, seen)
+    if inputs.valid and valid_corpus:
+        _, also_in_train = find_sentences(corpus, all_sentence_keys(valid_corpus, valid_corpus.sentences))
+        valid, excluded = exclude_seen(CorpusPart.whole(valid_corpus), seen.plus(also_in_train), inputs.valid.name)
+    elif held_out:
+        valid = held_out.without_keys(seen.keys)
+        excluded = seen.counted(held_out.sentences - valid.sentences)
+    else:
+        why = f"Holding text out takes {MIN_TOKENS_TO_SPLIT:,} tokens that do not repeat."
+        note(f"{why} So the run has no score, unless {option('valid')} gives other text.")
+        return split._replace(why_unscored=why)
+    if not valid.tokens:
+        return split._replace(why_unscored="Its starting model was trained on the held-out text.")
+    note(f"Validating on {valid.tokens:,} held-out tokens.")
+    return split._replace(valid=valid, seen_sentences=excluded)
 
 
-def _with_positions_continued(model: TrainedBert) -> TrainedBert:
-    bert = model.network.bert
-    if model.sinusoidal or not can_continue_positions(bert, model.positions):
-        return replace(model, continued_positions=False)
-    continue_positions(bert, model.positions)
-    return replace(model, continued_positions=True)
+def _show_sample(text: CorpusPart, tokenizer: Tokenizer) -> None:
+    """Shows how the text was cut: a sentence from the middle, and the next in its document if there is one."""
+    corpus, chunk = text.corpus, len(text.starts) // 2
+    sentences = np.arange(text.starts[chunk], text.ends[chunk])
+    followed = sentences[:-1][np.diff(corpus.document_of(sentences)) == 0]
+    first, count = (followed[(len(followed) - 1) // 2], 2) if len(followed) else (sentences[0], 1)
+    spans = pairwise(corpus.sentence_edges[first : first + count + 1])
+    shown = " and ".join(
+        repr(shortened(tokenizer.decode(corpus.tokens[start:end].tolist()))) for start, end in spans
+    )
+    subject = "A sentence and the next, as they were" if count == 2 else "A sentence, as it was"
+    note(f"{subject} cut and tokenized: {shown}.")
 
 
-class PretrainRun:
-    def __init__(
-        self,
-        job: PretrainJob,
-        objective: Pretraining,
-        settings: PretrainSettings,
-        split: TextSplit,
-        split_hash: str,
-        has_same_data: bool,
-    ) -> None:
-        self._job, self._split, self._split_hash = job, split, split_hash
-        self.objective, self.settings, self.has_same_data = objective, settings, has_same_data
-        self.trainer = new_trainer(
-            objective.start.network, objective, settings, settings.dropout, describe=describe_pretraining
-        )
+def build_trainer(
+    options: PretrainOptions,
+    hardware: Hardware,
+    inputs: Inputs,
+    split: Split,
+    model: TrainedBert | None = None,
+    earlier: EarlierRun | None = None,
+) -> tuple[Trainer, Pretraining]:
+    """Chooses the settings, and builds the data stream, the loss and, unless `model` is given, the network."""
+    tokenizer, counts = split.tokenizer, split.counts
+    config, settings = recipes.choose(options, hardware, tokenizer, split.train, model)
+    if earlier:
+        settings = settings.restored({key: value for key, value in earlier.settings.items() if key != "split"})
+    check_memory(config, min(settings.max_length, split.train.tokens), hardware)
 
-    def begin(self, record: Record) -> None:
-        train = self._split.train
-        mark_seen(self._job.seen, train if self._split_hash else CorpusPart.whole(train.corpus)).remember_for(
-            record
-        )
-        if MASKED_WORD in self.objective.start.heads and self.objective.valid and not self.trainer.progress.steps:
-            note("Scoring the model as it is.")
-            metrics = self.objective.score_start()
-            self.trainer.progress.history.append({"step": 0} | metrics)
-            note(f"Before training: {describe_pretraining(metrics)}.")
+    model = replace(model, head=None) if model else _new_model(options, config, inputs.source, split)
+    if not earlier:
+        _init_new_heads(options, settings, model, counts)
+    model.network.bert.embeddings.train_positions(not model.sinusoidal)
+    note(f"The model has {describe_network(config)}, with {len(tokenizer):,} tokens in its vocabulary.")
+    note(f"Training on {hardware} for {settings.budget}: {settings}.")
 
-    def state(self, finished: bool) -> RunState:
-        objective, progress = self.objective, self.trainer.progress
-        results: dict[str, Any] = {}
-        if before := self._metrics_before():
-            results["metrics_before"] = before
-        model = objective.model_after(progress)
-        if finished and (start := self._start_if_better(model)):
-            model = start
-            self.trainer.metrics = replace(objective, start=start).validate(progress, quick=False)
-            results["kept_start"] = True
-        elif finished:
-            model = _with_positions_continued(model)
-        results |= {"intervals": dict(objective.intervals), "seen_rows": self._split.seen_sentences}
-        if finished:
-            self._say_how_it_went()
-            run = results | {"metrics": self.trainer.metrics, "epochs": progress.epochs}
-            results["verdict"] = verdict.of_pretrained(run, self._split.why_unscored)
-        rows = self._job.model_rows(model) + self.settings.rows()
-        content = report_content.of_pretraining(objective, model, self.trainer.metrics, rows, finished)
-        return RunState(model, self.settings.stored() | {"split": self._split_hash}, results, content)
+    sampling = Sampling(settings.max_length, settings.next_sentence, settings.short_share, settings.sentence_order)
+    words = Words(tokenizer, inputs.terms or ()) if settings.whole_words else None
+    stream = Stream(
+        split.train, tokenizer, sampling, settings.mask_rate, settings.batch_tokens, settings.seed, words
+    )
+    micro_batch = pretraining_micro_batch_tokens(config, settings.mask_rate, settings.max_length, hardware)
+    loss = PretrainingLoss(model.network, len(tokenizer), hardware, micro_batch, settings.next_sentence_weight)
+    if settings.softmax_draws:
+        loss.sampled_softmax = SampledSoftmax(counts, settings.softmax_draws)
+    if settings.overlap_weight:
+        loss.overlap = OverlapLoss(counts, config.hidden_size, settings.overlap_weight, hardware.device)
+    objective = Pretraining(model, stream, loss, split.valid, counts)
+    trainer = Trainer(model.network, objective, hardware, settings, settings.dropout, describe=describe_pretraining)
+    return trainer, objective
 
-    def _start_if_better(self, trained: TrainedBert) -> TrainedBert | None:
-        """The starting model, if its loss was lower and training has taught no new head or positions."""
-        job = self._job
-        if not job.start or self.trainer.metrics.get("mlm_loss", 0) <= self._metrics_before().get(
-            "mlm_loss", math.inf
-        ):
-            return None
-        start = replace(job.start.read_again(), head=None)
-        if (start.heads, start.positions, start.sentence_order) != (
-            trained.heads,
-            trained.positions,
-            trained.sentence_order,
-        ):
-            return None
+
+def _new_model(options: PretrainOptions, config: BertConfig, source: Source, split: Split) -> TrainedBert:
+    sinusoidal = options.positions == "sinusoidal"
+    with CPU.seeded(options.seed):
+        network = PretrainingBert(config)
+        if sinusoidal:
+            initialization.init_fixed_positions(network.bert)
+        if RECIPES[options.recipe].corpus_init:
+            note("Counting which tokens stand together, for the initial weights.")
+            layout = initialization.HiddenLayout(network.config, sinusoidal)
+            raw_texts = texts_of(source, Counter())
+            vectors = word_vectors(split.train, split.tokenizer, raw_texts, layout.word_width, options.seed)
+            initialization.initialize(network, layout, torch.from_numpy(vectors), split.train.corpus.counts)
+    return TrainedBert(source.name, network, split.tokenizer, sinusoidal=sinusoidal)
+
+
+def _init_new_heads(options: PretrainOptions, settings: PretrainSettings, model: TrainedBert, counts: Ints) -> None:
+    if MASKED_WORD not in model.heads and RECIPES[options.recipe].corpus_init:
+        initialization.init_output_bias(model.network, counts)
+    for head in (MASKED_WORD, NEXT_SENTENCE) if settings.next_sentence else (MASKED_WORD,):
+        if options.model is not None and head not in model.heads:
+            warn(f"{model.name} has no trained {HEAD_NAMES[head]}, so that head is new.")
+
+
+def _score_starting_model(trainer: Trainer, objective: Pretraining) -> None:
+    """Records its metrics as step 0, on the same examples that the trained model will be scored on."""
+    if MASKED_WORD in objective.model.heads and objective.valid and not trainer.progress.steps:
+        note("Scoring the starting model.")
+        sampling = objective.stream.sampling
+        model = objective.model_trained_on(masks=True, pairs=sampling.next_sentence, length=sampling.max_length)
+        metrics, _ = score(model, trainer.hardware, objective.valid, objective.counts)
+        trainer.progress.history.append({"step": 0} | metrics)
+        note(f"Before training: {describe_pretraining(metrics)}.")
+
+
+def _starting_metrics(trainer: Trainer) -> dict[str, float]:
+    first = dict(trainer.progress.history[0]) if trainer.progress.history else {}
+    return first if first.pop("step", None) == 0 else {}
+
+
+def _final_snapshot(
+    options: PretrainOptions, inputs: Inputs, split: Split, trainer: Trainer, objective: Pretraining
+) -> Snapshot:
+    """Keeps the starting model if its loss was lower, unless training has taught a new head or more positions."""
+    progress, sampling = trainer.progress, objective.stream.sampling
+    model = objective.model_after(progress)
+    got_worse = trainer.metrics.get("mlm_loss", 0) > _starting_metrics(trainer).get("mlm_loss", math.inf)
+    start = inputs.start.read_again() if inputs.start and got_worse else None
+    results: dict[str, Any] = {}
+    if start and all(
+        getattr(start, name) == getattr(model, name) for name in ("heads", "positions", "sentence_order")
+    ):
         with quietly():
-            start = job.with_added_words(start)
-        start.network.to(job.hardware.device)
-        return start
+            model = add_words(replace(start, head=None), inputs.source, options.add_words)
+        model.network.to(trainer.hardware.device)
+        trainer.metrics = replace(objective, model=model).validate(progress, quick=False)
+        results["kept_start"] = True
+    else:
+        extended = not model.sinusoidal and initialization.extrapolate_positions(
+            model.network.bert, model.positions
+        )
+        model = replace(model, continued_positions=extended)
 
-    def _metrics_before(self) -> dict[str, float]:
-        history = self.trainer.progress.history
-        if not history or history[0]["step"] != 0:
-            return {}
-        return {name: value for name, value in history[0].items() if name != "step"}
+    if trimmed := progress.tallies["trimmed"]:
+        warn(
+            f"Dropped {counted(trimmed, 'token')} ({trimmed / (progress.tokens + trimmed):.1%}) by trimming pairs "
+            f"to length {sampling.max_length}. A larger {option('max_length')} keeps more."
+        )
+    if sampling.next_sentence and not progress.tallies["pairs"]:
+        warn("The text gave no true and false pairs to compare, so only masked words were trained.")
 
-    def _say_how_it_went(self) -> None:
-        progress = self.trainer.progress
-        if trimmed := progress.tallies["trimmed"]:
-            warn(
-                f"Dropped {counted(trimmed, 'token')} ({trimmed / (progress.tokens + trimmed):.1%}) "
-                f"by trimming pairs to length {self.settings.max_length}. A larger --max-length keeps more."
-            )
-        if self.settings.next_sentence and not progress.tallies["pairs"]:
-            warn("The text gave no true and false pairs to compare, so only masked words were trained.")
-
-
-def pretrain(given: declared.PretrainOptions) -> tuple[ModelFiles, Hardware]:
-    options = _checked(given)
-    if given.output is None:
-        raise InputError("Give an output folder for the model.")
-    hardware = Hardware.for_training(given.device, given.precision)
-    model = None if given.model is None else files_of(given.model)
-    vocab_files = None if isinstance(given.vocab, Tokenizer) else given.vocab
-    read_job = partial(_read_job, given, options, hardware)
-    return train(read_job, given.output, hardware, given.overwrite, model, vocab_files), hardware
+    snapshot = _snapshot(options, split, trainer, objective, model)
+    results = snapshot.results | results
+    run = results | {"metrics": trainer.metrics, "epochs": progress.epochs}
+    results["verdict"] = verdict.of_pretrained(run, split.why_unscored)
+    is_sampled = bool(split.valid and objective.quick_part and objective.quick_part.tokens < split.valid.tokens)
+    return snapshot._replace(results=results, report=replace(snapshot.report, curves_on_a_sample=is_sampled))
 
 
-def prepare_only(given: declared.PretrainOptions) -> Any:
-    return _read_job(given, _checked(given), CPU).prepare_only()
-
-
-def _checked(given: declared.PretrainOptions) -> PretrainOptions:
-    held_out_share(given.valid)
-    return PretrainOptions.from_arguments(vars(given)).checked(
-        has_model=given.model is not None,
-        has_vocabulary=given.vocab is not None,
-        has_dictionary=given.dictionary is not None,
+def _snapshot(
+    options: PretrainOptions, split: Split, trainer: Trainer, objective: Pretraining, model: TrainedBert
+) -> Snapshot:
+    """What a save holds: the model, the settings, the results so far, and the report's baselines."""
+    results: dict[str, Any] = {"intervals": dict(objective.intervals), "seen_rows": split.seen_sentences}
+    if before := _starting_metrics(trainer):
+        results["metrics_before"] = before
+    counts = split.counts[split.tokenizer.vocabulary.ordinary_ids]
+    top_frequency = float(counts.max(initial=0) / max(1, counts.sum()))
+    baselines = {
+        "mlm_loss": ("word frequency alone", trainer.metrics.get("unigram_loss", 0.0)),
+        # Of the chosen tokens, a tenth stay as they are and eight tenths are masked.
+        "mlm_accuracy": ("copying, or else the commonest token", 0.1 + 0.8 * top_frequency),
+        "nsp_accuracy": ("chance", 0.5),
+    }
+    on_pairs = objective.stream.sampling.next_sentence
+    report = ReportContent(
+        recipes.model_report_rows(options, model) + trainer.settings.report_rows(options),
+        {name: baseline for name, baseline in baselines.items() if name in trainer.metrics},
+        loss_caption="on masked words, plus that on pairs" if on_pairs else "on masked words",
     )
-
-
-def _read_job(given: declared.PretrainOptions, options: PretrainOptions, hardware: Hardware) -> PretrainJob:
-    reading = given.reading
-    share = held_out_share(given.valid)
-    files, scored = training_and_validation(readable_twice(given.corpus), given.valid)
-    valid_source = None if scored is None or share else open_source(scored, None, reading)
-    return PretrainJob(
-        options,
-        hardware,
-        open_source(files, given.texts, reading, valid_source),
-        valid_source,
-        None if given.vocab is None else _given_vocabulary(given.vocab, given.cased),
-        None if given.model is None else StartingModel.at(files_of(given.model)),
-        None if given.dictionary is None else read_terms(given.dictionary, reading.codec, reading.encoding_errors),
-        share,
-    )
-
-
-def _given_vocabulary(vocab: AnyPath | Tokenizer, cased: bool) -> Vocabulary:
-    return vocab.vocabulary if isinstance(vocab, Tokenizer) else open_vocabulary(vocab, cased)
+    return Snapshot(model, trainer.settings.stored() | {"split": split.hash}, results, report)

@@ -1,32 +1,38 @@
-"""An endless, shuffled stream of masked batches that can start again at any of them."""
+"""The data loader of pre-training: an endless, shuffled stream of masked batches, which can resume at any step.
+
+An example is two segments, A and B, where B follows A half of the time. Without a sentence objective it is A alone.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count, islice, pairwise
 from random import Random
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bertsmith.indexing import Ints, runs_within
 from bertsmith.nn.batch import PackedBatch, pack
+from bertsmith.nn.bert import IS_NEXT, NOT_NEXT
 from bertsmith.pretraining.corpus import CorpusPart
+from bertsmith.pretraining.masking import NO_LABEL as NO_LABEL
 from bertsmith.pretraining.masking import MaskedBatch, Masker, Words
 from bertsmith.runtime.ranks import Ranks
 from bertsmith.text.template import Template, even_cuts, trim_longer
 from bertsmith.text.tokenizer import Tokenizer
 
-# Cutting documents into examples of two segments, A and B, where B follows A half of the time.
-NEXT, RANDOM, NO_LABEL = 0, 1, -1
-SWAPPED = RANDOM  # the same head learns sentence order
+NEXT = IS_NEXT
+# A larger step is masked in batches of this size, so that the masks are the same on every device.
+MASKING_BATCH_TOKENS = 4096
+# Examples are shuffled within a buffer of this many chunks, which are drawn from all over the corpus.
+_BUFFER_CHUNKS = 256
 _NEGATIVE_TRIES = 20
 
 
 class SegmentPair(NamedTuple):
-    """Two spans of the corpus's tokens. With no second segment, its span is empty."""
+    """One example, as two spans of the corpus's tokens. With no second segment, its span is empty."""
 
     first_start: int
     first_end: int
@@ -38,163 +44,158 @@ class SegmentPair(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampling:
+    """How documents are cut into examples."""
+
     max_length: int
     next_sentence: bool
-    short_share: float = 0.0
-    sentence_order: bool = False  # a false pair is a true one swapped (Lan et al., 2020)
+    short_probability: float = 0.0  # of a shorter example, as the texts that a model meets later often are
+    sentence_order: bool = False  # a negative is a true pair swapped (Lan et al., 2020)
 
 
 class Sampler:
+    """Cuts chunks into examples. `edges` are always the token offsets at which sentences start and end."""
+
     def __init__(self, part: CorpusPart, sampling: Sampling, template: Template, random: Random) -> None:
         self._part = part
         self._corpus = part.corpus
         self._sampling = sampling
         self._random = random
-        self._room = template.room(sampling.max_length, sides=2 if sampling.next_sentence else 1)
+        self._max_tokens = template.room(sampling.max_length, 2 if sampling.next_sentence else 1)
 
-    def examples(self, run: int) -> Iterator[SegmentPair]:
-        start, end = int(self._part.starts[run]), int(self._part.ends[run])
-        document = self._document_of(start)
+    def examples(self, chunk: int) -> Iterator[SegmentPair]:
+        start, end = int(self._part.starts[chunk]), int(self._part.ends[chunk])
+        document = int(self._corpus.document_of(start))
         while start < end:
             stop = min(end, int(self._corpus.document_edges[document + 1]))
             edges = self._corpus.sentence_edges[start : stop + 1].tolist()
             if not self._sampling.next_sentence:
-                yield from self._single_segments(self._with_long_sentences_cut(edges))
+                yield from self._single_segments(self._cut_long_sentences(edges))
             elif self._corpus.is_pair[document]:
-                yield self._pair(document, edges[0], edges[1], edges[2], self._room)
+                yield self._pair(document, edges[0], edges[1], edges[2], self._max_tokens)
             else:
-                yield from self._pairs(document, self._with_long_sentences_cut(edges))
+                yield from self._pairs(document, self._cut_long_sentences(edges))
             start, document = stop, document + 1
 
-    def _document_of(self, sentence: int) -> int:
-        return int(self._corpus.document_edges.searchsorted(sentence, side="right")) - 1
-
-    def _with_long_sentences_cut(self, edges: list[int]) -> list[int]:
-        piece = self._room // 2 if self._sampling.next_sentence else self._room
-        cut = edges[:1]
+    def _cut_long_sentences(self, edges: list[int]) -> list[int]:
+        piece = self._max_tokens // 2 if self._sampling.next_sentence else self._max_tokens
+        cuts = edges[:1]
         for start, end in pairwise(edges):
-            cut += [end] if end - start <= self._room else even_cuts(start, end, piece)[1:]
-        return cut
+            cuts += [end] if end - start <= self._max_tokens else even_cuts(start, end, piece)[1:]
+        return cuts
 
-    def _target(self) -> int:
-        """Now and then an example is short, because the texts that a model meets later often are."""
-        if self._random.random() < self._sampling.short_share:
-            return self._random.randint(2, self._room)
-        return self._room
+    def _target_length(self) -> int:
+        if self._random.random() < self._sampling.short_probability:
+            return self._random.randint(2, self._max_tokens)
+        return self._max_tokens
 
     def _single_segments(self, edges: list[int]) -> Iterator[SegmentPair]:
         first = 0
         while first < len(edges) - 1:
-            last = max(first + 1, bisect_right(edges, edges[first] + self._target()) - 1)
+            last = max(first + 1, bisect_right(edges, edges[first] + self._target_length()) - 1)
             yield SegmentPair(edges[first], edges[last])
             first = last
 
     def _pairs(self, document: int, edges: list[int]) -> Iterator[SegmentPair]:
         first = 0
         while first < len(edges) - 2:
-            target = self._target()
-            last = max(first + 2, bisect_right(edges, edges[first] + target) - 1)
+            length = self._target_length()
+            last = max(first + 2, bisect_right(edges, edges[first] + length) - 1)
             middle = self._random.randrange(first + 1, last)
-            example = self._pair(document, edges[first], edges[middle], edges[last], target)
+            example = self._pair(document, edges[first], edges[middle], edges[last], length)
             yield example
-            # Sentences that gave way to a random B begin the next example.
-            first = middle if example.label == RANDOM and not self._sampling.sentence_order else last
+            # Sentences that were replaced by a random B begin the next example.
+            first = middle if example.label == NOT_NEXT and not self._sampling.sentence_order else last
         if first < len(edges) - 1:
             yield SegmentPair(edges[first], edges[first + 1])
 
-    def _pair(self, document: int, start: int, middle: int, end: int, target: int) -> SegmentPair:
-        one, other = (start, middle), (middle, end)
+    def _pair(self, document: int, start: int, middle: int, end: int, length: int) -> SegmentPair:
+        a, b = (start, middle), (middle, end)
         if self._sampling.sentence_order:
-            label = self._random.choice((NEXT, SWAPPED))
-            if label == SWAPPED:
-                one, other = other, one
+            label = self._random.choice((IS_NEXT, NOT_NEXT))
+            if label == NOT_NEXT:
+                a, b = b, a
         else:
-            # Drawn before the coin is tossed, so that the labels stay even where no negative can be found.
-            negative = self._negative(document, start, middle, end, target - (middle - start))
-            label = NO_LABEL if negative is None else self._random.choice((NEXT, RANDOM))
-            if negative and label == RANDOM:
-                other = negative
-        lengths = one[1] - one[0], other[1] - other[0]
-        first, second = trim_longer(*lengths, self._room)
-        # The ends that meet are kept: that is where a continuation shows.
-        return SegmentPair(
-            one[1] - first, one[1], other[0], other[0] + second, label, sum(lengths) - first - second
-        )
+            # Drawn before the label, so that the labels stay balanced where no negative can be found.
+            negative = self._negative(document, start, middle, end, length - (middle - start))
+            label = NO_LABEL if negative is None else self._random.choice((IS_NEXT, NOT_NEXT))
+            if negative and label == NOT_NEXT:
+                b = negative
+        lengths = a[1] - a[0], b[1] - b[0]
+        kept_a, kept_b = trim_longer(*lengths, self._max_tokens)
+        # The end of A and the start of B are kept: that is where a continuation shows.
+        return SegmentPair(a[1] - kept_a, a[1], b[0], b[0] + kept_b, label, sum(lengths) - kept_a - kept_b)
 
-    def _negative(self, document: int, start: int, middle: int, end: int, wanted: int) -> tuple[int, int] | None:
-        """Sentences of another document, or in a lone document, sentences that do not touch A."""
+    def _negative(self, document: int, start: int, middle: int, end: int, length: int) -> tuple[int, int] | None:
+        """A random B: sentences of another document, or if there is just one, sentences that do not touch A."""
         corpus, part, edges = self._corpus, self._part, self._corpus.sentence_edges
-        total = int(part.sentences_before[-1])
-        barred_start, barred_end = corpus.document_edges[document : document + 2].tolist()
-        low, high = part.rank(barred_start), part.rank(barred_end)
+        total = part.sentences
+        excluded_start, excluded_end = corpus.document_edges[document : document + 2].tolist()
+        low, high = part.index_of(excluded_start), part.index_of(excluded_end)
         if high - low == total:
             first, second = (edges.searchsorted([start, middle], side="right") - 1).tolist()
-            barred_start = first - 1
-            low, high = part.rank(barred_start), part.rank(second + 1)
+            excluded_start = first - 1
+            low, high = part.index_of(excluded_start), part.index_of(second + 1)
         if high - low >= total:
             return None
         for _ in range(_NEGATIVE_TRIES):
-            rank = self._random.randrange(total - (high - low))
-            sentence, stop = part.sentence_at(rank if rank < low else rank + high - low)
-            other = self._document_of(sentence)
-            stop = min(stop, int(corpus.document_edges[other + 1]), barred_start if rank < low else stop)
+            index = self._random.randrange(total - (high - low))
+            sentence, stop = part.sentence_at(index if index < low else index + high - low)
+            other = int(corpus.document_of(sentence))
+            stop = min(stop, int(corpus.document_edges[other + 1]), excluded_start if index < low else stop)
             if corpus.is_pair[document]:
-                # An answer stands in for an answer. A question in its place would give the label away.
+                # An answer replaces an answer. A question in its place would give the label away.
                 sentence = stop - 1 if corpus.is_pair[other] else sentence
                 stop = sentence + 1
-            fitting = int(edges.searchsorted(edges[sentence] + wanted, side="right")) - 1
-            span = int(edges[sentence]), int(edges[min(stop, max(sentence + 1, fitting))])
-            if span[1] - span[0] != end - middle or not np.array_equal(
-                corpus.tokens[span[0] : span[1]], corpus.tokens[middle:end]
-            ):
-                return span
+            fitting = int(edges.searchsorted(edges[sentence] + length, side="right")) - 1
+            b_start, b_end = int(edges[sentence]), int(edges[min(stop, max(sentence + 1, fitting))])
+            same_length = b_end - b_start == end - middle
+            if not (same_length and np.array_equal(corpus.tokens[b_start:b_end], corpus.tokens[middle:end])):
+                return b_start, b_end
         return None
 
 
-# Examples are shuffled within a block of this many runs, which are drawn from all over the corpus.
-_BLOCK_RUNS = 256
-# A larger step is masked in pieces of this size, whatever the device. A CPU gains nothing from larger ones.
-MICRO_BATCH_TOKENS = 4096
-
-
 class Cursor(NamedTuple):
+    """A position in the stream. The steps of a shuffle buffer depend on no other buffer."""
+
     epoch: int = 0
-    block: int = 0
+    buffer: int = 0
     step: int = 0
-
-
-class Block(NamedTuple):
-    """Runs of sentences whose examples are shuffled together. Its steps depend on no other block."""
-
-    start: Cursor
-    runs: Ints
-    blocks_an_epoch: int
 
 
 @dataclass(frozen=True)
 class MaskedStep:
-    """The data of one update of the weights."""
+    """The data of one optimizer step. A rank may hold only some `batches`, but the rest describes the whole."""
 
     batches: list[MaskedBatch]
-    trimmed: int
+    tokens: int
+    longest: int
+    tallies: dict[str, int]
     cursor: Cursor  # where the next step starts
-    epochs: float  # how many will be done once this step is
+    epochs: float  # how many are done after this step
 
-    @property
-    def tokens(self) -> int:
-        return sum(len(batch.packed.ids) for batch in self.batches)
-
-    @property
-    def longest(self) -> int:
-        return max(int(batch.packed.lengths.max()) for batch in self.batches)
-
-    @property
-    def tallies(self) -> dict[str, int]:
-        return {
-            "targets": sum(len(batch.targets) for batch in self.batches),
-            "pairs": sum(int((batch.next_labels != NO_LABEL).sum()) for batch in self.batches),
-            "trimmed": self.trimmed,
+    @staticmethod
+    def of(batches: list[MaskedBatch], trimmed: int, cursor: Cursor, epochs: float) -> "MaskedStep":
+        lengths = np.concatenate([batch.packed.lengths for batch in batches])
+        tallies = {
+            "targets": sum(len(batch.targets) for batch in batches),
+            "pairs": sum(len(batch.pair_labels) for batch in batches),
+            "trimmed": trimmed,
         }
+        return MaskedStep(batches, int(lengths.sum()), int(lengths.max()), tallies, cursor, epochs)
+
+    def shards(self, world_size: int) -> list["MaskedStep"]:
+        """Returns each rank's part of the step, which may have no text."""
+        whole = MaskedBatch.concatenate(self.batches)
+        slices = (Ranks(rank, world_size).share(whole.packed.lengths) for rank in range(world_size))
+        return [replace(self, batches=[whole[texts]] if texts.start < texts.stop else []) for texts in slices]
+
+    def micro_batches(self, max_tokens: int) -> list[MaskedBatch]:
+        """The same texts in the same order, joined or cut into batches of up to `max_tokens`."""
+        sizes = [len(batch.packed.ids) for batch in self.batches]
+        joined = [MaskedBatch.concatenate(self.batches[group]) for group in runs_within(sizes, max_tokens)]
+        return [
+            batch[texts] for batch in joined for texts in runs_within(batch.packed.lengths.tolist(), max_tokens)
+        ]
 
 
 @dataclass(frozen=True)
@@ -207,49 +208,71 @@ class Stream:
     seed: int
     words: Words | None = None  # for whole-word masking
 
-    def steps(self, start: Sequence[int] = ()) -> Iterator[MaskedStep]:
-        for block in self.blocks(start):
-            yield from self.steps_in(block)
+    def steps(self, cursor: Sequence[int] = ()) -> Iterator[MaskedStep]:
+        for start, chunks in self._buffers(Cursor(*cursor)):
+            yield from self._buffer_steps(start, chunks)
 
-    def blocks(self, start: Sequence[int] = ()) -> Iterator[Block]:
-        start = Cursor(*start)
-        runs = len(self.part.starts)
+    def sharded_steps(self, cursor: Sequence[int], ranks: Ranks) -> Iterator[MaskedStep]:
+        """Yields this rank's shard of each step. All ranks must take their steps together.
+
+        Each rank builds one of the next buffers, and sends the others their shards of its steps. So the work is
+        divided, and yet the examples and masks are those of a single process.
+        """
+        buffers = self._buffers(Cursor(*cursor))
+        while True:
+            own_buffer = list(islice(buffers, ranks.size))[ranks.rank]
+            steps = [step.shards(ranks.size) for step in self._buffer_steps(*own_buffer)]
+            for received in ranks.exchange([[shards[rank] for shards in steps] for rank in range(ranks.size)]):
+                yield from received
+
+    @property
+    def _buffers_per_epoch(self) -> int:
+        return -(-len(self.part.starts) // _BUFFER_CHUNKS)
+
+    def _buffers(self, start: Cursor) -> Iterator[tuple[Cursor, Ints]]:
+        """Yields the first step to take from each shuffle buffer, and the buffer's chunks."""
         for epoch in count(start.epoch):
-            order = np.random.default_rng([self.seed, epoch]).permutation(runs)
-            blocks = np.array_split(order, -(-runs // _BLOCK_RUNS))
-            for number in range(start.block if epoch == start.epoch else 0, len(blocks)):
-                first_step = start.step if (epoch, number) == start[:2] else 0
-                yield Block(Cursor(epoch, number, first_step), blocks[number], len(blocks))
+            order = np.random.default_rng([self.seed, epoch]).permutation(len(self.part.starts))
+            for buffer, chunks in enumerate(np.array_split(order, self._buffers_per_epoch)):
+                if (epoch, buffer) >= start[:2]:
+                    yield max(start, Cursor(epoch, buffer)), chunks
 
-    def steps_in(self, block: Block) -> Iterator[MaskedStep]:
-        epoch, number, first_step = block.start
-        template = self.tokenizer.template
-        steps = _grouped(self._examples(block.runs.tolist(), epoch, number), self.batch_tokens, template)
-        for index in range(first_step, len(steps)):
-            generator = np.random.default_rng([self.seed, epoch, number, index + 1])
+    def _buffer_steps(self, start: Cursor, chunks: Ints) -> Iterator[MaskedStep]:
+        epoch, buffer, first_step = start
+        random = Random(f"{self.seed} {epoch} {buffer}")
+        sampler = Sampler(self.part, self.sampling, self.tokenizer.template, random)
+        examples = [example for chunk in chunks.tolist() for example in sampler.examples(chunk)]
+        random.shuffle(examples)
+        steps = self._group(examples, self.batch_tokens)
+        for done, step in enumerate(steps[first_step:], first_step + 1):
+            generator = np.random.default_rng([self.seed, epoch, buffer, done])
             batches = [
                 self._masker(self._pack(group), np.array([example.label for example in group]), generator)
-                for group in _grouped(steps[index], MICRO_BATCH_TOKENS, template)
+                for group in self._group(step, MASKING_BATCH_TOKENS)
             ]
-            trimmed = sum(example.trimmed for example in steps[index])
-            epochs = epoch + (number + (index + 1) / len(steps)) / block.blocks_an_epoch
-            yield MaskedStep(batches, trimmed, Cursor(epoch, number, index + 1), epochs)
+            trimmed = sum(example.trimmed for example in step)
+            epochs = epoch + (buffer + done / len(steps)) / self._buffers_per_epoch
+            yield MaskedStep.of(batches, trimmed, Cursor(epoch, buffer, done), epochs)
 
     @cached_property
     def _masker(self) -> Masker:
         return Masker(self.tokenizer, self.mask_rate, self.words)
 
-    def _examples(self, runs: list[int], epoch: int, block: int) -> list[SegmentPair]:
-        random = Random(f"{self.seed} {epoch} {block}")
-        sampler = Sampler(self.part, self.sampling, self.tokenizer.template, random)
-        examples = [example for run in runs for example in sampler.examples(run)]
-        random.shuffle(examples)
-        return examples
+    def _group(self, examples: list[SegmentPair], max_tokens: int) -> list[list[SegmentPair]]:
+        """Makes groups of about equal size, so that the last is no tiny, noisy step."""
+        specials_of_one, specials_of_two = map(self.tokenizer.template.size, (1, 2))
+        lengths = []
+        for first_start, first_end, second_start, second_end, _, _ in examples:
+            second = second_end - second_start
+            lengths.append(first_end - first_start + second + (specials_of_two if second else specials_of_one))
+        total = sum(lengths)
+        limit = min(max_tokens, total / -(-total // max_tokens) + max(lengths))
+        return [examples[group] for group in runs_within(lengths, int(limit))]
 
     def _pack(self, examples: list[SegmentPair]) -> PackedBatch:
         tokens, template = self.part.corpus.tokens, self.tokenizer.template
         opening, separator, closing = map(np.array, (template.opening, template.separator, template.closing))
-        texts: list[NDArray[Any]] = []
+        texts: list[Ints] = []
         first_lengths = []
         for example in examples:
             first = tokens[example.first_start : example.first_end]
@@ -261,74 +284,3 @@ class Stream:
                 texts.append(np.concatenate((opening, first, closing)))
                 first_lengths.append(len(texts[-1]))
         return pack(texts, first_lengths)
-
-
-def _grouped(examples: list[SegmentPair], most_tokens: int, template: Template) -> list[list[SegmentPair]]:
-    """Groups of about equal size, so that the last is no tiny, noisy step. Each has at least one example."""
-    around_one, around_two = template.size(1), template.size(2)
-    lengths = []
-    for first_start, first_end, second_start, second_end, _, _ in examples:
-        second = second_end - second_start
-        lengths.append(first_end - first_start + second + (around_two if second else around_one))
-    total = sum(lengths)
-    limit = min(most_tokens, total / -(-total // most_tokens) + max(lengths))
-    groups: list[list[SegmentPair]] = [[]]
-    size = 0
-    for example, length in zip(examples, lengths, strict=True):
-        if size and size + length > limit:
-            groups.append([])
-            size = 0
-        groups[-1].append(example)
-        size += length
-    return groups
-
-
-# Dividing the steps of a stream between ranks, and a rank's share into micro-batches.
-@dataclass(frozen=True)
-class StepShare:
-    """One rank's texts of a step. All fields but `batches` describe the whole step."""
-
-    batches: list[MaskedBatch]
-    tokens: int
-    longest: int
-    tallies: dict[str, int]
-    cursor: Cursor
-    epochs: float
-
-
-def split_step(step: MaskedStep, rank_count: int) -> list[StepShare]:
-    """A share for each rank. It may have no text."""
-    whole = MaskedBatch.joined(step.batches)
-    description = step.tokens, step.longest, step.tallies, step.cursor, step.epochs
-    shares = []
-    for rank in range(rank_count):
-        own = Ranks(rank, rank_count).share(whole.packed.lengths)
-        batches = [whole.only(own.start, own.stop)] if own.start < own.stop else []
-        shares.append(StepShare(batches, *description))
-    return shares
-
-
-def shared_steps(stream: Stream, ranks: Ranks, start: Sequence[int]) -> Iterator[StepShare]:
-    """This rank's share of each step. All ranks must take their steps together.
-
-    Each rank draws one of the next blocks, and sends the others their shares of its steps. So the work is
-    divided, and yet the examples and masks are those of a single process.
-    """
-    blocks = stream.blocks(start)
-    while True:
-        own_block = list(islice(blocks, ranks.size))[ranks.rank]
-        drawn = [split_step(step, ranks.size) for step in stream.steps_in(own_block)]
-        for_each_rank = [[shares[rank] for shares in drawn] for rank in range(ranks.size)]
-        for received in ranks.exchange(for_each_rank):
-            yield from received
-
-
-def micro_batches(batches: list[MaskedBatch], most_tokens: int) -> list[MaskedBatch]:
-    """The same texts in the same order, joined or cut into batches of up to `most_tokens`."""
-    sizes = [len(batch.packed.ids) for batch in batches]
-    wholes = [MaskedBatch.joined(batches[run]) for run in runs_within(sizes, most_tokens)]
-    return [
-        whole.only(run.start, run.stop)
-        for whole in wholes
-        for run in runs_within(whole.packed.lengths.tolist(), most_tokens)
-    ]

@@ -1,4 +1,4 @@
-"""A corpus as tokens on disk: written once, then memory-mapped."""
+"""The token cache: a corpus is tokenized once, into arrays on disk that are then memory-mapped."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -26,18 +26,18 @@ from bertsmith.text.readability import CountingTokenizer
 from bertsmith.text.tokenizer import Tokenizer
 
 # Raise it when the files, or the way that text becomes sentences, change.
-_VERSION = 2
+_CACHE_VERSION = 2
 _BATCH_CHARACTERS = 2**19
 
 
 @dataclass(frozen=True)
 class Corpus:
-    tokens: NDArray[np.unsignedinteger[Any]]
+    tokens: NDArray[Any]  # the ids of all the documents, end to end
     sentence_edges: Ints  # sentence s is tokens[edges[s] : edges[s + 1]], and is never empty
     document_edges: Ints  # the same, from documents to sentences
     is_pair: NDArray[np.bool_]  # for each document: it is a ready-made pair of two sentences
     counts: Ints  # of each token id
-    entry: Entry | None = None  # keeps the files in use
+    entry: Entry | None = None  # marks the cache's files as in use
 
     @property
     def sentences(self) -> int:
@@ -52,8 +52,12 @@ class Corpus:
         """Whether any sentence has a next one."""
         return self.sentences > self.documents
 
+    def document_of(self, sentences: Any) -> Any:
+        """The document of a sentence, or of each in an array."""
+        return self.document_edges.searchsorted(sentences, side="right") - 1
 
-def _layout(tokenizer: Tokenizer) -> dict[str, str]:
+
+def _dtypes(tokenizer: Tokenizer) -> dict[str, str]:
     return {
         "tokens": "<u2" if len(tokenizer) <= 2**16 else "<u4",
         "sentence_edges": "<i8",
@@ -64,7 +68,8 @@ def _layout(tokenizer: Tokenizer) -> dict[str, str]:
 
 
 def prepare(source: Source, tokenizer: Tokenizer) -> Corpus:
-    key = hash_values(_VERSION, source.fingerprint, tokenizer.vocabulary.fingerprint)
+    """Returns the tokenized corpus, from the cache if it is there."""
+    key = hash_values(_CACHE_VERSION, source.fingerprint, tokenizer.vocabulary.fingerprint)
     files = [stamp.path for stamp in source.stamps]
     entry = cached("tokens", key, lambda folder: _build(folder, source, tokenizer), files)
     report = read_object(entry / "report.json")
@@ -72,7 +77,7 @@ def prepare(source: Source, tokenizer: Tokenizer) -> Corpus:
     if report["unknowns"]:
         warn(report["unknowns"])
     # Plain arrays over the maps: slicing a `memmap` is several times slower.
-    arrays = {name: np.asarray(np.memmap(entry / name, dtype, "r")) for name, dtype in _layout(tokenizer).items()}
+    arrays = {name: np.asarray(np.memmap(entry / name, dtype, "r")) for name, dtype in _dtypes(tokenizer).items()}
     return Corpus(**arrays, entry=entry)
 
 
@@ -84,7 +89,7 @@ class _Batch:
     characters: int = 0
 
 
-def _with_spaces_in_front(sentences: list[str], opens_document: bool, space: str) -> list[str]:
+def _move_spaces_forward(sentences: list[str], opens_document: bool, space: str) -> list[str]:
     """Gives the space between two sentences to the second, for a tokenizer whose tokens hold spaces.
 
     The end of a paragraph counts as a space, as the next is joined to it.
@@ -106,13 +111,13 @@ def _batches(source: Source, tokenizer: Tokenizer, skipped: Counter[str]) -> Ite
     batch, document = _Batch(), 0
     for text, opens_document, pair in source.passages(skipped):
         document += opens_document
-        if pair is not None:
+        if pair is None:
+            sentences = split_sentences(text, only_at_spaces)
+            if tokenizer.spelling.holds_spaces:
+                sentences = _move_spaces_forward(sentences, opens_document, space)
+        else:
             batch.pair_starts.append(len(batch.sentences))
-        sentences = split_sentences(text, only_at_spaces) if pair is None else [text, pair]
-        if tokenizer.spelling.holds_spaces and pair is None:
-            sentences = _with_spaces_in_front(sentences, opens_document, space)
-        elif tokenizer.spelling.holds_spaces and pair is not None:
-            sentences = [text.strip(), space + pair.strip() if pair.strip() else ""]
+            sentences = [text.strip(), space + pair.strip()] if tokenizer.spelling.holds_spaces else [text, pair]
         batch.sentences += sentences
         batch.documents += [document] * len(sentences)
         batch.characters += len(text) + len(pair or "")
@@ -122,12 +127,12 @@ def _batches(source: Source, tokenizer: Tokenizer, skipped: Counter[str]) -> Ite
     yield batch
 
 
-def _read_ahead(batches: Iterator[_Batch]) -> Iterator[_Batch]:
-    """Reads the next batch while the tokenizer, which holds no interpreter lock, works on this one."""
+def _prefetch(batches: Iterator[_Batch]) -> Iterator[_Batch]:
+    """Reads the next batch while the tokenizer, which releases the GIL, works on this one."""
     with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(next, batches, None)
-        while (batch := coming.result()) is not None:
-            coming = reader.submit(next, batches, None)
+        pending = reader.submit(next, batches, None)
+        while (batch := pending.result()) is not None:
+            pending = reader.submit(next, batches, None)
             yield batch
 
 
@@ -135,17 +140,17 @@ def _build(folder: Path, source: Source, tokenizer: Tokenizer) -> None:
     note(f"Tokenizing {source.name}.")
     skipped: Counter[str] = Counter()
     counting = CountingTokenizer(tokenizer)
-    layout = _layout(tokenizer)
+    dtypes = _dtypes(tokenizer)
     heartbeat = Heartbeat("Tokenized", "sentence")
     counts = np.zeros(len(tokenizer), dtype=np.int64)
     token_total, sentence_total, last_document = 0, 0, -1
     with ExitStack() as stack:
-        files = {name: stack.enter_context((folder / name).open("wb")) for name in layout}
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in dtypes}
 
         def append(name: str, values: Any) -> None:
-            files[name].write(np.asarray(values, dtype=layout[name]).tobytes())
+            files[name].write(np.asarray(values, dtype=dtypes[name]).tobytes())
 
-        for batch in _read_ahead(_batches(source, tokenizer, skipped)):
+        for batch in _prefetch(_batches(source, tokenizer, skipped)):
             pieces = counting.pieces(batch.sentences)
             lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
             tokens = np.fromiter(chain.from_iterable(pieces), np.int64, lengths.sum())
@@ -155,11 +160,11 @@ def _build(folder: Path, source: Source, tokenizer: Tokenizer) -> None:
                 bool(batch.sentences[index].strip()) for index in np.flatnonzero(~kept)
             )
             documents = np.array([last_document, *np.compress(kept, batch.documents)])
-            opens = np.flatnonzero(np.diff(documents))
+            document_starts = np.flatnonzero(np.diff(documents))
             append("tokens", tokens)
             append("sentence_edges", token_total + (np.cumsum(lengths) - lengths)[kept])
-            append("document_edges", sentence_total + opens)
-            append("is_pair", starts_pair[kept][opens])
+            append("document_edges", sentence_total + document_starts)
+            append("is_pair", starts_pair[kept][document_starts])
             counts += np.bincount(tokens, minlength=len(counts))
             token_total += len(tokens)
             sentence_total += int(kept.sum())

@@ -8,8 +8,7 @@ import torch
 import bertsmith
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.config import PRESETS, shaped
-from bertsmith.pretraining.further_positions import can_continue_positions, continue_positions
-from bertsmith.pretraining.initialization import Dimensions, start_with_waves
+from bertsmith.pretraining.initialization import HiddenLayout, extrapolate_positions, init_positions
 from bertsmith.runtime.hardware import CPU
 from support.samples import SPECK, story
 from support.tasks import QUICK, rows_for
@@ -17,11 +16,11 @@ from support.tasks import QUICK, rows_for
 WIDTHS = sorted({width for _, width in PRESETS.values()})
 
 
-def bert_of(hidden, waves=True):
+def bert_of(hidden, sinusoids=True):
     with CPU.seeded(0):
         bert = PretrainingBert(replace(shaped("mini", layers=1, hidden=hidden), vocab_size=10)).bert
-    if waves:
-        start_with_waves(bert, Dimensions(bert.config))
+    if sinusoids:
+        init_positions(bert, HiddenLayout(bert.architecture))
     return bert
 
 
@@ -35,17 +34,16 @@ def test_what_the_first_positions_learned_carries_over_to_the_rest(hidden):
     expected = table + change
     table[:128] = expected[:128]
 
-    assert can_continue_positions(bert, 128)
-    continue_positions(bert, 128)
+    assert extrapolate_positions(bert, 128)
 
     assert torch.equal(table[:128], expected[:128])
     assert (table - expected)[128:].norm() < 0.45 * change[128:].norm()
 
 
-def test_random_positions_and_too_few_of_either_kind_cannot_be_continued():
-    assert not can_continue_positions(bert_of(256, waves=False), 128)
-    assert not can_continue_positions(bert_of(256), 32)
-    assert not can_continue_positions(bert_of(256), 512)
+def test_random_positions_and_too_few_of_either_kind_are_not_extrapolated():
+    assert not extrapolate_positions(bert_of(256, sinusoids=False), 128)
+    assert not extrapolate_positions(bert_of(256), 32)
+    assert not extrapolate_positions(bert_of(256), 512)
 
 
 def padded(row, words):
@@ -85,7 +83,7 @@ def test_fine_tuning_on_pairs_reads_further_than_pretraining_did(tmp_path, windo
         assert window_of(model, task, **options) == trained
 
 
-def test_a_model_without_the_head_start_keeps_to_its_length(tmp_path, window_of):
+def test_a_model_with_random_initial_positions_keeps_to_its_length(tmp_path, window_of):
     model = tmp_path / "bert"
     trained = pretrained(model, recipe="paper")
     assert window_of(model, "qa") == trained

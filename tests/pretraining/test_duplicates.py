@@ -21,22 +21,22 @@ def tokens_of(part):
     )
 
 
-@pytest.mark.parametrize("share", [None, 0.2])
+@pytest.mark.parametrize("fraction", [None, 0.2])
 @pytest.mark.parametrize("form", ["documents", "one document", "pairs", "short sentences"])
-def test_copies_stay_on_one_side(caplog, form, share):
+def test_no_duplicate_is_in_both_training_and_validation(caplog, form, fraction):
     shape = {"pairs": [30, 30], "short sentences": [6] * 10}.get(form, [20] * 3)
     texts = numbered_documents([shape] * 30) * 10
     Random(0).shuffle(texts)
     texts = {"one document": ["\n".join(texts)], "pairs": [text.split("\n") for text in texts]}.get(form, texts)
     corpus = corpus_of(texts, TOKENIZER)
-    train, held_out = hold_out(corpus, share)
+    train, held_out = hold_out(corpus, fraction)
 
     assert set(tokens_of(train)).isdisjoint(tokens_of(held_out))
     assert set(tokens_of(train)) | set(tokens_of(held_out)) == set(corpus.tokens)
     assert held_out.tokens >= 60 and train.tokens >= 0.65 * len(corpus.tokens)
     assert bool(re.search(r"\b270\b.*\b300 documents", caplog.text)) == (form != "one document")
     counts = np.bincount(tokens_of(train), minlength=len(corpus.counts))
-    assert (corpus.counts - train.rest().token_counts() == counts).all()
+    assert (corpus.counts - train.complement().token_counts() == counts).all()
 
 
 def test_a_common_short_sentence_changes_nothing():
@@ -55,7 +55,7 @@ def test_a_corpus_that_is_one_repeated_text_has_nothing_to_hold_out():
 def test_documents_are_counted_as_a_set_counts_them(documents):
     corpus = corpus_of(["\n".join(sentences) for sentences in documents], TOKENIZER)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(repeats, "_CHUNK_TOKENS", 3)
-        assert repeats.count_repeated_documents(corpus) == len(documents) - len(set(map(tuple, documents)))
+        patch.setattr(repeats, "_HASH_BATCH_TOKENS", 3)
+        assert repeats.count_duplicate_documents(corpus) == len(documents) - len(set(map(tuple, documents)))
     singly = [repeats.sentence_keys(corpus, a, b)[0] for a, b in pairwise(range(corpus.sentences + 1))]
     assert singly == repeats.sentence_keys(corpus, 0, corpus.sentences).tolist()

@@ -6,22 +6,22 @@ import torch
 
 import bertsmith
 from bertsmith.pretraining.corpus import CorpusPart
-from bertsmith.pretraining.initialization import start_at_token_frequency
-from bertsmith.pretraining.objective import Scorer
+from bertsmith.pretraining.evaluate import score
+from bertsmith.pretraining.initialization import init_output_bias
 from bertsmith.runtime.hardware import CPU
 from support.oracle import TOKENS, open_ours, random_reference, save_reference
 from support.samples import SPECK, corpus_of, story
 
 
-def test_the_figures_of_a_model_that_knows_only_frequency(tmp_path):
+def test_the_metrics_of_a_model_that_knows_only_frequency(tmp_path):
     model = open_ours(save_reference(random_reference(), tmp_path))
     counts = np.zeros(len(TOKENS), dtype=np.int64)
     counts[TOKENS.index("cat")] = 3 * len(TOKENS) - 1
     with torch.no_grad():
         model.network.masked_word.norm.weight.zero_()
         model.network.masked_word.norm.bias.zero_()
-    start_at_token_frequency(model.network, counts)
-    metrics = Scorer(model, CPU, counts)(CorpusPart.whole(corpus_of(["cat " * 50], model.tokenizer)))
+    init_output_bias(model.network, counts)
+    metrics, _ = score(model, CPU, CorpusPart.whole(corpus_of(["cat " * 50], model.tokenizer)), counts)
     # Each token's count is raised by one.
     loss = -math.log(3 * len(TOKENS) / (4 * len(TOKENS) - 1))
     expected = {"mlm_loss": loss, "unigram_loss": loss, "context_gain": 0, "mlm_accuracy": 1}
@@ -29,7 +29,7 @@ def test_the_figures_of_a_model_that_knows_only_frequency(tmp_path):
 
 
 def test_validation_does_not_depend_on_the_batch_size_the_recipe_or_the_seed(tmp_path, trained, corpus_file):
-    def figures(name, **options):
+    def metrics_of(name, **options):
         # A rate too small to move a weight.
         return bertsmith.pretrain(
             corpus_file,
@@ -42,10 +42,12 @@ def test_validation_does_not_depend_on_the_batch_size_the_recipe_or_the_seed(tmp
             **options,
         ).run["metrics"]
 
-    assert figures("a", batch_tokens=40) == pytest.approx(figures("b", batch_tokens=3000, recipe="paper", seed=3))
+    assert metrics_of("a", batch_tokens=40) == pytest.approx(
+        metrics_of("b", batch_tokens=3000, recipe="paper", seed=3)
+    )
 
 
-def test_evaluate_repeats_itself_and_the_runs_own_figures(tmp_path, corpus_file):
+def test_evaluate_repeats_itself_and_the_runs_own_metrics(tmp_path, corpus_file):
     model = bertsmith.pretrain(texts=story(20, seed=1), output=tmp_path, valid=corpus_file, steps=3, **SPECK)
     result = model.evaluate(corpus_file)
     assert result == model.evaluate(corpus_file)
