@@ -35,11 +35,11 @@ from bertsmith.data.sources import open_source
 from bertsmith.nn.config import PRESETS, BertConfig
 from bertsmith.nn.memory import pretraining_micro_batch_tokens
 from bertsmith.options import ReadOptions
-from bertsmith.pretraining.masking import MaskedBatch
+from bertsmith.pretraining.masking import NO_LABEL, MaskedBatch
 from bertsmith.pretraining.objective import Pretraining
 from bertsmith.pretraining.recipes import PretrainOptions
 from bertsmith.pretraining.run import PretrainJob
-from bertsmith.pretraining.stream import NO_LABEL, micro_batches
+from bertsmith.pretraining.stream import micro_batches
 from bertsmith.runtime.gpu import to_device
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.text.vocabulary_files import open_vocabulary

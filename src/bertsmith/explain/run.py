@@ -21,8 +21,7 @@ from bertsmith.nn.batch import PackedBatch, pack
 from bertsmith.nn.bert import Bert
 from bertsmith.nn.layout import Layout
 from bertsmith.notes import warn
-from bertsmith.pretraining.masking import Masker
-from bertsmith.pretraining.stream import NO_LABEL
+from bertsmith.pretraining.masking import NO_LABEL, Masker
 from bertsmith.report.content import shape_in_words
 from bertsmith.report.page import Page
 from bertsmith.task_table import HeadKind, gives_embeddings
