@@ -27,13 +27,11 @@ from readers import read_labelled
 from threadpoolctl import threadpool_limits
 
 from bertsmith.checkpoint.folder import write_model
-from bertsmith.data.sources import open_source
 from bertsmith.finetuning.run import FinetuneJob
 from bertsmith.inference.engine import Engine
-from bertsmith.options import ReadOptions
-from bertsmith.pretraining.initialization import Dimensions, start_reading_neighbours
-from bertsmith.pretraining.recipes import PretrainOptions
-from bertsmith.pretraining.run import PretrainJob
+from bertsmith.options import PretrainOptions, ReadOptions
+from bertsmith.pretraining.initialization import HiddenLayout, init_neighbour_heads
+from bertsmith.pretraining.run import build_trainer, read_inputs, tokenize_and_split
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.training.labels import read_like
 from bertsmith.training.tuning import TuningOptions
@@ -82,6 +80,7 @@ class Bench:
 
     def _pretrain(self, name: str, seed: int, folder: Path) -> Figures:
         options = PretrainOptions(
+            self.data / "enwiki/train",
             preset="tiny",
             vocab_size=8192,
             tokens=self.tokens,
@@ -89,19 +88,18 @@ class Bench:
             recipe="paper" if name == "none" else "fast",  # whose starting weights already know the corpus
             seed=seed,
         )
-        source = open_source(self.data / "enwiki/train", None, ReadOptions())
-        run = PretrainJob(options, hardware(), source).set_up()
-        trainer, objective = run.trainer, run.objective
-        model = objective.start
+        inputs = read_inputs(options)
+        trainer, objective = build_trainer(options, hardware(), inputs, tokenize_and_split(options, inputs))
+        model = objective.model
         if name == "left-to-right":
             # Heads that start by looking ahead would be wasted on it.
-            dimensions = Dimensions(model.network.config)
-            start_reading_neighbours(model.network.bert, dimensions, offsets=(-1, -2, -3, -4))
+            layout = HiddenLayout(model.network.config)
+            init_neighbour_heads(model.network.bert, layout, offsets=(-1, -2, -3, -4))
             model.network.bert = CausalBert.sharing(model.network.bert)
-            trainer = replace(trainer, objective=NextToken(objective))
+            trainer.objective = NextToken(objective, hardware())
         folder.mkdir(exist_ok=True)
         if name != "none":
-            trainer.run(lambda finished: None, folder)
+            trainer.fit(lambda: None, folder)
         write_model(folder, replace(model, positions=LENGTH))
         return {"tokens": trainer.progress.tokens} | trainer.metrics
 
@@ -122,7 +120,7 @@ class Bench:
         run = job.set_up()
         trainer, objective = run.trainer, run.objective
         with TemporaryDirectory() as curves:
-            trainer.run(lambda finished: None, Path(curves))
+            trainer.fit(lambda: None, Path(curves))
         task, test = objective.task, read_like(self.data / files.test, reading, train.layout, job.head.labels)
         report = task.evaluate(test.examples, Engine(task.model, job.hardware, None).ask)
         return {"valid": trainer.metrics[metric], "test": report["metrics"][metric], "lr": lr}

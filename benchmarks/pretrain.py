@@ -1,6 +1,6 @@
 """Pre-training speed and memory on a CPU, compared with `transformers`' BertForPreTraining.
 
-    python benchspecial_tokens/pretrain.py [CORPUS VOCAB_TXT] --preset mini
+    python benchmarks/pretrain.py [CORPUS VOCAB_TXT] --preset mini
 
 Every contender trains the same model on the same examples and masks: length 128, 15% masking, dropout 0.1, fused
 AdamW and clipping at 1. `transformers` pads each batch to its longest example. Only real tokens count, and the
@@ -31,18 +31,14 @@ from common import argument_parser, keep_freed_memory, median_and_range
 from matrix_rate import OPERATIONS, fastest_product
 
 from bertsmith.checkpoint.families.bert import BERT
-from bertsmith.data.sources import open_source
 from bertsmith.nn.config import PRESETS, BertConfig
 from bertsmith.nn.memory import pretraining_micro_batch_tokens
-from bertsmith.options import ReadOptions
+from bertsmith.options import PretrainOptions
 from bertsmith.pretraining.masking import NO_LABEL, MaskedBatch
 from bertsmith.pretraining.objective import Pretraining
-from bertsmith.pretraining.recipes import PretrainOptions
-from bertsmith.pretraining.run import PretrainJob
-from bertsmith.pretraining.stream import micro_batches
+from bertsmith.pretraining.run import build_trainer, read_inputs, tokenize_and_split
 from bertsmith.runtime.gpu import to_device
 from bertsmith.runtime.hardware import Hardware
-from bertsmith.text.vocabulary_files import open_vocabulary
 from bertsmith.training.loop import Trainer
 
 OURS, CEILING = "bertsmith", "matrix products"
@@ -67,12 +63,15 @@ def write_made_up_corpus(folder: Path) -> tuple[Path, Path]:
 
 def our_run(arguments: argparse.Namespace) -> tuple[Trainer, Pretraining]:
     options = PretrainOptions(
-        preset=arguments.preset, recipe="paper", steps=10**6, batch_tokens=arguments.batch_tokens
+        arguments.corpus,
+        vocab=arguments.vocab,
+        preset=arguments.preset,
+        recipe="paper",
+        steps=10**6,
+        batch_tokens=arguments.batch_tokens,
     )
-    source = open_source(arguments.corpus, None, ReadOptions())
-    job = PretrainJob(options, Hardware.choose("cpu", "auto"), source, vocabulary=open_vocabulary(arguments.vocab))
-    run = job.set_up()
-    return run.trainer, run.objective
+    inputs = read_inputs(options)
+    return build_trainer(options, Hardware.choose("cpu", "auto"), inputs, tokenize_and_split(options, inputs))
 
 
 def needed_operations(config: BertConfig, batch: MaskedBatch) -> float:
@@ -95,7 +94,7 @@ def ours(arguments: argparse.Namespace, allocator: bool = True) -> Work:
     def work() -> tuple[int, float]:
         trainer.step()
         step = seen.pop()
-        return step.tokens, sum(needed_operations(objective.start.network.config, b) for b in step.batches)
+        return step.tokens, sum(needed_operations(objective.model.network.config, b) for b in step.batches)
 
     return work
 
@@ -129,18 +128,18 @@ def with_transformers(
         keep_freed_memory()
     _, objective = our_run(arguments)
     hardware, steps = Hardware.choose("cpu", precision), objective.stream.steps()
-    shape = BERT.write_config(objective.start.network.config)
+    shape = BERT.write_config(objective.model.network.config)
     config = transformers.BertConfig(**shape, attn_implementation=arguments.attention)
     # transformers keeps logits for every token.
-    most_tokens = pretraining_micro_batch_tokens(objective.start.network.config, 1, 128, hardware)
-    objective.start.network.to("meta")
+    most_tokens = pretraining_micro_batch_tokens(objective.model.network.config, 1, 128, hardware)
+    objective.model.network.to("meta")
     model = transformers.BertForPreTraining(config).to(hardware.device).train(not arguments.no_dropout)
     forward = torch.compile(model) if compiled else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=0.01, fused=True)
 
     def work() -> tuple[int, float]:
         step = next(steps)
-        batches = micro_batches(step.batches, most_tokens)
+        batches = step.micro_batches(most_tokens)
         for batch in batches:
             inputs = padded(batch, hardware.device)
             for tensor in inputs.values() if compiled else ():
