@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.checkpoint.config import family_of
+from bertsmith.checkpoint.families import FAMILIES
 from bertsmith.checkpoint.folder import write_model
 from bertsmith.explain.run import attention_maps
 from bertsmith.inference.optimize import optimize_for_inference
@@ -72,7 +72,7 @@ def test_outputs_loss_and_gradients_are_equal_and_what_we_save_opens_there(tmp_p
 
     loss_of(found).backward()
     loss_of(expected).backward()
-    family, network = family_of(ours.network.config), ours.head.network if ours.head else ours.network
+    family, network = FAMILIES[ours.network.config.family], ours.head.network if ours.head else ours.network
     naming = ours.head.settings.naming(family) if ours.head else family.naming(suffix)
     gradients = naming.store({name: p.grad for name, p in network.named_parameters() if p.grad is not None})
     assert len(gradients) == len(list(reference.parameters()))

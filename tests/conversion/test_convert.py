@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import random
 import shutil
 import struct
 import sys
@@ -19,8 +18,7 @@ from safetensors.torch import load_file
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.conversion.bert_pytorch import open_saved_module
-from bertsmith.conversion.tensor_bundle import crc32c
+from bertsmith.conversion.bert_pytorch import read_saved_module
 from support.commands import call
 from support.outside import package
 from support.samples import story, write
@@ -35,21 +33,6 @@ DATA = "bert_model.ckpt.data-00000-of-00001"
 @pytest.fixture
 def google(tmp_path):
     return shutil.copytree(GOOGLES, tmp_path / "release", ignore=shutil.ignore_patterns("tuned"))
-
-
-def test_the_checksum_is_that_of_rfc_3720():
-    assert crc32c(b"123456789") == 0xE3069283
-    assert crc32c(bytes(32)) == 0x8A9136AA
-
-
-@pytest.mark.parametrize("size", [0, 1023, 1024, 5000])
-def test_the_checksum_by_lanes_equals_the_one_by_bits(size):
-    data, state = random.Random(size).randbytes(size), 0xFFFFFFFF
-    for byte in data:
-        state ^= byte
-        for _ in range(8):
-            state = state >> 1 ^ 0x82F63B78 * (state & 1)
-    assert crc32c(data) == state ^ 0xFFFFFFFF
 
 
 def test_googles_checkpoint_gives_tensorflows_logits_here_and_in_transformers(tmp_path, caplog):
@@ -120,10 +103,10 @@ def test_a_changed_bit_or_a_short_file_is_found_and_nothing_is_written(tmp_path,
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({"num_hidden_layers": 1}, "'bert/encoder/layer_1"),
-        ({"num_hidden_layers": 3}, "lacks .*bert/encoder/layer_2"),
-        ({"intermediate_size": 16}, r"\[8, 12\]"),
-        ({"vocab_size": 5}, "12 tokens.* 5 "),
+        ({"num_hidden_layers": 1}, "more layers .* 1 "),
+        ({"num_hidden_layers": 3}, r"lacks .*bert\.encoder\.layer\.2"),
+        ({"intermediate_size": 16}, r"\[12, 8\].*\[16, 8\]"),
+        ({"vocab_size": 5}, r"\[12, 8\].*\[5, 8\]"),
         ({"hidden_size": "wide"}, "hidden_size .*'wide'"),
     ],
 )
@@ -237,8 +220,8 @@ def test_a_module_that_holds_itself_or_a_huge_memo_costs_nothing(tmp_path):
     torch.save(module, tmp_path / "loop")
     write(tmp_path / "memo", pickle.PROTO + b"\x02N" + pickle.LONG_BINPUT + struct.pack("<I", 2**32 - 1) + b".")
     for name in ("loop", "memo"):
-        with pytest.raises(InputError, match="damaged"), open_saved_module(tmp_path / name):
-            pass
+        with pytest.raises(InputError, match="damaged"):
+            read_saved_module(tmp_path / name)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -249,7 +232,7 @@ def test_a_changed_byte_gives_tensors_or_a_message(tmp_path, place, byte, zipped
     content[int(place * len(content))] = byte
     path.write_bytes(content)
     try:
-        with open_saved_module(path) as saved:
-            assert all(saved.read(name).shape == stored.shape for name, stored in saved.tensors.items())
+        _, tensors = read_saved_module(path)
+        assert all(tensor.clone().numel() <= 4 for tensor in tensors.values())
     except InputError as error:
         assert "damaged" in str(error)

@@ -38,16 +38,13 @@ class StandInHub:
         self.token = None
         self.is_mirror = False
         self.lists_files = True
+        self.requests = []
 
     def __call__(self, request):
         path = request.path.partition("?")[0]
+        self.requests.append(path)
         if path.startswith(f"/api/models/{NAME}"):
-            if not self.lists_files:
-                return 404, {}, b""
-            files = self.old_files if OLD_COMMIT in path else self.files
-            listing = [{"type": "file", "path": name, "size": 1, "oid": "0" * 40} for name in files]
-            model = {"id": NAME, "sha": COMMIT, "siblings": [{"rfilename": name} for name in self.files]}
-            return 200, {}, json.dumps(listing if "/tree/" in path else model).encode()
+            return self.answer_api(*path.split("/")[5:7])
         if not path.startswith(f"/{NAME}/resolve/"):
             return 401, {"X-Error-Code": "RepoNotFound"}, b""
         if self.token and request.headers["Authorization"] != f"Bearer {self.token}":
@@ -55,8 +52,7 @@ class StandInHub:
         revision, filename = path.split("/", 5)[4:]
         if revision not in ("main", "v1", COMMIT, OLD_COMMIT):
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
-        is_old = revision in ("v1", OLD_COMMIT)
-        files, commit = (self.old_files, OLD_COMMIT) if is_old else (self.files, COMMIT)
+        files, commit = self.at(revision)
         if filename in self.failures:
             return *self.failures[filename], b""
         if filename not in files:
@@ -64,6 +60,19 @@ class StandInHub:
         body = files[filename]
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(body).hexdigest(), "Content-Length": len(body)}
         return 200, headers, body[:1000] if filename == self.cut_off else body
+
+    def answer_api(self, route="revision", revision="main"):
+        if not self.lists_files:
+            return 404, {}, b""
+        if revision not in ("main", "v1", COMMIT, OLD_COMMIT):
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        files, commit = self.at(revision)
+        listing = [{"type": "file", "path": name, "size": 1, "oid": "0" * 40} for name in files]
+        model = {"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+        return 200, {}, json.dumps(listing if route == "tree" else model).encode()
+
+    def at(self, revision):
+        return (self.old_files, OLD_COMMIT) if revision in ("v1", OLD_COMMIT) else (self.files, COMMIT)
 
 
 @pytest.fixture
@@ -226,10 +235,8 @@ def test_a_hub_that_does_not_serve_a_file(hub, encoder, filename, status, words)
     assert np.array_equal(vector(), vector(encoder))
 
 
-@pytest.mark.parametrize("lists_files", [True, False])
 @pytest.mark.parametrize("filename", ["modules.json", "1_Pooling/config.json"])
-def test_a_passing_404_is_neither_believed_nor_remembered(hub, encoder, tmp_path, filename, lists_files):
-    hub.lists_files = lists_files
+def test_a_passing_404_is_neither_believed_nor_remembered(hub, encoder, tmp_path, filename):
     hub.failures[filename] = 404, {}
     assert f"failed to send {filename} of {NAME} (HTTP 404)" in message()
     assert not list(tmp_path.glob(f"hub/*/.no_exist/*/{filename}"))
@@ -246,6 +253,28 @@ def test_an_optional_file_that_is_known_to_exist_is_not_done_without(hub):
     huggingface_hub.hf_hub_download(NAME, "model.safetensors")
     hub.failures["tokenizer_config.json"] = 404, {}
     assert f"tokenizer_config.json of {NAME}" in message()
+
+
+def test_a_mirror_without_file_lists_is_not_guessed_at(hub):
+    hub.lists_files = False
+    assert NAME in message()
+
+
+def test_only_the_files_that_are_read_are_downloaded(hub):
+    unread = ("pytorch_model.bin", "tf_model.h5", "onnx/model.onnx", "onnx/config.json", "model_head.pkl")
+    hub.files |= dict.fromkeys(unread, b"unread")
+    bertsmith.Tokenizer.load(NAME)
+    assert not [path for path in hub.requests if path.endswith(".safetensors")]
+    vector()
+    assert not [path for path in hub.requests if path.endswith(unread)]
+
+
+@pytest.mark.parametrize(("revision", "requests"), [("", 1), (f"@{COMMIT}", 0)])
+def test_a_cached_model_costs_at_most_one_request(hub, revision, requests):
+    vector()
+    hub.requests.clear()
+    vector(NAME + revision)
+    assert len(hub.requests) == requests
 
 
 def test_an_adapter_on_the_hub_is_seen(hub):
@@ -276,7 +305,7 @@ def test_a_full_disk(hub, tmp_path, monkeypatch, error):
 
 def test_a_cache_that_cannot_be_written(hub, tmp_path):
     write(tmp_path / "hub", "a file in the folder's place")
-    assert f"Cannot save config.json of {NAME} in {tmp_path / 'hub'}" in message()
+    assert f"of {NAME} in {tmp_path / 'hub'}" in message()
 
 
 @pytest.mark.parametrize("revision", ["v1", OLD_COMMIT])

@@ -163,9 +163,9 @@ def test_code_in_a_pickle_is_refused_and_not_run(tmp_path, protocol):
     [
         (pickle.dumps({"a": 0}), "holds something else"),
         (pickle.dumps(Counter("ab")), "holds something else"),
-        (pickle.dumps({(1, 2): 0}), "more than words"),
-        (pickle.dumps([[] for _ in range(100)]), "more than words"),
-        (b"\x80\x02Nr\xff\xff\xff\x7f.", "damaged"),  # a place far out in the memo
+        (pickle.dumps({(1, 2): 0}), "holds something else"),
+        (b"\x80\x02" + pickle.EMPTY_LIST * 1_000_001 + b".", "damaged"),
+        (b"\x80\x02Nr\xff\xff\xff\x7f.", "holds something else"),  # a place far out in the memo
         (b"\x80", "damaged"),
     ],
     ids=range(6),
@@ -243,7 +243,7 @@ def test_learning_says_what_is_lost(caplog, text, options, said):
     [
         ({"kind": "whitespace", "min_count": 3}, "No word stands 3 times"),
         ({"kind": "whitespace", "min_count": 0}, "min_count= must be"),
-        ({"min_count": 2}, 'goes with kind="whitespace"'),
+        ({"min_count": 2}, "min_count=.*whitespace"),
     ],
 )
 def test_a_count_that_cannot_be_met_is_refused(options, complaint):

@@ -1,4 +1,4 @@
-"""From the `bertsmith.json` of each older format to today's. The other files of a folder have never changed."""
+"""Upgrading a bertsmith.json of an older format to today's. The other files of a folder have never changed."""
 
 from copy import deepcopy
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 FORMAT_VERSION = 2
 
 
-def migrated(stored: dict[str, Any]) -> dict[str, Any]:
-    """A record that is damaged may raise `KeyError`, `TypeError` or `AttributeError`."""
+def migrate_record(stored: dict[str, Any]) -> dict[str, Any]:
+    """A damaged record may raise `KeyError`, `TypeError` or `AttributeError`."""
     return _from_format_1(deepcopy(stored)) if stored.get("format_version") == 1 else stored
 
 
@@ -19,7 +19,7 @@ def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
     hashes = record["hashes"]
     hashes |= {"rows": hashes.get("data"), "valid_rows": hashes.get("valid")}
     if not record["finished"]:
-        # Today's readers may give other rows, and the run must go on all the same.
+        # Today's readers may give other rows, and the run must still resume.
         hashes.pop("data", None)
         hashes.pop("valid", None)
 

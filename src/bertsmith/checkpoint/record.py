@@ -1,11 +1,11 @@
-"""`bertsmith.json`: what only we need to know about a folder."""
+"""The record, bertsmith.json: what a folder holds and how it was trained, beyond what config.json says."""
 
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_origin
 
 from bertsmith import __version__
-from bertsmith.checkpoint.migrate import FORMAT_VERSION, migrated
+from bertsmith.checkpoint.migrate import FORMAT_VERSION, migrate_record
 from bertsmith.errors import InputError
 from bertsmith.files.atomic import write_json
 from bertsmith.files.model_files import ModelFiles
@@ -17,12 +17,12 @@ MODEL, VOCABULARY, EXPORT = "model", "vocabulary", "model in ONNX"
 
 @dataclass(frozen=True)
 class Record:
-    kind: str
+    kind: str  # MODEL, VOCABULARY or EXPORT
     finished: bool = True
     task: str = ""
     trained_heads: list[str] = field(default_factory=list)
     trained_positions: int = 0
-    continued_positions: bool = False  # the untrained ones are ready to be fine-tuned
+    continued_positions: bool = False  # the untrained position embeddings are ready to be fine-tuned
     sinusoidal: bool = False
     sentence_order: bool = False  # what the next-sentence head learned last
     options: dict[str, Any] = field(default_factory=dict)  # as they were given
@@ -33,7 +33,7 @@ class Record:
 
     @property
     def command(self) -> str:
-        """The one that made this model."""
+        """The command that made this model."""
         if "converted_from" in self.settings:
             return "convert"
         if self.task == PRETRAINING_TASK:
@@ -42,24 +42,24 @@ class Record:
 
     @property
     def run_id(self) -> str:
-        """The key of what the private cache knows of this model's training rows."""
+        """The key under which the cache stores this model's training rows."""
         return hash_values(self.options, self.hashes)
 
     @property
     def lineage(self) -> dict[str, str]:
-        """For this run, and each earlier one whose job it went on with: its id, and the hash of its data."""
+        """The hash of the training data by run id, for this run and each earlier run that it continued from."""
         return dict(self.settings.get("lineage", {})) | {self.run_id: str(self.hashes.get("rows"))}
 
     @property
     def tokens_from_scratch(self) -> int | None:
-        """All that the model has trained on, if this run pre-trained it from new weights."""
+        """How many tokens the model has trained on, if this run pre-trained it from scratch."""
         tokens = self.run.get("tokens")
         is_new = self.command == "pretrain" and not self.hashes.get("model")
         return tokens if is_new and isinstance(tokens, int) and tokens > 0 else None
 
 
 def base_model(files: ModelFiles | None) -> dict[str, str]:
-    """A folder goes by its name alone, because its path may say more than a shared model should."""
+    """Returns the record's `base_model`. A folder's path is left out, as it may reveal who trained the model."""
     if files is None:
         return {}
     if files.hub_commit:
@@ -76,12 +76,12 @@ def read_record(files: ModelFiles) -> Record | None:
         raise InputError(f"{files.name} was written by a newer bertsmith, in format {version}. Upgrade bertsmith.")
     damaged = f"{files.folder / RECORD_FILE} is damaged"
     try:
-        stored = migrated(stored)
+        stored = migrate_record(stored)
     except (KeyError, TypeError, AttributeError):
         raise InputError(f"{damaged}. Restore it.") from None
     for entry in fields(Record):
         if not isinstance(stored.get(entry.name), get_origin(entry.type) or entry.type):  # type: ignore[arg-type]
-            raise InputError(f"{damaged}: it has no proper {entry.name}. Restore it.")
+            raise InputError(f"{damaged}: its {entry.name} is missing or invalid. Restore it.")
     return Record(**{entry.name: stored[entry.name] for entry in fields(Record)})
 
 

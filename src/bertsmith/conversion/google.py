@@ -1,142 +1,196 @@
-"""The checkpoints of Google's TensorFlow code, google-research/bert."""
+"""Reading a checkpoint of Google's TensorFlow code, google-research/bert, without TensorFlow.
 
+The format is the "tensor bundle". `PREFIX.index` is a LevelDB table from each tensor's name to a protocol buffer,
+which says where its bytes lie in `PREFIX.data-00000-of-00001`. The field numbers are from `tensor_bundle.proto`.
+"""
+
+import io
 import re
-import zipfile
+import struct
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.resources.abc import Traversable
-from pathlib import Path, PurePosixPath
-from tempfile import TemporaryDirectory
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from bertsmith.checkpoint.families.bert import BERT
-from bertsmith.checkpoint.families.family import PRETRAINING
-from bertsmith.checkpoint.folder import MASKED_WORD, NEXT_SENTENCE, check_vocabulary_size
-from bertsmith.conversion.original import (
-    Original,
-    architecture_of,
-    check_shape,
-    expected_shapes,
-    warn_of_other_head,
-)
-from bertsmith.conversion.tensor_bundle import read_index, read_small_file, read_tensors
+import google_crc32c
+import torch
+from torch import Tensor
+
+from bertsmith.checkpoint.weights import check_memory
 from bertsmith.errors import InputError
-from bertsmith.files.model_files import GOOGLES_CONFIG, ModelFiles, prefixes_in_zip
-from bertsmith.notes import counted, note, warn
-from bertsmith.text.vocabulary import Vocabulary
-from bertsmith.text.vocabulary_files import read_vocabulary
+from bertsmith.files.lines import check_bytes, read_object
+from bertsmith.files.model_files import GOOGLE_CONFIG_FILE
+from bertsmith.notes import counted, note
 
-_MAX_TEXT_BYTES = 2**27
-# From the names of `transformers` to Google's, in this order.
+# From Google's names to those of `transformers`, in this order.
 _RENAMINGS = (
-    (r"layer\.(\d+)", r"layer_\1"),
-    (r"_embeddings\.weight$", "_embeddings"),
-    (r"LayerNorm\.weight$", "LayerNorm.gamma"),
-    (r"LayerNorm\.bias$", "LayerNorm.beta"),
-    (r"(predictions|seq_relationship)\.bias$", r"\1.output_bias"),
-    (r"seq_relationship\.weight$", "seq_relationship.output_weights"),
-    (r"\.weight$", ".kernel"),
-    (r"\.", "/"),
+    (r"layer_(\d+)", r"layer/\1"),
+    (r"_embeddings$", "_embeddings/weight"),
+    (r"/(kernel|gamma|output_weights)$", "/weight"),
+    (r"/(beta|output_bias)$", "/bias"),
+    (r"/", "."),
 )
 _OPTIMIZER_STATE = re.compile(
     r"(^|/)(adam_[mv]|(Adam|AdamWeightDecayOptimizer|LAMB\w*)(_1)?|accum_grad|Momentum"
     r"|global_step|beta[12]_power|good_steps|bad_steps|(current_)?loss_scale)$"
 )
-_OPTIONAL_PARTS = ("masked_word.", "next_sentence.", "bert.pooler.")
+_MAX_INDEX_BYTES = 2**22  # BERT-large's has 23 KB with its optimizer
+_MAX_NAME_BYTES = 1024
+_FOOTER_BYTES = 48
+_MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
+_FLOAT_TYPES = {1: torch.float32, 2: torch.float64, 14: torch.bfloat16, 19: torch.float16}
 
 
-def read_google_checkpoint(path: Path, vocabulary: Vocabulary | None) -> Original:
-    """`path` is the prefix of its files, or a zip file. Without `vocabulary`, the vocab.txt beside it is read."""
-    name = str(path)
-    with _opened(path) as (folder, prefix):
-        entries = read_index(folder, prefix)
-        with _text_files(name, folder, with_vocabulary=vocabulary is None) as files:
-            stored_config = files.settings(GOOGLES_CONFIG)
-            config = architecture_of(BERT, stored_config, name)
-            vocabulary = vocabulary or read_vocabulary(files)
-        if len(vocabulary.tokens) > config.vocab_size:
-            raise InputError(
-                f"The vocabulary has {len(vocabulary.tokens):,} tokens, and {name} has only {config.vocab_size:,} "
-                "embedding rows. Give --vocab the one that it was trained with."
+class _Entry(NamedTuple):
+    dtype: torch.dtype | None  # None for anything but floats
+    shape: tuple[int, ...]
+    shard: Path
+    offset: int
+    size: int
+    checksum: int
+
+
+def read_google_checkpoint(prefix: Path) -> tuple[dict[str, Any], dict[str, Tensor], int]:
+    """Returns the config, the weights by their names in `transformers`, and the number of stored tensors."""
+    entries = _read_index(prefix)
+    with _reading(prefix.with_name(GOOGLE_CONFIG_FILE)) as path:
+        config = read_object(path)
+    wanted = {name: entry for name, entry in entries.items() if entry.dtype and not _OPTIMIZER_STATE.search(name)}
+    if len(wanted) < len(entries):
+        note(f"Skipped the optimizer's state, {counted(len(entries) - len(wanted), 'tensor')}.")
+    check_memory(str(prefix), 2 * sum(entry.size for entry in wanted.values()))  # they are copied once
+
+    weights = {}
+    for name, entry in wanted.items():
+        tensor = _read_tensor(entry)
+        if name.endswith("/kernel") and tensor.ndim == 2:  # TensorFlow stores a dense layer as [inputs, outputs]
+            tensor = tensor.T
+        for pattern, replacement in _RENAMINGS:
+            name = re.sub(pattern, replacement, name)
+        weights[name] = tensor
+    return config, weights, len(entries)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Path]:
+    """Explains a file that is missing, or whose content raises an error in the block."""
+    if not path.is_file():
+        raise InputError(f"The checkpoint lacks {path}. Put it there, or download the model again.")
+    try:
+        yield path
+    except InputError:
+        raise
+    except (ValueError, TypeError, LookupError, OverflowError, RuntimeError, struct.error):
+        raise InputError(f"{path} is damaged or cut short. Restore it, or download the model again.") from None
+
+
+def _read_tensor(entry: _Entry) -> Tensor:
+    with _reading(entry.shard), entry.shard.open("rb") as file:
+        file.seek(entry.offset)
+        content = file.read(entry.size)
+        _verify(content, entry.checksum)
+        assert entry.dtype
+        return torch.frombuffer(bytearray(content), dtype=entry.dtype).reshape(entry.shape)
+
+
+def _verify(content: bytes, stored: int) -> None:
+    # LevelDB stores a checksum rotated and shifted, which it calls masked.
+    checksum = google_crc32c.value(content)
+    if ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF != stored:
+        raise ValueError("the checksum differs")
+
+
+def _read_index(prefix: Path) -> dict[str, _Entry]:
+    with _reading(Path(f"{prefix}.index")) as path:
+        check_bytes(path, _MAX_INDEX_BYTES, "the index of a checkpoint")
+        rows = dict(_table_rows(path.read_bytes()))
+        header = _parse_message(rows.pop(b""))
+        if _number(header, 2):
+            raise InputError(f"{path} was written on a big-endian machine. Save it again on another.")
+        entries = {}
+        for key, row in rows.items():
+            name, fields = key.decode(errors="replace"), _parse_message(row)
+            if fields[7]:
+                raise InputError(
+                    f"The tensor {name[:80]!r} of {prefix} is partitioned. Save it as a plain variable."
+                )
+            dimensions = _parse_message(b"".join(fields[2]))[2]
+            entries[name] = _Entry(
+                dtype=_FLOAT_TYPES.get(_number(fields, 1)),
+                shape=tuple(_number(_parse_message(dimension), 1) for dimension in dimensions),
+                shard=Path(f"{prefix}.data-{_number(fields, 3):05}-of-{_number(header, 1):05}"),
+                offset=_number(fields, 4),
+                size=_number(fields, 5),
+                checksum=_number(fields, 6),
             )
-
-        shapes = expected_shapes(config, name)
-        ours_by_theirs = {_googles_name(ours): ours for ours in shapes}
-        absent = tuple(
-            part
-            for part in _OPTIONAL_PARTS
-            if not any(ours.startswith(part) and theirs in entries for theirs, ours in ours_by_theirs.items())
-        )
-        wanted = {theirs: ours for theirs, ours in ours_by_theirs.items() if not ours.startswith(absent)}
-        for theirs, ours in wanted.items():
-            expected = shapes[ours][::-1] if _is_transposed(theirs) else shapes[ours]
-            check_shape(name, theirs, entries[theirs].shape if theirs in entries else None, expected)
-        _say_what_is_skipped(name, [theirs for theirs in entries if theirs not in wanted])
-
-        tensors = {}
-        for theirs, tensor in read_tensors(folder, {theirs: entries[theirs] for theirs in wanted}):
-            tensors[wanted[theirs]] = (tensor.T if _is_transposed(theirs) else tensor).float().contiguous()
-
-    check_vocabulary_size(name, len(vocabulary.tokens), tensors["bert.embeddings.tokens"], config, is_json=False)
-    heads = {head for head in (MASKED_WORD, NEXT_SENTENCE) if f"{head}." not in absent}
-    if "bert.pooler." in absent:
-        heads.discard(NEXT_SENTENCE)
-    return Original(config, vocabulary, tensors, skipped=len(entries) - len(wanted), heads=frozenset(heads))
+        return entries
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[tuple[Traversable, str]]:
-    """The checkpoint's folder, on disk or in the zip file, and the prefix of its files."""
-    if path.suffix.lower() != ".zip":
-        yield path.parent, path.name
-        return
-    *earlier, latest = map(PurePosixPath, prefixes_in_zip(path))
-    if earlier:
-        warn(f"{path} holds {len(earlier) + 1} checkpoints. Converting the last, {latest}.")
-    with zipfile.ZipFile(path) as archive:
-        methods = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-        if any(member.flag_bits & 1 or member.compress_type not in methods for member in archive.infolist()):
-            raise InputError(f"{path} is encrypted, or compressed in an unusual way. Unpack it first.")
-        yield zipfile.Path(archive, str(latest).removesuffix(latest.name)), latest.name
+def _table_rows(table: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """The footer points to the index block, whose rows point to the data blocks."""
+    if not table.endswith(_MAGIC):
+        raise ValueError("no table")
+    footer = io.BytesIO(table[-_FOOTER_BYTES:])
+    _read_block_range(footer)  # of the filters, which are not used
+    previous_end = 0
+    for _, pointer in _block_rows(table, *_read_block_range(footer)):
+        start, end = _read_block_range(io.BytesIO(pointer))
+        if start < previous_end:
+            raise ValueError("blocks overlap")
+        previous_end = end
+        yield from _block_rows(table, start, end)
 
 
-@contextmanager
-def _text_files(name: str, folder: Traversable, with_vocabulary: bool) -> Iterator[ModelFiles]:
-    """The config and the vocabulary, where the usual readers can open them."""
-    filenames = [GOOGLES_CONFIG]
-    if with_vocabulary:
-        if not (folder / "vocab.txt").is_file():
-            raise InputError(f"There is no vocab.txt beside {name}. Give --vocab the one that it was trained with.")
-        filenames.append("vocab.txt")
-        if (folder / "tokenizer_config.json").is_file():
-            filenames.append("tokenizer_config.json")
-    with TemporaryDirectory() as copies:
-        for filename in filenames:
-            Path(copies, filename).write_bytes(read_small_file(folder / filename, _MAX_TEXT_BYTES))
-        try:
-            yield ModelFiles(str(folder / "vocab.txt"), Path(copies))
-        except InputError as error:
-            raise InputError(str(error).replace(copies, str(folder).rstrip("/"))) from None
+def _read_block_range(stream: io.BytesIO) -> tuple[int, int]:
+    start = _read_varint(stream)
+    return start, start + _read_varint(stream)
 
 
-def _googles_name(ours: str) -> str:
-    name = BERT.naming(PRETRAINING).stored_name(ours)
-    for pattern, replacement in _RENAMINGS:
-        name = re.sub(pattern, replacement, name)
-    return name
+def _block_rows(table: bytes, start: int, end: int) -> Iterator[tuple[bytes, bytes]]:
+    compressed, checksum = struct.unpack_from("<BI", table, end)
+    _verify(table[start : end + 1], checksum)
+    if compressed:
+        raise ValueError("TensorFlow never compresses this table")
+    (restart_points,) = struct.unpack_from("<I", table, end - 4)
+    rows_length = end - start - 4 * (restart_points + 1)
+    stream = io.BytesIO(table[start:end])
+    key = b""
+    while stream.tell() < rows_length:
+        # A key is stored as the part that it does not share with the key before it.
+        shared, own, value_length = _read_varint(stream), _read_varint(stream), _read_varint(stream)
+        key = key[:shared] + stream.read(own)
+        if len(key) > _MAX_NAME_BYTES:
+            raise ValueError("no tensor has such a name")
+        yield key, stream.read(value_length)
 
 
-def _is_transposed(googles_name: str) -> bool:
-    """A dense layer of TensorFlow stores [inputs, outputs]."""
-    return googles_name.endswith("/kernel")
+def _parse_message(message: bytes) -> defaultdict[int, list[Any]]:
+    """Returns the values of a protocol buffer, by field number."""
+    fields = defaultdict[int, list[Any]](list)
+    stream = io.BytesIO(message)
+    while stream.tell() < len(message):
+        number, wire_type = divmod(_read_varint(stream), 8)
+        if wire_type == 0:
+            fields[number].append(_read_varint(stream))
+        elif wire_type == 2:
+            fields[number].append(stream.read(_read_varint(stream)))
+        else:
+            fields[number].append(int.from_bytes(stream.read({1: 8, 5: 4}[wire_type]), "little"))
+    return fields
 
 
-def _say_what_is_skipped(name: str, skipped: list[str]) -> None:
-    others = [tensor for tensor in skipped if not _OPTIMIZER_STATE.search(tensor)]
-    if in_encoder := [tensor for tensor in others if tensor.startswith("bert/")]:
-        raise InputError(
-            f"{name} has the tensor {in_encoder[0][:80]!r}, which the BERT of its {GOOGLES_CONFIG} lacks. "
-            "Either that config is another model's, or this is another network."
-        )
-    if optimizer_tensors := len(skipped) - len(others):
-        note(f"Skipped the optimizer's state, {counted(optimizer_tensors, 'tensor')}.")
-    warn_of_other_head(name, others)
+def _number(fields: defaultdict[int, list[Any]], field: int) -> int:
+    """A field that is 0 is not stored."""
+    return int(fields[field][-1]) if fields[field] else 0
+
+
+def _read_varint(stream: io.BytesIO) -> int:
+    """Each byte has seven bits of the number, lowest first. Its top bit says that more follow."""
+    value = 0
+    for shift in range(0, 64, 7):
+        byte = stream.read(1)[0]
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value
+    raise ValueError("a number of more than 64 bits")

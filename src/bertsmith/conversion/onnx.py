@@ -1,20 +1,18 @@
-"""Writing a model as ONNX, and checking the file against the model."""
+"""`export`: from a model to a folder that ONNX Runtime runs, checked against the model before it is saved."""
 
 import logging
 import os
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tokenizers
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from bertsmith.checkpoint.config import write_config
-from bertsmith.checkpoint.folder import MASKED_WORD, TrainedBert, config_of_head
+from bertsmith.checkpoint.folder import MASKED_WORD, TrainedBert, head_config
 from bertsmith.checkpoint.output import claim_output
 from bertsmith.checkpoint.record import EXPORT, Record
 from bertsmith.checkpoint.sbert import SCORE_RANGES
@@ -24,20 +22,48 @@ from bertsmith.inference.optimize import SAMPLES
 from bertsmith.nn.attention import PlainAttention
 from bertsmith.nn.batch import pack
 from bertsmith.nn.layout import Layout
-from bertsmith.nn.task_bert import TaskBert
-from bertsmith.notes import warn
+from bertsmith.notes import option, warn
 from bertsmith.options import AnyPath
+from bertsmith.results import Export
 from bertsmith.task_table import PRETRAINING_TASK, gives_embeddings
-from bertsmith.tasks.embed import Embed
 from bertsmith.text.backend import standard_backend
 from bertsmith.text.vocabulary_files import write_vocabulary
 
-# A model as other runtimes take it: from padded tensors, through the same blocks and heads.
-INPUTS = ("input_ids", "attention_mask", "token_type_ids")
-PROMPT_LENGTH = "prompt_length"  # [B]: how many tokens at the start of each row stay out of the pooling
+_ONNX_FILE = "model.onnx"
+_TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+_TOLERANCE = 1e-3  # relative to an output's largest value, or to 1. Rounding in fp32 gives a hundredth of it
+
+
+def export_model(model: TrainedBert, output: AnyPath) -> Export:
+    """Takes the model as it was read, and not its copy that is optimized for inference."""
+    require_extra("onnx", "export", "onnx", "onnxscript", "onnxruntime")
+    padded, head = PaddedModel(model), model.own_head
+    length = head.settings.length if head else model.positions
+    if padded.pooling:
+        length = model.embedding_length
+    with claim_output(output) as out:
+        if out.previous and out.previous.kind != EXPORT:
+            raise InputError(f"{out.folder} holds a {out.previous.kind}. Give {option('output')} a new folder.")
+        result = {
+            "task": padded.task,
+            "inputs": padded.inputs,
+            "outputs": padded.outputs,
+            "labels": list(head.settings.labels) if head else [],
+            "max_length": length,
+            **_settings_outside_graph(model, padded),
+        }
+        settings = {"head": head.settings.stored()} if head else {}
+        with out.saving(Record(EXPORT, task=padded.task or "", settings=settings, run=result)) as folder:
+            _write_graph(folder / _ONNX_FILE, padded)
+            write_config(folder, model.network.config, head_config(model, head))
+            _write_tokenizer(folder, model, length)
+            result |= _check_export(folder, model, padded, length)  # the record is written after this block
+    return cast(Export, result)
 
 
 class PaddedModel(nn.Module):
+    """A model as other runtimes take it: from padded tensors, through the same blocks and heads."""
+
     def __init__(self, model: TrainedBert) -> None:
         super().__init__()
         head = model.own_head
@@ -45,81 +71,68 @@ class PaddedModel(nn.Module):
         self.words = len(model.tokenizer)
         self.fills_masks = not head and MASKED_WORD in model.heads
         self.pooling = model.pooling() if not head or gives_embeddings(head.settings.task) else None
-        self.inputs = list(INPUTS)
-        if self.pooling and self.pooling.prompts and not self.pooling.include_prompt:
-            self.inputs.append(PROMPT_LENGTH)
+        self.skips_prompt = bool(self.pooling and self.pooling.prompts and not self.pooling.include_prompt)
+        self.inputs = [*_TOKEN_INPUTS, "prompt_length"] if self.skips_prompt else list(_TOKEN_INPUTS)
         self.task = PRETRAINING_TASK if self.fills_masks else None
+        self.outputs = ["logits", "embeddings"] if self.fills_masks else ["embeddings"]
         if head:
-            self.task = head.settings.task
-            self.outputs = list(head.settings.spec.onnx_outputs)
-        else:
-            self.outputs = ["logits", "embeddings"] if self.fills_masks else ["embeddings"]
+            self.task, self.outputs = head.settings.task, list(head.settings.spec.onnx_outputs)
         self.eval().requires_grad_(False)
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor, prompt_length: Tensor | None = None
     ) -> tuple[Tensor, ...]:
-        bert, head, real = self.network.bert, self.head, attention_mask.float()[:, :, None]
+        """`prompt_length` [B] is how many tokens at the start of each row stay out of the pooling."""
+        bert, head, mask = self.network.bert, self.head, attention_mask.float()[:, :, None]
         positions = torch.arange(input_ids.shape[1])
         # A row's padding counts as a second text, which the first cannot see.
         attention = PlainAttention(attention_mask, positions, bert.config.num_attention_heads)
         layers = list(bert.layers(Layout(input_ids, token_type_ids, positions, attention)))
         x = layers[-1]
-        if head and head.mix:
-            x = head.read(torch.stack([_gather(head, layer, real) for layer in layers], dim=-1))
-        elif head:
-            x = head.read(_gather(head, x, real))
+        if head:
+            read = layers if head.mix else [x]
+            if head.reads_mean or head.pooled:
+                read = [_pool("mean", layer, mask) if head.reads_mean else layer[:, 0] for layer in read]
+            x = head.read(torch.stack(read, dim=-1) if head.mix else read[0])
         if not self.pooling:
             return x.unbind(-1) if len(self.outputs) > 1 else (x,)
         if prompt_length is not None:
-            real = real * (positions >= prompt_length[:, None])[:, :, None]
-        vectors = self.pooling.finish(_pool(self.pooling.mode, x, real))
+            mask = mask * (positions >= prompt_length[:, None])[:, :, None]
+        vectors = self.pooling.finish(_pool(self.pooling.mode, x, mask))
         return (self.network.word_logits(x, self.words), vectors) if self.fills_masks else (vectors,)
 
 
-def _gather(head: TaskBert, x: Tensor, real: Tensor) -> Tensor:
-    """As `TaskBert.gather`, from [B, L, H]."""
-    if head.reads_mean:
-        return _mean(x, real)
-    return x[:, 0] if head.pooled else x
-
-
-def _pool(mode: str, x: Tensor, real: Tensor) -> Tensor:
+def _pool(mode: str, x: Tensor, mask: Tensor) -> Tensor:
+    """From [B, L, H] to [B, H]."""
     if mode == "max":
-        return (x + (real - 1) * 1e9).amax(1)
+        return (x + (mask - 1) * 1e9).amax(1)
     if mode == "cls":
-        real = real * (real.cumsum(1) == 1)  # the first token that counts
-    return _mean(x, real)
+        mask = mask * (mask.cumsum(1) == 1)  # the first token that is not masked
+    return (x * mask).sum(1) / mask.sum(1)
 
 
-def _mean(x: Tensor, real: Tensor) -> Tensor:
-    return (x * real).sum(1) / real.sum(1)
+def _settings_outside_graph(model: TrainedBert, padded: PaddedModel) -> dict[str, Any]:
+    """Returns the settings that the user has to apply before the graph or after it."""
+    prompts = padded.pooling.prompts if padded.pooling else model.cross_encoder.prompts
+    found = prompts.stored() if prompts else {}
+    if prompts.default:
+        warn(f"Put the prompt {prompts.default[:80]!r} in front of each text, as {model.name} does by default.")
+    if padded.pooling and padded.pooling.similarity != "cosine":
+        found["similarity"] = padded.pooling.similarity
+    if model.cross_encoder.activation in SCORE_RANGES:
+        found["activation"] = model.cross_encoder.activation
+        warn(f"The export gives logits. For the scores of {model.name}, apply {found['activation']} to them.")
+    return found
 
 
-ONNX_FILE = "model.onnx"
-_OPSET = 18
-_CHECKED_PROMPT_LENGTH = 1
-# Of an output's largest value, or of 1. Rounding in fp32 gives about a hundredth of it.
-_TOLERANCE = 1e-3
-
-
-def padding_tokenizer(model: TrainedBert, length: int) -> tokenizers.Tokenizer:
-    """A tokenizer that pads a batch and cuts a long text, so that its output always fits the network."""
-    vocabulary = model.tokenizer.vocabulary
-    backend = standard_backend(vocabulary, [vocabulary.specials.mask] if MASKED_WORD in model.heads else [])
-    backend.enable_padding(pad_id=model.tokenizer.pad_id, pad_token=vocabulary.specials.pad)
-    backend.enable_truncation(length)
-    return backend
-
-
-def write_onnx(path: Path, padded: PaddedModel) -> None:
+def _write_graph(path: Path, padded: PaddedModel) -> None:
     sample = tuple(torch.full((2, 3), value) for value in (0, 1, 0))
     batch = torch.export.Dim("batch")
-    sizes = [{0: batch, 1: torch.export.Dim("length")}] * len(INPUTS)
-    if PROMPT_LENGTH in padded.inputs:
+    sizes = [{0: batch, 1: torch.export.Dim("length")}] * len(sample)
+    if padded.skips_prompt:
         sample += (torch.full((2,), 1),)
         sizes.append({0: batch})
-    # The exporter tells of its own deprecations and of libraries that it would also support.
+    # The exporter warns of its own deprecations and of optional libraries.
     log = logging.getLogger("torch.onnx")
     level = log.level
     log.setLevel(logging.ERROR)
@@ -131,7 +144,7 @@ def write_onnx(path: Path, padded: PaddedModel) -> None:
                 input_names=padded.inputs,
                 output_names=padded.outputs,
                 dynamic_shapes=sizes,
-                opset_version=_OPSET,
+                opset_version=18,
                 dynamo=True,
                 verbose=False,
             )
@@ -139,36 +152,45 @@ def write_onnx(path: Path, padded: PaddedModel) -> None:
         log.setLevel(level)
     assert program is not None
     for node in program.model.graph:
-        node.metadata_props.clear()  # stack traces, with the paths of this machine
+        node.metadata_props.clear()  # stack traces, with local paths
     program.save(path)
 
 
-def check_onnx(folder: Path, model: TrainedBert, padded: PaddedModel, length: int) -> dict[str, Any]:
-    """Runs the folder's files as a user would, beside our own tokenizer and packed batches."""
+def _write_tokenizer(folder: Path, model: TrainedBert, length: int) -> None:
+    """The exported tokenizer.json pads and truncates, so that its output always fits the graph."""
+    vocabulary = model.tokenizer.vocabulary
+    write_vocabulary(folder, vocabulary, length)
+    backend = standard_backend(vocabulary, [vocabulary.specials.mask] if MASKED_WORD in model.heads else [])
+    backend.enable_padding(pad_id=model.tokenizer.pad_id, pad_token=vocabulary.specials.pad)
+    backend.enable_truncation(length)
+    write_text(folder / "tokenizer.json", backend.to_str())
+
+
+def _check_export(folder: Path, model: TrainedBert, padded: PaddedModel, length: int) -> dict[str, Any]:
+    """Runs the folder's files as a user would, and compares them with our own tokenizer and packed batches."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # its official builds report to Microsoft
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(folder / ONNX_FILE, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(folder / _ONNX_FILE, providers=["CPUExecutionProvider"])
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     texts = [(text, pair if model.network.config.type_vocab_size > 1 else None) for text, pair in SAMPLES]
-    longest = " ".join(text for text, _ in SAMPLES)
+    long_text = " ".join(text for text, _ in SAMPLES)
     if not model.tokenizer.vocabulary.pipeline:  # a checkpoint's own tokenizer.json is exported as it is
-        longest = longest.replace(".", " [SEP]", 1)
-    longest *= 8
+        long_text = long_text.replace(".", " [SEP]", 1)
     difference = 0.0
-    for batch in (texts, [(longest, None)]):
+    for batch in (texts, [(long_text * 8, None)]):
         encodings = tokenizer.encode_batch([text if pair is None else (text, pair) for text, pair in batch])
-        fields = zip(*((e.ids, e.attention_mask, e.type_ids) for e in encodings), strict=True)
-        feed = {name: np.array(rows, np.int64) for name, rows in zip(INPUTS, fields, strict=True)}
-        if PROMPT_LENGTH in padded.inputs:
-            feed[PROMPT_LENGTH] = np.full(len(batch), _CHECKED_PROMPT_LENGTH, np.int64)
+        # The fourth column is a prompt length of 1, for a graph that takes one.
+        columns = zip(*((row.ids, row.attention_mask, row.type_ids, 1) for row in encodings), strict=True)
+        feed = {name: np.array(rows, np.int64) for name, rows in zip(padded.inputs, columns, strict=False)}
         results = session.run(None, feed)
         for row, (text, pair) in enumerate(batch):
             fitted = min(length, len(model.tokenizer.encode(text, pair)))
-            own = model.tokenizer.tokenize(text, pair, max_length=fitted)
-            for result, expected in zip(results, _own_outputs(model, padded, own), strict=True):
+            tokens = model.tokenizer.tokenize(text, pair, max_length=fitted)
+            outputs = _packed_outputs(model, padded, tokens["ids"], tokens["segments"])
+            for result, expected in zip(results, map(Tensor.numpy, outputs), strict=True):
                 gap = np.abs(result[row, : len(expected)] - expected).max() / max(1, np.abs(expected).max())
-                difference = float(np.maximum(difference, gap))
+                difference = float(np.maximum(difference, gap))  # unlike `max`, this keeps a NaN
     if not difference <= _TOLERANCE:
         raise InputError(
             f"The ONNX file differs from {model.name} by {difference:.2g}, so nothing was saved. "
@@ -177,63 +199,13 @@ def check_onnx(folder: Path, model: TrainedBert, padded: PaddedModel, length: in
     return {"texts": len(texts) + 1, "difference": difference}
 
 
-def _own_outputs(model: TrainedBert, padded: PaddedModel, tokens: Mapping[str, Any]) -> list[NDArray[Any]]:
-    batch, head = pack([tokens["ids"]], [tokens["segments"].count(0)]), padded.head
+def _packed_outputs(model: TrainedBert, padded: PaddedModel, ids: list[int], segments: list[int]) -> list[Tensor]:
+    batch, head = pack([ids], [segments.count(0)]), padded.head
     if head and head.pooled:
-        return [head(batch, batch.starts)[0].numpy()]
+        return [head(batch, batch.starts)[0]]
     x = head(batch, None) if head else model.network.bert.encode(batch)
     if not padded.pooling:
-        return list(x.T.numpy()) if len(padded.outputs) > 1 else [x.numpy()]
-    embed = Embed.of(model)
-    pooled = x[_CHECKED_PROMPT_LENGTH:] if PROMPT_LENGTH in padded.inputs else x
-    vector = embed.answer((), [], [embed.read(pooled[:1] if padded.pooling.mode == "cls" else pooled)])
-    return [model.network.word_logits(x, padded.words).numpy(), vector] if padded.fills_masks else [vector]
-
-
-# From a model to a folder that ONNX Runtime runs.
-def export_model(model: TrainedBert, output: AnyPath) -> dict[str, Any]:
-    """`model` is as it was read, and not its copy that is optimized for inference."""
-    require_extra("onnx", "export", "onnx", "onnxscript", "onnxruntime")
-    padded = PaddedModel(model)
-    head = model.own_head
-    if padded.pooling:
-        length = Embed.of(model).length
-    elif head:
-        length = head.settings.length
-    else:
-        length = model.positions
-    with claim_output(output) as out:
-        if out.previous and out.previous.kind != EXPORT:
-            raise InputError(f"{out.folder} holds a {out.previous.kind}. Give -o a new folder for the export.")
-        result: dict[str, Any] = {
-            "task": padded.task,
-            "inputs": padded.inputs,
-            "outputs": padded.outputs,
-            "labels": list(head.settings.labels) if head else [],
-            "max_length": length,
-        }
-        result |= _left_to_the_caller(model, padded)
-        settings = {"head": head.settings.stored()} if head else {}
-        with out.saving(Record(EXPORT, task=padded.task or "", settings=settings, run=result)) as folder:
-            write_onnx(folder / ONNX_FILE, padded)
-            write_config(folder, model.network.config, config_of_head(model, head))
-            write_vocabulary(folder, model.tokenizer.vocabulary, length)
-            write_text(folder / "tokenizer.json", padding_tokenizer(model, length).to_str())
-            result |= check_onnx(folder, model, padded, length)
-    return result
-
-
-def _left_to_the_caller(model: TrainedBert, padded: PaddedModel) -> dict[str, Any]:
-    """The settings that are applied before the graph or after it."""
-    found: dict[str, Any] = {}
-    prompts = padded.pooling.prompts if padded.pooling else model.cross_encoder.prompts
-    if prompts:
-        found |= prompts.stored()
-    if prompts.default:
-        warn(f"Put the prompt {prompts.default[:80]!r} in front of each text, as {model.name} does by default.")
-    if padded.pooling and padded.pooling.similarity != "cosine":
-        found["similarity"] = padded.pooling.similarity
-    if model.cross_encoder.activation in SCORE_RANGES:
-        found["activation"] = model.cross_encoder.activation
-        warn(f"The export gives logits. For the scores of {model.name}, apply {found['activation']} to them.")
-    return found
+        return list(x.T) if len(padded.outputs) > 1 else [x]
+    rows = x[1:] if padded.skips_prompt else x
+    vector = padded.pooling.finish({"mean": rows.mean(0), "max": rows.amax(0), "cls": rows[0]}[padded.pooling.mode])
+    return [model.network.word_logits(x, padded.words), vector] if padded.fills_masks else [vector]

@@ -1,79 +1,124 @@
-"""From a checkpoint of Google's TensorFlow code or of BERT-pytorch to a model folder."""
+"""`convert`: from a checkpoint of Google's TensorFlow code or of BERT-pytorch to a model folder."""
 
 import os
 from pathlib import Path
 
-from bertsmith.checkpoint.config import family_of, write_config
+from bertsmith.checkpoint import weights
+from bertsmith.checkpoint.config import parse_config, write_config
+from bertsmith.checkpoint.families import FAMILIES
+from bertsmith.checkpoint.folder import present_heads
 from bertsmith.checkpoint.output import claim_output
 from bertsmith.checkpoint.record import MODEL, Record
-from bertsmith.checkpoint.weights import is_finite, write_weights
 from bertsmith.conversion.bert_pytorch import read_bert_pytorch_checkpoint
 from bertsmith.conversion.google import read_google_checkpoint
-from bertsmith.conversion.original import Original
 from bertsmith.errors import InputError
-from bertsmith.files.model_files import TENSORFLOW, Checkpoint, find_checkpoints
+from bertsmith.files.archives import unpacked
+from bertsmith.files.model_files import TENSORFLOW, ForeignCheckpoint, checkpoints_among, find_foreign_checkpoints
 from bertsmith.files.paths import user_path
-from bertsmith.notes import note, warn
+from bertsmith.notes import note, option, warn
 from bertsmith.options import AnyPath, ConvertOptions
 from bertsmith.results import Conversion
 from bertsmith.task_table import PRETRAINING_TASK
+from bertsmith.text.vocabulary import Vocabulary
 from bertsmith.text.vocabulary_files import open_vocabulary, write_vocabulary
 
 
 def convert(options: ConvertOptions) -> Conversion:
-    found = _latest_checkpoint(options.checkpoint)
-    vocabulary = None if options.vocab is None else open_vocabulary(options.vocab)
+    tool, given = _find_checkpoint(options.checkpoint)
+    name = str(given)
     with claim_output(options.output, starts_from=[options.vocab]) as out:
         if out.previous and out.previous.command != "convert":
-            raise InputError(f"{out.folder} holds a {out.previous.kind}. Give -o a new folder.")
-        note(f"Reading {found.path}.")
-        read = read_google_checkpoint if found.tool == TENSORFLOW else read_bert_pytorch_checkpoint
-        original = read(found.path, vocabulary)
-        if not all(map(is_finite, original.tensors.values())):
-            raise InputError(f"{found.path} holds NaN or infinity. Use a checkpoint from before it diverged.")
+            raise InputError(f"{out.folder} holds a {out.previous.kind}. Give {option('output')} a new folder.")
+        note(f"Reading {name}.")
+        path = _unzip(given) if tool == TENSORFLOW and given.suffix.lower() == ".zip" else given
+        vocabulary = _read_vocabulary(options.vocab, tool, path)
+        read = read_google_checkpoint if tool == TENSORFLOW else read_bert_pytorch_checkpoint
+        stored_config, stored, stored_count = read(path)
+
+        # The tensors now have the names of `transformers`, so they are checked like those of any model folder.
+        config = parse_config(stored_config, name)
+        family = FAMILIES[config.family]
+        naming = family.naming(family.pretraining_class)
+        tokens = len(vocabulary.tokens)
+        if tool != TENSORFLOW and tokens != config.vocab_size:
+            raise InputError(
+                f"The vocabulary has {tokens:,} tokens, and {name} was trained with {config.vocab_size:,}. "
+                f"Give {option('vocab')} the file that its `bert` command got as `-v`."
+            )
+        network = weights.empty_network(config, name)
+        if unused := weights.unused_head_tensors(network, stored, name):
+            warn(
+                f"Left out the head that {name} has on top of BERT: {weights.describe_tensors(unused)}. "
+                "Train a new head with `bertsmith finetune`."
+            )
+        lacking = weights.load_network(network, stored, naming, name)
+        weights.check_vocabulary_size(network, tokens, name, is_json=False)
+        random_parts = tuple(f"{module}." for module in lacking)
+        tensors = {
+            ours: tensor for ours, tensor in network.state_dict().items() if not ours.startswith(random_parts)
+        }
+
         record = Record(
             MODEL,
             task=PRETRAINING_TASK,
-            trained_heads=sorted(original.heads),
-            trained_positions=original.config.max_position_embeddings,
-            sinusoidal=original.sinusoidal,
-            settings={"converted_from": found.tool},
-            base_model={"name": found.path.name},
+            trained_heads=sorted(present_heads(config, lacking)),
+            trained_positions=config.max_position_embeddings,
+            sinusoidal=tool != TENSORFLOW,
+            settings={"converted_from": tool},
+            base_model={"name": given.name},
         )
         with out.saving(record) as folder:
-            _write(folder, original)
+            weights.write_weights(folder, naming.store(tensors))
+            write_vocabulary(folder, vocabulary, config.max_position_embeddings)
+            write_config(folder, config, {})
     return {
-        "checkpoint": str(found.path),
-        "tool": found.tool,
-        "architecture": original.config.family,
-        "layers": original.config.num_hidden_layers,
-        "hidden": original.config.hidden_size,
-        "vocab_size": len(original.vocabulary.tokens),
-        "cased": not original.vocabulary.lowercase,
-        "trained_heads": sorted(original.heads),
-        "skipped_tensors": original.skipped,
+        "checkpoint": name,
+        "tool": tool,
+        "architecture": config.family,
+        "layers": config.num_hidden_layers,
+        "hidden": config.hidden_size,
+        "vocab_size": tokens,
+        "cased": not vocabulary.lowercase,
+        "trained_heads": record.trained_heads,
+        "skipped_tensors": stored_count - len(tensors),
     }
 
 
-def _latest_checkpoint(given: AnyPath) -> Checkpoint:
+def _find_checkpoint(given: AnyPath) -> ForeignCheckpoint:
     if not isinstance(given, str | os.PathLike):
         raise InputError(f"Give a checkpoint as its path, not as {repr(given)[:60]}.")
     path = user_path(given)
-    found = find_checkpoints(path)
-    if len(found) > 1:
-        warn(f"{path} stands for {len(found)} checkpoints. Converting the last, {found[-1].path.name}.")
-    if found:
-        return found[-1]
-    if not os.path.exists(path):
+    found = find_foreign_checkpoints(path)
+    if not found and not os.path.exists(path):
         raise InputError(f"There is no file or folder {str(path)[:200]}.")
-    raise InputError(
-        f"{path} is neither a TensorFlow checkpoint (bert_model.ckpt.index, alone or in a whole zip file) "
-        "nor one of BERT-pytorch (bert.model.ep0). A folder with a config.json needs no conversion."
-    )
+    return _latest(found, path)
 
 
-def _write(folder: Path, original: Original) -> None:
-    family = family_of(original.config)
-    write_weights(folder, family.naming(family.pretraining_class).store(original.tensors))
-    write_vocabulary(folder, original.vocabulary, original.config.max_position_embeddings)
-    write_config(folder, original.config, {})
+def _unzip(archive: Path) -> Path:
+    """Returns the prefix of the latest checkpoint in a zip file."""
+    files = sorted(filter(Path.is_file, unpacked(archive, quiet=True).rglob("*.index")))
+    return _latest(checkpoints_among(files), archive).path
+
+
+def _latest(found: list[ForeignCheckpoint], given: Path) -> ForeignCheckpoint:
+    if not found:
+        raise InputError(
+            f"{given} is neither a TensorFlow checkpoint (bert_model.ckpt.index, alone or in a whole zip file) "
+            "nor one of BERT-pytorch (bert.model.ep0). A folder with a config.json needs no conversion."
+        )
+    if len(found) > 1:
+        warn(f"{given} stands for {len(found)} checkpoints. Converting the last, {found[-1].path.name}.")
+    return found[-1]
+
+
+def _read_vocabulary(given: AnyPath | None, tool: str, checkpoint: Path) -> Vocabulary:
+    if given is not None:
+        return open_vocabulary(given)
+    vocab = option("vocab")
+    if tool != TENSORFLOW:
+        raise InputError(f"{checkpoint} holds no vocabulary. Give {vocab} the file that `bert-vocab` wrote for it.")
+    if not checkpoint.with_name("vocab.txt").is_file():
+        raise InputError(
+            f"There is no vocab.txt beside {checkpoint}. Give {vocab} the one that it was trained with."
+        )
+    return open_vocabulary(checkpoint.with_name("vocab.txt"))

@@ -1,6 +1,7 @@
 """Zip and tar archives. Each is unpacked into the cache once, and is then read as a folder."""
 
 import lzma
+import shutil
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -13,33 +14,28 @@ from bertsmith.files.cache import cached, tidy
 from bertsmith.files.paths import hash_files, hash_values, walk_folder, will_read
 from bertsmith.notes import counted, note, warn
 
-_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 # An archive may unpack to the larger of these two.
 MAX_UNPACKED_BYTES = 2**30
-MAX_RATIO = 100
-_BLOCK = 4096  # what even an empty file takes on a disk
-_CHUNK = 2**20
+_MAX_RATIO = 100
+_BLOCK_BYTES = 4096  # what even an empty file takes on a disk
 
 
 def is_archive(path: Path) -> bool:
-    return path.name.lower().endswith(_SUFFIXES)
+    return path.name.lower().endswith((".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz"))
 
 
 def with_archives_unpacked(files: list[Path]) -> list[Path]:
-    """The files, with each archive's own files in its place."""
+    """Returns the files, with each archive replaced by the files in it."""
     found = []
     for path in files:
-        if is_archive(path):
-            found += walk_folder(unpacked(path))
-        else:
-            found.append(path)
+        found += walk_folder(unpacked(path)) if is_archive(path) else [path]
     if any(map(is_archive, files)):
         tidy()
     return found
 
 
 def unpacked(archive: Path, quiet: bool = False) -> Path:
-    """The folder that holds the archive's files. It has the archive's name, for the sake of messages."""
+    """Returns the folder with the archive's files. It has the archive's name, for the sake of messages."""
     will_read([archive])
     key = hash_values(hash_files([archive]), archive.name)
     entry = cached("unpacked", key, lambda new: _unpack(archive, new / archive.name), [archive], tidies=False)
@@ -50,9 +46,9 @@ def unpacked(archive: Path, quiet: bool = False) -> Path:
 
 
 def _unpack(archive: Path, folder: Path) -> None:
-    limit = max(MAX_UNPACKED_BYTES, MAX_RATIO * archive.stat().st_size)
-    written = 0
-    skipped = 0
+    """Writes only regular files, inside `folder`. The filters of `tarfile` would need Python 3.11.4."""
+    limit = max(MAX_UNPACKED_BYTES, _MAX_RATIO * archive.stat().st_size)
+    written = skipped = 0
     folder.mkdir()
     try:
         for name, size, content in _members(archive):
@@ -60,15 +56,14 @@ def _unpack(archive: Path, folder: Path) -> None:
             if content is None or not parts or ".." in parts:
                 skipped += 1
                 continue
-            written += max(size, _BLOCK)
+            written += max(size, _BLOCK_BYTES)
             if written > limit:
                 raise InputError(f"{archive} unpacks to over {limit >> 20:,} MB, which is its limit. Unpack it.")
             # On Windows, a part with a colon would name a drive.
             target = folder.joinpath(*(part.replace(":", "_") for part in parts))
             target.parent.mkdir(parents=True, exist_ok=True)
             with target.open("wb") as file:
-                while chunk := content.read(_CHUNK):
-                    file.write(chunk)
+                shutil.copyfileobj(content, file, 2**20)
     except (BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, RuntimeError, OSError) as error:
         raise InputError(f"Cannot unpack {archive}: {getattr(error, 'strerror', None) or error}.") from None
     if skipped:
@@ -76,7 +71,7 @@ def _unpack(archive: Path, folder: Path) -> None:
 
 
 def _members(archive: Path) -> Iterator[tuple[str, int, IO[bytes] | None]]:
-    """The name, size and content of all but folders. A link or a device has no content."""
+    """Yields the name, size and content of each member but folders. A link or a device has no content."""
     if archive.suffix.lower() == ".zip":
         with ZipFile(archive) as zipped:
             for entry in zipped.infolist():

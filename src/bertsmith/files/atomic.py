@@ -1,4 +1,4 @@
-"""Writing files so that a reader sees the old one or the new one, never a part."""
+"""Atomic writes, after which a reader sees the old file or the whole new one, and the file that -o names."""
 
 import json
 import os
@@ -16,24 +16,20 @@ from tempfile import TemporaryFile
 from typing import IO
 
 from bertsmith.errors import InputError
-from bertsmith.files.paths import (
-    RECORD_FILE,
-    SETTINGS_FILES,
-    STANDARD_OUTPUT,
-    WEIGHT_PATTERNS,
-    WEIGHTS_FILE,
-    user_path,
-    will_write,
-)
-from bertsmith.notes import warn
+from bertsmith.files import paths
+from bertsmith.files.paths import STANDARD_OUTPUT, real_path, user_path, will_write
+from bertsmith.notes import option, warn
 from bertsmith.options import AnyPath
 
 PARTIAL_SUFFIX = ".partial"
+# These stand for a stream that is already open, even if the shell has pointed it at a regular file.
+_OPEN_STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/*", "/proc/*/fd/*")
+_MAX_LINKS = 40  # as in Linux
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a temporary path to write. If the block ends well it becomes `path`, keeping its mode and owner."""
+    """Yields a temporary path to write. If the block succeeds, it replaces `path` and keeps its mode and owner."""
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
         partial.touch()
@@ -67,82 +63,44 @@ def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
-# The file that -o names: checked before the work, and replaced only by a complete one.
-_MODEL_FILES = (*WEIGHT_PATTERNS, *SETTINGS_FILES, "*.onnx", "metrics.jsonl", "report.html")
-# These stand for a stream that is already open, even if the shell has pointed it at a regular file.
-_OPEN_STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/*", "/proc/*/fd/*")
-_MAX_LINKS = 40  # as in Linux
-_WRITE_BITS = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
-
-
 @dataclass(frozen=True)
 class OutputFile:
+    """The file that -o names. It is checked before the work, and replaced only by a complete file."""
+
     path: Path  # as the user named it, which may be a link
 
     @staticmethod
     def checked(given: AnyPath, suffixes: Collection[str] = ()) -> "OutputFile":
-        """With `suffixes`, a slip of the hand cannot replace a file of another kind."""
-        output = OutputFile(user_path(given))
-        if suffixes and output.path == STANDARD_OUTPUT:
-            raise InputError(f"-o takes a file that ends in {' or '.join(suffixes)} here, and not - for stdout.")
-        if output._is_stream:
-            if os.path.isfile(output.path) and output.path != STANDARD_OUTPUT:  # the shell points it at a file
-                will_write(output.path)
-            return output
-        path, target = output.path, output._target
-        if os.path.islink(target):  # noqa: PTH114, as Path raises for a name that is too long
-            raise InputError(f"{path} is a link that leads in a circle. Give -o another name.")
-        if os.path.isdir(target) or not os.path.isdir(target.parent):
-            raise InputError(f"-o takes the name of a file in a folder that exists, not {path}.")
-        if suffixes and path.suffix.lower() not in suffixes:
-            raise InputError(f"-o takes a file that ends in {' or '.join(suffixes)}, not {path.name}.")
-        if _belongs_to_a_model(path.absolute()) or _belongs_to_a_model(target):
-            raise InputError(f"{path} is one of a model's own files. Give -o another name.")
-        will_write(path)
-        if not os.access(target.parent, os.W_OK):
-            raise InputError(f"Cannot write in {target.parent}. Give -o a file in another folder.")
-        if os.path.exists(target):
-            output._check_may_be_replaced()
-        return output
-
-    @property
-    def _target(self) -> Path:
-        return Path(os.path.realpath(self.path))
-
-    @property
-    def _is_stream(self) -> bool:
-        """A device or a pipe, which is written into and never replaced."""
-        if self.path == STANDARD_OUTPUT:
-            return True
-        if any(fnmatch(name.as_posix(), pattern) for name in _names_of(self.path) for pattern in _OPEN_STREAMS):
-            return True
-        return os.path.exists(self.path) and not (self.path.is_file() or self.path.is_dir())
-
-    def _check_may_be_replaced(self) -> None:
-        # The system would let root write it, but the missing bit says what its owner wants.
-        if not self.path.stat().st_mode & _WRITE_BITS:
-            raise InputError(f"{self.path} is read-only. Give -o another name, or make the file writable.")
-        try:
-            self.path.open("r+b").close()
-        except OSError as error:
-            raise InputError(
-                f"Cannot write {self.path}: {error.strerror}. "
-                "If a program such as Excel has it open, close it. Otherwise give -o another name."
-            ) from None
+        """With `suffixes`, a typo cannot replace a file of another kind."""
+        path = user_path(given)
+        if suffixes and path == STANDARD_OUTPUT:
+            raise InputError(f"This writes a file that ends in {' or '.join(suffixes)}, which cannot go to stdout.")
+        if not _is_stream(path):
+            _check_name(path, suffixes)
+            will_write(path)
+            _check_permissions(path)
+        elif path != STANDARD_OUTPUT and os.path.isfile(path):  # the shell has pointed the stream at a file
+            will_write(path)
+        return OutputFile(path)
 
     @contextmanager
     def writing(self) -> Iterator[IO[bytes]]:
-        """Gives a draft to write, which becomes the output if the block ends well.
+        """Yields a temporary file, which becomes the output if the block succeeds.
 
-        The draft has no name, so the system removes it even if the process is killed.
+        The temporary file has no name, so the system removes it even if the process is killed.
         """
+        is_stream = _is_stream(self.path)
         try:
-            with TemporaryFile(dir=None if self._is_stream else self._target.parent) as draft:
+            with TemporaryFile(dir=None if is_stream else real_path(self.path).parent) as draft:
                 yield draft
+                draft.seek(0)
                 if self.path == STANDARD_OUTPUT:
-                    _copy_to_stdout(draft)
-                elif self._is_stream:
-                    _copy(draft, self.path, "ab")
+                    sys.stdout.flush()
+                    shutil.copyfileobj(draft, sys.stdout.buffer)
+                    sys.stdout.buffer.flush()
+                elif is_stream:
+                    with self.path.open("ab") as stream:
+                        shutil.copyfileobj(draft, stream)
                 else:
                     self._replace_with(draft)
         except BrokenPipeError:
@@ -151,17 +109,15 @@ class OutputFile:
             raise InputError(f"Cannot write {self.path}: {error.strerror or error}.") from None
 
     def _replace_with(self, draft: IO[bytes]) -> None:
-        target = self._target
+        target = real_path(self.path)
         existed = target.exists()
         try:
-            with replacing(target) as partial:
-                _copy(draft, partial, "wb")
+            _copy_atomically(draft, target)
         except PermissionError:
             # On Windows, Excel may have opened the file since the work began.
             names = (target.with_stem(f"{target.stem} ({number})") for number in count(2))
             spare = next(name for name in names if not name.exists())
-            with replacing(spare) as partial:
-                _copy(draft, partial, "wb")
+            _copy_atomically(draft, spare)
             raise InputError(
                 f"Cannot replace {self.path}, which another program may have open. The result is in {spare}."
             ) from None
@@ -172,32 +128,61 @@ class OutputFile:
                 leftover.unlink()
 
 
-def _names_of(path: Path) -> Iterator[Path]:
-    """The path, and each link's target on the way to its file."""
+def _copy_atomically(source: IO[bytes], path: Path) -> None:
+    source.seek(0)
+    with replacing(path) as partial, partial.open("wb") as file:
+        shutil.copyfileobj(source, file)
+
+
+def _is_stream(path: Path) -> bool:
+    """Whether the path is stdout, a device or a pipe. A stream is written into, and never replaced."""
+    if path == STANDARD_OUTPUT or (os.path.exists(path) and not (path.is_file() or path.is_dir())):
+        return True
     for _ in range(_MAX_LINKS):
-        yield Path(os.path.normpath(path.absolute()))
-        if not os.path.islink(path):  # noqa: PTH114
-            return
+        if any(fnmatch(os.path.normpath(path.absolute()), pattern) for pattern in _OPEN_STREAMS):
+            return True
+        if not os.path.islink(path):  # noqa: PTH114, as Path raises for a name that is too long
+            break
         path = path.parent / path.readlink()
+    return False
 
 
-def _copy(draft: IO[bytes], path: Path, mode: str) -> None:
-    draft.seek(0)
-    with path.open(mode) as file:
-        shutil.copyfileobj(draft, file)
-
-
-def _copy_to_stdout(draft: IO[bytes]) -> None:
-    sys.stdout.flush()
-    draft.seek(0)
-    shutil.copyfileobj(draft, sys.stdout.buffer)
-    sys.stdout.buffer.flush()
+def _check_name(path: Path, suffixes: Collection[str]) -> None:
+    target, output = real_path(path), option("output")
+    if os.path.islink(target):  # noqa: PTH114
+        raise InputError(f"{path} is a link that leads in a circle. Give {output} another name.")
+    if os.path.isdir(target) or not os.path.isdir(target.parent):
+        raise InputError(f"{output} takes the name of a file in a folder that exists, not {path}.")
+    if suffixes and path.suffix.lower() not in suffixes:
+        raise InputError(f"{output} takes a file that ends in {' or '.join(suffixes)}, not {path.name}.")
+    if _belongs_to_a_model(path.absolute()) or _belongs_to_a_model(target):
+        raise InputError(f"{path} is one of a model's own files. Give {output} another name.")
 
 
 def _belongs_to_a_model(path: Path) -> bool:
-    folder = path.parent
-    if not any(fnmatch(path.name.lower(), pattern) for pattern in _MODEL_FILES):
+    patterns = (*paths.WEIGHT_PATTERNS, *paths.SETTINGS_PATTERNS, "*.onnx", "metrics.jsonl", "report.html")
+    if not any(fnmatch(path.name.lower(), pattern) for pattern in patterns):
         return False
-    has_weights = any(any(folder.glob(pattern)) for pattern in WEIGHT_PATTERNS)
-    is_a_module = (folder.parent / "modules.json").exists() and path.name in ("config.json", WEIGHTS_FILE)
-    return (folder / RECORD_FILE).exists() or is_a_module or (has_weights and any(folder.glob("*config.json")))
+    folder = path.parent
+    if (folder.parent / paths.MODULES_FILE).exists() and path.name in (paths.CONFIG_FILE, paths.WEIGHTS_FILE):
+        return True
+    has_weights = any(any(folder.glob(pattern)) for pattern in paths.WEIGHT_PATTERNS)
+    return (folder / paths.RECORD_FILE).exists() or (has_weights and any(folder.glob("*config.json")))
+
+
+def _check_permissions(path: Path) -> None:
+    target, output = real_path(path), option("output")
+    if not os.access(target.parent, os.W_OK):
+        raise InputError(f"Cannot write in {target.parent}. Give {output} a file in another folder.")
+    if not os.path.exists(target):
+        return
+    # The system would let root write it, but the missing bits say what its owner wants.
+    if not path.stat().st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH):
+        raise InputError(f"{path} is read-only. Give {output} another name, or make the file writable.")
+    try:
+        path.open("r+b").close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. "
+            f"If a program such as Excel has it open, close it. Otherwise give {output} another name."
+        ) from None

@@ -1,163 +1,41 @@
-"""Finding the files that the user named, and fingerprinting their contents."""
+"""The user's paths: listing and hashing input files, and checking that no output overwrites an input."""
 
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fnmatch import fnmatch
 from glob import glob
 from pathlib import Path
+from typing import NamedTuple
 
 from bertsmith.errors import InputError
-from bertsmith.notes import counted, warn
+from bertsmith.notes import counted, option, warn
 from bertsmith.options import AnyPath
 
-# The names of the files in a model's folder.
-# Marks a folder that we wrote: a model or a vocabulary.
-RECORD_FILE = "bertsmith.json"
+STANDARD_OUTPUT = Path("-")  # as the value of -o
 
+# The files of a model folder.
+RECORD_FILE = "bertsmith.json"  # marks a folder that we wrote
+CONFIG_FILE = "config.json"
+MODULES_FILE = "modules.json"  # of sentence-transformers
 WEIGHTS_FILE = "model.safetensors"
-# In order of preference. A model in shards has an index in place of the file.
-WEIGHT_FILES = (WEIGHTS_FILE, "pytorch_model.bin")
-INDEX_SUFFIX = ".index.json"
-# These also match shards, and the checkpoints of an unfinished run.
-WEIGHT_PATTERNS = ("*.safetensors", "pytorch_model*.bin")
-
-# Either is enough to read a tokenizer from.
-VOCABULARY_FILES = ("vocab.txt", "tokenizer.json")
-TOKENIZER_SETTINGS_FILES = ("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json")
-TOKENIZER_FILES = (*VOCABULARY_FILES, "vocab.json", "merges.txt", *TOKENIZER_SETTINGS_FILES)
-
-# What a model's folder may hold to describe its weights and its tokenizer, as patterns.
-SETTINGS_FILES = (
-    RECORD_FILE,
-    "*config.json",
-    f"*{INDEX_SUFFIX}",
-    "config_sentence_transformers.json",
-    "modules.json",
-    *TOKENIZER_FILES,
+# In order of preference. A model in shards has an index in place of the one file.
+WEIGHT_FILES = (WEIGHTS_FILE, f"{WEIGHTS_FILE}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHT_PATTERNS = ("*.safetensors", "pytorch_model*.bin")  # these also match shards and training checkpoints
+VOCABULARY_FILES = ("vocab.txt", "tokenizer.json")  # either is enough for a tokenizer
+OPTIONAL_TOKENIZER_FILES = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json")
+SETTINGS_PATTERNS = (
+    *(RECORD_FILE, MODULES_FILE, "*config.json", "*.index.json", "config_sentence_transformers.json"),
+    *("tokenizer.json", *OPTIONAL_TOKENIZER_FILES),
 )
 
-
-# The one check that an output is no input.
-#
-# Within `one_command`, code that lists input files calls `will_read`, and code that claims an output `will_write`.
-# Each call is checked against the calls of the other kind so far, so their order does not matter.
-@dataclass(frozen=True)
-class _Inputs:
-    files: tuple[Path, ...]
-    folders: tuple[Path, ...]  # in which every file is data
-    patterns: tuple[Path, ...]
-    are_a_model: bool
-
-
-@dataclass(frozen=True)
-class _Output:
-    path: Path
-    is_replaced: Callable[[Path], bool] | None  # for a folder: whether a save replaces this path within it
-
-
-@dataclass
-class _Command:
-    inputs: list[_Inputs] = field(default_factory=list)
-    outputs: list[_Output] = field(default_factory=list)
-
-
-_command: ContextVar[_Command | None] = ContextVar("command", default=None)
-
-
-@contextmanager
-def one_command() -> Iterator[None]:
-    """Also a decorator, for a function of the library that writes. Within another, it is part of that one."""
-    token = _command.set(_command.get() or _Command())
-    try:
-        yield
-    finally:
-        _command.reset(token)
-
-
-def will_read(
-    files: Iterable[Path], folders: Iterable[Path] = (), patterns: Iterable[Path] = (), are_a_model: bool = False
-) -> None:
-    if command := _command.get():
-        command.inputs.append(_Inputs(tuple(files), tuple(folders), tuple(patterns), are_a_model))
-        for output in command.outputs:
-            _check(command.inputs[-1], output)
-
-
-def will_write(path: Path, is_replaced: Callable[[Path], bool] | None = None) -> None:
-    """A file, or with `is_replaced` a folder."""
-    if command := _command.get():
-        command.outputs.append(_Output(path, is_replaced))
-        for inputs in command.inputs:
-            _check(inputs, command.outputs[-1])
-
-
-def _check(inputs: _Inputs, output: _Output) -> None:
-    if output.is_replaced is None:
-        _check_file(inputs, output.path)
-    elif not inputs.are_a_model:  # a run may go on from the model in its own folder: see `claim_output`
-        check_folder(inputs.files, output.path, output.is_replaced)
-
-
-def _check_file(inputs: _Inputs, output: Path) -> None:
-    if os.path.isfile(output):
-        for file in inputs.files:
-            if _is_same(file, output):
-                kind = "model's file" if inputs.are_a_model else "input"
-                raise InputError(f"-o would write over the {kind} {file}. Give it another name.")
-    # A link in a folder of data leads the reader to its target, wherever that lies.
-    for place in (_real(output.parent) / output.name, _real(output)):
-        for folder in inputs.folders:
-            if _is_same(folder, place.parent):
-                raise InputError(
-                    f"{output} lies in {folder}, whose files are the input, so it would be read as data next time. "
-                    "Give -o a file outside that folder."
-                )
-        for pattern in inputs.patterns:
-            if _matches(place, _real(pattern)):
-                raise InputError(
-                    f"{output} matches the input {pattern}, so it would be read as data next time. "
-                    "Give -o another name."
-                )
-
-
-def check_folder(files: Iterable[Path], output: Path, is_replaced: Callable[[Path], bool]) -> None:
-    """Refuses a file that a save to the folder would replace or remove."""
-    folder = _real(output)
-    held = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    replaced = {path for path in held if is_replaced(path.relative_to(folder))}
-    for file in files if replaced else ():
-        if _real(file) in replaced or _real(file.parent) / file.name in replaced:
-            raise InputError(
-                f"Saving to {output} would write over the input {file}. "
-                f"Move it out of {output}, or give -o another folder."
-            )
-
-
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))
-
-
-def _is_same(first: Path, second: Path) -> bool:
-    return os.path.exists(first) and os.path.exists(second) and first.samefile(second)
-
-
-def _matches(path: Path, pattern: Path) -> bool:
-    if "**" in pattern.parts:
-        return fnmatch(path.as_posix(), pattern.as_posix().replace("**/", "*"))
-    # A folder that matches is read whole.
-    return any(place.match(str(pattern)) for place in (path, *path.parents))
-
-
-STANDARD_OUTPUT = Path("-")  # as the value of -o
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
-# So many files are small ones, for which a thread costs more time and memory than it saves.
-_MAX_THREADED_FILES = 5000
+_MAX_THREADED_FILES = 5000  # so many files are small, and threads would cost more than they save
 
 
 def user_path(given: AnyPath) -> Path:
@@ -165,8 +43,17 @@ def user_path(given: AnyPath) -> Path:
     return Path(os.path.expanduser(given))  # noqa: PTH111
 
 
+def real_path(path: Path) -> Path:
+    # `Path.resolve` fails on a loop of links.
+    return Path(os.path.realpath(path))
+
+
+def is_same_path(first: Path, second: Path) -> bool:
+    return os.path.exists(first) and os.path.exists(second) and first.samefile(second)
+
+
 def list_files(paths: AnyPath | Iterable[AnyPath]) -> list[Path]:
-    """The given files, and those anywhere under the given folders in order of name, each once."""
+    """Returns the given files and all files under the given folders, without duplicates."""
     found: list[Path] = []
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
         path = user_path(given)
@@ -189,11 +76,10 @@ def list_files(paths: AnyPath | Iterable[AnyPath]) -> list[Path]:
 
 
 def walk_folder(folder: Path) -> list[Path]:
-    """The files under a folder, depth first, without hidden files and model folders."""
+    """Returns the files under a folder, depth first and by name, without hidden files and model folders."""
     files = []
-    folders = []
+    visited: dict[Path, Path] = {}  # each folder, by its real path
     skipped = 0
-    visited = set()
     waiting = [folder]
     while waiting:
         path = waiting.pop()
@@ -202,23 +88,18 @@ def walk_folder(folder: Path) -> list[Path]:
         elif not path.is_dir() or path.resolve() in visited or (path != folder and (path / RECORD_FILE).exists()):
             skipped += 1
         else:
-            visited.add(path.resolve())
-            folders.append(path)
+            visited[path.resolve()] = path
             # Sorted as strings, because Windows would order paths without regard to case.
             names = sorted((child.name for child in path.iterdir()), reverse=True)
-            kept = [name for name in names if not _is_clutter(name)]
+            kept = [name for name in names if not name.startswith((".", "~$")) and name.lower() not in _CLUTTER]
             skipped += len(names) - len(kept)
             waiting += [path / name for name in kept]
     if skipped:
         warn(f"Skipped {counted(skipped, 'hidden file, broken link or model folder')} in {folder}.")
     if not files:
         raise InputError(f"The folder {folder} has no files in it.")
-    will_read(files, folders)
+    will_read(files, visited.values())
     return files
-
-
-def _is_clutter(name: str) -> bool:
-    return name.startswith((".", "~$")) or name.lower() in _CLUTTER
 
 
 def hash_files(paths: Iterable[Path]) -> str:
@@ -237,13 +118,12 @@ def hash_values(*values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
-# Noticing that an input file changes while it is being read.
 @dataclass(frozen=True, slots=True)
 class Stamp:
-    """A file's size, time of change and inode, from before it was first read."""
+    """A file's size, modification time and inode, to notice that it changes while it is being read."""
 
     path: Path
-    state: tuple[int, int, int] | None
+    state: tuple[int, int, int] | None  # None if there is no such file
 
     @staticmethod
     def of(path: Path) -> "Stamp":
@@ -261,7 +141,7 @@ class Stamp:
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Checks before and after. A change is also the better explanation of any fault found in between."""
+        """Checks before and after the block. A change also replaces the block's error, as its likely cause."""
         self.check()
         try:
             yield
@@ -269,3 +149,88 @@ class Stamp:
             self.check()
             raise
         self.check()
+
+
+class _Inputs(NamedTuple):
+    files: list[Path]
+    folders: list[Path]  # in which every file is data
+    patterns: list[Path]
+    is_model: bool
+
+
+class _Output(NamedTuple):
+    path: Path
+    saved_patterns: Sequence[str]  # for a folder: the files in it that a save may replace or remove
+
+
+_tracked: ContextVar[tuple[list[_Inputs], list[_Output]] | None] = ContextVar("tracked", default=None)
+
+
+@contextmanager
+def one_command() -> Iterator[None]:
+    """Within this block, `will_read` and `will_write` refuse an output that is an input, in either order.
+
+    It is also a decorator. A nested block is part of the outer one.
+    """
+    token = _tracked.set(_tracked.get() or ([], []))
+    try:
+        yield
+    finally:
+        _tracked.reset(token)
+
+
+def will_read(
+    files: Iterable[Path], folders: Iterable[Path] = (), patterns: Iterable[Path] = (), is_model: bool = False
+) -> None:
+    inputs, outputs = _tracked.get() or ([], [])
+    inputs.append(_Inputs(list(files), list(folders), list(patterns), is_model))
+    for output in outputs:
+        _check_overlap(inputs[-1], output)
+
+
+def will_write(path: Path, saved_patterns: Sequence[str] = ()) -> None:
+    """Takes a file, or a folder with the patterns of the files that a save may replace."""
+    inputs, outputs = _tracked.get() or ([], [])
+    outputs.append(_Output(path, saved_patterns))
+    for earlier in inputs:
+        _check_overlap(earlier, outputs[-1])
+
+
+def _check_overlap(inputs: _Inputs, output: _Output) -> None:
+    if not output.saved_patterns:
+        _check_output_file(inputs, output.path)
+    elif not inputs.is_model:  # a run may continue from the model in its own folder: see `claim_output`
+        check_output_folder(inputs.files, output.path, output.saved_patterns)
+
+
+def _check_output_file(inputs: _Inputs, output: Path) -> None:
+    for file in inputs.files if os.path.isfile(output) else ():
+        if is_same_path(file, output):
+            raise InputError(f"{option('output')} would write over the input {file}. Give it another name.")
+    # A link in a folder of data leads the reader to its target, wherever that lies.
+    for place in (real_path(output.parent) / output.name, real_path(output)):
+        sources = [folder for folder in inputs.folders if is_same_path(folder, place.parent)]
+        sources += [pattern for pattern in inputs.patterns if _matches(place, real_path(pattern))]
+        if sources:
+            raise InputError(
+                f"{output} would be part of the input {sources[0]}, and be read as data next time. "
+                f"Give {option('output')} a file outside it."
+            )
+
+
+def check_output_folder(files: Iterable[Path], output: Path, saved_patterns: Sequence[str]) -> None:
+    """Refuses a file that a save to the folder would replace or remove."""
+    replaced = {path for pattern in saved_patterns for path in real_path(output).glob(pattern)}
+    for file in files if replaced else ():
+        if real_path(file) in replaced or real_path(file.parent) / file.name in replaced:
+            raise InputError(
+                f"Saving to {output} would write over the input {file}. "
+                f"Move it out of {output}, or give {option('output')} another folder."
+            )
+
+
+def _matches(path: Path, pattern: Path) -> bool:
+    if "**" in pattern.parts:
+        return fnmatch(path.as_posix(), pattern.as_posix().replace("**/", "*"))
+    # A folder that matches is read whole.
+    return any(place.match(str(pattern)) for place in (path, *path.parents))

@@ -9,18 +9,5 @@ from bertsmith.checkpoint.families.modernbert import MODERNBERT
 from bertsmith.checkpoint.families.mpnet import MPNET
 from bertsmith.checkpoint.families.roberta import CAMEMBERT, ROBERTA, XLM_ROBERTA
 
-FAMILIES = {
-    family.model_type: family
-    for family in (
-        BERT,
-        BERT_PYTORCH,
-        CAMEMBERT,
-        DISTILBERT,
-        ELECTRA,
-        ERNIE,
-        MODERNBERT,
-        MPNET,
-        ROBERTA,
-        XLM_ROBERTA,
-    )
-}
+_ALL = (BERT, BERT_PYTORCH, CAMEMBERT, DISTILBERT, ELECTRA, ERNIE, MODERNBERT, MPNET, ROBERTA, XLM_ROBERTA)
+FAMILIES = {family.model_type: family for family in _ALL}

@@ -1,27 +1,32 @@
-"""BERT (Devlin et al., 2019). The other families are told by how they differ from it."""
+"""BERT (Devlin et al., 2019). The other families are defined by how they differ from it."""
 
 from dataclasses import fields
 from typing import Any
 
-from bertsmith.checkpoint.families.family import (
-    CHOICE,
-    ENCODER,
-    PRETRAINING,
-    SEQUENCE,
-    Config,
-    Family,
-    only,
-    required,
-)
+from bertsmith.checkpoint.families.family import CHOICE, ENCODER, PRETRAINING, SEQUENCE, Config, Family
+from bertsmith.errors import InputError
 from bertsmith.nn.config import Architecture, BertConfig, bert_dropouts
 
 _BERT_KEYS = [entry.name for entry in fields(BertConfig)]
 
 
+def require_keys(config: Config, *keys: str) -> None:
+    if missing := [key for key in keys if key not in config]:
+        raise InputError(f"it lacks {', '.join(missing)}. Restore it, or download it again.")
+
+
+def require_value(config: Config, key: str, value: object) -> None:
+    """Refuses any other value of a setting that we implement in one way only."""
+    if config.get(key) not in (None, value):
+        raise InputError(f"{key} is {config[key]!r}, and bertsmith runs only {value!r}.")
+
+
 def bert_fields(config: Config, **defaults: Any) -> dict[str, Any]:
-    """The fields of an `Architecture`, from a config that has BERT's keys."""
-    required(config, "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
-    only(config, "position_embedding_type", "absolute")
+    """Returns the fields of an `Architecture`, from a config that has BERT's keys."""
+    require_keys(
+        config, "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"
+    )
+    require_value(config, "position_embedding_type", "absolute")
     found = defaults | {key: config[key] for key in _BERT_KEYS if key in config}
     found["own_dropouts"] = bert_dropouts(
         hidden=found.get("hidden_dropout_prob", BertConfig.hidden_dropout_prob),

@@ -1,22 +1,21 @@
 """DistilBERT (Sanh et al., 2019): BERT with no segments and no pooler, and its own name for everything."""
 
-from bertsmith.checkpoint.families.family import CHOICE, SEQUENCE, Config, Family, required
+from bertsmith.checkpoint.families.bert import require_keys
+from bertsmith.checkpoint.families.family import CHOICE, SEQUENCE, Config, Family
 from bertsmith.nn.config import Architecture, Dropouts
 
 _LAYER = "distilbert.transformer.layer.N"
 
 
 def _read_config(config: Config) -> Architecture:
-    vocab_size, width, layers, heads, inner = required(
-        config, "vocab_size", "dim", "n_layers", "n_heads", "hidden_dim"
-    )
+    require_keys(config, "vocab_size", "dim", "n_layers", "n_heads", "hidden_dim")
     dropout = config.get("dropout", 0.1)
     return Architecture(
-        vocab_size=vocab_size,
-        hidden_size=width,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        intermediate_size=inner,
+        vocab_size=config["vocab_size"],
+        hidden_size=config["dim"],
+        num_hidden_layers=config["n_layers"],
+        num_attention_heads=config["n_heads"],
+        intermediate_size=config["hidden_dim"],
         max_position_embeddings=config.get("max_position_embeddings", 512),
         hidden_act=config.get("activation", "gelu"),
         initializer_range=config.get("initializer_range", 0.02),

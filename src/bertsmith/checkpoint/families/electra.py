@@ -3,12 +3,12 @@
 Only its generators have a masked-word head. A discriminator's own head is left out.
 """
 
-from bertsmith.checkpoint.families.bert import bert_fields, encoder_names
-from bertsmith.checkpoint.families.family import CHOICE, SEQUENCE, Config, Family, only
+from bertsmith.checkpoint.families.bert import bert_fields, encoder_names, require_value
+from bertsmith.checkpoint.families.family import CHOICE, SEQUENCE, Config, Family
 from bertsmith.checkpoint.families.roberta import CLASSIFICATION_HEAD
 from bertsmith.nn.config import Architecture
 
-# What its class for multiple choice reads.
+# The settings of its class for multiple choice.
 _SUMMARY = {"summary_type": "first", "summary_use_proj": True, "summary_activation": "gelu"}
 _OWN_NAMES = {
     "bert.embeddings.widen": "electra.embeddings_project",
@@ -21,7 +21,7 @@ _OWN_NAMES = {
 def _read_config(config: Config) -> Architecture:
     if CHOICE in str(config.get("architectures")):
         for key, value in _SUMMARY.items():
-            only(config, key, value)
+            require_value(config, key, value)
     found = bert_fields(config)
     dropouts = found.pop("own_dropouts")
     return Architecture(

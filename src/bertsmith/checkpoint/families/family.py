@@ -1,4 +1,4 @@
-"""What a family of encoders is: a way to read its `config.json`, and a two-way table of weight names."""
+"""What defines a family of encoders: a reader for its config.json, and a table of its tensors' names."""
 
 import re
 from collections import defaultdict
@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bertsmith.errors import InputError
 from bertsmith.nn.config import Architecture
 
 Config = Mapping[str, Any]
-# The endings of the names of `transformers`' classes.
+# The suffixes of the class names in `transformers`.
 ENCODER = "Model"
 MASKED_LM = "ForMaskedLM"
 PRETRAINING = "ForPreTraining"
@@ -26,11 +25,11 @@ _LAYER_NUMBER = re.compile(r"(?<=\.blocks\.)\d+")
 
 
 class Slice(NamedTuple):
-    """One of the equal blocks of rows of a stored layer that joins several of ours."""
+    """One of the equal parts of a fused layer, such as the keys in ModernBERT's Wqkv."""
 
     name: str
-    number: int
-    among: int
+    part: int
+    parts: int
 
 
 Names = Mapping[str, str | Slice]
@@ -41,13 +40,13 @@ class Family:
     model_type: str
     class_prefix: str  # of its classes in `transformers`
     read_config: Callable[[Config], Architecture]
-    # From our name of a layer or a table to theirs. N stands for the number of a block.
+    # From our name of a layer or an embedding table to its stored name. N stands for the number of a block.
     names: Names
-    names_by_class: Mapping[str, Names] = field(default_factory=dict)  # where a class has others
+    names_by_class: Mapping[str, Names] = field(default_factory=dict)  # overrides, by class suffix
     decoder: str  # the masked-word head's last layer, whose weight is tied to the token table
     classes_with_pooler: Collection[str]
     pretraining_class: str = MASKED_LM
-    # What `config.json` says of the things that training can change.
+    # The entries of config.json that training can change.
     write_config: Callable[[Architecture], Config] = lambda config: {
         "vocab_size": config.vocab_size,
         "num_hidden_layers": config.num_hidden_layers,
@@ -55,16 +54,16 @@ class Family:
 
     @property
     def prefix(self) -> str:
-        """Of the encoder's tensors, such as "bert"."""
+        """The prefix of the encoder's stored names, such as "bert"."""
         return self.naming(ENCODER).stored_name("bert.embeddings.tokens").partition(".")[0]
 
     def naming(self, class_suffix: str, head_names: Names | None = None) -> "Naming":
-        """`head_names` are those of a task's head, unless the family has its own."""
+        """`head_names` are the names of a task's head, which the family may override."""
         names = {**self.names, **(head_names or {}), **self.names_by_class.get(class_suffix, {})}
         return Naming(names, stores_pooler=class_suffix in self.classes_with_pooler)
 
-    def normalised(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """With one name for each tensor, however its writer spelled it."""
+    def normalize_names(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Returns the weights with one spelling of each name, whichever program saved them."""
         naming = self.naming(ENCODER)
         tokens = naming.stored_name("bert.embeddings.tokens")
         prefix = self.prefix
@@ -104,9 +103,9 @@ class Naming:
     def take(self, weights: Mapping[str, Tensor], ours: str) -> Tensor | None:
         place = self._locate(ours)
         tensor = weights.get(place.name)
-        if tensor is None or place.among == 1 or tensor.ndim == 0:
+        if tensor is None or place.parts == 1 or tensor.ndim == 0:
             return tensor
-        return tensor.tensor_split(place.among)[place.number]
+        return tensor.tensor_split(place.parts)[place.part]
 
     def store(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         slices = defaultdict(list)
@@ -120,24 +119,12 @@ class Naming:
         general = _LAYER_NUMBER.sub("N", ours)
         layer, _, kind = general.rpartition(".")
         if general in self.names:
-            place, ending = self.names[general], ""
+            place, suffix = self.names[general], ""
         elif layer in self.names:
-            place, ending = self.names[layer], f".{kind}"
+            place, suffix = self.names[layer], f".{kind}"
         else:
             return Slice(ours, 0, 1)
         if isinstance(place, str):
             place = Slice(place, 0, 1)
         name = place.name.replace(".N.", f".{number[0]}.") if number else place.name
-        return place._replace(name=name + ending)
-
-
-def required(config: Config, *keys: str) -> list[Any]:
-    if missing := [key for key in keys if key not in config]:
-        raise InputError(f"it lacks {', '.join(missing)}. Restore it, or download it again.")
-    return [config[key] for key in keys]
-
-
-def only(config: Config, key: str, value: object) -> None:
-    """For a setting that would change the results, and that we carry out in one way only."""
-    if config.get(key) not in (None, value):
-        raise InputError(f"{key} is {config[key]!r}, and bertsmith runs only {value!r}.")
+        return place._replace(name=name + suffix)

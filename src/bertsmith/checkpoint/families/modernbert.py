@@ -1,7 +1,7 @@
 """ModernBERT (Warner et al., 2024): rotary positions, norms first, a gate, and local windows in most blocks."""
 
-from bertsmith.checkpoint.families.bert import bert_fields
-from bertsmith.checkpoint.families.family import CHOICE, QUESTIONS, SEQUENCE, TOKENS, Config, Family, Slice, only
+from bertsmith.checkpoint.families.bert import bert_fields, require_value
+from bertsmith.checkpoint.families.family import CHOICE, QUESTIONS, SEQUENCE, TOKENS, Config, Family, Slice
 from bertsmith.errors import InputError, check_choice, check_range
 from bertsmith.nn.config import Architecture, BlockKind, Dropouts
 
@@ -55,7 +55,7 @@ def _block_kinds(config: Config) -> tuple[BlockKind, ...]:
     global_base = config.get("global_rope_theta", 160_000.0)
     bases = {_GLOBAL: global_base, _LOCAL: config.get("local_rope_theta", 10_000.0) or global_base}
     for layer_type, rope in (config.get("rope_parameters") or {}).items():
-        only(rope, "rope_type", "default")
+        require_value(rope, "rope_type", "default")
         bases[layer_type] = rope.get("rope_theta", bases[layer_type])
     kinds = {
         _GLOBAL: BlockKind(None, bases[_GLOBAL]),
@@ -97,7 +97,7 @@ MODERNBERT = Family(
         "bert.blocks.N.contract": f"{_LAYER}.mlp.Wo",
         "bert.blocks.N.output_norm": f"{_LAYER}.mlp_norm",
         "bert.final_norm": "model.final_norm",
-        # Every head starts with the same two layers, so a classifier goes on from those of the masked-word head.
+        # Every head starts with the same two layers, so a classifier continues from the masked-word head's.
         "bert.pooler": "head.dense",
         "bert.pooler_norm": "head.norm",
         "masked_word.dense": "head.dense",

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from bertsmith.checkpoint.families.bert import encoder_names
-from bertsmith.checkpoint.families.family import Config, only
+from bertsmith.checkpoint.families.bert import encoder_names, require_value
+from bertsmith.checkpoint.families.family import Config
 from bertsmith.checkpoint.families.roberta import LM_HEAD, ROBERTA, roberta_fields
 from bertsmith.nn.config import Architecture
 
@@ -20,7 +20,7 @@ _OWN_NAMES = {
 
 
 def _read_config(config: Config) -> Architecture:
-    only(config, "relative_attention_num_buckets", _BUCKETS)
+    require_value(config, "relative_attention_num_buckets", _BUCKETS)
     return Architecture(**roberta_fields(config, first_position=2), has_segments=False, relative_buckets=_BUCKETS)
 
 
