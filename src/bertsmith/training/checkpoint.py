@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from bertsmith.checkpoint.staging import CHECKPOINT_FILE, PREVIOUS_CHECKPOINT_FILE, SUCCESSOR_FOLDER
+from bertsmith.checkpoint.output import CHECKPOINT_FILE, PREVIOUS_CHECKPOINT_FILE, SUCCESSOR_FOLDER
 from bertsmith.checkpoint.weights import standard_name, write_tensors
 from bertsmith.errors import InputError
 from bertsmith.notes import option, warn
