@@ -27,8 +27,7 @@ from bertsmith.options import PretrainOptions
 from bertsmith.pretraining.objective import Pretraining
 from bertsmith.pretraining.recipes import matmul_speed
 from bertsmith.pretraining.run import build_trainer, read_inputs, tokenize_and_split
-from bertsmith.runtime.gpu import to_device
-from bertsmith.runtime.hardware import CPU, Hardware
+from bertsmith.runtime.hardware import CPU, Hardware, to_device
 from bertsmith.training.loop import Trainer
 
 ROWS_A_STEP, PEER_TEXTS_A_BATCH, LENGTH, ROUNDS = 32, 256, 128, 3

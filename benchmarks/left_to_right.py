@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bertsmith.indexing import Ints
-from bertsmith.kernels.word_loss import word_loss
+from bertsmith.kernels.fused_ops import word_loss
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.bert import Bert
 from bertsmith.nn.layout import Layout
@@ -40,7 +40,9 @@ class CausalBert(Bert):
         def causal(query, key, value, window, bias, dropout):
             return layout.attention(query, key, value, window, hiding_later_tokens, dropout)
 
-        return replace(layout, attention=causal, wanted=layout.wanted if rows is None else torch.from_numpy(rows))
+        return replace(
+            layout, attention=causal, output_rows=layout.output_rows if rows is None else torch.from_numpy(rows)
+        )
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ Ints = NDArray[np.int64]
 
 
 def ranks_within(lengths: Ints) -> Ints:
-    """Counts from 0 in each run: lengths 2 and 3 give 0 1 0 1 2."""
+    """Counts from 0 in each group: lengths 2 and 3 give 0 1 0 1 2."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
@@ -18,7 +18,7 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def runs_within(sizes: Iterable[int], limit: int) -> Iterator[slice]:
-    """As long as they can be within the limit. What is over it stands alone."""
+    """Yields the longest slices whose sizes sum to at most `limit`. A larger item has a slice of its own."""
     start = total = index = 0
     for index, size in enumerate(sizes):
         if total and total + size > limit:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bertsmith import InputError
-from bertsmith.nn.config import shaped
+from bertsmith.nn.config import preset_config
 from bertsmith.nn.memory import finetuning_micro_batch_tokens, inference_batch_tokens
 from bertsmith.runtime import hardware
 from bertsmith.runtime.hardware import CPU, Hardware
@@ -16,7 +16,7 @@ from bertsmith.training.budget import Budget
 from bertsmith.training.loop import compiling_pays
 from support.gpu import pretraining_on
 
-BASE = replace(shaped("base"), vocab_size=30_522)
+BASE = replace(preset_config("base"), vocab_size=30_522)
 
 
 @pytest.fixture

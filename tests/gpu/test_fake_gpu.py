@@ -9,8 +9,7 @@ from bertsmith.inference.loaded import stream_embeddings
 from bertsmith.kernels.gpu_attention import PackedAttention
 from bertsmith.nn.bert import Bert
 from bertsmith.nn.config import BertConfig
-from bertsmith.runtime.gpu import to_device
-from bertsmith.runtime.hardware import Hardware
+from bertsmith.runtime.hardware import Hardware, to_device
 from bertsmith.training.optimizer import total_norm
 from support.fake_cuda import H100, T4, fake_gpu
 from support.gpu import finetuning_on, pretraining_on

@@ -4,6 +4,7 @@ import copy
 import subprocess
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,16 +12,14 @@ from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 
 import bertsmith
-from bertsmith.kernels import gpu_attention
-from bertsmith.kernels import torch_attention as grouped_attention
+from bertsmith.kernels import gpu_attention, torch_attention
 from bertsmith.kernels.gpu_attention import PackedAttention, efficient_kernel, flash_kernel
 from bertsmith.nn import layout
 from bertsmith.nn.attention import PlainAttention
 from bertsmith.nn.config import Architecture, BlockKind
+from bertsmith.nn.layout import Compiled
 from bertsmith.pretraining.objective import PretrainingLoss
-from bertsmith.runtime import gpu as private
 from bertsmith.runtime import native
-from bertsmith.runtime.gpu import Compiled
 from bertsmith.runtime.hardware import CPU, Hardware
 from support.attention_operators import attention_operators_on_the_cpu
 from support.families import random_model
@@ -80,7 +79,7 @@ def test_a_packed_kernel_gives_the_formula_and_its_gradients(hardware, kernel, w
     plain = PlainAttention(torch.from_numpy(batch.owners), torch.from_numpy(batch.positions), 2)
     packed = PackedAttention.of(kernel, batch.lengths, rows, 2, hardware.device)
     got = results(packed, *inputs.to(hardware.device))
-    assert got.isfinite().all()  # the filler rows too
+    assert got.isfinite().all()  # the padding rows too
     torch.testing.assert_close(got[:, :tokens], results(plain, *inputs[:, :tokens].float()), atol=0.05, rtol=0.02)
 
 
@@ -119,7 +118,7 @@ def gradient(network, words, step, hardware):
 def test_a_step_has_the_loss_and_gradients_of_the_cpu(hardware, corpus_file, compiles, caplog):
     objective = pretraining_on(CPU, corpus_file).objective
     network, words = objective.model.network.eval(), len(objective.model.tokenizer)
-    step = next(step for step in objective.steps(()) if step.tokens % 16)  # so that there are filler rows
+    step = next(step for step in objective.steps(()) if step.tokens % 16)  # so that there are padding rows
     twin = copy.deepcopy(network).to(hardware.device)
     twin.bert.planner.compiles = compiles
     loss, got = gradient(twin, words, step, hardware)
@@ -220,12 +219,12 @@ def test_an_odd_head_width_is_padded(head_width):
     assert gpu_attention.usable_kernels(torch.device("cuda"), torch.float16, head_width) == ()
 
 
-def test_a_pytorch_without_the_operators_says_so_once(monkeypatch, caplog):
-    assert not private.missing(*private.ATTENTION_OPERATORS)
-    monkeypatch.setattr(private, "ATTENTION_OPERATORS", ("ops.aten._renamed_attention",))
+def test_a_pytorch_without_the_operators_warns_once(monkeypatch, caplog):
+    assert all(hasattr(torch.ops.aten, name) for name in gpu_attention._OPERATORS)
+    monkeypatch.setattr(gpu_attention, "_OPERATORS", ("_renamed_attention",))
     for _ in range(2):
         assert gpu_attention.usable_kernels(torch.device("cuda:7"), torch.float16, 64) == ()
-    assert caplog.text.count("torch.ops.aten._renamed_attention") == 1
+    assert caplog.text.count("_renamed_attention") == 1
 
 
 def test_padded_attention_avoids_cudnn_and_too_many_texts(monkeypatch):
@@ -258,7 +257,7 @@ def test_few_rows_train_where_attention_has_no_dropout_without_a_gradient(tmp_pa
         return gpu_attention.padded_gpu_kernel(query, key, value, bias, dropout)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", as_on_mps)
-    monkeypatch.setattr(grouped_attention, "cpu_training_kernel", watched)
+    monkeypatch.setattr(torch_attention, "cpu_training_kernel", watched)
     start = bertsmith.pretrain(texts=story(4), output=tmp_path / "start", steps=1, **SPECK | {"layers": 3})
     with native.using(None):
         bertsmith.finetune(rows=rows_for("classify", 30), output=tmp_path / "tuned", model=start, steps=2, **QUICK)
@@ -273,7 +272,7 @@ def test_padded_attention_with_dropout_is_that_of_pytorch():
         torch.testing.assert_close(gpu_attention.padded_gpu_kernel(query, key, value, bias, 0.25), expected)
 
 
-def test_a_missing_compiler_is_said_once_and_stops_nothing(monkeypatch, caplog):
+def test_a_missing_compiler_warns_once_and_stops_nothing(monkeypatch, caplog):
     def missing(graph, inputs):
         raise RuntimeError("no C compiler")
 
@@ -287,3 +286,15 @@ def test_a_missing_compiler_is_said_once_and_stops_nothing(monkeypatch, caplog):
 def test_starting_up_does_not_load_the_compiler():
     script = "import sys, bertsmith; bertsmith.Model; print('torch._dynamo' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], encoding="utf-8").strip() == "False"
+
+
+@pytest.mark.parametrize(
+    "compiler",
+    [SimpleNamespace(), SimpleNamespace(exc=SimpleNamespace(TorchDynamoException=OSError), config=object())],
+)
+def test_a_compiler_without_the_private_names_that_we_use_is_not_used(monkeypatch, caplog, compiler):
+    monkeypatch.setattr(torch, "compile", lambda function, **options: pytest.fail)
+    monkeypatch.setattr(torch, "_dynamo", compiler)
+    doubled = Compiled(lambda x: 2 * x)
+    assert [doubled(torch.ones(2)).tolist() for _ in range(2)] == [[2, 2]] * 2
+    assert caplog.text.count("torch.compile") == 1

@@ -29,6 +29,6 @@ def builds(tmp_path_factory):
 @pytest.fixture(params=BUILDS)
 def kernels(request, builds, monkeypatch):
     """Each build in turn is the active one."""
-    monkeypatch.setattr(native, "_asked", lambda: request.param)
+    monkeypatch.setattr(native, "_requested_set", lambda: request.param)
     with native.using(builds(request.param)):
         yield builds(request.param)

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from bertsmith.kernels.layer_norm import LayerNorm, _FusedNorm
+from bertsmith.kernels.fused_ops import LayerNorm, _FusedLayerNorm
 from support.kernels import assert_near, leaves, random, with_gradients
 
 
@@ -21,7 +21,9 @@ def test_values_and_gradients(kernels, rows, width, dtype, epsilon, has_bias):
         parameter.data = random(width, seed=seed)
     (x,) = leaves((3 * random(rows, width + 1) + 2).to(dtype)[:, 1:])
     # The layer leaves fp32 to PyTorch, but only that type shows a small error of the kernel.
-    output = norm(x) if dtype == torch.bfloat16 else _FusedNorm.apply(x, norm.weight, norm.bias, epsilon, kernels)
+    output = (
+        norm(x) if dtype == torch.bfloat16 else _FusedLayerNorm.apply(x, norm.weight, norm.bias, epsilon, kernels)
+    )
     found = with_gradients(output, (x, norm.weight, norm.bias))
     assert found[0].dtype == dtype
     x, gain, bias = exact = leaves(x, norm.weight, norm.bias, dtype=torch.float64)
@@ -31,4 +33,4 @@ def test_values_and_gradients(kernels, rows, width, dtype, epsilon, has_bias):
 @torch.no_grad()
 def test_a_large_mean_does_not_swamp_the_variance(kernels):
     x = torch.tensor([[9_999.0, 10_001] * 9, [5] * 18])
-    assert _FusedNorm.apply(x, torch.ones(18), None, 1e-12, kernels).tolist() == [[-1, 1] * 9, [0] * 18]
+    assert _FusedLayerNorm.apply(x, torch.ones(18), None, 1e-12, kernels).tolist() == [[-1, 1] * 9, [0] * 18]

@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 
-from bertsmith.kernels.activations import ACTIVATIONS
 from bertsmith.kernels.dropout import HashedDropout
-from bertsmith.kernels.linear import Linear, finish, matmul, pack_weight, run_linear
+from bertsmith.kernels.fused_ops import ACTIVATIONS, Linear, epilogue, matmul, pack_weight, run_linear
 from bertsmith.kernels.packed_linear import PackedLinear, float_linear, int8_linear, int16_linear
 from bertsmith.runtime import native
 from bertsmith.runtime.hardware import CPU
@@ -56,7 +55,7 @@ def test_values_and_gradients(kernels, shape, dtype, activation, rate, residual_
     x, weight, bias, residual = exact = leaves(x, layer.weight, layer.bias, residual, dtype=torch.float64)
     with CPU.seeded(5):
         factors = HashedDropout.draw(rate).factors(torch.arange(rows), outputs)
-    y = finish(functional.linear(x, weight, bias), activation, 0, residual, factors)
+    y = epilogue(functional.linear(x, weight, bias), activation, 0, residual, factors)
     assert_near(found, with_gradients(y, exact), torch.bfloat16 if residual_type == torch.bfloat16 else dtype)
 
 
@@ -70,7 +69,7 @@ def test_a_product_that_is_cut_into_tasks_and_slices_is_exact(kernels, dtype, sh
     assert torch.equal(matmul(x.to(dtype).T.contiguous().T, weight.to(dtype).T.contiguous().T), expected)
 
 
-def test_the_gelu_of_low_precision_is_as_near_as_it_says(kernels):
+def test_the_gelu_of_low_precision_is_within_its_tolerance(kernels):
     values = torch.cat([torch.linspace(-6, 6, 2000), torch.tensor([30, -30, -1e9])]).bfloat16()
     output, slopes = torch.empty(2, len(values), 1)
     one = pack_weight(kernels, torch.ones(1, 1), torch.bfloat16)
@@ -128,14 +127,14 @@ def test_a_nan_reaches_its_own_row_and_no_other(kernels, dtype, activation):
     extras=st.booleans(),
 )
 @torch.no_grad()
-def test_packed_layers_stand_side_by_side(kernels, shape, dtype, activation, extras):
+def test_packed_layers_concatenate_their_outputs(kernels, shape, dtype, activation, extras):
     rows, inputs, outputs = shape
     layers = [layer_of(inputs, outputs), layer_of(inputs, 7)]
     x = random(rows, inputs, dtype=dtype)
     residual, gate = random(2, rows, outputs + 7, dtype=dtype) if extras else (None, None)
     found = float_linear(kernels, layers, dtype)(x, activation, residual=residual, gate=gate)
     joined = torch.cat([functional.linear(x.double(), one.weight.double(), one.bias.double()) for one in layers], 1)
-    assert_near([found], [finish(joined, activation, 0, residual, gate)], dtype)
+    assert_near([found], [epilogue(joined, activation, 0, residual, gate)], dtype)
 
 
 @settings(max_examples=20)
@@ -161,7 +160,7 @@ def test_int8_is_exact_on_whole_numbers_even_at_the_ends_of_its_range(kernels, s
 
 @pytest.mark.parametrize("after_activation", [False, True])
 @torch.no_grad()
-def test_int8_copes_with_a_loud_channel_a_loud_token_and_a_silent_one(kernels, after_activation):
+def test_int8_copes_with_an_outlier_channel_an_outlier_token_and_a_zero_token(kernels, after_activation):
     layer, x = layer_of(256, 64), random(300, 256)
     if after_activation:
         x = functional.gelu(x)
@@ -201,7 +200,7 @@ def test_int16_is_near_fp64_even_where_its_sums_are_largest(kernels, shape, dtyp
 
 
 @torch.no_grad()
-def test_int16_keeps_a_silent_token_silent_and_hides_no_overflow(kernels):
+def test_int16_keeps_a_zero_token_at_the_bias_and_hides_no_overflow(kernels):
     layer, x = layer_of(40, 5), torch.zeros(3, 40)
     x[1, 3] = torch.nan
     x[2, 3] = torch.inf
@@ -218,7 +217,7 @@ def test_shapes_that_do_not_fit_are_refused(kernels):
 
 
 @pytest.mark.parametrize("rows", [0, 3, 20])
-def test_without_the_kernels_it_is_pytorchs_layer(rows):
+def test_without_the_kernels_linear_is_pytorchs_layer(rows):
     layer, x = layer_of(6, 4), random(rows, 6)
     with native.using(None):
         assert torch.equal(layer(x, "relu", gate=x[:, :4]), nn.Linear.forward(layer, x).relu() * x[:, :4])

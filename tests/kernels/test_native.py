@@ -14,8 +14,9 @@ from build_kernels import FLAGS, SOURCES
 
 import bertsmith
 from bertsmith import InputError
+from bertsmith.kernels.cpu_attention import CpuAttention
+from bertsmith.kernels.fused_ops import LayerNorm, Linear, word_loss
 from bertsmith.kernels.packed_linear import float_linear
-from bertsmith.kernels.word_loss import word_loss
 from bertsmith.nn.batch import pack
 from bertsmith.nn.bert import Bert
 from bertsmith.nn.config import BertConfig
@@ -33,7 +34,7 @@ def variable(monkeypatch):
     """Sets BERTSMITH_KERNELS, as if for a new process."""
 
     def forget():
-        native._asked.cache_clear()
+        native._requested_set.cache_clear()
         native._choose.cache_clear()
 
     yield lambda value: (monkeypatch.setenv(native.VARIABLE, value), forget())
@@ -123,21 +124,30 @@ def test_the_kernels_run_on_the_threads_of_pytorch():
     assert native._torch_thread_runner()
 
 
-def test_a_penalty_on_the_gradient_can_be_trained():
-    results = []
-    for kernels in (native.active(), None):
-        with native.using(kernels):
-            loss, bert = small_loss(dropout=0)
-            (slope,) = torch.autograd.grad(loss, bert.embeddings.positions, create_graph=True)
-            results.append(torch.autograd.grad(slope.square().sum(), list(bert.blocks.parameters())))
-    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-3)
+def test_a_gradient_penalty_is_refused_with_a_remedy_that_works(variable):
+    def penalty_gradient():
+        loss, bert = small_loss(dropout=0)
+        (slope,) = torch.autograd.grad(loss, bert.embeddings.positions, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), bert.blocks[0].expand.weight)[0]
+
+    variable("portable")
+    with pytest.raises(RuntimeError, match="BERTSMITH_KERNELS=torch"):
+        penalty_gradient()
+    variable("torch")
+    assert 0 < penalty_gradient().norm() < torch.inf
 
 
-def test_a_gradient_that_can_be_differentiated_has_the_same_dropout():
-    loss, bert = small_loss(dropout=0.2)
-    parameters = list(bert.blocks.parameters())
-    by_kernels = torch.autograd.grad(loss, parameters, retain_graph=True)
-    torch.testing.assert_close(torch.autograd.grad(loss, parameters, create_graph=True), by_kernels)
+@pytest.mark.parametrize("operation", ["linear", "norm", "attention"])
+def test_no_kernel_gives_a_second_derivative_silently(variable, operation):
+    variable("portable")
+    x, lengths = torch.ones(9, 8, dtype=torch.bfloat16, requires_grad=True), np.array([9])
+    y = {
+        "linear": lambda: Linear(8, 8, dtype=torch.bfloat16)(x),
+        "norm": lambda: LayerNorm(8)(x),
+        "attention": lambda: CpuAttention.of(native.active(), lengths, lengths, 1)(x, x, x, None, None, 0),
+    }[operation]()
+    with pytest.raises(RuntimeError, match="create_graph"):
+        torch.autograd.grad(y.sum(), x, create_graph=True)
 
 
 @pytest.mark.parametrize("weight_type", [torch.bfloat16, torch.float16, torch.float64])
@@ -166,7 +176,7 @@ def test_an_unknown_set_is_refused_with_the_choices(variable, trained):
         bertsmith.load(trained)
 
 
-def test_a_set_that_fails_its_self_test_is_passed_over(variable, monkeypatch, caplog):
+def test_a_set_that_fails_its_self_test_is_skipped(variable, monkeypatch, caplog):
     best, *others = native.runnable_sets()
     monkeypatch.setattr(native.load(best), "passes_self_test", lambda: False)
     variable("")
@@ -174,7 +184,7 @@ def test_a_set_that_fails_its_self_test_is_passed_over(variable, monkeypatch, ca
     assert best in caplog.text and "self-test" in caplog.text
 
 
-def test_without_a_build_there_is_one_note(variable, monkeypatch, tmp_path, trained, caplog):
+def test_without_a_build_there_is_one_warning(variable, monkeypatch, tmp_path, trained, caplog):
     monkeypatch.setattr(native, "library_folder", lambda: tmp_path)
     variable("")
     assert [bertsmith.load(trained).info()["kernels"] for _ in range(2)] == ["torch"] * 2

@@ -4,17 +4,18 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from bertsmith.kernels.word_loss import plain_word_loss, word_loss
+from bertsmith.kernels.fused_ops import word_loss
+from bertsmith.runtime import native
 from support.kernels import assert_near, leaves, random
 
 
-def compare(loss, rows, width, words, spare, dtype):
+def compare(rows, width, words, spare, dtype):
     """With cross-entropy in fp64, without the spare rows."""
     weight = (random(words + spare, width, seed=1) / width**0.5).bfloat16().float()
     inputs = leaves(random(rows, width, dtype=dtype), weight, random(words + spare))
     targets = torch.randint(words, (rows,), generator=torch.Generator().manual_seed(0))
     targets[0] = words - 1
-    found = loss(*inputs, targets, words) * 0.75
+    found = word_loss(*inputs, targets, words) * 0.75
     x, weight, bias = exact = leaves(*inputs, dtype=torch.float64)
     expected = functional.cross_entropy((x @ weight.T + bias)[:, :words], targets, reduction="sum") * 0.75
     assert_near([found], [expected], torch.float32)
@@ -31,14 +32,15 @@ def compare(loss, rows, width, words, spare, dtype):
 )
 @example(rows=5, width=8, words=2600, spare=0, dtype=torch.float32)
 def test_loss_and_gradients(kernels, rows, width, words, spare, dtype):
-    compare(word_loss, rows, width, words, spare, dtype)
+    compare(rows, width, words, spare, dtype)
 
 
-def test_the_plain_way():
-    compare(plain_word_loss, 9, 8, 70, 3, torch.float32)
+def test_loss_and_gradients_without_the_kernels():
+    with native.using(None):
+        compare(9, 8, 70, 3, torch.float32)
 
 
-def test_a_hopeless_target_has_its_true_loss(kernels):
+def test_a_very_unlikely_target_has_its_true_loss(kernels):
     loss = word_loss(torch.ones(1, 1), torch.tensor([[0.0], [500]]), torch.zeros(2), torch.tensor([0]), 2)
     assert loss.item() == 500
 

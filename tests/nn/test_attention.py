@@ -9,8 +9,7 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from bertsmith.indexing import ranks_within
-from bertsmith.kernels import torch_attention as dense_attention
-from bertsmith.kernels import torch_attention as grouped_attention
+from bertsmith.kernels import torch_attention
 from bertsmith.kernels.cpu_attention import CpuAttention
 from bertsmith.kernels.dropout import HashedDropout
 from bertsmith.kernels.torch_attention import GroupedAttention, SameLengthAttention
@@ -51,10 +50,10 @@ def test_the_plain_formula_equals_pytorchs():
     torch.testing.assert_close(found, expected.transpose(0, 1).flatten(1))
 
 
-@pytest.mark.parametrize("kernel", ["cpu_training_kernel", "fused_kernel"])
+@pytest.mark.parametrize("kernel", [torch_attention.cpu_training_kernel, functional.scaled_dot_product_attention])
 @given(lengths=LENGTHS, window=WINDOWS, has_bias=st.booleans())
 def test_grouped_attention_has_its_values_and_gradients(monkeypatch, kernel, lengths, window, has_bias):
-    monkeypatch.setattr(grouped_attention, "cpu_training_kernel", getattr(dense_attention, kernel))
+    monkeypatch.setattr(torch_attention, "cpu_training_kernel", kernel)
     inputs = random_inputs(lengths)[: 4 if has_bias else 3]
     results = []
     for attention in (grouped(lengths), plain(lengths)):

@@ -6,7 +6,7 @@ import torch
 from bertsmith.nn.batch import pack
 from bertsmith.nn.bert import Bert
 from bertsmith.nn.config import BertConfig
-from bertsmith.nn.memory import least_bytes, parameter_bytes
+from bertsmith.nn.memory import min_training_bytes, parameter_bytes
 from bertsmith.runtime import native
 from bertsmith.runtime.hardware import CPU, Hardware
 from support.gpu import pretraining_on
@@ -39,7 +39,7 @@ def test_the_parameters_take_what_adamw_holds(corpus_file):
         for parameter, state in optimizer.state.items()
         for tensor in (parameter, parameter.grad, state["exp_avg"], state["exp_avg_sq"])
     )
-    assert parameter_bytes(network.config) == least_bytes(network.config, 0, CPU) == held
+    assert parameter_bytes(network.config) == min_training_bytes(network.config, 0, CPU) == held
 
 
 @pytest.mark.parametrize("is_plain", [False, True])
@@ -56,7 +56,7 @@ def test_a_long_text_is_not_refused_for_memory_that_it_does_not_need(is_plain):
     bert = Bert(config)
     with native.using(None if is_plain else native.active()):
         kept = bytes_kept_for_backward(lambda: bert.encode(pack([[5] * length], [length])), bert)
-        least = least_bytes(config, length, CPU) - parameter_bytes(config)
+        least = min_training_bytes(config, length, CPU) - parameter_bytes(config)
     assert kept / 5 < least < kept
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from bertsmith.nn.batch import pack
 from bertsmith.nn.bert import PretrainingBert
-from bertsmith.nn.config import PRESETS, shaped
+from bertsmith.nn.config import PRESETS, preset_config
 from bertsmith.pretraining.initialization import (
     Feature,
     HiddenLayout,
@@ -27,7 +27,7 @@ COUNTS = np.array([0] * 5 + [100_000] * 5 + [100] * 990)
 
 def network(**shape):
     with CPU.seeded(0):
-        return PretrainingBert(replace(shaped("mini", **shape), vocab_size=1000)).eval()
+        return PretrainingBert(replace(preset_config("mini", **shape), vocab_size=1000)).eval()
 
 
 def initialized(sinusoidal=False, **shape):

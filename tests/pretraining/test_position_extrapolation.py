@@ -7,7 +7,7 @@ import torch
 
 import bertsmith
 from bertsmith.nn.bert import PretrainingBert
-from bertsmith.nn.config import PRESETS, shaped
+from bertsmith.nn.config import PRESETS, preset_config
 from bertsmith.pretraining.initialization import HiddenLayout, extrapolate_positions, init_positions
 from bertsmith.runtime.hardware import CPU
 from support.samples import SPECK, story
@@ -18,7 +18,7 @@ WIDTHS = sorted({width for _, width in PRESETS.values()})
 
 def bert_of(hidden, sinusoids=True):
     with CPU.seeded(0):
-        bert = PretrainingBert(replace(shaped("mini", layers=1, hidden=hidden), vocab_size=10)).bert
+        bert = PretrainingBert(replace(preset_config("mini", layers=1, hidden=hidden), vocab_size=10)).bert
     if sinusoids:
         init_positions(bert, HiddenLayout(bert.architecture))
     return bert

@@ -8,7 +8,7 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 import bertsmith
-from bertsmith.nn.config import PRESETS, shaped
+from bertsmith.nn.config import PRESETS, preset_config
 from bertsmith.options import PretrainOptions
 from bertsmith.pretraining import recipes
 from bertsmith.runtime.hardware import CPU, Hardware
@@ -53,7 +53,7 @@ def test_the_preset_follows_budget_corpus_and_hardware(
 
 @pytest.mark.parametrize("intermediate_size", [512, 128])
 def test_the_estimate_of_flops_is_what_a_step_of_transformers_counts(intermediate_size):
-    config = replace(shaped("tiny"), vocab_size=2000, intermediate_size=intermediate_size)
+    config = replace(preset_config("tiny"), vocab_size=2000, intermediate_size=intermediate_size)
     model = transformers.BertModel(transformers.BertConfig(**asdict(config)), add_pooling_layer=False)
     with FlopCounterMode(display=False) as counter:
         vectors = model(torch.ones(4, 10, dtype=torch.long)).last_hidden_state
@@ -67,7 +67,7 @@ def test_the_estimate_of_tokens_is_about_what_a_run_trains_on(corpus_file, tmp_p
     model = bertsmith.pretrain(
         corpus_file, tmp_path, layers=1, hidden=16, batch_tokens=512, objective="mlm", **budget
     )
-    estimate = recipes.Workload(Budget(**budget), corpus_tokens, 512, CPU).tokens(shaped("tiny"))
+    estimate = recipes.Workload(Budget(**budget), corpus_tokens, 512, CPU).tokens(preset_config("tiny"))
     assert estimate == pytest.approx(model.run["tokens"], rel=0.15)
 
 

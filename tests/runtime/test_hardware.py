@@ -13,8 +13,7 @@ from support.samples import SPECK, story
 
 @pytest.mark.parametrize(("avx", "amx", "chosen"), [(0, 0, "fp32"), (1, 0, "bf16"), (0, 1, "bf16")])
 def test_bf16_only_where_the_processor_has_it(monkeypatch, avx, amx, chosen):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: avx)
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": avx, "amx_tile": amx})
     with native.using(None):
         assert Hardware.choose("cpu", "auto").precision == chosen
 

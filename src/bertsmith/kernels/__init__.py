@@ -1,5 +1,5 @@
 """Fast arithmetic that knows no model.
 
-Each CPU kernel in `c/` has a module here that calls it, with its reference in plain PyTorch. The reference runs
-where the kernels are not built, and the tests hold the kernel to it.
+The CPU kernels are in `c/`. The Python that calls each has its reference in plain PyTorch beside it. The tests
+compare the two, and PyTorch's operators run where the kernels are not built.
 """

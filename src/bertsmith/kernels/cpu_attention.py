@@ -1,6 +1,5 @@
 """Attention by the CPU kernel, which reads a packed batch as it is, in memory that is linear in a text's length."""
 
-from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -9,8 +8,8 @@ import torch
 from torch import Tensor
 
 from bertsmith.indexing import Ints
-from bertsmith.kernels.calling import gradients_by_reference, with_plain_rows
 from bertsmith.kernels.dropout import HashedDropout
+from bertsmith.kernels.fused_ops import contiguous_rows, refuse_double_backward
 from bertsmith.runtime.native import Kernels
 
 
@@ -29,10 +28,10 @@ class CpuAttention(NamedTuple):
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, window: int | None, bias: Tensor | None, dropout: float
     ) -> Tensor:
-        """It multiplies in the type of `value`."""
+        """Multiplies in the type of `value`."""
         if bias is not None:
             bias = bias.float().contiguous()
-        inputs = with_plain_rows(query), with_plain_rows(key), with_plain_rows(value)
+        inputs = contiguous_rows(query), contiguous_rows(key), contiguous_rows(value)
         hashed = HashedDropout.draw(dropout)
         if torch.is_grad_enabled():
             return _FusedAttention.apply(*inputs, bias, window, hashed, self)
@@ -48,8 +47,8 @@ class CpuAttention(NamedTuple):
         dropout: HashedDropout,
     ) -> Tensor:
         output = value.new_empty(query.shape)
-        reach = -1 if window is None else window
-        self.kernels.run("attention", query, key, value, self.offsets, self.heads, reach, bias, *dropout, output)
+        radius = -1 if window is None else window
+        self.kernels.run("attention", query, key, value, self.offsets, self.heads, radius, bias, *dropout, output)
         return output
 
     def reference(
@@ -61,7 +60,7 @@ class CpuAttention(NamedTuple):
         window: int | None,
         dropout: HashedDropout,
     ) -> Tensor:
-        """The same in plain PyTorch, a text at a time."""
+        """What `attend` computes, in plain PyTorch, a text at a time."""
         query, key, value = (x.unflatten(1, (self.heads, -1)).transpose(0, 1) for x in (query, key, value))
         attended = []
         for (first_query, first_key), (end_query, end_key) in pairwise(self.offsets.T.tolist()):
@@ -97,18 +96,15 @@ class _FusedAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
         *inputs, bias = ctx.saved_tensors
         window, dropout, attention = ctx.settings
-        if torch.is_grad_enabled():
-            reference = partial(attention.reference, window=window, dropout=dropout)
-            return *gradients_by_reference(reference, (*inputs, bias), grad), None, None, None
-
         kernels, offsets, heads = attention
         grads = [x.new_empty(x.shape) for x in inputs]
         texts = offsets.shape[1] - 1
         grad_bias = None if bias is None else bias.new_empty(texts * heads, bias.shape[1])
         settings = (offsets, heads, -1 if window is None else window, bias, *dropout)
-        kernels.run("attention_backward", *inputs, *settings, with_plain_rows(grad), *grads, grad_bias)
+        kernels.run("attention_backward", *inputs, *settings, contiguous_rows(grad), *grads, grad_bias)
         if grad_bias is not None:
             grad_bias = grad_bias.view(texts, heads, -1).sum(0)
         return *grads, grad_bias, None, None, None

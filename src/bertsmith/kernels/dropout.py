@@ -10,7 +10,7 @@ from torch.nn import functional
 _LEVELS = 2**16
 
 
-class _Masked(torch.autograd.Function):
+class _MaskAndAdd(torch.autograd.Function):
     """`residual + scale * mask * x` in one pass, with the scale kept in full precision."""
 
     @staticmethod
@@ -27,7 +27,7 @@ class _Masked(torch.autograd.Function):
 
 
 def dropout(x: Tensor, rate: float, residual: Tensor | None = None) -> Tensor:
-    """Drops elements of `x`, then adds `residual`. It follows `torch.manual_seed`."""
+    """Drops elements of `x`, then adds `residual`. The mask follows `torch.manual_seed`."""
     if rate == 0:
         return x if residual is None else residual + x
     if x.device.type != "cpu":
@@ -37,7 +37,7 @@ def dropout(x: Tensor, rate: float, residual: Tensor | None = None) -> Tensor:
     generator = np.random.SFC64(int(torch.randint(2**62, ())))
     draws = torch.from_numpy(generator.random_raw(x.numel() // 4 + 1).view(np.int16)[: x.numel()])
     mask = torch.ge(draws.view(x.shape), dropped_levels - _LEVELS // 2, out=x.new_empty(x.shape))
-    return _Masked.apply(x, residual, mask, _LEVELS / (_LEVELS - dropped_levels))
+    return _MaskAndAdd.apply(x, residual, mask, _LEVELS / (_LEVELS - dropped_levels))
 
 
 class HashedDropout(NamedTuple):
@@ -48,7 +48,7 @@ class HashedDropout(NamedTuple):
 
     @staticmethod
     def draw(rate: float) -> "HashedDropout":
-        """It follows `torch.manual_seed`."""
+        """Draws the seed from PyTorch's generator."""
         return HashedDropout(rate, int(torch.randint(2**62, ()))) if rate else NO_DROPOUT
 
     def factors(self, rows: Tensor, columns: int) -> Tensor:

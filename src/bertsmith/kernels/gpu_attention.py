@@ -17,17 +17,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bertsmith.indexing import Ints, round_up
 from bertsmith.notes import warn
-from bertsmith.runtime import gpu as private
-from bertsmith.runtime.gpu import to_device
+from bertsmith.runtime.hardware import to_device
 
 # Takes queries, keys and values [T, A, D], the texts' offsets, a bound on their length, a window and dropout.
 PackedKernel = Callable[[Tensor, Tensor, Tensor, Tensor, int, int | None, float], Tensor]
 
-# Each text takes one place on an axis of CUDA's grid, and this is the length of that axis.
-MOST_TEXTS = 65_535
-_WIDEST_HEAD, _HEAD_STEP = 128, 8
-# The kernels want only a bound on the length, and a steady one spares a compilation.
-_LENGTH_STEP = 128
+# Each text takes one index on an axis of CUDA's launch grid, and this is the length of that axis.
+_MAX_TEXTS = 65_535
+_OPERATORS = ("_flash_attention_forward", "_efficient_attention_forward")
+_MAX_HEAD_WIDTH, _HEAD_MULTIPLE = 128, 8
+# The kernels want only a bound on the length, and one that seldom changes spares a compilation.
+_LENGTH_MULTIPLE = 128
 _BACKENDS_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -35,7 +35,7 @@ def flash_kernel(
     query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, window: int | None, dropout: float
 ) -> Tensor:
     """FlashAttention-2, for Ampere and later."""
-    reach = -1 if window is None else window
+    radius = -1 if window is None else window
     attended, *_ = torch.ops.aten._flash_attention_forward(
         query,
         key,
@@ -47,8 +47,8 @@ def flash_kernel(
         dropout_p=dropout,
         is_causal=False,
         return_debug_mask=False,
-        window_size_left=reach,
-        window_size_right=reach,
+        window_size_left=radius,
+        window_size_right=radius,
     )
     return attended
 
@@ -76,19 +76,19 @@ def efficient_kernel(
 
 @cache
 def usable_kernels(device: torch.device, dtype: torch.dtype, head_width: int) -> tuple[PackedKernel, ...]:
-    """PyTorch knows which kernels its build has, and on which GPUs and types they run."""
-    if device.type != "cuda" or head_width > _WIDEST_HEAD or head_width % _HEAD_STEP:
+    """The packed kernels that this build of PyTorch can run on this GPU, in this type."""
+    if device.type != "cuda" or head_width > _MAX_HEAD_WIDTH or head_width % _HEAD_MULTIPLE:
         return ()
-    if absent := private.missing(*private.ATTENTION_OPERATORS):
-        warn(f"PyTorch {torch.__version__} lacks {', '.join(absent)}, so attention is padded, which is slower.")
+    if missing := [name for name in _OPERATORS if not hasattr(torch.ops.aten, name)]:
+        warn(f"PyTorch {torch.__version__} lacks {', '.join(missing)}, so attention is padded, which is slower.")
         return ()
-    sample = torch.empty(1, 1, _LENGTH_STEP, head_width, device=device, dtype=dtype)
-    question = torch.backends.cuda.SDPAParams(sample, sample, sample, None, 0.0, False, False)
+    sample = torch.empty(1, 1, _LENGTH_MULTIPLE, head_width, device=device, dtype=dtype)
+    params = torch.backends.cuda.SDPAParams(sample, sample, sample, None, 0.0, False, False)
     kernels: list[PackedKernel] = []
-    with torch.cuda.device(device):  # the answers are for the current GPU
-        if torch.backends.cuda.can_use_flash_attention(question):
+    with torch.cuda.device(device):  # these checks are for the current GPU
+        if torch.backends.cuda.can_use_flash_attention(params):
             kernels.append(flash_kernel)
-        if torch.backends.cuda.can_use_efficient_attention(question):
+        if torch.backends.cuda.can_use_efficient_attention(params):
             kernels.append(efficient_kernel)
     return tuple(kernels)
 
@@ -97,7 +97,7 @@ def choose_packed_kernel(
     device: torch.device, dtype: torch.dtype, head_width: int, texts: int, *, has_dropout: bool, has_window: bool
 ) -> PackedKernel | None:
     """None where the batch must be padded. So must one with a bias for the scores, which neither kernel adds."""
-    if texts + 1 > MOST_TEXTS:  # the filler rows are one more
+    if texts + 1 > _MAX_TEXTS:  # the padding rows are one more
         return None
     kernels = usable_kernels(device, dtype, head_width)
     if flash_kernel in kernels:
@@ -115,9 +115,9 @@ class PackedAttention(NamedTuple):
 
     @staticmethod
     def of(kernel: PackedKernel, lengths: Ints, rows: int, heads: int, device: torch.device) -> "PackedAttention":
-        # Filler rows are a text of their own. The kernel would leave stray memory in a row that is in none.
+        # Padding rows are a text of their own. The kernel would leave a row that is in no text uninitialized.
         offsets = np.unique(np.concatenate([[0], np.cumsum(lengths), [rows]]))
-        longest = round_up(int(np.diff(offsets).max()), _LENGTH_STEP)
+        longest = round_up(int(np.diff(offsets).max()), _LENGTH_MULTIPLE)
         longest = min(longest, rows)  # the memory-efficient backward pass refuses a bound above the rows
         return PackedAttention(kernel, to_device(offsets, device, torch.int32), longest, heads)
 
@@ -130,11 +130,11 @@ class PackedAttention(NamedTuple):
 
 
 def padded_gpu_kernel(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
-    """Attention on a grid [B, A, L, D] of padded texts."""
-    if len(query) > MOST_TEXTS:
+    """Attention on a tensor [B, A, L, D] of padded texts."""
+    if len(query) > _MAX_TEXTS:
         parts = []
-        for start in range(0, len(query), MOST_TEXTS):
-            texts = slice(start, start + MOST_TEXTS)
+        for start in range(0, len(query), _MAX_TEXTS):
+            texts = slice(start, start + _MAX_TEXTS)
             own_bias = bias if bias is None or len(bias) == 1 else bias[texts]
             parts.append(padded_gpu_kernel(query[texts], key[texts], value[texts], own_bias, dropout))
         return torch.cat(parts)

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bertsmith.kernels.calling import with_plain_rows
-from bertsmith.kernels.linear import finish, pack_weight, run_linear
+from bertsmith.kernels.fused_ops import contiguous_rows, epilogue, pack_weight, run_linear
 from bertsmith.runtime.native import Constant, Kernels
 
-# The kernel's limit on the length of a row of int16 weights, less some room for rounding.
-_LONGEST_INT16_ROW = 32_000
+# The kernel's limit on the norm of a row of int16 weights, less some room for rounding.
+_MAX_INT16_ROW_NORM = 32_000
 
 
 class PlainLinear(nn.Module):
@@ -23,7 +22,7 @@ class PlainLinear(nn.Module):
 
     def __init__(self, layers: Sequence[nn.Linear], dtype: torch.dtype) -> None:
         super().__init__()
-        self._weight, self._bias = (tensor.to(dtype) for tensor in _joined(layers))
+        self._weight, self._bias = (tensor.to(dtype) for tensor in _concatenate(layers))
 
     def forward(
         self,
@@ -33,7 +32,7 @@ class PlainLinear(nn.Module):
         residual: Tensor | None = None,
         gate: Tensor | None = None,
     ) -> Tensor:
-        return finish(functional.linear(x, self._weight, self._bias), activation, 0, residual, gate)
+        return epilogue(functional.linear(x, self._weight, self._bias), activation, 0, residual, gate)
 
 
 class PackedLinear(nn.Module):
@@ -58,7 +57,7 @@ class PackedLinear(nn.Module):
         self._norm: tuple[Constant | None, float] = None, 0
 
     def absorb(self, norm: nn.LayerNorm) -> None:
-        """From now on it also applies this norm to its output, while that is still in the cache."""
+        """Fuses the norm in: from now on the layer applies it to its output, while that is in the cache."""
         bias = torch.zeros_like(norm.weight) if norm.bias is None else norm.bias
         self._norm = Constant(torch.stack([norm.weight, bias])), norm.eps
 
@@ -70,34 +69,24 @@ class PackedLinear(nn.Module):
         residual: Tensor | None = None,
         gate: Tensor | None = None,
     ) -> Tensor:
-        x = with_plain_rows(x)
+        x = contiguous_rows(x)
         y = x.new_empty((x.shape[0], self._outputs), dtype=self._dtype if residual is None else residual.dtype)
-        run_linear(
-            self._kernels,
-            x,
-            self._weight,
-            y,
-            self._bias,
-            activation,
-            gate,
-            residual,
-            self._scaling,
-            norm=self._norm,
-        )
+        weight, bias = self._weight, self._bias
+        run_linear(self._kernels, x, weight, y, bias, activation, gate, residual, self._scaling, norm=self._norm)
         return y
 
     __call__ = forward  # no hook is ever set, and a short text pays for each step in Python
 
 
 def float_linear(kernels: Kernels, layers: Sequence[nn.Linear], dtype: torch.dtype) -> PackedLinear:
-    weight, bias = _joined(layers)
+    weight, bias = _concatenate(layers)
     return PackedLinear(kernels, pack_weight(kernels, weight, dtype), bias, dtype)
 
 
 def int16_linear(kernels: Kernels, layers: Sequence[nn.Linear]) -> PackedLinear:
     """Each token and each output channel has its own scale. It is more precise than bf16, and needs no sample."""
-    weight, bias = _joined(layers)
-    scales = weight.norm(dim=1).clamp(min=1e-12) / _LONGEST_INT16_ROW
+    weight, bias = _concatenate(layers)
+    scales = weight.norm(dim=1).clamp(min=1e-12) / _MAX_INT16_ROW_NORM
     codes = (weight / scales[:, None]).round_()
     packed = pack_weight(kernels, codes.to(torch.int16), torch.int16)
     return PackedLinear(kernels, packed, bias, torch.float32, (None, torch.stack([scales, codes.sum(1)])))
@@ -108,18 +97,18 @@ def int8_linear(
 ) -> PackedLinear:
     """Each token and each output channel has its own scale, so no text's result depends on another's.
 
-    BERT has a few channels that are far larger than the rest, and they would use up a token's levels. So the
-    input is centred and smoothed by what `sample` shows of each channel, and the weights make up for it (Xiao et
-    al., 2023). An input `after_activation` is left as it is, because a channel there fires on rare tokens that no
-    sample has.
+    BERT has a few outlier channels, which would use up a token's quantization levels. So the
+    input is centred and smoothed by what `sample` shows of each channel, and the weights make up for it, as in
+    SmoothQuant (Xiao et al., 2023). An input `after_activation` is left as it is, because a channel there fires on
+    rare tokens that no sample has.
     """
-    weight, bias = _joined(layers)
+    weight, bias = _concatenate(layers)
     mean = sample.mean(0)
     gain = torch.ones_like(mean)
     shift = torch.zeros_like(mean)
     if not after_activation:
-        input_range = _floored((sample - mean).abs().amax(0))
-        weight_range = _floored(weight.abs().amax(0))
+        input_range = _with_floor((sample - mean).abs().amax(0))
+        weight_range = _with_floor(weight.abs().amax(0))
         gain = (weight_range / input_range).sqrt()
         shift = -mean * gain
 
@@ -144,13 +133,13 @@ def _int8_scales(weight: Tensor, largest_pair: int) -> Tensor:
     return scales.clamp(min=1e-12)
 
 
-def _joined(layers: Sequence[nn.Linear]) -> tuple[Tensor, Tensor]:
+def _concatenate(layers: Sequence[nn.Linear]) -> tuple[Tensor, Tensor]:
     weight = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight.detach()
     if layers[0].bias is None:
         return weight, weight.new_zeros(len(weight))
     return weight, torch.cat([layer.bias for layer in layers])
 
 
-def _floored(ranges: Tensor) -> Tensor:
-    """A channel that is quiet in the sample may not be so in the user's text."""
+def _with_floor(ranges: Tensor) -> Tensor:
+    """A channel that is small in the sample may be larger in the user's text."""
     return ranges.clamp(min=max(0.25 * float(ranges.median()), 1e-12))

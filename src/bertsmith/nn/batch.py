@@ -12,7 +12,7 @@ from bertsmith.indexing import Ints, ranks_within
 
 @dataclass(frozen=True)
 class PackedBatch:
-    """Held in NumPy, so that shapes are worked out without waiting for a device."""
+    """The arrays are NumPy's, so that shapes are worked out without waiting for a device."""
 
     ids: Ints  # [T]
     segments: Ints  # [T]
@@ -37,9 +37,14 @@ class PackedBatch:
         return np.cumsum(self.lengths) - self.lengths
 
     @property
-    def owners(self) -> Ints:
+    def text_of_row(self) -> Ints:
         """The text that each row belongs to."""
         return np.repeat(np.arange(len(self.lengths)), self.lengths)
+
+    # OLD
+    @property
+    def owners(self) -> Ints:
+        return self.text_of_row
 
 
 def pack(texts: Sequence[Sequence[int] | Ints], first_lengths: Sequence[int]) -> PackedBatch:

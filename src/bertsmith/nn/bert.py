@@ -6,7 +6,7 @@ Three things differ from the usual code. `__init__.py` explains the letters in s
   [B, L, H], and only attention needs to know where one text ends and the next begins.
 - `dense` makes a linear layer that also applies what follows it, so that a fast kernel can do it all in one pass:
   `layer(x, activation, dropout, residual)` is `residual + dropout(activation(x @ weight.T + bias))`.
-- The same code runs BERT's relatives, whose differences `architecture.py` lists. A first reading can skip each line
+- The same code runs BERT's relatives, whose differences `config.py` lists. A first reading can skip each line
   that is marked with another model's name, or with "for speed".
 """
 
@@ -23,9 +23,8 @@ from bertsmith.kernels.dropout import dropout
 from bertsmith.nn.attention import Attention
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.config import Architecture, BertConfig
-from bertsmith.nn.layers import dense, layer_norm, low_precision, table
+from bertsmith.nn.layers import Rotation, dense, layer_norm, low_precision, relative_bias, rotations_for, table
 from bertsmith.nn.layout import Layout, Planner
-from bertsmith.nn.positions import Rotation, relative_bias, rotations_for
 
 IS_NEXT, NOT_NEXT = 0, 1  # the classes of next sentence prediction, as in Google's release
 
@@ -214,12 +213,12 @@ class Bert(nn.Module):
             token_vectors = functional.embedding(layout.ids, tokens)
         for output in self.layers(layout, token_vectors):
             final = output
-        return layout.take_wanted(final)
+        return layout.select_output(final)
 
     def hidden_states(self, batch: PackedBatch) -> Iterator[Tensor]:
         """The output [T, H] of the embeddings, and then that of each block."""
         layout = self.lay_out(batch, None)
-        return map(layout.take_wanted, self.layers(layout))
+        return map(layout.select_output, self.layers(layout))
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None

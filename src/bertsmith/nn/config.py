@@ -1,4 +1,4 @@
-"""The shape of a BERT. Field names are those of a Hugging Face `config.json`."""
+"""The shape of a BERT, and the ways in which the encoders that came after it differ."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from bertsmith.errors import InputError, check_choice, check_range
 from bertsmith.files.lines import MAX_TOKENS
-from bertsmith.kernels.activations import ACTIVATIONS
+from bertsmith.kernels.fused_ops import ACTIVATIONS
+from bertsmith.notes import option
 
-HEAD_WIDTH = 64
+_HEAD_WIDTH = 64
 MAX_POSITIONS = 65_536
 _MAX_WEIGHTS = 10**10
 _ACTIVATION_NAMES = ("gelu", "gelu_new", "gelu_pytorch_tanh", "relu")
@@ -35,7 +36,7 @@ _LIMITS = {
 
 @dataclass(frozen=True, kw_only=True)
 class BertConfig:
-    """The defaults are BERT-base."""
+    """The field names are those of a Hugging Face `config.json`, and the defaults are BERT-base."""
 
     vocab_size: int = 30_522
     hidden_size: int = 768
@@ -64,7 +65,7 @@ class BertConfig:
         if self.hidden_size % self.num_attention_heads:
             raise InputError(
                 f"A width of {self.hidden_size} does not divide into {self.num_attention_heads} heads. "
-                "Make --hidden a multiple of --heads."
+                f"Make {option('hidden')} a multiple of {option('heads')}."
             )
         embeddings = self.vocab_size + self.max_position_embeddings + self.type_vocab_size
         layers = self.num_hidden_layers * (4 * self.hidden_size + 2 * self.intermediate_size)
@@ -75,25 +76,24 @@ class BertConfig:
             )
 
 
-def shaped(
+def preset_config(
     preset: str, layers: int | None = None, hidden: int | None = None, heads: int | None = None
 ) -> BertConfig:
     """A preset, with any of its dimensions replaced."""
-    check_choice("--preset", preset, PRESETS)
+    check_choice(option("preset"), preset, PRESETS)
     hidden = PRESETS[preset][1] if hidden is None else hidden
-    check_range("--hidden", hidden, 1, _LIMITS["hidden_size"])
-    narrowest_heads = max((n for n in range(1, hidden // HEAD_WIDTH + 1) if hidden % n == 0), default=1)
+    check_range(option("hidden"), hidden, 1, _LIMITS["hidden_size"])
+    default_heads = max((n for n in range(1, hidden // _HEAD_WIDTH + 1) if hidden % n == 0), default=1)
     return BertConfig(
         hidden_size=hidden,
         num_hidden_layers=PRESETS[preset][0] if layers is None else layers,
-        num_attention_heads=narrowest_heads if heads is None else heads,
+        num_attention_heads=default_heads if heads is None else heads,
         intermediate_size=4 * hidden,
     )
 
 
-# The ways in which the encoders that came after BERT differ from it. Every default is BERT's own.
 class Dropouts(NamedTuple):
-    """The rate at each place in the network."""
+    """The dropout rate at each place in the network."""
 
     embeddings: float = 0
     attention_weights: float = 0
@@ -111,7 +111,10 @@ class BlockKind(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture(BertConfig):
-    """`max_position_embeddings` is the longest text that it takes, whatever rows its table has besides."""
+    """Any encoder that `Bert` can run. Every default is BERT's own.
+
+    `max_position_embeddings` is the longest text that it takes, without the rows before `first_position`.
+    """
 
     family: str = "bert"  # the `model_type` of its config
     stored_config: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
@@ -128,7 +131,7 @@ class Architecture(BertConfig):
     block_kinds: tuple[BlockKind, ...] = ()  # one for each block, if they are not all BERT's
     relative_buckets: int = 0  # for a bias of the attention scores by distance
     norm_first: bool = False
-    has_first_norm: bool = True  # that before the first block's attention
+    has_first_norm: bool = True  # the norm before the first block's attention
     has_final_norm: bool = False
     unbiased_norm: bool = False
     gated: bool = False
@@ -145,7 +148,7 @@ class Architecture(BertConfig):
     head_bias: bool = True  # of the pooler, and of the masked-word head's first layer
 
     # Pre-training heads
-    masked_word_activation: str | None = None  # if not that of the blocks
+    masked_word_activation: str | None = None  # if not the blocks' activation
     has_next_sentence: bool = True
 
     own_dropouts: Dropouts | None = None  # if they do not follow from BertConfig's two rates
@@ -198,3 +201,6 @@ def bert_dropouts(hidden: float, attention: float, classifier: float | None = No
         feed_forward_output=hidden,
         classifier=hidden if classifier is None else classifier,
     )
+
+
+shaped = preset_config

@@ -6,6 +6,7 @@ All of this is for speed, and none of it changes a result.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,11 +19,12 @@ from bertsmith.kernels.torch_attention import GroupedAttention, SameLengthAttent
 from bertsmith.nn.attention import Attention
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.config import Architecture
+from bertsmith.notes import warn
 from bertsmith.runtime import native
-from bertsmith.runtime.gpu import Compiled, to_device
+from bertsmith.runtime.hardware import to_device
 
-# PyTorch compiles a kernel for each new shape, so a few filler rows keep the number of shapes small.
-_ROW_STEP = 16
+# PyTorch compiles a kernel for each new shape, so a few padding rows keep the number of shapes small.
+_ROW_MULTIPLE = 16
 # Takes how many queries and how many keys each text has.
 AttentionFor = Callable[[Ints, Ints], Attention]
 
@@ -40,22 +42,22 @@ class Layout:
     # A head often reads only some rows, and then the last block updates those alone.
     last_rows: Tensor | None = None
     last_attention: Attention | None = None
-    wanted: Tensor | range | None = None  # the rows of the last block's output that the caller asked for
+    output_rows: Tensor | range | None = None  # the rows of the last block's output that the caller asked for
     run_block: Callable[..., Tensor] = _call
 
-    def take_wanted(self, x: Tensor) -> Tensor:
-        if isinstance(self.wanted, range):
-            return x[: len(self.wanted)]
-        return x if self.wanted is None else x.index_select(0, self.wanted)
+    def select_output(self, x: Tensor) -> Tensor:
+        if isinstance(self.output_rows, range):
+            return x[: len(self.output_rows)]
+        return x if self.output_rows is None else x.index_select(0, self.output_rows)
 
 
 @dataclass
 class Planner:
-    """Lays out the batches of one encoder."""
+    """Makes the `Layout` of each batch of one encoder."""
 
     config: Architecture
     for_cpu_inference: bool = False
-    compiles: bool = False  # the blocks, when they learn on a GPU with packed attention
+    compiles: bool = False  # the blocks, when they train on a GPU with packed attention
 
     @property
     def heads(self) -> int:
@@ -67,28 +69,28 @@ class Planner:
         is_autocast = torch.is_autocast_enabled(device.type)
         dtype = torch.get_autocast_dtype(device.type) if is_autocast else weight.dtype
         has_dropout = self.config.dropouts_when(training).attention_weights > 0
-        # A window, a rotation and a bias all go by position, which a query loses when it is picked out of its text.
-        goes_by_position = bool(self.config.block_kinds or self.config.relative_buckets)
+        # A window, a rotation and a bias all need the position, which a query loses once it is selected.
+        needs_positions = bool(self.config.block_kinds or self.config.relative_buckets)
 
-        if goes_by_position and rows is not None:
-            return replace(self.lay_out(batch, None, weight, training), wanted=to_device(rows, device))
+        if needs_positions and rows is not None:
+            return replace(self.lay_out(batch, None, weight, training), output_rows=to_device(rows, device))
         if kernels := native.for_type(dtype) if device.type == "cpu" else None:
             return _without_padding(batch, rows, partial(CpuAttention.of, kernels, heads=self.heads))
         if self.for_cpu_inference:
             return _without_padding(batch, rows, partial(SameLengthAttention, heads=self.heads))
         if kernel := self._packed_kernel(batch, device, dtype, has_dropout):
             return self._for_gpu(kernel, batch, rows, device)
-        return self._in_groups(batch, rows, device, dtype)
+        return self._grouped(batch, rows, device, dtype)
 
-    def _in_groups(self, batch: PackedBatch, rows: Ints | None, device: torch.device, dtype: torch.dtype) -> Layout:
-        size = round_up(len(batch.ids), _ROW_STEP)
+    def _grouped(self, batch: PackedBatch, rows: Ints | None, device: torch.device, dtype: torch.dtype) -> Layout:
+        size = round_up(len(batch.ids), _ROW_MULTIPLE)
         attention = GroupedAttention.of(batch.lengths, size, self.heads, device, dtype)
         layout = _for_all_rows(batch, size, attention, device)
         if rows is None:
             return layout
-        last_rows = _with_filler(rows, round_up(len(rows), _ROW_STEP), device)
+        last_rows = _pad(rows, round_up(len(rows), _ROW_MULTIPLE), device)
         last_attention = attention.for_queries(batch.owners[rows], len(last_rows))
-        return replace(layout, last_rows=last_rows, last_attention=last_attention, wanted=range(len(rows)))
+        return replace(layout, last_rows=last_rows, last_attention=last_attention, output_rows=range(len(rows)))
 
     def _packed_kernel(
         self, batch: PackedBatch, device: torch.device, dtype: torch.dtype, has_dropout: bool
@@ -103,16 +105,16 @@ class Planner:
 
     def _for_gpu(self, kernel: PackedKernel, batch: PackedBatch, rows: Ints | None, device: torch.device) -> Layout:
         """The last block updates every row, so that one compiled block serves all layers."""
-        size = round_up(len(batch.ids), _ROW_STEP)
+        size = round_up(len(batch.ids), _ROW_MULTIPLE)
         attention = PackedAttention.of(kernel, batch.lengths, size, self.heads, device)
         layout = _for_all_rows(batch, size, attention, device)
         if self.compiles and torch.is_grad_enabled():
             layout = replace(layout, run_block=compiled_block())
-        return layout if rows is None else replace(layout, wanted=to_device(rows, device))
+        return layout if rows is None else replace(layout, output_rows=to_device(rows, device))
 
 
 def _without_padding(batch: PackedBatch, rows: Ints | None, attention_for: AttentionFor) -> Layout:
-    """For the two kinds of attention on a CPU that need no filler, and each text's queries together."""
+    """For the two kinds of attention on a CPU that need no padding, and each text's queries together."""
     lengths = batch.lengths
     ids, segments, positions = map(_as_tensor, (batch.ids, batch.segments, batch.positions))
     layout = Layout(ids, segments, positions, attention_for(lengths, lengths))
@@ -124,7 +126,7 @@ def _without_padding(batch: PackedBatch, rows: Ints | None, attention_for: Atten
         layout,
         last_rows=_as_tensor(rows[order]),
         last_attention=attention_for(query_counts, lengths),
-        wanted=_as_tensor(np.argsort(order)),
+        output_rows=_as_tensor(np.argsort(order)),
     )
 
 
@@ -134,18 +136,52 @@ def _as_tensor(indices: Ints) -> Tensor:
 
 def _for_all_rows(batch: PackedBatch, size: int, attention: Attention, device: torch.device) -> Layout:
     return Layout(
-        ids=_with_filler(batch.ids, size, device),
-        segments=_with_filler(batch.segments, size, device),
-        positions=_with_filler(batch.positions, size, device),
+        ids=_pad(batch.ids, size, device),
+        segments=_pad(batch.segments, size, device),
+        positions=_pad(batch.positions, size, device),
         attention=attention,
-        wanted=range(len(batch.ids)),
+        output_rows=range(len(batch.ids)),
     )
 
 
-def _with_filler(indices: Ints, size: int, device: torch.device) -> Tensor:
-    filled = np.zeros(size, dtype=np.int64)
-    filled[: len(indices)] = indices
-    return to_device(filled, device)
+def _pad(indices: Ints, size: int, device: torch.device) -> Tensor:
+    padded = np.zeros(size, dtype=np.int64)
+    padded[: len(indices)] = indices
+    return to_device(padded, device)
+
+
+class Compiled:
+    """`torch.compile` for any number of rows. Where it fails, as with no C compiler, the plain function runs."""
+
+    def __init__(self, plain: Callable[..., Tensor]) -> None:
+        self._plain = plain
+        self._compiled: Callable[..., Tensor] | None = None
+        try:
+            # This raises RuntimeError on a Python that is too new for it. The names after it are private.
+            compiled = torch.compile(plain, dynamic=True)
+            self._compiler_error = torch._dynamo.exc.TorchDynamoException
+            self._config = torch._dynamo.config
+            self._config.optimize_ddp  # noqa: B018
+        except (AttributeError, RuntimeError) as error:
+            _warn_of_failure(error)
+        else:
+            self._compiled = compiled
+
+    def __call__(self, *arguments: Any) -> Tensor:
+        if self._compiled:
+            try:
+                # A block is too small to be worth cutting up at DDP's buckets.
+                with self._config.patch(optimize_ddp=False):
+                    return self._compiled(*arguments)
+            except self._compiler_error as error:
+                self._compiled = None
+                _warn_of_failure(error)
+        return self._plain(*arguments)
+
+
+def _warn_of_failure(error: Exception) -> None:
+    reason = str(error).strip().partition("\n")[0]
+    warn(f"torch.compile failed, so training goes on without it, more slowly: {reason}")
 
 
 @cache

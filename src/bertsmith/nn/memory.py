@@ -1,4 +1,4 @@
-"""How much memory the network takes, and so how many tokens go in a batch."""
+"""The network's size: its parameters, the memory that it takes, and so how many tokens go in a batch."""
 
 from typing import Any
 
@@ -7,10 +7,23 @@ import torch
 from bertsmith.errors import InputError
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.config import Architecture, BertConfig
+from bertsmith.notes import option
 from bertsmith.runtime import native
 from bertsmith.runtime.hardware import Hardware
 
-# A model's shape, and where its parameters are.
+# A weight, its gradient and Adam's two moments, in fp32.
+_BYTES_PER_PARAMETER = 16
+# A masked token's logits and their gradient are each there twice, in fp32.
+_BYTES_PER_LOGIT = 16
+_CPU_MICRO_BATCH_TOKENS = 4096
+_GPU_MICRO_BATCH_TOKENS = 65_536
+_TRAINING_MEMORY_FRACTION = 0.6
+# A larger batch would keep no GPU busier, and its results would come later.
+_GPU_INFERENCE_TOKENS = 32_768
+# The rest is for the weights, and for a run's own tensors while it validates.
+_INFERENCE_MEMORY_FRACTION = 0.15
+# What 2,560 tokens of BERT-Base take in fp32, without their attention scores.
+_FINETUNING_ACTIVATION_BYTES = 2160 * 2**20
 # A parameter belongs to the first part that its name matches.
 _PARTS = {
     "masked_word_head": ("masked_word.",),
@@ -26,13 +39,14 @@ _PARTS = {
 
 
 def describe_shape(config: BertConfig) -> dict[str, Any]:
+    """What `bertsmith info` says of a shape."""
     with torch.device("meta"):
         network = PretrainingBert(config)
     sizes: dict[str, int] = {}
     for name, parameter in network.named_parameters():
         if name.startswith("bert.pooler") and not network.config.has_own_pooler:
             continue
-        part = next(part for part, marks in _PARTS.items() if any(mark in name for mark in marks))
+        part = next(part for part, patterns in _PARTS.items() if any(pattern in name for pattern in patterns))
         sizes[part] = sizes.get(part, 0) + parameter.numel()
     heads = {part: sizes.pop(part, 0) for part in ("masked_word_head", "next_sentence_head")}
     return {
@@ -51,25 +65,10 @@ def describe_shape(config: BertConfig) -> dict[str, Any]:
     }
 
 
-# A weight, its gradient and Adam's two moments, in fp32.
-_BYTES_A_PARAMETER = 16
-# A masked token's logits and their gradient are each there twice, in fp32.
-_BYTES_A_LOGIT = 16
-_CPU_MICRO_BATCH_TOKENS = 4096
-_GPU_MICRO_BATCH_TOKENS = 65_536
-_USABLE_SHARE = 0.6
-# A larger batch would keep no GPU busier, and its answers would come later.
-_GPU_INFERENCE_TOKENS = 32_768
-# The rest is for the weights, and for a run's own tensors while it validates.
-_INFERENCE_SHARE = 0.15
-# What 2,560 tokens of BERT-Base take in fp32, without their attention scores.
-_FINETUNING_ACTIVATION_BYTES = 2160 * 2**20
-
-
 def parameter_bytes(config: BertConfig) -> int:
     """The memory of the weights, their gradients and the optimizer."""
     shape = describe_shape(config)
-    return _BYTES_A_PARAMETER * (shape["parameters"] + sum(shape["head_parameters"].values()))
+    return _BYTES_PER_PARAMETER * (shape["parameters"] + sum(shape["head_parameters"].values()))
 
 
 def _attention_scores(config: BertConfig, length: int) -> int:
@@ -78,7 +77,7 @@ def _attention_scores(config: BertConfig, length: int) -> int:
 
 
 def activation_bytes(config: BertConfig, length: int, dtype: torch.dtype) -> int:
-    """At most what the encoder keeps of a token for the backward pass."""
+    """An upper bound on what the encoder keeps of a token for the backward pass."""
     is_gated = isinstance(config, Architecture) and config.gated
     feed_forward = (4 if is_gated else 2) * config.intermediate_size
     # This leaves room for a residual stream in fp32, which a pre-norm model has.
@@ -87,8 +86,8 @@ def activation_bytes(config: BertConfig, length: int, dtype: torch.dtype) -> int
     return (vectors + 3 * _attention_scores(config, length)) * dtype.itemsize
 
 
-def least_bytes(config: BertConfig, length: int, hardware: Hardware) -> int:
-    """Counts only what training on one text of this length cannot do without."""
+def min_training_bytes(config: BertConfig, length: int, hardware: Hardware) -> int:
+    """A lower bound on the memory for training on one text of this length."""
     values = config.num_hidden_layers * (4 * config.hidden_size + config.intermediate_size)
     # A GPU's attention need not keep the scores, and our CPU kernel does not.
     if hardware.device.type == "cpu" and hardware.kernels == native.PLAIN:
@@ -97,30 +96,31 @@ def least_bytes(config: BertConfig, length: int, hardware: Hardware) -> int:
 
 
 def check_memory(config: BertConfig, length: int, hardware: Hardware) -> None:
-    needed = least_bytes(config, length, hardware)
+    needed = min_training_bytes(config, length, hardware)
     if hardware.memory and needed > hardware.memory:
+        smaller = ", ".join(map(option, ("preset", "hidden", "layers")))
         raise InputError(
             f"Training this model takes over {needed / 2**30:,.1f} GB, and the {hardware.device.type} has "
-            f"{hardware.memory / 2**30:.1f}. Choose a smaller --preset, --hidden, --layers or --max-length."
+            f"{hardware.memory / 2**30:.1f}. Choose a smaller {smaller} or {option('max_length')}."
         )
 
 
 def pretraining_micro_batch_tokens(config: BertConfig, mask_rate: float, length: int, hardware: Hardware) -> int:
-    """It goes by the memory that there is and not by what is free, so that runs repeat."""
-    most = _GPU_MICRO_BATCH_TOKENS if hardware.device.type == "cuda" else _CPU_MICRO_BATCH_TOKENS
+    """Follows the total memory and not the free memory, so that runs repeat."""
+    limit = _GPU_MICRO_BATCH_TOKENS if hardware.device.type == "cuda" else _CPU_MICRO_BATCH_TOKENS
     if hardware.memory is None:
-        return most
-    logit_bytes = mask_rate * config.vocab_size * _BYTES_A_LOGIT
+        return limit
+    logit_bytes = mask_rate * config.vocab_size * _BYTES_PER_LOGIT
     token_bytes = activation_bytes(config, length, hardware.dtype) + logit_bytes
-    return min(max(_tokens_that_fit(config, token_bytes, hardware.memory), length), most)
+    return min(max(_tokens_that_fit(config, token_bytes, hardware.memory), length), limit)
 
 
 def _tokens_that_fit(config: BertConfig, token_bytes: float, memory: int) -> int:
-    return int(_USABLE_SHARE * (memory - parameter_bytes(config)) / token_bytes)
+    return int(_TRAINING_MEMORY_FRACTION * (memory - parameter_bytes(config)) / token_bytes)
 
 
 def finetuning_micro_batch_tokens(config: BertConfig, length: int, hardware: Hardware) -> int:
-    """It goes by a GPU's memory. A CPU gains nothing from large ones, so there only a small memory counts."""
+    """Follows a GPU's memory. A CPU gains nothing from large batches, so there memory is only a limit."""
     if hardware.device.type == "cuda" and hardware.memory:
         fitting = _tokens_that_fit(config, activation_bytes(config, length, hardware.dtype), hardware.memory)
         return min(max(fitting, length), _GPU_MICRO_BATCH_TOKENS)
@@ -135,5 +135,5 @@ def inference_batch_tokens(config: BertConfig, length: int, hardware: Hardware) 
     """For a GPU. Only one block's tensors are alive at a time."""
     assert hardware.memory is not None
     values = 8 * config.hidden_size + 3 * config.intermediate_size + config.num_attention_heads * min(length, 512)
-    fitting = int(_INFERENCE_SHARE * hardware.memory / (values * hardware.dtype.itemsize))
+    fitting = int(_INFERENCE_MEMORY_FRACTION * hardware.memory / (values * hardware.dtype.itemsize))
     return min(max(fitting, 2 * length), _GPU_INFERENCE_TOKENS)

@@ -11,7 +11,7 @@ from bertsmith.kernels.dropout import dropout
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.bert import Bert
 from bertsmith.nn.layers import dense
-from bertsmith.runtime.gpu import to_device
+from bertsmith.runtime.hardware import to_device
 
 
 def reduce_runs(x: Tensor, lengths: Ints | list[int], how: str = "mean") -> Tensor:
@@ -24,7 +24,7 @@ def reduce_runs(x: Tensor, lengths: Ints | list[int], how: str = "mean") -> Tens
 
 
 class LayerMix(nn.Module):
-    """What learns on a frozen BERT.
+    """The part that trains on top of a frozen BERT.
 
     It is a weighted mean of all layers' outputs, as in ELMo (Peters et al., 2018), and one feed-forward network.
     """
@@ -68,7 +68,7 @@ class TaskBert(nn.Module):
         # See `prepare_to_learn`.
         self.seen_tokens: nn.Parameter | None = None
         self._seen_ids = np.empty(0, dtype=np.int64)
-        self._slots = np.empty(0, dtype=np.int64)  # for each token id, its row in `seen_tokens`
+        self._seen_rows = np.empty(0, dtype=np.int64)  # for each token id, its row in `seen_tokens`
         # See `learn_in_units`.
         self._shift = 0.0
         self._scale = 1.0
@@ -86,17 +86,17 @@ class TaskBert(nn.Module):
         return self.pooled and (self.mix is not None or self.config.pools_mean)
 
     def forward(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
-        x = self._gathered(batch, rows)
+        x = self._encode_rows(batch, rows)
         with torch.autocast(x.device.type, enabled=False):
             return self.read(x.float())
 
     def vectors(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
         """What the output layer reads: [R, H]."""
-        x = self._gathered(batch, rows)
+        x = self._encode_rows(batch, rows)
         with torch.autocast(x.device.type, enabled=False):
             return self._head_input(x.float())
 
-    def _gathered(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
+    def _encode_rows(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
         if self.mix:
             return self._frozen_layers(batch, rows)
         if self.reads_mean:
@@ -133,8 +133,8 @@ class TaskBert(nn.Module):
 
     def _encode(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
         if self.seen_tokens is not None and self.training:
-            renumbered = replace(batch, ids=self._slots[batch.ids])
-            return self.bert.encode(renumbered, rows, tokens=self.seen_tokens)
+            remapped = replace(batch, ids=self._seen_rows[batch.ids])
+            return self.bert.encode(remapped, rows, tokens=self.seen_tokens)
         return self.bert.encode(batch, rows)
 
     @torch.no_grad()
@@ -157,12 +157,12 @@ class TaskBert(nn.Module):
         if self.mix is None:
             table = self.bert.embeddings.tokens.requires_grad_(False)
             self._seen_ids = token_ids
-            self._slots = np.zeros(len(table), dtype=np.int64)
-            self._slots[token_ids] = np.arange(len(token_ids))
+            self._seen_rows = np.zeros(len(table), dtype=np.int64)
+            self._seen_rows[token_ids] = np.arange(len(token_ids))
             self.seen_tokens = nn.Parameter(table[token_ids])
 
     def prepare_to_learn_above(self, fixed_blocks: int) -> None:
-        """In place of `prepare_to_learn`: the embeddings and so many of the first blocks stay as they are."""
+        """In place of `prepare_to_learn`: the embeddings and the first `fixed_blocks` blocks are frozen."""
         self.bert.requires_grad_(False)
         self.bert.blocks[fixed_blocks:].requires_grad_(True)
         self.train_pooler_if_used()
@@ -176,7 +176,7 @@ class TaskBert(nn.Module):
 
     @torch.no_grad()
     def rescale_logits(self, scale: Tensor, shift: Tensor) -> None:
-        """Each is one number, or one for each output."""
+        """`scale` and `shift` are each one number, or one for each output."""
         assert self.head is not None
         scale, shift = scale.to(self.head.bias), shift.to(self.head.bias)
         self.head.weight.mul_(scale[..., None])

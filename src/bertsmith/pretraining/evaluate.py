@@ -21,8 +21,7 @@ from bertsmith.pretraining.token_cache import prepare
 from bertsmith.pretraining.vocabulary import texts_of
 from bertsmith.report import verdict
 from bertsmith.results import Evaluation
-from bertsmith.runtime.gpu import to_device
-from bertsmith.runtime.hardware import Hardware
+from bertsmith.runtime.hardware import Hardware, to_device
 from bertsmith.tasks.metrics import Intervals, around, metric, wilson
 from bertsmith.text.readability import check_readable
 from bertsmith.training.fair_score import MAX_REMEMBERED, Seen

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from bertsmith.checkpoint.folder import MASKED_WORD, NEXT_SENTENCE, TrainedBert
 from bertsmith.indexing import Ints
-from bertsmith.kernels.word_loss import word_loss
+from bertsmith.kernels.fused_ops import word_loss
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.pretraining.corpus import CorpusPart
@@ -24,8 +24,7 @@ from bertsmith.pretraining.evaluate import score
 from bertsmith.pretraining.initialization import overlap_weights
 from bertsmith.pretraining.masking import MaskedBatch
 from bertsmith.pretraining.stream import MaskedStep, Stream
-from bertsmith.runtime.gpu import to_device
-from bertsmith.runtime.hardware import Hardware
+from bertsmith.runtime.hardware import Hardware, to_device
 from bertsmith.tasks.metrics import Intervals
 from bertsmith.training.budget import Progress
 from bertsmith.training.optimizer import Loss

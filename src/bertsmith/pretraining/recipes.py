@@ -9,9 +9,9 @@ import torch
 
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.errors import InputError, check_choice, check_range
-from bertsmith.kernels.linear import matmul
-from bertsmith.nn.config import Architecture, BertConfig, shaped
-from bertsmith.nn.memory import check_memory, describe_shape, least_bytes
+from bertsmith.kernels.fused_ops import matmul
+from bertsmith.nn.config import Architecture, BertConfig, preset_config
+from bertsmith.nn.memory import check_memory, describe_shape, min_training_bytes
 from bertsmith.notes import counted, flag, note, option, warn
 from bertsmith.options import PretrainOptions, RunOptions
 from bertsmith.pretraining.corpus import MIN_TOKENS_TO_SPLIT, CorpusPart
@@ -134,7 +134,7 @@ def check_model(options: PretrainOptions, model: TrainedBert | None, hardware: H
 
 def _new_config(options: PretrainOptions, tokenizer: Tokenizer | None = None) -> BertConfig:
     """The shape that the options give. Before there is a tokenizer, its vocabulary is left out."""
-    config = shaped(options.preset or "mini", options.layers, options.hidden, options.heads)
+    config = preset_config(options.preset or "mini", options.layers, options.hidden, options.heads)
     positions = max(config.max_position_embeddings, options.max_length or 0)
     vocab_size, pad_id = (1, 0) if tokenizer is None else (len(tokenizer), tokenizer.pad_id)
     return replace(config, vocab_size=vocab_size, pad_token_id=pad_id, max_position_embeddings=positions)
@@ -206,7 +206,7 @@ def choose_preset(options: PretrainOptions, tokenizer: Tokenizer, workload: Work
     memory = hardware.ranks.lowest(hardware.memory or math.inf)
     for preset, min_tokens in reversed(_PRESET_MIN_TOKENS.items()):
         config = _new_config(replace(options, preset=preset), tokenizer)
-        fits = 2 * least_bytes(config, _max_length(options, config), hardware) <= memory
+        fits = 2 * min_training_bytes(config, _max_length(options, config), hardware) <= memory
         if workload.useful_tokens(config) >= min_tokens and fits:
             choice = option("preset", preset)
             break

@@ -186,7 +186,7 @@ class MaskedStep:
     def shards(self, world_size: int) -> list["MaskedStep"]:
         """Returns each rank's part of the step, which may have no text."""
         whole = MaskedBatch.concatenate(self.batches)
-        slices = (Ranks(rank, world_size).share(whole.packed.lengths) for rank in range(world_size))
+        slices = (Ranks(rank, world_size).shard(whole.packed.lengths) for rank in range(world_size))
         return [replace(self, batches=[whole[texts]] if texts.start < texts.stop else []) for texts in slices]
 
     def micro_batches(self, max_tokens: int) -> list[MaskedBatch]:

@@ -1,1 +1,1 @@
-"""Devices, precision, threads and ranks."""
+"""Where the arithmetic runs: devices, precision, threads, ranks and the compiled CPU kernels."""

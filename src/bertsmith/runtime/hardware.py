@@ -1,62 +1,21 @@
-"""Which device does the arithmetic, and in what precision."""
+"""Which device does the arithmetic and in what precision, and copying to and from that device."""
 
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache
 from itertools import count
-from pathlib import Path
+from typing import Any
 
-import joblib
 import torch
-from threadpoolctl import ThreadpoolController
+from torch import Tensor
 
 from bertsmith.errors import InputError, check_choice
-from bertsmith.notes import warn
-from bertsmith.runtime import gpu as private
+from bertsmith.notes import option, warn
 from bertsmith.runtime import native
+from bertsmith.runtime.cpu import keep_threads_within_quota, usable_memory
 from bertsmith.runtime.ranks import ALONE, Ranks, join, launched_rank
-
-# The memory and cores that this process may use. Inside a container, the system still reports the host's.
-_MEMBERSHIPS = Path("/proc/self/cgroup")
-_CGROUPS = Path("/sys/fs/cgroup")
-# By controller, which has no name in version 2 of cgroups.
-_MEMORY_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
-
-
-def usable_memory() -> int | None:
-    """In bytes, where the system tells."""
-    if not hasattr(os, "sysconf"):
-        return None
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_memory_limits()])
-
-
-def _memory_limits() -> Iterator[int]:
-    """Of this process's cgroup and of each above it. A container may see its own as the root."""
-    for line in _MEMBERSHIPS.read_text(encoding="utf-8").splitlines() if _MEMBERSHIPS.exists() else ():
-        _, controller, name = line.split(":", 2)
-        if controller in _MEMORY_LIMIT_FILES:
-            own = Path(name.lstrip("/"))
-            for group in (own, *own.parents):
-                with suppress(OSError, ValueError):  # no limit is "max", or no file
-                    yield int((_CGROUPS / controller / group / _MEMORY_LIMIT_FILES[controller]).read_bytes())
-
-
-@cache
-def keep_threads_within_quota() -> None:
-    """PyTorch and OpenBLAS start a thread for each of the host's cores, even where two may be used."""
-    if "OMP_NUM_THREADS" in os.environ:
-        return
-    usable = joblib.cpu_count()
-    if usable < torch.get_num_threads():
-        torch.set_num_threads(usable)
-    if usable < (os.cpu_count() or 1) and "OPENBLAS_NUM_THREADS" not in os.environ:
-        os.environ["OPENBLAS_NUM_THREADS"] = str(usable)  # for SciPy's own copy, which loads later
-        for library in ThreadpoolController().select(internal_api="openblas").lib_controllers:
-            library.set_num_threads(min(usable, library.num_threads))
-
 
 PRECISIONS = {
     "fp32": torch.float32,
@@ -68,7 +27,7 @@ PRECISIONS = {
 # These are for the blocks' matrix multiplications, in inference. All else is then in fp32.
 _QUANTIZED = ("int16", "int8")
 _NO_MEMORY = re.compile("can't allocate memory|not enough memory|out of memory|Cannot allocate memory")
-_MPS_BATCHES_KEPT = 32
+_MPS_BATCHES_PER_CLEARING = 32
 _mps_batches = count(1)
 
 
@@ -77,19 +36,17 @@ class Hardware:
     device: torch.device
     precision: str
     ranks: Ranks = ALONE
-    is_auto: bool = field(default=False, compare=False)  # whether the precision was left to us
+    is_auto: bool = field(default=False, compare=False)  # whether the precision was given as "auto"
 
     @staticmethod
     def choose(device: str | None, precision: str) -> "Hardware":
-        check_choice("--precision", precision, ("auto", *PRECISIONS))
+        check_choice(option("precision"), precision, ("auto", *PRECISIONS))
         is_quantized = precision in _QUANTIZED
         found = _find_device("cpu" if is_quantized and device in (None, "auto") else device)
         if is_quantized and found.type != "cpu":
-            raise InputError(f"--precision {precision} runs on CPUs only. Leave it out here.")
+            raise InputError(f"{option('precision', precision)} runs on CPUs only. Leave it out here.")
         if is_quantized and native.active() is None:
-            warn(
-                f"--precision {precision} needs bertsmith's CPU kernels, so the default precision is used instead."
-            )
+            warn(f"{option('precision', precision)} needs bertsmith's CPU kernels. Using the default precision.")
             precision = "auto"
         keep_threads_within_quota()
         if precision == "auto":
@@ -98,24 +55,22 @@ class Hardware:
 
     @staticmethod
     def for_training(device: str | None, precision: str) -> "Hardware":
-        """Under `torchrun` it joins the other ranks, and takes the GPU of its own number on this machine."""
+        """Under `torchrun`, also joins the other ranks and takes the GPU of this process's local rank."""
         if precision in _QUANTIZED:
-            raise InputError(
-                f"--precision {precision} is for inference. Train without it, and give it to predict or serve."
-            )
+            raise InputError(f"{option('precision', precision)} is for inference only. Train without it.")
         if launched_rank() is None:
             return Hardware.choose(device, precision)
         chosen = Hardware.choose(_device_of_this_rank(device), precision)
         return replace(chosen, ranks=join(chosen.device))
 
     def for_inference(self) -> "Hardware":
-        """Where a CPU has no bf16, `auto` trains in fp32 and answers in int16, if that is faster."""
+        """Where a CPU has no bf16, `auto` trains in fp32 and runs inference in int16, if that is faster."""
         kernels = native.active() if self.is_auto and self.device.type == "cpu" else None
         return replace(self, precision="int16") if kernels and kernels.is_faster_in_int16 else self
 
     @property
     def product_type(self) -> torch.dtype:
-        """What the blocks' linear layers multiply in."""
+        """The type that the blocks' linear layers multiply in."""
         return PRECISIONS[self.precision]
 
     @property
@@ -130,14 +85,14 @@ class Hardware:
 
     @property
     def memory(self) -> int | None:
-        """The device's memory in bytes, where the system tells."""
+        """The device's memory in bytes, or None if the system does not say."""
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
         return usable_memory()
 
     @contextmanager
     def within_memory(self, remedy: str) -> Iterator[None]:
-        """Explains running out of memory that no estimate foresees, such as what other programs hold."""
+        """Turns running out of memory into an `InputError`. No estimate knows what other programs hold."""
         try:
             yield
         except RuntimeError as error:
@@ -163,7 +118,7 @@ class Hardware:
 
     def after_batch(self) -> None:
         """Apple's `mps` keeps a compiled graph for every shape that it has seen, and our shapes seldom repeat."""
-        if self.device.type == "mps" and next(_mps_batches) % _MPS_BATCHES_KEPT == 0:
+        if self.device.type == "mps" and next(_mps_batches) % _MPS_BATCHES_PER_CLEARING == 0:
             torch.mps.empty_cache()
 
     def __str__(self) -> str:
@@ -175,6 +130,30 @@ class Hardware:
 CPU = Hardware(torch.device("cpu"), "fp32")
 
 
+def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Does not wait for a GPU's queued work, so the host can build the next batch while the GPU runs this one."""
+    x = torch.as_tensor(values, dtype=dtype)
+    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
+
+
+class Download:
+    """An asynchronous copy to the host. Reading it waits for the work that made the tensor, and for none after."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._copy = x.to("cpu", non_blocking=x.is_cuda)
+        self._event = None
+        if x.is_cuda:
+            self._event = torch.cuda.current_stream(x.device).record_event()
+
+    def wait(self) -> Tensor:
+        if self._event is not None:
+            self._event.synchronize()
+        return self._copy
+
+    def read(self) -> list[float]:
+        return self.wait().tolist()
+
+
 def _find_device(name: str | None) -> torch.device:
     present = ["cpu"]
     if torch.cuda.is_available():
@@ -184,26 +163,26 @@ def _find_device(name: str | None) -> torch.device:
     if name in (None, "auto"):
         if "cuda" not in present:
             return torch.device("cpu")
-        if fault := _missing_kernels(torch.device("cuda")):
-            warn(f"The CPU is used. {fault}")
+        if problem := _missing_kernels(torch.device("cuda")):
+            warn(f"The CPU is used. {problem}")
             return torch.device("cpu")
         return torch.device("cuda")
     if str(name).lower() not in present:
-        raise InputError(f"There is no device {name!r} here. --device can be {', '.join(present)}.")
+        raise InputError(f"There is no device {name!r} here. {option('device')} can be {', '.join(present)}.")
     device = torch.device(str(name).lower())
-    if device.type == "cuda" and (fault := _missing_kernels(device)):
-        raise InputError(fault)
+    if device.type == "cuda" and (problem := _missing_kernels(device)):
+        raise InputError(problem)
     return device
 
 
 def _missing_kernels(gpu: torch.device) -> str | None:
-    """The message for a GPU that this PyTorch was not built for, which it calls available all the same."""
+    """The message for a GPU that this PyTorch was not built for, though it reports the GPU as available."""
     try:
         torch.ones(1, device=gpu).item()
     except RuntimeError as error:
         if "no kernel image" not in str(error):
             reason = str(error).partition("\n")[0]
-            raise InputError(f"{gpu} cannot be used, so try --device cpu: {reason}") from None
+            raise InputError(f"{gpu} cannot be used, so try {option('device', 'cpu')}: {reason}") from None
         return (
             f"PyTorch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(gpu)}. Install a "
             "build that has, as pytorch.org describes. For a V100 or older, that is the build for CUDA 12.6."
@@ -215,8 +194,8 @@ def _device_of_this_rank(name: str | None) -> str | None:
     asked = str(name or "auto").lower()
     if asked.startswith("cuda:") and os.environ.get("LOCAL_WORLD_SIZE", "1") != "1":
         raise InputError(
-            f"--device {asked} would put all of this machine's ranks on one GPU. Leave it out, and each takes its "
-            "own. CUDA_VISIBLE_DEVICES chooses which."
+            f"{option('device', asked)} would put all of this machine's ranks on one GPU. Leave it out, and each "
+            "takes its own. CUDA_VISIBLE_DEVICES chooses which."
         )
     if asked == "mps":
         raise InputError("Ranks cannot share gradients on mps. Train in one process, without torchrun.")
@@ -231,6 +210,7 @@ def _native_precision(device: torch.device) -> str:
         return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
     if device.type != "cpu":
         return "fp32"
-    kernels = native.active()
-    has_bf16 = kernels.has_bf16 if kernels else private.cpu_has("avx512_bf16") or private.cpu_has("amx_tile")
-    return "bf16" if has_bf16 else "fp32"
+    if kernels := native.active():
+        return "bf16" if kernels.has_bf16 else "fp32"
+    flags = torch.cpu.get_capabilities()
+    return "bf16" if flags.get("avx512_bf16") or flags.get("amx_tile") else "fp32"

@@ -40,7 +40,7 @@ def sets_for(machine: str) -> dict[str, tuple[str, ...]]:
 
 @cache
 def library_folder() -> Path:
-    """It is named for the sources, so that a checkout which has moved on never calls a build of the old ones."""
+    """The folder is named by a hash of the sources, so that changed sources never use a stale build."""
     digest = hashlib.sha256()
     for path in sorted(SOURCES.rglob("*.[ch]")):
         digest.update(path.read_bytes())

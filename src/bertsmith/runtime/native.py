@@ -56,7 +56,7 @@ def _as_matrix(tensor: Tensor) -> bytes:
 
 
 class Constant:
-    """A tensor whose struct is made once, because a short text pays for each step in Python.
+    """A tensor whose struct is made once, because Python's overhead counts on a short text.
 
     The struct holds an address, so the tensor must be one that nobody else has, and that nobody can move.
     """
@@ -73,7 +73,7 @@ Argument = Tensor | Constant
 
 
 class Kernels:
-    """One build of the library."""
+    """The library, as it was built for one instruction set."""
 
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
@@ -123,82 +123,76 @@ def _torch_thread_runner() -> ctypes.c_void_p:
 
 @cache
 def load(name: str) -> Kernels:
-    # An unpickled model comes straight here. Asking also gets Linux's permission for AMX, which is by process.
+    # An unpickled model comes straight here. `runnable_sets` also gets this process Linux's permission for AMX.
     if name != PORTABLE and name not in runnable_sets():
         raise InputError(f"The {name} kernels cannot run here. Load the model from its folder instead.")
     return Kernels(name, library_folder() / f"{name}.so")
 
 
 def runnable_sets() -> list[str]:
-    """Those that were built and that this processor has, fastest first."""
+    """The instruction sets that were built and that this processor has, fastest first."""
     built = [name for name in sets_for(platform.machine()) if (library_folder() / f"{name}.so").is_file()]
     return [name for name in built if PORTABLE in built and load(PORTABLE).can_run(name)]
 
 
 @cache
-def _choose(asked: str) -> Kernels | None:
-    if asked == PLAIN:
+def _choose(requested: str) -> Kernels | None:
+    if requested == PLAIN:
         return None
     runnable = runnable_sets()
-    if asked and asked not in runnable:
-        raise InputError(f"{VARIABLE} is {asked!r}. Here it can be {', '.join([*runnable, PLAIN])}.")
+    if requested and requested not in runnable:
+        raise InputError(f"{VARIABLE} is {requested!r}. Here it can be {', '.join([*runnable, PLAIN])}.")
     if not runnable:
-        _say_what_would_be_faster()
-    elif not asked and not _torch_thread_runner() and torch.get_num_threads() > 1:
+        install = "Install a C compiler (gcc or clang), and then install bertsmith again."
+        remedy = install if os.name == "posix" else "On Windows they run under WSL."
+        warn(f"bertsmith's CPU kernels are not built, so PyTorch's slower operators are used. {remedy}")
+    elif not requested and not _torch_thread_runner() and torch.get_num_threads() > 1:
         warn("This PyTorch's threads cannot run bertsmith's CPU kernels, so its own operators are used instead.")
         return None
     # The portable build has only the oldest vector instructions, and PyTorch's operators are faster.
-    for name in [asked] if asked else [name for name in runnable if name != PORTABLE]:
+    for name in [requested] if requested else [name for name in runnable if name != PORTABLE]:
         if load(name).passes_self_test():
             return load(name)
         warn(f"The {name} kernels failed their self-test on this processor, and are not used. Please report this.")
     return None
 
 
-def _say_what_would_be_faster() -> None:
-    if os.name == "posix":
-        remedy = "Install a C compiler (gcc or clang), and then install bertsmith again."
-    else:
-        remedy = "On Windows they run under WSL."
-    warn(f"bertsmith's CPU kernels are not built, so PyTorch's slower operators are used. {remedy}")
-
-
-_chosen_here: ContextVar[Kernels | None] = ContextVar("kernels")
+_override: ContextVar[Kernels | None] = ContextVar("kernels")
 
 
 def active() -> Kernels | None:
     """The kernels in use, or None for PyTorch's own operators."""
     try:
-        return _chosen_here.get()
+        return _override.get()
     except LookupError:
-        return _choose(_asked())
+        return _choose(_requested_set())
 
 
 @cache
-def _asked() -> str:
+def _requested_set() -> str:
     return os.environ.get(VARIABLE, "").strip().lower()
 
 
 @contextmanager
 def using(kernels: Kernels | None) -> Iterator[None]:
     """In this thread, inside the block, these are the active kernels."""
-    token = _chosen_here.set(kernels)
+    token = _override.set(kernels)
     try:
         yield
     finally:
-        _chosen_here.reset(token)
+        _override.reset(token)
 
 
 def for_type(dtype: torch.dtype) -> Kernels | None:
     """The active kernels, if they are the ones to multiply in this type."""
     # On a Mac, PyTorch multiplies floats on Apple's matrix unit, which the kernels cannot reach.
-    if dtype in FLOAT_TYPES and (sys.platform != "darwin" or _asked()):
+    if dtype in FLOAT_TYPES and (sys.platform != "darwin" or _requested_set()):
         return active()
     return active() if dtype in (torch.int8, torch.int16) else None
 
 
 def for_tensor(x: Tensor) -> Kernels | None:
-    """The same for a matrix that has real values on the CPU. Tracing and compiling need PyTorch's operators."""
+    """`for_type`, if `x` is a matrix with real values on the CPU. Tracing and compiling cannot use the kernels."""
     if not x.is_cpu or torch.compiler.is_compiling() or is_tracing():
         return None
     return for_type(x.dtype) if type(x) is Tensor and x.ndim == 2 and x.numel() else None

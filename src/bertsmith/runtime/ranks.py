@@ -1,4 +1,4 @@
-"""The processes that `torchrun` starts to train one model. Rank 0 leads: it alone validates, speaks and writes."""
+"""The processes that `torchrun` starts to train one model. Only rank 0 validates, logs and saves."""
 
 import atexit
 import logging
@@ -18,7 +18,7 @@ from bertsmith.errors import InputError
 from bertsmith.indexing import Ints
 
 # A rank may wait through a whole preparation or validation. One that dies is noticed at once all the same.
-_PATIENCE = timedelta(days=14)
+_TIMEOUT = timedelta(days=14)
 Message = TypeVar("Message")
 
 
@@ -29,22 +29,22 @@ class Ranks:
     control: Any = None  # a group on the CPU, so that waiting holds no device
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
-    def highest(self, *values: float) -> list[float]:
-        """Waits for every rank, and gives the highest that any has of each value."""
+    def all_max(self, *values: float) -> list[float]:
+        """Waits for every rank, and returns the maximum of each value over the ranks."""
         if self.size == 1:
             return list(values)
         message = torch.tensor(values, dtype=torch.float64)
-        with self._together():
+        with self._explain_lost_rank():
             distributed.all_reduce(message, distributed.ReduceOp.MAX, self.control)
         return message.tolist()
 
     def exchange(self, for_each_rank: list[Message]) -> list[Message]:
         """Sends each rank its message, and returns the message from each."""
         received = []
-        with self._together():
+        with self._explain_lost_rank():
             for sender in range(self.size):
                 inbox: list[Any] = [None]
                 outbox = for_each_rank if sender == self.rank else None
@@ -53,29 +53,36 @@ class Ranks:
         return received
 
     @contextmanager
-    def _together(self) -> Iterator[None]:
+    def _explain_lost_rank(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError:
             raise InputError(f"Rank {self.rank} has lost another rank, whose own message says why.") from None
 
-    def lowest(self, value: float) -> float:
-        return -self.highest(-value)[0]
+    def all_min(self, value: float) -> float:
+        return -self.all_max(-value)[0]
 
-    def wait(self) -> None:
-        self.highest(0)
+    def barrier(self) -> None:
+        self.all_max(0)
 
-    def summed(self, x: Tensor) -> Tensor:
-        """Over the ranks, in place, with no gradient."""
+    def all_sum(self, x: Tensor) -> Tensor:
+        """Sums `x` over the ranks, in place, with no gradient."""
         if self.size > 1:
             distributed.all_reduce(x)
         return x
 
-    def share(self, sizes: Sequence[int] | Ints) -> slice:
-        """This rank's run of the items, of about the same total size as each other's. It may be empty."""
+    def shard(self, sizes: Sequence[int] | Ints) -> slice:
+        """This rank's slice of the items. All ranks' slices have about the same total size. One may be empty."""
         middles = np.cumsum(sizes) - np.asarray(sizes) / 2
         edges = np.sum(sizes) * np.array([self.rank, self.rank + 1]) / self.size
         return slice(*np.searchsorted(middles, edges).tolist())
+
+    # OLD
+    highest, lowest, wait, summed, share = all_max, all_min, barrier, all_sum, shard
+
+    @property
+    def leads(self) -> bool:
+        return self.is_main
 
 
 ALONE = Ranks()
@@ -95,7 +102,7 @@ def join(device: torch.device) -> Ranks:
         has_nccl = device.type == "cuda" and distributed.is_nccl_available()  # no build for Windows has it
         distributed.init_process_group("nccl" if has_nccl else "gloo")
         atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
-    control = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+    control = distributed.new_group(backend="gloo", timeout=_TIMEOUT)
     ranks = Ranks(distributed.get_rank(), distributed.get_world_size(), control)
-    logging.getLogger("bertsmith").disabled |= not ranks.leads
+    logging.getLogger("bertsmith").disabled |= not ranks.is_main
     return ranks

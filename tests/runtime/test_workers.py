@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import bertsmith
 from bertsmith.inference.engine import Engine
-from bertsmith.runtime.streams import side_by_side, split_evenly
+from bertsmith.runtime.cpu import side_by_side, split_evenly
 from support.samples import story
 
 
@@ -26,24 +26,24 @@ def threads_here_and_in_a_new_thread():
         return torch.get_num_threads(), pool.submit(torch.get_num_threads).result()
 
 
-@given(sizes=st.lists(st.integers(1, 512), min_size=1, max_size=60), streams=st.integers(1, 5))
-def test_every_item_is_dealt_once_and_shares_are_even(sizes, streams):
-    shares = split_evenly(range(len(sizes)), sizes.__getitem__, streams)
-    assert sorted(index for share in shares for index in share) == list(range(len(sizes)))
-    loads = [sum(sizes[index] for index in share) for share in shares]
-    assert len(shares) in (1, streams)
+@given(sizes=st.lists(st.integers(1, 512), min_size=1, max_size=60), workers=st.integers(1, 5))
+def test_every_item_is_dealt_once_and_lists_are_even(sizes, workers):
+    lists = split_evenly(range(len(sizes)), sizes.__getitem__, workers)
+    assert sorted(index for items in lists for index in items) == list(range(len(sizes)))
+    loads = [sum(sizes[index] for index in items) for items in lists]
+    assert len(lists) in (1, workers)
     assert min(loads) >= 0.85 * max(loads)
 
 
 @pytest.mark.parametrize(
-    ("sizes", "shares"),
+    ("sizes", "lists"),
     [([100, 200, 100], [[200], [100, 100]]), ([20, 30, 10], [[30, 20, 10]]), ([200, 500], [[500, 200]])],
 )
-def test_little_or_uneven_work_is_not_divided(sizes, shares):
-    assert split_evenly(sizes, int, 2) == shares
+def test_little_or_uneven_work_is_not_divided(sizes, lists):
+    assert split_evenly(sizes, int, 2) == lists
 
 
-def test_streams_run_at_once_on_one_core_each_and_leave_the_thread_count_alone(three_threads):
+def test_workers_run_at_once_on_one_core_each_and_leave_the_thread_count_alone(three_threads):
     together, seen = Barrier(3, timeout=60), []
 
     def work(_):
@@ -55,14 +55,14 @@ def test_streams_run_at_once_on_one_core_each_and_leave_the_thread_count_alone(t
     assert threads_here_and_in_a_new_thread() == (3, 3)
 
 
-def test_the_error_of_a_stream_reaches_the_caller(three_threads):
+def test_the_error_of_a_worker_reaches_the_caller(three_threads):
     with pytest.raises(ZeroDivisionError):
         side_by_side(lambda number: 1 / number, [1, 0, 2], 3)
     assert threads_here_and_in_a_new_thread() == (3, 3)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "int16", "int8"])
-def test_streams_give_each_text_the_vector_that_it_has_alone(trained, three_threads, monkeypatch, precision):
+def test_workers_give_each_text_the_vector_that_it_has_alone(trained, three_threads, monkeypatch, precision):
     model, texts, readers = bertsmith.load(trained, precision=precision), story(60), set()
     alone = np.stack([model.embed(text) for text in texts])
     read = Engine._start
