@@ -175,3 +175,56 @@ def hold_out(
             f"near-duplicates kept together. Give {option('valid')} a file to train on them all."
         )
     return Split(train, seen, valid, is_held_out=True, why_unscored=ALL_SEEN if chosen else TOO_FEW)
+
+
+# OLD
+from bertsmith.search.judgements import Judgements  # noqa: E402
+from bertsmith.tasks import lexical  # noqa: E402
+from bertsmith.tasks.task import Task  # noqa: E402
+
+NO_SCORE: dict[str, Any] = {"rows": 0, "metrics": {}}
+row_keys = row_hashes
+_unseen = unseen_rows
+
+
+def keys_of(examples: Iterable[Example]) -> Hashes:
+    return row_keys(example.texts for example in examples)
+
+
+def queries_of(judgements: Judgements) -> list[Example]:
+    """In search, what must be new to a model is the query."""
+    return [Example((query.text,), None) for query in judgements.queries]
+
+
+@dataclass(frozen=True)
+class FairRows:
+    """The rows that a model is scored on."""
+
+    examples: Sequence[Example] = ()
+    seen_rows: int | None = 0  # how many were left out because it had seen them. None if that is unknown
+    judgements: Judgements | None = None  # of a ranking, whose queries the examples are
+
+    @staticmethod
+    def of(examples: Sequence[Example], seen: Seen, name: str) -> "FairRows":
+        numbers = _unseen(examples, seen, name, "row")
+        return FairRows([examples[number] for number in numbers], seen.counted(len(examples) - len(numbers)))
+
+    @staticmethod
+    def of_ranking(judgements: Judgements, seen: Seen) -> "FairRows":
+        fair = judgements.of_queries(_unseen(queries_of(judgements), seen, judgements.name, "query"))
+        return FairRows(queries_of(fair), seen.counted(len(judgements.queries) - len(fair.queries)), fair)
+
+    def describe(self, report: dict[str, Any]) -> dict[str, Any]:
+        """The report of these rows, with what they are and with intervals that count a repeated row once."""
+        _, copies = np.unique(keys_of(self.examples), return_counts=True)
+        rows = sum(query.rows for query in self.judgements.queries) if self.judgements else len(self.examples)
+        # Kish's (1965) effective sample size.
+        independent_rows = float(copies.sum() ** 2 / np.square(copies).sum())
+        facts = {"rows": rows, "distinct_rows": len(copies), "seen_rows": self.seen_rows}
+        return with_intervals(report | facts, independent_rows)
+
+
+def kept_baseline(task: Task, record: Record | None) -> lexical.Lexical | None:
+    """The lexical baseline that was fitted on a model's training rows."""
+    entry = kept("lexical", record.run_id) if record else None
+    return lexical.load(task, entry) if entry else None

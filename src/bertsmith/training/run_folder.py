@@ -62,6 +62,12 @@ class EarlierRun(NamedTuple):
         """Whether the rows are read and split just as they were. A run that has lost its split has no hash."""
         return bool(split_hash) and self.settings.get("split") == split_hash
 
+    # OLD
+    def has_split(self, split_hash: str, rows_hash: str) -> bool:
+        if "split" in self.settings:
+            return self.has_same_data(split_hash)
+        return self.record.hashes["rows"] == rows_hash
+
 
 class Snapshot(NamedTuple):
     """What a command puts in a save."""
@@ -332,3 +338,28 @@ def _check_disk_space(output: Output, trainer: Trainer) -> None:
         )
     if free < peak:
         warn(f"{disk}, and a run of more than a few minutes needs {peak / 2**20:,.0f} MB for its checkpoints.")
+
+
+# OLD
+RunState = Snapshot
+
+
+def new_trainer(network: Any, objective: Any, settings: Any, dropout: bool, **more: Any) -> Trainer:
+    return Trainer(network, objective, objective.hardware, settings, dropout, **more)
+
+
+def train(
+    read_job: Any, output: AnyPath, hardware: Hardware, overwrite: bool, model: Any = None, vocab: Any = None
+) -> ModelFiles:
+    with open_run(RunOptions(overwrite=overwrite), output, hardware, model, vocab) as folder:
+        job = read_job()
+        folder.start(job.record())
+        if not folder.is_finished:
+            run = job.set_up(folder.earlier)
+            folder.prepare(run.trainer, run._split_hash)
+            if hardware.ranks.leads:
+                run.begin(folder.record)
+            folder.fit(partial(run.state, False))
+            if hardware.ranks.leads:
+                folder.save(run.state(True))
+        return folder.files
