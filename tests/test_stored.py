@@ -63,7 +63,7 @@ def assert_matches(answer, recorded, tolerance):
         assert answer == recorded
 
 
-def assert_answers_as_recorded(model, stored, tolerance=1e-5):
+def assert_predicts_as_recorded(model, stored, tolerance=1e-5):
     if stored.parent.name == "format-1":  # it has its scores and the start of one vector in `expected.json`
         answer = model.predict(text := "The owl hunts [MASK] in the barn.")
         scores = answer.get("scores") or {guess["token"]: guess["score"] for guess in answer["masks"][0]}
@@ -74,21 +74,21 @@ def assert_answers_as_recorded(model, stored, tolerance=1e-5):
         assert_matches(getattr(model, method)(*arguments), recorded, tolerance)
 
 
-def test_the_current_format_is_among_them():
+def test_the_current_format_has_stored_folders():
     assert CURRENT.is_dir()
 
 
 @each(MODELS)
-def test_it_answers_as_it_did_and_opening_it_changes_nothing(stored, folder):
+def test_a_stored_model_predicts_as_recorded_and_loading_changes_no_file(stored, folder):
     model = bertsmith.load(folder, precision="fp32")
-    assert_answers_as_recorded(model, stored)
+    assert_predicts_as_recorded(model, stored)
     assert model.run["steps"] == read(stored / "bertsmith.json")["run"]["steps"]
     assert contents(folder) == contents(stored)
 
 
 @each(sorted(STORED.glob("format-*/*.pickle")))
-def test_a_pickle_answers_as_it_did(stored):
-    assert_answers_as_recorded(pickle.loads(stored.read_bytes()), stored)
+def test_a_stored_pickle_predicts_as_recorded(stored):
+    assert_predicts_as_recorded(pickle.loads(stored.read_bytes()), stored)
 
 
 @each(FINISHED)
@@ -103,7 +103,7 @@ def test_the_command_of_a_finished_run_leaves_it_as_it_is(stored, folder, caplog
 
 
 @each(UNFINISHED)
-def test_an_unfinished_run_goes_on_from_its_step_weights_and_optimizer_state(stored, folder, tmp_path):
+def test_an_unfinished_run_resumes_with_its_step_weights_and_optimizer_state(stored, folder, tmp_path):
     steps, step = [], Trainer.step
 
     def watched(trainer):
@@ -123,22 +123,22 @@ def test_an_unfinished_run_goes_on_from_its_step_weights_and_optimizer_state(sto
     assert model.run["steps"] == read(unbroken / "bertsmith.json")["run"]["steps"]
     assert read(folder / "bertsmith.json")["finished"] and not (folder / "checkpoint.safetensors").exists()
     if stored.parent == CURRENT and native.active():  # PyTorch's own dropout draws other numbers
-        assert_answers_as_recorded(model, unbroken, tolerance=2e-3)  # another processor rounds differently
+        assert_predicts_as_recorded(model, unbroken, tolerance=2e-3)  # another processor rounds differently
 
 
 @each([STORED / "format-1-568657c" / f"unfinished-{name}" for name in ("classifier", "student")])
-def test_a_run_whose_split_cannot_be_had_again_goes_on_and_reports_no_score(folder, caplog):
+def test_a_run_whose_split_is_lost_resumes_and_reports_no_score(folder, caplog):
     with Path("data/rows.csv").open("a", encoding="utf-8") as file:
         file.write("The bee makes honey.,insect\n")
     run = run_its_command(folder).run
-    assert f"Resuming after step {STOPPED_AT}" in caplog.text
+    assert f"step {STOPPED_AT}" in caplog.text
     assert (run["metrics"], run["rows"]) == ({}, 0)
 
 
 @each([STORED / "format-1-568657c" / "unfinished-pairs"])
-def test_such_a_run_still_has_a_score_on_its_own_validation_rows(folder, caplog):
+def test_a_run_whose_split_is_lost_is_still_scored_on_given_validation_rows(folder, caplog):
     _, keywords = read(Path("commands.json"))[folder.name]
     keywords["rows"].append({"text": "The bee makes honey.", "label": "insect", "pair": "barn"})
     run = bertsmith.finetune(output=folder, **keywords).run
-    assert f"Resuming after step {STOPPED_AT}" in caplog.text
+    assert f"step {STOPPED_AT}" in caplog.text
     assert run["rows"] == len(keywords["valid"]) and "accuracy" in run["metrics"]

@@ -62,7 +62,7 @@ def loss_of(logits):
 
 @every_variant
 @pytest.mark.parametrize("suffix", ["ForMaskedLM", *TASK_CLASSES])
-def test_outputs_loss_and_gradients_are_equal_and_what_we_save_opens_there(tmp_path, variant, suffix):
+def test_outputs_gradients_and_saved_folders_match_transformers(tmp_path, variant, suffix):
     reference = random_model(variant, suffix)
     ours = open_ours(save_reference(reference, tmp_path / "theirs"))
     found, expected = our_outputs(ours), their_outputs(reference)
@@ -91,7 +91,7 @@ def test_outputs_loss_and_gradients_are_equal_and_what_we_save_opens_there(tmp_p
 
 
 @every_variant
-def test_a_bare_encoder_opens_and_has_their_number_of_parameters(tmp_path, variant):
+def test_a_bare_encoder_loads_with_the_same_number_of_parameters(tmp_path, variant):
     reference = random_model(variant, "Model")
     info = bertsmith.load(save_reference(reference, tmp_path)).info()
     assert (info["architecture"], info["task"]) == (reference.config.model_type, None)
@@ -107,7 +107,7 @@ def test_attention_maps_are_equal(tmp_path, variant):
 
 
 @pytest.mark.parametrize("variant", DISTINCT)
-def test_onnx_gives_their_logits(tmp_path, variant):
+def test_onnx_gives_the_logits_of_transformers(tmp_path, variant):
     reference = random_model(variant, "ForSequenceClassification")
     bertsmith.load(save_reference(reference, tmp_path / "model")).export(tmp_path / "onnx")
     session = onnxruntime.InferenceSession(tmp_path / "onnx/model.onnx")
@@ -116,7 +116,7 @@ def test_onnx_gives_their_logits(tmp_path, variant):
 
 
 @pytest.mark.parametrize("variant", DISTINCT)
-def test_pretraining_goes_on_and_a_student_opens_there(tmp_path, variant, caplog):
+def test_pretraining_continues_and_a_student_loads_in_transformers(tmp_path, variant, caplog):
     start = save_reference(random_model(variant, "ForMaskedLM"), tmp_path / "start")
     valid = write(tmp_path / "valid.txt", "\n\n".join(text for text in story(40) if "barn" in text))
     texts = [text for text in story(40) if "barn" not in text]
@@ -168,7 +168,7 @@ def test_modernberts_older_keys_mean_the_same(tmp_path):
         ("roberta", {"max_position_embeddings": "many"}, "damaged"),
     ],
 )
-def test_a_setting_that_we_do_not_carry_out_is_refused(tmp_path, variant, changes, message):
+def test_an_unsupported_setting_is_refused(tmp_path, variant, changes, message):
     edit_json(save_reference(random_model(variant, "Model"), tmp_path) / "config.json", **changes)
     with pytest.raises(InputError, match=message):
         bertsmith.load(tmp_path)
@@ -191,7 +191,7 @@ def test_classifier_dropout_is_used_and_kept_with_the_rest_of_the_config(tmp_pat
 
 
 @pytest.mark.parametrize("variant", DISTINCT)
-def test_bf16_trains_and_answers_as_fp32_does(tmp_path, variant):
+def test_bf16_trains_and_predicts_like_fp32(tmp_path, variant):
     model = open_ours(save_reference(random_model(variant, "ForSequenceClassification"), tmp_path))
     low, results = Hardware.choose("cpu", "bf16"), []
     for hardware in (CPU, low):
@@ -215,7 +215,7 @@ def save_with_byte_tokenizer(variant, folder):
 
 
 @pytest.mark.parametrize("variant", DISTINCT)
-def test_every_task_trains_answers_and_opens_there(tmp_path, variant):
+def test_every_task_trains_predicts_and_loads_in_transformers(tmp_path, variant):
     start = save_with_byte_tokenizer(variant, tmp_path / "start")
     assert len(bertsmith.load(start).predict("The [MASK] hunts <mask>.")["masks"]) == 2
     for task in TASKS:
@@ -236,7 +236,7 @@ def test_every_task_trains_answers_and_opens_there(tmp_path, variant):
 @pytest.mark.parametrize(
     "name", ["FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base", "answerdotai/ModernBERT-base"]
 )
-def test_public_models_fill_masks_as_they_do_there(name):
+def test_public_models_fill_masks_as_in_transformers(name):
     fill = transformers.pipeline("fill-mask", hub(name))
     expected = fill(f"The capital of France is {fill.tokenizer.mask_token}.")
     (found,) = bertsmith.load(name, precision="fp32").predict("The capital of France is [MASK].")["masks"]

@@ -1,8 +1,10 @@
 import json
 import os
+import pickle
 import shutil
 import socket
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -89,7 +91,7 @@ def test_a_missing_encoder_tensor_is_named(folder):
         bertsmith.load(folder)
 
 
-def test_a_missing_head_never_answers(tmp_path):
+def test_a_missing_head_is_refused_for_prediction(tmp_path):
     encoder = bertsmith.load(save_reference(random_reference(transformers.BertModel), tmp_path / "encoder"))
     assert encoder.embed("the cat").shape == (32,)
     for use in (lambda: encoder.predict("the [MASK]"), lambda: encoder.evaluate(texts=["the cat"])):
@@ -101,7 +103,7 @@ def test_a_missing_head_never_answers(tmp_path):
         words_only.predict({"text": "the cat", "pair": "the dog"})
 
 
-def test_an_untied_decoder_is_not_passed_off_as_tied(tmp_path, caplog):
+def test_an_untied_decoder_is_left_out_with_a_warning(tmp_path, caplog):
     model = bertsmith.load(save_reference(random_reference(tie_word_embeddings=False), tmp_path))
     assert "not tied" in caplog.text
     with pytest.raises(InputError, match="no trained masked-word head"):
@@ -158,7 +160,7 @@ def test_an_unknown_part_of_the_encoder_is_refused_for_every_use(folder, name, t
         finetune_from(folder, tmp_path / "tuned")
 
 
-def test_tensors_that_change_no_answer_are_passed_over(tmp_path):
+def test_tensors_that_change_no_prediction_are_ignored(tmp_path):
     folder = save_reference(random_reference(transformers.BertForTokenClassification), tmp_path)
     expected = bertsmith.load(folder).predict("the cat")
     harmless = ("bert.embeddings.position_ids", "cls.predictions.decoder.weight_g", "loss_fct.weight")
@@ -187,7 +189,7 @@ def test_a_vocabulary_that_is_cut_short_is_refused(tmp_path, tokens, rows):
 
 
 @pytest.mark.parametrize(("tokens", "rows"), [(30_522, 30_528), (30_522, 30_720), (17_964, 18_000), (130, 256)])
-def test_a_padded_table_is_no_sign_of_a_cut(tmp_path, tokens, rows):
+def test_padded_embeddings_are_not_mistaken_for_a_truncated_vocabulary(tmp_path, tokens, rows):
     assert len(bertsmith.load(with_rows(tmp_path, tokens, rows)).tokenizer) == tokens
 
 
@@ -208,7 +210,7 @@ def test_googles_unused_rows_count_as_spare_and_its_last_rows_do_not(tmp_path):
     assert len(bertsmith.load(save_reference(reference, tmp_path, used)).tokenizer) == 30_522 - 994
 
 
-def test_an_added_token_never_takes_the_row_of_a_line_that_is_lost(tmp_path):
+def test_an_added_token_after_a_truncated_vocabulary_is_refused(tmp_path):
     folder = with_rows(tmp_path, 200, 201)
     write(folder / "added_tokens.json", '{"covid": 200}')
     assert bertsmith.load(folder).tokenizer.encode("covid")[1] == 200
@@ -243,7 +245,7 @@ def test_too_few_embedding_rows(tmp_path, reference):
         ({"hidden_size": 64}, r"32\].*64\]"),
     ],
 )
-def test_a_config_that_we_cannot_honour(folder, changes, message):
+def test_an_unsupported_config_is_refused(folder, changes, message):
     edit_json(folder / "config.json", **changes)
     with pytest.raises(InputError, match=message):
         bertsmith.load(folder)
@@ -291,3 +293,13 @@ def test_a_newer_format_asks_for_an_upgrade(trained, tmp_path):
     edit_json(shutil.copytree(trained, tmp_path / "copy") / "bertsmith.json", format_version=99)
     with pytest.raises(InputError, match="format 99"):
         bertsmith.load(tmp_path / "copy")
+
+
+def test_a_models_files_are_found_after_the_working_directory_changes(tuned, tmp_path, monkeypatch):
+    folder = shutil.copytree(tuned("similarity"), tmp_path / "model")
+    expected = bertsmith.load(folder, precision="fp32").embed("the owl")
+    monkeypatch.chdir(tmp_path)
+    model = bertsmith.load("model", precision="fp32")
+    monkeypatch.chdir(tmp_path.parent)
+    np.testing.assert_array_equal(model.embed("the owl"), expected)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).embed("the owl"), expected)

@@ -1,4 +1,4 @@
-"""Task models, ours and others', give the same answers here as in `transformers`."""
+"""Task models, ours and others', give the same predictions here as in `transformers`."""
 
 import json
 import shutil
@@ -70,7 +70,7 @@ def assert_parity(folder, task, inputs):
 
 
 @pytest.mark.parametrize("task", AUTO)
-def test_ours_open_in_transformers(tuned, task):
+def test_our_task_models_match_in_transformers(tuned, task):
     assert_parity(tuned(task), task, [as_input(row) for row in rows_for(task, 6, seed=2)])
 
 
@@ -90,7 +90,7 @@ def test_a_sentence_encoder_opens_in_sentence_transformers(tuned):
         ("choice", "MultipleChoice", {}),
     ],
 )
-def test_theirs_open_here(tmp_path, task, kind, config):
+def test_task_models_from_transformers_match_here(tmp_path, task, kind, config):
     folder = save_reference(random_reference(getattr(transformers, f"BertFor{kind}"), **config), tmp_path)
     assert bertsmith.load(folder).info()["task"] == task
     assert_parity(folder, task, [as_input(row) for row in rows_for(task, 3)])
@@ -118,7 +118,7 @@ def test_the_hubs_task_models(name, task, inputs):
     assert_parity(hub(name), task, inputs)
 
 
-def test_a_head_that_is_not_in_the_weights_never_answers(tmp_path, caplog):
+def test_a_declared_head_without_weights_is_refused_for_prediction(tmp_path, caplog):
     folder = save_reference(random_reference(transformers.BertModel), tmp_path)
     config = folder / "config.json"
     config.write_text(config.read_text("utf-8").replace("BertModel", "BertForQuestionAnswering"))
@@ -127,7 +127,7 @@ def test_a_head_that_is_not_in_the_weights_never_answers(tmp_path, caplog):
     assert "task qa" in caplog.text
 
 
-def test_their_labels_may_be_given_by_number(tmp_path):
+def test_a_third_party_models_labels_may_be_given_by_number(tmp_path):
     reference = random_reference(transformers.BertForSequenceClassification, id2label={0: "no", 1: "yes"})
     model, rows = bertsmith.load(save_reference(reference, tmp_path)), [("the cat", 0), ("the owl", 1), ("milk", 1)]
     named = model.evaluate(rows=[{"text": text, "label": ["no", "yes"][label]} for text, label in rows])

@@ -30,7 +30,7 @@ def test_transformers_gives_the_same_scores(tuned, dtype, tolerance):
     torch.testing.assert_close(scores_of(reference, folder), our_scores(folder), atol=tolerance, rtol=0)
 
 
-def test_the_encoder_comes_back_exactly(tuned, tmp_path):
+def test_loading_undoes_the_pooling_layer_exactly(tuned, tmp_path):
     options = {"steps": 1, "lr": 1e-30, "precision": "fp32"}  # on rows that it has seen, so nothing calibrates it
     bertsmith.finetune(rows=rows_for("classify", 30), output=tmp_path, model=tuned("classify"), **options)
     before, after = (load_file(folder / "model.safetensors") for folder in (tuned("classify"), tmp_path))

@@ -45,7 +45,7 @@ def test_ids_and_predictions_equal_those_of_transformers(name, corpus):
             )
 
 
-def test_googles_heads_answer_sensibly():
+def test_googles_heads_predict_sensibly():
     model = bertsmith.load(hub(ENGLISH))
     assert model.info()["parameters"] == 109_482_240
     assert model.predict("He was born in new [MASK].")["masks"][0][0]["token"] == "york"

@@ -91,7 +91,7 @@ def test_a_prompt_and_lower_case_with_other_tokenizers(tmp_path, kind):
     )
 
 
-def test_do_lower_case_keeps_accents_and_outlasts_fine_tuning(tmp_path):
+def test_do_lower_case_keeps_accents_and_survives_fine_tuning(tmp_path):
     base = save_reference(random_reference(transformers.BertModel), tmp_path / "base")
     edit_json(base / "tokenizer_config.json", do_lower_case=False)
     folder, texts = save_encoder(tmp_path / "model", base), ["The CAT", "the cát"]
@@ -118,7 +118,7 @@ def test_each_window_of_a_long_text_gets_the_prompt(tmp_path):
     assert_close(model.embed("".join(halves)), model.embed(halves).mean(0))
 
 
-def test_the_command_line_cuts_counts_and_saves(everything, tmp_path, caplog):
+def test_the_command_line_truncates_warns_and_saves(everything, tmp_path, caplog):
     options = ["--truncate", "--prompt-name", "query", "--precision", "fp32"]
     assert call("embed", everything, *TEXTS, "-o", tmp_path / "v.npy", *options).code == 0
     assert_close(np.load(tmp_path / "v.npy"), theirs(everything).encode(TEXTS, prompt_name="query"))
@@ -150,7 +150,7 @@ def test_an_encoder_in_a_subfolder_opens_and_pickles(everything, tmp_path):
     assert_close(pickle.loads(pickled).embed(TEXTS, truncate=True), expected)
 
 
-def test_every_setting_outlasts_finetune_and_distill_and_opens_there(everything, tmp_path, caplog):
+def test_every_setting_survives_finetune_and_distill(everything, tmp_path, caplog):
     rows = rows_for("similarity", 40)
     tuned = bertsmith.finetune(rows=rows, output=tmp_path / "tuned", model=everything, steps=4, **AS_ENCODER)
     student = bertsmith.distill(tuned, rows=rows, output=tmp_path / "student", steps=2, precision="fp32")
@@ -289,7 +289,7 @@ def test_fine_tuning_keeps_an_activation_that_can_reach_the_labels(tmp_path, hig
         ("config_sentence_transformers.json", {"truncate_dim": 0}, "truncate_dim"),
     ],
 )
-def test_a_setting_that_is_not_carried_out_is_refused(everything, tmp_path, file, changes, said):
+def test_an_unsupported_setting_is_refused(everything, tmp_path, file, changes, said):
     edit_json(shutil.copytree(everything, tmp_path / "model") / file, **changes)
     with pytest.raises(InputError, match=said):
         ours(tmp_path / "model").embed("cat")

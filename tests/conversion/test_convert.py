@@ -54,7 +54,7 @@ def test_googles_checkpoint_gives_tensorflows_logits_here_and_in_transformers(tm
 
 
 @pytest.mark.parametrize("form", ["bert_model.ckpt", DATA, "bert_config.json", "zip", "zip of a folder"])
-def test_every_form_of_it_gives_the_same_folder(tmp_path, google, form):
+def test_every_way_to_name_a_checkpoint_gives_the_same_folder(tmp_path, google, form):
     given = google / form
     if form.startswith("zip"):
         place = (google,) if form == "zip" else (tmp_path, "release")
@@ -116,7 +116,7 @@ def test_another_models_config_is_refused(tmp_path, google, change, said):
         bertsmith.convert(google, tmp_path / "out")
 
 
-def test_it_replaces_only_a_conversion(tmp_path, google):
+def test_convert_replaces_only_an_earlier_conversion(tmp_path, google):
     with pytest.raises(InputError, match="did not write"):
         bertsmith.convert(google, google)
     bertsmith.convert(google, tmp_path / "out")
@@ -168,7 +168,7 @@ def test_bert_pytorchs_checkpoint_gives_its_vectors(tmp_path, monkeypatch, origi
         np.testing.assert_allclose(model.embed(ours), expected, atol=1e-5)
 
 
-def test_it_fine_tunes_with_its_sinusoids_fixed_and_exports(tmp_path, original):
+def test_a_bert_pytorch_model_fine_tunes_with_frozen_sinusoids_and_exports(tmp_path, original):
     network, _, vocab = original
     torch.save(network, tmp_path / "bert.model.ep0")
     bertsmith.convert(tmp_path / "bert.model", tmp_path / "start", vocab=vocab)
@@ -180,7 +180,7 @@ def test_it_fine_tunes_with_its_sinusoids_fixed_and_exports(tmp_path, original):
     assert model.export(tmp_path / "onnx")["difference"] < 1e-4
 
 
-def test_what_it_cannot_convert_is_explained(tmp_path, original):
+def test_an_unusable_bert_pytorch_checkpoint_is_explained(tmp_path, original):
     network, _, vocab = original
     path = tmp_path / "bert.model.ep0"
     torch.save(network, path)
@@ -214,7 +214,7 @@ def test_no_code_from_the_file_runs(tmp_path, original, monkeypatch):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_module_that_holds_itself_or_a_huge_memo_costs_nothing(tmp_path):
+def test_a_module_that_contains_itself_or_a_huge_memo_index_is_refused(tmp_path):
     module = torch.nn.Module()
     module._modules |= {"a": module, "b": module}
     torch.save(module, tmp_path / "loop")

@@ -67,7 +67,7 @@ def test_embeddings_keep_the_declared_pooling(tmp_path, mode):
     np.testing.assert_allclose(run_export(tmp_path / "onnx", texts)[1]["embeddings"], expected, atol=1e-4)
 
 
-def test_a_frozen_models_mix_of_layers_goes_with_it(trained, tmp_path):
+def test_a_frozen_models_layer_mix_is_exported(trained, tmp_path):
     model = bertsmith.finetune(
         rows=rows_for("regress", 40), output=tmp_path / "m", model=trained, freeze=True, steps=3, **QUICK
     )

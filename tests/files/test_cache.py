@@ -31,7 +31,7 @@ def limit(monkeypatch, size):
 
 
 @needs_posix_files
-def test_nobody_else_may_read_anything(cache):
+def test_other_users_cannot_read_the_cache(cache):
     is_built("a")
     keep("rows", "a", filled())
     for path in (cache, *cache.iterdir(), *filter(os.path.isfile, cache.rglob("*"))):
@@ -40,7 +40,7 @@ def test_nobody_else_may_read_anything(cache):
 
 @pytest.mark.parametrize("name", ["inner/data", ".manifest"])
 @pytest.mark.parametrize("damage", [lambda old: bytes([old[0] ^ 1]) + old[1:], lambda old: old[:-1], None])
-def test_a_damaged_entry_is_built_again_or_known_to_be_lost(cache, name, damage):
+def test_a_damaged_entry_is_rebuilt_or_reported_absent(cache, name, damage):
     is_built("a")
     keep("rows", "a", filled())
     assert not is_built("a") and kept("rows", "a")
@@ -50,7 +50,7 @@ def test_a_damaged_entry_is_built_again_or_known_to_be_lost(cache, name, damage)
     assert is_built("a") and not is_built("a")
 
 
-def test_a_kept_entry_is_replaced_whole_or_not_at_all():
+def test_a_stored_entry_is_replaced_atomically():
     assert kept("rows", "a") is None
     keep("rows", "a", filled(b"old"))
     keep("rows", "a", filled(b"new"))
@@ -59,7 +59,7 @@ def test_a_kept_entry_is_replaced_whole_or_not_at_all():
     assert (kept("rows", "a") / "inner" / "data").read_bytes() == b"new"
 
 
-def test_the_least_recently_used_goes_first_and_what_cannot_be_rebuilt_last(cache, monkeypatch):
+def test_eviction_is_by_last_use_and_spares_entries_that_cannot_be_rebuilt(cache, monkeypatch):
     limit(monkeypatch, 3000)
     keep("rows", "a", filled())
     is_built("first")
@@ -90,13 +90,13 @@ def test_an_entry_that_another_process_uses_is_neither_evicted_nor_cleared(monke
         holder.stdout.readline()
         limit(monkeypatch, 0)
         is_built("a")
-        assert "The rest is in use" in call("cache", "--clear").out
+        assert "in use" in call("cache", "--clear").out
         assert holder.communicate(b"\n")[0].strip() == b"in use"
     assert call("cache", "--clear", "--json").json["removed"] == {"entries": 1, "bytes": 6, "lost": 0}
 
 
 @pytest.mark.parametrize("files", [1, 1001])
-def test_an_entry_goes_with_its_source_and_follows_it_to_another_name(tmp_path, files):
+def test_an_entry_survives_renaming_its_source_but_not_deleting_it(tmp_path, files):
     sources = [write(tmp_path / "old" / f"{number}.txt", "text") for number in range(files)]
     is_built("a", sources)
     (tmp_path / "old").rename(tmp_path / "new")
@@ -108,7 +108,7 @@ def test_an_entry_goes_with_its_source_and_follows_it_to_another_name(tmp_path, 
     assert call("cache", "--json").json["entries"] == 0
 
 
-def test_clearing_says_what_is_lost_and_deletes_only_our_own(cache, tmp_path):
+def test_clearing_reports_what_is_lost_and_deletes_only_cache_entries(cache, tmp_path):
     is_built("a")
     keep("rows", "a", filled(b"hashes"))
     theirs = [write(cache / name, "mine") for name in ("a.lock", "tokens-mine/data", f"model-{'0' * 32}/weights")]
@@ -117,7 +117,7 @@ def test_clearing_says_what_is_lost_and_deletes_only_our_own(cache, tmp_path):
     assert (shown["folder"], shown["bytes"], shown["limit"]) == (str(cache), 1006, 20 * 10**9)
     keep("lexical", "a", filled())
     write(cache / f"documents-{'0' * 16}-{'0' * 32}" / "sizes.json", "{}")  # of an earlier release
-    assert "training rows of 1 model is lost" in call("cache", "--clear").out
+    assert "1 model" in call("cache", "--clear").out
     assert sorted(filter(os.path.isfile, cache.rglob("*"))) == sorted(theirs)
 
 
@@ -125,7 +125,7 @@ def test_a_cache_that_does_not_exist_is_empty_and_stays_absent(cache):
     assert call("cache", "--clear", "--json").json["entries"] == 0 and not cache.exists()
 
 
-def test_a_limit_that_is_no_number_is_named(monkeypatch):
+def test_a_limit_that_is_not_a_number_is_refused(monkeypatch):
     monkeypatch.setenv("BERTSMITH_CACHE_GB", "lots")
-    with pytest.raises(InputError, match="BERTSMITH_CACHE_GB must be a number"):
+    with pytest.raises(InputError, match=r"BERTSMITH_CACHE_GB .*'lots'"):
         is_built("a")

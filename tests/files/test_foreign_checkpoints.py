@@ -21,7 +21,7 @@ def refusal(model):
 
 
 @pytest.mark.parametrize("zipped", [True, False])
-def test_a_checkpoint_of_bert_pytorch_gets_the_convert_line_without_being_loaded(tmp_path, monkeypatch, zipped):
+def test_loading_a_bert_pytorch_checkpoint_suggests_convert_without_unpickling(tmp_path, monkeypatch, zipped):
     network = package("bert_pytorch").BERT(10, hidden=8, n_layers=1, attn_heads=2)
     for epoch in (9, 10):
         torch.save(network, path := tmp_path / f"bert.model.ep{epoch}", _use_new_zipfile_serialization=zipped)
@@ -33,7 +33,7 @@ def test_a_checkpoint_of_bert_pytorch_gets_the_convert_line_without_being_loaded
         Tokenizer.load(path)
 
 
-def test_other_files_are_not_taken_for_one(tmp_path):
+def test_other_files_are_not_mistaken_for_checkpoints(tmp_path):
     torch.save(torch.nn.Linear(2, 2), tmp_path / "other.ep0")
     assert "is a file" in refusal(tmp_path / "other.ep0")
     assert "is a file" in refusal(write(tmp_path / "notes", "from bert_pytorch.model.bert import\nBERT\n"))
@@ -42,7 +42,7 @@ def test_other_files_are_not_taken_for_one(tmp_path):
 
 
 @pytest.mark.parametrize("inside", ["", "bert_config.json", "bert_model.ckpt", "bert_model.ckpt.index"])
-def test_the_line_that_is_printed_for_googles_checkpoint_works(tmp_path, monkeypatch, inside):
+def test_the_suggested_convert_command_works(tmp_path, monkeypatch, inside):
     monkeypatch.chdir(tmp_path)
     folder = shutil.copytree(GOOGLES, tmp_path / "my model")
     _, *arguments = shlex.split(refusal(str(folder / inside)).split("`")[1])
@@ -50,7 +50,7 @@ def test_the_line_that_is_printed_for_googles_checkpoint_works(tmp_path, monkeyp
     assert bertsmith.load("converted").info()["layers"] == 2
 
 
-def test_training_commands_say_it_too(tmp_path, corpus_file):
+def test_training_commands_suggest_convert_too(tmp_path, corpus_file):
     rows = write(tmp_path / "r.csv", "text,label\na b,x\nb c,y\n")
     archive = shutil.make_archive(tmp_path / "google", "zip", GOOGLES)
     for command in (["pretrain", corpus_file, "--model", GOOGLES], ["finetune", rows, "--model", archive]):
@@ -58,7 +58,7 @@ def test_training_commands_say_it_too(tmp_path, corpus_file):
         assert done.code == 2 and "bertsmith convert" in done.err
 
 
-def test_its_vocabulary_and_weights_for_pytorch_beside_it_are_still_read(tmp_path):
+def test_a_vocabulary_or_pytorch_weights_beside_a_tensorflow_checkpoint_are_read(tmp_path):
     assert Tokenizer.load(GOOGLES).encode("owl") == [2, 6, 3]
     bertsmith.convert(GOOGLES, tmp_path)
     write(tmp_path / "bert_model.ckpt.index", b"\x00")

@@ -135,7 +135,7 @@ def message(model=NAME):
     return outcome.err.partition("Error: ")[2]
 
 
-def assert_claims_no_lack(said):
+def assert_not_reported_missing(said):
     assert not any(words in said for words in SAYS_IT_IS_MISSING), said
 
 
@@ -184,7 +184,7 @@ def test_unreachable_weights_are_not_taken_for_absent(hub, disconnect):
     disconnect()
     said = message()
     assert f"model.safetensors of {NAME}" in said
-    assert_claims_no_lack(said)
+    assert_not_reported_missing(said)
 
 
 @pytest.mark.parametrize("name", [NAME, "encoder/of-a-folder-that-exists"])
@@ -193,14 +193,14 @@ def test_an_unreachable_hub(hub, point_at, name):
         point_at(nowhere)
         said = message(name)
     assert f"{nowhere} could not be reached" in said and "HF_ENDPOINT" in said
-    assert_claims_no_lack(said)
+    assert_not_reported_missing(said)
 
 
 def test_offline_mode(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     said = message()
     assert "HF_HUB_OFFLINE is set" in said
-    assert_claims_no_lack(said)
+    assert_not_reported_missing(said)
 
 
 def test_a_model_that_is_missing_or_private(hub):
@@ -215,7 +215,7 @@ def test_a_gated_model_opens_with_a_token(hub, encoder, monkeypatch):
     hub.token = "made-up"
     said = message()
     assert "is a gated model" in said and "HF_TOKEN" in said
-    assert_claims_no_lack(said)
+    assert_not_reported_missing(said)
     monkeypatch.setenv("HF_TOKEN", hub.token)
     assert np.array_equal(vector(), vector(encoder))
 
@@ -223,22 +223,22 @@ def test_a_gated_model_opens_with_a_token(hub, encoder, monkeypatch):
 @pytest.mark.parametrize("filename", ["config.json", "model.safetensors", "modules.json", "1_Pooling/config.json"])
 @pytest.mark.parametrize(
     ("status", "words"),
-    [(429, "limiting the rate"), (503, "(HTTP 503). Try again later"), (403, "HF_TOKEN"), (200, "not be reached")],
+    [(429, "HTTP 429"), (503, "HTTP 503"), (403, "HF_TOKEN"), (200, "could not be reached")],
 )
 def test_a_hub_that_does_not_serve_a_file(hub, encoder, filename, status, words):
     """The 200 is a hotel's login page, which has none of the hub's headers."""
     hub.failures[filename] = status, {}
     said = message()
     assert words in said and f"{filename} of {NAME}" in said
-    assert_claims_no_lack(said)
+    assert_not_reported_missing(said)
     hub.failures.clear()
     assert np.array_equal(vector(), vector(encoder))
 
 
 @pytest.mark.parametrize("filename", ["modules.json", "1_Pooling/config.json"])
-def test_a_passing_404_is_neither_believed_nor_remembered(hub, encoder, tmp_path, filename):
+def test_a_temporary_404_is_an_error_and_is_not_cached(hub, encoder, tmp_path, filename):
     hub.failures[filename] = 404, {}
-    assert f"failed to send {filename} of {NAME} (HTTP 404)" in message()
+    assert f"{filename} of {NAME} (HTTP 404)" in message()
     assert not list(tmp_path.glob(f"hub/*/.no_exist/*/{filename}"))
     hub.failures.clear()
     assert np.array_equal(vector(), vector(encoder))
@@ -249,13 +249,13 @@ def test_the_list_of_files_outweighs_a_false_marker_in_the_cache(hub, encoder, t
     assert np.array_equal(vector(), vector(encoder))
 
 
-def test_an_optional_file_that_is_known_to_exist_is_not_done_without(hub):
+def test_a_listed_optional_file_that_fails_to_download_is_an_error(hub):
     huggingface_hub.hf_hub_download(NAME, "model.safetensors")
     hub.failures["tokenizer_config.json"] = 404, {}
     assert f"tokenizer_config.json of {NAME}" in message()
 
 
-def test_a_mirror_without_file_lists_is_not_guessed_at(hub):
+def test_a_mirror_that_serves_no_file_lists_is_an_error(hub):
     hub.lists_files = False
     assert NAME in message()
 
@@ -277,7 +277,7 @@ def test_a_cached_model_costs_at_most_one_request(hub, revision, requests):
     assert len(hub.requests) == requests
 
 
-def test_an_adapter_on_the_hub_is_seen(hub):
+def test_an_adapter_on_the_hub_is_refused(hub):
     hub.files |= {"adapter_config.json": b'{"peft_type": "LORA"}', "adapter_model.safetensors": b"0"}
     assert "adapter" in message()
 

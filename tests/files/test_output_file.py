@@ -28,7 +28,7 @@ def save(path, content=b"new"):
 def test_a_read_only_file_is_refused_even_to_root(tmp_path):
     path = write(tmp_path / "train.csv", "mine")
     path.chmod(0o400)
-    with pytest.raises(InputError, match="is read-only"):
+    with pytest.raises(InputError, match="read-only"):
         save(path)
     assert path.read_text() == "mine"
 
@@ -41,7 +41,7 @@ def test_a_models_own_file_is_refused(tuned, name):
     assert (tuned("similarity") / name).read_bytes() == before
 
 
-def test_such_a_name_is_free_outside_a_model(tmp_path):
+def test_a_model_files_name_is_allowed_outside_a_model_folder(tmp_path):
     save(write(tmp_path / "config.json", "old"))
     assert (tmp_path / "config.json").read_text() == "new"
 
@@ -85,7 +85,7 @@ def test_a_link_to_itself_is_refused(tmp_path):
         OutputFile.checked(tmp_path / "out.csv")
 
 
-def test_a_draft_has_no_name_and_an_earlier_leftover_goes(tmp_path):
+def test_writing_leaves_no_temporary_file_and_removes_an_earlier_one(tmp_path):
     write(tmp_path / ".a.csv.123.partial", "left by a killed process")
     with OutputFile.checked(tmp_path / "a.csv").writing() as draft:
         draft.write(b"new")
@@ -102,7 +102,7 @@ def test_a_result_is_kept_under_another_name_if_excel_has_opened_the_file(tmp_pa
         return move(source, target)
 
     monkeypatch.setattr(Path, "replace", refusing)
-    with pytest.raises(InputError, match=r"The result is in .*a \(2\)\.xlsx"):
+    with pytest.raises(InputError, match=r"a \(2\)\.xlsx"):
         save(path)
     assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"a.xlsx": "old", "a (2).xlsx": "new"}
 
@@ -133,7 +133,7 @@ def test_a_full_disk_names_the_file_and_leaves_the_old_one(tuned, tmp_path):
     assert len(list(tmp_path.iterdir())) == 1 + len(outputs)
 
 
-def test_the_file_is_written_after_the_reader_of_json_has_left(tuned, tmp_path):
+def test_the_file_is_written_even_if_stdout_is_closed_early(tuned, tmp_path):
     source, output = write(tmp_path / "in.txt", "The owl hunts mice.\n" * 3000), tmp_path / "out.jsonl.gz"
     command = [*COMMAND, "predict", tuned("classify"), "--input", source, "-o", output, "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:

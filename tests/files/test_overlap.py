@@ -121,7 +121,7 @@ def test_an_output_that_is_an_input_is_refused(work, tuned, command, line):
     assert_refused([command, *arguments], REFUSED[command][line])
 
 
-def test_the_library_refuses_the_same(work):
+def test_the_python_functions_refuse_an_output_that_is_an_input(work):
     before = contents()
     unfinished = bertsmith.load("out/bertsmith-unfinished")
     for write_over in (
@@ -148,7 +148,7 @@ def test_the_library_refuses_the_same(work):
         ("words/bertsmith-unfinished", "out", f"pretrain texts -o words --overwrite {SPECK_FLAGS}", "is a link"),
     ],
 )
-def test_a_link_hides_nothing(work, link, target, line, message):
+def test_an_overlap_through_a_link_is_refused(work, link, target, line, message):
     write(Path("empty.json"), "{}")
     Path(link).unlink(missing_ok=True)
     Path(link).symlink_to(Path(target).absolute())
@@ -156,7 +156,7 @@ def test_a_link_hides_nothing(work, link, target, line, message):
 
 
 @needs_posix_files
-def test_a_save_does_not_empty_a_folder_that_its_staging_name_leads_to(work):
+def test_a_save_does_not_follow_a_linked_staging_folder(work):
     Path("words/.bertsmith.saving").symlink_to(Path("tables").absolute())
     assert call("vocab", "texts", "-o", "words").code == 0
     assert sorted(os.listdir("tables")) == ["a.csv", "b.csv"]  # noqa: PTH208
@@ -178,7 +178,7 @@ def test_a_finished_model_under_the_name_of_an_unfinished_run_is_left_alone(work
         f"pretrain texts --vocab words/vocab.txt -o words --overwrite {SPECK_FLAGS}",
     ],
 )
-def test_an_output_beside_its_input_is_written_time_and_again(work, line):
+def test_an_output_beside_its_input_can_be_written_repeatedly(work, line):
     Path("tables/inner").mkdir()
     write(Path("words/notes.txt"), story(1)[0])
     for _ in range(2):

@@ -231,7 +231,7 @@ def test_a_learned_vocabulary_equals_that_of_bert_pytorch(more, size, min_count)
         ("\n".join((*SPECIALS, "a")), {}, "looks like a vocabulary"),
     ],
 )
-def test_learning_says_what_is_lost(caplog, text, options, said):
+def test_learning_a_vocabulary_warns_of_what_is_lost(caplog, text, options, said):
     bertsmith.train_vocab(texts=["plain words"], kind="whitespace")
     assert said not in caplog.text
     bertsmith.train_vocab(texts=[text], kind="whitespace", **options)

@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith.checkpoint import sbert, weights
-from bertsmith.checkpoint.config import read_config, write_config
 from bertsmith.checkpoint.families import FAMILIES
 from bertsmith.checkpoint.head import Head, read_head, read_head_settings, remove_pooling_layer
 from bertsmith.checkpoint.output import finish_killed_save
 from bertsmith.checkpoint.pooling import Pooling, read_pooling, write_model_settings, write_pooling
 from bertsmith.checkpoint.record import EXPORT, VOCABULARY, Record, read_record
 from bertsmith.errors import InputError, check_range
+from bertsmith.files.atomic import write_json
 from bertsmith.files.cache import cached
-from bertsmith.files.model_files import ModelFiles
-from bertsmith.files.paths import MODULES_FILE, SETTINGS_PATTERNS, hash_values
+from bertsmith.files.model_files import GOOGLE_CONFIG_FILE, ModelFiles, refuse_foreign_checkpoint
+from bertsmith.files.paths import CONFIG_FILE, MODULES_FILE, SETTINGS_PATTERNS, WEIGHTS_FILE, hash_values
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.config import MAX_POSITIONS, Architecture
 from bertsmith.notes import option, warn
@@ -28,6 +28,12 @@ from bertsmith.text.vocabulary_files import read_vocabulary, write_vocabulary
 
 MASKED_WORD, NEXT_SENTENCE = "masked_word", "next_sentence"
 HEAD_NAMES = {MASKED_WORD: "masked-word head", NEXT_SENTENCE: "next-sentence head"}
+# These keys of config.json describe the head that a checkpoint had, or the way that it was stored.
+_OUTDATED_BY_TRAINING = (
+    *("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "finetuning_task"),
+    *("sbert_ce_default_activation_function", "sentence_transformers"),
+    *("_name_or_path", "dtype", "torch_dtype", "transformers_version", "transformers_weights"),
+)
 
 
 @dataclass(frozen=True)
@@ -81,7 +87,7 @@ def read_model(files: ModelFiles, to_train: bool = False) -> tuple[TrainedBert, 
     finish_killed_save(files.folder)
     record = read_record(files)
     _check_is_a_model(files, record)
-    config = read_config(files)
+    config = _read_config(files)
     family = FAMILIES[config.family]
     tokenizer = Tokenizer(sbert.with_declared_casing(read_vocabulary(files), files))
     positions = _trained_positions(files, config, record)
@@ -144,6 +150,35 @@ def _check_is_a_model(files: ModelFiles, record: Record | None) -> None:
         )
 
 
+def _read_config(files: ModelFiles) -> Architecture:
+    refuse_foreign_checkpoint(files.folder)
+    stored = files.settings(CONFIG_FILE) or files.settings(GOOGLE_CONFIG_FILE)
+    if not stored:
+        raise InputError(f"{files.name} is not a model folder: it has no {CONFIG_FILE}.")
+    return parse_config(stored, files.name)
+
+
+def parse_config(stored: dict[str, Any], name: str) -> Architecture:
+    model_type = str(stored.get("model_type", "bert"))
+    if model_type not in FAMILIES:
+        raise InputError(f"{name} has the architecture {model_type}. bertsmith runs {', '.join(FAMILIES)}.")
+    if stored.get("auto_map"):
+        raise InputError(f"{name} is a custom-code model, and bertsmith runs no code from a model's folder.")
+    if stored.get("is_decoder"):
+        raise InputError(f"{name} is a decoder model. bertsmith runs encoders only.")
+    if stored.get("transformers_weights") not in (None, WEIGHTS_FILE, f"{WEIGHTS_FILE}.index.json"):
+        raise InputError(
+            f"The config of {name} names another file of weights, in transformers_weights. "
+            f"Rename that file to {WEIGHTS_FILE}, and remove the setting."
+        )
+    try:
+        return replace(FAMILIES[model_type].read_config(stored), family=model_type, stored_config=stored)
+    except InputError as error:
+        raise InputError(f"The config of {name}: {error}") from None
+    except (AttributeError, ArithmeticError, LookupError, TypeError):
+        raise InputError(f"The config of {name} is damaged. Restore it, or download it again.") from None
+
+
 def _refuse_unknown_head(name: str, tensors: list[str], to_train: bool) -> None:
     described = weights.describe_tensors(tensors)
     fault = f"{name} has a head that bertsmith cannot run or its config does not name: {described}."
@@ -186,7 +221,20 @@ def write_model(folder: Path, model: TrainedBert) -> None:
         write_model_settings(folder, model.pooling())
 
 
+def write_config(folder: Path, config: Architecture, head_entries: dict[str, Any]) -> None:
+    """Writes the config that the model was read with, updated with what training has changed."""
+    family = FAMILIES[config.family]
+    kept = {key: value for key, value in config.stored_config.items() if key not in _OUTDATED_BY_TRAINING}
+    kind = {
+        "architectures": [family.class_prefix + family.pretraining_class],
+        "model_type": family.model_type,
+        "tie_word_embeddings": True,
+    }
+    write_json(folder / CONFIG_FILE, {**kept, **kind, **family.write_config(config), **head_entries})
+
+
 def head_config(model: TrainedBert, head: Head | None) -> dict[str, Any]:
+    """Returns the head's entries in config.json."""
     return head.config() | model.cross_encoder.config() if head else {}
 
 

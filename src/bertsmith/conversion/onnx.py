@@ -11,8 +11,7 @@ import tokenizers
 import torch
 from torch import Tensor, nn
 
-from bertsmith.checkpoint.config import write_config
-from bertsmith.checkpoint.folder import MASKED_WORD, TrainedBert, head_config
+from bertsmith.checkpoint.folder import MASKED_WORD, TrainedBert, head_config, write_config
 from bertsmith.checkpoint.output import claim_output
 from bertsmith.checkpoint.record import EXPORT, Record
 from bertsmith.checkpoint.sbert import SCORE_RANGES

@@ -3,18 +3,21 @@
 import os
 from pathlib import Path
 
+from torch import Tensor
+
 from bertsmith.checkpoint import weights
-from bertsmith.checkpoint.config import parse_config, write_config
 from bertsmith.checkpoint.families import FAMILIES
-from bertsmith.checkpoint.folder import present_heads
+from bertsmith.checkpoint.families.family import PRETRAINING
+from bertsmith.checkpoint.folder import parse_config, present_heads, write_config
 from bertsmith.checkpoint.output import claim_output
 from bertsmith.checkpoint.record import MODEL, Record
 from bertsmith.conversion.bert_pytorch import read_bert_pytorch_checkpoint
 from bertsmith.conversion.google import read_google_checkpoint
 from bertsmith.errors import InputError
-from bertsmith.files.archives import unpacked
+from bertsmith.files.archives import with_archives_unpacked
 from bertsmith.files.model_files import TENSORFLOW, ForeignCheckpoint, checkpoints_among, find_foreign_checkpoints
 from bertsmith.files.paths import user_path
+from bertsmith.nn.config import Architecture
 from bertsmith.notes import note, option, warn
 from bertsmith.options import AnyPath, ConvertOptions
 from bertsmith.results import Conversion
@@ -34,41 +37,26 @@ def convert(options: ConvertOptions) -> Conversion:
         vocabulary = _read_vocabulary(options.vocab, tool, path)
         read = read_google_checkpoint if tool == TENSORFLOW else read_bert_pytorch_checkpoint
         stored_config, stored, stored_count = read(path)
-
-        # The tensors now have the names of `transformers`, so they are checked like those of any model folder.
         config = parse_config(stored_config, name)
-        family = FAMILIES[config.family]
-        naming = family.naming(family.pretraining_class)
         tokens = len(vocabulary.tokens)
         if tool != TENSORFLOW and tokens != config.vocab_size:
             raise InputError(
                 f"The vocabulary has {tokens:,} tokens, and {name} was trained with {config.vocab_size:,}. "
                 f"Give {option('vocab')} the file that its `bert` command got as `-v`."
             )
-        network = weights.empty_network(config, name)
-        if unused := weights.unused_head_tensors(network, stored, name):
-            warn(
-                f"Left out the head that {name} has on top of BERT: {weights.describe_tensors(unused)}. "
-                "Train a new head with `bertsmith finetune`."
-            )
-        lacking = weights.load_network(network, stored, naming, name)
-        weights.check_vocabulary_size(network, tokens, name, is_json=False)
-        random_parts = tuple(f"{module}." for module in lacking)
-        tensors = {
-            ours: tensor for ours, tensor in network.state_dict().items() if not ours.startswith(random_parts)
-        }
+        tensors, heads = _validate_weights(stored, config, tokens, name)
 
         record = Record(
             MODEL,
             task=PRETRAINING_TASK,
-            trained_heads=sorted(present_heads(config, lacking)),
+            trained_heads=sorted(heads),
             trained_positions=config.max_position_embeddings,
             sinusoidal=tool != TENSORFLOW,
             settings={"converted_from": tool},
             base_model={"name": given.name},
         )
         with out.saving(record) as folder:
-            weights.write_weights(folder, naming.store(tensors))
+            weights.write_weights(folder, tensors)
             write_vocabulary(folder, vocabulary, config.max_position_embeddings)
             write_config(folder, config, {})
     return {
@@ -84,6 +72,24 @@ def convert(options: ConvertOptions) -> Conversion:
     }
 
 
+def _validate_weights(
+    stored: dict[str, Tensor], config: Architecture, tokens: int, name: str
+) -> tuple[dict[str, Tensor], frozenset[str]]:
+    """Checks the weights like those of any model folder. Returns the tensors to save, and the heads among them."""
+    network = weights.empty_network(config, name)
+    if unused := weights.unused_head_tensors(network, stored, name):
+        warn(
+            f"Left out the head that {name} has on top of BERT: {weights.describe_tensors(unused)}. "
+            "Train a new head with `bertsmith finetune`."
+        )
+    naming = FAMILIES[config.family].naming(PRETRAINING)
+    lacking = weights.load_network(network, stored, naming, name)
+    weights.check_vocabulary_size(network, tokens, name, is_json=False)
+    untrained = tuple(f"{module}." for module in lacking)
+    tensors = {ours: tensor for ours, tensor in network.state_dict().items() if not ours.startswith(untrained)}
+    return naming.store(tensors), present_heads(config, lacking)
+
+
 def _find_checkpoint(given: AnyPath) -> ForeignCheckpoint:
     if not isinstance(given, str | os.PathLike):
         raise InputError(f"Give a checkpoint as its path, not as {repr(given)[:60]}.")
@@ -96,7 +102,7 @@ def _find_checkpoint(given: AnyPath) -> ForeignCheckpoint:
 
 def _unzip(archive: Path) -> Path:
     """Returns the prefix of the latest checkpoint in a zip file."""
-    files = sorted(filter(Path.is_file, unpacked(archive, quiet=True).rglob("*.index")))
+    files = [file for file in with_archives_unpacked([archive]) if file.suffix == ".index"]
     return _latest(checkpoints_among(files), archive).path
 
 
