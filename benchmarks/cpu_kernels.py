@@ -16,11 +16,9 @@ import torch
 from common import argument_parser, keep_freed_memory, seconds_of
 
 from bertsmith.kernels.cpu_attention import CpuAttention
-from bertsmith.kernels.layer_norm import LayerNorm
-from bertsmith.kernels.linear import Linear
+from bertsmith.kernels.fused_ops import LayerNorm, Linear, word_loss
 from bertsmith.kernels.packed_linear import PlainLinear, float_linear, int8_linear, int16_linear
 from bertsmith.kernels.torch_attention import GroupedAttention
-from bertsmith.kernels.word_loss import word_loss
 from bertsmith.runtime import native
 from bertsmith.runtime.instruction_sets import PORTABLE
 from bertsmith.runtime.native import Kernels

@@ -80,7 +80,7 @@ class NextToken:
 
 def _predicting_rows(batch: PackedBatch) -> Ints:
     """Those that a token of the text follows. The end token is no target, as it is none for masked words."""
-    return np.flatnonzero(batch.positions < batch.lengths[batch.owners] - 2)
+    return np.flatnonzero(batch.positions < batch.lengths[batch.text_of_row] - 2)
 
 
 class ClassifyAtTheEnd(Classify):

@@ -37,8 +37,7 @@ from bertsmith.options import PretrainOptions
 from bertsmith.pretraining.masking import NO_LABEL, MaskedBatch
 from bertsmith.pretraining.objective import Pretraining
 from bertsmith.pretraining.run import build_trainer, read_inputs, tokenize_and_split
-from bertsmith.runtime.gpu import to_device
-from bertsmith.runtime.hardware import Hardware
+from bertsmith.runtime.hardware import Hardware, to_device
 from bertsmith.training.loop import Trainer
 
 OURS, CEILING = "bertsmith", "matrix products"
@@ -106,7 +105,7 @@ def padded(batch: MaskedBatch, device: torch.device) -> dict[str, torch.Tensor]:
 
     def grid(values: np.ndarray | int, filler: int = 0) -> np.ndarray:
         result = np.full((len(packed.lengths), packed.lengths.max()), filler)
-        result[packed.owners, packed.positions] = values
+        result[packed.text_of_row, packed.positions] = values
         return result
 
     arrays = {

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 
 
-def ranks_within(lengths: Ints) -> Ints:
+def positions_within(lengths: Ints) -> Ints:
     """Counts from 0 in each group: lengths 2 and 3 give 0 1 0 1 2."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
@@ -17,7 +17,7 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def runs_within(sizes: Iterable[int], limit: int) -> Iterator[slice]:
+def batch_slices(sizes: Iterable[int], limit: int) -> Iterator[slice]:
     """Yields the longest slices whose sizes sum to at most `limit`. A larger item has a slice of its own."""
     start = total = index = 0
     for index, size in enumerate(sizes):

@@ -76,7 +76,7 @@ def test_a_packed_kernel_gives_the_formula_and_its_gradients(hardware, kernel, w
         attended = attention(*leaves, window, None, 0.0)
         return torch.stack([attended, *torch.autograd.grad(attended, leaves, upstream)]).float().cpu()
 
-    plain = PlainAttention(torch.from_numpy(batch.owners), torch.from_numpy(batch.positions), 2)
+    plain = PlainAttention(torch.from_numpy(batch.text_of_row), torch.from_numpy(batch.positions), 2)
     packed = PackedAttention.of(kernel, batch.lengths, rows, 2, hardware.device)
     got = results(packed, *inputs.to(hardware.device))
     assert got.isfinite().all()  # the padding rows too

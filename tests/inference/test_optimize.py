@@ -39,7 +39,7 @@ def test_any_rows_in_any_order_equal_those_of_transformers(twins, lengths, data)
     rows = np.array(data.draw(st.lists(st.integers(0, sum(lengths) - 1), min_size=1, max_size=50)))
     ours, reference, kernels = twins
     with torch.no_grad(), native.using(kernels):
-        expected = reference(**padded_inputs(batch)).last_hidden_state[batch.owners, batch.positions]
+        expected = reference(**padded_inputs(batch)).last_hidden_state[batch.text_of_row, batch.positions]
         torch.testing.assert_close(ours.encode(batch), expected, atol=1e-5, rtol=0)
         torch.testing.assert_close(ours.encode(batch, rows), expected[rows], atol=1e-5, rtol=0)
 

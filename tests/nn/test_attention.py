@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
-from bertsmith.indexing import ranks_within
+from bertsmith.indexing import positions_within
 from bertsmith.kernels import torch_attention
 from bertsmith.kernels.cpu_attention import CpuAttention
 from bertsmith.kernels.dropout import HashedDropout
@@ -30,7 +30,7 @@ def random_inputs(lengths, dtype=torch.float64, width=WIDTH):
 
 def plain(lengths):
     texts = np.repeat(np.arange(len(lengths)), lengths)
-    return PlainAttention(torch.from_numpy(texts), torch.from_numpy(ranks_within(lengths)), HEADS)
+    return PlainAttention(torch.from_numpy(texts), torch.from_numpy(positions_within(lengths)), HEADS)
 
 
 def grouped(lengths, dtype=torch.float64):

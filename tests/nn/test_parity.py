@@ -119,7 +119,7 @@ def test_micro_batches_give_the_gradients_of_the_whole_batch(both_models):
     whole = masked(random_batch([4, 9, 30, 70]))
     packed, parts = whole.packed, []
     for text, start in enumerate(packed.starts):
-        own, chosen = packed.owners == text, packed.owners[whole.rows] == text
+        own, chosen = packed.text_of_row == text, packed.text_of_row[whole.rows] == text
         alone = PackedBatch(packed.ids[own], packed.segments[own], packed.positions[own], packed.lengths[[text]])
         parts.append(
             MaskedBatch(alone, whole.rows[chosen] - start, whole.targets[chosen], whole.next_labels[[text]])

@@ -23,7 +23,7 @@ def test_its_vectors_and_loss_are_those_of_a_decoder_in_transformers(tmp_path):
     model.network.bert = CausalBert.sharing(model.network.bert).eval()
     packed = random_batch([9, 200, 4, 30])
     packed = replace(packed, segments=np.zeros_like(packed.segments))
-    labels = np.where(packed.positions < packed.lengths[packed.owners] - 1, packed.ids, -100)
+    labels = np.where(packed.positions < packed.lengths[packed.text_of_row] - 1, packed.ids, -100)
     inputs = padded_inputs(packed)
     expected = decoder(**inputs, labels=padded(packed, labels, -100), output_hidden_states=True)
     vectors = expected.hidden_states[-1][inputs["attention_mask"].bool()]

@@ -34,7 +34,7 @@ def test_the_rates_hold_over_200000_tokens(rate):
     assert (shown == batch.targets).mean() == pytest.approx(0.1, abs=0.007)
     assert not np.isin(shown, (SEP, UNK, PAD, CLS)).any()
     assert 0 in batch.targets
-    place = (packed.positions / (packed.lengths - 1)[packed.owners])[batch.rows]
+    place = (packed.positions / (packed.lengths - 1)[packed.text_of_row])[batch.rows]
     assert place.mean() == pytest.approx(0.5, abs=0.01)
 
 
@@ -44,7 +44,7 @@ def test_only_words_are_chosen_at_least_one_a_text_and_the_rest_is_untouched(tex
     np.testing.assert_array_equal(batch.targets, packed.ids[batch.rows])
     np.testing.assert_array_equal(np.delete(batch.packed.ids, batch.rows), np.delete(packed.ids, batch.rows))
     assert not np.isin(batch.targets, SPECIAL_IDS).any()
-    assert set(packed.owners[batch.rows]) == {index for index, text in enumerate(texts) if {0, 7} & set(text)}
+    assert set(packed.text_of_row[batch.rows]) == {index for index, text in enumerate(texts) if {0, 7} & set(text)}
 
 
 @given(st.lists(st.lists(st.integers(1, 4), min_size=1, max_size=15), min_size=1, max_size=4), st.integers(0, 99))

@@ -60,7 +60,7 @@ def test_any_ids_give_each_text_with_a_word_a_target_and_never_a_special(texts):
     masker = Masker(TOKENIZER, 0.15, Words(TOKENIZER, ["云原生"]))
     batch = masker(packed, np.zeros(len(texts)), np.random.default_rng(0))
     assert (batch.targets >= 5).all()
-    assert set(packed.owners[batch.rows]) == {n for n, text in enumerate(texts) if max(text, default=0) >= 5}
+    assert set(packed.text_of_row[batch.rows]) == {n for n, text in enumerate(texts) if max(text, default=0) >= 5}
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import bertsmith
 from bertsmith.inference.engine import Engine
-from bertsmith.runtime.cpu import side_by_side, split_evenly
+from bertsmith.runtime.cpu import run_in_workers, split_evenly
 from support.samples import story
 
 
@@ -50,14 +50,14 @@ def test_workers_run_at_once_on_one_core_each_and_leave_the_thread_count_alone(t
         together.wait()
         seen.append(torch.get_num_threads())
 
-    side_by_side(work, range(6), 3)
+    run_in_workers(work, range(6), 3)
     assert seen == [1] * 6
     assert threads_here_and_in_a_new_thread() == (3, 3)
 
 
 def test_the_error_of_a_worker_reaches_the_caller(three_threads):
     with pytest.raises(ZeroDivisionError):
-        side_by_side(lambda number: 1 / number, [1, 0, 2], 3)
+        run_in_workers(lambda number: 1 / number, [1, 0, 2], 3)
     assert threads_here_and_in_a_new_thread() == (3, 3)
 
 

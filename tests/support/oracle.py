@@ -49,7 +49,7 @@ def open_ours(folder):
 
 def padded(packed, values, filler=0):
     grid = np.full((len(packed.lengths), packed.lengths.max()), filler)
-    grid[packed.owners, packed.positions] = values
+    grid[packed.text_of_row, packed.positions] = values
     return torch.from_numpy(grid)
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from bertsmith import InputError
 from bertsmith.nn.bert import PretrainingBert
-from bertsmith.nn.config import shaped
+from bertsmith.nn.config import preset_config
 from bertsmith.pretraining.recipes import RECIPES
 from bertsmith.runtime.hardware import CPU
 from bertsmith.training.optimizer import Optimizer, Schedule
@@ -73,7 +73,7 @@ def test_a_host_that_runs_ahead_learns_of_divergence_late_and_loses_no_weight(mo
 
 
 def test_the_embedding_tables_have_their_own_learning_rate():
-    model = PretrainingBert(replace(shaped("tiny", 1, 16), vocab_size=8))
+    model = PretrainingBert(replace(preset_config("tiny", 1, 16), vocab_size=8))
     before = copy.deepcopy(model.state_dict())
     schedule = replace(PAPER, epsilon=1e-12, embedding_share=0.25)
     optimizer = Optimizer(model, schedule, CPU)

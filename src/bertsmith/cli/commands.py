@@ -347,12 +347,14 @@ def info(
 
     Example: bertsmith info base
     """
-    from bertsmith.nn.config import PRESETS, shaped
+    from bertsmith.nn.config import PRESETS, preset_config
     from bertsmith.nn.memory import describe_shape
 
     is_preset = model in PRESETS and not os.path.isdir(model)
     described = (
-        describe_shape(shaped(model)) if is_preset else bertsmith.load(model, device="cpu", precision="fp32").info()
+        describe_shape(preset_config(model))
+        if is_preset
+        else bertsmith.load(model, device="cpu", precision="fp32").info()
     )
     if json:
         print_json(described)

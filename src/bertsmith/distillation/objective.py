@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bertsmith.checkpoint.folder import TrainedBert
-from bertsmith.indexing import Ints, runs_within
+from bertsmith.indexing import Ints, batch_slices
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.config import Architecture
 from bertsmith.nn.task_bert import TaskBert
@@ -59,8 +59,8 @@ class Distilling(Finetuning):
         windows = all_windows(step.examples)
         sizes = [len(window.ids) for window in windows]
         rows = sum(len(window.rows) for window in windows)
-        own = self.hardware.ranks.share(sizes)
-        runs = runs_within(sizes[own], self.batching.micro_batch_tokens)
+        own = self.hardware.ranks.shard(sizes)
+        runs = batch_slices(sizes[own], self.batching.micro_batch_tokens)
         return [partial(self._loss, windows[own][run], step.tokens, rows) for run in runs]
 
     def _loss(self, windows: list[Window], step_tokens: int, step_rows: int) -> Tensor:
@@ -94,7 +94,7 @@ class Distilling(Finetuning):
         examples = self.dataset.examples
         stride = math.ceil(len(examples) / _MEASURED_EXAMPLES)
         windows = [example.windows[0] for example in examples[::stride]]
-        runs = runs_within((len(window.ids) for window in windows), self.batching.micro_batch_tokens)
+        runs = batch_slices((len(window.ids) for window in windows), self.batching.micro_batch_tokens)
         by_batch = [self._targets(*pack_windows(windows[run])) for run in runs]
         targets = [torch.cat(parts) for parts in zip(*by_batch, strict=True)]
         return [x.var(0, correction=0).mean() + 1e-4 * x.square().mean() + 1e-12 for x in targets]

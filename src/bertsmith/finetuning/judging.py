@@ -93,7 +93,7 @@ class CrossValidation:
         outputs = list(range(len(probe.layer.bias)))
         task.start(dataset.examples, outputs)
         probe.start_head(task, outputs, self.hardware)
-        task.head.network.prepare_to_learn_above(self.settings.fixed_blocks or 0)
+        task.head.network.freeze_lower_blocks(self.settings.fixed_blocks or 0)
 
         objective = self.settings.objective(task, self.hardware, dataset, dict, self.settings.batching)
         trainer = new_trainer(task.head.network, objective, self.settings, dropout=True)

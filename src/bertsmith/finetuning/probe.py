@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bertsmith.checkpoint.weights import is_finite
 from bertsmith.errors import InputError
-from bertsmith.indexing import Ints, ranks_within, runs_within
+from bertsmith.indexing import Ints, batch_slices, positions_within
 from bertsmith.labels import Example
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.notes import Heartbeat
@@ -62,7 +62,7 @@ class Readings:
         by_length = sorted(range(len(windows)), key=lambda index: len(windows[index].ids))
         heartbeat = Heartbeat("Encoded", "window")
         outputs: dict[int, Tensor] = {}
-        for run in runs_within((len(windows[index].ids) for index in by_length), _BATCH_TOKENS):
+        for run in batch_slices((len(windows[index].ids) for index in by_length), _BATCH_TOKENS):
             batch = [windows[index] for index in by_length[run]]
             with hardware.autocast():
                 values = network(*pack_windows(batch)).float().cpu()
@@ -95,7 +95,7 @@ class Readings:
         numbers = np.fromiter(rows, np.int64)
         starts = self._edges[numbers]
         sizes = self._edges[numbers + 1] - starts
-        values = self.values[np.repeat(starts, sizes) + ranks_within(sizes)]
+        values = self.values[np.repeat(starts, sizes) + positions_within(sizes)]
         return Readings([self.rows[number] for number in numbers], values)
 
     def answer(self, row: int, predictor: Predictor) -> Any:

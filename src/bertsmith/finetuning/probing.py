@@ -137,7 +137,7 @@ class Probe:
         weight[outputs], bias[outputs] = layer.weight[outputs], layer.bias[outputs]
         # Devices round differently, and the ranks must start from the same weights.
         ranks = hardware.ranks
-        network.set_output_layer(*(ranks.summed(x.to(hardware.device)) / ranks.size for x in (weight, bias)))
+        network.set_output_layer(*(ranks.all_sum(x.to(hardware.device)) / ranks.size for x in (weight, bias)))
 
     def _softened(self) -> LinearLayer:
         kind = self.task.settings.spec.label

@@ -219,9 +219,9 @@ class FinetuneJob(TaskJob):
             settings = for_few_rows(settings, options, task, dataset, plan.folds if split.folds else 0)
         settings = self.restored(settings, earlier)
         if plan.few_rows:
-            task.head.network.prepare_to_learn_above(settings.fixed_blocks or 0)
+            task.head.network.freeze_lower_blocks(settings.fixed_blocks or 0)
         else:
-            task.head.network.prepare_to_learn(dataset.token_ids)
+            task.head.network.select_trainable_weights(dataset.token_ids)
 
         judge: HeldOut | CrossValidation | None = None
         if probe and split.folds:

@@ -14,12 +14,11 @@ import torch
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.checkpoint.weights import is_finite
 from bertsmith.errors import InputError
-from bertsmith.indexing import runs_within
+from bertsmith.indexing import batch_slices
 from bertsmith.nn.memory import inference_batch_tokens
 from bertsmith.notes import Heartbeat
-from bertsmith.runtime.gpu import Download
-from bertsmith.runtime.hardware import Hardware
-from bertsmith.runtime.streams import side_by_side, split_evenly
+from bertsmith.runtime.cpu import run_in_workers, split_evenly
+from bertsmith.runtime.hardware import Download, Hardware
 from bertsmith.tasks.protocol import (
     Abstaining,
     Predictor,
@@ -208,7 +207,7 @@ class Engine:
     def read(self, parts: Iterable[Part]) -> None:
         """Runs the network on these windows, and stores each result in its job's `readings`."""
         for batches, streams in self._batched(parts):
-            side_by_side(lambda batch: self._finish(self._start(batch)), batches, streams)
+            run_in_workers(lambda batch: self._finish(self._start(batch)), batches, streams)
 
     def _batched(self, parts: Iterable[Part]) -> Iterator[tuple[list[list[Part]], int]]:
         """For each network that the parts need: their batches, and how many streams should run them."""
@@ -221,7 +220,7 @@ class Engine:
             budget = max(self.batch_tokens // len(shares), _FEWEST_BATCH_TOKENS)  # the streams share the cache
             batches = []
             for share in shares:
-                for run in runs_within(map(Part.tokens, share), budget):
+                for run in batch_slices(map(Part.tokens, share), budget):
                     batches.append(share[run])
             # Largest first, so that the streams finish together.
             batches.sort(key=lambda batch: sum(map(Part.tokens, batch)), reverse=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bertsmith.checkpoint.folder import TrainedBert
-from bertsmith.kernels.layer_norm import LayerNorm
+from bertsmith.kernels.fused_ops import LayerNorm
 from bertsmith.kernels.packed_linear import PackedLinear, PlainLinear, float_linear, int8_linear, int16_linear
 from bertsmith.nn.batch import PackedBatch, pack
 from bertsmith.nn.bert import Block

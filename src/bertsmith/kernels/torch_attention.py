@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bertsmith.indexing import Ints, ranks_within, round_up
+from bertsmith.indexing import Ints, positions_within, round_up
 from bertsmith.kernels.dropout import dropout
 from bertsmith.kernels.gpu_attention import padded_gpu_kernel
 from bertsmith.runtime.hardware import to_device
@@ -133,7 +133,7 @@ class _Grids:
             slots += len(texts) * heads * length
 
         positions = np.empty_like(text_of_row)
-        positions[np.argsort(text_of_row, kind="stable")] = ranks_within(counts)
+        positions[np.argsort(text_of_row, kind="stable")] = positions_within(counts)
         first_head_slots = first_slots[text_of_row] + positions
         in_grids = (first_head_slots[:, None] + padded_lengths[text_of_row, None] * np.arange(heads)).ravel()
         in_rows = np.arange(len(in_grids))

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from bertsmith.errors import InputError
-from bertsmith.indexing import Ints, ranks_within
+from bertsmith.indexing import Ints, positions_within
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,6 @@ class PackedBatch:
 def pack(texts: Sequence[Sequence[int] | Ints], first_lengths: Sequence[int]) -> PackedBatch:
     """Joins texts of token ids. Past its first length, a text's tokens are in the second segment."""
     lengths = np.array([len(text) for text in texts], dtype=np.int64)
-    positions = ranks_within(lengths)
+    positions = positions_within(lengths)
     segments = (positions >= np.repeat(first_lengths, lengths)).astype(np.int64)
     return PackedBatch(np.concatenate(texts, dtype=np.int64), segments, positions, lengths)

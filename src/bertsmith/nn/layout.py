@@ -89,7 +89,7 @@ class Planner:
         if rows is None:
             return layout
         last_rows = _pad(rows, round_up(len(rows), _ROW_MULTIPLE), device)
-        last_attention = attention.for_queries(batch.owners[rows], len(last_rows))
+        last_attention = attention.for_queries(batch.text_of_row[rows], len(last_rows))
         return replace(layout, last_rows=last_rows, last_attention=last_attention, output_rows=range(len(rows)))
 
     def _packed_kernel(
@@ -121,7 +121,7 @@ def _without_padding(batch: PackedBatch, rows: Ints | None, attention_for: Atten
     if rows is None or np.array_equal(rows, np.arange(len(ids))):
         return layout
     order = np.argsort(rows, kind="stable")
-    query_counts = np.bincount(batch.owners[rows], minlength=len(lengths))
+    query_counts = np.bincount(batch.text_of_row[rows], minlength=len(lengths))
     return replace(
         layout,
         last_rows=_as_tensor(rows[order]),

@@ -14,7 +14,7 @@ from bertsmith.nn.layers import dense
 from bertsmith.runtime.hardware import to_device
 
 
-def reduce_runs(x: Tensor, lengths: Ints | list[int], how: str = "mean") -> Tensor:
+def reduce_groups(x: Tensor, lengths: Ints | list[int], how: str = "mean") -> Tensor:
     """[N, C] to [len(lengths), C]: the `mean`, `sum` or `amax` of each group of consecutive rows."""
     if len(lengths) == len(x):
         return x
@@ -65,11 +65,11 @@ class TaskBert(nn.Module):
         self.mix = LayerMix(bert) if frozen else None
         self.head = dense(bert.config.hidden_size, outputs, bert.config) if outputs else None
 
-        # See `prepare_to_learn`.
+        # See `select_trainable_weights`.
         self.seen_tokens: nn.Parameter | None = None
         self._seen_ids = np.empty(0, dtype=np.int64)
         self._seen_rows = np.empty(0, dtype=np.int64)  # for each token id, its row in `seen_tokens`
-        # See `learn_in_units`.
+        # See `standardize_targets`.
         self._shift = 0.0
         self._scale = 1.0
 
@@ -106,7 +106,7 @@ class TaskBert(nn.Module):
     def gather(self, x: Tensor, batch: PackedBatch, rows: Ints | None) -> Tensor:
         """From every token's vector [T, H] to those that the head reads [R, H]."""
         if self.reads_mean:
-            return reduce_runs(x.float(), batch.lengths)
+            return reduce_groups(x.float(), batch.lengths)
         return x.float() if rows is None else x[to_device(rows, x.device)].float()
 
     def read(self, x: Tensor) -> Tensor:
@@ -146,7 +146,7 @@ class TaskBert(nn.Module):
         self.bert.pooler.requires_grad_(self.uses_pooler)
         self.bert.pooler_norm.requires_grad_(self.uses_pooler)
 
-    def prepare_to_learn(self, token_ids: Ints) -> None:
+    def select_trainable_weights(self, token_ids: Ints) -> None:
         """Chooses the parameters to train. `token_ids` are all that occur in the training data.
 
         Only their embeddings can get a gradient. So these are copied to a small matrix, `seen_tokens`, which is
@@ -161,8 +161,8 @@ class TaskBert(nn.Module):
             self._seen_rows[token_ids] = np.arange(len(token_ids))
             self.seen_tokens = nn.Parameter(table[token_ids])
 
-    def prepare_to_learn_above(self, fixed_blocks: int) -> None:
-        """In place of `prepare_to_learn`: the embeddings and the first `fixed_blocks` blocks are frozen."""
+    def freeze_lower_blocks(self, fixed_blocks: int) -> None:
+        """In place of `select_trainable_weights`: the embeddings and the first `fixed_blocks` blocks are frozen."""
         self.bert.requires_grad_(False)
         self.bert.blocks[fixed_blocks:].requires_grad_(True)
         self.train_pooler_if_used()
@@ -183,13 +183,13 @@ class TaskBert(nn.Module):
         self.head.bias.mul_(scale).add_(shift)
 
     @torch.no_grad()
-    def settle(self) -> None:
+    def write_back_embeddings(self) -> None:
         """Copies `seen_tokens` back into the whole embedding matrix, which evaluation and saving read."""
         if self.seen_tokens is not None:
             self.bert.embeddings.tokens[self._seen_ids] = self.seen_tokens
 
     @torch.no_grad()
-    def learn_in_units(self, shift: float, scale: float) -> None:
+    def standardize_targets(self, shift: float, scale: float) -> None:
         """Makes a regression head learn standardised targets, without changing what it outputs now.
 
         Adam's steps are about as large as the learning rate, so they would never reach a target such as 300,000.
@@ -201,7 +201,7 @@ class TaskBert(nn.Module):
 
     def tensors(self) -> dict[str, Tensor]:
         """The weights to save: those of a standard model with the same outputs, with shift and scale folded in."""
-        self.settle()
+        self.write_back_embeddings()
         tensors = {name: tensor for name, tensor in self.state_dict().items() if name != "seen_tokens"}
         if self.head is not None:
             tensors["head.weight"] = tensors["head.weight"] * self._scale

@@ -88,7 +88,7 @@ class Masker:
         return MaskedBatch(replace(packed, ids=ids), rows, targets, next_labels)
 
     def _choose_rows(self, packed: PackedBatch, generator: np.random.Generator) -> Ints:
-        eligible, text_of_row = self._is_ordinary[packed.ids], packed.owners
+        eligible, text_of_row = self._is_ordinary[packed.ids], packed.text_of_row
         available = np.add.reduceat(eligible, packed.starts, dtype=np.int64)
         # Stochastic rounding, so that the rate holds for short texts too.
         wanted = available * self._rate + generator.random(len(available))

@@ -194,8 +194,8 @@ class OverlapLoss:
         """Returns the tokens that the loss reads: in each pair, its [CLS] and every eighth of the others."""
         is_pair = batch.segments[batch.starts + batch.lengths - 1] > 0
         # The lengths vary, so the sample falls on every position in turn without a random draw.
-        is_sampled = (batch.positions + batch.lengths[batch.owners]) % self._STRIDE == 0
-        return np.flatnonzero(is_pair[batch.owners] & (is_sampled | (batch.positions == 0)))
+        is_sampled = (batch.positions + batch.lengths[batch.text_of_row]) % self._STRIDE == 0
+        return np.flatnonzero(is_pair[batch.text_of_row] & (is_sampled | (batch.positions == 0)))
 
     def __call__(self, vectors: Tensor, batch: PackedBatch, rows: Ints) -> Tensor:
         """Estimates the weighted squared error of all the batch's tokens, from the vectors of `rows`."""
@@ -208,12 +208,12 @@ class OverlapLoss:
 
         It is taken over the token itself, those just before it, just after it and nearby, and over each segment.
         """
-        words = batch.owners.astype(np.int64) * len(self._is_word) + batch.ids
+        words = batch.text_of_row.astype(np.int64) * len(self._is_word) + batch.ids
         is_shared = np.isin(2 * words + 1 - batch.segments, 2 * words + batch.segments) & self._is_word[batch.ids]
         weights = self._token_weights[batch.ids]
         shared_weights = weights * is_shared
 
-        segments = 2 * batch.owners + batch.segments
+        segments = 2 * batch.text_of_row + batch.segments
         by_segment = np.bincount(segments, shared_weights) / (np.bincount(segments, weights) + self._EPSILON)
         own = segments[rows]
 

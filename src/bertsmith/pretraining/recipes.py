@@ -174,7 +174,7 @@ class Workload:
     def _flops_per_second(self) -> float:
         # The ranks must choose alike, and go at the pace of the slowest.
         ranks = self.hardware.ranks
-        return _UTILIZATION * ranks.size * ranks.lowest(matmul_speed(self.hardware))
+        return _UTILIZATION * ranks.size * ranks.all_min(matmul_speed(self.hardware))
 
 
 def flops_per_token(config: BertConfig) -> float:
@@ -203,7 +203,7 @@ def matmul_speed(hardware: Hardware) -> float:
 def choose_preset(options: PretrainOptions, tokenizer: Tokenizer, workload: Workload) -> BertConfig:
     """The largest preset that the run has enough tokens for, and that leaves half of every rank's memory free."""
     hardware = workload.hardware
-    memory = hardware.ranks.lowest(hardware.memory or math.inf)
+    memory = hardware.ranks.all_min(hardware.memory or math.inf)
     for preset, min_tokens in reversed(_PRESET_MIN_TOKENS.items()):
         config = _new_config(replace(options, preset=preset), tokenizer)
         fits = 2 * min_training_bytes(config, _max_length(options, config), hardware) <= memory

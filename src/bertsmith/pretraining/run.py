@@ -92,14 +92,14 @@ def pretrain(options: PretrainOptions) -> tuple[ModelFiles, Hardware]:
 
         trainer, objective = build_trainer(options, hardware, inputs, split, model, folder.earlier)
         folder.prepare(trainer, split.hash)
-        if hardware.ranks.leads:
+        if hardware.ranks.is_main:
             # A run that has lost its split may have trained on any of the text.
             trained_on = split.train if split.hash else CorpusPart.whole(split.train.corpus)
             mark_seen(split.seen, trained_on).remember_for(folder.record)
             _score_starting_model(trainer, objective)
 
         folder.fit(lambda: _snapshot(options, split, trainer, objective, objective.model_after(trainer.progress)))
-        if hardware.ranks.leads:
+        if hardware.ranks.is_main:
             folder.save(_final_snapshot(options, inputs, split, trainer, objective))
         return folder.files, hardware
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bertsmith.indexing import Ints, runs_within
+from bertsmith.indexing import Ints, batch_slices
 from bertsmith.nn.batch import PackedBatch, pack
 from bertsmith.nn.bert import IS_NEXT, NOT_NEXT
 from bertsmith.pretraining.corpus import CorpusPart
@@ -192,9 +192,9 @@ class MaskedStep:
     def micro_batches(self, max_tokens: int) -> list[MaskedBatch]:
         """The same texts in the same order, joined or cut into batches of up to `max_tokens`."""
         sizes = [len(batch.packed.ids) for batch in self.batches]
-        joined = [MaskedBatch.concatenate(self.batches[group]) for group in runs_within(sizes, max_tokens)]
+        joined = [MaskedBatch.concatenate(self.batches[group]) for group in batch_slices(sizes, max_tokens)]
         return [
-            batch[texts] for batch in joined for texts in runs_within(batch.packed.lengths.tolist(), max_tokens)
+            batch[texts] for batch in joined for texts in batch_slices(batch.packed.lengths.tolist(), max_tokens)
         ]
 
 
@@ -267,7 +267,7 @@ class Stream:
             lengths.append(first_end - first_start + second + (specials_of_two if second else specials_of_one))
         total = sum(lengths)
         limit = min(max_tokens, total / -(-total // max_tokens) + max(lengths))
-        return [examples[group] for group in runs_within(lengths, int(limit))]
+        return [examples[group] for group in batch_slices(lengths, int(limit))]
 
     def _pack(self, examples: list[SegmentPair]) -> PackedBatch:
         tokens, template = self.part.corpus.tokens, self.tokenizer.template

@@ -75,7 +75,7 @@ def split_evenly(items: Sequence[Item], tokens: Callable[[Item], int], workers: 
     return lists if lightest >= max(_MIN_WORKER_TOKENS, _MIN_LOAD_RATIO * heaviest) else [ordered]
 
 
-def side_by_side(work: Callable[[Item], None], items: Sequence[Item], workers: int) -> None:
+def run_in_workers(work: Callable[[Item], None], items: Sequence[Item], workers: int) -> None:
     """Each worker is a thread with one core. A single worker is the calling thread, with all the cores.
 
     Cores that share one batch wait for each other, and for Python, at every operation. So each gets its own.

@@ -18,7 +18,7 @@ from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.errors import InputError
 from bertsmith.files.cache import Entry, entries_of, growing, locked, tidy
 from bertsmith.files.paths import Stamp, hash_values
-from bertsmith.indexing import Ints, ranks_within
+from bertsmith.indexing import Ints, positions_within
 from bertsmith.inference.engine import Engine
 from bertsmith.inference.optimize import optimize_for_inference
 from bertsmith.notes import counted, note, warn
@@ -200,7 +200,7 @@ class VectorIndex:
 
     def block_of(self, documents: Ints) -> Block:
         windows = self.windows[documents]
-        rows = np.repeat(self._first_rows[documents], windows) + ranks_within(windows)
+        rows = np.repeat(self._first_rows[documents], windows) + positions_within(windows)
         vectors = np.empty((len(rows), self._width), _FLOAT)
         # Documents that were embedded together lie together, and are read at once.
         starts = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist()]

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bertsmith.indexing import runs_within
+from bertsmith.indexing import batch_slices
 from bertsmith.labels import Example
-from bertsmith.nn.task_bert import reduce_runs
+from bertsmith.nn.task_bert import reduce_groups
 from bertsmith.notes import Heartbeat
-from bertsmith.runtime.gpu import to_device
+from bertsmith.runtime.hardware import to_device
 from bertsmith.search.judgements import Judgements
 from bertsmith.search.scoring import SearchEncoder
 from bertsmith.tasks.classify import Classify
@@ -72,7 +72,7 @@ class Retriever(Similarity):
         examples = []
         for document, asked in by_document.items():
             random.shuffle(asked)
-            for run in runs_within((self._size(one.queries[0]) for one in asked), self._size(document)):
+            for run in batch_slices((self._size(one.queries[0]) for one in asked), self._size(document)):
                 examples.append(self._example([Texts([], [document]), *asked[run]]))
         return examples
 
@@ -123,7 +123,7 @@ class Retriever(Similarity):
         vectors = self.unit_vectors(outputs, rows)
         queries, windows = vectors[: len(texts.queries)], vectors[len(texts.queries) :]
         window_counts = [len(self._windows[document]) for document in texts.documents]
-        return reduce_runs(windows @ queries.T, window_counts, "amax").T
+        return reduce_groups(windows @ queries.T, window_counts, "amax").T
 
     def _judged(self, texts: Texts) -> Iterator[Tensor]:
         """Twice [Q, D]: the weight of each relevant pair, and whether a pair is a negative."""
@@ -151,7 +151,7 @@ class Reranker(Classify):
 
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
         window_counts = [len(example.windows) for example in examples]
-        logits = reduce_runs(outputs[:, 1:] - outputs[:, :1], window_counts, "amax")[:, 0]
+        logits = reduce_groups(outputs[:, 1:] - outputs[:, :1], window_counts, "amax")[:, 0]
         return functional.binary_cross_entropy_with_logits(
             logits, targets(examples, outputs).float(), reduction="sum"
         )

@@ -183,7 +183,7 @@ class SearchJob(TaskJob):
         earlier: EarlierRun | None,
     ) -> Method:
         task.start(dataset.examples, new_outputs)
-        task.head.network.prepare_to_learn(dataset.token_ids)
+        task.head.network.select_trainable_weights(dataset.token_ids)
         settings = TuningSettings.derive(self.options, task, dataset, self.hardware, adapting=self._start_ranks)
         return Method(self.restored(settings, earlier), stays_near_start=self._start_ranks)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bertsmith.errors import InputError
 from bertsmith.labels import Example
-from bertsmith.nn.task_bert import reduce_runs
+from bertsmith.nn.task_bert import reduce_groups
 from bertsmith.tasks.metrics import confusion
 from bertsmith.tasks.protocol import Window, read_in_windows
 from bertsmith.tasks.task import (
@@ -56,7 +56,7 @@ class Choice(WholeText):
 
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
         sizes = [np.bincount([window.part for window in example.windows]) for example in examples]
-        by_ending = reduce_runs(outputs, np.concatenate(sizes))[:, 0]
+        by_ending = reduce_groups(outputs, np.concatenate(sizes))[:, 0]
         return loss_among_rows(by_ending, list(map(len, sizes)), targets(examples, outputs))
 
     def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Floats]) -> dict[str, Any]:

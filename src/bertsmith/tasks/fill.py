@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from bertsmith.checkpoint.folder import MASKED_WORD, TrainedBert
-from bertsmith.indexing import Ints, runs_within
+from bertsmith.indexing import Ints, batch_slices
 from bertsmith.nn.batch import PackedBatch
-from bertsmith.runtime.gpu import to_device
-from bertsmith.runtime.hardware import Hardware
+from bertsmith.runtime.hardware import Hardware, to_device
 from bertsmith.tasks.protocol import PAUSE, Abstaining, JoinedText, Stepwise, Window, pack_windows, read_in_windows
 from bertsmith.text.readability import CountingTokenizer
 from bertsmith.text.template import overlapping
@@ -42,7 +41,7 @@ class Guesser:
     @torch.no_grad()
     def vectors(self, windows: Sequence[Window]) -> Tensor:
         """[R, H], without the engine, for the few windows that a page shows."""
-        runs = runs_within((len(window.ids) for window in windows), _TOKENS_AT_ONCE)
+        runs = batch_slices((len(window.ids) for window in windows), _TOKENS_AT_ONCE)
         with self._hardware.autocast():
             return torch.cat([self._network.bert.encode(*pack_windows(windows[run])).float() for run in runs])
 

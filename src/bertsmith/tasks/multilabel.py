@@ -16,7 +16,7 @@ from torch.nn import functional
 from bertsmith.errors import InputError
 from bertsmith.indexing import Ints
 from bertsmith.labels import Dataset, Example, in_order, spellings
-from bertsmith.runtime.gpu import to_device
+from bertsmith.runtime.hardware import to_device
 from bertsmith.tasks.metrics import Intervals, bootstrap, macro_f1, numbered, retrieval
 from bertsmith.tasks.protocol import Window
 from bertsmith.tasks.task import (

@@ -90,7 +90,7 @@ class Regress(WholeText):
             network.head.bias.fill_(values.mean())
         else:
             self._convert_units(examples, float(values.mean()))
-        network.learn_in_units(float(values.mean()), self._spread)
+        network.standardize_targets(float(values.mean()), self._spread)
 
     def _convert_units(self, examples: Sequence[TrainingExample], mean: float) -> None:
         """Brings a starting model's outputs to these scores' scale, if they are too far off for training to."""

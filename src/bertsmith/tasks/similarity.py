@@ -16,7 +16,7 @@ from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.checkpoint.head import Head
 from bertsmith.errors import InputError
 from bertsmith.labels import Dataset, Example, label_key
-from bertsmith.nn.task_bert import reduce_runs
+from bertsmith.nn.task_bert import reduce_groups
 from bertsmith.search.evaluate import RankingTest
 from bertsmith.search.judgements import Judgements
 from bertsmith.search.scoring import SearchEncoder
@@ -95,7 +95,7 @@ class Similarity(Task):
 
     def unit_vectors(self, outputs: Tensor, sizes: list[int]) -> Tensor:
         """One for each run of so many rows."""
-        pooled = reduce_runs(outputs, sizes, "amax" if self._pooling.mode == "max" else "mean")
+        pooled = reduce_groups(outputs, sizes, "amax" if self._pooling.mode == "max" else "mean")
         return functional.normalize(self._pooling_on(outputs.device).finish(pooled))
 
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:

@@ -28,7 +28,7 @@ from bertsmith.labels import (
     tag_set,
     tags_of,
 )
-from bertsmith.runtime.gpu import to_device
+from bertsmith.runtime.hardware import to_device
 from bertsmith.tasks.metrics import bootstrap, confusion, overall_retrieval, retrieval
 from bertsmith.tasks.protocol import PAUSE, JoinedText, Stepwise, Window, read_in_windows
 from bertsmith.tasks.tag_words import TagPaths, WordRules, joined

@@ -25,8 +25,8 @@ from bertsmith.errors import InputError
 from bertsmith.indexing import Ints
 from bertsmith.labels import Dataset, Example
 from bertsmith.nn.batch import PackedBatch
-from bertsmith.nn.task_bert import reduce_runs
-from bertsmith.runtime.gpu import to_device
+from bertsmith.nn.task_bert import reduce_groups
+from bertsmith.runtime.hardware import to_device
 from bertsmith.task_table import TASKS, LabelKind, gives_embeddings
 from bertsmith.tasks.protocol import Abstaining, Predictor, Stepwise, Window, read_in_windows
 from bertsmith.tasks.rerankers import is_reranker, learned_mean, logit_weights
@@ -295,7 +295,7 @@ class WholeText(Task):
         return label
 
     def merged(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
-        return reduce_runs(outputs, [len(example.windows) for example in examples], self.merge)
+        return reduce_groups(outputs, [len(example.windows) for example in examples], self.merge)
 
     def merged_readings(self, readings: list[Floats], sides: Sequence[str] = ()) -> NDArray[np.float64]:
         logits = np.concatenate(readings, dtype=np.float64)

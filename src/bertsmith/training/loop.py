@@ -170,11 +170,11 @@ class Trainer:
     def _synchronize(self) -> bool:
         """Before a step, the ranks take rank 0's clock and any rank's signal. Returns False if the run is over."""
         ranks = self.hardware.ranks
-        own_clock = self.progress.seconds if ranks.leads else 0
-        self.progress.seconds, signal_number, is_over = ranks.highest(own_clock, self.signals.pending, 0)
+        own_clock = self.progress.seconds if ranks.is_main else 0
+        self.progress.seconds, signal_number, is_over = ranks.all_max(own_clock, self.signals.pending, 0)
         if signal_number:
             self.signals.pending = int(signal_number)
         return not is_over
 
     def release_followers(self, signal_number: int = 0) -> None:
-        self.hardware.ranks.highest(self.progress.seconds, signal_number, 1)
+        self.hardware.ranks.all_max(self.progress.seconds, signal_number, 1)

@@ -17,12 +17,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from bertsmith.indexing import Ints, runs_within
+from bertsmith.indexing import Ints, batch_slices
 from bertsmith.labels import Example
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.notes import Heartbeat
-from bertsmith.runtime.gpu import to_device
-from bertsmith.runtime.hardware import Hardware
+from bertsmith.runtime.hardware import Hardware, to_device
 from bertsmith.task_table import LabelKind
 from bertsmith.tasks.protocol import Window, pack_windows, say_remarks
 from bertsmith.tasks.task import Report, Task, TrainingExample, WholeText, targets
@@ -142,10 +141,10 @@ class Finetuning:
             return self._summed_loss(self._outputs(all_windows(examples)), examples) / weight
 
         sizes = [_size(example.windows) for example in step.examples]
-        own = self.hardware.ranks.share(sizes)
+        own = self.hardware.ranks.shard(sizes)
         return [
             partial(loss_of, step.examples[own][run])
-            for run in runs_within(sizes[own], self.batching.micro_batch_tokens)
+            for run in batch_slices(sizes[own], self.batching.micro_batch_tokens)
         ]
 
     @property
@@ -176,20 +175,20 @@ class Finetuning:
         """Every rank works out the loss on all the vectors, and takes the gradient through its own."""
         ranks = self.hardware.ranks
         windows = all_windows(examples)
-        own = ranks.share([len(window.ids) for window in windows])
+        own = ranks.shard([len(window.ids) for window in windows])
         own_start = _output_rows(windows[: own.start])
         own_end = _output_rows(windows[: own.stop])
         width = self.task.head.network.config.hidden_size
         vectors = torch.zeros(_output_rows(windows), width, device=self.hardware.device)
         if own_end > own_start:
             vectors[own_start:own_end] = self._outputs(windows[own])
-        others = ranks.summed(vectors.detach().clone()) - vectors.detach()
+        others = ranks.all_sum(vectors.detach().clone()) - vectors.detach()
         loss = self._summed_loss(vectors + others, examples)
-        return loss if ranks.leads else loss - loss.detach()  # so that its value counts once
+        return loss if ranks.is_main else loss - loss.detach()  # so that its value counts once
 
     def _outputs(self, windows: list[Window]) -> Tensor:
         forward = self._forward
-        runs = runs_within((len(window.ids) for window in windows), self.batching.micro_batch_tokens)
+        runs = batch_slices((len(window.ids) for window in windows), self.batching.micro_batch_tokens)
         *earlier, last = (pack_windows(windows[run]) for run in runs)
         with self.hardware.autocast():
             # What must meet in one loss and does not fit is computed twice, so that memory has a bound. The tensor
@@ -201,7 +200,7 @@ class Finetuning:
     def validate(self, progress: Progress, quick: bool) -> dict[str, float]:
         if quick:
             return {}  # the metrics of a sample would be too noisy to compare with those of an epoch's end
-        self.task.head.network.eval().settle()
+        self.task.head.network.eval().write_back_embeddings()
         self.report = self.score()
         return self.report["metrics"]
 

@@ -12,8 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from bertsmith.errors import InputError
 from bertsmith.notes import option
-from bertsmith.runtime.gpu import Download
-from bertsmith.runtime.hardware import Hardware
+from bertsmith.runtime.hardware import Download, Hardware
 
 # Runs the forward pass of one micro-batch.
 Loss = Callable[[], Tensor]
@@ -92,7 +91,7 @@ class Optimizer:
         self._unread = deque[Download]()
         self._ddp = None
         if hardware.ranks.size > 1:
-            hardware.ranks.wait()  # DDP's own wait would time out during another rank's preparation
+            hardware.ranks.barrier()  # DDP's own wait would time out during another rank's preparation
             self._ddp = DistributedDataParallel(_LossModule(network), find_unused_parameters=True)
 
     def update(self, losses: Sequence[Loss], lr: float) -> list[float]:
@@ -136,7 +135,7 @@ class Optimizer:
                 self.scaler.scale(loss * hardware.ranks.size).backward()  # DDP takes the mean over the ranks
             total += loss.detach()
             hardware.after_batch()
-        return hardware.ranks.summed(total)
+        return hardware.ranks.all_sum(total)
 
     def read_losses(self, leaving: int = 0) -> list[float]:
         """Waits for the losses of all but the last `leaving` steps, and raises if training has diverged."""

@@ -94,12 +94,12 @@ def open_run(
     in_place = is_same_folder(model, output)
     remedy = f"Lower {option('batch_tokens')} or {option('max_length')}, or take a smaller model."
     with torch.inference_mode(False), hardware.within_memory(remedy), ExitStack() as cleanup:
-        if ranks.leads:
+        if ranks.is_main:
             # A run that starts from the model in its own folder may replace even a third-party one.
             replaces_any_model = in_place and (options.overwrite or has_successor(output))
             claimed = cleanup.enter_context(claim_output(output, replaces_any_model, starts_from=[model, vocab]))
-        ranks.wait()
-        if not ranks.leads:
+        ranks.barrier()
+        if not ranks.is_main:
             claimed = _read_shared(output, ranks)
         if is_same_folder(vocab, output) and claimed.replaces == VOCABULARY:
             claimed.replaces = None
@@ -115,7 +115,7 @@ def _read_shared(output: AnyPath, ranks: Ranks) -> Output:
 
 def check_ranks_agree(ranks: Ranks, hex_digest: str, otherwise: str) -> None:
     digest = int(hex_digest[:12], 16)
-    if ranks.highest(digest, -digest) != [digest, -digest]:
+    if ranks.all_max(digest, -digest) != [digest, -digest]:
         raise InputError(otherwise)
 
 
@@ -207,7 +207,7 @@ class RunFolder:
         if self.earlier:
             trainer.restore(self._output.working.folder, self.earlier.has_same_data(split_hash))
             note(f"Resuming after step {trainer.progress.steps:,}.")
-        if self.hardware.ranks.leads:
+        if self.hardware.ranks.is_main:
             _check_disk_space(self._output, trainer)
 
     def fit(self, snapshot: Callable[[], Snapshot]) -> None:
@@ -219,7 +219,7 @@ class RunFolder:
         trainer = self._trainer
         self._snapshot = snapshot
         self._cleanup.enter_context(trainer.signals.handled())
-        if not self.hardware.ranks.leads:
+        if not self.hardware.ranks.is_main:
             trainer.follow()
             return
         with self.interruptible():
@@ -357,9 +357,9 @@ def train(
         if not folder.is_finished:
             run = job.set_up(folder.earlier)
             folder.prepare(run.trainer, run._split_hash)
-            if hardware.ranks.leads:
+            if hardware.ranks.is_main:
                 run.begin(folder.record)
             folder.fit(partial(run.state, False))
-            if hardware.ranks.leads:
+            if hardware.ranks.is_main:
                 folder.save(run.state(True))
         return folder.files
