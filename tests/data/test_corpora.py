@@ -12,7 +12,7 @@ from bertsmith import InputError
 from bertsmith.files import archives
 from bertsmith.files.lines import zstd
 from support.outside import shared
-from support.reading import documents
+from support.reading import documents, warned, warnings
 from support.samples import write
 
 ENGLISH = (
@@ -52,15 +52,15 @@ def test_a_picture_in_a_folder_is_counted_and_a_named_one_is_refused(tmp_path, c
         write(tmp_path / name, b"\x89\0\0")
     write(tmp_path / "a.txt", "one")
     assert paragraphs(tmp_path) == ["one"]
-    assert "Skipped 3 files with no plain text" in caplog.text
-    with pytest.raises(InputError, match="png files are not read"):
+    assert warned(caplog, "3 files", ".png", ".db", ".pdf")
+    with pytest.raises(InputError, match=r"logo.PNG: \.png"):
         paragraphs(tmp_path / "logo.PNG")
 
 
 def test_zstandard_in_several_frames_and_cut_short(tmp_path):
     packed = zstd.compress(b'{"text": "one"}\n') + zstd.compress(b'{"text": "two"}\n')
     assert paragraphs(write(tmp_path / "a.jsonl.zst", packed)) == ["one", "two"]
-    with pytest.raises(InputError, match="Cannot read"):
+    with pytest.raises(InputError, match=r"a\.jsonl\.zst"):
         paragraphs(write(tmp_path / "a.jsonl.zst", packed[:-3]))
 
 
@@ -84,18 +84,18 @@ def test_an_archive_is_read_as_a_folder(tmp_path, caplog, monkeypatch, name):
     files = {"b/2.csv": b"id,text\n1,two\n", "a/1.txt": b"one", "logo.png": b"\0", "../../../out.txt": b"out"}
     path = archive_of(tmp_path / name, files)
     assert paragraphs(path) == ["one", "two"]
-    assert "may lead out of it" in caplog.text
+    assert warned(caplog, 1, path)
     assert not list(tmp_path.rglob("out.txt"))
 
     next(tmp_path.rglob("1.txt")).unlink()
     assert paragraphs(path) == ["one", "two"]
-    with pytest.raises(InputError, match="Cannot unpack"):
+    with pytest.raises(InputError, match=name):
         paragraphs(write(path, path.read_bytes()[:60]))
 
 
 def test_an_archive_may_not_unpack_to_any_size(tmp_path, monkeypatch):
     monkeypatch.setattr(archives, "MAX_UNPACKED_BYTES", 2**20)
-    with pytest.raises(InputError, match="unpacks to over 1 MB"):
+    with pytest.raises(InputError, match="1 MB"):
         paragraphs(archive_of(tmp_path / "a.zip", {"a.txt": b"a" * 2**21}))
 
 
@@ -106,7 +106,7 @@ def test_wrapped_lines_are_joined(tmp_path, caplog, text, width):
     book = f"Chapter one\n{wrapped}\n\n{wrapped}\n"
     path = write(tmp_path / "a.txt", book)
     assert paragraphs(path) == ["Chapter one", text, text]
-    assert "Wrapped lines were joined" in caplog.text
+    assert warned(caplog, "wrapped")
     assert paragraphs(write(tmp_path / "a.jsonl", json.dumps({"text": book}))) == ["Chapter one", text, text]
 
     lines = [line for line in book.splitlines() if line]
@@ -122,12 +122,12 @@ def test_a_sentence_a_line_is_not_wrapped_text(tmp_path, stop):
 @pytest.mark.parametrize("name", ["zh_novels", "zhwiki", "enwiki/valid", "trec/TREC.test.all"])
 def test_real_corpora_that_are_not_wrapped_stay_as_they_are(name, caplog):
     assert paragraphs(shared(name))
-    assert "Wrapped lines were joined" not in caplog.text
+    assert not warned(caplog, "wrapped")
 
 
 def test_markup_is_named_once(tmp_path, caplog):
     write(tmp_path / "a.html", "<p>The ferry leaves.")
     write(tmp_path / "b.txt", "<p>It is late.</p>")
     paragraphs(tmp_path)
-    assert caplog.text.count("There is markup") == 1
-    assert "a.html and 1 more" in caplog.text
+    assert len(warnings(caplog)) == 1
+    assert warned(caplog, "HTML", tmp_path / "a.html", "1 more")

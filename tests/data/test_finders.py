@@ -1,13 +1,15 @@
 """Finding the columns and the task, and stopping at a reading that cannot be meant."""
 
+import re
+
 import pandas
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from bertsmith import InputError
-from bertsmith.data.labels.numbers import decimal_marks, parse_number
-from support.reading import as_csv, as_jsonl, dry_run, inputs, warnings
+from bertsmith.data.cells import decimal_marks, parse_number
+from support.reading import as_csv, as_jsonl, dry_run, inputs, warned, warnings
 from support.samples import write
 
 
@@ -28,25 +30,25 @@ CODES = [100 * group + n for group in range(1, 6) for n in range(1, 7)]
         ("language", [*range(30)] * 3, "classify", ""),
         ("country", [*range(30)] * 3, "classify", ""),
         ("user_age", [*range(30)] * 3, "regress", ""),
-        ("label", [*range(0, 116, 2)] * 3, "classify", 'task="regress"'),
-        ("label", CODES * 3, "classify", 'task="regress"'),
-        ("label", [*range(18, 80)] * 3, "regress", 'task="classify"'),
-        ("weight", CODES * 3, "regress", 'task="classify"'),
-        ("label", ["faq#price", "faq#refund", "order#price", "order#refund"], "classify", 'task="multilabel"'),
-        ("label", ["faq", "faq#price", "faq#price"], "classify", 'task="multilabel"'),
+        ("label", [*range(0, 116, 2)] * 3, "classify", "task=.regress"),
+        ("label", CODES * 3, "classify", "task=.regress"),
+        ("label", [*range(18, 80)] * 3, "regress", "task=.classify"),
+        ("weight", CODES * 3, "regress", "task=.classify"),
+        ("label", ["faq#price", "faq#refund", "order#price", "order#refund"], "classify", "task=.multilabel"),
+        ("label", ["faq", "faq#price", "faq#price"], "classify", "task=.multilabel"),
         ("label", ["fare", "flight", "flight#fare", "flight#fare"], "multilabel", ""),
-        ("label", ["Food, Drink & Tobacco", "Food", "Toys"], "classify", 'task="multilabel"'),
-        ("label", ["joy, fear", "joy"], "multilabel", 'task="classify"'),
-        ("label", [0, 1] * 50 + ["n/a"], "classify", "no number in just 1"),
-        ("label", ["a", "b"] * 50 + ["NaN"], "classify", "a missing value in just 1"),
+        ("label", ["Food, Drink & Tobacco", "Food", "Toys"], "classify", "task=.multilabel"),
+        ("label", ["joy, fear", "joy"], "multilabel", "task=.classify"),
+        ("label", [0, 1] * 50 + ["n/a"], "classify", " 1 .*'n/a'"),
+        ("label", ["a", "b"] * 50 + ["NaN"], "classify", " 1 .*'NaN'"),
         ("label", ["1", "2", "1,2", "0,1,2", "0,2,3"] * 9, "multilabel", ""),
-        ("label", ["a", "b"] * 100 + ["a,b"] * 6, "multilabel", "several labels in just 6"),
+        ("label", ["a", "b"] * 100 + ["a,b"] * 6, "multilabel", " 6 .*'a,b'"),
     ],
     ids=lambda value: ascii(value)[:20],
 )
 def test_the_task_and_the_option_that_gives_the_other_reading(caplog, header, cells, task, warning):
     assert dry_run(table(cells, header))["task"] == task
-    assert warning in "".join(warnings(caplog)) and bool(warning) == bool(warnings(caplog))
+    assert re.search(warning, "".join(warnings(caplog))) and bool(warning) == bool(warnings(caplog))
 
 
 @pytest.mark.parametrize(
@@ -81,7 +83,7 @@ def test_what_a_locale_writes_comes_back(cents, marks):
 )
 def test_one_odd_cell_does_not_change_the_task_unasked(cells, odd, task):
     rows = table([*cells * 1500, odd, *cells])
-    with pytest.raises(InputError, match=rf"row 3001: .*just 1 of its 3,003 cells \('{odd}'\).*task=\"{task}\""):
+    with pytest.raises(InputError, match=rf"row 3001: .* 1 .*3,003 .*'{odd}'.*task=.{task}"):
         dry_run(rows)
     assert dry_run(rows, task)["task"] == task
 
@@ -117,7 +119,7 @@ def test_a_label_that_first_appears_late_is_the_label(tmp_path, caplog):
     for data in (write(tmp_path / "a.jsonl", as_jsonl(rows)), rows, pandas.DataFrame(rows)):
         found = dry_run(data)
         assert (found["labels"], found["rows"]) == (["x", "y"], 30)
-    assert "(the first is line 1): 200" in caplog.text
+    assert warned(caplog, "200 rows", "line 1")
 
 
 def test_a_column_that_is_partly_filled_may_be_the_label():
@@ -125,7 +127,7 @@ def test_a_column_that_is_partly_filled_may_be_the_label():
         {"review": f"This is row {n}.", "mood": ["up", "down", "", "", ""][n % 5], "source": "ab"[n % 2]}
         for n in range(100)
     ]
-    with pytest.raises(InputError, match=r"which column holds the label.*mood.*source"):
+    with pytest.raises(InputError, match=r"label_column=.*mood.*source"):
         dry_run(rows)
 
 
@@ -133,7 +135,7 @@ def test_a_command_that_reads_one_of_two_text_columns_says_so(tmp_path, caplog):
     path = write(tmp_path / "a.csv", "query,text,label\nwhere is it,It is past the shops.,1\n")
     assert dry_run(path)["examples"][0]["pair"] == "It is past the shops."
     assert inputs(path) == [{"text": "It is past the shops."}]
-    assert "For pairs of query and text" in caplog.text
+    assert warned(caplog, "query", "text", "text_column=")
 
 
 OTHERS = [(f"Where is my card number {n}?", ("lost_card", "new_pin")[n % 2]) for n in range(300)]
@@ -162,7 +164,7 @@ STRAY = 'text,label\nFine.,up\nAwful.,down\n"Best ever,up\nIt broke.,down\nA scr
 
 def test_rows_between_stray_quotes_are_named_in_a_corpus_too(tmp_path, caplog):
     inputs(write(tmp_path / "a.csv", STRAY))
-    assert "look for a stray quote in" in caplog.text and "line 4" in caplog.text
+    assert warned(caplog, "quote", "line 4")
 
 
 NUMBERED = "".join(f"{n}\tword{n}\t{'O' if n % 2 else 'B-X'}\n" for n in range(1, 12))
@@ -172,37 +174,37 @@ SPANS = [{"text": f"Marta left on day {n}.", "label": [[0, 4, "PER"]]} for n in 
 @pytest.mark.parametrize(
     ("name", "content", "options", "message"),
     [
-        ("a.conll", NUMBERED, {"text_column": 1}, "words would be row numbers.*text_column="),
-        ("a.conll", NUMBERED, {"text_column": 3, "label_column": 2}, "words would be tags"),
-        ("a.conll", "Omar B-PER\nleft O\n. O\n" * 9, {}, "all its 27 words would be one sentence"),
-        ("a.conll", "Omar B-PER\n\nleft O\n\n" * 9, {}, "each of its sentences would be one word"),
-        ("a.csv", "text,label\nOmar has left,B-PER O O\n", {"task": "classify"}, 'sequences of tags.*task="tag"'),
+        ("a.conll", NUMBERED, {"text_column": 1}, "row numbers.*text_column="),
+        ("a.conll", NUMBERED, {"text_column": 3, "label_column": 2}, "tags.*'O B-X.*text_column="),
+        ("a.conll", "Omar B-PER\nleft O\n. O\n" * 9, {}, "27 words.*format=.conll"),
+        ("a.conll", "Omar B-PER\n\nleft O\n\n" * 9, {}, "one word"),
+        ("a.csv", "text,label\nOmar has left,B-PER O O\n", {"task": "classify"}, "'B-PER O O'.*task=.tag"),
         (
             "a.csv",
             as_csv([("text", "label"), *((t, f"It is {t[:-1]}.") for t, _ in OTHERS)]),
             {},
-            "would be sentences",
+            "sentences.*text_column=.*label_column=",
         ),
-        ("a.csv", as_csv([("text", "label"), *((n, n % 2) for n in range(9))]), {}, "texts would be numbers"),
-        ("a.csv", STRAY, {}, "line 4: a quote opens here and closes 2 lines later"),
-        ("a.jsonl", as_jsonl(SPANS), {}, "most entities start or end inside a word, as 'Mart' does"),
-        ("a.jsonl", as_jsonl([{"text": "Omar left", "label": [[1, 5, "PER"]]}] * 9), {}, "as 'mar' does"),
+        ("a.csv", as_csv([("text", "label"), *((n, n % 2) for n in range(9))]), {}, "numbers.*'0'.*text_column="),
+        ("a.csv", STRAY, {}, "line 4: .*quote.* 2 lines"),
+        ("a.jsonl", as_jsonl(SPANS), {}, "inside a word.*'Mart'"),
+        ("a.jsonl", as_jsonl([{"text": "Omar left", "label": [[1, 5, "PER"]]}] * 9), {}, "'mar'"),
         ("a.jsonl", as_jsonl([{"text": "Omar left", "label": [[0, 4, "Omar", "PER"]]}] * 9), {}, "its own text"),
         ("a.jsonl", as_jsonl([{"tokens": ["Omar", "left"], "spans": [[0, 1, "PER"]]}] * 9), {}, "count words"),
         (
             "a.csv",
             as_csv([("text", "user"), *((t, f"u{n}") for n, (t, _) in enumerate(OTHERS))]),
             {},
-            "no two rows",
+            "'u0'.*task=.classify",
         ),
         ("a.jsonl", as_jsonl([{"text": "他去了北京大学", "label": [[3, 6, "ORG"]]}] * 9), {}, "inside a word"),
         (
             "a.jsonl",
             '{"text": "Omar left", "spans": [{"start": 1, "end": 5, "type": "P", "word": "Omar"}]}',
             {},
-            "for 'Omar' is 'mar '",
+            "'Omar'.*'mar '",
         ),
-        ("a.txt", "It rained, so we stayed in.\nThen it stopped, and we left.\n", {}, "looks like plain text"),
+        ("a.txt", "It rained, so we stayed in.\nThen it stopped, and we left.\n", {}, "plain text.*format=.csv"),
     ],
     ids=lambda value: ascii(value)[:24],
 )

@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from bertsmith import InputError
-from support.reading import as_csv, as_jsonl, dry_run, entities, inputs, texts
+from support.reading import as_csv, as_jsonl, dry_run, entities, inputs, texts, warned, warnings
 from support.samples import write
 
 SENTENCES = [
@@ -135,14 +135,14 @@ def test_a_data_frame_may_have_a_word_a_row():
 def test_the_other_field_of_tags_is_named_and_can_be_chosen(tmp_path, caplog):
     path = write(tmp_path / "a.tsv", "1\tBern\tB-ORG\tB-LOC\n2\tZoo\tI-ORG\tO\n3\tin\tO\tO\n4\tBern\tB-LOC\tO\n")
     assert entities(dry_run(path)) == [("Bern Zoo", "ORG"), ("Bern", "LOC")]
-    assert "For field 4" in caplog.text
+    assert warned(caplog, "field 4", "label_column=")
     assert entities(dry_run(path, label_column=4)) == [("Bern", "LOC")]
 
 
 def test_places_after_characters_are_dropped(tmp_path, caplog):
     found = dry_run(write(tmp_path / "a.txt", "去0\tO\n无0\tB-LOC\n锡1\tI-LOC\n20\tO\n01\tO\n天0\tO\n"))
     assert (found["examples"][0]["text"], entities(found)) == ("去无锡20天", [("无锡", "LOC")])
-    assert "its place in the word" in caplog.text
+    assert warned(caplog, "去0")
 
 
 CONLLU = """# text = We can't
@@ -201,9 +201,9 @@ NUMBERED = [
 
 def test_numbered_tags_get_their_names_from_the_option_the_file_or_the_model(tmp_path):
     path = write(tmp_path / "a.jsonl", as_jsonl(NUMBERED))
-    with pytest.raises(InputError, match=r"numbers its tags.*labels="):
+    with pytest.raises(InputError, match=r"a.jsonl.*labels="):
         dry_run(path)
-    with pytest.raises(InputError, match=r"line 1: the label '3' is the number of none of the 2 names|line 1.*'2'"):
+    with pytest.raises(InputError, match=r"line 1: .*'2'.* 2 names"):
         dry_run(path, labels="O,B-PER")
     assert entities(dry_run(path, labels=",".join(NAMES))) == FIRST
 
@@ -224,11 +224,11 @@ def test_label_studio_counts_what_is_not_annotated(tmp_path, caplog):
     tasks = [twice, task("Bad.", bad), task("Skipped.", was_cancelled=True), task("New.") | {"annotations": []}]
     path = write(tmp_path / "a.json", json.dumps(tasks))
     assert dry_run(path)["examples"] == [{"text": "Twice.", "label": "good"}, {"text": "Bad.", "label": "bad"}]
-    assert "cancelled annotations: 1" in caplog.text and "tasks with no annotation: 1" in caplog.text
+    assert warned(caplog, "1 cancelled") and warned(caplog, "1 task")
     assert len(inputs(path, ("classify", 1))) == 4
 
     write(path, json.dumps([task("Both.", good, result("stars", "rating", {"rating": 4}))]))
-    with pytest.raises(InputError, match=r"which column holds the label.*mood.*stars"):
+    with pytest.raises(InputError, match=r"label_column=.*mood.*stars"):
         dry_run(path)
 
 
@@ -240,7 +240,7 @@ def test_label_studios_csv_has_one_choice_as_a_name_and_several_as_json(tmp_path
 
 def test_rows_with_no_entity_are_counted(caplog):
     dry_run([{"text": "Omar left.", "label": [[0, 4, "PER"]]}, {"text": "Not yet.", "label": []}])
-    assert "not annotated yet): 1." in caplog.text
+    assert warned(caplog, "1 row", "no entity")
 
 
 @pytest.mark.parametrize(("saved", "counted"), [("\n", "\n"), ("\r\n", "\r\n"), ("\r\n", "\n")])
@@ -256,11 +256,11 @@ def test_brat(tmp_path, caplog, saved, counted):
     )
     write(tmp_path / "annotation.conf", "[entities]\n")
     assert entities(dry_run(tmp_path)) == [(f"Mira{counted}Voss", "PER"), ("North", "LOC"), ("Bend", "LOC")]
-    assert "relations, events, attributes and notes: 1" in caplog.text
+    assert warned(caplog, 1, "relations")
     write(tmp_path / "a.ann", "T1\tPER 0 2\tMira\n")
-    with pytest.raises(InputError, match=r"a.txt: the entity \[0, 2\) for 'Mira' is 'So'"):
+    with pytest.raises(InputError, match=r"a.txt: .*\[0, 2\).*'Mira'.*'So'"):
         dry_run(tmp_path / "a.ann")
-    with pytest.raises(InputError, match="Put their text beside it"):
+    with pytest.raises(InputError, match=r"b\.txt"):
         dry_run((tmp_path / "a.ann").rename(tmp_path / "b.ann"))
 
 
@@ -285,7 +285,7 @@ def test_a_folder_for_each_class(tmp_path, caplog):
     found = dry_run(tmp_path / "train")
     assert (found["task"], found["rows"], found["labels"]) == ("classify", 3, ["a, b", "c"])
     assert found["examples"][0]["text"] == "Cold, and late.\nNever again."
-    assert "in no class's folder: 1" in caplog.text and "have no label: 1" in caplog.text
+    assert warned(caplog, "1 file", "folder") and warned(caplog, "1 file", "unsup")
     assert len(inputs(tmp_path / "train", ("classify", 1))) == 5
 
     write(tmp_path / "test" / "c" / "5.txt", "Fine.")
@@ -321,13 +321,12 @@ TRIPLES = [
     ids=range(5),
 )
 @pytest.mark.parametrize("given_task", [None, "similarity"])
-def test_triples(tmp_path, caplog, content, given_task):
+def test_triples(tmp_path, content, given_task):
     path = write(tmp_path / "a.txt", content)
     found = dry_run(path, given_task)
     query, answer, wrong = TRIPLES[0]
     assert (found["task"], found["rows"]) == ("similarity", 6)
     assert found["examples"][0] == {"text": query, "pair": answer, "negatives": [wrong]}
-    assert "negatives in column" in caplog.text
     assert inputs(path, ("similarity", 2))[0] == {"text": query, "pair": answer}
 
 
@@ -347,6 +346,6 @@ def test_columns_between_toutiaos_separators(tmp_path):
 def test_a_score_column_that_is_not_named_as_one_is_pointed_out(tmp_path, caplog):
     rows = "".join(f"{query}\t{answer}\t{price}.5\n" for price, (query, answer, _) in enumerate(TRIPLES))
     dry_run(write(tmp_path / "scored.tsv", f"question\tanswer\tscore\n{rows}"), "similarity")
-    assert "how similar" not in caplog.text
+    assert not warnings(caplog)
     dry_run(write(tmp_path / "faq.tsv", f"question\tanswer\tPrice\n{rows}"), "similarity")
-    assert "Column Price is read as how similar" in caplog.text
+    assert warned(caplog, "Price")

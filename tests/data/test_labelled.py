@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from bertsmith import InputError
 from support.outside import shared
-from support.reading import as_windows_csv, as_xlsx, dataset, dry_run, entities
+from support.reading import as_windows_csv, as_xlsx, dataset, dry_run, entities, warned
 from support.samples import write
 
 ROWS = [
@@ -64,7 +64,7 @@ def test_sheets(tmp_path):
     book = write(
         tmp_path / "a.xlsx", as_xlsx(Train=ROWS, Test=[["text", "label"], [1984, 1], ["007", 2], ["lost"]])
     )
-    with pytest.raises(InputError, match=r"several sheets: Train, Test.*sheet="):
+    with pytest.raises(InputError, match=r"Train, Test.*sheet="):
         dataset(book)
     assert pairs(dataset(book, sheet="test")) == pairs(dataset(book, sheet=2)) == [("1984", "1"), ("007", "2")]
 
@@ -126,7 +126,7 @@ def test_a_number_in_json_is_the_same_label_as_in_csv():
 
 
 @pytest.mark.parametrize("labels", [("0", "2"), ("1", "3"), ("A", "c"), ("rain", "the sun")])
-def test_the_right_ending_by_number_letter_or_text(tmp_path, labels):
+def test_the_right_choice_by_number_letter_or_text(tmp_path, labels):
     rows = [
         ("It is wet from", "rain", "a hose", "dew", labels[0]),
         ("It is hot from", "ice", "snow", "the sun", labels[1]),
@@ -140,28 +140,28 @@ def test_the_right_ending_by_number_letter_or_text(tmp_path, labels):
 @pytest.mark.parametrize(
     ("name", "content", "options", "message"),
     [
-        ("a.csv", "text,label\nfine,1\nlost\n", {}, r"a.csv, line 3: there is no column 2"),
-        ("a.csv", "text,label\nfine,1\nso, good,1\n", {}, r"line 3: 3 columns where the table has 2"),
-        ("a.csv", "text,label\na,1.5\nb,n/a\nc,2.5\n", {}, r"line 3: the label 'n/a' is not a number"),
-        ("a.csv", 'text,label\na,"1,200"\nb,900\n', {"task": "regress"}, "thousands or decimals"),
+        ("a.csv", "text,label\nfine,1\nlost\n", {}, r"a.csv, line 3: .*column 2"),
+        ("a.csv", "text,label\nfine,1\nso, good,1\n", {}, r"line 3: 3 columns.* 2"),
+        ("a.csv", "text,label\na,1.5\nb,n/a\nc,2.5\n", {}, r"line 3: .*'n/a'"),
+        ("a.csv", 'text,label\na,"1,200"\nb,900\n', {"task": "regress"}, "line 2: .*1,200"),
         ("a.csv", "text,colour,size\na,red,big\nb,blue,small\n", {}, r"label_column=.*colour \('red'\), size"),
-        ("a.csv", "text\nfine\n", {}, "no column of labels"),
-        ("a.csv", "text,label\n", {}, "has no rows"),
-        ("a.csv", "text,label\nfine,\n", {}, "no row with a label"),
-        ("a.csv", "text,label\nfine,1\n", {"label_column": "y"}, "has no column 'y'"),
+        ("a.csv", "text\nfine\n", {}, "label_column="),
+        ("a.csv", "text,label\n", {}, "no rows"),
+        ("a.csv", "text,label\nfine,\n", {}, "label_column="),
+        ("a.csv", "text,label\nfine,1\n", {"label_column": "y"}, "'y'"),
         ("a.csv", "text,label\nfine,1\n", {"task": "qa"}, "text_column="),
-        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}\n', {}, r"line 2: there is no 'label'"),
-        ("a.jsonl", '{"text": "a", "choices": ["b", "c"], "label": 7}\n', {}, r"line 1: .*none of the 2 endings"),
-        ("a.json", '[{"text": "a", "label": 1},\n{"text": ]', {}, r"a.json, line 2: this is not valid JSON"),
-        ("a.jsonl", '{"text": "电影", "label": {"name": {"电影": 1}}}', {}, "is no label"),
-        ("a.csv", "title,question,context\nT,Who won?,Ann did.\n", {"task": "qa"}, "no column of answers"),
-        ("a.xlsx", "PK", {}, "Cannot read .* as a spreadsheet"),
-        ("a.parquet", "PAR1", {}, "Cannot read .* as Parquet"),
-        ("a.conll", "Ann B-PER\nwent\n", {}, r"line 2: 'went' has no tag"),
+        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}\n', {}, r"line 2: .*'label'"),
+        ("a.jsonl", '{"text": "a", "choices": ["b", "c"], "label": 7}\n', {}, r"line 1: .*'7'.* 2 choices"),
+        ("a.json", '[{"text": "a", "label": 1},\n{"text": ]', {}, r"a.json, line 2: .*JSON"),
+        ("a.jsonl", '{"text": "电影", "label": {"name": {"电影": 1}}}', {}, "line 1: .*电影"),
+        ("a.csv", "title,question,context\nT,Who won?,Ann did.\n", {"task": "qa"}, "answers.*label_column="),
+        ("a.xlsx", "PK", {}, "a.xlsx.*spreadsheet"),
+        ("a.parquet", "PAR1", {}, "a.parquet.*Parquet"),
+        ("a.conll", "Ann B-PER\nwent\n", {}, r"line 2: 'went'"),
         ("a.jsonl", '{"text": "😀我在北京", "label": [[4, 6, "LOC"]]}', {}, r"line 1: .*UTF-16"),
-        ("a.jsonl", '{"text": "北京", "label": [[0, 3, "LOC"]]}', {}, r"ends past the text's 2 .*count characters"),
-        ("a.jsonl", '{"tokens": ["a"], "ner_tags": [3]}', {}, "one tag by name"),
-        ("a.json", '{"data": [{"paragraphs": [{"qas": [{"question": "?"}]}]}]}', {}, "'context' is missing"),
+        ("a.jsonl", '{"text": "北京", "label": [[0, 3, "LOC"]]}', {}, r"\[0, 3\).* 2 characters"),
+        ("a.jsonl", '{"tokens": ["a"], "ner_tags": [3]}', {}, "labels="),
+        ("a.json", '{"data": [{"paragraphs": [{"qas": [{"question": "?"}]}]}]}', {}, "question 1: 'context'"),
     ],
     ids=lambda value: ascii(value)[:24],
 )
@@ -175,7 +175,7 @@ def test_what_is_left_out_is_counted(tmp_path, caplog):
         [*ROWS, ("We liked it a lot.", "good", "checked"), ("Nobody has read this one.", "")], "\t"
     )
     assert len(dataset(write(tmp_path / "a.tsv", content)).examples) == 4
-    assert "surplus columns: 1; rows with no label: 1" in caplog.text
+    assert warned(caplog, "1 cell") and warned(caplog, "1 row", "no label")
 
 
 @pytest.mark.parametrize(
@@ -234,7 +234,7 @@ def test_an_answer_is_the_mention_at_its_offset(tmp_path, caplog, offset, report
     asked = {"id": "1", "question": "她在哪？", "answers": [{"text": "北京", "answer_start": offset}]}
     squad = {"data": [{"paragraphs": [{"context": "他在北京，她也在北京。", "qas": [asked]}]}]}
     assert dataset(write(tmp_path / "a.json", json.dumps(squad))).examples[0].label == (("北京", 8),)
-    assert ("not at their offset" in caplog.text) == reported
+    assert (warned(caplog, "1 answer", "offset")) == reported
 
 
 def test_questions_in_a_spreadsheet(tmp_path):
@@ -376,7 +376,7 @@ def test_classes_that_look_like_tags_make_no_conll(tmp_path):
 
 def test_offsets_after_an_emoji_are_shown_for_checking(caplog):
     dry_run([{"text": "😀我在北京上班", "label": [[4, 6, "LOC"]]}])
-    assert "UTF-16 units (check that '京上' is meant): 1." in caplog.text
+    assert warned(caplog, "UTF-16", "京上")
 
 
 def test_a_column_that_is_not_used_is_named(caplog):

@@ -13,8 +13,8 @@ import pytest
 import xlsxwriter
 
 from bertsmith import InputError, Tokenizer
+from bertsmith.data.cells import parse_nested
 from bertsmith.data.formats import excel as workbook_size
-from bertsmith.data.tables.cells import structured
 from bertsmith.files import lines as json_files
 from bertsmith.files.lines import MAX_DEPTH, MAX_ROW, MAX_TOKENS
 from support.outside import needs_memory_limit
@@ -25,7 +25,7 @@ CAPPED = """
 import resource, sys
 from pathlib import Path
 from bertsmith import InputError
-from bertsmith.data.inputs import read_inputs
+from bertsmith.data.texts import read_inputs
 from bertsmith.options import ReadOptions
 
 resource.setrlimit(resource.RLIMIT_AS, (2**29, 2**29))
@@ -34,7 +34,7 @@ try:
 except InputError as error:
     print(error)
 """
-LONG_ROW, WIDE = "a row may have up to 16,777,216 characters", "a table may have up to 32,768 columns"
+LONG_ROW, WIDE = ".*16,777,216 characters", "32,768 columns"
 
 
 def gigabytes(start, filler):
@@ -75,15 +75,15 @@ def ods(rows, columns):
 BOMBS = {
     "one-line.txt.gz": (gigabytes(b"", b"word "), LONG_ROW),
     "one-line.jsonl.gz": (gigabytes(b'{"text": "', b"word "), LONG_ROW),
-    "open-quote.csv.gz": (gigabytes(b'text\n"', b"word " * 50 + b"\n"), f"line 2: {LONG_ROW}.*close the quote"),
+    "open-quote.csv.gz": (gigabytes(b'text\n"', b"word " * 50 + b"\n"), f"line 2: {LONG_ROW}.*quote"),
     "endless-row.csv.gz": (gigabytes(b"text\n", b'"' + b"word " * 200 + b'\n",'), f"line 2: {LONG_ROW}"),
     "wide.csv": (lambda path: write(path, ("ab," * 10**6 + "\n") * 2), WIDE),
     "wide.jsonl": (lambda path: write(path, json.dumps(dict.fromkeys(range(10**5), 0)) + "\n"), WIDE),
-    "deep.json": (lambda path: write(path, "[" * 10**6), "nested too deeply"),
-    "far.xlsx": (sheet_of((0, 0, "text"), (10**6, 90, "x")), "may span up to 50,000,000 cells"),
+    "deep.json": (lambda path: write(path, "[" * 10**6), "100 levels"),
+    "far.xlsx": (sheet_of((0, 0, "text"), (10**6, 90, "x")), "50,000,000 cells"),
     "shared.xlsx": (sheet_of(*((n, 0, text) for text in ["a" * 32_000] for n in range(17_000))), "536,870,912"),
     "long.xlsx": (zipped("xl/sharedStrings.xml", lambda: "<sst><si><t>" + "a" * (MAX_ROW + 1) + "</t>"), LONG_ROW),
-    "repeated.ods": (ods(10**6, 90), "may span up to 50,000,000 cells"),
+    "repeated.ods": (ods(10**6, 90), "50,000,000 cells"),
 }
 
 
@@ -108,9 +108,9 @@ def test_the_empty_rest_of_a_sheet_does_not_count(tmp_path):
 def test_what_is_read_whole_is_measured_first(tmp_path, monkeypatch):
     monkeypatch.setattr(workbook_size, "MAX_UNPACKED", 1000)
     monkeypatch.setattr(json_files, "MAX_WHOLE", 1000)
-    with pytest.raises(InputError, match="a workbook may unpack to"):
+    with pytest.raises(InputError, match=r"a.xlsx: .* MB"):
         texts(sheet_of((0, 0, "text"))(tmp_path / "a.xlsx"))
-    with pytest.raises(InputError, match="JSON may have up to 1,000 characters"):
+    with pytest.raises(InputError, match="1,000 characters"):
         texts(write(tmp_path / "a.json", json.dumps(["word"] * 200)))
 
 
@@ -125,11 +125,11 @@ def test_nesting_is_read_up_to_the_limit(tmp_path):
         return '{"text": "Fine.", "more": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
 
     assert texts(write(tmp_path / "a.jsonl", nested(MAX_DEPTH))) == ["Fine."]
-    with pytest.raises(InputError, match="line 1: this JSON is nested too deeply: the limit is 100 levels"):
+    with pytest.raises(InputError, match=r"line 1: .*100 levels"):
         texts(write(tmp_path / "a.jsonl", nested(MAX_DEPTH + 1)))
-    assert [type(structured(nested(MAX_DEPTH + more))) for more in (0, 1)] == [dict, str]
+    assert [type(parse_nested(nested(MAX_DEPTH + more))) for more in (0, 1)] == [dict, str]
 
 
 def test_a_vocabulary_of_too_many_lines(tmp_path):
-    with pytest.raises(InputError, match="the limit is 4,000,000 lines"):
+    with pytest.raises(InputError, match="4,000,000 lines"):
         Tokenizer.load(write(tmp_path / "vocab.txt", "a\n" * (MAX_TOKENS + 1)))

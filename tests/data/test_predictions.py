@@ -13,12 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from python_calamine import CalamineWorkbook
 
+from bertsmith.data.cells import as_text
 from bertsmith.data.opening import open_data_file
 from bertsmith.data.predictions import PredictionFile
-from bertsmith.data.tables.cells import as_text
-from bertsmith.data.tables.table import Row
+from bertsmith.data.table import Row
 from bertsmith.options import ReadOptions
 from support.commands import call
+from support.reading import warned
 from support.samples import write
 from support.tasks import sentence
 
@@ -82,7 +83,7 @@ def test_excel_keeps_its_types_and_gets_no_formula(predict, tmp_path):
 def test_csv_gets_no_formula(predict, tmp_path, caplog):
     rows = cells(predict(write(tmp_path / "in.txt", "=cmd|x\n-1.5\n@SUM(A1)\n\n"), "out.csv"))
     assert [row[0] for row in rows] == ["text", "'=cmd|x", "-1.5", "'@SUM(A1)", ""]
-    assert "2 cells got a ' in front" in caplog.text
+    assert warned(caplog, "2 cells")
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.tsv", "out.xlsx"])
@@ -161,11 +162,11 @@ def test_json_keeps_its_fields_and_nests_the_answers(predict, tmp_path):
 @pytest.mark.parametrize(
     ("content", "name", "message"),
     [
-        ("text\nfine\n", "in.csv", "would write over the input"),
-        ("text\nfine\n", "out.pdf", "-o takes a file that ends in"),
-        ("text\nfine\n", "missing/out.csv", "a folder that exists"),
+        ("text\nfine\n", "in.csv", "in.csv"),
+        ("text\nfine\n", "out.pdf", "out.pdf"),
+        ("text\nfine\n", "missing/out.csv", "missing"),
         ("id,text\n1,fine\n2\n", "out.csv", "line 3"),
-        ("text\n" + "owl " * 10_000, "out.xlsx", "past what Excel holds"),
+        ("text\n" + "owl " * 10_000, "out.xlsx", "32,767"),
     ],
     ids=lambda value: value[:16],
 )

@@ -9,8 +9,9 @@ from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from bertsmith import InputError
-from bertsmith.data.files import read_terms
-from support.reading import as_csv, as_windows_csv, as_xlsx, dataset, documents, texts
+from bertsmith.data.texts import read_terms
+from bertsmith.options import ReadOptions
+from support.reading import as_csv, as_windows_csv, as_xlsx, dataset, documents, texts, warned
 from support.samples import write
 
 TEXTS = [
@@ -38,21 +39,21 @@ READERS = {
 }
 
 
-# Each with what is said to have been skipped.
+# Each with what must be reported as skipped.
 LAYOUTS = {
     "clean": (CLEAN, ""),
     "padded names": ([[" ID", "Text ", "SCORE"], *BODY], ""),
-    "empty rows": ([[], HEADER, *BODY[:2], ["", "", ""], *BODY[2:], []], "empty rows"),
-    "title": ([["Reviews"], [], *CLEAN], "title rows above the header: 1"),
-    "details": ([["Exported", "2024-02-29"], ["By", "Ann"], *CLEAN], "title rows above the header: 2"),
-    "two-row header": ([["Guest", "", "Verdict"], *CLEAN], "title rows above the header: 1"),
-    "full two-row header": ([["Details", "Values"], HEADER[1:], *BARE], "title rows above the header: 1"),
-    "dashes": ([HEADER, ["", "", "-"], *BODY], "rows of units or names under the header: 1"),
-    "units": ([HEADER, ["", "free text", "(1 to 5)"], *BODY], "rows of units or names under the header: 1"),
-    "two languages": ([HEADER, ["编号", "评论", "评分"], *BODY], "under the header: 1"),
-    "totals": ([*CLEAN, ["Total", "", 15.5], ["Mean", "", 3.1], []], "rows of totals"),
-    "totals among the texts": ([*CLEAN, ["", "合 计", 15.5]], "rows of totals"),
-    "title and no header": ([["Our guests, in May 2024"], [], *BARE], "title rows above the table: 1"),
+    "empty rows": ([[], HEADER, *BODY[:2], ["", "", ""], *BODY[2:], []], "empty"),
+    "title": ([["Reviews"], [], *CLEAN], "1 title row"),
+    "details": ([["Exported", "2024-02-29"], ["By", "Ann"], *CLEAN], "2 title rows"),
+    "two-row header": ([["Guest", "", "Verdict"], *CLEAN], "1 title row"),
+    "full two-row header": ([["Details", "Values"], HEADER[1:], *BARE], "1 title row"),
+    "dashes": ([HEADER, ["", "", "-"], *BODY], "1 row of units"),
+    "units": ([HEADER, ["", "free text", "(1 to 5)"], *BODY], "1 row of units"),
+    "two languages": ([HEADER, ["编号", "评论", "评分"], *BODY], "1 row of units"),
+    "totals": ([*CLEAN, ["Total", "", 15.5], ["Mean", "", 3.1], []], "totals"),
+    "totals among the texts": ([*CLEAN, ["", "合 计", 15.5]], "totals"),
+    "title and no header": ([["Our guests, in May 2024"], [], *BARE], "1 title row"),
     "title like a header": ([["Reviews", ""], *BARE], ""),
 }
 SAVINGS = {
@@ -72,7 +73,7 @@ def test_every_reader_gives_the_clean_tables_result(tmp_path, caplog, name, layo
     path = write(tmp_path / name, SAVINGS[name](rows))
     for reader, (read, expected) in READERS.items():
         assert read(path) == expected, reader
-    assert skipped in caplog.text
+    assert not skipped or warned(caplog, skipped)
 
 
 @pytest.mark.parametrize("name", ["a.tsv", "a.txt"])
@@ -87,17 +88,17 @@ def test_a_header_shows_csv_under_another_name(tmp_path, name, separator):
 def test_without_a_header_the_separator_is_named(tmp_path, caplog, separator):
     path = write(tmp_path / "a.tsv", as_windows_csv(BARE, separator))
     for read, expected in READERS.values():
-        with pytest.raises(InputError, match=r"has no tabs.*format=\"csv\""):
+        with pytest.raises(InputError, match=r"tabs.*format=.csv"):
             read(path)
         assert read(path, format="csv") == expected
     assert len(texts(path.rename(tmp_path / "a.txt"))) == len(TEXTS)
-    assert 'If it separates columns, pass format="csv"' in caplog.text
+    assert warned(caplog, "format", "csv")
 
 
 # Texts and labels that look like names of columns, units or totals.
 ODD_TEXTS = ["No.", "no", "评论", "Average", "Total", "mean", "Loved it", "(Applause)", "#happy", "还不错", "title"]
 ODD_LABELS = ["-", "NR", "暂无", "n/a", "4 stars", "off topic", "deny_intent", "3.7", "0", "EUR"]
-COLUMN_NAMES = {"No.", "no", "评论", "title", "4 stars", "off topic", "deny_intent"}
+LABEL_HEADERS = {"4 stars", "off topic", "deny_intent"}
 ODD_ROWS = st.lists(st.tuples(st.sampled_from(ODD_TEXTS), st.sampled_from(ODD_LABELS)), max_size=3)
 
 
@@ -106,12 +107,12 @@ ODD_ROWS = st.lists(st.tuples(st.sampled_from(ODD_TEXTS), st.sampled_from(ODD_LA
 @example(["Satz", "Klasse"], [("Loved it", "1"), ("No.", "off topic")], [])
 def test_a_clean_table_gives_back_every_row(tmp_path, header, first, last):
     rows = [*first, *BARE, *BARE, *last]
-    assume(header[0] == "text" or not (rows[0][0] in COLUMN_NAMES and rows[0][1] in COLUMN_NAMES))  # see below
+    # A row such as `title,deny_intent` under an unknown header cannot be told from a header's second row.
+    assume(header[0] == "text" or not (rows[0][0] in ("评论", "title") and rows[0][1] in LABEL_HEADERS))
     path = write(tmp_path / "a.csv", as_windows_csv([header, *rows]))
     assert texts(path, text_column=1, header=True) == [row[0] for row in rows]
 
 
-@pytest.mark.xfail(strict=True, reason="The first row has better known column names, so the header is skipped.")
 def test_a_first_row_of_common_column_names_is_data_under_an_unknown_header(tmp_path):
     path = write(tmp_path / "a.csv", as_csv([["Satz", "Klasse"], ["No.", "4 stars"], *BARE]))
     assert texts(path, text_column=1, header=True) == ["No.", *TEXTS]
@@ -131,7 +132,7 @@ def test_a_title_with_a_comma_and_decimals_beside_semicolons_need_no_option(tmp_
 
 def test_totals_that_do_not_add_up_are_kept_and_named(tmp_path, caplog):
     path = write(tmp_path / "a.csv", as_windows_csv([["text", "score"], *BARE, ["Total", 14.5]]))
-    assert len(examples(path)) == 6 and "line 7 looks like totals" in caplog.text
+    assert len(examples(path)) == 6 and warned(caplog, "line 7", "totals")
 
 
 def test_prose_with_commas_is_no_table(tmp_path):
@@ -142,7 +143,7 @@ def test_prose_with_commas_is_no_table(tmp_path):
 def test_a_header_that_is_told_only_by_its_shape_is_quoted(tmp_path, caplog):
     path = write(tmp_path / "a.csv", as_windows_csv([["Great food"], *zip(TEXTS)]))
     assert texts(path) == TEXTS
-    assert "if 'Great food' is data, pass header=False" in caplog.text
+    assert warned(caplog, "Great food", "header=False")
     assert texts(path, header=False) == ["Great food", *TEXTS]
 
 
@@ -166,7 +167,7 @@ FILES = {
     "spans.jsonl": (examples, '{"text": "他去了北京", "label": [[3, 5, "LOC"]]}\n'),
     "squad.json": (examples, json.dumps({"data": [{"paragraphs": [SQUAD]}]}, ensure_ascii=False, indent=1)),
     "conll.txt": (examples, CONLL),
-    "terms.txt": (lambda path, encoding="utf-8": read_terms(path, encoding), "图书馆\nNew York\n"),
+    "terms.txt": (lambda path, **options: read_terms(path, ReadOptions(**options)), "图书馆\nNew York\n"),
 }
 
 
@@ -186,4 +187,4 @@ def test_windows_line_ends_and_encodings(tmp_path, name, encoding):
 def test_a_title_above_conll_is_no_sentence(tmp_path, caplog, top):
     clean, titled = (write(tmp_path / name, text) for name, text in (("a.txt", CONLL), ("b.txt", top + CONLL)))
     assert examples(titled) == examples(clean)
-    assert "Skipped titles" in caplog.text
+    assert warned(caplog, titled, "titles")

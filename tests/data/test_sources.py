@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from bertsmith import InputError
 from support.outside import shared
-from support.reading import as_windows_csv, documents, texts, warnings
+from support.reading import as_windows_csv, documents, texts, warned, warnings
 from support.samples import write
 
 FIRST, SECOND = "The ferry leaves the harbour at dawn, rain or shine.", "今天的渡轮因为大雾停航了，请明天再来。"
@@ -51,9 +51,9 @@ def test_a_folder_is_read_in_order_and_a_files_end_closes_a_document(tmp_path, c
     for name, text in {"b/z.txt": "three", "a.txt": "one\ntwo", ".DS_Store": "\0", "c.txt": ""}.items():
         write(tmp_path / name, text)
     assert documents([tmp_path, tmp_path / "a.txt"]) == [["one", "two"], ["three"]]
-    assert "files with no text: 1" in caplog.text
-    assert "Skipped 1 hidden file" in caplog.text
-    assert "1 file given more than once" in caplog.text
+    assert warned(caplog, "1 file", "no text")
+    assert warned(caplog, 1, "hidden")
+    assert warned(caplog, "1 file", "more than once")
 
 
 @pytest.mark.parametrize(
@@ -80,19 +80,19 @@ def test_a_label_beside_an_article_is_not_a_pair(tmp_path):
     ("name", "content", "message"),
     [
         ("p.tsv", "Is it far?\tNot very.\nIs it late?\tA little.\nNo tab here\n", r"p.tsv, line 3: .*missing tab"),
-        ("a.tsv", f"{FIRST}\t\n{SECOND}\t\n{FIRST}\tcheck this one again\n", "which column"),
-        ("a.tsv", "Is it far?;Not very.\n" * 3, "no tabs, and a semicolon.*format=.csv"),
+        ("a.tsv", f"{FIRST}\t\n{SECOND}\t\n{FIRST}\tcheck this one again\n", "text_column="),
+        ("a.tsv", "Is it far?;Not very.\n" * 3, "semicolon.*format=.csv"),
         ("p.txt", "Is it far?\\tNot very.\nIs it late?\\tA little.\n", r"p.txt, line 1: .*real tab"),
-        ("a.csv", 'text\nfine\n"never closed\nmore\n', r"a.csv, line 3: a quote is not closed"),
-        ("a.csv", "id,text\n1,fine\n2,one, two\n", r"a.csv, line 3: 3 columns where the table has 2"),
-        ("a.jsonl", '{"text": "a"}\n{"text": \n', r"a.jsonl, line 2: this is not valid JSON"),
-        ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', r"a.jsonl, line 2: there is no 'text'"),
-        ("a.jsonl", '{"text": ' + "[" * 100_000, r"a.jsonl, line 1: this JSON is nested too deeply"),
-        ("a.tsv", f"{FIRST}\t{FIRST}\t{FIRST}\n", r"which column .*text_column=.*candidates are 1 .*, 2 .*, 3"),
+        ("a.csv", 'text\nfine\n"never closed\nmore\n', r"a.csv, line 3: .*quote"),
+        ("a.csv", "id,text\n1,fine\n2,one, two\n", r"a.csv, line 3: 3 columns.* 2"),
+        ("a.jsonl", '{"text": "a"}\n{"text": \n', r"a.jsonl, line 2: .*JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', r"a.jsonl, line 2: .*'text'"),
+        ("a.jsonl", '{"text": ' + "[" * 100_000, r"a.jsonl, line 1: .*100 levels"),
+        ("a.tsv", f"{FIRST}\t{FIRST}\t{FIRST}\n", r"text_column=.* 1 .*, 2 .*, 3"),
         ("a.txt", b"fine\n" + SECOND.encode("gbk"), r"a.txt, line 2: .*encoding="),
         ("a.txt", FIRST.encode("utf-16"), r"a.txt, line 1: .*encoding="),
-        ("a.txt.gz", gzip.compress(FIRST.encode(), mtime=0)[:-12], r"Cannot read .*a.txt.gz"),
-        ("a.docx", "PK", "Save it as plain text"),
+        ("a.txt.gz", gzip.compress(FIRST.encode(), mtime=0)[:-12], r"a.txt.gz"),
+        ("a.docx", "PK", "a.docx.*plain text"),
     ],
     ids=lambda value: ascii(value)[:30],
 )
@@ -104,8 +104,7 @@ def test_a_mistake_names_the_file_the_line_and_the_remedy(tmp_path, name, conten
 def test_a_second_tab_is_counted(tmp_path, caplog):
     path = write(tmp_path / "p.tsv", "Is it far?\tNot very.\nIs it late?\tA little.\nIs it cold?\tNo.\tNot yet.\n")
     assert documents(path)[2] == ["Is it cold?", "No."]
-    (warning,) = warnings(caplog)
-    assert "columns: 1" in warning
+    assert len(warnings(caplog)) == 1 and warned(caplog, "1 cell")
 
 
 @pytest.mark.parametrize("encoding", ["gbk", "utf-16"])
@@ -171,10 +170,10 @@ def test_many_rows_of_one_cell_are_no_title(tmp_path):
 )
 def test_an_empty_cell_is_an_input_and_an_empty_row_is_counted(tmp_path, caplog, content, empty_rows):
     assert texts(write(tmp_path / "a.csv", content)) == ["one", "", "two"]
-    assert f"Skipped empty rows: {empty_rows}." in caplog.text
+    assert warned(caplog, f"{empty_rows} empty")
 
 
 def test_a_typed_tab_is_named_beside_a_typed_newline(tmp_path):
     path = write(tmp_path / "pairs.txt", "Welcome to the \\t the jungle\\n\nI can stay \\t here all night\\n\n")
-    with pytest.raises(InputError, match=r"line 1: .* Replace each \\t with a real tab"):
+    with pytest.raises(InputError, match=r"line 1: .*\\t"):
         documents(path, format="pairs", header=False)

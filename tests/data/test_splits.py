@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import bertsmith
-from bertsmith.data.splits import training_and_validation
+from bertsmith.data.files import training_and_validation
 from support.reading import as_csv
 from support.samples import SPECK, story, write
 from support.tasks import QUICK, rows_for

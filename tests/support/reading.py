@@ -3,15 +3,15 @@
 import csv
 import io
 import json
+import re
 from collections import Counter
 
 import xlsxwriter
 
 import bertsmith
-from bertsmith.data.inputs import read_inputs
-from bertsmith.data.labelled import read_dataset
+from bertsmith.data.dataset import read_dataset
 from bertsmith.data.skipped import note_skipped
-from bertsmith.data.sources import open_source
+from bertsmith.data.texts import open_source, read_inputs
 from bertsmith.labels import ColumnSchema
 from bertsmith.options import ReadOptions
 
@@ -53,6 +53,12 @@ def entities(found, row=0):
 
 def warnings(caplog):
     return [record.message for record in caplog.records if record.levelname == "WARNING"]
+
+
+def warned(caplog, *facts):
+    """Whether one warning has all of these words and numbers, in any order."""
+    patterns = [rf"(?<![\w/-]){re.escape(str(fact))}(?![\w/])" for fact in facts]
+    return any(all(re.search(pattern, warning) for pattern in patterns) for warning in warnings(caplog))
 
 
 def as_csv(rows, separator=",", lineterminator="\n", **dialect):

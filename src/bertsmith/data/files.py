@@ -1,91 +1,100 @@
-"""The files to read, among those that the user named."""
+"""Which files to read: listing them, telling train, dev and test splits by name, and fingerprinting them."""
 
 import os
 import re
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from bertsmith.data.cells import to_builtin
+from bertsmith.data.skipped import Counts
 from bertsmith.errors import InputError
 from bertsmith.files.archives import is_archive, unpacked, with_archives_unpacked
 from bertsmith.files.lines import content_suffix, read_lines
-from bertsmith.files.paths import list_files, user_path, will_read
-from bertsmith.notes import counted, warn
-from bertsmith.options import AnyPath, Paths
+from bertsmith.files.paths import hash_files, hash_values, list_files, user_path, will_read
+from bertsmith.inputs import is_frame
+from bertsmith.notes import counted, note, quietly, warn, warn_counts
+from bertsmith.options import Paths, ReadOptions
 
-_NOT_TEXT = """
+_BINARY = """
     png jpg jpeg gif bmp ico tif tiff webp heic psd   mp3 wav flac ogg m4a mp4 mov avi mkv webm   ttf otf woff woff2
     pdf doc docx odt ppt pptx epub mobi   zip tar tgz 7z rar jar iso dmg   db sqlite sqlite3 exe dll so pyc class
     npy npz pkl pickle pt pth ckpt h5 safetensors onnx arrow
 """
-NOT_TEXT_SUFFIXES = frozenset(f".{suffix}" for suffix in _NOT_TEXT.split())
+BINARY_SUFFIXES = frozenset(f".{suffix}" for suffix in _BINARY.split())
+
+TRAIN, VALID, TEST = "train", "valid", "test"
+# In this order, so that `train_and_dev` trains. CoNLL's `testa` is its development set.
+_SPLIT_WORDS = {
+    TRAIN: "train|训练",
+    VALID: "dev|devel|val|valid|validation|testa|验证|开发",
+    TEST: "test|tests|tst|testb|heldout|holdout|测试",
+}
+# These are also topics and departments, so they count only where every name is a split's.
+_AMBIGUOUS_WORDS = {TRAIN: "training", VALID: "development|eval|evaluation|validate", TEST: "testing"}
+_SHARD = re.compile(r"\d+-of-\d+.*")  # as in train-00000-of-00002
 
 
 def data_files(paths: Paths) -> list[Path]:
-    """The given files and those in the given folders and archives, but for pictures and other such files there."""
+    """The given files, and those in the given folders and archives except pictures and other binary files."""
     given = [paths] if not isinstance(paths, Iterable) or isinstance(paths, str) else list(paths)
     named = set(map(user_path, given))
     files = []
     skipped: Counter[str] = Counter()
     for path in with_archives_unpacked(list_files(given)):
         suffix = content_suffix(path)
-        if suffix in NOT_TEXT_SUFFIXES and path not in named:
+        if suffix in BINARY_SUFFIXES and path not in named:
             skipped[suffix] += 1
         else:
             files.append(path)
     if skipped:
         kinds = ", ".join(f"{suffix} ({count:,})" for suffix, count in skipped.most_common())
         warn(f"Skipped {counted(skipped.total(), 'file')} with no plain text: {kinds}.")
+    if skipped and not files:
+        raise InputError("None of the files holds text. Save them as plain text.")
     if not files:
-        raise InputError(
-            "None of the files holds text. Save them as plain text." if skipped else "Give at least one file."
-        )
+        raise InputError("Give at least one file.")
     return files
 
 
-def some_of(names: list[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"
+def files_or_rows(given: Any) -> tuple[Any, Any]:
+    """For an argument that takes paths or rows in memory: returns `(paths, None)` or `(None, rows)`."""
+    if given is None or isinstance(given, str | os.PathLike):
+        return given, None
+    if is_frame(given) or isinstance(given, Mapping):
+        return None, given
+    if not isinstance(given, Iterable):
+        raise InputError(f"Give files, a data frame or a list of rows, not {repr(given)[:60]}.")
+    items = list(map(to_builtin, given))
+    return (items, None) if all(isinstance(item, str | os.PathLike) for item in items) else (None, items)
 
 
-# A user's list of terms, one on each line.
-_MAX_TERMS = 2_000_000
-_MAX_TERM_LENGTH = 200
-# jieba's lines go on with a frequency and a part of speech. In English those could be the term's own words.
-_JIEBA_LINE = re.compile(r"(\S*[\u3400-\u9fff]\S*)(?:\s+\d+)?(?:\s+[a-z]{1,4})?")
-# A comma alone ends no term: 1,2,3-triazole has two.
-_CELL_END = re.compile(r"\t|[,;，]\s*(?:\d+(?:[,;，]\s*[a-z]{1,4})?)?[,;，]{0,50}$")
+def numbered_lines(path: Path, options: ReadOptions, newline: str | None = None) -> Iterator[tuple[int, str]]:
+    return read_lines(path, options.codec, options.encoding_errors, newline)
 
 
-def read_terms(given: AnyPath, encoding: str, errors: str = "strict") -> list[str]:
-    path = user_path(given)
-    will_read([path])
-    terms: set[str] = set()
-    for number, line in read_lines(path, encoding, errors):
-        first_cell = _CELL_END.split(line.strip(), maxsplit=1)[0]
-        term = first_cell.strip().strip('"')
-        if len(term) > _MAX_TERM_LENGTH:
-            raise InputError(
-                f"{path}, line {number}: a term may have up to {_MAX_TERM_LENGTH} characters. Put one on each line."
-            )
-        jieba_entry = _JIEBA_LINE.fullmatch(term)
-        if jieba_entry:
-            term = jieba_entry[1]
-        if term:
-            terms.add(term)
-        if len(terms) > _MAX_TERMS:
-            raise InputError(f"{path} has over {_MAX_TERMS:,} terms, which is the limit.")
-    if not terms:
-        raise InputError(f"The dictionary {path} is empty. Put one term on each line.")
-    return sorted(terms)
+def warn_file_counts(name: Path | str, counts: Counts) -> None:
+    """`warn_counts`, with the file's name in front of each warning."""
+    escaped = str(name).replace("{", "{{").replace("}", "}}")
+    warn_counts(Counts({event._replace(message=f"{escaped}: {event.message}"): n for event, n in counts.items()}))
 
 
-_QRELS = "qrels"
+def summarize_paths(paths: Iterable[Path | str]) -> str:
+    """`a.csv`, or `a.csv and 2 more`."""
+    first, *others = paths
+    return f"{first} and {len(others):,} more" if others else str(first)
+
+
+def common_folder(files: list[Path]) -> Path:
+    return Path(os.path.commonpath(list({path.absolute().parent for path in files})))
 
 
 @dataclass(frozen=True)
 class BeirFolder:
+    """The layout of BEIR (Thakur et al., 2021): corpus.jsonl, queries.jsonl and qrels/SPLIT.tsv."""
+
     folder: Path
     corpus: Path
     chosen_split: Path | None = None  # the file of judgements, if the user named it in place of the folder
@@ -100,40 +109,183 @@ class BeirFolder:
         path = user_path(given)
         split = None
         if os.path.isfile(path) and is_archive(path):
-            path = _without_wrapper(unpacked(path, quiet=True))
-        elif os.path.isfile(path) and path.absolute().parent.name == _QRELS:
+            path = unpacked(path, quiet=True)
+            inside = [member for member in path.iterdir() if member.name != "__MACOSX"]
+            path = inside[0] if len(inside) == 1 else path
+        elif os.path.isfile(path) and path.absolute().parent.name == "qrels":
             split = path
             path = Path(os.path.normpath(path.parent / ".."))
-        corpus = _named(path, "corpus", ".jsonl")
-        if corpus and (_named(path, "queries", ".jsonl") or os.path.isdir(path / _QRELS)):
-            will_read([corpus, *path.glob("queries.jsonl*"), *path.glob(f"{_QRELS}/*")], [path, path / _QRELS])
+        corpus = _find_file(path, "corpus", ".jsonl")
+        if corpus and (_find_file(path, "queries", ".jsonl") or os.path.isdir(path / "qrels")):
+            will_read([corpus, *path.glob("queries.jsonl*"), *path.glob("qrels/*")], [path, path / "qrels"])
             return BeirFolder(path, corpus, split)
         return None
 
-    def split(self, name: str) -> Path | None:
-        return _named(self.folder / _QRELS, name, ".tsv")
-
-    def judgements_file(self, default_split: str) -> Path:
-        found = self.chosen_split or self.split(default_split)
-        if found:
-            return found
-        others = sorted(map(str, (self.folder / _QRELS).glob("*.tsv*")))
-        remedy = f"To use another split, give its file in place of the folder: {', '.join(others[:10])}."
-        raise InputError(f"{self.folder} has no {_QRELS}/{default_split}.tsv. {remedy if others else 'Add it.'}")
-
     @property
     def queries(self) -> Path | None:
-        return _named(self.folder, "queries", ".jsonl")
+        return _find_file(self.folder, "queries", ".jsonl")
+
+    def split(self, name: str) -> Path | None:
+        return _find_file(self.folder / "qrels", name, ".tsv")
+
+    def judgements_file(self, default_split: str) -> Path:
+        if found := self.chosen_split or self.split(default_split):
+            return found
+        others = sorted(map(str, self.folder.glob("qrels/*.tsv*")))
+        remedy = f"To use another split, give its file in place of the folder: {', '.join(others[:10])}."
+        raise InputError(f"{self.folder} has no qrels/{default_split}.tsv. {remedy if others else 'Add it.'}")
 
 
-def _without_wrapper(folder: Path) -> Path:
-    inside = [path for path in folder.iterdir() if path.name != "__MACOSX"]
-    return inside[0] if len(inside) == 1 else folder
-
-
-def _named(folder: Path, stem: str, suffix: str) -> Path | None:
-    """The file, whether it is compressed or not."""
-    if not os.path.isdir(folder):
-        return None
-    found = sorted(folder.glob(f"{stem}{suffix}*"))
+def _find_file(folder: Path, stem: str, suffix: str) -> Path | None:
+    """Finds the file whether it is compressed or not."""
+    found = sorted(folder.glob(f"{stem}{suffix}*")) if os.path.isdir(folder) else []
     return next((path for path in found if content_suffix(path) == suffix and path.is_file()), None)
+
+
+def given_files(given: Any) -> list[Path]:
+    """The files behind a data argument. Empty for rows in memory."""
+    paths = [given] if isinstance(given, str | os.PathLike) else given
+    if not (isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths)):
+        return []
+    beir = BeirFolder.find(paths)
+    with quietly():  # the reader has reported what it skipped
+        return list_files(beir.folder if beir else paths)
+
+
+def fingerprint(given: Any, options: ReadOptions) -> str | None:
+    """A hash of the files' bytes and the options, which no change to a reader alters. None for rows in memory."""
+    files = given_files(given)
+    if not files:
+        return None
+    beir = BeirFolder.find(given)
+    root = common_folder(files)
+    folders = [path.absolute().parent.relative_to(root).as_posix() for path in files]  # which may be the labels
+    split = beir.chosen_split.name if beir and beir.chosen_split else None
+    return hash_values(hash_files(files), folders, split, options.explicit())
+
+
+def training_and_validation(data: Any, valid: Any) -> tuple[Any, Any]:
+    """A run's `data` and `valid`, after the files that are named as dev or test splits are taken out of `data`."""
+    splits = _files_by_split(data)
+    if not (splits[VALID] or splits[TEST]):
+        return data, valid
+
+    train, validating, left_out = splits[TRAIN], [], splits[TEST]
+    # Beside named splits, a file of another type is a licence or a list of labels.
+    suffixes = set(map(content_suffix, train))
+    for path in splits[None]:
+        (train if content_suffix(path) in suffixes or not suffixes else left_out).append(path)
+    if not train:
+        train, left_out = (splits[VALID], left_out) if splits[VALID] else (left_out, [])
+    elif valid is None:
+        validating = splits[VALID]
+    else:  # a dev file trains if the user named it as data, and not as `valid` too
+        named = _named_paths(data)
+        held_out = {path.resolve() for path in _named_paths(valid)}
+        for path in splits[VALID]:
+            (train if path in named and path.resolve() not in held_out else left_out).append(path)
+
+    if left_out or validating:
+        uses = {"training on": train, "validating on": validating, "not training on": left_out}
+        described = (f"{use} {summarize_paths(files)}" for use, files in uses.items() if files)
+        note(f"By the files' names: {'; '.join(described)}.")
+    return train, validating or valid
+
+
+def without_training_split(data: Any) -> Any:
+    """The files to evaluate a model on."""
+    splits = _files_by_split(data)
+    if not (splits[TRAIN] and (splits[VALID] or splits[TEST])):
+        return data
+    note(f"By the files' names: not scoring on {summarize_paths(splits[TRAIN])}.")
+    return splits[VALID] + splits[TEST]
+
+
+def _named_paths(given: Any) -> set[Path]:
+    is_many = isinstance(given, Iterable) and not isinstance(given, str | Iterator) and not is_frame(given)
+    return {user_path(item) for item in (given if is_many else [given]) if isinstance(item, str | os.PathLike)}
+
+
+def _files_by_split(data: Any) -> dict[str | None, list[Path]]:
+    """Goes by the names of the folders under the common one, or else by the files' own names."""
+    by_split: dict[str | None, list[Path]] = defaultdict(list)
+    paths, _ = files_or_rows(data)
+    if not paths or BeirFolder.find(paths):
+        return by_split
+    with quietly():  # the reader lists them again
+        files = data_files(paths)
+    root = common_folder(files)
+    parts = [path.absolute().relative_to(root).parts for path in files]
+
+    splits: list[str | None] = []
+    for depth in range(max(map(len, parts)) - 1):
+        folders = [own[depth] if depth < len(own) - 1 else "" for own in parts]
+        splits = list(map(_splits_by_name(set(folders) - {""}).get, folders))
+        if TRAIN in splits:
+            break
+    if TRAIN not in splits:
+        stems = list(map(_stem, files))
+        # A licence or a README says nothing of how the data is named.
+        splits = list(map(_splits_by_name(set(stems) - {"license", "licence", "readme"}).get, stems))
+        in_class_folders = sum(len(own) > 1 and not split for own, split in zip(parts, splits, strict=True))
+        if in_class_folders > len(files) / 2:
+            splits = [None] * len(files)
+    for path, split in zip(files, splits, strict=True):
+        by_split[split].append(path)
+    return by_split
+
+
+class _Name(NamedTuple):
+    split: str | None
+    rest: str  # the name's other letters
+    is_ambiguous: bool = False
+
+
+def _stem(path: Path) -> str:
+    """The name without its suffix, unless that names a split, as in `eng.train`."""
+    suffix = content_suffix(path)
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", path.name).lower()
+    return name if not suffix or _parse_name(suffix).split else name.rpartition(suffix)[0]
+
+
+def _splits_by_name(names: set[str]) -> dict[str, str]:
+    """A name is surely a split's if it is only that word, or if another name differs from it only in that word.
+
+    Beside a sure training split, so is any name with such a word. Without one, `blood_test` is data.
+    """
+    parsed = {name: _parse_name(name) for name in names}
+    if not all(own.split for own in parsed.values()):
+        parsed = {
+            name: own if own.split and not own.is_ambiguous else _Name(None, name) for name, own in parsed.items()
+        }
+    splits_by_rest = defaultdict(set)
+    for own in parsed.values():
+        splits_by_rest[own.rest].add(own.split)
+    named, sure = {}, {}
+    for name, (split, rest, _) in parsed.items():
+        if split:
+            named[name] = split
+            if not rest or len(splits_by_rest[rest]) > 1:
+                sure[name] = split
+    return named if TRAIN in sure.values() else sure
+
+
+def _parse_name(name: str) -> _Name:
+    name = _SHARD.sub("", name.lower())
+    for words in (_SPLIT_WORDS, _AMBIGUOUS_WORDS):
+        for split, pattern in words.items():
+            rest, count = re.subn(rf"(?<![a-z])(?:{pattern})(?:[ _-]?(?:set|data|集))?(?![a-z])", "", name)
+            if count:
+                return _Name(split, "".join(filter(str.isalpha, rest)), words is _AMBIGUOUS_WORDS)
+    return _Name(None, name)
+
+
+# OLD
+def some_of(names: list[str]) -> str:
+    return summarize_paths(names)
+
+
+def read_terms(given: Any, encoding: str, errors: str = "strict") -> list[str]:
+    from bertsmith.data import texts
+
+    return texts.read_terms(given, ReadOptions(encoding=encoding, encoding_errors=errors))

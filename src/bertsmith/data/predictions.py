@@ -1,9 +1,8 @@
-"""An input file written again, row by row, with the answers beside it."""
+"""Writing predictions: the input's rows with new columns beside them, or embeddings as a `.npy` file."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -11,36 +10,19 @@ import numpy as np
 from numpy.lib.format import write_array_header_1_0
 from numpy.typing import NDArray
 
+from bertsmith.data.cells import as_text, escape_surrogates
 from bertsmith.data.formats.delimited import write_cells
 from bertsmith.data.formats.excel import EXCEL_CHARACTERS, EXCEL_COLUMNS, EXCEL_ROWS, write_sheet
-from bertsmith.data.formats.parquet import arrow
-from bertsmith.data.tables.cells import PREDICTED, as_text, distinct_names, encodable, header_key, unused_name
-from bertsmith.data.tables.table import Grid, Objects, Row, Table
+from bertsmith.data.formats.records import import_pyarrow
+from bertsmith.data.headers import PREDICTED, distinct_names, header_key, unused_name
+from bertsmith.data.skipped import Counts
+from bertsmith.data.table import Grid, Records, Row, Table
 from bertsmith.errors import InputError
 from bertsmith.files.atomic import OutputFile
 from bertsmith.files.lines import MAX_COLUMNS, content_suffix, json_line, wide_table, writing_text
-from bertsmith.notes import counted, note, warn
+from bertsmith.notes import note, option, warn, warn_counts
 
-
-# Writing a `.npy` file row by row.
-def saved_as_they_pass(
-    rows: Iterable[NDArray[np.float32]], width: int, path: Path
-) -> Iterator[NDArray[np.float32]]:
-    """Yields each row after writing it. The file appears once the last row has been yielded."""
-    with OutputFile.checked(path, [".npy"]).writing() as file:
-        # NumPy pads the header so that the number of rows can grow in place.
-        header = {"descr": "<f4", "fortran_order": False}
-        count = 0
-        write_array_header_1_0(file, header | {"shape": (count, width)})
-        for row in rows:
-            file.write(row.astype("<f4").tobytes())
-            count += 1
-            yield row
-        file.seek(0)
-        write_array_header_1_0(file, header | {"shape": (count, width)})
-
-
-_KINDS = {
+_KIND_BY_SUFFIX = {
     ".csv": "CSV",
     ".tsv": "TSV",
     ".jsonl": "JSON Lines",
@@ -50,49 +32,14 @@ _KINDS = {
     ".parquet": "Parquet",
 }
 # Parquet's type for each key of a prediction that is not a string.
-_NUMERIC_TYPES = {
-    "score": "float64",
-    "value": "float64",
-    "similarity": "float64",
-    "log_likelihood": "float64",
-    "start": "int64",
-    "end": "int64",
-    "choice": "int64",
-    "hit_rank": "int64",
-    "hit_row": "int64",
-    "hit_score": "float64",
+_PARQUET_TYPES = {
+    **dict.fromkeys(("score", "value", "similarity", "log_likelihood", "hit_score"), "float64"),
+    **dict.fromkeys(("start", "end", "choice", "hit_rank", "hit_row"), "int64"),
 }
 _ROW_GROUP = 4096
-_ROOM_FOR_PREDICTIONS = 8  # columns
+_NEW_COLUMNS = 8  # the room that predictions may need
 
-Answered = Iterable[tuple[Row, Mapping[str, Any]]]
-
-
-def _output_kind(path: Path, source_path: Path | None, source: Table | None) -> str:
-    """The format that the suffix names. With no telling suffix, the output has the input's format."""
-    suffix = content_suffix(path)
-    input_kind = source.kind if source else "TSV"
-    is_misnamed = (input_kind, suffix) in (("JSON Lines", ".json"), ("TSV", ".csv"))
-    has_same_suffix = source is not None and source_path is not None and content_suffix(source_path) == suffix
-    if suffix not in ("", ".txt") and not (is_misnamed and has_same_suffix):
-        kind = _KINDS.get(suffix)
-    elif input_kind in _KINDS.values():
-        kind = input_kind
-    else:
-        kind = "JSON" if input_kind == "SQuAD" else "JSON Lines"
-    is_compressed = suffix != path.suffix.lower()
-    if not kind or (kind in ("Excel", "Parquet") and is_compressed):
-        raise InputError(f"-o takes a file that ends in {', '.join(_KINDS)}, not {path.name}.")
-    return kind
-
-
-def _check_fits_excel(row: Row, rows: int, width: int) -> None:
-    has_long_cell = any(len(as_text(cell)) > EXCEL_CHARACTERS for cell in row.cells)
-    if rows >= EXCEL_ROWS or width > EXCEL_COLUMNS - _ROOM_FOR_PREDICTIONS or has_long_cell:
-        raise InputError(
-            f"Row {row.number} of the input is past what Excel holds: {EXCEL_ROWS - 1:,} rows, "
-            f"{EXCEL_COLUMNS:,} columns, and {EXCEL_CHARACTERS:,} characters a cell. Give -o a .csv or .jsonl file."
-        )
+Predictions = Iterable[tuple[Row, Mapping[str, Any]]]
 
 
 @dataclass
@@ -109,7 +56,7 @@ class PredictionFile:
         path = OutputFile.checked(path).path
         kind = _output_kind(path, source_path, source)
         if kind == "Parquet":
-            arrow()  # fails if it is not installed
+            import_pyarrow()  # which raises if it is not installed
 
         fields: dict[str, None] = {}
         width = source.width if source else 0
@@ -128,40 +75,31 @@ class PredictionFile:
             names = list(fields) or ["text"]
         return PredictionFile(path, kind, source, names)
 
-    def write(self, answered: Answered) -> int:
+    def write(self, predictions: Predictions) -> int:
         """Returns the number of rows. The file appears once it is complete."""
-        answered = iter(answered)
-        first = list(islice(answered, 1))
-        added = self._added_columns(first[0][1] if first else {})
-        written = 0
-
-        def rows() -> Answered:
-            nonlocal written
-            for pair in chain(first, answered):
-                written += 1
-                yield pair
-
-        remarks: Counter[str] = Counter()
-        with OutputFile(self.path).writing() as draft:
+        predictions = iter(predictions)
+        first = list(islice(predictions, 1))
+        added = self._new_columns(first[0][1] if first else {})
+        written = count()
+        rows = (pair for pair, _ in zip(chain(first, predictions), written, strict=False))
+        counts = Counts()
+        with OutputFile(self.path).writing() as file:
             if self.kind in ("CSV", "TSV"):
-                self._write_delimited(draft, rows(), added, remarks)
+                self._write_delimited(file, self._grid(rows, added), counts)
             elif self.kind == "Excel":
-                write_sheet(draft, self._grid(rows(), added), remarks)
+                write_sheet(file, self._grid(rows, added), counts)
             elif self.kind == "Parquet":
-                self._write_parquet(draft, rows(), added)
+                self._write_parquet(file, rows, added)
             else:
-                self._write_json(draft, rows(), added)
-        for remark, cells in remarks.items():
-            if cells:
-                warn(f"In {self.path}, {counted(cells, 'cell')} {remark}.")
-        return written
+                self._write_json(file, rows, added)
+        warn_counts(counts)
+        return next(written)
 
-    def _added_columns(self, answer: Mapping[str, Any]) -> dict[str, str]:
-        """From each key of a prediction to the name of its column."""
+    def _new_columns(self, prediction: Mapping[str, Any]) -> dict[str, str]:
+        """Maps each key of a prediction to the name of its column."""
         taken = set(map(header_key, self.names))
-        added = {key: unused_name(self.prefix + key, taken) for key in answer}
-        clashes = [self.prefix + key for key, name in added.items() if name != self.prefix + key]
-        if clashes:
+        added = {key: unused_name(self.prefix + key, taken) for key in prediction}
+        if clashes := [self.prefix + key for key, name in added.items() if name != self.prefix + key]:
             warn(f"The input has its own {', '.join(clashes)}, so the new columns have a number after their names.")
         return added
 
@@ -171,76 +109,108 @@ class PredictionFile:
         return row.cells + [""] * (len(self.names) - len(row.cells))
 
     def _distinct_names(self) -> list[str]:
-        if isinstance(self.source, Objects):
-            return self.names
-        return distinct_names(self.names)
+        return self.names if isinstance(self.source, Records) else distinct_names(self.names)
 
-    def _grid(self, rows: Answered, added: dict[str, str]) -> Iterator[list[Any]]:
+    def _grid(self, rows: Predictions, added: dict[str, str]) -> Iterator[list[Any]]:
         if self.source is None or self.source.names:
             yield [*self.names, *added.values()]
         else:
-            new_names = ", ".join(added.values())
-            note(f"{self.path} has no header, as the input has none. Its last columns: {new_names}.")
-        for row, answer in rows:
-            yield self._cells(row) + _answer_cells(answer, added)
+            note(
+                f"{self.path} has no header, as the input has none. Its last columns: {', '.join(added.values())}."
+            )
+        for row, prediction in rows:
+            yield self._cells(row) + [_as_cell(key, prediction.get(key)) for key in added]
 
-    def _write_delimited(
-        self, draft: IO[bytes], rows: Answered, added: dict[str, str], remarks: Counter[str]
-    ) -> None:
+    def _write_delimited(self, file: IO[bytes], grid: Iterable[list[Any]], counts: Counts) -> None:
         separator = "\t" if self.kind == "TSV" else ","
         if self.kind == "CSV" and isinstance(self.source, Grid) and self.source.kind == "CSV":
             separator = self.source.separator or separator
-        # Excel takes a CSV file without a byte-order mark for the local code page.
-        encoding = "utf-8-sig" if self.kind == "CSV" else "utf-8"
-        with writing_text(draft, self.path.suffix, encoding) as file:
-            write_cells(file, separator, self._grid(rows, added), remarks)
+        # Excel reads a CSV file without a byte-order mark in the local code page.
+        with writing_text(file, self.path.suffix, "utf-8-sig" if self.kind == "CSV" else "utf-8") as text:
+            write_cells(text, separator, grid, counts)
 
-    def _json_lines(self, rows: Answered, added: dict[str, str]) -> Iterator[str]:
+    def _write_json(self, file: IO[bytes], rows: Predictions, added: dict[str, str]) -> None:
         names = self._distinct_names()
-        for row, answer in rows:
-            fields = dict(row.fields or zip(names, self._cells(row), strict=True))
-            for key, value in answer.items():
-                fields[added.get(key, self.prefix + key)] = value
-            yield json_line(fields)
+        is_array = self.kind == "JSON"
+        with writing_text(file, self.path.suffix, "utf-8") as text:
+            text.write("[" if is_array else "")
+            for index, (row, prediction) in enumerate(rows):
+                fields = dict(row.fields or zip(names, self._cells(row), strict=True))
+                fields |= {added.get(key, self.prefix + key): value for key, value in prediction.items()}
+                line = json_line(fields)
+                text.write(f"{',' if index else ''}\n{line}" if is_array else f"{line}\n")
+            text.write("\n]\n" if is_array else "")
 
-    def _write_json(self, draft: IO[bytes], rows: Answered, added: dict[str, str]) -> None:
-        lines = self._json_lines(rows, added)
-        with writing_text(draft, self.path.suffix, "utf-8") as file:
-            if self.kind == "JSON Lines":
-                file.writelines(f"{line}\n" for line in lines)
-                return
-            file.write("[")
-            for index, line in enumerate(lines):
-                file.write(f",\n{line}" if index else f"\n{line}")
-            file.write("\n]\n")
-
-    def _write_parquet(self, draft: IO[bytes], rows: Answered, added: dict[str, str]) -> None:
-        pyarrow = arrow()
-        keeps_types = self.source is not None and self.source.kind == "Parquet"
-        if self.source and keeps_types:
-            fields = list(pyarrow.parquet.read_schema(self.source.name))
+    def _write_parquet(self, file: IO[bytes], rows: Predictions, added: dict[str, str]) -> None:
+        pyarrow = import_pyarrow()
+        typed_source = self.source if self.source and self.source.kind == "Parquet" else None
+        if typed_source:
+            fields = list(pyarrow.parquet.read_schema(typed_source.name))
         else:
             fields = [(name, "string") for name in self._distinct_names()]
-        fields += [(name, _NUMERIC_TYPES.get(key, "string")) for key, name in added.items()]
-        schema = pyarrow.schema(fields)
+        schema = pyarrow.schema(fields + [(name, _PARQUET_TYPES.get(key, "string")) for key, name in added.items()])
 
         rows = iter(rows)
-        with pyarrow.parquet.ParquetWriter(draft, schema) as writer:
+        with pyarrow.parquet.ParquetWriter(file, schema) as writer:
             while batch := list(islice(rows, _ROW_GROUP)):
                 table = []
-                for row, answer in batch:
-                    cells = self._cells(row) if keeps_types else list(map(as_text, self._cells(row)))
-                    table.append(cells + _answer_cells(answer, added))
-                columns = [list(map(encodable, column)) for column in zip(*table, strict=True)]
+                for row, prediction in batch:
+                    cells = self._cells(row) if typed_source else list(map(as_text, self._cells(row)))
+                    table.append(cells + [_as_cell(key, prediction.get(key)) for key in added])
+                columns = [list(map(escape_surrogates, column)) for column in zip(*table, strict=True)]
                 writer.write_table(pyarrow.table(columns, schema=schema))
 
 
-def _answer_cells(answer: Mapping[str, Any], keys: Iterable[str]) -> list[Any]:
-    return [_flattened(key, answer.get(key)) for key in keys]
+def _output_kind(path: Path, source_path: Path | None, source: Table | None) -> str:
+    """The format that the suffix names. With `.txt` or no suffix, the output has the input's format."""
+    suffix = content_suffix(path)
+    input_kind = source.kind if source else "TSV"
+    is_misnamed = (input_kind, suffix) in (("JSON Lines", ".json"), ("TSV", ".csv"))
+    has_same_suffix = source is not None and source_path is not None and content_suffix(source_path) == suffix
+    if suffix not in ("", ".txt") and not (is_misnamed and has_same_suffix):
+        kind = _KIND_BY_SUFFIX.get(suffix)
+    elif input_kind in _KIND_BY_SUFFIX.values():
+        kind = input_kind
+    else:
+        kind = "JSON" if input_kind == "SQuAD" else "JSON Lines"
+    is_compressed = suffix != path.suffix.lower()
+    if not kind or (kind in ("Excel", "Parquet") and is_compressed):
+        raise InputError(
+            f"{option('output')} takes a file that ends in {', '.join(_KIND_BY_SUFFIX)}, not {path.name}."
+        )
+    return kind
 
 
-def _flattened(key: str, value: Any) -> Any:
-    """Labels are written as the training data has them, and any other list or object as JSON."""
+def _check_fits_excel(row: Row, rows: int, width: int) -> None:
+    has_long_cell = any(len(as_text(cell)) > EXCEL_CHARACTERS for cell in row.cells)
+    if rows >= EXCEL_ROWS or width > EXCEL_COLUMNS - _NEW_COLUMNS or has_long_cell:
+        raise InputError(
+            f"Row {row.number} of the input is past what Excel holds: {EXCEL_ROWS - 1:,} rows, {EXCEL_COLUMNS:,} "
+            f"columns, and {EXCEL_CHARACTERS:,} characters a cell. Give {option('output')} a .csv or .jsonl file."
+        )
+
+
+def _as_cell(key: str, value: Any) -> Any:
+    """Labels are written as training data has them, and any other list or object as JSON."""
     if key == "labels" and value is not None and not any("," in label for label in value):
         return ",".join(value)
     return as_text(value) if isinstance(value, list | dict) else value
+
+
+def write_npy_rows(rows: Iterable[NDArray[np.float32]], width: int, path: Path) -> Iterator[NDArray[np.float32]]:
+    """Yields each row after writing it. The file appears once the last row has been yielded."""
+    with OutputFile.checked(path, [".npy"]).writing() as file:
+        # NumPy pads the header so that the number of rows can grow in place.
+        header = {"descr": "<f4", "fortran_order": False}
+        write_array_header_1_0(file, header | {"shape": (0, width)})
+        written = 0
+        for row in rows:
+            file.write(row.astype("<f4").tobytes())
+            written += 1
+            yield row
+        file.seek(0)
+        write_array_header_1_0(file, header | {"shape": (written, width)})
+
+
+# OLD
+saved_as_they_pass = write_npy_rows

@@ -1,90 +1,9 @@
-"""Showing examples as they were understood."""
+"""Moved."""
 
-from collections.abc import Iterator
-from typing import Any
+from bertsmith.data.dataset import example_as_dict as example_as_dict
+from bertsmith.data.dataset import format_example as format_example
+from bertsmith.data.dataset import label_names as label_names
+from bertsmith.data.dataset import show_examples as show_examples
 
-from bertsmith.labels import Dataset, Example
-from bertsmith.notes import note, shortened
-from bertsmith.task_table import LabelKind, label_kind
-
-_SHOWN = 3
-_SEARCHED = 100_000  # rows, for ones whose labels differ
-
-
-def as_understood(data: Dataset, example: Example) -> dict[str, Any]:
-    kind = label_kind(data.task)
-    text, *others = example.texts
-    shown: dict[str, Any] = {"text": text}
-    if kind is LabelKind.CHOICE:
-        shown["choices"] = others
-    elif others:
-        shown["pair"] = others[0]
-
-    if kind is LabelKind.ENTITIES:
-        shown["entities"] = [
-            {"text": text[start:end], "label": label, "start": start, "end": end}
-            for start, end, label in example.label.entities
-        ]
-    elif kind is LabelKind.LABEL_SET:
-        shown["labels"] = list(example.label)
-    elif kind is LabelKind.ANSWERS:
-        shown["label"] = example.label[0].text if example.label else None
-    elif example.label is not None:
-        shown["label"] = example.label
-    if data.negatives:
-        shown["negatives"] = list(data.negatives.get(example.texts, ()))
-    return shown
-
-
-def in_words(shown: dict[str, Any]) -> str:
-    """One line for what `as_understood` gives."""
-    line = " and ".join(_quoted(shown[key]) for key in ("text", "pair") if key in shown)
-    if "entities" in shown:
-        entities = [f"{_quoted(entity['text'])} ({entity['label']})" for entity in shown["entities"]]
-        return f"{line} has {shortened(', '.join(entities), 300) or 'no entity'}"
-    if "labels" in shown:
-        return f"{line} -> {shortened(', '.join(shown['labels'])) or 'no label'}"
-    if "choices" in shown:
-        return f"{line} -> {_quoted(shown['choices'][shown['label']])}"
-    if shown.get("negatives"):
-        return f"{line}, and not {_quoted(shown['negatives'][0])}"
-    if "label" in shown:
-        return f"{line} -> {'no answer' if shown['label'] is None else shortened(str(shown['label']))}"
-    return line
-
-
-def _quoted(text: str) -> str:
-    return repr(shortened(text, 100))
-
-
-def label_names(data: Dataset, example: Example) -> list[str]:
-    """The classes, or the types of entity, that an example has."""
-    match label_kind(data.task):
-        case LabelKind.CLASS if example.label is not None:
-            return [example.label]
-        case LabelKind.LABEL_SET:
-            return list(example.label)
-        case LabelKind.ENTITIES:
-            return [entity.label for entity in example.label.entities]
-    return []
-
-
-def show_examples(data: Dataset) -> None:
-    for example in _varied(data):
-        note(f"Example: {in_words(as_understood(data, example))}")
-
-
-def _varied(data: Dataset) -> Iterator[Example]:
-    """The first few examples that each bring a new label, and else just the first few."""
-    chosen: list[int] = []
-    seen: set[str] = set()
-    for index, example in enumerate(data.examples[:_SEARCHED]):
-        names = label_names(data, example)
-        if not seen.issuperset(names):
-            seen.update(names)
-            chosen.append(index)
-            if len(chosen) == _SHOWN:
-                break
-    first = range(min(_SHOWN, len(data.examples)))
-    for index in sorted(list(dict.fromkeys([*chosen, *first]))[:_SHOWN]):
-        yield data.examples[index]
+as_understood = example_as_dict
+in_words = format_example

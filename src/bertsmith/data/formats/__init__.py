@@ -1,1 +1,1 @@
-"""A reader for each file format."""
+"""How each file format is recognised and read."""

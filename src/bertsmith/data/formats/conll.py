@@ -1,33 +1,41 @@
-"""CoNLL and CoNLL-U: a word or a character a line, and a blank line between sentences."""
+"""CoNLL and CoNLL-U, with a word a line, and the `word/tag` format of People's Daily, MSRA, Brown and NLTK."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
+from bertsmith.data.cells import SENTENCE_ENDS, first_rows, fraction
+from bertsmith.data.files import numbered_lines, warn_file_counts
 from bertsmith.data.formats.word_rows import TAG_HEADERS, WORD_HEADERS, Block, Line, are_tags, sentence_table
-from bertsmith.data.tables.cells import SENTENCE_ENDS, header_key
-from bertsmith.data.tables.columns import share
-from bertsmith.data.tables.header import MAX_TITLE_ROWS
-from bertsmith.data.tables.table import Objects, first_rows
+from bertsmith.data.headers import MAX_TITLE_ROWS, header_key
+from bertsmith.data.skipped import Counts, Event
+from bertsmith.data.table import Records
 from bertsmith.errors import InputError
-from bertsmith.files.lines import content_suffix, read_lines
+from bertsmith.files.lines import content_suffix
 from bertsmith.labels import OUTSIDE, is_tag
-from bertsmith.notes import warn
 from bertsmith.options import ReadOptions
 
 _SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob2", ".bioes", ".bmes")
-# Not `str.split`, to which a no-break or an ideographic space is no word.
+# Not `str.split`, because a no-break or an ideographic space can be a word.
 _GAP = re.compile(r"[ \t]+")
-_REMARK = re.compile(r"-DOCSTART-|# ?[\w.]+ ?= ")
+_METADATA = re.compile(r"-DOCSTART-|# ?[\w.]+ ?= ")
 _TAG_SEQUENCE = re.compile(r"[ ,;|\x02](?:O\b|[BI]-)")
 _USUAL_WORD_BYTES = 12
 
-# As https://universaldependencies.org/format.html has them.
+# As in https://universaldependencies.org/format.html.
 _CONLLU_FIELDS = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _CONLLU_ID = re.compile(r"\d+(?P<no_word>[-.]\d+)?")
+
+# People's Daily puts a compound's words in brackets, with its own tag after them: `[中央/n 电视台/n]nt`.
+_TOKEN = re.compile(r"(?P<opens>\[)?(?P<word>.+)/(?P<tag>[!-.0-\\^-~]{1,30})(?:\]/?(?P<compound>[a-zA-Z]+))?")
+_LINE_ID = re.compile(r"\d{8}-\d+-\d+-\d+/m")
+
+_COMMENTS = Event("comment", "Skipped {counted} of titles, headers, comments or -DOCSTART-.", "line")
+_NOT_WORDS = Event("not_a_word", "Skipped {counted} of ranges such as 2-3, or empty nodes such as 8.1.", "line")
+_LINE_IDS = Event("line_id", "Dropped the id at the start of {counted}.", "line")
+_COMPOUNDS = Event("compound", "Found {counted} in brackets, whose words keep their own tags.", "compound")
 
 
 def _fields(line: str) -> list[str]:
@@ -45,25 +53,25 @@ def _is_header(fields: list[str]) -> bool:
     return len(keys) > 1 and (keys[-1] in TAG_HEADERS or names_both)
 
 
-def _untagged_at_top(rows: list[list[str]]) -> int:
+def _count_untagged_at_top(rows: list[list[str]]) -> int:
     return next((index for index, fields in enumerate(rows[: MAX_TITLE_ROWS + 1]) if _is_tagged(fields)), 0)
 
 
 def is_conllu(lines: list[str]) -> bool:
-    """The sign is ten fields, of which the first numbers the words."""
+    """Whether the lines have ten fields, of which the first numbers the words."""
     rows = [line.rstrip("\n").split("\t") for line in lines if line.strip() and not line.startswith("#")]
     fitting = [len(row) == len(_CONLLU_FIELDS) and bool(_CONLLU_ID.fullmatch(row[0])) for row in rows]
-    return share(fitting) > 0.9 and any("_" in row for row in rows)
+    return fraction(fitting) > 0.9 and any("_" in row for row in rows)
 
 
 def looks_like_conll(sample: list[tuple[int, str]], suffix: str) -> bool:
     """`sample` has the first lines that are not blank, with their numbers."""
-    rows = [_fields(line) for _, line in sample if not _REMARK.match(line)]
-    if share(len(row) > 1 and bool(_TAG_SEQUENCE.search(row[-1])) for row in rows) > 0.5:
+    rows = [_fields(line) for _, line in sample if not _METADATA.match(line)]
+    if fraction(len(row) > 1 and bool(_TAG_SEQUENCE.search(row[-1])) for row in rows) > 0.5:
         return False  # a sentence a line
     if suffix in _SUFFIXES:
         return True
-    rows = rows[_untagged_at_top(rows[: len(rows) // 2]) :]
+    rows = rows[_count_untagged_at_top(rows[: len(rows) // 2]) :]
     rows = [row for row in rows if row[0] != "#"]
     width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
     whole = [row for row in rows if len(row) == width]
@@ -78,38 +86,37 @@ def _is_beside_words(fields: list[list[str]], index: int) -> bool:
     tags = fields[index]
     # `O` and `E-commerce` may be the classes of a table, whose Chinese texts have no spaces either.
     is_certain = any(tag == OUTSIDE or len(tag) > 2 for tag in tags) or set(map(len, fields[0])) == {1}
-    if share(map(is_tag, tags)) < 0.8 or not is_certain or (index == 0 and OUTSIDE not in tags):
+    if fraction(map(is_tag, tags)) < 0.8 or not is_certain or (index == 0 and OUTSIDE not in tags):
         return False
     return all(map(_are_words, fields[: min(index, 2)] or fields[1:2]))
 
 
 def _are_words(cells: list[str]) -> bool:
     is_short = median(len(cell.encode(errors="replace")) for cell in cells) <= _USUAL_WORD_BYTES
-    return is_short and share(" " not in cell for cell in cells) >= 0.8
+    return is_short and fraction(" " not in cell for cell in cells) >= 0.8
 
 
 def _has_sentences(sample: list[tuple[int, str]]) -> bool:
     """Whether blank lines follow lines that are a full stop, as in a file of parts of speech."""
     last_lines = [_fields(line) for (number, line), (after, _) in pairwise(sample) if after > number + 1]
-    return (
-        len(last_lines) > 1 and share(any(field in SENTENCE_ENDS for field in row[:2]) for row in last_lines) > 0.5
-    )
+    are_stops = [any(field in SENTENCE_ENDS for field in row[:2]) for row in last_lines]
+    return len(are_stops) > 1 and fraction(are_stops) > 0.5
 
 
-def read_conll(path: Path, options: ReadOptions) -> Objects:
-    first_lines = [line for _, line in first_rows(_lines(path, options))]
+def read_conll(path: Path, options: ReadOptions) -> Records:
+    first_lines = [line for _, line in first_rows(numbered_lines(path, options))]
     if content_suffix(path) == ".conllu" or is_conllu(first_lines):
         return _read_conllu(path, options)
     titles = _count_title_lines(first_lines)
     blocks: list[Block] = [[]]
     names: list[str] = []
     skipped = 0
-    for number, line in _lines(path, options):
+    for number, line in numbered_lines(path, options):
         fields = _fields(line)
         if blocks == [[]] and _is_header(fields):
             names = list(map(header_key, fields))
             skipped += 1
-        elif not line.strip(" \t\n") or _REMARK.match(line) or number <= titles:
+        elif not line.strip(" \t\n") or _METADATA.match(line) or number <= titles:
             if blocks[-1]:
                 blocks.append([])
             skipped += bool(line.strip())
@@ -118,17 +125,12 @@ def read_conll(path: Path, options: ReadOptions) -> Objects:
             is_indented = not fields[0] and len(fields) > max(2, len(names))
             blocks[-1].append(Line(number, fields[1:] if is_indented else fields))
     skipped += _drop_comments(blocks)
-    if skipped:
-        warn(f"Skipped titles, headers, comments and -DOCSTART- lines in {path}: {skipped:,}.")
+    warn_file_counts(path, Counts({_COMMENTS: skipped}))
     return sentence_table(str(path), "CoNLL", "line", list(filter(None, blocks)), names, options)
 
 
-def _lines(path: Path, options: ReadOptions) -> Iterator[tuple[int, str]]:
-    return read_lines(path, options.codec, options.encoding_errors)
-
-
 def _drop_comments(blocks: list[Block]) -> int:
-    """Drops the `#` lines above each sentence, but for those that have the shape of a tagged word."""
+    """Drops the `#` lines above each sentence that do not look like a tagged word. Returns their number."""
     rows = first_rows(line.fields for block in blocks for line in block if not line.fields[0].startswith("#"))
     if not rows:
         return 0
@@ -149,9 +151,9 @@ def _drop_comments(blocks: list[Block]) -> int:
 
 
 def _count_title_lines(lines: list[str]) -> int:
-    """Lines without a tag at the top of a tagged file, if a blank line, a header or a # sets them apart."""
-    top = _untagged_at_top(list(map(_fields, lines)))
-    rest = [line for line in lines[top:] if line.strip() and not _REMARK.match(line)]
+    """Counts the untagged lines at the top of a tagged file, if a blank line, a header or a # sets them apart."""
+    top = _count_untagged_at_top(list(map(_fields, lines)))
+    rest = [line for line in lines[top:] if line.strip() and not _METADATA.match(line)]
     if not top or not all(_is_tagged(_fields(line)) for line in rest):
         return 0
     last = lines[top - 1]
@@ -159,24 +161,23 @@ def _count_title_lines(lines: list[str]) -> int:
     return top if stands_apart else 0
 
 
-def _read_conllu(path: Path, options: ReadOptions) -> Objects:
+def _read_conllu(path: Path, options: ReadOptions) -> Records:
     blocks: list[Block] = [[]]
-    skipped: Counter[str] = Counter()
-    for number, line in _lines(path, options):
+    counts = Counts()
+    for number, line in numbered_lines(path, options):
         fields = line.rstrip("\n").split("\t")
         word_id = _CONLLU_ID.fullmatch(fields[0].strip())
         if not line.strip():
             blocks.append([])
         elif line.startswith("#") or (blocks == [[]] and not word_id and len(fields) == 1):
-            skipped["comments"] += 1
+            counts[_COMMENTS] += 1
         elif not word_id or len(fields) < len(_CONLLU_FIELDS):
             raise InputError(f"{path}, line {number}: CoNLL-U has a word's number and nine more fields, with tabs.")
         elif word_id["no_word"]:
-            skipped["ranges such as 2-3 and empty nodes such as 8.1"] += 1
+            counts[_NOT_WORDS] += 1
         else:
             blocks[-1].append(Line(number, [field.strip() for field in fields[: len(_CONLLU_FIELDS)]]))
-    if skipped:
-        warn(f"Skipped in {path}: {'; '.join(f'{what}: {count:,}' for what, count in skipped.items())}.")
+    warn_file_counts(path, counts)
     blocks = list(filter(None, blocks))
     # Some corpora keep the tags of entities in the last field.
     has_entities = are_tags([line.fields[-1] for block in blocks for line in block])
@@ -184,41 +185,35 @@ def _read_conllu(path: Path, options: ReadOptions) -> Objects:
     return sentence_table(str(path), "CoNLL-U", "line", blocks, names, options)
 
 
-# A sentence a line, as `word/tag word/tag`: the People's Daily corpus, MSRA, Brown, and NLTK's output.
-# People's Daily puts a compound's words in brackets, with its own tag after them: `[中央/n 电视台/n]nt`.
-_TOKEN = re.compile(r"(?P<opens>\[)?(?P<word>.+)/(?P<tag>[!-.0-\\^-~]{1,30})(?:\]/?(?P<compound>[a-zA-Z]+))?")
-_LINE_ID = re.compile(r"\d{8}-\d+-\d+-\d+/m")
-
-
 def has_slash_tags(lines: list[str]) -> bool:
     tokens = [token for line in lines for token in line.split() if len(token) < 200]
     are_sentences = len(tokens) > 2 * len(lines)
-    return are_sentences and share(bool(_TOKEN.fullmatch(token)) for token in tokens) > 0.95
+    return are_sentences and fraction(bool(_TOKEN.fullmatch(token)) for token in tokens) > 0.95
 
 
-def read_slash_tags(path: Path, options: ReadOptions) -> Objects:
+def read_slash_tags(path: Path, options: ReadOptions) -> Records:
     blocks: list[Block] = []
-    remarks: Counter[str] = Counter()
-    for number, line in read_lines(path, options.codec, options.encoding_errors):
+    counts = Counts()
+    for number, line in numbered_lines(path, options):
         tokens = line.split()
         if tokens and _LINE_ID.fullmatch(tokens[0]):
-            remarks["ids at the start of a line, which are dropped"] += 1
+            counts[_LINE_IDS] += 1
             del tokens[0]
         block = []
         for token in tokens:
             found = _TOKEN.fullmatch(token)
             if not found:
                 raise InputError(f"{path}, line {number}: {token[:40]!r} has no tag. Write it as word/tag.")
-            remarks["compounds in brackets, whose words keep their own tags"] += bool(found["compound"])
-            block.append(Line(number, [found["word"], _with_a_prefix(found["tag"])]))
+            if found["compound"]:
+                counts[_COMPOUNDS] += 1
+            block.append(Line(number, [found["word"], _with_prefix(found["tag"])]))
         if block:
             blocks.append(block)
-    for remark, count in (+remarks).items():
-        warn(f"In {path}, {remark}: {count:,}.")
+    warn_file_counts(path, counts)
     return sentence_table(str(path), "word/tag", "line", blocks, ["word", "tag"], ReadOptions())
 
 
-def _with_a_prefix(tag: str) -> str:
+def _with_prefix(tag: str) -> str:
     """A tag such as `nr` covers its one word, also next to another `nr`."""
     if tag.upper() == OUTSIDE:
         return OUTSIDE

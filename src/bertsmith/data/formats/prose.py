@@ -1,95 +1,30 @@
-"""Files of running text: plain, or WikiExtractor's `<doc>` blocks."""
+"""Files of running text: plain, hard-wrapped, or WikiExtractor's `<doc>` blocks."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from pathlib import Path
 
+from bertsmith.data.cells import first_rows
+from bertsmith.data.files import summarize_paths
 from bertsmith.data.formats.delimited import SEPARATOR_NAMES, likely_separator
-from bertsmith.data.tables.table import first_rows
+from bertsmith.data.skipped import Counts, Event
 from bertsmith.files.lines import content_suffix, last_break, read_fragments
+from bertsmith.notes import option, warn
 from bertsmith.options import ReadOptions
-
-# Text that is wrapped at a fixed width, as books and mail are, where a line's end is no sentence's end.
-JOINED = "Wrapped lines were joined (--format text keeps a file's lines apart)."
-SAMPLE_LINES = 2000
-_NARROWEST, _WIDEST = 30, 140  # columns
-_LONGEST_JOINED = 2**16
-_WIDE = re.compile("[\u2e80-\u9fff\uff00-\uff60]")  # a character that takes two columns
-_STOP_AT_END = re.compile(r"""[.!?:。！？：]["'”’)）」]*$""")
-_STOP_INSIDE = re.compile(r"""[^\W\d] ?[.!?]["'”’)]* +\S|[。！？][^”’）」]""")
-
-
-def wrap_width(lines: Sequence[str]) -> int | None:
-    """The width that these lines were wrapped at, or None if they end where their writer chose.
-
-    Wrapped lines are full, their sentences end inside them, and they break off in the middle of others.
-    """
-    continued = [pair for pair in pairwise(map(str.rstrip, lines)) if all(pair)]
-    if len(continued) < 2:
-        return None
-    lengths = sorted(len(line) for line, _ in continued)
-    if lengths[len(lengths) * 9 // 10] > _WIDEST:
-        return None
-    widths = sorted(_columns(line) for line, _ in continued)
-    width = widths[len(widths) * 9 // 10]
-    if not _NARROWEST <= width <= _WIDEST:
-        return None
-
-    full = [(line, after) for line, after in continued if _is_full(line, after, width)]
-    broken_off = sum(not _STOP_AT_END.search(line) and not after.lstrip()[0].isupper() for line, after in full)
-    stops_inside = sum(bool(_STOP_INSIDE.search(line)) for line, _ in continued)
-    is_prose = stops_inside > 0.2 * len(continued) or _all_end_in_a_stop(lines)
-    return width if is_prose and len(full) > 0.6 * len(continued) and broken_off > max(1, 0.1 * len(full)) else None
-
-
-def _all_end_in_a_stop(lines: Sequence[str]) -> bool:
-    """Whether there are several paragraphs, and each ends a sentence. Each may be a single long sentence."""
-    last_lines = [line.rstrip() for line, after in pairwise([*lines, ""]) if line.strip() and not after.strip()]
-    return len(last_lines) > 1 and all(map(_STOP_AT_END.search, last_lines))
-
-
-def _columns(text: str) -> int:
-    return len(text) if text.isascii() else len(text) + len(_WIDE.findall(text))
-
-
-def _is_full(line: str, after: str, width: int) -> bool:
-    """Whether the next line's first word would hardly have fitted."""
-    first_word = after.split(maxsplit=1)[0]
-    if _WIDE.match(first_word):  # such a line can break anywhere
-        return _columns(line) >= 0.9 * width
-    return _columns(line) + 1 + len(first_word) > 0.85 * width
-
-
-def unwrapped(lines: Iterable[str], width: int, remarks: Counter[str]) -> Iterator[str]:
-    """Joins each full line to the next. Blank lines stay."""
-    joined, previous = "", ""
-    for line in map(str.rstrip, lines):
-        if previous and line and _is_full(previous, line, width):
-            line_start = line.lstrip()
-            is_one_word = _WIDE.match(previous[-1]) and _WIDE.match(line_start)
-            joined += line_start if is_one_word else f" {line_start}"
-            remarks[JOINED] += 1
-        else:
-            if joined:
-                yield joined
-            if not line:
-                yield ""
-            joined = line
-        if len(joined) > _LONGEST_JOINED:
-            cut = last_break(joined)
-            yield joined[:cut]
-            joined = joined[cut:]
-        previous = line
-    if joined:
-        yield joined
-
 
 WIKI_TAG = re.compile(r"\s*(?:<doc(?:\s[^\n]*)?>|</doc>)\s*")
 _MARKUP_SUFFIXES = (".html", ".htm", ".xhtml", ".xml", ".sgm", ".rtf")
 _CLOSING_TAG = re.compile(r"</[a-z][a-z0-9]*>|<br ?/?>", re.IGNORECASE)
+
+_JOINED = Event("wrapped_line", "Joined {counted}. To keep a file's lines apart, pass {detail}.", "wrapped line")
+_SAMPLE_LINES = 2000
+_NARROWEST, _WIDEST = 30, 140  # the widths that text is wrapped at, in columns
+_LONGEST_JOINED = 2**16
+_WIDE = re.compile("[\u2e80-\u9fff\uff00-\uff60]")  # a character that takes two columns
+_STOP_AT_END = re.compile(r"""[.!?:。！？：]["'”’)）」]*$""")
+_STOP_INSIDE = re.compile(r"""[^\W\d] ?[.!?]["'”’)]* +\S|[。！？][^”’）」]""")
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,8 +32,8 @@ class Prose:
     path: Path
     options: ReadOptions
     wiki: bool
-    separator: str | None = None  # that would split its first lines into columns
-    has_markup: bool = False
+    separator: str | None  # one that would split its first lines into columns
+    has_markup: bool
 
     @staticmethod
     def open(path: Path, options: ReadOptions, wiki: bool, first_lines: list[str]) -> "Prose":
@@ -112,24 +47,18 @@ class Prose:
         return "WikiExtractor documents" if self.wiki else "plain text, with a blank line between documents"
 
     @property
-    def doubts(self) -> list[str]:
-        """Warnings, each with `{}` in place of the file's name."""
-        doubts = []
-        if self.separator:
-            name = SEPARATOR_NAMES[self.separator]
-            doubts.append(f"The lines of {{}} have a {name} in them. If it separates columns, pass --format csv.")
-        if self.has_markup:
-            doubts.append("There is markup such as HTML tags in {}, which is read as text. Strip it first.")
-        return doubts
+    def doubts(self) -> list[str]:  # OLD
+        warn_if_not_prose([self])
+        return []
 
-    def paragraphs(self, remarks: Counter[str]) -> Iterator[tuple[str, bool]]:
-        """Each paragraph, and whether it opens a document."""
+    def paragraphs(self, counts: Counts) -> Iterator[tuple[str, bool]]:
+        """Yields each paragraph, and whether it opens a document."""
         lines = self._lines()
         if not (self.wiki or self.options.format == "text"):
-            sample = first_rows(lines, SAMPLE_LINES)
+            sample = first_rows(lines, _SAMPLE_LINES)
             lines = chain(sample, lines)
-            if width := wrap_width(sample):
-                lines = unwrapped(lines, width, remarks)
+            if width := _wrap_width(sample):
+                lines = _join_wrapped(lines, width, counts)
 
         opens_document = True
         for line in lines:
@@ -142,9 +71,91 @@ class Prose:
                 opens_document = True
 
     def _lines(self) -> Iterator[str]:
-        """A very long line comes in fragments, of which a blank one is no blank line."""
+        """A very long line comes in fragments, and a blank fragment is not a blank line."""
         previous = 0
         for number, text in read_fragments(self.path, self.options.codec, self.options.encoding_errors):
             if text.strip() or number != previous:
                 yield text
             previous = number
+
+
+def warn_if_not_prose(files: Sequence[Prose]) -> None:
+    """Warns once of all files that may be tables, and once of all that have markup."""
+    for separator, name in SEPARATOR_NAMES.items():
+        if paths := [file.path for file in files if file.separator == separator]:
+            remedy = f"If it separates columns, pass {option('format', 'csv')}."
+            warn(f"The lines of {summarize_paths(paths)} have a {name} in them. {remedy}")
+    if paths := [file.path for file in files if file.has_markup]:
+        warn(
+            f"There is markup such as HTML tags in {summarize_paths(paths)}, which is read as text. Strip it first."
+        )
+
+
+def split_paragraphs(document: str, counts: Counts) -> Iterable[str]:
+    """The paragraphs of a document that is one cell of a table."""
+    lines = document.split("\n")
+    width = _wrap_width(lines[:_SAMPLE_LINES])
+    return filter(str.strip, _join_wrapped(lines, width, counts) if width else lines)
+
+
+def _wrap_width(lines: Sequence[str]) -> int | None:
+    """The width that these lines were wrapped at, as in books and mail, or None if they are not wrapped.
+
+    Wrapped lines are full, their sentences end inside them, and they break off in the middle of others.
+    """
+    continued = [pair for pair in pairwise(map(str.rstrip, lines)) if all(pair)]
+    percentile = len(continued) * 9 // 10
+    if len(continued) < 2 or sorted(len(line) for line, _ in continued)[percentile] > _WIDEST:
+        return None
+    width = sorted(_display_width(line) for line, _ in continued)[percentile]
+    if not _NARROWEST <= width <= _WIDEST:
+        return None
+
+    full = [(line, after) for line, after in continued if _is_full(line, after, width)]
+    broken_off = sum(not _STOP_AT_END.search(line) and not after.lstrip()[0].isupper() for line, after in full)
+    stops_inside = sum(bool(_STOP_INSIDE.search(line)) for line, _ in continued)
+    is_prose = stops_inside > 0.2 * len(continued) or _paragraphs_end_in_stops(lines)
+    return width if is_prose and len(full) > 0.6 * len(continued) and broken_off > max(1, 0.1 * len(full)) else None
+
+
+def _paragraphs_end_in_stops(lines: Sequence[str]) -> bool:
+    """Whether there are several paragraphs, and each ends a sentence. Each may be a single long sentence."""
+    last_lines = [line.rstrip() for line, after in pairwise([*lines, ""]) if line.strip() and not after.strip()]
+    return len(last_lines) > 1 and all(map(_STOP_AT_END.search, last_lines))
+
+
+def _display_width(text: str) -> int:
+    return len(text) if text.isascii() else len(text) + len(_WIDE.findall(text))
+
+
+def _is_full(line: str, after: str, width: int) -> bool:
+    """Whether the next line's first word would hardly have fitted."""
+    first_word = after.split(maxsplit=1)[0]
+    if _WIDE.match(first_word):  # such a line can break anywhere
+        return _display_width(line) >= 0.9 * width
+    return _display_width(line) + 1 + len(first_word) > 0.85 * width
+
+
+def _join_wrapped(lines: Iterable[str], width: int, counts: Counts) -> Iterator[str]:
+    """Joins each full line to the next. Blank lines stay."""
+    event = _JOINED.about(option("format", "text"))
+    joined, previous = "", ""
+    for line in map(str.rstrip, lines):
+        if previous and line and _is_full(previous, line, width):
+            line_start = line.lstrip()
+            is_one_word = _WIDE.match(previous[-1]) and _WIDE.match(line_start)
+            joined += line_start if is_one_word else f" {line_start}"
+            counts[event] += 1
+        else:
+            if joined:
+                yield joined
+            if not line:
+                yield ""
+            joined = line
+        if len(joined) > _LONGEST_JOINED:
+            cut = last_break(joined)
+            yield joined[:cut]
+            joined = joined[cut:]
+        previous = line
+    if joined:
+        yield joined

@@ -1,4 +1,4 @@
-"""A word a row, in CoNLL or in a table: which field has the words, which the tags, and where sentences end."""
+"""Files with one word per row, as CoNLL or as a table: finding the words, the tags and the ends of sentences."""
 
 import re
 from collections import Counter
@@ -7,18 +7,21 @@ from functools import partial
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
-from bertsmith.data.tables.cells import SENTENCE_ENDS, as_text, header_key
-from bertsmith.data.tables.columns import share
-from bertsmith.data.tables.table import Objects, Table
+from bertsmith.data.cells import SENTENCE_ENDS, as_text, commonest_width, fraction
+from bertsmith.data.files import warn_file_counts
+from bertsmith.data.headers import header_key
+from bertsmith.data.skipped import Counts
+from bertsmith.data.spans import is_by_character
+from bertsmith.data.table import Records, Table
 from bertsmith.errors import InputError
 from bertsmith.labels import OUTSIDE, SplitText, entities_of, is_tag, split_tag
-from bertsmith.notes import warn
+from bertsmith.notes import option, warn
 from bertsmith.options import ReadOptions
 
 WORD_HEADERS = ("word", "words", "token", "tokens", "form")
 TAG_HEADERS = ("ner_tags", "ner_tag", "ner", "tag", "tags", "label", "labels", "upos")
 _SENTENCE_HEADER = re.compile(r"sent(?:ence)?[ _]?(?:id|idx|index|no|num|number|#)")
-_CHARACTER_AND_PLACE = re.compile(r"(.)(\d{1,2})", re.DOTALL)
+_CHARACTER_AND_POSITION = re.compile(r"(.)(\d{1,2})", re.DOTALL)
 
 
 class Line(NamedTuple):
@@ -26,60 +29,57 @@ class Line(NamedTuple):
     fields: list[str]
 
 
-Block = list[Line]
-
-
-def is_by_character(sentences: Sequence[Sequence[str]]) -> bool:
-    lengths = Counter(len(word) == 1 for words in sentences for word in words)
-    return lengths[True] > 50 * lengths[False]
+Block = list[Line]  # the lines between two blank ones
 
 
 def are_tags(cells: Sequence[str]) -> bool:
-    """Tags of entities, as `B-PER` and `O`, or `PER` among many `O`. Parts of speech are not told apart."""
+    """Whether these are entity tags: `B-PER` and `O`, or `PER` among many `O`. Parts of speech are not."""
     counts = Counter(cells)
     tags = sum(count for cell, count in counts.items() if is_tag(cell))
     return bool(cells) and (tags >= 0.95 * len(cells) or counts[OUTSIDE] >= 0.5 * len(cells))
 
 
-def has_a_word_a_row(table: Table) -> bool:
-    """The sign is a column of single words, beside one of tags or else one named `word` that has sentences."""
+def has_one_word_per_row(table: Table) -> bool:
+    """Whether it has single words beside a column of tags, or a column named `word` that forms sentences."""
     rows = [cells for cells in table.sample if len(cells) >= table.width]
     if not rows or any(isinstance(cell, list | dict) for cell in rows[0]):
         return False
-    keys = list(map(header_key, table.names or [""] * table.width))
+    keys = table.keys
     columns = [[as_text(cells[index]).strip() for cells in rows] for index in range(table.width)]
     words = next((cells for cells, key in zip(columns, keys, strict=True) if key in WORD_HEADERS), [])
     if words and (any(map(_SENTENCE_HEADER.fullmatch, keys)) or sum(word in SENTENCE_ENDS for word in words) > 2):
-        return share(len(word.split()) < 2 for word in words) > 0.9
+        return fraction(len(word.split()) < 2 for word in words) > 0.9
     has_tags = any(
         OUTSIDE in cells and any(c.startswith("B-") for c in cells) and are_tags(cells) for cells in columns
     )
-    return has_tags and all(share(len(cell.split()) < 3 for cell in cells) > 0.9 for cells in columns)
+    return has_tags and all(fraction(len(cell.split()) < 3 for cell in cells) > 0.9 for cells in columns)
 
 
-def sentences_of_table(table: Table, options: ReadOptions, skipped: Counter[str]) -> Objects:
+def read_word_table(table: Table, options: ReadOptions) -> Records:
     blocks: list[Block] = []
+    counts = Counts()
     previous = None
-    for row in table.rows(skipped):
-        if row.number - 1 != previous:  # an empty row stood between
+    for row in table.rows(counts):
+        if row.number - 1 != previous:  # an empty row came between
             blocks.append([])
         fields = [as_text(cell).strip() for cell in row.cells[: table.width]]
         blocks[-1].append(Line(row.number, fields + [""] * (table.width - len(fields))))
         previous = row.number
-    names = list(map(header_key, table.names or []))
+    warn_file_counts(table.name, counts)
+    names = table.keys if table.names else []
     return sentence_table(table.name, f"{table.kind}, a word a row", table.unit, blocks, names, options)
 
 
 def sentence_table(
     name: str, kind: str, unit: str, blocks: list[Block], names: list[str], options: ReadOptions
-) -> Objects:
+) -> Records:
     """A row for each sentence, with its `text`, its `tokens` and, if the file has them, its `tags`."""
     lines = [line for block in blocks for line in block]
-    widths = Counter(len(line.fields) for line in lines if len(line.fields) > 1)
-    width = max(widths, key=lambda size: (widths[size], size), default=1)
-    if widths[width] < 0.8 * widths.total():
-        raise InputError(f"{name} has no word a row: its lines differ in their number of fields. Check --format.")
+    rows = [line.fields for line in lines if len(line.fields) > 1]
+    width = commonest_width(rows)
     whole = [line.fields for line in lines if len(line.fields) == width]
+    if len(whole) < 0.8 * len(rows):
+        raise InputError(f"{name} has no word a row: its lines differ in their fields. Check {option('format')}.")
     fields = [[own[index] for own in whole] for index in range(width)]
     keys = names if len(names) == width else [""] * width
 
@@ -93,32 +93,48 @@ def sentence_table(
     for number, own in lines:
         if len(own) < needed:
             raise InputError(f"{name}, {unit} {number}: {own[0][:40]!r} has no tag. Put its tag after it.")
-    if any(map(_SENTENCE_HEADER.fullmatch, keys)) and len(blocks) < _count_runs(fields[numbering[0]]):
-        blocks = [lines]  # the numbers end the sentences, and an empty row is a slip
-    has_word_numbers = len(blocks) == 1 and word != 0 and _counts_words(fields[0])
-    blocks = [part for block in blocks for part in _split(block, numbering, has_word_numbers)]
+    if any(map(_SENTENCE_HEADER.fullmatch, keys)) and len(blocks) < len(_runs(fields[numbering[0]])):
+        blocks = [lines]  # the numbers end the sentences, and an empty row is a mistake
+    has_word_numbers = len(blocks) == 1 and word != 0 and _are_word_numbers(fields[0])
+    blocks = [part for block in blocks for part in _split_sentences(block, numbering, has_word_numbers)]
 
-    sentences = [[line.fields[word] or " " for line in block] for block in blocks]
-    if _carry_their_places(sentences):
-        warn(
-            f"In {name}, each character has its place in the word after it ({sentences[0][0]!r}), which is dropped."
-        )
-        sentences = [[word[0] + word[1:].rstrip("0123456789") for word in words] for words in sentences]
-    if prefix := _language_prefix(sentences):
-        warn(f"In {name}, every word starts with {prefix!r}, which is dropped.")
-        sentences = [[word.removeprefix(prefix) or " " for word in words] for words in sentences]
+    sentences = _without_affixes(name, [[line.fields[word] or " " for line in block] for block in blocks])
     gap = "" if is_by_character(sentences) else " "
-    objects: list[tuple[int, dict[str, Any]]] = []
+    records: list[tuple[int, dict[str, Any]]] = []
     for block, words in zip(blocks, sentences, strict=True):
         sentence: dict[str, Any] = {"text": SplitText.of(words, gap), "tokens": words}
         if tag is not None:
             sentence["tags"] = [line.fields[tag] for line in block]
-        objects.append((block[0].number, sentence))
+        records.append((block[0].number, sentence))
 
     used = f"words in field {_title(word, names)}"
     if tag is not None:
         used += f"; tags in field {_title(tag % width, names)}"
-    return Objects.open(name, kind, unit, partial(iter, objects), fields_used=used)
+    return Records.open(name, kind, unit, partial(iter, records), fields_used=used)
+
+
+def _without_affixes(name: str, sentences: list[list[str]]) -> list[list[str]]:
+    """Drops the positions that the Weibo corpus appends (`苏0 州1 。0`), and WikiANN's language (`en:York`)."""
+    if _end_in_positions(sentences):
+        warn(f"In {name}, each character ends in its position in the word ({sentences[0][0]!r}), which is dropped.")
+        sentences = [[word[0] + word[1:].rstrip("0123456789") for word in words] for words in sentences]
+    all_words = [word for words in sentences for word in words]
+    prefix = re.match(r"[a-z-]{2,12}:", all_words[0]) if len(all_words) > 2 else None
+    if prefix and all(word.startswith(prefix[0]) for word in all_words):
+        warn(f"In {name}, every word starts with {prefix[0]!r}, which is dropped.")
+        sentences = [[word.removeprefix(prefix[0]) or " " for word in words] for words in sentences]
+    return sentences
+
+
+def _end_in_positions(sentences: list[list[str]]) -> bool:
+    fitting = []
+    for words in sentences:
+        expected = 0
+        for word in words:
+            found = _CHARACTER_AND_POSITION.fullmatch(word)
+            fitting.append(bool(found and int(found[2]) in (0, expected)))
+            expected = int(found[2]) + 1 if found else 0
+    return fraction(fitting) > 0.9
 
 
 def _title(field: int, names: list[str]) -> str:
@@ -126,6 +142,7 @@ def _title(field: int, names: list[str]) -> str:
 
 
 def _given_field(name: str, names: list[str], given: str | None, found: Any) -> Any:
+    """The index of the field that an option names, or else `found`."""
     if not given:
         return found
     if header_key(given) in names:
@@ -138,7 +155,7 @@ def _given_field(name: str, names: list[str], given: str | None, found: Any) -> 
 def _find_fields(
     name: str, fields: list[list[str]], keys: list[str], numbering: list[int], options: ReadOptions
 ) -> tuple[int, int | None]:
-    """The field of words, and that of tags if there is one."""
+    """The index of the words' field, and of the tags' field if there is one."""
     if len(fields) == 1:
         return 0, None
 
@@ -146,7 +163,9 @@ def _find_fields(
     if len(tagged) == len(fields):
         tagged = tagged[1:]
     # The words are the first field with about as many different values as any.
-    rest = [n for n, cells in enumerate(fields) if n not in tagged + numbering and not _counts_words(cells)] or [0]
+    rest = [
+        n for n, cells in enumerate(fields) if n not in tagged + numbering and not _are_word_numbers(cells)
+    ] or [0]
     variety = {index: len(set(fields[index])) for index in rest}
     word = next(index for index in rest if 2 * variety[index] >= max(variety.values()))
     word = next((keys.index(key) for key in WORD_HEADERS if key in keys), word)
@@ -155,18 +174,18 @@ def _find_fields(
     if named or options.label_header:
         return word, next(iter(named), None)
     if not tagged:
-        others = [
-            n for n in range(len(fields)) if n != word and n not in numbering and not _counts_words(fields[n])
-        ]
+        others = [n for n in rest if n != word and n not in numbering and not _are_word_numbers(fields[n])]
         return word, others[-1] if others else None
     tag = tagged[-1]
     for other in reversed(tagged[:-1]):
         if _is_inner_layer(fields[tag], fields[other]):
             tag = other
-    rivals = [index for index in dict.fromkeys([*tagged, len(fields) - 1]) if index not in (tag, word, *numbering)]
-    if rivals:
-        shown = ", ".join(f"field {_title(n, keys)} ({_commonest(fields[n])})" for n in rivals)
-        warn(f"In {name}, the tags of field {_title(tag, keys)} are used. For {shown}, pass --label-column.")
+    alternatives = [
+        index for index in dict.fromkeys([*tagged, len(fields) - 1]) if index not in (tag, word, *numbering)
+    ]
+    if alternatives:
+        shown = ", ".join(f"field {_title(n, keys)} ({_commonest(fields[n])})" for n in alternatives)
+        warn(f"{name}: using the tags of field {_title(tag, keys)}. For {shown}, pass {option('label_column')}.")
     return word, tag
 
 
@@ -178,24 +197,24 @@ def _is_inner_layer(inner: list[str], outer: list[str]) -> bool:
     """Whether `inner` has fewer entities, of the same types. Chunks such as `B-NP` have types of their own."""
     outer_types = {split_tag(tag)[1] for tag in set(outer)}
     entities = entities_of(inner)
-    has_other_types = share(entity.label not in outer_types for entity in entities) > 0.5
+    has_other_types = fraction(entity.label not in outer_types for entity in entities) > 0.5
     return len(entities) < len(entities_of(outer)) and not has_other_types
 
 
-def _counts_words(cells: list[str]) -> bool:
-    """Whether these are numbers that go up by one, but for where they start again."""
+def _are_word_numbers(cells: list[str]) -> bool:
+    """Whether these are numbers that go up by one, except where they start again."""
     if not all(cell.isdecimal() and len(cell) < 12 for cell in cells):
         return False
     numbers = list(map(int, cells))
     steps = [after == before + 1 for before, after in pairwise(numbers) if after > 1]
-    return share(steps) > 0.8
+    return fraction(steps) > 0.8
 
 
 def _sentence_fields(fields: list[list[str]], keys: list[str]) -> list[int]:
-    """Those that number sentences or documents: each value fills one run of rows, or stands at its top alone."""
+    """The fields that number sentences or documents: each value fills one run of rows, or only its first row."""
     found = []
     for index, cells in enumerate(fields):
-        runs = [value for value, _ in groupby(filter(None, cells))]
+        runs = _runs(cells)
         has_runs = 1 < len(runs) <= len(cells) / 2 and len(set(runs)) == len(runs)
         is_numbered = all(any(map(str.isdigit, value)) for value in runs)
         if _SENTENCE_HEADER.fullmatch(keys[index]) or (has_runs and is_numbered):
@@ -203,11 +222,11 @@ def _sentence_fields(fields: list[list[str]], keys: list[str]) -> list[int]:
     return found
 
 
-def _count_runs(cells: list[str]) -> int:
-    return sum(1 for _ in groupby(filter(None, cells)))
+def _runs(cells: list[str]) -> list[str]:
+    return [value for value, _ in groupby(filter(None, cells))]
 
 
-def _split(block: Block, numbering: list[int], has_word_numbers: bool) -> list[Block]:
+def _split_sentences(block: Block, numbering: list[int], has_word_numbers: bool) -> list[Block]:
     """Starts a sentence wherever its number changes, or where the words' numbers start again."""
     sentences: list[Block] = []
     current: dict[int, str] = {}
@@ -221,22 +240,3 @@ def _split(block: Block, numbering: list[int], has_word_numbers: bool) -> list[B
         current |= values
         sentences[-1].append(line)
     return sentences
-
-
-def _language_prefix(sentences: list[list[str]]) -> str:
-    """As in WikiANN: `en:New en:York`."""
-    words = [word for words in sentences for word in words]
-    found = re.match(r"[a-z-]{2,12}:", words[0]) if len(words) > 2 else None
-    return found[0] if found and all(word.startswith(found[0]) for word in words) else ""
-
-
-def _carry_their_places(sentences: list[list[str]]) -> bool:
-    """As in the Weibo corpus: `苏0 州1 。0`."""
-    fitting = []
-    for words in sentences:
-        expected = 0
-        for word in words:
-            found = _CHARACTER_AND_PLACE.fullmatch(word)
-            fitting.append(bool(found and int(found[2]) in (0, expected)))
-            expected = int(found[2]) + 1 if found else 0
-    return share(fitting) > 0.9

@@ -1,1 +1,1 @@
-"""What a table's label cells mean."""
+"""Moved."""

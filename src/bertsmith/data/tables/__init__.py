@@ -1,1 +1,1 @@
-"""Any table: its header, its cells, and what its columns hold."""
+"""Moved."""

@@ -1,0 +1,440 @@
+"""Turning a table's rows into examples, with one reader for each kind of label."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from string import ascii_lowercase
+from typing import Any
+
+from bertsmith.data import cells, spans
+from bertsmith.data.cells import SENTENCE_ENDS, as_text, fraction, parse_nested, sample_evenly, split_labels
+from bertsmith.data.headers import WORDS_HEADERS, header_key
+from bertsmith.data.roles import Roles
+from bertsmith.data.skipped import Counts, Event
+from bertsmith.data.table import Row, Table
+from bertsmith.data.task_inference import are_multi_hot, missing_label_marker
+from bertsmith.errors import InputError
+from bertsmith.labels import (
+    BIO,
+    OUTSIDE,
+    ColumnSchema,
+    Example,
+    SplitText,
+    as_boolean,
+    bare_role,
+    from_tags,
+    is_tag,
+    label_key,
+    scheme_of,
+)
+from bertsmith.notes import counted, note, option, shortened, warn
+from bertsmith.options import ReadOptions
+from bertsmith.task_table import LabelKind, gives_embeddings, label_kind
+
+_ATIS_SENTENCE = re.compile(r"BOS (.*) EOS")
+_ATIS = Event("atis", "Dropped BOS, EOS and the intent from {counted} in the format of ATIS.")
+_NO_ENTITY = Event("no_entity", "Found {counted} with no entity. Remove any that are just not annotated yet.")
+_NO_PREFIX = Event("no_prefix", "Found {counted} with no prefix such as B-.", "tag")
+_EMPTY_SET = Event("empty_label_set", "Found {counted} with none of the labels.")
+
+
+@dataclass(frozen=True)
+class KnownLabels:
+    names: Sequence[str] = ()  # of the training data, or of the model that is evaluated
+    model_tags: Callable[[], Sequence[str]] = tuple  # called only for a file that numbers its tags
+
+
+def texts_of(table: Table, row: Row, columns: Sequence[int], task: str | None) -> tuple[str, ...]:
+    kind = label_kind(task)
+    first, last = row.cells[columns[0]], row.cells[columns[-1]]
+    if kind is LabelKind.ENTITIES and (isinstance(first, list) or spans.PADDLE_SEPARATOR in as_text(first)):
+        words = spans.words_in(first)
+        return (SplitText.of(words, "" if spans.is_by_character([words]) else " "),)
+    if kind is LabelKind.ENTITIES and (between := _ATIS_SENTENCE.fullmatch(as_text(first))):
+        return (between[1],)
+    if kind is LabelKind.CHOICE:
+        return (table.text(row, columns[0]), *_choices_of(table, row, columns[1:]))
+    if isinstance(last, list) and len(columns) == 2 and gives_embeddings(task):
+        return table.text(row, columns[0]), "".join(listed_texts(last)[:1])
+    return tuple(table.text(row, column) for column in columns)
+
+
+def _choices_of(table: Table, row: Row, columns: Sequence[int]) -> list[str]:
+    given = [row.cells[column] for column in columns]
+    nested = parse_nested(given[0]) if len(given) == 1 else None
+    if isinstance(nested, dict):
+        nested = nested.get("text")
+    choices = list(map(as_text, nested if isinstance(nested, list) else given))
+    # A row may have fewer choices than the table has columns for.
+    while len(choices) > 2 and not choices[-1].strip():
+        choices.pop()
+    if len(choices) < 2:
+        raise InputError(f"{table.where(row)}: give two choices or more. Pass {option('text_column')} for each.")
+    return choices
+
+
+def listed_texts(cell: Any) -> list[str]:
+    """Parses a text, a list of texts, or a list of objects that each have a `text`."""
+    value = parse_nested(cell)
+    items = value if isinstance(value, list) else [cell]
+    texts = [as_text(item.get("text") if isinstance(item, dict) else item) for item in items]
+    return list(filter(str.strip, texts))
+
+
+class Reader:
+    """The base of the readers, which reads pairs with no label. Call `survey`, `read` and `check` in turn."""
+
+    scheme = BIO
+    by_character = False
+
+    def __init__(
+        self, table: Table, roles: Roles, schema: ColumnSchema, options: ReadOptions, known: KnownLabels
+    ) -> None:
+        self.table = table
+        self.roles = roles
+        self.schema = schema
+        self.options = options
+        self.known = known
+        self.first_choice = schema.first_choice
+        self.label_names = schema.label_names
+        self.counts = Counts()
+        self._name_by_number: dict[str, str] = {}
+
+    def survey(self, rows: list[Row]) -> None:
+        """Decides from all rows what one row cannot tell."""
+
+    def read(self, row: Row) -> Example | None:
+        """None for a row with no label."""
+        return Example(self.texts(row), None)
+
+    def check(self, rows: list[Row], examples: list[Example]) -> None:
+        """Raises if the examples cannot be what the user meant."""
+        texts = [example.texts[0] for example in sample_evenly(examples)]
+        if (
+            not self.options.text_columns
+            and len(texts) >= spans.MIN_EVIDENCE
+            and all(map(cells.looks_numeric, texts))
+        ):
+            raise InputError(f"its texts would be numbers, such as {texts[0]!r}. Pass {option('text_column')}.")
+
+    def texts(self, row: Row) -> tuple[str, ...]:
+        return texts_of(self.table, row, self.roles.texts, self.roles.task)
+
+    def label_cell(self, row: Row) -> Any:
+        return row.cells[self.roles.labels[0]]
+
+    def label_text(self, row: Row) -> str:
+        return as_text(self.label_cell(row)).strip()
+
+    def _names_in_the_file(self) -> Sequence[str]:
+        return self.table.label_names.get(header_key(self.table.title_of(self.roles.labels[0])), ())
+
+    def _name_numbers(self, labels: Iterable[str], names: Sequence[str], source: str) -> None:
+        """Makes `_name_of` give these names for the numbers from 0, or from 1 if the labels start there."""
+        keys = set(map(label_key, labels))
+        if list(names) == list(filter(None, self.schema.label_names)):
+            names = self.schema.label_names
+        elif "0" not in keys and str(len(names)) in keys:
+            names = ["", *names]
+        self.label_names = list(names)
+        self._name_by_number = {str(number): name for number, name in enumerate(names) if name}
+        pairs = ", ".join(f"{number} is {name}" for number, name in self._name_by_number.items())
+        report = note if self.options.label_names else warn
+        report(f"The labels in {self.table.name} are numbers, named by {source}: {shortened(pairs, 400)}.")
+
+    def _name_of(self, label: str) -> str:
+        if not self._name_by_number:
+            return label
+        key = label_key(label)
+        if key not in self._name_by_number and label not in self.label_names:
+            names = counted(len(self._name_by_number), "name")
+            raise InputError(
+                f"the label {label[:40]!r} is the number of none of the {names}. Name each in {option('labels')}."
+            )
+        return self._name_by_number.get(key, label)
+
+
+class _NamedLabelReader(Reader):
+    """What classes and sets of labels have in common."""
+
+    def _name_numbered_labels(self, distinct_cells: Iterable[str]) -> None:
+        """By the option, or as in the training file. A label that is one of those names is not a number."""
+        numbered = [name for cell in distinct_cells for name in split_labels(cell) if label_key(name).isdecimal()]
+        if numbered and self.options.label_names:
+            self._name_numbers(numbered, self.options.label_names, option("labels"))
+        elif self.schema.label_names and not set(numbered) <= set(self.schema.label_names):
+            self._name_numbers(numbered, self.schema.label_names, "the training data")
+
+    def _listed_labels(self, row: Row) -> list[str] | None:
+        """None if the cell is not a list."""
+        value = parse_nested(self.label_cell(row))
+        if not isinstance(value, list | dict):
+            return None
+        if isinstance(value, dict) or any(isinstance(item, list | dict) for item in value):
+            remedy = "Give a name, a list of names, or entities as [start, end, label]."
+            raise InputError(f"{self.label_text(row)[:40]} is no label. {remedy}")
+        return list(filter(None, (as_text(item).strip() for item in value)))
+
+    def check(self, rows: list[Row], examples: list[Example]) -> None:
+        if len(self.roles.labels) == 1:
+            self._check_labels(rows)
+        super().check(rows, examples)
+
+    def _check_labels(self, rows: list[Row]) -> None:
+        labels = list(filter(None, map(self.label_text, sample_evenly(rows))))
+        lists = (spans.listed_entities(label) or [] for label in labels)
+        if fraction(len(items) > 2 and spans.is_tag_sequence(items) for items in lists) > 0.5:
+            raise InputError(
+                f"its labels would be sequences of tags, such as {labels[0][:60]!r}. Pass {option('task', 'tag')}."
+            )
+        if OUTSIDE in labels and any(label.startswith("B-") for label in labels):
+            warn("The labels look like tags, and are read as classes. For entities, give a word a row.")
+
+        is_deliberate = self.known.names or (self.schema.task and self.options.label_header)
+        if is_deliberate or len(labels) < spans.MIN_EVIDENCE or len(set(labels)) <= len(labels) / 2:
+            return
+        remedy = f"If these are classes, pass {option('task', 'classify')} with {option('label_column')}."
+        are_classes = isinstance(self, _ClassReader)
+        are_sentences = fraction(label.endswith(SENTENCE_ENDS) for label in labels) > 0.5
+        words = cells.median_words(labels)
+        if (are_sentences and words >= 2) or (are_classes and words >= 5):
+            raise InputError(
+                f"its labels would be sentences, such as {labels[0][:60]!r}. "
+                f"For pairs, give both to {option('text_column')}. {remedy}"
+            )
+        are_distinct = len(set(map(self.label_text, rows))) == len(rows) >= 2 * spans.MIN_EVIDENCE
+        if are_classes and are_distinct and not all(map(cells.is_number, labels)):
+            raise InputError(f"no two rows would have the same label, such as {labels[0][:60]!r}. {remedy}")
+
+
+class _ClassReader(_NamedLabelReader):
+    def survey(self, rows: list[Row]) -> None:
+        counts = Counter(filter(None, map(self.label_text, rows)))
+        self._name_numbered_labels(counts)
+        self._missing = missing_label_marker(counts, [*self.known.names, *self._name_by_number])
+        if self._missing:
+            warn(f"In {self.table.name}, {self._missing!r} is read as no label. If it is a class, rename it.")
+        if self._names_in_the_file() and not self._name_by_number:
+            names = shortened(",".join(self._names_in_the_file()))
+            note(f"The file has names for its numbers. To use them, pass {option('labels', names)}.")
+
+    def read(self, row: Row) -> Example | None:
+        names = self._listed_labels(row)
+        if names is not None and len(names) > 1:
+            remedy = f"For several, pass {option('task', 'multilabel')}."
+            raise InputError(f"{self.label_text(row)[:40]} is not one label. {remedy}")
+        label = self.label_text(row) if names is None else "".join(names)
+        if not label or (self._missing and label_key(label) == self._missing):
+            return None
+        return Example(self.texts(row), self._name_of(label))
+
+
+class _LabelSetReader(_NamedLabelReader):
+    def survey(self, rows: list[Row]) -> None:
+        distinct = set(map(self.label_text, rows))
+        self._multi_hot = are_multi_hot(distinct)
+        if self._multi_hot:
+            warn("The lists of 0 and 1 are read as multi-hot vectors. Each label is named by its position, from 0.")
+        if len(self.roles.labels) == 1:
+            self._name_numbered_labels(distinct)
+
+    def read(self, row: Row) -> Example:
+        if len(self.roles.labels) > 1:
+            names = [self.table.title_of(n) for n in self.roles.labels if _is_true(as_text(row.cells[n]))]
+        else:
+            self._listed_labels(row)  # which refuses what is nested
+            names = split_labels(self.label_text(row))
+            if self._multi_hot:
+                names = [str(position) for position, value in enumerate(names) if _is_true(value)]
+        if not names:
+            self.counts[_EMPTY_SET] += 1
+        return Example(self.texts(row), tuple(map(self._name_of, names)))
+
+
+def _is_true(cell: str) -> bool:
+    value = as_boolean(cell)
+    if value is None and cell.strip():
+        raise InputError(f"{cell[:40]!r} is neither 0 nor 1.")
+    return bool(value)
+
+
+class _NumberReader(Reader):
+    def survey(self, rows: list[Row]) -> None:
+        distinct = dict.fromkeys(map(self.label_text, rows))
+        self._marks = cells.decimal_marks(distinct)
+        if len(self._marks) != 1:
+            return
+        (mark,) = self._marks
+        for cell in distinct:
+            if mark not in cell and len(set(cells.possible_values(cell).values())) > 1:
+                value = cells.parse_number(cell, self._marks)
+                warn(f"Other labels have {mark!r} as their decimal mark, so {cell} is read as {value:g}.")
+                break
+
+    def read(self, row: Row) -> Example | None:
+        label = self.label_text(row)
+        return Example(self.texts(row), cells.parse_number(label, self._marks)) if label else None
+
+
+class _ChoiceReader(Reader):
+    def survey(self, rows: list[Row]) -> None:
+        given = [(self.label_cell(row), self.texts(row)[1:]) for row in rows if self.label_text(row)]
+        # If every label is one of its choices, `a` and `1` are the choices of that name, and not positions.
+        self._by_text = all(
+            not isinstance(cell, int) and label_key(as_text(cell)) in map(label_key, choices)
+            for cell, choices in given
+        )
+        if self._by_text:
+            return
+        keys = {label_key(as_text(cell)) for cell, _ in given}
+        if "0" in keys:
+            self.first_choice = 0
+        elif str(max(len(choices) for _, choices in given)) in keys:
+            self.first_choice = 1
+        if self.first_choice:
+            warn("The labels number the choices from 1. Predictions number them from 0.")
+
+    def read(self, row: Row) -> Example | None:
+        texts = self.texts(row)
+        choices, label = texts[1:], self.label_text(row)
+        if not label:
+            return None
+        indices = {label_key(choice): index for index, choice in enumerate(choices)}
+        if not self._by_text:
+            indices |= {letter: index for index, letter in enumerate(ascii_lowercase[: len(choices)])}
+            indices |= {str(index + self.first_choice): index for index in range(len(choices))}
+        index = indices.get(label_key(label))
+        if index is None or not choices[index].strip():
+            raise InputError(
+                f"the label {label[:40]!r} names none of the {len(choices)} choices. "
+                f"Give a number from {self.first_choice}, a letter from A, or the choice itself."
+            )
+        return Example(texts, index)
+
+
+class _EntityReader(Reader):
+    """Reads character spans, or a tag for each word."""
+
+    def survey(self, rows: list[Row]) -> None:
+        lists = [spans.listed_entities(self.label_cell(row)) or [] for row in rows]
+        tags = {as_text(item) for items in lists for item in items if isinstance(item, str | int | float)}
+        self._has_tags = bool(tags)
+        self._all_quoted = False
+        if not tags:
+            self._survey_spans(rows, lists)
+            return
+
+        keys = self.table.keys
+        self._words_column = next((keys.index(key) for (key,) in WORDS_HEADERS if key in keys), self.roles.texts[0])
+        if all(tag.lstrip("-").isdecimal() for tag in tags):
+            self._name_numbers(tags, *self._tag_names())
+            tags = set(filter(None, self.label_names))
+        sentences = [self._words_and_tags(row, items) for row, items in zip(rows, lists, strict=True)]
+        if self.counts.pop(_ATIS, 0):  # `read` counts them again
+            tags = {as_text(tag) for _, items in sentences for tag in items}
+        self.scheme = scheme_of(tags)
+        self._bare = bare_role(tags)
+        self.by_character = spans.is_by_character(words for words, _ in sentences)
+
+    def _survey_spans(self, rows: list[Row], lists: list[list[Any]]) -> None:
+        texts = [self.texts(row)[0] for row in rows]
+        pairs = ((text, item) for text, items in zip(texts, lists, strict=True) for item in items)
+        found = [(text, span) for text, item in pairs if (span := spans.as_span(item))]
+        if len(found) > 2 and all(
+            isinstance(text, SplitText) and not span.quote and span.end <= len(text.word_starts) < len(text)
+            for text, span in found
+        ):
+            raise InputError(f"{self.table.name}: its spans count words. Give character offsets, or a tag a word.")
+        quoted = [(text, span) for text, span in found if span.quote]
+        self._all_quoted = len(quoted) == len(found)
+        self._inclusive_ends = sum(span.matches(text, extra=1) - span.matches(text) for text, span in quoted) > 0
+        if self._inclusive_ends:
+            warn(f"In {self.table.name}, the spans' own texts show that their ends are inclusive.")
+
+    def _tag_names(self) -> tuple[Sequence[str], str]:
+        """The names of numbered tags, and where they come from."""
+        if self.options.label_names:
+            return self.options.label_names, option("labels")
+        if names := self._names_in_the_file():
+            return names, "the file itself"
+        if self.schema.label_names:
+            return self.schema.label_names, "the training data"
+        if names := self.known.model_tags():
+            return names, f"the model (if the file numbers them otherwise, pass {option('labels')})"
+        raise InputError(
+            f"{self.table.name} numbers its tags. Give each word one tag by name, such as B-PER, or pass their "
+            f"names in the order of their numbers, as in {option('labels', 'O,B-PER,I-PER')}."
+        )
+
+    def _words_and_tags(self, row: Row, tags: list[Any]) -> tuple[list[str], list[Any]]:
+        words = spans.words_in(row.cells[self._words_column], len(tags))
+        if words[:1] == ["BOS"] and words[-1] == "EOS" and len(tags) == len(words):
+            self.counts[_ATIS] += 1
+            return words[1:-1], tags[1:-1]
+        return words, tags
+
+    def read(self, row: Row) -> Example:
+        items = spans.listed_entities(self.label_cell(row))
+        if items is None:
+            raise InputError(f"{self.label_text(row)[:40]} is no list of tags, or of [start, end, label].")
+        if not self._has_tags:
+            texts = self.texts(row)
+            self.counts[_NO_ENTITY] += not items
+            return Example(texts, spans.parse_spans(texts[0], items, self.counts, self._inclusive_ends))
+
+        words, tags = self._words_and_tags(row, items)
+        if self._name_by_number:
+            tags = [self._name_of(as_text(tag)) for tag in tags]
+        named = sum(isinstance(tag, str) and bool(tag) for tag in tags)
+        if not len(words) == len(tags) == named:
+            raise InputError(
+                f"it has {counted(len(words), 'word')} and {counted(named, 'tag')}. Give each word one tag by name."
+            )
+        if self._bare == "I":
+            self.counts[_NO_PREFIX] += sum(not is_tag(tag) for tag in tags)
+        text, annotation = from_tags(words, tags, "" if self.by_character else " ", self._bare)
+        return Example((text,), annotation)
+
+    def check(self, rows: list[Row], examples: list[Example]) -> None:
+        if not examples[0].label.word_starts:
+            if not self._all_quoted:
+                spans.check_unquoted_spans(examples)
+            return
+        spans.check_tagged_words(examples)
+        if len(examples) > 1 or self.table.fields_used is None or self.options.format == "conll":
+            return
+        words = spans.words_of(examples[0])
+        stops = sum(word in SENTENCE_ENDS for word in words)
+        if stops >= spans.MIN_EVIDENCE:
+            problem = (
+                f"all its {len(words):,} words would be one sentence, although {stops:,} of them end one. Put a "
+                "blank line between sentences, or number them in a column sentence_id. "
+                f"If it is one text, pass {option('format', 'conll')}."
+            )
+            if not self.known.names:
+                raise InputError(problem)
+            warn(f"{self.table.name}: {problem}")
+
+
+class _AnswerReader(Reader):
+    def read(self, row: Row) -> Example:
+        texts, cell, keys = self.texts(row), self.label_cell(row), self.table.keys
+        offset = row.cells[keys.index("answer_start")] if "answer_start" in keys else None
+        if isinstance(cell, str) and (cell not in texts[1] or cell == "[]"):
+            cell = parse_nested(cell)
+        try:
+            return Example(texts, spans.parse_answers(cell, offset, texts[1], self.counts))
+        except (KeyError, TypeError, ValueError, OverflowError):
+            raise InputError("each answer needs its text, and a whole number as any answer_start.") from None
+
+
+READERS: dict[LabelKind | None, type[Reader]] = {
+    None: Reader,
+    LabelKind.CLASS: _ClassReader,
+    LabelKind.LABEL_SET: _LabelSetReader,
+    LabelKind.NUMBER: _NumberReader,
+    LabelKind.CHOICE: _ChoiceReader,
+    LabelKind.ENTITIES: _EntityReader,
+    LabelKind.ANSWERS: _AnswerReader,
+}
