@@ -281,8 +281,7 @@ def _parse_name(name: str) -> _Name:
 
 
 # OLD
-def some_of(names: list[str]) -> str:
-    return summarize_paths(names)
+some_of = summarize_paths
 
 
 def read_terms(given: Any, encoding: str, errors: str = "strict") -> list[str]:
