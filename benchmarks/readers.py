@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from bertsmith.data.labelled import read_dataset
-from bertsmith.data.sources import open_source
+from bertsmith.data.dataset import read_dataset
+from bertsmith.data.texts import open_source
 from bertsmith.labels import ColumnSchema, Dataset
 from bertsmith.options import ReadOptions
 

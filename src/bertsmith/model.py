@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from bertsmith.checkpoint.folder import MASKED_WORD
 from bertsmith.checkpoint.record import base_model
 from bertsmith.checkpoint.weights import Snapshot, take_snapshot, unpack_snapshot, weight_files
-from bertsmith.data.inputs import InputFile, given_in_python
+from bertsmith.data.inputs import given_in_python
+from bertsmith.data.texts import InputFile
 from bertsmith.errors import InputError
 from bertsmith.files.atomic import OutputFile
 from bertsmith.files.model_files import ModelFiles

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from bertsmith.data.predictions import saved_as_they_pass
+from bertsmith.data.predictions import write_npy_rows
 from bertsmith.files.atomic import replacing
 from support.samples import write
 
@@ -17,5 +17,5 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
 @pytest.mark.parametrize("rows", [0, 1, 1234])
 def test_streamed_rows_load_as_an_array(tmp_path, rows):
     array = np.arange(rows * 3, dtype=np.float32).reshape(rows, 3)
-    list(saved_as_they_pass(array, 3, tmp_path / "a.npy"))
+    list(write_npy_rows(array, 3, tmp_path / "a.npy"))
     np.testing.assert_array_equal(np.load(tmp_path / "a.npy"), array, strict=True)

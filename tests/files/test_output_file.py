@@ -11,8 +11,7 @@ import pytest
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.data.inputs import read_inputs
-from bertsmith.data.sources import Source
+from bertsmith.data.texts import Source, read_inputs
 from bertsmith.files.atomic import OutputFile
 from bertsmith.options import ReadOptions
 from support.commands import COMMAND, call, python

@@ -7,7 +7,7 @@ import pytest
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.data.sources import open_source
+from bertsmith.data.texts import open_source
 from bertsmith.options import ReadOptions
 from bertsmith.pretraining import token_cache
 from bertsmith.pretraining.token_cache import prepare

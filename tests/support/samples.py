@@ -2,7 +2,7 @@
 
 from random import Random
 
-from bertsmith.data.sources import open_source
+from bertsmith.data.texts import open_source
 from bertsmith.options import ReadOptions
 from bertsmith.pretraining.token_cache import prepare
 from bertsmith.text.tokenizer import Tokenizer

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import bertsmith
 from bertsmith import InputError, Tokenizer
-from bertsmith.data.sources import open_source
+from bertsmith.data.texts import open_source
 from bertsmith.options import ReadOptions
 from bertsmith.pretraining.masking import Words
 from bertsmith.pretraining.token_cache import prepare

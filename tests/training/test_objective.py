@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from bertsmith.data.labelled import read_dataset
+from bertsmith.data.dataset import read_dataset
 from bertsmith.finetuning.run import FinetuneJob
 from bertsmith.labels import ColumnSchema
 from bertsmith.options import ReadOptions

@@ -276,7 +276,7 @@ def embed(
     Example: bertsmith embed my-bert --input sentences.txt -o vectors.npy
     """
     inputs = _inputs(texts, None, input, file_options)
-    from bertsmith.data.predictions import saved_as_they_pass
+    from bertsmith.data.predictions import write_npy_rows
     from bertsmith.inference.loaded import embedding_width, stream_embeddings
     from bertsmith.tasks.text_options import TextOptions
 
@@ -284,7 +284,7 @@ def embed(
     model = bertsmith.load(**vars(load_options))
     vectors = stream_embeddings(model, inputs, text_options)
     rows = 0
-    for vector in saved_as_they_pass(vectors, embedding_width(model), output) if output else vectors:
+    for vector in write_npy_rows(vectors, embedding_width(model), output) if output else vectors:
         rows += 1
         if json:
             print_json_beside(output, {"embedding": vector.tolist()})
@@ -487,7 +487,7 @@ def _typed_inputs(
 
 
 def _inputs(texts: list[str] | None, pair: str | None, file: Path | None, options: FileOptions) -> Any:
-    from bertsmith.data.inputs import read_inputs
+    from bertsmith.data.texts import read_inputs
 
     typed = _typed_inputs(texts, file, pair)
     return read_inputs(file, options.reading) if file else typed

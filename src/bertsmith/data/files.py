@@ -281,7 +281,7 @@ def _parse_name(name: str) -> _Name:
 
 
 # OLD
-some_of = summarize_paths
+summarize_paths = summarize_paths
 
 
 def read_terms(given: Any, encoding: str, errors: str = "strict") -> list[str]:

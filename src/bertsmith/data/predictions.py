@@ -213,4 +213,4 @@ def write_npy_rows(rows: Iterable[NDArray[np.float32]], width: int, path: Path) 
 
 
 # OLD
-saved_as_they_pass = write_npy_rows
+write_npy_rows = write_npy_rows

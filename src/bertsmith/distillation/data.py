@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith.checkpoint.head import HeadSettings
-from bertsmith.data.files import data_files
+from bertsmith.data.dataset import show_examples
+from bertsmith.data.files import data_files, files_or_rows
 from bertsmith.data.formats.prose import Prose
-from bertsmith.data.frames import files_or_rows
-from bertsmith.data.inputs import read_frame_inputs, read_inputs
-from bertsmith.data.preview import show_examples
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.sources import listed
+from bertsmith.data.texts import read_frame_inputs, read_inputs
 from bertsmith.errors import InputError
 from bertsmith.inputs import is_frame, sides_of
 from bertsmith.labels import Dataset, Example

@@ -9,7 +9,7 @@ from bertsmith import options as declared
 from bertsmith.checkpoint.folder import TrainedBert, read_model
 from bertsmith.checkpoint.head import HeadSettings
 from bertsmith.checkpoint.output import is_same_folder
-from bertsmith.data.splits import training_and_validation
+from bertsmith.data.files import training_and_validation
 from bertsmith.distillation.data import TeachingData, TeachingReader
 from bertsmith.distillation.objective import Distilling, student_of
 from bertsmith.errors import InputError, check_range

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from bertsmith.checkpoint.head import HeadSettings
-from bertsmith.data.labelled import read_dataset
+from bertsmith.data.dataset import read_dataset
 from bertsmith.data.predictions import PredictionFile
-from bertsmith.data.tables.table import Row
+from bertsmith.data.table import Row
 from bertsmith.errors import InputError, check_choice
 from bertsmith.files.paths import one_command, user_path
 from bertsmith.finetuning.probe import Readings, TokenizedRow, fit_probe, tokenized

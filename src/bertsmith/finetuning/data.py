@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 from bertsmith.checkpoint.record import read_record
-from bertsmith.data.labelled import is_for_search, judgements_of, read_beir, read_dataset
-from bertsmith.data.labels.examples import KnownLabels
-from bertsmith.data.preview import as_understood, label_names
-from bertsmith.data.splits import training_and_validation
+from bertsmith.data.dataset import example_as_dict, label_names, read_dataset
+from bertsmith.data.examples import KnownLabels
+from bertsmith.data.files import training_and_validation
+from bertsmith.data.labelled import is_for_search, judgements_of, read_beir
 from bertsmith.errors import InputError, check_choice, check_range
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.inputs import readable_twice
@@ -130,7 +130,7 @@ def preview(
     elif valid is not None and held_out_share(valid) is None:
         read_dataset(valid, None, reading, dataset.layout, KnownLabels(labels))  # so that its mistakes show too
 
-    examples = [as_understood(dataset, example) for example in dataset.examples[:_EXAMPLES]]
+    examples = [example_as_dict(dataset, example) for example in dataset.examples[:_EXAMPLES]]
     for example in examples:
         for labelled in [example, *example.get("entities", [])]:
             if labelled.get("label") in spelling:

@@ -7,10 +7,11 @@ from typing import cast
 
 from bertsmith.checkpoint.head import Head
 from bertsmith.checkpoint.sbert import refuse_setfit
-from bertsmith.data.labelled import is_for_search, judgements_of, read_dataset
-from bertsmith.data.labels.examples import KnownLabels
-from bertsmith.data.sources import open_source
-from bertsmith.data.splits import without_training_split
+from bertsmith.data.dataset import read_dataset
+from bertsmith.data.examples import KnownLabels
+from bertsmith.data.files import without_training_split
+from bertsmith.data.labelled import is_for_search, judgements_of
+from bertsmith.data.texts import open_source
 from bertsmith.errors import InputError
 from bertsmith.inference.engine import Engine
 from bertsmith.inference.loaded import LoadedModel

@@ -7,9 +7,9 @@ from typing import Any
 
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.checkpoint.head import MAX_LABELS, Head, HeadSettings
+from bertsmith.data.dataset import show_examples
+from bertsmith.data.files import training_and_validation
 from bertsmith.data.labelled import is_for_search
-from bertsmith.data.preview import show_examples
-from bertsmith.data.splits import training_and_validation
 from bertsmith.errors import InputError, check_choice
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import hash_values

@@ -13,7 +13,7 @@ from bertsmith.checkpoint.folder import TrainedBert, read_model
 from bertsmith.checkpoint.head import Head, HeadSettings
 from bertsmith.checkpoint.sbert import refuse_setfit
 from bertsmith.checkpoint.weights import weight_files
-from bertsmith.data.inputs import InputFile
+from bertsmith.data.texts import InputFile
 from bertsmith.errors import InputError, check_choice
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import Stamp

@@ -6,10 +6,10 @@ from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
-from bertsmith.data.inputs import read_inputs
 from bertsmith.data.predictions import PredictionFile
 from bertsmith.data.skipped import note_skipped
-from bertsmith.data.tables.table import Row, Table
+from bertsmith.data.table import Row, Table
+from bertsmith.data.texts import read_inputs
 from bertsmith.inference.loaded import expected_input, refuse_unreadable_file, stream_predictions, texts_to_read
 from bertsmith.inference.selection import Selection
 from bertsmith.inputs import with_choices

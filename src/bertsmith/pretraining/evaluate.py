@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from bertsmith.checkpoint.folder import MASKED_WORD, NEXT_SENTENCE, TrainedBert
 from bertsmith.checkpoint.record import Record
-from bertsmith.data.sources import Source
+from bertsmith.data.texts import Source
 from bertsmith.errors import InputError
 from bertsmith.indexing import Ints
 from bertsmith.notes import counted, note, option, warn

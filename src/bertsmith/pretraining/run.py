@@ -11,9 +11,8 @@ import torch
 
 from bertsmith.checkpoint.folder import HEAD_NAMES, MASKED_WORD, NEXT_SENTENCE, TrainedBert, read_model
 from bertsmith.checkpoint.record import MODEL, Record, base_model
-from bertsmith.data.files import read_terms
-from bertsmith.data.sources import Source, open_source
-from bertsmith.data.splits import training_and_validation
+from bertsmith.data.files import read_terms, training_and_validation
+from bertsmith.data.texts import Source, open_source
 from bertsmith.errors import InputError
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import hash_values

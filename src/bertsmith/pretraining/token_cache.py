@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bertsmith.data.skipped import note_skipped
-from bertsmith.data.sources import Source
+from bertsmith.data.texts import Source
 from bertsmith.errors import InputError
 from bertsmith.files.atomic import write_json
 from bertsmith.files.cache import Entry, cached

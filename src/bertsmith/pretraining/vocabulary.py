@@ -13,7 +13,7 @@ from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.checkpoint.output import claim_output
 from bertsmith.checkpoint.record import VOCABULARY, Record
 from bertsmith.data.skipped import note_skipped
-from bertsmith.data.sources import Source, open_source
+from bertsmith.data.texts import Source, open_source
 from bertsmith.errors import InputError, check_choice, check_range
 from bertsmith.files.cache import cached
 from bertsmith.files.paths import hash_values, one_command

@@ -20,7 +20,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bertsmith.data.files import some_of
+from bertsmith.data.files import summarize_paths
 from bertsmith.data.skipped import note_skipped
 from bertsmith.errors import InputError
 from bertsmith.files.atomic import write_json
@@ -192,7 +192,7 @@ def _assemble(
     summary: dict[str, Any],
 ) -> Documents:
     """Makes `Documents` of the results of `_scan`."""
-    name = some_of([source.name for source in sources])
+    name = summarize_paths([source.name for source in sources])
     note_skipped(summary["skipped"])
     if not len(records):
         raise InputError(f"There is no text to search in {name}.")

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from bertsmith.data.files import data_files
-from bertsmith.data.frames import files_or_rows, table_in_memory
-from bertsmith.data.opening import open_data_file
-from bertsmith.data.tables.cells import as_text, header_key, names_positives
-from bertsmith.data.tables.roles import find_roles
-from bertsmith.data.tables.table import Table
+from bertsmith.data.cells import as_text
+from bertsmith.data.files import data_files, files_or_rows
+from bertsmith.data.headers import header_key
+from bertsmith.data.opening import open_data_file, table_in_memory
+from bertsmith.data.roles import find_roles
+from bertsmith.data.table import Table
+from bertsmith.data.tables.cells import names_positives
 from bertsmith.errors import InputError
 from bertsmith.labels import ColumnSchema
 from bertsmith.notes import quietly

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from bertsmith.data.cells import as_text
+from bertsmith.data.headers import header_key
 from bertsmith.data.opening import open_data_file
 from bertsmith.data.skipped import note_skipped
-from bertsmith.data.tables.cells import as_text, header_key
-from bertsmith.data.tables.table import Table
+from bertsmith.data.table import Table
 from bertsmith.errors import InputError
 from bertsmith.files.archives import is_archive, unpacked
 from bertsmith.files.lines import content_suffix, first_object, read_objects

@@ -9,14 +9,15 @@ from itertools import groupby, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bertsmith.data.files import data_files, some_of
+from bertsmith.data.cells import as_text
+from bertsmith.data.columns import Columns, prose_columns
+from bertsmith.data.files import data_files, summarize_paths
 from bertsmith.data.formats.prose import Prose
-from bertsmith.data.frames import table_in_memory
-from bertsmith.data.opening import open_data_file, open_files_as_one
-from bertsmith.data.tables.cells import as_text, distinct_names, header_key
-from bertsmith.data.tables.columns import Columns, listing, running_text
-from bertsmith.data.tables.roles import find_roles
-from bertsmith.data.tables.table import Table
+from bertsmith.data.headers import distinct_names, header_key
+from bertsmith.data.opening import open_data_file, open_files_as_one, table_in_memory
+from bertsmith.data.roles import find_roles
+from bertsmith.data.table import Table
+from bertsmith.data.tables.columns import listing
 from bertsmith.errors import InputError
 from bertsmith.files.lines import MAX_TEXT, read_lines
 from bertsmith.files.paths import user_path
@@ -76,7 +77,7 @@ def as_paths(given: Any) -> list[Path]:
 def open_files(paths: Sequence[Path], options: ReadOptions) -> DocumentSource:
     """Looks at the start of every file, so that most mistakes show early."""
     files = data_files(paths)
-    name = some_of(list(map(str, files)))
+    name = summarize_paths(list(map(str, files)))
     origin = [str(path.absolute()) for path in paths]
     if len(files) > 1 and (table := open_files_as_one(files, options, labelled=False)):
         note(f"Reading {table.name} as {table.kind}; a file is one document.")
@@ -88,7 +89,7 @@ def open_files(paths: Sequence[Path], options: ReadOptions) -> DocumentSource:
         parts = [replace(part, shared_fields={"file": str(part.path)}) for part in parts]
     source = DocumentSource(name, parts, files, origin)
     for layout in source.layout:
-        note(f"Reading {some_of([str(part.path) for part in parts if part.layout == layout])} as {layout}.")
+        note(f"Reading {summarize_paths([str(part.path) for part in parts if part.layout == layout])} as {layout}.")
     return source
 
 
@@ -152,7 +153,7 @@ def searched_columns(table: Table, options: ReadOptions) -> tuple[int, ...]:
             return (questions[0].index,)
         raise InputError(
             f"{table.name}: which column is to be searched? Pass --text-column. Several are searched as one text. "
-            f"The candidates are {listing(running_text(columns.all) or columns.all)}."
+            f"The candidates are {listing(prose_columns(columns.all) or columns.all)}."
         ) from None
 
 

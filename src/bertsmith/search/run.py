@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from bertsmith.data.inputs import InputFile, read_inputs
+from bertsmith.data.cells import as_text
+from bertsmith.data.headers import unused_name
 from bertsmith.data.opening import open_data_file
 from bertsmith.data.predictions import PredictionFile
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.sources import listed
-from bertsmith.data.tables.cells import as_text, unused_name
-from bertsmith.data.tables.table import Row, Table
+from bertsmith.data.table import Row, Table
+from bertsmith.data.texts import InputFile, read_inputs
 from bertsmith.errors import InputError, check_range
 from bertsmith.files.paths import Stamp, list_files
 from bertsmith.indexing import Ints

@@ -9,14 +9,15 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bertsmith.data.files import some_of
+from bertsmith.data.cells import as_text
+from bertsmith.data.columns import Columns, prose_columns
+from bertsmith.data.files import summarize_paths
 from bertsmith.data.formats.prose import Prose
-from bertsmith.data.frames import table_in_memory
-from bertsmith.data.opening import open_data_file, open_files_as_one
-from bertsmith.data.tables.cells import as_text, distinct_names, header_key
-from bertsmith.data.tables.columns import Columns, listing, running_text
-from bertsmith.data.tables.roles import find_roles
-from bertsmith.data.tables.table import Table
+from bertsmith.data.headers import distinct_names, header_key
+from bertsmith.data.opening import open_data_file, open_files_as_one, table_in_memory
+from bertsmith.data.roles import find_roles
+from bertsmith.data.table import Table
+from bertsmith.data.tables.columns import listing
 from bertsmith.errors import InputError
 from bertsmith.files.lines import MAX_TEXT, first_object, read_lines, read_objects
 from bertsmith.inputs import is_frame
@@ -65,7 +66,7 @@ def file_sources(files: list[Path], options: ReadOptions) -> list[Source]:
             sources.append(_text_source(data))
     for description in dict.fromkeys(source.description for source in sources):
         paths = [str(source.path) for source in sources if source.description == description]
-        note(f"Reading {some_of(paths)} as {description}.")
+        note(f"Reading {summarize_paths(paths)} as {description}.")
     return sources
 
 
@@ -109,7 +110,7 @@ def _searched_columns(table: Table, options: ReadOptions) -> tuple[int, ...]:
             return (questions[0].index,)
         raise InputError(
             f"{table.name}: which column is to be searched? Pass {option('text_column')}. Several are searched as "
-            f"one text. The candidates are {listing(running_text(columns.all) or columns.all)}."
+            f"one text. The candidates are {listing(prose_columns(columns.all) or columns.all)}."
         ) from None
 
 

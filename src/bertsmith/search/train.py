@@ -9,8 +9,8 @@ import torch
 
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.checkpoint.head import Head, HeadSettings
+from bertsmith.data.dataset import show_examples
 from bertsmith.data.labelled import judgements_of
-from bertsmith.data.preview import show_examples
 from bertsmith.errors import InputError
 from bertsmith.files.paths import hash_values
 from bertsmith.finetuning.data import read_search_validation

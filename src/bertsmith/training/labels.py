@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from bertsmith.checkpoint.head import HeadSettings
-from bertsmith.data.labelled import read_dataset
-from bertsmith.data.labels.examples import KnownLabels
+from bertsmith.data.dataset import read_dataset
+from bertsmith.data.examples import KnownLabels
 from bertsmith.errors import InputError
 from bertsmith.labels import (
     OUTSIDE,

@@ -11,7 +11,7 @@ import numpy as np
 
 from bertsmith.checkpoint.folder import TrainedBert, read_model
 from bertsmith.checkpoint.record import MODEL, Record, base_model
-from bertsmith.data.fingerprints import fingerprint, given_files
+from bertsmith.data.files import fingerprint, given_files
 from bertsmith.errors import InputError
 from bertsmith.files.paths import hash_values
 from bertsmith.finetuning.judging import CrossValidation, HeldOut
