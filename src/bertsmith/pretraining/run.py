@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import replace
-from itertools import pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,12 +71,13 @@ def pretrain(options: PretrainOptions) -> tuple[ModelFiles, Hardware]:
     model_path = None if options.model is None else files_of(options.model)
     vocab_path = None if isinstance(options.vocab, Tokenizer) else options.vocab
     with open_run(options, options.output, hardware, model_path, vocab_path) as folder:
+        # 1. Read. The folder may already hold this run, finished or not.
         inputs = read_inputs(options)
         folder.start(_record(options, inputs))
         if folder.is_finished:
             return folder.files, hardware
 
-        # The quick checks come before the long work on the corpus.
+        # 2. Load the model to continue, if any. The quick checks come before the long work on the corpus.
         if folder.earlier:
             model: TrainedBert | None = read_model(folder.earlier.files)[0]
         else:
@@ -85,10 +86,12 @@ def pretrain(options: PretrainOptions) -> tuple[ModelFiles, Hardware]:
         if model and not folder.earlier:
             model = add_words(model, inputs.source, options.add_words)
 
+        # 3. Tokenize and split.
         split = tokenize_and_split(options, inputs, model)
         if folder.earlier and not inputs.valid and not folder.earlier.has_same_data(split.hash):
             split = split._replace(valid=None, why_unscored=SPLIT_LOST, hash="")
 
+        # 4. Build.
         trainer, objective = build_trainer(options, hardware, inputs, split, model, folder.earlier)
         folder.prepare(trainer, split.hash)
         if hardware.ranks.is_main:
@@ -97,6 +100,7 @@ def pretrain(options: PretrainOptions) -> tuple[ModelFiles, Hardware]:
             mark_seen(split.seen, trained_on).remember_for(folder.record)
             _score_starting_model(trainer, objective)
 
+        # 5. Fit, with checkpoints, and save.
         folder.fit(lambda: _snapshot(options, split, trainer, objective, objective.model_after(trainer.progress)))
         if hardware.ranks.is_main:
             folder.save(_final_snapshot(options, inputs, split, trainer, objective))
@@ -155,6 +159,8 @@ def _record(options: PretrainOptions, inputs: Inputs) -> Record:
 
 
 class Split(NamedTuple):
+    """The tokenized corpus, divided into training and validation text."""
+
     tokenizer: Tokenizer
     train: CorpusPart
     counts: Ints  # of each token in `train`
@@ -166,6 +172,7 @@ class Split(NamedTuple):
 
 
 def tokenize_and_split(options: PretrainOptions, inputs: Inputs, model: TrainedBert | None = None) -> Split:
+    """Uses the tokenizer of `model`, or else the given vocabulary, or else one that is learned from the corpus."""
     source = inputs.source
     if model:
         tokenizer = model.tokenizer
@@ -176,6 +183,7 @@ def tokenize_and_split(options: PretrainOptions, inputs: Inputs, model: TrainedB
     if inputs.start or inputs.vocabulary:
         owner = inputs.start.files.name if inputs.start else "The given vocabulary"
         check_readable(tokenizer, zip(texts_of(source, Counter())), source.name, owner)
+
     valid_corpus = prepare(inputs.valid, tokenizer) if inputs.valid else None
     corpus = prepare(source, tokenizer)
     whole = CorpusPart.whole(corpus)
@@ -209,13 +217,16 @@ def _show_sample(text: CorpusPart, tokenizer: Tokenizer) -> None:
     corpus, chunk = text.corpus, len(text.starts) // 2
     sentences = np.arange(text.starts[chunk], text.ends[chunk])
     followed = sentences[:-1][np.diff(corpus.document_of(sentences)) == 0]
-    first, count = (followed[(len(followed) - 1) // 2], 2) if len(followed) else (sentences[0], 1)
-    spans = pairwise(corpus.sentence_edges[first : first + count + 1])
-    shown = " and ".join(
-        repr(shortened(tokenizer.decode(corpus.tokens[start:end].tolist()))) for start, end in spans
-    )
-    subject = "A sentence and the next, as they were" if count == 2 else "A sentence, as it was"
-    note(f"{subject} cut and tokenized: {shown}.")
+
+    def show(sentence: int) -> str:
+        start, end = corpus.sentence_edges[sentence : sentence + 2]
+        return repr(shortened(tokenizer.decode(corpus.tokens[start:end].tolist())))
+
+    if len(followed):
+        first = followed[(len(followed) - 1) // 2]
+        note(f"A sentence and the next, as they were cut and tokenized: {show(first)} and {show(first + 1)}.")
+    else:
+        note(f"A sentence, as it was cut and tokenized: {show(sentences[0])}.")
 
 
 def build_trainer(
@@ -298,25 +309,19 @@ def _starting_metrics(trainer: Trainer) -> dict[str, float]:
 def _final_snapshot(
     options: PretrainOptions, inputs: Inputs, split: Split, trainer: Trainer, objective: Pretraining
 ) -> Snapshot:
-    """Keeps the starting model if its loss was lower, unless training has taught a new head or more positions."""
+    """Chooses the model to deliver, and adds the verdict."""
     progress, sampling = trainer.progress, objective.stream.sampling
     model = objective.model_after(progress)
-    got_worse = trainer.metrics.get("mlm_loss", 0) > _starting_metrics(trainer).get("mlm_loss", math.inf)
-    start = inputs.start.read_again() if inputs.start and got_worse else None
     results: dict[str, Any] = {}
-    if start and all(
-        getattr(start, name) == getattr(model, name) for name in ("heads", "positions", "sentence_order")
-    ):
+    if inputs.start and (start := _starting_model_if_better(inputs.start, model, trainer)):
         with quietly():
-            model = add_words(replace(start, head=None), inputs.source, options.add_words)
+            model = add_words(start, inputs.source, options.add_words)
         model.network.to(trainer.hardware.device)
         trainer.metrics = replace(objective, model=model).validate(progress, quick=False)
         results["kept_start"] = True
-    else:
-        extended = not model.sinusoidal and initialization.extrapolate_positions(
-            model.network.bert, model.positions
-        )
-        model = replace(model, continued_positions=extended)
+    elif not model.sinusoidal:
+        extrapolated = initialization.extrapolate_positions(model.network.bert, model.positions)
+        model = replace(model, continued_positions=extrapolated)
 
     if trimmed := progress.tallies["trimmed"]:
         warn(
@@ -332,6 +337,15 @@ def _final_snapshot(
     results["verdict"] = verdict.of_pretrained(run, split.why_unscored)
     is_sampled = bool(split.valid and objective.quick_part and objective.quick_part.tokens < split.valid.tokens)
     return snapshot._replace(results=results, report=replace(snapshot.report, curves_on_a_sample=is_sampled))
+
+
+def _starting_model_if_better(start: StartingModel, trained: TrainedBert, trainer: Trainer) -> TrainedBert | None:
+    """The starting model, if its loss was lower and training has taught no new head or positions."""
+    if trainer.metrics.get("mlm_loss", 0) <= _starting_metrics(trainer).get("mlm_loss", math.inf):
+        return None
+    model = replace(start.read_again(), head=None)
+    abilities = attrgetter("heads", "positions", "sentence_order")
+    return model if abilities(model) == abilities(trained) else None
 
 
 def _snapshot(
