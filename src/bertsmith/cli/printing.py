@@ -191,13 +191,13 @@ def print_suspects(suspects: list[SuspectRow]) -> None:
 
 
 def print_dry_run(found: DryRun) -> None:
-    from bertsmith.data.preview import in_words
+    from bertsmith.data.dataset import format_example
 
     print(f"Task {found['task']}, on {counted(found['rows'], 'row')}.")
     if found["labels"]:
         print(f"{counted(len(found['labels']), 'label')}: {shortened(plain(', '.join(found['labels'])), 600)}")
     for example in found["examples"]:
-        print(f"  {plain(in_words(example))}")
+        print(f"  {plain(format_example(example))}")
     print("Nothing was trained. To train, leave out --dry-run.")
 
 
