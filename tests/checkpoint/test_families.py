@@ -17,10 +17,10 @@ from bertsmith.explain.run import attention_maps
 from bertsmith.inference.optimize import optimize_for_inference
 from bertsmith.runtime.hardware import CPU, Hardware
 from support.families import VARIANTS, random_model, reference_class
+from support.folders import edit_json
 from support.oracle import TOKENS, open_ours, padded_inputs, random_batch, save_reference
 from support.outside import hub
 from support.samples import story, write
-from support.sbert import edit_json
 from support.tasks import QUICK, TASKS, as_input, rows_for
 from support.tokenizer_kinds import backend_of, save_tokenizer
 

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 
 import bertsmith
 from bertsmith import InputError
+from support.folders import edit_json
 from support.oracle import TOKENS, assert_same_logits, open_ours, random_batch, random_reference, save_reference
 from support.outside import hub
 from support.samples import write
-from support.sbert import edit_json
 from support.tasks import QUICK, rows_for
 
 WEIGHTS = "model.safetensors"

@@ -19,9 +19,10 @@ from bertsmith import InputError
 from bertsmith.serve.app import create_app
 from bertsmith.tasks.text_options import TextOptions
 from support.commands import call
+from support.folders import edit_json
 from support.oracle import random_reference, save_reference
 from support.samples import PLACES, write
-from support.sbert import LENGTH, edit_json, save_cross_encoder, save_encoder
+from support.sbert import LENGTH, save_cross_encoder, save_encoder
 from support.tasks import QUICK, rows_for
 from support.tokenizer_kinds import save_model
 

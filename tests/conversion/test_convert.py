@@ -20,9 +20,9 @@ import bertsmith
 from bertsmith import InputError
 from bertsmith.conversion.bert_pytorch import read_saved_module
 from support.commands import call
+from support.folders import edit_json
 from support.outside import package
 from support.samples import story, write
-from support.sbert import edit_json
 from support.tasks import QUICK, rows_for
 
 GOOGLES = Path(__file__).with_name("google_checkpoint")

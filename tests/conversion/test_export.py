@@ -14,9 +14,9 @@ import bertsmith
 from bertsmith import InputError
 from bertsmith.nn.attention import PlainAttention
 from support.commands import call, python
+from support.folders import declare_pooling
 from support.oracle import random_reference, save_reference
 from support.outside import REPOSITORY
-from support.sbert import declare_pooling
 from support.tasks import QUICK, rows_for, sentence
 
 PAIRS = [(sentence("owl", "barn"), "the hen"), ("", "a"), ("The cat " * 40, sentence("hen", "barn")), ("猫", "owl")]

@@ -19,9 +19,9 @@ import bertsmith
 from bertsmith import InputError
 from bertsmith.files import model_files
 from support.commands import call
+from support.folders import declare_pooling
 from support.loopback import answering, refusing
 from support.samples import write
-from support.sbert import declare_pooling
 
 NAME, COMMIT, TEXT = "someone/encoder", "c0ffee" + "0" * 34, "The owl hunts mice."
 OLD_COMMIT = "0dd" + "0" * 37
@@ -253,6 +253,13 @@ def test_a_listed_optional_file_that_fails_to_download_is_an_error(hub):
     huggingface_hub.hf_hub_download(NAME, "model.safetensors")
     hub.failures["tokenizer_config.json"] = 404, {}
     assert f"tokenizer_config.json of {NAME}" in message()
+
+
+def test_a_cached_copy_is_used_when_a_file_that_it_does_not_need_fails(hub, encoder, trained):
+    hub.files["tokenizer.json"] = (trained / "tokenizer.json").read_bytes()
+    huggingface_hub.snapshot_download(NAME, ignore_patterns="vocab.txt")
+    hub.failures["vocab.txt"] = 503, {}
+    assert np.array_equal(vector(), vector(encoder))
 
 
 def test_a_mirror_that_serves_no_file_lists_is_an_error(hub):

@@ -1,6 +1,4 @@
-"""Small random models saved by sentence-transformers, and edits to the JSON files of a model folder."""
-
-import json
+"""Small random models, saved by sentence-transformers."""
 
 import torch
 import transformers
@@ -9,7 +7,6 @@ from sentence_transformers.base.modules import Dense, Normalize, Transformer
 from sentence_transformers.sentence_transformer.modules import Pooling
 
 from support.oracle import random_reference, save_reference
-from support.samples import write
 
 LENGTH = 24
 
@@ -32,22 +29,3 @@ def save_cross_encoder(folder, **settings):
     base = save_reference(network, folder.with_name("base"))
     CrossEncoder(str(base), device="cpu", max_length=LENGTH, **settings).save(str(folder), create_model_card=False)
     return folder
-
-
-def edit_json(path, removed=(), **changes):
-    content = json.loads(path.read_text("utf-8")) | changes
-    write(path, json.dumps({key: content[key] for key in content if key not in removed}))
-
-
-def declare_pooling(folder, mode, width, max_length, normalize=False):
-    """Adds the files of a sentence encoder, as early releases of sentence-transformers wrote them."""
-    paths = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if normalize else {})
-    modules = [
-        {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
-        for index, (kind, path) in enumerate(paths.items())
-    ]
-    modes = {f"pooling_mode_{name}": name.startswith(mode) for name in ("mean_tokens", "cls_token", "max_tokens")}
-    write(folder / "modules.json", json.dumps(modules))
-    write(folder / "1_Pooling/config.json", json.dumps({"word_embedding_dimension": width} | modes))
-    write(folder / "sentence_bert_config.json", json.dumps({"max_seq_length": max_length, "do_lower_case": False}))
-    write(folder / "config_sentence_transformers.json", json.dumps({"similarity_fn_name": "cosine"}))

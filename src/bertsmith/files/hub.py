@@ -47,7 +47,12 @@ def open_snapshot(name: str, revision: str | None) -> Path:
     # A sentence-transformers model with its encoder in a subfolder may have only a modules.json at the top.
     if "config.json" not in settings and "modules.json" not in settings:
         raise NoSuchModel(f"There is no folder {name!r}, and no model of that name with a config.json on the hub.")
-    return download(name, revision, settings)
+    try:
+        return download(name, revision, settings)
+    except InputError:
+        if cached and cached.name == info.sha:  # perhaps read-only. A file that it lacks fails when it is needed
+            return cached
+        raise
 
 
 def _is_current(name: str, snapshot: Path, commit: str | None) -> bool:
