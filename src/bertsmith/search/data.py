@@ -16,18 +16,16 @@ import numpy as np
 from bertsmith.data.cells import as_text
 from bertsmith.data.dataset import read_dataset
 from bertsmith.data.files import BeirFolder, data_files, files_or_rows
-from bertsmith.data.headers import header_key
+from bertsmith.data.headers import POSITIVE_HEADERS, header_key
 from bertsmith.data.opening import open_data_file, table_in_memory
 from bertsmith.data.roles import find_roles
-from bertsmith.data.skipped import note_skipped
 from bertsmith.data.table import Table
-from bertsmith.data.tables.cells import names_positives
 from bertsmith.errors import InputError
 from bertsmith.files.paths import hash_values
 from bertsmith.indexing import Ints
 from bertsmith.inputs import readable_twice
 from bertsmith.labels import ColumnSchema, Dataset, Example, PairsDataset
-from bertsmith.notes import counted, note, option, quietly, warn
+from bertsmith.notes import Counts, Event, counted, note, option, quietly, warn, warn_counts
 from bertsmith.options import ReadOptions
 from bertsmith.search.documents import Documents
 from bertsmith.search.sources import BEIR_ID, beir_source, check_length, read_beir_objects
@@ -35,6 +33,7 @@ from bertsmith.training.split import held_out_share
 
 _QRELS_HEADER = ("query-id", "corpus-id", "score")
 _MAX_GRADE = 1000
+_REPEATED = Event("repeated_judgement", "Skipped {counted} that a later line repeats.", "judgement")
 # If a smaller fraction of the second texts is distinct, they may be the classes of the first.
 _MIN_DISTINCT_FRACTION = 0.8
 
@@ -210,7 +209,7 @@ def _looks_like_search_pairs(data: Any, rows: Any, options: ReadOptions) -> bool
     if roles.labels or len(roles.texts) != 2:
         return False
     column = roles.texts[1]
-    if roles.negatives or len(options.text_columns) == 2 or names_positives(header_key(table.title_of(column))):
+    if roles.negatives or len(options.text_columns) == 2 or table.keys[column] in POSITIVE_HEADERS:
         return True
     second_texts = {as_text(cells[column]) for cells in table.sample if column < len(cells)}
     return len(second_texts) > _MIN_DISTINCT_FRACTION * len(table.sample)
@@ -264,7 +263,7 @@ def _read_qrels(path: Path, options: ReadOptions) -> dict[str, dict[str, int]]:
     """Returns the grades by query id and document id. A grade above 0 means relevant."""
     table = open_data_file(path, replace(options, format="tsv", header=False))
     assert isinstance(table, Table)
-    skipped: Counter[str] = Counter()
+    skipped = Counts()
     qrels: dict[str, dict[str, int]] = defaultdict(dict)
     columns: list[int] = []  # where the header puts the three, if it has BEIR's names
     for index, row in enumerate(table.rows(skipped)):
@@ -279,14 +278,14 @@ def _read_qrels(path: Path, options: ReadOptions) -> dict[str, dict[str, int]]:
             cells.pop()
         if len(cells) == 3 and (grade := _parse_grade(cells[2])) is not None:
             query_id, document_id, _ = cells
-            skipped["judgements that a later line repeats"] += document_id in qrels[query_id]
+            skipped[_REPEATED] += document_id in qrels[query_id]
             qrels[query_id][document_id] = grade
         elif index > 0 or len(cells) != 3:  # otherwise it is the header
             raise InputError(
                 f"{table.where(row)}: a judgement is a query's id, a document's id and a whole number up to "
                 f"{_MAX_GRADE:,}, with tabs between."
             )
-    note_skipped(skipped)
+    warn_counts(skipped)
     return qrels
 
 

@@ -7,7 +7,6 @@ The texts of files are copied into the cache, so that memory holds none. A table
 import hashlib
 import json
 from array import array
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
@@ -21,14 +20,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bertsmith.data.files import summarize_paths
-from bertsmith.data.skipped import note_skipped
 from bertsmith.errors import InputError
 from bertsmith.files.atomic import write_json
 from bertsmith.files.cache import Entry, cached
 from bertsmith.files.lines import open_bytes, read_object
 from bertsmith.files.paths import Stamp, hash_files, hash_values
 from bertsmith.indexing import Ints
-from bertsmith.notes import Heartbeat
+from bertsmith.notes import Counts, Event, Heartbeat, warn_counts
 from bertsmith.options import ReadOptions
 from bertsmith.search.sources import Fields, Source
 
@@ -38,6 +36,7 @@ _RECORD = np.dtype([("row", "<i8"), ("start", "<i8"), ("size", "<i8"), ("digest"
 _CACHE_VERSION = 3  # of an entry's files, and of how sources are read into them
 # Tables up to this size are held in memory, so that an edit does not stop a search that is under way.
 _MAX_BYTES_HELD = 2**25
+_NO_TEXT = Event("no_text", "Skipped {counted} with no text.")
 
 Records = NDArray[np.void]
 
@@ -62,7 +61,7 @@ class Documents:
 
     @staticmethod
     def from_memory(source: Source, options: ReadOptions) -> "Documents":
-        skipped: Counter[str] = Counter()
+        skipped = Counts()
         rows = list(source.read(skipped))
         sources = [Source(source.name, source.description, lambda _: iter(rows))]
         file = BytesIO()
@@ -82,7 +81,7 @@ class Documents:
 
         def build(folder: Path) -> None:
             with (folder / "texts").open("wb") as file:
-                records, offsets, summary = _scan(sources, options, file, Counter())
+                records, offsets, summary = _scan(sources, options, file, Counts())
             check_unchanged()
             np.save(folder / "records.npy", records)
             np.save(folder / "offsets.npy", offsets)
@@ -144,7 +143,7 @@ def _write_texts(file: IO[bytes], texts: Iterable[tuple[int, str]]) -> Records:
 
 
 def _scan(
-    sources: list[Source], options: ReadOptions, file: IO[bytes], skipped: Counter[str]
+    sources: list[Source], options: ReadOptions, file: IO[bytes], skipped: Counts
 ) -> tuple[Records, Ints, dict[str, Any]]:
     """Writes the texts to `file`. Returns their records, every row's byte offsets, and a summary of the sources."""
     offsets: list[Ints] = []
@@ -160,14 +159,14 @@ def _scan(
                     names |= dict.fromkeys(fields)
                     yield row, text
                 else:
-                    skipped["rows with no text"] += 1
+                    skipped[_NO_TEXT] += 1
                 lines.append(line)
                 row += 1
             field_names.append(list(names))
             offsets.append(_row_offsets(source, np.frombuffer(lines, np.int64), options.codec))
 
     records = _write_texts(file, numbered_texts())
-    summary = {"rows": list(map(len, offsets)), "field_names": field_names, "skipped": skipped}
+    summary = {"rows": list(map(len, offsets)), "field_names": field_names, "skipped": list(skipped.items())}
     return records, np.concatenate(offsets), summary
 
 
@@ -193,7 +192,7 @@ def _assemble(
 ) -> Documents:
     """Makes `Documents` of the results of `_scan`."""
     name = summarize_paths([source.name for source in sources])
-    note_skipped(summary["skipped"])
+    warn_counts(Counts({Event(*event): count for event, count in summary["skipped"]}))
     if not len(records):
         raise InputError(f"There is no text to search in {name}.")
     readers = []
@@ -255,7 +254,7 @@ class _FieldReader:
 
     @cached_property
     def _all_fields(self) -> list[Fields]:
-        return [document.fields for document in self.source.read(Counter())]
+        return [document.fields for document in self.source.read(Counts())]
 
 
 def _json_safe(value: Any) -> Any:

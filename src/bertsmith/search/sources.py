@@ -1,7 +1,6 @@
 """How each kind of source is divided into documents: a table, a text file, a BEIR corpus or a list."""
 
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,18 +9,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bertsmith.data.cells import as_text
-from bertsmith.data.columns import Columns, prose_columns
-from bertsmith.data.files import summarize_paths
-from bertsmith.data.formats.prose import Prose
+from bertsmith.data.columns import Columns, describe_columns, prose_columns
+from bertsmith.data.files import numbered_lines, summarize_paths
+from bertsmith.data.formats.prose import Prose, warn_if_not_prose
 from bertsmith.data.headers import distinct_names, header_key
 from bertsmith.data.opening import open_data_file, open_files_as_one, table_in_memory
 from bertsmith.data.roles import find_roles
 from bertsmith.data.table import Table
-from bertsmith.data.tables.columns import listing
 from bertsmith.errors import InputError
-from bertsmith.files.lines import MAX_TEXT, first_object, read_lines, read_objects
+from bertsmith.files.lines import MAX_TEXT, first_object, read_objects
 from bertsmith.inputs import is_frame
-from bertsmith.notes import note, option, warn
+from bertsmith.notes import Counts, note, option
 from bertsmith.options import ReadOptions
 
 BEIR_ID = "_id"
@@ -45,7 +43,7 @@ class Source:
 
     name: str
     description: str  # of how it is read
-    read: Callable[[Counter[str]], Iterator[Document]]  # counts the rows that it skips
+    read: Callable[[Counts], Iterator[Document]]  # counts the rows that it skips
     path: Path | None = None
     # Random access to fields, if the format allows: from a row's own lines, or by the rows' numbers from 0.
     parse_fields: Callable[[str], Fields] | None = None
@@ -65,7 +63,7 @@ def file_sources(files: list[Path], options: ReadOptions) -> list[Source]:
         else:
             sources.append(_text_source(data))
     for description in dict.fromkeys(source.description for source in sources):
-        paths = [str(source.path) for source in sources if source.description == description]
+        paths = [source.name for source in sources if source.description == description]
         note(f"Reading {summarize_paths(paths)} as {description}.")
     return sources
 
@@ -110,7 +108,7 @@ def _searched_columns(table: Table, options: ReadOptions) -> tuple[int, ...]:
             return (questions[0].index,)
         raise InputError(
             f"{table.name}: which column is to be searched? Pass {option('text_column')}. Several are searched as "
-            f"one text. The candidates are {listing(prose_columns(columns.all) or columns.all)}."
+            f"one text. The candidates are {describe_columns(prose_columns(columns.all) or columns.all)}."
         ) from None
 
 
@@ -133,7 +131,7 @@ def _table_source(table: Table, columns: Sequence[int]) -> Source:
             return {name: as_text(cells[column]) for column, name in enumerate(names) if column not in columns}
         return {str(key): cell for key, cell in row.items() if header_key(str(key)) not in searched}
 
-    def read(skipped: Counter[str]) -> Iterator[Document]:
+    def read(skipped: Counts) -> Iterator[Document]:
         for row in table.rows(skipped, columns):
             text = " ".join(filter(None, (table.text(row, column) for column in columns)))
             fields = other_columns(row.cells if row.fields is None else row.fields)
@@ -151,15 +149,13 @@ def _table_source(table: Table, columns: Sequence[int]) -> Source:
 
 def _text_source(prose: Prose) -> Source:
     path, options = prose.path, prose.options
-    for doubt in prose.doubts:
-        warn(doubt.replace("{}", str(path), 1))
-    lines = partial(read_lines, path, options.codec, options.encoding_errors)
+    warn_if_not_prose([prose])
 
-    def read_by_line(skipped: Counter[str]) -> Iterator[Document]:
-        for number, line in lines():
+    def read_by_line(skipped: Counts) -> Iterator[Document]:
+        for number, line in numbered_lines(path, options):
             yield Document(check_length(line.removesuffix("\n"), f"{path}, line {number}"), {})
 
-    if prose.wiki or (options.format != "text" and _has_blank_separators(lines())):
+    if prose.wiki or (options.format != "text" and _has_blank_separators(numbered_lines(path, options))):
         return Source(str(path), prose.description, partial(_read_by_paragraph, prose), path)
     return Source(str(path), "one document a line", read_by_line, path)
 
@@ -170,7 +166,7 @@ def _has_blank_separators(lines: Iterable[tuple[int, str]]) -> bool:
     return gaps > 0 and len(numbers) <= _MAX_LINES_PER_DOCUMENT * (gaps + 1)
 
 
-def _read_by_paragraph(prose: Prose, skipped: Counter[str]) -> Iterator[Document]:
+def _read_by_paragraph(prose: Prose, skipped: Counts) -> Iterator[Document]:
     text = ""
     number = 0
     for paragraph, opens_document in prose.paragraphs(skipped):
@@ -187,7 +183,7 @@ def _read_by_paragraph(prose: Prose, skipped: Counter[str]) -> Iterator[Document
 def beir_source(corpus: Path, options: ReadOptions) -> Source:
     """A document is its title and its text, as in BEIR's own evaluation."""
 
-    def read(skipped: Counter[str]) -> Iterator[Document]:
+    def read(skipped: Counts) -> Iterator[Document]:
         for line, fields in read_beir_objects(corpus, options):
             text = f"{as_text(fields.get('title'))} {as_text(fields.pop('text'))}".strip()
             yield Document(check_length(text, f"{corpus}, line {line}"), fields, line)
