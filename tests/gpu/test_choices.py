@@ -47,7 +47,7 @@ def test_a_gpu_that_pytorch_has_no_kernels_for_is_not_chosen(two_gpus, caplog):
         Hardware.choose("cuda", "auto")
 
 
-def test_a_gpu_that_is_busy_is_not_passed_over_in_silence(two_gpus):
+def test_a_gpu_that_is_busy_raises_an_error(two_gpus):
     two_gpus.error = "CUDA error: CUDA-capable device(s) is/are busy or unavailable\nMore advice"
     with pytest.raises(InputError, match=r"cuda.*busy or unavailable$"):
         Hardware.choose(None, "auto")

@@ -52,7 +52,7 @@ def test_the_plain_formula_equals_pytorchs():
 
 @pytest.mark.parametrize("kernel", [torch_attention.cpu_training_kernel, functional.scaled_dot_product_attention])
 @given(lengths=LENGTHS, window=WINDOWS, has_bias=st.booleans())
-def test_grouped_attention_has_its_values_and_gradients(monkeypatch, kernel, lengths, window, has_bias):
+def test_grouped_attention_matches_the_formula_and_its_gradients(monkeypatch, kernel, lengths, window, has_bias):
     monkeypatch.setattr(torch_attention, "cpu_training_kernel", kernel)
     inputs = random_inputs(lengths)[: 4 if has_bias else 3]
     results = []
@@ -65,7 +65,7 @@ def test_grouped_attention_has_its_values_and_gradients(monkeypatch, kernel, len
 @pytest.mark.parametrize(("dtype", "width", "tolerance"), [(torch.float32, 4, 1e-5), (torch.bfloat16, 64, 0.04)])
 @given(lengths=LENGTHS, window=WINDOWS, has_bias=st.booleans())
 @torch.no_grad()
-def test_same_length_attention_has_its_values(dtype, width, tolerance, lengths, window, has_bias):
+def test_same_length_attention_matches_the_formula(dtype, width, tolerance, lengths, window, has_bias):
     *inputs, bias = random_inputs(lengths, dtype, width)
     found = SameLengthAttention(lengths, lengths, HEADS)(*inputs, window, bias if has_bias else None, 0)
     expected = plain(lengths)(*(x.double() for x in inputs), window, bias.double() if has_bias else None, 0)
@@ -82,7 +82,7 @@ def test_a_text_too_long_to_hold_its_scores_has_the_same_values():
 
 
 @given(lengths=LENGTHS, window=WINDOWS, has_bias=st.booleans())
-def test_the_reference_of_the_cpu_kernel_has_its_values(lengths, window, has_bias):
+def test_the_reference_of_the_cpu_kernel_matches_the_formula(lengths, window, has_bias):
     *inputs, bias = random_inputs(lengths)
     bias = bias if has_bias else None
     found = CpuAttention.of(None, lengths, lengths, HEADS).reference(*inputs, bias, window, HashedDropout(0, 0))

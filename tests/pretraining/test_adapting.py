@@ -31,7 +31,7 @@ def test_sentence_order_is_learned_and_remembered(tmp_path, monkeypatch):
     assert later.evaluate(texts=pairs[1:])["metrics"]["nsp_accuracy"] == 1
 
 
-def test_an_option_that_a_later_release_adds_leaves_it_the_same_run(tmp_path, caplog):
+def test_an_option_that_a_later_release_adds_does_not_make_it_another_run(tmp_path, caplog):
     run = bertsmith.pretrain(texts=story(3), output=tmp_path, steps=1, **SPECK).run
     record = json.loads((tmp_path / "bertsmith.json").read_text("utf-8"))
     del record["options"]["masking"], record["options"]["add_words"]
@@ -59,7 +59,7 @@ def test_the_loss_before_is_the_starting_models_own_and_a_worse_model_is_not_sav
     assert (tmp_path / "out" / "model.safetensors").read_bytes() == (trained / "model.safetensors").read_bytes()
 
 
-def test_added_words_are_the_most_wasteful_and_start_from_the_mean_of_their_pieces(trained, tmp_path, caplog):
+def test_added_words_save_the_most_tokens_and_start_from_the_mean_of_their_pieces(trained, tmp_path, caplog):
     model = bertsmith.pretrain(texts=NEW_WORDS, output=tmp_path, model=trained, add_words=9, **GENTLE)
     old, new = open_ours(trained), open_ours(tmp_path)
     size = len(old.tokenizer)

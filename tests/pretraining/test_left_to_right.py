@@ -15,7 +15,7 @@ from support.oracle import open_ours, padded, padded_inputs, random_batch, rando
 
 
 @torch.no_grad()
-def test_its_vectors_and_loss_are_those_of_a_decoder_in_transformers(tmp_path):
+def test_the_causal_models_vectors_and_loss_are_those_of_a_decoder_in_transformers(tmp_path):
     network = random_reference(transformers.BertForMaskedLM)
     model = open_ours(save_reference(network, tmp_path))
     decoder = random_reference(transformers.BertLMHeadModel, is_decoder=True)

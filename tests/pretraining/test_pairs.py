@@ -101,7 +101,7 @@ def test_examples_fit_and_every_token_is_used_or_counted(shapes, length, next_se
     length=st.integers(5, 40),
     order=st.booleans(),
 )
-def test_every_label_tells_the_truth_about_its_pair(shapes, length, order):
+def test_every_pair_has_the_right_label(shapes, length, order):
     document_of = [document for document, shape in enumerate(shapes) for _ in range(sum(shape))]
     for example in draw(whole(shapes), length, epochs=3, short_probability=0.1, order=order):
         one, other = ({document_of[token] for token in segment(example)} for segment in (first, second))

@@ -35,7 +35,7 @@ def tensors(folder):
     return {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
 
 
-def test_it_learns_context_and_says_by_how_much(trained):
+def test_a_model_learns_context_and_beats_the_unigram_loss(trained):
     model = bertsmith.load(trained)
     for animal, (verb, food) in HABITS.items():
         assert best(model, f"The {animal} {verb} [MASK] in the barn.") == food
@@ -69,7 +69,7 @@ def test_a_tiny_model_memorises_32_sentences(tmp_path, recipe):
     assert sum(right) >= 31
 
 
-def test_a_run_that_learned_nothing_says_so(tmp_path, caplog):
+def test_the_verdict_warns_of_a_run_that_learned_nothing(tmp_path, caplog):
     assert "word frequency" in train(tmp_path, story(40), valid=0.2).run["verdict"]
     assert re.search("warm-?up.* 20 steps", caplog.text)
 
@@ -96,7 +96,7 @@ def test_a_vocabulary_in_an_odd_order_trains_as_well(tmp_path):
     assert transformers.AutoConfig.from_pretrained(tmp_path / "model").pad_token_id == 3
 
 
-def test_with_one_sentence_documents_it_trains_words_alone_and_never_judges_pairs(tmp_path, caplog):
+def test_one_sentence_documents_train_mlm_without_nsp(tmp_path, caplog):
     model = train(tmp_path, ["The cat drinks milk.", "The dog buries bones."])
     assert "single sentence" in caplog.text
     assert "nsp_accuracy" not in model.run["metrics"]
@@ -109,7 +109,7 @@ def test_trimmed_tokens_are_counted(tmp_path, caplog):
     assert " 36 tokens" in caplog.text
 
 
-def test_positions_that_were_never_trained_never_answer(trained, tmp_path):
+def test_untrained_positions_do_not_affect_a_prediction(trained, tmp_path):
     folder = shutil.copytree(trained, tmp_path / "model")
     model = open_ours(folder)
     with torch.no_grad():
@@ -136,13 +136,13 @@ def test_the_pooler_and_the_next_sentence_head_survive_training_on_words_alone(t
     assert model.predict({"text": "the cat", "pair": "the dog"})["label"] in ("next", "random")
 
 
-def test_heads_that_the_start_lacks_are_announced(tmp_path, caplog):
+def test_heads_that_the_starting_model_lacks_are_warned_of(tmp_path, caplog):
     adapt(save_reference(random_reference(transformers.BertModel), tmp_path / "start"), tmp_path / "out")
     assert re.search("start .*masked-(word|LM) head", caplog.text)
     assert re.search("start .*next-sentence head", caplog.text)
 
 
-def test_overwriting_the_folder_that_it_starts_from(trained, tmp_path):
+def test_a_run_can_overwrite_its_starting_model(trained, tmp_path):
     folder = shutil.copytree(trained, tmp_path / "模型 (1)")
     loaded = bertsmith.load(folder)
     before = loaded.embed("the cat")

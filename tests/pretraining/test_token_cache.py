@@ -33,7 +33,7 @@ def test_the_layout(cache, monkeypatch, caplog, batch_characters):
     assert any("invisible" in message and re.search(r"\b1\b", message) for message in caplog.messages)
 
 
-def test_a_long_corpus_says_how_far_it_is(cache, monkeypatch, caplog):
+def test_a_long_corpus_logs_its_progress(cache, monkeypatch, caplog):
     monkeypatch.setattr(token_cache, "_BATCH_CHARACTERS", 1)
     monkeypatch.setattr("bertsmith.notes.monotonic", count(step=25).__next__)
     corpus_of([("a", "b")] * 4, tokenizer_of(*WORDS))
@@ -53,7 +53,7 @@ def test_a_second_run_reuses_the_cache_and_still_reports_unknowns(tmp_path, cach
     assert "1 of 3 tokens" in caplog.text
 
 
-def test_any_change_rebuilds_it(tmp_path, cache):
+def test_any_change_rebuilds_the_cache(tmp_path, cache):
     path = write(tmp_path / "a.txt", "A b")
     assert tokens_of(path) == [5, 6]
     times = path.stat().st_atime_ns, path.stat().st_mtime_ns
@@ -68,7 +68,7 @@ def test_a_killed_preparation_is_not_taken_as_complete(tmp_path, cache, caplog):
     code = """
 import os, sys
 from bertsmith.pretraining import token_cache
-from bertsmith.data.sources import open_source
+from bertsmith.data.texts import open_source
 from bertsmith.options import ReadOptions
 from bertsmith.text.tokenizer import Tokenizer, Vocabulary
 token_cache.write_json = lambda *_: os._exit(9)
@@ -99,7 +99,7 @@ PEAK_HEAP = """
 import sys
 from bertsmith import Tokenizer
 from bertsmith.pretraining.token_cache import prepare
-from bertsmith.data.sources import open_source
+from bertsmith.data.texts import open_source
 from bertsmith.options import ReadOptions
 for path in sys.argv[2:]:
     prepare(open_source(path, None, ReadOptions()), Tokenizer.load(sys.argv[1]))

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.data.files import read_terms
+from bertsmith.data.texts import read_terms
 from bertsmith.nn.batch import pack
+from bertsmith.options import ReadOptions
 from bertsmith.pretraining.corpus import CorpusPart
 from bertsmith.pretraining.masking import Masker, Words
 from bertsmith.pretraining.stream import Sampling, Stream
@@ -72,8 +73,11 @@ def test_any_ids_give_each_text_with_a_word_a_target_and_never_a_special(texts):
         ('云原生,30,n\n"covid 19",7,\n,,\n', "utf-16"),
     ],
 )
-def test_a_dictionary_as_people_save_it(tmp_path, content, encoding):
-    assert read_terms(write(tmp_path / "terms", content.encode(encoding)), encoding) == ["covid 19", "云原生"]
+def test_a_dictionary_is_read_in_any_common_format(tmp_path, content, encoding):
+    assert read_terms(write(tmp_path / "terms", content.encode(encoding)), ReadOptions(encoding=encoding)) == [
+        "covid 19",
+        "云原生",
+    ]
 
 
 @pytest.mark.parametrize(("content", "message"), [("\n \n", "terms.*empty"), ("a\n" + "b" * 201, "terms.*line 2")])

@@ -46,7 +46,7 @@ def test_ranks_refuse_mps(monkeypatch):
         Hardware.for_training("mps", "auto")
 
 
-def test_running_out_of_memory_says_what_to_change(trained, tmp_path, monkeypatch):
+def test_an_out_of_memory_error_gives_a_remedy(trained, tmp_path, monkeypatch):
     model = bertsmith.load(trained)
     monkeypatch.setattr(Embeddings, "forward", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(InputError, match=r"memory of cpu.*smaller model"):

@@ -1,7 +1,7 @@
 """Scoring a pre-trained model on raw text that it has not been trained on."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from itertools import takewhile
 
 import numpy as np
@@ -37,7 +37,7 @@ _MIN_TOKENS = 4096
 def evaluate_text(model: TrainedBert, hardware: Hardware, record: Record | None, source: Source) -> Evaluation:
     """`evaluate` for a model with no task head. `record` is None for a third-party model."""
     model.require(MASKED_WORD)
-    check_readable(model.tokenizer, zip(texts_of(source, Counter())), source.name, model.name)
+    check_readable(model.tokenizer, zip(texts_of(source)), source.name, model.name)
     whole = CorpusPart.whole(prepare(source, model.tokenizer))
     seen = Seen.by(record)
     if source.fingerprint in seen.lost_data:

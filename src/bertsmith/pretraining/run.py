@@ -1,7 +1,6 @@
 """`pretrain`, from top to bottom: read, tokenize, split, build, fit, save."""
 
 import math
-from collections import Counter
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -11,8 +10,8 @@ import torch
 
 from bertsmith.checkpoint.folder import HEAD_NAMES, MASKED_WORD, NEXT_SENTENCE, TrainedBert, read_model
 from bertsmith.checkpoint.record import MODEL, Record, base_model
-from bertsmith.data.files import read_terms, training_and_validation
-from bertsmith.data.texts import Source, open_source
+from bertsmith.data.files import training_and_validation
+from bertsmith.data.texts import Source, open_source, read_terms
 from bertsmith.errors import InputError
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import hash_values
@@ -140,7 +139,7 @@ def read_inputs(options: PretrainOptions) -> Inputs:
     if options.model is not None:
         start = StartingModel.at(files_of(options.model))
     if options.dictionary is not None:
-        terms = read_terms(options.dictionary, options.codec, options.encoding_errors)
+        terms = read_terms(options.dictionary, options.reading)
     return Inputs(source, valid, fraction, vocabulary, start, terms)
 
 
@@ -182,7 +181,7 @@ def tokenize_and_split(options: PretrainOptions, inputs: Inputs, model: TrainedB
         tokenizer = Tokenizer(cached_vocabulary(source, options.vocab_size, options.cased))
     if inputs.start or inputs.vocabulary:
         owner = inputs.start.files.name if inputs.start else "The given vocabulary"
-        check_readable(tokenizer, zip(texts_of(source, Counter())), source.name, owner)
+        check_readable(tokenizer, zip(texts_of(source)), source.name, owner)
 
     valid_corpus = prepare(inputs.valid, tokenizer) if inputs.valid else None
     corpus = prepare(source, tokenizer)
@@ -276,8 +275,7 @@ def _new_model(options: PretrainOptions, config: BertConfig, source: Source, spl
         if RECIPES[options.recipe].corpus_init:
             note("Counting which tokens stand together, for the initial weights.")
             layout = initialization.HiddenLayout(network.config, sinusoidal)
-            raw_texts = texts_of(source, Counter())
-            vectors = word_vectors(split.train, split.tokenizer, raw_texts, layout.word_width, options.seed)
+            vectors = word_vectors(split.train, split.tokenizer, texts_of(source), layout.word_width, options.seed)
             initialization.initialize(network, layout, torch.from_numpy(vectors), split.train.corpus.counts)
     return TrainedBert(source.name, network, split.tokenizer, sinusoidal=sinusoidal)
 

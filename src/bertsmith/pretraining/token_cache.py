@@ -1,6 +1,5 @@
 """The token cache: a corpus is tokenized once, into arrays on disk that are then memory-mapped."""
 
-from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -12,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bertsmith.data.skipped import note_skipped
 from bertsmith.data.texts import Source
 from bertsmith.errors import InputError
 from bertsmith.files.atomic import write_json
@@ -20,14 +18,15 @@ from bertsmith.files.cache import Entry, cached
 from bertsmith.files.lines import read_object
 from bertsmith.files.paths import hash_values
 from bertsmith.indexing import Ints
-from bertsmith.notes import Heartbeat, note, warn
+from bertsmith.notes import Counts, Event, Heartbeat, note, warn, warn_counts
 from bertsmith.text.learning import split_sentences
 from bertsmith.text.readability import CountingTokenizer
 from bertsmith.text.tokenizer import Tokenizer
 
 # Raise it when the files, or the way that text becomes sentences, change.
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 _BATCH_CHARACTERS = 2**19
+_INVISIBLE = Event("invisible_sentence", "Skipped {counted} with only invisible characters.", "sentence")
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ def prepare(source: Source, tokenizer: Tokenizer) -> Corpus:
     files = [stamp.path for stamp in source.stamps]
     entry = cached("tokens", key, lambda folder: _build(folder, source, tokenizer), files)
     report = read_object(entry / "report.json")
-    note_skipped(report["skipped"])
+    warn_counts(Counts({Event(*fields): count for *fields, count in report["skipped"]}))
     if report["unknowns"]:
         warn(report["unknowns"])
     # Plain arrays over the maps: slicing a `memmap` is several times slower.
@@ -104,7 +103,7 @@ def _move_spaces_forward(sentences: list[str], opens_document: bool, space: str)
     return moved
 
 
-def _batches(source: Source, tokenizer: Tokenizer, skipped: Counter[str]) -> Iterator[_Batch]:
+def _batches(source: Source, tokenizer: Tokenizer, skipped: Counts) -> Iterator[_Batch]:
     only_at_spaces = tokenizer.vocabulary.whitespace
     # SentencePiece puts a space before every text by itself.
     space = "" if tokenizer.spelling.text(tokenizer.spans("a").ids).startswith(" ") else " "
@@ -138,7 +137,7 @@ def _prefetch(batches: Iterator[_Batch]) -> Iterator[_Batch]:
 
 def _build(folder: Path, source: Source, tokenizer: Tokenizer) -> None:
     note(f"Tokenizing {source.name}.")
-    skipped: Counter[str] = Counter()
+    skipped = Counts()
     counting = CountingTokenizer(tokenizer)
     dtypes = _dtypes(tokenizer)
     heartbeat = Heartbeat("Tokenized", "sentence")
@@ -156,9 +155,7 @@ def _build(folder: Path, source: Source, tokenizer: Tokenizer) -> None:
             tokens = np.fromiter(chain.from_iterable(pieces), np.int64, lengths.sum())
             kept, starts_pair = lengths > 0, np.zeros(len(pieces), dtype=bool)
             starts_pair[batch.pair_starts] = [kept[start] and kept[start + 1] for start in batch.pair_starts]
-            skipped["sentences with only invisible characters"] += sum(
-                bool(batch.sentences[index].strip()) for index in np.flatnonzero(~kept)
-            )
+            skipped[_INVISIBLE] += sum(bool(batch.sentences[index].strip()) for index in np.flatnonzero(~kept))
             documents = np.array([last_document, *np.compress(kept, batch.documents)])
             document_starts = np.flatnonzero(np.diff(documents))
             append("tokens", tokens)
@@ -177,4 +174,5 @@ def _build(folder: Path, source: Source, tokenizer: Tokenizer) -> None:
         raise InputError(f"There is no text in {source.name}. Give a file that is not empty.")
     if tokenizer.unk_id is not None and token_total == counts[tokenizer.unk_id]:
         raise InputError(f"Nothing in {source.name} is in the vocabulary. {counting.report}")
-    write_json(folder / "report.json", {"skipped": skipped, "unknowns": counting.report})
+    events = [[*event, count] for event, count in skipped.items()]
+    write_json(folder / "report.json", {"skipped": events, "unknowns": counting.report})

@@ -12,13 +12,12 @@ import torch
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.checkpoint.output import claim_output
 from bertsmith.checkpoint.record import VOCABULARY, Record
-from bertsmith.data.skipped import note_skipped
 from bertsmith.data.texts import Source, open_source
 from bertsmith.errors import InputError, check_choice, check_range
 from bertsmith.files.cache import cached
 from bertsmith.files.paths import hash_values, one_command
 from bertsmith.nn.bert import PretrainingBert
-from bertsmith.notes import counted, note, option, warn
+from bertsmith.notes import Counts, counted, note, option, warn, warn_counts
 from bertsmith.options import VocabOptions
 from bertsmith.pretraining.corpus import CorpusPart
 from bertsmith.pretraining.token_cache import prepare
@@ -45,7 +44,7 @@ def train_vocab(options: VocabOptions) -> Tokenizer:
             f"To limit {option('kind', options.kind)}, use {option('vocab_size')}."
         )
     source = open_source(options.corpus, options.texts, options.reading)
-    skipped: Counter[str] = Counter()
+    skipped = Counts()
     with nullcontext() if options.output is None else claim_output(options.output) as output:
         if output and output.previous and output.previous.kind != VOCABULARY:
             raise InputError(
@@ -56,7 +55,7 @@ def train_vocab(options: VocabOptions) -> Tokenizer:
             stored = {"kind": options.kind, "vocab_size": len(vocabulary.lines), "cased": not vocabulary.lowercase}
             with output.saving(Record(VOCABULARY, options=stored, hashes={"data": source.fingerprint})) as folder:
                 write_vocabulary(folder, vocabulary)
-    note_skipped(skipped)
+    warn_counts(skipped)
     return Tokenizer(vocabulary)
 
 
@@ -65,7 +64,7 @@ def cached_vocabulary(source: Source, size: int | None, cased: bool) -> Vocabula
 
     def build(folder: Path) -> None:
         # What is skipped is reported once, when the corpus is tokenized.
-        write_token_lines(folder / "vocab.txt", _learn(source, "wordpiece", size, cased, Counter()))
+        write_token_lines(folder / "vocab.txt", _learn(source, "wordpiece", size, cased, Counts()))
 
     key = hash_values(_CACHE_VERSION, source.fingerprint, size, cased)
     folder = cached("vocabulary", key, build, [stamp.path for stamp in source.stamps])
@@ -73,7 +72,7 @@ def cached_vocabulary(source: Source, size: int | None, cased: bool) -> Vocabula
 
 
 def _learn(
-    source: Source, kind: str, size: int | None, cased: bool, skipped: Counter[str], min_count: int = 1
+    source: Source, kind: str, size: int | None, cased: bool, skipped: Counts, min_count: int = 1
 ) -> Vocabulary:
     if size is not None:
         check_range(option("vocab_size"), size, _MIN_VOCAB_SIZE, MOST_TOKENS)
@@ -81,8 +80,9 @@ def _learn(
     return learn_vocabulary(texts_of(source, skipped), source.name, kind, size, cased, min_count)
 
 
-def texts_of(source: Source, skipped: Counter[str]) -> Iterator[str]:
-    for passage in source.passages(skipped):
+def texts_of(source: Source, skipped: Counts | None = None) -> Iterator[str]:
+    """Yields each paragraph, and each text of a pair."""
+    for passage in source.passages(Counts() if skipped is None else skipped):
         yield from filter(None, (passage.text, passage.pair))
 
 
