@@ -16,8 +16,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import bertsmith
 from bertsmith import InputError
+from bertsmith.options import PromptOptions
 from bertsmith.serve.app import create_app
-from bertsmith.tasks.text_options import TextOptions
 from support.commands import call
 from support.folders import edit_json
 from support.oracle import random_reference, save_reference
@@ -198,7 +198,7 @@ def test_the_server_takes_the_options_by_request_or_for_all(everything):
     texts = list(filter(None, TEXTS))
     expected = oracle.encode(texts, prompt_name="query", normalize_embeddings=True)
     options = {"truncate": True, "prompt_name": "query"}
-    for defaults, asked in ((TextOptions(), options), (TextOptions(**options), {})):
+    for defaults, asked in ((PromptOptions(), options), (PromptOptions(**options), {})):
         with TestClient(create_app(model, None, defaults)) as client:
             assert_close(client.post("/embed", json={"inputs": texts} | asked).json(), expected)
             response = client.post("/v1/embeddings", json={"input": texts} | asked)
@@ -217,7 +217,7 @@ def test_the_server_takes_the_options_by_request_or_for_all(everything):
             for mistake in ({"prompt_name": "other"}, {"dimensions": 7}, {"prompt": "a", "prompt_name": "query"}):
                 assert client.post("/embed", json={"inputs": "cat"} | mistake).status_code == 422
     with pytest.raises(InputError, match="'other'"):
-        create_app(model, None, TextOptions(prompt_name="other"))
+        create_app(model, None, PromptOptions(prompt_name="other"))
 
 
 @pytest.mark.parametrize("activation", [torch.nn.Identity, torch.nn.Sigmoid, torch.nn.Tanh])

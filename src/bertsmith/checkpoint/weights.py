@@ -1,12 +1,10 @@
 """Reading and writing weight files, and loading their tensors into a network with nothing missing or left over."""
 
-import importlib
 import math
 import pickle
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import SafetensorError
@@ -224,17 +222,3 @@ def check_vocabulary_size(network: PretrainingBert, tokens: int, name: str, is_j
             f"{name} has {rows:,} embedding rows and only {tokens:,} tokens in its vocabulary, which is cut short "
             f"or is another model's. {remedy}"
         )
-
-
-if TYPE_CHECKING:
-    from bertsmith.checkpoint import folder
-
-    Snapshot = dict[str, bytes]
-    take_snapshot, unpack_snapshot = folder.take_snapshot, folder.unpack_snapshot
-
-
-def __getattr__(name: str) -> Any:
-    """Until model.py imports the snapshot functions from `folder`."""
-    if "snapshot" not in name.lower():
-        raise AttributeError(name)
-    return getattr(importlib.import_module("bertsmith.checkpoint.folder"), name)
