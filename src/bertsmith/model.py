@@ -1,36 +1,24 @@
 """A trained model, ready to answer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from copy import copy
+from copy import copy, deepcopy
 from functools import lru_cache, partial
 from multiprocessing.reduction import ForkingPickler
-from typing import TYPE_CHECKING, Any, Protocol, cast, overload
+from typing import TYPE_CHECKING, Any, Protocol, Self, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bertsmith.checkpoint.folder import MASKED_WORD
+from bertsmith.checkpoint.folder import Snapshot, take_snapshot, unpack_snapshot
 from bertsmith.checkpoint.record import base_model
-from bertsmith.checkpoint.weights import Snapshot, take_snapshot, unpack_snapshot, weight_files
-from bertsmith.data.inputs import given_in_python
-from bertsmith.data.texts import InputFile
+from bertsmith.checkpoint.weights import weight_files
 from bertsmith.errors import InputError
-from bertsmith.files.atomic import OutputFile
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import Stamp
-from bertsmith.inference.loaded import (
-    LoadedModel,
-    embedding_width,
-    expected_input,
-    refuse_unreadable_file,
-    stream_embeddings,
-    stream_predictions,
-)
-from bertsmith.inference.selection import Selection
-from bertsmith.inputs import is_one, sides_of
-from bertsmith.labels import typed_labels, with_typed_labels
-from bertsmith.nn.memory import describe_shape
+from bertsmith.inference.loaded import LoadedModel
+from bertsmith.inference.predict import embed, predict
+from bertsmith.inputs import is_one
 from bertsmith.notes import quietly, warn
 from bertsmith.options import (
     AnyPath,
@@ -43,7 +31,7 @@ from bertsmith.options import (
     RerankOptions,
     SearchOptions,
 )
-from bertsmith.results import Evaluation, Export, Info, Prediction, Rank
+from bertsmith.results import Evaluation, Export, Info, Prediction, Rank, Run
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.signatures import Keywords, expand_options, method_of
 from bertsmith.tasks.text_options import TextOptions
@@ -65,7 +53,7 @@ def _predict_method(options_type: Callable[Keywords, Any]) -> Callable[[Any], _P
     return partial(expand_options, options_type=options_type)
 
 
-class Model(LoadedModel):
+class Model:
     """A trained model. Get one from `bertsmith.load`, `bertsmith.pretrain` or `bertsmith.finetune`.
 
     It can be copied, pickled, and sent to a process pool.
@@ -74,6 +62,28 @@ class Model(LoadedModel):
         tokenizer: Its `Tokenizer`.
         run: How its training went, as a `bertsmith.results.Run`. None for a third-party model.
     """
+
+    def __init__(self, files: ModelFiles, hardware: Hardware) -> None:
+        self._loaded = LoadedModel(files, hardware)
+        record = self._loaded.record
+        self.tokenizer = self._loaded.tokenizer
+        self.run: Run | None = cast(Run, deepcopy(record.run)) if record and record.run else None
+
+    def __getattr__(self, name: str) -> Any:
+        """For the callers that have not moved to `loaded_model` yet."""
+        if name in (
+            "_bert",
+            "_stored",
+            "_engine",
+            "_head",
+            "_record",
+            "_hardware",
+            "_files",
+            "_indexer",
+            "_last_search",
+        ):
+            return getattr(self._loaded, name)
+        raise AttributeError(name)
 
     @_predict_method(PredictOptions)
     def predict(self, inputs: Inputs, options: PredictOptions) -> Any:
@@ -86,18 +96,7 @@ class Model(LoadedModel):
             A `bertsmith.results.Prediction` for one input, and otherwise a list with one for each, in order.
             For a blank or unreadable text its values are None, and `reason` says why.
         """
-        task, choices = options.task, options.choices
-        text_options = TextOptions.of(options)
-        selection = Selection(options.min_score, options.top_k)
-        schema = expected_input(self, task) if choices is None else None
-        given = given_in_python(inputs, schema)
-        if isinstance(given, InputFile):
-            refuse_unreadable_file(self, given, task, choices)
-        results = list(stream_predictions(self, given, task, text_options, selection, choices))
-        own = self._head.settings if self._head else None
-        if own and task in (None, own.task) and (values := typed_labels(own.labels, own.label_type)):
-            results = [with_typed_labels(result, values) for result in results]
-        return results[0] if is_one(inputs) else results
+        return predict(self._loaded, inputs, options)
 
     @method_of(EmbedOptions)
     def embed(self, options: EmbedOptions) -> NDArray[np.float32]:
@@ -106,11 +105,7 @@ class Model(LoadedModel):
         Returns:
             An array [H] for one input, and otherwise [N, H]. An unreadable text gets zeros.
         """
-        text_options = TextOptions.of(options)
-        row = np.dtype((np.float32, (embedding_width(self),)))
-        inputs = given_in_python(options.inputs, None)
-        vectors: NDArray[Any] = np.fromiter(stream_embeddings(self, inputs, text_options), row)
-        return vectors[0] if is_one(options.inputs) else vectors
+        return embed(self._loaded, options.inputs, options)
 
     @method_of(SearchOptions)
     def search(self, options: SearchOptions) -> Any:
@@ -126,9 +121,9 @@ class Model(LoadedModel):
         asked = checked_texts(options.queries, "queries")
         rerank = options.rerank
         if rerank is not None and not isinstance(rerank, Model):
-            rerank = _shared_load(ModelFiles.locate(rerank), self._hardware)
-        reranking = None if rerank is None else Reranking.by(rerank, TextOptions(options.truncate))
-        searcher = searcher_for(self, options.documents, options.reading, text_options)
+            rerank = _shared_load(ModelFiles.locate(rerank), self._loaded.hardware)
+        reranking = None if rerank is None else Reranking.by(rerank._loaded, TextOptions(options.truncate))
+        searcher = searcher_for(self._loaded, options.documents, options.reading, text_options)
         results = list(searcher.search(asked, options.top_k, reranking))
         return results[0] if is_one(options.queries) else results
 
@@ -141,7 +136,7 @@ class Model(LoadedModel):
         """
         from bertsmith.search.run import Reranking, checked_texts
 
-        reranking = Reranking.by(self, TextOptions.of(options))
+        reranking = Reranking.by(self._loaded, TextOptions.of(options))
         (query,) = checked_texts([options.query], "queries")
         return reranking.ranks(query, checked_texts(options.texts, "texts"), options.raw_scores)
 
@@ -155,7 +150,9 @@ class Model(LoadedModel):
         from bertsmith.finetuning.evaluate import evaluate_model
 
         text_options = TextOptions.of(options)
-        return evaluate_model(self, options.data, options.texts, options.rows, options.reading, text_options)
+        return evaluate_model(
+            self._loaded, options.data, options.texts, options.rows, options.reading, text_options
+        )
 
     def info(self) -> Info:
         """Describes the model.
@@ -163,19 +160,7 @@ class Model(LoadedModel):
         Returns:
             A `bertsmith.results.Info`: the shape, where the parameters are, and what has been trained.
         """
-        info = describe_shape(self._bert.network.config)
-        settings = self._head.settings if self._head else None
-        info |= {
-            "task": settings.task if settings else "fill" if MASKED_WORD in self._bert.heads else None,
-            "labels": list(settings.labels) if settings else [],
-            "max_length": settings.length if settings else self._bert.positions,
-            "head_parameters": {
-                f"{head}_head": info["head_parameters"][f"{head}_head"] for head in sorted(self._bert.heads)
-            },
-            "finished": self._record.finished if self._record else True,
-            "kernels": self._hardware.kernels,
-        }
-        return cast(Info, info)
+        return self._loaded.info()
 
     def export(self, output: AnyPath) -> Export:
         """Writes fp32 ONNX with its tokenizer and labels, once it has been checked against the model.
@@ -188,7 +173,7 @@ class Model(LoadedModel):
         """
         from bertsmith.conversion.onnx import export_model
 
-        return cast(Export, export_model(self._stored, output))
+        return export_model(self._loaded.stored, output)
 
     def explain(
         self,
@@ -203,7 +188,7 @@ class Model(LoadedModel):
         Args:
             text: The text, or a dict as for `predict`.
             pair: The second text of a pair.
-            choices: The endings, for a model that chooses.
+            choices: The choices, for a model that chooses.
             output: An `.html` file to save the page in.
 
         Returns:
@@ -211,22 +196,37 @@ class Model(LoadedModel):
         """
         from bertsmith.explain.run import explain
 
-        others = {name: value for name, value in (("pair", pair), ("choices", choices)) if value is not None}
-        sides = sides_of({**(text if isinstance(text, Mapping) else {"text": text}), **others})
-        file = None if output is None else OutputFile.checked(output, (".html", ".htm"))
-        page = explain(self._engine, self._stored.network.bert, sides)
-        if file:
-            with file.writing() as draft:
-                draft.write(page.encode(errors="replace"))
-        return page
+        return explain(self._loaded, text, pair, choices, output)
+
+    def _unchanged_files(self) -> ModelFiles:
+        return self._loaded.unchanged_files()
+
+    def __repr__(self) -> str:
+        return f"<bertsmith.Model {self._loaded.bert.name!r} on {self._loaded.hardware}>"
+
+    def __copy__(self) -> Self:
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self))
+        return duplicate
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Nothing changes the weights, so copies share them."""
+        duplicate = copy(self)
+        duplicate.run = deepcopy(self.run, memo)
+        return duplicate
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the model's files, so it also opens on a machine that lacks the folder."""
         with suppress(InputError):
-            self._bert.pooling()  # so that a model of the hub has downloaded these settings
+            self._loaded.bert.pooling()  # so that a model of the hub has downloaded these settings
         snapshot = take_snapshot(self._unchanged_files())
-        name = base_model(self._files)["name"]  # a path may name its user
-        return _from_snapshot, (name, snapshot, str(self._hardware.device), self._hardware.precision)
+        name = base_model(self._loaded.files)["name"]  # a path may name its user
+        return _from_snapshot, (name, snapshot, str(self._loaded.hardware.device), self._loaded.hardware.precision)
+
+
+def loaded_model(model: Model) -> LoadedModel:
+    """Returns what the features take."""
+    return model._loaded
 
 
 def _from_snapshot(name: str, snapshot: Snapshot, device: str, precision: str) -> Model:
@@ -237,8 +237,8 @@ def _from_snapshot(name: str, snapshot: Snapshot, device: str, precision: str) -
 
 def _by_reference(model: Model) -> tuple[Any, ...]:
     """A process pool pickles the model with every task, and its workers can read the folder."""
-    hardware = model._hardware
-    return _reopen, (model._unchanged_files(), model._stamps, str(hardware.device), hardware.precision)
+    hardware = model._loaded.hardware
+    return _reopen, (model._unchanged_files(), model._loaded.stamps, str(hardware.device), hardware.precision)
 
 
 ForkingPickler.register(Model, _by_reference)
@@ -262,7 +262,7 @@ def _load_once(files: ModelFiles, stamps: tuple[Stamp, ...], device: str, precis
 def load_model(options: LoadOptions) -> Model:
     hardware = Hardware.choose(options.device, options.precision)
     loaded = Model(ModelFiles.locate(options.model), hardware)
-    if loaded._record and not loaded._record.finished:
+    if not loaded.info()["finished"]:
         warn(
             f"{options.model} is from a run that was interrupted or has not finished. "
             "Its training command resumes it."

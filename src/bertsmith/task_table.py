@@ -19,7 +19,6 @@ class LabelKind(Enum):
     ENTITIES = auto()
     ANSWERS = auto()
     CHOICE = auto()
-    CUSTOM = auto()  # whatever the row's `reader` makes of the cell
 
 
 class HeadKind(Enum):
@@ -35,14 +34,13 @@ class TaskSpec:
     implementation: str  # a subclass of `Task`
 
     label: LabelKind
-    reader: str = ""  # a subclass of `Reader`, for a custom label
     label_optional: bool = False
     text_columns: tuple[int, int] = (1, 2)  # the fewest and the most
     text_titles: tuple[str, ...] = ()  # of the fields on the server's page, where the number of texts is fixed
 
     head: HeadKind = HeadKind.PER_TEXT
     outputs: int | None = None  # None for one output for each label
-    extra_module: str = ""  # an `nn.Module`, built from the encoder's config, trained and saved with the head
+    extra_module: str = ""
 
     # What other libraries call the model and its parts.
     class_suffix: str = "ForSequenceClassification"  # of the `transformers` class; the model's family is its prefix
@@ -100,7 +98,7 @@ TASKS: dict[str, TaskSpec] = {
         "bertsmith.tasks.choice:Choice",
         LabelKind.CHOICE,
         text_columns=(2, 64),
-        text_titles=("Prompt", "Endings, one on each line"),
+        text_titles=("Prompt", "Choices, one on each line"),
         outputs=1,
         class_suffix="ForMultipleChoice",
         pipeline="multiple-choice",

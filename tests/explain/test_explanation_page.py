@@ -4,7 +4,7 @@ import torch
 import transformers
 
 import bertsmith
-from bertsmith.explain.page import Influence, Stretch
+from bertsmith.explain.influence import Fragment, Influence
 from support.commands import call
 from support.oracle import random_reference, save_reference
 from support.samples import MARKUP
@@ -207,9 +207,9 @@ def test_a_tokens_strongest_targets_stay_on_the_screen(explained, trained):
 
 
 def test_small_effects_do_not_get_the_full_colour():
-    words = [[Stretch("a", 0.01), Stretch("b", -0.02)]]
-    assert Influence("claim", "log-odds", words).full_colour == 1
-    assert Influence("claim", "log-odds", [[Stretch("a", -3.0)]]).full_colour == 3
+    for effects, full_colour in (([0.01, -0.02], 1), ([-3.0], 3)):
+        words = [Fragment("a", effect) for effect in effects]
+        assert Influence("label", "log-odds", [words], words, strong_effect=1).full_colour == full_colour
 
 
 def test_a_sentence_encoder_explains_its_choice(view, tuned, tmp_path):

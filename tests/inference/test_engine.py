@@ -7,7 +7,9 @@ import pytest
 import bertsmith
 from bertsmith import InputError
 from bertsmith.inference.engine import Engine
-from bertsmith.inference.loaded import stream_predictions
+from bertsmith.inference.predict import stream_predictions
+from bertsmith.model import loaded_model
+from bertsmith.options import PredictOptions
 from support.samples import story
 
 
@@ -37,7 +39,7 @@ def test_no_inputs(model):
 def test_answers_come_before_the_inputs_end(model, rest):
     asked = count()
     inputs = (rest if next(asked) else "[MASK]" for _ in range(100_000))
-    assert len(list(islice(stream_predictions(model, inputs, None), 5))) == 5
+    assert len(list(islice(stream_predictions(loaded_model(model), inputs, PredictOptions()), 5))) == 5
     assert next(asked) < 2000
 
 

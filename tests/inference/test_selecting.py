@@ -7,7 +7,7 @@ from scipy.special import softmax
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.inference.selection import Selection
+from bertsmith.inference.predict import filter_prediction
 from support.commands import call
 from support.samples import write
 from support.server import served
@@ -59,9 +59,9 @@ def test_other_tasks_withhold_their_answers(tuned, task, key, nothing):
 
 def test_top_k_keeps_the_best_and_every_given_label():
     scores = {"a": 0.2, "b": 0.6, "c": 0.4}
-    assert list(Selection(top_k=2)(["x"], {"label": "b", "scores": scores})["scores"]) == ["b", "c"]
-    assert Selection(top_k=2)(["x"], {"labels": ["a"], "scores": scores})["scores"] == {"b": 0.6, "a": 0.2}
-    assert Selection(top_k=1)(["x", "p", "q"], {"choice": 1, "scores": [0.3, 0.7]})["scores"] == {"q": 0.7}
+    assert list(filter_prediction({"label": "b", "scores": scores}, ["x"], None, 2)["scores"]) == ["b", "c"]
+    assert filter_prediction({"labels": ["a"], "scores": scores}, ["x"], None, 2)["scores"] == {"b": 0.6, "a": 0.2}
+    assert filter_prediction({"choice": 1, "scores": [0.3, 0.7]}, ["x", "p", "q"], None, 1)["scores"] == {"q": 0.7}
 
 
 @pytest.mark.parametrize(

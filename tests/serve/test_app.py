@@ -16,7 +16,7 @@ import transformers
 
 import bertsmith
 from bertsmith.inference.engine import Engine
-from bertsmith.serve import limits
+from bertsmith.serve import queue
 from support.commands import COMMAND, call
 from support.oracle import random_reference, save_reference
 from support.outside import needs_signals
@@ -51,8 +51,8 @@ def assert_alike(found, expected):
 @pytest.fixture
 def held(monkeypatch):
     """No batch is read until this is set."""
-    release, read = Event(), Engine.read
-    monkeypatch.setattr(Engine, "read", lambda *given: release.wait(30) and read(*given))
+    release, read = Event(), Engine.run_passes
+    monkeypatch.setattr(Engine, "run_passes", lambda *given: release.wait(30) and read(*given))
     return release
 
 
@@ -92,7 +92,7 @@ def test_each_of_many_clients_gets_its_own_answer_or_error(client, model):
 
 
 def test_waiting_requests_share_a_batch_and_a_full_queue_refuses_at_once(model, held, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_WAITING_REQUESTS", 8)
+    monkeypatch.setattr(queue, "MAX_WAITING_REQUESTS", 8)
     with serving(model) as client, ThreadPoolExecutor(8) as pool:
         waiting = [pool.submit(client.post, "/embed", json={"inputs": "the owl"}) for _ in range(8)]
         wait_for_requests(client, 8)
@@ -110,14 +110,14 @@ def test_waiting_requests_share_a_batch_and_a_full_queue_refuses_at_once(model, 
 
 
 def test_a_small_request_does_not_wait_for_a_large_one(model, monkeypatch):
-    turns, read, release = [], Engine.read, Event()
+    turns, read, release = [], Engine.run_passes, Event()
 
-    def noting(engine, parts):
+    def noting(engine, passes):
         release.wait(30)
-        turns.append(any(part.job.sides == ["small"] for part in parts))
-        read(engine, parts)
+        turns.append(any(each.window.ids == model.tokenizer.encode("small") for each in passes))
+        read(engine, passes)
 
-    monkeypatch.setattr(Engine, "read", noting)
+    monkeypatch.setattr(Engine, "run_passes", noting)
     with serving(model) as client, ThreadPoolExecutor(2) as pool:
         for count, inputs in enumerate((story(200), "small"), 1):
             pool.submit(client.post, "/embed", json={"inputs": inputs})
@@ -128,7 +128,7 @@ def test_a_small_request_does_not_wait_for_a_large_one(model, monkeypatch):
 
 def test_a_failed_batch_does_not_end_the_server(client, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "read", lambda *_: 1 / 0)
+        patch.setattr(Engine, "run_passes", lambda *_: 1 / 0)
         failed = client.post("/embed", json={"inputs": story(100)}, headers={"Connection": "close"})
     assert failed.status_code == 500 and "log" in failed.json()["error"]
     assert client.post("/embed", json={"inputs": "a"}).status_code == 200
@@ -146,6 +146,9 @@ def test_a_long_text_is_read_whole_or_cut_as_asked_and_that_is_said(client, mode
         expected = model.embed(same)
         np.testing.assert_allclose(response.json()[0], expected / np.linalg.norm(expected), atol=1e-6)
         assert said in response.headers["X-Bertsmith-Notes"]
+    assert {("bertsmith_remarks_total", "windowed"), ("bertsmith_remarks_total", "truncated")} <= figures(
+        client
+    ).keys()
 
 
 def test_the_openai_client_works_and_the_key_is_checked(model):

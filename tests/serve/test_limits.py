@@ -14,8 +14,7 @@ import pytest
 
 import bertsmith
 from bertsmith.inference.engine import Engine
-from bertsmith.serve import limits
-from bertsmith.serve import responses as answers
+from bertsmith.serve import app, responses
 from support.outside import needs_signals
 from support.samples import story
 from support.server import client_of, serving, wait_for_requests
@@ -37,17 +36,17 @@ from support.server import client_of, serving, wait_for_requests
 def test_too_large_an_answer_is_refused_before_the_model_runs(trained, tuned, monkeypatch, task, route, body):
     with serving(bertsmith.load(tuned(task) if task else trained)) as client:
         size = len(client.post(route, json=body).raise_for_status().content)
-        monkeypatch.setattr(limits, "MAX_ANSWER_BYTES", int(1.4 * size))
+        monkeypatch.setattr(responses, "MAX_RESPONSE_BYTES", int(1.4 * size))
         assert client.post(route, json=body).status_code == 200
-        monkeypatch.setattr(limits, "MAX_ANSWER_BYTES", int(0.7 * size))
-        monkeypatch.setattr(Engine, "read", lambda *_: 1 / 0)
+        monkeypatch.setattr(responses, "MAX_RESPONSE_BYTES", int(0.7 * size))
+        monkeypatch.setattr(Engine, "run_passes", lambda *_: 1 / 0)
         refused = client.post(route, json=body)
-    assert refused.status_code == 413 and f"{limits.MAX_ANSWER_BYTES:,}" in refused.text
+    assert refused.status_code == 413 and f"{responses.MAX_RESPONSE_BYTES:,}" in refused.text
 
 
 def test_a_tagger_refuses_a_text_whose_scores_would_be_too_many(tuned, monkeypatch):
     model = bertsmith.load(tuned("tag"))
-    monkeypatch.setattr(limits, "MAX_ANSWER_BYTES", 100 * 4 * len(model.info()["labels"]))
+    monkeypatch.setattr(responses, "MAX_RESPONSE_BYTES", 100 * 4 * len(model.info()["labels"]))
     with serving(model) as client:
         fits, refused = (client.post("/predict", json={"inputs": "the " * words}) for words in (100, 101))
         many_choices = client.post("/predict", json={"inputs": {"text": "", "choices": [""] * 10_001}})
@@ -58,7 +57,7 @@ def test_a_tagger_refuses_a_text_whose_scores_would_be_too_many(tuned, monkeypat
 
 @pytest.mark.parametrize("piece", [1, 7, 1000])
 def test_an_answer_that_is_sent_in_pieces_arrives_whole(trained, monkeypatch, piece):
-    monkeypatch.setattr(answers, "_SENT_AT_ONCE", piece)
+    monkeypatch.setattr(responses, "_SENT_AT_ONCE", piece)
     model = bertsmith.load(trained, precision="fp32")
     with serving(model) as client:
         vectors = client.post("/embed", json={"inputs": story(2), "normalize": False}).json()
@@ -72,7 +71,7 @@ def stalled_upload(client):
 
 
 def test_a_stalled_upload_is_given_up(trained, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_STALL_SECONDS", 0.2)
+    monkeypatch.setattr(app, "MAX_STALL_SECONDS", 0.2)
     with serving(bertsmith.load(trained)) as client, stalled_upload(client) as upload:
         response = upload.getresponse()
         assert response.status == 408 and "0.2 seconds" in json.load(response)["error"]
@@ -84,7 +83,7 @@ def start_server(trained):
     servers = []
 
     def start(setup):
-        program = f"from bertsmith.serve import limits; from bertsmith.cli.main import main; {setup}; main()"
+        program = f"from bertsmith.serve import app; from bertsmith.cli.main import main; {setup}; main()"
         command = [sys.executable, "-c", program, "serve", trained, "--port", "0"]
         servers.append(server := subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
         return server, client_of(re.search(r"http://127\.0\.0\.1:\d+", server.stderr.readline())[0])
@@ -97,7 +96,7 @@ def start_server(trained):
 
 @needs_signals
 def test_sigterm_ends_a_stalled_upload_and_a_long_job(start_server):
-    server, client = start_server("limits.GRACE_SECONDS = 0.5; limits.LAST_SECOND = 600")
+    server, client = start_server("app.GRACE_SECONDS = 0.5; app.EXIT_SECONDS = 600")
     with client, stalled_upload(client) as upload, ThreadPoolExecutor(1) as pool:
         job = pool.submit(client.post, "/predict", json={"inputs": ["the owl " * 1000] * 100, "task": "likelihood"})
         wait_for_requests(client, 1)
@@ -108,8 +107,8 @@ def test_sigterm_ends_a_stalled_upload_and_a_long_job(start_server):
 
 @needs_signals
 def test_sigterm_ends_a_batch_that_never_would(start_server):
-    stuck = "import time, bertsmith.inference.engine as e; e.Engine.read = lambda *_: time.sleep(600)"
-    server, client = start_server(f"limits.GRACE_SECONDS = 0.2; limits.LAST_SECOND = 1; {stuck}")
+    stuck = "import time, bertsmith.inference.engine as e; e.Engine.run_passes = lambda *_: time.sleep(600)"
+    server, client = start_server(f"app.GRACE_SECONDS = 0.2; app.EXIT_SECONDS = 1; {stuck}")
     with client, ThreadPoolExecutor(1) as pool:
         pool.submit(client.post, "/embed", json={"inputs": "a"})
         wait_for_requests(client, 1)

@@ -1,3 +1,4 @@
+import re
 from contextlib import contextmanager
 
 import pytest
@@ -93,7 +94,7 @@ def test_what_is_left_out_is_said(opened, tuned):
         page.click("#run")
         expect(page.locator("#error")).to_have_text('Fill in the box "Text" first.')
         ask(page, "The owl 鸮")
-        assert "1 with words or characters that the vocabulary lacks" in page.inner_text("#notes")
+        assert re.search("1 input.*vocabulary", page.inner_text("#notes"))
         answer_with(page, {"label": "n0", "scores": {f"n{n}": 0.01 for n in range(77)}})
         ask(page, "owl")
         assert page.locator(".score").count() == 20 and "the best 20 of 77" in page.inner_text("#result")

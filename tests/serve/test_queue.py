@@ -1,18 +1,26 @@
+"""How the queue shares batches and time among requests."""
+
 import asyncio
 from threading import Event
 
 import pytest
+from prometheus_client import CollectorRegistry
 
 import bertsmith
 from bertsmith.inference.engine import Engine
-from bertsmith.inference.loaded import engine_of, predictor_choice
+from bertsmith.model import loaded_model
 from bertsmith.serve import queue
-from bertsmith.serve.queue import Work
+from bertsmith.tasks.tag import Viterbi
 
 
 @pytest.fixture(scope="module")
 def model(trained):
-    return bertsmith.load(trained, precision="fp32")
+    return loaded_model(bertsmith.load(trained, precision="fp32"))
+
+
+@pytest.fixture
+def requests(model):
+    return queue.RequestQueue(model.engine, CollectorRegistry())
 
 
 @pytest.fixture
@@ -23,59 +31,39 @@ def unhurried(monkeypatch):
 
 
 def predicting(model, inputs, task=None):
-    return Work(inputs, model.tokenizer).answering(predictor_choice(model, task), lambda _: None)
+    """The arguments of `RequestQueue.run`."""
+    work = queue.Work(inputs, model.tokenizer)
+    return work, work.predict(model.chooser(task), lambda _: None)
+
+
+def run(coroutine):
+    asyncio.run(asyncio.wait_for(coroutine, 60))
 
 
 @pytest.mark.usefixtures("unhurried")
 @pytest.mark.parametrize(("patience", "returning", "batches"), [(1e5, 3, [3, 3]), (0.2, 1, [3, 1])])
 def test_a_batch_waits_a_while_for_as_many_clients_as_the_last_had(
-    model, monkeypatch, patience, returning, batches
+    model, requests, monkeypatch, patience, returning, batches
 ):
+    sizes, run_passes = [], Engine.run_passes
     monkeypatch.setattr(queue, "_PATIENCE", patience)
-    tokens = []
-    requests = queue.RequestQueue(engine_of(model), tokens.append)
+    monkeypatch.setattr(
+        Engine, "run_passes", lambda engine, batch: sizes.append(len(batch)) or run_passes(engine, batch)
+    )
 
     async def ask(after):
         await asyncio.sleep(after)
-        await requests.run(predicting(model, "[MASK]"), 6)
+        await requests.run(*predicting(model, "[MASK]"))
 
     async def two_waves():
         first = asyncio.gather(*(ask(0) for _ in range(3)))
         await asyncio.sleep(0.01)
-        with requests.working():
+        async with requests.lifespan():
             await first
             await asyncio.gather(*(ask(0.05 * number) for number in range(returning)))
 
-    asyncio.run(asyncio.wait_for(two_waves(), 60))
-    assert tokens == [3 * texts for texts in batches]
-
-
-def batches_before_a_small_request(model, monkeypatch, costly):
-    """It arrives during the third batch. Counts the later batches that go without it."""
-    requests, passes = queue.RequestQueue(engine_of(model), lambda _: None), []
-    reached, arrived, read = Event(), Event(), Engine.read
-
-    def noting(engine, parts):
-        passes.append([part.job.sides for part in parts])
-        if len(passes) == 3:
-            reached.set()
-            arrived.wait(30)
-        read(engine, parts)
-
-    async def run():
-        with requests.working():
-            others = [asyncio.ensure_future(requests.run(steps, 0)) for steps in costly]
-            await asyncio.to_thread(reached.wait, 30)
-            small = asyncio.ensure_future(requests.run(predicting(model, "a [MASK]"), 0))
-            await asyncio.sleep(0)
-            arrived.set()
-            await small
-            for other in others:
-                other.cancel()
-
-    monkeypatch.setattr(Engine, "read", noting)
-    asyncio.run(asyncio.wait_for(run(), 60))
-    return next(number for number, sides in enumerate(passes) if ["a [MASK]"] in sides) - 3
+    run(two_waves())
+    assert sizes == batches
 
 
 @pytest.mark.usefixtures("unhurried")
@@ -88,13 +76,59 @@ def batches_before_a_small_request(model, monkeypatch, costly):
     ],
     ids=["beam search", "likelihood", "many clients"],
 )
-def test_a_small_request_is_in_the_next_batch(model, monkeypatch, inputs, task, clients):
-    costly = [predicting(model, inputs, task) for _ in range(clients)]
-    assert batches_before_a_small_request(model, monkeypatch, costly) == 0
+def test_a_small_request_is_in_the_next_batch(model, requests, monkeypatch, inputs, task, clients):
+    """It arrives during the third batch."""
+    has_small, reached, arrived, run_passes = [], Event(), Event(), Engine.run_passes
+
+    def recording(engine, batch):
+        has_small.append(any(len(each.window.ids) == 3 for each in batch))
+        if len(has_small) == 3:
+            reached.set()
+            arrived.wait(30)
+        run_passes(engine, batch)
+
+    async def ask():
+        async with requests.lifespan():
+            others = [asyncio.ensure_future(requests.run(*predicting(model, inputs, task))) for _ in range(clients)]
+            await asyncio.to_thread(reached.wait, 30)
+            small = asyncio.ensure_future(requests.run(*predicting(model, "[MASK]")))
+            await asyncio.sleep(0)
+            arrived.set()
+            await small
+            for other in others:
+                other.cancel()
+
+    monkeypatch.setattr(Engine, "run_passes", recording)
+    run(ask())
+    assert has_small.index(True) == 3
 
 
-def test_endless_steps_hold_up_nobody_and_end_when_their_client_leaves(model):
-    requests, dropped = queue.RequestQueue(engine_of(model), lambda _: None), Event()
+def test_decoding_a_long_text_holds_up_no_small_request(tuned, monkeypatch):
+    tagger = loaded_model(bertsmith.load(tuned("tag")))
+    requests = queue.RequestQueue(tagger.engine, CollectorRegistry())
+    decoding, released, best_path = Event(), Event(), Viterbi.best_path
+
+    def stalling(viterbi, logits):
+        if len(logits) > 100:
+            decoding.set()
+            released.wait(30)
+        return best_path(viterbi, logits)
+
+    async def ask():
+        async with requests.lifespan():
+            long = asyncio.ensure_future(requests.run(*predicting(tagger, "the owl " * 1000)))
+            await asyncio.to_thread(decoding.wait, 30)
+            await requests.run(*predicting(tagger, "the owl"))
+            assert not long.done()
+            released.set()
+            await long
+
+    monkeypatch.setattr(Viterbi, "best_path", stalling)
+    run(ask())
+
+
+def test_endless_steps_hold_up_nobody_and_end_when_their_client_leaves(model, requests):
+    dropped = Event()
 
     def endless():
         try:
@@ -103,32 +137,32 @@ def test_endless_steps_hold_up_nobody_and_end_when_their_client_leaves(model):
         finally:
             dropped.set()
 
-    async def run():
-        with requests.working():
-            costly = asyncio.ensure_future(requests.run(endless(), 0))
+    async def ask():
+        async with requests.lifespan():
+            costly = asyncio.ensure_future(requests.run(queue.Work([], model.tokenizer), endless()))
             for _ in range(3):
-                await requests.run(predicting(model, "a [MASK]"), 0)
+                await requests.run(*predicting(model, "a [MASK]"))
             assert not dropped.is_set()
             costly.cancel()
             await asyncio.wait([costly])
             del costly
             assert await asyncio.to_thread(dropped.wait, 30)
 
-    asyncio.run(asyncio.wait_for(run(), 60))
+    run(ask())
 
 
 def test_small_requests_that_fill_every_batch_do_not_starve_a_large_one(model):
     def request(text):
-        waiting = queue._Request(predicting(model, text))
+        waiting = queue._Request(predicting(model, text)[1])
         waiting.take_steps(float("inf"))
         return waiting
 
     large = request("the owl [MASK] " * 100)
-    while large.unread:
-        left = len(large.unread)
+    while large.pending:
+        left = len(large.pending)
         for _ in range(2):
             _, served = queue._fill_batch([large, *(request("[MASK]") for _ in range(30))], room=64)
             assert len(served) > 10
-            if not large.unread:
+            if not large.pending:
                 break
-        assert len(large.unread) < left
+        assert len(large.pending) < left

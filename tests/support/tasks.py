@@ -1,8 +1,10 @@
-"""Made-up labelled rows for every task, in the words of `samples.story`."""
+"""Made-up labelled rows for every task, in the words of `samples.story`, and how a task encodes one row."""
 
 from collections import Counter
 from random import Random
 
+from bertsmith.notes import Counts
+from bertsmith.text.readability import CountingTokenizer
 from support.samples import HABITS, PLACES
 
 ANIMALS = list(HABITS)
@@ -83,3 +85,14 @@ def as_input(row):
     if "question" in row:
         return {"text": row["question"], "pair": row["context"]}
     return {key: row[key] for key in ("text", "pair", "choices") if key in row}
+
+
+def windows_of(task, *texts):
+    return task.encode(texts, CountingTokenizer(task.tokenizer), Counts())
+
+
+def training_examples(task, texts, label):
+    """Returns the row's training examples, and the codes of the events that encoding its label counted."""
+    counts = Counts()
+    examples = task.encode_label(windows_of(task, *texts), label, counts)
+    return examples, [event.code for event in counts]

@@ -71,14 +71,16 @@ def test_a_number_is_learned_in_its_own_units(task):
 def test_similarity_is_the_cosine(task):
     pairs = rows((("a b", "a b"), 5.0), (("a b", "a c"), 2.0), (("a b", "c d"), 0.0))
     baseline = lexical.fit(task("similarity"), pairs)
-    assert [a["similarity"] for a in baseline.answers([("x y", "x y"), ("x", "y")])] == pytest.approx([1, 0])
+    assert [a["similarity"] for a in baseline.predict_batch([("x y", "x y"), ("x", "y")])] == pytest.approx([1, 0])
     assert baseline.score(task("similarity"), pairs)["spearman"] == pytest.approx(1)
 
 
-def test_the_look_up_takes_the_longest_phrase_and_no_word_that_is_seldom_an_entity(task):
+def test_the_gazetteer_takes_the_longest_phrase_and_no_word_that_is_seldom_an_entity(task):
     train = [tagged("New York Times", ORG="New York Times"), tagged("in New York", LOC="New York")]
     train += [tagged("May came", PER="May"), tagged("May I? May we?"), tagged("他在北京", LOC="北京")]
-    (answer,) = lexical.fit(task("tag"), train).answers([("New York Times, New York, New Yorker, May, 去北京了",)])
+    (answer,) = lexical.fit(task("tag"), train).predict_batch(
+        [("New York Times, New York, New Yorker, May, 去北京了",)]
+    )
     assert [tuple(entity.values()) for entity in answer["entities"]] == [
         (0, 14, "ORG"),
         (16, 24, "LOC"),
@@ -93,8 +95,8 @@ def test_no_fold_is_answered_from_its_own_rows(task):
     assert lexical.cross_validate(task("classify"), noise, [range(100), range(100, 200)])["accuracy"] < 0.65
 
 
-def test_many_labels_are_each_told_from_a_sample(task, monkeypatch):
-    monkeypatch.setattr(lexical, "_MOST_WORK", 1)
+def test_many_labels_each_train_on_a_sample_of_negatives(task, monkeypatch):
+    monkeypatch.setattr(lexical, "_MAX_WORK", 1)
     train = rows(*((f"{chr(0x4E00 + n % 50)} case {n % 7}", str(n % 50)) for n in range(600)))
     assert lexical.fit(task("classify"), train).score(task("classify"), train)["accuracy"] > 0.95
 
@@ -115,7 +117,7 @@ def test_a_saved_baseline_answers_alike_and_holds_no_word(task, tmp_path, name, 
     baseline.save(tmp_path)
     loaded = lexical.load(task(name), tmp_path)
     texts = [("Zebedee rang",), ("nobody",), ("",)]
-    assert list(loaded.answers(texts)) == list(baseline.answers(texts))
+    assert list(loaded.predict_batch(texts)) == list(baseline.predict_batch(texts))
     assert not any(b"ebedee" in np.asarray(array).tobytes().replace(b"\0", b"") for array in loaded.arrays.values())
 
 

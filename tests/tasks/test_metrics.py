@@ -6,18 +6,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score, f1_score, matthews_corrcoef
 
-from bertsmith.tasks.metrics import calibration_error, class_metrics, coverage, numbered
+from bertsmith.tasks.metrics import Matches, calibration_error, coverage
 from bertsmith.tasks.multilabel import best_threshold, threshold_levels
 
 
+def class_metrics(truths, predicted):
+    """The label "-" stands for no prediction."""
+    matches = Matches(zip(truths), [{label} - {"-"} for label in predicted])
+    return matches.classification(matches.all_rows)
+
+
 @pytest.mark.filterwarnings("ignore:A single label")
-@given(st.lists(st.tuples(st.sampled_from("abcd"), st.sampled_from("abce")), min_size=1))
+@given(st.lists(st.tuples(st.sampled_from("abcd"), st.sampled_from("abce-")), min_size=1))
 def test_class_metrics_equal_scikit_learns(rows):
     truths, guesses = zip(*rows, strict=True)
-    assert class_metrics(*numbered(truths, guesses)) == pytest.approx(
+    assert class_metrics(truths, guesses) == pytest.approx(
         {
             "accuracy": accuracy_score(truths, guesses),
-            "macro_f1": f1_score(truths, guesses, average="macro"),
+            "macro_f1": f1_score(truths, guesses, labels=sorted({*truths, *guesses} - {"-"}), average="macro"),
             "matthews": matthews_corrcoef(truths, guesses),
         }
     )
@@ -40,7 +46,7 @@ def test_many_labels_need_no_table_of_labels_by_labels():
     labels = [f"class{number}" for number in range(4000)]
     tracemalloc.start()
     try:
-        metrics = class_metrics(*numbered(labels, labels))
+        metrics = class_metrics(labels, labels)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

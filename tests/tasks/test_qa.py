@@ -1,22 +1,18 @@
-from collections import Counter
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertsmith.labels import Answer, Example
-from bertsmith.tasks import qa as qa_scores
-from bertsmith.text.readability import CountingTokenizer
+from bertsmith.labels import Answer
+from bertsmith.tasks import qa
 from support.oracle import untrained_task
+from support.tasks import training_examples, windows_of
 
 TOKENS = (*"他在北京她也哪，。？wq", "os", "##lo")
 
 
 def examples_of(task, question, context, *answers):
-    return task.training_examples(
-        Example((question, context), answers), CountingTokenizer(task.tokenizer), Counter()
-    )
+    return training_examples(task, (question, context), answers)[0]
 
 
 def test_the_target_is_the_mention_at_the_offset():
@@ -35,23 +31,23 @@ def test_any_answer_is_taught_and_found_beside_any_question(question_words, befo
     for (window,), target, _ in examples:
         readings.append(np.zeros((len(window.rows), 2)))
         readings[-1][target, [0, 1]] = 9
-    answer = task.answer([question, context], windows, readings)
+    answer = task.decode([question, context], windows, readings)
     assert (answer["answer"], answer["start"], answer["end"]) == ("北京", 2 * before, 2 * before + 2)
 
 
 @pytest.mark.parametrize(("may_abstain", "expected"), [(True, None), (False, "Oslo")])
 def test_no_answer_only_where_it_was_taught_and_never_half_a_word(may_abstain, expected):
     task, sides = untrained_task("qa", TOKENS, may_abstain=may_abstain), ["q", "w Oslo"]
-    windows = task.windows(sides, CountingTokenizer(task.tokenizer), Counter())
+    windows = windows_of(task, *sides)
     # The rows are [CLS], w, os and ##lo.
     logits = np.array([[9.0, 9], [0, 0], [3, 5], [4, 2]])
-    assert task.answer(sides, windows, [logits])["answer"] == expected
+    assert task.decode(sides, windows, [logits])["answer"] == expected
 
 
 def test_an_empty_context_has_no_answer():
     task = untrained_task("qa", TOKENS, may_abstain=False)
-    windows = task.windows(["q", ""], CountingTokenizer(task.tokenizer), Counter())
-    assert task.answer(["q", ""], windows, [np.zeros((1, 2))])["answer"] is None
+    windows = windows_of(task, "q", "")
+    assert task.decode(["q", ""], windows, [np.zeros((1, 2))])["answer"] is None
 
 
 @pytest.mark.parametrize(
@@ -67,7 +63,7 @@ def test_an_empty_context_has_no_answer():
     ],
 )
 def test_english_scores(guess, answers, expected):
-    assert qa_scores.english(guess, answers) == pytest.approx(expected)
+    assert qa.squad_scores(guess, answers) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -83,4 +79,4 @@ def test_english_scores(guess, answers, expected):
     ],
 )
 def test_chinese_scores(guess, answers, expected):
-    assert qa_scores.chinese(guess, answers) == pytest.approx(expected)
+    assert qa.cmrc_scores(guess, answers) == pytest.approx(expected)

@@ -1,5 +1,4 @@
 import json
-from collections import Counter
 from dataclasses import asdict
 from itertools import product
 
@@ -11,54 +10,45 @@ from seqeval import metrics as seqeval
 
 import bertsmith
 from bertsmith.labels import Annotation, Entity, Example, entities_of, from_tags, tag_set, tags_of
-from bertsmith.tasks.tag_words import TagPaths, WordRules
-from bertsmith.text.readability import CountingTokenizer
+from bertsmith.tasks.tag import Viterbi
+from bertsmith.tasks.tag_words import WordRules
 from support.oracle import untrained_task
 from support.samples import write
-from support.tasks import QUICK, rows_for
+from support.tasks import QUICK, rows_for, training_examples, windows_of
 
 LABELS = tag_set(["L", "P"], "BIIB")
 TOKENS = ("ann", "7", ".", "25", "os", "##lo", "iphone", "##15", "w", "去", "了", "北", "京", "i", "p", "e")
 
 
-def taught(task, text, annotation):
-    """Each trained token with its tag, and the remarks."""
-    remarks = Counter()
-    examples = task.training_examples(Example((text,), annotation), CountingTokenizer(task.tokenizer), remarks)
+def tagged_tokens(task, text, annotation):
+    """Each trained token with its tag, and the codes of the events."""
+    examples, events = training_examples(task, [text], annotation)
     tokens = task.tokenizer.vocabulary.tokens
     rows = [
         (window.ids[row], tag)
         for (window,), tags, _ in examples
         for row, tag in zip(window.rows, tags, strict=True)
     ]
-    return [(tokens[token], LABELS[tag]) for token, tag in rows], " ".join(+remarks)
+    return [(tokens[token], LABELS[tag]) for token, tag in rows], events
 
 
-def finished(steps):
-    while True:
-        try:
-            next(steps)
-        except StopIteration as end:
-            return end.value
-
-
-def answered(task, text, tag_of_token):
+def decoded(task, text, tag_of_token):
     """What the task answers if the network is sure of these tags."""
     windows, tokens = (
-        task.windows([text], CountingTokenizer(task.tokenizer), Counter()),
+        windows_of(task, text),
         task.tokenizer.vocabulary.tokens,
     )
     tags = [[LABELS.index(tag_of_token.get(tokens[w.ids[row]], "O")) for row in w.rows] for w in windows]
-    entities = finished(task.answer([text], windows, [9 * np.eye(len(LABELS))[own] for own in tags]))["entities"]
+    entities = task.decode([text], windows, [9 * np.eye(len(LABELS))[own] for own in tags])["entities"]
     assert all(text[entity["start"] : entity["end"]] == entity["text"] for entity in entities)
     return [(entity["start"], entity["end"], entity["label"]) for entity in entities]
 
 
 def test_an_invisible_word_or_a_split_one_shifts_no_tag():
     text, annotation = from_tags(["Ann", "\u200b", "7.25", "Oslo"], ["B-P", "O", "O", "B-L"], " ", "I")
-    rows, _ = taught(untrained_task("tag", TOKENS, labels=LABELS), text, annotation)
+    rows, _ = tagged_tokens(untrained_task("tag", TOKENS, labels=LABELS), text, annotation)
     assert rows == [("ann", "B-P"), ("7", "O"), ("os", "B-L")]
-    rows, _ = taught(
+    rows, _ = tagged_tokens(
         untrained_task("tag", TOKENS, labels=LABELS, word_rules={"joins_words": False}), text, annotation
     )
     assert [token for token, _ in rows] == ["ann", "7", ".", "25", "os"]  # as a model of the first release does
@@ -66,7 +56,7 @@ def test_an_invisible_word_or_a_split_one_shifts_no_tag():
 
 def raw_words(rules, text):
     task = untrained_task("tag", TOKENS, labels=LABELS, word_rules=asdict(rules))
-    (window,) = task.windows([text], CountingTokenizer(task.tokenizer), Counter())
+    (window,) = windows_of(task, text)
     return " ".join(text[start:end] for start, end in window.places)
 
 
@@ -75,7 +65,7 @@ def rules_of(sentence, tags=None, rows=10):
     words = sentence.split()
     tags = [*(tags or ["O"] * len(words)), "O"]
     tagged = [from_tags([*words, str(row)], tags, " ", "I") for row in range(rows)]
-    return WordRules.learned_from([Example((text,), annotation) for text, annotation in tagged])
+    return WordRules.learn([Example((text,), annotation) for text, annotation in tagged])
 
 
 def test_the_rules_list_only_words_of_many_rows_and_no_contact_details():
@@ -112,42 +102,38 @@ def test_a_files_own_words_hold_whatever_the_rules_but_each_hanzi_is_tagged():
 
 def test_an_entity_starts_with_punctuation_only_as_the_training_file_has_it():
     tags = {".": "B-P", "ann": "I-P"}
-    assert answered(untrained_task("tag", TOKENS, labels=LABELS), ". Ann w .", tags) == [(2, 5, "P")]
+    assert decoded(untrained_task("tag", TOKENS, labels=LABELS), ". Ann w .", tags) == [(2, 5, "P")]
     task = untrained_task("tag", TOKENS, labels=LABELS, word_rules=asdict(rules_of(".NET", ["B-P"])))
-    assert answered(task, ". Ann w", tags) == [(0, 5, "P")]
+    assert decoded(task, ". Ann w", tags) == [(0, 5, "P")]
 
 
 @pytest.mark.parametrize(
-    ("entities", "remark"),
-    [([(0, 6, "P")], "boundary is inside a word"), ([(0, 8, "P"), (0, 8, "P")], "overlapping")],
+    ("entities", "event"),
+    [([(0, 6, "P")], "entity_inside_word"), ([(0, 8, "P"), (0, 8, "P")], "overlapping_entities")],
 )
-def test_what_cannot_be_taught_exactly_is_reported(entities, remark):
+def test_what_cannot_be_taught_exactly_is_reported(entities, event):
     task = untrained_task("tag", TOKENS, labels=LABELS)
-    rows, remarks = taught(task, "iPhone15", Annotation(tuple(Entity(*entity) for entity in entities)))
-    assert rows == [("iphone", "B-P")] and remark in remarks
+    rows, events = tagged_tokens(task, "iPhone15", Annotation(tuple(Entity(*entity) for entity in entities)))
+    assert rows == [("iphone", "B-P")] and events == [event]
 
 
 def test_a_model_by_character_splits_raw_text_so():
     task = untrained_task("tag", TOKENS, labels=LABELS, by_character=True)
-    assert answered(task, "去 iP7", {"i": "B-P", "p": "I-P"}) == [(2, 4, "P")]
+    assert decoded(task, "去 iP7", {"i": "B-P", "p": "I-P"}) == [(2, 4, "P")]
 
 
 def test_offsets_count_the_text_as_given():
     task = untrained_task("tag", TOKENS, labels=LABELS)
     tags = {"ann": "B-P", "北": "B-L", "京": "I-L", "e": "B-P"}
-    assert answered(task, "  Ann  去了北京", tags) == [(2, 5, "P"), (9, 11, "L")]
-    assert answered(task, "😀 e\u0301 北京", tags) == [(2, 4, "P"), (5, 7, "L")]
-    assert answered(task, " ", tags) == []
+    assert decoded(task, "  Ann  去了北京", tags) == [(2, 5, "P"), (9, 11, "L")]
+    assert decoded(task, "😀 e\u0301 北京", tags) == [(2, 4, "P"), (5, 7, "L")]
+    assert decoded(task, " ", tags) == []
 
 
 @given(st.text("ipe7. 北😀\u0301\u200b\u00a0İ\ud83d\n", max_size=40), st.booleans())
 def test_the_words_of_any_text_are_in_order_and_hold_all_that_is_visible(text, by_character):
     task = untrained_task("tag", TOKENS, labels=LABELS, length=8, by_character=by_character)
-    places = [
-        place
-        for window in task.windows([text], CountingTokenizer(task.tokenizer), Counter())
-        for place in window.places
-    ]
+    places = [place for window in windows_of(task, text) for place in window.places]
     edges = [0, *(edge for place in places for edge in place), len(text)]
     assert edges == sorted(edges)
     assert all(text[start:end] == text[start:end].strip() != "" for start, end in places)
@@ -161,8 +147,8 @@ def test_each_entity_of_a_long_text_is_taught_once_and_returned_once(place):
     words[place : place + 3] = "北京京"
     tags = [{"北": "B-L", "京": "I-L", "ann": "B-P"}.get(word, "O") for word in words]
     text, annotation = from_tags(words, tags, " ", "I")
-    assert taught(task, text, annotation)[0] == list(zip(words, tags, strict=True))
-    assert answered(task, text, dict(zip(words, tags, strict=True))) == list(annotation.entities)
+    assert tagged_tokens(task, text, annotation)[0] == list(zip(words, tags, strict=True))
+    assert decoded(task, text, dict(zip(words, tags, strict=True))) == list(annotation.entities)
 
 
 @given(st.sampled_from(["BIIB", "BMES"]), st.integers(1, 3), st.integers(0, 10**6))
@@ -172,11 +158,11 @@ def test_decoding_finds_the_best_possible_sequence(scheme, words, seed):
     paths = [(path, [tags[n] for n in path]) for path in product(range(len(tags)), repeat=words)]
     possible = [path for path, named in paths if tags_of(entities_of(named), words, scheme) == named]
     best = max(possible, key=lambda path: logits[range(words), path].sum())
-    assert tuple(finished(TagPaths(tags, opens_with_inside=False).best(logits))) == best
+    assert tuple(Viterbi(tags, opens_with_inside=False).best_path(logits)) == best
 
 
-def test_another_s_model_may_open_an_entity_with_i():
-    assert finished(TagPaths(["O", "B-X", "I-X"], opens_with_inside=True).best(np.array([[1.0, 0, 2]]))) == [2]
+def test_a_third_party_model_may_open_an_entity_with_i():
+    assert Viterbi(["O", "B-X", "I-X"], opens_with_inside=True).best_path(np.array([[1.0, 0, 2]])) == [2]
 
 
 def test_entity_metrics_equal_seqevals(tuned, tmp_path):

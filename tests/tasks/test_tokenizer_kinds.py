@@ -16,15 +16,13 @@ import bertsmith
 from bertsmith import InputError
 from bertsmith.checkpoint.sbert import Prompts
 from bertsmith.explain.influence import _GAP, _GapSkipper
-from bertsmith.labels import Annotation, Answer, Entity, Example, tag_set
-from bertsmith.runtime.hardware import CPU
+from bertsmith.labels import Annotation, Answer, Entity, tag_set
 from bertsmith.tasks.likelihood import Likelihood
-from bertsmith.tasks.protocol import stepwise
-from bertsmith.tasks.text_options import TextOptions, TextPreparer
+from bertsmith.tasks.predictor import TextOptions, TextPreparer
 from bertsmith.text.readability import CountingTokenizer
 from support.oracle import open_ours, task_on
 from support.samples import story
-from support.tasks import QUICK, as_input, rows_for
+from support.tasks import QUICK, as_input, rows_for, training_examples, windows_of
 from support.tokenizer_kinds import KINDS, save_model
 
 MARKS = re.compile("[ĠĊ▁\ufffd]|</w>|<0x")
@@ -43,34 +41,23 @@ def model_of(folder_of):
     return cache(lambda kind: open_ours(folder_of(kind)))
 
 
-def answered(task, sides, windows, readings):
-    steps = stepwise(task.answer(sides, windows, readings))
-    while True:
-        try:
-            next(steps)
-        except StopIteration as end:
-            return end.value
-
-
 @pytest.mark.parametrize("kind", KINDS)
 @given(fillers, names, fillers)
 def test_an_entity_that_is_taught_is_returned_once_as_its_text(model_of, kind, before, name, after):
     task, text = task_on(model_of(kind), "tag", labels=LABELS, length=24), f"{before}{name}, {after}"
-    entity, remarks = Entity(len(before), len(before) + len(name), "L"), Counter()
-    examples = task.training_examples(
-        Example((text,), Annotation((entity,))), CountingTokenizer(task.tokenizer), remarks
-    )
+    entity = Entity(len(before), len(before) + len(name), "L")
+    examples, events = training_examples(task, [text], Annotation((entity,)))
     windows = [window for (window,), _, _ in examples]
-    answer = answered(task, [text], windows, [20 * np.eye(len(LABELS))[tags] for _, tags, _ in examples])
+    answer = task.decode([text], windows, [20 * np.eye(len(LABELS))[tags] for _, tags, _ in examples])
     assert all(len(window.ids) <= 24 for window in windows)
     assert [(found["text"], found["start"]) for found in answer["entities"]] == [(name, len(before))]
-    assert not any("annotated" in remark for remark in remarks)
+    assert not events
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_model_of_characters_tags_each_character_once(model_of, kind):
     task, text = task_on(model_of(kind), "tag", labels=LABELS, length=48, by_character=True), "我在北京 ab😀"
-    (window,) = task.windows([text], CountingTokenizer(task.tokenizer), Counter())
+    (window,) = windows_of(task, text)
     assert [text[start:end] for start, end in window.places] == [*"我在北京ab😀"]
 
 
@@ -78,13 +65,12 @@ def test_a_model_of_characters_tags_each_character_once(model_of, kind):
 @given(fillers, fillers, names, fillers)
 def test_an_answer_that_is_taught_is_found_as_its_text(model_of, kind, question, before, name, after):
     task, sides = task_on(model_of(kind), "qa", length=48), (f"{name} {question}", f"{before}{name}, {after}")
-    example = Example(sides, (Answer(name, len(before)),))
-    examples = task.training_examples(example, CountingTokenizer(task.tokenizer), Counter())
+    examples, _ = training_examples(task, sides, (Answer(name, len(before)),))
     windows, readings = [window for (window,), _, _ in examples], []
     for (window,), target, _ in examples:
         readings.append(np.zeros((len(window.rows), 2)))
         readings[-1][target, [0, 1]] = 9
-    answer = task.answer(sides, windows, readings)
+    answer = task.decode(sides, windows, readings)
     assert all(len(window.ids) <= 48 for window in windows)
     assert (answer["answer"], answer["start"]) == (name, len(before))
 
@@ -94,7 +80,7 @@ def test_an_answer_that_is_taught_is_found_as_its_text(model_of, kind, question,
 def test_a_truncated_pair_fits_one_window(model_of, kind, text, pair, direction):
     model = model_of(kind)
     prepare = TextPreparer(model, Prompts(), 16, TextOptions(truncate=True, keep_end=direction == "left"))
-    kept = prepare([text, pair], CountingTokenizer(model.tokenizer), Counter()).sides
+    _, kept = prepare([text, pair], CountingTokenizer(model.tokenizer), Counter())
     assert len(model.tokenizer.template.wrap(kept)) == min(16, len(model.tokenizer.encode(text, pair)))
     for side, whole in zip(kept, model.tokenizer.pieces([text, pair]), strict=True):
         assert side == (whole[: len(side)] if direction == "right" else whole[len(whole) - len(side) :])
@@ -129,12 +115,12 @@ def test_guesses_and_the_explain_page_show_text(folder_of, kind):
 def test_a_window_with_no_room_beside_the_special_tokens_is_refused(model_of):
     task = task_on(model_of("bytes"), "qa", length=5)
     with pytest.raises(InputError, match="6 or more"):
-        task.windows(["a", "b"], CountingTokenizer(task.tokenizer), Counter())
+        windows_of(task, "a", "b")
 
 
 def test_likelihood_reads_a_long_model_in_short_windows(model_of):
     model = replace(model_of("unigram"), positions=8192)
-    windows = Likelihood(model, CPU).windows(["cat " * 600], CountingTokenizer(model.tokenizer), Counter())
+    windows = Likelihood(model).encode(["cat " * 600], CountingTokenizer(model.tokenizer), Counter())
     assert {len(window.ids) for window in windows} == {512}
 
 

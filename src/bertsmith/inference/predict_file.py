@@ -1,76 +1,147 @@
-"""Answering the rows of a file, and saving them with their answers."""
+"""`predict` and `embed` on the rows of a file or a data frame, and saving the results in a file."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
-from bertsmith.data.predictions import PredictionFile
-from bertsmith.data.skipped import note_skipped
+from bertsmith.data.predictions import PredictionFile, write_npy_rows
 from bertsmith.data.table import Row, Table
-from bertsmith.data.texts import read_inputs
-from bertsmith.inference.loaded import expected_input, refuse_unreadable_file, stream_predictions, texts_to_read
-from bertsmith.inference.selection import Selection
-from bertsmith.inputs import with_choices
-from bertsmith.model import Model
-from bertsmith.notes import counted, note
-from bertsmith.options import ReadOptions
-from bertsmith.tasks.text_options import TextOptions
-from bertsmith.text.readability import CountingTokenizer
+from bertsmith.data.texts import InputFile, open_inputs, read_inputs
+from bertsmith.inference.loaded import LoadedModel
+from bertsmith.inference.predict import stream_predictions
+from bertsmith.inputs import sides_of, text_and_pair, with_choices
+from bertsmith.labels import ColumnSchema
+from bertsmith.notes import Counts, counted, note, warn_counts
+from bertsmith.options import PredictOptions, PromptOptions, ReadOptions
+from bertsmith.task_table import TASKS
+from bertsmith.tasks.embed import Embed, Vector
+from bertsmith.tasks.predictor import TextOptions
+from bertsmith.tasks.task import refuse_reranker
+from bertsmith.text.readability import CountingTokenizer, check_readable
 
-Given = dict[str, Any]
-# A table's columns are settled before its rows are answered. A longer one is not tokenized twice for that.
+Given = dict[str, Any]  # `text`, and any `pair` or `choices`
+# A table's columns are settled before its rows are predicted. A longer table is not tokenized twice for that.
 _ROWS_CHECKED_AHEAD = 10_000
 
 
-def answer_rows(
-    model: Model,
+def open_to_predict(
+    model: LoadedModel, source: Any, options: PredictOptions, reading: ReadOptions | None = None
+) -> InputFile:
+    """Opens a path or a data frame by the model's columns, and refuses it if it is mostly unreadable."""
+    schema = None
+    if options.choices is None and model.head and options.task in (None, model.head.settings.task):
+        schema = model.head.settings.expected
+    elif options.choices is None and options.task in TASKS:
+        schema = ColumnSchema(options.task)
+    file = read_inputs(source, reading, schema) if reading else open_inputs(source, schema)
+    check_readable(
+        model.tokenizer, _texts_to_check(model, file.quietly(), options), str(file.path), model.bert.name
+    )
+    return file
+
+
+def open_to_embed(model: LoadedModel, source: Any, reading: ReadOptions | None = None) -> InputFile:
+    """Opens a path or a data frame, and refuses it if it is mostly unreadable."""
+    file = read_inputs(source, reading) if reading else open_inputs(source, None)
+    check_readable(model.tokenizer, map(text_and_pair, file.quietly()), str(file.path), model.bert.name)
+    return file
+
+
+def predict_rows(
+    model: LoadedModel,
     inputs: Path | list[Given],
     reading: ReadOptions,
-    task: str | None,
+    options: PredictOptions,
     output: Path | None,
     show: Callable[[Given, dict[str, Any]], None],
-    options: TextOptions,
-    selection: Selection,
-    choices: list[str] | None = None,
 ) -> None:
-    schema = None if choices else expected_input(model, task)
-    file = read_inputs(inputs, reading, schema) if isinstance(inputs, Path) else None
-    if file:
-        refuse_unreadable_file(model, file, task, choices)
+    """Passes each input and its prediction to `show`, and saves the rows with their predictions in any `output`."""
+    source = open_to_predict(model, inputs, options, reading) if isinstance(inputs, Path) else inputs
 
-    def rows(skipped: Counter[str]) -> Iterator[tuple[Row, Given]]:
-        if file:
-            yield from ((row, with_choices(given, choices)) for row, given in file.rows(skipped))
-        elif isinstance(inputs, list):
-            for number, given in enumerate(inputs, 1):
-                yield Row(number, [], given), given
+    def rows(skipped: Counts) -> Iterator[tuple[Row, Given]]:
+        if isinstance(source, InputFile):
+            return source.rows(skipped)
+        return ((Row(number, [], given), given) for number, given in enumerate(source, 1))
 
-    def answered() -> Iterator[tuple[Row, dict[str, Any]]]:
-        skipped: Counter[str] = Counter()
+    def predicted() -> Iterator[tuple[Row, dict[str, Any]]]:
+        skipped = Counts()
         asked, kept = tee(rows(skipped))
-        results = stream_predictions(model, (given for _, given in asked), task, options, selection)
-        for result, (row, given) in zip(results, kept, strict=True):
-            show(given, result)
-            yield row, result
-        note_skipped(skipped)
+        predictions = stream_predictions(model, (given for _, given in asked), options)
+        for prediction, (row, given) in zip(predictions, kept, strict=True):
+            show(with_choices(given, options.choices), prediction)
+            yield row, prediction
+        warn_counts(skipped)
 
+    results = predicted()
     if output is None:
-        for _ in answered():
+        for _ in results:
             pass
         return
-    table = file.data if file and isinstance(file.data, Table) else None
-    saved = PredictionFile.plan(output, file.path if file else None, table, (row for row, _ in rows(Counter())))
-    results = answered()
-    if _may_have_reasons(model, texts_to_read(model, (given for _, given in rows(Counter())), task, None)):
-        results = ((row, result | {"reason": result.get("reason")}) for row, result in results)
-    note(f"Saved {counted(saved.write(results), 'row')} in {output}, as {saved.kind}.")
+    path, data = (source.path, source.data) if isinstance(source, InputFile) else (None, None)
+    table = data if isinstance(data, Table) else None
+    file = PredictionFile.plan(output, path, table, (row for row, _ in rows(Counts())))
+    if _may_skip_rows(model, _texts_to_check(model, (given for _, given in rows(Counts())), options)):
+        results = ((row, prediction | {"reason": prediction.get("reason")}) for row, prediction in results)
+    note(f"Saved {counted(file.write(results), 'row')} in {output}, as {file.kind}.")
 
 
-def _may_have_reasons(model: Model, rows: Iterator[Sequence[str]]) -> bool:
+def embed_rows(
+    model: LoadedModel,
+    inputs: Path | list[Given],
+    reading: ReadOptions,
+    options: PromptOptions,
+    output: Path | None,
+) -> Iterator[Vector]:
+    """Yields each input's embedding, and saves them all in any `output`."""
+    refuse_reranker(model.bert)
+    embedder = Embed(model.bert, TextOptions.of(options))
+    source = open_to_embed(model, inputs, reading) if isinstance(inputs, Path) else inputs
+    vectors = model.engine.predict(map(text_and_pair, source), embedder)
+    count = 0
+    for vector in write_npy_rows(vectors, embedder.width, output) if output else vectors:
+        count += 1
+        yield vector
+    if output:
+        note(f"Saved {counted(count, 'vector')} in {output}.")
+
+
+def _texts_to_check(
+    model: LoadedModel, inputs: Iterable[Given], options: PredictOptions
+) -> Iterator[Sequence[str]]:
+    choose = model.chooser(options.task)
+    for given in inputs:
+        texts = sides_of(with_choices(given, options.choices))
+        yield choose(texts).texts_to_check(texts)
+
+
+def _may_skip_rows(model: LoadedModel, rows: Iterator[Sequence[str]]) -> bool:
+    """Whether a row may get a null prediction, so that the output needs a column for the reason."""
     tokenizer = CountingTokenizer(model.tokenizer)
     for texts in tokenizer.read_ahead(islice(rows, _ROWS_CHECKED_AHEAD), list):
         if any(map(tokenizer.why_unreadable, texts)):
             return True
     return next(rows, None) is not None
+
+
+def answer_rows(
+    model: Any,
+    inputs: Any,
+    reading: Any,
+    task: Any,
+    output: Any,
+    show: Any,
+    text: Any,
+    selection: Any,
+    choices: Any,
+) -> None:
+    options = PredictOptions(
+        truncate=text.truncate,
+        prompt=text.prompt,
+        prompt_name=text.prompt_name,
+        task=task,
+        choices=choices,
+        min_score=selection.min_score,
+        top_k=selection.top_k,
+    )
+    predict_rows(model._loaded, inputs, reading, options, output, show)

@@ -1,20 +1,24 @@
-"""What each route takes. Names and defaults are those of Text Embeddings Inference and of OpenAI."""
+"""What each route takes, and the limits on it. Names and defaults are those of TEI and of OpenAI."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self
 
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+from starlette.exceptions import HTTPException
 
 from bertsmith.checkpoint.head import MAX_LABELS
 from bertsmith.errors import InputError
 from bertsmith.files.lines import TOO_DEEP, is_too_deep
 from bertsmith.inputs import sides_of, unused_keys
-from bertsmith.serve import limits
-from bertsmith.serve.limits import Refusal, characters_of, check_size
-from bertsmith.tasks.text_options import TextOptions
+from bertsmith.tasks.predictor import TextOptions
 
+MAX_INPUTS = 2048
+MAX_CHOICES = 10_000
+MAX_INPUT_CHARACTERS = 200_000
+MAX_PROMPT_CHARACTERS = 2_000
+MAX_REQUEST_CHARACTERS = 4_000_000
 _TOKEN_IDS = (
     "Send each text as a string: token ids are not taken. "
     "With LangChain's OpenAIEmbeddings, pass check_embedding_ctx_length=False."
@@ -41,37 +45,41 @@ class Body(Strict):
 
     @model_validator(mode="before")
     @classmethod
-    def _flattened(cls, given: Any) -> Any:
+    def _flatten(cls, given: Any) -> Any:
         """A key may stand at the top, as for TEI, or in `parameters`, as for the Inference API. Null is absent."""
         if is_too_deep(given):
-            raise Refusal(400, f"The body is {TOO_DEEP}.")
+            raise HTTPException(400, f"The body is {TOO_DEEP}.")
         if not isinstance(given, dict):
             return given
         keys = {key: value for key, value in given.items() if value is not None}
         parameters = keys.pop("parameters", {})
         if not isinstance(parameters, dict):
-            raise Refusal(422, 'parameters must be an object, such as {"truncate": true}.')
+            raise HTTPException(422, 'parameters must be an object, such as {"truncate": true}.')
         for key, value in parameters.items():
             if value is not None and keys.setdefault(key, value) != value:
-                raise Refusal(422, f"{key[:80]} has one value in parameters and another beside it. Give it once.")
+                raise HTTPException(
+                    422, f"{key[:80]} has one value in parameters and another beside it. Give it once."
+                )
         if unknown := [key for key in keys if key not in cls.model_fields or key == "parameters"]:
-            raise Refusal(422, f"{unknown[0][:80]!r} is no key of this request. It takes {cls.listed_keys()}.")
+            known = ", ".join(sorted(cls.model_fields.keys() - Body.model_fields.keys()))
+            raise HTTPException(422, f"{unknown[0][:80]!r} is not a key of this request. It takes {known}.")
         return keys
 
     @classmethod
-    def listed_keys(cls) -> str:
-        return ", ".join(sorted(cls.model_fields.keys() - Body.model_fields.keys()))
-
-
-AnyBody = TypeVar("AnyBody", bound=Body)
+    def parse(cls, body: dict[str, Any]) -> Self:
+        """For the route that takes bodies of several kinds."""
+        try:
+            return cls.model_validate(body)
+        except ValidationError as error:
+            raise RequestValidationError(error.errors()) from None
 
 
 class TextBody(Body):
-    """What is left out follows the server's own options."""
+    """A key that is left out takes the server's default."""
 
     truncate: bool | None = None
     truncation_direction: Literal["left", "right", "Left", "Right"] | None = None
-    prompt: str | None = Field(default=None, max_length=limits.MAX_PROMPT_CHARACTERS)
+    prompt: str | None = Field(default=None, max_length=MAX_PROMPT_CHARACTERS)
     prompt_name: str | None = None
 
     def text_options(self, defaults: TextOptions) -> TextOptions:
@@ -110,7 +118,7 @@ class Rerank(TextBody):
     top_k: PositiveInt | None = None  # another name for it
 
     @property
-    def most_ranks(self) -> int | None:
+    def max_ranks(self) -> int | None:
         return min(filter(None, (self.top_n, self.top_k)), default=None)
 
 
@@ -149,25 +157,17 @@ class Embeddings(TextBody):
     user: str | None = None  # OpenAI's tag for its own records
 
 
-def parsed(kind: type[AnyBody], body: dict[str, Any]) -> AnyBody:
-    """Parses the body of the route that takes bodies of several kinds."""
-    try:
-        return kind.model_validate(body)
-    except ValidationError as error:
-        raise RequestValidationError(error.errors()) from None
-
-
 def is_two_strings(given: Any) -> bool:
     return isinstance(given, list) and len(given) == 2 and all(isinstance(one, str) for one in given)
 
 
-def checked_inputs(given: Any) -> list[Sequence[str]]:
-    """One input or a list of them, as the texts of each."""
+def validate_inputs(given: Any) -> list[Sequence[str]]:
+    """Returns the texts of each input, from one input or a list of them."""
     listed = given if isinstance(given, list) else [given]
     first = listed[0] if listed else None
     if any(isinstance(item, int) for item in (first[:1] if isinstance(first, list) else [first])):
         raise InputError(_TOKEN_IDS)
-    check_size("The request", len(listed), "inputs", limits.MAX_INPUTS)
+    check_size("The request", len(listed), "inputs", MAX_INPUTS)
     inputs: list[Sequence[str]] = []
     for index, one in enumerate(listed):
         if keys := unused_keys(one):
@@ -176,7 +176,18 @@ def checked_inputs(given: Any) -> list[Sequence[str]]:
             inputs.append(sides_of(one))
         except InputError as error:
             raise InputError(f"Input {index}: {error}") from None
-        check_size(f"Input {index}", len(inputs[-1]) - 1, "choices", limits.MAX_CHOICES)
-        check_size(f"Input {index}", characters_of(inputs[-1]), "characters", limits.MAX_INPUT_CHARACTERS)
-    check_size("The request", sum(map(characters_of, inputs)), "characters", limits.MAX_REQUEST_CHARACTERS)
+        check_size(f"Input {index}", len(inputs[-1]) - 1, "choices", MAX_CHOICES)
+        check_size(f"Input {index}", count_characters(inputs[-1]), "characters", MAX_INPUT_CHARACTERS)
+    check_size("The request", sum(map(count_characters, inputs)), "characters", MAX_REQUEST_CHARACTERS)
     return inputs
+
+
+def count_characters(texts: Sequence[str]) -> int:
+    """A prompt counts once for each of its choices, even for an empty one."""
+    first, *others = texts
+    return (len(first) + 1) * max(1, len(others)) - 1 + sum(map(len, others))
+
+
+def check_size(what: str, size: int, unit: str, limit: int) -> None:
+    if size > limit:
+        raise HTTPException(413, f"{what} has {size:,} {unit}, and the limit is {limit:,}. Split it.")

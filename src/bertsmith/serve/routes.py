@@ -1,197 +1,192 @@
-"""What each route does. Anything that may take long is a generator, which the queue runs in turns."""
+"""What each route does. Whatever may take long is a generator, which the queue runs in turns."""
 
 import time
 from base64 import b64encode
 from collections.abc import Callable
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from importlib.resources import files
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from fastapi import Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from fastapi import FastAPI, Response
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, generate_latest
 
+from bertsmith import __version__
 from bertsmith.errors import InputError
-from bertsmith.inference.engine import Steps
-from bertsmith.inference.loaded import engine_of, predictor_choice
-from bertsmith.inference.selection import Selection
-from bertsmith.model import Model
-from bertsmith.search.relevance import Score, best_first, refuse_reranker, relevance_of
-from bertsmith.serve import bodies
-from bertsmith.serve import responses as tei
-from bertsmith.serve.gate import Metrics
-from bertsmith.serve.queue import RequestQueue, Work
-from bertsmith.serve.responses import (
-    FLOAT_BYTES,
-    JsonList,
-    LargeResponse,
-    check_answer_size,
-    checking_predictions,
-    encoded,
-    json_response,
-    shaped,
-)
+from bertsmith.inference.engine import Job
+from bertsmith.inference.loaded import LoadedModel
+from bertsmith.inference.predict import filter_prediction
+from bertsmith.notes import Event, counted
+from bertsmith.serve import bodies, responses
+from bertsmith.serve.queue import MAX_WAITING_REQUESTS, RequestQueue, Work
+from bertsmith.serve.responses import JsonList, dump_json, json_response
 from bertsmith.task_table import PRETRAINING_TASK, TASKS, LabelKind
-from bertsmith.tasks.embed import Embed, Vector
-from bertsmith.tasks.rerankers import is_reranker
-from bertsmith.tasks.task import Task, task_of
-from bertsmith.tasks.text_options import PLAIN, TextOptions
+from bertsmith.tasks.embed import Embed, Vector, unit
+from bertsmith.tasks.legacy import scorer_for
+from bertsmith.tasks.predictor import PLAIN, Steps, TextOptions
+from bertsmith.tasks.task import WholeText, is_reranker, is_sentence_encoder, refuse_reranker
 from bertsmith.text.readability import why_unreadable
 
 _PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
+_TEI_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _HOW_TO_PAIR = 'To score a pair, send {"inputs": [[text, pair]]}'
-_NOT_A_PAIR = f"read as single texts, not as one pair. {_HOW_TO_PAIR}"
-
-
-def _forms() -> dict[str, dict[str, Any]]:
-    """What the page asks for, by task."""
-    forms: dict[str, dict[str, Any]] = {PRETRAINING_TASK: {"titles": ["Text, with [MASK] for each word to guess"]}}
-    for name, spec in TASKS.items():
-        if spec.text_titles:
-            forms[name] = {"titles": spec.text_titles, "choices": spec.label is LabelKind.CHOICE}
-    return forms
+_NOT_A_PAIR = Event(
+    "not_a_pair", "{counted} {were} read as single texts, not as one pair. {detail}.", detail=_HOW_TO_PAIR
+)
+_READ_AS_PAIR = Event("read_as_pair", "{counted} {were} given as two strings, and read as a pair.")
 
 
 class Routes:
-    def __init__(self, model: Model, defaults: TextOptions = PLAIN) -> None:
+    def __init__(self, model: LoadedModel, defaults: TextOptions) -> None:
+        self._model = model
         self._defaults = defaults
-        self._engine = engine_of(model)
-        self._bert = self._engine.model
-        self._tokenizer = model.tokenizer
-        self._name = Path(self._bert.name).resolve().name
+        self._name = Path(model.bert.name).resolve().name
         self._info = model.info()
         self._started = int(time.time())
-        self._choice = partial(predictor_choice, model)
-        head = self._bert.own_head
-        self._sides = head.settings.layout.sides if head else None  # None where the model does not say
-        if self._bert.cross_encoder.activation:
-            self._sides = self._sides or 2
-        if defaults.given():  # a mistake shows before the first request
-            if head:
-                self._choice(None, defaults)
-            else:
-                self._embedder(defaults)
-        self.counts = Metrics()
-        self.queue = RequestQueue(self._engine, self.counts.batch_tokens.observe)
-        self.counts.waiting.set_function(lambda: self.queue.waiting)
+
+        head = model.head.settings if model.head else None
+        # How many texts an input has, or None where the model does not say. Only a cross-encoder has an activation.
+        self._texts = (head.layout.sides if head else None) or (2 if model.bert.cross_encoder.activation else None)
+        # To TEI, any model that scores a whole text or pair is a classifier.
+        self._is_classifier = bool(head and head.spec.problem_type)
+        # A third-party model with one output is taken for a reranker, unless its config calls it a regressor.
+        says_regression = model.bert.network.config.stored_config.get("problem_type") == "regression"
+        self._is_reranker = bool(head and is_reranker(head) and (self._texts == 2 or not says_regression))
+        if defaults != PLAIN and head:  # so that a mistake shows before the first request
+            model.task(defaults)
+        elif defaults != PLAIN:
+            Embed(model.bert, defaults)
+
+        self.registry = CollectorRegistry()
+        self.queue = RequestQueue(model.engine, self.registry)
+        self._events = Counter(
+            "bertsmith_remarks", "Inputs that were long or odd.", ["remark"], registry=self.registry
+        )
+
+    def add_to(self, app: FastAPI) -> None:
+        app.post("/predict")(self.predict)
+        app.post("/embed")(self.embed)
+        app.post("/rerank")(self.rerank)
+        app.post("/similarity")(self.similarity)
+        app.post("/tokenize")(self.tokenize)
+        app.post("/")(self.by_model_type)
+        app.post("/embeddings")(self.embeddings)
+        app.post("/v1/embeddings")(self.embeddings)
+        app.get("/v1/models")(self.models)
+        app.get("/info")(self.info)
+        app.get("/health")(self.health)
+        app.head("/health", include_in_schema=False)(self.health)
+        app.get("/metrics")(self.metrics)
+        app.get("/", include_in_schema=False)(self.page)
 
     async def predict(self, body: bodies.Predict) -> Response:
-        """A list of results, as `predict --json` gives them."""
+        """A list of predictions, as `predict --json` gives them."""
         is_own_task = body.task in (None, self._info["task"])
         # A pre-trained model's other tasks take no options, and the server's are meant for its embeddings.
-        takes_defaults = body.task == "similarity" or (self._bert.own_head and is_own_task)
-        choose = self._choice(body.task, body.text_options(self._defaults if takes_defaults else PLAIN))
-        work = Work(body.inputs, self._tokenizer)
+        takes_defaults = body.task == "similarity" or (self._model.head and is_own_task)
+        choose = self._model.chooser(body.task, body.text_options(self._defaults if takes_defaults else PLAIN))
+        work = Work(body.inputs, self._model.tokenizer)
         if bodies.is_two_strings(body.inputs) and is_own_task:
-            if self._sides == 2 or self._is_reranker:
+            if self._texts == 2 or self._is_reranker:
                 raise InputError(
                     f"A list of two strings is two inputs, and this model takes pairs. {_HOW_TO_PAIR}."
                 )
-            if self._sides is None and tei.is_classifier(self._bert):
-                work.remarks[_NOT_A_PAIR] = 2
+            if self._texts is None and self._is_classifier:
+                work.counts[_NOT_A_PAIR] = 2
+        results = JsonList()
 
-        def steps() -> Steps[bytearray]:
-            results = JsonList()
-            selection = Selection(body.min_score, body.top_k)
-            sides = iter(work.inputs)
-            yield from checking_predictions(work.inputs, choose, self._tokenizer, body.top_k)
-            yield from work.answering(
-                choose, lambda one: results.append(selection(next(sides), one)), nullable=True
-            )
-            return results.closed()
+        def write(job: Job) -> None:
+            results.append(filter_prediction(job.prediction, job.texts, body.min_score, body.top_k))
 
-        return await self._respond(work, steps())
+        check = responses.check_predictions_size(work.inputs, choose, self._model.tokenizer, body.top_k)
+        await self.queue.run(work, chain(check, work.predict(choose, write, nullable=True)))
+        return self._respond(work, results.close())
 
     async def embed(self, body: bodies.Embed) -> Response:
         """A vector for each input, as Text Embeddings Inference gives them."""
-        work = self._work_for_vectors(body.inputs, body.dimensions)
+        work = Work(body.inputs, self._model.tokenizer)
+        results = JsonList()
 
-        def steps() -> Steps[bytearray]:
-            vectors = JsonList()
+        def write(vector: Vector) -> None:
+            results.append((unit(vector) if body.normalize else vector).tolist())
 
-            def write(vector: Vector) -> None:
-                vectors.append(shaped(vector, body.dimensions, body.normalize).tolist())
-
-            yield from self._embedding(work, body, write)
-            return vectors.closed()
-
-        return await self._respond(work, steps())
+        await self._embed(work, body, body.dimensions, write)
+        return self._respond(work, results.close())
 
     async def embeddings(self, body: bodies.Embeddings) -> Response:
         """For OpenAI's clients."""
-        work = self._work_for_vectors(body.input, body.dimensions)
+        work = Work(body.input, self._model.tokenizer)
+        data = JsonList(b'{"object":"list","data":[')
 
-        def steps() -> Steps[bytearray]:
-            data = JsonList(b'{"object":"list","data":[')
+        def write(vector: Vector) -> None:
+            vector = unit(vector)
+            is_packed = body.encoding_format == "base64"
+            embedding = b64encode(vector.astype("<f4").tobytes()).decode() if is_packed else vector.tolist()
+            data.append({"object": "embedding", "index": data.length, "embedding": embedding})
 
-            def write(vector: Vector) -> None:
-                unit = shaped(vector, body.dimensions, normalize=True)
-                packed = body.encoding_format == "base64"
-                embedding = b64encode(unit.astype("<f4").tobytes()).decode() if packed else unit.tolist()
-                data.append({"object": "embedding", "index": data.length, "embedding": embedding})
-
-            yield from self._embedding(work, body, write)
-            usage = {"prompt_tokens": work.tokens, "total_tokens": work.tokens}
-            return data.closed(b'],"model":%b,"usage":%b}' % (encoded(self._name), encoded(usage)))
-
-        return await self._respond(work, steps())
+        await self._embed(work, body, body.dimensions, write)
+        usage = {"prompt_tokens": work.tokens, "total_tokens": work.tokens}
+        return self._respond(
+            work, data.close(b'],"model":%b,"usage":%b}' % (dump_json(self._name), dump_json(usage)))
+        )
 
     async def similarity(self, body: bodies.Similarity) -> Response:
         """The cosine of each sentence to the source sentence, as Text Embeddings Inference gives them."""
-        refuse_reranker(self._bert)
         texts = [body.inputs.source_sentence, *body.inputs.sentences]
-        work = Work(texts, self._tokenizer, lambda index: f"Sentence {index - 1}" if index else "source_sentence")
-
-        def steps() -> Steps[bytes]:
-            vectors: list[Vector] = []
-            yield from self._embedding(work, body, lambda vector: vectors.append(shaped(vector, None, True)))
-            source, *others = vectors
-            return encoded([float(source @ other) for other in others])
-
-        return await self._respond(work, steps())
+        work = Work(
+            texts, self._model.tokenizer, lambda index: f"Sentence {index - 1}" if index else "source_sentence"
+        )
+        vectors: list[Vector] = []
+        await self._embed(work, body, None, lambda vector: vectors.append(unit(vector)))
+        return self._respond(work, dump_json([float(vectors[0] @ other) for other in vectors[1:]]))
 
     async def rerank(self, body: bodies.Rerank) -> Response:
         """The texts' indices and scores, best first, as Text Embeddings Inference gives them."""
-        relevance = relevance_of(self._bert, body.text_options(self._defaults), self._own_task)
-        work = Work([[body.query, text] for text in body.texts], self._tokenizer)
+        scorer = scorer_for(self._model.bert, body.text_options(self._defaults))
+        work = Work([[body.query, text] for text in body.texts], self._model.tokenizer)
+        scores: list[Any] = []
 
-        def steps() -> Steps[bytes]:
-            if reason := why_unreadable(self._tokenizer, body.query):
+        def steps() -> Steps[None]:
+            if reason := why_unreadable(self._model.tokenizer, body.query):
                 raise InputError(f"query: {reason}")
-            scores: list[Score] = []
-            yield from work.answering(lambda _: relevance, scores.append, nullable=True)
-            ranks: list[dict[str, Any]] = []
-            for index in best_first(scores)[: body.most_ranks]:
-                ranks.append({"index": index, "score": scores[index].given(body.raw_scores)})
-                if scores[index].reason:
-                    ranks[-1]["reason"] = scores[index].reason
-                if body.return_text:
-                    ranks[-1]["text"] = body.texts[index]
-            return encoded(ranks)
+            yield from work.predict(lambda _: scorer, lambda job: scores.append(job.prediction), nullable=True)
 
-        return await self._respond(work, steps())
+        await self.queue.run(work, steps())
+        ranks: list[dict[str, Any]] = []
+        for index in sorted(range(len(scores)), key=lambda index: -scores[index].raw)[: body.max_ranks]:
+            score = scores[index]
+            ranks.append({"index": index, "score": (getattr(score, "given", None) or score.value)(body.raw_scores)})
+            if scores[index].reason:
+                ranks[-1]["reason"] = scores[index].reason
+            if body.return_text:
+                ranks[-1]["text"] = body.texts[index]
+        return self._respond(work, dump_json(ranks))
 
     async def tokenize(self, body: bodies.Tokenize) -> Response:
         """A list of tokens for each text, as Text Embeddings Inference gives them."""
-        work = Work(body.inputs, self._tokenizer)
-        if any(len(sides) > 1 for sides in work.inputs):
+        work = Work(body.inputs, self._model.tokenizer)
+        if any(len(texts) > 1 for texts in work.inputs):
             raise InputError("/tokenize takes a text or a list of texts, and no pairs or choices.")
+        results = JsonList()
         texts = [text for (text,) in work.inputs]
-        return await self._respond(work, tei.tokenizing(texts, self._tokenizer, body.add_special_tokens))
+        await self.queue.run(
+            work, responses.write_tokens(results, texts, self._model.tokenizer, body.add_special_tokens)
+        )
+        return self._respond(work, results.close())
 
     async def by_model_type(self, body: dict[str, Any]) -> Response:
         """For `huggingface_hub.InferenceClient`. Takes the body of /rerank or /similarity, or else `inputs`: a
         classifier gives their labels, and any other model their vectors."""
         inputs = body.get("inputs")
         if "query" in body:
-            return await self.rerank(bodies.parsed(bodies.Rerank, body))
+            return await self.rerank(bodies.Rerank.parse(body))
         if isinstance(inputs, dict) and "source_sentence" in inputs:
-            return await self.similarity(bodies.parsed(bodies.Similarity, body))
-        if tei.is_classifier(self._bert):
+            return await self.similarity(bodies.Similarity.parse(body))
+        if self._is_classifier:
             # TEI gives one input a flat list. `InferenceClient`, which always sends `parameters`, needs it nested.
-            return await self._classify(bodies.parsed(bodies.Classify, body), body.get("parameters") is not None)
-        return await self.embed(bodies.parsed(bodies.Embed, body))
+            return await self._classify(bodies.Classify.parse(body), body.get("parameters") is not None)
+        return await self.embed(bodies.Embed.parse(body))
 
     async def models(self) -> Response:
         """For OpenAI's clients."""
@@ -205,80 +200,100 @@ class Routes:
         return json_response({"status": "ok"})
 
     async def metrics(self) -> Response:
-        return Response(generate_latest(self.counts.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(self.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def page(self) -> Response:
-        page = (files(__package__) / "page.html").read_bytes().replace(b"__FORMS__", encoded(_forms()))
+        forms: dict[str, Any] = {PRETRAINING_TASK: {"titles": ["Text, with [MASK] for each word to guess"]}}
+        for name, spec in TASKS.items():
+            if spec.text_titles:
+                forms[name] = {"titles": spec.text_titles, "choices": spec.label is LabelKind.CHOICE}
+        page = (files(__package__) / "page.html").read_bytes().replace(b"__FORMS__", dump_json(forms))
         return Response(page, media_type="text/html", headers={"Content-Security-Policy": _PAGE_POLICY})
 
     @cached_property
     def _description(self) -> dict[str, Any]:
-        length = self._embedder(PLAIN).length if tei.is_embedder(self._bert) else self._info["max_length"]
-        for_tei = tei.described(self._engine, self._name, length, self.queue.batch_tokens, self._defaults.truncate)
-        for_page = {"model": self._name, "texts": self._sides, "reranker": self._is_reranker}
-        return for_tei | self._info | for_page | {"mask_token": self._tokenizer.vocabulary.specials.mask}
+        """The keys of TEI's `/info`, those of `Model.info`, and what the page needs."""
+        model = self._model
+        length = self._info["max_length"]
+        model_type: dict[str, Any]
+        if model.head is None or is_sentence_encoder(model.bert):
+            embedder = Embed(model.bert)
+            model_type, length = {"embedding": {"pooling": embedder.pooling.mode}}, embedder.length
+        elif self._is_classifier:
+            labels = dict(enumerate(responses.label_names(model.task())))
+            scores_pairs = not model.head.settings.labels and model.head.settings.layout.sides != 1
+            names = {"id2label": labels, "label2id": {label: index for index, label in labels.items()}}
+            model_type = {"reranker" if scores_pairs else "classifier": names}
+        else:
+            model_type = {model.head.settings.spec.pipeline: {}}  # TEI lacks it, so it has its `transformers` name
+        return {
+            "model_id": self._name,
+            "model_sha": None,
+            "model_dtype": _TEI_DTYPES.get(model.hardware.precision, model.hardware.precision),
+            "model_type": model_type,
+            "max_concurrent_requests": MAX_WAITING_REQUESTS,
+            "max_input_length": length,
+            "max_batch_tokens": self.queue.batch_tokens,
+            "max_batch_requests": None,
+            "max_client_batch_size": bodies.MAX_INPUTS,
+            "auto_truncate": self._defaults.truncate,
+            "tokenization_workers": 1,
+            "version": __version__,
+            "sha": None,
+            "docker_label": None,
+            **self._info,
+            "model": self._name,
+            "texts": self._texts,
+            "reranker": self._is_reranker,
+            "mask_token": model.tokenizer.vocabulary.specials.mask,
+        }
 
-    @property
-    def _is_reranker(self) -> bool:
-        """A third-party model with one output is taken for one, unless its config calls it a regressor."""
-        head = self._bert.own_head
-        says_regression = self._bert.network.config.stored_config.get("problem_type") == "regression"
-        return head is not None and is_reranker(head.settings) and (self._sides == 2 or not says_regression)
-
-    @cached_property
-    def _own_task(self) -> Task | None:
-        return task_of(self._bert) if self._bert.own_head else None
-
-    def _embedder(self, options: TextOptions) -> Embed:
-        """The embedder leaves normalising to the request."""
-        pooling = replace(self._bert.pooling(), normalize=False)
-        return Embed.of(replace(self._bert, pooling=lambda: pooling), options)
-
-    def _work_for_vectors(self, given: Any, dimensions: int | None) -> Work:
-        refuse_reranker(self._bert)
-        work = Work(given, self._tokenizer)
-        width = self._embedder(PLAIN).width
-        if any(len(sides) > 2 for sides in work.inputs):
-            raise InputError("Choices are for /predict. Give each text by itself.")
-        if dimensions and dimensions > width:
-            raise InputError(f"This model's vectors have {width} dimensions, not {dimensions}.")
-        check_answer_size(len(work.inputs) * (dimensions or width) * FLOAT_BYTES)
-        return work
-
-    def _embedding(self, work: Work, body: bodies.TextBody, take: Callable[[Vector], None]) -> Steps[None]:
-        embedder = self._embedder(body.text_options(self._defaults))
-        yield from work.answering(lambda _: embedder, take)
+    async def _embed(
+        self, work: Work, body: bodies.TextBody, dimensions: int | None, take: Callable[[Vector], None]
+    ) -> None:
+        """Hands `take` each input's embedding, cut to `dimensions` and not normalised."""
+        refuse_reranker(self._model.bert)
+        _refuse_choices(work)
+        embedder = Embed(self._model.bert, body.text_options(self._defaults), normalize=False)
+        if dimensions and dimensions > embedder.width:
+            raise InputError(f"This model's vectors have {embedder.width} dimensions, not {dimensions}.")
+        if not isinstance(body, bodies.Similarity):
+            responses.check_response_size(len(work.inputs) * (dimensions or embedder.width) * responses.FLOAT_BYTES)
+        await self.queue.run(work, work.predict(lambda _: embedder, lambda job: take(job.prediction[:dimensions])))
 
     async def _classify(self, body: bodies.Classify, always_nested: bool) -> Response:
-        is_pair = bodies.is_two_strings(body.inputs) and self._sides != 1
-        if is_pair and always_nested and not (self._sides or self._is_reranker):
+        is_pair = bodies.is_two_strings(body.inputs) and self._texts != 1
+        if is_pair and always_nested and not (self._texts or self._is_reranker):
             raise InputError(
                 "Two strings are a pair to TEI, and two texts to the Inference API, whose `parameters` this has. "
                 f"{_HOW_TO_PAIR}, and for two texts [[first], [second]]."
             )
-        listed = body.inputs if isinstance(body.inputs, list) and not is_pair else [body.inputs]
+        is_one = is_pair or not isinstance(body.inputs, list)
+        listed = [body.inputs] if is_one else body.inputs
         # In TEI's batches, a single text is a list of one.
-        work = Work([one[0] if isinstance(one, list) and len(one) == 1 else one for one in listed], self._tokenizer)
-        if any(len(sides) > 2 for sides in work.inputs):
-            raise InputError("Choices are for /predict. Give each text by itself.")
-        work.remarks["given as two strings, and read as a pair"] += is_pair
-        assert self._own_task is not None
-        task = self._own_task.with_options(body.text_options(self._defaults))
-        scorer = tei.LabelScores(task, body.function, body.top_k, body.min_score)
-        one_result = [{"label": label, "score": 0} for label in scorer.labels[: body.top_k]]
-        check_answer_size(len(work.inputs) * (len(encoded(one_result)) + FLOAT_BYTES * len(one_result)))
-        is_flat = not always_nested and (is_pair or not isinstance(body.inputs, list))
+        work = Work(
+            [one[0] if isinstance(one, list) and len(one) == 1 else one for one in listed], self._model.tokenizer
+        )
+        _refuse_choices(work)
+        work.counts[_READ_AS_PAIR] += is_pair
+        task = self._model.task(body.text_options(self._defaults))
+        assert isinstance(task, WholeText)
+        scores = responses.LabelScores(task, body)
+        responses.check_response_size(len(work.inputs) * scores.bytes_an_input())
+        opening, closing = (b"", b"") if is_one and not always_nested else (b"[", b"]")
+        results = JsonList(opening)
+        await self.queue.run(work, work.predict(lambda _: task, lambda job: results.append(scores.of(job))))
+        return self._respond(work, results.close(closing))
 
-        def steps() -> Steps[bytearray]:
-            results = JsonList(b"" if is_flat else b"[")
-            yield from work.answering(lambda _: scorer, results.append)
-            return results.closed(b"" if is_flat else b"]")
+    def _respond(self, work: Work, body: bytes | bytearray) -> Response:
+        notes = []
+        for event, count in (+work.counts).items():
+            self._events.labels(event.code).inc(count)
+            were = "was" if count == 1 else "were"
+            notes.append(event.message.format(counted=counted(count, "input"), were=were, detail=event.detail)[:-1])
+        return responses.LargeResponse(body, {"X-Bertsmith-Notes": "; ".join(notes)} if notes else {})
 
-        return await self._respond(work, steps())
 
-    async def _respond(self, work: Work, steps: Steps[bytes | bytearray]) -> Response:
-        body = await self.queue.run(steps, work.characters)
-        for remark, count in (+work.remarks).items():
-            self.counts.remarks.labels(remark).inc(count)
-        notes = work.notes()
-        return LargeResponse(body, {"X-Bertsmith-Notes": notes} if notes else {})
+def _refuse_choices(work: Work) -> None:
+    if any(len(texts) > 2 for texts in work.inputs):
+        raise InputError("Choices are for /predict. Give each text by itself.")

@@ -1,89 +1,85 @@
-"""The best of several endings for a prompt."""
+"""The task `choice`: the best of several choices for a prompt, each of which is scored as a pair with it."""
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from torch import Tensor
 
+from bertsmith.checkpoint.folder import TrainedBert
+from bertsmith.checkpoint.head import Head
 from bertsmith.errors import InputError
 from bertsmith.labels import Example
 from bertsmith.nn.task_bert import reduce_groups
-from bertsmith.tasks.metrics import confusion
-from bertsmith.tasks.protocol import Window, read_in_windows
+from bertsmith.notes import Counts, either
+from bertsmith.results import Evaluation, Prediction
+from bertsmith.tasks import metrics
+from bertsmith.tasks.predictor import PLAIN, WINDOWED, TextOptions, Window
 from bertsmith.tasks.task import (
-    NO_ANSWER,
-    Ask,
-    Claim,
     Floats,
-    Report,
+    TrainingDefaults,
     TrainingExample,
     WholeText,
-    constant_warning,
-    log_odds,
-    loss_among_rows,
+    ragged_cross_entropy,
     softmax_of_distinct,
     targets,
 )
-from bertsmith.tasks.text_options import TextOptions
 from bertsmith.text.readability import CountingTokenizer
 
 
 class Choice(WholeText):
-    headline = ("accuracy",)
+    keys = ("choice", "scores")
+    defaults = TrainingDefaults(best_metric="accuracy")
+
+    def __init__(self, model: TrainedBert, head: Head, options: TextOptions = PLAIN) -> None:
+        options.refuse(head.settings.task)
+        super().__init__(model, head)
 
     @staticmethod
     def classes(label: int) -> Sequence[int]:
         return (label,)
 
-    def take_options(self, options: TextOptions) -> None:
-        options.refuse(self.settings.task)
+    def texts_to_check(self, texts: Sequence[str]) -> Sequence[str]:
+        """The texts are checked as one, since a single choice may be just a name."""
+        return [" ".join(texts)]
 
-    def texts_to_read(self, sides: Sequence[str]) -> Sequence[str]:
-        """As one text, since a single ending may be no more than a name."""
-        return [" ".join(sides)]
-
-    def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
-        if len(sides) < 3:
-            raise InputError(f"{self.model.name} picks an ending. Give two or more with --choice, or in columns.")
-        prompt, *endings = tokenizer.pieces(sides)
+    def encode(self, texts: Sequence[str], tokenizer: CountingTokenizer, counts: Counts) -> list[Window]:
+        if len(texts) < 3:
+            how = either("--choice", "choices=")
+            raise InputError(f"{self.model.name} picks among choices. Give two or more with {how}, or in columns.")
+        prompt, *choices = tokenizer.pieces(texts)
         windows = []
-        for part, ending in enumerate(endings):
-            windows += [window._replace(part=part) for window in self.pieced([prompt, ending])]
-        remarks[read_in_windows(self.settings.length)] += len(windows) > len(endings)
+        for part, choice in enumerate(choices):
+            windows += [window._replace(part=part) for window in self.pieced([prompt, choice])]
+        if len(windows) > len(choices):
+            counts[WINDOWED.about(self.settings.length)] += 1
         return windows
 
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
-        sizes = [np.bincount([window.part for window in example.windows]) for example in examples]
-        by_ending = reduce_groups(outputs, np.concatenate(sizes))[:, 0]
-        return loss_among_rows(by_ending, list(map(len, sizes)), targets(examples, outputs))
+        window_counts = [np.bincount([window.part for window in example.windows]) for example in examples]
+        by_choice = reduce_groups(outputs, np.concatenate(window_counts))[:, 0]
+        return ragged_cross_entropy(by_choice, list(map(len, window_counts)), targets(examples, outputs))
 
-    def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Floats]) -> dict[str, Any]:
+    def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Floats]) -> Prediction:
         parts = [window.part for window in windows]
-        logits = np.bincount(parts, np.concatenate(readings)[:, 0]) / np.bincount(parts)
-        scores = softmax_of_distinct(logits, [ending.strip() for ending in sides[1:]])
+        logits = np.bincount(parts, np.concatenate(outputs)[:, 0]) / np.bincount(parts)
+        scores = softmax_of_distinct(logits, [choice.strip() for choice in texts[1:]])
         return {"choice": int(scores.argmax()), "scores": scores.tolist()}
 
-    def as_label(self, answer: dict[str, Any]) -> int:
-        return answer["choice"]
+    def to_label(self, prediction: Prediction) -> int | None:
+        return prediction["choice"]
 
-    def in_words(self, label: int, sides: Sequence[str]) -> str:
-        return sides[1 + label]
+    def describe(self, label: int, texts: Sequence[str]) -> str:
+        return texts[1 + label]
 
-    def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
-        choice = answer["choice"]
-        name = f"{sides[1 + choice]} ({answer['scores'][choice]:.1%})"
-        return [Claim.whole(name, lambda other: log_odds(other["scores"][choice]))]
-
-    def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
+    def compute_metrics(self, examples: Sequence[Example], predictions: Iterable[Prediction]) -> Evaluation:
         truths = [example.label for example in examples]
-        guesses = [answer["choice"] for answer in self.answers(examples, ask)]
-        named = [str(guess) if guess >= 0 else NO_ANSWER for guess in guesses]
+        predicted = [prediction["choice"] for prediction in predictions]
+        pairs = list(zip(truths, predicted, strict=True))
         ((commonest, count),) = Counter(truths).most_common(1)
         return {
-            "metrics": {"accuracy": float(np.equal(truths, guesses).mean())},
-            "baseline": {"name": f"always {commonest}", "metrics": {"accuracy": count / len(truths)}},
-            "confusion": confusion(zip(map(str, truths), named, strict=True)),
-            "warnings": constant_warning(truths, guesses),
+            "metrics": {"accuracy": sum(truth == choice for truth, choice in pairs) / len(pairs)},
+            "baseline": {"name": f"always {commonest}", "metrics": {"accuracy": count / len(pairs)}},
+            "confusion": metrics.confusion(pairs),
+            "warnings": metrics.constant_warning(truths, predicted),
         }

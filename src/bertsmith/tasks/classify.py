@@ -1,9 +1,8 @@
-"""One label for a text or a pair."""
+"""The task `classify`: one label for a text or a pair."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,47 +13,25 @@ from torch.nn import functional
 from bertsmith.errors import InputError
 from bertsmith.indexing import Ints
 from bertsmith.labels import Dataset, Example, in_order, spellings
-from bertsmith.tasks.metrics import (
-    bootstrap,
-    calibration_error,
-    class_metrics,
-    confusion,
-    coverage,
-    numbered,
-    retrieval,
-    wilson,
-)
-from bertsmith.tasks.protocol import Window
-from bertsmith.tasks.task import (
-    NO_ANSWER,
-    Ask,
-    Claim,
-    Floats,
-    Report,
-    TrainingExample,
-    WholeText,
-    constant_warning,
-    log_odds,
-    name_in_words,
-    softmax,
-    start_biases,
-    targets,
-)
+from bertsmith.notes import Counts, option
+from bertsmith.results import Evaluation, Metrics, Prediction
+from bertsmith.tasks import metrics
+from bertsmith.tasks.predictor import Window
+from bertsmith.tasks.task import Classifier, Floats, TrainingDefaults, TrainingExample, softmax, targets
 
 
-class Classify(WholeText):
-    # Accuracy would prefer an epoch that never names a rare label.
-    headline = ("macro_f1",)
-    probe_penalty = 0.1
-    gives_probabilities = True
+class Classify(Classifier):
+    keys = ("label", "score", "scores")
+    # Accuracy would prefer an epoch that never predicts a rare label.
+    defaults = TrainingDefaults(best_metric="macro_f1", probe_penalty=0.1)
 
     @staticmethod
-    def normalised(data: Dataset, known: Sequence[str]) -> Dataset:
+    def normalize_labels(data: Dataset, known: Sequence[str]) -> Dataset:
         spelling = spellings((example.label for example in data.examples), known, data.name)
         return replace(data, examples=[Example(texts, spelling[label]) for texts, label in data.examples])
 
     @staticmethod
-    def settings_for(data: Dataset) -> dict[str, Any]:
+    def head_settings(data: Dataset) -> dict[str, Any]:
         labels = in_order({example.label for example in data.examples})
         if len(labels) < 2:
             raise InputError(
@@ -62,8 +39,9 @@ class Classify(WholeText):
             )
         if len(labels) > max(20, 0.8 * len(data.examples)):
             raise InputError(
-                f"{data.name} has {len(labels):,} labels in {len(data.examples):,} rows, such as "
-                f"{labels[0][:40]!r}, which leaves nothing to learn. Check --label-column and --task."
+                f"{data.name} has {len(labels):,} labels in {len(data.examples):,} rows, "
+                f"such as {labels[0][:40]!r}, which leaves nothing to learn. "
+                f"Check {option('label_column')} and {option('task')}."
             )
         return {"labels": labels, "label_type": data.label_type}
 
@@ -71,70 +49,51 @@ class Classify(WholeText):
     def classes(label: str) -> Sequence[str]:
         return (label,)
 
-    @cached_property
-    def _numbers(self) -> dict[str, int]:
-        return {label: number for number, label in enumerate(self.settings.labels)}
+    @staticmethod
+    def label_of(name: str) -> str:
+        return name
 
-    def target(self, label: str) -> int:
-        return self._numbers[label]
-
-    def examples_in(self, windows: list[Window], example: Example, remarks: Counter[str]) -> list[TrainingExample]:
-        return super().examples_in(windows, example, remarks) if example.label in self._numbers else []
-
-    def label_examples(self) -> list[Example]:
-        return [Example((words,), label) for label in self.settings.labels if (words := name_in_words(label))]
+    def encode_label(self, windows: list[Window], label: str, counts: Counts) -> list[TrainingExample]:
+        return [TrainingExample(windows, self.label_ids[label])] if label in self.label_ids else []
 
     def prior(self, examples: Sequence[TrainingExample]) -> tuple[NDArray[Any], float]:
-        counts = np.bincount([example.target for example in examples], minlength=len(self._numbers)) + 1
+        counts = np.bincount([example.target for example in examples], minlength=len(self.label_ids)) + 1
         return np.log(counts / counts.mean()), 1
-
-    def start(self, examples: Sequence[TrainingExample], new_outputs: list[int]) -> None:
-        start_biases(self.head, new_outputs, self.prior(examples)[0])
 
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
         return functional.cross_entropy(self.merged(outputs, examples), targets(examples, outputs), reduction="sum")
 
-    def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Floats]) -> dict[str, Any]:
-        chances = softmax(self.merged_readings(readings, sides))
-        scores = dict(zip(self.settings.labels, chances.tolist(), strict=True))
-        label = self.settings.labels[int(chances.argmax())]
+    def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Floats]) -> Prediction:
+        probabilities = softmax(self.logits(texts, outputs))
+        scores = dict(zip(self.settings.labels, probabilities.tolist(), strict=True))
+        label = self.settings.labels[int(probabilities.argmax())]
         return {"label": label, "score": scores[label], "scores": scores}
 
-    def as_label(self, answer: dict[str, Any]) -> str:
-        return answer["label"]
+    def to_label(self, prediction: Prediction) -> str | None:
+        return prediction["label"]
 
-    def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
-        label = answer["label"]
-        return [Claim.whole(f"{label} ({answer['score']:.1%})", lambda other: log_odds(other["scores"][label]))]
-
-    def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
+    def compute_metrics(self, examples: Sequence[Example], predictions: Iterable[Prediction]) -> Evaluation:
         truths = [example.label for example in examples]
-        answers = [(answer["label"], answer["score"]) for answer in self.answers(examples, ask)]
-        guesses = [label for label, _ in answers]
-        scores = np.array([score for _, score in answers])
+        best = [(prediction["label"], prediction["score"] or 0.0) for prediction in predictions]
+        predicted = [label for label, _ in best]
+        scores = np.array([score for _, score in best])
+        is_right = np.array([label == truth for label, truth in zip(predicted, truths, strict=True)])
+        matches = metrics.Matches(zip(truths), [() if label is None else (label,) for label in predicted])
+
+        def measure(rows: Ints) -> Metrics:
+            return matches.classification(rows) | {"ece": metrics.calibration_error(scores[rows], is_right[rows])}
+
+        overall = measure(matches.all_rows)
+        accuracy_interval = metrics.wilson(overall["accuracy"], len(truths))
         ((commonest, _),) = Counter(truths).most_common(1)
-        true_ids, guessed_ids, constant_ids = numbered(truths, guesses, [commonest] * len(truths))
-        right = true_ids == guessed_ids
-        unanswered = np.array([guess == NO_ANSWER for guess in guesses])
-
-        def measure(rows: Ints) -> dict[str, float]:
-            metrics = class_metrics(true_ids[rows], guessed_ids[rows])
-            if unanswered[rows].any():  # that is no label, and has no part in the mean over labels
-                count = len(np.union1d(true_ids[rows], guessed_ids[rows]))
-                metrics["macro_f1"] *= count / max(1, count - 1)
-            return metrics | {"ece": calibration_error(scores[rows], right[rows])}
-
-        metrics = measure(np.arange(len(truths)))
-        baseline = class_metrics(true_ids, constant_ids)
-        pairs = list(zip(truths, guesses, strict=True))
-        _, by_label = retrieval(([(truth,)], [(guess,)]) for truth, guess in pairs)
+        baseline = metrics.Matches(zip(truths), [(commonest,)] * len(truths)).classification(matches.all_rows)
+        baseline["ece"] = 1 - baseline["accuracy"]  # it is always certain
         return {
-            "metrics": metrics,
-            "intervals": bootstrap(measure, len(truths)) | {"accuracy": wilson(metrics["accuracy"], len(truths))},
-            # The baseline is always certain, so its calibration error is its error rate.
-            "baseline": {"name": f"always {commonest}", "metrics": baseline | {"ece": 1 - baseline["accuracy"]}},
-            "coverage": coverage(scores, right),
-            "labels": {label: own for label, own in by_label.items() if label != NO_ANSWER},
-            "confusion": confusion(pairs),
-            "warnings": constant_warning(truths, guesses),
+            "metrics": overall,
+            "intervals": metrics.bootstrap(measure, len(truths)) | {"accuracy": accuracy_interval},
+            "baseline": {"name": f"always {commonest}", "metrics": baseline},
+            "coverage": metrics.coverage(scores, is_right),
+            "labels": matches.by_label(),
+            "confusion": metrics.confusion(zip(truths, predicted, strict=True)),
+            "warnings": metrics.constant_warning(truths, predicted),
         }

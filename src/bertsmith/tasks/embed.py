@@ -1,9 +1,9 @@
-"""One vector for a text, and how alike two vectors are."""
+"""Embedding a text as one vector, and comparing two vectors."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,21 +11,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bertsmith.checkpoint.folder import TrainedBert
-from bertsmith.checkpoint.pooling import Pooling
-from bertsmith.tasks.protocol import Abstaining, JoinedText, Window, read_in_windows
-from bertsmith.tasks.text_options import PLAIN, TextOptions, TextPreparer
+from bertsmith.notes import Counts
+from bertsmith.tasks.legacy import LegacyEmbed
+from bertsmith.tasks.predictor import PLAIN, WINDOWED, JoinedText, Predictor, TextOptions, TextPreparer, Window
 from bertsmith.text.readability import CountingTokenizer
 from bertsmith.text.template import Span, even_cuts
 
 Vector = NDArray[np.float32]
+Pooled = tuple[Tensor, int]  # the sum or the maximum of one window's token vectors, and how many there were
 
 
 def unit(vectors: NDArray[Any]) -> NDArray[Any]:
+    """Scales each vector to length 1. Zeros stay zeros."""
     return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-12)
 
 
 def similarities(function: str, firsts: NDArray[Any], seconds: NDArray[Any]) -> NDArray[Any]:
-    """[N, D] and [M, D] to [N, M], by a function that `Pooling.similarity` names. Distances count as negative."""
+    """[N, D] and [M, D] to [N, M], by a function that `Pooling.similarity` names. Distances are negated."""
     if function == "cosine":
         return np.clip(unit(firsts) @ unit(seconds).T, -1, 1)
     if function == "dot":
@@ -34,59 +36,67 @@ def similarities(function: str, firsts: NDArray[Any], seconds: NDArray[Any]) -> 
     return -torch.cdist(torch.tensor(firsts), torch.tensor(seconds), power).numpy()
 
 
-class Embed(Abstaining):
-    takes_pieces: ClassVar[bool] = True
+class Embed(LegacyEmbed, Predictor):
+    """Embeds a text or a pair with the pooling that the model declares. A long one is pooled over its windows."""
 
-    def __init__(self, model: TrainedBert, pooling: Pooling, length: int, options: TextOptions = PLAIN) -> None:
-        self._template, self._pooling = model.tokenizer.template, pooling
-        self.length = max(self._template.size() + 1, min(length, pooling.max_length or length))
-        self.width = pooling.width(model.network.config.hidden_size)
-        self.prepare = TextPreparer(model, pooling.prompts, self.length, options)
-        # A frozen sentence encoder has learned nothing but its mix of layers.
+    def __init__(self, model: TrainedBert, options: TextOptions = PLAIN, normalize: bool = True) -> None:
+        """Without `normalize`, the vector keeps its length even if the model declares unit vectors."""
+        self.pooling = model.pooling() if normalize else replace(model.pooling(), normalize=False)
+        self._template = model.tokenizer.template
+        # A frozen sentence encoder's head holds its mix of layers.
         head = model.head if model.head and model.head.settings.task == "similarity" else None
-        self.outputs: Callable[..., Tensor] = head.network if head else model.network.bert.encode
+        self.forward = head.network if head else model.network.bert.encode
+        self.length = model.embedding_length
+        self.width = self.pooling.width(model.network.config.hidden_size)
+        self.prepare = TextPreparer(model, self.pooling.prompts, self.length, options)
 
-    @staticmethod
-    def of(model: TrainedBert, options: TextOptions = PLAIN) -> "Embed":
-        """With the pooling and the length that the model declares."""
-        head = model.head
-        length = head.settings.length if head and head.settings.task == "similarity" else model.positions
-        return Embed(model, model.pooling(), length, options)
-
-    def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
-        prompt, pieces = self.prepare(sides, tokenizer, remarks)
-        text = JoinedText(self._template, pieces)
+    def encode(self, texts: Sequence[str], tokenizer: CountingTokenizer, counts: Counts) -> list[Window]:
+        prompt, segments = self.prepare(texts, tokenizer, counts)
+        text = JoinedText(self._template, segments)
+        opening = len(self._template.opening)
         windows = []
         for start, end in pairwise(even_cuts(0, len(text.ids), self._template.room(self.length) - len(prompt))):
             ids, first_length, *_ = text.window(Span(start, end, range(start, end)))
-            opening = len(self._template.opening)
             ids = [*ids[:opening], *prompt, *ids[opening:]] if prompt else ids
             windows.append(Window(ids, first_length + len(prompt), self._pooled_rows(len(ids))))
-        remarks[read_in_windows(self.length)] += len(windows) > 1
+        if len(windows) > 1:
+            counts[WINDOWED.about(self.length)] += 1
         return windows
 
     def _pooled_rows(self, tokens: int) -> range:
         first = 0
-        if self.prepare.prompt and not self._pooling.include_prompt:
+        if self.prepare.prompt and not self.pooling.include_prompt:
             first = min(len(self._template.opening) + len(self.prepare.prompt_ids), tokens - 1)
-        return range(first, first + 1 if self._pooling.mode == "cls" else tokens)
+        return range(first, first + 1 if self.pooling.mode == "cls" else tokens)
 
-    def read(self, vectors: Tensor) -> tuple[Tensor, int]:
-        return self._reduced(vectors).cpu(), len(vectors)
+    def reduce(self, outputs: Tensor) -> Pooled:
+        return outputs.amax(0) if self.pooling.mode == "max" else outputs.sum(0), len(outputs)
 
-    def answer(self, sides: Sequence[str], windows: list[Window], readings: list[tuple[Tensor, int]]) -> Vector:
-        vector = self._reduced(torch.stack([vector for vector, _ in readings]))
-        if self._pooling.mode != "max":
-            vector /= sum(rows for _, rows in readings)
-        return self._pooling.finish(vector).numpy()
+    def pool(self, outputs: Sequence[Pooled]) -> Vector:
+        """Returns the embedding of these windows together."""
+        vector, _ = self.reduce(torch.stack([vector for vector, _ in outputs]))
+        if self.pooling.mode != "max":
+            vector /= sum(rows for _, rows in outputs)
+        return self.pooling.finish(vector).numpy()
 
-    def texts_to_read(self, sides: Sequence[str]) -> Sequence[str]:
-        """A blank text keeps the vector that sentence-transformers gives it, which hides none of its words."""
-        return [side for side in sides if side.strip()]
+    def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Pooled]) -> Vector:
+        return self.pool(outputs)
 
-    def no_answer(self, reason: str) -> Vector:
-        """Zeros keep an array's rows in place, and are like no other vector."""
+    def texts_to_check(self, texts: Sequence[str]) -> Sequence[str]:
+        """A blank text is not skipped: it gets the vector that sentence-transformers gives it."""
+        return [text for text in texts if text.strip()]
+
+    def null_prediction(self, reason: str) -> Vector:
+        """Zeros keep an array's rows in place, and are similar to no other vector."""
         return np.zeros(self.width, np.float32)
 
-    def _reduced(self, vectors: Tensor) -> Tensor:
-        return vectors.amax(0) if self._pooling.mode == "max" else vectors.sum(0)
+
+def encode_pair(
+    first: Embed, second: Embed, texts: Sequence[str], tokenizer: CountingTokenizer, counts: Counts
+) -> list[Window]:
+    """Encodes two texts apart, as windows with `part` 0 and 1. An event is counted once for the pair."""
+    events = Counts()
+    windows = first.encode(texts[:1], tokenizer, events)
+    windows += [window._replace(part=1) for window in second.encode(texts[1:], tokenizer, events)]
+    counts.update(events.keys())
+    return windows

@@ -1,162 +1,150 @@
-"""Guessing the token behind each `[MASK]`, and the word or phrase behind several in a row."""
+"""The tasks `fill` and `next`, which a pre-trained model does with its masked-word and next-sentence heads."""
 
 import math
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from heapq import nlargest
 from itertools import islice
-from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bertsmith.checkpoint.folder import MASKED_WORD, TrainedBert
-from bertsmith.indexing import Ints, batch_slices
+from bertsmith.checkpoint.folder import MASKED_WORD, NEXT_SENTENCE, TrainedBert
+from bertsmith.indexing import Ints
 from bertsmith.nn.batch import PackedBatch
-from bertsmith.runtime.hardware import Hardware, to_device
-from bertsmith.tasks.protocol import PAUSE, Abstaining, JoinedText, Stepwise, Window, pack_windows, read_in_windows
+from bertsmith.nn.bert import IS_NEXT
+from bertsmith.notes import Counts, Event
+from bertsmith.results import Guess, Phrase, PhraseGuess, Prediction
+from bertsmith.runtime.hardware import to_device
+from bertsmith.tasks.predictor import WINDOWED, JoinedText, Predictor, Steps, Window
+from bertsmith.tasks.task import Floats, pair_needed
 from bertsmith.text.readability import CountingTokenizer
-from bertsmith.text.template import overlapping
+from bertsmith.text.template import overlapping, trim_longer
 from bertsmith.text.tokenizer import Tokenizer
 
-# What the masked-word head makes of hidden tokens.
 GUESSES = 5
-_TOKENS_AT_ONCE, _ROWS_AT_ONCE = 2048, 64
-_WIDE = "[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]"
-_SPACE_IN_CHINESE = re.compile(f"(?<={_WIDE}) | (?={_WIDE})")
-Guesses = list[dict[str, Any]]
-# The likeliest ids for one place, best first, each with its log probability.
-Candidates = list[tuple[int, float]]
+_ROWS_AT_ONCE = 64  # each has a logit for every token of the vocabulary
+# Each mask of a phrase costs a pass for every beam.
+_BEAMS, _MAX_PHRASE_MASKS, _MAX_PHRASES = 8, 8, 16
+_CJK = "[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]"
+_SPACE_BESIDE_CJK = re.compile(f"(?<={_CJK}) | (?={_CJK})")
+
+_NO_MASK = Event("no_mask", "{counted} had no [MASK] to fill.")
+_TOO_MANY_MASKS = Event(
+    "too_many_masks",
+    f"{{counted}} had over {_MAX_PHRASE_MASKS} masks in a row or over {_MAX_PHRASES} such phrases. "
+    "Those masks are only filled one by one.",
+)
+_PAIR_CUT = Event(
+    "pair_cut", "{counted} {were} longer than the model's {detail} tokens, and cut to where the two texts meet."
+)
+
+Candidates = list[tuple[int, float]]  # the likeliest ids for one position, best first, with their log probabilities
 
 
-class Guesser:
-    def __init__(self, model: TrainedBert, hardware: Hardware) -> None:
+class MaskedWordHead:
+    """Turns the encoder's vectors at masked positions into guesses."""
+
+    def __init__(self, model: TrainedBert) -> None:
         model.require(MASKED_WORD)
-        self._network, self._tokenizer, self._hardware = model.network, model.tokenizer, hardware
+        self._network = model.network
+        self._tokenizer = model.tokenizer
         self._device = model.network.bert.embeddings.tokens.device
-        self._candidates = torch.tensor(model.tokenizer.spelling.readable_ids, dtype=torch.long)
-
-    @torch.no_grad()
-    def vectors(self, windows: Sequence[Window]) -> Tensor:
-        """[R, H], without the engine, for the few windows that a page shows."""
-        runs = batch_slices((len(window.ids) for window in windows), _TOKENS_AT_ONCE)
-        with self._hardware.autocast():
-            return torch.cat([self._network.bert.encode(*pack_windows(windows[run])).float() for run in runs])
+        self._readable_ids = to_device(model.tokenizer.spelling.readable_ids, self._device, torch.long)
 
     @torch.no_grad()
     def log_probabilities(self, vectors: Tensor) -> Tensor:
-        """[R, H] to [R, V] on the CPU."""
-        return self._log_probabilities(vectors.to(self._device)).cpu()
+        """[R, H] to [R, V], in fp32 on the model's device."""
+        with torch.autocast(self._device.type, enabled=False):
+            return self._network.word_logits(vectors.to(self._device).float(), len(self._tokenizer)).log_softmax(-1)
 
-    def _log_probabilities(self, vectors: Tensor) -> Tensor:
-        with torch.autocast(vectors.device.type, enabled=False):
-            return self._network.word_logits(vectors.float(), len(self._tokenizer)).log_softmax(-1)
+    def top_k(self, log_probabilities: Tensor, count: int) -> Tensor:
+        """[R, V] to [R, count, 2]: the likeliest ids that can be shown as text, and their log probabilities."""
+        best = log_probabilities.index_select(1, self._readable_ids).topk(min(count, len(self._readable_ids)))
+        return torch.stack(
+            [self._readable_ids[best.indices].float(), best.values], dim=-1
+        )  # an id is exact in fp32
 
-    def best_of_batch(self, batch: PackedBatch, rows: Ints | None, count: int) -> Tensor:
-        """What `best` gives, as one tensor [R, count, 2] on the device. An id is exact in fp32."""
-        candidates = to_device(self._candidates, self._device)
-        parts = []
-        for vectors in self._network.bert.encode(batch, rows).split(_ROWS_AT_ONCE):
-            best = self._log_probabilities(vectors).index_select(1, candidates).topk(min(count, len(candidates)))
-            parts.append(torch.stack([candidates[best.indices].float(), best.values], dim=-1))
-        return torch.cat(parts)
-
-    def best(self, log_probabilities: Tensor, count: int) -> Iterator[Candidates]:
-        """For each row, its likeliest ids that can be read as text, with their log probabilities."""
-        best = log_probabilities[:, self._candidates].topk(min(count, len(self._candidates)))
-        for ids, values in zip(self._candidates[best.indices].tolist(), best.values.tolist(), strict=True):
-            yield list(zip(ids, values, strict=True))
-
-    def judged(
-        self, vectors: Tensor, truths: Sequence[int], count: int = GUESSES
-    ) -> Iterator[tuple[float, Guesses]]:
-        """For each row, the log probability of its true token, and its best guesses."""
+    def score(
+        self, vectors: Tensor, true_ids: Sequence[int], count: int = GUESSES
+    ) -> Iterator[tuple[float, list[Guess]]]:
+        """Yields each row's log probability of its true token, and its best guesses."""
         for start in range(0, len(vectors), _ROWS_AT_ONCE):
             scores = self.log_probabilities(vectors[start : start + _ROWS_AT_ONCE])
-            own = scores[np.arange(len(scores)), list(truths[start : start + _ROWS_AT_ONCE])]
-            yield from zip(own.tolist(), self.guesses(scores, count), strict=True)
+            own = scores[np.arange(len(scores)), list(true_ids[start : start + _ROWS_AT_ONCE])]
+            yield from zip(own.tolist(), map(self.guesses, to_candidates(self.top_k(scores, count))), strict=True)
 
-    def guesses(self, log_probabilities: Tensor, count: int = GUESSES) -> list[Guesses]:
-        return list(map(self.named, self.best(log_probabilities, count)))
-
-    def named(self, candidates: Candidates) -> Guesses:
+    def guesses(self, candidates: Candidates) -> list[Guess]:
         shown = self._tokenizer.spelling.shown
         return [{"token": shown(index), "score": math.exp(value)} for index, value in candidates]
 
-    def spelled(self, ids: Sequence[int]) -> str:
-        if self._tokenizer.spelling.holds_spaces:
-            return self._tokenizer.spelling.text(ids).strip()
-        return _SPACE_IN_CHINESE.sub("", self._tokenizer.decode(ids))
-
-    def hiding(self, window: Window, first: int, after: int) -> Window:
-        """The window with one mask in place of these rows, and only its vector wanted."""
+    def mask(self, window: Window, first: int, after: int) -> Window:
+        """Returns the window with one mask in place of these rows, and only the mask's output wanted."""
         ids = np.concatenate([window.ids[:first], [self._tokenizer.mask_id], window.ids[after:]]).astype(np.int32)
-        shortened = after - first - 1 if first < window.first_length else 0
-        return Window(ids, window.first_length - shortened, (first,))
+        removed = after - first - 1 if first < window.first_length else 0
+        return Window(ids, window.first_length - removed, (first,))
 
 
-# Each mask of a phrase costs a pass for every beam.
-_BEAMS, _LONGEST_PHRASE, _MOST_PHRASES = 8, 8, 16
+def to_candidates(top_k: Tensor) -> list[Candidates]:
+    return [[(int(index), value) for index, value in row] for row in top_k.tolist()]
 
 
 def mask_pattern(tokenizer: Tokenizer) -> re.Pattern[str]:
+    """`[MASK]` and the model's own mask token both stand for a mask."""
     return re.compile(rf"\[MASK\]|{re.escape(tokenizer.vocabulary.specials.mask)}", re.IGNORECASE)
 
 
-def pieces_with_masks(side: str, tokenizer: Tokenizer, counting: CountingTokenizer) -> list[int]:
-    """The ids of a text in which `[MASK]` and the model's own mask token both stand for a mask."""
-    stretches = mask_pattern(tokenizer).split(side)
+def ids_with_masks(text: str, tokenizer: Tokenizer, counting: CountingTokenizer) -> list[int]:
+    parts = mask_pattern(tokenizer).split(text)
     strips_before, strips_after = tokenizer.vocabulary.mask_strips
     if strips_before:
-        stretches[:-1] = [stretch.rstrip() for stretch in stretches[:-1]]
+        parts[:-1] = [part.rstrip() for part in parts[:-1]]
     if strips_after:
-        stretches[1:] = [stretch.lstrip() for stretch in stretches[1:]]
-    ids, *others = counting.pieces(stretches)
-    ids = list(ids)
-    for other in others:
-        ids += [tokenizer.mask_id, *other]
-    return ids
+        parts[1:] = [part.lstrip() for part in parts[1:]]
+    first, *others = counting.pieces(parts)
+    return [*first, *(index for ids in others for index in (tokenizer.mask_id, *ids))]
 
 
-class Fill(Abstaining):
-    answer_keys = ("masks", "phrases")
+class Fill(Predictor):
+    """Guesses the token behind each mask, and the phrase behind several masks in a row."""
+
+    keys = ("masks", "phrases")
+    reads_ahead = False
     needs_both_texts = False
-    takes_pieces: ClassVar[bool] = False
 
-    def __init__(self, model: TrainedBert, hardware: Hardware) -> None:
-        self._guesser = Guesser(model, hardware)
+    def __init__(self, model: TrainedBert) -> None:
+        self._model = model
         self._tokenizer = model.tokenizer
-        self._length = model.positions
+        self._head = MaskedWordHead(model)
 
-    def outputs(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
-        return self._guesser.best_of_batch(batch, rows, _BEAMS)
+    def forward(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
+        parts = self._model.network.bert.encode(batch, rows).split(_ROWS_AT_ONCE)
+        return torch.cat([self._head.top_k(self._head.log_probabilities(vectors), _BEAMS) for vectors in parts])
 
-    def texts_to_read(self, sides: Sequence[str]) -> Sequence[str]:
-        """What stands around the masks. Masks alone ask what the model expects of any text."""
+    def texts_to_check(self, texts: Sequence[str]) -> Sequence[str]:
+        """The text around the masks. Masks alone are fine: they ask what the model expects of any text."""
         mask = mask_pattern(self._tokenizer)
-        return [rest for side in sides if (rest := mask.sub(" ", side)).strip() or rest == side]
+        return [rest for text in texts if (rest := mask.sub(" ", text)).strip() or rest == text]
 
-    def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
-        template, mask_id = self._tokenizer.template, self._tokenizer.mask_id
-        text = JoinedText(template, [pieces_with_masks(side, self._tokenizer, tokenizer) for side in sides])
-        spans = overlapping(len(text.ids), template.room(self._length))
+    def encode(self, texts: Sequence[str], tokenizer: CountingTokenizer, counts: Counts) -> list[Window]:
+        template = self._tokenizer.template
+        text = JoinedText(template, [ids_with_masks(text, self._tokenizer, tokenizer) for text in texts])
+        spans = overlapping(len(text.ids), template.room(self._model.positions))
         windows = []
         for span in spans:
-            if rows := [text.row(span, place) for place in span.owned if text.ids[place] == mask_id]:
+            if rows := [
+                text.row(span, index) for index in span.owned if text.ids[index] == self._tokenizer.mask_id
+            ]:
                 windows.append(text.window(span, rows))
-        remarks["without a [MASK] to fill"] += not windows and bool(text.ids)
-        remarks[read_in_windows(self._length)] += bool(windows) and len(spans) > 1
-        sizes = [len(rows) for _, _, rows in self._adjacent(windows)]
-        too_many = f"over {_LONGEST_PHRASE} masks in a row or over {_MOST_PHRASES} rows of them"
-        remarks[f"given {too_many}, and those are filled singly only"] += (
-            len(sizes) > _MOST_PHRASES or max(sizes, default=0) > _LONGEST_PHRASE
-        )
+        sizes = [len(rows) for _, _, rows in self._phrases(windows)]
+        counts[_NO_MASK] += bool(text.ids) and not windows
+        counts[WINDOWED.about(self._model.positions)] += bool(windows) and len(spans) > 1
+        counts[_TOO_MANY_MASKS] += len(sizes) > _MAX_PHRASES or max(sizes, default=0) > _MAX_PHRASE_MASKS
         return windows
 
-    def _adjacent(self, windows: list[Window]) -> Iterator[tuple[int, Window, range]]:
-        """For each run of masks: the number of its first, the window that owns that, and its rows there."""
+    def _phrases(self, windows: list[Window]) -> Iterator[tuple[int, Window, range]]:
+        """Yields each run of masks: the number of its first mask, that mask's window, and the run's rows there."""
         mask_id = self._tokenizer.mask_id
         masks = [(window, row) for window in windows for row in window.rows]
         for number, (window, row) in enumerate(masks):
@@ -164,39 +152,74 @@ class Fill(Abstaining):
                 after = next(n for n in range(row, len(window.ids)) if window.ids[n] != mask_id)
                 yield number, window, range(row, after)
 
-    def read(self, vectors: Tensor) -> list[Candidates]:
-        return [[(int(index), value) for index, value in row] for row in vectors.tolist()]
+    def reduce(self, outputs: Tensor) -> list[Candidates]:
+        return to_candidates(outputs)
 
-    def answer(
-        self, sides: Sequence[str], windows: list[Window], readings: list[list[Candidates]]
-    ) -> Stepwise[dict[str, Any]]:
-        masks, guesses = [], []
-        for reading in readings:
-            masks += reading
-            guesses += [self._guesser.named(candidates[:GUESSES]) for candidates in reading]
-            yield PAUSE
-        runs = (run for run in self._adjacent(windows) if len(run[2]) <= _LONGEST_PHRASE)
-        phrases = []
-        for first, window, rows in islice(runs, _MOST_PHRASES):
-            together = yield from self._together(window, rows, masks[first])
-            phrases.append({"masks": list(range(first, first + len(rows))), "guesses": together})
+    def decode(
+        self, texts: Sequence[str], windows: list[Window], outputs: list[list[Candidates]]
+    ) -> Steps[Prediction]:
+        by_mask, guesses = [], []
+        for of_window in outputs:
+            by_mask += of_window
+            guesses += [self._head.guesses(candidates[:GUESSES]) for candidates in of_window]
+            yield []
+        short_enough = (phrase for phrase in self._phrases(windows) if len(phrase[2]) <= _MAX_PHRASE_MASKS)
+        phrases: list[Phrase] = []
+        for first, window, rows in islice(short_enough, _MAX_PHRASES):
+            best = yield from self._beam_search(window, rows, by_mask[first])
+            phrases.append({"masks": list(range(first, first + len(rows))), "guesses": best})
         return {"masks": guesses, "phrases": phrases}
 
-    def _together(self, window: Window, rows: range, firsts: Candidates) -> Stepwise[Guesses]:
-        """A beam search from the left: each mask is guessed with the guesses before it written in."""
+    def _beam_search(self, window: Window, rows: range, firsts: Candidates) -> Steps[list[PhraseGuess]]:
+        """Fills masks from the left: each is guessed with the guesses before it written in."""
         beams = [(value, [index]) for index, value in firsts]
         for row in rows[1:]:
-            readings = yield [
-                Window([*window.ids[: rows.start], *ids, *window.ids[row:]], window.first_length, (row,))
-                for _, ids in beams
-            ]
+            filled = [[*window.ids[: rows.start], *ids, *window.ids[row:]] for _, ids in beams]
+            outputs = yield from self.run([Window(ids, window.first_length, (row,)) for ids in filled])
             longer = (
                 (so_far + value, [*ids, index])
-                for (so_far, ids), (candidates,) in zip(beams, readings, strict=True)
+                for (so_far, ids), (candidates,) in zip(beams, outputs, strict=True)
                 for index, value in candidates
             )
             beams = nlargest(_BEAMS, longer)
-        shown, spelled = self._tokenizer.spelling.shown_in_turn, self._guesser.spelled
+        shown = self._tokenizer.spelling.shown_in_turn
         return [
-            {"text": spelled(ids), "tokens": shown(ids), "score": math.exp(value)} for value, ids in beams[:GUESSES]
+            {"text": self._text(ids), "tokens": shown(ids), "score": math.exp(value)}
+            for value, ids in beams[:GUESSES]
         ]
+
+    def _text(self, ids: Sequence[int]) -> str:
+        if self._tokenizer.spelling.holds_spaces:
+            return self._tokenizer.spelling.text(ids).strip()
+        return _SPACE_BESIDE_CJK.sub("", self._tokenizer.decode(ids))
+
+
+class NextSentence(Predictor):
+    """Predicts whether the second text of a pair follows the first."""
+
+    keys = ("label", "score", "scores")
+
+    def __init__(self, model: TrainedBert) -> None:
+        model.require(NEXT_SENTENCE)
+        self._model = model
+
+    def forward(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
+        vectors = self._model.network.bert.encode(batch, rows).float()
+        with torch.autocast(vectors.device.type, enabled=False):
+            return self._model.network.next_logits(vectors).softmax(-1)
+
+    def encode(self, texts: Sequence[str], tokenizer: CountingTokenizer, counts: Counts) -> list[Window]:
+        if len(texts) == 1:
+            raise pair_needed("The task next")
+        template = self._model.tokenizer.template
+        first, second = tokenizer.pieces(texts)
+        before, after = trim_longer(len(first), len(second), template.room(self._model.positions, 2))
+        if before + after < len(first) + len(second):
+            counts[_PAIR_CUT.about(self._model.positions)] += 1
+        return [Window.of(template, [first[len(first) - before :], second[:after]], rows=[0])]
+
+    def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Floats]) -> Prediction:
+        follows = float(outputs[0][0, IS_NEXT])
+        scores = {"next": follows, "random": 1 - follows}
+        label = max(scores, key=scores.__getitem__)
+        return {"label": label, "score": scores[label], "scores": scores}

@@ -1,6 +1,6 @@
-"""The lexical baseline: what the words alone score, with no pre-trained model.
+"""The lexical baseline: what a bag of words scores, with no pre-trained model.
 
-Words are hashed, so a saved baseline holds none. scikit-learn takes a second to import, so only its users do it.
+Words are hashed, so a saved baseline holds none. scikit-learn takes a second to import, so it is imported late.
 """
 
 import re
@@ -24,7 +24,6 @@ from bertsmith.results import Metrics
 from bertsmith.tasks.task import Task
 from bertsmith.text.backend import without_surrogates
 
-Answer = dict[str, Any]
 Arrays = dict[str, NDArray[Any]]
 Rows = Sequence[Sequence[str]]  # the texts of each row
 Sparse = Any  # SciPy's CSR matrix
@@ -32,18 +31,18 @@ Sparse = Any  # SciPy's CSR matrix
 _FILE = "lexical.npz"
 _LETTER = r"[^\W\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]"  # of a script that has spaces
 _TOKEN = re.compile(rf"{_LETTER}+|\S")
-_SPELLED_WORD = re.compile(rf"{_LETTER}{{2,}}")
+_WORD = re.compile(rf"{_LETTER}{{2,}}")
 _BUCKETS = 2**20
 _BATCH = 1000
 
 # These bound its time and memory on any data.
-_LONGEST_TEXT = 10_000
-_MOST_CHARACTERS = 8_000_000
-_MOST_CHARACTERS_FOR_SUBWORDS = 1_000_000  # subwords cost five times as much, and more data has no need of them
-_MOST_FEATURES = 300_000
-_MOST_WORK = 150_000_000  # nonzero features of the training rows, summed over the labels' classifiers
-_FEWEST_OTHER_ROWS = 200
-_MOST_WEIGHTS = 2_000_000
+_MAX_TEXT_LENGTH = 10_000
+_MAX_CHARACTERS = 8_000_000
+_MAX_CHARACTERS_FOR_SUBWORDS = 1_000_000  # subwords cost five times as much, and more data has no need of them
+_MAX_FEATURES = 300_000
+_MAX_WORK = 150_000_000  # nonzero features of the training rows, summed over the labels' classifiers
+_MIN_NEGATIVES = 200
+_MAX_WEIGHTS = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -57,24 +56,28 @@ class Lexical(ABC):
     def fit(cls, examples: Sequence[Example]) -> Self: ...
 
     @abstractmethod
-    def answers(self, rows: Rows) -> Iterator[Answer]:
-        """With the keys that the task's `evaluate` reads."""
+    def predict_batch(self, rows: Rows) -> Iterator[Any]:
+        """Yields predictions with just the keys that the task's metrics need."""
+
+    def predict(self, examples: Sequence[Example]) -> Iterator[Any]:
+        for start in range(0, len(examples), _BATCH):
+            yield from self.predict_batch([example.texts for example in examples[start : start + _BATCH]])
 
     def score(self, task: Task, examples: Sequence[Example]) -> Metrics:
-        return _score(task, examples, _answers_by_texts(self, examples))
+        return _score(task, examples, self.predict(examples))
 
     def save(self, folder: Path) -> None:
         np.savez_compressed(folder / _FILE, **self.arrays)  # type: ignore[arg-type]
 
 
 def fit(task: Task, examples: Sequence[Example]) -> Lexical | None:
-    """None for a task that has no lexical baseline."""
+    """Returns None for a task that has no lexical baseline."""
     kind = _KINDS.get(task.settings.task)
     if kind is None or not examples or examples[0].label is None:  # bare pairs are for search, which has BM25
         return None
     shuffled = [examples[row] for row in np.random.default_rng(0).permutation(len(examples))]
     sizes = np.cumsum([_characters(example.texts) for example in shuffled])
-    return kind.fit(shuffled[: np.searchsorted(sizes, _MOST_CHARACTERS) + 1])
+    return kind.fit(shuffled[: np.searchsorted(sizes, _MAX_CHARACTERS) + 1])
 
 
 def load(task: Task, folder: Path) -> Lexical:
@@ -83,45 +86,38 @@ def load(task: Task, folder: Path) -> Lexical:
 
 
 def cross_validate(task: Task, examples: Sequence[Example], folds: Sequence[Sequence[int]]) -> Metrics | None:
-    """Each fold has numbers of `examples`, which are answered by a baseline that was fitted on all the others."""
-    answers: dict[tuple[str, ...], Answer] = {}
-    for fold in map(set, folds):
-        baseline = fit(task, [example for row, example in enumerate(examples) if row not in fold])
+    """Each fold has the indices of examples, which are predicted by a baseline that is fitted on all the others."""
+    predictions: list[Any] = []
+    for fold in folds:
+        held_out = set(fold)
+        baseline = fit(task, [example for row, example in enumerate(examples) if row not in held_out])
         if baseline is None:
             return None
-        answers |= _answers_by_texts(baseline, [examples[row] for row in fold])
-    return _score(task, [examples[row] for fold in folds for row in fold], answers) if answers else None
+        predictions += baseline.predict([examples[row] for row in fold])
+    return _score(task, [examples[row] for fold in folds for row in fold], predictions) if predictions else None
 
 
-def _answers_by_texts(baseline: Lexical, examples: Sequence[Example]) -> dict[tuple[str, ...], Answer]:
-    rows = [tuple(example.texts) for example in examples]
-    answers: list[Answer] = []
-    for start in range(0, len(rows), _BATCH):
-        answers += baseline.answers(rows[start : start + _BATCH])
-    return dict(zip(rows, answers, strict=True))
-
-
-def _score(task: Task, examples: Sequence[Example], answers: dict[tuple[str, ...], Answer]) -> Metrics:
-    metrics = task.evaluate(examples, lambda rows, _: (answers[tuple(texts)] for texts in rows))["metrics"]
-    return {name: value for name, value in metrics.items() if name != "ece"}  # it gives no probabilities
+def _score(task: Task, examples: Sequence[Example], predictions: Iterable[Any]) -> Metrics:
+    metrics = task.compute_metrics(examples, predictions)["metrics"]
+    return {name: value for name, value in metrics.items() if name != "ece"}  # a baseline gives no probabilities
 
 
 def _characters(texts: Sequence[str]) -> int:
-    return sum(min(len(text), _LONGEST_TEXT) for text in texts)
+    return sum(min(len(text), _MAX_TEXT_LENGTH) for text in texts)
 
 
 def _counts(rows: Rows, subwords: bool) -> list[Sparse]:
-    """For each segment, hashed counts of words, of word bigrams, and perhaps of runs of 3 to 5 letters."""
+    """Returns each segment's hashed counts of words, of word bigrams, and perhaps of character 3- to 5-grams."""
     from scipy import sparse
     from sklearn.feature_extraction.text import HashingVectorizer
 
     hashing = partial(HashingVectorizer, n_features=_BUCKETS, alternate_sign=False, norm=None)
     segments = []
     for segment in zip(*rows, strict=True):
-        texts = [unicodedata.normalize("NFKC", without_surrogates(text[:_LONGEST_TEXT])) for text in segment]
+        texts = [unicodedata.normalize("NFKC", without_surrogates(text[:_MAX_TEXT_LENGTH])) for text in segment]
         words = hashing(token_pattern=_TOKEN.pattern, ngram_range=(1, 2)).transform(texts)
-        spelled = [" ".join(_SPELLED_WORD.findall(text)) if subwords else "" for text in texts]
-        letters = hashing(analyzer="char_wb", ngram_range=(3, 5)).transform(spelled)
+        of_letters = [" ".join(_WORD.findall(text)) if subwords else "" for text in texts]
+        letters = hashing(analyzer="char_wb", ngram_range=(3, 5)).transform(of_letters)
         segments.append(sparse.hstack([words, letters], "csr"))
     return segments
 
@@ -132,27 +128,27 @@ class _TfIdf(Lexical):
     @classmethod
     def fit(cls, examples: Sequence[Example]) -> Self:
         rows = [example.texts for example in examples]
-        subwords = sum(map(_characters, rows)) <= _MOST_CHARACTERS_FOR_SUBWORDS
+        subwords = sum(map(_characters, rows)) <= _MAX_CHARACTERS_FOR_SUBWORDS
         segments = _counts(rows, subwords)
         frequencies = np.bincount(np.concatenate([counts.indices for counts in segments]), minlength=2 * _BUCKETS)
         idf = 1 + np.log((1 + len(rows) * len(segments)) / (1 + frequencies))
-        kept = min(_MOST_FEATURES, np.count_nonzero(frequencies) or 1)
+        kept = min(_MAX_FEATURES, np.count_nonzero(frequencies) or 1)
         features = np.sort(np.argsort(idf, kind="stable")[:kept])
         baseline = cls({"subwords": np.array(subwords), "idf": idf.astype(np.float32), "features": features})
         baseline.arrays.update(baseline.learn(baseline.inputs(segments), [example.label for example in examples]))
         return baseline
 
-    def answers(self, rows: Rows) -> Iterator[Answer]:
+    def predict_batch(self, rows: Rows) -> Iterator[Any]:
         return self.decode(self.inputs(_counts(rows, bool(self.arrays["subwords"]))))
 
     @abstractmethod
     def learn(self, inputs: Sparse, labels: Sequence[Any]) -> Arrays: ...
 
     @abstractmethod
-    def decode(self, inputs: Sparse) -> Iterator[Answer]: ...
+    def decode(self, inputs: Sparse) -> Iterator[Any]: ...
 
     def inputs(self, segments: Sequence[Sparse]) -> Sparse:
-        """A pair has its texts' vectors, their difference, and last their cosine."""
+        """Returns the features. A pair has its texts' vectors, their difference, and last their cosine."""
         from scipy import sparse
 
         vectors = [self._vectors(counts) for counts in segments]
@@ -174,7 +170,7 @@ class _Cosine(_TfIdf):
     def learn(self, inputs: Sparse, labels: Sequence[float]) -> Arrays:
         return {}
 
-    def decode(self, inputs: Sparse) -> Iterator[Answer]:
+    def decode(self, inputs: Sparse) -> Iterator[Any]:
         return ({"similarity": cosine} for cosine in inputs[:, -1].toarray()[:, 0].tolist())
 
 
@@ -185,7 +181,7 @@ class _Regressor(_TfIdf):
         ridge = Ridge(solver="lsqr", tol=1e-3, max_iter=100).fit(inputs, labels)
         return {"weights": ridge.coef_, "bias": np.array(ridge.intercept_)}
 
-    def decode(self, inputs: Sparse) -> Iterator[Answer]:
+    def decode(self, inputs: Sparse) -> Iterator[Any]:
         return ({"value": value} for value in (inputs @ self.arrays["weights"] + self.arrays["bias"]).tolist())
 
 
@@ -198,15 +194,15 @@ class _Multilabel(_TfIdf):
             for name in names:
                 rows_by_label[name].append(row)
         count = max(1, len(rows_by_label))
-        others = max(_FEWEST_OTHER_ROWS, _MOST_WORK * len(labels) // (count * max(1, inputs.nnz)))
+        negatives = max(_MIN_NEGATIVES, _MAX_WORK * len(labels) // (count * max(1, inputs.nnz)))
         generator = np.random.default_rng(0)
         columns, weights, biases = [], [], []
         for rows in rows_by_label.values():
-            # With many labels, each is told from a sample of the other rows.
-            sample = np.union1d(rows, generator.choice(len(labels), min(others, len(labels)), replace=False))
+            # With many labels, each SVM trains on a sample of the negative rows.
+            sample = np.union1d(rows, generator.choice(len(labels), min(negatives, len(labels)), replace=False))
             coefficients, bias = _svm(inputs[sample], np.isin(sample, rows))
             used = np.flatnonzero(coefficients)
-            columns.append(used[np.argsort(-abs(coefficients[used]))[: _MOST_WEIGHTS // count]])
+            columns.append(used[np.argsort(-abs(coefficients[used]))[: _MAX_WEIGHTS // count]])
             weights.append(coefficients[columns[-1]])
             biases.append(bias)
         return {
@@ -226,7 +222,7 @@ class _Multilabel(_TfIdf):
         weights = sparse.csr_matrix((arrays["weights"], arrays["columns"], arrays["starts"]), shape)
         return (inputs @ weights.T).toarray() + arrays["biases"]
 
-    def decode(self, inputs: Sparse) -> Iterator[Answer]:
+    def decode(self, inputs: Sparse) -> Iterator[Any]:
         for margins in self._margins(inputs):
             least = min(0, margins.max()) if self.arrays["never_empty"] else 0
             yield {"labels": self.arrays["labels"][margins >= least].tolist()}
@@ -236,7 +232,7 @@ class _Classifier(_Multilabel):
     def learn(self, inputs: Sparse, labels: Sequence[Any]) -> Arrays:
         return super().learn(inputs, [(label,) for label in labels])
 
-    def decode(self, inputs: Sparse) -> Iterator[Answer]:
+    def decode(self, inputs: Sparse) -> Iterator[Any]:
         labels = self.arrays["labels"][self._margins(inputs).argmax(1)]
         return ({"label": label, "score": 1.0} for label in labels.tolist())
 
@@ -254,7 +250,7 @@ def _svm(inputs: Sparse, is_positive: NDArray[np.bool_]) -> tuple[NDArray[np.flo
     return svm.coef_[0], float(svm.intercept_[0])
 
 
-class _LookUp(Lexical):
+class _Gazetteer(Lexical):
     """Tags each phrase that was an entity in at least half of its occurrences, the longest first."""
 
     @classmethod
@@ -275,7 +271,7 @@ class _LookUp(Lexical):
         labels = [labels_by_phrase[phrase].most_common(1)[0][0] for phrase in phrases]
         return cls({"prefixes": np.array(list(prefixes)), "phrases": np.array(phrases), "labels": np.array(labels)})
 
-    def answers(self, rows: Rows) -> Iterator[Answer]:
+    def predict_batch(self, rows: Rows) -> Iterator[Any]:
         prefixes = set(self.arrays["prefixes"].tolist())
         labels = dict(zip(self.arrays["phrases"].tolist(), self.arrays["labels"].tolist(), strict=True))
         for (text,) in rows:
@@ -288,7 +284,7 @@ class _LookUp(Lexical):
 
 
 def _running_hashes(tokens: Iterable[str]) -> Iterator[int]:
-    """Of the first token, of the first two, and so on."""
+    """Yields the hash of the first token, of the first two, and so on."""
     running = 0
     for token in tokens:
         running = zlib.crc32(token.encode(errors="replace") + b" ", running)
@@ -296,7 +292,7 @@ def _running_hashes(tokens: Iterable[str]) -> Iterator[int]:
 
 
 def _matches(text: str, prefixes: set[int], phrases: Container[int]) -> Iterator[tuple[int, int, int]]:
-    """The hash, start and end of each longest phrase, from left to right."""
+    """Yields the hash, start and end of each longest phrase, from left to right."""
     tokens = list(_TOKEN.finditer(text))
     first = 0
     while first < len(tokens):
@@ -313,5 +309,5 @@ _KINDS: dict[str, type[Lexical]] = {
     "multilabel": _Multilabel,
     "regress": _Regressor,
     "similarity": _Cosine,
-    "tag": _LookUp,
+    "tag": _Gazetteer,
 }

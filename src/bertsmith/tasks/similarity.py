@@ -1,11 +1,10 @@
-"""A sentence encoder: two texts are as alike as their vectors, by default by their cosine."""
+"""The task `similarity`: a sentence encoder compares two texts, or picks the choice that is nearest to a text."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import chain, islice
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,164 +16,126 @@ from bertsmith.checkpoint.head import Head
 from bertsmith.errors import InputError
 from bertsmith.labels import Dataset, Example, label_key
 from bertsmith.nn.task_bert import reduce_groups
-from bertsmith.search.evaluate import RankingTest
-from bertsmith.search.judgements import Judgements
-from bertsmith.search.scoring import SearchEncoder
-from bertsmith.tasks.embed import Embed, Vector, similarities, unit
-from bertsmith.tasks.metrics import correlations
-from bertsmith.tasks.protocol import Abstaining, Stepwise, Window
-from bertsmith.tasks.regress import check_varied
-from bertsmith.tasks.task import (
-    Ask,
-    Claim,
-    Report,
-    Task,
-    TrainingExample,
-    constant_warning,
-    softmax_of_distinct,
-    targets,
-)
-from bertsmith.tasks.text_options import PLAIN, TextOptions
+from bertsmith.notes import Counts, option
+from bertsmith.results import Evaluation, Prediction
+from bertsmith.tasks.embed import Embed, Pooled, Vector, encode_pair, similarities, unit
+from bertsmith.tasks.metrics import constant_warning, correlations
+from bertsmith.tasks.predictor import PLAIN, Predictor, Steps, TextOptions, Window
+from bertsmith.tasks.regress import check_scores_vary
+from bertsmith.tasks.task import Task, TrainingDefaults, TrainingExample, pair_needed, softmax_of_distinct, targets
 from bertsmith.text.readability import CountingTokenizer
 
-# Cosines lie close together, and a softmax needs them spread.
-SHARPNESS = 20
+_SCALE = 20  # an inverse temperature: cosines lie close together, and a softmax needs them spread
 
 
 class Similarity(Task):
-    headline: ClassVar[tuple[str, ...]] = ("spearman", "recall_at_1")
-    compares_examples = True
+    keys = ("similarity",)
+    defaults = TrainingDefaults(best_metric="spearman", in_batch_loss=True)
 
-    def __init__(self, model: TrainedBert, head: Head) -> None:
+    def __init__(self, model: TrainedBert, head: Head, options: TextOptions = PLAIN) -> None:
         super().__init__(model, head)
-        self._pooling = model.pooling()
-        self._pooling_on = cache(self._pooling.to)
-        self.take_options(PLAIN)
-
-    def take_options(self, options: TextOptions) -> None:
-        self._options = options
-        self._embed = Embed(self.model, self._pooling, self.settings.length, options)
+        self.embed = Embed(replace(model, head=head), options)
+        self._pooling_on = cache(self.embed.pooling.to)
 
     @staticmethod
-    def settings_for(data: Dataset) -> dict[str, Any]:
+    def head_settings(data: Dataset) -> dict[str, Any]:
         if data.examples[0].label is not None:
-            check_varied(data)
+            check_scores_vary(data)
         elif len({example.texts[1] for example in data.examples}) < 2:
-            raise InputError(f"Every pair of {data.name} has the same second text. Check --text-column.")
+            raise InputError(f"Every pair of {data.name} has the same second text. Check {option('text_column')}.")
         return {}
 
     @staticmethod
-    def twin_texts(example: Example) -> Sequence[str]:
+    def group_texts(example: Example) -> Sequence[str]:
         return example.texts[:1] if example.label is None else example.texts
 
-    def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
-        if len(sides) != 2:
-            raise InputError(
-                "The task similarity compares two texts. Give the second with --pair, or in a second column. "
-                "For the vector of one text, use embed."
-            )
-        windows: list[Window] = []
-        of_texts: Counter[str] = Counter()
-        for part, text in enumerate(sides):
-            windows += [window._replace(part=part) for window in self._embed.windows([text], tokenizer, of_texts)]
-        remarks.update((+of_texts).keys())  # once for the pair
-        return windows
+    def encode(self, texts: Sequence[str], tokenizer: CountingTokenizer, counts: Counts) -> list[Window]:
+        if len(texts) != 2:
+            raise pair_needed("The task similarity", " For the vector of one text, use embed.")
+        return encode_pair(self.embed, self.embed, texts, tokenizer, counts)
 
-    def read(self, vectors: Tensor) -> tuple[Tensor, int]:
-        return self._embed.read(vectors)
-
-    def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Any]) -> dict[str, Any]:
-        second = next(index for index, window in enumerate(windows) if window.part)
-        one, other = (self._embed.answer((), [], own)[None] for own in (readings[:second], readings[second:]))
-        return {"similarity": similarities(self._pooling.similarity, one, other).item()}
-
-    def training_examples(
-        self, example: Example, tokenizer: CountingTokenizer, remarks: Counter[str]
-    ) -> list[TrainingExample]:
-        return [TrainingExample(self.windows(example.texts, tokenizer, remarks), example.label)]
-
-    def unit_vectors(self, outputs: Tensor, sizes: list[int]) -> Tensor:
-        """One for each run of so many rows."""
-        pooled = reduce_groups(outputs, sizes, "amax" if self._pooling.mode == "max" else "mean")
+    def unit_vectors(self, outputs: Tensor, row_counts: list[int]) -> Tensor:
+        """For the loss: pools each run of so many token vectors to one embedding of length 1."""
+        pooled = reduce_groups(outputs, row_counts, "amax" if self.embed.pooling.mode == "max" else "mean")
         return functional.normalize(self._pooling_on(outputs.device).finish(pooled))
 
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
-        sizes = [
+        """CoSENT (Su, 2022): each pair's cosine should be under those of the pairs that have a higher score."""
+        row_counts = [
             sum(len(w.rows) for w in example.windows if w.part == part) for example in examples for part in (0, 1)
         ]
-        vectors = self.unit_vectors(outputs, sizes)
-        firsts, seconds = vectors[::2], vectors[1::2]
-        # CoSENT (Su, 2022): each pair's cosine should be under those of the pairs that score higher.
-        cosines, scores = SHARPNESS * (firsts * seconds).sum(1), targets(examples, outputs)
+        vectors = self.unit_vectors(outputs, row_counts)
+        cosines = _SCALE * (vectors[::2] * vectors[1::2]).sum(1)
+        scores = targets(examples, outputs)
         excess = (cosines[:, None] - cosines).masked_fill(scores[:, None] >= scores, -torch.inf).flatten()
         return functional.pad(excess, (0, 1)).logsumexp(0) * len(examples)
 
-    def as_label(self, answer: dict[str, Any]) -> float:
-        return answer["similarity"]
+    def reduce(self, outputs: Tensor) -> Pooled:
+        return self.embed.reduce(outputs)
 
-    def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
-        measure = (
-            "the cosine" if self._pooling.similarity == "cosine" else f"the {self._pooling.similarity} similarity"
-        )
-        return [Claim.whole(f"similarity {answer['similarity']:.3f}", lambda other: other["similarity"], measure)]
+    def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Pooled]) -> Prediction:
+        boundary = sum(window.part == 0 for window in windows)
+        first = self.embed.pool(outputs[:boundary])
+        second = self.embed.pool(outputs[boundary:])
+        return {"similarity": similarities(self.embed.pooling.similarity, first[None], second[None]).item()}
 
-    def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
-        if examples[0].label is None:
-            return RankingTest(Judgements.of_pairs("", examples, {})).of_encoder(self._encoder(), ask)
+    def to_label(self, prediction: Prediction) -> float:
+        return prediction["similarity"]
+
+    def compute_metrics(self, examples: Sequence[Example], predictions: Iterable[Prediction]) -> Evaluation:
+        """For pairs with scores. Pairs without are queries and documents, which `search/` scores."""
         truths = [example.label for example in examples]
-        guesses = [answer["similarity"] for answer in self.answers(examples, ask)]
+        predicted = [prediction["similarity"] or 0.0 for prediction in predictions]
         return {
-            "metrics": correlations(truths, guesses),
+            "metrics": correlations(truths, predicted),
             "baseline": {"name": "always the same", "metrics": {"pearson": 0.0, "spearman": 0.0}},
-            "warnings": constant_warning(truths, guesses),
+            "warnings": constant_warning(truths, predicted),
         }
 
-    def _encoder(self) -> SearchEncoder:
-        return SearchEncoder(replace(self.model, head=self.head), self._options)
 
+class NearestChoice(Predictor):
+    """Zero-shot classification: the choice whose embedding is nearest to the text's."""
 
-# Classifying by the labels' names alone: the choice whose sentence vector is nearest to the text's.
-class NearestChoice(Abstaining):
-    answer_keys = ("choice", "label", "score", "scores")
-    takes_pieces: ClassVar[bool] = False
+    keys = ("choice", "label", "score", "scores")
+    reads_ahead = False
 
-    def __init__(self, model: TrainedBert, options: TextOptions) -> None:
-        self._embed = Embed.of(model, options)
-        self._tokenizer, self._name = model.tokenizer, model.name
-        self.outputs = self._embed.outputs
-        # Every row of a file has the same choices, which are embedded once.
+    def __init__(self, model: TrainedBert, options: TextOptions = PLAIN) -> None:
+        self._model = model
+        self._embed = Embed(model, options)
+        self.forward = self._embed.forward
+        # Every row of a file has the same choices, so they are embedded once.
         self._choices: Sequence[str] = ()
-        self._keys: Sequence[str] = ()
+        self._choice_keys: Sequence[str] = ()
         self._vectors: Vector = np.empty(0, np.float32)
 
-    def texts_to_read(self, sides: Sequence[str]) -> Sequence[str]:
-        return sides[:1]
+    def texts_to_check(self, texts: Sequence[str]) -> Sequence[str]:
+        return texts[:1]
 
-    def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
-        return self._embed.windows(sides[:1], tokenizer, remarks)
+    def encode(self, texts: Sequence[str], tokenizer: CountingTokenizer, counts: Counts) -> list[Window]:
+        return self._embed.encode(texts[:1], tokenizer, counts)
 
-    def read(self, vectors: Tensor) -> Any:
-        return self._embed.read(vectors)
+    def reduce(self, outputs: Tensor) -> Pooled:
+        return self._embed.reduce(outputs)
 
-    def answer(self, sides: Sequence[str], windows: list[Window], readings: list[Any]) -> Stepwise[dict[str, Any]]:
-        text, *choices = sides
+    def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Pooled]) -> Steps[Prediction]:
+        choices = list(texts[1:])
         if choices != self._choices:
-            self._vectors = yield from self._embedding(choices)
+            self._vectors = yield from self._embed_choices(choices)
             self._choices = choices
-            self._keys = [label_key(choice.replace("_", " ")) for choice in choices]
-        logits = SHARPNESS * self._vectors @ unit(self._embed.answer([text], windows, readings))
-        scores = softmax_of_distinct(logits, self._keys)
+            self._choice_keys = [label_key(choice.replace("_", " ")) for choice in choices]
+        scores = softmax_of_distinct(_SCALE * self._vectors @ unit(self._embed.pool(outputs)), self._choice_keys)
         best = int(scores.argmax())
         return {"choice": best, "label": choices[best], "score": float(scores[best]), "scores": scores.tolist()}
 
-    def _embedding(self, choices: Sequence[str]) -> Stepwise[Vector]:
-        tokenizer = CountingTokenizer(self._tokenizer, names_culprits=False)
+    def _embed_choices(self, choices: Sequence[str]) -> Steps[Vector]:
+        tokenizer = CountingTokenizer(self._model.tokenizer, False)
         by_choice = []
         for choice in choices:
             words = choice.replace("_", " ")
-            by_choice.append(self._embed.windows([words], tokenizer, Counter()))
+            by_choice.append(self.encode([words], tokenizer, Counts()))
             if reason := tokenizer.why_unreadable(words):
-                raise InputError(f"{self._name} cannot choose {choice[:40]!r}. {reason} Give it another name.")
-        readings = iter((yield list(chain.from_iterable(by_choice))))
-        vectors = [self._embed.answer((), windows, list(islice(readings, len(windows)))) for windows in by_choice]
-        return unit(np.stack(vectors))
+                raise InputError(
+                    f"{self._model.name} cannot choose {choice[:40]!r}. {reason} Give it another name."
+                )
+        outputs = iter((yield from self.run(list(chain.from_iterable(by_choice)))))
+        return unit(np.stack([self._embed.pool(list(islice(outputs, len(windows)))) for windows in by_choice]))

@@ -1,9 +1,9 @@
-"""The entities in a text. Each word is tagged at its first token."""
+"""The task `tag`: the entities in a text. Each word is tagged at its first token, as in the BERT paper."""
 
 import unicodedata
 from bisect import bisect_left, bisect_right
-from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from statistics import fmean
@@ -14,69 +14,52 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from bertsmith import labels, results
 from bertsmith.errors import InputError
-from bertsmith.labels import (
-    OUTSIDE,
-    Annotation,
-    Dataset,
-    Entity,
-    Example,
-    entities_of,
-    in_order,
-    scheme_of,
-    spellings,
-    tag_set,
-    tags_of,
-)
+from bertsmith.labels import OUTSIDE, Annotation, Dataset, Entity, Example
+from bertsmith.notes import Counts, Event, option
+from bertsmith.results import Evaluation, Prediction
 from bertsmith.runtime.hardware import to_device
-from bertsmith.tasks.metrics import bootstrap, confusion, overall_retrieval, retrieval
-from bertsmith.tasks.protocol import PAUSE, JoinedText, Stepwise, Window, read_in_windows
-from bertsmith.tasks.tag_words import TagPaths, WordRules, joined
-from bertsmith.tasks.task import (
-    Ask,
-    Claim,
-    Floats,
-    Outcome,
-    Report,
-    Task,
-    TrainingExample,
-    log_odds,
-    softmax,
-    start_biases,
-)
+from bertsmith.tasks.metrics import Matches, bootstrap, confusion
+from bertsmith.tasks.predictor import WINDOWED, JoinedText, Window
+from bertsmith.tasks.tag_words import WordRules, join_words
+from bertsmith.tasks.task import Floats, Task, TrainingDefaults, TrainingExample, softmax
 from bertsmith.text.readability import CountingTokenizer
 from bertsmith.text.template import overlapping
 
+_INVISIBLE = Event("invisible_entity", "{counted} had an entity of invisible characters, which is not trained on.")
+_OVERLAP = Event("overlapping_entities", "{counted} had overlapping entities. Only the first is trained on.")
+_INSIDE_WORD = Event(
+    "entity_inside_word", "{counted} had an entity whose boundary is inside a word, so it takes the whole word."
+)
+
 
 class Tag(Task):
-    headline = ("f1",)
-    takes_pieces, memorises_words = False, True
-    probe_penalty = 0.1
+    keys = ("entities",)
+    defaults = TrainingDefaults(best_metric="f1", probe_penalty=0.1, slow_embeddings=True)
+    reads_ahead = False
 
     @staticmethod
-    def normalised(data: Dataset, known: Sequence[str]) -> Dataset:
+    def normalize_labels(data: Dataset, known: Sequence[str]) -> Dataset:
         given = (entity.label for example in data.examples for entity in example.label.entities)
-        spelling = spellings(
-            given, [entities_of([tag])[0].label for tag in known if tag.upper() != OUTSIDE], data.name
-        )
-        examples = [
-            Example(
-                texts, label._replace(entities=tuple(e._replace(label=spelling[e.label]) for e in label.entities))
-            )
-            for texts, label in data.examples
-        ]
+        known_types = [labels.split_tag(tag)[1] for tag in known if tag.upper() != OUTSIDE]
+        spelling = labels.spellings(given, known_types, data.name)
+        examples = []
+        for texts, annotation in data.examples:
+            entities = tuple(Entity(start, end, spelling[label]) for start, end, label in annotation.entities)
+            examples.append(Example(texts, annotation._replace(entities=entities)))
         return replace(data, examples=examples)
 
     @staticmethod
-    def settings_for(data: Dataset) -> dict[str, Any]:
-        labels = in_order({entity.label for example in data.examples for entity in example.label.entities})
-        if not labels:
-            raise InputError(f"{data.name} has no entities. Check --label-column.")
+    def head_settings(data: Dataset) -> dict[str, Any]:
+        types = labels.in_order({entity.label for example in data.examples for entity in example.label.entities})
+        if not types:
+            raise InputError(f"{data.name} has no entities. Check {option('label_column')}.")
         return {
-            "labels": tag_set(labels, data.scheme),
+            "labels": labels.tag_set(types, data.scheme),
             "by_character": data.by_character,
             "opens_with_inside": False,
-            "word_rules": asdict(WordRules.learned_from(data.examples)),
+            "word_rules": asdict(WordRules.learn(data.examples)),
         }
 
     @staticmethod
@@ -84,45 +67,47 @@ class Tag(Task):
         return [entity.label for entity in label.entities]
 
     @cached_property
-    def _numbers(self) -> dict[str, int]:
-        return {tag: number for number, tag in enumerate(self.settings.labels)}
-
-    @cached_property
     def _scheme(self) -> str:
-        return scheme_of(self.settings.labels)
+        return labels.scheme_of(self.settings.labels)
 
     @cached_property
-    def _paths(self) -> TagPaths:
-        return TagPaths(self.settings.labels, self.settings.opens_with_inside)
+    def _viterbi(self) -> "Viterbi":
+        return Viterbi(self.settings.labels, self.settings.opens_with_inside)
 
     @cached_property
     def _rules(self) -> WordRules:
         try:
             rules = WordRules(**self.settings.word_rules)
-            rules.may_open_an_entity(".")
-            rules.ranges("a-b")
+            rules.may_start_entity(".")  # these two calls fail on a field of the wrong type
+            rules.word_ranges("a-b")
         except TypeError:
             raise InputError(
-                f"The bertsmith.json of {self.model.name} has no proper word_rules. Restore it."
+                f"The bertsmith.json of {self.model.name} has invalid word_rules. Restore it."
             ) from None
         return rules
 
-    def windows(self, sides: Sequence[str], tokenizer: CountingTokenizer, remarks: Counter[str]) -> list[Window]:
-        if len(sides) != 1:
+    def texts_to_check(self, texts: Sequence[str]) -> Sequence[str]:
+        if self.settings.by_character and self.tokenizer.vocabulary.whitespace:
+            return [" ".join(text) for text in texts]
+        return texts
+
+    def encode(self, texts: Sequence[str], tokenizer: CountingTokenizer, counts: Counts) -> list[Window]:
+        if len(texts) != 1:
             raise InputError(f"{self.model.name} tags single texts. Give just one.")
-        ids, words = self._words(sides[0], tokenizer)
+        ids, words = self._words(texts[0], tokenizer)
         text = JoinedText(self.tokenizer.template, [ids])
-        spans = overlapping(len(ids), text.template.room(self.settings.length))
+        spans = overlapping(len(ids), self.tokenizer.template.room(self.settings.length))
         windows = []
         for span in spans:
             if firsts := [index for index in span.owned if index in words]:
                 window = text.window(span, [text.row(span, first) for first in firsts])
-                windows.append(window._replace(places=[words[index] for index in firsts]))
-        remarks[read_in_windows(self.settings.length)] += len(spans) > 1
+                windows.append(window._replace(places=[words[first] for first in firsts]))
+        if len(spans) > 1:
+            counts[WINDOWED.about(self.settings.length)] += 1
         return windows
 
     def _words(self, text: str, tokenizer: CountingTokenizer) -> tuple[list[int], dict[int, tuple[int, int]]]:
-        """The text's tokens, and for each token that opens a word, where that word stands in the text."""
+        """Returns the text's token ids, and a map from each word's first token to the word's character offsets."""
         spaced = self.settings.by_character
         spans = tokenizer.spans(" ".join(text) if spaced else text)
         words: dict[int, tuple[int, int]] = {}
@@ -139,170 +124,155 @@ class Tag(Task):
                 first = tokens.start
             words[first] = (start, end)
         if self._rules.joins_words and not spaced:
-            words = joined(words, self._rules.ranges(text))
+            words = join_words(words, self._rules.word_ranges(text))
         return spans.ids, words
 
-    def training_examples(
-        self, example: Example, tokenizer: CountingTokenizer, remarks: Counter[str]
-    ) -> list[TrainingExample]:
-        return self.examples_in(self.windows(example.texts, tokenizer, remarks), example, remarks)
-
-    def examples_in(self, windows: list[Window], example: Example, remarks: Counter[str]) -> list[TrainingExample]:
-        places = [place for window in windows for place in window.places]
-        starts, ends = [start for start, _ in places], [end for _, end in places]
-        tags = iter(tags_of(_on_words(example.label.entities, starts, ends, remarks), len(places), self._scheme))
+    def encode_label(self, windows: list[Window], label: Annotation, counts: Counts) -> list[TrainingExample]:
+        """Each window is an example, whose target is the tag of each of its words."""
+        starts = [start for window in windows for start, _ in window.places]
+        ends = [end for window in windows for _, end in window.places]
+        tags = iter(
+            labels.tags_of(_align_to_words(label.entities, starts, ends, counts), len(starts), self._scheme)
+        )
         return [
-            TrainingExample([w], np.array([self._numbers[next(tags)] for _ in w.rows]), len(w.rows))
-            for w in windows
+            TrainingExample([window], np.array([self.label_ids[next(tags)] for _ in window.rows]), len(window.rows))
+            for window in windows
         ]
 
     def prior(self, examples: Sequence[TrainingExample]) -> tuple[NDArray[Any], float]:
         tags = np.concatenate([example.target for example in examples])
-        counts = np.bincount(tags, minlength=len(self._numbers)) + 1
-        return np.log(counts) - np.log(counts).mean(), 1
-
-    def start(self, examples: Sequence[TrainingExample], new_outputs: list[int]) -> None:
-        start_biases(self.head, new_outputs, self.prior(examples)[0])
+        logs = np.log(np.bincount(tags, minlength=len(self.label_ids)) + 1)
+        return logs - logs.mean(), 1
 
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
         tags = to_device(np.concatenate([example.target for example in examples]), outputs.device)
         return functional.cross_entropy(outputs, tags.long(), reduction="sum")
 
-    def answer(
-        self, sides: Sequence[str], windows: list[Window], readings: list[Floats]
-    ) -> Stepwise[dict[str, Any]]:
+    def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Floats]) -> Prediction:
         if not windows:
             return {"entities": []}
-        path = yield from self._paths.best(np.concatenate(readings))
+        (text,) = texts
+        path = self._viterbi.best_path(np.concatenate(outputs))
         scores: list[float] = []
-        for logits in readings:
+        for logits in outputs:
             tags = path[len(scores) : len(scores) + len(logits)]
             scores += softmax(logits)[np.arange(len(tags)), tags].tolist()
-            yield PAUSE
-        places = [place for window in windows for place in window.places]
-        entities = []
-        for first, after, label in entities_of([self.settings.labels[tag] for tag in path], self._paths.bare):
-            while first < after and not self._may_open_an_entity(sides[0][slice(*places[first])]):
+        words = [place for window in windows for place in window.places]
+        bare = self._viterbi.bare
+        tags_every_word = bare == "S"  # as with parts of speech
+        entities: list[results.Entity] = []
+        for first, after, label in labels.entities_of([self.settings.labels[tag] for tag in path], bare):
+            while first < after and not (tags_every_word or self._rules.may_start_entity(text[words[first][0]])):
                 first += 1
-            if first == after:
-                continue
-            start, end, score = places[first][0], places[after - 1][1], fmean(scores[first:after])
-            entities.append(
-                {"text": sides[0][start:end], "label": label, "start": start, "end": end, "score": score}
-            )
-            yield PAUSE
+            if first < after:
+                start, end = words[first][0], words[after - 1][1]
+                score = fmean(scores[first:after])
+                entities.append(
+                    {"text": text[start:end], "label": label, "start": start, "end": end, "score": score}
+                )
         return {"entities": entities}
 
-    def _may_open_an_entity(self, word: str) -> bool:
-        tags_every_word = self._paths.bare == "S"  # as with parts of speech
-        return tags_every_word or self._rules.may_open_an_entity(word)
+    def to_label(self, prediction: Prediction) -> Annotation:
+        return Annotation(tuple(Entity(e["start"], e["end"], e["label"]) for e in prediction["entities"] or ()))
 
-    def as_label(self, answer: dict[str, Any]) -> Annotation:
-        return Annotation(tuple(map(_identity, answer["entities"])))
+    def describe(self, label: Annotation, texts: Sequence[str]) -> str:
+        return ", ".join(f"{texts[0][start:end]} ({name})" for start, end, name in label.entities) or "no entity"
 
-    def in_words(self, label: Annotation, sides: Sequence[str]) -> str:
-        return ", ".join(f"{sides[0][start:end]} ({name})" for start, end, name in label.entities) or "no entity"
+    def is_correct(self, example: Example, prediction: Prediction) -> bool:
+        return {*_scored_entities(example.label, example)} == {
+            *_scored_entities(self.to_label(prediction), example)
+        }
 
-    def claims(self, sides: Sequence[str], answer: dict[str, Any]) -> list[Claim]:
-        def claim(entity: dict[str, Any]) -> Claim:
-            start, end, label = _identity(entity)
-            tags = self._tags_by_label[label]
-
-            def strengths(outcome: Outcome) -> dict[Hashable, float]:
-                """That each of its words is in some entity of its label, wherever that begins and ends."""
-                return {
-                    place: log_odds(softmax(row)[tags].sum())
-                    for window, logits in zip(outcome.windows, outcome.readings, strict=True)
-                    for place, row in zip(window.places, logits, strict=True)
-                    if start <= place[0] < end
-                }
-
-            return Claim(f"{entity['text']} is {label} ({entity['score']:.1%})", strengths, span=(0, start, end))
-
-        return list(map(claim, answer["entities"]))
-
-    @cached_property
-    def _tags_by_label(self) -> dict[str, list[int]]:
-        numbers: dict[str, list[int]] = {}
-        for number, tag in enumerate(self.settings.labels):
-            for entity in entities_of([tag], self._paths.bare):
-                numbers.setdefault(entity.label, []).append(number)
-        return numbers
-
-    def error(self, example: Example, answer: dict[str, Any]) -> float:
-        missed, spurious = _differences(example, answer)
-        # The answer does not say how sure the model is that there is no entity.
-        return max([entity["score"] for entity in spurious] + [0.5] * bool(missed), default=0)
-
-    def evaluate(self, examples: Sequence[Example], ask: Ask) -> Report:
-        rows, pairs = [], []
-        for example, answer in zip(examples, self.answers(examples, ask), strict=True):
-            truth, guess = (
-                _comparable(label.entities, example) for label in (example.label, self.as_label(answer))
-            )
-            rows.append((truth, guess))
-            true_at, guessed_at = ({entity[:2]: entity.label for entity in entities} for entities in (truth, guess))
-            pairs += [
-                (true_at.get(place, OUTSIDE), guessed_at.get(place, OUTSIDE)) for place in true_at | guessed_at
-            ]
-        overall, by_label = retrieval(rows)
-        metrics = {name: overall[name] for name in ("precision", "recall", "f1")}
-        finds_none = overall["support"] and not any(guess for _, guess in rows)
-        counts = np.array([(len({*truth} & {*guess}), len({*guess}), len({*truth})) for truth, guess in rows])
+    def compute_metrics(self, examples: Sequence[Example], predictions: Iterable[Prediction]) -> Evaluation:
+        truths, predicted, pairs = [], [], []
+        for example, prediction in zip(examples, predictions, strict=True):
+            truths.append(_scored_entities(example.label, example))
+            predicted.append(_scored_entities(self.to_label(prediction), example))
+            true_at = {(start, end): label for start, end, label in truths[-1]}
+            predicted_at = {(start, end): label for start, end, label in predicted[-1]}
+            pairs += [(true_at.get(at, OUTSIDE), predicted_at.get(at, OUTSIDE)) for at in true_at | predicted_at]
+        matches = Matches(truths, predicted)
+        overall = matches.precision_recall_f1(matches.all_rows)
+        finds_none = any(truths) and not any(predicted)
         return {
-            "metrics": metrics,
-            "intervals": bootstrap(lambda drawn: overall_retrieval(counts[drawn]), len(rows)),
-            "baseline": {"name": "no entities", "metrics": dict.fromkeys(metrics, 0.0)},
-            "labels": by_label,
+            "metrics": overall,
+            "intervals": bootstrap(matches.precision_recall_f1, len(truths)),
+            "baseline": {"name": "no entities", "metrics": dict.fromkeys(overall, 0.0)},
+            "labels": matches.by_label(),
             "confusion": confusion(pairs),
             "warnings": ["The predictions are constant: the model finds no entity at all."] if finds_none else [],
         }
 
 
-def _identity(entity: dict[str, Any]) -> Entity:
-    return Entity(entity["start"], entity["end"], entity["label"])
-
-
-def _comparable(entities: Iterable[Entity], example: Example) -> list[Entity]:
-    """Where a file has words, they are the unit, as they are to conlleval and seqeval."""
+def _scored_entities(annotation: Annotation, example: Example) -> Sequence[Entity]:
+    """Where the example's file has words, entities are compared by word, as in conlleval and seqeval."""
     if not (starts := example.label.word_starts):
-        return list(entities)
-    return _on_words(entities, starts, _word_ends(example), Counter())
+        return annotation.entities
+    return _align_to_words(annotation.entities, starts, [*starts[1:], len(example.texts[0])], Counts())
 
 
-def _word_ends(example: Example) -> list[int]:
-    return [*example.label.word_starts[1:], len(example.texts[0])]
-
-
-def _differences(example: Example, answer: dict[str, Any]) -> tuple[list[Entity], list[dict[str, Any]]]:
-    """The true entities that the answer lacks, and those of the answer that are not true."""
-    starts, ends = example.label.word_starts, _word_ends(example)
-
-    def key(entity: Entity) -> tuple[Entity, ...]:
-        return tuple(_on_words([entity], starts, ends, Counter()) if starts else [entity])
-
-    truths = {key(entity): entity for entity in example.label.entities}
-    guesses = {key(_identity(entity)): entity for entity in answer["entities"]}
-    missed = [entity for place, entity in truths.items() if place not in guesses]
-    spurious = [entity for place, entity in guesses.items() if place not in truths]
-    return missed, spurious
-
-
-def _on_words(
-    entities: Iterable[Entity], starts: Sequence[int], ends: Sequence[int], remarks: Counter[str]
+def _align_to_words(
+    entities: Iterable[Entity], starts: Sequence[int], ends: Sequence[int], counts: Counts
 ) -> list[Entity]:
-    """From characters to the words that they touch. Of two that overlap, the earlier or longer is kept."""
+    """Turns character offsets into word offsets. Of two entities that overlap, the earlier or longer is kept."""
     kept: list[Entity] = []
-    faults = set()
+    events = set()
     for start, end, label in sorted(entities, key=lambda entity: (entity.start, -entity.end)):
         first, after = bisect_right(ends, start), bisect_left(starts, end)
         if first >= after:
-            faults.add("annotated with an entity of invisible characters only, which is not trained on")
+            events.add(_INVISIBLE)
         elif kept and first < kept[-1].end:
-            faults.add("annotated with overlapping entities, of which only the first is trained on")
+            events.add(_OVERLAP)
         else:
             kept.append(Entity(first, after, label))
             if starts[first] < start or ends[after - 1] > end:
-                faults.add("annotated with an entity whose boundary is inside a word, so it takes the whole word")
-    remarks.update(sorted(faults))
+                events.add(_INSIDE_WORD)
+    counts.update(sorted(events))
     return kept
+
+
+class Viterbi:
+    """Finds the likeliest sequence of tags among those that the tagging scheme allows."""
+
+    def __init__(self, tags: Sequence[str], opens_with_inside: bool) -> None:
+        self.bare = labels.bare_role(tags)
+        roles, types = map(np.array, zip(*(labels.split_tag(tag, self.bare) for tag in tags), strict=True))
+        marks_ends = "E" in roles
+        is_open = np.isin(roles, ["B", "I"])
+        continues = np.isin(roles, ["I", "E"])
+        self._may_start = ~continues | (opens_with_inside and not marks_ends)
+        self._may_end = ~(is_open & marks_ends)
+        # Any tag that may end leads to any that may start. Only the few other transitions are listed, so that time
+        # and memory grow with the number of tags and not with its square. Rows are padded with -1.
+        open_tags = defaultdict(list)
+        for tag in np.flatnonzero(is_open):
+            open_tags[types[tag]].append(tag)
+        self._predecessors = np.full((len(tags), max(map(len, open_tags.values()), default=0)), -1)
+        for tag in np.flatnonzero(continues):
+            self._predecessors[tag, : len(open_tags[types[tag]])] = open_tags[types[tag]]
+
+    def _is_allowed(self, path: NDArray[np.intp]) -> bool:
+        before, after = path[:-1], path[1:]
+        starts_anew = self._may_end[before] & self._may_start[after]
+        continues = (self._predecessors[after] == before[:, None]).any(1)
+        return bool(self._may_start[path[0]] and self._may_end[path[-1]] and (starts_anew | continues).all())
+
+    def best_path(self, logits: Floats) -> list[int]:
+        """From the logits [words, tags] to each word's tag."""
+        greedy = logits.argmax(1)
+        if self._is_allowed(greedy):
+            return greedy.tolist()
+        totals = np.where(self._may_start, logits[0].astype(np.float64), -np.inf)
+        pointers = []
+        for row in logits[1:]:
+            best_end = np.where(self._may_end, totals, -np.inf).argmax()
+            after_end = np.where(self._may_start & self._may_end[best_end], best_end, -1)
+            sources = np.column_stack([after_end, self._predecessors])
+            arriving = np.where(sources < 0, -np.inf, totals[sources])
+            # There are at most 20,000 tags, and a pointer for each of them at each word.
+            pointers.append(sources[np.arange(len(sources)), arriving.argmax(1)].astype(np.int16))
+            totals = arriving.max(1) + row
+        path = [int(np.where(self._may_end, totals, -np.inf).argmax())]
+        for previous in reversed(pointers):
+            path.append(int(previous[path[-1]]))
+        return path[::-1]

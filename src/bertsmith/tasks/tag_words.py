@@ -1,69 +1,18 @@
-"""A tagger's words. Each is tagged at its first token, as in the BERT paper.
+"""Splitting raw text into the words that a tagger tags.
 
 Where a file gives words, they are the model's words. Raw text comes unsplit, and the tokenizer sets every
 punctuation mark apart. So `WordRules` records which marks the training file keeps inside its words, and joins raw
-text at those.
+text at those marks.
 """
 
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
-from numpy.typing import NDArray
-
-from bertsmith.labels import Example, SplitText, bare_role, split_tag
-from bertsmith.tasks.protocol import PAUSE, Stepwise
-
-
-# The likeliest sequence of tags among those that are possible.
-class TagPaths:
-    def __init__(self, tags: Sequence[str], opens_with_inside: bool) -> None:
-        self.bare = bare_role(tags)
-        roles, labels = map(np.array, zip(*(split_tag(tag, self.bare) for tag in tags), strict=True))
-        marks_ends = "E" in roles
-        self._may_start = ~np.isin(roles, ["I", "E"]) | (opens_with_inside and not marks_ends)
-        is_open = np.isin(roles, ["B", "I"])
-        self._may_end = ~(is_open & marks_ends)
-        # Any tag that may end leads to any that may start. Only the few other ways are listed, so that time and
-        # memory grow with the number of tags and not with its square. -1 fills a row up.
-        open_tags = defaultdict(list)
-        for tag in np.flatnonzero(is_open):
-            open_tags[labels[tag]].append(tag)
-        self._continued = np.full((len(tags), max(map(len, open_tags.values()), default=0)), -1)
-        for tag in np.flatnonzero(np.isin(roles, ["I", "E"])):
-            self._continued[tag, : len(open_tags[labels[tag]])] = open_tags[labels[tag]]
-
-    def _is_possible(self, path: NDArray[np.intp]) -> bool:
-        before, after = path[:-1], path[1:]
-        starts_anew = self._may_end[before] & self._may_start[after]
-        continues = (self._continued[after] == before[:, None]).any(1)
-        return bool(self._may_start[path[0]] and self._may_end[path[-1]] and (starts_anew | continues).all())
-
-    def best(self, logits: NDArray[np.float32]) -> Stepwise[list[int]]:
-        """By Viterbi's algorithm, from the logits [words, tags]."""
-        likeliest = logits.argmax(1)
-        if self._is_possible(likeliest):
-            return likeliest.tolist()
-        totals, pointers = np.where(self._may_start, logits[0].astype(np.float64), -np.inf), []
-        for row in logits[1:]:
-            best_end = np.where(self._may_end, totals, -np.inf).argmax()
-            ways = np.column_stack(
-                [np.where(self._may_start & self._may_end[best_end], best_end, -1), self._continued]
-            )
-            arriving = np.where(ways < 0, -np.inf, totals[ways])
-            # There are at most 20,000 tags, and a pointer for each of them at each word.
-            pointers.append(ways[np.arange(len(ways)), arriving.argmax(1)].astype(np.int16))
-            totals = arriving.max(1) + row
-            yield PAUSE
-        path = [int(np.where(self._may_end, totals, -np.inf).argmax())]
-        for previous in reversed(pointers):
-            path.append(int(previous[path[-1]]))
-        return path[::-1]
-
+from bertsmith.labels import Example, SplitText
 
 Range = tuple[int, int]
 
@@ -78,10 +27,10 @@ _CHUNK = re.compile(r"(?<!\S)\S{2,40}(?!\S)")
 _CONTACT_DETAIL = re.compile(r"\d|@")
 _MAX_WHOLE_WORDS = 2000
 # The list is saved with the model, which may be shared. A rarer word may be someone's address or number.
-_FEWEST_ROWS_OF_A_WHOLE_WORD = 10
+_MIN_WHOLE_WORD_ROWS = 10
 
 
-def is_punctuation(character: str) -> bool:
+def _is_punctuation(character: str) -> bool:
     return unicodedata.category(character)[0] == "P"
 
 
@@ -101,7 +50,7 @@ class WordRules:
     joins_words: bool = True  # False for a model that was trained on the tokenizer's own words
 
     @staticmethod
-    def learned_from(examples: Sequence[Example]) -> "WordRules":
+    def learn(examples: Sequence[Example]) -> "WordRules":
         firsts = {example.texts[0][entity.start] for example in examples for entity in example.label.entities}
         texts = [example.texts[0] for example in examples]
         counts = Counter(word for text in texts for word in _given_words(text))
@@ -113,7 +62,7 @@ class WordRules:
                 inner[found[0]] += count if word[found.end() : found.end() + 1].isalnum() else 0
             leading[word[0]] += count if word[0] in "@#" and word[1].isalnum() else 0
 
-        def usual(inside: Counter[str]) -> str:
+        def usual_marks(inside: Counter[str]) -> str:
             # A stop or a comma that stands alone has a space after it in raw text, so it is no evidence.
             return "".join(
                 sorted(mark for mark, n in inside.items() if n and (mark in ".,:" or 4 * n >= counts[mark]))
@@ -121,13 +70,13 @@ class WordRules:
 
         attached = sum(count for word, count in marked.items() if re.fullmatch(rf".+{_CLITIC}", word))
         rules = WordRules(
-            inner_marks=usual(inner),
-            leading_marks=usual(leading),
+            inner_marks=usual_marks(inner),
+            leading_marks=usual_marks(leading),
             keeps_clitics=attached > counts["'s"] + counts["’s"],
             has_initials=any(re.fullmatch(r"(?:[A-Z]\.)+", word) for word in marked),
             has_urls=any(re.fullmatch(_URL, word) for word in marked),
             whole_words=(),
-            opening_marks="".join(sorted(filter(is_punctuation, firsts))),
+            opening_marks="".join(sorted(filter(_is_punctuation, firsts))),
         )
         rows = Counter(word for text in set(texts) for word in marked.keys() & _given_words(text))
         # Such as `Inc.` and `Yahoo!`, but not a `York,` that slipped through among many `York`.
@@ -135,7 +84,7 @@ class WordRules:
             word
             for word in sorted(marked, key=lambda word: (-marked[word], word))
             if len(word) <= 40
-            and rows[word] >= _FEWEST_ROWS_OF_A_WHOLE_WORD
+            and rows[word] >= _MIN_WHOLE_WORD_ROWS
             and not _CONTACT_DETAIL.search(word)
             and _NOT_HANZI.fullmatch(word)
             and not rules._pattern.fullmatch(word)
@@ -161,8 +110,8 @@ class WordRules:
     def _whole_words(self) -> frozenset[str]:
         return frozenset([*self.whole_words, *self.private_words])
 
-    def ranges(self, text: str) -> list[Range]:
-        """The stretches of the text that are one word each, in order. Any other token is a word by itself."""
+    def word_ranges(self, text: str) -> list[Range]:
+        """Returns the offsets of the words with marks in them. Any other token is a word by itself."""
         if isinstance(text, SplitText):
             return [
                 found.span() for start, end in text.word_ranges() for found in _NOT_HANZI.finditer(text, start, end)
@@ -176,8 +125,8 @@ class WordRules:
                 spans = _without_outer_marks(text, *chunk.span())
                 yield from [span for span in spans if text[slice(*span)] in self._whole_words][:1]
 
-    def may_open_an_entity(self, word: str) -> bool:
-        return not self.joins_words or not is_punctuation(word[0]) or word[0] in self.opening_marks
+    def may_start_entity(self, character: str) -> bool:
+        return not self.joins_words or not _is_punctuation(character) or character in self.opening_marks
 
 
 def _given_words(text: str) -> Iterable[str]:
@@ -185,7 +134,7 @@ def _given_words(text: str) -> Iterable[str]:
 
 
 def _without_outer_marks(text: str, start: int, end: int) -> Iterator[Range]:
-    """`(Inc.),` with none, some and all of the marks around it left off."""
+    """Yields the offsets of `(Inc.),` with none, some and all of the marks around it left off."""
     for first in range(start, min(start + 3, end)):
         for last in range(end, max(end - 4, first), -1):
             yield first, last
@@ -195,8 +144,8 @@ def _without_outer_marks(text: str, start: int, end: int) -> Iterator[Range]:
             break
 
 
-def joined(words: dict[int, Range], ranges: Sequence[Range]) -> dict[int, Range]:
-    """Joins the tokenizer's words that lie in one range. Both dicts go from a word's first token to its place."""
+def join_words(words: dict[int, Range], ranges: Sequence[Range]) -> dict[int, Range]:
+    """Joins the tokenizer's words that lie in one range. Both dicts go from a word's first token to its offsets."""
     result: dict[int, Range] = {}
     first = 0
     reach = 0  # where the current word's range ends

@@ -1,0 +1,214 @@
+"""`Predictor`, which is all that the inference engine knows of a task, and the windows of tokens that it makes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from bertsmith.checkpoint.folder import TrainedBert
+from bertsmith.checkpoint.sbert import Prompts
+from bertsmith.errors import InputError
+from bertsmith.indexing import Ints
+from bertsmith.nn.batch import PackedBatch, pack
+from bertsmith.notes import Counts, Event, option
+from bertsmith.options import PromptOptions
+from bertsmith.text.readability import BLANK, UNREADABLE, CountingTokenizer
+from bertsmith.text.template import Span, Template, trim_sides
+
+WINDOWED = Event("windowed", "{counted} {were} longer than the window of {detail} tokens, and read in windows.")
+TRUNCATED = Event("truncated", "{counted} {were} cut to the window of {detail} tokens.")
+
+# A network: from a batch, and the rows that are wanted of it, to their outputs [R, C].
+Forward = Callable[[PackedBatch, Ints | None], Tensor]
+
+
+class Window(NamedTuple):
+    """One sequence of tokens that fits the model. A long input has several."""
+
+    ids: list[int] | NDArray[Any]
+    first_length: int  # how many of the tokens are in the first segment
+    rows: Sequence[int]  # the positions whose outputs the task wants
+    part: int = 0  # which of an input's texts it holds, where they are encoded apart
+    places: Sequence[tuple[int, int]] = ()  # the character offsets of its rows
+    word_edges: NDArray[np.bool_] | None = None  # [R, 2]: whether a word starts at each row, and whether one ends
+
+    @staticmethod
+    def of(template: Template, segments: Sequence[Sequence[int]], rows: Sequence[int] = ()) -> "Window":
+        """Puts the special tokens around the ids of one text or two."""
+        return Window(template.wrap(segments), template.first_length(list(map(len, segments))), rows)
+
+
+def pack_windows(windows: Sequence[Window]) -> tuple[PackedBatch, Ints | None]:
+    """Returns the arguments of a `Forward`. The rows are None if all are wanted."""
+    batch = pack([window.ids for window in windows], [window.first_length for window in windows])
+    row_counts = [len(window.rows) for window in windows]
+    if sum(row_counts) == len(batch.ids):
+        return batch, None
+    rows = np.array([row for window in windows for row in window.rows], dtype=np.int64)
+    return batch, np.repeat(batch.starts, row_counts) + rows
+
+
+@dataclass(slots=True)
+class Pass:
+    """One window's pass through a network. The engine batches many, and fills in each one's `output`."""
+
+    window: Window
+    forward: Forward
+    reduce: Callable[[Tensor], Any]
+    output: Any = None
+
+    def tokens(self) -> int:
+        return len(self.window.ids)
+
+
+Result = TypeVar("Result")
+# Work that needs the network several times, such as a beam search. The generator yields passes, is resumed once
+# they have run, and returns its result. An empty list only lets a server turn to other requests.
+Steps = Generator[list[Pass], None, Result]
+
+
+class Predictor(ABC):
+    """Encodes an input's texts as windows, and decodes the network's outputs for those windows."""
+
+    forward: Forward  # predictors with the same one share batches
+    keys: ClassVar[tuple[str, ...]] = ()  # of a prediction
+    reads_ahead: ClassVar[bool] = True  # whether `encode` needs only token ids, which are made in bulk beforehand
+    needs_both_texts = True  # whether a pair with one blank text is skipped
+
+    @abstractmethod
+    def encode(self, texts: Sequence[str], tokenizer: CountingTokenizer, counts: Counts) -> list[Window]:
+        """`texts` is one text, a pair, or a prompt and its choices. What deserves a warning goes in `counts`."""
+
+    def reduce(self, outputs: Tensor) -> Any:
+        """Returns what `decode` needs of one window's outputs [R, C], which are on the CPU."""
+        return outputs.numpy()
+
+    @abstractmethod
+    def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Any]) -> Any:
+        """Returns the prediction, or the `Steps` to it. `outputs` has each window's reduced outputs."""
+
+    def passes(self, windows: Sequence[Window]) -> list[Pass]:
+        return [Pass(window, self.forward, self.reduce) for window in windows]
+
+    def run(self, windows: Sequence[Window]) -> Steps[list[Any]]:
+        """Returns the reduced outputs of further windows, for a `decode` that takes several steps."""
+        passes = self.passes(windows)
+        yield passes
+        return [each.output for each in passes]
+
+    def texts_to_check(self, texts: Sequence[str]) -> Sequence[str]:
+        """Returns the parts of an input that must be readable for it to get a prediction."""
+        return texts
+
+    def skip_reason(self, texts: Sequence[str], tokenizer: CountingTokenizer) -> str | None:
+        """Returns `BLANK` or `UNREADABLE` for an input that gets a null prediction, and otherwise None."""
+        reasons = [tokenizer.why_unreadable(text) for text in self.texts_to_check(texts)]
+        if UNREADABLE in reasons:
+            return UNREADABLE
+        return BLANK if BLANK in reasons and (self.needs_both_texts or None not in reasons) else None
+
+    def null_prediction(self, reason: str) -> Any:
+        return dict.fromkeys(self.keys) | {"reason": reason}
+
+
+class JoinedText:
+    """A text, or a pair with its separator, as one run of tokens for windows to slide over."""
+
+    def __init__(self, template: Template, segments: Sequence[Sequence[int]]) -> None:
+        self._template = template
+        self._lengths = list(map(len, segments))
+        self.ids = template.join(segments)
+
+    @property
+    def starts(self) -> list[int]:
+        """The index in `ids` at which each text starts."""
+        return [start - len(self._template.opening) for start in self._template.starts(self._lengths)]
+
+    def row(self, span: Span, index: int) -> int:
+        """Returns the position of `ids[index]` in the window of this span."""
+        return len(self._template.opening) + index - span.start
+
+    def window(self, span: Span, rows: Sequence[int] = ()) -> Window:
+        """A span that lacks the separator is encoded as a single text."""
+        ids = self._template.wrap([self.ids[span.start : span.end]])
+        separator = self._lengths[0]
+        if len(self._lengths) > 1 and span.start <= separator < span.end:
+            first_length = self._template.first_length([separator - span.start, span.end - self.starts[1]])
+            return Window(ids, first_length, rows)
+        return Window(ids, len(ids), rows)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextOptions(PromptOptions):
+    """The user's `PromptOptions`, validated, and the server's choice of which end of a text to cut."""
+
+    keep_end: bool | None = None  # by default, as the model's tokenizer says
+
+    @staticmethod
+    def of(options: PromptOptions) -> "TextOptions":
+        return TextOptions(truncate=options.truncate, prompt=options.prompt, prompt_name=options.prompt_name)
+
+    def __post_init__(self) -> None:
+        for name, value in (("prompt", self.prompt), ("prompt_name", self.prompt_name)):
+            if not isinstance(value, str | None):
+                raise InputError(f"{option(name)} must be a string, not {repr(value)[:60]}.")
+        if self.prompt is not None and self.prompt_name is not None:
+            raise InputError(f"Give only one of {option('prompt')} and {option('prompt_name')}.")
+
+    def refuse(self, task: str) -> None:
+        """Raises if any of the user's options is set, for a task that takes none."""
+        values = {"truncate": self.truncate or None, "prompt": self.prompt, "prompt_name": self.prompt_name}
+        if given := [option(name) for name, value in values.items() if value is not None]:
+            raise InputError(
+                f"{' and '.join(given)} cannot apply to the task {task}. These options are for embeddings, and for "
+                "the tasks similarity, classify, multilabel and regress."
+            )
+
+
+PLAIN = TextOptions()
+
+
+class TextPreparer:
+    """Tokenizes a text or a pair with `TextOptions` applied, for windows of `length` tokens."""
+
+    def __init__(self, model: TrainedBert, prompts: Prompts, length: int, options: TextOptions = PLAIN) -> None:
+        tokenizer = model.tokenizer
+        self._template = tokenizer.template
+        self._length = length
+        self._truncate = options.truncate
+        truncates_left = tokenizer.vocabulary.settings.get("truncation_side") == "left"
+        self._keep_end = truncates_left if options.keep_end is None else options.keep_end
+        if options.prompt_name is not None:
+            self.prompt = prompts.named(options.prompt_name, model.name)
+        else:
+            self.prompt = prompts.default if options.prompt is None else options.prompt
+        self.prompt_ids = tokenizer.pieces([self.prompt])[0] if self.prompt else []
+        if self.prompt_ids and 2 * len(self.prompt_ids) > self._template.room(length, 2):
+            raise InputError(
+                f"The prompt has {len(self.prompt_ids):,} tokens, and may take up to half of the window of "
+                f"{length:,}. Give {option('prompt')} a shorter one."
+            )
+
+    def __call__(
+        self, texts: Sequence[str], tokenizer: CountingTokenizer, counts: Counts
+    ) -> tuple[list[int], list[list[int]]]:
+        """Returns the ids to repeat at the start of every window, and each text's other ids."""
+        # The prompt is tokenized with the text, because its end and the text's start may make one token.
+        segments = tokenizer.pieces([self.prompt + texts[0], *texts[1:]] if self.prompt else texts)
+        lengths = list(map(len, segments))
+        room = self._template.room(self._length, len(texts))
+        if sum(lengths) <= room:
+            return [], segments
+        if self._truncate:
+            counts[TRUNCATED.about(self._length)] += 1
+            kept = zip(segments, trim_sides(lengths, room), strict=True)
+            return [], [ids[len(ids) - size :] if self._keep_end else ids[:size] for ids, size in kept]
+        first = segments[0]
+        shared = 0
+        while shared < min(len(first), len(self.prompt_ids)) and first[shared] == self.prompt_ids[shared]:
+            shared += 1
+        return first[:shared], [first[shared:], *segments[1:]]
