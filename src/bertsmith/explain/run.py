@@ -25,8 +25,7 @@ from bertsmith.nn.bert import Bert
 from bertsmith.nn.layout import Layout
 from bertsmith.notes import Counts, warn, warn_counts
 from bertsmith.options import AnyPath, Input
-from bertsmith.pretraining.masking import Masker
-from bertsmith.pretraining.stream import NO_LABEL
+from bertsmith.pretraining.masking import NO_LABEL, Masker
 from bertsmith.report.page import Page, render
 from bertsmith.report.run_page import describe_network
 from bertsmith.results import Guess
