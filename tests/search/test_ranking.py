@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
 from bertsmith.options import ReadOptions
-from bertsmith.search.evaluate import ranking_metrics, settled
-from bertsmith.search.judgements import BeirFolder, read_judgements
-from bertsmith.search.nearest import Ranking, bm25_rankings, in_blocks, nearest, words_of
+from bertsmith.search.data import read_search_data
+from bertsmith.search.evaluation import ranking_metrics, top_hits
+from bertsmith.search.ranking import Ranking, bm25_rankings, bm25_terms, dense_rankings, to_blocks
 from support.beir import write_beir
 
 PLAIN_SCORES = {
@@ -27,18 +27,18 @@ PLAIN_SCORES = {
     windows=st.lists(st.integers(1, 4), min_size=1, max_size=30),
     count=st.integers(1, 35),
     similarity=st.sampled_from(list(PLAIN_SCORES)),
-    has_ceilings=st.booleans(),
+    has_limits=st.booleans(),
 )
-def test_search_in_blocks_equals_sorting_all_scores(windows, count, similarity, has_ceilings):
+def test_search_in_blocks_equals_sorting_all_scores(windows, count, similarity, has_limits):
     random = np.random.default_rng(len(windows))
     documents = [random.normal(size=(size, 5)).astype(np.float32) for size in windows]
     queries = random.normal(size=(7, 5)).astype(np.float32)
     scores = np.stack([PLAIN_SCORES[similarity](queries, vectors).max(1) for vectors in documents], 1)
-    ceilings = (np.median(scores, 1) + 0.01).astype(np.float32) if has_ceilings else np.full(7, np.inf)
-    with patch.multiple("bertsmith.search.nearest", BLOCK_WINDOWS=6, _SCORES_AT_ONCE=20):
-        rankings = nearest(queries, in_blocks(documents), similarity, count, ceilings if has_ceilings else None)
-    for ranking, own, ceiling in zip(rankings, scores, ceilings, strict=True):
-        expected = [document for document in np.argsort(-own) if own[document] <= ceiling][:count]
+    limits = (np.median(scores, 1) + 0.01).astype(np.float32) if has_limits else np.full(7, np.inf)
+    with patch.multiple("bertsmith.search.ranking", BLOCK_WINDOWS=6, _SCORES_AT_ONCE=20):
+        rankings = dense_rankings(queries, to_blocks(documents), similarity, count, limits if has_limits else None)
+    for ranking, own, limit in zip(rankings, scores, limits, strict=True):
+        expected = [document for document in np.argsort(-own) if own[document] <= limit][:count]
         assert ranking.documents.tolist() == expected
         np.testing.assert_allclose(ranking.scores, own[expected], atol=1e-5)
 
@@ -54,10 +54,10 @@ def test_metrics_equal_pytrec_evals_with_ties_grades_and_missing_documents(tmp_p
         for number in range(30)
     }
     qrels |= {"q0": {"d1": 0}, "q1": {"lost": 2, "d5": 1}}
-    beir = BeirFolder.find(write_beir(tmp_path, {key: key for key in ids}, dict.fromkeys(qrels, "?"), test=qrels))
-    judgements = read_judgements(beir, beir.judgements_file("test"), ReadOptions())
+    folder = write_beir(tmp_path, {key: key for key in ids}, dict.fromkeys(qrels, "?"), test=qrels)
+    judgements = read_search_data(folder, None, ReadOptions(), None, "test").judgements
     scores = random.integers(0, 40, (len(qrels), len(ids))).astype(np.float32)
-    found = ranking_metrics(settled((Ranking(np.arange(len(ids)), own) for own in scores), judgements), judgements)
+    found = ranking_metrics(top_hits((Ranking(np.arange(len(ids)), own) for own in scores), judgements), judgements)
 
     run = {query: dict(zip(ids, own.tolist(), strict=True)) for query, own in zip(qrels, scores, strict=True)}
     rows = pytrec_eval.RelevanceEvaluator(qrels, {"ndcg_cut.10", "recall.100", "recip_rank"}).evaluate(run).values()
@@ -80,5 +80,7 @@ def test_bm25_follows_lucenes_formula():
     assert len(nothing.documents) == len(stopwords.documents) == 0
 
 
-def test_bm25_finds_the_words_of_chinese():
-    assert words_of("武汉大学的ＩＳＢＮ码, berries") == ["武汉", "大学", "武汉大学", "的", "isbn", "码", "berry"]
+def test_bm25_splits_chinese_into_words_and_stems_english():
+    chinese, english = bm25_terms(["武汉大学的ＩＳＢＮ码", "Berries and a berry, hunted by hunting"])
+    assert chinese == ["武汉", "大学", "武汉大学", "的", "isbn", "码"]
+    assert english == ["berri", "berri", "hunt", "hunt"]

@@ -127,7 +127,7 @@ ANSWERS = ["plain", 'two\r\nlines, "quoted"', "", "=1+1", "鸟", "secret-4711"]
 def test_fields_come_from_the_source_and_never_reach_the_cache(
     encoder, tmp_path, cache, monkeypatch, name, held_bytes
 ):
-    monkeypatch.setattr("bertsmith.search.documents._MOST_BYTES_HELD", held_bytes)
+    monkeypatch.setattr("bertsmith.search.documents._MAX_BYTES_HELD", held_bytes)
     frame = pd.DataFrame(
         {"text": ["owl", "cat", "dog", " ", "hen", "bee", "owl"], "answer": [*ANSWERS[:3], "x", *ANSWERS[3:]]}
     )

@@ -209,6 +209,9 @@ class Judgements:
         tie_order = np.random.default_rng(0).permutation(len(numbers))
         return Judgements(name, queries, Documents.of_texts(name, numbers), tie_order, from_pairs=True)
 
+    def judged_documents(self) -> list[int]:
+        return sorted({number for query in self.queries for number in (*query.grades, *query.negatives)})
+
     def of_queries(self, numbers: Iterable[int]) -> "Judgements":
         return replace(self, queries=[self.queries[number] for number in numbers])
 

@@ -1,10 +1,10 @@
-"""Training on queries and documents: a sentence encoder that searches, and a cross-encoder that reranks."""
+"""The two tasks that train on queries and documents: a retriever, which embeds them apart, and a reranker."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from dataclasses import dataclass, field, replace
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,144 +14,152 @@ from torch.nn import functional
 from bertsmith.indexing import batch_slices
 from bertsmith.labels import Example
 from bertsmith.nn.task_bert import reduce_groups
-from bertsmith.notes import Heartbeat
+from bertsmith.notes import Counts, Heartbeat, warn_counts
 from bertsmith.runtime.hardware import to_device
-from bertsmith.search.judgements import Judgements
-from bertsmith.search.scoring import SearchEncoder
+from bertsmith.search.data import Judgements
+from bertsmith.search.scorers import BiEncoder
 from bertsmith.tasks.classify import Classify
 from bertsmith.tasks.embed import Embed
-from bertsmith.tasks.protocol import Window, say_remarks
+from bertsmith.tasks.predictor import Window
 from bertsmith.tasks.similarity import Similarity
 from bertsmith.tasks.task import TrainingExample, targets
 from bertsmith.text.readability import CountingTokenizer
 
 IRRELEVANT, RELEVANT = "0", "1"
-_NEVER = -1e4  # a logit that counts for nothing, and unlike minus infinity has a gradient
-# A temperature of 0.07. Judgements miss many right documents, and a sharper softmax would push those away.
-_SHARPNESS = 14
+_MASKED_LOGIT = -1e4  # counts for nothing, and unlike minus infinity has a gradient
+# A temperature of 0.07. Judgements miss many relevant documents, and a sharper softmax would push those away.
+_LOGIT_SCALE = 14
 
 
-class Texts(NamedTuple):
-    """The queries and the documents of a training example, by their numbers among the distinct texts."""
+@dataclass(eq=False, slots=True)
+class _Text:
+    """A tokenized query or document. Texts with the same tokens share one of these."""
 
-    queries: list[int]
-    documents: list[int]
+    windows: list[Window]
+    positives: set["_Text"] = field(default_factory=set)  # if it is a query
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(window.ids) for window in self.windows)
+
+
+class _Group(NamedTuple):
+    """The texts of a training example, or of a whole step."""
+
+    queries: list[_Text]
+    documents: list[_Text]
 
 
 class Retriever(Similarity):
     """Each query learns to score its documents above all the others in its step, and each document its queries."""
 
-    headline = ("ndcg_at_10",)
+    defaults = replace(Similarity.defaults, best_metric="ndcg_at_10")
 
-    def examples_of(self, judgements: Judgements, seed: int) -> list[TrainingExample]:
-        """An example is a document, some of its queries, and a share of their negatives.
+    def examples_of(self, judgements: Judgements | Any, seed: int) -> list[TrainingExample]:
+        """An example is a document, some of its queries, and part of their negatives.
 
-        A long document takes as many queries as have its own length in tokens. Where it answers many, that saves
-        most of the work of reading it again for each.
+        A long document takes queries until they have as many tokens as it has. If it is relevant to many, that
+        saves most of the work of reading it again for each.
         """
-        self._windows: list[list[Window]] = []  # of each distinct text
-        self._numbers: dict[bytes, int] = {}
-        self._relevant: dict[int, set[int]] = defaultdict(set)
-        encoder = SearchEncoder(self.model)
-        used = sorted({number for query in judgements.queries for number in (*query.grades, *query.negatives)})
+        encoder = BiEncoder(self.model)
         tokenizer = CountingTokenizer(self.tokenizer)
+        known: dict[bytes, _Text] = {}
         query_texts = (query.text for query in judgements.queries)
-        queries = self._tokenize(query_texts, encoder.queries, tokenizer, "training query")
-        document_texts = judgements.documents.texts(used)
-        numbers = self._tokenize(document_texts, encoder.documents.embed, tokenizer, "training document")
-        documents = dict(zip(used, numbers, strict=True))
+        queries = _tokenize(query_texts, encoder.queries, tokenizer, known, "training query")
+        judged = judgements.judged_documents()
+        texts = _tokenize(
+            judgements.documents.texts(judged), encoder.documents, tokenizer, known, "training document"
+        )
+        documents = dict(zip(judged, texts, strict=True))
         tokenizer.say()
 
-        by_document: dict[int, list[Texts]] = defaultdict(list)
-        for number, query in zip(queries, judgements.queries, strict=True):
-            negatives = [documents[negative] for negative in query.negatives]
-            for place, document in enumerate(query.grades):
-                self._relevant[number].add(documents[document])
-                by_document[documents[document]].append(Texts([number], negatives[place :: len(query.grades)]))
+        by_positive: dict[_Text, list[_Group]] = defaultdict(list)
+        for text, query in zip(queries, judgements.queries, strict=True):
+            negatives = [documents[number] for number in query.negatives]
+            for index, number in enumerate(query.grades):
+                text.positives.add(documents[number])
+                by_positive[documents[number]].append(_Group([text], negatives[index :: len(query.grades)]))
         random = Random(seed)
         examples = []
-        for document, asked in by_document.items():
-            random.shuffle(asked)
-            for run in batch_slices((self._size(one.queries[0]) for one in asked), self._size(document)):
-                examples.append(self._example([Texts([], [document]), *asked[run]]))
+        for positive, groups in by_positive.items():
+            random.shuffle(groups)
+            for run in batch_slices((group.queries[0].tokens for group in groups), positive.tokens):
+                examples.append(_merge([_Group([], [positive]), *groups[run]]))
         return examples
 
-    def _tokenize(self, texts: Iterable[str], embed: Embed, tokenizer: CountingTokenizer, noun: str) -> list[int]:
-        """Texts with the same tokens are one text to the model, and get one number."""
-        remarks: Counter[str] = Counter()
-        heartbeat = Heartbeat("Tokenized", noun)
-        numbers = []
-        for text in tokenizer.read_ahead(texts, lambda text: [embed.prepare.prompt + text]):
-            windows = embed.windows([text], tokenizer, remarks)
-            # A list of ids takes nine times the memory.
-            windows = [window._replace(ids=np.array(window.ids, np.int32)) for window in windows]
-            tokens = np.concatenate([window.ids for window in windows]).tobytes()
-            numbers.append(self._numbers.setdefault(tokens, len(self._windows)))
-            if numbers[-1] == len(self._windows):
-                self._windows.append(windows)
-            heartbeat.add()
-        say_remarks(remarks, noun)
-        return numbers
-
-    def _size(self, text: int) -> int:
-        return sum(len(window.ids) for window in self._windows[text])
-
-    def _example(self, parts: Sequence[Texts]) -> TrainingExample:
-        queries = list(dict.fromkeys(chain.from_iterable(part.queries for part in parts)))
-        documents = list(dict.fromkeys(chain.from_iterable(part.documents for part in parts)))
-        windows = [window for text in (*queries, *documents) for window in self._windows[text]]
-        return TrainingExample(windows, Texts(queries, documents))
-
-    def as_step(self, examples: list[TrainingExample]) -> list[TrainingExample]:
-        """One example, in which each text stands once."""
-        return [self._example([example.target for example in examples])]
+    def collate(self, examples: list[TrainingExample]) -> list[TrainingExample]:
+        """A step is one example, so that a text which several examples have is encoded once."""
+        return [_merge([example.target for example in examples])]
 
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
-        ((_, texts, _),) = examples
-        logits = _SHARPNESS * self._cosines(outputs, texts)
-        weights, is_negative = (to_device(matrix, outputs.device) for matrix in self._judged(texts))
-        # Each relevant pair competes with the negatives of its row, and apart from that with those of its column.
-        negatives = logits.masked_fill(~is_negative, _NEVER)
+        (example,) = examples
+        logits = _LOGIT_SCALE * self._cosines(outputs, example.target)
+        weights, is_negative = (to_device(matrix, outputs.device) for matrix in _pair_labels(example.target))
+        # Each positive pair competes with the negatives of its row, and apart from that with those of its column.
+        negatives = logits.masked_fill(~is_negative, _MASKED_LOGIT)
         among_documents = functional.softplus(negatives.logsumexp(1, keepdim=True) - logits)
         among_queries = functional.softplus(negatives.logsumexp(0, keepdim=True) - logits)
         return (weights * (among_documents + among_queries)).sum() / (2 * weights.sum())
 
-    def _cosines(self, outputs: Tensor, texts: Texts) -> Tensor:
+    def _cosines(self, outputs: Tensor, group: _Group) -> Tensor:
         """[Q, D]. As in search, a query has one vector, and a document scores by its best window."""
-        rows = [sum(len(window.rows) for window in self._windows[query]) for query in texts.queries]
-        rows += [len(window.rows) for document in texts.documents for window in self._windows[document]]
+        rows = [sum(len(window.rows) for window in query.windows) for query in group.queries]
+        rows += [len(window.rows) for document in group.documents for window in document.windows]
         vectors = self.unit_vectors(outputs, rows)
-        queries, windows = vectors[: len(texts.queries)], vectors[len(texts.queries) :]
-        window_counts = [len(self._windows[document]) for document in texts.documents]
-        return reduce_groups(windows @ queries.T, window_counts, "amax").T
+        queries, windows = vectors[: len(group.queries)], vectors[len(group.queries) :]
+        return reduce_groups(windows @ queries.T, [len(document.windows) for document in group.documents], "amax").T
 
-    def _judged(self, texts: Texts) -> Iterator[Tensor]:
-        """Twice [Q, D]: the weight of each relevant pair, and whether a pair is a negative."""
-        columns = {document: column for column, document in enumerate(texts.documents)}
-        weights = np.zeros((len(texts.queries), len(columns)), np.float32)
-        for row, query in enumerate(texts.queries):
-            relevant = self._relevant[query]
-            # Otherwise a few queries with hundreds of documents would be all that is learned.
-            weights[row, [columns[document] for document in columns.keys() & relevant]] = len(relevant) ** -0.5
-        yield torch.from_numpy(weights)
-        yield torch.from_numpy((weights == 0) & np.not_equal.outer(texts.queries, texts.documents))
+
+def _tokenize(
+    texts: Iterable[str], embed: Embed, tokenizer: CountingTokenizer, known: dict[bytes, _Text], noun: str
+) -> list[_Text]:
+    """`known` has the texts so far, by their tokens, and gains the new ones."""
+    counts = Counts()
+    heartbeat = Heartbeat("Tokenized", noun)
+    tokenized = []
+    for text in tokenizer.read_ahead(texts, lambda text: [embed.prepare.prompt + text]):
+        windows = embed.encode([text], tokenizer, counts)
+        # A list of ids takes nine times the memory.
+        windows = [window._replace(ids=np.array(window.ids, np.int32)) for window in windows]
+        tokens = np.concatenate([window.ids for window in windows]).tobytes()
+        tokenized.append(known.setdefault(tokens, _Text(windows)))
+        heartbeat.add()
+    warn_counts(counts, noun)
+    return tokenized
+
+
+def _merge(groups: Sequence[_Group]) -> TrainingExample:
+    queries = list(dict.fromkeys(query for group in groups for query in group.queries))
+    documents = list(dict.fromkeys(document for group in groups for document in group.documents))
+    windows = [window for text in (*queries, *documents) for window in text.windows]
+    return TrainingExample(windows, _Group(queries, documents))
+
+
+def _pair_labels(group: _Group) -> tuple[Tensor, Tensor]:
+    """Returns, both [Q, D], the weight of each positive pair, and whether a pair is a negative."""
+    columns = {document: column for column, document in enumerate(group.documents)}
+    weights = np.zeros((len(group.queries), len(columns)), np.float32)
+    for row, query in enumerate(group.queries):
+        # Otherwise a few queries with hundreds of positives would be all that is learned.
+        weights[row, [columns[text] for text in columns.keys() & query.positives]] = len(query.positives) ** -0.5
+    is_same_text = np.equal.outer(list(map(id, group.queries)), list(map(id, group.documents)))
+    return torch.from_numpy(weights), torch.from_numpy((weights == 0) & ~is_same_text)
 
 
 class Reranker(Classify):
-    """A classifier of pairs as relevant or not. As in reranking, a long document counts by its best window."""
+    """Classifies a pair as relevant or not. As in reranking, a long document counts by its best window."""
 
-    headline = ("ndcg_at_10",)
+    defaults = replace(Classify.defaults, best_metric="ndcg_at_10")
 
     @staticmethod
-    def labelled_pairs(judgements: Judgements) -> Iterator[Example]:
+    def labelled_pairs(judgements: Judgements | Any) -> Iterator[Example]:
         for query in judgements.queries:
-            for label, documents in ((RELEVANT, query.grades), (IRRELEVANT, query.negatives)):
-                for text in judgements.documents.texts(documents):
+            for label, numbers in ((RELEVANT, query.grades), (IRRELEVANT, query.negatives)):
+                for text in judgements.documents.texts(numbers):
                     yield Example((query.text, text), label)
 
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
         window_counts = [len(example.windows) for example in examples]
         logits = reduce_groups(outputs[:, 1:] - outputs[:, :1], window_counts, "amax")[:, 0]
-        return functional.binary_cross_entropy_with_logits(
-            logits, targets(examples, outputs).float(), reduction="sum"
-        )
+        labels = targets(examples, outputs).float()
+        return functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum")

@@ -1,3 +1,5 @@
+"""The cache of vectors, under interruptions, damage and concurrent writers."""
+
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -5,12 +7,17 @@ import numpy as np
 import pytest
 
 from bertsmith import InputError
-from bertsmith.search import index as vector_cache
 from bertsmith.search.documents import Documents
-from bertsmith.search.index import index_of
+from bertsmith.search.vector_index import open_index
 from support.samples import write
 
 pytestmark = pytest.mark.usefixtures("cache")
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    for module in ("ranking", "vector_index"):
+        monkeypatch.setattr(f"bertsmith.search.{module}.BLOCK_WINDOWS", 4)
 
 
 def vectors_of(text):
@@ -19,7 +26,7 @@ def vectors_of(text):
 
 
 def indexed(texts, fails_at=None):
-    """Which texts had to be embedded."""
+    """Indexes the texts, checks their vectors, and returns those texts that had to be embedded."""
     embedded = []
 
     def embed(missing):
@@ -29,25 +36,25 @@ def indexed(texts, fails_at=None):
             embedded.append(text)
             yield vectors_of(text)
 
-    blocks = list(index_of(Documents.of_texts("texts", texts), "model", 3, embed).blocks())
-    assert np.concatenate([block.windows for block in blocks]).tolist() == list(map(len, texts))
+    blocks = list(open_index(Documents.from_texts("texts", texts), "model", 3, embed).blocks())
+    assert np.concatenate([block.window_counts for block in blocks]).tolist() == list(map(len, texts))
     np.testing.assert_array_equal(
         np.concatenate([block.vectors for block in blocks]), np.concatenate(list(map(vectors_of, texts)))
     )
     return embedded
 
 
+@pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("kept_bytes", [0, 2**20])
 def test_a_text_is_embedded_once_whatever_its_position(monkeypatch, kept_bytes):
-    monkeypatch.setattr(vector_cache, "BLOCK_WINDOWS", 4)
-    monkeypatch.setattr(vector_cache, "_MOST_BYTES_KEPT", kept_bytes)
+    monkeypatch.setattr("bertsmith.search.vector_index._MAX_BYTES_IN_MEMORY", kept_bytes)
     assert indexed(["owl", "a", "owl", "a long text"]) == ["owl", "a", "a long text"]
     assert indexed(["a long text", "half \ud83d", "owl", "a", "a"]) == ["half \ud83d"]
     assert indexed(["a"]) == []
 
 
-def test_an_interrupted_run_keeps_what_it_had_written(monkeypatch):
-    monkeypatch.setattr(vector_cache, "BLOCK_WINDOWS", 4)
+@pytest.mark.usefixtures("small_blocks")
+def test_an_interrupted_run_keeps_what_it_had_written():
     with pytest.raises(KeyboardInterrupt):
         indexed(["owl", "cat", "dog", "hen"], fails_at="hen")
     assert indexed(["owl", "cat", "dog", "hen"]) == ["dog", "hen"]

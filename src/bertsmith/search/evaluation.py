@@ -1,0 +1,167 @@
+"""Evaluating a retriever or a reranker beside BM25, with the metrics as trec_eval defines them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from typing import cast
+
+import numpy as np
+
+from bertsmith.errors import InputError
+from bertsmith.inference.engine import Engine
+from bertsmith.inference.loaded import LoadedModel
+from bertsmith.notes import note, option, warn
+from bertsmith.options import EvaluateOptions
+from bertsmith.report import verdict
+from bertsmith.results import Evaluation
+from bertsmith.search.data import Judgements, Query, SearchData
+from bertsmith.search.ranking import Ranking, bm25_rankings, dense_rankings, to_blocks
+from bertsmith.search.scorers import BiEncoder, check_can_search, scorer_for
+from bertsmith.search.vector_index import Indexer
+from bertsmith.tasks.metrics import bootstrap, constant_warning
+from bertsmith.tasks.predictor import PLAIN, TextOptions
+from bertsmith.tasks.task import is_cross_encoder
+from bertsmith.training.fair_score import ScoredRows, Seen, unseen_rows
+
+_DEPTH = 100  # of recall, and of the hits that a reranker reorders
+_CANDIDATES_OF_PAIRS = 10  # that a reranker reorders, if the data is a table of pairs
+_DISCOUNTS = 1 / np.log2(np.arange(10) + 2)
+
+
+def evaluate_search(model: LoadedModel, data: SearchData, options: EvaluateOptions) -> Evaluation:
+    judgements, scored = unseen_queries(data.judgements, Seen.by(model.record).recognising(data.pairs.examples))
+    evaluator = RankingEvaluator(judgements)
+    text_options = TextOptions.of(options)
+    if model.head and is_cross_encoder(model.bert):
+        if options.document_prompt is not None:
+            raise InputError(f"{option('document_prompt')} is for a sentence encoder, and this is a cross-encoder.")
+        depth = _DEPTH if judgements.is_beir else _CANDIDATES_OF_PAIRS
+        candidates = "BM25's best hits" if judgements.is_beir else "its own texts and BM25's best others"
+        note(f"For each query, the model reorders {depth} candidates: {candidates}.")
+        report = evaluator.evaluate_reranker(replace(model.engine, noun="pair"), depth, text_options)
+        report["task"] = model.head.settings.task
+    else:
+        check_can_search(model.bert)
+        encoder = BiEncoder(model.bert, text_options, options.document_prompt)
+        has_prompt = options.prompt is not None or options.prompt_name is not None
+        if has_prompt and options.document_prompt is None and not judgements.is_beir:
+            # As for scored pairs, the prompt applies to both texts.
+            encoder = BiEncoder(model.bert, text_options, encoder.queries.prepare.prompt)
+        report = evaluator.evaluate_retriever(Indexer.for_loaded(model), encoder)
+        report["task"] = "similarity"
+    for warning in report["warnings"]:
+        warn(warning)
+    report = cast(Evaluation, scored.describe(dict(report)))
+    report["verdict"] = verdict.of_evaluation(report, ())
+    return report
+
+
+def unseen_queries(judgements: Judgements, seen: Seen) -> tuple[Judgements, ScoredRows]:
+    """Leaves out the queries that the model was trained on."""
+    unseen = judgements.select(unseen_rows(judgements.query_examples(), seen, judgements.name, "query"))
+    return unseen, ScoredRows(unseen.query_examples(), seen.counted(len(judgements.queries) - len(unseen.queries)))
+
+
+class RankingEvaluator:
+    """Scores models on one set of judgements. BM25 runs only once, however many models there are."""
+
+    def __init__(self, judgements: Judgements) -> None:
+        self.judgements = judgements
+        self._texts = [query.text for query in judgements.queries]
+
+    def evaluate_retriever(self, indexer: Indexer, encoder: BiEncoder | None = None) -> Evaluation:
+        """A BEIR corpus goes through the cache, which it shares with searches."""
+        engine = replace(indexer.engine, noun="text" if indexer.engine.noun else None)
+        encoder = encoder or BiEncoder(engine.model)
+        documents = self.judgements.documents
+        if self.judgements.is_beir:
+            blocks = indexer.index(documents, encoder).blocks()
+        else:
+            blocks = to_blocks(engine.predict(zip(documents.texts()), encoder.documents))
+        queries = encoder.embed_queries(self._texts, engine)
+        rankings = dense_rankings(queries, blocks, encoder.similarity, _DEPTH + 1)
+        return self._report(top_hits(rankings, self.judgements))
+
+    def evaluate_reranker(self, engine: Engine, depth: int, options: TextOptions = PLAIN) -> Evaluation:
+        """The model reorders `depth` candidates for each query, and BM25's other hits follow them."""
+        queries, documents = self.judgements.queries, self.judgements.documents
+        candidates = [self._candidates(query, hits, depth) for query, hits in zip(queries, self._bm25, strict=True)]
+        pairs = (
+            (query.text, text)
+            for query, numbers in zip(queries, candidates, strict=True)
+            for text in documents.texts(numbers)
+        )
+        scores = iter([score.raw for score in engine.predict(pairs, scorer_for(engine.model, options))])
+        rankings = []
+        for numbers, hits in zip(candidates, self._bm25, strict=True):
+            scored = Ranking(np.array(numbers, np.int64), np.fromiter(islice(scores, len(numbers)), np.float32))
+            reordered = scored.best(tie_order=self.judgements.tie_order).documents.tolist()
+            rankings.append(list(dict.fromkeys(reordered + hits)))
+        return self._report(rankings)
+
+    @cached_property
+    def _bm25(self) -> list[list[int]]:
+        return top_hits(bm25_rankings(self._texts, self.judgements.documents.texts(), _DEPTH + 1), self.judgements)
+
+    def _candidates(self, query: Query, hits: list[int], depth: int) -> list[int]:
+        if self.judgements.is_beir:
+            return hits[:depth]
+        # A short answer may share no word with its question, and then BM25 alone would leave nothing to reorder.
+        judged = [*query.grades, *query.negatives]
+        candidates = dict.fromkeys([*judged, *hits[:depth], *self._filler_documents[:depth]])
+        return list(candidates)[: max(depth, len(judged))]
+
+    @cached_property
+    def _filler_documents(self) -> list[int]:
+        return self.judgements.tie_order.argsort()[:_DEPTH].tolist()
+
+    def _report(self, rankings: list[list[int]]) -> Evaluation:
+        queries = self.judgements.queries
+        by_query = _metrics_by_query(rankings, queries)
+        relevant = [tuple(query.grades) for query in queries]
+        return {
+            "metrics": ranking_metrics(rankings, self.judgements),
+            "intervals": bootstrap(
+                lambda drawn: {name: float(values[drawn].mean()) for name, values in by_query.items()}, len(queries)
+            ),
+            "baseline": {"name": "BM25", "metrics": ranking_metrics(self._bm25, self.judgements)},
+            "rows": sum(query.rows for query in queries),
+            "queries": len(queries),
+            "candidates": len(self.judgements.documents),
+            "warnings": constant_warning(relevant, [tuple(hits[:1]) for hits in rankings]),
+        }
+
+
+def top_hits(rankings: Iterable[Ranking], judgements: Judgements) -> list[list[int]]:
+    """Puts ties in a fixed order, and drops each query's own copy, for which a ranking has one spare hit."""
+    return [
+        ranking.take(ranking.documents != query.own_copy).best(_DEPTH, judgements.tie_order).documents.tolist()
+        for query, ranking in zip(judgements.queries, rankings, strict=True)
+    ]
+
+
+def ranking_metrics(rankings: Sequence[list[int]], judgements: Judgements) -> dict[str, float]:
+    """Means over the queries. A table of pairs also gets `recall_at_1`, which is a fraction of its rows."""
+    queries = judgements.queries
+    metrics = {name: float(values.mean()) for name, values in _metrics_by_query(rankings, queries).items()}
+    if not judgements.is_beir:
+        is_right = [bool(hits) and hits[0] in query.grades for query, hits in zip(queries, rankings, strict=True)]
+        metrics["recall_at_1"] = float(np.average(is_right, weights=[query.rows for query in queries]))
+    return metrics
+
+
+def _metrics_by_query(rankings: Sequence[list[int]], queries: Sequence[Query]) -> dict[str, np.ndarray]:
+    ndcg, mrr, recall = np.zeros((3, len(queries)))
+    for row, (query, hits) in enumerate(zip(queries, rankings, strict=True)):
+        gains = [query.grades.get(document, 0) for document in hits[:_DEPTH]]
+        ideal_gains = sorted([*query.grades.values(), *query.missing_grades], reverse=True)
+        if ranks := [rank for rank, gain in enumerate(gains, 1) if gain]:
+            ndcg[row] = _dcg_at_10(gains) / _dcg_at_10(ideal_gains)
+            mrr[row] = 1 / ranks[0] if ranks[0] <= 10 else 0
+            recall[row] = len(ranks) / len(ideal_gains)
+    return {"ndcg_at_10": ndcg, "mrr_at_10": mrr, "recall_at_100": recall}
+
+
+def _dcg_at_10(gains: list[int]) -> float:
+    return float(np.dot(gains[:10], _DISCOUNTS[: len(gains)]))
