@@ -122,7 +122,8 @@ class Bench:
         with TemporaryDirectory() as curves:
             trainer.fit(lambda: None, Path(curves))
         task, test = objective.task, read_like(self.data / files.test, reading, train.layout, job.head.labels)
-        report = task.evaluate(test.examples, Engine(task.model, job.hardware, None).ask)
+        predictions = Engine(task.model, job.hardware, None).predict((row.texts for row in test.examples), task)
+        report = task.compute_metrics(test.examples, predictions)
         return {"valid": trainer.metrics[metric], "test": report["metrics"][metric], "lr": lr}
 
     def result(self, variant: Variant, target: str, seed: int) -> Figures:
