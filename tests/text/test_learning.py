@@ -60,7 +60,7 @@ def test_cased_keeps_capitals_and_accents():
 
 def test_the_sample_is_bounded_but_reaches_the_end_and_every_character(monkeypatch):
     monkeypatch.setattr(learning, "_SAMPLE_CHARACTERS", 2000)
-    survey = learning._survey(["early words"] * 3001 + ["鱻"] + ["late words"] * 3000)
+    survey = learning._collect_statistics(["early words"] * 3001 + ["鱻"] + ["late words"] * 3000)
     assert sum(map(len, survey.sample)) <= 2000
     assert survey.sample.count("late words") == pytest.approx(len(survey.sample) / 2, abs=2)
     assert survey.characters["鱻"] == 1

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertsmith.text.learning import split_sentences, stretches
+from bertsmith.text.learning import split_chunks, split_sentences
 
 
 @pytest.mark.parametrize(
@@ -25,6 +25,6 @@ def test_splitting_loses_nothing_but_spaces(text):
 
 @pytest.mark.parametrize("unit", ["Some words here. ", "word ", "字"])
 def test_a_long_paragraph_is_cut_between_its_units(unit):
-    pieces = list(stretches(unit * 20_000))
+    pieces = list(split_chunks(unit * 20_000))
     assert "".join(pieces) == unit * 20_000
     assert all(len(piece) <= 4096 and len(piece) % len(unit) == 0 for piece in pieces)

@@ -76,5 +76,5 @@ def test_unknown_characters_are_named_as_they_were_typed():
     assert [text[start:end] for start, end in spans] == list("“𠮷”……")
     unknowns = CountingTokenizer(tokenizer)
     unknowns.pieces([text])
-    assert "5 of 9 tokens (55.56%, which is high)" in unknowns.report
-    assert unknowns.report.endswith("… “ 𠮷 ”")
+    assert "5 of 9 tokens (55.56%, which is high)" in unknowns.summary
+    assert unknowns.summary.endswith("… “ 𠮷 ”")

@@ -1,1 +1,1 @@
-"""Text to tokens: vocabulary, tokenizer, sentences and windows."""
+"""Tokenizers: reading, learning and saving vocabularies, and turning text into token ids."""

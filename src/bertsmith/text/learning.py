@@ -1,4 +1,7 @@
-"""Learning a vocabulary from a corpus. The same text always gives the same vocabulary."""
+"""Learning a vocabulary from a corpus, and splitting its paragraphs into sentences.
+
+The same text always gives the same vocabulary.
+"""
 
 import math
 from collections import Counter
@@ -11,43 +14,16 @@ from tokenizers import models, trainers
 
 from bertsmith.errors import InputError
 from bertsmith.files.lines import last_break
-from bertsmith.notes import counted, warn
-from bertsmith.text.backend import splitting_into_words, without_surrogates
-from bertsmith.text.vocabulary import CONTINUATION, WORD_VOCAB_SPECIALS, Specials, Vocabulary, whitespace_vocabulary
-
-# Paragraphs to sentences, in English and Chinese alike.
-# The splitter's time grows with the square of a stretch in which a quote is never closed.
-_STRETCH = 4096
-
-
-def stretches(text: str) -> Iterator[str]:
-    """The text in pieces of bounded size, cut between sentences or else words where it has any."""
-    start = 0
-    while len(text) - start > _STRETCH:
-        end = start + last_break(text[start : start + _STRETCH])
-        yield text[start:end]
-        start = end
-    yield text[start:]
-
-
-def split_sentences(paragraph: str, only_at_spaces: bool = False) -> list[str]:
-    # The English rules know the Chinese stops too, so mixed text needs no guess at its language.
-    found = (sentencex.segment("en", stretch) for stretch in stretches(without_surrogates(paragraph)))
-    sentences = [sentence for sentences in found for sentence in sentences]
-    return list(_rejoined(sentences)) if only_at_spaces else sentences
-
-
-def _rejoined(sentences: list[str]) -> Iterator[str]:
-    """Undoes each cut that has no space on either side."""
-    parts: list[str] = []
-    for sentence in filter(None, sentences):
-        if parts and (parts[-1][-1].isspace() or sentence[0].isspace()):
-            yield "".join(parts)
-            parts = []
-        parts.append(sentence)
-    if parts:
-        yield "".join(parts)
-
+from bertsmith.notes import counted, option, warn
+from bertsmith.text.vocabulary import (
+    CONTINUATION,
+    WORD_VOCAB_SPECIALS,
+    Specials,
+    Vocabulary,
+    bert_backend,
+    whitespace_vocabulary,
+    without_surrogates,
+)
 
 KINDS = ("wordpiece", "word", "char", "whitespace")
 MOST_TOKENS = 1_000_000
@@ -55,17 +31,19 @@ _SAMPLE_CHARACTERS = 2**24
 _COUNTING_BATCH = 2**20
 _SMALLEST, _LARGEST = 2**11, 2**15
 _RARE = 1e-6
-# In bytes of UTF-8. Past it, what stands between spaces is phrases, as in ordinary Chinese.
+# In bytes of UTF-8. Longer words are really phrases, as in ordinary Chinese.
 _LONGEST_MEAN_WORD = 20
+# The sentence splitter's time grows with the square of a chunk in which a quote is never closed.
+_CHUNK = 4096
 
 
 @dataclass(frozen=True)
-class _Survey:
+class _Statistics:
     sample: list[str]  # bounded, and spread evenly over the corpus
     characters: dict[str, int]  # counted over all of it
 
 
-def _survey(texts: Iterable[str]) -> _Survey:
+def _collect_statistics(texts: Iterable[str]) -> _Statistics:
     sample: list[str] = []
     uncounted: list[str] = []
     counts = np.zeros(0x110000, dtype=np.int64)
@@ -76,7 +54,7 @@ def _survey(texts: Iterable[str]) -> _Survey:
         counts[: len(found)] += found
         uncounted.clear()
 
-    for index, text in enumerate(piece for whole in texts for piece in stretches(without_surrogates(whole))):
+    for index, text in enumerate(piece for whole in texts for piece in split_chunks(without_surrogates(whole))):
         uncounted.append(text + " ")
         uncounted_size += len(text)
         if uncounted_size > _COUNTING_BATCH:
@@ -89,14 +67,14 @@ def _survey(texts: Iterable[str]) -> _Survey:
                 sample, stride = sample[::2], 2 * stride
                 sample_size = sum(map(len, sample))
     count()
-    return _Survey(sample, {chr(code): int(counts[code]) for code in np.flatnonzero(counts)})
+    return _Statistics(sample, {chr(code): int(counts[code]) for code in np.flatnonzero(counts)})
 
 
 class _Alphabet:
     """The corpus's characters once normalised, commonest first."""
 
     def __init__(self, characters: dict[str, int], blank: Vocabulary) -> None:
-        backend = splitting_into_words(models.WordPiece(), blank)
+        backend = bert_backend(models.WordPiece(), blank)
         normalize = backend.normalizer.normalize_str
         self.counts: Counter[str] = Counter()
         for character, count in characters.items():
@@ -105,22 +83,22 @@ class _Alphabet:
         self.total = self.counts.total()
         self.ranked = sorted(self.counts, key=lambda character: (-self.counts[character], character))
         # Hanzi and punctuation always stand alone, so they need no `##` form.
-        self._alone = {
+        self._standalone = {
             c for c in self.ranked if len(backend.pre_tokenizer.pre_tokenize_str(normalize(f"a{c}"))) > 1
         }
 
     def tokens(self, characters: list[str]) -> list[str]:
-        return sorted(characters) + sorted(CONTINUATION + c for c in characters if c not in self._alone)
+        return sorted(characters) + sorted(CONTINUATION + c for c in characters if c not in self._standalone)
 
     def worth_keeping(self, size: int) -> list[str]:
-        """All of them, unless the strays of foreign names and formulas would crowd out word pieces."""
-        is_chinese = sum(self.counts[c] for c in self._alone if c.isalpha()) > self.total / 10
+        """All characters, unless rare ones from foreign names and formulas would crowd out word pieces."""
+        is_chinese = sum(self.counts[c] for c in self._standalone if c.isalpha()) > self.total / 10
         if is_chinese or len(self.tokens(self.ranked)) <= size / 10:
             return self.ranked
         return [character for character in self.ranked if self.counts[character] >= _RARE * self.total]
 
-    def fitting(self, characters: list[str], room: int) -> list[str]:
-        sizes = np.cumsum([1 if character in self._alone else 2 for character in characters])
+    def that_fit(self, characters: list[str], room: int) -> list[str]:
+        sizes = np.cumsum([1 if character in self._standalone else 2 for character in characters])
         return characters[: np.searchsorted(sizes, room, side="right")]
 
 
@@ -128,26 +106,30 @@ def learn_vocabulary(
     texts: Iterable[str], name: str, kind: str, size: int | None, cased: bool, min_count: int = 1
 ) -> Vocabulary:
     if kind == "whitespace":
-        return _between_spaces(texts, name, size or MOST_TOKENS, min_count)
-    survey = _survey(texts)
+        return _learn_whitespace(texts, name, size or MOST_TOKENS, min_count)
+    statistics = _collect_statistics(texts)
     blank = Vocabulary((), lowercase=not cased)
-    alphabet = _Alphabet(survey.characters, blank)
+    alphabet = _Alphabet(statistics.characters, blank)
     if not alphabet.total:
         raise _no_text(name)
     if kind == "word":
-        tokens = _words(survey.sample, blank, size or _LARGEST)
+        specials = list(blank.specials)
+        trainer = trainers.WordLevelTrainer(
+            vocab_size=size or _LARGEST, special_tokens=specials, show_progress=False
+        )
+        tokens = _train(statistics.sample, models.WordLevel(), trainer, blank)
     elif kind == "char":
         room = size - len(blank.specials) if size else 2 * len(alphabet.ranked)
-        tokens = [*blank.specials, *alphabet.tokens(alphabet.fitting(alphabet.ranked, room))]
+        tokens = [*blank.specials, *alphabet.tokens(alphabet.that_fit(alphabet.ranked, room))]
     else:
-        tokens = _word_pieces(survey, alphabet, blank, size)
+        tokens = _learn_word_pieces(statistics, alphabet, blank, size)
     if size and len(tokens) < size:
         warn(f"The text has only enough for {len(tokens):,} of the {size:,} tokens that were asked for.")
     if kind != "word" and (lost := alphabet.counts.keys() - set(tokens)):
         coverage = 1 - sum(alphabet.counts[character] for character in lost) / alphabet.total
         warn(
             f"Character coverage is {math.floor(coverage * 1e4) / 1e4:.2%}: the vocabulary leaves out the "
-            f"{counted(len(lost), 'rarest character')}. A larger --vocab-size keeps more."
+            f"{counted(len(lost), 'rarest character')}. A larger {option('vocab_size')} keeps more."
         )
     return replace(blank, lines=tuple(tokens))
 
@@ -156,8 +138,8 @@ def _no_text(name: str) -> InputError:
     return InputError(f"There is no text in {name}. Give a file that is not empty.")
 
 
-def _between_spaces(texts: Iterable[str], name: str, size: int, min_count: int) -> Vocabulary:
-    """In BERT-pytorch's order: the commonest first, and equals by their spelling."""
+def _learn_whitespace(texts: Iterable[str], name: str, size: int, min_count: int) -> Vocabulary:
+    """Words in BERT-pytorch's order: by frequency, and then alphabetically."""
     counts = Counter(word for text in texts for word in without_surrogates(text).split())
     for special in WORD_VOCAB_SPECIALS:
         del counts[special]
@@ -165,7 +147,7 @@ def _between_spaces(texts: Iterable[str], name: str, size: int, min_count: int) 
         raise _no_text(name)
     ranked = sorted((word for word in counts if counts[word] >= min_count), key=lambda word: (-counts[word], word))
     if not ranked:
-        raise InputError(f"No word stands {min_count:,} times in {name}. Give a lower --min-count.")
+        raise InputError(f"No word stands {min_count:,} times in {name}. Give a lower {option('min_count')}.")
     words = ranked[: size - len(WORD_VOCAB_SPECIALS)]
     if len(words) < len(counts):
         lost = 1 - sum(counts[word] for word in words) / counts.total()
@@ -173,7 +155,7 @@ def _between_spaces(texts: Iterable[str], name: str, size: int, min_count: int) 
     if all(counts[token] == 1 for token in Specials()):
         warn(
             f"{name} looks like a vocabulary, and as a corpus its tokens get other ids. To keep them, give the "
-            "file itself to --vocab, or to `bert -v`."
+            f"file itself to {option('vocab')}, or to `bert -v`."
         )
     if sum(len(word.encode()) * count for word, count in counts.items()) > _LONGEST_MEAN_WORD * counts.total():
         warn(
@@ -183,17 +165,20 @@ def _between_spaces(texts: Iterable[str], name: str, size: int, min_count: int) 
     return whitespace_vocabulary(words)
 
 
-def _fitting_size(survey: _Survey) -> int:
+def _default_size(statistics: _Statistics) -> int:
     """The size grows with the square root of the number of words, so that rarer pieces are still seen often."""
-    words = max(1, survey.characters.get(" ", 0))
+    words = max(1, statistics.characters.get(" ", 0))
     return min(max(_SMALLEST, 2 ** int(math.log2(16 * math.sqrt(words)))), _LARGEST)
 
 
-def _word_pieces(survey: _Survey, alphabet: _Alphabet, blank: Vocabulary, size: int | None) -> list[str]:
-    characters = alphabet.worth_keeping(size or _fitting_size(survey))
-    size = size or max(_fitting_size(survey), len(alphabet.tokens(characters)) + _fitting_size(survey) // 2)
-    characters = alphabet.fitting(characters, size - len(blank.specials))
-    # The trainer numbers `##` forms in hash order and breaks ties by number. Handing them over sorted fixes both.
+def _learn_word_pieces(
+    statistics: _Statistics, alphabet: _Alphabet, blank: Vocabulary, size: int | None
+) -> list[str]:
+    default = _default_size(statistics)
+    characters = alphabet.worth_keeping(size or default)
+    size = size or max(default, len(alphabet.tokens(characters)) + default // 2)
+    characters = alphabet.that_fit(characters, size - len(blank.specials))
+    # The trainer numbers `##` forms in hash order and breaks ties by number. Passing them sorted fixes both.
     first_tokens = [*blank.specials, *alphabet.tokens(characters)]
     trainer = trainers.WordPieceTrainer(
         vocab_size=size,
@@ -202,17 +187,41 @@ def _word_pieces(survey: _Survey, alphabet: _Alphabet, blank: Vocabulary, size: 
         limit_alphabet=len(characters),
         show_progress=False,
     )
-    tokens = _trained(survey.sample, models.WordPiece(), trainer, blank)[:size]
-    return tokens + alphabet.tokens(alphabet.fitting(alphabet.ranked[len(characters) :], size - len(tokens)))
+    tokens = _train(statistics.sample, models.WordPiece(), trainer, blank)[:size]
+    return tokens + alphabet.tokens(alphabet.that_fit(alphabet.ranked[len(characters) :], size - len(tokens)))
 
 
-def _words(sample: list[str], blank: Vocabulary, size: int) -> list[str]:
-    trainer = trainers.WordLevelTrainer(vocab_size=size, special_tokens=list(blank.specials), show_progress=False)
-    return _trained(sample, models.WordLevel(), trainer, blank)
-
-
-def _trained(sample: list[str], model: models.Model, trainer: trainers.Trainer, blank: Vocabulary) -> list[str]:
-    backend = splitting_into_words(model, blank)
+def _train(sample: list[str], model: models.Model, trainer: trainers.Trainer, blank: Vocabulary) -> list[str]:
+    backend = bert_backend(model, blank)
     backend.train_from_iterator(sample, trainer)
     ids = backend.get_vocab(with_added_tokens=False)
     return sorted(ids, key=ids.__getitem__)
+
+
+def split_chunks(text: str) -> Iterator[str]:
+    """Cuts a text into chunks of bounded size, between sentences or else between words."""
+    start = 0
+    while len(text) - start > _CHUNK:
+        end = start + last_break(text[start : start + _CHUNK])
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
+def split_sentences(paragraph: str, only_at_spaces: bool = False) -> list[str]:
+    # The English rules know the Chinese stops too, so mixed text needs no guess at its language.
+    found = (sentencex.segment("en", chunk) for chunk in split_chunks(without_surrogates(paragraph)))
+    sentences = [sentence for sentences in found for sentence in sentences]
+    return list(_rejoin_unspaced(sentences)) if only_at_spaces else sentences
+
+
+def _rejoin_unspaced(sentences: list[str]) -> Iterator[str]:
+    """Undoes each cut that has no space on either side."""
+    parts: list[str] = []
+    for sentence in filter(None, sentences):
+        if parts and (parts[-1][-1].isspace() or sentence[0].isspace()):
+            yield "".join(parts)
+            parts = []
+        parts.append(sentence)
+    if parts:
+        yield "".join(parts)

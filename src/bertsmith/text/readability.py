@@ -1,4 +1,4 @@
-"""Whether a vocabulary can read a text. A model's answer to a text that it cannot read means nothing."""
+"""Unknown tokens: counting them, and telling whether a text has too many for a prediction to mean anything."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,7 +7,7 @@ from itertools import islice
 from typing import TypeVar
 
 from bertsmith.errors import InputError
-from bertsmith.notes import counted, shortened, warn
+from bertsmith.notes import counted, option, shortened, warn
 from bertsmith.text.spans import UNSPACED, Spans
 from bertsmith.text.tokenizer import Tokenizer
 
@@ -19,9 +19,15 @@ _ROWS_AT_ONCE = 1000
 # A long text is judged by this many excerpts of this many characters.
 _EXCERPTS, _EXCERPT_LENGTH = 10, 200
 
+# Finding the unknown characters needs offsets, which are slow, so only this much text is searched.
+_SAMPLE_CHARACTERS = 500_000
+_HIGH_RATE = 0.01
+_BATCH_ITEMS, _BATCH_CHARACTERS = 256, 2**18
+Item = TypeVar("Item")
+
 
 def why_unreadable(tokenizer: Tokenizer, text: str, ids: Sequence[int] | None = None) -> str | None:
-    """`BLANK`, `UNREADABLE`, or None for a readable text. `ids` are the text's pieces, if they are at hand."""
+    """`BLANK`, `UNREADABLE`, or None for a readable text. Pass the text's `ids` if they are known."""
     if ids is None:
         (ids,) = tokenizer.pieces([text])
     if not ids or text.isspace():
@@ -64,13 +70,13 @@ def _is_mostly_unknown(tokenizer: Tokenizer, text: str, foreign: set[str]) -> bo
 def check_readable(tokenizer: Tokenizer, rows: Iterable[Sequence[str]], data: str, model: str) -> None:
     """Refuses data that is all blank, or in which most of the rows that have text are unreadable.
 
-    Each row is a text or a pair in a sequence. It stops reading once most rows so far are readable.
+    Each row is a sequence of one text or more. Reading stops once most rows so far are readable.
     """
     step = max(1, len(rows) // _ROWS_AT_ONCE) if isinstance(rows, Sequence) else 1
-    waiting = islice(rows, 0, None, step)
+    remaining = islice(rows, 0, None, step)
     readable = unreadable = blank = 0
     example = ""
-    while batch := list(islice(waiting, _ROWS_AT_ONCE)):
+    while batch := list(islice(remaining, _ROWS_AT_ONCE)):
         pieces = iter(tokenizer.pieces([_excerpts(text) for row in batch for text in row]))
         for row in batch:
             reasons = [why_unreadable(tokenizer, _excerpts(text), next(pieces)) for text in row]
@@ -90,97 +96,92 @@ def check_readable(tokenizer: Tokenizer, rows: Iterable[Sequence[str]], data: st
             "language, such as google-bert/bert-base-chinese, or a multilingual one."
         )
     if blank:
-        raise InputError(f"Every text in {data} is blank. Check --text-column.")
-
-
-# Counting the tokens that a vocabulary does not know, and naming the characters behind them.
-# Finding the culprits needs offsets, which are slow. A sample of this many characters names the commonest.
-_SAMPLE = 500_000
-_HIGH_RATE = 0.01
-_AHEAD_ITEMS, _AHEAD_CHARACTERS = 256, 2**18
-Item = TypeVar("Item")
+        raise InputError(f"Every text in {data} is blank. Check {option('text_column')}.")
 
 
 class CountingTokenizer:
     """A tokenizer that counts the unknown tokens in what it is given."""
 
     def __init__(self, tokenizer: Tokenizer, names_culprits: bool = True) -> None:
-        self._tokenizer, self._names_culprits = tokenizer, names_culprits
-        self._tokens = self._unknown = self._sampled = 0
-        self._ready: dict[str, list[int]] = {}
+        self._tokenizer, self._find_characters = tokenizer, names_culprits
+        self.unknown_tokens = self._tokens = self._sampled = 0
+        self._prefetched: dict[str, list[int]] = {}
         self._recent: deque[tuple[str, list[int]]] = deque(maxlen=2)
-        self._culprits: Counter[str] = Counter()
+        self._unknown_characters: Counter[str] = Counter()
         self._is_unknown = cache(lambda character: tokenizer.unk_id in tokenizer.spans(character).ids)
 
     def read_ahead(self, items: Iterable[Item], texts_of: Callable[[Item], Iterable[str]]) -> Iterator[Item]:
-        """Passes the items on. Their texts are tokenized many at a time, on all cores, ready for `pieces`."""
-        waiting = iter(items)
+        """Yields the items, after tokenizing their texts in batches on all cores, for `pieces` to look up."""
+        remaining = iter(items)
         while True:
-            ahead, texts, size = [], [], 0
-            for item in waiting:
-                ahead.append(item)
+            batch, texts, size = [], [], 0
+            for item in remaining:
+                batch.append(item)
                 own = list(texts_of(item))
                 texts += own
                 size += sum(map(len, own))
-                if size > _AHEAD_CHARACTERS or len(ahead) == _AHEAD_ITEMS:
+                if size > _BATCH_CHARACTERS or len(batch) == _BATCH_ITEMS:
                     break
-            if not ahead:
+            if not batch:
                 return
-            self._ready = dict(zip(texts, self._tokenizer.pieces(texts), strict=True))
-            yield from ahead
+            self._prefetched = dict(zip(texts, self._tokenizer.pieces(texts), strict=True))
+            yield from batch
 
     def pieces(self, texts: Sequence[str]) -> list[list[int]]:
-        """`Tokenizer.pieces`, with the unknown ones counted."""
-        ready = all(text in self._ready for text in texts)
-        pieces = [self._ready[text] for text in texts] if ready else self._tokenizer.pieces(texts)
+        """`Tokenizer.pieces`, with the unknown tokens counted."""
+        ready = all(text in self._prefetched for text in texts)
+        pieces = [self._prefetched[text] for text in texts] if ready else self._tokenizer.pieces(texts)
         for text, ids in zip(texts, pieces, strict=True):
             self._count(text, ids)
         return pieces
 
     def spans(self, text: str) -> Spans:
-        """`Tokenizer.spans`, likewise."""
+        """`Tokenizer.spans`, with the unknown tokens counted."""
         spans = self._tokenizer.spans(text)
         self._count(text, spans.ids)
         return spans
 
     def why_unreadable(self, text: str) -> str | None:
-        """It spares tokenizing a text again that was read ahead, or just before."""
-        return why_unreadable(self._tokenizer, text, self._ready.get(text) or dict(self._recent).get(text))
+        """The function of this name, without tokenizing a prefetched or recent text again."""
+        return why_unreadable(self._tokenizer, text, self._prefetched.get(text) or dict(self._recent).get(text))
 
     def _count(self, text: str, ids: list[int]) -> None:
         self._recent.append((text, ids))
         unknown_id = self._tokenizer.unk_id
         unknown = 0 if unknown_id is None else ids.count(unknown_id)
         self._tokens += len(ids)
-        self._unknown += unknown
-        if unknown and self._names_culprits and self._sampled < _SAMPLE:
+        self.unknown_tokens += unknown
+        if unknown and self._find_characters and self._sampled < _SAMPLE_CHARACTERS:
             self._sampled += len(text)
-            self._blame(text)
+            self._count_unknown_characters(text)
 
-    def _blame(self, text: str) -> None:
+    def _count_unknown_characters(self, text: str) -> None:
         spans = self._tokenizer.spans(text)
         for index, (start, end) in zip(spans.ids, spans.offsets, strict=True):
             if index == self._tokenizer.unk_id:
                 word = text[start:end]
                 characters = "" if self._tokenizer.vocabulary.whitespace else word
-                self._culprits.update(list(filter(self._is_unknown, characters)) or [word[:20]])
+                self._unknown_characters.update(list(filter(self._is_unknown, characters)) or [word[:20]])
 
     @property
-    def unknown_tokens(self) -> int:
-        return self._unknown
-
-    @property
-    def report(self) -> str:
-        if not self._unknown:
+    def summary(self) -> str:
+        """A sentence on the unknown tokens so far. Empty if there were none."""
+        if not self.unknown_tokens:
             return ""
-        rate = self._unknown / self._tokens
-        commonest = " ".join(c if c.isprintable() else ascii(c) for c, _ in self._culprits.most_common(8))
-        verdict = ", which is high" if rate >= _HIGH_RATE else ""
+        rate = self.unknown_tokens / self._tokens
+        commonest = " ".join(c if c.isprintable() else ascii(c) for c, _ in self._unknown_characters.most_common(8))
+        is_high = ", which is high" if rate >= _HIGH_RATE else ""
         return (
-            f"The vocabulary does not know {self._unknown:,} of {counted(self._tokens, 'token')} "
-            f"({rate:.2%}{verdict}). The commonest unknown characters or words: {commonest}"
+            f"The vocabulary does not know {self.unknown_tokens:,} of {counted(self._tokens, 'token')} "
+            f"({rate:.2%}{is_high}). The commonest unknown characters or words: {commonest}"
         )
 
-    def say(self) -> None:
-        if self.report:
-            warn(self.report)
+    def warn(self) -> None:
+        if self.summary:
+            warn(self.summary)
+
+    say = warn  # OLD
+
+    @property
+    def report(self) -> str:  # OLD
+        return self.summary

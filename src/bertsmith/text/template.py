@@ -1,7 +1,4 @@
-"""Where the special tokens stand around one text or two.
-
-BERT has `[CLS] A [SEP] B [SEP]`, with B in the second segment. RoBERTa has `<s> A </s></s> B </s>`, all in one.
-"""
+"""Laying tokens out as a model's input: the special tokens around one text or two, truncation, and windows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,19 +9,22 @@ import tokenizers
 from tokenizers import models, processors
 
 from bertsmith.errors import InputError
+from bertsmith.notes import option
 
 
 @dataclass(frozen=True)
 class Template:
+    """BERT has `[CLS] A [SEP] B [SEP]`, with B of token type 1. RoBERTa has `<s> A </s></s> B </s>`."""
+
     opening: tuple[int, ...]
     separator: tuple[int, ...]
     closing: tuple[int, ...]
-    # How many of the separator's tokens are in the first segment. None where there is no second segment.
+    # How many of the separator's tokens have token type 0. None if the model has only that type.
     separator_in_first: int | None
 
     @staticmethod
-    def learn(post_processor: processors.PostProcessor | None) -> "Template | None":
-        """Encodes a pair, and sees what was put around it. None if that has another form than the two above."""
+    def from_post_processor(post_processor: processors.PostProcessor | None) -> "Template | None":
+        """Encodes a pair to see what is added. None unless tokens go before, between and after the texts."""
         first_id, second_id = 2**31, 2**31 + 1  # no special token has these
         probe = tokenizers.Tokenizer(models.WordLevel({"a": first_id, "b": second_id}, unk_token="a"))
         if post_processor is not None:
@@ -41,8 +41,10 @@ class Template:
         )
         if not (template.opening and template.separator and template.closing):
             return None
-        for encoding, sides in ((single, [[first_id]]), (pair, [[first_id], [second_id]])):
-            if encoding.ids != template.wrap(sides) or encoding.type_ids != template.segments([1] * len(sides)):
+        for encoding, segments in ((single, [[first_id]]), (pair, [[first_id], [second_id]])):
+            if encoding.ids != template.wrap(segments) or encoding.type_ids != template.token_types(
+                [1] * len(segments)
+            ):
                 return None
         return template
 
@@ -50,34 +52,34 @@ class Template:
     def ids(self) -> frozenset[int]:
         return frozenset(self.opening + self.separator + self.closing)
 
-    def size(self, sides: int = 1) -> int:
+    def size(self, segments: int = 1) -> int:
         """How many special tokens go with this many texts."""
-        return len(self.opening) + (sides - 1) * len(self.separator) + len(self.closing)
+        return len(self.opening) + (segments - 1) * len(self.separator) + len(self.closing)
 
     def room(self, length: int, sides: int = 1) -> int:
         """How many tokens of text fit into a window of this length."""
-        room = length - self.size(sides)
-        if room < sides:
+        specials = self.size(sides)
+        if length - specials < sides:
             raise InputError(
-                f"A window of {length} tokens has no room for text beside this model's {self.size(sides)} special "
-                f"tokens. Set --max-length to {self.size(sides) + sides} or more."
+                f"A window of {length} tokens has no room for text beside this model's {specials} special tokens. "
+                f"Set {option('max_length')} to {specials + sides} or more."
             )
-        return room
+        return length - specials
 
-    def join(self, sides: Sequence[Sequence[int]]) -> list[int]:
+    def join(self, segments: Sequence[Sequence[int]]) -> list[int]:
         """The texts with the separator between them."""
-        ids = list(sides[0])
-        for side in sides[1:]:
+        ids = list(segments[0])
+        for segment in segments[1:]:
             ids += self.separator
-            ids += side
+            ids += segment
         return ids
 
-    def wrap(self, sides: Sequence[Sequence[int]]) -> list[int]:
+    def wrap(self, segments: Sequence[Sequence[int]]) -> list[int]:
         """The model's input for one text or two."""
-        return [*self.opening, *self.join(sides), *self.closing]
+        return [*self.opening, *self.join(segments), *self.closing]
 
     def unwrap(self, ids: Sequence[int], first_length: int) -> list[list[int]]:
-        """The opposite of `wrap`."""
+        """The inverse of `wrap`."""
         inner = list(ids[len(self.opening) : -len(self.closing)])
         if self.separator_in_first is None:
             end = inner.index(self.separator[0]) if self.separator[0] in inner else None
@@ -93,20 +95,19 @@ class Template:
         return starts
 
     def first_length(self, lengths: Sequence[int]) -> int:
-        """How many tokens of the model's input are in the first segment."""
+        """How many tokens of the model's input have token type 0."""
         if len(lengths) == 1 or self.separator_in_first is None:
             return sum(lengths) + self.size(len(lengths))
         return len(self.opening) + lengths[0] + self.separator_in_first
 
-    def segments(self, lengths: Sequence[int]) -> list[int]:
+    def token_types(self, lengths: Sequence[int]) -> list[int]:
         first = self.first_length(lengths)
         total = sum(lengths) + self.size(len(lengths))
         return [0] * first + [1] * (total - first)
 
 
-# Fitting tokens into a model's length.
 class Span(NamedTuple):
-    """A window reads tokens `start` to `end`, and answers for those in `owned`."""
+    """A window over the tokens from `start` to `end`. Its predictions are used for the tokens in `owned`."""
 
     start: int
     end: int
@@ -114,7 +115,7 @@ class Span(NamedTuple):
 
 
 def trim_longer(first: int, second: int, room: int) -> tuple[int, int]:
-    """The two lengths, once tokens have been taken from the longer side until both fit."""
+    """The two lengths after `longest_first` truncation: tokens are taken from the longer text until both fit."""
     if first + second <= room:
         return first, second
     shorter = min(first, second, room // 2)
@@ -127,13 +128,13 @@ def trim_sides(lengths: Sequence[int], room: int) -> list[int]:
 
 
 def even_cuts(start: int, end: int, room: int) -> list[int]:
-    """The edges, `start` and `end` among them, of the fewest pieces of equal size that fit."""
+    """The boundaries, including `start` and `end`, of the fewest pieces of equal size that fit."""
     pieces = max(1, -(-(end - start) // room))
     return [start + (end - start) * index // pieces for index in range(pieces + 1)]
 
 
 def overlapping(length: int, room: int) -> list[Span]:
-    """Full windows that overlap by half or more. Each token is owned by one that has context on both its sides."""
+    """Full windows that overlap by half or more. Each token is owned by one that gives it context on both sides."""
     if length <= room:
         return [Span(0, length, range(length))]
     spans = []
@@ -144,13 +145,13 @@ def overlapping(length: int, room: int) -> list[Span]:
 
 
 def paired_cuts(lengths: list[int], room: int) -> list[list[slice]]:
-    """For each window, its piece of a text or of each side of a pair. Every token is in one of them.
+    """For each window, the slice of each text that it holds. Every token is in some window.
 
-    A short side stands whole beside each piece of a long one. Two long sides are read in step.
+    A short text is repeated beside each piece of a long one. Two long texts advance together.
     """
     if sum(lengths) <= room:
         return [[slice(None)] * len(lengths)]
     rooms = trim_sides(lengths, room)
-    sides = [list(pairwise(even_cuts(0, size, max(1, own)))) for size, own in zip(lengths, rooms, strict=True)]
-    windows = max(map(len, sides))
-    return [[slice(*side[index * len(side) // windows]) for side in sides] for index in range(windows)]
+    segments = [list(pairwise(even_cuts(0, size, max(1, own)))) for size, own in zip(lengths, rooms, strict=True)]
+    windows = max(map(len, segments))
+    return [[slice(*segment[index * len(segment) // windows]) for segment in segments] for index in range(windows)]
