@@ -59,14 +59,17 @@ class Event(NamedTuple):
         """The event with a value for its message, such as a length. Each value is counted apart."""
         return Event(self.code, self.message, self.noun, detail)
 
+    def sentence(self, count: int, noun: str) -> str:
+        number = {"counted": counted(count, self.noun or noun), "count": f"{count:,}"}
+        return self.message.format(**number, were="was" if count == 1 else "were", detail=self.detail)
+
 
 Counts = Counter[Event]
 
 
 def warn_counts(counts: Counts, noun: str = "row") -> None:
     for event, count in (+counts).items():
-        number = {"counted": counted(count, event.noun or noun), "count": f"{count:,}"}
-        warn(event.message.format(**number, were="was" if count == 1 else "were", detail=event.detail))
+        warn(event.sentence(count, noun))
 
 
 class Heartbeat:

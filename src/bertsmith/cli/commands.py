@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
@@ -30,7 +30,7 @@ from bertsmith.cli.signatures import with_flags
 from bertsmith.errors import InputError
 from bertsmith.files.paths import list_files
 from bertsmith.inputs import names_a_data_file
-from bertsmith.notes import counted, note, warn
+from bertsmith.notes import counted, warn
 from bertsmith.options import (
     AuditOptions,
     ConvertOptions,
@@ -48,6 +48,9 @@ from bertsmith.options import (
 )
 from bertsmith.report.wording import scored_rows
 from bertsmith.results import SearchResult
+
+if TYPE_CHECKING:
+    from bertsmith.inference.loaded import LoadedModel
 
 # The arguments that only the command line has. All others are declared in `bertsmith.options`.
 Texts = Annotated[list[str] | None, Argument(metavar="[TEXT]...", help="Each is one input.")]
@@ -137,9 +140,11 @@ def tokenize(
 
     Example: bertsmith tokenize google-bert/bert-base-uncased "Penguins are flightless."
     """
+    from bertsmith.data.texts import read_inputs
     from bertsmith.text.readability import CountingTokenizer
 
-    inputs = _inputs(texts, pair, input, file_options)
+    typed = _inputs(texts, input, pair)
+    inputs = read_inputs(typed, file_options.reading) if isinstance(typed, Path) else typed
     tokenizer = bertsmith.Tokenizer.load(source)
     counting = CountingTokenizer(tokenizer)
     cut = 0
@@ -237,16 +242,9 @@ def predict(
 
     Example: bertsmith predict my-classifier --input reviews.xlsx -o answered.xlsx
     """
-    choices = list(options.choices or ())
-    typed = _typed_inputs(texts, input, pair, choices)
+    inputs = _inputs(texts, input, pair)
     reading = replace(file_options.reading, label_column=label_column)
-    list_files(input or [])
-    from bertsmith.inference.predict_file import answer_rows
-    from bertsmith.inference.selection import Selection
-    from bertsmith.tasks.text_options import TextOptions
-
-    text_options = TextOptions.of(options)
-    selection = Selection(options.min_score, options.top_k)
+    from bertsmith.inference.predict_file import predict_rows
 
     def show(given: dict[str, Any], result: dict[str, Any]) -> None:
         if json:
@@ -254,10 +252,7 @@ def predict(
         elif not output:
             print_prediction(given, result, all_scores=options.top_k is not None)
 
-    model = bertsmith.load(**vars(load_options))
-    answer_rows(
-        model, input or typed, reading, options.task, output, show, text_options, selection, choices or None
-    )
+    predict_rows(_load(load_options), inputs, reading, options, output, show)
 
 
 @command
@@ -275,23 +270,14 @@ def embed(
 
     Example: bertsmith embed my-bert --input sentences.txt -o vectors.npy
     """
-    inputs = _inputs(texts, None, input, file_options)
-    from bertsmith.data.predictions import write_npy_rows
-    from bertsmith.inference.loaded import embedding_width, stream_embeddings
-    from bertsmith.tasks.text_options import TextOptions
+    inputs = _inputs(texts, input)
+    from bertsmith.inference.predict_file import embed_rows
 
-    text_options = TextOptions.of(options)
-    model = bertsmith.load(**vars(load_options))
-    vectors = stream_embeddings(model, inputs, text_options)
-    rows = 0
-    for vector in write_npy_rows(vectors, embedding_width(model), output) if output else vectors:
-        rows += 1
+    for vector in embed_rows(_load(load_options), inputs, file_options.reading, options, output):
         if json:
             print_json_beside(output, {"embedding": vector.tolist()})
         elif not output:
             print(" ".join(f"{value:.6g}" for value in vector))
-    if output:
-        note(f"Saved {counted(rows, 'vector')} in {output}.")
 
 
 @command
@@ -322,9 +308,9 @@ def search(
     saved = asked.plan_output(output) if output else None
     reranking = None
     if options.rerank:
-        reranker = bertsmith.load(str(options.rerank), device=load_options.device, precision=load_options.precision)
+        reranker = _load(replace(load_options, model=str(options.rerank)))
         reranking = Reranking.by(reranker, TextOptions(options.truncate))
-    encoder = bertsmith.load(**vars(load_options))
+    encoder = _load(load_options)
     asked.check_readable(encoder)
     searcher = searcher_for(encoder, source, options.reading, text_options)
 
@@ -376,8 +362,8 @@ def explain(
 
     Example: bertsmith explain google-bert/bert-base-chinese "今天天气很好" -o page.html
     """
-    (given,) = _typed_inputs([text], None, pair, choice)
-    bertsmith.load(**vars(load_options)).explain(given, output=output)
+    _refuse_file_names([text])
+    bertsmith.load(**vars(load_options)).explain(text, pair, choices=choice or None, output=output)
     print(f"Saved the page in {output}. Open it in a browser.")
 
 
@@ -435,10 +421,8 @@ def serve(
     Example: bertsmith serve my-classifier --precision int8
     """
     from bertsmith.serve.app import serve
-    from bertsmith.tasks.text_options import TextOptions
 
-    model = str(load_options.model)
-    serve(model, host, port, api_key, load_options.device, load_options.precision, TextOptions.of(options))
+    serve(load_options, options, host, port, api_key)
 
 
 @command
@@ -468,26 +452,26 @@ def cache(
     (print_json if json else print_cache)(summary)
 
 
-def _typed_inputs(
-    texts: list[str] | None, file: Path | None, pair: str | None = None, choices: list[str] | None = None
-) -> list[dict[str, Any]]:
-    """The inputs that were typed on the command line, which are none if they are in a file."""
+def _load(options: LoadOptions) -> "LoadedModel":
+    """For the commands that print results as they come, where a method of `Model` returns a list."""
+    from bertsmith.model import loaded_model
+
+    return loaded_model(bertsmith.load(**vars(options)))
+
+
+def _inputs(texts: list[str] | None, file: Path | None, pair: str | None = None) -> Path | list[dict[str, Any]]:
+    """The --input file, or else the inputs that were typed. It is quick, so it comes before a model is loaded."""
     if bool(texts) == (file is not None):
         raise InputError("Give either texts or --input FILE.")
-    if file is not None and pair is not None:
-        raise InputError("--pair goes with a typed text. For a file, pass --text-column for each column.")
-    if texts and all(map(names_a_data_file, texts)):
-        raise InputError(f"{texts[0]} is the name of a file, and not a text. To read it, pass --input {texts[0]}.")
-    others: dict[str, Any] = {}
+    if file is None:
+        _refuse_file_names(texts or [])
+        return [{"text": text} if pair is None else {"text": text, "pair": pair} for text in texts or []]
     if pair is not None:
-        others["pair"] = pair
-    if choices:
-        others["choices"] = choices
-    return [{"text": text} | others for text in texts or []]
+        raise InputError("--pair goes with a typed text. For a file, pass --text-column for each column.")
+    list_files(file)  # refuses a missing one
+    return file
 
 
-def _inputs(texts: list[str] | None, pair: str | None, file: Path | None, options: FileOptions) -> Any:
-    from bertsmith.data.texts import read_inputs
-
-    typed = _typed_inputs(texts, file, pair)
-    return read_inputs(file, options.reading) if file else typed
+def _refuse_file_names(texts: list[str]) -> None:
+    if all(map(names_a_data_file, texts)):
+        raise InputError(f"{texts[0]} is the name of a file, and not a text. To read it, pass --input {texts[0]}.")
