@@ -19,7 +19,9 @@ from bertsmith.pretraining.objective import Pretraining
 from bertsmith.pretraining.stream import MaskedStep, Stream
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.tasks.classify import Classify
-from bertsmith.tasks.protocol import Loss, Progress, Window
+from bertsmith.tasks.predictor import Window
+from bertsmith.training.budget import Progress
+from bertsmith.training.optimizer import Loss
 from bertsmith.tasks.tag import Tag
 from bertsmith.text.readability import CountingTokenizer
 

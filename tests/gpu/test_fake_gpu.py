@@ -124,7 +124,7 @@ def test_the_next_batch_is_tokenized_and_queued_before_the_host_waits_for_one(tr
     monkeypatch.setattr(Engine, "batch_tokens", 3000)
     with fake_gpu(T4) as gpu:
         model = bertsmith.load(trained, device="cuda:0")
-        assert len(list(stream_embeddings(model, ["The owl hunts mice in the barn."] * 800))) == 800
+        assert len(model.embed(["The owl hunts mice in the barn."] * 800)) == 800
     assert gpu.events == [("record", 0), ("record", 1), ("wait", 0), ("record", 2), ("wait", 1), ("wait", 2)]
 
 

@@ -65,8 +65,8 @@ def test_the_error_of_a_worker_reaches_the_caller(three_threads):
 def test_workers_give_each_text_the_vector_that_it_has_alone(trained, three_threads, monkeypatch, precision):
     model, texts, readers = bertsmith.load(trained, precision=precision), story(60), set()
     alone = np.stack([model.embed(text) for text in texts])
-    read = Engine._start
-    monkeypatch.setattr(Engine, "_start", lambda *given: readers.add(get_ident()) or read(*given))
+    encode = bertsmith.Bert.encode
+    monkeypatch.setattr(bertsmith.Bert, "encode", lambda *given: readers.add(get_ident()) or encode(*given))
     np.testing.assert_allclose(model.embed(texts), alone, atol=1e-5 if precision == "fp32" else 0.03)
     assert readers
     assert get_ident() not in readers

@@ -68,7 +68,7 @@ class TaskBert(nn.Module):
         # See `select_trainable_weights`.
         self.seen_tokens: nn.Parameter | None = None
         self._seen_ids = np.empty(0, dtype=np.int64)
-        self._seen_rows = np.empty(0, dtype=np.int64)  # for each token id, its row in `seen_tokens`
+        self._row_of_token = np.empty(0, dtype=np.int64)  # for each token id, its row in `seen_tokens`
         # See `standardize_targets`.
         self._shift = 0.0
         self._scale = 1.0
@@ -133,7 +133,7 @@ class TaskBert(nn.Module):
 
     def _encode(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
         if self.seen_tokens is not None and self.training:
-            remapped = replace(batch, ids=self._seen_rows[batch.ids])
+            remapped = replace(batch, ids=self._row_of_token[batch.ids])
             return self.bert.encode(remapped, rows, tokens=self.seen_tokens)
         return self.bert.encode(batch, rows)
 
@@ -157,8 +157,8 @@ class TaskBert(nn.Module):
         if self.mix is None:
             table = self.bert.embeddings.tokens.requires_grad_(False)
             self._seen_ids = token_ids
-            self._seen_rows = np.zeros(len(table), dtype=np.int64)
-            self._seen_rows[token_ids] = np.arange(len(token_ids))
+            self._row_of_token = np.zeros(len(table), dtype=np.int64)
+            self._row_of_token[token_ids] = np.arange(len(token_ids))
             self.seen_tokens = nn.Parameter(table[token_ids])
 
     def freeze_lower_blocks(self, fixed_blocks: int) -> None:
