@@ -20,10 +20,10 @@ from bertsmith.pretraining.stream import MaskedStep, Stream
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.tasks.classify import Classify
 from bertsmith.tasks.predictor import Window
-from bertsmith.training.budget import Progress
-from bertsmith.training.optimizer import Loss
 from bertsmith.tasks.tag import Tag
 from bertsmith.text.readability import CountingTokenizer
+from bertsmith.training.budget import Progress
+from bertsmith.training.optimizer import Loss
 
 
 class CausalBert(Bert):

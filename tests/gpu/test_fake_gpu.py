@@ -5,7 +5,6 @@ import torch
 
 import bertsmith
 from bertsmith.inference.engine import Engine
-from bertsmith.inference.loaded import stream_embeddings
 from bertsmith.kernels.gpu_attention import PackedAttention
 from bertsmith.nn.bert import Bert
 from bertsmith.nn.config import BertConfig

@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bertsmith
-from bertsmith.inference.engine import Engine
 from bertsmith.runtime.cpu import run_in_workers, split_evenly
 from support.samples import story
 

@@ -23,7 +23,6 @@ from bertsmith.runtime.ranks import Ranks
 from bertsmith.text.template import Template, even_cuts, trim_longer
 from bertsmith.text.tokenizer import Tokenizer
 
-NEXT = IS_NEXT
 # A larger step is masked in batches of this size, so that the masks are the same on every device.
 MASKING_BATCH_TOKENS = 4096
 # Examples are shuffled within a buffer of this many chunks, which are drawn from all over the corpus.
