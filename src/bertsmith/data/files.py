@@ -142,26 +142,28 @@ def _find_file(folder: Path, stem: str, suffix: str) -> Path | None:
     return next((path for path in found if content_suffix(path) == suffix and path.is_file()), None)
 
 
-def given_files(given: Any) -> list[Path]:
-    """The files behind a data argument. Empty for rows in memory."""
+def hash_input(given: Any, options: ReadOptions) -> tuple[list[Path], str | None]:
+    """The files behind a data argument, and a hash of their bytes and the options. Rows in memory have neither."""
     paths = [given] if isinstance(given, str | os.PathLike) else given
     if not (isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths)):
-        return []
+        return [], None
     beir = BeirFolder.find(paths)
     with quietly():  # the reader has reported what it skipped
-        return list_files(beir.folder if beir else paths)
-
-
-def fingerprint(given: Any, options: ReadOptions) -> str | None:
-    """A hash of the files' bytes and the options, which no change to a reader alters. None for rows in memory."""
-    files = given_files(given)
+        files = list_files(beir.folder if beir else paths)
     if not files:
-        return None
-    beir = BeirFolder.find(given)
+        return [], None
     root = common_folder(files)
     folders = [path.absolute().parent.relative_to(root).as_posix() for path in files]  # which may be the labels
     split = beir.chosen_split.name if beir and beir.chosen_split else None
-    return hash_values(hash_files(files), folders, split, options.explicit())
+    return files, hash_values(hash_files(files), folders, split, options.explicit())
+
+
+def given_files(given: Any) -> list[Path]:  # OLD
+    return hash_input(given, ReadOptions())[0]
+
+
+def fingerprint(given: Any, options: ReadOptions) -> str | None:  # OLD
+    return hash_input(given, options)[1]
 
 
 def training_and_validation(data: Any, valid: Any) -> tuple[Any, Any]:

@@ -1,4 +1,0 @@
-"""Moved."""
-
-from bertsmith.data.examples import KnownLabels as KnownLabels
-from bertsmith.labels import Example as Example
