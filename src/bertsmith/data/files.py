@@ -283,7 +283,6 @@ def _parse_name(name: str) -> _Name:
 
 
 # OLD
-summarize_paths = summarize_paths
 
 
 def read_terms(given: Any, encoding: str, errors: str = "strict") -> list[str]:

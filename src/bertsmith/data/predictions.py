@@ -210,7 +210,3 @@ def write_npy_rows(rows: Iterable[NDArray[np.float32]], width: int, path: Path) 
             yield row
         file.seek(0)
         write_array_header_1_0(file, header | {"shape": (written, width)})
-
-
-# OLD
-write_npy_rows = write_npy_rows

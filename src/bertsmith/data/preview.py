@@ -5,5 +5,4 @@ from bertsmith.data.dataset import format_example as format_example
 from bertsmith.data.dataset import label_names as label_names
 from bertsmith.data.dataset import show_examples as show_examples
 
-example_as_dict = example_as_dict
 in_words = format_example
