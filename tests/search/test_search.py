@@ -154,6 +154,14 @@ def test_fields_come_from_the_source_and_never_reach_the_cache(
     assert cache_holds(cache, "hen") and not cache_holds(cache, "secret-4711")
 
 
+def test_skipped_rows_are_reported_from_the_cache_too(encoder, tmp_path, caplog):
+    path = write(tmp_path / "faq.csv", FAQ)
+    for _ in ("cold", "warm"):
+        caplog.clear()
+        ours(encoder).search("owl", path)
+        assert re.search("1 row.*no text", caplog.text)
+
+
 def test_each_table_of_a_folder_gives_its_own_fields(encoder, tmp_path):
     first = write(tmp_path / "docs" / "a.csv", "text,answer\nthe owl,one\n\n\nthe cat,two\n")
     second = write(tmp_path / "docs" / "b.csv", "text\nthe dog\n")

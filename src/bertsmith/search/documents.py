@@ -166,7 +166,8 @@ def _scan(
             offsets.append(_row_offsets(source, np.frombuffer(lines, np.int64), options.codec))
 
     records = _write_texts(file, numbered_texts())
-    summary = {"rows": list(map(len, offsets)), "field_names": field_names, "skipped": list(skipped.items())}
+    counts = [[*event, count] for event, count in skipped.items()]
+    summary = {"rows": list(map(len, offsets)), "field_names": field_names, "skipped": counts}
     return records, np.concatenate(offsets), summary
 
 
@@ -192,7 +193,7 @@ def _assemble(
 ) -> Documents:
     """Makes `Documents` of the results of `_scan`."""
     name = summarize_paths([source.name for source in sources])
-    warn_counts(Counts({Event(*event): count for event, count in summary["skipped"]}))
+    warn_counts(Counts({Event(*event): count for *event, count in summary["skipped"]}))
     if not len(records):
         raise InputError(f"There is no text to search in {name}.")
     readers = []
