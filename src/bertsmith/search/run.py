@@ -256,7 +256,7 @@ def _plan_hit_file(output: Path, queries: InputFile | list[str]) -> PredictionFi
     file = queries if isinstance(queries, InputFile) else None
     table = file.data if file and isinstance(file.data, Table) else None
     rows = (row for row, _ in _query_rows(queries, Counts()))
-    return replace(PredictionFile.plan(output, file.path if file else None, table, rows), prefix="hit_")
+    return replace(PredictionFile.plan(output, file.path if file else None, table, rows), prefix="")
 
 
 def _save_hits(
@@ -264,10 +264,10 @@ def _save_hits(
 ) -> None:
     """Writes a row for each hit, which repeats its query's row. A query with no hit gets one row."""
     taken = {"rank", "row", "score", "text"}
-    columns = {name: unused_name(name, taken) for name in field_names}
+    columns = {name: f"hit_{unused_name(name, taken)}" for name in field_names}
 
     def cells(rank: int | None, hit: Mapping[str, Any]) -> dict[str, Any]:
-        own = {"rank": rank} | {key: hit.get(key) for key in ("row", "score", "text")}
+        own = {"hit_rank": rank} | {f"hit_{key}": hit.get(key) for key in ("row", "score", "text")}
         for name, column in columns.items():
             value = hit.get("fields", {}).get(name)
             own[column] = value if file.kind.startswith("JSON") else as_text(value)
