@@ -83,6 +83,14 @@ def test_a_sentence_encoder_learns_from_single_texts_and_a_reader_does_not(tuned
         bertsmith.distill(tuned("qa"), texts=texts, output=tmp_path / "r")
 
 
+def test_a_sentence_encoder_is_scored_on_pairs_with_no_scores_by_its_ranking(tuned, tmp_path):
+    texts = [row["text"] for row in rows_for("classify", 40)]
+    pairs = [{"query": row["text"], "positive": row["pair"]} for row in rows_for("similarity", 20, seed=2)]
+    run = bertsmith.distill(tuned("similarity"), texts=texts, valid=pairs, output=tmp_path, steps=1).run
+    ranked = bertsmith.load(tuned("similarity")).evaluate(rows=pairs)["metrics"]
+    assert run["teacher"]["metrics"] == pytest.approx(ranked, abs=0.06) and run["metrics"].keys() == ranked.keys()
+
+
 def test_a_stopped_run_resumes_to_the_same_weights(tuned, tmp_path):
     def distill(name):
         bertsmith.distill(tuned("tag"), rows=rows_for("tag", 60), output=tmp_path / name, steps=12, **QUICK)

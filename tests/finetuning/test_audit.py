@@ -85,6 +85,6 @@ def test_what_would_mislead_is_refused_or_said(trained, tuned, monkeypatch):
     with pytest.raises(InputError, match=r"trained on 40\b"):
         bertsmith.audit(rows=rows_for("classify", 40), model=tuned("classify"))
     assert bertsmith.audit(rows=rows_for("classify", 40, seed=2), model=tuned("classify")) == []
-    monkeypatch.setattr("bertsmith.finetuning.audit._MOST_VALUES", 660)
+    monkeypatch.setattr("bertsmith.finetuning.audit._MAX_VALUES", 660)
     with pytest.raises(InputError, match="10 rows"):
         bertsmith.audit(rows=distinct("classify"), model=trained)

@@ -22,15 +22,15 @@ def rare_fraction(model, rows):
     return sum(answer["label"] == "rare" for answer in answers) / len(rows)
 
 
-@pytest.mark.parametrize("path", ["few rows", "many rows", "pairs", "frozen", "going on"])
+@pytest.mark.parametrize("path", ["few rows", "many rows", "pairs", "frozen", "continued"])
 def test_the_shift_is_in_the_saved_weights(trained, tmp_path, monkeypatch, path):
     train, valid = skewed(240, seed=0), skewed(240, seed=1)
     options = {"model": trained, "epochs": 2, "freeze": path == "frozen", **QUICK}
     if path == "many rows":
-        monkeypatch.setattr(few_rows, "_MOST_ROWS", 0)
+        monkeypatch.setattr(few_rows, "_MAX_ROWS", 0)
     if path == "pairs":
         train, valid = ([row | {"pair": "the barn"} for row in rows] for rows in (train, valid))
-    if path == "going on":
+    if path == "continued":
         # From a model that is surely worse, so that the run does not keep it.
         others = rows_for("classify", 60, seed=2)
         others = [row | {"label": "common" if row["label"] == "鸟" else "rare"} for row in others]

@@ -15,15 +15,14 @@ from bertsmith.checkpoint.folder import read_model
 from bertsmith.checkpoint.head import HeadSettings
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.finetuning import few_rows
-from bertsmith.finetuning.probe import fit_probe, tokenized
-from bertsmith.finetuning.probing import read_vectors, with_new_head
+from bertsmith.finetuning.few_rows import pair_loss
+from bertsmith.finetuning.probe import encode_rows, fit_linear, run_network
 from bertsmith.labels import Example
 from bertsmith.runtime.hardware import CPU
 from bertsmith.tasks.task import name_in_words, task_class
-from bertsmith.training import objective as contrasting
 from bertsmith.training.loop import Trainer
-from bertsmith.training.objective import pair_loss
 from bertsmith.training.split import fold_rows
+from bertsmith.training.start import new_task
 from support.commands import call
 from support.samples import PLACES, write
 from support.tasks import ANIMALS, QUICK, rows_for, sentence
@@ -51,7 +50,7 @@ def test_every_row_trains_and_every_row_is_scored(few):
 
 
 def test_a_default_run_is_not_told_to_raise_its_budget(trained, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(few_rows, "_MINILM_SMALLNESS", 100)  # so that this small model gets as few steps as MiniLM
+    monkeypatch.setattr(few_rows, "_MINILM_SIZE_RATIO", 100)  # so that this small model gets as few steps as MiniLM
     options = {"rows": ROWS[::3], "model": trained, "precision": "fp32"}
     assert bertsmith.finetune(output=tmp_path / "default", **options).run["steps"] < 20
     assert "outlasted" not in caplog.text
@@ -95,7 +94,7 @@ def ruined():
 
 
 @pytest.mark.parametrize("task", ["classify", "multilabel", "regress"])
-def test_a_ruined_run_delivers_its_probe(trained, tmp_path, task):
+def test_a_ruined_run_saves_its_probe(trained, tmp_path, task):
     valid = rows_for(task, 60, seed=1)
     options = {"task": task, "valid": valid, "steps": 2, "precision": "fp32"}
     with ruined():
@@ -108,10 +107,16 @@ def test_a_ruined_run_delivers_its_probe(trained, tmp_path, task):
     assert torch.equal(before[name], after[name])
 
 
-def test_a_cross_validated_run_resumes_bit_for_bit(trained, few, tmp_path):
+@pytest.mark.parametrize("in_a_fold", [False, True])
+def test_a_cross_validated_run_resumes_bit_for_bit(trained, few, tmp_path, in_a_fold):
     options = {"rows": ROWS, "output": tmp_path, "model": trained, "precision": "fp32"}
-    with interrupted_after(5):
-        bertsmith.finetune(**options)
+    if in_a_fold:
+        with patch.object(few_rows, "deepcopy", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+            bertsmith.finetune(**options)
+    else:
+        with interrupted_after(5):
+            bertsmith.finetune(**options)
+    assert bertsmith.load(tmp_path).run["steps"] == (bertsmith.load(few).run["steps"] if in_a_fold else 5)
     assert bertsmith.finetune(**options).run["metrics"] == bertsmith.load(few).run["metrics"]
     whole, resumed = (load_file(folder / "model.safetensors") for folder in (few, tmp_path))
     torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
@@ -138,7 +143,7 @@ def test_rows_with_one_label_are_drawn_together(trained, tmp_path, monkeypatch):
         return pair_loss(vectors, torch.tensor([ANIMALS.index(row["label"]) for row in ROWS]))
 
     with_pairs = loss_after_training("with")
-    monkeypatch.setattr(contrasting, "_PAIR_WEIGHT", 0)
+    monkeypatch.setattr(few_rows, "_PAIR_WEIGHT", 0)
     assert with_pairs < 0.9 * loss_after_training("without")
 
 
@@ -151,13 +156,13 @@ def test_names_become_words_and_codes_do_not():
 def test_the_probe_equals_scikit_learns(trained, task):
     labels = ANIMALS if task == "classify" else ()
     settings = HeadSettings(task, 32, labels, pooling="mean")
-    probed = with_new_head(read_model(ModelFiles.locate(trained))[0], task_class(task), settings)
+    probed = new_task(task_class(task), read_model(ModelFiles.locate(trained))[0], settings)
     numbers = [ANIMALS.index(row["label"]) for row in ROWS]
     examples = [
         Example((row["text"],), row["label"] if labels else float(n)) for row, n in zip(ROWS, numbers, strict=True)
     ]
-    vectors = read_vectors(probed, list(tokenized(probed, examples)), CPU)
-    outputs = fit_probe(probed, vectors)(vectors).values
+    vectors = run_network(probed, list(encode_rows(probed, examples)), CPU, vectors=True)
+    outputs = fit_linear(probed, vectors)(vectors).values
 
     x = vectors.values.double().numpy()
     x = (x - x.mean(0)) / np.sqrt(x.var(0).sum())
@@ -169,7 +174,7 @@ def test_the_probe_equals_scikit_learns(trained, task):
 
 
 @given(st.lists(st.tuples(st.sampled_from("abcdefghij"), st.sampled_from("xyz")), min_size=1, max_size=40))
-def test_folds_keep_twins_together_and_leave_each_label_a_row(rows):
+def test_folds_keep_duplicates_together_and_leave_each_label_a_row(rows):
     keys, labels = zip(*rows, strict=True)
     folds = fold_rows(keys, [(label,) for label in labels], 4, seed=0)
     assert len({row for fold in folds for row in fold}) == sum(map(len, folds))

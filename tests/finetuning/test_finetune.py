@@ -130,14 +130,14 @@ def test_metrics_equal_their_libraries(tuned):
     assert report["metrics"]["spearman"] == pytest.approx(stats.spearmanr(truths, guesses).statistic)
 
 
-def test_the_best_epoch_is_the_one_delivered(trained, tmp_path, monkeypatch):
-    scores, biases, evaluate = chain([0.2, 0.9, 0.5], repeat(0.9)), [], Classify.evaluate
+def test_the_best_epoch_is_the_one_saved(trained, tmp_path, monkeypatch):
+    scores, biases, evaluate = chain([0.2, 0.9, 0.5], repeat(0.9)), [], Classify.compute_metrics
 
     def scripted(self, *arguments):
         biases.append(self.head.network.bert.blocks[1].query.bias.detach().clone())
         return evaluate(self, *arguments) | {"metrics": {"macro_f1": next(scores)}}
 
-    monkeypatch.setattr(Classify, "evaluate", scripted)
+    monkeypatch.setattr(Classify, "compute_metrics", scripted)
     rows = rows_for("classify", 80)
     run = bertsmith.finetune(rows=rows[:40], output=tmp_path, model=trained, valid=rows[40:], epochs=3, **QUICK).run
     assert (run["best_epoch"], run["epochs"]) == (2, 3)
@@ -260,7 +260,7 @@ def test_a_mistake_leaves_no_folder(trained, tmp_path, options, message):
         ("classify", {"text": "a", "pair": "b"}, "single"),
         ("classify", {"text": "a", "choices": ["b", "c"]}, "task choice"),
         ("qa", "a", '"pair"'),
-        ("choice", "a", '"choices"'),
+        ("choice", "a", "choices"),
         ("similarity", "a", "embed"),
     ],
 )

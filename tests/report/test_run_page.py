@@ -156,6 +156,6 @@ def test_metrics_of_earlier_weights_are_not_shown_as_the_saved_models(view, trai
         bertsmith.finetune(output=tmp_path, model=trained, **options)
     run, page = bertsmith.load(tmp_path).run, view(tmp_path / "report.html")
     assert 0 < run["scored_at_step"] < run["steps"]
-    assert f"after step {run['steps']}, have not been scored" in page.inner_text("#verdict")
+    assert f"step {run['steps']}, have not been scored" in page.inner_text("#verdict")
     assert "accuracy" not in page.inner_text("#figures") and not page.locator("#confusion").count()
     assert "| accuracy" not in (tmp_path / "README.md").read_text("utf-8")

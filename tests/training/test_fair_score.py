@@ -3,6 +3,7 @@
 import json
 import shutil
 from random import Random
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -11,10 +12,11 @@ from hypothesis import strategies as st
 import bertsmith
 from bertsmith import InputError
 from bertsmith.labels import Example
-from bertsmith.training.fair_score import Seen, keys_of
+from bertsmith.training.fair_score import Seen, row_hashes
 from support.reading import as_csv
 from support.samples import SPECK, story, write
 from support.tasks import QUICK, TASKS, rows_for
+from support.training import interrupted_after
 
 TRAINED_ON = rows_for("classify", 300)  # by the model of `tuned`
 NEW = rows_for("classify", 30, seed=2)
@@ -29,8 +31,8 @@ def shouted(rows):
 
 
 @given(st.lists(st.text("ab ", min_size=1, max_size=4)), st.lists(st.text("ab ", min_size=1, max_size=4)))
-def test_rows_are_seen_as_a_set_of_their_letters_has_them(trained_on, asked):
-    seen = Seen().plus(keys_of(Example((text,), 0) for text in trained_on))
+def test_a_row_is_seen_if_a_training_row_has_its_letters(trained_on, asked):
+    seen = Seen().plus(row_hashes(zip(trained_on)))
     letters = {text.replace(" ", "") for text in trained_on}
     found = seen.among([Example((text.upper(),), 1) for text in asked])
     assert found.tolist() == [text.replace(" ", "") in letters for text in asked]
@@ -104,7 +106,7 @@ def test_a_student_has_no_score_if_its_teacher_saw_every_row(tuned, tmp_path):
     assert "accuracy" not in (tmp_path / "README.md").read_text("utf-8")
 
 
-def test_a_model_that_goes_on_is_not_scored_on_what_its_start_saw(tuned, tmp_path):
+def test_a_continued_model_is_not_scored_on_what_its_start_saw(tuned, tmp_path):
     options = QUICK | {"model": tuned("classify"), "steps": 2}
     assert bertsmith.finetune(rows=TRAINED_ON, output=tmp_path / "a", **options).run["metrics"] == {}
     later = bertsmith.finetune(rows=NEW, output=tmp_path / "b", **options)
@@ -157,6 +159,38 @@ def test_markup_and_full_width_forms_do_not_make_a_row_new(tuned):
     copies = [row | {"text": row["text"].replace("The", "Ｔｈｅ") + "<br />"} for row in TRAINED_ON[:5]]
     report = bertsmith.load(tuned("classify")).evaluate(rows=copies + NEW)
     assert (report["rows"], report["seen_rows"]) == (30, 5)
+
+
+def test_copies_with_markup_are_not_held_out_against_their_originals(trained, tmp_path):
+    rows = rows_for("classify", 60)
+    copies = [row | {"text": row["text"].replace("The", "Ｔｈｅ") + "<br />"} for row in rows]
+    run = bertsmith.finetune(rows=rows + copies, output=tmp_path, model=trained, steps=1).run
+    assert run["rows"] == 2 * run["distinct_rows"] > 0
+
+
+@pytest.mark.parametrize("stored_format", [1, 2])
+@pytest.mark.parametrize("markup", ["", "<br />"])
+def test_an_older_run_whose_split_saw_markup_as_text_resumes_with_no_score(
+    trained, tmp_path, stored_format, markup
+):
+    rows = rows_for("classify", 60)
+    rows += [row | {"text": row["text"] + markup} for row in rows]
+    options = {"rows": rows, "output": tmp_path, "model": trained, "steps": 4}
+
+    def older_key(texts):
+        return "".join(filter(str.isalpha, texts[0]))
+
+    with patch("bertsmith.training.labels.duplicate_key", older_key), interrupted_after(2):
+        bertsmith.finetune(**options)
+    if stored_format == 1:  # which has no hash of the split
+        record = json.loads((tmp_path / "bertsmith.json").read_text("utf-8"))
+        del record["settings"]["split"]
+        write(tmp_path / "bertsmith.json", json.dumps(record))
+    model = bertsmith.finetune(**options)
+    assert model.run["steps"] == 4 and bool(model.run["metrics"]) == (not markup)
+    if markup:
+        with pytest.raises(InputError, match="training data"):
+            model.evaluate(rows=rows)
 
 
 def test_without_the_cache_the_starting_models_training_file_is_refused_too(tuned, tmp_path, monkeypatch):

@@ -148,6 +148,17 @@ def test_a_model_stays_until_its_successor_has_finished(
     assert [point.step for point in drawn] == [12]
 
 
+def test_a_run_from_before_an_option_existed_resumes_with_its_default(tmp_path, text, undisturbed):
+    interrupt(5, text, tmp_path)
+    record = json.loads((tmp_path / "bertsmith.json").read_text("utf-8"))
+    del record["options"]["objective"]
+    write(tmp_path / "bertsmith.json", json.dumps(record))
+    with pytest.raises(InputError, match=r"objective.*mlm\+nsp"):
+        bertsmith.pretrain(text, tmp_path, objective="mlm", **OPTIONS)
+    bertsmith.pretrain(text, tmp_path, **OPTIONS)
+    assert weights(tmp_path) == undisturbed
+
+
 def test_a_third_party_model_trained_in_place_stays_too(tmp_path, trained, text, caplog):
     folder = shutil.copytree(trained, tmp_path / "model")
     (folder / "bertsmith.json").unlink()

@@ -6,19 +6,17 @@ import numpy as np
 import pytest
 import torch
 
-from bertsmith.data.dataset import read_dataset
-from bertsmith.finetuning.run import FinetuneJob
-from bertsmith.labels import ColumnSchema
-from bertsmith.options import ReadOptions
+import bertsmith
 from bertsmith.runtime.hardware import CPU
 from bertsmith.tasks.multilabel import best_threshold, threshold_levels
-from bertsmith.training.tuning import TuningOptions
 from support.tasks import TASKS, rows_for
+from support.training import prepared_trainer
 
 
 def objective_for(task, model, **options):
-    data = read_dataset(None, rows_for(task, 40), ReadOptions(), ColumnSchema(task))
-    return FinetuneJob.read(TuningOptions(**options), CPU, data, None, ReadOptions(), model).set_up().objective
+    return prepared_trainer(
+        bertsmith.finetune, CPU, rows=rows_for(task, 40), model=model, task=task, **options
+    ).objective
 
 
 def gradients(objective, step):
@@ -36,7 +34,7 @@ def test_dividing_a_step_does_not_change_its_gradients(trained, task):
     objective.task.head.network.eval().bert.requires_grad_(True)
     step = next(objective.steps(()))
     whole = gradients(objective, step)
-    divided = gradients(replace(objective, batching=replace(objective.batching, micro_batch_tokens=10)), step)
+    divided = gradients(replace(objective, settings=replace(objective.settings, micro_batch_tokens=10)), step)
     assert whole["bert.blocks.0.query.weight"].abs().max() > 0
     torch.testing.assert_close(divided, whole, atol=1e-4, rtol=1e-3)
 

@@ -25,8 +25,8 @@ import bertsmith
 from safetensors.torch import save_file
 from torch.optim import AdamW
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from bertsmith.pretraining import objective as pretraining
-pretraining.MICRO_BATCH_TOKENS = 100  # so that each rank has several
+from bertsmith.nn import memory
+memory._CPU_MICRO_BATCH_TOKENS = 100  # so that each rank has several
 steps = []
 def keep(adamw, *_):
     if not isinstance(adamw, AdamW):

@@ -1,8 +1,6 @@
-"""The texts that a student learns on, and the rows that it is scored on."""
+"""Reading the data of `distill`: texts with labels or without, and the rows that the student is scored on."""
 
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,132 +8,118 @@ from bertsmith.checkpoint.head import HeadSettings
 from bertsmith.data.dataset import show_examples
 from bertsmith.data.files import data_files, files_or_rows
 from bertsmith.data.formats.prose import Prose
-from bertsmith.data.skipped import note_skipped
-from bertsmith.data.sources import listed
 from bertsmith.data.texts import read_frame_inputs, read_inputs
 from bertsmith.errors import InputError
-from bertsmith.inputs import is_frame, sides_of
+from bertsmith.inputs import as_iterable, is_frame, readable_twice, sides_of
 from bertsmith.labels import Dataset, Example
-from bertsmith.notes import note, quietly, warn
-from bertsmith.options import Paths, ReadOptions, Rows, Texts
-from bertsmith.task_table import LabelKind, gives_embeddings, label_kind
-from bertsmith.training.labels import (
-    check_labels,
-    label_counts,
-    numbered_like,
-    read_like,
-    unknown_labels,
-)
-from bertsmith.training.split import held_out_share
+from bertsmith.notes import counted, note, quietly, warn
+from bertsmith.options import DistillOptions, ReadOptions
+from bertsmith.task_table import LabelKind, gives_embeddings
+from bertsmith.training.labels import check_labels, known_labels, label_counts, read_like, with_numbers_as_labels
+from bertsmith.training.split import validation_data
 
 
 @dataclass(frozen=True)
-class TeachingData:
+class StudentData:
+    examples: list[Example]  # the labelled rows, and then the others
     labelled: Dataset | None
-    bare: list[Example]  # the rows with no label
     valid: Dataset | None
-    valid_share: float | None
 
-    @property
-    def examples(self) -> list[Example]:
-        return [*(self.labelled.examples if self.labelled else ()), *self.bare]
+
+def read_student_data(
+    options: DistillOptions, teacher: str, head: HeadSettings, may_be_numbered: bool
+) -> StudentData:
+    """For a third-party teacher, the labels `may_be_numbered` as they are in the hub's data sets."""
+    if sum(given is not None for given in (options.data, options.texts, options.rows)) != 1:
+        raise InputError("Give just one of files, texts= and rows=.")
+    reader = _Reader(teacher, head, options.reading, may_be_numbered)
+    parts: list[Dataset] = []
+    unlabelled: list[Example] = []
+    if options.rows is not None:
+        parts = [reader.read_labelled(readable_twice(options.rows))]
+    elif is_frame(options.texts):
+        unlabelled = _without_labels(read_frame_inputs(options.texts, options.reading, head.expected))
+    elif options.texts is not None:
+        unlabelled = _without_labels(as_iterable(options.texts))
+    else:
+        paths, table = files_or_rows(options.data)
+        for source in data_files(paths) if table is None else [table]:
+            part, others = reader.read_table(source)
+            parts += [part] if part else []
+            unlabelled += others
+
+    labelled = [example for part in parts for example in part.examples]
+    if parts:
+        show_examples(parts[0])
+    not_empty = [example for example in unlabelled if "".join(example.texts).strip()]
+    if empty := len(unlabelled) - len(not_empty):
+        warn(f"Skipped {counted(empty, 'empty text')}.")
+    examples = labelled + _in_the_teachers_form(not_empty, teacher, head)
+    if not examples:
+        raise InputError("There is no text to learn from. Give a file with a text on each line.")
+    valid = None if validation_data(options.valid) is None else reader.read_labelled(options.valid)
+    return StudentData(examples, replace(parts[0], examples=labelled) if parts else None, valid)
+
+
+def _without_labels(inputs: Any) -> list[Example]:
+    return [Example(tuple(sides_of(given)), None) for given in inputs]
+
+
+def _in_the_teachers_form(examples: list[Example], teacher: str, head: HeadSettings) -> list[Example]:
+    singles = [example.texts[0] for example in examples if len(example.texts) == 1]
+    if singles and gives_embeddings(head.task):
+        warn("A sentence encoder is scored on pairs, so single texts are taken two at a time.")
+        pairs = zip(singles[::2], [*singles[1::2], singles[0]], strict=False)
+        return [example for example in examples if len(example.texts) > 1] + [Example(pair, None) for pair in pairs]
+    if singles and (head.spec.label in (LabelKind.ANSWERS, LabelKind.CHOICE) or head.layout.sides == 2):
+        raise InputError(f"{teacher} takes several texts in a row. Give a table with a column for each.")
+    return examples
 
 
 @dataclass(frozen=True)
-class TeachingReader:
+class _Reader:
     teacher: str
     head: HeadSettings
     reading: ReadOptions
-    numbered: bool  # whether the labels may be given by their numbers, as for a model of the hub
+    may_be_numbered: bool
 
-    def read(self, data: Paths | Rows | None, texts: Texts | None, rows: Rows | None, valid: Any) -> TeachingData:
-        if sum(given is not None for given in (data, texts, rows)) != 1:
-            raise InputError("Give just one of files, texts= and rows=.")
-        share = held_out_share(valid)
-        parts, bare = self._read_parts(data, texts, rows)
-        if parts:
-            show_examples(parts[0])
-        labelled = list(chain.from_iterable(part.examples for part in parts))
-        kept = [example for example in bare if "".join(example.texts).strip()]
-        note_skipped({"empty texts": len(bare) - len(kept)})
-        kept = self._paired(kept)
-        if not labelled and not kept:
-            raise InputError("There is no text to learn from. Give a file with a text on each line.")
-        scored = self._labelled(valid) if valid is not None and share is None else None
-        return TeachingData(replace(parts[0], examples=labelled) if parts else None, kept, scored, share)
-
-    def _read_parts(self, data: Any, texts: Any, rows: Any) -> tuple[list[Dataset], list[Example]]:
-        """The labelled rows, and the others."""
-        if rows is not None:
-            return [self._labelled(rows)], []
-        if is_frame(texts):
-            texts = read_frame_inputs(texts, self.reading, self.head.expected)
-        if texts is not None:
-            return [], [Example(tuple(sides_of(given)), None) for given in listed(texts)]
-
-        paths, table = files_or_rows(data)
-        parts = []
-        bare = []
-        for source in data_files(paths) if table is None else [table]:
-            part, others = self._file(source)
-            bare += others
-            if part:
-                parts.append(part)
-        return parts, bare
-
-    def _paired(self, examples: list[Example]) -> list[Example]:
-        singles = [example.texts[0] for example in examples if len(example.texts) == 1]
-        task = self.head.task
-        sides = self.head.layout.sides
-        if singles and gives_embeddings(task):
-            warn("A sentence encoder is scored on pairs, so single texts are taken two at a time.")
-            pairs = zip(singles[::2], [*singles[1::2], singles[0]], strict=False)
-            given_pairs = [example for example in examples if len(example.texts) > 1]
-            return given_pairs + [Example(pair, None) for pair in pairs]
-        if singles and (label_kind(task) in (LabelKind.ANSWERS, LabelKind.CHOICE) or sides == 2):
-            raise InputError(f"{self.teacher} takes several texts in a row. Give a table with a column for each.")
-        return examples
-
-    def _labelled(self, given: Any) -> Dataset:
-        data = read_like(given, self.reading, self.head.expected, self.head.labels)
-        names = numbered_like(data, self.head).labels if self.numbered else self.head.labels
-        if names != self.head.labels:
-            name_of = partial(_renamed, dict(zip(names, self.head.labels, strict=True)))
-            data = replace(data, examples=[Example(texts, name_of(label)) for texts, label in data.examples])
-        check_labels(data, self.head, self.teacher)
+    def read_labelled(self, given: Any) -> Dataset:
+        head = self.head
+        data = read_like(given, self.reading, head.expected, head.labels)
+        numbers = with_numbers_as_labels(head, data).labels if self.may_be_numbered else head.labels
+        if numbers != head.labels:
+            names = dict(zip(numbers, head.labels, strict=True))
+            examples = [
+                Example(texts, names[label] if isinstance(label, str) else tuple(names[one] for one in label))
+                for texts, label in data.examples
+            ]
+            data = replace(data, examples=examples)
+        check_labels(data, head, self.teacher)
         return data
 
-    def _file(self, source: Any) -> tuple[Dataset | None, list[Example]]:
-        """The labelled rows of a file or a data frame, and its others."""
+    def read_table(self, source: Any) -> tuple[Dataset | None, list[Example]]:
+        """Returns the labelled rows of a file or a data frame, and its other rows."""
         read = read_inputs if isinstance(source, Path) else read_frame_inputs
         with quietly():  # if it has labels, their reader says how it was read
             file = read(source, self.reading, self.head.expected)
-        path = file.path
-        data = None
         if not isinstance(file.data, Prose) and file.data.width > len(file.columns):
             try:
-                data = self._mostly_known(self._labelled(source))
+                data = self.read_labelled(source)
+                self._check_mostly_known(data)
             except InputError as error:
-                if self.reading.label_header is not None:
+                if self.reading.label_column is not None:
                     raise
-                warn(f"Taking {path} as text with no labels, which is enough to learn from. As for labels: {error}")
-        if data is None:
-            file = read(source, self.reading, self.head.expected)
-        examples = [Example(tuple(sides_of(given)), None) for given in file]
-        if data is None:
-            return None, examples
-        if len(data.examples) == len(examples):
-            return data, []
-        note(f"The rows of {path} that have no label are learned from too.")
-        known = {example.texts for example in data.examples}
-        return data, [example for example in examples if example.texts not in known]
+                warn(f"Taking {file.path} as text with no labels, which is enough. As for its labels: {error}")
+            else:
+                rows = _without_labels(file)
+                if len(rows) == len(data.examples):
+                    return data, []
+                note(f"The rows of {file.path} that have no label are learned from too.")
+                labelled = {example.texts for example in data.examples}
+                return data, [row for row in rows if row.texts not in labelled]
+        return None, _without_labels(read(source, self.reading, self.head.expected))
 
-    def _mostly_known(self, data: Dataset) -> Dataset:
+    def _check_mostly_known(self, data: Dataset) -> None:
         counts = label_counts(data)
-        if 2 * sum(counts[label] for label in unknown_labels(data, self.head)) > counts.total():
+        if 2 * sum(counts[label] for label in set(known_labels(self.head))) < counts.total():
             raise InputError(f"most of those in {data.name} are not the teacher's.")
-        return data
-
-
-def _renamed(names: dict[str, str], label: str | tuple[str, ...]) -> Any:
-    return names[label] if isinstance(label, str) else tuple(names[one] for one in label)

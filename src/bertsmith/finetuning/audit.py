@@ -1,4 +1,4 @@
-"""The rows of labelled data that are most likely mislabelled."""
+"""`audit`: the rows that are most likely mislabelled. Each is predicted by a linear probe fitted without it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -14,227 +14,217 @@ from bertsmith.data.predictions import PredictionFile
 from bertsmith.data.table import Row
 from bertsmith.errors import InputError, check_choice
 from bertsmith.files.paths import one_command, user_path
-from bertsmith.finetuning.probe import Readings, TokenizedRow, fit_probe, tokenized
-from bertsmith.finetuning.probing import (
-    MOST_PROBED_LABELS,
-    name_examples,
-    read_vectors,
+from bertsmith.finetuning.probe import (
+    MAX_PROBED_LABELS,
+    EncodedRow,
+    RowOutputs,
+    encode_rows,
+    fit_linear,
+    label_name_examples,
+    run_network,
     sentence_pooling,
-    with_new_head,
 )
 from bertsmith.inference.engine import SMALLER_MODEL
 from bertsmith.inference.optimize import optimize_for_inference
-from bertsmith.labels import ColumnSchema, Dataset, Example
-from bertsmith.notes import counted, note, warn
+from bertsmith.labels import Annotation, ColumnSchema, Dataset, Example
+from bertsmith.notes import counted, note, option, warn
 from bertsmith.options import AuditOptions, files_of
 from bertsmith.results import SuspectRow
 from bertsmith.runtime.hardware import Hardware
-from bertsmith.task_table import TASKS, HeadKind, LabelKind
-from bertsmith.tasks.task import Task, softmax, task_class
+from bertsmith.tasks.multilabel import Multilabel
+from bertsmith.tasks.tag import Tag
+from bertsmith.tasks.task import Task, softmax, task_class, task_of
 from bertsmith.text.readability import check_readable
 from bertsmith.training.fair_score import Seen
-from bertsmith.training.labels import say_labels
-from bertsmith.training.split import fold_rows, twin_key
-from bertsmith.training.start import StartingModel, shares_labels, window_length
-from bertsmith.training.tuning import TuningOptions
+from bertsmith.training.labels import note_labels
+from bertsmith.training.objective import count_outputs
+from bertsmith.training.split import duplicate_key, fold_rows
+from bertsmith.training.start import StartingModel, new_task, shares_labels, window_length
 
-# Finding wrong labels: each row is answered by a linear probe that was fitted without it.
+_TASKS = ("classify", "multilabel", "tag")
 _FOLDS = 5
 # A row that scores this much in the first round is left out of the second round's probes.
 _SURELY_WRONG = 0.9
-# Of a label's probability. Between the two, a multilabel probe has no opinion of it.
+# Of a label's probability. Between the two, a multilabel probe suggests no change.
 _ABSENT, _PRESENT = 0.1, 0.5
+# Each window of a text has a vector and a row of logits, and so has each word of a tagged one.
+_MAX_VALUES = 400_000_000
 
 
-class Opinion(NamedTuple):
+class Suggestion(NamedTuple):
     """What the other rows say of one row's label."""
 
-    suggested: Any
-    score: float  # that the label is wrong, from 0 to 1
-
-
-def opinions(task: Task, vectors: Readings, rows: int) -> list[Opinion]:
-    """`vectors` are those of `rows` rows of data, and then of any rows that only train."""
-    examples = vectors.examples[:rows]
-    keys = [twin_key(example.texts) for example in examples]
-    classes = [task.classes(example.label) for example in examples]
-    folds = fold_rows(keys, classes, _FOLDS, seed=0, keeps_classes=False)
-    found = [Opinion(example.label, 0.0) for example in examples]
-    # Most of a tagger's rows have some word in doubt, so a second round would leave out too much.
-    for number in range(1, 2 if task.settings.spec.label is LabelKind.ENTITIES else 3):
-        note(f"Answering each row from the others, round {number}.")
-        doubted = {row for row, opinion in enumerate(found) if opinion.score >= _SURELY_WRONG}
-        for fold in folds:
-            left_out = doubted.union(fold)
-            training = vectors.take(row for row in range(len(vectors.rows)) if row not in left_out)
-            if not training.targets:
-                continue
-            logits = fit_probe(task, training)(vectors.take(fold))
-            for place, row in enumerate(fold):
-                found[row] = _opinion(task, logits, place)
-    return found
-
-
-def _opinion(task: Task, logits: Readings, row: int) -> Opinion:
-    example, _, targets = logits.rows[row]
-    answer = logits.answer(row, task)
-    kind = task.settings.spec.label
-    if kind is LabelKind.CLASS:
-        return Opinion(answer["label"], 1 - _share(answer["scores"][example.label], answer["score"]))
-    if kind is LabelKind.LABEL_SET:
-        scores = answer["scores"]
-        kept = [label for label in example.label if scores[label] >= _ABSENT]
-        suggested = tuple(sorted({*kept, *(label for label, score in scores.items() if score >= _PRESENT)}))
-        changed = set(suggested) ^ set(example.label)
-        return Opinion(suggested, max((abs(scores[name] - (name in example.label)) for name in changed), default=0))
-    if not targets or not task.error(example, answer):
-        return Opinion(example.label, 0.0)
-    chances = softmax(logits.of_row(row).numpy())
-    given = chances[np.arange(len(chances)), np.concatenate([target.target for target in targets])]
-    return Opinion(task.as_label(answer), float(1 - _share(given, chances.max(1)).min()))
-
-
-def _share(given: Any, best: Any) -> Any:
-    """The given label's part of the probability that it and the best label have. A half if they are the same."""
-    return given / (given + best)
-
-
-def label_identity(label: Any) -> Any:
-    return frozenset(label.entities) if hasattr(label, "entities") else label
-
-
-def conflicts(examples: Sequence[Example], by_offsets: bool) -> dict[int, tuple[int, Any]]:
-    """For each row whose text also has another label: a row with that label, and the label of most such rows.
-
-    The latter is None in a tie. Entities are compared `by_offsets`, so their texts must be equal exactly.
-    """
-    groups = defaultdict(list)
-    for row, example in enumerate(examples):
-        key = example.texts if by_offsets else tuple(" ".join(text.casefold().split()) for text in example.texts)
-        groups[key].append(row)
-    found = {}
-    for rows in groups.values():
-        identities = [label_identity(examples[row].label) for row in rows]
-        ranked = Counter(identities).most_common(2)
-        if len(ranked) == 1:
-            continue
-        (commonest, most), (second, next_most) = ranked
-        first_rows = {identity: rows[identities.index(identity)] for identity in (commonest, second)}
-        majority = examples[first_rows[commonest]].label if most > next_most else None
-        for row, identity in zip(rows, identities, strict=True):
-            found[row] = (first_rows[second if identity == commonest else commonest], majority)
-    return found
-
-
-_KINDS = (LabelKind.CLASS, LabelKind.LABEL_SET, LabelKind.ENTITIES)
-# Each window of a text has a vector and a row of logits, and so has each word of a tagged one.
-_MOST_VALUES = 400_000_000
+    label: Any
+    score: float  # that the row's own label is wrong, from 0 to 1
 
 
 @one_command()
 def audit(options: AuditOptions) -> list[SuspectRow]:
-    tasks = [name for name, spec in TASKS.items() if spec.label in _KINDS and task_class(name).probe_penalty]
     if options.model is None:
-        raise InputError("Give --model an encoder, such as sentence-transformers/all-MiniLM-L6-v2.")
-    if options.task is not None:
-        check_choice("--task", options.task, tasks)
+        raise InputError(f"Give {option('model')} an encoder, such as sentence-transformers/all-MiniLM-L6-v2.")
     hardware = Hardware.choose(options.device, options.precision)
     path = None if options.output is None else PredictionFile.plan(user_path(options.output), None, None, ()).path
-    dataset = read_dataset(
-        options.data, options.rows, options.reading, ColumnSchema(options.task), keeps_places=True
-    )
-    if dataset.task not in tasks:
-        raise InputError(
-            f"{dataset.name} is for the task {dataset.task}, and audit takes {', '.join(tasks)}. "
-            "If it is for one of those, pass --task, or check --label-column."
-        )
-    if not any(text.strip() for example in dataset.examples for text in example.texts):
-        raise InputError(f"Every text of {dataset.name} is empty. Check --text-column.")
-    dataset = task_class(dataset.task).normalised(dataset, ())
-    say_labels(dataset)
-
+    data = _read(options)
     with torch.inference_mode(False), hardware.within_memory(SMALLER_MODEL):
-        probed = _task_for(dataset, StartingModel.at(files_of(options.model)), hardware)
-        tokenized_rows = _within_limit(probed, [*dataset.examples, *name_examples(probed)], dataset.name)
-        note(f"Encoding {counted(len(dataset.examples), 'row')}.")
-        found = opinions(probed, read_vectors(probed, tokenized_rows, hardware), len(dataset.examples))
-    suspects = _suspects(probed, dataset, found)
-    _say_what_was_found(len(suspects), len(dataset.examples))
+        task = _probe_task(data, StartingModel.at(files_of(options.model)), hardware)
+        rows = _encode_within_limit(task, [*data.examples, *label_name_examples(task)], data.name)
+        note(f"Encoding {counted(len(data.examples), 'row')}.")
+        suggestions = _cross_validate(task, run_network(task, rows, hardware, vectors=True), data.examples)
+
+    suspects = _suspects(task, data, suggestions)
+    note(f"Found {counted(len(suspects), 'suspect')} among {counted(len(data.examples), 'row')}.")
+    if len(suspects) > len(data.examples) / 3:
+        warn(
+            "The other rows predict these labels poorly, so most suspects are only hard rows. Read the first few, "
+            "and stop when they look right. A sentence encoder in the data's language, or more rows, would help."
+        )
     if path:
         _save(suspects, path)
     return suspects
 
 
-def _task_for(dataset: Dataset, given: StartingModel, hardware: Hardware) -> Task:
-    implementation = task_class(dataset.task)
-    from_data = implementation.settings_for(dataset)
-    if (count := len(from_data["labels"])) > MOST_PROBED_LABELS:
-        raise InputError(f"{dataset.name} has {count:,} labels, and audit takes up to {MOST_PROBED_LABELS:,}.")
-    start = given.model
-    check_readable(start.tokenizer, [example.texts for example in dataset.examples], dataset.name, start.name)
-    if start.head and shares_labels(start.head.settings, HeadSettings(dataset.task, 0, from_data["labels"])):
-        _check_has_not_learned(given, dataset)
-    if dataset.layout.sides == 2:
-        note("A frozen encoder says little of a pair, so only equal pairs with different labels are listed.")
-    pooling = sentence_pooling(start) if TASKS[dataset.task].head is HeadKind.PER_TEXT else ""
-    length = window_length(start, dataset.task, TuningOptions())
-    settings = HeadSettings(dataset.task, length, layout=dataset.layout, pooling=pooling, **from_data)
-    model = optimize_for_inference(with_new_head(start, implementation, settings).model, hardware)
-    assert model.head is not None
-    return implementation(model, model.head)
-
-
-def _check_has_not_learned(given: StartingModel, dataset: Dataset) -> None:
-    seen = Seen.by(given.record).recognising(dataset.examples)
-    count = int(seen.among(dataset.examples).sum())
-    if count or not seen.is_complete:
-        trained = f"was trained on {count:,} of these rows" if count else "may have been trained on these rows"
+def _read(options: AuditOptions) -> Dataset:
+    if options.task is not None:
+        check_choice(option("task"), options.task, _TASKS)
+    data = read_dataset(options.data, options.rows, options.reading, ColumnSchema(options.task), keeps_places=True)
+    if data.task not in _TASKS:
         raise InputError(
-            f"{given.model.name} {trained}, and would hide the mistakes that it has learned. "
-            "Give --model the encoder that it started from."
+            f"{data.name} is for the task {data.task}, and audit takes {', '.join(_TASKS)}. "
+            f"If it is for one of those, pass {option('task')}, or check {option('label_column')}."
         )
+    if not any(text.strip() for example in data.examples for text in example.texts):
+        raise InputError(f"Every text of {data.name} is empty. Check {option('text_column')}.")
+    data = task_class(data.task).normalize_labels(data, ())
+    note_labels(data)
+    return data
 
 
-def _within_limit(task: Task, examples: list[Example], name: str) -> list[TokenizedRow]:
-    most = _MOST_VALUES // (task.model.network.config.hidden_size + len(task.settings.labels))
-    unit = "words" if task.settings.spec.head is HeadKind.PER_TOKEN else "rows, or windows of long ones"
-    refusal = InputError(f"With this model, audit takes up to {most:,} {unit}, and {name} has more. Split it.")
-    if len(examples) > most:
-        raise refusal
+def _probe_task(data: Dataset, start: StartingModel, hardware: Hardware) -> Task:
+    task_type = task_class(data.task)
+    from_data = task_type.head_settings(data)
+    if (count := len(from_data["labels"])) > MAX_PROBED_LABELS:
+        raise InputError(f"{data.name} has {count:,} labels, and audit takes up to {MAX_PROBED_LABELS:,}.")
+    model = start.model
+    check_readable(model.tokenizer, [example.texts for example in data.examples], data.name, model.name)
+    pooling = "" if task_type is Tag else sentence_pooling(model)
+    head = HeadSettings(
+        data.task, window_length(model, data.task), layout=data.layout, pooling=pooling, **from_data
+    )
+
+    if model.head and shares_labels(model.head.settings, head):
+        seen = Seen.by(start.record).recognising(data.examples)
+        count = int(seen.among(data.examples).sum())
+        if count or not seen.is_complete:
+            trained = f"was trained on {count:,} of these rows" if count else "may have been trained on these rows"
+            raise InputError(
+                f"{model.name} {trained}, and would hide the mistakes that it has learned. "
+                f"Give {option('model')} the encoder that it started from."
+            )
+    if data.layout.sides == 2:
+        note("A frozen encoder says little of a pair, so only equal pairs with different labels are listed.")
+    return task_of(optimize_for_inference(new_task(task_type, model, head).model, hardware))
+
+
+def _encode_within_limit(task: Task, examples: list[Example], name: str) -> list[EncodedRow]:
+    limit = _MAX_VALUES // (task.model.network.config.hidden_size + len(task.settings.labels))
     rows = []
     vectors = 0
-    for row in tokenized(task, examples):
+    for row in encode_rows(task, examples):
         rows.append(row)
-        vectors += sum(len(window.rows) for window in row.windows)
-        if vectors > most:
-            raise refusal
+        vectors += count_outputs(row.windows)
+        if max(vectors, len(examples)) > limit:
+            unit = "words" if isinstance(task, Tag) else "rows, or windows of long ones"
+            raise InputError(f"With this model, audit takes up to {limit:,} {unit}, and {name} has more. Split it.")
     if not vectors:
-        raise InputError(f"No row of {name} has a word to read. Check --text-column.")
+        raise InputError(f"No row of {name} has a word to read. Check {option('text_column')}.")
     return rows
 
 
-def _suspects(task: Task, dataset: Dataset, found: Sequence[Opinion]) -> list[SuspectRow]:
-    examples = dataset.examples
-    clashes = conflicts(examples, by_offsets=task.settings.spec.label is LabelKind.ENTITIES)
+def _cross_validate(task: Task, vectors: RowOutputs, examples: Sequence[Example]) -> list[Suggestion]:
+    """`vectors` are those of the examples, and then of rows that only train."""
+    keys = [duplicate_key(example.texts) for example in examples]
+    classes = [task.classes(example.label) for example in examples]
+    folds = fold_rows(keys, classes, _FOLDS, seed=0, keeps_classes=False)
+    suggestions = [Suggestion(example.label, 0.0) for example in examples]
+    # Most of a tagger's rows have some word in doubt, so a second round would leave out too much.
+    for number in (1,) if isinstance(task, Tag) else (1, 2):
+        note(f"Predicting each row from the others, round {number}.")
+        doubted = {row for row, suggestion in enumerate(suggestions) if suggestion.score >= _SURELY_WRONG}
+        for fold in folds:
+            left_out = doubted.union(fold)
+            training = vectors.take(row for row in range(len(vectors.rows)) if row not in left_out)
+            if training.targets:
+                logits = fit_linear(task, training)(vectors.take(fold))
+                for index, prediction in enumerate(logits.predictions(task)):
+                    suggestions[fold[index]] = _suggest(task, logits.rows[index], logits.of_row(index), prediction)
+    return suggestions
+
+
+def _suggest(task: Task, row: EncodedRow, logits: torch.Tensor, prediction: Any) -> Suggestion:
+    """The score of a class or a tag is the best one's part of the probability that it and the given one have."""
+    label = row.example.label
+    if isinstance(task, Multilabel):
+        scores = prediction["scores"]
+        kept = [name for name in label if scores[name] >= _ABSENT]
+        suggested = tuple(sorted({*kept, *(name for name, score in scores.items() if score >= _PRESENT)}))
+        changed = set(suggested) ^ set(label)
+        return Suggestion(suggested, max((abs(scores[name] - (name in label)) for name in changed), default=0))
+    if not isinstance(task, Tag):
+        given, best = prediction["scores"][label], prediction["score"]
+        return Suggestion(prediction["label"], best / (given + best))
+    if not row.targets or task.is_correct(row.example, prediction):
+        return Suggestion(label, 0.0)
+    probabilities = softmax(logits.numpy())
+    given = probabilities[np.arange(len(probabilities)), np.concatenate([window.target for window in row.targets])]
+    best = probabilities.max(1)
+    return Suggestion(task.to_label(prediction), float((best / (given + best)).max()))
+
+
+def _comparable(label: Any) -> Any:
+    return frozenset(label.entities) if isinstance(label, Annotation) else label
+
+
+def _conflicts(examples: Sequence[Example], exact_texts: bool) -> dict[int, tuple[int, Any]]:
+    """For each row whose text also has another label: a row with that label, and the majority's label or None."""
+    groups = defaultdict(list)
+    for row, (texts, _) in enumerate(examples):
+        groups[texts if exact_texts else tuple(" ".join(text.casefold().split()) for text in texts)].append(row)
+    conflicts = {}
+    for rows in groups.values():
+        labels = [_comparable(examples[row].label) for row in rows]
+        ranked = Counter(labels).most_common(2)
+        if len(ranked) == 1:
+            continue
+        (commonest, most), (second, next_most) = ranked
+        commonest_row, second_row = rows[labels.index(commonest)], rows[labels.index(second)]
+        majority = examples[commonest_row].label if most > next_most else None
+        for row, label in zip(rows, labels, strict=True):
+            conflicts[row] = (second_row if label == commonest else commonest_row, majority)
+    return conflicts
+
+
+def _suspects(task: Task, data: Dataset, suggestions: Sequence[Suggestion]) -> list[SuspectRow]:
+    examples = data.examples
+    conflicts = _conflicts(examples, exact_texts=isinstance(task, Tag))  # entities are compared by their offsets
     suspects = []
-    for row, (example, (suggested, score)) in enumerate(zip(examples, found, strict=True)):
-        if row in clashes:
-            other, majority = clashes[row]
-            other_label = task.in_words(examples[other].label, example.texts)
-            reason = f"The same text has another label in {dataset.places[other].name}: {other_label}"
+    for row, ((texts, label), (suggested, score)) in enumerate(zip(examples, suggestions, strict=True)):
+        if row in conflicts:
+            other, majority = conflicts[row]
+            other_label = task.describe(examples[other].label, texts)
+            reason = f"The same text has another label in {data.places[other].name}: {other_label}"
             if majority is not None:
                 suggested = majority
-                score = min(score, 0.5) if label_identity(majority) == label_identity(example.label) else 1.0
-        elif dataset.layout.sides != 2 and label_identity(suggested) != label_identity(example.label):
-            reason = f"Rows like it suggest: {task.in_words(suggested, example.texts)}"
+                score = min(score, 0.5) if _comparable(majority) == _comparable(label) else 1.0
+        elif data.layout.sides != 2 and _comparable(suggested) != _comparable(label):
+            reason = f"Rows like it suggest: {task.describe(suggested, texts)}"
         else:
             continue
         suspect = {
-            "row": dataset.places[row].row,
-            "where": dataset.places[row].name,
-            **dict(zip(("text", "pair"), map(str, example.texts), strict=False)),
-            "label": _as_json(example.label, example),
-            "suggested": _as_json(suggested, example),
+            "row": data.places[row].row,
+            "where": data.places[row].name,
+            **dict(zip(("text", "pair"), map(str, texts), strict=False)),
+            "label": _label_to_json(label, texts[0]),
+            "suggested": _label_to_json(suggested, texts[0]),
             "score": float(score),
             "reason": reason,
         }
@@ -242,10 +232,9 @@ def _suspects(task: Task, dataset: Dataset, found: Sequence[Opinion]) -> list[Su
     return sorted(suspects, key=lambda suspect: -suspect["score"])
 
 
-def _as_json(label: Any, example: Example) -> Any:
-    if not hasattr(label, "entities"):
+def _label_to_json(label: Any, text: str) -> Any:
+    if not isinstance(label, Annotation):
         return label if isinstance(label, str) else list(label)
-    text = example.texts[0]
     return [
         {"text": text[start:end], "label": name, "start": start, "end": end} for start, end, name in label.entities
     ]
@@ -256,15 +245,6 @@ def label_in_words(label: str | list[Any]) -> str:
     if isinstance(label, str):
         return label
     return ", ".join(item if isinstance(item, str) else f"{item['text']} ({item['label']})" for item in label)
-
-
-def _say_what_was_found(suspects: int, rows: int) -> None:
-    note(f"Of {counted(rows, 'row')}, {suspects:,} {'is a suspect' if suspects == 1 else 'are suspects'}.")
-    if suspects > rows / 3:
-        warn(
-            "The other rows predict these labels poorly, so most suspects are only hard rows. Read the first few, "
-            "and stop when they look right. A sentence encoder in the data's language, or more rows, would help."
-        )
 
 
 def _save(suspects: list[SuspectRow], path: Path) -> None:

@@ -1,7 +1,8 @@
-"""Keeping the starting model's labels that the training data lacks.
+"""Keeping the starting model's labels that the training data lacks, against catastrophic forgetting.
 
-The data's own labels spread over the texts of the others, and no row shows it. So those labels are rehearsed
-in training. Afterwards the weights go back towards the starting model's as far as the rows allow.
+The data's own labels would spread over the texts of the others, and no row would show it. So the absent labels are
+rehearsed in training and spared by the loss. Afterwards the weights go back towards the starting model's,
+as far as the rows allow.
 """
 
 import gzip
@@ -10,163 +11,231 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from heapq import nlargest
 from pathlib import Path
 from random import Random
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from bertsmith.checkpoint.folder import TrainedBert
-from bertsmith.checkpoint.head import Head
+from bertsmith.checkpoint.head import MAX_LABELS, Head, HeadSettings
 from bertsmith.checkpoint.record import Record
 from bertsmith.errors import InputError
 from bertsmith.files.cache import cached, kept
-from bertsmith.finetuning.probing import name_examples
-from bertsmith.inference.engine import Engine
-from bertsmith.labels import Annotation, Entity, Example, label_key
-from bertsmith.notes import quietly
-from bertsmith.runtime.hardware import CPU, Hardware
+from bertsmith.finetuning.probe import label_name_examples
+from bertsmith.labels import Annotation, Dataset, Entity, Example, in_order, label_key
+from bertsmith.notes import counted, note, quietly
+from bertsmith.runtime.hardware import CPU, Hardware, to_device
 from bertsmith.task_table import LabelKind
-from bertsmith.tasks.task import Task, task_of
-from bertsmith.training.labels import known_labels
-from bertsmith.training.split import twin_key
-from bertsmith.training.start import inherit_head
+from bertsmith.tasks.task import Task, TrainingExample, task_class, task_of
+from bertsmith.training.labels import known_labels, label_counts, list_labels
+from bertsmith.training.objective import TaskObjective, count_outputs
+from bertsmith.training.split import duplicate_key
+from bertsmith.training.start import compatible_head, inherit_head
+from bertsmith.training.task_training import predict_rows
 
-_REHEARSED_KINDS = (LabelKind.CLASS, LabelKind.LABEL_SET, LabelKind.ENTITIES)
+# The kinds of label that can be rehearsed, and the metric that shows how much of an update to keep.
+_METRICS = {LabelKind.CLASS: "accuracy", LabelKind.LABEL_SET: "micro_f1", LabelKind.ENTITIES: "f1"}
+_MIN_PER_LABEL = 4
+_MAX_REHEARSED = 1000
+# The cached sample of a run's rows:
 _SAMPLE_FILE = "rows.json.gz"
-_KEPT_A_LABEL = 50
-_LONGEST_KEPT = 20_000  # characters
+_MAX_CACHED_PER_LABEL = 50
+_MAX_CACHED_CHARACTERS = 20_000  # of a row
+# Synthetic rows:
 _TRIED_WORDS = 5000  # a vocabulary has its commonest words first
-_WORDS_A_LABEL = 30
-_FEWEST_A_LABEL = 4
-_MOST_REHEARSED = 1000
-_TRIES = 3  # for each text that is wanted
-_LONGEST = 64  # tokens
+_WORDS_PER_LABEL = 30
+_TRIES_PER_ROW = 3
+_MAX_SYNTHETIC_TOKENS = 64
+# Shrinking the update:
 _FRACTIONS = (0.1, 0.2, 0.35, 0.5, 0.75, 1)
 _KEPT_GAIN = 0.95
-_MOST_ROWS = 1000
-_METRICS = ("accuracy", "micro_f1", "f1")  # of a classifier, a multilabel model and a tagger
+_MAX_SCORED_ROWS = 1000
+_MASKED_LOGIT = -1e4
 
 
-def keep_rows(record: Record, task: Task, rows: Sequence[Example], files: Sequence[Path]) -> None:
-    """Keeps some rows of each label in the private cache, for as long as their files are there."""
-    labels = known_labels(task.settings)
-    if task.settings.spec.label not in _REHEARSED_KINDS or rows[0].label is None or rows[-1].label is None:
+def head_settings(data: Dataset, start: TrainedBert, frozen: bool) -> HeadSettings:
+    """The settings of a head for the data, but for its length and pooling.
+
+    A head that continues from the starting model's keeps all its labels, whichever of them the data has.
+    """
+    head = HeadSettings(data.task, 0, frozen=frozen, layout=data.layout)
+    if old_head := compatible_head(start, head):
+        old = old_head.settings
+        present = set(map(label_key, label_counts(data)))
+        absent = [label for label in known_labels(old) if label_key(label) not in present]
+        adds_one_class = len(present) == 1 and head.spec.label is LabelKind.CLASS and old.layout.sides is not None
+        if adds_one_class or len(absent) < len(known_labels(old)):
+            # Twice each, or many labels would look like a column of ids.
+            placeholders = 2 * [_placeholder(data, label, head.spec.label) for label in absent]
+            label_type = old.label_type if data.label_type == "str" else data.label_type  # a file's is always str
+            data = replace(data, examples=[*data.examples, *placeholders], label_type=label_type)
+    head = replace(head, **task_class(data.task).head_settings(data))
+    if len(head.labels) > MAX_LABELS:
+        raise InputError(f"{data.name} has {len(head.labels):,} labels, and the limit is {MAX_LABELS:,}.")
+    return head
+
+
+def _placeholder(data: Dataset, label: str, kind: LabelKind) -> Example:
+    if kind is LabelKind.ENTITIES:
+        return Example(("x",), Annotation((Entity(0, 1, label),)))
+    return Example(data.examples[0].texts, (label,) if kind is LabelKind.LABEL_SET else label)
+
+
+def absent_labels(head: HeadSettings, data: Dataset) -> list[str]:
+    absent = in_order(set(known_labels(head)) - label_counts(data).keys())
+    if absent:
+        note(f"The model keeps {counted(len(absent), 'label')} that the data lacks: {list_labels(absent)}.")
+    return absent
+
+
+def cache_sample(record: Record, task: Task, rows: Sequence[Example], files: Sequence[Path]) -> None:
+    """Keeps some rows of each label in the private cache, for a later run to rehearse, while their files exist."""
+    if task.settings.spec.label not in _METRICS or rows[0].label is None or rows[-1].label is None:
         return
-    most = max(_FEWEST_A_LABEL, min(_KEPT_A_LABEL, _MOST_REHEARSED // len(labels)))
+    limit = max(_MIN_PER_LABEL, min(_MAX_CACHED_PER_LABEL, _MAX_REHEARSED // len(known_labels(task.settings))))
     counts = Counter[Hashable]()
     sample = []
     for texts, label in Random(0).sample(list(rows), len(rows)):
-        if sum(map(len, texts)) <= _LONGEST_KEPT and any(counts[name] < most for name in task.classes(label)):
-            counts.update(task.classes(label))
+        classes = task.classes(label)
+        if sum(map(len, texts)) <= _MAX_CACHED_CHARACTERS and any(counts[name] < limit for name in classes):
+            counts.update(classes)
             sample.append((texts, label.entities if isinstance(label, Annotation) else label))
 
     def write(entry: Path) -> None:
-        (entry / _SAMPLE_FILE).write_bytes(
-            gzip.compress(json.dumps({"task": task.settings.task, "rows": sample}).encode())
-        )
+        content = json.dumps({"task": task.settings.task, "rows": sample})
+        (entry / _SAMPLE_FILE).write_bytes(gzip.compress(content.encode()))
 
-    with suppress(InputError):  # with no cache to write in, made-up rows take their place
+    with suppress(InputError):  # with no cache to write in, synthetic rows take their place
         cached("sample", record.run_id, write, files)
 
 
-def rehearsal_examples(
+def rehearsal_rows(
     task: Task,
     start: TrainedBert,
     run_ids: Iterable[str],
     rows: Sequence[Example],
-    labels: Sequence[str],
+    absent: Sequence[str],
     hardware: Hardware,
 ) -> list[Example]:
-    """The rows that the starting model's runs have kept, and made-up ones for those of `labels` that have none."""
-    if not labels or task.settings.spec.label not in _REHEARSED_KINDS:
+    """The cached rows of the starting model's runs, and synthetic ones for the `absent` labels that have none."""
+    head = task.settings
+    if not absent or head.spec.label not in _METRICS:
         return []
-    corrected = {twin_key(row.texts) for row in rows}
-    known = set(known_labels(task.settings))
+    corrected = {duplicate_key(row.texts) for row in rows}
+    known = set(known_labels(head))
     examples = []
     for entry in filter(None, (kept("sample", run_id) for run_id in run_ids)):
         sample = json.loads(gzip.decompress((entry / _SAMPLE_FILE).read_bytes()))
-        for texts, stored in sample["rows"] if sample["task"] == task.settings.task else ():
-            label = _label_of(stored, task.settings.spec.label)
-            fits = len(texts) == task.settings.layout.sides and known.issuperset(task.classes(label))
-            if fits and twin_key(texts) not in corrected:
+        for texts, stored in sample["rows"] if sample["task"] == head.task else ():
+            label = _label_from_json(stored, head.spec.label)
+            fits = len(texts) == head.layout.sides and known.issuperset(task.classes(label))
+            if fits and duplicate_key(texts) not in corrected:
                 examples.append(Example(tuple(texts), label))
+
     covered = {name for example in examples for name in task.classes(example.label)}
-    return examples + _made_up(task, start, rows, [label for label in labels if label not in covered], hardware)
+    uncovered = [label for label in absent if label not in covered]
+    takes_pairs = 2 in (head.layout.sides, task_of(start).settings.layout.sides)
+    if uncovered and head.spec.label is not LabelKind.ENTITIES and not takes_pairs:
+        examples += _synthetic_rows(task, start, rows, uncovered, hardware)
+    return examples
 
 
-def _label_of(stored: Any, kind: LabelKind) -> Any:
+def _label_from_json(stored: Any, kind: LabelKind) -> Any:
     if kind is LabelKind.ENTITIES:
         return Annotation(tuple(Entity(*entity) for entity in stored))
     return stored if kind is LabelKind.CLASS else tuple(stored)
 
 
-def _made_up(
+def _synthetic_rows(
     task: Task, start: TrainedBert, rows: Sequence[Example], labels: Sequence[str], hardware: Hardware
 ) -> list[Example]:
     """Single texts that the starting model gives these labels.
 
     They are the data's own rows with some words swapped for a label's, so they lie where the labels would spread.
     """
-    kind = task.settings.spec.label
-    if (
-        not labels
-        or kind is LabelKind.ENTITIES
-        or 2 in (task.settings.layout.sides, task_of(start).settings.layout.sides)
-    ):
-        return []
     tokenizer = start.tokenizer
     ids = [index for index in tokenizer.vocabulary.ordinary_ids if tokenizer.spelling.shown(index).isalpha()]
-    surest = _by_label(start, [[index] for index in ids[:_TRIED_WORDS]], hardware)
-    rows_a_label = len(rows) // max(1, len(task.settings.labels) - len(labels))
-    wanted = max(_FEWEST_A_LABEL, min(rows_a_label, _MOST_REHEARSED // len(labels)))
+    words_by_label = _group_by_prediction(start, [[index] for index in ids[:_TRIED_WORDS]], hardware)
+    rows_per_label = len(rows) // max(1, len(task.settings.labels) - len(labels))
+    wanted = max(_MIN_PER_LABEL, min(rows_per_label, _MAX_REHEARSED // len(labels)))
 
     random = Random(0)
     mixed = []
     for label in labels:
-        words = [word for _, (word,) in nlargest(_WORDS_A_LABEL, surest[label_key(label)])]
-        texts = [row.texts[0] for row in random.choices(rows, k=_TRIES * wanted)] if words else []
+        words = [word for _, (word,) in nlargest(_WORDS_PER_LABEL, words_by_label[label_key(label)])]
+        texts = [row.texts[0] for row in random.choices(rows, k=_TRIES_PER_ROW * wanted)] if words else []
         for pieces in tokenizer.pieces(texts):
-            swapped = random.uniform(0.1, 0.9)
-            mixed.append([random.choice(words) if random.random() < swapped else own for own in pieces[:_LONGEST]])
-    answered = _by_label(start, mixed, hardware)
+            rate = random.uniform(0.1, 0.9)
+            mixed.append(
+                [random.choice(words) if random.random() < rate else own for own in pieces[:_MAX_SYNTHETIC_TOKENS]]
+            )
+    mixed_by_label = _group_by_prediction(start, mixed, hardware)
 
-    examples = [name for name in name_examples(task) if set(task.classes(name.label)) <= set(labels)]
+    examples = [name for name in label_name_examples(task) if set(task.classes(name.label)) <= set(labels)]
     for label in labels:
-        found = nlargest(_FEWEST_A_LABEL, surest[label_key(label)]) + answered[label_key(label)][:wanted]
-        target = label if kind is LabelKind.CLASS else (label,)
+        key = label_key(label)
+        found = nlargest(_MIN_PER_LABEL, words_by_label[key]) + mixed_by_label[key][:wanted]
+        target = label if task.settings.spec.label is LabelKind.CLASS else (label,)
         examples += [Example((tokenizer.decode(pieces),), target) for _, pieces in found]
     return examples
 
 
-def _by_label(
-    start: TrainedBert, texts: list[list[int]], hardware: Hardware
+def _group_by_prediction(
+    model: TrainedBert, texts: list[list[int]], hardware: Hardware
 ) -> dict[str, list[tuple[float, list[int]]]]:
-    """The texts that the model gives each label, with their scores. A text is its tokens."""
-    task = task_of(start)
+    """For each label, the texts that the model gives it, with their scores. A text is a list of token ids."""
+    task = task_of(model)
     task.head.network.to(hardware.device).eval()
-    answers = Engine(start, hardware, None).ask(zip(map(start.tokenizer.decode, texts)), task)
+    rows = [Example((model.tokenizer.decode(pieces),), None) for pieces in texts]
     by_label = defaultdict(list)
-    for pieces, answer in zip(texts, answers, strict=True):
-        if scores := answer["scores"]:
+    for pieces, prediction in zip(texts, predict_rows(task, rows, hardware), strict=True):
+        if scores := prediction["scores"]:
             top = max(scores, key=scores.get)
             by_label[label_key(top)].append((scores[top], pieces))
     return by_label
 
 
+@dataclass(kw_only=True)
+class KeepingLabels(TaskObjective):
+    """A label with no row would be pushed down at every step. Here it counts in the loss only where it wins."""
+
+    labels: Sequence[str]  # that the model knows and the data lacks
+
+    def __post_init__(self) -> None:
+        head, absent = self.task.settings, set(self.labels)
+        names = (known_labels(replace(head, labels=[label])) for label in head.labels)  # a tag's is its entity type
+        self._outputs_kept = [output for output, own in enumerate(names) if not absent.isdisjoint(own)]
+
+    def summed_loss(self, outputs: Tensor, examples: list[TrainingExample]) -> Tensor:
+        is_kept = torch.zeros(outputs.shape[1], dtype=torch.bool, device=outputs.device)
+        is_kept[self._outputs_kept] = True
+        if self.task.settings.spec.label is LabelKind.LABEL_SET:
+            wins = outputs > 0
+        else:
+            wins = outputs > outputs.masked_fill(is_kept, -torch.inf).amax(1, keepdim=True)
+        has_kept_label = [np.isin(example.target, self._outputs_kept).any() for example in examples]
+        is_rehearsed = np.repeat(has_kept_label, [count_outputs(example.windows) for example in examples])
+        is_spared = is_kept & ~wins & ~to_device(is_rehearsed, outputs.device)[:, None]
+        return self.task.loss(outputs.masked_fill(is_spared, _MASKED_LOGIT), examples)
+
+
 @torch.no_grad()
 def shrink_update(task: Task, start: TrainedBert, examples: Sequence[Example], hardware: Hardware) -> None:
-    """Keeps the smallest fraction of the update that has nearly all its gain (Wortsman et al., 2022)."""
+    """Keeps the smallest fraction of the update that has nearly all its gain (WiSE-FT; Wortsman et al., 2022)."""
     network = task.head.network.eval()
     trained = {name: tensor.cpu().clone() for name, tensor in network.tensors().items()}
-    network.seen_tokens = None  # it has been copied into the whole table, and must not be again
-    sample = examples[:: math.ceil(len(examples) / _MOST_ROWS)]
+    network.seen_tokens = None  # they have been copied into the whole embedding matrix, and must not be again
+    sample = examples[:: math.ceil(len(examples) / _MAX_SCORED_ROWS)]
 
     def score_at(fraction: float) -> float:
         network.load_state_dict({name: initial[name].lerp(trained[name], fraction) for name in trained})
-        metrics = task.evaluate(sample, Engine(task.model, hardware, None).ask)["metrics"]
-        return next(metrics[name] for name in _METRICS if name in metrics)
+        metrics = task.compute_metrics(sample, predict_rows(task, sample, hardware))["metrics"]
+        return metrics[_METRICS[task.settings.spec.label]]
 
     with quietly(), CPU.seeded(0):
         head = Head.new(start.network.bert, task.settings)

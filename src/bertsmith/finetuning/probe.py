@@ -1,80 +1,110 @@
-"""A linear layer on fixed vectors: reading the vectors, and fitting the layer."""
+"""The linear probe: logistic or ridge regression on a frozen encoder's vectors.
 
+It is a run's baseline, the start of a head that has few rows, and the saved model if fine-tuning does worse.
+"""
+
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
+from random import Random
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bertsmith.checkpoint.weights import is_finite
+from bertsmith.checkpoint.folder import TrainedBert
+from bertsmith.checkpoint.head import HeadSettings, storable_pooling
+from bertsmith.checkpoint.sbert import SCORE_RANGES
 from bertsmith.errors import InputError
-from bertsmith.indexing import Ints, batch_slices, positions_within
+from bertsmith.indexing import Ints, positions_within
+from bertsmith.inference.engine import Engine
 from bertsmith.labels import Example
-from bertsmith.nn.batch import PackedBatch
-from bertsmith.notes import Heartbeat
+from bertsmith.notes import Counts, Heartbeat, counted, note
 from bertsmith.runtime.hardware import Hardware
-from bertsmith.tasks.protocol import Predictor, Window, pack_windows, stepwise
-from bertsmith.tasks.task import Task, TrainingExample
+from bertsmith.task_table import HeadKind, LabelKind
+from bertsmith.tasks.predictor import Window
+from bertsmith.tasks.task import Classifier, Task, TrainingExample, task_class
 from bertsmith.text.readability import CountingTokenizer
+from bertsmith.training.objective import count_outputs, count_tokens
+from bertsmith.training.start import new_task
 
-_BATCH_TOKENS = 2048
-_ITERATIONS = 40
-# A bias is penalised only so that a label with no rows has a finite one.
+MAX_PROBED_LABELS = 2000
+_MAX_HELD_OUT_ROWS = 10_000
+# Of a large training set, the probe learns from a sample, which has at least a few rows of each label.
+_SAMPLE_ROWS = 5000
+_SAMPLE_TOKENS = 200_000
+_SAMPLE_ROWS_PER_LABEL = 10
+_NAME_REPEATS = 2
+_WINDOWS_AT_ONCE = 4096
+_LBFGS_ITERATIONS = 40
+# A bias is penalized only so that a label with no rows has a finite one.
 _BIAS_PENALTY = 0.01
+# A head starts this far from chance towards certainty on its training rows, so that they still have much to teach.
+_STARTING_CONFIDENCE = 0.3
+_MULTILABEL_SOFTENING = 0.5
 
 
-class TokenizedRow(NamedTuple):
+def has_probe(head: HeadSettings, start: TrainedBert) -> bool:
+    if not task_class(head.task).defaults.probe_penalty or head.spec.head is not HeadKind.PER_TEXT:
+        return False
+    if head.spec.label is LabelKind.NUMBER and start.cross_encoder.activation in SCORE_RANGES:
+        return False
+    return len(head.labels) <= MAX_PROBED_LABELS
+
+
+def sentence_pooling(model: TrainedBert) -> str:
+    """The pooling that the encoder was trained for. A plain BERT's mean says more of a text than its [CLS] does."""
+    if model.head and model.head.settings.pooling:
+        return model.head.settings.pooling
+    wanted = "mean"
+    with suppress(InputError):  # a pooling that we cannot run
+        wanted = "cls" if model.pooling().mode == "cls" else "mean"
+    return storable_pooling(model.network.config, wanted)
+
+
+def label_name_examples(task: Task) -> list[Example]:
+    """The labels' names as rows, where the vocabulary can spell them. A pair's label makes no row."""
+    if not isinstance(task, Classifier) or task.settings.layout.sides != 1:
+        return []
+    examples = task.label_examples()
+    pieces = task.tokenizer.pieces([example.texts[0] for example in examples])
+    spelled = [example for example, ids in zip(examples, pieces, strict=True) if task.tokenizer.unk_id not in ids]
+    return spelled * _NAME_REPEATS
+
+
+def rows_per_label(task: Task, examples: Iterable[Example]) -> Tensor:
+    counts = Counter(name for example in examples for name in task.classes(example.label))
+    return torch.tensor([counts[name] for name in task.settings.labels], dtype=torch.float32)
+
+
+class EncodedRow(NamedTuple):
     example: Example
     windows: list[Window]
-    targets: list[TrainingExample]  # none if the head lacks the row's label
-
-    @property
-    def tokens(self) -> int:
-        return sum(len(window.ids) for window in self.windows)
+    targets: list[TrainingExample]  # empty if the head lacks the row's label
 
 
-def tokenized(task: Task, examples: Iterable[Example]) -> Iterator[TokenizedRow]:
+def encode_rows(task: Task, examples: Iterable[Example]) -> Iterator[EncodedRow]:
     tokenizer = CountingTokenizer(task.tokenizer)
-    remarks = Counter[str]()
-    for example in tokenizer.read_ahead(examples, lambda example: example.texts if task.takes_pieces else ()):
-        windows = task.windows(example.texts, tokenizer, remarks)
-        yield TokenizedRow(example, windows, task.examples_in(windows, example, remarks))
+    unreported = Counts()
+    for example in tokenizer.read_ahead(examples, lambda example: example.texts if task.reads_ahead else ()):
+        windows = task.encode(example.texts, tokenizer, unreported)
+        yield EncodedRow(example, windows, task.encode_label(windows, example.label, unreported))
 
 
 @dataclass(frozen=True)
-class Readings:
-    """Rows of data, and what a network gave for them: vectors or logits."""
+class RowOutputs:
+    """Rows of data, and the vectors or logits that a network gave for them."""
 
-    rows: Sequence[TokenizedRow]
-    values: Tensor  # [R, C], for the wanted tokens of each window of each row, in order
-
-    @staticmethod
-    @torch.no_grad()
-    def by(
-        network: Callable[[PackedBatch, Ints | None], Tensor], rows: Sequence[TokenizedRow], hardware: Hardware
-    ) -> "Readings":
-        windows = [window for row in rows for window in row.windows]
-        by_length = sorted(range(len(windows)), key=lambda index: len(windows[index].ids))
-        heartbeat = Heartbeat("Encoded", "window")
-        outputs: dict[int, Tensor] = {}
-        for run in batch_slices((len(windows[index].ids) for index in by_length), _BATCH_TOKENS):
-            batch = [windows[index] for index in by_length[run]]
-            with hardware.autocast():
-                values = network(*pack_windows(batch)).float().cpu()
-            if not is_finite(values):
-                raise InputError(f"The model overflows on {hardware}. Try --precision fp32.")
-            outputs.update(zip(by_length[run], values.split([len(window.rows) for window in batch]), strict=True))
-            heartbeat.add(len(batch))
-        return Readings(rows, torch.cat([outputs[index] for index in range(len(windows))]))
+    rows: Sequence[EncodedRow]
+    values: Tensor  # [R, C], for the output tokens of each window of each row, in order
 
     @staticmethod
-    def joined(parts: Sequence["Readings"]) -> "Readings":
-        return Readings([row for part in parts for row in part.rows], torch.cat([part.values for part in parts]))
+    def concatenate(parts: Sequence["RowOutputs"]) -> "RowOutputs":
+        return RowOutputs([row for part in parts for row in part.rows], torch.cat([part.values for part in parts]))
 
     @property
     def examples(self) -> list[Example]:
@@ -82,56 +112,54 @@ class Readings:
 
     @property
     def targets(self) -> list[TrainingExample]:
-        return list(chain.from_iterable(row.targets for row in self.rows))
+        return [target for row in self.rows for target in row.targets]
 
     @cached_property
     def _edges(self) -> Ints:
-        return np.cumsum([0, *(sum(len(window.rows) for window in row.windows) for row in self.rows)])
+        return np.cumsum([0, *(count_outputs(row.windows) for row in self.rows)])
 
     def of_row(self, row: int) -> Tensor:
         return self.values[self._edges[row] : self._edges[row + 1]]
 
-    def take(self, rows: Iterable[int]) -> "Readings":
-        numbers = np.fromiter(rows, np.int64)
-        starts = self._edges[numbers]
-        sizes = self._edges[numbers + 1] - starts
+    def take(self, rows: Iterable[int]) -> "RowOutputs":
+        indices = np.fromiter(rows, np.int64)
+        starts = self._edges[indices]
+        sizes = self._edges[indices + 1] - starts
         values = self.values[np.repeat(starts, sizes) + positions_within(sizes)]
-        return Readings([self.rows[number] for number in numbers], values)
+        return RowOutputs([self.rows[index] for index in indices], values)
 
-    def answer(self, row: int, predictor: Predictor) -> Any:
-        """The predictor's answer, if these are its logits."""
-        example, windows, _ = self.rows[row]
-        readings = [predictor.read(part) for part in self.of_row(row).split([len(w.rows) for w in windows])]
-        steps = stepwise(predictor.answer(example.texts, windows, readings if windows else []))
-        while True:
-            try:
-                next(steps)
-            except StopIteration as end:
-                return end.value
+    def predictions(self, task: Task) -> Iterator[Any]:
+        """The task's prediction for each row, where these are its logits."""
+        for row, (example, windows, _) in enumerate(self.rows):
+            by_window = self.of_row(row).split([len(window.rows) for window in windows]) if windows else ()
+            yield task.decode(example.texts, windows, list(map(task.reduce, by_window)))
 
-    def ask(self, inputs: Iterable[Sequence[str]], predictor: Predictor) -> Iterator[Any]:
-        """Stands in for `Engine.ask`, for texts that are among these rows."""
-        row_of = {row.example.texts: number for number, row in enumerate(self.rows)}
-        return (self.answer(row_of[tuple(sides)], predictor) for sides in inputs)
+
+def run_network(task: Task, rows: Sequence[EncodedRow], hardware: Hardware, vectors: bool = False) -> RowOutputs:
+    """The rows' logits, or the `vectors` that the output layer reads."""
+    network = task.head.network.to(hardware.device).eval()
+    windows = [window for row in rows for window in row.windows]
+    engine = Engine(task.model, hardware)
+    heartbeat = Heartbeat("Encoded", "window")
+    outputs = []
+    for start in range(0, len(windows), _WINDOWS_AT_ONCE):
+        chunk = windows[start : start + _WINDOWS_AT_ONCE]
+        outputs.append(torch.cat(engine.run(chunk, network.vectors if vectors else network)))
+        heartbeat.add(len(chunk))
+    return RowOutputs(rows, torch.cat(outputs))
 
 
 @dataclass(frozen=True)
 class LinearLayer:
     weight: Tensor  # [C, H]
     bias: Tensor  # [C]
-    centre: Tensor  # [H]: the mean of the vectors that it was fitted to
 
-    def __call__(self, vectors: Readings) -> Readings:
-        return replace(vectors, values=vectors.values @ self.weight.T + self.bias)
-
-    def softened(self, factor: float, keeps_mean: bool) -> "LinearLayer":
-        """With its logits scaled towards zero, or with `keeps_mean` towards those of an average text."""
-        kept = (1 - factor) * (self.weight @ self.centre + self.bias) if keeps_mean else 0
-        return replace(self, weight=self.weight * factor, bias=self.bias * factor + kept)
+    def __call__(self, vectors: RowOutputs) -> RowOutputs:
+        return RowOutputs(vectors.rows, vectors.values @ self.weight.T + self.bias)
 
 
-def fit_probe(task: Task, vectors: Readings, fixed: Tensor | None = None) -> LinearLayer:
-    """The layer with the least of the task's own loss, under an L2 penalty: logistic or ridge regression.
+def fit_linear(task: Task, vectors: RowOutputs, fixed: Tensor | None = None) -> LinearLayer:
+    """Minimizes the task's own loss, under an L2 penalty.
 
     The vectors are centred and scaled to a mean length of 1, so that one penalty suits every encoder.
     `fixed` [R, C] has the logits of outputs that are not to be fitted, and NaN for the others.
@@ -150,22 +178,125 @@ def fit_probe(task: Task, vectors: Readings, fixed: Tensor | None = None) -> Lin
         logits = start + unit * (inputs @ weight.T + bias)
         if fixed is not None:
             logits = logits.where(fixed.isnan(), fixed)
-        penalty = task.probe_penalty * weight.square().sum() + _BIAS_PENALTY * bias.square().sum()
+        penalty = task.defaults.probe_penalty * weight.square().sum() + _BIAS_PENALTY * bias.square().sum()
         return (task.loss(logits, examples) + penalty / 2) / len(inputs)
 
-    minimise(loss, [weight, bias])
+    minimize(loss, [weight, bias])
     scaled = weight.detach() * unit / spread
-    return LinearLayer(scaled, start + unit * bias.detach() - scaled @ centre, centre)
+    return LinearLayer(scaled, start + unit * bias.detach() - scaled @ centre)
 
 
 @torch.enable_grad()
-def minimise(loss: Callable[[], Tensor], parameters: list[Tensor]) -> None:
-    optimizer = torch.optim.LBFGS(parameters, max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe")
+def minimize(loss: Callable[[], Tensor], parameters: list[Tensor]) -> None:
+    lbfgs = torch.optim.LBFGS(
+        parameters, max_iter=_LBFGS_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
+    )
 
-    def with_gradient() -> Tensor:
-        optimizer.zero_grad()
+    def closure() -> Tensor:
+        lbfgs.zero_grad()
         value = loss()
         value.backward()
         return value.detach()
 
-    optimizer.step(with_gradient)
+    lbfgs.step(closure)
+
+
+@dataclass
+class Probe:
+    task: Task  # whose head reads the probe's vectors. Its encoder may have been trained since they were read
+    vectors: RowOutputs  # of the training rows, and then of the labels' names
+    layer: LinearLayer
+    counts: Tensor  # of each label, among all the training rows
+    held_out: RowOutputs = field(init=False)  # its logits on rows that did not train it
+
+    @staticmethod
+    def fit(
+        like: Task,
+        start: TrainedBert,
+        examples: Sequence[Example],
+        hardware: Hardware,
+        seed: int,
+        on_a_sample: bool = True,
+    ) -> "Probe":
+        """Fits a probe for the task `like` on the encoder of `start`."""
+        settings = replace(like.settings, frozen=False, pooling=like.settings.pooling or sentence_pooling(start))
+        task = new_task(type(like), replace(like.model, network=start.network, positions=start.positions), settings)
+        rows = _sample(task, examples, seed) if on_a_sample else list(encode_rows(task, examples))
+        if len(rows) < len(examples):
+            note(f"The linear probe learns from a sample of {counted(len(rows), 'training row')}.")
+        note("Fitting a linear probe on the frozen encoder.")
+        vectors = run_network(task, [*rows, *encode_rows(task, label_name_examples(task))], hardware, vectors=True)
+        return Probe(task, vectors, fit_linear(task, vectors), rows_per_label(task, examples))
+
+    def without(self, rows: Sequence[int]) -> "Probe":
+        left_out = set(rows)
+        vectors = self.vectors.take(row for row in range(len(self.vectors.rows)) if row not in left_out)
+        return Probe(self.task, vectors, fit_linear(self.task, vectors), self.counts)
+
+    def predict_held_out(self, examples: Sequence[Example], hardware: Hardware) -> None:
+        sample = examples[:: math.ceil(len(examples) / _MAX_HELD_OUT_ROWS)]
+        self.held_out = self.layer(
+            run_network(self.task, list(encode_rows(self.task, sample)), hardware, vectors=True)
+        )
+
+    def init_head(self, task: Task, outputs: list[int], hardware: Hardware) -> None:
+        """A new head starts as the probe, less confident. An old head's new outputs are fitted beside the rest."""
+        network = task.head.network
+        weight, bias = (network.tensors()[f"head.{kind}"].cpu().clone() for kind in ("weight", "bias"))
+        if len(outputs) == len(bias):
+            layer = self._softened()
+        else:
+            fixed = self.vectors.values @ weight.T + bias
+            fixed[:, outputs] = math.nan
+            layer = fit_linear(self.task, self.vectors, fixed)
+        weight[outputs], bias[outputs] = layer.weight[outputs], layer.bias[outputs]
+        # Devices round differently, and the ranks must start from the same weights.
+        ranks = hardware.ranks
+        network.set_output_layer(*(ranks.all_sum(x.to(hardware.device)) / ranks.size for x in (weight, bias)))
+
+    def _softened(self) -> LinearLayer:
+        weight, bias = self.layer.weight, self.layer.bias
+        kind = self.task.settings.spec.label
+        if kind is LabelKind.LABEL_SET:  # towards the logits of an average text
+            average = weight @ self.vectors.values.mean(0) + bias
+            scale = _MULTILABEL_SOFTENING
+            return LinearLayer(weight * scale, bias * scale + (1 - scale) * average)
+        if kind is not LabelKind.CLASS:
+            return self.layer
+
+        logits = self.layer(self.vectors).values
+        chance = 1 / logits.shape[1]
+        wanted = chance + _STARTING_CONFIDENCE * (1 - chance)
+        low, high = 0.0, 1.0
+        for _ in range(12):  # bisects for the scale
+            middle = (low + high) / 2
+            if (logits * middle).softmax(1).amax(1).mean() < wanted:
+                low = middle
+            else:
+                high = middle
+        return LinearLayer(weight * high, bias * high)
+
+    def refit_head(self, task: Task, hardware: Hardware) -> None:
+        """Fits the task's output layer again, to the trained encoder's vectors of the probe's rows."""
+        layer = fit_linear(self.task, run_network(task, self.vectors.rows, hardware, vectors=True))
+        task.head.network.set_output_layer(layer.weight, layer.bias)
+
+
+def _sample(task: Task, examples: Sequence[Example], seed: int) -> list[EncodedRow]:
+    counts = Counter[object]()
+    needed, others = [], []
+    for example in Random(seed).sample(list(examples), len(examples)):
+        classes = task.classes(example.label)
+        if any(counts[name] < _SAMPLE_ROWS_PER_LABEL for name in classes):
+            needed.append(example)
+            counts.update(classes)
+        else:
+            others.append(example)
+    rows = list(encode_rows(task, needed))
+    tokens = sum(count_tokens(row.windows) for row in rows)
+    for row in encode_rows(task, others):
+        if len(rows) >= _SAMPLE_ROWS or tokens >= _SAMPLE_TOKENS:
+            break
+        rows.append(row)
+        tokens += count_tokens(row.windows)
+    return rows

@@ -6,6 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from bertsmith.report.verdict import number
 from bertsmith.text.backend import without_surrogates
 
 
@@ -19,13 +20,6 @@ class Page(str):
 
     def __repr__(self) -> str:
         return f"<bertsmith page of {len(self):,} characters>"
-
-
-def number(value: float) -> str:
-    """A metric or a count, to the digits that mean something."""
-    if isinstance(value, int) or abs(value) >= 1000:
-        return f"{value:,.0f}"
-    return f"{value:.3f}" if abs(value) >= 0.001 or not value else f"{value:.2g}"
 
 
 def _percent(probability: float) -> str:

@@ -1,22 +1,140 @@
 """`report.html`: how a training run went. It is shared with the model, so it quotes no row and no path."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import accumulate, chain, pairwise
 from typing import Any, ClassVar, Literal, NamedTuple
 
+from bertsmith.nn.config import BertConfig
 from bertsmith.nn.memory import describe_shape
 from bertsmith.notes import counted
-from bertsmith.report import wording
+from bertsmith.report import verdict
 from bertsmith.report.page import Page, render
 from bertsmith.task_table import LabelKind, label_kind
 from bertsmith.tasks.metrics import commonest_labels, commonest_mistakes, confused_labels, metric
 
-# Where a line chart's points and ticks go, in the units of its SVG.
 Point = tuple[float, float]
+History = list[dict[str, float]]
+_WIDEST_MATRIX = 30
 _TICKS = 5
+
+
+class SettingRow(NamedTuple):
+    name: str
+    value: str
+    why: str
+
+
+@dataclass(frozen=True)
+class ReportContent:
+    """What a command has to say of its run, beyond the metrics that every run has."""
+
+    settings: Sequence[SettingRow]
+    baselines: dict[str, tuple[str, float]] = field(default_factory=dict)  # for a metric: a name, and its value
+    curves_on_a_sample: bool = False  # but for their first and last points
+    loss_caption: str = ""
+
+
+def describe_network(config: BertConfig) -> str:
+    shape = describe_shape(config)
+    return (
+        f"{counted(shape['layers'], 'layer')}, width {shape['hidden']}, {counted(shape['heads'], 'head')} "
+        f"and {shape['parameters']:,} parameters"
+    )
+
+
+def run_page(
+    heading: dict[str, Any],
+    run: dict[str, Any],
+    history: History,
+    losses: list[list[float]],
+    content: ReportContent,
+) -> Page:
+    """`heading` has the run's `name`, `command`, `task`, `hardware` and `duration`."""
+    # An unfinished run may have trained on since it was scored, and those metrics are not the saved model's.
+    scored = run if run.get("scored_at_step", run["steps"]) == run["steps"] else {"metrics": {}}
+    metrics = {name: value for name, value in scored["metrics"].items() if name != "unigram_loss"}
+    confusion = scored.get("confusion", {})
+    labels = scored.get("labels", {})
+    classes = confused_labels(confusion)
+    values = {
+        "run": run,
+        "has_entities": label_kind(heading["task"]) is LabelKind.ENTITIES,
+        "content": content,
+        "verdict": verdict,
+        "metrics": metrics,
+        "described": metric,
+        "coverage": scored.get("coverage", []),
+        "charts": [
+            *_metric_charts(run, history, content),
+            *_training_charts(run, history, losses, content.loss_caption),
+        ],
+        "labels": commonest_labels(labels),
+        "columns": [metric(name) for name in next(iter(labels.values()), ()) if name != "support"],
+        "rarer_labels": len(labels) - len(commonest_labels(labels)),
+        "classes": classes if len(classes) <= _WIDEST_MATRIX else [],
+        "confusions": commonest_mistakes(confusion),
+    }
+    return render("run.html", heading | values)
+
+
+def _metric_charts(run: dict[str, Any], history: History, content: ReportContent) -> Iterator["Chart"]:
+    axis = _axis(run)
+
+    def level(value: float) -> list[Point]:
+        return [(0, value), (run[f"{axis}s"], value)]
+
+    for name, (baseline, value) in content.baselines.items():
+        points = [(row.get(axis, 0), row[name]) for row in history if name in row]
+        if not points:
+            continue
+        # Joined up, the step from a sample's metric to the whole text's would look like a turn in the curve.
+        on_all_text = [point for point in points if content.curves_on_a_sample and point[0] in (0, run["steps"])]
+        curve = [point for point in points if point not in on_all_text]
+        lines = [
+            Line("a sample" if content.curves_on_a_sample else "validation", curve),
+            Line("all validation text", on_all_text, "dots"),
+            Line(baseline, level(value), "baseline"),
+        ]
+        if run.get("best_epoch") is not None:
+            lines.append(Line("the saved model", [(run["best_epoch"], run["metrics"][name])], "dots"))
+        if name in (run.get("lexical") or {}):
+            lines.append(Line(verdict.lexical_name(run), level(run["lexical"][name]), "lexical"))
+        if name in run.get("probe", {}):
+            lines.append(Line("linear probe", level(run["probe"][name]), "probe"))
+        # An axis that fits the points would make a small change look like a large one.
+        span = [0, 1] if metric(name).highest == 1 else [0]
+        yield Chart(metric(name).title, axis, [line for line in lines if line.points], metric(name).direction, span)
+
+
+def _training_charts(
+    run: dict[str, Any], history: History, losses: list[list[float]], loss_caption: str
+) -> Iterator["Chart"]:
+    axis = _axis(run)
+    if losses:
+        # A checkpoint of the first release has no losses from before it was resumed.
+        unrecorded = run["steps"] - sum(steps for steps, _ in losses)
+        ends = list(accumulate((steps for steps, _ in losses), initial=unrecorded))[1:]
+        per_step = run[f"{axis}s"] / run["steps"]
+        means = [(end * per_step, total / steps) for end, (steps, total) in zip(ends, losses, strict=True)]
+        caption = "; ".join(filter(None, [loss_caption, "lower is better"]))
+        yield Chart("training loss", axis, [Line("training", means)], caption, includes=[0])
+    rows = [{"tokens": 0, "train_seconds": 0.0}, *(row for row in history if row["step"])]
+    speeds = [
+        (row[axis], (row["tokens"] - earlier["tokens"]) / (row["train_seconds"] - earlier["train_seconds"]))
+        for earlier, row in pairwise(rows)
+        if row["train_seconds"] > earlier["train_seconds"]
+    ]
+    if len(speeds) > 1:
+        caption = "between validations, without padding"
+        yield Chart("tokens a second", axis, [Line("training", speeds)], caption, includes=[0])
+
+
+def _axis(run: dict[str, Any]) -> str:
+    """A task's run goes by epochs, and pre-training by steps."""
+    return "epoch" if "best_epoch" in run else "step"
 
 
 class Line(NamedTuple):
@@ -46,6 +164,8 @@ def tick_label(value: float) -> str:
 
 @dataclass(frozen=True)
 class Chart:
+    """Where a line chart's points and ticks go, in the units of its SVG."""
+
     title: str
     x_name: str
     lines: Sequence[Line]
@@ -88,118 +208,3 @@ class Chart:
 
     def path(self, line: Line) -> str:
         return " ".join(f"{self.x(x)},{self.y(y)}" for x, y in line.points)
-
-
-_WIDEST_MATRIX = 30
-
-
-class SettingRow(NamedTuple):
-    name: str
-    value: str
-    why: str
-
-
-@dataclass(frozen=True)
-class ReportContent:
-    """What a command has to say of its run, beyond the metrics that every run has."""
-
-    settings: Sequence[SettingRow]
-    baselines: dict[str, tuple[str, float]] = field(default_factory=dict)  # for a metric: a name, and its value
-    curves_on_a_sample: bool = False  # but for their first and last points
-    loss_caption: str = ""
-    headline: tuple[str, ...] = ()  # of the task, which gives the direction of a metric of its own
-
-
-def run_page(
-    heading: dict[str, Any],
-    run: dict[str, Any],
-    history: list[dict[str, float]],
-    losses: list[list[float]],
-    content: ReportContent,
-) -> Page:
-    """`heading` has the run's `name`, `command`, `task`, `hardware`, `duration` and `finished`."""
-    # An unfinished run may have trained on since it was scored, and those metrics are not the saved model's.
-    scored = run if run.get("scored_at_step", run["steps"]) == run["steps"] else {"metrics": {}}
-    metrics = {name: value for name, value in scored["metrics"].items() if name != "unigram_loss"}
-    confusion = scored.get("confusion", {})
-    labels = scored.get("labels", {})
-    classes = confused_labels(confusion)
-    values = {
-        "run": run,
-        "has_entities": label_kind(heading["task"]) is LabelKind.ENTITIES,
-        "content": content,
-        "wording": wording,
-        "metrics": metrics,
-        "described": partial(metric, headline=content.headline),
-        "coverage": scored.get("coverage", []),
-        "charts": _charts(run, history, losses, content),
-        "labels": commonest_labels(labels),
-        "columns": [metric(name) for name in next(iter(labels.values()), ()) if name != "support"],
-        "rarer_labels": len(labels) - len(commonest_labels(labels)),
-        "classes": classes if len(classes) <= _WIDEST_MATRIX else [],
-        "confusions": commonest_mistakes(confusion),
-    }
-    return render("run.html", heading | values)
-
-
-def _charts(
-    run: dict[str, Any], history: list[dict[str, float]], losses: list[list[float]], content: ReportContent
-) -> list[Chart]:
-    by_epoch = "best_epoch" in run
-    axis = "epoch" if by_epoch else "step"
-    scale = run["epochs"] / run["steps"] if by_epoch else 1
-
-    def curve(name: str) -> list[tuple[float, float]]:
-        return [(row.get(axis, 0), row[name]) for row in history if name in row]
-
-    def flat(value: float) -> list[tuple[float, float]]:
-        return [(0, value), (run["steps"] * scale, value)]
-
-    charts = []
-    for name, (baseline, value) in content.baselines.items():
-        if (points := curve(name)) and "folds" not in run:
-            # Joined up, the step from a sample's metric to the whole text's would look like a turn in the curve.
-            whole_text_at = (0, run["steps"]) if content.curves_on_a_sample else ()
-            whole = [point for point in points if point[0] in whole_text_at]
-            on_the_way = [point for point in points if point not in whole]
-            lines = [
-                Line("a sample" if content.curves_on_a_sample else "validation", on_the_way),
-                Line("all validation text", whole, "dots"),
-                Line(baseline, flat(value), "baseline"),
-            ]
-            if run.get("best_epoch") is not None:
-                lines.append(Line("the saved model", [(run["best_epoch"], run["metrics"][name])], "dots"))
-            if name in (run.get("lexical") or {}):
-                lines.append(Line(wording.lexical_name(run), flat(run["lexical"][name]), "lexical"))
-            if name in run.get("probe", {}):
-                lines.append(Line("linear probe", flat(run["probe"][name]), "probe"))
-            lines = [line for line in lines if line.points]
-            known = metric(name, content.headline)
-            # An axis that fits the points would make a small change look like a large one.
-            span = [0, 1] if known.highest == 1 else [0]
-            charts.append(Chart(known.title, axis, lines, known.direction, span))
-    if losses:
-        # A checkpoint of the first release has no losses from before it was resumed.
-        unrecorded = run["steps"] - sum(steps for steps, _ in losses)
-        ends = list(accumulate((steps for steps, _ in losses), initial=unrecorded))[1:]
-        means = [(end * scale, total / steps) for end, (steps, total) in zip(ends, losses, strict=True)]
-        caption = "; ".join(filter(None, [content.loss_caption, "lower is better"]))
-        charts.append(Chart("training loss", axis, [Line("training", means)], caption, includes=[0]))
-    rows = [{"tokens": 0, "train_seconds": 0.0}, *(row for row in history if row["step"])]
-    speeds = [
-        (row[axis], (row["tokens"] - earlier["tokens"]) / (row["train_seconds"] - earlier["train_seconds"]))
-        for earlier, row in pairwise(rows)
-        if row["train_seconds"] > earlier["train_seconds"]
-    ]
-    if len(speeds) > 1:
-        caption = "between validations, without padding"
-        charts.append(Chart("tokens a second", axis, [Line("training", speeds)], caption, includes=[0]))
-    return charts
-
-
-def describe_network(config: Any) -> str:
-    shape = describe_shape(config)
-    return (
-        f"{counted(shape['layers'], 'layer')}, width {shape['hidden']}, {counted(shape['heads'], 'head')} "
-        f"and {shape['parameters']:,} parameters"
-    )

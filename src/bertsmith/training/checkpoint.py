@@ -16,6 +16,7 @@ from bertsmith.checkpoint.output import CHECKPOINT_FILE, PREVIOUS_CHECKPOINT_FIL
 from bertsmith.checkpoint.weights import standard_name, write_tensors
 from bertsmith.errors import InputError
 from bertsmith.notes import option, warn
+from bertsmith.tasks.metrics import metric
 from bertsmith.training.budget import Progress
 from bertsmith.training.optimizer import Optimizer
 
@@ -24,7 +25,7 @@ _ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 
 @dataclass
 class BestEpoch:
-    headline: tuple[str, ...]  # the first of these metrics that a validation has decides. `-rmse` prefers less
+    metric_name: str
     keeps_last: bool = False  # for so few validation rows that the best of many scores would be luck
     start_metrics: dict[str, float] | None = None  # the starting model's, if it is worth staying near
     score: float | None = None
@@ -49,8 +50,8 @@ class BestEpoch:
             self.weights = {name: parameter.detach().to("cpu", copy=True) for name, parameter in parameters.items()}
 
     def _score(self, metrics: dict[str, float]) -> float:
-        name = next(name for name in self.headline if name.lstrip("-") in metrics)
-        return -metrics[name[1:]] if name[0] == "-" else metrics[name]
+        """Higher is better."""
+        return metric(self.metric_name).gain(metrics[self.metric_name], 0)
 
     @torch.no_grad()
     def load_into(self, parameters: dict[str, nn.Parameter]) -> None:

@@ -12,7 +12,6 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -61,12 +60,6 @@ class EarlierRun(NamedTuple):
     def has_same_data(self, split_hash: str) -> bool:
         """Whether the rows are read and split just as they were. A run that has lost its split has no hash."""
         return bool(split_hash) and self.settings.get("split") == split_hash
-
-    # OLD
-    def has_split(self, split_hash: str, rows_hash: str) -> bool:
-        if "split" in self.settings:
-            return self.has_same_data(split_hash)
-        return self.record.hashes["rows"] == rows_hash
 
 
 class Snapshot(NamedTuple):
@@ -338,28 +331,3 @@ def _check_disk_space(output: Output, trainer: Trainer) -> None:
         )
     if free < peak:
         warn(f"{disk}, and a run of more than a few minutes needs {peak / 2**20:,.0f} MB for its checkpoints.")
-
-
-# OLD
-RunState = Snapshot
-
-
-def new_trainer(network: Any, objective: Any, settings: Any, dropout: bool, **more: Any) -> Trainer:
-    return Trainer(network, objective, objective.hardware, settings, dropout, **more)
-
-
-def train(
-    read_job: Any, output: AnyPath, hardware: Hardware, overwrite: bool, model: Any = None, vocab: Any = None
-) -> ModelFiles:
-    with open_run(RunOptions(overwrite=overwrite), output, hardware, model, vocab) as folder:
-        job = read_job()
-        folder.start(job.record())
-        if not folder.is_finished:
-            run = job.set_up(folder.earlier)
-            folder.prepare(run.trainer, run._split_hash)
-            if hardware.ranks.is_main:
-                run.begin(folder.record)
-            folder.fit(partial(run.state, False))
-            if hardware.ranks.is_main:
-                folder.save(run.state(True))
-        return folder.files

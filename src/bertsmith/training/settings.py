@@ -6,7 +6,7 @@ Options are what the user gave. Settings are derived from them and from the data
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from numbers import Real
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -106,82 +106,26 @@ class RunSettings:
             SettingRow("Seed", str(self.seed), set_by(options, "seed") or "The default."),
         ]
 
-    # OLD
-    @classmethod
-    def from_choices(cls, **choices: Any) -> Self:
-        """Takes each field as a `Chosen`, or as a bare value if the report does not explain it."""
-        explained = {name: choice for name, choice in choices.items() if isinstance(choice, Chosen)}
-        values = choices | {name: choice.value for name, choice in explained.items()}
-        return cls(**values, reasons={name: choice.why for name, choice in explained.items()})
-
-    def rows(self) -> list[SettingRow]:
-        """The report's table of settings."""
-        return [
-            SettingRow("Budget", str(self.budget), self.reasons["budget"]),
-            SettingRow("Tokens a step", f"{self.batch_tokens:,}", self.reasons["batch_tokens"]),
-            SettingRow("Peak learning rate", f"{self.schedule.lr:g}", self.reasons["schedule"]),
-            SettingRow("Seed", str(self.seed), self.reasons["seed"]),
-        ]
-
-
-RunSchedule = Schedule
-Value = TypeVar("Value")
-
-
-@dataclass(frozen=True)
-class Chosen(Generic[Value]):
-    """A setting's value, and the reason that the run's report gives for it."""
-
-    value: Value
-    why: str
-
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingOptions:
-    """The options that decide what a run becomes, as they were given. None leaves the choice to us."""
+class TuningSettings(RunSettings):
+    """Those of a task's run."""
 
-    time: float | None = None
-    tokens: int | None = None
-    steps: int | None = None
-    epochs: float | None = None
-    max_length: int | None = None
-    batch_tokens: int | None = None
-    lr: float | None = None
-    seed: int = 0
+    micro_batch_tokens: int
+    balance: float | None = None  # as it was given
+    # Of the few-rows strategy:
+    fixed_blocks: int | None = None  # the embeddings and so many of the first layers are frozen
+    folds: int = 0  # of cross-validation, which takes the place of held-out rows
+    contrasts: bool = False  # whether the contrastive loss is added
 
-    @classmethod
-    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
-        """The options among a public function's `locals()`. Each field is the argument of the same name."""
-        values = {}
-        for entry in fields(cls):
-            if entry.name in arguments:
-                value = arguments[entry.name]
-                values[entry.name] = bool(value) if entry.type is bool else value
-        budget = Budget.given(values["time"], values["tokens"], values["steps"], values["epochs"])
-        return cls(**values | asdict(budget))._in_range()
+    def describe_lr(self) -> str:
+        lr, multiplier = self.schedule.lr, self.schedule.head_factor
+        return f"{lr:g} ({two_digits(lr * multiplier):g} for the head)" if multiplier > 1 else f"{lr:g}"
 
-    def _in_range(self) -> Self:
-        for name, value in vars(self).items():
-            if name in _RANGES and value is not None:
-                check_range(flag(name), value, *_RANGES[name])
-        if self.lr is not None and not (isinstance(self.lr, Real) and 0 < self.lr <= 1):
-            raise InputError(f"--lr must be above 0 and at most 1, such as 1e-4, not {self.lr!r}.")
-        # A sweep may hand over NumPy's numbers, which JSON cannot store.
-        converted = {name: value.item() for name, value in vars(self).items() if isinstance(value, np.generic)}
-        return replace(self, **converted)
-
-    def set_by(self, *names: str) -> str:
-        """The reason for a setting that one of these options decides. Empty if none of them was given."""
-        given = [flag(name) for name in names if getattr(self, name)]
-        return f"Set by {', '.join(given)}." if given else ""
-
-    def given_or(self, name: str, default: Chosen[Value]) -> Chosen[Value]:
-        why = self.set_by(name)
-        return Chosen(getattr(self, name), why) if why else default
-
-    def budget_or(self, default: Chosen[Budget]) -> Chosen[Budget]:
-        why = self.set_by("time", "tokens", "steps", "epochs")
-        return Chosen(Budget(self.time, self.tokens, self.steps, self.epochs), why) if why else default
-
-    def chosen_seed(self) -> Chosen[int]:
-        return self.given_or("seed", Chosen(0, "The default."))
+    def report_rows(self, options: RunOptions) -> list[SettingRow]:
+        rows = super().report_rows(options)
+        if self.schedule.head_factor > 1:
+            head_lr = two_digits(self.schedule.lr * self.schedule.head_factor)
+            why = "A new head for answers needs large weights, to single out one token among hundreds."
+            rows.insert(-1, SettingRow("The head's learning rate", f"{head_lr:g}", why))
+        return rows

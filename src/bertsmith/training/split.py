@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from numbers import Real
 from random import Random
+from typing import Any
 
 from bertsmith.errors import InputError
 from bertsmith.notes import option
@@ -36,6 +37,11 @@ def held_out_share(valid: object) -> float | None:
     if not 0 < fraction < 1:
         raise InputError(f"A fraction for {option('valid')} lies between 0 and 1, such as 0.2 or 20%, not {valid}.")
     return fraction
+
+
+def validation_data(valid: Any) -> Any:
+    """The files or rows that `valid` gives. None if it is a fraction."""
+    return None if held_out_share(valid) else valid
 
 
 def duplicate_key(texts: Sequence[str]) -> str:

@@ -1,9 +1,10 @@
 """The model that a run starts from, and what a new head inherits from it."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,80 +17,18 @@ from bertsmith.checkpoint.weights import weight_files
 from bertsmith.errors import InputError, check_range
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import hash_files
-from bertsmith.labels import Dataset, label_key
-from bertsmith.notes import note, quietly, warn
+from bertsmith.labels import Example, label_key
+from bertsmith.notes import note, option, quietly, warn
 from bertsmith.options import AnyPath
+from bertsmith.runtime.hardware import CPU
 from bertsmith.task_table import gives_embeddings
+from bertsmith.tasks.task import Task
 from bertsmith.text.casing import lowercased_if_needed
-from bertsmith.training.labels import known_labels, listing
+from bertsmith.training.labels import known_labels, list_labels
 from bertsmith.training.settings import SHORTEST_PAIR
-from bertsmith.training.tuning import TuningOptions
-
-
-# What a fine-tuned model keeps of the settings that sentence-transformers stored with the starting model.
-def with_inherited_settings(
-    start: TrainedBert, head: HeadSettings, data: Dataset, for_search: bool = False
-) -> TrainedBert:
-    model = replace(start, cross_encoder=_cross_encoder(start, head, data))
-    if not gives_embeddings(head.task):
-        _say_if_pooling_is_dropped(start, head)
-        return model
-    _say_prompts(start, for_search)
-    pooling = _pooling(start, head)
-    return replace(model, pooling=lambda: pooling)
-
-
-def _say_if_pooling_is_dropped(start: TrainedBert, head: HeadSettings) -> None:
-    if not (start.head and gives_embeddings(start.head.settings.task)):
-        return
-    with suppress(InputError):  # this task does not need a pooling that we can run
-        if start.pooling().prompts or start.pooling().dense:
-            warn(
-                f"The task {head.task} does not use the prompts and Dense modules of {start.name}. "
-                "To train it further as a sentence encoder, pass --task similarity."
-            )
-
-
-def _say_prompts(start: TrainedBert, for_search: bool) -> None:
-    prompts = start.pooling().prompts
-    if for_search and (prompts.for_queries or prompts.for_documents):
-        note(
-            f"As in a search with {start.name}, queries get the prompt {prompts.for_queries[:80]!r}, "
-            f"and documents {prompts.for_documents[:80]!r}."
-        )
-    elif prompts.default:
-        note(f"Each text gets the default prompt of {start.name}, {prompts.default[:80]!r}.")
-    elif prompts:
-        note(f"{start.name} has prompts, and none is the default. They are kept, and training adds none.")
-
-
-def _pooling(start: TrainedBert, head: HeadSettings) -> Pooling:
-    declared = start.pooling()
-    if not head.frozen:
-        return replace(declared, normalize=True, max_length=None)
-    if declared.dense or declared.dimensions or declared.similarity != "cosine" or not declared.include_prompt:
-        warn(f"With --freeze, a vector is a mean of the layers. Only the prompts of {start.name} are kept.")
-    return Pooling(prompts=declared.prompts)
-
-
-def _cross_encoder(start: TrainedBert, head: HeadSettings, data: Dataset) -> CrossEncoder:
-    declared = start.cross_encoder
-    if not can_be_cross_encoder(head.task):
-        return CrossEncoder()
-    if declared.activation not in SCORE_RANGES:
-        return declared
-    lowest, highest = SCORE_RANGES[declared.activation]
-    if head.task == "regress" and all(lowest <= example.label <= highest for example in data.examples):
-        return declared
-    if head.task == "regress":
-        warn(
-            f"{start.name} gives scores from {lowest} to {highest}, through {declared.activation}, and these "
-            "labels lie outside. The new model has no activation."
-        )
-    return replace(declared, activation="Identity")
-
 
 LONGEST_DEFAULT = 512
+AnyTask = TypeVar("AnyTask", bound=Task)
 
 
 @dataclass(frozen=True)
@@ -102,7 +41,7 @@ class StartingModel:
 
     @cached_property
     def model(self) -> TrainedBert:
-        """Training changes this one in place."""
+        """Training changes this model in place. `read_again` gives the original."""
         return self._read()
 
     @cached_property
@@ -113,7 +52,7 @@ class StartingModel:
         return hash_files(weight_files(self.files))
 
     def read_again(self) -> TrainedBert:
-        with quietly():  # they were said when it was first read
+        with quietly():  # its warnings were given when it was first read
             return self._read()
 
     def _read(self) -> TrainedBert:
@@ -121,16 +60,35 @@ class StartingModel:
         return replace(model, tokenizer=lowercased_if_needed(model.tokenizer))
 
 
-def window_length(start: TrainedBert, task: str, options: TuningOptions, further: bool = False) -> int:
-    """`further` lets the default go past the positions that have been trained."""
+def window_length(
+    start: TrainedBert, task: str, given: int | None = None, frozen: bool = False, past_trained: bool = False
+) -> int:
+    """Checks a `given` length, or chooses one. `past_trained` lets the default use positions not yet trained."""
     declared = start.pooling().max_length if gives_embeddings(task) else None
-    ready = start.network.config.max_position_embeddings if further else start.positions
-    default = max(SHORTEST_PAIR, min(ready, declared or LONGEST_DEFAULT))
-    length = options.max_length or default
+    all_positions = start.network.config.max_position_embeddings
+    usable = all_positions if past_trained else start.positions
+    length = given or max(SHORTEST_PAIR, min(usable, declared or LONGEST_DEFAULT))
     # Positions that a frozen encoder never learned would stay unlearned.
-    most = start.positions if options.freeze else start.network.config.max_position_embeddings
-    check_range("With this model, --max-length", length, SHORTEST_PAIR, most)
+    longest = start.positions if frozen else all_positions
+    check_range(f"With this model, {option('max_length')}", length, SHORTEST_PAIR, longest)
     return length
+
+
+def new_task(task_type: type[AnyTask], model: TrainedBert, settings: HeadSettings, seed: int = 0) -> AnyTask:
+    """A task with a new head on the model's own encoder."""
+    with CPU.seeded(seed):
+        head = Head.new(model.network.bert, settings)
+    return task_type(replace(model, head=head, heads=frozenset()), head)
+
+
+def embedding_task(task_type: type[AnyTask], start: TrainedBert, settings: HeadSettings) -> AnyTask:
+    """A task that gives the model's own sentence vectors, by its own pooling."""
+    old = start.head.settings if start.head else None
+    task = new_task(
+        task_type, start, replace(settings, frozen=bool(old and old.frozen and gives_embeddings(old.task)))
+    )
+    inherit_head(task.head, start)
+    return task
 
 
 def shares_labels(old: HeadSettings, new: HeadSettings) -> bool:
@@ -140,20 +98,18 @@ def shares_labels(old: HeadSettings, new: HeadSettings) -> bool:
     return not set(map(label_key, known_labels(old))).isdisjoint(map(label_key, known_labels(new)))
 
 
-def continued_head(start: TrainedBert, settings: HeadSettings) -> Head | None:
-    """The starting model's head, if a head with these settings goes on from it."""
+def compatible_head(start: TrainedBert, settings: HeadSettings) -> Head | None:
+    """The starting model's head, if it has the form that these settings ask for, whatever its labels."""
     old = start.head
-    fits = old and old.settings.spec.has_same_head(settings.spec) and old.settings.frozen == settings.frozen
-    return old if old and fits and (not settings.labels or shares_labels(old.settings, settings)) else None
+    if old and old.settings.spec.has_same_head(settings.spec) and old.settings.frozen == settings.frozen:
+        return old
+    return None
 
 
-def as_it_embeds(start: TrainedBert, settings: HeadSettings) -> tuple[TrainedBert, Head]:
-    """With a head that gives the model's own vectors, by its own pooling."""
-    old = start.head.settings if start.head else None
-    frozen = bool(old and old.frozen and gives_embeddings(old.task))
-    head = Head.new(start.network.bert, replace(settings, frozen=frozen))
-    inherit_head(head, start)
-    return replace(start, head=head, heads=frozenset()), head
+def continued_head(start: TrainedBert, settings: HeadSettings) -> Head | None:
+    """The starting model's head, if a head with these settings continues from it."""
+    old = compatible_head(start, settings)
+    return old if old and (not settings.labels or shares_labels(old.settings, settings)) else None
 
 
 @torch.no_grad()
@@ -163,10 +119,8 @@ def inherit_head(head: Head, start: TrainedBert) -> list[int]:
     old = continued_head(start, settings)
     if old and old.settings.pooling not in ("", settings.pooling):
         old = None  # its weights are for other vectors
-    if old:
-        for name, module in head.network.named_children():
-            if name not in ("bert", "head"):
-                module.load_state_dict(old.network.get_submodule(name).state_dict())
+    if old and old.network.mix and head.network.mix:
+        head.network.mix.load_state_dict(old.network.mix.state_dict())
     layer = head.network.head
     if layer is None:
         return []
@@ -188,8 +142,8 @@ def inherit_head(head: Head, start: TrainedBert) -> list[int]:
     if len(new_outputs) == len(names):
         note(f"{start.name} has no head for {'these labels' if start.head else 'this task'}, so the head is new.")
     else:
-        added = f"; new: {listing(names[row] for row in new_outputs)}" if new_outputs else ""
-        note(f"Going on from the head of {start.name}{added}.")
+        added = f"; new: {list_labels(names[row] for row in new_outputs)}" if new_outputs else ""
+        note(f"Continuing from the head of {start.name}{added}.")
     return new_outputs
 
 
@@ -204,3 +158,64 @@ def _rows_by_label(old: HeadSettings, names: list[Any]) -> dict[Any, int]:
         name = label if label in exact else spelling.get(label_key(label), label)
         rows[name] = row
     return rows
+
+
+def inherit_sbert_settings(
+    start: TrainedBert, head: HeadSettings, examples: Sequence[Example], for_search: bool = False
+) -> TrainedBert:
+    """The model with those of its sentence-transformers settings that still hold for this head."""
+    model = replace(start, cross_encoder=_inherited_cross_encoder(start, head, examples))
+    if not gives_embeddings(head.task):
+        _warn_of_dropped_pooling(start, head)
+        return model
+
+    declared = start.pooling()
+    prompts = declared.prompts
+    if for_search and (prompts.for_queries or prompts.for_documents):
+        note(
+            f"As in a search with {start.name}, queries get the prompt {prompts.for_queries[:80]!r}, "
+            f"and documents {prompts.for_documents[:80]!r}."
+        )
+    elif prompts.default:
+        note(f"Each text gets the default prompt of {start.name}, {prompts.default[:80]!r}.")
+    elif prompts:
+        note(f"{start.name} has prompts, and none is the default. They are kept, and training adds none.")
+
+    pooling = Pooling(prompts=prompts) if head.frozen else replace(declared, normalize=True, max_length=None)
+    is_special = (
+        declared.dense or declared.dimensions or declared.similarity != "cosine" or not declared.include_prompt
+    )
+    if head.frozen and is_special:
+        warn(
+            f"With {option('freeze', True)}, a vector is a mean of the layers. "
+            f"Only the prompts of {start.name} are kept."
+        )
+    return replace(model, pooling=lambda: pooling)
+
+
+def _warn_of_dropped_pooling(start: TrainedBert, head: HeadSettings) -> None:
+    if not (start.head and gives_embeddings(start.head.settings.task)):
+        return
+    with suppress(InputError):  # this task does not need a pooling that we can run
+        if start.pooling().prompts or start.pooling().dense:
+            warn(
+                f"The task {head.task} does not use the prompts and Dense modules of {start.name}. "
+                f"To train it further as a sentence encoder, pass {option('task', 'similarity')}."
+            )
+
+
+def _inherited_cross_encoder(start: TrainedBert, head: HeadSettings, examples: Sequence[Example]) -> CrossEncoder:
+    declared = start.cross_encoder
+    if not can_be_cross_encoder(head.task):
+        return CrossEncoder()
+    if declared.activation not in SCORE_RANGES:
+        return declared
+    if head.task == "regress":
+        lowest, highest = SCORE_RANGES[declared.activation]
+        if all(lowest <= example.label <= highest for example in examples):
+            return declared
+        warn(
+            f"{start.name} gives scores from {lowest} to {highest}, through {declared.activation}, and these "
+            "labels lie outside. The new model has no activation."
+        )
+    return replace(declared, activation="Identity")

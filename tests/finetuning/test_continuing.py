@@ -1,11 +1,13 @@
-"""Going on from a fine-tuned model with a file of corrections, and from a run whose file is read otherwise now."""
+"""Continuing a fine-tuned model on corrections, and resuming a run whose file is now read differently."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import bertsmith
+from bertsmith.finetuning import data
 from support.commands import call
 from support.reading import as_csv
 from support.samples import write
@@ -50,20 +52,24 @@ def test_a_tagger_keeps_its_types_and_other_labels_start_a_new_head(tuned, tmp_p
 
 
 @pytest.mark.parametrize("valid", [False, True])
-def test_a_run_goes_on_when_a_reader_has_changed(trained, tmp_path, monkeypatch, caplog, valid):
+def test_a_run_resumes_when_a_reader_has_changed(trained, tmp_path, monkeypatch, caplog, valid):
     path = write(tmp_path / "rows.csv", as_csv([("text", "label"), *by_animal(120, 0)]))
     valid = write(tmp_path / "new.csv", as_csv([("text", "label"), *by_animal(30, 2)])) if valid else None
     options = QUICK | {"model": trained, "valid": valid, "steps": 6, "task": "classify"}
 
+    def skipping_five_rows(*arguments, read=data.read_dataset):
+        dataset = read(*arguments)
+        return replace(dataset, examples=dataset.examples[5:])
+
     with monkeypatch.context() as patch, interrupted_after(3):
-        patch.setattr("bertsmith.data.labelled._complete_rows", lambda table, rows, *_: rows[5:])
+        patch.setattr(data, "read_dataset", skipping_five_rows)
         bertsmith.finetune(path, tmp_path / "model", **options)
     run = bertsmith.finetune(path, tmp_path / "model", **options).run
     assert "Resuming after step 3" in caplog.text and run["steps"] == 6
     assert bool(run["metrics"]) == bool(valid)
 
 
-def test_an_old_unfinished_run_does_not_go_on_with_other_labels(tmp_path):
+def test_an_old_unfinished_run_does_not_resume_with_other_labels(tmp_path):
     stored = shutil.copytree(Path(__file__).parents[1] / "stored" / "format-1", tmp_path / "stored")
     options = QUICK | {"model": stored / "pretrained", "steps": 12}
     with pytest.raises(bertsmith.InputError, match="other labels"):

@@ -1,4 +1,4 @@
-"""A shallower student learns to give what its teacher gives, layer by layer and at the head. It needs no labels."""
+"""The student and its loss: it learns the teacher's hidden states and outputs, so it needs no labels."""
 
 import math
 from copy import deepcopy
@@ -14,16 +14,16 @@ from bertsmith.indexing import Ints, batch_slices
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.config import Architecture
 from bertsmith.nn.task_bert import TaskBert
-from bertsmith.tasks.protocol import Window, pack_windows
-from bertsmith.training.objective import Finetuning, TrainingStep, all_windows
+from bertsmith.tasks.predictor import Window, pack_windows
+from bertsmith.training.objective import TaskObjective, TrainingStep, all_windows
 from bertsmith.training.optimizer import Loss
 
-# This share of the tokens is swapped for any other, so that the student also learns words that its text lacks.
+# This fraction of the tokens is swapped for any other, so that the student also learns words that its text lacks.
 _SWAPPED = 0.1
 _MEASURED_EXAMPLES = 32
 
 
-def student_of(teacher: TrainedBert, layers: int, length: int | None) -> TrainedBert:
+def new_student(teacher: TrainedBert, layers: int, length: int | None) -> TrainedBert:
     """The student starts as a copy, with evenly spaced blocks from the first to the last."""
     network, head = deepcopy((teacher.network, teacher.head))
     assert head is not None
@@ -32,7 +32,7 @@ def student_of(teacher: TrainedBert, layers: int, length: int | None) -> Trained
     config = replace(network.config, num_hidden_layers=layers, block_kinds=network.config.block_kinds[:layers])
     network.config = bert.config = bert.embeddings.config = head.network.config = config
     head.settings = replace(head.settings, length=length or head.settings.length)
-    # With the same embeddings, the two are compared on the same footing.
+    # With the teacher's own embeddings, the two models' hidden states are comparable.
     network.bert.embeddings.requires_grad_(False)
     head.network.train_pooler_if_used()
     return replace(teacher, network=network, head=head, heads=frozenset())
@@ -52,15 +52,17 @@ def _spread_blocks(teacher: Architecture, layers: int) -> list[int]:
 
 
 @dataclass(kw_only=True)
-class Distilling(Finetuning):
+class Distillation(TaskObjective):
     teacher: TaskBert
+
+    dropout = False
 
     def losses(self, step: TrainingStep) -> list[Loss]:
         windows = all_windows(step.examples)
         sizes = [len(window.ids) for window in windows]
         rows = sum(len(window.rows) for window in windows)
         own = self.hardware.ranks.shard(sizes)
-        runs = batch_slices(sizes[own], self.batching.micro_batch_tokens)
+        runs = batch_slices(sizes[own], self.settings.micro_batch_tokens)
         return [partial(self._loss, windows[own][run], step.tokens, rows) for run in runs]
 
     def _loss(self, windows: list[Window], step_tokens: int, step_rows: int) -> Tensor:
@@ -76,7 +78,7 @@ class Distilling(Finetuning):
         return torch.stack(in_layers).mean() / step_tokens + at_head / step_rows
 
     def _run(self, network: TaskBert, batch: PackedBatch, rows: Ints | None) -> list[Tensor]:
-        """Each block's vectors, and then the head's outputs."""
+        """Returns each layer's hidden states, and then the head's outputs."""
         with self.hardware.autocast():
             _, *layers = (x.float() for x in network.bert.hidden_states(batch))
         return [*layers, network.read(network.gather(layers[-1], batch, rows))]
@@ -94,7 +96,7 @@ class Distilling(Finetuning):
         examples = self.dataset.examples
         stride = math.ceil(len(examples) / _MEASURED_EXAMPLES)
         windows = [example.windows[0] for example in examples[::stride]]
-        runs = batch_slices((len(window.ids) for window in windows), self.batching.micro_batch_tokens)
+        runs = batch_slices((len(window.ids) for window in windows), self.settings.micro_batch_tokens)
         by_batch = [self._targets(*pack_windows(windows[run])) for run in runs]
         targets = [torch.cat(parts) for parts in zip(*by_batch, strict=True)]
         return [x.var(0, correction=0).mean() + 1e-4 * x.square().mean() + 1e-12 for x in targets]
