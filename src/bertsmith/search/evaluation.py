@@ -52,8 +52,8 @@ def evaluate_search(model: LoadedModel, data: SearchData, options: EvaluateOptio
         report["task"] = "similarity"
     for warning in report["warnings"]:
         warn(warning)
-    report = cast(Evaluation, scored.describe(dict(report)))
-    report["verdict"] = verdict.of_evaluation(report, ())
+    report = cast(Evaluation, scored.describe(report))
+    report["verdict"] = verdict.of_evaluation(report)
     return report
 
 

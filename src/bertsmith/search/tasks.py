@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -55,7 +55,7 @@ class Retriever(Similarity):
 
     defaults = replace(Similarity.defaults, best_metric="ndcg_at_10")
 
-    def examples_of(self, judgements: Judgements | Any, seed: int) -> list[TrainingExample]:
+    def examples_of(self, judgements: Judgements, seed: int) -> list[TrainingExample]:
         """An example is a document, some of its queries, and part of their negatives.
 
         A long document takes queries until they have as many tokens as it has. If it is relevant to many, that
@@ -152,7 +152,7 @@ class Reranker(Classify):
     defaults = replace(Classify.defaults, best_metric="ndcg_at_10")
 
     @staticmethod
-    def labelled_pairs(judgements: Judgements | Any) -> Iterator[Example]:
+    def labelled_pairs(judgements: Judgements) -> Iterator[Example]:
         for query in judgements.queries:
             for label, numbers in ((RELEVANT, query.grades), (IRRELEVANT, query.negatives)):
                 for text in judgements.documents.texts(numbers):
