@@ -136,6 +136,7 @@ def convert(options: ConvertOptions) -> Conversion:
 
 
 def _open(files: "ModelFiles", hardware: "Hardware") -> "Model":
+    from bertsmith.inference.loaded import LoadedModel
     from bertsmith.model import Model
 
-    return Model(files, hardware)
+    return Model(LoadedModel(files, hardware))

@@ -1,11 +1,11 @@
-"""A trained model, ready to answer."""
+"""`Model`: the public methods of a loaded model, and how it is copied and pickled."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from copy import copy, deepcopy
+from copy import deepcopy
 from functools import lru_cache, partial
 from multiprocessing.reduction import ForkingPickler
-from typing import TYPE_CHECKING, Any, Protocol, Self, cast, overload
+from typing import TYPE_CHECKING, Any, Protocol, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,10 +31,9 @@ from bertsmith.options import (
     RerankOptions,
     SearchOptions,
 )
-from bertsmith.results import Evaluation, Export, Info, Prediction, Rank, Run
+from bertsmith.results import Evaluation, Export, Info, Prediction, Rank, Run, SearchResult
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.signatures import Keywords, expand_options, method_of
-from bertsmith.tasks.text_options import TextOptions
 
 if TYPE_CHECKING:
     from bertsmith.report.page import Page
@@ -63,27 +62,10 @@ class Model:
         run: How its training went, as a `bertsmith.results.Run`. None for a third-party model.
     """
 
-    def __init__(self, files: ModelFiles, hardware: Hardware) -> None:
-        self._loaded = LoadedModel(files, hardware)
-        record = self._loaded.record
-        self.tokenizer = self._loaded.tokenizer
-        self.run: Run | None = cast(Run, deepcopy(record.run)) if record and record.run else None
-
-    def __getattr__(self, name: str) -> Any:
-        """For the callers that have not moved to `loaded_model` yet."""
-        if name in (
-            "_bert",
-            "_stored",
-            "_engine",
-            "_head",
-            "_record",
-            "_hardware",
-            "_files",
-            "_indexer",
-            "_last_search",
-        ):
-            return getattr(self._loaded, name)
-        raise AttributeError(name)
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded = loaded
+        self.tokenizer = loaded.tokenizer
+        self.run = cast(Run, deepcopy(loaded.record.run)) if loaded.record and loaded.record.run else None
 
     @_predict_method(PredictOptions)
     def predict(self, inputs: Inputs, options: PredictOptions) -> Any:
@@ -114,17 +96,15 @@ class Model:
         Returns:
             A `bertsmith.results.SearchResult` for one query, and otherwise a list with one for each, in order.
         """
-        from bertsmith.search.run import Reranking, check_top_k, checked_texts, searcher_for
+        from bertsmith.search.run import search
 
-        text_options = TextOptions.of(options)
-        check_top_k(options.top_k)
-        asked = checked_texts(options.queries, "queries")
-        rerank = options.rerank
-        if rerank is not None and not isinstance(rerank, Model):
-            rerank = _shared_load(ModelFiles.locate(rerank), self._loaded.hardware)
-        reranking = None if rerank is None else Reranking.by(rerank._loaded, TextOptions(options.truncate))
-        searcher = searcher_for(self._loaded, options.documents, options.reading, text_options)
-        results = list(searcher.search(asked, options.top_k, reranking))
+        reranker = None
+        if isinstance(options.rerank, Model):
+            reranker = options.rerank._loaded
+        elif options.rerank is not None:
+            reranker = _reopen(ModelFiles.locate(options.rerank), *self._device_and_precision())._loaded
+        results: list[SearchResult] = []
+        search(self._loaded, options, reranker, lambda _, result: results.append(result))
         return results[0] if is_one(options.queries) else results
 
     @method_of(RerankOptions)
@@ -134,11 +114,9 @@ class Model:
         Returns:
             A `bertsmith.results.Rank` for each text, best first.
         """
-        from bertsmith.search.run import Reranking, checked_texts
+        from bertsmith.search.run import rerank
 
-        reranking = Reranking.by(self._loaded, TextOptions.of(options))
-        (query,) = checked_texts([options.query], "queries")
-        return reranking.ranks(query, checked_texts(options.texts, "texts"), options.raw_scores)
+        return rerank(self._loaded, options)
 
     @method_of(EvaluateOptions)
     def evaluate(self, options: EvaluateOptions) -> Evaluation:
@@ -147,12 +125,9 @@ class Model:
         Returns:
             A `bertsmith.results.Evaluation`: the `metrics`, and for a task the trivial `baseline` beside them.
         """
-        from bertsmith.finetuning.evaluate import evaluate_model
+        from bertsmith.finetuning.evaluate import evaluate
 
-        text_options = TextOptions.of(options)
-        return evaluate_model(
-            self._loaded, options.data, options.texts, options.rows, options.reading, text_options
-        )
+        return evaluate(self._loaded, options)
 
     def info(self) -> Info:
         """Describes the model.
@@ -201,17 +176,20 @@ class Model:
     def _unchanged_files(self) -> ModelFiles:
         return self._loaded.unchanged_files()
 
+    def _device_and_precision(self) -> tuple[str, str]:
+        return str(self._loaded.hardware.device), self._loaded.hardware.precision
+
     def __repr__(self) -> str:
         return f"<bertsmith.Model {self._loaded.bert.name!r} on {self._loaded.hardware}>"
 
-    def __copy__(self) -> Self:
-        duplicate = object.__new__(type(self))
-        vars(duplicate).update(vars(self))
+    def __copy__(self) -> "Model":
+        duplicate = Model(self._loaded)
+        duplicate.run = self.run
         return duplicate
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
         """Nothing changes the weights, so copies share them."""
-        duplicate = copy(self)
+        duplicate = Model(self._loaded)
         duplicate.run = deepcopy(self.run, memo)
         return duplicate
 
@@ -221,50 +199,42 @@ class Model:
             self._loaded.bert.pooling()  # so that a model of the hub has downloaded these settings
         snapshot = take_snapshot(self._unchanged_files())
         name = base_model(self._loaded.files)["name"]  # a path may name its user
-        return _from_snapshot, (name, snapshot, str(self._loaded.hardware.device), self._loaded.hardware.precision)
-
-
-def loaded_model(model: Model) -> LoadedModel:
-    """Returns what the features take."""
-    return model._loaded
-
-
-def _from_snapshot(name: str, snapshot: Snapshot, device: str, precision: str) -> Model:
-    """Stored pickles name this function."""
-    files = unpack_snapshot(name, snapshot)
-    return _reopen(files, tuple(map(Stamp.of, weight_files(files))), device, precision)
-
-
-def _by_reference(model: Model) -> tuple[Any, ...]:
-    """A process pool pickles the model with every task, and its workers can read the folder."""
-    hardware = model._loaded.hardware
-    return _reopen, (model._unchanged_files(), model._loaded.stamps, str(hardware.device), hardware.precision)
-
-
-ForkingPickler.register(Model, _by_reference)
-
-
-def _shared_load(files: ModelFiles, hardware: Hardware) -> Model:
-    return _reopen(files, tuple(map(Stamp.of, weight_files(files))), str(hardware.device), hardware.precision)
-
-
-def _reopen(files: ModelFiles, stamps: tuple[Stamp, ...], device: str, precision: str) -> Model:
-    return copy(_load_once(files, stamps, device, precision))
-
-
-@lru_cache(maxsize=2)
-def _load_once(files: ModelFiles, stamps: tuple[Stamp, ...], device: str, precision: str) -> Model:
-    """`stamps` is part of the cache's key, so that a folder which has been trained again is read again."""
-    with quietly():
-        return Model(files, Hardware.choose(device, precision))
+        return _from_snapshot, (name, snapshot, *self._device_and_precision())
 
 
 def load_model(options: LoadOptions) -> Model:
     hardware = Hardware.choose(options.device, options.precision)
-    loaded = Model(ModelFiles.locate(options.model), hardware)
-    if not loaded.info()["finished"]:
-        warn(
-            f"{options.model} is from a run that was interrupted or has not finished. "
-            "Its training command resumes it."
-        )
-    return loaded
+    loaded = LoadedModel(ModelFiles.locate(options.model), hardware)
+    if loaded.record and not loaded.record.finished:
+        warn(f"{options.model} is from a run that was interrupted or has not finished. Its command resumes it.")
+    return Model(loaded)
+
+
+def loaded_model(model: Model) -> LoadedModel:
+    """Returns the object that the features take, for the command line and the server."""
+    return model._loaded
+
+
+def _from_snapshot(name: str, snapshot: Snapshot, device: str, precision: str) -> Model:
+    """Stored pickles name this function, so it must stay where it is."""
+    return _reopen(unpack_snapshot(name, snapshot), device, precision)
+
+
+def _pickle_by_reference(model: Model) -> tuple[Any, ...]:
+    """A process pool pickles the model with every task, and its workers can read the folder."""
+    return _reopen, (model._unchanged_files(), *model._device_and_precision(), model._loaded.stamps)
+
+
+ForkingPickler.register(Model, _pickle_by_reference)
+
+
+def _reopen(files: ModelFiles, device: str, precision: str, stamps: tuple[Stamp, ...] = ()) -> Model:
+    stamps = stamps or tuple(map(Stamp.of, weight_files(files)))
+    return Model(_load_once(files, device, precision, stamps))
+
+
+@lru_cache(maxsize=2)
+def _load_once(files: ModelFiles, device: str, precision: str, stamps: tuple[Stamp, ...]) -> LoadedModel:
+    """`stamps` is part of the cache's key, so that a folder which has been trained again is read again."""
+    with quietly():
+        return LoadedModel(files, Hardware.choose(device, precision))

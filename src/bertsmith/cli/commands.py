@@ -5,7 +5,6 @@ import shlex
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -46,7 +45,7 @@ from bertsmith.options import (
     SearchOptions,
     VocabOptions,
 )
-from bertsmith.report.wording import scored_rows
+from bertsmith.report.verdict import scored_rows
 from bertsmith.results import SearchResult
 
 if TYPE_CHECKING:
@@ -299,20 +298,7 @@ def search(
     """
     if bool(texts) == (input is not None):
         raise InputError("Give either queries or --input FILE, after the model and the documents.")
-    from bertsmith.search.run import Queries, Reranking, answer_queries, check_top_k, searcher_for
-    from bertsmith.tasks.text_options import TextOptions
-
-    check_top_k(options.top_k)
-    text_options = TextOptions.of(options)
-    asked = Queries.read(texts or [], input, options.reading)
-    saved = asked.plan_output(output) if output else None
-    reranking = None
-    if options.rerank:
-        reranker = _load(replace(load_options, model=str(options.rerank)))
-        reranking = Reranking.by(reranker, TextOptions(options.truncate))
-    encoder = _load(load_options)
-    asked.check_readable(encoder)
-    searcher = searcher_for(encoder, source, options.reading, text_options)
+    from bertsmith.search.run import search
 
     def show(query: str, result: SearchResult) -> None:
         if json:
@@ -320,8 +306,9 @@ def search(
         elif not output:
             print_hits(query, result)
 
-    find = partial(searcher.search, top_k=options.top_k, reranking=reranking)
-    answer_queries(asked, find, searcher.documents.field_names, saved, show)
+    reranker = _load(replace(load_options, model=str(options.rerank))) if options.rerank else None
+    options = replace(options, queries=texts or [], documents=source)
+    search(_load(load_options), options, reranker, show, input, output)
 
 
 @command

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from bertsmith.cli.printing import even_if_unread, plain, print_json
 from bertsmith.notes import counted
-from bertsmith.report.wording import LINEAR_PROBE, lexical_meaning, lexical_name, scored_rows
+from bertsmith.report.verdict import LINEAR_PROBE, lexical_meaning, lexical_name, scored_rows
 from bertsmith.tasks.metrics import commonest_labels, commonest_mistakes, confused_labels, metric
 
 _WIDEST_MATRIX = 16
