@@ -118,7 +118,7 @@ TAGGED = {
 
 @pytest.mark.parametrize("name", TAGGED)
 @pytest.mark.parametrize("windows", [False, True])
-def test_every_form_gives_the_same_entities_and_the_same_inputs(tmp_path, name, windows):
+def test_every_format_gives_the_same_entities_and_inputs(tmp_path, name, windows):
     path = write(tmp_path / name, "\ufeff" + TAGGED[name].replace("\n", "\r\n") if windows else TAGGED[name])
     found = dry_run(path)
     assert (found["task"], found["labels"], entities(found)) == ("tag", ["LOC", "PER"], FIRST)
@@ -139,7 +139,7 @@ def test_the_other_field_of_tags_is_named_and_can_be_chosen(tmp_path, caplog):
     assert entities(dry_run(path, label_column=4)) == [("Bern", "LOC")]
 
 
-def test_places_after_characters_are_dropped(tmp_path, caplog):
+def test_positions_after_characters_are_dropped(tmp_path, caplog):
     found = dry_run(write(tmp_path / "a.txt", "去0\tO\n无0\tB-LOC\n锡1\tI-LOC\n20\tO\n01\tO\n天0\tO\n"))
     assert (found["examples"][0]["text"], entities(found)) == ("去无锡20天", [("无锡", "LOC")])
     assert warned(caplog, "去0")
@@ -292,7 +292,7 @@ def test_a_folder_for_each_class(tmp_path, caplog):
     assert dry_run(tmp_path) == found
 
 
-def test_folders_of_tables_are_no_classes(tmp_path):
+def test_folders_of_tables_are_not_classes(tmp_path):
     for name in ("2023/a.txt", "2024/a.txt"):
         write(tmp_path / name, "Cold and late.\tbad\nKind and quick.\tgood\n" * 2)
     assert dry_run(tmp_path)["labels"] == ["bad", "good"]
@@ -321,7 +321,7 @@ TRIPLES = [
     ids=range(5),
 )
 @pytest.mark.parametrize("given_task", [None, "similarity"])
-def test_triples(tmp_path, content, given_task):
+def test_triplets(tmp_path, content, given_task):
     path = write(tmp_path / "a.txt", content)
     found = dry_run(path, given_task)
     query, answer, wrong = TRIPLES[0]
@@ -343,7 +343,7 @@ def test_columns_between_toutiaos_separators(tmp_path):
     assert found["examples"][0] == {"text": '"京城"最值得去的博物馆，你去过几个？', "label": "news_culture"}
 
 
-def test_a_score_column_that_is_not_named_as_one_is_pointed_out(tmp_path, caplog):
+def test_a_score_column_with_another_name_warns(tmp_path, caplog):
     rows = "".join(f"{query}\t{answer}\t{price}.5\n" for price, (query, answer, _) in enumerate(TRIPLES))
     dry_run(write(tmp_path / "scored.tsv", f"question\tanswer\tscore\n{rows}"), "similarity")
     assert not warnings(caplog)

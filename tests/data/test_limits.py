@@ -105,7 +105,7 @@ def test_the_empty_rest_of_a_sheet_does_not_count(tmp_path):
     assert texts(tmp_path / "a.xlsx") == ["Fine."]
 
 
-def test_what_is_read_whole_is_measured_first(tmp_path, monkeypatch):
+def test_the_size_of_a_workbook_or_json_is_checked_before_parsing(tmp_path, monkeypatch):
     monkeypatch.setattr(workbook_size, "MAX_UNPACKED", 1000)
     monkeypatch.setattr(json_files, "MAX_WHOLE", 1000)
     with pytest.raises(InputError, match=r"a.xlsx: .* MB"):

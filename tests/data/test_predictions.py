@@ -1,3 +1,5 @@
+"""Writing predictions beside the input's rows."""
+
 import csv
 import datetime
 import gzip
@@ -110,7 +112,7 @@ def saved_cells(path, texts):
     return [row[1] for row in cells(path, "," if path.suffix == ".csv" else "\t")[1:]]
 
 
-def test_a_signed_number_stays_a_number_and_a_sum_is_guarded(tmp_path):
+def test_a_signed_number_is_kept_and_a_formula_is_escaped(tmp_path):
     numbers = ["-5%", "-1,200.50", "+3.5", "-1.200,50", "-$4", "-1e-3", "+12 %"]
     formulas = ["-5%+A1", "-1+1", "+44 20 7946 0000", "-1,200.50*cmd|x", "=5", "@5", "-$A$1", "+ve"]
     assert saved_cells(tmp_path / "out.csv", numbers + formulas) == numbers + [f"'{text}" for text in formulas]
@@ -149,7 +151,7 @@ def test_parquet_keeps_its_schema(predict, tmp_path):
     assert written["predicted_label"].to_pylist() == ["鸟", "beast"]
 
 
-def test_json_keeps_its_fields_and_nests_the_answers(predict, tmp_path):
+def test_json_keeps_its_fields_and_nests_the_predictions(predict, tmp_path):
     objects = [{"text": OWL, "meta": {"a": 1}}] * 300 + [{"text": CAT, "late": "\u2028"}]
     source = write(tmp_path / "in.json", json.dumps(objects))
     array = json.loads(predict(source, "out.json", "tag").read_text(encoding="utf-8"))

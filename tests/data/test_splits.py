@@ -58,7 +58,7 @@ def test_each_file_gets_the_role_that_its_name_says(tmp_path, train, valid, othe
         ["good/1.txt", "good/2.txt", "bad/3.txt", "bad/test.txt"],
     ],
 )
-def test_other_names_are_no_splits(tmp_path, names):
+def test_other_names_are_not_splits(tmp_path, names):
     for name in names:
         write(tmp_path / name, "x")
     assert training_and_validation(tmp_path, None) == (tmp_path, None)

@@ -1,3 +1,5 @@
+"""Tag schemes, against `seqeval`."""
+
 from itertools import accumulate, pairwise
 
 from hypothesis import given

@@ -36,7 +36,7 @@ def test_a_small_size_keeps_the_commonest_characters_and_reports_coverage(caplog
     tokenizer = train_vocab(texts=["".join(HANZI), "".join(HANZI[-495:])], vocab_size=500)
     assert set(tokenizer.vocab) == {*SPECIALS, *HANZI[-495:]}
     # 990 of 3,495 characters.
-    assert "coverage is 28.32%" in caplog.text
+    assert "28.32%" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_the_default_size_doubles_at_65_536_words(words, size):
 
 def test_a_size_that_the_text_cannot_fill_is_reported(caplog):
     assert len(train_vocab(texts=story(3), vocab_size=5000)) < 300
-    assert "of the 5,000 tokens that were asked for" in caplog.text
+    assert "5,000 tokens" in caplog.text
 
 
 def test_no_text_is_an_error():

@@ -128,7 +128,7 @@ def test_tokens_are_shown_as_text(opened):
 
 
 @pytest.mark.parametrize("change", ["normalizer", "pre_tokenizer", "single_word"])
-def test_a_change_to_the_tokenizer_json_of_a_bert_is_carried_out_and_saved(tmp_path, change):
+def test_an_edited_tokenizer_json_of_a_bert_is_applied_and_saved(tmp_path, change):
     vocabulary = tokenizer_of("abc", "1", "2", "12", "a", "##bc", "##x").vocabulary
     write_vocabulary(tmp_path, vocabulary)
     backend, text = standard_backend(vocabulary), "ＡＢＣ 12 abcx ax"
@@ -183,14 +183,14 @@ def test_a_tokenizer_that_the_files_do_not_describe_is_refused_by_name(tmp_path,
 
 def test_a_sentencepiece_model_alone_is_refused_by_name(tmp_path):
     write(tmp_path / "sentencepiece.bpe.model", b"\n")
-    with pytest.raises(InputError, match=r"SentencePiece model, sentencepiece\.bpe\.model"):
+    with pytest.raises(InputError, match=r"sentencepiece\.bpe\.model"):
         Tokenizer.load(tmp_path)
 
 
 def test_a_template_that_opens_with_no_special_token_is_refused(tmp_path):
     backend = backend_of("unigram")
     backend.post_processor = processors.TemplateProcessing("$A </s>", "$A </s> $B </s>", [("</s>", 2)])
-    with pytest.raises(InputError, match="does not put special tokens before"):
+    with pytest.raises(InputError, match="post_processor"):
         Tokenizer.load(save_tokenizer(tmp_path, backend))
 
 

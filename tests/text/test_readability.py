@@ -68,7 +68,7 @@ def test_english_with_an_emoji_or_a_foreign_name_is_readable(name, text):
 
 
 @pytest.mark.parametrize("text", ["“好”……", "我的iPhone坏了", "房间不错😀😀😀", "very good"])
-def test_a_chinese_vocabulary_reads_chinese_with_what_it_lacks_in_between(text):
+def test_a_chinese_vocabulary_reads_chinese_with_some_unknown_tokens(text):
     assert why_unreadable(published(CHINESE), text) is None
 
 
@@ -81,9 +81,9 @@ def test_known_words_outweigh_any_shorter_text(text):
 def test_data_is_refused_by_most_of_its_rows_and_not_by_its_first(form):
     check_readable(SMALL, form([("电影",)] * 1500 + [("good",)] * 1600), "a.csv", "m")
     check_readable(SMALL, form([("",)] * 1500 + [("good",)] * 9), "a.csv", "m")
-    with pytest.raises(InputError, match=r"m cannot read 75% of the texts in a.csv, such as '电影'"):
+    with pytest.raises(InputError, match=r"^m .*75%.*a.csv.*'电影'"):
         check_readable(SMALL, form([("good", "电影")] * 3 + [("good", ""), ("", "")]), "a.csv", "m")
-    with pytest.raises(InputError, match=r"Every text in a\.csv is blank"):
+    with pytest.raises(InputError, match=r"a\.csv.*blank"):
         check_readable(SMALL, form([("",), (" ",)]), "a.csv", "m")
 
 

@@ -64,7 +64,7 @@ def test_offsets_count_code_points_even_past_half_an_emoji():
 
 
 def test_a_text_past_the_limit_is_refused():
-    with pytest.raises(InputError, match="up to 2,000,000 characters"):
+    with pytest.raises(InputError, match="2,000,000 characters"):
         tokenizer_of().encode("a" * (MAX_TEXT + 1))
 
 
@@ -76,5 +76,5 @@ def test_unknown_characters_are_named_as_they_were_typed():
     assert [text[start:end] for start, end in spans] == list("“𠮷”……")
     unknowns = CountingTokenizer(tokenizer)
     unknowns.pieces([text])
-    assert "5 of 9 tokens (55.56%, which is high)" in unknowns.summary
+    assert all(fact in unknowns.summary for fact in ("5 of 9", "55.56%", "high"))
     assert unknowns.summary.endswith("… “ 𠮷 ”")

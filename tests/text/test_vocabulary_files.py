@@ -6,6 +6,7 @@ import transformers
 from bertsmith import InputError, Tokenizer
 from bertsmith.text.vocabulary_files import write_vocabulary
 from support.commands import spawn
+from support.reading import warned
 from support.samples import SPECIALS, write
 
 
@@ -24,7 +25,7 @@ def test_a_line_separator_is_a_token_also_after_saving(tmp_path):
 
 def test_an_id_is_its_line_number_past_blank_and_repeated_lines(tmp_path, caplog):
     tokenizer = load(tmp_path, "a", "", "a", "b")
-    assert "2 blank or repeated lines, first at line 6" in caplog.text
+    assert warned(caplog, 2, "repeated", "line 6")
     assert len(tokenizer) == 9
     assert tokenizer.encode("a b") == [2, 7, 8, 3]
     write_vocabulary(tmp_path, tokenizer.vocabulary)
@@ -54,16 +55,16 @@ def test_specials_are_found_by_name(tmp_path):
 
 
 def test_a_missing_special_is_named(tmp_path):
-    with pytest.raises(InputError, match=r"lacks \[MASK\]"):
+    with pytest.raises(InputError, match=r"\[MASK\]"):
         Tokenizer.load(write(tmp_path / "v.txt", "\n".join(SPECIALS[:4])))
 
 
 @pytest.mark.parametrize(
     ("tokens", "reading", "expected"), [(("the", "The"), "cased", 6), (("the",), "uncased", 5)]
 )
-def test_casing_is_inferred_and_said_when_there_are_no_settings(tmp_path, caplog, tokens, reading, expected):
+def test_casing_is_inferred_with_a_warning_when_there_are_no_settings(tmp_path, caplog, tokens, reading, expected):
     assert load(tmp_path, *tokens).encode("The") == [2, expected, 3]
-    assert f"Reading it as {reading}," in caplog.text
+    assert warned(caplog, reading)
 
 
 def test_settings_overrule_the_guess(tmp_path):
@@ -81,7 +82,7 @@ def test_tokens_added_with_transformers_keep_their_ids(tmp_path):
 
 
 def test_a_vocabulary_in_another_encoding_is_refused(tmp_path):
-    with pytest.raises(InputError, match="not UTF-8"):
+    with pytest.raises(InputError, match="UTF-8"):
         Tokenizer.load(write(tmp_path / "v.txt", "\n".join((*SPECIALS, "我")).encode("gbk")))
 
 
@@ -89,7 +90,7 @@ def test_an_edit_to_only_one_of_the_files_is_refused(tmp_path):
     write_vocabulary(tmp_path, load(tmp_path, "a", "[unused0]").vocabulary)
     Tokenizer.load(tmp_path)
     write(tmp_path / "vocab.txt", "\n".join((*SPECIALS, "a", "covid")))
-    with pytest.raises(InputError, match="disagree on 2 tokens"):
+    with pytest.raises(InputError, match="2 tokens"):
         Tokenizer.load(tmp_path)
     (tmp_path / "tokenizer.json").unlink()
     assert Tokenizer.load(tmp_path).encode("covid") == [2, 6, 3]

@@ -7,7 +7,7 @@ from bertsmith.text.template import even_cuts, overlapping, paired_cuts, trim_lo
 
 
 @given(first=st.integers(0, 60), second=st.integers(0, 60), room=st.integers(0, 80))
-def test_trimming_equals_taking_one_token_at_a_time_from_the_longer_side(first, second, room):
+def test_truncation_takes_one_token_at_a_time_from_the_longer_text(first, second, room):
     expected = [first, second]
     while sum(expected) > room:
         expected[expected[1] > expected[0]] -= 1

@@ -225,7 +225,7 @@ class Grid(Table):
 
 
 def _is_empty(cells: list[Any]) -> bool:
-    return not any(as_text(cell).strip() for cell in cells)
+    return not any(map(str.strip, map(as_text, cells)))
 
 
 def _repeats_header(cells: list[Any], names: list[str] | None) -> bool:

@@ -94,7 +94,7 @@ def warn_if_not_prose(files: Sequence[Prose]) -> None:
 def split_paragraphs(document: str, counts: Counts) -> Iterable[str]:
     """The paragraphs of a document that is one cell of a table."""
     lines = document.split("\n")
-    width = _wrap_width(lines[:_SAMPLE_LINES])
+    width = _wrap_width(lines[:_SAMPLE_LINES]) if len(lines) > 1 else None
     return filter(str.strip, _join_wrapped(lines, width, counts) if width else lines)
 
 

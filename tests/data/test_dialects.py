@@ -56,7 +56,7 @@ LAYOUTS = {
     "title and no header": ([["Our guests, in May 2024"], [], *BARE], "1 title row"),
     "title like a header": ([["Reviews", ""], *BARE], ""),
 }
-SAVINGS = {
+DIALECTS = {
     "a.csv": lambda rows: "\ufeff" + as_windows_csv(rows),
     "quoted.csv": lambda rows: as_csv(rows, quoting=csv.QUOTE_ALL, lineterminator="\r"),
     "german.csv": lambda rows: as_windows_csv(rows, ";").replace(".5", ",5").replace(".1", ",1"),
@@ -67,10 +67,10 @@ SAVINGS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", SAVINGS)
+@pytest.mark.parametrize("name", DIALECTS)
 def test_every_reader_gives_the_clean_tables_result(tmp_path, caplog, name, layout):
     rows, skipped = LAYOUTS[layout]
-    path = write(tmp_path / name, SAVINGS[name](rows))
+    path = write(tmp_path / name, DIALECTS[name](rows))
     for reader, (read, expected) in READERS.items():
         assert read(path) == expected, reader
     assert not skipped or warned(caplog, skipped)
@@ -113,12 +113,12 @@ def test_a_clean_table_gives_back_every_row(tmp_path, header, first, last):
     assert texts(path, text_column=1, header=True) == [row[0] for row in rows]
 
 
-def test_a_first_row_of_common_column_names_is_data_under_an_unknown_header(tmp_path):
+def test_the_header_option_keeps_a_data_row_that_looks_like_a_header(tmp_path):
     path = write(tmp_path / "a.csv", as_csv([["Satz", "Klasse"], ["No.", "4 stars"], *BARE]))
     assert texts(path, text_column=1, header=True) == ["No.", *TEXTS]
 
 
-def test_a_first_row_that_lacks_its_label_is_no_title(tmp_path):
+def test_a_first_row_with_no_label_is_not_a_title(tmp_path):
     path = write(tmp_path / "a.tsv", as_windows_csv([["Not bad at all"], *BARE], "\t"))
     assert texts(path, text_column=1) == ["Not bad at all", *TEXTS]
 
@@ -126,7 +126,7 @@ def test_a_first_row_that_lacks_its_label_is_no_title(tmp_path):
 def test_a_title_with_a_comma_and_decimals_beside_semicolons_need_no_option(tmp_path):
     expected = READERS["finetune"][1]
     titled = write(tmp_path / "a.csv", "Reviews, March 2024\n\n" + as_windows_csv([["Satz", "Note"], *BARE]))
-    german = write(tmp_path / "b.csv", SAVINGS["german.csv"](CLEAN))
+    german = write(tmp_path / "b.csv", DIALECTS["german.csv"](CLEAN))
     assert examples(titled) == examples(german) == expected
 
 
@@ -135,12 +135,12 @@ def test_totals_that_do_not_add_up_are_kept_and_named(tmp_path, caplog):
     assert len(examples(path)) == 6 and warned(caplog, "line 7", "totals")
 
 
-def test_prose_with_commas_is_no_table(tmp_path):
+def test_prose_with_commas_is_not_a_table(tmp_path):
     lines = ["No, comments", "It rained, so we stayed in.", "Then it stopped, and we left."]
     assert texts(write(tmp_path / "a.txt", "\n".join(lines))) == lines
 
 
-def test_a_header_that_is_told_only_by_its_shape_is_quoted(tmp_path, caplog):
+def test_a_guessed_header_is_quoted_in_a_warning(tmp_path, caplog):
     path = write(tmp_path / "a.csv", as_windows_csv([["Great food"], *zip(TEXTS)]))
     assert texts(path) == TEXTS
     assert warned(caplog, "Great food", "header=False")
@@ -184,7 +184,7 @@ def test_windows_line_ends_and_encodings(tmp_path, name, encoding):
 
 
 @pytest.mark.parametrize("top", ["Our names\n\n", "# Exported in May\n", "Names\nword\ttag\n"])
-def test_a_title_above_conll_is_no_sentence(tmp_path, caplog, top):
+def test_a_title_above_conll_is_skipped(tmp_path, caplog, top):
     clean, titled = (write(tmp_path / name, text) for name, text in (("a.txt", CONLL), ("b.txt", top + CONLL)))
     assert examples(titled) == examples(clean)
     assert warned(caplog, titled, "titles")

@@ -1,4 +1,4 @@
-"""Finding the columns and the task, and stopping at a reading that cannot be meant."""
+"""Inferring the columns and the task, and refusing implausible examples."""
 
 import re
 
@@ -46,7 +46,7 @@ CODES = [100 * group + n for group in range(1, 6) for n in range(1, 7)]
     ],
     ids=lambda value: ascii(value)[:20],
 )
-def test_the_task_and_the_option_that_gives_the_other_reading(caplog, header, cells, task, warning):
+def test_an_ambiguous_task_warns_and_names_the_other_option(caplog, header, cells, task, warning):
     assert dry_run(table(cells, header))["task"] == task
     assert re.search(warning, "".join(warnings(caplog))) and bool(warning) == bool(warnings(caplog))
 
@@ -66,13 +66,13 @@ def test_the_task_and_the_option_that_gives_the_other_reading(caplog, header, ce
     ],
     ids=ascii,
 )
-def test_amounts_as_people_write_them(cells, values):
+def test_amounts_with_units_and_separators_are_parsed(cells, values):
     found = dry_run(table(cells))
     assert (found["task"], labels(found)) == ("regress", values)
 
 
 @given(st.lists(st.integers(-(10**9), 10**9), min_size=1), st.sampled_from([",.", ".,", " ,", "'."]))
-def test_what_a_locale_writes_comes_back(cents, marks):
+def test_numbers_round_trip_in_every_locale(cents, marks):
     cells = [f"{number / 100:,.2f}".translate(str.maketrans(",.", marks)) for number in cents]
     assert [parse_number(cell, decimal_marks(cells)) for cell in cells] == [number / 100 for number in cents]
 
@@ -81,7 +81,7 @@ def test_what_a_locale_writes_comes_back(cents, marks):
     ("cells", "odd", "task"),
     [([0, 1], "0.5", "regress"), (["pos", "neg"], "pos,neg", "multilabel"), ([0, 1], "0,1", "multilabel")],
 )
-def test_one_odd_cell_does_not_change_the_task_unasked(cells, odd, task):
+def test_one_odd_cell_that_would_change_the_task_is_an_error(cells, odd, task):
     rows = table([*cells * 1500, odd, *cells])
     with pytest.raises(InputError, match=rf"row 3001: .* 1 .*3,003 .*'{odd}'.*task=.{task}"):
         dry_run(rows)
@@ -99,7 +99,7 @@ def test_one_odd_cell_does_not_change_the_task_unasked(cells, odd, task):
         (["+", "0"] * 10 + ["-"], ["0", "+", "-"]),
     ],
 )
-def test_a_mark_for_no_label_is_no_class(cells, classes):
+def test_a_missing_label_marker_is_not_a_class(cells, classes):
     found = dry_run(table(cells))
     assert (found["labels"], found["rows"]) == (classes, sum(str(cell) in classes for cell in cells))
 
@@ -150,11 +150,11 @@ OTHERS = [(f"Where is my card number {n}?", ("lost_card", "new_pin")[n % 2]) for
     ],
     ids=range(3),
 )
-def test_a_class_with_the_name_of_a_column_makes_no_header(tmp_path, rows):
+def test_a_class_named_like_a_column_is_not_a_header(tmp_path, rows):
     assert dry_run(write(tmp_path / "a.csv", as_csv(rows)))["rows"] == len(rows)
 
 
-def test_a_repeated_header_in_another_case_is_no_class(tmp_path):
+def test_a_repeated_header_in_another_case_is_skipped(tmp_path):
     rows = [("text", "label"), *OTHERS[:4], ("Text", " LABEL"), *OTHERS[4:8]]
     assert dry_run(write(tmp_path / "a.csv", as_csv(rows)))["labels"] == ["lost_card", "new_pin"]
 
@@ -204,16 +204,17 @@ SPANS = [{"text": f"Marta left on day {n}.", "label": [[0, 4, "PER"]]} for n in 
             {},
             "'Omar'.*'mar '",
         ),
+        ("a.txt", "I-X\nO\nB-X\nO\n\nO\nB-X\nO\n", {}, "a.txt.*plain text"),
         ("a.txt", "It rained, so we stayed in.\nThen it stopped, and we left.\n", {}, "plain text.*format=.csv"),
     ],
     ids=lambda value: ascii(value)[:24],
 )
-def test_a_reading_that_cannot_be_meant_stops_with_its_cause(tmp_path, name, content, options, message):
+def test_implausible_examples_are_an_error(tmp_path, name, content, options, message):
     with pytest.raises(InputError, match=message):
         dry_run(write(tmp_path / name, content), **options)
 
 
-def test_the_options_that_the_checks_name_settle_them(tmp_path):
+def test_the_suggested_options_override_the_checks(tmp_path):
     assert dry_run(write(tmp_path / "a.conll", "Omar B-PER\nleft O\n. O\n" * 9), format="conll")["rows"] == 1
     rows = [{"text": text, "label": f"It is {text[:-1]}."} for text, _ in OTHERS]
     assert dry_run(rows, "classify", label_column="label")["rows"] == 300
@@ -221,7 +222,7 @@ def test_the_options_that_the_checks_name_settle_them(tmp_path):
     assert dry_run(quoted)["rows"] == 9
 
 
-def test_prices_under_any_header_are_no_second_text(tmp_path):
+def test_prices_are_not_a_second_text(tmp_path):
     lines = [f"A fine red chair, number {number}.;{number + 20},99 €\n" for number in range(30)]
     found = dry_run(write(tmp_path / "a.csv", "description;price\n" + "".join(lines)))
     assert (found["task"], labels(found)[0]) == ("regress", 20.99)

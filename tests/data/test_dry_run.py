@@ -1,4 +1,4 @@
-"""What the commands show of their data."""
+"""Dry runs, and the examples that a run shows."""
 
 import json
 

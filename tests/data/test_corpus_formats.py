@@ -1,3 +1,5 @@
+"""Reading a corpus in each format."""
+
 import bz2
 import gzip
 import json
@@ -37,7 +39,7 @@ PAIRS = [["How far is the old harbour?", "About two miles."], ["渡轮几点开�
 @pytest.mark.parametrize(
     ("suffix", "compress"), [("", bytes), (".gz", gzip.compress), (".bz2", bz2.compress), (".xz", lzma.compress)]
 )
-def test_every_form_gives_the_same_documents(tmp_path, name, content, suffix, compress):
+def test_every_format_gives_the_same_documents(tmp_path, name, content, suffix, compress):
     assert documents(write(tmp_path / (name + suffix), compress(content.encode()))) == [[FIRST], [SECOND]]
 
 
@@ -121,7 +123,7 @@ def test_bare_quotes_in_a_tsv_merge_no_rows(tmp_path):
     cells=st.lists(st.text("ab中,;\t\" '", min_size=1).map(lambda text: f"x{text}x"), min_size=1, max_size=8),
     separator=st.sampled_from(",;\t"),
 )
-def test_what_a_csv_writer_wrote_comes_back(tmp_path, cells, separator):
+def test_csv_round_trips(tmp_path, cells, separator):
     path = write(tmp_path / "a.csv", as_windows_csv([("id", "text"), *enumerate(cells)], separator))
     assert documents(path) == [[text] for text in cells]
 
@@ -155,12 +157,12 @@ def test_a_question_with_many_answers_is_a_pair(tmp_path):
     ("name", "options"),
     [("text", {}), ("text", {"header": True}), ("0", {"header": True}), ("note", {"text_column": "note"})],
 )
-def test_the_header_over_a_pandas_index_is_no_title(tmp_path, name, options):
+def test_the_header_over_a_pandas_index_is_not_a_title(tmp_path, name, options):
     path = write(tmp_path / "a.csv", f',{name}\n0,"{FIRST}"\n1,{SECOND}\n')
     assert documents(path, **options) == [[FIRST], [SECOND]]
 
 
-def test_many_rows_of_one_cell_are_no_title(tmp_path):
+def test_many_rows_of_one_cell_are_not_titles(tmp_path):
     path = write(tmp_path / "a.tsv", "note\tremark\n" + f"{FIRST}\t\n" * 20 + "Comment\tlate\n")
     assert documents(path, text_column=1, header=True) == [[FIRST]] * 20 + [["Comment"]]
 

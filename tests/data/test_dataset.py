@@ -1,3 +1,5 @@
+"""Reading labelled data: formats, labels, and errors."""
+
 import json
 
 import numpy as np
@@ -48,7 +50,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("name", FORMS)
-def test_every_form_of_a_table_gives_the_same_rows(tmp_path, name):
+def test_every_format_of_a_table_gives_the_same_rows(tmp_path, name):
     data = dataset(write(tmp_path / name, FORMS[name]))
     assert (data.task, pairs(data)) == ("classify", ROWS)
 
@@ -69,7 +71,7 @@ def test_sheets(tmp_path):
     assert pairs(dataset(book, sheet="test")) == pairs(dataset(book, sheet=2)) == [("1984", "1"), ("007", "2")]
 
 
-def test_hard_fields_come_back_exactly(tmp_path):
+def test_fields_with_quotes_and_newlines_round_trip(tmp_path):
     texts = ["a, b", 'said "no"', "two\nlines", "two\r\nlines", "  indented", "long " * 40_000, "null", "NA", "007"]
     path = write(tmp_path / "a.csv", as_windows_csv([("text", "label"), *((text, "x") for text in texts)]))
     assert pairs(dataset(path)) == [(text, "x") for text in texts]
@@ -81,7 +83,7 @@ def test_hard_fields_come_back_exactly(tmp_path):
     st.lists(st.tuples(st.text("a中,;\t\"\n '").map("x{}x".format), st.sampled_from("pq")), min_size=1, max_size=6),
     st.sampled_from(",;\t"),
 )
-def test_what_a_csv_writer_wrote_comes_back(tmp_path, rows, separator):
+def test_csv_round_trips(tmp_path, rows, separator):
     # Such a field cannot be told from two rows with a stray quote each.
     assume(separator != "\t" or not any("\t" in text and "\n" in text for text, _ in rows))
     assert pairs(dataset(write(tmp_path / "a.csv", as_windows_csv([("text", "label"), *rows], separator)))) == rows
@@ -113,7 +115,7 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path, rows, separator):
     ],
     ids=lambda value: ascii(value)[:24],
 )
-def test_labels_tell_the_task(tmp_path, cells, given_task, task, labels):
+def test_the_task_is_inferred_from_the_labels(tmp_path, cells, given_task, task, labels):
     rows = [("text", "label"), *((f"row {n}", cell) for n, cell in enumerate(cells))]
     found = dry_run(write(tmp_path / "a.csv", as_windows_csv(rows)), given_task)
     assert (found["task"], labels_of(found)) == (task, labels[:5])
@@ -165,12 +167,12 @@ def test_the_right_choice_by_number_letter_or_text(tmp_path, labels):
     ],
     ids=lambda value: ascii(value)[:24],
 )
-def test_a_mistake_names_its_place_and_its_remedy(tmp_path, name, content, options, message):
+def test_an_error_names_the_line_and_the_remedy(tmp_path, name, content, options, message):
     with pytest.raises(InputError, match=message):
         dry_run(write(tmp_path / name, content), **options)
 
 
-def test_what_is_left_out_is_counted(tmp_path, caplog):
+def test_skipped_rows_and_cells_are_counted(tmp_path, caplog):
     content = as_windows_csv(
         [*ROWS, ("We liked it a lot.", "good", "checked"), ("Nobody has read this one.", "")], "\t"
     )
@@ -221,7 +223,7 @@ def test_character_spans(fields):
     st.integers(0, 15),
 )
 @always("a", "aa", "", 2)
-def test_an_answer_goes_to_the_nearest_place_that_has_its_text(before, text, after, offset):
+def test_an_answer_moves_to_the_nearest_match(before, text, after, offset):
     context = before + text + after
     row = {"question": "Where?", "context": context, "answers": [{"text": text, "answer_start": offset}]}
     (answer,) = dataset([row]).examples[0].label
@@ -281,7 +283,7 @@ def test_real_files_give_their_task_and_their_published_counts(name, task, rows,
         "0,1",
     ],
 )
-def test_an_unusual_header_is_no_row_even_where_it_is_repeated(tmp_path, header):
+def test_an_unusual_header_is_skipped_even_when_repeated(tmp_path, header):
     rows = [(f"第{n}句话很短", "好差"[n % 2]) for n in range(10)]
     assert (
         pairs(dataset(write(tmp_path / "a.csv", f"{header}\n{as_windows_csv(rows)}".replace("\r", "") * 2)))
@@ -289,7 +291,7 @@ def test_an_unusual_header_is_no_row_even_where_it_is_repeated(tmp_path, header)
     )
 
 
-def test_a_rare_label_on_the_first_row_is_no_header(tmp_path):
+def test_a_rare_label_on_the_first_row_is_not_a_header(tmp_path):
     rows = [("five stars from me", "odd"), *((f"row number {n}", "ab"[n % 2]) for n in range(10))]
     assert pairs(dataset(write(tmp_path / "a.csv", as_windows_csv(rows)))) == rows
 
@@ -369,7 +371,7 @@ def test_entities_in_other_layouts(tmp_path, name, content, options):
     assert (found["task"], entities(found)) == ("tag", [("Ann", "P")])
 
 
-def test_classes_that_look_like_tags_make_no_conll(tmp_path):
+def test_classes_that_look_like_tags_are_not_conll(tmp_path):
     rows = [(f"这家网店的第{n}件商品", ("E-commerce", "E-learning")[n % 2]) for n in range(6)]
     assert pairs(dataset(write(tmp_path / "a.tsv", as_windows_csv(rows, "\t")))) == rows
 
