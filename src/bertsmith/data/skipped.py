@@ -24,6 +24,8 @@ else:
         def __iter__(self):
             return iter((self.code, self.message, self.noun, self.detail))
 
+        sentence = notes.Event.sentence
+
         def about(self, detail):
             return Event(self.code, self.message, self.noun, detail)
 
