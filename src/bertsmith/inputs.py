@@ -13,7 +13,7 @@ _DATA_SUFFIXES = (
 )
 
 
-def is_one(inputs: object) -> bool:
+def is_single_input(inputs: object) -> bool:
     return isinstance(inputs, str | Mapping)
 
 
@@ -25,12 +25,12 @@ def as_iterable(inputs: Any) -> Iterable[Any]:
         raise InputError("This is one row of a data frame. Give its to_dict(), or the whole frame.")
     if not isinstance(inputs, Iterable):
         raise InputError(f"Give a string, a dict of text and pair, or a list of them, not {repr(inputs)[:60]}.")
-    return [inputs] if is_one(inputs) else inputs
+    return [inputs] if is_single_input(inputs) else inputs
 
 
 def inputs_in_memory(inputs: Any) -> Iterator[Any]:
     """Yields the inputs of `predict` or `embed`, and then warns of the dict keys that nothing reads."""
-    if isinstance(inputs, str) and names_a_data_file(inputs):
+    if isinstance(inputs, str) and is_data_file_name(inputs):
         raise InputError(
             f"{inputs!r} is the name of a file, and a string is taken as a text. To read the file, give "
             f"Path({inputs!r}). For the name as a text, give it in a list."
@@ -43,7 +43,7 @@ def inputs_in_memory(inputs: Any) -> Iterator[Any]:
         warn(f"These keys of the inputs were not read: {', '.join(list(unused)[:10])}.")
 
 
-def names_a_data_file(text: str) -> bool:
+def is_data_file_name(text: str) -> bool:
     return text[-12:].lower().endswith(_DATA_SUFFIXES) and os.path.isfile(text)
 
 
@@ -68,7 +68,7 @@ def frame_columns(given: Any) -> Any:
     return getattr(getattr(given, "dtype", None), "names", None)  # NumPy's structured arrays
 
 
-def readable_twice(given: Any) -> Any:
+def reiterable(given: Any) -> Any:
     """Turns an iterator into a list, so that it can be read more than once."""
     return list(given) if isinstance(given, Iterator) else given
 
@@ -79,7 +79,11 @@ def text_and_pair(given: object) -> list[str]:
         pair = _pair_of(given)
         texts: list[Any] = [given.get("text")] if pair is None else [given.get("text"), pair]
     else:
-        texts = list(given) if isinstance(given, Sequence) and not is_one(given) and len(given) == 2 else [given]
+        texts = (
+            list(given)
+            if isinstance(given, Sequence) and not is_single_input(given) and len(given) == 2
+            else [given]
+        )
     if all(isinstance(text, str) for text in texts):
         return texts
     raise InputError(
@@ -87,7 +91,7 @@ def text_and_pair(given: object) -> list[str]:
     )
 
 
-def sides_of(given: object) -> list[str]:
+def segments_of(given: object) -> list[str]:
     """An input's texts: a single text, the two of a pair, or a prompt and its choices."""
     if not isinstance(given, Mapping) or given.get("choices") is None:
         return text_and_pair(given)
@@ -107,7 +111,7 @@ def with_choices(given: Any, choices: Sequence[str] | None) -> Any:
 
 
 def unused_keys(given: object) -> list[str]:
-    """The keys of a dict that `sides_of` does not read."""
+    """The keys of a dict that `segments_of` does not read."""
     if not isinstance(given, Mapping):
         return []
     pair = ["pair", "text_pair"] if given.get("pair") is None else ["pair"]

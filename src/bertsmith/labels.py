@@ -1,4 +1,4 @@
-"""Labelled examples, and pure functions on their labels: spellings, order, Python types and tag schemes.
+"""Labelled examples, and pure functions on their labels: merge_label_variants, order, Python types and tag schemes.
 
 `data/` produces these types, and tasks and model folders use them without importing any reader.
 """
@@ -133,7 +133,7 @@ def in_order(labels: Iterable[str]) -> list[str]:
     return sorted(labels, key=lambda label: (float(label) if _DECIMAL.fullmatch(label) else math.inf, label))
 
 
-def spellings(labels: Iterable[str], known: Sequence[str], source: str) -> dict[str, str]:
+def merge_label_variants(labels: Iterable[str], known: Sequence[str], source: str) -> dict[str, str]:
     """Maps each variant of a label to its standard spelling: a known label, or else the most frequent variant."""
     counts = Counter(labels)
     exact = set(known)

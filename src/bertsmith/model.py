@@ -18,7 +18,7 @@ from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import Stamp
 from bertsmith.inference.loaded import LoadedModel
 from bertsmith.inference.predict import embed, predict
-from bertsmith.inputs import is_one
+from bertsmith.inputs import is_single_input
 from bertsmith.notes import quietly, warn
 from bertsmith.options import (
     AnyPath,
@@ -105,7 +105,7 @@ class Model:
             reranker = _reopen(ModelFiles.locate(options.rerank), *self._device_and_precision())._loaded
         results: list[SearchResult] = []
         search(self._loaded, options, reranker, lambda _, result: results.append(result))
-        return results[0] if is_one(options.queries) else results
+        return results[0] if is_single_input(options.queries) else results
 
     @method_of(RerankOptions)
     def rerank(self, options: RerankOptions) -> list[Rank]:

@@ -15,7 +15,7 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 from bertsmith import InputError, Tokenizer
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.pretraining.masking import Words
-from bertsmith.text.backend import standard_backend
+from bertsmith.text.vocabulary import standard_backend
 from bertsmith.text.vocabulary_files import read_vocabulary, write_vocabulary
 from support.outside import hub, shared
 from support.samples import SPECIALS, corpus_of, tokenizer_of, write
@@ -115,7 +115,7 @@ def test_a_document_in_the_cache_has_the_ids_of_its_whole_text(opened, kind):
 
 def test_tokens_are_shown_as_text(opened):
     ours = opened("bytes")[0]
-    assert ours.spelling.shown_in_turn(ours.encode("a cat\n我")) == [
+    assert ours.spelling.shown_sequence(ours.encode("a cat\n我")) == [
         "<s>",
         "a",
         "cat",

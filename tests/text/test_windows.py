@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertsmith.text.template import even_cuts, overlapping, paired_cuts, trim_longer
+from bertsmith.text.template import even_cuts, overlapping, paired_cuts, truncate_pair
 
 
 @given(first=st.integers(0, 60), second=st.integers(0, 60), room=st.integers(0, 80))
@@ -11,7 +11,7 @@ def test_truncation_takes_one_token_at_a_time_from_the_longer_text(first, second
     expected = [first, second]
     while sum(expected) > room:
         expected[expected[1] > expected[0]] -= 1
-    got = trim_longer(first, second, room)
+    got = truncate_pair(first, second, room)
     assert sorted(got) == sorted(expected)
     assert got[0] <= first and got[1] <= second
 

@@ -28,7 +28,7 @@ from bertsmith.cli.reports import print_report, print_run
 from bertsmith.cli.signatures import with_flags
 from bertsmith.errors import InputError
 from bertsmith.files.paths import list_files
-from bertsmith.inputs import names_a_data_file
+from bertsmith.inputs import is_data_file_name
 from bertsmith.notes import counted, warn
 from bertsmith.options import (
     AuditOptions,
@@ -460,5 +460,5 @@ def _inputs(texts: list[str] | None, file: Path | None, pair: str | None = None)
 
 
 def _refuse_file_names(texts: list[str]) -> None:
-    if all(map(names_a_data_file, texts)):
+    if all(map(is_data_file_name, texts)):
         raise InputError(f"{texts[0]} is the name of a file, and not a text. To read it, pass --input {texts[0]}.")

@@ -25,7 +25,7 @@ from bertsmith.notes import option, warn
 from bertsmith.options import AnyPath
 from bertsmith.results import Export
 from bertsmith.task_table import PRETRAINING_TASK, gives_embeddings
-from bertsmith.text.backend import standard_backend
+from bertsmith.text.vocabulary import standard_backend
 from bertsmith.text.vocabulary_files import write_vocabulary
 
 _ONNX_FILE = "model.onnx"

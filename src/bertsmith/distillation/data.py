@@ -10,7 +10,7 @@ from bertsmith.data.files import data_files, files_or_rows
 from bertsmith.data.formats.prose import Prose
 from bertsmith.data.texts import read_frame_inputs, read_inputs
 from bertsmith.errors import InputError
-from bertsmith.inputs import as_iterable, is_frame, readable_twice, sides_of
+from bertsmith.inputs import as_iterable, is_frame, reiterable, segments_of
 from bertsmith.labels import Dataset, Example
 from bertsmith.notes import counted, note, quietly, warn
 from bertsmith.options import DistillOptions, ReadOptions
@@ -36,7 +36,7 @@ def read_student_data(
     parts: list[Dataset] = []
     unlabelled: list[Example] = []
     if options.rows is not None:
-        parts = [reader.read_labelled(readable_twice(options.rows))]
+        parts = [reader.read_labelled(reiterable(options.rows))]
     elif is_frame(options.texts):
         unlabelled = _without_labels(read_frame_inputs(options.texts, options.reading, head.expected))
     elif options.texts is not None:
@@ -62,7 +62,7 @@ def read_student_data(
 
 
 def _without_labels(inputs: Any) -> list[Example]:
-    return [Example(tuple(sides_of(given)), None) for given in inputs]
+    return [Example(tuple(segments_of(given)), None) for given in inputs]
 
 
 def _in_the_teachers_form(examples: list[Example], teacher: str, head: HeadSettings) -> list[Example]:

@@ -16,7 +16,7 @@ from bertsmith.files.paths import hash_values
 from bertsmith.finetuning.forgetting import cache_sample
 from bertsmith.inference.engine import Engine
 from bertsmith.inference.optimize import optimize_for_inference
-from bertsmith.inputs import readable_twice
+from bertsmith.inputs import reiterable
 from bertsmith.labels import Example, PairsDataset
 from bertsmith.nn.memory import check_memory, describe_shape
 from bertsmith.notes import counted, note, option, quietly
@@ -64,7 +64,7 @@ def _train(folder: RunFolder, options: DistillOptions, start: StartingModel) -> 
     # Read the teacher and the data. The folder may hold this run already, finished or not.
     original, record = read_model(start.files)
     head, layers = _check_teacher(original, options)
-    given, valid = training_and_validation(readable_twice(options.data), readable_twice(options.valid))
+    given, valid = training_and_validation(reiterable(options.data), reiterable(options.valid))
     options = validate_options(replace(options, data=given, valid=valid, layers=layers))
     data = read_student_data(options, original.name, head, may_be_numbered=record is None)
     check_readable(original.tokenizer, [example.texts for example in data.examples], "the data", original.name)

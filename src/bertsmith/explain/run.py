@@ -18,7 +18,7 @@ from bertsmith.explain.influence import word_influences
 from bertsmith.files.atomic import OutputFile
 from bertsmith.inference.engine import Job
 from bertsmith.inference.loaded import LoadedModel
-from bertsmith.inputs import sides_of
+from bertsmith.inputs import segments_of
 from bertsmith.nn.attention import PlainAttention
 from bertsmith.nn.batch import PackedBatch, pack
 from bertsmith.nn.bert import Bert
@@ -33,7 +33,7 @@ from bertsmith.tasks.fill import MaskedWordHead, ids_with_masks, mask_pattern
 from bertsmith.tasks.predictor import Window
 from bertsmith.tasks.task import Task, is_sentence_encoder
 from bertsmith.text.readability import UNREADABLE, CountingTokenizer, why_unreadable
-from bertsmith.text.template import trim_sides
+from bertsmith.text.template import truncate_lengths
 from bertsmith.text.tokenizer import Tokenizer
 
 _MAX_TOKENS = 5000
@@ -53,7 +53,7 @@ def explain(
 ) -> Page:
     """Returns the page, and saves it in `output` if that is given."""
     others = {name: value for name, value in (("pair", pair), ("choices", choices)) if value is not None}
-    texts = sides_of({**(text if isinstance(text, Mapping) else {"text": text}), **others})
+    texts = segments_of({**(text if isinstance(text, Mapping) else {"text": text}), **others})
     file = None if output is None else OutputFile.checked(output, (".html", ".htm"))
     tokenizer = model.tokenizer
     size = sum(map(len, tokenizer.pieces(texts)))
@@ -68,7 +68,7 @@ def explain(
     content, segments, warnings = (_with_head if has_prediction else _without_head)(model, texts)
 
     room = tokenizer.template.room(min(_SHOWN_TOKENS, model.bert.positions), len(segments))
-    lengths = trim_sides(list(map(len, segments)), room)
+    lengths = truncate_lengths(list(map(len, segments)), room)
     if sum(lengths) < sum(map(len, segments)):
         warnings.append(f"The tokens and attention cover {sum(lengths)} of the input's {size:,} tokens, run alone.")
     for warning in warnings:
@@ -159,7 +159,7 @@ def _tokens_and_attention(model: LoadedModel, window: Window) -> Content:
     tokenizer = model.tokenizer
     batch = pack([window.ids], [window.first_length])
     ids = batch.ids.tolist()
-    tokens = tokenizer.spelling.shown_in_turn(ids)
+    tokens = tokenizer.spelling.shown_sequence(ids)
     meanings = dict.fromkeys(tokenizer.template.ids, "ends a text")
     meanings |= dict.fromkeys(tokenizer.template.opening, "opens every input, and a classifier may read its vector")
     if tokenizer.unk_id is not None:

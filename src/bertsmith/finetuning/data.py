@@ -10,8 +10,8 @@ from bertsmith.data.examples import KnownLabels
 from bertsmith.data.files import training_and_validation
 from bertsmith.errors import InputError, check_choice, check_range
 from bertsmith.files.model_files import ModelFiles
-from bertsmith.inputs import readable_twice
-from bertsmith.labels import ColumnSchema, Dataset, in_order, spellings
+from bertsmith.inputs import reiterable
+from bertsmith.labels import ColumnSchema, Dataset, in_order, merge_label_variants
 from bertsmith.notes import note, option
 from bertsmith.options import AnyPath, FinetuneOptions, files_of
 from bertsmith.results import DryRun
@@ -31,8 +31,8 @@ def resolve_inputs(options: FinetuneOptions) -> FinetuneOptions:
         check_range(option("negatives"), options.negatives, 0, MAX_NEGATIVES)
     if options.balance is not None and not (isinstance(options.balance, int | float) and 0 <= options.balance <= 1):
         raise InputError(f"{option('balance')} must be from 0 to 1, not {options.balance!r}.")
-    data, valid = training_and_validation(readable_twice(options.data), readable_twice(options.valid))
-    return replace(options, data=data, valid=valid, rows=readable_twice(options.rows))
+    data, valid = training_and_validation(reiterable(options.data), reiterable(options.valid))
+    return replace(options, data=data, valid=valid, rows=reiterable(options.rows))
 
 
 def read_training_data(options: FinetuneOptions) -> Dataset | SearchData:
@@ -80,7 +80,9 @@ def dry_run(options: FinetuneOptions) -> DryRun:
 
 
 def _preview(data: Dataset) -> DryRun:
-    spelling = spellings((name for example in data.examples for name in label_names(data, example)), (), data.name)
+    spelling = merge_label_variants(
+        (name for example in data.examples for name in label_names(data, example)), (), data.name
+    )
     examples = [example_as_dict(data, example) for example in data.examples[:_SHOWN_EXAMPLES]]
     for example in examples:
         for labelled in [example, *example.get("entities", [])]:

@@ -12,7 +12,7 @@ from bertsmith.data.files import without_training_split
 from bertsmith.data.texts import open_source
 from bertsmith.errors import InputError
 from bertsmith.inference.loaded import LoadedModel
-from bertsmith.inputs import readable_twice
+from bertsmith.inputs import reiterable
 from bertsmith.labels import Dataset
 from bertsmith.notes import option, warn
 from bertsmith.options import EvaluateOptions
@@ -35,7 +35,7 @@ _LEXICAL_FOLDS = 5
 
 
 def evaluate(model: LoadedModel, options: EvaluateOptions) -> Evaluation:
-    data, rows = without_training_split(readable_twice(options.data)), readable_twice(options.rows)
+    data, rows = without_training_split(reiterable(options.data)), reiterable(options.rows)
     task = "classify" if is_cross_encoder(model.bert) else None
     if options.texts is None and (queries := read_search_data(data, rows, options.reading, task, "test")):
         return evaluate_search(model, queries, options)

@@ -12,7 +12,14 @@ from numpy.typing import NDArray
 from bertsmith.checkpoint.head import MAX_LABELS
 from bertsmith.errors import InputError, check_range
 from bertsmith.inference.loaded import LoadedModel
-from bertsmith.inputs import inputs_in_memory, is_one, is_path_or_frame, sides_of, text_and_pair, with_choices
+from bertsmith.inputs import (
+    inputs_in_memory,
+    is_path_or_frame,
+    is_single_input,
+    segments_of,
+    text_and_pair,
+    with_choices,
+)
 from bertsmith.labels import typed_labels, with_typed_labels
 from bertsmith.notes import option
 from bertsmith.options import Input, Inputs, PredictOptions, PromptOptions
@@ -36,7 +43,7 @@ def predict(model: LoadedModel, inputs: Inputs, options: PredictOptions) -> Any:
     own = model.head.settings if model.head else None
     if own and options.task in (None, own.task) and (values := typed_labels(own.labels, own.label_type)):
         predictions = [with_typed_labels(prediction, values) for prediction in predictions]
-    return predictions[0] if is_one(inputs) else predictions
+    return predictions[0] if is_single_input(inputs) else predictions
 
 
 def stream_predictions(
@@ -48,7 +55,7 @@ def stream_predictions(
         raise InputError(f"{option('min_score')} must be from 0 to 1, such as 0.8, not {repr(score)[:60]}.")
     if options.top_k is not None:
         check_range(option("top_k"), options.top_k, 1, MAX_LABELS)
-    asked, kept = tee(sides_of(with_choices(given, options.choices)) for given in inputs)
+    asked, kept = tee(segments_of(with_choices(given, options.choices)) for given in inputs)
     predictions = model.engine.predict(asked, model.chooser(options.task, TextOptions.of(options)))
     return (filter_prediction(one, next(kept), options.min_score, options.top_k) for one in predictions)
 
@@ -66,7 +73,7 @@ def embed(model: LoadedModel, inputs: Inputs, options: PromptOptions) -> NDArray
         given = inputs_in_memory(inputs)
     row = np.dtype((np.float32, (embedder.width,)))
     vectors: NDArray[Any] = np.fromiter(model.engine.predict(map(text_and_pair, given), embedder), row)
-    return vectors[0] if is_one(inputs) else vectors
+    return vectors[0] if is_single_input(inputs) else vectors
 
 
 def filter_prediction(

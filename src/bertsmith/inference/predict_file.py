@@ -10,7 +10,7 @@ from bertsmith.data.table import Row, Table
 from bertsmith.data.texts import InputFile, open_inputs, read_inputs
 from bertsmith.inference.loaded import LoadedModel
 from bertsmith.inference.predict import stream_predictions
-from bertsmith.inputs import sides_of, text_and_pair, with_choices
+from bertsmith.inputs import segments_of, text_and_pair, with_choices
 from bertsmith.labels import ColumnSchema
 from bertsmith.notes import Counts, counted, note, warn_counts
 from bertsmith.options import PredictOptions, PromptOptions, ReadOptions
@@ -111,7 +111,7 @@ def _texts_to_check(
 ) -> Iterator[Sequence[str]]:
     choose = model.chooser(options.task)
     for given in inputs:
-        texts = sides_of(with_choices(given, options.choices))
+        texts = segments_of(with_choices(given, options.choices))
         yield choose(texts).texts_to_check(texts)
 
 

@@ -16,7 +16,7 @@ from bertsmith.errors import InputError
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import hash_values
 from bertsmith.indexing import Ints
-from bertsmith.inputs import readable_twice
+from bertsmith.inputs import reiterable
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.config import BertConfig
 from bertsmith.nn.memory import check_memory, pretraining_micro_batch_tokens
@@ -49,9 +49,8 @@ from bertsmith.report.run_page import ReportContent, describe_network
 from bertsmith.results import CorpusSize
 from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.task_table import PRETRAINING_TASK
-from bertsmith.text.casing import lowercased_if_needed
 from bertsmith.text.readability import check_readable
-from bertsmith.text.tokenizer import Tokenizer
+from bertsmith.text.tokenizer import Tokenizer, lowercase_if_needed
 from bertsmith.text.vocabulary import Vocabulary
 from bertsmith.text.vocabulary_files import open_vocabulary
 from bertsmith.training.fair_score import Seen
@@ -128,7 +127,7 @@ class Inputs(NamedTuple):
 
 def read_inputs(options: PretrainOptions) -> Inputs:
     fraction = held_out_share(options.valid)
-    files, valid_files = training_and_validation(readable_twice(options.corpus), options.valid)
+    files, valid_files = training_and_validation(reiterable(options.corpus), options.valid)
     valid = None if valid_files is None or fraction else open_source(valid_files, None, options.reading)
     source = open_source(files, options.texts, options.reading, valid)
     vocabulary = start = terms = None
@@ -176,7 +175,7 @@ def tokenize_and_split(options: PretrainOptions, inputs: Inputs, model: TrainedB
     if model:
         tokenizer = model.tokenizer
     elif inputs.vocabulary:
-        tokenizer = lowercased_if_needed(Tokenizer(inputs.vocabulary))
+        tokenizer = lowercase_if_needed(Tokenizer(inputs.vocabulary))
     else:
         tokenizer = Tokenizer(cached_vocabulary(source, options.vocab_size, options.cased))
     if inputs.start or inputs.vocabulary:

@@ -20,7 +20,7 @@ from bertsmith.pretraining.corpus import CorpusPart
 from bertsmith.pretraining.masking import NO_LABEL as NO_LABEL
 from bertsmith.pretraining.masking import MaskedBatch, Masker, Words
 from bertsmith.runtime.ranks import Ranks
-from bertsmith.text.template import Template, even_cuts, trim_longer
+from bertsmith.text.template import Template, even_cuts, truncate_pair
 from bertsmith.text.tokenizer import Tokenizer
 
 # A larger step is masked in batches of this size, so that the masks are the same on every device.
@@ -120,7 +120,7 @@ class Sampler:
             if negative and label == NOT_NEXT:
                 b = negative
         lengths = a[1] - a[0], b[1] - b[0]
-        kept_a, kept_b = trim_longer(*lengths, self._max_tokens)
+        kept_a, kept_b = truncate_pair(*lengths, self._max_tokens)
         # The end of A and the start of B are kept: that is where a continuation shows.
         return SegmentPair(a[1] - kept_a, a[1], b[0], b[0] + kept_b, label, sum(lengths) - kept_a - kept_b)
 

@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from bertsmith.report.verdict import number
-from bertsmith.text.backend import without_surrogates
+from bertsmith.text.vocabulary import without_surrogates
 
 
 class Page(str):

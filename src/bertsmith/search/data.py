@@ -23,7 +23,7 @@ from bertsmith.data.table import Table
 from bertsmith.errors import InputError
 from bertsmith.files.paths import hash_values
 from bertsmith.indexing import Ints
-from bertsmith.inputs import readable_twice
+from bertsmith.inputs import reiterable
 from bertsmith.labels import ColumnSchema, Dataset, Example, PairsDataset
 from bertsmith.notes import Counts, Event, counted, note, option, quietly, warn, warn_counts
 from bertsmith.options import ReadOptions
@@ -179,7 +179,7 @@ def read_validation(data: SearchData, valid: Any, reading: ReadOptions) -> Searc
         return _read_beir(data.beir, dev, reading)
     if valid is None or held_out_share(valid) is not None:
         return None
-    valid = readable_twice(valid)
+    valid = reiterable(valid)
     if beir := BeirFolder.find(valid):
         return _read_beir(beir, beir.judgements_file("dev"), reading)
     dataset = read_dataset(valid, None, reading, replace(data.pairs.layout, task="similarity"))

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from bertsmith.checkpoint.head import MAX_LABELS
 from bertsmith.errors import InputError
 from bertsmith.files.lines import TOO_DEEP, is_too_deep
-from bertsmith.inputs import sides_of, unused_keys
+from bertsmith.inputs import segments_of, unused_keys
 from bertsmith.tasks.predictor import TextOptions
 
 MAX_INPUTS = 2048
@@ -173,7 +173,7 @@ def validate_inputs(given: Any) -> list[Sequence[str]]:
         if keys := unused_keys(one):
             raise InputError(f"Input {index}: {keys[0][:80]!r} is not read. Give text, with pair or choices.")
         try:
-            inputs.append(sides_of(one))
+            inputs.append(segments_of(one))
         except InputError as error:
             raise InputError(f"Input {index}: {error}") from None
         check_size(f"Input {index}", len(inputs[-1]) - 1, "choices", MAX_CHOICES)

@@ -268,8 +268,8 @@ class Routes:
                 "Two strings are a pair to TEI, and two texts to the Inference API, whose `parameters` this has. "
                 f"{_HOW_TO_PAIR}, and for two texts [[first], [second]]."
             )
-        is_one = is_pair or not isinstance(body.inputs, list)
-        listed = [body.inputs] if is_one else body.inputs
+        is_single_input = is_pair or not isinstance(body.inputs, list)
+        listed = [body.inputs] if is_single_input else body.inputs
         # In TEI's batches, a single text is a list of one.
         work = Work(
             [one[0] if isinstance(one, list) and len(one) == 1 else one for one in listed], self._model.tokenizer
@@ -280,7 +280,7 @@ class Routes:
         assert isinstance(task, WholeText)
         scores = responses.LabelScores(task, body)
         responses.check_response_size(len(work.inputs) * scores.bytes_an_input())
-        opening, closing = (b"", b"") if is_one and not always_nested else (b"[", b"]")
+        opening, closing = (b"", b"") if is_single_input and not always_nested else (b"[", b"]")
         results = JsonList(opening)
         await self.queue.run(work, work.predict(lambda _: task, lambda job: results.append(scores.of(job))))
         return self._respond(work, results.close(closing))

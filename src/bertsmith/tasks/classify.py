@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from bertsmith.errors import InputError
 from bertsmith.indexing import Ints
-from bertsmith.labels import Dataset, Example, in_order, spellings
+from bertsmith.labels import Dataset, Example, in_order, merge_label_variants
 from bertsmith.notes import Counts, option
 from bertsmith.results import Evaluation, Metrics, Prediction
 from bertsmith.tasks import metrics
@@ -27,7 +27,7 @@ class Classify(Classifier):
 
     @staticmethod
     def normalize_labels(data: Dataset, known: Sequence[str]) -> Dataset:
-        spelling = spellings((example.label for example in data.examples), known, data.name)
+        spelling = merge_label_variants((example.label for example in data.examples), known, data.name)
         return replace(data, examples=[Example(texts, spelling[label]) for texts, label in data.examples])
 
     @staticmethod

@@ -20,7 +20,7 @@ from bertsmith.runtime.hardware import to_device
 from bertsmith.tasks.predictor import WINDOWED, JoinedText, Predictor, Steps, Window
 from bertsmith.tasks.task import Floats, pair_needed
 from bertsmith.text.readability import CountingTokenizer
-from bertsmith.text.template import overlapping, trim_longer
+from bertsmith.text.template import overlapping, truncate_pair
 from bertsmith.text.tokenizer import Tokenizer
 
 GUESSES = 5
@@ -182,7 +182,7 @@ class Fill(Predictor):
                 for index, value in candidates
             )
             beams = nlargest(_BEAMS, longer)
-        shown = self._tokenizer.spelling.shown_in_turn
+        shown = self._tokenizer.spelling.shown_sequence
         return [
             {"text": self._text(ids), "tokens": shown(ids), "score": math.exp(value)}
             for value, ids in beams[:GUESSES]
@@ -213,7 +213,7 @@ class NextSentence(Predictor):
             raise pair_needed("The task next")
         template = self._model.tokenizer.template
         first, second = tokenizer.pieces(texts)
-        before, after = trim_longer(len(first), len(second), template.room(self._model.positions, 2))
+        before, after = truncate_pair(len(first), len(second), template.room(self._model.positions, 2))
         if before + after < len(first) + len(second):
             counts[_PAIR_CUT.about(self._model.positions)] += 1
         return [Window.of(template, [first[len(first) - before :], second[:after]], rows=[0])]

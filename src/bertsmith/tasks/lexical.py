@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from bertsmith.labels import Example
 from bertsmith.results import Metrics
 from bertsmith.tasks.task import Task
-from bertsmith.text.backend import without_surrogates
+from bertsmith.text.vocabulary import without_surrogates
 
 Arrays = dict[str, NDArray[Any]]
 Rows = Sequence[Sequence[str]]  # the texts of each row

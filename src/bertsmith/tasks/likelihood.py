@@ -89,7 +89,7 @@ class Likelihood(Predictor):
             for n, (start, end) in enumerate(spans.offsets):
                 tokens.append(_Token(spans.ids[n], segment, spans.word_ids[n], start, end, n))
         ids = [token.id for token in tokens]
-        names = self._tokenizer.spelling.shown_in_turn(ids)
+        names = self._tokenizer.spelling.shown_sequence(ids)
         scored: dict[_Token, ScoredToken] = {}
         for token, name, (own, guesses) in zip(
             tokens, names, self._head.score(torch.cat(outputs), ids), strict=True

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bertsmith.errors import InputError
-from bertsmith.labels import Dataset, Example, in_order, spellings
+from bertsmith.labels import Dataset, Example, in_order, merge_label_variants
 from bertsmith.notes import Counts, option
 from bertsmith.results import Evaluation, Prediction
 from bertsmith.runtime.hardware import to_device
@@ -50,7 +50,9 @@ class Multilabel(Classifier):
 
     @staticmethod
     def normalize_labels(data: Dataset, known: Sequence[str]) -> Dataset:
-        spelling = spellings((label for example in data.examples for label in example.label), known, data.name)
+        spelling = merge_label_variants(
+            (label for example in data.examples for label in example.label), known, data.name
+        )
         examples = [Example(texts, tuple(sorted({spelling[n] for n in names}))) for texts, names in data.examples]
         return replace(data, examples=examples)
 

@@ -17,7 +17,7 @@ from bertsmith.nn.batch import PackedBatch, pack
 from bertsmith.notes import Counts, Event, option
 from bertsmith.options import PromptOptions
 from bertsmith.text.readability import BLANK, UNREADABLE, CountingTokenizer
-from bertsmith.text.template import Span, Template, trim_sides
+from bertsmith.text.template import Span, Template, truncate_lengths
 
 WINDOWED = Event("windowed", "{counted} {were} longer than the window of {detail} tokens, and read in windows.")
 TRUNCATED = Event("truncated", "{counted} {were} cut to the window of {detail} tokens.")
@@ -205,7 +205,7 @@ class TextPreparer:
             return [], segments
         if self._truncate:
             counts[TRUNCATED.about(self._length)] += 1
-            kept = zip(segments, trim_sides(lengths, room), strict=True)
+            kept = zip(segments, truncate_lengths(lengths, room), strict=True)
             return [], [ids[len(ids) - size :] if self._keep_end else ids[:size] for ids, size in kept]
         first = segments[0]
         shared = 0

@@ -30,7 +30,7 @@ from bertsmith.tasks.task import (
 )
 from bertsmith.text.readability import CountingTokenizer
 from bertsmith.text.spans import Spans
-from bertsmith.text.template import overlapping, trim_longer
+from bertsmith.text.template import overlapping, truncate_pair
 
 _LONG_QUESTION = Event(
     "long_question", "{counted} had a question of over {detail} tokens, of which only the end was read."
@@ -65,7 +65,7 @@ class QuestionAnswering(Task):
         question = tokenizer.spans(texts[0]).ids
         context = tokenizer.spans(texts[1])
         room = template.room(self.settings.length, 2)
-        kept, _ = trim_longer(len(question), len(context), room)
+        kept, _ = truncate_pair(len(question), len(context), room)
         if kept < len(question):
             counts[_LONG_QUESTION.about(room // 2)] += 1
             question = question[len(question) - kept :]

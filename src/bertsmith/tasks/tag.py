@@ -43,7 +43,7 @@ class Tag(Task):
     def normalize_labels(data: Dataset, known: Sequence[str]) -> Dataset:
         given = (entity.label for example in data.examples for entity in example.label.entities)
         known_types = [labels.split_tag(tag)[1] for tag in known if tag.upper() != OUTSIDE]
-        spelling = labels.spellings(given, known_types, data.name)
+        spelling = labels.merge_label_variants(given, known_types, data.name)
         examples = []
         for texts, annotation in data.examples:
             entities = tuple(Entity(start, end, spelling[label]) for start, end, label in annotation.entities)

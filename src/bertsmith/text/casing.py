@@ -1,3 +1,3 @@
 """Moved."""
 
-from bertsmith.text.tokenizer import lowercased_if_needed as lowercased_if_needed
+from bertsmith.text.tokenizer import lowercase_if_needed as lowercase_if_needed

@@ -102,8 +102,8 @@ def check_readable(tokenizer: Tokenizer, rows: Iterable[Sequence[str]], data: st
 class CountingTokenizer:
     """A tokenizer that counts the unknown tokens in what it is given."""
 
-    def __init__(self, tokenizer: Tokenizer, names_culprits: bool = True) -> None:
-        self._tokenizer, self._find_characters = tokenizer, names_culprits
+    def __init__(self, tokenizer: Tokenizer, find_characters: bool = True) -> None:
+        self._tokenizer, self._find_characters = tokenizer, find_characters
         self.unknown_tokens = self._tokens = self._sampled = 0
         self._prefetched: dict[str, list[int]] = {}
         self._recent: deque[tuple[str, list[int]]] = deque(maxlen=2)

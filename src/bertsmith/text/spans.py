@@ -101,9 +101,9 @@ class Spelling:
 
     def shown(self, index: int) -> str:
         """A token for people to read. WordPiece tokens stay as they are, with their `##`."""
-        return self.shown_in_turn([index])[0]
+        return self.shown_sequence([index])[0]
 
-    def shown_in_turn(self, ids: Sequence[int]) -> list[str]:
+    def shown_sequence(self, ids: Sequence[int]) -> list[str]:
         """`shown` for a text's tokens. A token that is a part of a character is shown as the whole character."""
         if not self.holds_spaces:
             return [self._vocabulary.tokens[index] for index in ids]

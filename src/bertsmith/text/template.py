@@ -114,7 +114,7 @@ class Span(NamedTuple):
     owned: range
 
 
-def trim_longer(first: int, second: int, room: int) -> tuple[int, int]:
+def truncate_pair(first: int, second: int, room: int) -> tuple[int, int]:
     """The two lengths after `longest_first` truncation: tokens are taken from the longer text until both fit."""
     if first + second <= room:
         return first, second
@@ -122,9 +122,9 @@ def trim_longer(first: int, second: int, room: int) -> tuple[int, int]:
     return (shorter, room - shorter) if first <= second else (room - shorter, shorter)
 
 
-def trim_sides(lengths: Sequence[int], room: int) -> list[int]:
-    """`trim_longer`, for one text or two."""
-    return list(trim_longer(lengths[0], sum(lengths[1:]), room))[: len(lengths)]
+def truncate_lengths(lengths: Sequence[int], room: int) -> list[int]:
+    """`truncate_pair`, for one text or two."""
+    return list(truncate_pair(lengths[0], sum(lengths[1:]), room))[: len(lengths)]
 
 
 def even_cuts(start: int, end: int, room: int) -> list[int]:
@@ -151,7 +151,7 @@ def paired_cuts(lengths: list[int], room: int) -> list[list[slice]]:
     """
     if sum(lengths) <= room:
         return [[slice(None)] * len(lengths)]
-    rooms = trim_sides(lengths, room)
+    rooms = truncate_lengths(lengths, room)
     segments = [list(pairwise(even_cuts(0, size, max(1, own)))) for size, own in zip(lengths, rooms, strict=True)]
     windows = max(map(len, segments))
     return [[slice(*segment[index * len(segment) // windows]) for segment in segments] for index in range(windows)]

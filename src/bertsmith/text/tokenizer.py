@@ -12,7 +12,7 @@ from bertsmith.notes import note, option
 from bertsmith.options import AnyPath
 from bertsmith.results import Tokens
 from bertsmith.text.spans import Scripts, Spans, Spelling
-from bertsmith.text.template import trim_sides
+from bertsmith.text.template import truncate_lengths
 from bertsmith.text.vocabulary import CONTINUATION, Vocabulary, plain_backend, without_surrogates
 from bertsmith.text.vocabulary_files import open_vocabulary
 
@@ -90,7 +90,7 @@ class Tokenizer:
         template, lengths = self.template, [len(segment) for segment in segments]
         if max_length is not None:
             check_range(option("max_length"), max_length, template.size(len(segments)), _MAX_LENGTH)
-            lengths = trim_sides(lengths, max_length - template.size(len(segments)))
+            lengths = truncate_lengths(lengths, max_length - template.size(len(segments)))
         ids = template.wrap([segment.ids[:length] for segment, length in zip(segments, lengths, strict=True)])
         padding = (max_length or len(ids)) - len(ids)
         ids += [self.pad_id] * padding
@@ -144,7 +144,7 @@ def _validate(text: str) -> str:
     return without_surrogates(text)
 
 
-def lowercased_if_needed(tokenizer: Tokenizer) -> Tokenizer:
+def lowercase_if_needed(tokenizer: Tokenizer) -> Tokenizer:
     """Turns lower-casing on for a cased vocabulary that has no capitals, such as that of `bert-base-chinese`.
 
     Every word with a capital would otherwise be unknown. Any other tokenizer is returned as it is.

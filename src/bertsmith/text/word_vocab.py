@@ -7,9 +7,8 @@ from pathlib import Path
 from bertsmith.errors import InputError
 from bertsmith.files.pickles import PICKLE_ERRORS, Call, read_pickle
 from bertsmith.notes import counted, warn
-from bertsmith.text.backend import without_surrogates
 from bertsmith.text.pipeline import unusable_name
-from bertsmith.text.vocabulary import WORD_VOCAB_SPECIALS, Vocabulary, whitespace_vocabulary
+from bertsmith.text.vocabulary import WORD_VOCAB_SPECIALS, Vocabulary, whitespace_vocabulary, without_surrogates
 
 
 def is_pickle(path: Path) -> bool:

@@ -23,7 +23,7 @@ from bertsmith.options import AnyPath
 from bertsmith.runtime.hardware import CPU
 from bertsmith.task_table import gives_embeddings
 from bertsmith.tasks.task import Task
-from bertsmith.text.casing import lowercased_if_needed
+from bertsmith.text.tokenizer import lowercase_if_needed
 from bertsmith.training.labels import known_labels, list_labels
 from bertsmith.training.settings import SHORTEST_PAIR
 
@@ -57,7 +57,7 @@ class StartingModel:
 
     def _read(self) -> TrainedBert:
         model, _ = read_model(self.files, to_train=True)
-        return replace(model, tokenizer=lowercased_if_needed(model.tokenizer))
+        return replace(model, tokenizer=lowercase_if_needed(model.tokenizer))
 
 
 def window_length(
