@@ -281,13 +281,3 @@ def _save_hits(
                 yield row, cells(None, {})
 
     note(f"Saved {counted(file.write(rows()), 'row')} in {file.path}, as {file.kind}.")
-
-
-# The earlier names, until their callers have moved.
-from bertsmith.search.old_run import Queries as Queries  # noqa: E402
-from bertsmith.search.old_run import Reranking as Reranking  # noqa: E402
-from bertsmith.search.old_run import answer_queries as answer_queries  # noqa: E402
-from bertsmith.search.old_run import check_top_k as check_top_k  # noqa: E402
-from bertsmith.search.old_run import checked_texts as checked_texts  # noqa: E402
-from bertsmith.search.old_run import search_encoder as search_encoder  # noqa: E402
-from bertsmith.search.old_run import searcher_for as searcher_for  # noqa: E402
