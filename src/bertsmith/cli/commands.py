@@ -152,7 +152,7 @@ def tokenize(
         counting.pieces(list(given.values()))
         cut += result["cut"]
         (print_json if json else print_tokens)(result)
-    counting.say()
+    counting.warn()
     if cut:
         warn(f"Cut {counted(cut, 'token')} to fit --max-length {max_length}.")
 

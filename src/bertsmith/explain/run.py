@@ -99,7 +99,7 @@ def _predict(model: LoadedModel, texts: Sequence[str], task: str | None) -> Job:
     if job.skip_reason:
         raise InputError(f"{model.bert.name} has no prediction to explain. {job.skip_reason}")
     if task is None:  # `_without_head` has warned of unknown tokens
-        tokenizer.say()
+        tokenizer.warn()
     warn_counts(counts, "input")
     return next(model.engine.complete(iter([job])))
 
@@ -136,7 +136,7 @@ def _without_head(model: LoadedModel, texts: Sequence[str]) -> tuple[Content, li
     tokenizer = model.tokenizer
     counting = CountingTokenizer(tokenizer)
     segments = [ids_with_masks(text, tokenizer, counting) for text in texts]
-    counting.say()
+    counting.warn()
     content = {}
     has_mask = tokenizer.mask_id in chain(*segments)
     if has_mask and MASKED_WORD in model.bert.heads:

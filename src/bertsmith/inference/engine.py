@@ -128,7 +128,7 @@ class Engine:
             if heartbeat:
                 heartbeat.add()
         if self.noun:
-            tokenizer.say()
+            tokenizer.warn()
             warn_counts(counts, self.noun)
 
     def run(self, windows: Sequence[Window], forward: Forward) -> list[Tensor]:

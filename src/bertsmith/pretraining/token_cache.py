@@ -173,6 +173,6 @@ def _build(folder: Path, source: Source, tokenizer: Tokenizer) -> None:
     if not token_total:
         raise InputError(f"There is no text in {source.name}. Give a file that is not empty.")
     if tokenizer.unk_id is not None and token_total == counts[tokenizer.unk_id]:
-        raise InputError(f"Nothing in {source.name} is in the vocabulary. {counting.report}")
+        raise InputError(f"Nothing in {source.name} is in the vocabulary. {counting.summary}")
     events = [[*event, count] for event, count in skipped.items()]
-    write_json(folder / "report.json", {"skipped": events, "unknowns": counting.report})
+    write_json(folder / "report.json", {"skipped": events, "unknowns": counting.summary})

@@ -71,7 +71,7 @@ class Retriever(Similarity):
             judgements.documents.texts(judged), encoder.documents, tokenizer, known, "training document"
         )
         documents = dict(zip(judged, texts, strict=True))
-        tokenizer.say()
+        tokenizer.warn()
 
         by_positive: dict[_Text, list[_Group]] = defaultdict(list)
         for text, query in zip(queries, judgements.queries, strict=True):

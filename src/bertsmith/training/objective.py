@@ -78,7 +78,7 @@ def tokenize(task: Task, rows: Iterable[Example], with_labels: bool = True) -> T
             examples.append(_compact(TrainingExample(windows, None)))
         row_count += 1
         heartbeat.add()
-    tokenizer.say()
+    tokenizer.warn()
     warn_counts(counts, "training row")
     return TokenizedDataset.of(task, examples, row_count)
 
