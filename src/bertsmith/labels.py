@@ -10,13 +10,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 from unicodedata import normalize
 
 from bertsmith.notes import counted, warn
-
-if TYPE_CHECKING:
-    from bertsmith.search.judgements import BeirFolder, Judgements
 
 OUTSIDE = "O"
 # A tag scheme is four letters: for an entity's first, middle and last word, and for an entity of one word.
@@ -107,10 +104,6 @@ class Dataset:
     layout: ColumnSchema  # what to expect of the next file
     scheme: str = BIO
     by_character: bool = False  # whether the file tags characters rather than words
-    negatives: Mapping[tuple[str, ...], tuple[str, ...]] = field(default_factory=dict)  # by an example's texts
-    # Of a BEIR folder, whose examples are its relevant pairs.
-    beir: "BeirFolder | None" = None
-    judgements: "Judgements | None" = None
     places: Sequence[Place] = ()  # of each labelled example, if `read_dataset` was asked for them
     rows_read: int = 0  # with a label or without
     label_type: str = "str"  # the Python type of labels that were given in memory
@@ -119,6 +112,8 @@ class Dataset:
 @dataclass(frozen=True)
 class PairsDataset(Dataset):
     """Queries with their relevant documents, and no labels."""
+
+    negatives: Mapping[tuple[str, ...], tuple[str, ...]] = field(default_factory=dict)  # by an example's texts
 
 
 def label_key(label: str) -> str:

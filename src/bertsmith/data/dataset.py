@@ -276,7 +276,7 @@ def example_as_dict(data: Dataset, example: Example) -> dict[str, Any]:
         shown["label"] = example.label[0].text if example.label else None
     elif example.label is not None:
         shown["label"] = example.label
-    if data.negatives:  # OLD
+    if isinstance(data, PairsDataset) and data.negatives:
         shown["negatives"] = list(data.negatives.get(example.texts, ()))
     return shown
 

@@ -158,14 +158,6 @@ def hash_input(given: Any, options: ReadOptions) -> tuple[list[Path], str | None
     return files, hash_values(hash_files(files), folders, split, options.explicit())
 
 
-def given_files(given: Any) -> list[Path]:  # OLD
-    return hash_input(given, ReadOptions())[0]
-
-
-def fingerprint(given: Any, options: ReadOptions) -> str | None:  # OLD
-    return hash_input(given, options)[1]
-
-
 def training_and_validation(data: Any, valid: Any) -> tuple[Any, Any]:
     """A run's `data` and `valid`, after the files that are named as dev or test splits are taken out of `data`."""
     splits = _files_by_split(data)
@@ -280,12 +272,3 @@ def _parse_name(name: str) -> _Name:
             if count:
                 return _Name(split, "".join(filter(str.isalpha, rest)), words is _AMBIGUOUS_WORDS)
     return _Name(None, name)
-
-
-# OLD
-
-
-def read_terms(given: Any, encoding: str, errors: str = "strict") -> list[str]:
-    from bertsmith.data import texts
-
-    return texts.read_terms(given, ReadOptions(encoding=encoding, encoding_errors=errors))
