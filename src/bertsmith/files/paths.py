@@ -168,9 +168,9 @@ _tracked: ContextVar[tuple[list[_Inputs], list[_Output]] | None] = ContextVar("t
 
 @contextmanager
 def one_command() -> Iterator[None]:
-    """Within this block, `will_read` and `will_write` refuse an output that is an input, in either order.
+    """Within this block, `will_read` and `will_write` refuse an output that is an input.
 
-    It is also a decorator. A nested block is part of the outer one.
+    The order of the calls does not matter. It is also a decorator. A nested block is part of the outer one.
     """
     token = _tracked.set(_tracked.get() or ([], []))
     try:
