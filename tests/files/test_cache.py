@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from bertsmith import InputError
-from bertsmith.files.cache import cached, keep, kept
+from bertsmith.files.cache import cached, find_entry, store_entry
 from support.commands import call
 from support.outside import needs_posix_files
 from support.samples import write
@@ -33,7 +33,7 @@ def limit(monkeypatch, size):
 @needs_posix_files
 def test_other_users_cannot_read_the_cache(cache):
     is_built("a")
-    keep("rows", "a", filled())
+    store_entry("rows", "a", filled())
     for path in (cache, *cache.iterdir(), *filter(os.path.isfile, cache.rglob("*"))):
         assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0, path
 
@@ -42,26 +42,26 @@ def test_other_users_cannot_read_the_cache(cache):
 @pytest.mark.parametrize("damage", [lambda old: bytes([old[0] ^ 1]) + old[1:], lambda old: old[:-1], None])
 def test_a_damaged_entry_is_rebuilt_or_reported_absent(cache, name, damage):
     is_built("a")
-    keep("rows", "a", filled())
-    assert not is_built("a") and kept("rows", "a")
+    store_entry("rows", "a", filled())
+    assert not is_built("a") and find_entry("rows", "a")
     for path in cache.glob(f"*/{name}"):
         path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
-    assert kept("rows", "a") is None
+    assert find_entry("rows", "a") is None
     assert is_built("a") and not is_built("a")
 
 
 def test_a_stored_entry_is_replaced_atomically():
-    assert kept("rows", "a") is None
-    keep("rows", "a", filled(b"old"))
-    keep("rows", "a", filled(b"new"))
+    assert find_entry("rows", "a") is None
+    store_entry("rows", "a", filled(b"old"))
+    store_entry("rows", "a", filled(b"new"))
     with pytest.raises(ZeroDivisionError):
-        keep("rows", "a", lambda folder: (filled(b"half")(folder), 1 / 0))
-    assert (kept("rows", "a") / "inner" / "data").read_bytes() == b"new"
+        store_entry("rows", "a", lambda folder: (filled(b"half")(folder), 1 / 0))
+    assert (find_entry("rows", "a") / "inner" / "data").read_bytes() == b"new"
 
 
 def test_eviction_is_by_last_use_and_spares_entries_that_cannot_be_rebuilt(cache, monkeypatch):
     limit(monkeypatch, 3000)
-    keep("rows", "a", filled())
+    store_entry("rows", "a", filled())
     is_built("first")
     is_built("second")
     for mark in cache.glob("*/.in-use"):
@@ -70,10 +70,10 @@ def test_eviction_is_by_last_use_and_spares_entries_that_cannot_be_rebuilt(cache
     is_built("third")
     assert (is_built("first"), is_built("third"), is_built("second")) == (False, False, True)
     large = cached("tokens", "large", filled(b"x" * 5000))
-    assert sorted(cache.iterdir()) == [kept("rows", "a"), large.folder]
+    assert sorted(cache.iterdir()) == [find_entry("rows", "a"), large.folder]
     limit(monkeypatch, 500)
     is_built("first")
-    assert kept("rows", "a") is None
+    assert find_entry("rows", "a") is None
 
 
 HOLDER = """
@@ -110,12 +110,12 @@ def test_an_entry_survives_renaming_its_source_but_not_deleting_it(tmp_path, fil
 
 def test_clearing_reports_what_is_lost_and_deletes_only_cache_entries(cache, tmp_path):
     is_built("a")
-    keep("rows", "a", filled(b"hashes"))
+    store_entry("rows", "a", filled(b"hashes"))
     theirs = [write(cache / name, "mine") for name in ("a.lock", "tokens-mine/data", f"model-{'0' * 32}/weights")]
     shown = call("cache", "--json").json
     assert shown["kinds"] == {"rows": {"entries": 1, "bytes": 6}, "tokens": {"entries": 1, "bytes": 1000}}
     assert (shown["folder"], shown["bytes"], shown["limit"]) == (str(cache), 1006, 20 * 10**9)
-    keep("lexical", "a", filled())
+    store_entry("lexical", "a", filled())
     write(cache / f"documents-{'0' * 16}-{'0' * 32}" / "sizes.json", "{}")  # of an earlier release
     assert "1 model" in call("cache", "--clear").out
     assert sorted(filter(os.path.isfile, cache.rglob("*"))) == sorted(theirs)

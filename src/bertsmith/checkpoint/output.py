@@ -125,12 +125,12 @@ def claim_output(
     if not os.fspath(output) or (os.path.exists(folder) and not os.path.isdir(folder)):
         raise InputError(f"The output {os.fspath(output)!r} is not a folder. {remedy}")
 
-    with paths.one_command(), ExitStack() as claim:
+    with paths.protecting_inputs(), ExitStack() as claim:
         try:
             if not replaces_any_model and _has_foreign_files(folder):
                 raise InputError(f"{folder} holds files that bertsmith did not write. {remedy}")
             _check_starting_files(starts_from, folder)
-            paths.will_write(folder, _SAVED_PATTERNS)
+            paths.register_output(folder, _SAVED_PATTERNS)
             if not folder.exists():
                 folder.mkdir(parents=True, exist_ok=True)
                 claim.callback(_remove_if_empty, folder)

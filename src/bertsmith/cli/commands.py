@@ -421,13 +421,13 @@ def cache(
 
     Example: bertsmith cache --clear
     """
-    from bertsmith.files.cache import cache_folder, cache_limit, clear_cache, stored_entries, tidy
+    from bertsmith.files.cache import cache_folder, cache_limit, clear_cache, prune_cache, stored_entries
 
     def totals(entries: list[Any]) -> dict[str, int]:
         return {"entries": len(entries), "bytes": sum(entry.size for entry in entries)}
 
     removed = clear_cache() if clear else []
-    tidy()
+    prune_cache()
     entries = stored_entries()
     names = sorted({entry.kind for entry in entries})
     kinds = {kind: totals([entry for entry in entries if entry.kind == kind]) for kind in names}

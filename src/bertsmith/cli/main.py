@@ -16,7 +16,7 @@ from bertsmith.cli.bert_pytorch import UNPARSED, bert, bert_vocab
 from bertsmith.cli.commands import app
 from bertsmith.cli.printing import even_if_unread
 from bertsmith.errors import InputError
-from bertsmith.files.paths import one_command
+from bertsmith.files.paths import protecting_inputs
 from bertsmith.keywords import speaking_of_flags
 from bertsmith.notes import logger
 from bertsmith.training.stopping import exit_signals
@@ -74,7 +74,7 @@ def _bertsmith(
 def run(arguments: list[str] | None = None) -> None:
     """Always ends in `SystemExit`."""
     try:
-        with speaking_of_flags(), one_command():
+        with speaking_of_flags(), protecting_inputs():
             # On Windows, click would expand *, ?, ~ and %NAME% in every argument, texts too.
             app(arguments, prog_name="bertsmith", windows_expand_args=False)
     except (InputError, OSError) as error:

@@ -14,7 +14,7 @@ from bertsmith.checkpoint.record import MODEL, Record
 from bertsmith.conversion.bert_pytorch import read_bert_pytorch_checkpoint
 from bertsmith.conversion.google import read_google_checkpoint
 from bertsmith.errors import InputError
-from bertsmith.files.archives import with_archives_unpacked
+from bertsmith.files.archives import expand_archives
 from bertsmith.files.model_files import TENSORFLOW, ForeignCheckpoint, checkpoints_among, find_foreign_checkpoints
 from bertsmith.files.paths import user_path
 from bertsmith.nn.config import Architecture
@@ -102,7 +102,7 @@ def _find_checkpoint(given: AnyPath) -> ForeignCheckpoint:
 
 def _unzip(archive: Path) -> Path:
     """Returns the prefix of the latest checkpoint in a zip file."""
-    files = [file for file in with_archives_unpacked([archive]) if file.suffix == ".index"]
+    files = [file for file in expand_archives([archive]) if file.suffix == ".index"]
     return _latest(checkpoints_among(files), archive).path
 
 

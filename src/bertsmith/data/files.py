@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from bertsmith.data.cells import to_builtin
 from bertsmith.data.skipped import Counts
 from bertsmith.errors import InputError
-from bertsmith.files.archives import is_archive, unpacked, with_archives_unpacked
+from bertsmith.files.archives import expand_archives, is_archive, unpack_archive
 from bertsmith.files.lines import content_suffix, read_lines
-from bertsmith.files.paths import hash_files, hash_values, list_files, user_path, will_read
+from bertsmith.files.paths import hash_files, hash_values, list_files, register_inputs, user_path
 from bertsmith.inputs import is_frame
 from bertsmith.notes import counted, note, quietly, warn, warn_counts
 from bertsmith.options import Paths, ReadOptions
@@ -43,7 +43,7 @@ def data_files(paths: Paths) -> list[Path]:
     named = set(map(user_path, given))
     files = []
     skipped: Counter[str] = Counter()
-    for path in with_archives_unpacked(list_files(given)):
+    for path in expand_archives(list_files(given)):
         suffix = content_suffix(path)
         if suffix in BINARY_SUFFIXES and path not in named:
             skipped[suffix] += 1
@@ -109,7 +109,7 @@ class BeirFolder:
         path = user_path(given)
         split = None
         if os.path.isfile(path) and is_archive(path):
-            path = unpacked(path, quiet=True)
+            path = unpack_archive(path, quiet=True)
             inside = [member for member in path.iterdir() if member.name != "__MACOSX"]
             path = inside[0] if len(inside) == 1 else path
         elif os.path.isfile(path) and path.absolute().parent.name == "qrels":
@@ -117,7 +117,7 @@ class BeirFolder:
             path = Path(os.path.normpath(path.parent / ".."))
         corpus = _find_file(path, "corpus", ".jsonl")
         if corpus and (_find_file(path, "queries", ".jsonl") or os.path.isdir(path / "qrels")):
-            will_read([corpus, *path.glob("queries.jsonl*"), *path.glob("qrels/*")], [path, path / "qrels"])
+            register_inputs([corpus, *path.glob("queries.jsonl*"), *path.glob("qrels/*")], [path, path / "qrels"])
             return BeirFolder(path, corpus, split)
         return None
 

@@ -19,7 +19,7 @@ from bertsmith.data.skipped import Counts
 from bertsmith.data.table import Grid, Records, Row, Table
 from bertsmith.errors import InputError
 from bertsmith.files.atomic import OutputFile
-from bertsmith.files.lines import MAX_COLUMNS, content_suffix, json_line, wide_table, writing_text
+from bertsmith.files.lines import MAX_COLUMNS, content_suffix, json_line, too_many_columns, writing_text
 from bertsmith.notes import note, option, warn, warn_counts
 
 _KIND_BY_SUFFIX = {
@@ -64,7 +64,7 @@ class PredictionFile:
             fields |= dict.fromkeys(row.fields or ())
             width = max(width, len(row.cells), len(fields))
             if width > MAX_COLUMNS and not kind.startswith("JSON"):
-                raise wide_table(f"Row {row.number} of the input")
+                raise too_many_columns(f"Row {row.number} of the input")
             if kind == "Excel":
                 _check_fits_excel(row, total, width)
 

@@ -15,7 +15,7 @@ from bertsmith.data.formats.delimited import SEPARATOR_NAMES, TOUTIAO_SEPARATOR
 from bertsmith.data.headers import Heading, confirm_heading, find_heading, header_key
 from bertsmith.data.skipped import Counts, Event
 from bertsmith.errors import InputError
-from bertsmith.files.lines import MAX_COLUMNS, wide_table
+from bertsmith.files.lines import MAX_COLUMNS, too_many_columns
 from bertsmith.notes import option
 from bertsmith.options import ReadOptions
 
@@ -124,7 +124,7 @@ class Grid(Table):
         numbered = first_rows(filled_rows())
         rows = [cells for _, cells in numbered]
         if any(len(cells) > MAX_COLUMNS for cells in rows):
-            raise wide_table(name)
+            raise too_many_columns(name)
         width = max(commonest_width(rows), 2 if options.format == "pairs" else 1)
 
         after_blank = [False]
@@ -313,7 +313,7 @@ def _field_names(table: str, records: Iterable[Mapping[str, Any]]) -> list[str]:
         for name in record:
             names[header_key(str(name))] = str(name)
         if len(names) > MAX_COLUMNS:
-            raise wide_table(table)
+            raise too_many_columns(table)
     return list(names.values()) or ["text"]
 
 

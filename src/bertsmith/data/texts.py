@@ -18,7 +18,7 @@ from bertsmith.data.skipped import Counts, Event
 from bertsmith.data.table import Row, Table
 from bertsmith.errors import InputError
 from bertsmith.files.lines import content_suffix
-from bertsmith.files.paths import Stamp, hash_files, hash_values, user_path, will_read
+from bertsmith.files.paths import Stamp, hash_files, hash_values, register_inputs, user_path
 from bertsmith.inputs import as_iterable, is_frame, text_and_pair
 from bertsmith.labels import ColumnSchema
 from bertsmith.notes import counted, note, option, warn, warn_counts
@@ -248,7 +248,7 @@ def _without_validation_files(paths: list[Path], valid: Source) -> list[Path]:
 def read_terms(given: AnyPath, options: ReadOptions) -> list[str]:
     """Reads a dictionary with one term on each line."""
     path = user_path(given)
-    will_read([path])
+    register_inputs([path])
     terms: set[str] = set()
     for number, line in numbered_lines(path, options):
         term = _TERM_END.split(line.strip(), maxsplit=1)[0].strip().strip('"')

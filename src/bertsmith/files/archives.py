@@ -10,8 +10,8 @@ from typing import IO
 from zipfile import BadZipFile, ZipFile
 
 from bertsmith.errors import InputError
-from bertsmith.files.cache import cached, tidy
-from bertsmith.files.paths import hash_files, hash_values, walk_folder, will_read
+from bertsmith.files.cache import cached, prune_cache
+from bertsmith.files.paths import hash_files, hash_values, register_inputs, walk_folder
 from bertsmith.notes import counted, note, warn
 
 # An archive may unpack to the larger of these two.
@@ -24,21 +24,21 @@ def is_archive(path: Path) -> bool:
     return path.name.lower().endswith((".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz"))
 
 
-def with_archives_unpacked(files: list[Path]) -> list[Path]:
+def expand_archives(files: list[Path]) -> list[Path]:
     """Returns the files, with each archive replaced by the files in it."""
     found = []
     for path in files:
-        found += walk_folder(unpacked(path)) if is_archive(path) else [path]
+        found += walk_folder(unpack_archive(path)) if is_archive(path) else [path]
     if any(map(is_archive, files)):
-        tidy()
+        prune_cache()
     return found
 
 
-def unpacked(archive: Path, quiet: bool = False) -> Path:
+def unpack_archive(archive: Path, quiet: bool = False) -> Path:
     """Returns the folder with the archive's files. It has the archive's name, for the sake of messages."""
-    will_read([archive])
+    register_inputs([archive])
     key = hash_values(hash_files([archive]), archive.name)
-    entry = cached("unpacked", key, lambda new: _unpack(archive, new / archive.name), [archive], tidies=False)
+    entry = cached("unpacked", key, lambda new: _unpack(archive, new / archive.name), [archive], prune=False)
     folder = entry.pinned() / archive.name
     if not quiet:
         note(f"{archive} is unpacked in {folder}.")

@@ -17,7 +17,7 @@ from typing import IO
 
 from bertsmith.errors import InputError
 from bertsmith.files import paths
-from bertsmith.files.paths import STANDARD_OUTPUT, real_path, user_path, will_write
+from bertsmith.files.paths import STANDARD_OUTPUT, real_path, register_output, user_path
 from bertsmith.notes import option, warn
 from bertsmith.options import AnyPath
 
@@ -77,10 +77,10 @@ class OutputFile:
             raise InputError(f"This writes a file that ends in {' or '.join(suffixes)}, which cannot go to stdout.")
         if not _is_stream(path):
             _check_name(path, suffixes)
-            will_write(path)
+            register_output(path)
             _check_permissions(path)
         elif path != STANDARD_OUTPUT and os.path.isfile(path):  # the shell has pointed the stream at a file
-            will_write(path)
+            register_output(path)
         return OutputFile(path)
 
     @contextmanager

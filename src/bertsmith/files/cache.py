@@ -93,7 +93,7 @@ class _Manifest:
         return any(_file_state(path) != state for path, state in self.sources.items())
 
 
-class Stored(NamedTuple):
+class EntryInfo(NamedTuple):
     """An entry as `bertsmith cache` lists it."""
 
     folder: Path
@@ -117,11 +117,11 @@ def cache_limit() -> int:
 
 
 def cached(
-    kind: str, key: str, build: Callable[[Path], None], sources: Iterable[Path] = (), tidies: bool = True
+    kind: str, key: str, build: Callable[[Path], None], sources: Iterable[Path] = (), prune: bool = True
 ) -> Entry:
     """Returns the entry for this key. If it is absent or damaged, `build` fills it from the files `sources`.
 
-    Without `tidies`, the caller calls `tidy` once it holds all the entries that it needs.
+    Without `prune`, the caller calls `prune_cache` once it holds all the entries that it needs.
     """
     folder = _entry_folder(kind, key)
     states = _source_states(sources)
@@ -131,15 +131,17 @@ def cached(
             # Another process may have built it meanwhile.
             manifest = _verify(folder) or _build(folder, build, _Manifest(states, ""))
             entry = Entry(folder)
-        if tidies:
-            tidy()
+        if prune:
+            prune_cache()
     if manifest.sources != states:  # the same bytes, moved or saved again
         with suppress(OSError):
             replace(manifest, sources=states).write(folder)
     return entry
 
 
-def growing(kind: str, key: str, sources: Iterable[Path], is_mostly_stale: Callable[[Path], bool]) -> Entry:
+def appendable_entry(
+    kind: str, key: str, sources: Iterable[Path], is_mostly_stale: Callable[[Path], bool]
+) -> Entry:
     """Returns an entry that the caller appends to and verifies. One that is too large and mostly stale is reset."""
     folder = _entry_folder(kind, key)
     wanted = _Manifest(dict.fromkeys(_source_states(sources), ""), None)
@@ -155,25 +157,25 @@ def growing(kind: str, key: str, sources: Iterable[Path], is_mostly_stale: Calla
         return Entry(folder)
 
 
-def entries_of(kind: str) -> Iterator[Entry]:
+def entries_of_kind(kind: str) -> Iterator[Entry]:
     return (Entry(folder) for folder in sorted(cache_folder().glob(f"{kind}-*")) if _is_entry(folder))
 
 
-def keep(kind: str, key: str, write: Callable[[Path], None]) -> None:
+def store_entry(kind: str, key: str, write: Callable[[Path], None]) -> None:
     """Stores or replaces an entry that cannot be built again. `write` fills its folder."""
     folder = _entry_folder(kind, key)
     with locked(folder):
         _build(folder, write, _Manifest({}, "", rebuildable=False))
-    tidy()
+    prune_cache()
 
 
-def kept(kind: str, key: str) -> Path | None:
+def find_entry(kind: str, key: str) -> Path | None:
     """Returns the folder of a stored entry, or None if it is absent or damaged."""
     entry = Entry(_entry_folder(kind, key))
     return entry.folder if _verify(entry.folder) else None
 
 
-def stored_entries() -> list[Stored]:
+def stored_entries() -> list[EntryInfo]:
     """Returns all entries, the least recently used first."""
     found = []
     for folder in filter(_is_entry, cache_folder().glob("*-*")):
@@ -182,7 +184,7 @@ def stored_entries() -> list[Stored]:
     return sorted(found, key=lambda stored: stored.last_used)
 
 
-def tidy() -> None:
+def prune_cache() -> None:
     """Removes the orphans, and then the least recently used entries until the cache is within its limit."""
     limit = cache_limit()
     left = []
@@ -197,7 +199,7 @@ def tidy() -> None:
     _evict(lasting, sum(stored.size for stored in lasting) - limit)
 
 
-def clear_cache() -> list[Stored]:
+def clear_cache() -> list[EntryInfo]:
     """Removes every entry that is not in use, and returns the removed entries."""
     _pinned.clear()
     return [stored for stored in stored_entries() if _remove(stored.folder)]
@@ -247,14 +249,14 @@ def _is_entry(folder: Path) -> bool:
     return has_marker and bool(_NAME.fullmatch(folder.name)) and not folder.is_symlink()
 
 
-def _describe(folder: Path) -> Stored:
+def _describe(folder: Path) -> EntryInfo:
     kind = folder.name.partition("-")[0]
     manifest = None if folder.suffix == PARTIAL_SUFFIX else _Manifest.read(folder)
     if manifest is None:
-        return Stored(folder, kind, _size(folder))
+        return EntryInfo(folder, kind, _size(folder))
     size = _size(folder) if manifest.contents is None else manifest.size
     last_used = (folder / _IN_USE).stat().st_mtime
-    return Stored(folder, kind, size, last_used, manifest.rebuildable, manifest.is_orphan)
+    return EntryInfo(folder, kind, size, last_used, manifest.rebuildable, manifest.is_orphan)
 
 
 def _build(folder: Path, write: Callable[[Path], None], manifest: _Manifest) -> _Manifest:
@@ -330,7 +332,7 @@ def _file_state(path: str) -> str:
     return f"{state[0]} {state[1]}" if state else "absent"
 
 
-def _evict(candidates: list[Stored], excess: int) -> None:
+def _evict(candidates: list[EntryInfo], excess: int) -> None:
     for stored in candidates:
         if excess > 0 and _remove(stored.folder):
             excess -= stored.size

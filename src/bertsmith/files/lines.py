@@ -38,11 +38,11 @@ _ESCAPED_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029
 _RESTORE = "Restore the file, or download it again."
 
 
-def long_row(where: str, remedy: str = "Split it.") -> InputError:
+def row_too_long(where: str, remedy: str = "Split it.") -> InputError:
     return InputError(f"{where}: a row may have up to {MAX_ROW:,} characters. {remedy}")
 
 
-def wide_table(where: str) -> InputError:
+def too_many_columns(where: str) -> InputError:
     return InputError(f"{where}: a table may have up to {MAX_COLUMNS:,} columns. Keep only the ones that you need.")
 
 
@@ -97,7 +97,7 @@ def read_lines(
     for number, line in _read_pieces(path, encoding, MAX_ROW + 1, errors, newline):
         if len(line) > MAX_ROW:
             remedy = f"Split it. For a corpus of plain text, pass {option('format', 'text')}."
-            raise long_row(f"{path}, line {number}", remedy)
+            raise row_too_long(f"{path}, line {number}", remedy)
         yield number, line
 
 
@@ -196,7 +196,7 @@ def read_document(path: Path, encoding: str, errors: str) -> Any:
     return _parse_json(whole, str(path), f"Correct it, or pass {option('format', 'jsonl')} for an object a line.")
 
 
-def objects_in(document: Any, path: Path) -> list[dict[str, Any]]:
+def json_rows(document: Any, path: Path) -> list[dict[str, Any]]:
     """Returns the rows of a JSON document, each as an object. A bare string is a text."""
     objects = []
     for number, row in enumerate(_find_rows(document), 1):

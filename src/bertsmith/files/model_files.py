@@ -12,7 +12,14 @@ from typing import Any, NamedTuple
 from bertsmith.errors import InputError
 from bertsmith.files import hub
 from bertsmith.files.lines import read_json, read_object
-from bertsmith.files.paths import CONFIG_FILE, MODULES_FILE, VOCABULARY_FILES, WEIGHT_FILES, user_path, will_read
+from bertsmith.files.paths import (
+    CONFIG_FILE,
+    MODULES_FILE,
+    VOCABULARY_FILES,
+    WEIGHT_FILES,
+    register_inputs,
+    user_path,
+)
 from bertsmith.notes import warn
 from bertsmith.options import AnyPath
 
@@ -104,7 +111,7 @@ class ModelFiles:
             self._download(filename)
         if not path.is_file():
             return None
-        will_read([path], is_model=True)
+        register_inputs([path], is_model=True)
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")

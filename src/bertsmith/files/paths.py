@@ -65,10 +65,10 @@ def list_files(paths: AnyPath | Iterable[AnyPath]) -> list[Path]:
             raise InputError(f"{path} is a pipe or a device, and data is read more than once. Save it as a file.")
         elif not os.path.lexists(path) and (matches := sorted(glob(str(path), recursive=True))):  # noqa: PTH207
             found += list_files(matches)  # Windows' shells leave wildcards to the program
-            will_read([], patterns=[path])
+            register_inputs([], patterns=[path])
         else:
             raise InputError(f"There is no file or folder {str(path)[:200]}.")
-    will_read(found)
+    register_inputs(found)
     distinct = list({os.path.realpath(path): path for path in found}.values())
     if len(distinct) < len(found):
         warn(f"Skipped {counted(len(found) - len(distinct), 'file')} given more than once.")
@@ -98,7 +98,7 @@ def walk_folder(folder: Path) -> list[Path]:
         warn(f"Skipped {counted(skipped, 'hidden file, broken link or model folder')} in {folder}.")
     if not files:
         raise InputError(f"The folder {folder} has no files in it.")
-    will_read(files, visited.values())
+    register_inputs(files, visited.values())
     return files
 
 
@@ -167,8 +167,8 @@ _tracked: ContextVar[tuple[list[_Inputs], list[_Output]] | None] = ContextVar("t
 
 
 @contextmanager
-def one_command() -> Iterator[None]:
-    """Within this block, `will_read` and `will_write` refuse an output that is an input.
+def protecting_inputs() -> Iterator[None]:
+    """Within this block, `register_inputs` and `register_output` refuse an output that is an input.
 
     The order of the calls does not matter. It is also a decorator. A nested block is part of the outer one.
     """
@@ -179,7 +179,7 @@ def one_command() -> Iterator[None]:
         _tracked.reset(token)
 
 
-def will_read(
+def register_inputs(
     files: Iterable[Path], folders: Iterable[Path] = (), patterns: Iterable[Path] = (), is_model: bool = False
 ) -> None:
     inputs, outputs = _tracked.get() or ([], [])
@@ -188,7 +188,7 @@ def will_read(
         _check_overlap(inputs[-1], output)
 
 
-def will_write(path: Path, saved_patterns: Sequence[str] = ()) -> None:
+def register_output(path: Path, saved_patterns: Sequence[str] = ()) -> None:
     """Takes a file, or a folder with the patterns of the files that a save may replace."""
     inputs, outputs = _tracked.get() or ([], [])
     outputs.append(_Output(path, saved_patterns))

@@ -13,7 +13,7 @@ from bertsmith.data.dataset import read_dataset
 from bertsmith.data.predictions import PredictionFile
 from bertsmith.data.table import Row
 from bertsmith.errors import InputError, check_choice
-from bertsmith.files.paths import one_command, user_path
+from bertsmith.files.paths import protecting_inputs, user_path
 from bertsmith.finetuning.probe import (
     MAX_PROBED_LABELS,
     EncodedRow,
@@ -58,7 +58,7 @@ class Suggestion(NamedTuple):
     score: float  # that the row's own label is wrong, from 0 to 1
 
 
-@one_command()
+@protecting_inputs()
 def audit(options: AuditOptions) -> list[SuspectRow]:
     if options.model is None:
         raise InputError(f"Give {option('model')} an encoder, such as sentence-transformers/all-MiniLM-L6-v2.")

@@ -25,7 +25,7 @@ from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.checkpoint.head import MAX_LABELS, Head, HeadSettings
 from bertsmith.checkpoint.record import Record
 from bertsmith.errors import InputError
-from bertsmith.files.cache import cached, kept
+from bertsmith.files.cache import cached, find_entry
 from bertsmith.finetuning.probe import label_name_examples
 from bertsmith.labels import Annotation, Dataset, Entity, Example, in_order, label_key
 from bertsmith.notes import counted, note, quietly
@@ -129,7 +129,7 @@ def rehearsal_rows(
     corrected = {duplicate_key(row.texts) for row in rows}
     known = set(known_labels(head))
     examples = []
-    for entry in filter(None, (kept("sample", run_id) for run_id in run_ids)):
+    for entry in filter(None, (find_entry("sample", run_id) for run_id in run_ids)):
         sample = json.loads(gzip.decompress((entry / _SAMPLE_FILE).read_bytes()))
         for texts, stored in sample["rows"] if sample["task"] == head.task else ():
             label = _label_from_json(stored, head.spec.label)

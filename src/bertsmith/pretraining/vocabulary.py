@@ -15,7 +15,7 @@ from bertsmith.checkpoint.record import VOCABULARY, Record
 from bertsmith.data.texts import Source, open_source
 from bertsmith.errors import InputError, check_choice, check_range
 from bertsmith.files.cache import cached
-from bertsmith.files.paths import hash_values, one_command
+from bertsmith.files.paths import hash_values, protecting_inputs
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.notes import Counts, counted, note, option, warn, warn_counts
 from bertsmith.options import VocabOptions
@@ -34,7 +34,7 @@ _WORD_SAMPLE_TOKENS = 2**23
 _MIN_WORD_COUNT = 5
 
 
-@one_command()
+@protecting_inputs()
 def train_vocab(options: VocabOptions) -> Tokenizer:
     check_choice(option("kind"), options.kind, KINDS)
     check_range(option("min_count"), options.min_count, 1, 2**31)

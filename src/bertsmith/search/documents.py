@@ -90,7 +90,7 @@ class Documents:
         descriptions = [source.description for source in sources]
         key = hash_values(_CACHE_VERSION, hash_files(files), list(map(str, files)), descriptions, asdict(options))
         # The cache is tidied later, once the vectors are found, because a renamed file's vectors are still of use.
-        entry = cached("documents", key, build, files, tidies=False)
+        entry = cached("documents", key, build, files, prune=False)
         records, offsets = np.load(entry / "records.npy"), np.load(entry / "offsets.npy")
         documents = _assemble(sources, options, entry, records, offsets, read_object(entry / "summary.json"))
         check_unchanged()

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.errors import InputError
-from bertsmith.files.cache import Entry, entries_of, growing, locked, tidy
+from bertsmith.files.cache import Entry, appendable_entry, entries_of_kind, locked, prune_cache
 from bertsmith.files.paths import Stamp, hash_values
 from bertsmith.indexing import Ints, positions_within
 from bertsmith.inference.engine import Engine
@@ -56,7 +56,7 @@ def index_of(documents: Documents, model_key: str, width: int, embed: EmbedTexts
         return len(_records(folder, width)) > 2 * len(documents)
 
     kind = f"vectors-{hash_values(model_key)[:16]}"
-    entry = growing(kind, hash_values(documents.origin), documents.files, is_mostly_stale)
+    entry = appendable_entry(kind, hash_values(documents.origin), documents.files, is_mostly_stale)
     index = VectorIndex(entry, width, documents.digests)
     is_whole = bool(index.is_sound.all())
     if not is_whole:
@@ -70,7 +70,7 @@ def index_of(documents: Documents, model_key: str, width: int, embed: EmbedTexts
         if not index.is_sound.all():
             raise InputError(f"{entry.folder} lost vectors as they were written. Check its disk, and try again.")
     if documents.files or not is_whole:
-        tidy()
+        prune_cache()
     return index
 
 
@@ -78,7 +78,7 @@ def _add(entry: Entry, kind: str, width: int, documents: Documents, missing: Int
     """Copies the vectors that the model has for another source, and embeds the rest."""
     _, distinct = np.unique(documents.digests[missing], return_index=True)
     missing = missing[np.sort(distinct)]
-    for other in entries_of(kind):
+    for other in entries_of_kind(kind):
         if len(missing) and other.folder != entry.folder:
             found = VectorIndex(other, width, documents.digests[missing])
             for numbers in found.in_blocks(np.flatnonzero(found.is_sound)):

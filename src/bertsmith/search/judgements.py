@@ -16,9 +16,9 @@ from bertsmith.data.opening import open_data_file
 from bertsmith.data.skipped import note_skipped
 from bertsmith.data.table import Table
 from bertsmith.errors import InputError
-from bertsmith.files.archives import is_archive, unpacked
+from bertsmith.files.archives import is_archive, unpack_archive
 from bertsmith.files.lines import content_suffix, first_object, read_objects
-from bertsmith.files.paths import user_path, will_read
+from bertsmith.files.paths import register_inputs, user_path
 from bertsmith.indexing import Ints
 from bertsmith.labels import Example
 from bertsmith.notes import counted, note, warn
@@ -49,13 +49,15 @@ class BeirFolder:
         path = user_path(given)
         split = None
         if os.path.isfile(path) and is_archive(path):
-            path = _without_wrapper(unpacked(path, quiet=True))
+            path = _without_wrapper(unpack_archive(path, quiet=True))
         elif os.path.isfile(path) and path.absolute().parent.name == _QRELS:
             split = path
             path = Path(os.path.normpath(path.parent / ".."))
         corpus = _named(path, "corpus", ".jsonl")
         if corpus and (_named(path, "queries", ".jsonl") or os.path.isdir(path / _QRELS)):
-            will_read([corpus, *path.glob("queries.jsonl*"), *path.glob(f"{_QRELS}/*")], [path, path / _QRELS])
+            register_inputs(
+                [corpus, *path.glob("queries.jsonl*"), *path.glob(f"{_QRELS}/*")], [path, path / _QRELS]
+            )
             return BeirFolder(path, corpus, split)
         return None
 

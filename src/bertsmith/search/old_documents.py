@@ -266,7 +266,7 @@ def _from_cache(source: DocumentSource, options: ReadOptions) -> Documents:
     names = list(map(str, source.files))
     key = hash_values(_FORMAT, hash_files(source.files), names, source.layout, asdict(options))
     # The cache is tidied once the vectors are found, as those of a file that was renamed are still of use.
-    entry = cached("documents", key, build, source.files, tidies=False)
+    entry = cached("documents", key, build, source.files, prune=False)
     summary = read_object(entry / _SUMMARY)
     note_skipped(summary["skipped"])
     stretches = _stretches(source, options, np.load(entry / _EDGES), summary, stamps)

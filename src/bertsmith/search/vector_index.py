@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.errors import InputError
-from bertsmith.files.cache import Entry, entries_of, growing, locked, tidy
+from bertsmith.files.cache import Entry, appendable_entry, entries_of_kind, locked, prune_cache
 from bertsmith.files.paths import Stamp, hash_values
 from bertsmith.indexing import Ints, positions_within
 from bertsmith.inference.engine import Engine
@@ -175,7 +175,7 @@ def open_index(documents: Documents, model_key: str, width: int, embed: EmbedTex
         return len(_read_records(folder, width)) > 2 * len(documents)
 
     kind = f"vectors-{hash_values(model_key)[:16]}"
-    entry = growing(kind, hash_values(documents.given_paths), documents.files, is_mostly_stale)
+    entry = appendable_entry(kind, hash_values(documents.given_paths), documents.files, is_mostly_stale)
     index = VectorIndex(entry, width, documents.digests)
     was_complete = index.is_valid.all()
     if not was_complete:
@@ -189,7 +189,7 @@ def open_index(documents: Documents, model_key: str, width: int, embed: EmbedTex
         if not index.is_valid.all():
             raise InputError(f"{entry.folder} lost vectors as they were written. Check its disk, and try again.")
     if documents.files or not was_complete:
-        tidy()
+        prune_cache()
     return index
 
 
@@ -199,7 +199,7 @@ def _add_vectors(
     """Copies the vectors that the model has for another source, and embeds the rest."""
     _, distinct = np.unique(documents.digests[missing], return_index=True)
     missing = missing[np.sort(distinct)]
-    for other in entries_of(kind):
+    for other in entries_of_kind(kind):
         if len(missing) and other.folder != entry.folder:
             found = VectorIndex(other, width, documents.digests[missing])
             for numbers in found.split_into_blocks(np.flatnonzero(found.is_valid)):

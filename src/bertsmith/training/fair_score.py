@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from bertsmith.checkpoint.record import Record
 from bertsmith.errors import InputError
-from bertsmith.files.cache import keep, kept
+from bertsmith.files.cache import find_entry, store_entry
 from bertsmith.files.paths import hash_values
 from bertsmith.labels import Example
 from bertsmith.notes import counted, note, option, warn
@@ -51,12 +51,12 @@ class Seen:
         if record is None:
             return Seen(is_complete=False)
         seen = Seen(is_complete=False, lineage=record.lineage)
-        if entry := kept("rows", record.run_id):
+        if entry := find_entry("rows", record.run_id):
             with np.load(entry / "rows.npz") as stored:
                 seen = Seen(stored["keys"], bool(stored["is_complete"]), record.lineage)
         if seen.is_complete:
             return seen
-        lost = [data for run_id, data in record.lineage.items() if not kept("rows", run_id)]
+        lost = [data for run_id, data in record.lineage.items() if not find_entry("rows", run_id)]
         return replace(seen, lost_data=lost)
 
     def remember_for(self, record: Record) -> None:
@@ -64,7 +64,7 @@ class Seen:
             np.savez(entry / "rows.npz", keys=self.keys, is_complete=self.is_complete)
 
         with suppress(InputError):  # with no cache to write in, its rows will be reported as unknown
-            keep("rows", record.run_id, write)
+            store_entry("rows", record.run_id, write)
 
     def plus(self, keys: Hashes) -> "Seen":
         both = np.union1d(self.keys, keys)

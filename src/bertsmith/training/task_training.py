@@ -14,7 +14,7 @@ from bertsmith.checkpoint.head import Head
 from bertsmith.checkpoint.record import MODEL, Record, base_model
 from bertsmith.data.files import BeirFolder
 from bertsmith.errors import InputError
-from bertsmith.files.cache import keep, kept
+from bertsmith.files.cache import find_entry, store_entry
 from bertsmith.files.paths import hash_files, hash_values, list_files
 from bertsmith.inference.engine import Engine
 from bertsmith.labels import Example
@@ -115,7 +115,7 @@ def predict_rows(
 
 def cached_baseline(task: Task, record: Record | None) -> lexical.Lexical | None:
     """The lexical baseline that was fitted on a model's training rows."""
-    entry = kept("lexical", record.run_id) if record else None
+    entry = find_entry("lexical", record.run_id) if record else None
     return lexical.load(task, entry) if entry else None
 
 
@@ -248,7 +248,7 @@ class TaskTraining:
 
         if baseline:
             with suppress(InputError):  # with no cache to write in, `evaluate` fits its own
-                keep("lexical", self._folder.record.run_id, baseline.save)
+                store_entry("lexical", self._folder.record.run_id, baseline.save)
             if split.folds:
                 results["lexical"] = lexical.cross_validate(task, split.train, split.folds)
             elif split.valid.examples:

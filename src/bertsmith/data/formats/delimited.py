@@ -13,7 +13,7 @@ from bertsmith.data.files import numbered_lines
 from bertsmith.data.headers import count_title_rows, header_key, is_common_header, is_known_header
 from bertsmith.data.skipped import Counts, Event
 from bertsmith.errors import InputError
-from bertsmith.files.lines import MAX_COLUMNS, MAX_ROW, long_row, wide_table
+from bertsmith.files.lines import MAX_COLUMNS, MAX_ROW, row_too_long, too_many_columns
 from bertsmith.options import ReadOptions
 
 SEPARATOR_NAMES = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "bar"}
@@ -135,7 +135,7 @@ def read_cells(path: Path, options: ReadOptions, dialect: Dialect) -> Iterator[t
             if last_line == 1 and _EXCEL_HINT.fullmatch(line):
                 first_line = 2
             elif (size := size + len(line)) > MAX_ROW:
-                raise long_row(f"{path}, line {first_line}", "Split it, or close the quote that is open.")
+                raise row_too_long(f"{path}, line {first_line}", "Split it, or close the quote that is open.")
             else:
                 may_be_escaped = may_be_escaped or "'" in line
                 yield line
@@ -146,7 +146,7 @@ def read_cells(path: Path, options: ReadOptions, dialect: Dialect) -> Iterator[t
             _csv_reader(lines(), dialect.separator, dialect.padded, strict=True) if dialect.quoted else unquoted
         ):
             if len(cells) > MAX_COLUMNS:
-                raise wide_table(f"{path}, line {first_line}")
+                raise too_many_columns(f"{path}, line {first_line}")
             yield first_line, _unescape(cells) if may_be_escaped else cells
             may_be_escaped = False
             first_line, size = last_line + 1, 0

@@ -20,7 +20,7 @@ from bertsmith.data.cells import as_text, escape_surrogates
 from bertsmith.data.headers import header_key
 from bertsmith.data.skipped import Counts, Event
 from bertsmith.errors import InputError
-from bertsmith.files.lines import MAX_ROW, MAX_WHOLE, long_row
+from bertsmith.files.lines import MAX_ROW, MAX_WHOLE, row_too_long
 from bertsmith.notes import note, option
 
 EXCEL_ROWS = 1_048_576
@@ -169,7 +169,7 @@ class _SizeCounter:
             parser.Parse(chunk)
             fed += len(chunk)
             if fed - parser.CurrentByteIndex > MAX_ROW:
-                raise long_row(str(self._path))  # a tag without end
+                raise row_too_long(str(self._path))  # a tag without end
 
     def _on_element(self, tag: str, attributes: dict[str, str]) -> None:
         match tag.rpartition(":")[2]:
@@ -216,6 +216,6 @@ class _SizeCounter:
         self._cell_characters += size
         self._total_characters += size * self._cell_repeats
         if self._cell_characters > MAX_ROW:
-            raise long_row(str(self._path))
+            raise row_too_long(str(self._path))
         if self._total_characters > MAX_WHOLE:
             raise InputError(f"{self._path}: a workbook may have up to {MAX_WHOLE:,} characters. Save it as CSV.")

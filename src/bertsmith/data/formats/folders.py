@@ -12,7 +12,7 @@ from bertsmith.data.skipped import Counts, Event
 from bertsmith.data.spans import Span
 from bertsmith.data.table import Records
 from bertsmith.errors import InputError
-from bertsmith.files.lines import MAX_ROW, long_row
+from bertsmith.files.lines import MAX_ROW, row_too_long
 from bertsmith.notes import option, warn_counts
 from bertsmith.options import ReadOptions
 
@@ -123,6 +123,6 @@ def _whole_text(path: Path, options: ReadOptions, newline: str | None = None) ->
     for _, line in numbered_lines(path, options, newline):
         size += len(line)
         if size > MAX_ROW:
-            raise long_row(str(path))
+            raise row_too_long(str(path))
         lines.append(line)
     return "".join(lines)

@@ -46,7 +46,7 @@ def read_json(path: Path, options: ReadOptions) -> Records:
     first = articles[0] if isinstance(articles, list) and articles else None
     if options.format == "squad" or (isinstance(first, dict) and "paragraphs" in first):
         return Records.open(str(path), "SQuAD", "question", partial(enumerate, _squad_questions(document, path), 1))
-    return Records.open(str(path), "JSON", "item", partial(enumerate, lines.objects_in(document, path), 1))
+    return Records.open(str(path), "JSON", "item", partial(enumerate, lines.json_rows(document, path), 1))
 
 
 def _squad_questions(document: Any, path: Path) -> list[Fields]:
@@ -106,14 +106,14 @@ def _parquet_rows(path: Path) -> Iterator[tuple[int, Fields]]:
         with pyarrow.parquet.ParquetFile(path) as file:
             # The limits are checked before anything is decompressed.
             if file.metadata.num_columns > lines.MAX_COLUMNS:
-                raise lines.wide_table(str(path))
+                raise lines.too_many_columns(str(path))
             for group in map(file.metadata.row_group, range(file.num_row_groups)):
                 if group.total_byte_size > _MAX_ROW_BYTES * max(1, group.num_rows):
-                    raise lines.long_row(str(path))
+                    raise lines.row_too_long(str(path))
             batches = file.iter_batches(_PARQUET_BATCH, use_threads=False)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
                 if sum(len(cell) for cell in row.values() if isinstance(cell, str)) > lines.MAX_ROW:
-                    raise lines.long_row(f"{path}, row {number}")
+                    raise lines.row_too_long(f"{path}, row {number}")
                 yield number, row
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"Cannot read {path} as Parquet: {error}") from None
