@@ -6,7 +6,7 @@ A row names its code as "module:name", so that reading the table imports neither
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-# What a record calls the task of a model that is only pre-trained. It has no row.
+# What bertsmith.json calls the task of a model that is only pre-trained. It has no row.
 PRETRAINING_TASK = "fill"
 
 
@@ -22,7 +22,7 @@ class LabelKind(Enum):
 
 
 class HeadKind(Enum):
-    """What the head gives."""
+    """What the head outputs."""
 
     PER_TEXT = auto()  # outputs for a whole text or pair, through the pooler
     PER_TOKEN = auto()  # outputs for each token
@@ -51,7 +51,7 @@ class TaskSpec:
     onnx_outputs: tuple[str, ...] = ("logits",)
 
     def has_same_head(self, other: "TaskSpec") -> bool:
-        """Whether a head that was trained for one task can go on to the other."""
+        """Whether a head that was trained for one task can be trained further on the other."""
         return replace(other, implementation=self.implementation) == self
 
 
@@ -119,7 +119,7 @@ TASKS: dict[str, TaskSpec] = {
 
 
 def label_kind(task: str | None) -> LabelKind | None:
-    """None for a task that is not known yet, or that has no row."""
+    """Returns None for a task that is not known yet, or that has no row."""
     return TASKS[task].label if task in TASKS else None
 
 

@@ -21,6 +21,7 @@ from bertsmith.notes import option
 from bertsmith.results import Info
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.task_table import PRETRAINING_TASK, TASKS, LabelKind, gives_embeddings, label_kind
+from bertsmith.tasks.embed import Embed
 from bertsmith.tasks.fill import Fill, NextSentence, mask_pattern
 from bertsmith.tasks.likelihood import Likelihood
 from bertsmith.tasks.predictor import PLAIN, Predictor, TextOptions
@@ -90,6 +91,10 @@ class LoadedModel:
         assert self.head is not None
         return cast(Task, self._predictor(self.head.settings.task, options))
 
+    def embedder(self, options: TextOptions, normalize: bool = True) -> Embed:
+        refuse_reranker(self.bert)
+        return Embed(self.bert, options, normalize)
+
     def chooser(self, task: str | None, options: TextOptions = PLAIN) -> Chooser:
         """Returns a function from an input's texts to their predictor. By default the task is the model's own."""
         if task is not None:
@@ -158,19 +163,3 @@ def _use_one_thread_after_fork() -> None:
 
 def files_of(model: Any) -> Any:
     return model._unchanged_files() if hasattr(model, "_unchanged_files") else model
-
-
-def stream_embeddings(model: Any, inputs: Any, options: Any = PLAIN) -> Any:
-    from bertsmith.inputs import text_and_pair
-    from bertsmith.tasks.embed import Embed
-    from bertsmith.text.readability import check_readable
-
-    model = model._loaded
-    refuse_reranker(model.bert)
-    if hasattr(inputs, "quietly"):
-        check_readable(model.tokenizer, map(text_and_pair, inputs.quietly()), str(inputs.path), model.bert.name)
-    return model.engine.predict(map(text_and_pair, inputs), Embed(model.bert, options))
-
-
-def embedding_width(model: Any) -> Any:
-    return model._bert.pooling().width(model._bert.network.config.hidden_size)

@@ -1,4 +1,4 @@
-"""A copy of a model that is fast to run and cannot learn. The model itself stays as it is."""
+"""Making a copy of a model that is optimized for inference and cannot be trained. The original is unchanged."""
 
 from copy import deepcopy
 from dataclasses import replace
@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.kernels.fused_ops import LayerNorm
 from bertsmith.kernels.packed_linear import PackedLinear, PlainLinear, float_linear, int8_linear, int16_linear
-from bertsmith.nn.batch import PackedBatch, pack
+from bertsmith.nn.batch import pack
 from bertsmith.nn.bert import Block
 from bertsmith.runtime import native
 from bertsmith.runtime.hardware import Hardware
-from bertsmith.text.tokenizer import Tokenizer
 
-# Text that int8 takes its measures on, and that an export is checked on. It is the same for every user.
+# The texts that int8 is calibrated on, and that an export is checked on. They are the same for every user.
 SAMPLES: list[tuple[str, str | None]] = [
     ("Hello.", None),
     ("I wouldn't watch it again: the plot is slow, and the jokes are awful!", None),
@@ -30,16 +29,9 @@ SAMPLES: list[tuple[str, str | None]] = [
 ]
 
 
-def sample_batch(tokenizer: Tokenizer, length: int, pairs: bool) -> PackedBatch:
-    """Without `pairs`, both texts of a pair are in the first segment."""
-    rows = [tokenizer.tokenize(text, pair) for text, pair in SAMPLES]
-    firsts = [row["segments"].count(0) if pairs else length for row in rows]
-    return pack([row["ids"][:length] for row in rows], firsts)
-
-
 @torch.no_grad()
 def optimize_for_inference(model: TrainedBert, hardware: Hardware) -> TrainedBert:
-    """The blocks' linear layers are swapped for faster ones. Embeddings and heads stay in fp32."""
+    """Swaps the blocks' linear layers for packed or quantized ones. Embeddings and heads stay in fp32."""
     fast = _copy_sharing_weights(model, hardware.device)
     bert = fast.network.bert
     if hardware.device.type != "cpu":
@@ -67,14 +59,14 @@ def optimize_for_inference(model: TrainedBert, hardware: Hardware) -> TrainedBer
         for name, layer in layers.items():
             setattr(block, name, packed(layer, after_activation=name == "contract" and not block.gate))
         if not bert.architecture.norm_first:
-            block.attention_norm = _norm_after(block.attention_output, block.attention_norm)
-            block.output_norm = _norm_after(block.contract, block.output_norm)
+            block.attention_norm = _fuse_norm(block.attention_output, block.attention_norm)
+            block.output_norm = _fuse_norm(block.contract, block.output_norm)
     bert.planner.for_cpu_inference = True
     return fast
 
 
-def _norm_after(layer: nn.Module, norm: nn.Module) -> nn.Module:
-    """What remains to be done of the norm, once the layer has taken it over if it can."""
+def _fuse_norm(layer: nn.Module, norm: nn.Module) -> nn.Module:
+    """Fuses a norm into the layer before it, if the layer can take it. Returns what runs in the norm's place."""
     if not (isinstance(layer, PackedLinear) and isinstance(norm, LayerNorm)):
         return norm
     layer.absorb(norm)
@@ -82,7 +74,7 @@ def _norm_after(layer: nn.Module, norm: nn.Module) -> nn.Module:
 
 
 def _copy_sharing_weights(model: TrainedBert, device: torch.device) -> TrainedBert:
-    """New modules around the same memory, unless the weights must move to another device."""
+    """Returns new modules around the same memory, unless the weights must move to another device."""
     networks = nn.ModuleList([model.network, model.head.network] if model.head else [model.network])
     shared = {id(weight): nn.Parameter(weight.to(device), requires_grad=False) for weight in networks.parameters()}
     network, head = deepcopy((model.network, model.head), shared)
@@ -97,9 +89,12 @@ def _linear_layers(module: nn.Module) -> dict[str, nn.Linear]:
 
 
 def _sample_inputs(model: TrainedBert) -> dict[nn.Module, Tensor]:
-    """What each linear layer reads when the model runs on the sample texts."""
+    """Returns each linear layer's input when the model runs on the sample texts."""
     bert = model.network.bert
-    batch = sample_batch(model.tokenizer, model.positions, pairs=bert.config.type_vocab_size > 1)
+    rows = [model.tokenizer.tokenize(text, pair) for text, pair in SAMPLES]
+    has_segments = bert.config.type_vocab_size > 1
+    first_lengths = [row["segments"].count(0) if has_segments else model.positions for row in rows]
+    batch = pack([row["ids"][: model.positions] for row in rows], first_lengths)
     inputs: dict[nn.Module, Tensor] = {}
 
     def record(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:

@@ -23,9 +23,7 @@ from bertsmith.inputs import (
 from bertsmith.labels import typed_labels, with_typed_labels
 from bertsmith.notes import option
 from bertsmith.options import Input, Inputs, PredictOptions, PromptOptions
-from bertsmith.tasks.embed import Embed
 from bertsmith.tasks.predictor import TextOptions
-from bertsmith.tasks.task import refuse_reranker
 
 _NULL_UNDER_MIN_SCORE = ("label", "choice", "answer", "start", "end")
 
@@ -62,8 +60,7 @@ def stream_predictions(
 
 def embed(model: LoadedModel, inputs: Inputs, options: PromptOptions) -> NDArray[np.float32]:
     """Returns an array [H] for one input, or [N, H] for many."""
-    refuse_reranker(model.bert)
-    embedder = Embed(model.bert, TextOptions.of(options))
+    embedder = model.embedder(TextOptions.of(options))
     given: Iterable[Input]
     if is_path_or_frame(inputs):
         from bertsmith.inference.predict_file import open_to_embed

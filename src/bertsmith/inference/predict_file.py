@@ -15,9 +15,8 @@ from bertsmith.labels import ColumnSchema
 from bertsmith.notes import Counts, counted, note, warn_counts
 from bertsmith.options import PredictOptions, PromptOptions, ReadOptions
 from bertsmith.task_table import TASKS
-from bertsmith.tasks.embed import Embed, Vector
+from bertsmith.tasks.embed import Vector
 from bertsmith.tasks.predictor import TextOptions
-from bertsmith.tasks.task import refuse_reranker
 from bertsmith.text.readability import CountingTokenizer, check_readable
 
 Given = dict[str, Any]  # `text`, and any `pair` or `choices`
@@ -94,8 +93,7 @@ def embed_rows(
     output: Path | None,
 ) -> Iterator[Vector]:
     """Yields each input's embedding, and saves them all in any `output`."""
-    refuse_reranker(model.bert)
-    embedder = Embed(model.bert, TextOptions.of(options))
+    embedder = model.embedder(TextOptions.of(options))
     source = open_to_embed(model, inputs, reading) if isinstance(inputs, Path) else inputs
     vectors = model.engine.predict(map(text_and_pair, source), embedder)
     count = 0
@@ -122,26 +120,3 @@ def _may_skip_rows(model: LoadedModel, rows: Iterator[Sequence[str]]) -> bool:
         if any(map(tokenizer.why_unreadable, texts)):
             return True
     return next(rows, None) is not None
-
-
-def answer_rows(
-    model: Any,
-    inputs: Any,
-    reading: Any,
-    task: Any,
-    output: Any,
-    show: Any,
-    text: Any,
-    selection: Any,
-    choices: Any,
-) -> None:
-    options = PredictOptions(
-        truncate=text.truncate,
-        prompt=text.prompt,
-        prompt_name=text.prompt_name,
-        task=task,
-        choices=choices,
-        min_score=selection.min_score,
-        top_k=selection.top_k,
-    )
-    predict_rows(model._loaded, inputs, reading, options, output, show)

@@ -10,7 +10,6 @@ from ipaddress import ip_address
 from threading import Timer
 from time import perf_counter
 from types import FrameType
-from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
@@ -41,14 +40,7 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "clos
 _ERROR_TYPES = {401: "unauthorized", 429: "overloaded", 500: "backend", 503: "unhealthy"}
 
 
-def serve(*given: Any) -> None:
-    if len(given) == 7:
-        model, host, port, api_key, device, precision, defaults = given
-        given = (LoadOptions(model, device=device, precision=precision), defaults, host, port, api_key)
-    _serve(*given)
-
-
-def _serve(options: LoadOptions, defaults: PromptOptions, host: str, port: int, api_key: str | None) -> None:
+def serve(options: LoadOptions, defaults: PromptOptions, host: str, port: int, api_key: str | None) -> None:
     """Serves a model until a signal comes."""
     check_range(option("port"), port, 0, 65_535)
     if api_key is not None and not re.fullmatch("[!-~]+", api_key):

@@ -17,29 +17,28 @@ from bertsmith.errors import InputError
 from bertsmith.inference.engine import Job
 from bertsmith.inference.loaded import LoadedModel
 from bertsmith.inference.predict import filter_prediction
-from bertsmith.notes import Event, counted
+from bertsmith.notes import Event
+from bertsmith.search.scorers import Score, best_first, scorer_for
 from bertsmith.serve import bodies, responses
 from bertsmith.serve.queue import MAX_WAITING_REQUESTS, RequestQueue, Work
 from bertsmith.serve.responses import JsonList, dump_json, json_response
 from bertsmith.task_table import PRETRAINING_TASK, TASKS, LabelKind
 from bertsmith.tasks.embed import Embed, Vector, unit
-from bertsmith.tasks.legacy import scorer_for
 from bertsmith.tasks.predictor import PLAIN, Steps, TextOptions
-from bertsmith.tasks.task import WholeText, is_reranker, is_sentence_encoder, refuse_reranker
+from bertsmith.tasks.task import WholeText, is_reranker, is_sentence_encoder
 from bertsmith.text.readability import why_unreadable
 
 _PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
 _TEI_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _HOW_TO_PAIR = 'To score a pair, send {"inputs": [[text, pair]]}'
-_NOT_A_PAIR = Event(
-    "not_a_pair", "{counted} {were} read as single texts, not as one pair. {detail}.", detail=_HOW_TO_PAIR
-)
+_NOT_A_PAIR = Event("not_a_pair", "{counted} {were} read as single texts, not as one pair. {detail}.")
 _READ_AS_PAIR = Event("read_as_pair", "{counted} {were} given as two strings, and read as a pair.")
 
 
 class Routes:
     def __init__(self, model: LoadedModel, defaults: TextOptions) -> None:
         self._model = model
+        self._tokenizer = model.tokenizer
         self._defaults = defaults
         self._name = Path(model.bert.name).resolve().name
         self._info = model.info()
@@ -60,9 +59,7 @@ class Routes:
 
         self.registry = CollectorRegistry()
         self.queue = RequestQueue(model.engine, self.registry)
-        self._events = Counter(
-            "bertsmith_remarks", "Inputs that were long or odd.", ["remark"], registry=self.registry
-        )
+        self._events = Counter("bertsmith_remarks", "Long or odd inputs.", ["remark"], registry=self.registry)
 
     def add_to(self, app: FastAPI) -> None:
         app.post("/predict")(self.predict)
@@ -86,26 +83,26 @@ class Routes:
         # A pre-trained model's other tasks take no options, and the server's are meant for its embeddings.
         takes_defaults = body.task == "similarity" or (self._model.head and is_own_task)
         choose = self._model.chooser(body.task, body.text_options(self._defaults if takes_defaults else PLAIN))
-        work = Work(body.inputs, self._model.tokenizer)
+        work = Work(body.inputs, self._tokenizer)
         if bodies.is_two_strings(body.inputs) and is_own_task:
             if self._texts == 2 or self._is_reranker:
                 raise InputError(
                     f"A list of two strings is two inputs, and this model takes pairs. {_HOW_TO_PAIR}."
                 )
             if self._texts is None and self._is_classifier:
-                work.counts[_NOT_A_PAIR] = 2
+                work.counts[_NOT_A_PAIR.about(_HOW_TO_PAIR)] = 2
         results = JsonList()
 
         def write(job: Job) -> None:
             results.append(filter_prediction(job.prediction, job.texts, body.min_score, body.top_k))
 
-        check = responses.check_predictions_size(work.inputs, choose, self._model.tokenizer, body.top_k)
+        check = responses.check_predictions_size(work.inputs, choose, self._tokenizer, body.top_k)
         await self.queue.run(work, chain(check, work.predict(choose, write, nullable=True)))
         return self._respond(work, results.close())
 
     async def embed(self, body: bodies.Embed) -> Response:
         """A vector for each input, as Text Embeddings Inference gives them."""
-        work = Work(body.inputs, self._model.tokenizer)
+        work = Work(body.inputs, self._tokenizer)
         results = JsonList()
 
         def write(vector: Vector) -> None:
@@ -116,7 +113,7 @@ class Routes:
 
     async def embeddings(self, body: bodies.Embeddings) -> Response:
         """For OpenAI's clients."""
-        work = Work(body.input, self._model.tokenizer)
+        work = Work(body.input, self._tokenizer)
         data = JsonList(b'{"object":"list","data":[')
 
         def write(vector: Vector) -> None:
@@ -126,17 +123,13 @@ class Routes:
             data.append({"object": "embedding", "index": data.length, "embedding": embedding})
 
         await self._embed(work, body, body.dimensions, write)
-        usage = {"prompt_tokens": work.tokens, "total_tokens": work.tokens}
-        return self._respond(
-            work, data.close(b'],"model":%b,"usage":%b}' % (dump_json(self._name), dump_json(usage)))
-        )
+        usage = dump_json({"prompt_tokens": work.tokens, "total_tokens": work.tokens})
+        return self._respond(work, data.close(b'],"model":%b,"usage":%b}' % (dump_json(self._name), usage)))
 
     async def similarity(self, body: bodies.Similarity) -> Response:
         """The cosine of each sentence to the source sentence, as Text Embeddings Inference gives them."""
         texts = [body.inputs.source_sentence, *body.inputs.sentences]
-        work = Work(
-            texts, self._model.tokenizer, lambda index: f"Sentence {index - 1}" if index else "source_sentence"
-        )
+        work = Work(texts, self._tokenizer, lambda index: f"Sentence {index - 1}" if index else "source_sentence")
         vectors: list[Vector] = []
         await self._embed(work, body, None, lambda vector: vectors.append(unit(vector)))
         return self._respond(work, dump_json([float(vectors[0] @ other) for other in vectors[1:]]))
@@ -144,35 +137,33 @@ class Routes:
     async def rerank(self, body: bodies.Rerank) -> Response:
         """The texts' indices and scores, best first, as Text Embeddings Inference gives them."""
         scorer = scorer_for(self._model.bert, body.text_options(self._defaults))
-        work = Work([[body.query, text] for text in body.texts], self._model.tokenizer)
-        scores: list[Any] = []
+        work = Work([[body.query, text] for text in body.texts], self._tokenizer)
+        scores: list[Score] = []
 
         def steps() -> Steps[None]:
-            if reason := why_unreadable(self._model.tokenizer, body.query):
+            if reason := why_unreadable(self._tokenizer, body.query):
                 raise InputError(f"query: {reason}")
             yield from work.predict(lambda _: scorer, lambda job: scores.append(job.prediction), nullable=True)
 
         await self.queue.run(work, steps())
         ranks: list[dict[str, Any]] = []
-        for index in sorted(range(len(scores)), key=lambda index: -scores[index].raw)[: body.max_ranks]:
+        for index in best_first(scores)[: body.max_ranks]:
             score = scores[index]
-            ranks.append({"index": index, "score": (getattr(score, "given", None) or score.value)(body.raw_scores)})
-            if scores[index].reason:
-                ranks[-1]["reason"] = scores[index].reason
+            ranks.append({"index": index, "score": score.value(body.raw_scores)})
+            if score.reason:
+                ranks[-1]["reason"] = score.reason
             if body.return_text:
                 ranks[-1]["text"] = body.texts[index]
         return self._respond(work, dump_json(ranks))
 
     async def tokenize(self, body: bodies.Tokenize) -> Response:
         """A list of tokens for each text, as Text Embeddings Inference gives them."""
-        work = Work(body.inputs, self._model.tokenizer)
+        work = Work(body.inputs, self._tokenizer)
         if any(len(texts) > 1 for texts in work.inputs):
             raise InputError("/tokenize takes a text or a list of texts, and no pairs or choices.")
         results = JsonList()
         texts = [text for (text,) in work.inputs]
-        await self.queue.run(
-            work, responses.write_tokens(results, texts, self._model.tokenizer, body.add_special_tokens)
-        )
+        await self.queue.run(work, responses.write_tokens(results, texts, self._tokenizer, body.add_special_tokens))
         return self._respond(work, results.close())
 
     async def by_model_type(self, body: dict[str, Any]) -> Response:
@@ -252,9 +243,8 @@ class Routes:
         self, work: Work, body: bodies.TextBody, dimensions: int | None, take: Callable[[Vector], None]
     ) -> None:
         """Hands `take` each input's embedding, cut to `dimensions` and not normalised."""
-        refuse_reranker(self._model.bert)
+        embedder = self._model.embedder(body.text_options(self._defaults), normalize=False)
         _refuse_choices(work)
-        embedder = Embed(self._model.bert, body.text_options(self._defaults), normalize=False)
         if dimensions and dimensions > embedder.width:
             raise InputError(f"This model's vectors have {embedder.width} dimensions, not {dimensions}.")
         if not isinstance(body, bodies.Similarity):
@@ -271,9 +261,7 @@ class Routes:
         is_single_input = is_pair or not isinstance(body.inputs, list)
         listed = [body.inputs] if is_single_input else body.inputs
         # In TEI's batches, a single text is a list of one.
-        work = Work(
-            [one[0] if isinstance(one, list) and len(one) == 1 else one for one in listed], self._model.tokenizer
-        )
+        work = Work([one[0] if isinstance(one, list) and len(one) == 1 else one for one in listed], self._tokenizer)
         _refuse_choices(work)
         work.counts[_READ_AS_PAIR] += is_pair
         task = self._model.task(body.text_options(self._defaults))
@@ -289,8 +277,7 @@ class Routes:
         notes = []
         for event, count in (+work.counts).items():
             self._events.labels(event.code).inc(count)
-            were = "was" if count == 1 else "were"
-            notes.append(event.message.format(counted=counted(count, "input"), were=were, detail=event.detail)[:-1])
+            notes.append(event.sentence(count, "input").removesuffix("."))
         return responses.LargeResponse(body, {"X-Bertsmith-Notes": "; ".join(notes)} if notes else {})
 
 

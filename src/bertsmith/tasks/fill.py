@@ -17,7 +17,7 @@ from bertsmith.nn.bert import IS_NEXT
 from bertsmith.notes import Counts, Event
 from bertsmith.results import Guess, Phrase, PhraseGuess, Prediction
 from bertsmith.runtime.hardware import to_device
-from bertsmith.tasks.predictor import WINDOWED, JoinedText, Predictor, Steps, Window
+from bertsmith.tasks.predictor import JoinedText, Predictor, Steps, Window
 from bertsmith.tasks.task import Floats, pair_needed
 from bertsmith.text.readability import CountingTokenizer
 from bertsmith.text.template import overlapping, truncate_pair
@@ -128,18 +128,12 @@ class Fill(Predictor):
         return [rest for text in texts if (rest := mask.sub(" ", text)).strip() or rest == text]
 
     def encode(self, texts: Sequence[str], tokenizer: CountingTokenizer, counts: Counts) -> list[Window]:
-        template = self._tokenizer.template
-        text = JoinedText(template, [ids_with_masks(text, self._tokenizer, tokenizer) for text in texts])
-        spans = overlapping(len(text.ids), template.room(self._model.positions))
-        windows = []
-        for span in spans:
-            if rows := [
-                text.row(span, index) for index in span.owned if text.ids[index] == self._tokenizer.mask_id
-            ]:
-                windows.append(text.window(span, rows))
+        segments = [ids_with_masks(text, self._tokenizer, tokenizer) for text in texts]
+        text = JoinedText(self._tokenizer.template, segments)
+        masks = {index for index, token in enumerate(text.ids) if token == self._tokenizer.mask_id}
+        windows = [window for window, _ in text.windows_for(masks, self._model.positions, counts)]
         sizes = [len(rows) for _, _, rows in self._phrases(windows)]
         counts[_NO_MASK] += bool(text.ids) and not windows
-        counts[WINDOWED.about(self._model.positions)] += bool(windows) and len(spans) > 1
         counts[_TOO_MANY_MASKS] += len(sizes) > _MAX_PHRASES or max(sizes, default=0) > _MAX_PHRASE_MASKS
         return windows
 

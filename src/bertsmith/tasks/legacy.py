@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, ClassVar
 
 from bertsmith.tasks.predictor import PLAIN, Predictor, TextOptions
@@ -35,13 +34,6 @@ class _Adapted(Predictor):
 
 def adapted(predictor: Any) -> Predictor:
     return predictor if isinstance(predictor, Predictor) else _Adapted(predictor)
-
-
-def scorer_for(bert: Any, options: Any) -> Predictor:
-    if find_spec("bertsmith.search.scorers"):
-        return adapted(import_module("bertsmith.search.scorers").scorer_for(bert, options))
-    old = import_module("bertsmith.tasks.text_options").TextOptions(**vars(options))
-    return adapted(import_module("bertsmith.search.relevance").relevance_of(bert, old))
 
 
 class _Old:

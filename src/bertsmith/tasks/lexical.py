@@ -123,7 +123,7 @@ def _counts(rows: Rows, subwords: bool) -> list[Sparse]:
 
 
 class _TfIdf(Lexical):
-    """A linear model of TF-IDF vectors."""
+    """The cosine of a pair's TF-IDF vectors. Each subclass fits a linear model to the vectors instead."""
 
     @classmethod
     def fit(cls, examples: Sequence[Example]) -> Self:
@@ -141,11 +141,11 @@ class _TfIdf(Lexical):
     def predict_batch(self, rows: Rows) -> Iterator[Any]:
         return self.decode(self.inputs(_counts(rows, bool(self.arrays["subwords"]))))
 
-    @abstractmethod
-    def learn(self, inputs: Sparse, labels: Sequence[Any]) -> Arrays: ...
+    def learn(self, inputs: Sparse, labels: Sequence[Any]) -> Arrays:
+        return {}
 
-    @abstractmethod
-    def decode(self, inputs: Sparse) -> Iterator[Any]: ...
+    def decode(self, inputs: Sparse) -> Iterator[Any]:
+        return ({"similarity": cosine} for cosine in inputs[:, -1].toarray()[:, 0].tolist())
 
     def inputs(self, segments: Sequence[Sparse]) -> Sparse:
         """Returns the features. A pair has its texts' vectors, their difference, and last their cosine."""
@@ -164,14 +164,6 @@ class _TfIdf(Lexical):
         counts.data = (1 + np.log(counts.data)) * self.arrays["idf"][counts.indices]
         counts.data[counts.indices >= _BUCKETS] /= 2  # a word has many subwords, which would drown it
         return normalize(counts)
-
-
-class _Cosine(_TfIdf):
-    def learn(self, inputs: Sparse, labels: Sequence[float]) -> Arrays:
-        return {}
-
-    def decode(self, inputs: Sparse) -> Iterator[Any]:
-        return ({"similarity": cosine} for cosine in inputs[:, -1].toarray()[:, 0].tolist())
 
 
 class _Regressor(_TfIdf):
@@ -275,12 +267,8 @@ class _Gazetteer(Lexical):
         prefixes = set(self.arrays["prefixes"].tolist())
         labels = dict(zip(self.arrays["phrases"].tolist(), self.arrays["labels"].tolist(), strict=True))
         for (text,) in rows:
-            matches = _matches(text, prefixes, labels)
-            yield {
-                "entities": [
-                    {"start": start, "end": end, "label": labels[phrase]} for phrase, start, end in matches
-                ]
-            }
+            found = _matches(text, prefixes, labels)
+            yield {"entities": [{"start": start, "end": end, "label": labels[key]} for key, start, end in found]}
 
 
 def _running_hashes(tokens: Iterable[str]) -> Iterator[int]:
@@ -308,6 +296,6 @@ _KINDS: dict[str, type[Lexical]] = {
     "classify": _Classifier,
     "multilabel": _Multilabel,
     "regress": _Regressor,
-    "similarity": _Cosine,
+    "similarity": _TfIdf,
     "tag": _Gazetteer,
 }

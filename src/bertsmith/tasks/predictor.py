@@ -1,7 +1,7 @@
 """`Predictor`, which is all that the inference engine knows of a task, and the windows of tokens that it makes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -17,7 +17,7 @@ from bertsmith.nn.batch import PackedBatch, pack
 from bertsmith.notes import Counts, Event, option
 from bertsmith.options import PromptOptions
 from bertsmith.text.readability import BLANK, UNREADABLE, CountingTokenizer
-from bertsmith.text.template import Span, Template, truncate_lengths
+from bertsmith.text.template import Span, Template, overlapping, truncate_lengths
 
 WINDOWED = Event("windowed", "{counted} {were} longer than the window of {detail} tokens, and read in windows.")
 TRUNCATED = Event("truncated", "{counted} {were} cut to the window of {detail} tokens.")
@@ -140,6 +140,17 @@ class JoinedText:
             first_length = self._template.first_length([separator - span.start, span.end - self.starts[1]])
             return Window(ids, first_length, rows)
         return Window(ids, len(ids), rows)
+
+    def windows_for(
+        self, wanted: Collection[int], length: int, counts: Counts
+    ) -> Iterator[tuple[Window, list[int]]]:
+        """Yields overlapping windows, each with the wanted indices that it has outputs for. None is in two."""
+        spans = overlapping(len(self.ids), self._template.room(length))
+        if wanted and len(spans) > 1:
+            counts[WINDOWED.about(length)] += 1
+        for span in spans:
+            if indices := [index for index in span.owned if index in wanted]:
+                yield self.window(span, [self.row(span, index) for index in indices]), indices
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,11 +21,10 @@ from bertsmith.notes import Counts, Event, option
 from bertsmith.results import Evaluation, Prediction
 from bertsmith.runtime.hardware import to_device
 from bertsmith.tasks.metrics import Matches, bootstrap, confusion
-from bertsmith.tasks.predictor import WINDOWED, JoinedText, Window
+from bertsmith.tasks.predictor import JoinedText, Window
 from bertsmith.tasks.tag_words import WordRules, join_words
 from bertsmith.tasks.task import Floats, Task, TrainingDefaults, TrainingExample, softmax
 from bertsmith.text.readability import CountingTokenizer
-from bertsmith.text.template import overlapping
 
 _INVISIBLE = Event("invisible_entity", "{counted} had an entity of invisible characters, which is not trained on.")
 _OVERLAP = Event("overlapping_entities", "{counted} had overlapping entities. Only the first is trained on.")
@@ -95,16 +94,8 @@ class Tag(Task):
         if len(texts) != 1:
             raise InputError(f"{self.model.name} tags single texts. Give just one.")
         ids, words = self._words(texts[0], tokenizer)
-        text = JoinedText(self.tokenizer.template, [ids])
-        spans = overlapping(len(ids), self.tokenizer.template.room(self.settings.length))
-        windows = []
-        for span in spans:
-            if firsts := [index for index in span.owned if index in words]:
-                window = text.window(span, [text.row(span, first) for first in firsts])
-                windows.append(window._replace(places=[words[first] for first in firsts]))
-        if len(spans) > 1:
-            counts[WINDOWED.about(self.settings.length)] += 1
-        return windows
+        windows = JoinedText(self.tokenizer.template, [ids]).windows_for(words, self.settings.length, counts)
+        return [window._replace(places=[words[first] for first in firsts]) for window, firsts in windows]
 
     def _words(self, text: str, tokenizer: CountingTokenizer) -> tuple[list[int], dict[int, tuple[int, int]]]:
         """Returns the text's token ids, and a map from each word's first token to the word's character offsets."""
