@@ -40,7 +40,6 @@ class TaskSpec:
 
     head: HeadKind = HeadKind.PER_TEXT
     outputs: int | None = None  # None for one output for each label
-    extra_module: str = ""
 
     # What other libraries call the model and its parts.
     class_suffix: str = "ForSequenceClassification"  # of the `transformers` class; the model's family is its prefix

@@ -71,11 +71,11 @@ def test_integers_keep_the_vectors_of_bert_base(precision, least):
 
 @pytest.mark.parametrize("precision", ["int16", "int8"])
 def test_integers_are_refused_for_training_and_need_the_kernels(precision, caplog):
-    with pytest.raises(InputError, match="is for inference"):
+    with pytest.raises(InputError, match="inference"):
         Hardware.for_training("cpu", precision)
     with native.using(None):
         assert Hardware.choose(None, precision) == Hardware.choose("cpu", "auto")
-    assert "the default precision is used" in caplog.text
+    assert precision in caplog.text and "kernels" in caplog.text
 
 
 def test_on_avx2_the_default_trains_in_fp32_and_answers_in_int16(trained):

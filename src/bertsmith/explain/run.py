@@ -29,8 +29,8 @@ from bertsmith.pretraining.masking import NO_LABEL, Masker
 from bertsmith.report.page import Page, render
 from bertsmith.report.run_page import describe_network
 from bertsmith.results import Guess
-from bertsmith.tasks.fill import MaskedWordHead, ids_with_masks, mask_pattern
-from bertsmith.tasks.predictor import Window
+from bertsmith.tasks.fill import MaskedWordHead, ids_with_masks
+from bertsmith.tasks.predictor import Window, mask_pattern
 from bertsmith.tasks.task import Task, is_sentence_encoder
 from bertsmith.text.readability import UNREADABLE, CountingTokenizer, why_unreadable
 from bertsmith.text.template import truncate_lengths

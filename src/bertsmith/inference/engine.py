@@ -21,7 +21,6 @@ from bertsmith.nn.memory import inference_batch_tokens
 from bertsmith.notes import Counts, Event, Heartbeat, option, warn_counts
 from bertsmith.runtime.cpu import run_in_workers, split_evenly
 from bertsmith.runtime.hardware import Download, Hardware
-from bertsmith.tasks.legacy import adapted
 from bertsmith.tasks.predictor import Forward, Pass, Predictor, Window, pack_windows
 from bertsmith.text.readability import BLANK, UNREADABLE, CountingTokenizer
 
@@ -112,9 +111,6 @@ class Engine:
     def _streams(self) -> int:
         """How many batches run at once, a thread each. During training, PyTorch's threads are left as they are."""
         return torch.get_num_threads() if self.model.network.bert.planner.for_cpu_inference else 1
-
-    def ask(self, inputs: Iterable[Sequence[str]], predictor: Any) -> Iterator[Any]:
-        return self.predict(inputs, adapted(predictor))
 
     def predict(self, inputs: Iterable[Sequence[str]], predictor: Predictor | Chooser) -> Iterator[Any]:
         """Yields a prediction for each input's texts, and after the last one warns of what was cut or skipped."""

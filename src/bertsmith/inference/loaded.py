@@ -3,7 +3,8 @@
 import os
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any, cast
+from pkgutil import resolve_name
+from typing import cast
 
 import torch
 
@@ -21,18 +22,15 @@ from bertsmith.notes import option
 from bertsmith.results import Info
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.task_table import PRETRAINING_TASK, TASKS, LabelKind, gives_embeddings, label_kind
-from bertsmith.tasks.embed import Embed
-from bertsmith.tasks.fill import Fill, NextSentence, mask_pattern
-from bertsmith.tasks.likelihood import Likelihood
-from bertsmith.tasks.predictor import PLAIN, Predictor, TextOptions
-from bertsmith.tasks.similarity import NearestChoice
+from bertsmith.tasks.embed import Embed, NearestChoice
+from bertsmith.tasks.predictor import PLAIN, Predictor, TextOptions, mask_pattern
 from bertsmith.tasks.task import Task, refuse_reranker, task_class, task_of
 
-# The tasks that need no fine-tuned head.
-_PRETRAINED_TASKS: dict[str, type[Fill | NextSentence | Likelihood]] = {
-    "fill": Fill,
-    "next": NextSentence,
-    "likelihood": Likelihood,
+# The tasks that need no fine-tuned head. As in the task table, each is imported only when it is needed.
+_PRETRAINED_TASKS = {
+    "fill": "bertsmith.tasks.fill:Fill",
+    "next": "bertsmith.tasks.fill:NextSentence",
+    "likelihood": "bertsmith.tasks.likelihood:Likelihood",
 }
 
 
@@ -49,19 +47,6 @@ class LoadedModel:
         self.tokenizer = self.bert.tokenizer
         self.engine = Engine(self.bert, self.hardware)
         self._predictors: dict[str, Predictor] = {}  # by task, each made when it is first needed
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_indexer":
-            from bertsmith.search.index import Indexer
-
-            return vars(self).setdefault(name, Indexer(self.stored, self.engine))
-        if name == "_last_search":
-            return None
-        if name[1:] in vars(self):
-            return vars(self)[name[1:]]
-        raise AttributeError(name)
-
-    _last_search: Any
 
     def unchanged_files(self) -> ModelFiles:
         """Returns the model's files, or raises if its weights there are no longer those that were loaded."""
@@ -140,7 +125,7 @@ class LoadedModel:
     def _new_predictor(self, task: str) -> Predictor:
         bert = self.bert
         if task in _PRETRAINED_TASKS:
-            return _PRETRAINED_TASKS[task](bert)
+            return resolve_name(_PRETRAINED_TASKS[task])(bert)
         if bert.head and bert.head.settings.task == task:
             return task_of(bert)
         if gives_embeddings(task):
@@ -156,10 +141,3 @@ def _use_one_thread_after_fork() -> None:
     """OpenMP's threads do not survive a fork, and a child that asked for them would wait for ever."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
-
-
-# Earlier names, until their callers have moved.
-
-
-def files_of(model: Any) -> Any:
-    return model._unchanged_files() if hasattr(model, "_unchanged_files") else model

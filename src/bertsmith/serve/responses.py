@@ -15,10 +15,10 @@ from bertsmith.errors import InputError
 from bertsmith.inference.engine import Chooser, Job
 from bertsmith.serve import bodies
 from bertsmith.tasks.classify import Classify
-from bertsmith.tasks.fill import Fill, mask_pattern
+from bertsmith.tasks.fill import Fill
 from bertsmith.tasks.likelihood import Likelihood
 from bertsmith.tasks.multilabel import Multilabel
-from bertsmith.tasks.predictor import Predictor, Steps
+from bertsmith.tasks.predictor import Predictor, Steps, mask_pattern
 from bertsmith.tasks.tag import Tag
 from bertsmith.tasks.task import Classifier, Task, WholeText, softmax
 from bertsmith.text.tokenizer import Tokenizer

@@ -1,8 +1,8 @@
-"""Embedding a text as one vector, and comparing two vectors."""
+"""Embedding a text as one vector, comparing two vectors, and picking the choice that is nearest to a text."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,25 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bertsmith.checkpoint.folder import TrainedBert
+from bertsmith.errors import InputError
+from bertsmith.labels import label_key
 from bertsmith.notes import Counts
-from bertsmith.tasks.legacy import LegacyEmbed
-from bertsmith.tasks.predictor import PLAIN, WINDOWED, JoinedText, Predictor, TextOptions, TextPreparer, Window
+from bertsmith.results import Prediction
+from bertsmith.tasks.predictor import (
+    PLAIN,
+    WINDOWED,
+    JoinedText,
+    Predictor,
+    Steps,
+    TextOptions,
+    TextPreparer,
+    Window,
+)
+from bertsmith.tasks.task import softmax_of_distinct
 from bertsmith.text.readability import CountingTokenizer
 from bertsmith.text.template import Span, even_cuts
+
+COSINE_SCALE = 20  # an inverse temperature: cosines lie close together, and a softmax needs them spread
 
 Vector = NDArray[np.float32]
 Pooled = tuple[Tensor, int]  # the sum or the maximum of one window's token vectors, and how many there were
@@ -36,7 +50,7 @@ def similarities(function: str, firsts: NDArray[Any], seconds: NDArray[Any]) -> 
     return -torch.cdist(torch.tensor(firsts), torch.tensor(seconds), power).numpy()
 
 
-class Embed(LegacyEmbed, Predictor):
+class Embed(Predictor):
     """Embeds a text or a pair with the pooling that the model declares. A long one is pooled over its windows."""
 
     def __init__(self, model: TrainedBert, options: TextOptions = PLAIN, normalize: bool = True) -> None:
@@ -100,3 +114,53 @@ def encode_pair(
     windows += [window._replace(part=1) for window in second.encode(texts[1:], tokenizer, events)]
     counts.update(events.keys())
     return windows
+
+
+class NearestChoice(Predictor):
+    """Zero-shot classification: the choice whose embedding is nearest to the text's."""
+
+    keys = ("choice", "label", "score", "scores")
+    reads_ahead = False
+
+    def __init__(self, model: TrainedBert, options: TextOptions = PLAIN) -> None:
+        self._model = model
+        self._embed = Embed(model, options)
+        self.forward = self._embed.forward
+        # Every row of a file has the same choices, so they are embedded once.
+        self._choices: Sequence[str] = ()
+        self._choice_keys: Sequence[str] = ()
+        self._vectors: Vector = np.empty(0, np.float32)
+
+    def texts_to_check(self, texts: Sequence[str]) -> Sequence[str]:
+        return texts[:1]
+
+    def encode(self, texts: Sequence[str], tokenizer: CountingTokenizer, counts: Counts) -> list[Window]:
+        return self._embed.encode(texts[:1], tokenizer, counts)
+
+    def reduce(self, outputs: Tensor) -> Pooled:
+        return self._embed.reduce(outputs)
+
+    def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Pooled]) -> Steps[Prediction]:
+        choices = list(texts[1:])
+        if choices != self._choices:
+            self._vectors = yield from self._embed_choices(choices)
+            self._choices = choices
+            self._choice_keys = [label_key(choice.replace("_", " ")) for choice in choices]
+        scores = softmax_of_distinct(
+            COSINE_SCALE * self._vectors @ unit(self._embed.pool(outputs)), self._choice_keys
+        )
+        best = int(scores.argmax())
+        return {"choice": best, "label": choices[best], "score": float(scores[best]), "scores": scores.tolist()}
+
+    def _embed_choices(self, choices: Sequence[str]) -> Steps[Vector]:
+        tokenizer = CountingTokenizer(self._model.tokenizer, False)
+        by_choice = []
+        for choice in choices:
+            words = choice.replace("_", " ")
+            by_choice.append(self.encode([words], tokenizer, Counts()))
+            if reason := tokenizer.why_unreadable(words):
+                raise InputError(
+                    f"{self._model.name} cannot choose {choice[:40]!r}. {reason} Give it another name."
+                )
+        outputs = iter((yield from self.run(list(chain.from_iterable(by_choice)))))
+        return unit(np.stack([self._embed.pool(list(islice(outputs, len(windows)))) for windows in by_choice]))

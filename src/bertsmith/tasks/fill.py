@@ -17,10 +17,10 @@ from bertsmith.nn.bert import IS_NEXT
 from bertsmith.notes import Counts, Event
 from bertsmith.results import Guess, Phrase, PhraseGuess, Prediction
 from bertsmith.runtime.hardware import to_device
-from bertsmith.tasks.predictor import JoinedText, Predictor, Steps, Window
+from bertsmith.tasks.predictor import JoinedText, Predictor, Steps, Window, mask_pattern
 from bertsmith.tasks.task import Floats, pair_needed
 from bertsmith.text.readability import CountingTokenizer
-from bertsmith.text.template import overlapping, truncate_pair
+from bertsmith.text.template import truncate_pair
 from bertsmith.text.tokenizer import Tokenizer
 
 GUESSES = 5
@@ -88,11 +88,6 @@ class MaskedWordHead:
 
 def to_candidates(top_k: Tensor) -> list[Candidates]:
     return [[(int(index), value) for index, value in row] for row in top_k.tolist()]
-
-
-def mask_pattern(tokenizer: Tokenizer) -> re.Pattern[str]:
-    """`[MASK]` and the model's own mask token both stand for a mask."""
-    return re.compile(rf"\[MASK\]|{re.escape(tokenizer.vocabulary.specials.mask)}", re.IGNORECASE)
 
 
 def ids_with_masks(text: str, tokenizer: Tokenizer, counting: CountingTokenizer) -> list[int]:

@@ -92,7 +92,7 @@ METRICS = {
 }
 
 
-def metric(name: str, headline: object = ()) -> Metric:
+def metric(name: str) -> Metric:
     """A metric that is not in the table goes by its name, and higher is better."""
     return METRICS.get(name) or Metric(name, "", -math.inf, math.inf)
 

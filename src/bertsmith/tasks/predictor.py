@@ -1,5 +1,6 @@
 """`Predictor`, which is all that the inference engine knows of a task, and the windows of tokens that it makes."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from bertsmith.notes import Counts, Event, option
 from bertsmith.options import PromptOptions
 from bertsmith.text.readability import BLANK, UNREADABLE, CountingTokenizer
 from bertsmith.text.template import Span, Template, overlapping, truncate_lengths
+from bertsmith.text.tokenizer import Tokenizer
 
 WINDOWED = Event("windowed", "{counted} {were} longer than the window of {detail} tokens, and read in windows.")
 TRUNCATED = Event("truncated", "{counted} {were} cut to the window of {detail} tokens.")
@@ -40,6 +42,10 @@ class Window(NamedTuple):
     def of(template: Template, segments: Sequence[Sequence[int]], rows: Sequence[int] = ()) -> "Window":
         """Puts the special tokens around the ids of one text or two."""
         return Window(template.wrap(segments), template.first_length(list(map(len, segments))), rows)
+
+    def compact(self) -> "Window":
+        """For keeping many windows to train on. A list of ids takes nine times the memory."""
+        return self._replace(ids=np.array(self.ids, np.int32), places=())
 
 
 def pack_windows(windows: Sequence[Window]) -> tuple[PackedBatch, Ints | None]:
@@ -113,6 +119,11 @@ class Predictor(ABC):
 
     def null_prediction(self, reason: str) -> Any:
         return dict.fromkeys(self.keys) | {"reason": reason}
+
+
+def mask_pattern(tokenizer: Tokenizer) -> re.Pattern[str]:
+    """`[MASK]` and the model's own mask token both stand for a mask."""
+    return re.compile(rf"\[MASK\]|{re.escape(tokenizer.vocabulary.specials.mask)}", re.IGNORECASE)
 
 
 class JoinedText:

@@ -1,12 +1,10 @@
-"""The task `similarity`: a sentence encoder compares two texts, or picks the choice that is nearest to a text."""
+"""The task `similarity`: a sentence encoder compares two texts by their embeddings."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import chain, islice
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -14,18 +12,16 @@ from torch.nn import functional
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.checkpoint.head import Head
 from bertsmith.errors import InputError
-from bertsmith.labels import Dataset, Example, label_key
+from bertsmith.labels import Dataset, Example
 from bertsmith.nn.task_bert import reduce_groups
 from bertsmith.notes import Counts, option
 from bertsmith.results import Evaluation, Prediction
-from bertsmith.tasks.embed import Embed, Pooled, Vector, encode_pair, similarities, unit
+from bertsmith.tasks.embed import COSINE_SCALE, Embed, Pooled, encode_pair, similarities
 from bertsmith.tasks.metrics import constant_warning, correlations
-from bertsmith.tasks.predictor import PLAIN, Predictor, Steps, TextOptions, Window
+from bertsmith.tasks.predictor import PLAIN, TextOptions, Window
 from bertsmith.tasks.regress import check_scores_vary
-from bertsmith.tasks.task import Task, TrainingDefaults, TrainingExample, pair_needed, softmax_of_distinct, targets
+from bertsmith.tasks.task import Task, TrainingDefaults, TrainingExample, pair_needed, targets
 from bertsmith.text.readability import CountingTokenizer
-
-_SCALE = 20  # an inverse temperature: cosines lie close together, and a softmax needs them spread
 
 
 class Similarity(Task):
@@ -65,7 +61,7 @@ class Similarity(Task):
             sum(len(w.rows) for w in example.windows if w.part == part) for example in examples for part in (0, 1)
         ]
         vectors = self.unit_vectors(outputs, row_counts)
-        cosines = _SCALE * (vectors[::2] * vectors[1::2]).sum(1)
+        cosines = COSINE_SCALE * (vectors[::2] * vectors[1::2]).sum(1)
         scores = targets(examples, outputs)
         excess = (cosines[:, None] - cosines).masked_fill(scores[:, None] >= scores, -torch.inf).flatten()
         return functional.pad(excess, (0, 1)).logsumexp(0) * len(examples)
@@ -91,51 +87,3 @@ class Similarity(Task):
             "baseline": {"name": "always the same", "metrics": {"pearson": 0.0, "spearman": 0.0}},
             "warnings": constant_warning(truths, predicted),
         }
-
-
-class NearestChoice(Predictor):
-    """Zero-shot classification: the choice whose embedding is nearest to the text's."""
-
-    keys = ("choice", "label", "score", "scores")
-    reads_ahead = False
-
-    def __init__(self, model: TrainedBert, options: TextOptions = PLAIN) -> None:
-        self._model = model
-        self._embed = Embed(model, options)
-        self.forward = self._embed.forward
-        # Every row of a file has the same choices, so they are embedded once.
-        self._choices: Sequence[str] = ()
-        self._choice_keys: Sequence[str] = ()
-        self._vectors: Vector = np.empty(0, np.float32)
-
-    def texts_to_check(self, texts: Sequence[str]) -> Sequence[str]:
-        return texts[:1]
-
-    def encode(self, texts: Sequence[str], tokenizer: CountingTokenizer, counts: Counts) -> list[Window]:
-        return self._embed.encode(texts[:1], tokenizer, counts)
-
-    def reduce(self, outputs: Tensor) -> Pooled:
-        return self._embed.reduce(outputs)
-
-    def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Pooled]) -> Steps[Prediction]:
-        choices = list(texts[1:])
-        if choices != self._choices:
-            self._vectors = yield from self._embed_choices(choices)
-            self._choices = choices
-            self._choice_keys = [label_key(choice.replace("_", " ")) for choice in choices]
-        scores = softmax_of_distinct(_SCALE * self._vectors @ unit(self._embed.pool(outputs)), self._choice_keys)
-        best = int(scores.argmax())
-        return {"choice": best, "label": choices[best], "score": float(scores[best]), "scores": scores.tolist()}
-
-    def _embed_choices(self, choices: Sequence[str]) -> Steps[Vector]:
-        tokenizer = CountingTokenizer(self._model.tokenizer, False)
-        by_choice = []
-        for choice in choices:
-            words = choice.replace("_", " ")
-            by_choice.append(self.encode([words], tokenizer, Counts()))
-            if reason := tokenizer.why_unreadable(words):
-                raise InputError(
-                    f"{self._model.name} cannot choose {choice[:40]!r}. {reason} Give it another name."
-                )
-        outputs = iter((yield from self.run(list(chain.from_iterable(by_choice)))))
-        return unit(np.stack([self._embed.pool(list(islice(outputs, len(windows)))) for windows in by_choice]))

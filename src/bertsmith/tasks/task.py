@@ -24,15 +24,11 @@ from bertsmith.notes import Counts, either
 from bertsmith.results import Evaluation, Prediction
 from bertsmith.runtime.hardware import to_device
 from bertsmith.task_table import TASKS, LabelKind, gives_embeddings
-from bertsmith.tasks.legacy import Legacy
-from bertsmith.tasks.metrics import constant_warning as constant_warning
 from bertsmith.tasks.predictor import PLAIN, WINDOWED, Predictor, TextOptions, TextPreparer, Window
 from bertsmith.text.readability import CountingTokenizer
 from bertsmith.text.template import paired_cuts
 
 Floats = NDArray[np.float32]
-Report = dict[str, Any]
-Ask = Any
 
 
 class TrainingExample(NamedTuple):
@@ -54,7 +50,7 @@ class TrainingDefaults:
     high_lr: bool = False  # raise the learning rate of a new head, and of a briefly pre-trained encoder
 
 
-class Task(Legacy, Predictor):
+class Task(Predictor):
     """A subclass sets `keys` and `defaults`, and writes the abstract methods. The others suit most tasks."""
 
     defaults: ClassVar[TrainingDefaults]
