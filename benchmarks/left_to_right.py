@@ -88,8 +88,10 @@ def _predicting_rows(batch: PackedBatch) -> Ints:
 class ClassifyAtTheEnd(Classify):
     """The first token has seen nothing of the text, and the last has seen it all."""
 
-    def pieced(self, sides: list[list[int]], prompt: Sequence[int] = ()) -> list[Window]:
-        return [window._replace(rows=(len(window.ids) - 1,)) for window in super().pieced(sides, prompt)]
+    def split_into_windows(self, sides: list[list[int]], prompt: Sequence[int] = ()) -> list[Window]:
+        return [
+            window._replace(rows=(len(window.ids) - 1,)) for window in super().split_into_windows(sides, prompt)
+        ]
 
 
 class TagAtTheEnd(Tag):

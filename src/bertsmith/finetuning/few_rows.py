@@ -32,7 +32,7 @@ from bertsmith.notes import counted, note
 from bertsmith.options import FinetuneOptions
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.task_table import LabelKind
-from bertsmith.tasks.task import Task, TrainingExample, WholeText, targets
+from bertsmith.tasks.task import SequenceTask, Task, TrainingExample, targets
 from bertsmith.training.budget import Budget, clock
 from bertsmith.training.fair_score import Seen
 from bertsmith.training.hyperparameters import base_size_ratio, usual_learning_rate
@@ -172,7 +172,7 @@ class Contrastive(TaskObjective):
         return self.task.head.network.vectors(batch, rows)
 
     def summed_loss(self, outputs: Tensor, examples: list[TrainingExample]) -> Tensor:
-        assert isinstance(self.task, WholeText)
+        assert isinstance(self.task, SequenceTask)
         pairs = pair_loss(self.task.merged(outputs, examples), targets(examples, outputs))
         return self.task.loss(self._output_layer(outputs), examples) + _PAIR_WEIGHT * len(examples) * pairs
 

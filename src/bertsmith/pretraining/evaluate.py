@@ -75,7 +75,7 @@ def score(
             metrics[name] = mean = total / size
             independent = size / epochs  # masking a text again brings no new text
             error = math.sqrt(max(0, squares / size - mean**2) / independent)
-            intervals[name] = wilson(mean, independent) if metric(name).is_share else around(name, mean, error)
+            intervals[name] = wilson(mean, independent) if metric(name).is_fraction else around(name, mean, error)
     return metrics, intervals
 
 

@@ -18,7 +18,7 @@ from bertsmith.notes import Counts, option, warn
 from bertsmith.search.ranking import Floats, window_scores
 from bertsmith.tasks.embed import Embed, encode_pair, unit
 from bertsmith.tasks.predictor import PLAIN, Predictor, TextOptions, Window
-from bertsmith.tasks.task import WholeText, is_cross_encoder, is_sentence_encoder, logit_weights, task_of
+from bertsmith.tasks.task import SequenceTask, is_cross_encoder, is_sentence_encoder, logit_weights, task_of
 from bertsmith.text.readability import CountingTokenizer
 from bertsmith.text.template import even_cuts, paired_cuts
 
@@ -50,7 +50,7 @@ class _PairScorer(Predictor):
 class CrossEncoder(_PairScorer):
     """Reads the query and the text together. A prompt goes in front of the query."""
 
-    def __init__(self, task: WholeText, logit_weights: list[float]) -> None:
+    def __init__(self, task: SequenceTask, logit_weights: list[float]) -> None:
         self._task = task
         self._logit_weights = np.array(logit_weights)
         self.forward = task.forward
@@ -162,7 +162,7 @@ def scorer_for(model: TrainedBert, options: TextOptions = PLAIN) -> Scorer:
             "or one of the labels 0 and 1."
         )
     task = task_of(model, options)
-    assert isinstance(task, WholeText)
+    assert isinstance(task, SequenceTask)
     return CrossEncoder(task, weights)
 
 

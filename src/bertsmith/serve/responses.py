@@ -20,7 +20,7 @@ from bertsmith.tasks.likelihood import Likelihood
 from bertsmith.tasks.multilabel import Multilabel
 from bertsmith.tasks.predictor import Predictor, Steps, mask_pattern
 from bertsmith.tasks.tag import Tag
-from bertsmith.tasks.task import Classifier, Task, WholeText, softmax
+from bertsmith.tasks.task import Classifier, SequenceTask, Task, softmax
 from bertsmith.text.tokenizer import Tokenizer
 
 MAX_RESPONSE_BYTES = 128 * 2**20
@@ -123,7 +123,7 @@ def label_names(task: Task) -> Sequence[str]:
 class LabelScores:
     """TEI's form of a classification: a list of `{label, score}`, best first. A regressor's score is its value."""
 
-    def __init__(self, task: WholeText, body: bodies.Classify) -> None:
+    def __init__(self, task: SequenceTask, body: bodies.Classify) -> None:
         self._task = task
         self._body = body
         self._labels = label_names(task)

@@ -25,7 +25,7 @@ from bertsmith.serve.responses import JsonList, dump_json, json_response
 from bertsmith.task_table import PRETRAINING_TASK, TASKS, LabelKind
 from bertsmith.tasks.embed import Embed, Vector, unit
 from bertsmith.tasks.predictor import PLAIN, Steps, TextOptions
-from bertsmith.tasks.task import WholeText, is_reranker, is_sentence_encoder
+from bertsmith.tasks.task import SequenceTask, is_reranker, is_sentence_encoder
 from bertsmith.text.readability import why_unreadable
 
 _PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
@@ -265,7 +265,7 @@ class Routes:
         _refuse_choices(work)
         work.counts[_READ_AS_PAIR] += is_pair
         task = self._model.task(body.text_options(self._defaults))
-        assert isinstance(task, WholeText)
+        assert isinstance(task, SequenceTask)
         scores = responses.LabelScores(task, body)
         responses.check_response_size(len(work.inputs) * scores.bytes_an_input())
         opening, closing = (b"", b"") if is_single_input and not always_nested else (b"[", b"]")

@@ -17,9 +17,9 @@ from bertsmith.tasks import metrics
 from bertsmith.tasks.predictor import PLAIN, WINDOWED, TextOptions, Window
 from bertsmith.tasks.task import (
     Floats,
+    SequenceTask,
     TrainingDefaults,
     TrainingExample,
-    WholeText,
     ragged_cross_entropy,
     softmax_of_distinct,
     targets,
@@ -27,7 +27,7 @@ from bertsmith.tasks.task import (
 from bertsmith.text.readability import CountingTokenizer
 
 
-class Choice(WholeText):
+class Choice(SequenceTask):
     keys = ("choice", "scores")
     defaults = TrainingDefaults(best_metric="accuracy")
 
@@ -50,7 +50,7 @@ class Choice(WholeText):
         prompt, *choices = tokenizer.pieces(texts)
         windows = []
         for part, choice in enumerate(choices):
-            windows += [window._replace(part=part) for window in self.pieced([prompt, choice])]
+            windows += [window._replace(part=part) for window in self.split_into_windows([prompt, choice])]
         if len(windows) > len(choices):
             counts[WINDOWED.about(self.settings.length)] += 1
         return windows

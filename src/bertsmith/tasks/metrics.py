@@ -41,7 +41,7 @@ class Metric(NamedTuple):
         return "lower is better" if self.lower_is_better else "higher is better"
 
     @property
-    def is_share(self) -> bool:
+    def is_fraction(self) -> bool:
         return (self.lowest, self.highest) == (0, 1)
 
     def gain(self, value: float, other: float) -> float:
@@ -291,7 +291,7 @@ def with_intervals(report: Mapping[str, Any], independent_rows: float | None = N
 def _formula_interval(name: str, value: float, rows: float) -> list[float] | None:
     if math.isinf(metric(name).highest):
         return None
-    if metric(name).is_share:
+    if metric(name).is_fraction:
         return wilson(value, rows)
     if name not in _CORRELATION_VARIANCE or abs(value) >= 1:
         return [2 * end - 1 for end in wilson((value + 1) / 2, rows)]

@@ -17,7 +17,7 @@ from bertsmith.notes import option
 from bertsmith.results import Evaluation, Metrics, Prediction
 from bertsmith.tasks.metrics import bootstrap, constant_warning, correlations
 from bertsmith.tasks.predictor import Window, pack_windows
-from bertsmith.tasks.task import Floats, TrainingDefaults, TrainingExample, WholeText, targets
+from bertsmith.tasks.task import Floats, SequenceTask, TrainingDefaults, TrainingExample, targets
 
 _MIN_SCALE = 1e-30  # fp32 ends near 1e-38, and the weights are smaller than the scores
 _MAX_FP32_STEP = 0.1  # between neighbouring outputs, in standard deviations of the scores
@@ -57,7 +57,7 @@ def _check_scale(data: Dataset) -> None:
         )
 
 
-class Regress(WholeText):
+class Regress(SequenceTask):
     keys = ("value",)
     defaults = TrainingDefaults(best_metric="rmse", probe_penalty=2.0)
     _std = 1.0  # of the training scores. The loss is in these units

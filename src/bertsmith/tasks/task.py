@@ -140,7 +140,7 @@ class Task(Predictor):
         return self.compute_metrics(examples, predictions)
 
 
-class WholeText(Task):
+class SequenceTask(Task):
     """A task with one prediction for a text or a pair. A long input's windows have their outputs merged."""
 
     merge: ClassVar[str] = "mean"  # or "amax"
@@ -158,12 +158,12 @@ class WholeText(Task):
         if len(texts) > (expected or 2):
             raise InputError(f"{self.model.name} takes single texts. Give just one.")
         prompt, segments = self.prepare(texts, tokenizer, counts)
-        windows = self.pieced(segments, prompt)
+        windows = self.split_into_windows(segments, prompt)
         if len(windows) > 1:
             counts[WINDOWED.about(self.settings.length)] += 1
         return windows
 
-    def pieced(self, segments: list[list[int]], prompt: Sequence[int] = ()) -> list[Window]:
+    def split_into_windows(self, segments: list[list[int]], prompt: Sequence[int] = ()) -> list[Window]:
         """Cuts the ids of a text or a pair into windows, each with the prompt in front and one output at [CLS]."""
         template = self.tokenizer.template
         room = template.room(self.settings.length, len(segments)) - len(prompt)
@@ -188,7 +188,7 @@ class WholeText(Task):
         return logits.max(0) if self.merge == "amax" else logits.mean(0)
 
 
-class Classifier(WholeText):
+class Classifier(SequenceTask):
     """A task that gives each of its named labels a probability, which can be calibrated."""
 
     @staticmethod
