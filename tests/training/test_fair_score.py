@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import bertsmith
 from bertsmith import InputError
 from bertsmith.labels import Example
-from bertsmith.training.fair_score import Seen, row_hashes
+from bertsmith.training.fair_score import row_hashes
+from bertsmith.training.split import Seen
 from support.reading import as_csv
 from support.samples import SPECK, story, write
 from support.tasks import QUICK, TASKS, rows_for

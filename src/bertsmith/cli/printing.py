@@ -179,11 +179,11 @@ def print_hits(query: str, result: SearchResult) -> None:
 
 
 def print_suspects(suspects: list[SuspectRow]) -> None:
-    from bertsmith.finetuning.audit import label_in_words
+    from bertsmith.finetuning.audit import format_label
 
     for suspect in suspects[:_SHOWN_SUSPECTS]:
         text = " | ".join(filter(None, [suspect["text"], suspect.get("pair")]))
-        label = label_in_words(suspect["label"]) or "nothing"
+        label = format_label(suspect["label"]) or "nothing"
         print(plain(f"{suspect['score']:.3f}  {suspect['where']}: {shortened(text, 200)}"))
         print(plain(f"       Labelled: {label}. {suspect['reason']}"))
     if len(suspects) > _SHOWN_SUSPECTS:

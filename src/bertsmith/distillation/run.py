@@ -28,12 +28,19 @@ from bertsmith.search.evaluation import RankingEvaluator
 from bertsmith.search.vector_index import Indexer
 from bertsmith.tasks.task import Task, task_of
 from bertsmith.text.readability import check_readable
-from bertsmith.training.fair_score import ALL_SEEN, TOO_FEW, ScoredRows, Seen, Split
+from bertsmith.training.fair_score import ALL_SEEN, TOO_FEW, Split
 from bertsmith.training.hyperparameters import default_settings
 from bertsmith.training.objective import tokenize
 from bertsmith.training.run_folder import RunFolder, open_run
-from bertsmith.training.settings import SHORTEST_PAIR, validate_options
-from bertsmith.training.split import default_fraction, duplicate_key, held_out_share, validation_rows
+from bertsmith.training.settings import MIN_LENGTH, validate_options
+from bertsmith.training.split import (
+    ScoredRows,
+    Seen,
+    default_fraction,
+    duplicate_key,
+    held_out_fraction,
+    validation_rows,
+)
 from bertsmith.training.start import StartingModel
 from bertsmith.training.task_training import (
     TaskTraining,
@@ -77,7 +84,7 @@ def _train(folder: RunFolder, options: DistillOptions, start: StartingModel) -> 
     teacher = task_of(optimize_for_inference(original, hardware))
     seen = Seen.by(record)
     for dataset in filter(None, (data.labelled, data.valid)):
-        seen = seen.recognising(dataset.examples)
+        seen = seen.with_known_dataset(dataset.examples)
     split, on_labels = _split(options, data, teacher, seen, hardware)
     is_ranking = isinstance(data.valid, PairsDataset)
 
@@ -138,7 +145,7 @@ def _check_teacher(teacher: TrainedBert, options: DistillOptions) -> tuple[HeadS
     if options.layers is not None:
         check_range(f"With this teacher, {option('layers')}", options.layers, 1, layers - 1)
     if options.max_length is not None:
-        check_range(f"With this teacher, {option('max_length')}", options.max_length, SHORTEST_PAIR, head.length)
+        check_range(f"With this teacher, {option('max_length')}", options.max_length, MIN_LENGTH, head.length)
     return head, int(options.layers or layers // 2)
 
 
@@ -163,7 +170,7 @@ def _split(
 
     # As many are held out as would be of all the rows. A student needs no labels, so that may be every candidate.
     rows = sum((example.label is not None) == on_labels for example in examples)
-    wanted = (held_out_share(options.valid) or default_fraction(rows)) * rows
+    wanted = (held_out_fraction(options.valid) or default_fraction(rows)) * rows
     held_out = candidates
     if len(candidates) > wanted:
         classes = [teacher.classes(example.label) if on_labels else () for example in candidates]

@@ -26,8 +26,7 @@ from bertsmith.nn.layout import Layout
 from bertsmith.notes import Counts, warn, warn_counts
 from bertsmith.options import AnyPath, Input
 from bertsmith.pretraining.masking import NO_LABEL, Masker
-from bertsmith.report.page import Page, render
-from bertsmith.report.run_page import describe_network
+from bertsmith.report.page import Page, describe_network, render
 from bertsmith.results import Guess
 from bertsmith.tasks.fill import MaskedWordHead, ids_with_masks
 from bertsmith.tasks.predictor import Window, mask_pattern

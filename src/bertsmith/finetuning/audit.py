@@ -35,10 +35,9 @@ from bertsmith.tasks.multilabel import Multilabel
 from bertsmith.tasks.tag import Tag
 from bertsmith.tasks.task import Task, softmax, task_class, task_of
 from bertsmith.text.readability import check_readable
-from bertsmith.training.fair_score import Seen
 from bertsmith.training.labels import note_labels
 from bertsmith.training.objective import count_outputs
-from bertsmith.training.split import duplicate_key, fold_rows
+from bertsmith.training.split import Seen, duplicate_key, fold_rows
 from bertsmith.training.start import StartingModel, new_task, shares_labels, window_length
 
 _TASKS = ("classify", "multilabel", "tag")
@@ -112,7 +111,7 @@ def _probe_task(data: Dataset, start: StartingModel, hardware: Hardware) -> Task
     )
 
     if model.head and shares_labels(model.head.settings, head):
-        seen = Seen.by(start.record).recognising(data.examples)
+        seen = Seen.by(start.record).with_known_dataset(data.examples)
         count = int(seen.among(data.examples).sum())
         if count or not seen.is_complete:
             trained = f"was trained on {count:,} of these rows" if count else "may have been trained on these rows"
@@ -240,7 +239,7 @@ def _label_to_json(label: Any, text: str) -> Any:
     ]
 
 
-def label_in_words(label: str | list[Any]) -> str:
+def format_label(label: str | list[Any]) -> str:
     """A `SuspectRow`'s label, for a person to read and to correct."""
     if isinstance(label, str):
         return label
@@ -253,7 +252,7 @@ def _save(suspects: list[SuspectRow], path: Path) -> None:
     file = PredictionFile.plan(path, None, None, rows)
     if not file.kind.startswith("JSON"):
         for line in lines:
-            line |= {key: label_in_words(line[key]) for key in ("label", "suggested")}
+            line |= {key: format_label(line[key]) for key in ("label", "suggested")}
     if not rows:
         file.names = ["row", "where", "text", "label", "suggested", "score", "reason"]
     note(f"Saved {counted(file.write((row, {}) for row in rows), 'row')} in {path}, as {file.kind}.")

@@ -26,9 +26,8 @@ from bertsmith.tasks import lexical
 from bertsmith.tasks.predictor import TextOptions
 from bertsmith.tasks.task import Task, is_cross_encoder, task_of
 from bertsmith.text.readability import check_readable
-from bertsmith.training.fair_score import ScoredRows, Seen
 from bertsmith.training.labels import check_labels, keys_and_classes, with_numbers_as_labels
-from bertsmith.training.split import fold_rows
+from bertsmith.training.split import ScoredRows, Seen, fold_rows
 from bertsmith.training.task_training import cached_baseline, predict_rows
 
 _LEXICAL_FOLDS = 5
@@ -86,7 +85,7 @@ def _evaluate_labels(model: LoadedModel, task: Task, data: Dataset) -> Evaluatio
     data = task.normalize_labels(data, head.labels)
     check_labels(data, head, model.bert.name)
     check_readable(model.tokenizer, [example.texts for example in data.examples], data.name, model.bert.name)
-    scored = ScoredRows.unseen(data.examples, Seen.by(model.record).recognising(data.examples), data.name)
+    scored = ScoredRows.unseen(data.examples, Seen.by(model.record).with_known_dataset(data.examples), data.name)
     rows = scored.examples
     report = task.compute_metrics(rows, predict_rows(task, rows, model.hardware, "row"))
     for warning in report["warnings"]:

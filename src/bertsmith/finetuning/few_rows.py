@@ -34,12 +34,12 @@ from bertsmith.runtime.hardware import Hardware
 from bertsmith.task_table import LabelKind
 from bertsmith.tasks.task import SequenceTask, Task, TrainingExample, targets
 from bertsmith.training.budget import Budget, clock
-from bertsmith.training.fair_score import Seen
 from bertsmith.training.hyperparameters import base_size_ratio, usual_learning_rate
 from bertsmith.training.loop import Trainer
 from bertsmith.training.objective import TaskObjective, TokenizedDataset
 from bertsmith.training.run_folder import EarlierRun
 from bertsmith.training.settings import TuningSettings, given_budget, two_digits
+from bertsmith.training.split import Seen
 from bertsmith.training.start import continued_head, new_task
 
 _FEW_ROWS = 2000

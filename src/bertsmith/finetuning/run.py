@@ -28,13 +28,13 @@ from bertsmith.task_table import gives_embeddings
 from bertsmith.tasks import lexical
 from bertsmith.tasks.task import Task, task_class, task_of
 from bertsmith.text.readability import check_readable
-from bertsmith.training.fair_score import ScoredRows, Seen, Split, hold_out
+from bertsmith.training.fair_score import Split, hold_out
 from bertsmith.training.hyperparameters import default_settings
 from bertsmith.training.labels import check_labels, keys_and_classes, note_labels, read_like
 from bertsmith.training.objective import TaskObjective, TokenizedDataset, tokenize
 from bertsmith.training.run_folder import EarlierRun, RunFolder, open_run
 from bertsmith.training.settings import validate_options
-from bertsmith.training.split import fold_rows, held_out_share, validation_data
+from bertsmith.training.split import ScoredRows, Seen, fold_rows, held_out_fraction, validation_data
 from bertsmith.training.start import (
     StartingModel,
     embedding_task,
@@ -90,7 +90,7 @@ def _train(folder: RunFolder, options: FinetuneOptions, data: Dataset, start: St
 
     # Split. With few rows, all of them train, and cross-validation takes the place of held-out rows.
     knows_the_job = start.model.head and shares_labels(start.model.head.settings, head)
-    seen = Seen.by(start.record).recognising(data.examples) if knows_the_job else Seen()
+    seen = Seen.by(start.record).with_known_dataset(data.examples) if knows_the_job else Seen()
     strategy = Strategy.of_run(earlier) if earlier else Strategy.choose(options, data, head, model, seen, hardware)
     split = _split(options, data, valid, seen, strategy.folds)
 
@@ -166,14 +166,14 @@ def _split(options: FinetuneOptions, data: Dataset, valid: Dataset | None, seen:
     examples = data.examples
     if valid:
         split = Split(examples, seen)
-        trained = seen.recognising(valid.examples).plus(split.train_hashes)
+        trained = seen.with_known_dataset(valid.examples).plus(split.train_hashes)
         split.valid = ScoredRows.unseen(valid.examples, trained, valid.name)
         return split
 
     keys, classes = keys_and_classes(data)
     folds = fold_rows(keys, classes, fold_count, options.seed) if fold_count else []
     if len(folds) < 2:
-        return hold_out(examples, keys, classes, seen, options.seed, held_out_share(options.valid))
+        return hold_out(examples, keys, classes, seen, options.seed, held_out_fraction(options.valid))
     note(
         f"Training on all {counted(len(examples), 'row')}. {len(folds)} more models, each without a part of them, "
         f"will measure it by cross-validation. They take most of the time, and {option('valid')} skips them."

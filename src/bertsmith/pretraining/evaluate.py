@@ -24,7 +24,7 @@ from bertsmith.results import Evaluation
 from bertsmith.runtime.hardware import Hardware, to_device
 from bertsmith.tasks.metrics import Intervals, around, metric, wilson
 from bertsmith.text.readability import check_readable
-from bertsmith.training.fair_score import MAX_REMEMBERED, Seen
+from bertsmith.training.split import MAX_REMEMBERED, Seen
 
 # Every model is scored alike, whatever its training used.
 _MASK_RATE = 0.15

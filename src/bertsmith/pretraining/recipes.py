@@ -17,20 +17,20 @@ from bertsmith.options import PretrainOptions, RunOptions
 from bertsmith.pretraining.corpus import MIN_TOKENS_TO_SPLIT, CorpusPart
 from bertsmith.pretraining.initialization import HiddenLayout
 from bertsmith.pretraining.word_vectors import SAMPLE_TOKENS
-from bertsmith.report.run_page import SettingRow, describe_network
+from bertsmith.report.page import SettingRow, describe_network
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.training.budget import Budget
 from bertsmith.training.optimizer import Schedule
 from bertsmith.training.settings import (
-    SHORTEST_PAIR,
+    MIN_LENGTH,
     RunSettings,
     given_budget,
     set_by,
     two_digits,
     validate_options,
 )
-from bertsmith.training.split import held_out_share
+from bertsmith.training.split import held_out_fraction
 
 _SHAPE_OPTIONS = ("preset", "layers", "hidden", "heads")
 _DEFAULT_BUDGET = Budget(time=600, epochs=40)
@@ -91,7 +91,7 @@ RECIPES = {
 def validate(options: PretrainOptions) -> PretrainOptions:
     """Refuses options that are wrong or that clash. Returns them as the run stores them."""
     options = validate_options(options)
-    held_out_share(options.valid)
+    held_out_fraction(options.valid)
     check_choice(option("recipe"), options.recipe, RECIPES)
     check_choice(option("objective"), options.objective, ("mlm+nsp", "mlm+sop", "mlm"))
     check_choice(option("masking"), options.masking or "token", ("token", "word"))
@@ -129,7 +129,7 @@ def check_model(options: PretrainOptions, model: TrainedBert | None, hardware: H
             raise InputError(f"{problem} Leave out {option('objective')}.")
         warn(f"{problem} Training on masked words alone.")
     length = _max_length(options, config)
-    check_range(f"With this model, {option('max_length')}", length, SHORTEST_PAIR, config.max_position_embeddings)
+    check_range(f"With this model, {option('max_length')}", length, MIN_LENGTH, config.max_position_embeddings)
 
 
 def _new_config(options: PretrainOptions, tokenizer: Tokenizer | None = None) -> BertConfig:

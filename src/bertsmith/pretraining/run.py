@@ -45,7 +45,7 @@ from bertsmith.pretraining.token_cache import prepare
 from bertsmith.pretraining.vocabulary import add_words, cached_vocabulary, texts_of
 from bertsmith.pretraining.word_vectors import word_vectors
 from bertsmith.report import verdict
-from bertsmith.report.run_page import ReportContent, describe_network
+from bertsmith.report.page import ReportContent, describe_network
 from bertsmith.results import CorpusSize
 from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.task_table import PRETRAINING_TASK
@@ -53,11 +53,10 @@ from bertsmith.text.readability import check_readable
 from bertsmith.text.tokenizer import Tokenizer, lowercase_if_needed
 from bertsmith.text.vocabulary import Vocabulary
 from bertsmith.text.vocabulary_files import open_vocabulary
-from bertsmith.training.fair_score import Seen
 from bertsmith.training.loop import Trainer
 from bertsmith.training.run_folder import SPLIT_LOST, EarlierRun, Snapshot, open_run
 from bertsmith.training.settings import stored_options
-from bertsmith.training.split import held_out_share
+from bertsmith.training.split import Seen, held_out_fraction
 from bertsmith.training.start import StartingModel
 
 
@@ -126,7 +125,7 @@ class Inputs(NamedTuple):
 
 
 def read_inputs(options: PretrainOptions) -> Inputs:
-    fraction = held_out_share(options.valid)
+    fraction = held_out_fraction(options.valid)
     files, valid_files = training_and_validation(reiterable(options.corpus), options.valid)
     valid = None if valid_files is None or fraction else open_source(valid_files, None, options.reading)
     source = open_source(files, options.texts, options.reading, valid)

@@ -29,7 +29,7 @@ from bertsmith.notes import Counts, Event, counted, note, option, quietly, warn,
 from bertsmith.options import ReadOptions
 from bertsmith.search.documents import Documents
 from bertsmith.search.sources import BEIR_ID, beir_source, check_length, read_beir_objects
-from bertsmith.training.split import held_out_share
+from bertsmith.training.split import held_out_fraction
 
 _QRELS_HEADER = ("query-id", "corpus-id", "score")
 _MAX_GRADE = 1000
@@ -177,7 +177,7 @@ def read_validation(data: SearchData, valid: Any, reading: ReadOptions) -> Searc
     """Reads `valid`, or by default a BEIR folder's dev split. Returns None if queries are to be held out."""
     if valid is None and data.beir and (dev := data.beir.split("dev")) and not dev.samefile(data.pairs.name):
         return _read_beir(data.beir, dev, reading)
-    if valid is None or held_out_share(valid) is not None:
+    if valid is None or held_out_fraction(valid) is not None:
         return None
     valid = reiterable(valid)
     if beir := BeirFolder.find(valid):

@@ -22,7 +22,7 @@ from bertsmith.search.vector_index import Indexer
 from bertsmith.tasks.metrics import bootstrap, constant_warning
 from bertsmith.tasks.predictor import PLAIN, TextOptions
 from bertsmith.tasks.task import is_cross_encoder
-from bertsmith.training.fair_score import ScoredRows, Seen, unseen_rows
+from bertsmith.training.split import ScoredRows, Seen, unseen_rows
 
 _DEPTH = 100  # of recall, and of the hits that a reranker reorders
 _CANDIDATES_OF_PAIRS = 10  # that a reranker reorders, if the data is a table of pairs
@@ -30,7 +30,9 @@ _DISCOUNTS = 1 / np.log2(np.arange(10) + 2)
 
 
 def evaluate_search(model: LoadedModel, data: SearchData, options: EvaluateOptions) -> Evaluation:
-    judgements, scored = unseen_queries(data.judgements, Seen.by(model.record).recognising(data.pairs.examples))
+    judgements, scored = unseen_queries(
+        data.judgements, Seen.by(model.record).with_known_dataset(data.pairs.examples)
+    )
     evaluator = RankingEvaluator(judgements)
     text_options = TextOptions.of(options)
     if model.head and is_cross_encoder(model.bert):

@@ -18,11 +18,11 @@ from bertsmith.search.vector_index import Indexer
 from bertsmith.tasks.similarity import Similarity
 from bertsmith.tasks.task import Task, is_cross_encoder, is_sentence_encoder, logit_weights
 from bertsmith.text.readability import check_readable
-from bertsmith.training.fair_score import ScoredRows, Seen, Split, hold_out
+from bertsmith.training.fair_score import Split, hold_out
 from bertsmith.training.hyperparameters import default_settings
 from bertsmith.training.objective import TaskObjective, TokenizedDataset, tokenize
 from bertsmith.training.run_folder import RunFolder
-from bertsmith.training.split import duplicate_key, held_out_share
+from bertsmith.training.split import ScoredRows, Seen, duplicate_key, held_out_fraction
 from bertsmith.training.start import (
     StartingModel,
     embedding_task,
@@ -58,7 +58,7 @@ def train_for_search(folder: RunFolder, options: FinetuneOptions, data: SearchDa
     model = model_to_train(folder, start, options.freeze)
 
     # Split the queries, and mine hard negatives for those that train.
-    seen = Seen.by(start.record).recognising(pairs.examples) if start.model.own_head else Seen()
+    seen = Seen.by(start.record).with_known_dataset(pairs.examples) if start.model.own_head else Seen()
     split, train, valid = _split(options, data, given_valid, seen)
     train = mine_negatives(train, data.for_reranker, options.negatives, start.model, hardware, options.seed)
     if valid:
@@ -112,7 +112,7 @@ def _split(
     # Of a table of pairs, a fraction of the rows is held out, and of a BEIR folder a fraction of the queries.
     rows = queries if data.beir else [Example(pair.texts[:1], None) for pair in data.pairs.examples]
     keys = [duplicate_key(row.texts) for row in rows]
-    split = hold_out(rows, keys, [()] * len(rows), seen, options.seed, held_out_share(options.valid))
+    split = hold_out(rows, keys, [()] * len(rows), seen, options.seed, held_out_fraction(options.valid))
     train = data.select({row.texts[0] for row in split.train})
     held_out = {row.texts[0] for row in split.valid.examples}
     return split, train, data.select(held_out) if held_out else None

@@ -71,7 +71,7 @@ class Seen:
         is_complete = self.is_complete and len(both) <= MAX_REMEMBERED
         return replace(self, keys=both[:MAX_REMEMBERED], is_complete=is_complete)
 
-    def recognising(self, examples: Sequence[Example]) -> "Seen":
+    def with_known_dataset(self, examples: Sequence[Example]) -> "Seen":
         """Adds these rows if they are one of the model's data sets, which its record shows without the cache."""
         if not self.lost_data or hash_values(examples) not in self.lost_data:
             return self

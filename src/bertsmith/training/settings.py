@@ -14,14 +14,14 @@ from bertsmith.errors import InputError, check_range
 from bertsmith.nn.config import MAX_POSITIONS
 from bertsmith.notes import flag, option
 from bertsmith.options import DeviceOptions, ReadOptions, RunOptions
-from bertsmith.report.run_page import SettingRow
+from bertsmith.report.page import SettingRow
 from bertsmith.training.budget import BUDGET_OPTIONS, Budget
 from bertsmith.training.optimizer import Schedule
 
-SHORTEST_PAIR = 5  # tokens
+MIN_LENGTH = 5  # tokens
 _RANGES = {
     "seed": (0, 2**63 - 1),
-    "max_length": (SHORTEST_PAIR, MAX_POSITIONS),
+    "max_length": (MIN_LENGTH, MAX_POSITIONS),
     "batch_tokens": (1, 2**24),
     "layers": (1, 128),
     "hidden": (1, 8192),

@@ -21,7 +21,7 @@ _MAX_ROWS = 2000
 _ENOUGH_ROWS = 50
 
 
-def held_out_share(valid: object) -> float | None:
+def held_out_fraction(valid: object) -> float | None:
     """The fraction that `valid` asks for, as in `0.2` or `20%`. None if it gives files or rows instead."""
     if isinstance(valid, list | tuple) and len(valid) == 1:
         valid = valid[0]  # the command line gives a list of paths
@@ -41,7 +41,7 @@ def held_out_share(valid: object) -> float | None:
 
 def validation_data(valid: Any) -> Any:
     """The files or rows that `valid` gives. None if it is a fraction."""
-    return None if held_out_share(valid) else valid
+    return None if held_out_fraction(valid) else valid
 
 
 def duplicate_key(texts: Sequence[str]) -> str:

@@ -25,7 +25,7 @@ from bertsmith.task_table import gives_embeddings
 from bertsmith.tasks.task import Task
 from bertsmith.text.tokenizer import lowercase_if_needed
 from bertsmith.training.labels import known_labels, list_labels
-from bertsmith.training.settings import SHORTEST_PAIR
+from bertsmith.training.settings import MIN_LENGTH
 
 LONGEST_DEFAULT = 512
 AnyTask = TypeVar("AnyTask", bound=Task)
@@ -67,10 +67,10 @@ def window_length(
     declared = start.pooling().max_length if gives_embeddings(task) else None
     all_positions = start.network.config.max_position_embeddings
     usable = all_positions if past_trained else start.positions
-    length = given or max(SHORTEST_PAIR, min(usable, declared or LONGEST_DEFAULT))
+    length = given or max(MIN_LENGTH, min(usable, declared or LONGEST_DEFAULT))
     # Positions that a frozen encoder never learned would stay unlearned.
     longest = start.positions if frozen else all_positions
-    check_range(f"With this model, {option('max_length')}", length, SHORTEST_PAIR, longest)
+    check_range(f"With this model, {option('max_length')}", length, MIN_LENGTH, longest)
     return length
 
 

@@ -22,7 +22,7 @@ from bertsmith.nn.memory import check_memory
 from bertsmith.notes import counted, note, option, quietly, warn
 from bertsmith.options import DistillOptions, FinetuneOptions, ReadOptions
 from bertsmith.report import verdict
-from bertsmith.report.run_page import ReportContent, SettingRow, describe_network
+from bertsmith.report.page import ReportContent, SettingRow, describe_network
 from bertsmith.report.verdict import SavedModel
 from bertsmith.results import Evaluation, Metrics, Run
 from bertsmith.runtime.hardware import Hardware
@@ -30,12 +30,12 @@ from bertsmith.tasks import lexical
 from bertsmith.tasks.metrics import metric
 from bertsmith.tasks.task import Task
 from bertsmith.training.checkpoint import BestEpoch
-from bertsmith.training.fair_score import ScoredRows, Split
+from bertsmith.training.fair_score import Split
 from bertsmith.training.loop import Trainer
 from bertsmith.training.objective import TaskObjective, TokenizedDataset, all_windows
 from bertsmith.training.run_folder import SPLIT_LOST, RunFolder, Snapshot, check_ranks_agree
 from bertsmith.training.settings import TuningSettings, set_by, stored_options
-from bertsmith.training.split import has_markup, held_out_share, validation_data
+from bertsmith.training.split import ScoredRows, has_markup, held_out_fraction, validation_data
 from bertsmith.training.start import LONGEST_DEFAULT, StartingModel
 
 # On fewer validation rows, the best of a dozen epochs scores well even on labels that are coin flips.
@@ -51,7 +51,7 @@ def start_run(
     valid_rows_hash: str | None,
 ) -> list[Path]:
     """Tells the folder which run this is, by its options and the hashes of its inputs. Returns the data's files."""
-    valid_rows = valid_rows_hash or held_out_share(options.valid)
+    valid_rows = valid_rows_hash or held_out_fraction(options.valid)
     data_files, data_hash = _hash_input(options.data, options.reading)
     _, valid_hash = _hash_input(validation_data(options.valid), options.reading)
     hashes = {"rows": rows_hash, "valid_rows": valid_rows, "data": data_hash or rows_hash}
