@@ -41,11 +41,6 @@ class PackedBatch:
         """The text that each row belongs to."""
         return np.repeat(np.arange(len(self.lengths)), self.lengths)
 
-    # OLD
-    @property
-    def owners(self) -> Ints:
-        return self.text_of_row
-
 
 def pack(texts: Sequence[Sequence[int] | Ints], first_lengths: Sequence[int]) -> PackedBatch:
     """Joins texts of token ids. Past its first length, a text's tokens are in the second segment."""

@@ -201,6 +201,3 @@ def bert_dropouts(hidden: float, attention: float, classifier: float | None = No
         feed_forward_output=hidden,
         classifier=hidden if classifier is None else classifier,
     )
-
-
-shaped = preset_config

@@ -17,8 +17,7 @@ from bertsmith.indexing import Ints, batch_slices
 from bertsmith.nn.batch import PackedBatch, pack
 from bertsmith.nn.bert import IS_NEXT, NOT_NEXT
 from bertsmith.pretraining.corpus import CorpusPart
-from bertsmith.pretraining.masking import NO_LABEL as NO_LABEL
-from bertsmith.pretraining.masking import MaskedBatch, Masker, Words
+from bertsmith.pretraining.masking import NO_LABEL, MaskedBatch, Masker, Words
 from bertsmith.runtime.ranks import Ranks
 from bertsmith.text.template import Template, even_cuts, truncate_pair
 from bertsmith.text.tokenizer import Tokenizer

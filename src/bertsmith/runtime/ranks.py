@@ -77,13 +77,6 @@ class Ranks:
         edges = np.sum(sizes) * np.array([self.rank, self.rank + 1]) / self.size
         return slice(*np.searchsorted(middles, edges).tolist())
 
-    # OLD
-    highest, lowest, wait, summed, share = all_max, all_min, barrier, all_sum, shard
-
-    @property
-    def leads(self) -> bool:
-        return self.is_main
-
 
 ALONE = Ranks()
 

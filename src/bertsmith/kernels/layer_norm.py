@@ -1,1 +1,0 @@
-from bertsmith.kernels.fused_ops import LayerNorm as LayerNorm

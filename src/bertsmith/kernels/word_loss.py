@@ -1,1 +1,0 @@
-from bertsmith.kernels.fused_ops import word_loss as word_loss
