@@ -4,15 +4,14 @@ import csv
 import io
 import json
 import re
-from collections import Counter
 
 import xlsxwriter
 
 import bertsmith
 from bertsmith.data.dataset import read_dataset
-from bertsmith.data.skipped import note_skipped
 from bertsmith.data.texts import open_source, read_inputs
 from bertsmith.labels import ColumnSchema
+from bertsmith.notes import Counts, warn_counts
 from bertsmith.options import ReadOptions
 
 
@@ -37,13 +36,13 @@ def texts(path, model_columns=(), **options):
 
 def documents(paths, **options):
     """What `pretrain` reads: each document's paragraphs, or the two texts of each pair."""
-    counts = Counter()
+    counts = Counts()
     found = []
     for text, opens_document, pair in open_source(paths, None, ReadOptions(**options)).passages(counts):
         if opens_document:
             found.append([])
         found[-1] += [part.strip() for part in (text, pair) if part]
-    note_skipped(counts)
+    warn_counts(counts)
     return found
 
 

@@ -147,7 +147,7 @@ def _learn_whitespace(texts: Iterable[str], name: str, size: int, min_count: int
         raise _no_text(name)
     ranked = sorted((word for word in counts if counts[word] >= min_count), key=lambda word: (-counts[word], word))
     if not ranked:
-        raise InputError(f"No word stands {min_count:,} times in {name}. Give a lower {option('min_count')}.")
+        raise InputError(f"No word occurs {min_count:,} times in {name}. Give a lower {option('min_count')}.")
     words = ranked[: size - len(WORD_VOCAB_SPECIALS)]
     if len(words) < len(counts):
         lost = 1 - sum(counts[word] for word in words) / counts.total()

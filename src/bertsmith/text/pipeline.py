@@ -171,10 +171,8 @@ class TokenizerSettings:
         added = {index: {"content": content} for content, index in files.settings("added_tokens.json").items()}
         added |= {int(index): token for index, token in config.get("added_tokens_decoder", {}).items()}
         added |= {token["id"]: token for token in stored.get("added_tokens") or []}
-        return TokenizerSettings(
-            config | {"tokenizer_class": name},
-            {index: added_token(index, token) for index, token in sorted(added.items())},
-        )
+        entries = {index: added_token(index, token) for index, token in sorted(added.items())}
+        return TokenizerSettings(config | {"tokenizer_class": name}, entries)
 
     @property
     def class_name(self) -> str:

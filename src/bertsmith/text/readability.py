@@ -179,9 +179,3 @@ class CountingTokenizer:
     def warn(self) -> None:
         if self.summary:
             warn(self.summary)
-
-    say = warn  # OLD
-
-    @property
-    def report(self) -> str:  # OLD
-        return self.summary

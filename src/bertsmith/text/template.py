@@ -56,13 +56,13 @@ class Template:
         """How many special tokens go with this many texts."""
         return len(self.opening) + (segments - 1) * len(self.separator) + len(self.closing)
 
-    def room(self, length: int, sides: int = 1) -> int:
+    def room(self, length: int, segments: int = 1) -> int:
         """How many tokens of text fit into a window of this length."""
-        specials = self.size(sides)
-        if length - specials < sides:
+        specials = self.size(segments)
+        if length - specials < segments:
             raise InputError(
                 f"A window of {length} tokens has no room for text beside this model's {specials} special tokens. "
-                f"Set {option('max_length')} to {specials + sides} or more."
+                f"Set {option('max_length')} to {specials + segments} or more."
             )
         return length - specials
 

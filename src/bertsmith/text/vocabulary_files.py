@@ -25,7 +25,6 @@ from bertsmith.text.vocabulary import CONTINUATION, SPACES, Added, Specials, Voc
 from bertsmith.text.word_vocab import is_pickle, read_word_vocab
 
 _MAX_BYTES = 2**27
-_SPECIALS = Specials()._asdict()
 _INPUT_NAMES = ["input_ids", "token_type_ids", "attention_mask"]
 _MARKER = re.compile(r"\[.+\]|<.+>")
 # `BertTokenizer` would replace the pre-tokenizer of tokenizer.json with BERT's.
@@ -69,7 +68,7 @@ def read_vocabulary(files: ModelFiles, cased: bool = False) -> Vocabulary:
         settings = TokenizerSettings.read(files, stored)
         if not stored and not ((settings.is_bert or settings.is_generic) and files.find("vocab.txt")):
             stored = _build_tokenizer_json(files, settings)
-        specials = Specials(*(settings.special(role) or name for role, name in _SPECIALS.items()))
+        specials = Specials(*(settings.special(role) or name for role, name in Specials()._asdict().items()))
         if stored and not _is_bert_tokenizer(stored, settings, specials):
             return _pipeline_vocabulary(files.name, stored, settings, cased)
         return _bert_vocabulary(files, stored, settings, specials, cased)
@@ -230,29 +229,24 @@ def _has_bert_template(pipeline: Pipeline, specials: Specials) -> bool:
 
 def _build_tokenizer_json(files: ModelFiles, settings: TokenizerSettings) -> dict[str, Any]:
     """Builds the missing tokenizer.json for a RoBERTa with vocab.json and merges.txt. Others are refused."""
-    if settings.class_name == "RobertaTokenizer":
-        vocab, merges = files.find("vocab.json"), files.find("merges.txt")
-        if vocab and merges:
-            try:
-                backend = tokenizers.Tokenizer(models.BPE.from_file(str(vocab), str(merges)))
-            except Exception as error:  # the library raises nothing narrower
-                raise ValueError(error) from None
-            backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-            backend.decoder = decoders.ByteLevel()
-            cls, sep = (
-                settings.special("cls") or _ROBERTA_SPECIALS.cls,
-                settings.special("sep") or _ROBERTA_SPECIALS.sep,
-            )
-            ids = backend.get_vocab()
-            backend.post_processor = processors.RobertaProcessing(
-                (sep, ids[sep]), (cls, ids[cls]), add_prefix_space=False
-            )
-            return json.loads(backend.to_str())
-    remedy = "Open it with AutoTokenizer of transformers, whose save_pretrained writes that file."
-    if sentencepiece := next(filter(files.find, _SENTENCEPIECE_FILES), None):
-        raise InputError(
-            f"{files.name} has a SentencePiece model, {sentencepiece}, and no tokenizer.json. {remedy}"
+    is_roberta = settings.class_name == "RobertaTokenizer"
+    if is_roberta and (vocab := files.find("vocab.json")) and (merges := files.find("merges.txt")):
+        try:
+            backend = tokenizers.Tokenizer(models.BPE.from_file(str(vocab), str(merges)))
+        except Exception as error:  # the library raises nothing narrower
+            raise ValueError(error) from None
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
+        cls = settings.special("cls") or _ROBERTA_SPECIALS.cls
+        sep = settings.special("sep") or _ROBERTA_SPECIALS.sep
+        ids = backend.get_vocab()
+        backend.post_processor = processors.RobertaProcessing(
+            (sep, ids[sep]), (cls, ids[cls]), add_prefix_space=False
         )
+        return json.loads(backend.to_str())
+    remedy = "Open it with AutoTokenizer of transformers, whose save_pretrained writes that file."
+    if model := next(filter(files.find, _SENTENCEPIECE_FILES), None):
+        raise InputError(f"{files.name} has a SentencePiece model, {model}, and no tokenizer.json. {remedy}")
     if files.find("vocab.txt"):
         raise InputError(f"{files.name} has a {settings.class_name} tokenizer and no tokenizer.json. {remedy}")
     raise InputError(f"{files.name} has no vocab.txt or tokenizer.json. Copy the model's vocabulary into it.")
@@ -274,9 +268,7 @@ def _pipeline_vocabulary(name: str, stored: dict[str, Any], settings: TokenizerS
         raise ValueError("the template has an id that the vocabulary lacks")
     lowercase = steps.normalizer is not None and steps.normalizer.normalize_str("A").endswith("a")
     if cased and lowercase:
-        raise InputError(
-            f"The tokenizer.json of {name} always lower-cases text. Leave out {option('cased', True)}."
-        )
+        raise InputError(f"The tokenizer.json of {name} lower-cases text. Leave out {option('cased', True)}.")
     specials = _find_specials(name, pipeline, tokens, template, settings)
     kept = settings.kept
     if settings.is_bert and not (_has_bert_steps(pipeline) and _has_bert_template(pipeline, specials)):
@@ -338,7 +330,5 @@ def _find_specials(
         mask=find("mask"),
     )
     if missing := [f"{role}_token" for role in ("pad", "mask") if not getattr(specials, role)]:
-        raise InputError(
-            f"The vocabulary {name} lacks a {' and a '.join(missing)}. Set it in tokenizer_config.json."
-        )
+        raise InputError(f"The vocabulary {name} lacks {' and '.join(missing)}. Set it in tokenizer_config.json.")
     return specials
