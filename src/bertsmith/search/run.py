@@ -135,7 +135,7 @@ def _searcher_for(model: LoadedModel, options: SearchOptions) -> "_Searcher":
     elif is_frame(given):
         contents = object()  # there is no quick way to tell whether a data frame has changed
     elif isinstance(given, Iterable) and not isinstance(given, Mapping | bytes):
-        contents = given = list(given)
+        contents = given = list(as_iterable(given))
     else:
         raise InputError(f"Give the documents as a path, a data frame or a list, not {repr(given)[:60]}.")
     reading, text_options = options.reading, TextOptions.of(options)

@@ -118,9 +118,7 @@ def _tokenize(
     heartbeat = Heartbeat("Tokenized", noun)
     tokenized = []
     for text in tokenizer.read_ahead(texts, lambda text: [embed.prepare.prompt + text]):
-        windows = embed.encode([text], tokenizer, counts)
-        # A list of ids takes nine times the memory.
-        windows = [window._replace(ids=np.array(window.ids, np.int32)) for window in windows]
+        windows = [window.compact() for window in embed.encode([text], tokenizer, counts)]
         tokens = np.concatenate([window.ids for window in windows]).tobytes()
         tokenized.append(known.setdefault(tokens, _Text(windows)))
         heartbeat.add()
