@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertsmith.report.run_page import Chart, Line, tick_label, ticks
+from bertsmith.report.page import Chart, Line, tick_label, ticks
 from bertsmith.training.budget import Progress
 
 VALUES = st.floats(-1e12, 1e12).map(lambda value: round(value, 12))

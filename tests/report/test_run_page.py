@@ -5,8 +5,7 @@ import pytest
 from sklearn.metrics import confusion_matrix
 
 import bertsmith
-from bertsmith.report.page import ReportContent
-from bertsmith.report.run_page import run_page
+from bertsmith.report.page import ReportContent, run_page
 from bertsmith.tasks.metrics import METRICS
 from support.commands import call
 from support.samples import SPECK, story, write

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 import bertsmith
 from bertsmith import InputError
 from bertsmith.labels import Example
-from bertsmith.training.fair_score import row_hashes
-from bertsmith.training.split import Seen
+from bertsmith.training.split import Seen, row_hashes
 from support.reading import as_csv
 from support.samples import SPECK, story, write
 from support.tasks import QUICK, TASKS, rows_for
@@ -35,7 +34,7 @@ def shouted(rows):
 def test_a_row_is_seen_if_a_training_row_has_its_letters(trained_on, asked):
     seen = Seen().plus(row_hashes(zip(trained_on)))
     letters = {text.replace(" ", "") for text in trained_on}
-    found = seen.among([Example((text.upper(),), 1) for text in asked])
+    found = seen.contains([Example((text.upper(),), 1) for text in asked])
     assert found.tolist() == [text.replace(" ", "") in letters for text in asked]
 
 

@@ -127,6 +127,6 @@ def test_one_ranks_error_ends_them_all(tmp_path):
 
 @given(sizes=st.lists(st.integers(1, 500), min_size=1, max_size=40), size=st.integers(1, 9))
 def test_the_shares_have_each_item_once_and_are_even(sizes, size):
-    shares = [sizes[Ranks(rank, size).share(sizes)] for rank in range(size)]
+    shares = [sizes[Ranks(rank, size).shard(sizes)] for rank in range(size)]
     assert [item for share in shares for item in share] == sizes
     assert all(abs(sum(share) - sum(sizes) / size) <= max(sizes) for share in shares)

@@ -28,14 +28,16 @@ from bertsmith.search.evaluation import RankingEvaluator
 from bertsmith.search.vector_index import Indexer
 from bertsmith.tasks.task import Task, task_of
 from bertsmith.text.readability import check_readable
-from bertsmith.training.fair_score import ALL_SEEN, TOO_FEW, Split
 from bertsmith.training.hyperparameters import default_settings
 from bertsmith.training.objective import tokenize
 from bertsmith.training.run_folder import RunFolder, open_run
 from bertsmith.training.settings import MIN_LENGTH, validate_options
 from bertsmith.training.split import (
+    ALL_SEEN,
+    TOO_FEW_ROWS,
     ScoredRows,
     Seen,
+    Split,
     default_fraction,
     duplicate_key,
     held_out_fraction,
@@ -162,7 +164,7 @@ def _split(
     def key(example: Example) -> str:
         return duplicate_key(teacher.group_texts(example))
 
-    unseen = [example for example, is_seen in zip(examples, seen.among(examples), strict=True) if not is_seen]
+    unseen = [example for example, is_seen in zip(examples, seen.contains(examples), strict=True) if not is_seen]
     candidates = [example for example in unseen if example.label is not None] or unseen
     if not candidates:
         return Split(examples, seen, why_unscored=ALL_SEEN), data.labelled is not None
@@ -179,7 +181,7 @@ def _split(
     held_out_keys = set(map(key, held_out))
     train = [example for example in examples if key(example) not in held_out_keys]
     if not (train and held_out):
-        return Split(examples, seen, why_unscored=TOO_FEW), on_labels
+        return Split(examples, seen, why_unscored=TOO_FEW_ROWS), on_labels
 
     note(f"Training on {counted(len(train), 'row')}, and scoring both models on {len(held_out):,} others.")
     if not on_labels:
@@ -187,7 +189,7 @@ def _split(
         predicted = zip(held_out, predict_rows(teacher, held_out, hardware), strict=True)
         held_out = [Example(row.texts, teacher.to_label(own)) for row, own in predicted if "reason" not in own]
     valid = ScoredRows(held_out, seen.counted(rows - len(candidates)))
-    return Split(train, seen, valid, is_held_out=True, why_unscored=TOO_FEW), on_labels
+    return Split(train, seen, valid, is_held_out=True, why_unscored=TOO_FEW_ROWS), on_labels
 
 
 def _rows_per_second(tasks: Sequence[Task], examples: Sequence[Example], hardware: Hardware) -> list[float]:

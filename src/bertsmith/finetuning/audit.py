@@ -112,7 +112,7 @@ def _probe_task(data: Dataset, start: StartingModel, hardware: Hardware) -> Task
 
     if model.head and shares_labels(model.head.settings, head):
         seen = Seen.by(start.record).with_known_dataset(data.examples)
-        count = int(seen.among(data.examples).sum())
+        count = int(seen.contains(data.examples).sum())
         if count or not seen.is_complete:
             trained = f"was trained on {count:,} of these rows" if count else "may have been trained on these rows"
             raise InputError(

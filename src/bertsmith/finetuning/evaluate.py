@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 from bertsmith.checkpoint.head import Head
 from bertsmith.checkpoint.sbert import refuse_setfit
@@ -63,15 +63,6 @@ def evaluate(model: LoadedModel, options: EvaluateOptions) -> Evaluation:
         head = with_numbers_as_labels(head, dataset)
     renamed = replace(model.bert, head=Head(head, model.head.network))
     return _evaluate_labels(model, task_of(renamed, _text_options(options)), dataset)
-
-
-def evaluate_model(
-    model: LoadedModel, data: Any, texts: Any, rows: Any, reading: Any, text: Any
-) -> Evaluation:  # OLD
-    prompts: Any = {
-        name: getattr(text, name, None) for name in ("truncate", "prompt", "prompt_name", "document_prompt")
-    }
-    return evaluate(model, EvaluateOptions(data, texts=texts, rows=rows, **vars(reading), **prompts))
 
 
 def _text_options(options: EvaluateOptions) -> TextOptions:

@@ -86,7 +86,7 @@ class Strategy(NamedTuple):
             # The user's budget is for one model, and a long one needs held-out rows to pick its best epoch.
             and not given_budget(options)
             and hardware.ranks.size == 1
-            and not seen.among(data.examples).any()
+            and not seen.contains(data.examples).any()
         )
         return Strategy(True, sentence_pooling(start), _FOLDS if cross_validates else 0)
 
@@ -104,7 +104,7 @@ def name_rows(task: Task) -> list[Example]:
 
 
 def adjust_settings(
-    usual: TuningSettings, options: FinetuneOptions, task: Task, dataset: TokenizedDataset, folds: int
+    usual: TuningSettings, options: FinetuneOptions, task: Task, dataset: TokenizedDataset, cross_validates: bool
 ) -> TuningSettings:
     config, head = task.model.network.config, task.settings
     has_small_batches = len(dataset.examples) <= _MAX_ROWS_IN_SMALL_BATCHES
@@ -135,7 +135,7 @@ def adjust_settings(
         schedule=schedule,
         batch_tokens=batch_tokens,
         fixed_blocks=config.num_hidden_layers // 3,
-        folds=folds,
+        folds=_FOLDS if cross_validates else 0,
         contrasts=contrasts,
         reasons={
             "budget": "A head that starts from a linear probe needs only a few epochs.",

@@ -31,7 +31,7 @@ from bertsmith.labels import Annotation, Dataset, Entity, Example, in_order, lab
 from bertsmith.notes import counted, note, quietly
 from bertsmith.runtime.hardware import CPU, Hardware, to_device
 from bertsmith.task_table import LabelKind
-from bertsmith.tasks.task import Task, TrainingExample, task_class, task_of
+from bertsmith.tasks.task import Classifier, Task, TrainingExample, task_class, task_of
 from bertsmith.training.labels import known_labels, label_counts, list_labels
 from bertsmith.training.objective import TaskObjective, count_outputs
 from bertsmith.training.split import duplicate_key
@@ -140,7 +140,7 @@ def rehearsal_rows(
     covered = {name for example in examples for name in task.classes(example.label)}
     uncovered = [label for label in absent if label not in covered]
     takes_pairs = 2 in (head.layout.sides, task_of(start).settings.layout.sides)
-    if uncovered and head.spec.label is not LabelKind.ENTITIES and not takes_pairs:
+    if uncovered and isinstance(task, Classifier) and not takes_pairs:
         examples += _synthetic_rows(task, start, rows, uncovered, hardware)
     return examples
 
@@ -152,7 +152,7 @@ def _label_from_json(stored: Any, kind: LabelKind) -> Any:
 
 
 def _synthetic_rows(
-    task: Task, start: TrainedBert, rows: Sequence[Example], labels: Sequence[str], hardware: Hardware
+    task: Classifier, start: TrainedBert, rows: Sequence[Example], labels: Sequence[str], hardware: Hardware
 ) -> list[Example]:
     """Single texts that the starting model gives these labels.
 
@@ -180,8 +180,7 @@ def _synthetic_rows(
     for label in labels:
         key = label_key(label)
         found = nlargest(_MIN_PER_LABEL, words_by_label[key]) + mixed_by_label[key][:wanted]
-        target = label if task.settings.spec.label is LabelKind.CLASS else (label,)
-        examples += [Example((tokenizer.decode(pieces),), target) for _, pieces in found]
+        examples += [Example((tokenizer.decode(pieces),), task.label_of(label)) for _, pieces in found]
     return examples
 
 

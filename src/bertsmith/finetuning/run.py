@@ -28,13 +28,20 @@ from bertsmith.task_table import gives_embeddings
 from bertsmith.tasks import lexical
 from bertsmith.tasks.task import Task, task_class, task_of
 from bertsmith.text.readability import check_readable
-from bertsmith.training.fair_score import Split, hold_out
 from bertsmith.training.hyperparameters import default_settings
 from bertsmith.training.labels import check_labels, keys_and_classes, note_labels, read_like
 from bertsmith.training.objective import TaskObjective, TokenizedDataset, tokenize
 from bertsmith.training.run_folder import EarlierRun, RunFolder, open_run
 from bertsmith.training.settings import validate_options
-from bertsmith.training.split import ScoredRows, Seen, fold_rows, held_out_fraction, validation_data
+from bertsmith.training.split import (
+    ScoredRows,
+    Seen,
+    Split,
+    fold_rows,
+    held_out_fraction,
+    hold_out,
+    validation_data,
+)
 from bertsmith.training.start import (
     StartingModel,
     embedding_task,
@@ -119,16 +126,16 @@ def _train(folder: RunFolder, options: FinetuneOptions, data: Dataset, start: St
         forgetting.cache_sample(folder.record, task, split.train, files)
     outcome = training.fit()
     if not hardware.ranks.is_main:
-        return
+        return  # under torchrun, the main process does the rest
     if absent:
         forgetting.shrink_update(task, start.read_again(), [*split.train, *rehearsed], hardware)
+    if probe and objective.settings.contrasts:
+        probe.refit_head(task, hardware)
 
     # Calibrate. If fine-tuning did clearly worse than the probe, the probe becomes the model.
     if probe and split.valid.examples:
         outcome = _calibrate(folder, training, objective, probe, split, start)
     else:
-        if probe and objective.settings.contrasts:
-            probe.refit_head(task, hardware)
         outcome.details = apply_balance(task, split.train, options.balance)
         if absent or options.balance:
             outcome.scores = objective.evaluate()
@@ -245,7 +252,7 @@ def _objective(
     hardware = folder.hardware
     settings = default_settings(options, task, dataset, hardware, new_head)
     if strategy.few_rows:
-        settings = few_rows.adjust_settings(settings, options, task, dataset, strategy.folds if split.folds else 0)
+        settings = few_rows.adjust_settings(settings, options, task, dataset, bool(split.folds))
         return few_rows.objective(task, dataset, resumed_settings(folder, settings), hardware)
 
     settings = resumed_settings(folder, settings)
@@ -288,9 +295,7 @@ def _calibrate(
     if split.folds:
         with folder.interruptible():
             logits = few_rows.cross_validate(probe, split.folds, start.read_again(), settings, hardware)
-    if settings.contrasts:
-        probe.refit_head(task, hardware)
-    if not split.folds:
+    else:
         logits = run_network(task, probe.held_out.rows, hardware)
 
     outcome = calibrate_best(task, logits, probe, start, settings.balance)

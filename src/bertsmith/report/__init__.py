@@ -1,1 +1,1 @@
-"""Pages from plain data: single HTML files that need no network."""
+"""What a run or an evaluation tells the user: the verdict, and HTML pages that need no network."""

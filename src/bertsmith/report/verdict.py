@@ -18,7 +18,7 @@ from bertsmith.tasks.metrics import metric
 # A `results.Evaluation` or a `results.Run`.
 Report = Mapping[str, Any]
 LINEAR_PROBE = "A linear probe is a linear model on the starting model's vectors, with no fine-tuning."
-LEAST_CONTEXT_GAIN = 0.1
+_MIN_CONTEXT_GAIN = 0.1
 _BETTER, _WITHIN_NOISE, _WORSE = "clearly better than", "within the noise of", "clearly worse than"
 _NOTHING_MASKED = "The text had no word to mask."
 _EVALUATE = "`bertsmith evaluate MODEL TEST_FILE`"
@@ -73,7 +73,7 @@ def of_pretrained(run: Report, why_unscored: str = "") -> str:
     if "mlm_loss" not in metrics:
         return of_unscored(why_unscored or _NOTHING_MASKED)
     lowest_gain = run["intervals"].get("context_gain", [0])[0]
-    uses_context = lowest_gain > 0 and metrics["context_gain"] >= LEAST_CONTEXT_GAIN
+    uses_context = lowest_gain > 0 and metrics["context_gain"] >= _MIN_CONTEXT_GAIN
     relation = _BETTER if uses_context else "on hidden words, it has learned next to nothing past"
     comparison = f"{relation} word frequency alone ({number(metrics['unigram_loss'])})"
     before = run.get("metrics_before", {}).get("mlm_loss")

@@ -1,5 +1,7 @@
 """`finetune` on queries and documents: training a sentence encoder to retrieve, or a cross-encoder to rerank."""
 
+from contextlib import nullcontext
+
 import torch
 
 from bertsmith.checkpoint.folder import TrainedBert
@@ -18,11 +20,10 @@ from bertsmith.search.vector_index import Indexer
 from bertsmith.tasks.similarity import Similarity
 from bertsmith.tasks.task import Task, is_cross_encoder, is_sentence_encoder, logit_weights
 from bertsmith.text.readability import check_readable
-from bertsmith.training.fair_score import Split, hold_out
 from bertsmith.training.hyperparameters import default_settings
 from bertsmith.training.objective import TaskObjective, TokenizedDataset, tokenize
 from bertsmith.training.run_folder import RunFolder
-from bertsmith.training.split import ScoredRows, Seen, duplicate_key, held_out_fraction
+from bertsmith.training.split import ScoredRows, Seen, Split, duplicate_key, held_out_fraction, hold_out
 from bertsmith.training.start import (
     StartingModel,
     embedding_task,
@@ -74,10 +75,10 @@ def train_for_search(folder: RunFolder, options: FinetuneOptions, data: SearchDa
 
     # Build the head, and tokenize.
     if folder.earlier:
-        with quietly():
-            task, new_outputs = _build(data, model, folder.earlier.settings["length"], options.freeze, options.seed)
+        length = folder.earlier.settings["length"]
     else:
         length = window_length(model, pairs.task, options.max_length, options.freeze)
+    with quietly() if folder.earlier else nullcontext():
         task, new_outputs = _build(data, model, length, options.freeze, options.seed)
     dataset = _tokenize(task, train, options.seed)
     limit_window(task.head, model.positions, dataset)

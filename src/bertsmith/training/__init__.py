@@ -1,1 +1,1 @@
-"""The one training loop. It knows no task."""
+"""What the training commands share: the loop, the run's folder, and the steps of a task's run."""

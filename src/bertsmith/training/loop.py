@@ -1,7 +1,9 @@
-"""The training loop. It knows no task: an `Objective` gives it the batches, the losses and the metrics."""
+"""The training loop and its checkpoints. It knows no task: an `Objective` gives the batches, losses and metrics."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -9,18 +11,24 @@ from time import perf_counter
 from typing import Any, Protocol
 
 import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
 
+from bertsmith.checkpoint.output import CHECKPOINT_FILE, PREVIOUS_CHECKPOINT_FILE, SUCCESSOR_FOLDER
+from bertsmith.checkpoint.weights import standard_name, write_tensors
+from bertsmith.errors import InputError
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.task_bert import TaskBert
-from bertsmith.notes import warn
+from bertsmith.notes import option, warn
 from bertsmith.runtime.hardware import Hardware
+from bertsmith.tasks.metrics import metric
 from bertsmith.training.budget import Progress, Step
-from bertsmith.training.checkpoint import BestEpoch, read_checkpoint, write_checkpoint
 from bertsmith.training.display import Curves, Display, describe_metrics
 from bertsmith.training.optimizer import Loss, Optimizer
 from bertsmith.training.settings import RunSettings
 from bertsmith.training.stopping import StopSignals
 
+_ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 SECONDS_BETWEEN_SAVES = 300
 SECONDS_BETWEEN_VALIDATIONS = 10
 # A run's speed is known after this long.
@@ -30,6 +38,44 @@ _SECONDS_WORTH_COMPILING = 300
 # Validation takes at most this fraction of a run's time, and a long run needs no more than a curve's worth of it.
 _VALIDATION_FRACTION = 0.03
 _CURVE_GROWTH = 0.02
+
+
+@dataclass
+class BestEpoch:
+    """The weights that have scored best at the end of an epoch."""
+
+    metric_name: str
+    keeps_last: bool = False  # for so few validation rows that the best of many scores would be luck
+    start_metrics: dict[str, float] | None = None  # the starting model's, if it is worth staying near
+    score: float | None = None
+    step: int = 0
+    epoch: float = 0
+    last_validated_step: int = 0
+    weights: dict[str, Tensor] = field(default_factory=dict)
+
+    def update(self, metrics: dict[str, float], progress: Progress, parameters: dict[str, nn.Parameter]) -> None:
+        """Of two equal scores the later wins: on a few validation rows, an early perfect score is luck.
+
+        If neither beats the starting model, the earlier wins, because it has forgotten less.
+        """
+        score = self._score(metrics)
+        beats_start = self.start_metrics is None or score > self._score(self.start_metrics)
+        self.last_validated_step = progress.steps
+        if self.score is None or score > self.score or (beats_start and (score == self.score or self.keeps_last)):
+            self.score = score
+            self.step = progress.steps
+            self.epoch = progress.epochs
+            self.weights.clear()  # so that two copies are never held at once
+            self.weights = {name: parameter.detach().to("cpu", copy=True) for name, parameter in parameters.items()}
+
+    def _score(self, metrics: dict[str, float]) -> float:
+        """Higher is better."""
+        return metric(self.metric_name).gain(metrics[self.metric_name], 0)
+
+    @torch.no_grad()
+    def load_into(self, parameters: dict[str, nn.Parameter]) -> None:
+        for name, parameter in parameters.items():
+            parameter.copy_(self.weights[name])
 
 
 class Objective(Protocol):
@@ -79,13 +125,6 @@ class Trainer:
         self._steps = objective.steps(())
         self._lr = 0.0
         self._recent_losses: list[float] = []  # since the last row of the history
-
-    def restore(self, folder: Path, same_data: bool) -> None:
-        self.progress = read_checkpoint(folder, self._optimizer, self.best, same_data)
-        self._steps = self.objective.steps(self.progress.cursor)
-
-    def write_checkpoint(self, folder: Path) -> None:
-        write_checkpoint(folder, self._optimizer, self.progress, self.best)
 
     def step(self) -> None:
         started = perf_counter()
@@ -178,3 +217,67 @@ class Trainer:
 
     def release_followers(self, signal_number: int = 0) -> None:
         self.hardware.ranks.all_max(self.progress.seconds, signal_number, 1)
+
+    def write_checkpoint(self, folder: Path) -> None:
+        """A checkpoint is one file, so that its parts are always of the same step."""
+        optimizer, best = self._optimizer, self.best
+        tensors = {}
+        for name, parameter in optimizer.parameters.items():
+            for kind, tensor in {"weight": parameter, **optimizer.adamw.state.get(parameter, {})}.items():
+                tensors[f"{kind}/{standard_name(name)}"] = tensor.detach().cpu()
+        metadata: dict[str, Any] = {"progress": asdict(self.progress), "scaler": optimizer.scaler.state_dict()}
+        if best:
+            tensors |= {f"best/{standard_name(name)}": tensor for name, tensor in best.weights.items()}
+            metadata["best"] = [best.score, best.step, best.epoch, best.last_validated_step]
+        write_tensors(
+            folder / CHECKPOINT_FILE, tensors, {key: json.dumps(value) for key, value in metadata.items()}
+        )
+
+    def restore(self, folder: Path, same_data: bool) -> None:
+        """Loads the newest good checkpoint. Without `same_data`, its scores are of other rows, and are dropped."""
+        newest = folder / CHECKPOINT_FILE
+        for path in (newest, folder / PREVIOUS_CHECKPOINT_FILE):
+            with suppress(OSError, SafetensorError, RuntimeError, KeyError, TypeError, ValueError):
+                self._read_checkpoint(path, same_data)
+                if path != newest:
+                    warn(f"{newest} is missing or damaged, so the run goes back to the checkpoint before it.")
+                return
+        overwrite = f"add {option('overwrite', True)}"
+        start_again = f"remove {folder}" if folder.name == SUCCESSOR_FOLDER else overwrite
+        raise InputError(
+            f"{newest} is missing or damaged, so the run cannot resume. To start again, {start_again}. To continue "
+            f"from the saved weights, {overwrite}, and put {option('model', str(folder))} in place of any options "
+            "for shape and vocabulary."
+        )
+
+    @torch.no_grad()
+    def _read_checkpoint(self, path: Path, same_data: bool) -> None:
+        optimizer, best = self._optimizer, self.best
+        optimizer.adamw.state.clear()
+        with safe_open(path, "pt") as file:
+            stored = set(file.keys())
+            for name, parameter in optimizer.parameters.items():
+                weight = file.get_tensor(f"weight/{standard_name(name)}")
+                if not same_data and _has_other_rows(name, parameter, weight):
+                    continue  # it keeps the weights of the saved model, and its optimizer state starts again
+                parameter.copy_(weight)
+                if f"step/{standard_name(name)}" in stored:
+                    optimizer.adamw.state[parameter] = {
+                        kind: file.get_tensor(f"{kind}/{standard_name(name)}").to(parameter.device, copy=True)
+                        for kind in _ADAM_STATE
+                    }
+            if best and same_data:
+                keys = {name: f"best/{standard_name(name)}" for name in optimizer.parameters}
+                best.weights = {name: file.get_tensor(key).clone() for name, key in keys.items() if key in stored}
+                best.score, best.step, best.epoch, best.last_validated_step = json.loads(file.metadata()["best"])
+            if scaler := json.loads(file.metadata()["scaler"]):
+                optimizer.scaler.load_state_dict(scaler)
+            self.progress = Progress(**json.loads(file.metadata()["progress"]))
+        if not same_data:
+            self.progress.history.clear()
+        self._steps = self.objective.steps(self.progress.cursor)
+
+
+def _has_other_rows(name: str, parameter: Tensor, stored: Tensor) -> bool:
+    """Other data may bring other labels, and other token embeddings to train."""
+    return parameter.shape != stored.shape or (name == "seen_tokens" and not torch.equal(parameter.cpu(), stored))

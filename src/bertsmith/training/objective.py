@@ -84,9 +84,7 @@ def tokenize(task: Task, rows: Iterable[Example], with_labels: bool = True) -> T
 
 
 def _compact(example: TrainingExample) -> TrainingExample:
-    """A list of ids takes nine times the memory of an array."""
-    windows = [window._replace(ids=np.array(window.ids, dtype=np.int32), places=()) for window in example.windows]
-    return TrainingExample(windows, example.target, example.weight)
+    return TrainingExample([window.compact() for window in example.windows], example.target, example.weight)
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,7 @@ from bertsmith.files.paths import user_path
 from bertsmith.notes import counted, note, option, warn
 from bertsmith.options import AnyPath, RunOptions
 from bertsmith.report import verdict
-from bertsmith.report.page import ReportContent
-from bertsmith.report.run_page import run_page
+from bertsmith.report.page import ReportContent, run_page
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.runtime.ranks import Ranks
 from bertsmith.training.budget import clock

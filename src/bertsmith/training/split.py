@@ -1,16 +1,34 @@
-"""Splitting rows into training and validation, or into folds: stratified, with near-duplicates kept together."""
+"""Which rows train a model, and which rows score it.
 
+Splits and folds are stratified, and keep near-duplicates together. A model is scored only on rows that trained
+neither it nor the models that it learned from. The hashes of those rows are kept in the private cache, because a
+model's folder is shared and a short row's hash can be guessed.
+"""
+
+import hashlib
 import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from numbers import Real
+from pathlib import Path
 from random import Random
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from bertsmith.checkpoint.record import Record
 from bertsmith.errors import InputError
-from bertsmith.notes import option
+from bertsmith.files.cache import find_entry, store_entry
+from bertsmith.files.paths import hash_values
+from bertsmith.labels import Example
+from bertsmith.notes import counted, note, option, warn
+from bertsmith.tasks.metrics import with_intervals
 
 # For each row, the labels to stratify by.
 Classes = Sequence[Sequence[Hashable]]
@@ -19,6 +37,10 @@ _HTML_TAG = re.compile(r"</?[a-z]{1,6} ?/?>")
 _FRACTION = re.compile(r"(?P<number>\d*[.,]?\d+)(?P<percent>%?)")
 _MAX_ROWS = 2000
 _ENOUGH_ROWS = 50
+Hashes = NDArray[np.uint64]
+MAX_REMEMBERED = 2**23  # 64 MB of hashes
+TOO_FEW_ROWS = "It had too few distinct rows to hold any out."
+ALL_SEEN = "The model that it learned from was trained on the rows that could be held out."
 
 
 def held_out_fraction(valid: object) -> float | None:
@@ -47,9 +69,6 @@ def validation_data(valid: Any) -> Any:
 def duplicate_key(texts: Sequence[str]) -> str:
     """Equal for rows that differ only in punctuation, spacing, case, HTML tags, full-width forms or order."""
     return "\n".join(sorted([_letters(_without_markup(text)) for text in texts]))
-
-
-twin_key = duplicate_key  # OLD
 
 
 def has_markup(text: str) -> bool:
@@ -131,3 +150,150 @@ def _strata(keys: Sequence[str], classes: Classes, counts: Counter[Hashable]) ->
         rarest = min(names, key=counts.__getitem__, default=None)
         strata[rarest].append(rows)
     return sorted(strata.values(), key=len)
+
+
+def row_hashes(rows: Iterable[Sequence[str]]) -> Hashes:
+    """A hash of each row's texts, which is equal for near-duplicates."""
+    keys = (duplicate_key(texts).encode(errors="replace") for texts in rows)
+    return np.frombuffer(b"".join(hashlib.blake2b(key, digest_size=8).digest() for key in keys), "<u8")
+
+
+@dataclass(frozen=True)
+class Seen:
+    """The rows, queries or sentences that a model has trained on, as far as they are known."""
+
+    keys: Hashes = field(default_factory=lambda: np.empty(0, np.uint64))
+    is_complete: bool = True
+    lineage: Mapping[str, str] = field(default_factory=dict)  # see `Record.lineage`
+    lost_data: Collection[str] = ()  # the hashes of its data sets whose rows' hashes are no longer cached
+
+    @staticmethod
+    def by(record: Record | None) -> "Seen":
+        """`record` is None for a third-party model."""
+        if record is None:
+            return Seen(is_complete=False)
+        seen = Seen(is_complete=False, lineage=record.lineage)
+        if entry := find_entry("rows", record.run_id):
+            with np.load(entry / "rows.npz") as stored:
+                seen = Seen(stored["keys"], bool(stored["is_complete"]), record.lineage)
+        if seen.is_complete:
+            return seen
+        lost = [data for run_id, data in record.lineage.items() if not find_entry("rows", run_id)]
+        return replace(seen, lost_data=lost)
+
+    def remember_for(self, record: Record) -> None:
+        def write(entry: Path) -> None:
+            np.savez(entry / "rows.npz", keys=self.keys, is_complete=self.is_complete)
+
+        with suppress(InputError):  # with no cache to write in, its rows will be reported as unknown
+            store_entry("rows", record.run_id, write)
+
+    def plus(self, keys: Hashes) -> "Seen":
+        both = np.union1d(self.keys, keys)
+        is_complete = self.is_complete and len(both) <= MAX_REMEMBERED
+        return replace(self, keys=both[:MAX_REMEMBERED], is_complete=is_complete)
+
+    def with_known_dataset(self, examples: Sequence[Example]) -> "Seen":
+        """Adds these rows if they are one of the model's data sets, which its record shows without the cache."""
+        if not self.lost_data or hash_values(examples) not in self.lost_data:
+            return self
+        return self.plus(row_hashes(texts[:1] if label is None else texts for texts, label in examples))
+
+    def contains(self, examples: Sequence[Example]) -> NDArray[np.bool_]:
+        """Whether each row has been seen."""
+        if not len(self.keys):
+            return np.zeros(len(examples), bool)
+        is_seen = np.isin(row_hashes(texts for texts, _ in examples), self.keys)
+        # A model that was trained for search knows a pair by its query.
+        queries = row_hashes(texts[:1] for texts, _ in examples if len(texts) == 2)
+        is_seen[[len(texts) == 2 for texts, _ in examples]] |= np.isin(queries, self.keys)
+        return is_seen
+
+    def counted(self, left_out: int) -> int | None:
+        """The value of `seen_rows`: None where rows may have been seen without our knowing."""
+        return left_out if left_out or self.is_complete else None
+
+
+def unseen_rows(examples: Sequence[Example], seen: Seen, name: str, noun: str = "row") -> list[int]:
+    """The indices of the rows that are new to a model. Warns of the others, and raises if none is new."""
+    indices: list[int] = np.flatnonzero(~seen.contains(examples)).tolist()
+    if not indices:
+        raise InputError(
+            f"Every {noun} of {name} is in the training data of the model, or of a model that it learned from, "
+            "so a score on it would overstate quality. Give data that is new to the model."
+        )
+    if left_out := len(examples) - len(indices):
+        warn(
+            f"Left {left_out:,} of the {counted(len(examples), noun)} of {name} out of the score: "
+            "they are in the training data, apart from punctuation and case."
+        )
+    return indices
+
+
+@dataclass(frozen=True)
+class ScoredRows:
+    """The rows that a model is scored on."""
+
+    examples: Sequence[Example] = ()
+    seen_rows: int | None = 0  # how many were left out because the model had seen them. None if that is unknown
+
+    @staticmethod
+    def unseen(examples: Sequence[Example], seen: Seen, name: str) -> "ScoredRows":
+        new = [examples[index] for index in unseen_rows(examples, seen, name)]
+        return ScoredRows(new, seen.counted(len(examples) - len(new)))
+
+    @cached_property
+    def hashes(self) -> Hashes:
+        return row_hashes(texts for texts, _ in self.examples)
+
+    def describe(self, report: Mapping[str, Any]) -> dict[str, Any]:
+        """Adds the numbers of rows to their report, and intervals that count a repeated row once."""
+        _, copies = np.unique(self.hashes, return_counts=True)
+        effective_rows = float(copies.sum() ** 2 / np.square(copies).sum())  # Kish (1965)
+        rows = report.get("rows", len(self.examples))
+        counts = {"rows": rows, "distinct_rows": len(copies), "seen_rows": self.seen_rows}
+        return with_intervals({**report, **counts}, effective_rows)
+
+
+@dataclass
+class Split:
+    """The rows that a run trains on, and those that score it. In search, a row is a query."""
+
+    train: Sequence[Example]
+    seen: Seen  # by the starting model
+    valid: ScoredRows = field(default_factory=ScoredRows)
+    is_held_out: bool = False  # whether `valid` was taken out of the run's own data
+    folds: Sequence[list[int]] = ()  # of cross-validation, in which every row trains
+    why_unscored: str = ""  # for the verdict, if `valid` is empty
+
+    @cached_property
+    def train_hashes(self) -> Hashes:
+        return row_hashes(texts for texts, _ in self.train)
+
+
+def hold_out(
+    examples: Sequence[Example],
+    keys: Sequence[str],
+    classes: Classes,
+    seen: Seen,
+    seed: int,
+    fraction: float | None,
+) -> Split:
+    """Rows with one key stay together. A row that the starting model has seen is never held out."""
+    chosen = sorted(validation_rows(keys, classes, seed, fraction))
+    if fraction and not chosen:
+        raise InputError(
+            f"{option('valid', fraction)} holds out none of the {counted(len(keys), 'row')}, as near-duplicates "
+            "stay together and each label keeps a row for training. Give a larger fraction, or a file."
+        )
+    is_seen = seen.contains([examples[row] for row in chosen])
+    seen_keys = {keys[row] for row, was_seen in zip(chosen, is_seen, strict=True) if was_seen}
+    held_out = {row for row in chosen if keys[row] not in seen_keys}
+    train = [example for row, example in enumerate(examples) if row not in held_out]
+    valid = ScoredRows([examples[row] for row in sorted(held_out)], seen.counted(len(chosen) - len(held_out)))
+    if held_out:
+        note(
+            f"Training on {counted(len(train), 'row')} and validating on {len(held_out):,}, held out with "
+            f"near-duplicates kept together. Give {option('valid')} a file to train on them all."
+        )
+    return Split(train, seen, valid, is_held_out=True, why_unscored=ALL_SEEN if chosen else TOO_FEW_ROWS)

@@ -27,7 +27,7 @@ from bertsmith.text.tokenizer import lowercase_if_needed
 from bertsmith.training.labels import known_labels, list_labels
 from bertsmith.training.settings import MIN_LENGTH
 
-LONGEST_DEFAULT = 512
+DEFAULT_MAX_LENGTH = 512
 AnyTask = TypeVar("AnyTask", bound=Task)
 
 
@@ -67,7 +67,7 @@ def window_length(
     declared = start.pooling().max_length if gives_embeddings(task) else None
     all_positions = start.network.config.max_position_embeddings
     usable = all_positions if past_trained else start.positions
-    length = given or max(MIN_LENGTH, min(usable, declared or LONGEST_DEFAULT))
+    length = given or max(MIN_LENGTH, min(usable, declared or DEFAULT_MAX_LENGTH))
     # Positions that a frozen encoder never learned would stay unlearned.
     longest = start.positions if frozen else all_positions
     check_range(f"With this model, {option('max_length')}", length, MIN_LENGTH, longest)

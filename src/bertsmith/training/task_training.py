@@ -1,6 +1,5 @@
 """The steps that fine-tuning, distillation and training for search share, from the run's record to its save."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,15 +11,15 @@ import numpy as np
 from bertsmith.checkpoint.folder import TrainedBert, read_model
 from bertsmith.checkpoint.head import Head
 from bertsmith.checkpoint.record import MODEL, Record, base_model
-from bertsmith.data.files import BeirFolder
+from bertsmith.data.files import hash_input
 from bertsmith.errors import InputError
 from bertsmith.files.cache import find_entry, store_entry
-from bertsmith.files.paths import hash_files, hash_values, list_files
+from bertsmith.files.paths import hash_values
 from bertsmith.inference.engine import Engine
 from bertsmith.labels import Example
 from bertsmith.nn.memory import check_memory
 from bertsmith.notes import counted, note, option, quietly, warn
-from bertsmith.options import DistillOptions, FinetuneOptions, ReadOptions
+from bertsmith.options import DistillOptions, FinetuneOptions
 from bertsmith.report import verdict
 from bertsmith.report.page import ReportContent, SettingRow, describe_network
 from bertsmith.report.verdict import SavedModel
@@ -29,14 +28,12 @@ from bertsmith.runtime.hardware import Hardware
 from bertsmith.tasks import lexical
 from bertsmith.tasks.metrics import metric
 from bertsmith.tasks.task import Task
-from bertsmith.training.checkpoint import BestEpoch
-from bertsmith.training.fair_score import Split
-from bertsmith.training.loop import Trainer
+from bertsmith.training.loop import BestEpoch, Trainer
 from bertsmith.training.objective import TaskObjective, TokenizedDataset, all_windows
 from bertsmith.training.run_folder import SPLIT_LOST, RunFolder, Snapshot, check_ranks_agree
 from bertsmith.training.settings import TuningSettings, set_by, stored_options
-from bertsmith.training.split import ScoredRows, has_markup, held_out_fraction, validation_data
-from bertsmith.training.start import LONGEST_DEFAULT, StartingModel
+from bertsmith.training.split import ScoredRows, Split, has_markup, held_out_fraction, validation_data
+from bertsmith.training.start import DEFAULT_MAX_LENGTH, StartingModel
 
 # On fewer validation rows, the best of a dozen epochs scores well even on labels that are coin flips.
 _MIN_ROWS_TO_PICK_AN_EPOCH = 30
@@ -52,8 +49,8 @@ def start_run(
 ) -> list[Path]:
     """Tells the folder which run this is, by its options and the hashes of its inputs. Returns the data's files."""
     valid_rows = valid_rows_hash or held_out_fraction(options.valid)
-    data_files, data_hash = _hash_input(options.data, options.reading)
-    _, valid_hash = _hash_input(validation_data(options.valid), options.reading)
+    data_files, data_hash = hash_input(options.data, options.reading)
+    _, valid_hash = hash_input(validation_data(options.valid), options.reading)
     hashes = {"rows": rows_hash, "valid_rows": valid_rows, "data": data_hash or rows_hash}
     hashes["valid"] = valid_hash or valid_rows
     stored = stored_options(options)
@@ -65,21 +62,6 @@ def start_run(
         stored["task"] = task
     folder.start(Record(MODEL, task=task, options=stored, hashes=hashes, base_model=base_model(start.files)))
     return data_files
-
-
-def _hash_input(given: Any, reading: ReadOptions) -> tuple[list[Path], str | None]:
-    """The files, and a hash of their bytes and of the reading options. Rows in memory have neither."""
-    paths = [given] if isinstance(given, str | os.PathLike) else given
-    if not (paths and isinstance(paths, list | tuple) and all(isinstance(p, str | os.PathLike) for p in paths)):
-        return [], None
-    beir = BeirFolder.find(paths)
-    with quietly():  # the reader has said what it skipped
-        files = list_files(beir.folder if beir else paths)
-    # A folder's name may be its files' label.
-    root = os.path.commonpath([path.absolute().parent for path in files])
-    folders = [path.absolute().parent.relative_to(root).as_posix() for path in files]
-    split = beir.chosen_split.name if beir and beir.chosen_split else None
-    return files, hash_values(hash_files(files), folders, split, reading.explicit())
 
 
 def model_to_train(folder: RunFolder, start: StartingModel, frozen: bool) -> TrainedBert:
@@ -239,10 +221,8 @@ class TaskTraining:
         snapshot = self._snapshot(outcome)
         results = snapshot.results
         epochs = self._trainer.progress.epochs
-        if outcome.model is SavedModel.TRAINED:
-            results["best_epoch"] = self._best.epoch if self._best else epochs
-        else:
-            results["best_epoch"] = 0
+        best_epoch = self._best.epoch if self._best else epochs
+        results["best_epoch"] = best_epoch if outcome.model is SavedModel.TRAINED else 0
         if outcome.model is SavedModel.START:
             results["kept_start"] = True
 
@@ -296,10 +276,10 @@ class TaskTraining:
         settings, dataset = self._objective.settings, self._objective.dataset
         data = f"{counted(dataset.rows, 'training row')}, {len(self._split.valid.examples):,} to score on"
         shape = describe_network(outcome.task.model.network.config)
-        default_why = f"As long as the model was trained on, up to {LONGEST_DEFAULT}."
+        default_why = f"As long as the model was trained on, up to {DEFAULT_MAX_LENGTH}."
         if dataset.max_length > outcome.task.model.positions:
             default_why = (
-                f"Up to {LONGEST_DEFAULT}, so that a pair is read whole. The model learns the new positions."
+                f"Up to {DEFAULT_MAX_LENGTH}, so that a pair is read whole. The model learns the new positions."
             )
         default_why = settings.reasons.get("length", default_why)
         length_why = set_by(self._options, "max_length") or f"{default_why} A longer text is read in several."
