@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow
 import pytest
 import pytrec_eval
 import torch
@@ -417,6 +418,16 @@ def test_a_file_of_pairs_has_the_same_metrics(encoder):
     assert high - expected["mrr_at_10"] == pytest.approx(1.96 * standard_error, rel=0.15)
 
 
+def test_a_prompt_applies_to_both_texts_of_pairs_unless_documents_have_their_own(encoder):
+    queries, answers = random_texts(30, seed=5), DOCUMENTS[:30]
+    rows = [{"query": query, "positive": answer} for query, answer in zip(queries, answers, strict=True)]
+    shared, same, other = (
+        ours(encoder).evaluate(rows=rows, prompt="hen ", document_prompt=prompt)["metrics"]
+        for prompt in (None, "hen ", PROMPTS["document"])
+    )
+    assert shared == same != other
+
+
 def test_a_query_in_the_corpus_is_not_its_own_hit(tuned, tmp_path):
     documents = {"1": "the owl hunts", "2": "the owl hunts mice", "3": "milk"}
     folder = write_beir(
@@ -455,6 +466,9 @@ def test_a_faulty_beir_folder_is_refused(encoder, tmp_path, file, content, messa
         ours(encoder).evaluate(folder)
 
 
-def test_a_blank_cell_of_a_pandas_column_is_skipped(encoder):
-    hits = bertsmith.load(encoder).search("the cat", pd.Series(["the dog", None, float("nan"), "the cat"]))["hits"]
-    assert [hit["row"] for hit in hits] == [3, 0]
+@pytest.mark.parametrize(
+    "column", [pd.Series(["the dog", None, float("nan"), "the cat"]), pyarrow.array(["the dog", None, "", "the cat"])]
+)
+def test_a_blank_cell_of_a_column_is_skipped(encoder, column):
+    hits = bertsmith.load(encoder).search("the cat", column)["hits"]
+    assert [(hit["row"], hit["text"]) for hit in hits] == [(3, "the cat"), (0, "the dog")]
