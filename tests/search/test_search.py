@@ -467,7 +467,8 @@ def test_a_faulty_beir_folder_is_refused(encoder, tmp_path, file, content, messa
 
 
 @pytest.mark.parametrize(
-    "column", [pd.Series(["the dog", None, float("nan"), "the cat"]), pyarrow.array(["the dog", None, "", "the cat"])]
+    "column",
+    [pd.Series(["the dog", None, float("nan"), "the cat"]), pyarrow.array(["the dog", None, "", "the cat"])],
 )
 def test_a_blank_cell_of_a_column_is_skipped(encoder, column):
     hits = bertsmith.load(encoder).search("the cat", column)["hits"]
