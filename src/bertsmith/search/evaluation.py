@@ -30,9 +30,8 @@ _DISCOUNTS = 1 / np.log2(np.arange(10) + 2)
 
 
 def evaluate_search(model: LoadedModel, data: SearchData, options: EvaluateOptions) -> Evaluation:
-    judgements, scored = unseen_queries(
-        data.judgements, Seen.by(model.record).with_known_dataset(data.pairs.examples)
-    )
+    seen = Seen.by(model.record).with_known_dataset(data.pairs.examples)
+    judgements, scored = unseen_queries(data.judgements, seen)
     evaluator = RankingEvaluator(judgements)
     text_options = TextOptions.of(options)
     if model.head and is_cross_encoder(model.bert):

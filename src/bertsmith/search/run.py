@@ -144,14 +144,16 @@ def _searcher_for(model: LoadedModel, options: SearchOptions) -> "_Searcher":
         with suppress(ValueError, TypeError):  # some cells, such as arrays, have no plain equality
             if last[0] == key and last[1].is_current():
                 return last[1]
+    # Frees the last searcher's vectors and cache entries before new ones are made.
     del last
-    _last_searchers.pop(model, None)  # frees its vectors and its entries of the cache first
+    _last_searchers.pop(model, None)
 
     check_can_search(model.bert)
     encoder = BiEncoder(model.bert, text_options, options.document_prompt)
-    documents = (
-        _read_files(paths, reading) if paths else Documents.from_memory(memory_source(given, reading), reading)
-    )
+    if paths:
+        documents = _read_files(paths, reading)
+    else:
+        documents = Documents.from_memory(memory_source(given, reading), reading)
     searcher = _Searcher(model.engine, encoder, documents, Indexer.for_loaded(model).index(documents, encoder))
     _last_searchers[model] = (deepcopy(key), searcher)
     return searcher
