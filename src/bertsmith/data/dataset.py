@@ -11,18 +11,17 @@ from bertsmith.data.examples import READERS, KnownLabels, Reader, listed_texts
 from bertsmith.data.files import BeirFolder, data_files, files_or_rows, warn_file_counts
 from bertsmith.data.opening import open_data_file, open_files_as_one, regroup_rows, table_in_memory
 from bertsmith.data.roles import Roles, find_roles
-from bertsmith.data.skipped import Counts, Event
 from bertsmith.data.table import FOOTER_ROWS, Grid, Records, Row, Table, looks_like_totals
 from bertsmith.errors import InputError
 from bertsmith.files.paths import Stamp
 from bertsmith.labels import ColumnSchema, Dataset, Example, PairsDataset, Place
-from bertsmith.notes import counted, note, option, shortened, warn
+from bertsmith.notes import Counts, Event, counted, note, option, shortened, warn
 from bertsmith.options import Paths, ReadOptions, Rows
 from bertsmith.task_table import LabelKind, label_kind
 
 _NO_LABEL = Event("no_label", "Skipped {counted} with no label{detail}.")
 _NO_POSITIVE = Event("no_positive", "Skipped {counted} with no right answer.")
-_EMPTY_TEXT = Event("empty_text", "Found {counted} with an empty text.")
+_EMPTY_TEXT = Event("kept_empty_text", "Found {counted} with an empty text.")
 _SHOWN_EXAMPLES = 3
 
 Negatives = dict[tuple[str, ...], tuple[str, ...]]  # by an example's texts

@@ -11,7 +11,6 @@ from bertsmith.data import cells, spans
 from bertsmith.data.cells import SENTENCE_ENDS, as_text, fraction, parse_nested, sample_evenly, split_labels
 from bertsmith.data.headers import WORDS_HEADERS, header_key
 from bertsmith.data.roles import Roles
-from bertsmith.data.skipped import Counts, Event
 from bertsmith.data.table import Row, Table
 from bertsmith.data.task_inference import are_multi_hot, missing_label_marker
 from bertsmith.errors import InputError
@@ -28,7 +27,7 @@ from bertsmith.labels import (
     label_key,
     scheme_of,
 )
-from bertsmith.notes import counted, note, option, shortened, warn
+from bertsmith.notes import Counts, Event, counted, note, option, shortened, warn
 from bertsmith.options import ReadOptions
 from bertsmith.task_table import LabelKind, gives_embeddings, label_kind
 

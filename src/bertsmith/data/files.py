@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bertsmith.data.cells import to_builtin
-from bertsmith.data.skipped import Counts
 from bertsmith.errors import InputError
 from bertsmith.files.archives import expand_archives, is_archive, unpack_archive
 from bertsmith.files.lines import content_suffix, read_lines
 from bertsmith.files.paths import hash_files, hash_values, list_files, register_inputs, user_path
 from bertsmith.inputs import is_frame
-from bertsmith.notes import counted, note, quietly, warn, warn_counts
+from bertsmith.notes import Counts, counted, note, quietly, warn, warn_counts
 from bertsmith.options import Paths, ReadOptions
 
 _BINARY = """

@@ -6,10 +6,9 @@ from itertools import pairwise, zip_longest
 from typing import Any, NamedTuple
 
 from bertsmith.data.cells import as_text, fraction, parse_nested, sample_evenly
-from bertsmith.data.skipped import Counts, Event
 from bertsmith.errors import InputError
 from bertsmith.labels import OUTSIDE, Annotation, Answer, Entity, Example, is_tag
-from bertsmith.notes import option
+from bertsmith.notes import Counts, Event, option
 
 MIN_EVIDENCE = 8  # rows, words or entities. Fewer prove no mistake
 PADDLE_SEPARATOR = "\x02"

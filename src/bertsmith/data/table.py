@@ -13,10 +13,9 @@ from typing import Any, NamedTuple, Self
 from bertsmith.data.cells import as_text, commonest_width, first_rows, is_score, parse_number
 from bertsmith.data.formats.delimited import SEPARATOR_NAMES, TOUTIAO_SEPARATOR
 from bertsmith.data.headers import Heading, confirm_heading, find_heading, header_key
-from bertsmith.data.skipped import Counts, Event
 from bertsmith.errors import InputError
 from bertsmith.files.lines import MAX_COLUMNS, too_many_columns
-from bertsmith.notes import option
+from bertsmith.notes import Counts, Event, option
 from bertsmith.options import ReadOptions
 
 FOOTER_ROWS = 4  # a sum, a mean, and a line or two on the source

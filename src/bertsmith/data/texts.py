@@ -14,14 +14,13 @@ from bertsmith.data.files import data_files, files_or_rows, numbered_lines, summ
 from bertsmith.data.formats.prose import WIKI_TAG, Prose, split_paragraphs, warn_if_not_prose
 from bertsmith.data.opening import open_data_file, open_files_as_one, table_in_memory
 from bertsmith.data.roles import Roles, find_roles
-from bertsmith.data.skipped import Counts, Event
 from bertsmith.data.table import Row, Table
 from bertsmith.errors import InputError
 from bertsmith.files.lines import content_suffix
 from bertsmith.files.paths import Stamp, hash_files, hash_values, register_inputs, user_path
 from bertsmith.inputs import as_iterable, is_frame, text_and_pair
 from bertsmith.labels import ColumnSchema
-from bertsmith.notes import counted, note, option, warn, warn_counts
+from bertsmith.notes import Counts, Event, counted, note, option, warn, warn_counts
 from bertsmith.options import AnyPath, Frame, Paths, ReadOptions, Texts
 
 _WIKI_TAGS = Event("wiki_tag", "Skipped {counted}.", "<doc> tag")

@@ -10,11 +10,11 @@ from bertsmith.data.cells import SENTENCE_ENDS, first_rows, fraction
 from bertsmith.data.files import numbered_lines, warn_file_counts
 from bertsmith.data.formats.word_rows import TAG_HEADERS, WORD_HEADERS, Block, Line, are_tags, sentence_table
 from bertsmith.data.headers import MAX_TITLE_ROWS, header_key
-from bertsmith.data.skipped import Counts, Event
 from bertsmith.data.table import Records
 from bertsmith.errors import InputError
 from bertsmith.files.lines import content_suffix
 from bertsmith.labels import OUTSIDE, is_tag
+from bertsmith.notes import Counts, Event
 from bertsmith.options import ReadOptions
 
 _SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob2", ".bioes", ".bmes")

@@ -11,9 +11,9 @@ from typing import IO, Any, NamedTuple
 from bertsmith.data.cells import as_text, is_number
 from bertsmith.data.files import numbered_lines
 from bertsmith.data.headers import count_title_rows, header_key, is_common_header, is_known_header
-from bertsmith.data.skipped import Counts, Event
 from bertsmith.errors import InputError
 from bertsmith.files.lines import MAX_COLUMNS, MAX_ROW, row_too_long, too_many_columns
+from bertsmith.notes import Counts, Event
 from bertsmith.options import ReadOptions
 
 SEPARATOR_NAMES = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "bar"}

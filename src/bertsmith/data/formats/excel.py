@@ -18,10 +18,9 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from bertsmith.data.cells import as_text, escape_surrogates
 from bertsmith.data.headers import header_key
-from bertsmith.data.skipped import Counts, Event
 from bertsmith.errors import InputError
 from bertsmith.files.lines import MAX_ROW, MAX_WHOLE, row_too_long
-from bertsmith.notes import note, option
+from bertsmith.notes import Counts, Event, note, option
 
 EXCEL_ROWS = 1_048_576
 EXCEL_COLUMNS = 16_384

@@ -8,12 +8,11 @@ from typing import Any
 
 from bertsmith.data.cells import sample_evenly
 from bertsmith.data.files import common_folder, numbered_lines
-from bertsmith.data.skipped import Counts, Event
 from bertsmith.data.spans import Span
 from bertsmith.data.table import Records
 from bertsmith.errors import InputError
 from bertsmith.files.lines import MAX_ROW, row_too_long
-from bertsmith.notes import option, warn_counts
+from bertsmith.notes import Counts, Event, option, warn_counts
 from bertsmith.options import ReadOptions
 
 PROBED_FILES = 25

@@ -9,9 +9,8 @@ from pathlib import Path
 from bertsmith.data.cells import first_rows
 from bertsmith.data.files import summarize_paths
 from bertsmith.data.formats.delimited import SEPARATOR_NAMES, likely_separator
-from bertsmith.data.skipped import Counts, Event
 from bertsmith.files.lines import content_suffix, last_break, read_fragments
-from bertsmith.notes import option, warn
+from bertsmith.notes import Counts, Event, option, warn
 from bertsmith.options import ReadOptions
 
 WIKI_TAG = re.compile(r"\s*(?:<doc(?:\s[^\n]*)?>|</doc>)\s*")
@@ -45,11 +44,6 @@ class Prose:
     @property
     def description(self) -> str:
         return "WikiExtractor documents" if self.wiki else "plain text, with a blank line between documents"
-
-    @property
-    def doubts(self) -> list[str]:  # OLD
-        warn_if_not_prose([self])
-        return []
 
     def paragraphs(self, counts: Counts) -> Iterator[tuple[str, bool]]:
         """Yields each paragraph, and whether it opens a document."""

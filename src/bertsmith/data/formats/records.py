@@ -12,10 +12,10 @@ from typing import Any
 from bertsmith.data.cells import as_text, parse_nested
 from bertsmith.data.files import numbered_lines, warn_file_counts
 from bertsmith.data.headers import header_key
-from bertsmith.data.skipped import Counts, Event
 from bertsmith.data.table import Records, Table
 from bertsmith.errors import InputError, require_extra
 from bertsmith.files import lines
+from bertsmith.notes import Counts, Event
 from bertsmith.options import ReadOptions
 
 Fields = dict[str, Any]

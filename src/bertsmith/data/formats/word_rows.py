@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 from bertsmith.data.cells import SENTENCE_ENDS, as_text, commonest_width, fraction
 from bertsmith.data.files import warn_file_counts
 from bertsmith.data.headers import header_key
-from bertsmith.data.skipped import Counts
 from bertsmith.data.spans import is_by_character
 from bertsmith.data.table import Records, Table
 from bertsmith.errors import InputError
 from bertsmith.labels import OUTSIDE, SplitText, entities_of, is_tag, split_tag
-from bertsmith.notes import option, warn
+from bertsmith.notes import Counts, option, warn
 from bertsmith.options import ReadOptions
 
 WORD_HEADERS = ("word", "words", "token", "tokens", "form")
