@@ -63,7 +63,7 @@ def test_pieces_attention_and_guesses_are_those_of_transformers(explained, refer
     assert guesses.startswith(f"{tokenizer.convert_ids_to_tokens(best)} {chances[best]:.1%}")
 
 
-def test_a_training_example_names_each_fate_and_can_be_drawn_again(explained, trained):
+def test_a_training_example_marks_each_masked_token_and_can_be_drawn_again(explained, trained):
     page = explained(trained, f"{TEXT} {PAIR}", TEXT)
     tokens, first = [card[0] for card in cards(page, "pieces")], cards(page, "example")
     fates = set()
@@ -112,7 +112,7 @@ def test_a_long_text_is_cut_for_attention_and_whole_for_the_answer(explained, tu
     )
 
 
-def test_it_follows_the_reader_into_the_dark(explained, trained):
+def test_the_page_has_a_dark_mode(explained, trained):
     def brightness(scheme):
         page = explained(trained, MARKUP, color_scheme=scheme)
         assert page.text_content(".input") == MARKUP
@@ -240,7 +240,7 @@ def test_a_mask_is_answered_and_shown_wherever_it_stands(explained, reference):
 
 
 @pytest.mark.parametrize("task", [None, *TASKS])
-def test_an_unreadable_text_has_no_answer_to_explain(trained, tuned, task):
+def test_an_unreadable_text_has_no_prediction_to_explain(trained, tuned, task):
     given = as_input(rows_for(task, 1)[0]) if task else {}
     with pytest.raises(bertsmith.InputError, match="unreadable"):
         bertsmith.load(tuned(task) if task else trained).explain(
@@ -248,7 +248,7 @@ def test_an_unreadable_text_has_no_answer_to_explain(trained, tuned, task):
         )
 
 
-def test_a_blank_context_has_no_answer_to_explain(tuned):
+def test_a_blank_context_has_no_prediction_to_explain(tuned):
     with pytest.raises(bertsmith.InputError, match="blank"):
         bertsmith.load(tuned("qa")).explain("The beast is in?", " ")
 

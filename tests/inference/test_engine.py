@@ -18,7 +18,7 @@ def model(trained):
     return bertsmith.load(trained, precision="fp32")
 
 
-def test_each_input_gets_its_own_answer_in_order_across_batches(model):
+def test_each_input_gets_its_own_prediction_in_order_across_batches(model):
     texts = [text[: 7 * index] for index, text in enumerate(story(120))]
     np.testing.assert_allclose(model.embed(texts), [model.embed(text) for text in texts], atol=1e-5)
 
@@ -36,7 +36,7 @@ def test_no_inputs(model):
 
 
 @pytest.mark.parametrize("rest", ["[MASK]", ""])
-def test_answers_come_before_the_inputs_end(model, rest):
+def test_predictions_stream_before_the_inputs_end(model, rest):
     asked = count()
     inputs = (rest if next(asked) else "[MASK]" for _ in range(100_000))
     assert len(list(islice(stream_predictions(loaded_model(model), inputs, PredictOptions()), 5))) == 5
@@ -56,7 +56,7 @@ def test_low_precision_stays_close(trained, model, precision):
     assert ((low * full).sum(1) / np.linalg.norm(low, axis=1) / np.linalg.norm(full, axis=1)).min() > 0.999
 
 
-def test_long_work_says_how_far_it_is_once_a_minute(model, monkeypatch, caplog):
+def test_progress_is_logged_once_a_minute(model, monkeypatch, caplog):
     monkeypatch.setattr("bertsmith.notes.monotonic", count().__next__)
     model.embed(["a barn"] * 50)
     assert "so far" not in caplog.text
@@ -64,7 +64,7 @@ def test_long_work_says_how_far_it_is_once_a_minute(model, monkeypatch, caplog):
     assert caplog.text.count("so far") == 2
 
 
-def test_the_overlapped_order_of_a_gpu_gives_the_same_answers(model, monkeypatch):
+def test_the_overlapped_order_of_a_gpu_gives_the_same_predictions(model, monkeypatch):
     texts = [text[: 9 * index] for index, text in enumerate(story(60))]  # some need several windows
     expected = model.embed(texts)
     monkeypatch.setattr(Engine, "_on_cuda", True)

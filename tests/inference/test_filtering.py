@@ -51,7 +51,7 @@ def test_coverage_is_what_min_score_gives(trained, tmp_path):
     ("task", "key", "nothing"),
     [("multilabel", "labels", []), ("tag", "entities", []), ("qa", "answer", None), ("choice", "choice", None)],
 )
-def test_other_tasks_withhold_their_answers(tuned, task, key, nothing):
+def test_other_tasks_drop_predictions_under_the_min_score(tuned, task, key, nothing):
     model, inputs = load(tuned(task)), list(map(as_input, rows_for(task, 6)))
     assert any(answer[key] != nothing for answer in model.predict(inputs, min_score=0))
     assert all(answer[key] == nothing for answer in model.predict(inputs, min_score=1))
@@ -73,7 +73,7 @@ def test_top_k_keeps_the_best_and_every_given_label():
         ("tag", {"top_k": 2}, "top_k=.*classify"),
     ],
 )
-def test_a_selection_that_cannot_apply_is_refused(tuned, task, options, message):
+def test_a_filter_that_cannot_apply_is_refused(tuned, task, options, message):
     with pytest.raises(InputError, match=message):
         load(tuned(task)).predict(TEXT, **options)
 

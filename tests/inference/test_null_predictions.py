@@ -1,4 +1,4 @@
-"""A blank or unreadable text gets no answer, and a reranker no vectors."""
+"""A blank or unreadable text gets a null prediction, and a reranker no vectors."""
 
 import csv
 import re
@@ -26,17 +26,17 @@ def reason_in(result):
     return "".join(re.findall("blank|unreadable", result.pop("reason")))
 
 
-def spoiled(row, text):
+def with_text(row, text):
     """The row with `text` in place of each of its texts."""
     changes = {key: text for key in ("text", "pair", "question", "context") if key in row}
     return row | changes | ({"choices": [text] * len(row["choices"])} if "choices" in row else {})
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_every_task_keeps_its_rows_in_order_and_says_why_one_has_no_answer(tuned, task):
+def test_every_task_keeps_its_rows_in_order_and_says_why_one_has_no_prediction(tuned, task):
     model = bertsmith.load(tuned(task), precision="fp32")
     first, last = map(as_input, rows_for(task, 2))
-    one, blank, unreadable, other = model.predict([first, spoiled(first, " "), spoiled(last, RUSSIAN), last])
+    one, blank, unreadable, other = model.predict([first, with_text(first, " "), with_text(last, RUSSIAN), last])
     assert [one, other] == model.predict([first, last])
     assert "reason" not in one
     assert (reason_in(blank), reason_in(unreadable)) == ("blank", "unreadable")
@@ -53,7 +53,7 @@ def test_every_task_keeps_its_rows_in_order_and_says_why_one_has_no_answer(tuned
         ({"task": "similarity", "prompt": "the owl in the barn "}, {"text": "Этот", "pair": OWL}),
     ],
 )
-def test_a_pretrained_model_gives_none_either(trained, options, given):
+def test_a_pretrained_model_gives_null_predictions_too(trained, options, given):
     result = bertsmith.load(trained).predict(given, **options)
     assert reason_in(result) == "unreadable"
     assert set(result.values()) == {None}
@@ -104,7 +104,7 @@ def test_embed_gives_zeros_and_keeps_the_rows_in_place(trained):
     np.testing.assert_allclose(vectors[[0, 3]], model.embed([OWL, CAT]), atol=1e-5)
 
 
-def test_a_row_with_no_answer_is_a_mistake_and_no_further_label(tuned):
+def test_a_row_with_a_null_prediction_is_a_mistake_and_no_further_label(tuned):
     model = bertsmith.load(tuned("classify"))
     rows = rows_for("classify", 30, seed=5)
     rows += [{"text": text, "label": label} for text in ("", RUSSIAN) for label in ("鸟", "beast")]
@@ -117,9 +117,9 @@ def test_a_row_with_no_answer_is_a_mistake_and_no_further_label(tuned):
 
 
 @pytest.mark.parametrize("task", ["multilabel", "regress", "choice", "similarity"])
-def test_validation_and_the_report_take_a_row_with_no_answer(trained, tmp_path, task):
+def test_validation_and_the_report_take_a_row_with_a_null_prediction(trained, tmp_path, task):
     valid = rows_for(task, 20, seed=1)
-    valid[0] = spoiled(valid[0], RUSSIAN)
+    valid[0] = with_text(valid[0], RUSSIAN)
     model = bertsmith.finetune(rows_for(task, 8), tmp_path, model=trained, task=task, valid=valid, steps=2)
     assert np.isfinite(list(model.run["metrics"].values())).all()
 

@@ -23,7 +23,7 @@ def cosines(one, other):
 
 
 @pytest.fixture(scope="module", params=["gelu", "gelu_new", "relu", "without kernels"])
-def twins(request, tmp_path_factory):
+def ours_and_reference(request, tmp_path_factory):
     is_plain = request.param == "without kernels"
     reference = random_reference(hidden_act="gelu" if is_plain else request.param)
     ours = open_ours(save_reference(reference, tmp_path_factory.mktemp("reference")))
@@ -33,11 +33,11 @@ def twins(request, tmp_path_factory):
 
 
 @given(lengths=st.lists(st.sampled_from([1, 2, 7, 7, 7, 40]), min_size=1, max_size=8), data=st.data())
-def test_any_rows_in_any_order_equal_those_of_transformers(twins, lengths, data):
+def test_any_rows_in_any_order_equal_those_of_transformers(ours_and_reference, lengths, data):
     random = np.random.default_rng(sum(lengths))
     batch = pack([random.integers(5, len(TOKENS), length) for length in lengths], [3] * len(lengths))
     rows = np.array(data.draw(st.lists(st.integers(0, sum(lengths) - 1), min_size=1, max_size=50)))
-    ours, reference, kernels = twins
+    ours, reference, kernels = ours_and_reference
     with torch.no_grad(), native.using(kernels):
         expected = reference(**padded_inputs(batch)).last_hidden_state[batch.text_of_row, batch.positions]
         torch.testing.assert_close(ours.encode(batch), expected, atol=1e-5, rtol=0)
@@ -45,7 +45,7 @@ def test_any_rows_in_any_order_equal_those_of_transformers(twins, lengths, data)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "int16", "int8"])
-def test_a_text_alone_equals_the_same_text_in_company(trained, precision):
+def test_a_text_alone_equals_the_same_text_in_a_batch(trained, precision):
     model = bertsmith.load(trained, precision=precision)
     assert cosines(model.embed("the owl"), model.embed([*story(9), "the owl", "the hen"])[-2]) > 0.999
 
@@ -78,7 +78,7 @@ def test_integers_are_refused_for_training_and_need_the_kernels(precision, caplo
     assert precision in caplog.text and "kernels" in caplog.text
 
 
-def test_on_avx2_the_default_trains_in_fp32_and_answers_in_int16(trained):
+def test_on_avx2_the_default_trains_in_fp32_and_infers_in_int16(trained):
     if "avx2" not in native.runnable_sets():
         pytest.skip("needs AVX2")
     with native.using(native.load("avx2")):

@@ -68,7 +68,7 @@ def test_a_string_and_a_list_of_one_agree(client, model):
     assert alone == listed == [model.predict("The [MASK].")]
 
 
-def test_each_of_many_clients_gets_its_own_answer_or_error(client, model):
+def test_each_of_many_clients_gets_its_own_response_or_error(client, model):
     texts = [text[: 20 + 9 * n] for n, text in enumerate(story(16))]
     faulty = [
         (422, "Input 1", '{"inputs": ["fine", 7]}'),
@@ -135,7 +135,7 @@ def test_a_failed_batch_does_not_end_the_server(client, monkeypatch):
 
 
 @pytest.mark.parametrize("direction", ["Right", "left"])
-def test_a_long_text_is_read_whole_or_cut_as_asked_and_that_is_said(client, model, direction):
+def test_a_long_text_is_read_whole_or_cut_as_asked_and_that_is_reported(client, model, direction):
     words, length = ["owl"] * 20 + ["hen"] * 20, model.info()["max_length"]
     text, kept = " ".join(words), " ".join(words[: length - 2] if direction == "Right" else words[2 - length :])
     for options, same, said in (

@@ -33,7 +33,7 @@ from support.server import client_of, serving, wait_for_requests
         (None, "/tokenize", {"inputs": story(20)}),
     ],
 )
-def test_too_large_an_answer_is_refused_before_the_model_runs(trained, tuned, monkeypatch, task, route, body):
+def test_too_large_a_response_is_refused_before_the_model_runs(trained, tuned, monkeypatch, task, route, body):
     with serving(bertsmith.load(tuned(task) if task else trained)) as client:
         size = len(client.post(route, json=body).raise_for_status().content)
         monkeypatch.setattr(responses, "MAX_RESPONSE_BYTES", int(1.4 * size))
@@ -56,7 +56,7 @@ def test_a_tagger_refuses_a_text_whose_scores_would_be_too_many(tuned, monkeypat
 
 
 @pytest.mark.parametrize("piece", [1, 7, 1000])
-def test_an_answer_that_is_sent_in_pieces_arrives_whole(trained, monkeypatch, piece):
+def test_a_response_that_is_sent_in_pieces_arrives_whole(trained, monkeypatch, piece):
     monkeypatch.setattr(responses, "_SENT_AT_ONCE", piece)
     model = bertsmith.load(trained, precision="fp32")
     with serving(model) as client:

@@ -89,7 +89,7 @@ def test_adjacent_masks_show_their_best_phrase_and_no_piece_marks(opened, traine
         assert page.inner_text(".text") == "去图书馆 like"
 
 
-def test_what_is_left_out_is_said(opened, tuned):
+def test_what_is_left_out_is_reported(opened, tuned):
     with opened(tuned("classify")) as (page, _):
         page.click("#run")
         expect(page.locator("#error")).to_have_text('Fill in the box "Text" first.')
@@ -154,7 +154,7 @@ def test_a_reranker_asks_for_documents_and_ranks_them(opened, tmp_path):
 
 
 @pytest.mark.parametrize("task", ["classify", "regress", "tag"])
-def test_an_unreadable_text_gets_no_answer(opened, tuned, task):
+def test_an_unreadable_text_gets_no_prediction(opened, tuned, task):
     with opened(tuned(task)) as (page, _):
         ask(page, "这家店太差了")
         assert page.inner_text("#result").startswith("No answer. The text is unreadable")

@@ -35,7 +35,7 @@ def tagged(text, **labels):
     return Example((text,), Annotation(tuple(entities)))
 
 
-def test_it_learns_words_their_forms_and_chinese(task):
+def test_the_baseline_learns_words_their_forms_and_chinese(task):
     train = rows(
         ("a wonderful film", "good"), ("a terrible film", "bad"), ("这家店很好", "good"), ("这家店很差", "bad")
     )
@@ -88,7 +88,7 @@ def test_the_gazetteer_takes_the_longest_phrase_and_no_word_that_is_seldom_an_en
     ]
 
 
-def test_no_fold_is_answered_from_its_own_rows(task):
+def test_no_fold_is_predicted_from_its_own_rows(task):
     random = Random(0)
     noise = rows(*((chr(0x4E00 + n), random.choice("ab")) for n in range(200)))
     assert lexical.fit(task("classify"), noise).score(task("classify"), noise)["accuracy"] > 0.95
@@ -112,7 +112,7 @@ def test_many_labels_each_train_on_a_sample_of_negatives(task, monkeypatch):
         ("tag", [tagged("Zebedee rang")]),
     ],
 )
-def test_a_saved_baseline_answers_alike_and_holds_no_word(task, tmp_path, name, train):
+def test_a_saved_baseline_predicts_alike_and_holds_no_word(task, tmp_path, name, train):
     baseline = lexical.fit(task(name), train)
     baseline.save(tmp_path)
     loaded = lexical.load(task(name), tmp_path)
@@ -126,7 +126,7 @@ def test_other_tasks_have_none(task):
     assert lexical.cross_validate(task("similarity"), rows((("a", "b"), None)) * 2, [[0], [1]]) is None
 
 
-def test_it_is_as_strong_as_published_bags_of_words_on_sst2(task):
+def test_the_baseline_is_as_strong_as_published_bags_of_words_on_sst2(task):
     def read(content):
         return rows(*(line.split("\t") for line in content.decode().splitlines()[1:]))
 

@@ -80,7 +80,7 @@ def test_a_phrase_is_the_best_of_all_by_the_chain_rule(reference):
     )
 
 
-def test_what_would_take_too_long_is_said(reference, caplog):
+def test_what_would_take_too_long_is_reported(reference, caplog):
     model = reference[2]
     assert model.predict("[MASK]" * 9)["phrases"] == []
     assert len(model.predict("[MASK][MASK] the " * 17)["phrases"]) == 16

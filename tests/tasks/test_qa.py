@@ -21,7 +21,7 @@ def test_the_target_is_the_mention_at_the_offset():
 
 
 @given(st.integers(0, 60), st.integers(0, 200), st.integers(0, 200))
-def test_any_answer_is_taught_and_found_beside_any_question(question_words, before, after):
+def test_any_answer_is_encoded_and_decoded_beside_any_question(question_words, before, after):
     task, question = untrained_task("qa", TOKENS, length=24), "北京 " + "q " * question_words
     context = "w " * before + "北京" + " w" * after
     examples = examples_of(task, question, context, Answer("北京", 2 * before))
@@ -36,7 +36,7 @@ def test_any_answer_is_taught_and_found_beside_any_question(question_words, befo
 
 
 @pytest.mark.parametrize(("may_abstain", "expected"), [(True, None), (False, "Oslo")])
-def test_no_answer_only_where_it_was_taught_and_never_half_a_word(may_abstain, expected):
+def test_no_answer_only_where_it_was_trained_and_never_half_a_word(may_abstain, expected):
     task, sides = untrained_task("qa", TOKENS, may_abstain=may_abstain), ["q", "w Oslo"]
     windows = windows_of(task, *sides)
     # The rows are [CLS], w, os and ##lo.

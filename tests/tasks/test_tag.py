@@ -111,7 +111,7 @@ def test_an_entity_starts_with_punctuation_only_as_the_training_file_has_it():
     ("entities", "event"),
     [([(0, 6, "P")], "entity_inside_word"), ([(0, 8, "P"), (0, 8, "P")], "overlapping_entities")],
 )
-def test_what_cannot_be_taught_exactly_is_reported(entities, event):
+def test_what_cannot_be_encoded_exactly_is_reported(entities, event):
     task = untrained_task("tag", TOKENS, labels=LABELS)
     rows, events = tagged_tokens(task, "iPhone15", Annotation(tuple(Entity(*entity) for entity in entities)))
     assert rows == [("iphone", "B-P")] and events == [event]
@@ -142,7 +142,7 @@ def test_the_words_of_any_text_are_in_order_and_hold_all_that_is_visible(text, b
 
 
 @given(st.integers(0, 996))
-def test_each_entity_of_a_long_text_is_taught_once_and_returned_once(place):
+def test_each_entity_of_a_long_text_is_encoded_once_and_decoded_once(place):
     task, words = untrained_task("tag", TOKENS, labels=LABELS, length=32), ["w"] * 999 + ["ann"]
     words[place : place + 3] = "北京京"
     tags = [{"北": "B-L", "京": "I-L", "ann": "B-P"}.get(word, "O") for word in words]

@@ -43,7 +43,7 @@ def model_of(folder_of):
 
 @pytest.mark.parametrize("kind", KINDS)
 @given(fillers, names, fillers)
-def test_an_entity_that_is_taught_is_returned_once_as_its_text(model_of, kind, before, name, after):
+def test_an_entity_is_encoded_and_decoded_once_as_its_text(model_of, kind, before, name, after):
     task, text = task_on(model_of(kind), "tag", labels=LABELS, length=24), f"{before}{name}, {after}"
     entity = Entity(len(before), len(before) + len(name), "L")
     examples, events = training_examples(task, [text], Annotation((entity,)))
@@ -63,7 +63,7 @@ def test_a_model_of_characters_tags_each_character_once(model_of, kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 @given(fillers, fillers, names, fillers)
-def test_an_answer_that_is_taught_is_found_as_its_text(model_of, kind, question, before, name, after):
+def test_an_answer_is_encoded_and_decoded_as_its_text(model_of, kind, question, before, name, after):
     task, sides = task_on(model_of(kind), "qa", length=48), (f"{name} {question}", f"{before}{name}, {after}")
     examples, _ = training_examples(task, sides, (Answer(name, len(before)),))
     windows, readings = [window for (window,), _, _ in examples], []

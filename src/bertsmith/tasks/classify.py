@@ -83,14 +83,14 @@ class Classify(Classifier):
         def measure(rows: Ints) -> Metrics:
             return matches.classification(rows) | {"ece": metrics.calibration_error(scores[rows], is_right[rows])}
 
-        overall = measure(matches.all_rows)
-        accuracy_interval = metrics.wilson(overall["accuracy"], len(truths))
+        intervals = metrics.bootstrap(measure, len(truths))
+        intervals.pop("accuracy", None)  # Wilson's interval, which `with_intervals` adds, is better
         ((commonest, _),) = Counter(truths).most_common(1)
         baseline = metrics.Matches(zip(truths), [(commonest,)] * len(truths)).classification(matches.all_rows)
         baseline["ece"] = 1 - baseline["accuracy"]  # it is always certain
         return {
-            "metrics": overall,
-            "intervals": metrics.bootstrap(measure, len(truths)) | {"accuracy": accuracy_interval},
+            "metrics": measure(matches.all_rows),
+            "intervals": intervals,
             "baseline": {"name": f"always {commonest}", "metrics": baseline},
             "coverage": metrics.coverage(scores, is_right),
             "labels": matches.by_label(),

@@ -279,8 +279,7 @@ def with_intervals(report: Mapping[str, Any], independent_rows: float | None = N
     given = report.get("intervals", {})
     intervals = {}
     for name, value in report["metrics"].items():
-        # A formula's interval is not symmetric, so it is computed again and not widened.
-        if name in given and given[name] != _formula_interval(name, value, rows):
+        if name in given:
             low, high = (end + (widening - 1) * (end - value) for end in given[name])
             intervals[name] = metric(name).clip(low, high)
         elif interval := _formula_interval(name, value, independent_rows):

@@ -51,6 +51,7 @@ class WordRules:
 
     @staticmethod
     def learn(examples: Sequence[Example]) -> "WordRules":
+        """Returns the rules that split raw text as these examples' file is split."""
         firsts = {example.texts[0][entity.start] for example in examples for entity in example.label.entities}
         texts = [example.texts[0] for example in examples]
         counts = Counter(word for text in texts for word in _given_words(text))
@@ -64,9 +65,8 @@ class WordRules:
 
         def usual_marks(inside: Counter[str]) -> str:
             # A stop or a comma that stands alone has a space after it in raw text, so it is no evidence.
-            return "".join(
-                sorted(mark for mark, n in inside.items() if n and (mark in ".,:" or 4 * n >= counts[mark]))
-            )
+            marks = (mark for mark, n in inside.items() if n and (mark in ".,:" or 4 * n >= counts[mark]))
+            return "".join(sorted(marks))
 
         attached = sum(count for word, count in marked.items() if re.fullmatch(rf".+{_CLITIC}", word))
         rules = WordRules(
@@ -94,6 +94,7 @@ class WordRules:
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
+        """Matches one word."""
         marks = [re.escape(mark) for mark in self.inner_marks if mark not in ",:"]
         marks += [rf"(?<=\d){mark}(?=\d)" for mark in self.inner_marks if mark in ",:"]
         joint = f"(?:{'|'.join(marks) or '(?!)'})"
