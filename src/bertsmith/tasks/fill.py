@@ -72,7 +72,8 @@ class MaskedWordHead:
         """Yields each row's log probability of its true token, and its best guesses."""
         for start in range(0, len(vectors), _ROWS_AT_ONCE):
             scores = self.log_probabilities(vectors[start : start + _ROWS_AT_ONCE])
-            own = scores[np.arange(len(scores)), list(true_ids[start : start + _ROWS_AT_ONCE])]
+            ids = to_device(true_ids[start : start + _ROWS_AT_ONCE], self._device, torch.int64)
+            own = scores.gather(1, ids[:, None])[:, 0]
             yield from zip(own.tolist(), map(self.guesses, to_candidates(self.top_k(scores, count))), strict=True)
 
     def guesses(self, candidates: Candidates) -> list[Guess]:
