@@ -17,7 +17,7 @@ def examples_of(task, question, context, *answers):
 
 def test_the_target_is_the_mention_at_the_offset():
     (example,) = examples_of(untrained_task("qa", TOKENS), "哪？", "他在北京，她也在北京。", Answer("北京", 8))
-    assert [example.windows[0].places[row - 1] for row in example.target] == [(8, 9), (9, 10)]
+    assert [example.windows[0].offsets[row - 1] for row in example.target] == [(8, 9), (9, 10)]
 
 
 @given(st.integers(0, 60), st.integers(0, 200), st.integers(0, 200))
@@ -27,7 +27,7 @@ def test_any_answer_is_encoded_and_decoded_beside_any_question(question_words, b
     examples = examples_of(task, question, context, Answer("北京", 2 * before))
     assert examples and all(len(example.windows[0].ids) <= 24 for example in examples)
     windows, readings = [example.windows[0] for example in examples], []
-    assert len({place for window in windows for place in window.places}) == before + 2 + after
+    assert len({place for window in windows for place in window.offsets}) == before + 2 + after
     for (window,), target, _ in examples:
         readings.append(np.zeros((len(window.rows), 2)))
         readings[-1][target, [0, 1]] = 9

@@ -57,7 +57,7 @@ def test_an_invisible_word_or_a_split_one_shifts_no_tag():
 def raw_words(rules, text):
     task = untrained_task("tag", TOKENS, labels=LABELS, word_rules=asdict(rules))
     (window,) = windows_of(task, text)
-    return " ".join(text[start:end] for start, end in window.places)
+    return " ".join(text[start:end] for start, end in window.offsets)
 
 
 def rules_of(sentence, tags=None, rows=10):
@@ -133,7 +133,7 @@ def test_offsets_count_the_text_as_given():
 @given(st.text("ipe7. 北😀\u0301\u200b\u00a0İ\ud83d\n", max_size=40), st.booleans())
 def test_the_words_of_any_text_are_in_order_and_hold_all_that_is_visible(text, by_character):
     task = untrained_task("tag", TOKENS, labels=LABELS, length=8, by_character=by_character)
-    places = [place for window in windows_of(task, text) for place in window.places]
+    places = [place for window in windows_of(task, text) for place in window.offsets]
     edges = [0, *(edge for place in places for edge in place), len(text)]
     assert edges == sorted(edges)
     assert all(text[start:end] == text[start:end].strip() != "" for start, end in places)

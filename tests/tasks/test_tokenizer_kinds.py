@@ -58,7 +58,7 @@ def test_an_entity_is_encoded_and_decoded_once_as_its_text(model_of, kind, befor
 def test_a_model_of_characters_tags_each_character_once(model_of, kind):
     task, text = task_on(model_of(kind), "tag", labels=LABELS, length=48, by_character=True), "我在北京 ab😀"
     (window,) = windows_of(task, text)
-    assert [text[start:end] for start, end in window.places] == [*"我在北京ab😀"]
+    assert [text[start:end] for start, end in window.offsets] == [*"我在北京ab😀"]
 
 
 @pytest.mark.parametrize("kind", KINDS)

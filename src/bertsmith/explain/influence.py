@@ -139,7 +139,7 @@ def _entity_target(entity: dict[str, Any], tags: Sequence[str]) -> _Target:
         return {
             place: _log_odds(softmax(row)[own_tags].sum())
             for window, logits in zip(job.windows, job.outputs, strict=True)
-            for place, row in zip(window.places, logits, strict=True)
+            for place, row in zip(window.offsets, logits, strict=True)
             if entity["start"] <= place[0] < entity["end"]
         }
 
@@ -158,7 +158,7 @@ def _answer_target(prediction: dict[str, Any]) -> _Target:
         found: dict[Hashable, list[float]] = {}
         for window, logits in zip(job.windows, job.outputs, strict=True):
             for edge, probabilities in enumerate(softmax(logits.T)):
-                for row, place in enumerate([(None, None), *window.places] if window.places else ()):
+                for row, place in enumerate([(None, None), *window.offsets] if window.offsets else ()):
                     if place[edge] == edges[edge]:
                         found.setdefault(edge, []).append(_log_odds(probabilities[row]))
         return {edge: (max if answer else min)(values) for edge, values in found.items()}

@@ -35,7 +35,7 @@ class Window(NamedTuple):
     first_length: int  # how many of the tokens are in the first segment
     rows: Sequence[int]  # the positions whose outputs the task wants
     part: int = 0  # which of an input's texts it holds, where they are encoded apart
-    places: Sequence[tuple[int, int]] = ()  # the character offsets of its rows
+    offsets: Sequence[tuple[int, int]] = ()  # the character offsets of its rows
     word_edges: NDArray[np.bool_] | None = None  # [R, 2]: whether a word starts at each row, and whether one ends
 
     @staticmethod
@@ -45,7 +45,7 @@ class Window(NamedTuple):
 
     def compact(self) -> "Window":
         """For keeping many windows to train on. A list of ids takes nine times the memory."""
-        return self._replace(ids=np.array(self.ids, np.int32), places=())
+        return self._replace(ids=np.array(self.ids, np.int32), offsets=())
 
 
 def pack_windows(windows: Sequence[Window]) -> tuple[PackedBatch, Ints | None]:

@@ -75,7 +75,7 @@ class QuestionAnswering(Task):
         for start, end in dict.fromkeys(span[:2] for span in overlapping(len(context), room - kept)):
             rows = [0, *range(first_row, first_row + end - start)]
             window = Window.of(template, [question, context.ids[start:end]], rows)
-            windows.append(window._replace(places=context.offsets[start:end], word_edges=word_edges[start:end]))
+            windows.append(window._replace(offsets=context.offsets[start:end], word_edges=word_edges[start:end]))
         if len(windows) > 1:
             counts[WINDOWED.about(self.settings.length)] += 1
         return windows
@@ -88,7 +88,7 @@ class QuestionAnswering(Task):
         if not located:
             return []
         start, end = located[0]
-        tokens = [place for window in windows for place in window.places if place[1] > start and place[0] < end]
+        tokens = [place for window in windows for place in window.offsets if place[1] > start and place[0] < end]
         examples = [TrainingExample([window], _answer_rows(window, tokens)) for window in windows]
         if all(example.target == _NOT_HERE for example in examples):
             counts[_LONG_ANSWER] += 1
@@ -104,7 +104,7 @@ class QuestionAnswering(Task):
         return ragged_cross_entropy(outputs, lengths, targets(examples, outputs)) / 2
 
     def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Floats]) -> Prediction:
-        spans = [self._best_span(w, logits) for w, logits in zip(windows, outputs, strict=True) if w.places]
+        spans = [self._best_span(w, logits) for w, logits in zip(windows, outputs, strict=True) if w.offsets]
         spans = [span for span in spans if span[0] > -np.inf]
         # Most windows lack the answer, so "no answer" is scored by the window in which it is least likely.
         null_logits = min(outputs, key=lambda logits: logits[0].sum())
@@ -117,7 +117,7 @@ class QuestionAnswering(Task):
         """Returns the logit, character offsets and probability of a window's best span of whole words."""
         assert window.word_edges is not None
         may_start, may_end = window.word_edges.T.copy()
-        last_start, last_end = window.places[-1]
+        last_start, last_end = window.offsets[-1]
         may_end[-1] = last_start < last_end  # also if the window ends within a word
         longest = self.settings.answer_length
         starts = np.where(may_start, logits[1:, 0], -np.inf)
@@ -126,7 +126,7 @@ class QuestionAnswering(Task):
         first, more = divmod(int(totals.argmax()), longest)
         probabilities = softmax(logits.T)
         score = probabilities[0, 1 + first] * probabilities[1, 1 + first + more]
-        return float(totals[first, more]), window.places[first][0], window.places[first + more][1], float(score)
+        return float(totals[first, more]), window.offsets[first][0], window.offsets[first + more][1], float(score)
 
     def to_label(self, prediction: Prediction) -> tuple[Answer, ...]:
         return (Answer(prediction["answer"], prediction["start"]),) if prediction["answer"] else ()
@@ -165,8 +165,8 @@ def _answer_rows(window: Window, tokens: list[tuple[int, int]]) -> tuple[int, in
     if not tokens:
         return _NOT_HERE
     first, last = min(tokens), max(tokens)
-    inside = [n for n, place in enumerate(window.places) if first <= place <= last]
-    if not inside or (window.places[inside[0]], window.places[inside[-1]]) != (first, last):
+    inside = [n for n, place in enumerate(window.offsets) if first <= place <= last]
+    if not inside or (window.offsets[inside[0]], window.offsets[inside[-1]]) != (first, last):
         return _NOT_HERE
     return 1 + inside[0], 1 + inside[-1]
 

@@ -95,7 +95,7 @@ class Tag(Task):
             raise InputError(f"{self.model.name} tags single texts. Give just one.")
         ids, words = self._words(texts[0], tokenizer)
         windows = JoinedText(self.tokenizer.template, [ids]).windows_for(words, self.settings.length, counts)
-        return [window._replace(places=[words[first] for first in firsts]) for window, firsts in windows]
+        return [window._replace(offsets=[words[first] for first in firsts]) for window, firsts in windows]
 
     def _words(self, text: str, tokenizer: CountingTokenizer) -> tuple[list[int], dict[int, tuple[int, int]]]:
         """Returns the text's token ids, and a map from each word's first token to the word's character offsets."""
@@ -120,8 +120,8 @@ class Tag(Task):
 
     def encode_label(self, windows: list[Window], label: Annotation, counts: Counts) -> list[TrainingExample]:
         """Each window is an example, whose target is the tag of each of its words."""
-        starts = [start for window in windows for start, _ in window.places]
-        ends = [end for window in windows for _, end in window.places]
+        starts = [start for window in windows for start, _ in window.offsets]
+        ends = [end for window in windows for _, end in window.offsets]
         tags = iter(
             labels.tags_of(_align_to_words(label.entities, starts, ends, counts), len(starts), self._scheme)
         )
@@ -148,7 +148,7 @@ class Tag(Task):
         for logits in outputs:
             tags = path[len(scores) : len(scores) + len(logits)]
             scores += softmax(logits)[np.arange(len(tags)), tags].tolist()
-        words = [place for window in windows for place in window.places]
+        words = [place for window in windows for place in window.offsets]
         bare = self._viterbi.bare
         tags_every_word = bare == "S"  # as with parts of speech
         entities: list[results.Entity] = []
