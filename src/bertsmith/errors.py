@@ -4,14 +4,9 @@ from collections.abc import Collection
 from importlib.util import find_spec
 from numbers import Integral
 
-from bertsmith.keywords import for_the_reader
-
 
 class InputError(ValueError):
     """A mistake in a file, an option or a model folder. The message says where it is and what to do."""
-
-    def __init__(self, *args: object) -> None:
-        super().__init__(*(for_the_reader(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 def check_choice(option: str, value: object, choices: Collection[str]) -> None:

@@ -1,4 +1,4 @@
-"""Telling the user what was chosen, skipped, cut or guessed, through the logger `bertsmith`."""
+"""Messages to the user: the logger `bertsmith`, the names of options in a message, and counted warnings."""
 
 import logging
 from collections import Counter
@@ -8,12 +8,10 @@ from contextvars import ContextVar
 from time import monotonic
 from typing import NamedTuple
 
-from bertsmith import keywords
-from bertsmith.keywords import for_the_reader
-
 logger = logging.getLogger("bertsmith")
 _SECONDS_BETWEEN_BEATS = 60
 _quiet = ContextVar("quiet", default=False)
+_in_a_shell = False  # not a context variable, because worker threads raise errors too
 
 
 def note(message: str) -> None:
@@ -28,7 +26,7 @@ def warn(message: str) -> None:
 
 def _log(level: int, message: str) -> None:
     if not _quiet.get():
-        logger.log(level, for_the_reader(message))
+        logger.log(level, message)
 
 
 def option(name: str, value: object = None) -> str:
@@ -44,7 +42,18 @@ def flag(name: str, value: object = None) -> str:
 
 def either(in_a_shell: str, in_python: str) -> str:
     """For advice that differs between the command line and Python."""
-    return keywords.either(in_a_shell, in_python)
+    return in_a_shell if _in_a_shell else in_python
+
+
+@contextmanager
+def command_line_messages() -> Iterator[None]:
+    """Within this, messages name options as flags."""
+    global _in_a_shell
+    before, _in_a_shell = _in_a_shell, True
+    try:
+        yield
+    finally:
+        _in_a_shell = before
 
 
 class Event(NamedTuple):
@@ -73,7 +82,7 @@ def warn_counts(counts: Counts, noun: str = "row") -> None:
 
 
 class Heartbeat:
-    """Says once a minute how far long work has come."""
+    """Logs the progress of long work, once a minute."""
 
     def __init__(self, verb: str, noun: str) -> None:
         self._verb, self._noun, self._done, self._said_at = verb, noun, 0, monotonic()
@@ -87,7 +96,7 @@ class Heartbeat:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """For work whose messages have been given already, or will be."""
+    """Silences notes and warnings, for work whose messages are logged elsewhere."""
     token = _quiet.set(True)
     try:
         yield

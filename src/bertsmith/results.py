@@ -105,7 +105,7 @@ class Baseline(TypedDict):
 
 
 class Coverage(TypedDict):
-    """With this `min_score`, the share of rows that get a label, and the accuracy on those."""
+    """With this `min_score`, the fraction of rows that get a label, and the accuracy on those."""
 
     min_score: float
     coverage: float
@@ -128,7 +128,7 @@ class Evaluation(TypedDict, total=False):
     coverage: list[Coverage]  # classify
     labels: dict[str, Metrics]
     confusion: dict[str, dict[str, int]]  # from true label to predicted label to count
-    scoring: str  # whose rules a qa model was scored by
+    scoring: str  # the rules that a qa model was scored by
     queries: int  # of a ranking, as is candidates
     candidates: int  # the documents
     warnings: list[str]

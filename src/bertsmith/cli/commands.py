@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option, Typer
 
 import bertsmith
-from bertsmith.cli.demo import QUESTIONS, demo_documents
 from bertsmith.cli.printing import (
     even_if_unread,
     print_cache,
@@ -59,6 +58,14 @@ OutputFolder = Annotated[str, Option("-o", "--output", metavar="DIR", help="The 
 OutputTable = Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Write the results as a table.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
+_DEMO_TEXTS = (
+    "If the key is not found, an exception is [MASK].",
+    "The function is [MASK] with two arguments.",
+    "Return a [MASK] of the string with leading characters removed.",
+    "Keyword [MASK] are passed to the method.",
+)
+
+
 app = Typer(
     add_completion=False,
     no_args_is_help=True,
@@ -85,7 +92,7 @@ def demo(
     Example: bertsmith demo
     """
     model = bertsmith.pretrain(
-        texts=demo_documents(),
+        texts=_demo_corpus(),
         output=output,
         preset="tiny",
         max_length=64,
@@ -97,7 +104,7 @@ def demo(
     if json:
         return
     print("\nIt has read only Python's language reference. Here are its guesses:\n")
-    for question, result in zip(QUESTIONS, model.predict(QUESTIONS), strict=True):
+    for question, result in zip(_DEMO_TEXTS, model.predict(_DEMO_TEXTS), strict=True):
         print_prediction({"text": question}, result)
     print(
         "\nWhat to try next:\n"
@@ -437,6 +444,22 @@ def cache(
         lost = {entry.folder.name.rpartition("-")[2] for entry in removed if not entry.rebuildable}
         summary["removed"] = totals(removed) | {"lost": len(lost)}
     (print_json if json else print_cache)(summary)
+
+
+def _demo_corpus() -> list[str]:
+    """Returns the prose of Python's language reference, which comes with Python."""
+    from pydoc_data.topics import topics
+
+    # Topics repeat each other, and a repeat in the held-out part would flatter the model.
+    seen: set[str] = set()
+    documents = []
+    for topic in topics.values():
+        paragraphs = dict.fromkeys(" ".join(paragraph.split()) for paragraph in topic.split("\n\n"))
+        prose = [text for text in paragraphs if text not in seen and sum(map(str.isalpha, text)) > 0.7 * len(text)]
+        seen.update(prose)
+        if prose:
+            documents.append("\n".join(prose))
+    return documents
 
 
 def _load(options: LoadOptions) -> "LoadedModel":

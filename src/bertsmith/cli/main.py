@@ -17,8 +17,7 @@ from bertsmith.cli.commands import app
 from bertsmith.cli.printing import even_if_unread
 from bertsmith.errors import InputError
 from bertsmith.files.paths import protecting_inputs
-from bertsmith.keywords import speaking_of_flags
-from bertsmith.notes import logger
+from bertsmith.notes import command_line_messages, logger
 from bertsmith.training.stopping import exit_signals
 
 # From malloc.h.
@@ -74,7 +73,7 @@ def _bertsmith(
 def run(arguments: list[str] | None = None) -> None:
     """Always ends in `SystemExit`."""
     try:
-        with speaking_of_flags(), protecting_inputs():
+        with command_line_messages(), protecting_inputs():
             # On Windows, click would expand *, ?, ~ and %NAME% in every argument, texts too.
             app(arguments, prog_name="bertsmith", windows_expand_args=False)
     except (InputError, OSError) as error:
