@@ -12,7 +12,7 @@ import numpy as np
 
 from bertsmith.data.cells import first_rows, fraction, sample_evenly, to_builtin
 from bertsmith.data.files import BINARY_SUFFIXES
-from bertsmith.data.formats import conll, delimited, excel, folders, records, word_rows
+from bertsmith.data.formats import conll, delimited, excel, folders, records
 from bertsmith.data.formats.prose import WIKI_TAG, Prose
 from bertsmith.data.headers import header_key
 from bertsmith.data.table import Grid, Records, Table
@@ -69,8 +69,8 @@ def regroup_rows(table: Table, options: ReadOptions, schema: ColumnSchema | None
         return records.read_label_studio(table, labelled)
     if labelled and records.is_flat_label_studio(table):
         return records.read_flat_label_studio(table)
-    if _may_have_tags(schema) and word_rows.has_one_word_per_row(table):
-        return word_rows.read_word_table(table, options)
+    if _may_have_tags(schema) and conll.has_one_word_per_row(table):
+        return conll.read_word_table(table, options)
     return table
 
 
