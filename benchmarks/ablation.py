@@ -13,28 +13,26 @@ validation rows, which also choose each run's epoch. The scores are on the test 
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mean, stdev
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from common import SETS, argument_parser, keep_freed_memory
-from left_to_right import CausalBert, ClassifyAtTheEnd, NextToken, TagAtTheEnd
-from readers import read_labelled
+from left_to_right import CausalBert, NextToken
 from threadpoolctl import threadpool_limits
 
 from bertsmith.checkpoint.folder import write_model
-from bertsmith.finetuning.run import FinetuneJob
-from bertsmith.inference.engine import Engine
-from bertsmith.options import PretrainOptions, ReadOptions
+from bertsmith.options import PretrainOptions
 from bertsmith.pretraining.initialization import HiddenLayout, init_neighbour_heads
 from bertsmith.pretraining.run import build_trainer, read_inputs, tokenize_and_split
 from bertsmith.runtime.hardware import Hardware
-from bertsmith.training.labels import read_like
-from bertsmith.training.tuning import TuningOptions
+from bertsmith.task_table import TASKS
 
 LENGTH = 128
 # The metric that is published, and the epochs of fine-tuning.
@@ -60,6 +58,17 @@ VARIANTS = {
 
 def hardware() -> Hardware:
     return Hardware.choose("cpu", "auto")
+
+
+@contextmanager
+def causal_models() -> Iterator[None]:
+    """Inside the block, every model that is loaded is causal, and its heads read the last token."""
+    tasks = {
+        "classify": replace(TASKS["classify"], implementation="left_to_right:ClassifyAtTheEnd"),
+        "tag": replace(TASKS["tag"], implementation="left_to_right:TagAtTheEnd"),
+    }
+    with patch("bertsmith.nn.bert.Bert", CausalBert), patch.dict(TASKS, tasks):
+        yield
 
 
 @dataclass(frozen=True)
@@ -109,22 +118,15 @@ class Bench:
         return self.cached(name, lambda: self._finetune(variant, folder, target, seed, lr))
 
     def _finetune(self, variant: Variant, folder: Path, target: str, seed: int, lr: float) -> Figures:
-        files, (metric, epochs), reading = SETS[target], TARGETS[target], ReadOptions()
-        options = TuningOptions(freeze=variant.freeze, epochs=epochs, lr=lr, seed=seed)
-        train = read_labelled(self.data / files.train)
-        job = FinetuneJob.read(options, hardware(), train, self.data / files.valid, reading, folder)
-        if variant.objective == "left-to-right":
-            network = job.start.model.network
-            network.bert = CausalBert.sharing(network.bert)
-            job.task_type = ClassifyAtTheEnd if train.task == "classify" else TagAtTheEnd
-        run = job.set_up()
-        trainer, objective = run.trainer, run.objective
-        with TemporaryDirectory() as curves:
-            trainer.fit(lambda: None, Path(curves))
-        task, test = objective.task, read_like(self.data / files.test, reading, train.layout, job.head.labels)
-        predictions = Engine(task.model, job.hardware, None).predict((row.texts for row in test.examples), task)
-        report = task.compute_metrics(test.examples, predictions)
-        return {"valid": trainer.metrics[metric], "test": report["metrics"][metric], "lr": lr}
+        splits = SETS[target]
+        metric, epochs = TARGETS[target]
+        direction = causal_models() if variant.objective == "left-to-right" else nullcontext()
+        with direction, TemporaryDirectory() as output:
+            tuned = splits.finetune(
+                self.data, Path(output), folder, freeze=variant.freeze, epochs=epochs, lr=lr, seed=seed
+            )
+            report = tuned.evaluate(self.data / splits.test)
+        return {"valid": tuned.run["metrics"][metric], "test": report["metrics"][metric], "lr": lr}
 
     def result(self, variant: Variant, target: str, seed: int) -> Figures:
         trials = [self.scores(variant, target, 0, lr) for lr in (FROZEN_RATES if variant.freeze else RATES)]

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 import torch
@@ -103,7 +104,7 @@ def long_text(data: Path) -> None:
 
 
 @torch.inference_mode()
-def _embed_with_transformers(tokenizer: object, model: torch.nn.Module, texts: list[str], size: int) -> None:
+def _embed_with_transformers(tokenizer: Any, model: torch.nn.Module, texts: list[str], size: int) -> None:
     rows = sorted(tokenizer(texts).input_ids, key=len)
     for start in range(0, len(rows), size):
         batch = tokenizer.pad({"input_ids": rows[start : start + size]}, return_tensors="pt")

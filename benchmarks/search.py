@@ -36,7 +36,7 @@ from common import (
 )
 
 import bertsmith
-from bertsmith.search.scoring import SearchEncoder
+from bertsmith.search.vector_index import Indexer
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 RERANKED_QUERIES = 3
@@ -138,10 +138,11 @@ def large_corpus(count: int) -> Callable[[Path, Path], None]:
     They go in a cache of their own. Run it twice: the second process finds them there, as a second search does.
     """
 
-    def random_vectors(encoder: SearchEncoder, texts: Any, ask: Any) -> Iterator[np.ndarray]:
+    def random_vectors(indexer: Indexer, documents: Any, encoder: Any, texts: Any) -> Iterator[np.ndarray]:
         generator = np.random.default_rng(0)
+        width = encoder.documents.width
         for _ in texts:
-            yield generator.standard_normal((1, encoder.width), np.float32) / np.float32(encoder.width**0.5)
+            yield generator.standard_normal((1, width), np.float32) / np.float32(width**0.5)
 
     def measure(data: Path, runs: Path) -> None:
         path = runs / f"{count}.jsonl"
@@ -155,7 +156,7 @@ def large_corpus(count: int) -> Callable[[Path, Path], None]:
         seconds = []
         with (
             patch.dict(os.environ, BERTSMITH_CACHE=str(runs / "random-vectors")),
-            patch.object(SearchEncoder, "embed_documents", random_vectors),
+            patch.object(Indexer, "_embed", random_vectors),
         ):
             for query in queries[: 1 + 10**7 // count]:
                 started = time.perf_counter()

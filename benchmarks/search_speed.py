@@ -16,6 +16,7 @@ import copy
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from math import ceil
 from pathlib import Path
@@ -30,11 +31,8 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
 import bertsmith
-from bertsmith.finetuning.data import read_training_data
-from bertsmith.options import ReadOptions
 from bertsmith.runtime.hardware import Hardware
-from bertsmith.search.train import SearchJob
-from bertsmith.training.tuning import TuningOptions
+from bertsmith.training.loop import Trainer
 
 DOCUMENTS = 128
 Pairs = list[tuple[str, str]]
@@ -89,15 +87,28 @@ def distinct(pairs: Pairs, count: int) -> Pairs:
     return chosen
 
 
+class Prepared(Exception):
+    """Stops `finetune` where it would begin to train."""
+
+
+def prepared_trainer(**options) -> Trainer:
+    """The trainer that `finetune` sets up, before its first step."""
+    with (
+        tempfile.TemporaryDirectory() as output,
+        patch.object(Trainer, "fit", autospec=True, side_effect=Prepared) as fit,
+        suppress(Prepared),
+    ):
+        bertsmith.finetune(output=output, task="similarity", **options)
+    return fit.call_args.args[0]
+
+
 def training(name: str, pairs: Pairs, batch: int) -> Contenders:
     hardware = Hardware.choose("cpu", "auto")
     steps = len(pairs) // batch
     tokenizer = bertsmith.load(name).tokenizer
     tokens = sum(len(tokenizer.encode(text)) for pair in pairs for text in pair)
-    dataset = read_training_data(None, pairs, ReadOptions(), "similarity", None)
-    options = TuningOptions(epochs=100, batch_tokens=ceil(tokens / steps))
     valid = [(f"{query} unseen", answer) for query, answer in pairs[:2]]  # so that every pair trains
-    trainer = SearchJob.read(options, hardware, dataset, valid, ReadOptions(), name).set_up().trainer
+    trainer = prepared_trainer(rows=pairs, valid=valid, model=name, epochs=100, batch_tokens=ceil(tokens / steps))
 
     def ours() -> None:
         for _ in range(steps):
