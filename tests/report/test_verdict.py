@@ -106,7 +106,7 @@ def test_a_run_with_no_score_says_why(capsys):
 
 def test_the_terminal_shows_tf_idf_beside_the_model(capsys):
     print_report(run_with(lexical={"accuracy": 0.85, "macro_f1": 0.84}), "")
-    header, accuracy, *_ = (line.split() for line in capsys.readouterr().out.splitlines())
+    header, accuracy, *_ = (line.split() for line in capsys.readouterr().out.strip().splitlines())
     assert header[:4] == ["model", "95%", "interval", "TF-IDF"]
     assert accuracy == ["accuracy", "0.9070", "0.8800", "to", "0.9300", "0.8500", "0.6000"]
 

@@ -18,8 +18,8 @@ from bertsmith.tasks.predictor import Window, pack_windows
 from bertsmith.training.objective import TaskObjective, TrainingStep, all_windows
 from bertsmith.training.optimizer import Loss
 
-# This fraction of the tokens is swapped for any other, so that the student also learns words that its text lacks.
-_SWAPPED = 0.1
+# This fraction of the tokens is swapped for random ones, so the student also learns words that its text lacks.
+_SWAPPED_FRACTION = 0.1
 _MEASURED_EXAMPLES = 32
 
 
@@ -102,7 +102,7 @@ class Distillation(TaskObjective):
         return [x.var(0, correction=0).mean() + 1e-4 * x.square().mean() + 1e-12 for x in targets]
 
     def _with_swapped_tokens(self, batch: PackedBatch) -> PackedBatch:
-        swapped = (torch.rand(len(batch.ids)).numpy() < _SWAPPED) & np.isin(batch.ids, self._words)
+        swapped = (torch.rand(len(batch.ids)).numpy() < _SWAPPED_FRACTION) & np.isin(batch.ids, self._words)
         others = self._words[torch.randint(len(self._words), (len(batch.ids),)).numpy()]
         return replace(batch, ids=np.where(swapped, others, batch.ids))
 

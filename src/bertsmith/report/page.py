@@ -70,7 +70,7 @@ class SettingRow(NamedTuple):
 
 @dataclass(frozen=True)
 class ReportContent:
-    """What a command has to say of its run, beyond the metrics that every run has."""
+    """What a command adds to its run's page, beyond the metrics that every run has."""
 
     settings: Sequence[SettingRow]
     baselines: dict[str, tuple[str, float]] = field(default_factory=dict)  # for a metric: a name, and its value
