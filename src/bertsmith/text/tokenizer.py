@@ -1,22 +1,39 @@
-"""Text to token ids, and back."""
+"""Text to token ids and back, counting unknown tokens, and telling whether a text has too many to be readable."""
 
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
+from itertools import islice
 from string import ascii_lowercase, ascii_uppercase
-from typing import cast
+from typing import TypeVar, cast
 
 from bertsmith.errors import InputError, check_range
 from bertsmith.files.lines import MAX_TEXT
-from bertsmith.notes import note, option
+from bertsmith.notes import counted, note, option, shortened, warn
 from bertsmith.options import AnyPath
 from bertsmith.results import Tokens
-from bertsmith.text.spans import Scripts, Spans, Spelling
+from bertsmith.text.spans import UNSPACED, Scripts, Spans, Spelling
 from bertsmith.text.template import truncate_lengths
 from bertsmith.text.vocabulary import CONTINUATION, Vocabulary, plain_backend, without_surrogates
 from bertsmith.text.vocabulary_files import open_vocabulary
 
 _MAX_LENGTH = 2**20
+
+BLANK = "The text is blank."
+UNREADABLE = "The text is unreadable: the model's vocabulary lacks most of its words, or their script."
+# With this fraction of unknown tokens or fewer, a text is readable, and its words need no closer look.
+_FEW_UNKNOWN = 0.1
+_ROWS_AT_ONCE = 1000
+# A long text is judged by this many excerpts of this many characters.
+_EXCERPTS, _EXCERPT_LENGTH = 10, 200
+
+# Finding the unknown characters needs offsets, which are slow, so only this much text is searched.
+_SAMPLE_CHARACTERS = 500_000
+_HIGH_RATE = 0.01
+_BATCH_ITEMS, _BATCH_CHARACTERS = 256, 2**18
+Item = TypeVar("Item")
 
 
 class Tokenizer:
@@ -164,3 +181,158 @@ def lowercase_if_needed(tokenizer: Tokenizer) -> Tokenizer:
         strip_accents = False
     note("Lower-casing the text, as the model's vocabulary has almost no capitals.")
     return Tokenizer(replace(vocabulary, lowercase=True, strip_accents=strip_accents))
+
+
+def why_unreadable(tokenizer: Tokenizer, text: str, ids: Sequence[int] | None = None) -> str | None:
+    """`BLANK`, `UNREADABLE`, or None for a readable text. Pass the text's `ids` if they are known."""
+    if ids is None:
+        (ids,) = tokenizer.pieces([text])
+    if not ids or text.isspace():
+        return BLANK
+    foreign = tokenizer.scripts.foreign_letters(text)
+    unknown = ids.count(tokenizer.unk_id) + sum(map(text.count, foreign))
+    if unknown <= _FEW_UNKNOWN * len(ids):
+        return None
+    return UNREADABLE if _is_mostly_unknown(tokenizer, _excerpts(text), foreign) else None
+
+
+def _excerpts(text: str) -> str:
+    step = len(text) // _EXCERPTS
+    if step <= _EXCERPT_LENGTH:
+        return text
+    text = text.strip()
+    return " ".join(text[start : start + _EXCERPT_LENGTH] for start in range(0, len(text), step))
+
+
+def _is_mostly_unknown(tokenizer: Tokenizer, text: str, foreign: set[str]) -> bool:
+    """Counts words. Emoji, numbers and punctuation count only in a text that has nothing else."""
+    spans = tokenizer.spans(text)
+    known_words = unknown_words = known_symbols = unknown_symbols = 0.0
+    for tokens, start, end in spans.words():
+        word = text[start:end]
+        is_foreign = 2 * sum(character in foreign for character in word) > sum(map(str.isalpha, word))
+        is_unknown = is_foreign or tokenizer.unk_id in spans.ids[tokens.start : tokens.stop]
+        if any(map(str.isalpha, word)):
+            size = len(UNSPACED.findall(word)) / 2 or 1  # a Chinese word has about two characters
+            unknown_words += size * is_unknown
+            known_words += size * (not is_unknown)
+        else:
+            unknown_symbols += is_unknown
+            known_symbols += not is_unknown
+    if known_words or unknown_words:
+        return unknown_words > known_words
+    return unknown_symbols >= known_symbols
+
+
+def check_readable(tokenizer: Tokenizer, rows: Iterable[Sequence[str]], data: str, model: str) -> None:
+    """Refuses data that is all blank, or in which most of the rows that have text are unreadable.
+
+    Each row is a sequence of one text or more. Reading stops once most rows so far are readable.
+    """
+    step = max(1, len(rows) // _ROWS_AT_ONCE) if isinstance(rows, Sequence) else 1
+    remaining = islice(rows, 0, None, step)
+    readable = unreadable = blank = 0
+    example = ""
+    while batch := list(islice(remaining, _ROWS_AT_ONCE)):
+        pieces = iter(tokenizer.pieces([_excerpts(text) for row in batch for text in row]))
+        for row in batch:
+            reasons = [why_unreadable(tokenizer, _excerpts(text), next(pieces)) for text in row]
+            if UNREADABLE in reasons:
+                unreadable += 1
+                example = example or row[reasons.index(UNREADABLE)]
+            elif None in reasons or not row:
+                readable += 1
+            else:
+                blank += 1
+        if readable >= max(unreadable, 1):
+            return
+    if unreadable:
+        raise InputError(
+            f"{model} cannot read {unreadable / (unreadable + readable):.0%} of the texts in {data}, such as "
+            f"{shortened(example, 40)!r}: its vocabulary lacks most of their words. Use a model for their "
+            "language, such as google-bert/bert-base-chinese, or a multilingual one."
+        )
+    if blank:
+        raise InputError(f"Every text in {data} is blank. Check {option('text_column')}.")
+
+
+class CountingTokenizer:
+    """A tokenizer that counts the unknown tokens in what it is given."""
+
+    def __init__(self, tokenizer: Tokenizer, find_characters: bool = True) -> None:
+        self._tokenizer, self._find_characters = tokenizer, find_characters
+        self.unknown_tokens = self._tokens = self._sampled = 0
+        self._prefetched: dict[str, list[int]] = {}
+        self._recent: deque[tuple[str, list[int]]] = deque(maxlen=2)
+        self._unknown_characters: Counter[str] = Counter()
+        self._is_unknown = cache(lambda character: tokenizer.unk_id in tokenizer.spans(character).ids)
+
+    def read_ahead(self, items: Iterable[Item], texts_of: Callable[[Item], Iterable[str]]) -> Iterator[Item]:
+        """Yields the items, after tokenizing their texts in batches on all cores, for `pieces` to look up."""
+        remaining = iter(items)
+        while True:
+            batch, texts, size = [], [], 0
+            for item in remaining:
+                batch.append(item)
+                own = list(texts_of(item))
+                texts += own
+                size += sum(map(len, own))
+                if size > _BATCH_CHARACTERS or len(batch) == _BATCH_ITEMS:
+                    break
+            if not batch:
+                return
+            self._prefetched = dict(zip(texts, self._tokenizer.pieces(texts), strict=True))
+            yield from batch
+
+    def pieces(self, texts: Sequence[str]) -> list[list[int]]:
+        """`Tokenizer.pieces`, with the unknown tokens counted."""
+        ready = all(text in self._prefetched for text in texts)
+        pieces = [self._prefetched[text] for text in texts] if ready else self._tokenizer.pieces(texts)
+        for text, ids in zip(texts, pieces, strict=True):
+            self._count(text, ids)
+        return pieces
+
+    def spans(self, text: str) -> Spans:
+        """`Tokenizer.spans`, with the unknown tokens counted."""
+        spans = self._tokenizer.spans(text)
+        self._count(text, spans.ids)
+        return spans
+
+    def why_unreadable(self, text: str) -> str | None:
+        """The function of this name, without tokenizing a prefetched or recent text again."""
+        return why_unreadable(self._tokenizer, text, self._prefetched.get(text) or dict(self._recent).get(text))
+
+    def _count(self, text: str, ids: list[int]) -> None:
+        self._recent.append((text, ids))
+        unknown_id = self._tokenizer.unk_id
+        unknown = 0 if unknown_id is None else ids.count(unknown_id)
+        self._tokens += len(ids)
+        self.unknown_tokens += unknown
+        if unknown and self._find_characters and self._sampled < _SAMPLE_CHARACTERS:
+            self._sampled += len(text)
+            self._count_unknown_characters(text)
+
+    def _count_unknown_characters(self, text: str) -> None:
+        spans = self._tokenizer.spans(text)
+        for index, (start, end) in zip(spans.ids, spans.offsets, strict=True):
+            if index == self._tokenizer.unk_id:
+                word = text[start:end]
+                characters = "" if self._tokenizer.vocabulary.whitespace else word
+                self._unknown_characters.update(list(filter(self._is_unknown, characters)) or [word[:20]])
+
+    @property
+    def summary(self) -> str:
+        """A sentence on the unknown tokens so far. Empty if there were none."""
+        if not self.unknown_tokens:
+            return ""
+        rate = self.unknown_tokens / self._tokens
+        commonest = " ".join(c if c.isprintable() else ascii(c) for c, _ in self._unknown_characters.most_common(8))
+        is_high = ", which is high" if rate >= _HIGH_RATE else ""
+        return (
+            f"The vocabulary does not know {self.unknown_tokens:,} of {counted(self._tokens, 'token')} "
+            f"({rate:.2%}{is_high}). The commonest unknown characters or words: {commonest}"
+        )
+
+    def warn(self) -> None:
+        if self.summary:
+            warn(self.summary)
