@@ -21,7 +21,7 @@ from bertsmith.runtime.hardware import Hardware
 from bertsmith.tasks.classify import Classify
 from bertsmith.tasks.predictor import Window
 from bertsmith.tasks.tag import Tag
-from bertsmith.text.readability import CountingTokenizer
+from bertsmith.text.tokenizer import CountingTokenizer
 from bertsmith.training.budget import Progress
 from bertsmith.training.optimizer import Loss
 

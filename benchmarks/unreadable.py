@@ -13,7 +13,7 @@ from common import argument_parser
 from readers import read_labelled
 
 from bertsmith import Tokenizer
-from bertsmith.text.readability import UNREADABLE, why_unreadable
+from bertsmith.text.tokenizer import UNREADABLE, why_unreadable
 
 ENGLISH = (
     *("sst2/dev.tsv", "mrpc/dev.tsv", "cola/dev.tsv", "goemotions/dev.tsv", "banking77/test.csv"),

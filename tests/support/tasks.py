@@ -4,7 +4,7 @@ from collections import Counter
 from random import Random
 
 from bertsmith.notes import Counts
-from bertsmith.text.readability import CountingTokenizer
+from bertsmith.text.tokenizer import CountingTokenizer
 from support.samples import HABITS, PLACES
 
 ANIMALS = list(HABITS)

@@ -19,7 +19,7 @@ from bertsmith.explain.influence import _GAP, _GapSkipper
 from bertsmith.labels import Annotation, Answer, Entity, tag_set
 from bertsmith.tasks.likelihood import Likelihood
 from bertsmith.tasks.predictor import TextOptions, TextPreparer
-from bertsmith.text.readability import CountingTokenizer
+from bertsmith.text.tokenizer import CountingTokenizer
 from support.oracle import open_ours, task_on
 from support.samples import story
 from support.tasks import QUICK, as_input, rows_for, training_examples, windows_of

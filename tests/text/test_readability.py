@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bertsmith import InputError, Tokenizer
-from bertsmith.text.readability import BLANK, UNREADABLE, check_readable, why_unreadable
+from bertsmith.text.tokenizer import BLANK, UNREADABLE, check_readable, why_unreadable
 from bertsmith.text.vocabulary import Specials, Vocabulary
 from support.outside import hub
 from support.samples import tokenizer_of

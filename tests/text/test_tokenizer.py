@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from bertsmith import InputError, Tokenizer
 from bertsmith.files.lines import MAX_TEXT
-from bertsmith.text.readability import CountingTokenizer
+from bertsmith.text.tokenizer import CountingTokenizer
 from support.outside import shared
 from support.samples import SPECIALS, tokenizer_of, write
 

@@ -147,7 +147,7 @@ def tokenize(
     Example: bertsmith tokenize google-bert/bert-base-uncased "Penguins are flightless."
     """
     from bertsmith.data.texts import read_inputs
-    from bertsmith.text.readability import CountingTokenizer
+    from bertsmith.text.tokenizer import CountingTokenizer
 
     typed = _inputs(texts, input, pair)
     inputs = read_inputs(typed, file_options.reading) if isinstance(typed, Path) else typed

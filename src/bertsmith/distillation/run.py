@@ -27,7 +27,7 @@ from bertsmith.search.data import Judgements
 from bertsmith.search.evaluation import RankingEvaluator
 from bertsmith.search.vector_index import Indexer
 from bertsmith.tasks.task import Task, task_of
-from bertsmith.text.readability import check_readable
+from bertsmith.text.tokenizer import check_readable
 from bertsmith.training.hyperparameters import default_settings
 from bertsmith.training.objective import tokenize
 from bertsmith.training.run_folder import RunFolder, open_run

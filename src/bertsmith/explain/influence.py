@@ -14,9 +14,9 @@ from bertsmith.labels import bare_role, split_tag
 from bertsmith.notes import Counts
 from bertsmith.tasks.similarity import Similarity
 from bertsmith.tasks.task import Task, softmax
-from bertsmith.text.readability import CountingTokenizer
 from bertsmith.text.spans import Spans
 from bertsmith.text.template import even_cuts
+from bertsmith.text.tokenizer import CountingTokenizer
 
 # Each span that is left out costs a pass over the whole input, so a long input has several words in each span.
 _MAX_SPANS, _MAX_TARGETS, _LISTED_WORDS = 128, 12, 6

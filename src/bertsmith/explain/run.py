@@ -31,9 +31,8 @@ from bertsmith.results import Guess
 from bertsmith.tasks.fill import MaskedWordHead, ids_with_masks
 from bertsmith.tasks.predictor import Window, mask_pattern
 from bertsmith.tasks.task import Task, is_sentence_encoder
-from bertsmith.text.readability import UNREADABLE, CountingTokenizer, why_unreadable
 from bertsmith.text.template import truncate_lengths
-from bertsmith.text.tokenizer import Tokenizer
+from bertsmith.text.tokenizer import UNREADABLE, CountingTokenizer, Tokenizer, why_unreadable
 
 _MAX_TOKENS = 5000
 _SHOWN_TOKENS = 128  # the page holds every head's weight for every pair of these

@@ -34,7 +34,7 @@ from bertsmith.runtime.hardware import Hardware
 from bertsmith.tasks.multilabel import Multilabel
 from bertsmith.tasks.tag import Tag
 from bertsmith.tasks.task import Task, softmax, task_class, task_of
-from bertsmith.text.readability import check_readable
+from bertsmith.text.tokenizer import check_readable
 from bertsmith.training.labels import note_labels
 from bertsmith.training.objective import count_outputs
 from bertsmith.training.split import Seen, duplicate_key, fold_rows

@@ -25,7 +25,7 @@ from bertsmith.task_table import gives_embeddings
 from bertsmith.tasks import lexical
 from bertsmith.tasks.predictor import TextOptions
 from bertsmith.tasks.task import Task, is_cross_encoder, task_of
-from bertsmith.text.readability import check_readable
+from bertsmith.text.tokenizer import check_readable
 from bertsmith.training.labels import check_labels, keys_and_classes, with_numbers_as_labels
 from bertsmith.training.split import ScoredRows, Seen, fold_rows
 from bertsmith.training.task_training import cached_baseline, predict_rows

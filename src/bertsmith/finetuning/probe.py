@@ -28,7 +28,7 @@ from bertsmith.runtime.hardware import Hardware
 from bertsmith.task_table import HeadKind, LabelKind
 from bertsmith.tasks.predictor import Window
 from bertsmith.tasks.task import Classifier, Task, TrainingExample, task_class
-from bertsmith.text.readability import CountingTokenizer
+from bertsmith.text.tokenizer import CountingTokenizer
 from bertsmith.training.objective import count_outputs, count_tokens
 from bertsmith.training.start import new_task
 

@@ -27,7 +27,7 @@ from bertsmith.search.train import train_for_search
 from bertsmith.task_table import gives_embeddings
 from bertsmith.tasks import lexical
 from bertsmith.tasks.task import Task, task_class, task_of
-from bertsmith.text.readability import check_readable
+from bertsmith.text.tokenizer import check_readable
 from bertsmith.training.hyperparameters import default_settings
 from bertsmith.training.labels import check_labels, keys_and_classes, note_labels, read_like
 from bertsmith.training.objective import TaskObjective, TokenizedDataset, tokenize

@@ -22,7 +22,7 @@ from bertsmith.notes import Counts, Event, Heartbeat, option, warn_counts
 from bertsmith.runtime.cpu import run_in_workers, split_evenly
 from bertsmith.runtime.hardware import Download, Hardware
 from bertsmith.tasks.predictor import Forward, Pass, Predictor, Window, pack_windows
-from bertsmith.text.readability import BLANK, UNREADABLE, CountingTokenizer
+from bertsmith.text.tokenizer import BLANK, UNREADABLE, CountingTokenizer
 
 # On a CPU, a batch's largest tensor, that of the feed-forward network, should fit in the cache.
 _VALUES_IN_CACHE = 3 * 2**20

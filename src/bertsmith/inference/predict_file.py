@@ -17,7 +17,7 @@ from bertsmith.options import PredictOptions, PromptOptions, ReadOptions
 from bertsmith.task_table import TASKS
 from bertsmith.tasks.embed import Vector
 from bertsmith.tasks.predictor import TextOptions
-from bertsmith.text.readability import CountingTokenizer, check_readable
+from bertsmith.text.tokenizer import CountingTokenizer, check_readable
 
 Given = dict[str, Any]  # `text`, and any `pair` or `choices`
 # A table's columns are settled before its rows are predicted. A longer table is not tokenized twice for that.

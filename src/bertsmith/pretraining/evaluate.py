@@ -23,7 +23,7 @@ from bertsmith.report import verdict
 from bertsmith.results import Evaluation
 from bertsmith.runtime.hardware import Hardware, to_device
 from bertsmith.tasks.metrics import Intervals, around, metric, wilson
-from bertsmith.text.readability import check_readable
+from bertsmith.text.tokenizer import check_readable
 from bertsmith.training.split import MAX_REMEMBERED, Seen
 
 # Every model is scored alike, whatever its training used.

@@ -49,8 +49,7 @@ from bertsmith.report.page import ReportContent, describe_network
 from bertsmith.results import CorpusSize
 from bertsmith.runtime.hardware import CPU, Hardware
 from bertsmith.task_table import PRETRAINING_TASK
-from bertsmith.text.readability import check_readable
-from bertsmith.text.tokenizer import Tokenizer, lowercase_if_needed
+from bertsmith.text.tokenizer import Tokenizer, check_readable, lowercase_if_needed
 from bertsmith.text.vocabulary import Vocabulary
 from bertsmith.text.vocabulary_files import open_vocabulary
 from bertsmith.training.loop import Trainer

@@ -20,8 +20,7 @@ from bertsmith.files.paths import hash_values
 from bertsmith.indexing import Ints
 from bertsmith.notes import Counts, Event, Heartbeat, note, warn, warn_counts
 from bertsmith.text.learning import split_sentences
-from bertsmith.text.readability import CountingTokenizer
-from bertsmith.text.tokenizer import Tokenizer
+from bertsmith.text.tokenizer import CountingTokenizer, Tokenizer
 
 # Raise it when the files, or the way that text becomes sentences, change.
 _CACHE_VERSION = 3

@@ -16,8 +16,15 @@ from bertsmith.options import EvaluateOptions
 from bertsmith.report import verdict
 from bertsmith.results import Evaluation
 from bertsmith.search.data import Judgements, Query, SearchData
-from bertsmith.search.ranking import Ranking, bm25_rankings, dense_rankings, to_blocks
-from bertsmith.search.scorers import BiEncoder, check_can_search, scorer_for
+from bertsmith.search.ranking import (
+    BiEncoder,
+    Ranking,
+    bm25_rankings,
+    check_can_search,
+    dense_rankings,
+    scorer_for,
+    to_blocks,
+)
 from bertsmith.search.vector_index import Indexer
 from bertsmith.tasks.metrics import bootstrap, constant_warning
 from bertsmith.tasks.predictor import PLAIN, TextOptions

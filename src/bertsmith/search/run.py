@@ -29,12 +29,21 @@ from bertsmith.notes import Counts, counted, note, option, quietly, warn, warn_c
 from bertsmith.options import ReadOptions, RerankOptions, SearchOptions
 from bertsmith.results import Hit, Rank, SearchResult
 from bertsmith.search.documents import Documents
-from bertsmith.search.ranking import Floats, Ranking, dense_rankings, window_scores
-from bertsmith.search.scorers import BiEncoder, Scorer, best_first, check_can_search, scorer_for
+from bertsmith.search.ranking import (
+    BiEncoder,
+    Floats,
+    Ranking,
+    Scorer,
+    best_first,
+    check_can_search,
+    dense_rankings,
+    scorer_for,
+    window_scores,
+)
 from bertsmith.search.sources import beir_source, file_sources, memory_source, query_column
 from bertsmith.search.vector_index import Indexer, VectorIndex, unreadable_reasons
 from bertsmith.tasks.predictor import TextOptions
-from bertsmith.text.readability import check_readable
+from bertsmith.text.tokenizer import check_readable
 
 _MAX_TOP_K = 10_000
 _RERANKED_HITS = 100

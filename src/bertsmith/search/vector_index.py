@@ -29,10 +29,8 @@ from bertsmith.inference.optimize import optimize_for_inference
 from bertsmith.notes import counted, note, warn
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.search.documents import DIGEST, Documents, Records
-from bertsmith.search.ranking import BLOCK_WINDOWS, Block, Floats, to_blocks
-from bertsmith.search.scorers import BiEncoder
-from bertsmith.text.readability import check_readable, why_unreadable
-from bertsmith.text.tokenizer import Tokenizer
+from bertsmith.search.ranking import BLOCK_WINDOWS, BiEncoder, Block, Floats, to_blocks
+from bertsmith.text.tokenizer import Tokenizer, check_readable, why_unreadable
 
 _CACHE_VERSION = 2  # of an entry's files, of how a text is cut into windows, and of which texts are unreadable
 _TEXTS, _VECTORS = "texts", "vectors"

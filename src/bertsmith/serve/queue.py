@@ -25,8 +25,7 @@ from bertsmith.inference.engine import Chooser, Engine, Job, passes_of
 from bertsmith.notes import Counts, Event
 from bertsmith.serve.bodies import count_characters, validate_inputs
 from bertsmith.tasks.predictor import Pass, Steps
-from bertsmith.text.readability import BLANK, CountingTokenizer
-from bertsmith.text.tokenizer import Tokenizer
+from bertsmith.text.tokenizer import BLANK, CountingTokenizer, Tokenizer
 
 MAX_WAITING_REQUESTS = 256
 MAX_WAITING_CHARACTERS = 16_000_000

@@ -18,7 +18,7 @@ from bertsmith.inference.engine import Job
 from bertsmith.inference.loaded import LoadedModel
 from bertsmith.inference.predict import filter_prediction
 from bertsmith.notes import Event
-from bertsmith.search.scorers import Score, best_first, scorer_for
+from bertsmith.search.ranking import Score, best_first, scorer_for
 from bertsmith.serve import bodies, responses
 from bertsmith.serve.queue import MAX_WAITING_REQUESTS, RequestQueue, Work
 from bertsmith.serve.responses import JsonList, dump_json, json_response
@@ -26,7 +26,7 @@ from bertsmith.task_table import PRETRAINING_TASK, TASKS, LabelKind
 from bertsmith.tasks.embed import Embed, Vector, unit
 from bertsmith.tasks.predictor import PLAIN, Steps, TextOptions
 from bertsmith.tasks.task import SequenceTask, is_reranker, is_sentence_encoder
-from bertsmith.text.readability import why_unreadable
+from bertsmith.text.tokenizer import why_unreadable
 
 _PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
 _TEI_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}

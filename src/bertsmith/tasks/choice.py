@@ -24,7 +24,7 @@ from bertsmith.tasks.task import (
     softmax_of_distinct,
     targets,
 )
-from bertsmith.text.readability import CountingTokenizer
+from bertsmith.text.tokenizer import CountingTokenizer
 
 
 class Choice(SequenceTask):

@@ -26,8 +26,8 @@ from bertsmith.tasks.predictor import (
     Window,
 )
 from bertsmith.tasks.task import softmax_of_distinct
-from bertsmith.text.readability import CountingTokenizer
 from bertsmith.text.template import Span, even_cuts
+from bertsmith.text.tokenizer import CountingTokenizer
 
 COSINE_SCALE = 20  # an inverse temperature: cosines lie close together, and a softmax needs them spread
 

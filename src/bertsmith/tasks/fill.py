@@ -19,9 +19,8 @@ from bertsmith.results import Guess, Phrase, PhraseGuess, Prediction
 from bertsmith.runtime.hardware import to_device
 from bertsmith.tasks.predictor import JoinedText, Predictor, Steps, Window, mask_pattern
 from bertsmith.tasks.task import Floats, pair_needed
-from bertsmith.text.readability import CountingTokenizer
 from bertsmith.text.template import truncate_pair
-from bertsmith.text.tokenizer import Tokenizer
+from bertsmith.text.tokenizer import CountingTokenizer, Tokenizer
 
 GUESSES = 5
 _ROWS_AT_ONCE = 64  # each has a logit for every token of the vocabulary

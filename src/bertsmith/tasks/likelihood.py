@@ -19,8 +19,8 @@ from bertsmith.notes import Counts
 from bertsmith.results import Guess, Prediction, ScoredToken, Suspect
 from bertsmith.tasks.fill import GUESSES, Candidates, MaskedWordHead, to_candidates
 from bertsmith.tasks.predictor import WINDOWED, JoinedText, Predictor, Steps, Window
-from bertsmith.text.readability import CountingTokenizer
 from bertsmith.text.template import overlapping
+from bertsmith.text.tokenizer import CountingTokenizer
 
 # Each token costs a pass over its window, so the window stays as short as BERT's where a model allows more.
 _MAX_TOKENS, _MAX_WINDOW = 10_000, 512

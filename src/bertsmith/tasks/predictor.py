@@ -17,9 +17,8 @@ from bertsmith.indexing import Ints
 from bertsmith.nn.batch import PackedBatch, pack
 from bertsmith.notes import Counts, Event, option
 from bertsmith.options import PromptOptions
-from bertsmith.text.readability import BLANK, UNREADABLE, CountingTokenizer
 from bertsmith.text.template import Span, Template, overlapping, truncate_lengths
-from bertsmith.text.tokenizer import Tokenizer
+from bertsmith.text.tokenizer import BLANK, UNREADABLE, CountingTokenizer, Tokenizer
 
 WINDOWED = Event("windowed", "{counted} {were} longer than the window of {detail} tokens, and read in windows.")
 TRUNCATED = Event("truncated", "{counted} {were} cut to the window of {detail} tokens.")

@@ -28,9 +28,9 @@ from bertsmith.tasks.task import (
     softmax,
     targets,
 )
-from bertsmith.text.readability import CountingTokenizer
 from bertsmith.text.spans import Spans
 from bertsmith.text.template import overlapping, truncate_pair
+from bertsmith.text.tokenizer import CountingTokenizer
 
 _LONG_QUESTION = Event(
     "long_question", "{counted} had a question of over {detail} tokens, of which only the end was read."

@@ -21,7 +21,7 @@ from bertsmith.tasks.metrics import constant_warning, correlations
 from bertsmith.tasks.predictor import PLAIN, TextOptions, Window
 from bertsmith.tasks.regress import check_scores_vary
 from bertsmith.tasks.task import Task, TrainingDefaults, TrainingExample, pair_needed, targets
-from bertsmith.text.readability import CountingTokenizer
+from bertsmith.text.tokenizer import CountingTokenizer
 
 
 class Similarity(Task):

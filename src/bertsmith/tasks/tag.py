@@ -24,7 +24,7 @@ from bertsmith.tasks.metrics import Matches, bootstrap, confusion
 from bertsmith.tasks.predictor import JoinedText, Window
 from bertsmith.tasks.tag_words import WordRules, join_words
 from bertsmith.tasks.task import Floats, Task, TrainingDefaults, TrainingExample, softmax
-from bertsmith.text.readability import CountingTokenizer
+from bertsmith.text.tokenizer import CountingTokenizer
 
 _INVISIBLE = Event("invisible_entity", "{counted} had an entity of invisible characters, which is not trained on.")
 _OVERLAP = Event("overlapping_entities", "{counted} had overlapping entities. Only the first is trained on.")

@@ -25,8 +25,8 @@ from bertsmith.results import Evaluation, Prediction
 from bertsmith.runtime.hardware import to_device
 from bertsmith.task_table import TASKS, LabelKind, gives_embeddings
 from bertsmith.tasks.predictor import PLAIN, WINDOWED, Predictor, TextOptions, TextPreparer, Window
-from bertsmith.text.readability import CountingTokenizer
 from bertsmith.text.template import paired_cuts
+from bertsmith.text.tokenizer import CountingTokenizer
 
 Floats = NDArray[np.float32]
 

@@ -22,7 +22,7 @@ from bertsmith.results import Evaluation
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.tasks.predictor import Window, pack_windows
 from bertsmith.tasks.task import Task, TrainingExample
-from bertsmith.text.readability import CountingTokenizer
+from bertsmith.text.tokenizer import CountingTokenizer
 from bertsmith.training.budget import Progress
 from bertsmith.training.optimizer import Loss
 from bertsmith.training.settings import TuningSettings
