@@ -2,11 +2,12 @@
 
 import errno
 import hashlib
+import io
 import json
 import os
 import pickle
+import sys
 import time
-from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -143,10 +144,10 @@ def drop_pooling(hub):
     hub.files = {name: hub.files[name] for name in OF_TRANSFORMERS}
 
 
-@pytest.mark.parametrize("is_mirror", [False, True])
+@pytest.mark.parametrize(("is_mirror", "lists_files"), [(False, True), (True, True), (False, False)])
 @pytest.mark.parametrize("pools", [False, True])
-def test_a_model_that_was_used_once_needs_no_hub(hub, disconnect, is_mirror, pools, caplog):
-    hub.is_mirror = is_mirror
+def test_a_model_that_was_used_once_needs_no_hub(hub, disconnect, is_mirror, lists_files, pools, caplog):
+    hub.is_mirror, hub.lists_files = is_mirror, lists_files
     if not pools:
         drop_pooling(hub)
     online = vector()
@@ -168,14 +169,19 @@ def test_a_copy_that_another_program_cached_is_used_with_one_warning(hub, discon
     disconnect()
     assert np.array_equal(vector(), vector(encoder))
     assert caplog.text.count("could not be asked") == 1
+    assert "Retrying" not in caplog.text
 
 
-def test_an_unreachable_modules_json_is_not_taken_for_absent(hub, disconnect):
-    for name in OF_TRANSFORMERS:
+@pytest.mark.parametrize(
+    "filename",
+    ["modules.json", "1_Pooling/config.json", "sentence_bert_config.json", "config_sentence_transformers.json"],
+)
+def test_a_cached_copy_is_refused_without_a_file_that_changes_its_outputs(hub, disconnect, filename):
+    for name in hub.files.keys() - {filename}:
         cached = huggingface_hub.hf_hub_download(NAME, name)
     disconnect()
     said = message()
-    assert f"modules.json of {NAME}" in said and str(Path(cached).parent) in said
+    assert f"{filename} of {NAME}" in said and cached.partition(COMMIT)[0] + COMMIT in said
 
 
 def test_unreachable_weights_are_not_taken_for_absent(hub, disconnect):
@@ -236,7 +242,9 @@ def test_a_hub_that_does_not_serve_a_file(hub, encoder, filename, status, words)
 
 
 @pytest.mark.parametrize("filename", ["modules.json", "1_Pooling/config.json"])
-def test_a_temporary_404_is_an_error_and_is_not_cached(hub, encoder, tmp_path, filename):
+@pytest.mark.parametrize("lists_files", [True, False])
+def test_a_temporary_404_is_an_error_and_is_not_cached(hub, encoder, tmp_path, filename, lists_files):
+    hub.lists_files = lists_files
     hub.failures[filename] = 404, {}
     assert f"{filename} of {NAME} (HTTP 404)" in message()
     assert not list(tmp_path.glob(f"hub/*/.no_exist/*/{filename}"))
@@ -262,9 +270,19 @@ def test_a_cached_copy_is_used_when_a_file_that_it_does_not_need_fails(hub, enco
     assert np.array_equal(vector(), vector(encoder))
 
 
-def test_a_mirror_that_serves_no_file_lists_is_an_error(hub):
+def test_a_mirror_that_serves_no_file_lists_is_read_file_by_file(hub, encoder):
     hub.lists_files = False
-    assert NAME in message()
+    assert np.array_equal(vector(), vector(encoder))
+
+
+@pytest.mark.parametrize(("is_terminal", "level"), [(True, "INFO"), (True, "WARNING"), (False, "INFO")])
+def test_progress_bars_show_only_in_a_terminal_and_follow_the_logger(hub, monkeypatch, caplog, is_terminal, level):
+    stderr = io.StringIO()
+    stderr.isatty = lambda: is_terminal
+    monkeypatch.setattr(sys, "stderr", stderr)
+    caplog.set_level(level, "bertsmith")
+    vector()
+    assert ("%|" in stderr.getvalue()) == (is_terminal and level == "INFO")
 
 
 def test_only_the_files_that_are_read_are_downloaded(hub):

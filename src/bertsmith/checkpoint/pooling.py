@@ -134,12 +134,14 @@ def _read_modules(root: ModelFiles, hidden_size: int) -> Pooling:
 
     pooling = _read_pooling_module(root.inside(modules[1].path))
     for kind, path in modules[2:]:
-        settings = root.inside(path).settings(CONFIG_FILE)
+        module = root.inside(path)
+        # Only release 6 stores settings for Normalize, so a cached copy may well lack them.
+        settings = module.settings(CONFIG_FILE) if kind == "Dense" or module.has(CONFIG_FILE) else {}
         for key in ("module_input_name", "module_output_name"):
             if settings.get(key) not in (None, "sentence_embedding"):
                 raise unsupported(root.name, f"the {key} {str(settings[key])[:80]} in {path}")
         if kind == "Dense":
-            layer = _read_dense(root.inside(path), settings, pooling.width(hidden_size), pooling.normalize)
+            layer = _read_dense(module, settings, pooling.width(hidden_size), pooling.normalize)
             pooling = replace(pooling, dense=(*pooling.dense, layer))
         pooling = replace(pooling, normalize=kind == "Normalize")
     return pooling

@@ -1,31 +1,49 @@
-"""Finding a model's files, in a folder or on the Hugging Face hub, and recognizing checkpoints to convert first."""
+"""Finding a model's files, in a folder or on the Hugging Face hub, and recognizing checkpoints to convert first.
 
+A model on the hub is downloaded file by file into its snapshot, the folder of one commit in Hugging Face's cache.
+The commit's file list says which files exist. Without it, as on some mirrors, only the hub's own error code does:
+a bare 404 may be a temporary fault.
+
+`huggingface_hub` is imported inside the functions, so that a local folder never touches the network code.
+"""
+
+import errno
+import logging
 import os
 import re
 import shlex
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from bertsmith.errors import InputError
-from bertsmith.files import hub
+from bertsmith.files import paths
 from bertsmith.files.lines import read_json, read_object
-from bertsmith.files.paths import (
-    CONFIG_FILE,
-    MODULES_FILE,
-    VOCABULARY_FILES,
-    WEIGHT_FILES,
-    register_inputs,
-    user_path,
-)
-from bertsmith.notes import warn
+from bertsmith.files.paths import CONFIG_FILE, MODULES_FILE, VOCABULARY_FILES, WEIGHT_FILES
+from bertsmith.notes import logger, warn
 from bertsmith.options import AnyPath
 
 _PART = r"\w[\w.-]{0,95}"
-_HUB_NAME = re.compile(rf"(?P<name>(?:{_PART}/)?{_PART})(?:@(?P<revision>{_PART}(?:/{_PART}){{0,4}}))?", re.ASCII)
+_HUB_NAME = re.compile(rf"((?:{_PART}/)?{_PART})(?:@({_PART}(?:/{_PART}){{0,4}}))?", re.ASCII)
 _LFS_POINTER = b"version https://git-lfs"
+_SBERT_SETTINGS = (paths.SBERT_MODEL_FILE, paths.SBERT_TEXT_FILE)
+# Downloaded at first use, so that a model that has predicted can also embed offline, or be pickled.
+_DOWNLOADED_AT_ONCE = re.compile(r"(\d_\w+/config|sentence_bert_config|config_sentence_transformers|modules)\.json")
+# A program that cached a vocabulary also cached the tokenizer's settings, if the model has any.
+_OPTIONAL_FILES = ("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json", paths.RECORD_FILE)
+_SET_A_TOKEN = "set HF_TOKEN to a token of an account that may read it"
+
+TENSORFLOW, BERT_PYTORCH = "TensorFlow", "BERT-pytorch"
+GOOGLE_CONFIG_FILE = "bert_config.json"
+_TENSORFLOW_FILE = re.compile(r"(?P<prefix>[^.].*\.ckpt(?:-(?P<step>\d+))?)\.(?:index|meta|data-\d+-of-\d+)")
+_BERT_PYTORCH_FILE = re.compile(r"(?P<prefix>.+)\.ep(?P<step>\d+)")
+# Both formats of `torch.save` start with an uncompressed pickle. It names the class, or else the first tensor.
+_BERT_PYTORCH_START = re.compile(
+    rb"(?:PK\x03\x04|\x80).*(?:bert_pytorch\.model\.|embedding\.token\.weight|\nBERT\n)", re.DOTALL
+)
 
 
 class Module(NamedTuple):
@@ -43,6 +61,7 @@ class ModelFiles:
     folder: Path
     hub_commit: str | None = None  # every file comes from this one commit
     subfolder: str = ""  # where `find` looks. Old sentence-transformers folders have the encoder in 0_Transformer
+    hub_is_down: bool = False  # then an optional file is not asked for, as each request is retried for 20 seconds
 
     def __post_init__(self) -> None:
         # Files are read long after a model is loaded, and by then the program may have changed directory.
@@ -59,7 +78,7 @@ class ModelFiles:
         if not isinstance(model, str | os.PathLike):
             raise InputError(f"Give a model as its folder or its name, not as {repr(model)[:60]}.")
         name = os.fspath(model)
-        folder = user_path(name)
+        folder = paths.user_path(name)
         if name and os.path.isdir(folder):
             return ModelFiles(name, folder).at_encoder()
         if name:
@@ -69,13 +88,19 @@ class ModelFiles:
         hub_name = _HUB_NAME.fullmatch(name)
         if not hub_name or not isinstance(model, str):
             raise InputError(f"There is no folder {name[:200]!r}.")
+        repository, revision = hub_name.groups()
         try:
-            snapshot = hub.open_snapshot(hub_name["name"], hub_name["revision"])
-        except hub.NoSuchModel:
+            first_file = _download_first_file(repository, revision)
+        except _NoSuchModel:
             if "/" in name and os.path.isdir(folder.parent):  # most likely a mistyped local path
                 raise InputError(f"There is no folder {name!r}.") from None
             raise
-        return ModelFiles(hub_name["name"], snapshot, hub_commit=snapshot.name).at_encoder()
+        commit = first_file.parent.name
+        has_answered = _cache_file_list(repository, commit, first_file.name)
+        files = ModelFiles(repository, first_file.parent, commit, hub_is_down=not has_answered)
+        for filename in filter(_DOWNLOADED_AT_ONCE.fullmatch, _file_list(repository, commit) or ()):
+            files.find(filename)
+        return files.at_encoder()
 
     @property
     def root(self) -> "ModelFiles":
@@ -86,7 +111,8 @@ class ModelFiles:
 
     def at_encoder(self) -> "ModelFiles":
         """Returns these files, or those of the first module if the encoder is not at the top."""
-        if not self.has(MODULES_FILE) or self.settings(CONFIG_FILE).keys() & {"model_type", "vocab_size"}:
+        may_have_modules = self.hub_commit or self.has(MODULES_FILE)
+        if not may_have_modules or self.settings(CONFIG_FILE).keys() & {"model_type", "vocab_size"}:
             return self
         modules = self.modules()
         return self.inside(modules[0].path) if modules else self
@@ -101,7 +127,7 @@ class ModelFiles:
     def has(self, filename: str) -> bool:
         """Whether the file is known to exist. Nothing is downloaded."""
         filename = self._from_root(filename)
-        listed = hub.list_snapshot(self.name, self.folder) if self.hub_commit else None
+        listed = _file_list(self.name, self.hub_commit) if self.hub_commit else None
         return (self.folder / filename).is_file() or filename in (listed or ())
 
     def find(self, filename: str) -> Path | None:
@@ -111,7 +137,7 @@ class ModelFiles:
             self._download(filename)
         if not path.is_file():
             return None
-        register_inputs([path], is_model=True)
+        paths.register_inputs([path], is_model=True)
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
@@ -129,28 +155,41 @@ class ModelFiles:
         return path.as_posix()
 
     def _download(self, filename: str) -> None:
-        """Without the hub, a cached copy is used as it is, unless the missing file could change its outputs."""
-        path = self._from_root(filename)
-        alternatives = next((group for group in (VOCABULARY_FILES, WEIGHT_FILES) if filename in group), ())
-        has_alternative = any((self.folder / self.subfolder / name).is_file() for name in alternatives)
-        listed = hub.list_snapshot(self.name, self.folder)
-        if listed is None:  # another program cached this copy, and the hub did not answer
-            if hub.is_marked_absent(self.name, self.folder, path):
-                return
-            # `transformers` never downloads modules.json, and without it a model would pool the wrong tokens.
-            if filename == MODULES_FILE or (alternatives and not has_alternative):
-                raise InputError(
-                    f"The hub could not be reached for {path} of {self.name}, which is not in the cache. "
-                    f"If you know that the cached copy is complete, give its folder instead: {self.folder}"
-                )
+        """Downloads the file if the model has it. If that fails, a cached copy that can do without it is used."""
+        from huggingface_hub import errors
+
+        path, commit = self._from_root(filename), self.folder.name
+        if _is_known_absent(self.name, commit, path):
+            return
+        is_listed = self.has(filename)
+        can_do_without = self._can_do_without(filename, is_listed)
+        if can_do_without and self.hub_is_down:
             _warn_of_cached_copy(self.name)
-        elif path in listed:
-            try:
-                hub.download(self.name, self.hub_commit, [path])
-            except InputError:
-                if not has_alternative:
-                    raise
-                _warn_of_cached_copy(self.name)
+            return
+        try:
+            _download_file(self.name, commit, path)
+        except Exception as error:  # the library lets through the errors of its HTTP client and Rust downloader
+            if isinstance(error, errors.RemoteEntryNotFoundError) and not is_listed:
+                return
+            if not can_do_without:
+                advice = f" If you know that the cached copy is complete, give its folder instead: {self.folder}"
+                explanation = _explain(error, f"{path} of {self.name}")
+                raise InputError(explanation + (advice if self.root._has_cached(WEIGHT_FILES) else "")) from None
+            _warn_of_cached_copy(self.name)
+
+    def _can_do_without(self, filename: str, is_listed: bool) -> bool:
+        """Whether the outputs are right without the file. Other programs cache only the files that they read."""
+        for alternatives in (VOCABULARY_FILES, WEIGHT_FILES):
+            if filename in alternatives:
+                return self._has_cached(alternatives)
+        # modules.json is never optional: `transformers` leaves it on the hub, and it says how to pool.
+        is_optional = filename in _OPTIONAL_FILES or (
+            filename in _SBERT_SETTINGS and not self.root.has(MODULES_FILE)
+        )
+        return is_optional and not is_listed and self._has_cached(WEIGHT_FILES)
+
+    def _has_cached(self, filenames: tuple[str, ...]) -> bool:
+        return any((self.folder / self.subfolder / filename).is_file() for filename in filenames)
 
 
 def _parse_module(entry: dict[str, str]) -> Module:
@@ -160,19 +199,142 @@ def _parse_module(entry: dict[str, str]) -> Module:
     return Module(name if is_standard else entry["type"][:80], entry["path"].rstrip("/"))
 
 
+class _NoSuchModel(InputError):
+    """The hub shows no model of this name."""
+
+
+def _download_first_file(name: str, revision: str | None) -> Path:
+    """Returns a file in the snapshot of a branch, a tag or a commit. Without the hub, it is the cached one.
+
+    This request cannot tell a model's name from a mistyped folder, so its messages allow for both.
+    """
+    from huggingface_hub import errors
+
+    no_folder = f"There is no folder {name!r}"
+    # A sentence-transformers model with its encoder in a subfolder may have only a modules.json at the top.
+    filenames = [CONFIG_FILE, MODULES_FILE]
+    with suppress(errors.HFValidationError):
+        if _is_known_absent(name, revision, CONFIG_FILE):
+            filenames.reverse()
+    for filename in filenames:
+        try:
+            return _download_file(name, revision, filename)
+        except errors.HFValidationError:
+            raise _NoSuchModel(f"{no_folder}.") from None
+        except Exception as error:
+            # The hub answers alike for a missing and a private model, so as not to reveal private names.
+            if type(error) is errors.RepositoryNotFoundError:
+                raise _NoSuchModel(
+                    f"{no_folder}, and no public model of that name on the hub. If it is private, {_SET_A_TOKEN}."
+                ) from None
+            if _http_status(error) != 404:
+                raise InputError(f"{no_folder}. {_explain(error, f'{filename} of {name}')}") from None
+    if revision:
+        raise InputError(f"The hub has no revision {revision!r} of {name} with a config.json. Check both names.")
+    raise _NoSuchModel(f"{no_folder}, and no model of that name with a config.json on the hub.")
+
+
+def _download_file(name: str, revision: str | None, filename: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    # The library's own bar shows only in a terminal.
+    bar = _hidden_progress_bar() if logger.level > logging.INFO else None
+    return Path(hf_hub_download(name, filename, revision=revision, tqdm_class=bar))
+
+
+def _hidden_progress_bar() -> Any:
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Hidden(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    return Hidden
+
+
+def _cache_file_list(name: str, commit: str, cached_file: str) -> bool:
+    """Returns False if the list is needed and the hub cannot be reached. A mirror may answer, and have no list."""
+    from huggingface_hub import HfApi, constants, snapshot_download
+
+    if _file_list(name, commit) is not None:
+        return True
+    try:
+        # `snapshot_download` has no timeout, and a firewall may never answer.
+        HfApi().model_info(name, timeout=constants.DEFAULT_ETAG_TIMEOUT)
+        snapshot_download(name, revision=commit, allow_patterns=cached_file, tqdm_class=_hidden_progress_bar())
+    except Exception as error:
+        return "Connect" not in type(error).__name__  # by name, as the library's HTTP client varies by release
+    return True
+
+
+def _file_list(name: str, revision: str | None) -> list[str] | None:
+    """Returns the commit's file list if it is in the cache."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        return [file.path for file in get_cached_repo_tree(name, revision=revision)]
+    return None
+
+
+def _is_known_absent(name: str, revision: str | None, filename: str) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    if (listed := _file_list(name, revision)) is not None:
+        return filename not in listed
+    # It returns a path, None for a file that was never asked for, or a marker for one that the hub lacked.
+    return not isinstance(try_to_load_from_cache(name, filename, revision=revision), str | None)
+
+
+def _http_status(error: BaseException) -> int | None:
+    from huggingface_hub import errors
+
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+    return cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+
+
+def _explain(error: Exception, file: str) -> str:
+    """Returns the cause of a failed download, and the remedy."""
+    from huggingface_hub import constants, errors
+
+    hub, status = constants.ENDPOINT, _http_status(error)
+    had_started = not isinstance(error, errors.LocalEntryNotFoundError)
+    cause = error if had_started else error.__cause__ or error
+    kind = type(cause).__name__
+    if isinstance(cause, errors.GatedRepoError):
+        return f"Cannot read {file}, which is a gated model. Ask for access on {hub}, and {_SET_A_TOKEN}."
+    if status == 429:
+        return (
+            f"{hub} is limiting the rate of requests (HTTP 429), and did not send {file}. "
+            "Try again in a few minutes, or set HF_TOKEN for a higher limit."
+        )
+    if status in (401, 403):
+        return f"{hub} refused access to {file} (HTTP {status}). Check the proxy, and {_SET_A_TOKEN}."
+    if status:
+        return f"{hub} failed to send {file} (HTTP {status}). Try again later, or set HF_ENDPOINT to a mirror."
+    if isinstance(cause, errors.OfflineModeIsEnabled):
+        return f"HF_HUB_OFFLINE is set, and {file} is not in the cache. Unset it for one run."
+    if reason := _disk_failure(cause):
+        return (
+            f"Cannot save {file} in {constants.HF_HUB_CACHE}: {reason}. "
+            "Make room there, or set HF_HUB_CACHE to another folder."
+        )
+    # By name, because the library's HTTP client changes between its major releases.
+    if had_started and kind not in ("InvalidURL", "ProxyError", "UnsupportedProtocol"):
+        return f"The download of {file} from {hub} broke off ({kind}). Try again: the finished files are kept."
+    return f"{hub} could not be reached for {file} ({kind}). Check the network, or set HF_ENDPOINT to a mirror."
+
+
+def _disk_failure(error: BaseException) -> str | None:
+    if isinstance(error, OSError) and (error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT)):
+        return error.strerror
+    # The Rust downloader's errors have the system's message, and no error number.
+    no_space = os.strerror(errno.ENOSPC)
+    return no_space if no_space in str(error) else None
+
+
 @cache
 def _warn_of_cached_copy(name: str) -> None:
     warn(f"The hub could not be asked about {name}. Using only the files that were downloaded before.")
-
-
-TENSORFLOW, BERT_PYTORCH = "TensorFlow", "BERT-pytorch"
-GOOGLE_CONFIG_FILE = "bert_config.json"
-_TENSORFLOW_FILE = re.compile(r"(?P<prefix>[^.].*\.ckpt(?:-(?P<step>\d+))?)\.(?:index|meta|data-\d+-of-\d+)")
-_BERT_PYTORCH_FILE = re.compile(r"(?P<prefix>.+)\.ep(?P<step>\d+)")
-# Both formats of `torch.save` start with an uncompressed pickle. It names the class, or else the first tensor.
-_BERT_PYTORCH_START = re.compile(
-    rb"(?:PK\x03\x04|\x80).*(?:bert_pytorch\.model\.|embedding\.token\.weight|\nBERT\n)", re.DOTALL
-)
 
 
 class ForeignCheckpoint(NamedTuple):
@@ -208,7 +370,7 @@ def find_foreign_checkpoints(path: Path) -> list[ForeignCheckpoint]:
 
 
 def checkpoints_among(files: list[Path]) -> list[ForeignCheckpoint]:
-    """The latest comes last."""
+    """Returns the checkpoints that these files belong to. The latest comes last."""
     found = []
     for file in sorted(files, key=lambda file: _prefix_and_step(file)[1]):
         if match := _TENSORFLOW_FILE.fullmatch(file.name):

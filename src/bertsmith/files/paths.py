@@ -22,15 +22,18 @@ STANDARD_OUTPUT = Path("-")  # as the value of -o
 # The files of a model folder.
 RECORD_FILE = "bertsmith.json"  # marks a folder that we wrote
 CONFIG_FILE = "config.json"
-MODULES_FILE = "modules.json"  # of sentence-transformers
 WEIGHTS_FILE = "model.safetensors"
 # In order of preference. A model in shards has an index in place of the one file.
 WEIGHT_FILES = (WEIGHTS_FILE, f"{WEIGHTS_FILE}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 WEIGHT_PATTERNS = ("*.safetensors", "pytorch_model*.bin")  # these also match shards and training checkpoints
 VOCABULARY_FILES = ("vocab.txt", "tokenizer.json")  # either is enough for a tokenizer
 OPTIONAL_TOKENIZER_FILES = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json")
+# These three are of sentence-transformers.
+MODULES_FILE = "modules.json"
+SBERT_MODEL_FILE = "config_sentence_transformers.json"
+SBERT_TEXT_FILE = "sentence_bert_config.json"
 SETTINGS_PATTERNS = (
-    *(RECORD_FILE, MODULES_FILE, "*config.json", "*.index.json", "config_sentence_transformers.json"),
+    *(RECORD_FILE, MODULES_FILE, "*config.json", "*.index.json", SBERT_MODEL_FILE),
     *("tokenizer.json", *OPTIONAL_TOKENIZER_FILES),
 )
 
