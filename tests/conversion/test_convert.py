@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 
 import bertsmith
 from bertsmith import InputError
+from bertsmith.conversion import google as google_reader
 from bertsmith.conversion.bert_pytorch import read_saved_module
 from support.commands import call
 from support.folders import edit_json
@@ -114,6 +115,15 @@ def test_another_models_config_is_refused(tmp_path, google, change, said):
     edit_json(google / "bert_config.json", **change)
     with pytest.raises(InputError, match=said):
         bertsmith.convert(google, tmp_path / "out")
+
+
+@pytest.mark.parametrize("tensor", ["cls/predictions/output_bias", "bert/pooler/dense/bias"])
+def test_a_partly_stored_head_is_refused(tmp_path, monkeypatch, tensor):
+    entries = google_reader._read_index(GOOGLES / "bert_model.ckpt")
+    del entries[tensor]  # only TensorFlow can write such an index
+    monkeypatch.setattr(google_reader, "_read_index", lambda prefix: entries)
+    with pytest.raises(InputError, match=r"lacks (cls\.predictions|bert\.pooler\.dense)\.bias"):
+        bertsmith.convert(GOOGLES, tmp_path / "out")
 
 
 def test_convert_replaces_only_an_earlier_conversion(tmp_path, google):

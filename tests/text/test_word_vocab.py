@@ -22,6 +22,7 @@ from support.commands import call
 from support.outside import package
 from support.samples import SPECIALS, SPECK, write
 
+START = b"\x80\x04cvocab\nWordVocab\n"
 LONG = "x" * 150
 LINES = [
     "The cat, the Cat and THE café . \t don't stop",
@@ -164,11 +165,16 @@ def test_code_in_a_pickle_is_refused_and_not_run(tmp_path, protocol):
         (pickle.dumps({"a": 0}), "holds something else"),
         (pickle.dumps(Counter("ab")), "holds something else"),
         (pickle.dumps({(1, 2): 0}), "holds something else"),
-        (b"\x80\x02" + pickle.EMPTY_LIST * 1_000_001 + b".", "damaged"),
-        (b"\x80\x02Nr\xff\xff\xff\x7f.", "holds something else"),  # a place far out in the memo
-        (b"\x80", "damaged"),
+        (b"\x80", "holds something else"),
+        (START + b".", "holds something else"),
+        # Each of these would be read to its end, and so hold "something else", if it were within the limits.
+        (START + pickle.EMPTY_LIST * 65 + b".", "damaged"),
+        (START + pickle.NONE * 200_000 + b".", "damaged"),
+        (START + pickle.MARK * 200_000 + b"N.", "damaged"),
+        (START + b"Nr\xff\xff\xff\x7f.", "damaged"),  # a place far out in the memo
+        (START + b"}" + b"\x8c\x01aNs" * 2 + b".", "damaged"),  # a repeated key
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_other_pickles_are_refused(tmp_path, content, complaint):
     with pytest.raises(InputError, match=complaint):
@@ -183,6 +189,19 @@ def test_ids_that_are_not_those_of_bert_pytorch_are_refused(tmp_path):
     theirs.vocab_rerank()
     with pytest.raises(InputError, match="does not start with <pad>, <unk>"):
         Tokenizer.load(write(tmp_path / "v", pickle.dumps(theirs)))
+
+
+def test_a_repeated_word_is_refused(tmp_path):
+    theirs = word_vocab()
+    theirs.itos.append(theirs.itos[-1])
+    theirs.stoi[theirs.itos[-1]] += 1
+    with pytest.raises(InputError, match="damaged"):
+        Tokenizer.load(write(tmp_path / "v", pickle.dumps(theirs)))
+
+
+def test_a_vocabulary_of_many_words_is_within_the_limits(tmp_path):
+    theirs = word_vocab([[f"w{number}" for number in range(110_000)]])
+    assert len(Tokenizer.load(write(tmp_path / "v", pickle.dumps(theirs)))) == len(theirs)
 
 
 def test_a_pickle_has_a_size_limit(pickled, monkeypatch):

@@ -84,6 +84,11 @@ def _validate_weights(
         )
     naming = FAMILIES[config.family].naming(PRETRAINING)
     lacking = weights.load_network(network, stored, naming, name)
+    for module in sorted(lacking):
+        needed = [naming.stored_name(ours) for ours in network.state_dict() if ours.startswith(f"{module}.")]
+        missing = [tensor for tensor in needed if tensor not in stored]
+        if 0 < len(missing) < len(needed):
+            raise InputError(f"{name} has only part of a layer or head: it lacks {missing[0]}. Restore it.")
     weights.check_vocabulary_size(network, tokens, name, is_json=False)
     untrained = tuple(f"{module}." for module in lacking)
     tensors = {ours: tensor for ours, tensor in network.state_dict().items() if not ours.startswith(untrained)}
