@@ -27,8 +27,7 @@ from bertsmith.inputs import reiterable
 from bertsmith.labels import ColumnSchema, Dataset, Example, PairsDataset
 from bertsmith.notes import Counts, Event, counted, note, option, quietly, warn, warn_counts
 from bertsmith.options import ReadOptions
-from bertsmith.search.documents import Documents
-from bertsmith.search.sources import BEIR_ID, beir_source, check_length, read_beir_objects
+from bertsmith.search.documents import BEIR_ID, Corpus, Documents, check_length, read_beir_objects
 from bertsmith.training.split import held_out_fraction
 
 _QRELS_HEADER = ("query-id", "corpus-id", "score")
@@ -221,7 +220,7 @@ def _read_beir(beir: BeirFolder, qrels_file: Path, options: ReadOptions) -> Sear
         raise InputError(f"{beir.folder} is a BEIR folder, which takes no {refused}.")
     qrels = _read_qrels(qrels_file, options)
     query_texts = _read_beir_queries(beir, options)
-    documents = Documents.from_files([beir_source(beir.corpus, options)], [beir.corpus], [beir.folder], options)
+    documents = Corpus.from_beir(beir, options).read()
     numbers: dict[str, int] = {}  # by id
     for number, fields in enumerate(documents.fields_as_json(np.arange(len(documents)))):
         document_id = json.loads(fields)[BEIR_ID]

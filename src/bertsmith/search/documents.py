@@ -1,4 +1,4 @@
-"""The documents to search, looked up by number.
+"""The documents to search: how files, tables and lists are divided into them, and looking them up by number.
 
 The texts of files are copied into the cache, so that memory holds none. A table's other columns, a document's
 "fields", never reach the cache: they are read from the user's file for each hit.
@@ -6,39 +6,53 @@ The texts of files are copied into the cache, so that memory holds none. A table
 
 import hashlib
 import json
+import os
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from io import BytesIO, TextIOWrapper
-from itertools import accumulate
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bertsmith.data.files import summarize_paths
+from bertsmith.data.cells import as_text
+from bertsmith.data.columns import Columns, describe_columns, prose_columns
+from bertsmith.data.files import BeirFolder, data_files, numbered_lines, summarize_paths
+from bertsmith.data.formats.prose import Prose, warn_if_not_prose
+from bertsmith.data.headers import distinct_names, header_key
+from bertsmith.data.opening import open_data_file, open_files_as_one, table_in_memory
+from bertsmith.data.roles import find_roles
+from bertsmith.data.table import Table
 from bertsmith.errors import InputError
 from bertsmith.files.atomic import write_json
 from bertsmith.files.cache import Entry, cached
-from bertsmith.files.lines import open_bytes, read_object
+from bertsmith.files.lines import MAX_TEXT, first_object, open_bytes, read_object, read_objects
 from bertsmith.files.paths import Stamp, hash_files, hash_values
 from bertsmith.indexing import Ints
-from bertsmith.notes import Counts, Event, Heartbeat, warn_counts
+from bertsmith.inputs import is_frame
+from bertsmith.notes import Counts, Event, Heartbeat, note, option, warn_counts
 from bertsmith.options import ReadOptions
-from bertsmith.search.sources import Fields, Source
 
+BEIR_ID = "_id"
+QUERY_HEADERS = [("query",), ("question",), ("问题",)]
 DIGEST = np.dtype("S16")
 # A row with no text has a number, but is no document. `start` and `size` are in bytes, in the file of texts.
 _RECORD = np.dtype([("row", "<i8"), ("start", "<i8"), ("size", "<i8"), ("digest", DIGEST)])
-_CACHE_VERSION = 3  # of an entry's files, and of how sources are read into them
+_CACHE_VERSION = 4  # of an entry's files, and of how sources are read into them
 # Tables up to this size are held in memory, so that an edit does not stop a search that is under way.
 _MAX_BYTES_HELD = 2**25
+# Blank lines separate a text file's documents if one comes this often. Otherwise each line is a document.
+_MAX_LINES_PER_DOCUMENT = 50
+_SAMPLE_LINES = 500
 _NO_TEXT = Event("no_text", "Skipped {counted} with no text.")
 
 Records = NDArray[np.void]
+Fields = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -48,9 +62,9 @@ class Documents:
     storage: bytes | Entry  # the texts end to end, or the cache entry that holds them
     field_names: Sequence[str] = ()
     field_readers: Sequence["_FieldReader"] = ()  # one for each source
-    files: Sequence[Path] = ()  # none for documents in memory
-    given_paths: Sequence[str] = ()  # the files or folders that the user named
-    stamps: Sequence[Stamp] = ()  # of the user's files and the cache's
+    stamps: Sequence[Stamp] = ()  # of the user's files
+    given_paths: Sequence[Path] = ()  # the files or folders that the user named
+    cache_stamps: Sequence[Stamp] = ()
 
     @staticmethod
     def from_texts(name: str, texts: Iterable[str]) -> "Documents":
@@ -58,48 +72,6 @@ class Documents:
         file = BytesIO()
         records = _write_texts(file, enumerate(texts))
         return Documents(name, records, file.getvalue())
-
-    @staticmethod
-    def from_memory(source: Source, options: ReadOptions) -> "Documents":
-        skipped = Counts()
-        rows = list(source.read(skipped))
-        sources = [Source(source.name, source.description, lambda _: iter(rows))]
-        file = BytesIO()
-        records, offsets, summary = _scan(sources, options, file, skipped)
-        return _assemble(sources, options, file.getvalue(), records, offsets, summary)
-
-    @staticmethod
-    def from_files(
-        sources: list[Source], files: list[Path], given_paths: Sequence[Path], options: ReadOptions
-    ) -> "Documents":
-        """Reads the sources into the cache, unless it has these very files already."""
-        stamps = list(map(Stamp.of, files))
-
-        def check_unchanged() -> None:
-            for stamp in stamps:
-                stamp.check()
-
-        def build(folder: Path) -> None:
-            with (folder / "texts").open("wb") as file:
-                records, offsets, summary = _scan(sources, options, file, Counts())
-            check_unchanged()
-            np.save(folder / "records.npy", records)
-            np.save(folder / "offsets.npy", offsets)
-            write_json(folder / "summary.json", summary)
-
-        descriptions = [source.description for source in sources]
-        key = hash_values(_CACHE_VERSION, hash_files(files), list(map(str, files)), descriptions, asdict(options))
-        # The cache is tidied later, once the vectors are found, because a renamed file's vectors are still of use.
-        entry = cached("documents", key, build, files, prune=False)
-        records, offsets = np.load(entry / "records.npy"), np.load(entry / "offsets.npy")
-        documents = _assemble(sources, options, entry, records, offsets, read_object(entry / "summary.json"))
-        check_unchanged()
-        return replace(
-            documents,
-            files=files,
-            given_paths=[str(path.absolute()) for path in given_paths],
-            stamps=[*stamps, Stamp.of(entry / "texts")],
-        )
 
     def __len__(self) -> int:
         return len(self.records)
@@ -120,9 +92,134 @@ class Documents:
         """`numbers` must ascend, so that a compressed file is read only once."""
         rows = self.records["row"][numbers]
         for reader in self.field_readers:
-            start, end = rows.searchsorted([reader.first_row, reader.first_row + len(reader.offsets)])
+            start, end = rows.searchsorted([reader.rows.start, reader.rows.stop])
             if start < end:
-                yield from reader.read(rows[start:end] - reader.first_row)
+                yield from reader.read(rows[start:end] - reader.rows.start)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Documents that are opened and not yet read. Opening a file reads its start, where most mistakes show."""
+
+    sources: list["_Source"]
+    options: ReadOptions
+    stamps: Sequence[Stamp] = ()  # of the files, from before they were opened
+    given_paths: Sequence[Path] = ()
+
+    @staticmethod
+    def from_paths(paths: list[Path], options: ReadOptions) -> "Corpus":
+        beir = BeirFolder.find(paths)
+        if beir and not options.text_columns:
+            note(f"Reading {beir.folder} as a BEIR folder, searching each document's title and text.")
+            return Corpus.from_beir(beir, options)
+        paths = [beir.corpus] if beir else paths
+        files = data_files(paths)
+        stamps = list(map(Stamp.of, files))
+        return Corpus(_file_sources(files, options), options, stamps, paths)
+
+    @staticmethod
+    def from_beir(beir: BeirFolder, options: ReadOptions) -> "Corpus":
+        return Corpus([_beir_source(beir.corpus, options)], options, [Stamp.of(beir.corpus)], [beir.folder])
+
+    @staticmethod
+    def from_memory(given: Any, options: ReadOptions) -> "Corpus":
+        """`given` is a data frame, or a list of strings, dicts or tuples."""
+        if is_frame(given):
+            table = table_in_memory(given)
+        elif all(isinstance(item, str) or not as_text(item) for item in given):  # pandas has NaN for a blank cell
+            return Corpus([_list_source(list(map(as_text, given)))], options)
+        elif any(all(isinstance(item, kind) for item in given) for kind in (Mapping, list | tuple)):
+            table = replace(table_in_memory(given), name="the given list")
+        else:
+            odd = next(item for item in given if not isinstance(item, str))
+            raise InputError(f"Documents are all strings, all dicts or all tuples, and one is {repr(odd)[:60]}.")
+        source = _table_source(table, searched_columns(table, options))
+        note(f"Reading {table.name} as {source.description}.")
+        skipped = Counts()
+        rows = list(source.read(skipped))  # so that their fields are not parsed a second time
+        warn_counts(skipped)
+        return Corpus([_Source(source.name, source.description, lambda _: iter(rows))], options)
+
+    def read(self) -> Documents:
+        storage: bytes | Entry
+        cache_stamps = []
+        if self.stamps:
+            storage = self._cache_entry()
+            cache_stamps.append(Stamp.of(storage / "texts"))
+            records, offsets = np.load(storage / "records.npy"), np.load(storage / "offsets.npy")
+            summary = read_object(storage / "summary.json")
+        else:
+            file = BytesIO()
+            records, offsets, summary = self._scan(file)
+            storage = file.getvalue()
+        name = summarize_paths(source.name for source in self.sources)
+        warn_counts(Counts({Event(*event): count for *event, count in summary["skipped"]}))
+        if not len(records):
+            raise InputError(f"There is no text to search in {name}.")
+        readers = list(self._field_readers(offsets, summary))
+        self._check_unchanged()
+        names = dict.fromkeys(name for reader in readers for name in (*reader.constants, *reader.names))
+        return Documents(name, records, storage, list(names), readers, self.stamps, self.given_paths, cache_stamps)
+
+    def _cache_entry(self) -> Entry:
+        def build(folder: Path) -> None:
+            with (folder / "texts").open("wb") as file:
+                records, offsets, summary = self._scan(file)
+            self._check_unchanged()
+            np.save(folder / "records.npy", records)
+            np.save(folder / "offsets.npy", offsets)
+            write_json(folder / "summary.json", summary)
+
+        files = [stamp.path for stamp in self.stamps]
+        layouts = [source.description for source in self.sources]
+        key = hash_values(_CACHE_VERSION, hash_files(files), list(map(str, files)), layouts, asdict(self.options))
+        # The cache is pruned later, once the vectors are found, because a renamed file's vectors are still of use.
+        return cached("documents", key, build, files, prune=False)
+
+    def _check_unchanged(self) -> None:
+        for stamp in self.stamps:
+            stamp.check()
+
+    def _scan(self, file: IO[bytes]) -> tuple[Records, Ints, dict[str, Any]]:
+        """Writes the texts to `file`. Returns their records, the sources' `_row_offsets` joined, and a summary."""
+        skipped = Counts()
+        offsets: list[Ints] = []
+        sources: list[tuple[int, int, list[str]]] = []  # each one's number of rows and of offsets, and its fields
+
+        def numbered_texts() -> Iterator[tuple[int, str]]:
+            row = 0
+            for source in self.sources:
+                lines = array("q")
+                names: dict[str, None] = {}
+                for text, fields, line in source.read(skipped):
+                    if text.strip():
+                        names |= dict.fromkeys(fields)
+                        yield row, text
+                    else:
+                        skipped[_NO_TEXT] += 1
+                    lines.append(line)
+                    row += 1
+                offsets.append(_row_offsets(source, np.frombuffer(lines, np.int64), self.options.codec))
+                sources.append((len(lines), len(offsets[-1]), list(names)))
+
+        records = _write_texts(file, numbered_texts())
+        summary = {"sources": sources, "skipped": [[*event, count] for event, count in skipped.items()]}
+        return records, np.concatenate(offsets), summary
+
+    def _field_readers(self, offsets: Ints, summary: dict[str, Any]) -> Iterator["_FieldReader"]:
+        rows = range(0)
+        bytes_left = _MAX_BYTES_HELD
+        for source, (row_count, offset_count, names) in zip(self.sources, summary["sources"], strict=True):
+            rows = range(rows.stop, rows.stop + row_count)
+            own_offsets, offsets = offsets[:offset_count], offsets[offset_count:]
+            constants = {"file": str(source.path)} if len(self.sources) > 1 else {}
+            stamp = Stamp.of(source.path) if source.path else None
+            reader = _FieldReader(source, self.options, rows, own_offsets, names, constants, stamp)
+            if source.path and names and offset_count and own_offsets[-1] <= bytes_left:
+                bytes_left -= int(own_offsets[-1])
+                with open_bytes(source.path) as file:
+                    reader.content = file.read(own_offsets[-1])
+            yield reader
 
 
 def _write_texts(file: IO[bytes], texts: Iterable[tuple[int, str]]) -> Records:
@@ -142,100 +239,36 @@ def _write_texts(file: IO[bytes], texts: Iterable[tuple[int, str]]) -> Records:
     return records
 
 
-def _scan(
-    sources: list[Source], options: ReadOptions, file: IO[bytes], skipped: Counts
-) -> tuple[Records, Ints, dict[str, Any]]:
-    """Writes the texts to `file`. Returns their records, every row's byte offsets, and a summary of the sources."""
-    offsets: list[Ints] = []
-    field_names: list[list[str]] = []
-
-    def numbered_texts() -> Iterator[tuple[int, str]]:
-        row = 0
-        for source in sources:
-            lines = array("q")
-            names: dict[str, None] = {}
-            for text, fields, line in source.read(skipped):
-                if text.strip():
-                    names |= dict.fromkeys(fields)
-                    yield row, text
-                else:
-                    skipped[_NO_TEXT] += 1
-                lines.append(line)
-                row += 1
-            field_names.append(list(names))
-            offsets.append(_row_offsets(source, np.frombuffer(lines, np.int64), options.codec))
-
-    records = _write_texts(file, numbered_texts())
-    counts = [[*event, count] for event, count in skipped.items()]
-    summary = {"rows": list(map(len, offsets)), "field_names": field_names, "skipped": counts}
-    return records, np.concatenate(offsets), summary
-
-
-def _row_offsets(source: Source, lines: Ints, codec: str) -> Ints:
-    """[R, 2]: the first byte and the end of the rows that start on `lines`. Zeros if rows cannot be sought."""
+def _row_offsets(source: "_Source", lines: Ints, codec: str) -> Ints:
+    """Returns the byte at which each of these lines starts, and the file's size. Empty if rows cannot be sought."""
     has_ascii_newlines = b"a\n".decode(codec, "replace") == "a\n"
     if not (source.path and source.parse_fields and has_ascii_newlines):
-        return np.zeros((len(lines), 2), np.int64)
+        return np.empty(0, np.int64)
     # In Latin-1 a character is a byte, and lines end where the readers end them.
     with TextIOWrapper(open_bytes(source.path), "latin-1", newline="") as file:
         line_starts = np.frombuffer(array("q", accumulate(map(len, file), initial=0)), np.int64)
-    edges = np.append(line_starts[lines - 1], line_starts[-1])
-    return np.column_stack([edges[:-1], edges[1:]])
-
-
-def _assemble(
-    sources: list[Source],
-    options: ReadOptions,
-    storage: bytes | Entry,
-    records: Records,
-    offsets: Ints,
-    summary: dict[str, Any],
-) -> Documents:
-    """Makes `Documents` of the results of `_scan`."""
-    name = summarize_paths([source.name for source in sources])
-    warn_counts(Counts({Event(*event): count for *event, count in summary["skipped"]}))
-    if not len(records):
-        raise InputError(f"There is no text to search in {name}.")
-    readers = []
-    all_names: dict[str, None] = {}
-    first_row = 0
-    bytes_left = _MAX_BYTES_HELD
-    for source, rows, names in zip(sources, summary["rows"], summary["field_names"], strict=True):
-        constants = {"file": str(source.path)} if len(sources) > 1 else {}
-        all_names |= dict.fromkeys([*constants, *names])
-        own_offsets = offsets[first_row : first_row + rows]
-        reader = _FieldReader(source, options, first_row, own_offsets, constants, has_fields=bool(names))
-        if source.path and names and 0 < reader.size <= bytes_left:
-            bytes_left -= reader.size
-            with open_bytes(source.path) as file:
-                reader.content = file.read(reader.size)
-        readers.append(reader)
-        first_row += rows
-    return Documents(name, records, storage, list(all_names), readers)
+    return np.append(line_starts[lines - 1], line_starts[-1])
 
 
 @dataclass
 class _FieldReader:
     """Reads the fields of one source's rows, in the quickest way that its format allows."""
 
-    source: Source
+    source: "_Source"
     options: ReadOptions
-    first_row: int  # among the rows of all the sources
+    rows: range  # among the rows of all the sources
     offsets: Ints  # from `_row_offsets`
-    constants: dict[str, Any]  # fields that every row gets
-    has_fields: bool
+    names: list[str]  # of the fields
+    constants: dict[str, Any]  # further fields that every row gets
+    stamp: Stamp | None
     content: bytes | None = None  # of the file, if it is held in memory
-
-    def __post_init__(self) -> None:
-        self.size = int(self.offsets[-1, 1]) if len(self.offsets) else 0
-        self._stamp = Stamp.of(self.source.path) if self.source.path else None
 
     def read(self, rows: Ints) -> Iterator[str]:
         """Yields each row's fields as JSON."""
-        if not self.has_fields:
+        if not self.names:
             yield from [json.dumps(self.constants)] * len(rows)
             return
-        with self._stamp.unchanged() if self._stamp and self.content is None else nullcontext():
+        with self.stamp.unchanged() if self.stamp and self.content is None else nullcontext():
             for fields in self._read(rows):
                 yield json.dumps(self.constants | _json_safe(fields), ensure_ascii=False, default=str)
 
@@ -243,10 +276,10 @@ class _FieldReader:
         source = self.source
         if source.fields_at:
             yield from source.fields_at(rows)
-        elif source.path and source.parse_fields and self.size:
+        elif source.path and source.parse_fields and len(self.offsets):
             with open_bytes(source.path) if self.content is None else BytesIO(self.content) as file:
                 for row in rows:
-                    start, end = self.offsets[row].tolist()
+                    start, end = self.offsets[row : row + 2].tolist()
                     file.seek(start)
                     text = file.read(end - start).decode(self.options.codec, self.options.encoding_errors)
                     yield source.parse_fields(text.removeprefix("\ufeff"))
@@ -265,3 +298,160 @@ def _json_safe(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_json_safe, value))
     return None if isinstance(value, float) and not np.isfinite(value) else value
+
+
+class _Document(NamedTuple):
+    text: str
+    fields: Fields  # the columns of its row that are not searched
+    line: int = 0  # on which its row starts
+
+
+@dataclass(frozen=True)
+class _Source:
+    """The documents of one file, table or list."""
+
+    name: str
+    description: str  # of how it is read
+    read: Callable[[Counts], Iterator[_Document]]  # counts the rows that it skips
+    path: Path | None = None
+    # Random access to fields, if the format allows: from a row's own lines, or by the rows' numbers from 0.
+    parse_fields: Callable[[str], Fields] | None = None
+    fields_at: Callable[[Iterable[int]], Iterator[Fields]] | None = None
+
+
+def _file_sources(files: list[Path], options: ReadOptions) -> list[_Source]:
+    if len(files) > 1 and (table := open_files_as_one(files, options, labelled=False)):
+        note(f"Reading {table.name} as {table.kind}; a file is one document.")
+        return [_table_source(table, [(table.names or []).index("text")])]
+    sources = []
+    for path in files:
+        data = open_data_file(path, options)
+        if isinstance(data, Table):
+            sources.append(replace(_table_source(data, searched_columns(data, options)), path=path))
+        else:
+            sources.append(_text_source(data))
+    for description in dict.fromkeys(source.description for source in sources):
+        names = [source.name for source in sources if source.description == description]
+        note(f"Reading {summarize_paths(names)} as {description}.")
+    return sources
+
+
+def _list_source(texts: list[str]) -> _Source:
+    if texts and all(map(os.path.isfile, texts)):
+        raise InputError(
+            "Each of these strings names a file, and a string in a list is never opened. To search the files, "
+            'give each as a pathlib.Path. To search their names, give each as {"text": name}.'
+        )
+    documents = [_Document(check_length(text, f"Document {row}"), {}) for row, text in enumerate(texts)]
+    return _Source("the given list", "texts", lambda _: iter(documents))
+
+
+def searched_columns(table: Table, options: ReadOptions) -> tuple[int, ...]:
+    """Returns the columns that the user named, or else the column of text, or the questions of a table of pairs."""
+    if not table.sample:
+        return (0,)
+    columns = Columns(table, table.sample_rows, strings_only=True)
+    if options.text_columns:
+        return tuple(columns.find(name).index for name in options.text_columns)
+    try:
+        return find_roles(table, table.sample_rows, options, None, labelled=False).texts[:1]
+    except InputError:
+        if questions := columns.named(QUERY_HEADERS):
+            return (questions[0].index,)
+        raise InputError(
+            f"{table.name}: which column is to be searched? Pass {option('text_column')}. Several are searched as "
+            f"one text. The candidates are {describe_columns(prose_columns(columns.all) or columns.all)}."
+        ) from None
+
+
+def _table_source(table: Table, columns: Sequence[int]) -> _Source:
+    names = distinct_names(name.strip() for name in table.names or [""] * table.width)
+    titles = list(map(table.title_of, columns))
+    searched = set(map(header_key, titles))
+
+    def other_columns(row: list[Any] | Fields) -> Fields:
+        if isinstance(row, list):
+            cells = [*row, *[""] * (len(names) - len(row))]
+            return {name: as_text(cells[column]) for column, name in enumerate(names) if column not in columns}
+        return {str(key): cell for key, cell in row.items() if header_key(str(key)) not in searched}
+
+    def read(skipped: Counts) -> Iterator[_Document]:
+        for row in table.rows(skipped, columns):
+            text = " ".join(filter(None, (table.text(row, column) for column in columns)))
+            fields = other_columns(row.cells if row.fields is None else row.fields)
+            yield _Document(check_length(text, table.where(row)), fields, row.number)
+
+    parse_row, rows_at = table.parse_row, table.rows_at
+    return _Source(
+        table.name,
+        f"{table.layout}, searching column{'s' * (len(columns) > 1)} {' and '.join(titles)}",
+        read,
+        parse_fields=(lambda lines: other_columns(parse_row(lines))) if parse_row else None,
+        fields_at=(lambda numbers: map(other_columns, rows_at(numbers))) if rows_at else None,
+    )
+
+
+def _text_source(prose: Prose) -> _Source:
+    path, options = prose.path, prose.options
+    warn_if_not_prose([prose])
+
+    def read_by_line(skipped: Counts) -> Iterator[_Document]:
+        for number, line in numbered_lines(path, options):
+            yield _Document(check_length(line.removesuffix("\n"), f"{path}, line {number}"), {})
+
+    def read_by_paragraph(skipped: Counts) -> Iterator[_Document]:
+        text = ""
+        number = 0
+        for paragraph, opens_document in prose.paragraphs(skipped):
+            if opens_document and text:
+                yield _Document(text.strip(), {})
+                text = ""
+            number += opens_document
+            text += paragraph
+            check_length(text, f"{path}, document {number}")
+        if text:
+            yield _Document(text.strip(), {})
+
+    if prose.wiki or (options.format != "text" and _has_blank_separators(numbered_lines(path, options))):
+        return _Source(str(path), prose.description, read_by_paragraph, path)
+    return _Source(str(path), "one document a line", read_by_line, path)
+
+
+def _has_blank_separators(lines: Iterable[tuple[int, str]]) -> bool:
+    numbers = [number for number, line in islice(lines, _SAMPLE_LINES) if line.strip()]
+    gaps = sum(after > before + 1 for before, after in pairwise(numbers))
+    return gaps > 0 and len(numbers) <= _MAX_LINES_PER_DOCUMENT * (gaps + 1)
+
+
+def _beir_source(corpus: Path, options: ReadOptions) -> _Source:
+    """A document is its title and its text, as in BEIR's own evaluation."""
+
+    def read(skipped: Counts) -> Iterator[_Document]:
+        for line, fields in read_beir_objects(corpus, options):
+            text = f"{as_text(fields.get('title'))} {as_text(fields.pop('text'))}".strip()
+            yield _Document(check_length(text, f"{corpus}, line {line}"), fields, line)
+
+    def parse_fields(lines: str) -> Fields:
+        return {key: value for key, value in _with_string_id(first_object(lines)).items() if key != "text"}
+
+    return _Source(str(corpus), "BEIR", read, corpus, parse_fields)
+
+
+def read_beir_objects(path: Path, options: ReadOptions) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yields the number and the object of each line of a BEIR corpus, or of its queries."""
+    remedy = "A BEIR file has one whole object a line."
+    for line, fields in read_objects(path, options.codec, options.encoding_errors, remedy):
+        for key in (BEIR_ID, "text"):
+            if key not in fields or isinstance(fields[key], list | dict):
+                raise InputError(f"{path}, line {line}: there is no string {key!r}, which each BEIR line needs.")
+        yield line, _with_string_id(fields)
+
+
+def _with_string_id(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields | {BEIR_ID: as_text(fields[BEIR_ID]).strip()}
+
+
+def check_length(text: str, where: str) -> str:
+    if len(text) > MAX_TEXT:
+        raise InputError(f"{where}: a document may have up to {MAX_TEXT:,} characters. Split it.")
+    return text

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from bertsmith.data.cells import as_text
-from bertsmith.data.files import BeirFolder, data_files
+from bertsmith.data.columns import Columns
 from bertsmith.data.headers import unused_name
 from bertsmith.data.opening import open_data_file
 from bertsmith.data.predictions import PredictionFile
@@ -28,7 +28,7 @@ from bertsmith.inputs import as_iterable, is_frame
 from bertsmith.notes import Counts, counted, note, option, quietly, warn, warn_counts
 from bertsmith.options import ReadOptions, RerankOptions, SearchOptions
 from bertsmith.results import Hit, Rank, SearchResult
-from bertsmith.search.documents import Documents
+from bertsmith.search.documents import QUERY_HEADERS, Corpus, Documents, searched_columns
 from bertsmith.search.ranking import (
     BiEncoder,
     Floats,
@@ -40,7 +40,6 @@ from bertsmith.search.ranking import (
     scorer_for,
     window_scores,
 )
-from bertsmith.search.sources import beir_source, file_sources, memory_source, query_column
 from bertsmith.search.vector_index import Indexer, VectorIndex, unreadable_reasons
 from bertsmith.tasks.predictor import TextOptions
 from bertsmith.text.tokenizer import check_readable
@@ -54,6 +53,95 @@ _MAX_QUERIES_AT_ONCE = 1024
 _last_searchers: WeakKeyDictionary[LoadedModel, tuple[object, "_Searcher"]] = WeakKeyDictionary()
 
 
+class Search:
+    """One call of `search`. It validates its input before it takes a model, as loading one may mean a download."""
+
+    def __init__(self, options: SearchOptions, query_file: Path | None = None, output: Path | None = None) -> None:
+        """The queries are those of `query_file`, or else of `options`. The hits are saved in the table `output`."""
+        check_range(option("top_k"), options.top_k, 1, _MAX_TOP_K)
+        self._options = options
+        self._text_options = TextOptions.of(options)
+        self._reranker: _Reranker | None = None
+        self._corpus: Corpus | None = None
+        given: Any = options.documents
+        self._paths = _as_paths(given)
+        if self._paths:
+            with quietly():
+                self._documents: Any = list_files(self._paths)
+        elif is_frame(given):
+            self._documents = given
+        elif isinstance(given, Iterable) and not isinstance(given, Mapping | bytes):
+            self._documents = list(as_iterable(given))
+        else:
+            raise InputError(f"Give the documents as a path, a data frame or a list, not {repr(given)[:60]}.")
+        self._file = _open_queries(query_file, options) if query_file else None
+        self._queries = [] if query_file else _checked_strings(options.queries, "queries")
+        self._hit_file = self._plan_hit_file(output) if output else None
+
+    def open_documents(self) -> Corpus:
+        """`run` does this only if the model has not just searched them. Call it earlier to refuse a bad file."""
+        if self._corpus is None and self._paths:
+            self._corpus = Corpus.from_paths(self._paths, self._options.reading)
+        return self._corpus or Corpus.from_memory(self._documents, self._options.reading)
+
+    def set_reranker(self, model: LoadedModel) -> None:
+        scorer = scorer_for(model.bert, TextOptions(truncate=self._options.truncate))
+        self._reranker = _Reranker(replace(model.engine, noun="hit"), scorer)
+
+    def run(self, model: LoadedModel, on_result: Callable[[str, SearchResult], None]) -> None:
+        """Gives `on_result` each query with its result, in order. Queries stream, so memory use is bounded."""
+        if self._file:
+            texts = ([query] for _, query in self._query_rows(Counts()))
+            check_readable(model.tokenizer, texts, str(self._file.path), model.bert.name)
+        searcher = self._searcher(model)
+
+        def results() -> Iterator[tuple[Row, SearchResult]]:
+            skipped = Counts()
+            to_search, rows = tee(self._query_rows(skipped))
+            found = searcher.search((query for _, query in to_search), self._options.top_k, self._reranker)
+            for result, (row, query) in zip(found, rows, strict=True):
+                on_result(query, result)
+                yield row, result
+            warn_counts(skipped)
+
+        if self._hit_file:
+            _save_hits(results(), searcher.documents.field_names, self._hit_file)
+        else:
+            for _ in results():
+                pass
+
+    def _query_rows(self, skipped: Counts) -> Iterator[tuple[Row, str]]:
+        if self._file:
+            return ((row, given["text"]) for row, given in self._file.rows(skipped))
+        return ((Row(number, [], {"query": query}), query) for number, query in enumerate(self._queries, 1))
+
+    def _plan_hit_file(self, output: Path) -> PredictionFile:
+        file = self._file
+        table = file.data if file and isinstance(file.data, Table) else None
+        rows = (row for row, _ in self._query_rows(Counts()))
+        return replace(PredictionFile.plan(output, file.path if file else None, table, rows), prefix="")
+
+    def _searcher(self, model: LoadedModel) -> "_Searcher":
+        """Reads and indexes the documents, unless they are those of the model's last search."""
+        # There is no quick way to tell whether a data frame has changed.
+        contents = object() if is_frame(self._documents) else self._documents
+        key = (contents, self._options.reading, self._text_options, self._options.document_prompt)
+        if last := _last_searchers.get(model):
+            with suppress(ValueError, TypeError):  # some cells, such as arrays, have no plain equality
+                if last[0] == key and last[1].is_current():
+                    return last[1]
+        # Frees the last searcher's vectors and cache entries before new ones are made.
+        del last
+        _last_searchers.pop(model, None)
+
+        check_can_search(model.bert)
+        encoder = BiEncoder(model.bert, self._text_options, self._options.document_prompt)
+        documents = self.open_documents().read()
+        searcher = _Searcher(model.engine, encoder, documents, Indexer.for_loaded(model).index(documents, encoder))
+        _last_searchers[model] = (deepcopy(key), searcher)
+        return searcher
+
+
 def search(
     model: LoadedModel,
     options: SearchOptions,
@@ -62,35 +150,10 @@ def search(
     query_file: Path | None = None,
     output: Path | None = None,
 ) -> None:
-    """Gives `on_result` each query with its result, in order, and saves the hits in the table `output`.
-
-    The queries are those of `query_file`, or else of `options`. They stream, so memory does not grow with them.
-    """
-    check_range(option("top_k"), options.top_k, 1, _MAX_TOP_K)
-    queries = _open_queries(query_file, options) if query_file else _checked_strings(options.queries, "queries")
-    hit_file = _plan_hit_file(output, queries) if output else None
-    if isinstance(queries, InputFile):
-        texts = ([query] for _, query in _query_rows(queries, Counts()))
-        check_readable(model.tokenizer, texts, str(queries.path), model.bert.name)
-    reranking = None
+    planned = Search(options, query_file, output)
     if reranker:
-        reranking = _Reranking(reranker.engine, scorer_for(reranker.bert, TextOptions(truncate=options.truncate)))
-    searcher = _searcher_for(model, options)
-
-    def results() -> Iterator[tuple[Row, SearchResult]]:
-        skipped = Counts()
-        to_search, rows = tee(_query_rows(queries, skipped))
-        found = searcher.search((query for _, query in to_search), options.top_k, reranking)
-        for result, (row, query) in zip(found, rows, strict=True):
-            on_result(query, result)
-            yield row, result
-        warn_counts(skipped)
-
-    if hit_file:
-        _save_hits(results(), searcher.documents.field_names, hit_file)
-    else:
-        for _ in results():
-            pass
+        planned.set_reranker(reranker)
+    planned.run(model, on_result)
 
 
 def rerank(model: LoadedModel, options: RerankOptions) -> list[Rank]:
@@ -117,57 +180,6 @@ def _checked_strings(given: Any, noun: str) -> list[str]:
     return texts
 
 
-def _open_queries(path: Path, options: SearchOptions) -> InputFile:
-    """The other reading options describe the documents, so a file of queries gets only the encoding."""
-    reading = ReadOptions(encoding=options.encoding, encoding_errors=options.encoding_errors)
-    table = open_data_file(path, reading) if list_files(path) == [path] else None
-    if not isinstance(table, Table):
-        return read_inputs(path, reading)
-    column = query_column(table)
-    note(f"Reading {path} as {table.layout}, queries in column {table.title_of(column)}.")
-    return InputFile(path, Stamp.of(path), table, (column,))
-
-
-def _query_rows(queries: InputFile | list[str], skipped: Counts) -> Iterator[tuple[Row, str]]:
-    if isinstance(queries, InputFile):
-        return ((row, given["text"]) for row, given in queries.rows(skipped))
-    return ((Row(number, [], {"query": query}), query) for number, query in enumerate(queries, 1))
-
-
-def _searcher_for(model: LoadedModel, options: SearchOptions) -> "_Searcher":
-    """Reads and indexes the documents, unless they are those of the model's last search."""
-    given: Any = options.documents
-    paths = _as_paths(given)
-    if paths:
-        with quietly():
-            contents: object = list_files(paths)
-    elif is_frame(given):
-        contents = object()  # there is no quick way to tell whether a data frame has changed
-    elif isinstance(given, Iterable) and not isinstance(given, Mapping | bytes):
-        contents = given = list(as_iterable(given))
-    else:
-        raise InputError(f"Give the documents as a path, a data frame or a list, not {repr(given)[:60]}.")
-    reading, text_options = options.reading, TextOptions.of(options)
-    key = (contents, reading, text_options, options.document_prompt)
-    if last := _last_searchers.get(model):
-        with suppress(ValueError, TypeError):  # some cells, such as arrays, have no plain equality
-            if last[0] == key and last[1].is_current():
-                return last[1]
-    # Frees the last searcher's vectors and cache entries before new ones are made.
-    del last
-    _last_searchers.pop(model, None)
-
-    check_can_search(model.bert)
-    encoder = BiEncoder(model.bert, text_options, options.document_prompt)
-    if paths:
-        documents = _read_files(paths, reading)
-    else:
-        documents = Documents.from_memory(memory_source(given, reading), reading)
-    searcher = _Searcher(model.engine, encoder, documents, Indexer.for_loaded(model).index(documents, encoder))
-    _last_searchers[model] = (deepcopy(key), searcher)
-    return searcher
-
-
 def _as_paths(documents: Any) -> list[Path]:
     """Empty for documents in memory. One string is a path, but a list of strings is a list of texts."""
     if isinstance(documents, str | os.PathLike):
@@ -177,17 +189,22 @@ def _as_paths(documents: Any) -> list[Path]:
     return []
 
 
-def _read_files(paths: list[Path], reading: ReadOptions) -> Documents:
-    if beir := BeirFolder.find(paths):
-        if not reading.text_columns:
-            note(f"Reading {beir.folder} as a BEIR folder, searching each document's title and text.")
-            return Documents.from_files([beir_source(beir.corpus, reading)], [beir.corpus], [beir.folder], reading)
-        paths = [beir.corpus]
-    files = data_files(paths)
-    return Documents.from_files(file_sources(files, reading), files, paths, reading)
+def _open_queries(path: Path, options: SearchOptions) -> InputFile:
+    """The other reading options describe the documents, so a file of queries gets only the encoding."""
+    reading = ReadOptions(encoding=options.encoding, encoding_errors=options.encoding_errors)
+    table = open_data_file(path, reading) if list_files(path) == [path] else None
+    if not isinstance(table, Table):
+        return read_inputs(path, reading)
+    named = Columns(table, table.sample_rows, strings_only=True).named(QUERY_HEADERS)
+    try:
+        column = named[0].index if named else searched_columns(table, ReadOptions())[0]
+    except InputError:
+        raise InputError(f"{table.name}: which column holds the queries? Give it the header query.") from None
+    note(f"Reading {path} as {table.layout}, queries in column {table.title_of(column)}.")
+    return InputFile(path, Stamp.of(path), table, (column,))
 
 
-class _Reranking(NamedTuple):
+class _Reranker(NamedTuple):
     engine: Engine
     scorer: Scorer
 
@@ -203,10 +220,11 @@ class _Searcher:
 
     def is_current(self) -> bool:
         """Whether the user's files and the cache's are as they were."""
-        return all(Stamp.of(stamp.path) == stamp for stamp in (*self.documents.stamps, self.index.stamp))
+        stamps = (*self.documents.stamps, *self.documents.cache_stamps, self.index.stamp)
+        return all(Stamp.of(stamp.path) == stamp for stamp in stamps)
 
-    def search(self, queries: Iterator[str], top_k: int, reranking: _Reranking | None) -> Iterator[SearchResult]:
-        depth = min(max(top_k, _RERANKED_HITS) if reranking else top_k, len(self.documents))
+    def search(self, queries: Iterator[str], top_k: int, reranker: _Reranker | None) -> Iterator[SearchResult]:
+        depth = min(max(top_k, _RERANKED_HITS) if reranker else top_k, len(self.documents))
         skipped = 0
         while batch := list(islice(queries, min(_MAX_QUERIES_AT_ONCE, _HITS_AT_ONCE // depth))):
             reasons = list(unreadable_reasons(self.engine.model.tokenizer, batch))
@@ -218,8 +236,8 @@ class _Searcher:
             # One pass over the user's file gives the fields of all the batch's hits.
             numbers = sorted({number for ranking in rankings for number in ranking.documents.tolist()})
             fields = dict(zip(numbers, self.documents.fields_as_json(np.array(numbers, np.int64)), strict=True))
-            if reranking:
-                results = self._reranked_results(readable, rankings, fields, reranking, top_k)
+            if reranker:
+                results = self._reranked_results(readable, rankings, fields, reranker, top_k)
             else:
                 results = self._dense_results(vectors, rankings, fields)
             for reason in reasons:
@@ -242,17 +260,17 @@ class _Searcher:
             yield {"hits": hits}
 
     def _reranked_results(
-        self, queries: list[str], rankings: list[Ranking], fields: dict[int, str], reranking: _Reranking, top_k: int
+        self, queries: list[str], rankings: list[Ranking], fields: dict[int, str], reranker: _Reranker, top_k: int
     ) -> Iterator[SearchResult]:
         candidates = [(query, ranking.documents) for query, ranking in zip(queries, rankings, strict=True)]
         pairs = ((query, text) for query, numbers in candidates for text in self.documents.texts(numbers))
-        all_scores = iter(list(replace(reranking.engine, noun="hit").predict(pairs, reranking.scorer)))
+        all_scores = iter(list(reranker.engine.predict(pairs, reranker.scorer)))
         for query, numbers in candidates:
             scores = list(islice(all_scores, len(numbers)))
             best = [index for index in best_first(scores)[:top_k] if not scores[index].reason]
             hits = []
             for index, text in zip(best, self.documents.texts(numbers[best]), strict=True):
-                span = reranking.scorer.window_span(query, text, scores[index].window)
+                span = reranker.scorer.window_span(query, text, scores[index].window)
                 hits.append(self._hit(numbers[index], text, span, scores[index].shown, fields[numbers[index]]))
             reason = scores[0].reason if scores and not hits else None
             yield {"hits": [], "reason": reason} if reason else {"hits": hits}
@@ -261,13 +279,6 @@ class _Searcher:
         start, end = span
         row = int(self.documents.records["row"][number])
         return Hit(row=row, text=text[start:end], score=score, start=start, end=end, fields=json.loads(fields))
-
-
-def _plan_hit_file(output: Path, queries: InputFile | list[str]) -> PredictionFile:
-    file = queries if isinstance(queries, InputFile) else None
-    table = file.data if file and isinstance(file.data, Table) else None
-    rows = (row for row, _ in _query_rows(queries, Counts()))
-    return replace(PredictionFile.plan(output, file.path if file else None, table, rows), prefix="")
 
 
 def _save_hits(

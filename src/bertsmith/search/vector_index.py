@@ -173,7 +173,9 @@ def open_index(documents: Documents, model_key: str, width: int, embed: EmbedTex
         return len(_read_records(folder, width)) > 2 * len(documents)
 
     kind = f"vectors-{hash_values(model_key)[:16]}"
-    entry = appendable_entry(kind, hash_values(documents.given_paths), documents.files, is_mostly_stale)
+    files = [stamp.path for stamp in documents.stamps]
+    source_key = hash_values([str(path.absolute()) for path in documents.given_paths])
+    entry = appendable_entry(kind, source_key, files, is_mostly_stale)
     index = VectorIndex(entry, width, documents.digests)
     was_complete = index.is_valid.all()
     if not was_complete:
@@ -186,7 +188,7 @@ def open_index(documents: Documents, model_key: str, width: int, embed: EmbedTex
         index = VectorIndex(entry, width, documents.digests)
         if not index.is_valid.all():
             raise InputError(f"{entry.folder} lost vectors as they were written. Check its disk, and try again.")
-    if documents.files or not was_complete:
+    if files or not was_complete:
         prune_cache()
     return index
 
