@@ -152,13 +152,14 @@ def test_valid_holds_out_a_fraction_of_the_rows(trained, tmp_path, fraction, hel
     data = write(tmp_path / "rows.csv", "text,label\n" + "".join(lines))
     command = ["finetune", data, "-o", tmp_path / "m", "--model", trained, *flags(ONE_STEP), "--json"]
     assert call(*command, "--valid", fraction).json["rows"] == held_out
-    assert "--valid" in call(*command, "--valid", "0.5").err
+    other = call(*command, "--valid", "0.5")
+    assert other.code == 2 and "valid" in other.err.removeprefix(f"Error: {tmp_path}")
 
 
 def test_valid_holds_out_a_fraction_of_a_corpus(tmp_path, caplog):
     texts = [f"The owl hunts {number} mice. The bee makes {number} honey." for number in range(1500)]
     bertsmith.pretrain(texts=texts, output=tmp_path, valid=0.3, steps=1, **SPECK)
-    total, held_out = re.search(r"([\d,]+) tokens\D+([\d,]+) held-out", caplog.text).groups()
+    total, held_out = re.search(r"([\d,]+) tokens.*?([\d,]+) held-out", caplog.text, re.DOTALL).groups()
     assert int(held_out.replace(",", "")) / int(total.replace(",", "")) == pytest.approx(0.3, abs=0.02)
 
 
@@ -239,3 +240,19 @@ def test_the_types_declare_the_keys_that_results_have(commands, kind):
     # Under these, the keys are names of metrics or of parts.
     open_ended = re.compile(r"\.(metrics(_before)?|intervals|lexical|probe|parameters_by_part|head_parameters) \.")
     assert {key for key in keys if not open_ended.search(key)} <= set(declared_keys(kind))
+
+
+def test_embedding_imports_nothing_of_training_or_of_reading_files(trained):
+    code = "import bertsmith, json, sys; bertsmith.load(sys.argv[1]).embed(['The owl.'])\n"
+    code += "print(json.dumps(list(sys.modules)))"
+    ours = [name for name in python(code, trained).json if name.startswith("bertsmith")]
+    packages = {name.split(".")[1] for name in ours if "." in name}
+    assert packages.isdisjoint({"data", "training", "pretraining", "finetuning", "distillation", "search", "cli"})
+    assert len(ours) <= 80
+
+
+def test_an_unknown_keyword_is_a_type_error_that_names_it(trained):
+    with pytest.raises(TypeError, match="epoch"):
+        bertsmith.finetune(ROWS, "out", model=trained, epoch=1)
+    with pytest.raises(TypeError, match="truncation"):
+        bertsmith.load(trained).predict(TEXTS, truncation=True)
