@@ -1,8 +1,9 @@
 """How the queue shares batches and time among requests."""
 
 import asyncio
-from threading import Event
+from threading import Event, Semaphore
 
+import numpy as np
 import pytest
 from prometheus_client import CollectorRegistry
 
@@ -11,6 +12,7 @@ from bertsmith.inference.engine import Engine
 from bertsmith.model import loaded_model
 from bertsmith.serve import queue
 from bertsmith.tasks.tag import Viterbi
+from support.tasks import windows_of
 
 
 @pytest.fixture(scope="module")
@@ -103,28 +105,44 @@ def test_a_small_request_is_in_the_next_batch(model, requests, monkeypatch, inpu
     assert has_small.index(True) == 3
 
 
-def test_decoding_a_long_text_holds_up_no_small_request(tuned, monkeypatch):
+@pytest.mark.parametrize("words", [2, 1200])
+def test_endless_decodings_hold_up_nobody_and_end_when_their_clients_leave(tuned, monkeypatch, words):
     tagger = loaded_model(bertsmith.load(tuned("tag")))
     requests = queue.RequestQueue(tagger.engine, CollectorRegistry())
-    decoding, released, best_path = Event(), Event(), Viterbi.best_path
+    started, ended, best_path = Semaphore(0), Semaphore(0), Viterbi.best_path
 
-    def stalling(viterbi, logits):
-        if len(logits) > 100:
-            decoding.set()
-            released.wait(30)
-        return best_path(viterbi, logits)
+    def endless(viterbi, logits):
+        if len(logits) == words:
+            return (yield from best_path(viterbi, logits))
+        started.release()
+        try:
+            while True:
+                yield []
+        finally:
+            ended.release()
 
     async def ask():
         async with requests.lifespan():
-            long = asyncio.ensure_future(requests.run(*predicting(tagger, "the owl " * 1000)))
-            await asyncio.to_thread(decoding.wait, 30)
-            await requests.run(*predicting(tagger, "the owl"))
-            assert not long.done()
-            released.set()
-            await long
+            costly = [asyncio.ensure_future(requests.run(*predicting(tagger, "owl " * 1500))) for _ in range(4)]
+            for _ in range(4):
+                assert await asyncio.to_thread(started.acquire, timeout=30)
+            await requests.run(*predicting(tagger, "owl " * words))
+            assert not any(map(asyncio.Task.done, costly))
+            await asyncio.wait([task for task in costly if task.cancel()])
+            costly.clear()
+            for _ in range(4):
+                assert await asyncio.to_thread(ended.acquire, timeout=30)
 
-    monkeypatch.setattr(Viterbi, "best_path", stalling)
+    monkeypatch.setattr(Viterbi, "best_path", endless)
     run(ask())
+
+
+def test_a_tagger_pauses_at_every_word_of_a_path_that_needs_a_search(tuned):
+    task, text = loaded_model(bertsmith.load(tuned("tag"))).task(), "owl " * 300
+    windows = windows_of(task, text)
+    inside = np.eye(len(task.settings.labels))[task.label_ids["I-WHERE"]]  # which cannot open an entity
+    outputs = [np.tile(inside, (len(window.rows), 1)) for window in windows]
+    assert len(list(task.decode_in_steps([text], windows, outputs))) >= 300
 
 
 def test_endless_steps_hold_up_nobody_and_end_when_their_client_leaves(model, requests):

@@ -10,6 +10,7 @@ from seqeval import metrics as seqeval
 
 import bertsmith
 from bertsmith.labels import Annotation, Entity, Example, entities_of, from_tags, tag_set, tags_of
+from bertsmith.tasks.predictor import run_steps
 from bertsmith.tasks.tag import Viterbi
 from bertsmith.tasks.tag_words import WordRules
 from support.oracle import untrained_task
@@ -158,11 +159,12 @@ def test_decoding_finds_the_best_possible_sequence(scheme, words, seed):
     paths = [(path, [tags[n] for n in path]) for path in product(range(len(tags)), repeat=words)]
     possible = [path for path, named in paths if tags_of(entities_of(named), words, scheme) == named]
     best = max(possible, key=lambda path: logits[range(words), path].sum())
-    assert tuple(Viterbi(tags, opens_with_inside=False).best_path(logits)) == best
+    assert tuple(run_steps(Viterbi(tags, opens_with_inside=False).best_path(logits))) == best
 
 
 def test_a_third_party_model_may_open_an_entity_with_i():
-    assert Viterbi(["O", "B-X", "I-X"], opens_with_inside=True).best_path(np.array([[1.0, 0, 2]])) == [2]
+    viterbi = Viterbi(["O", "B-X", "I-X"], opens_with_inside=True)
+    assert run_steps(viterbi.best_path(np.array([[1.0, 0, 2]]))) == [2]
 
 
 def test_entity_metrics_equal_seqevals(tuned, tmp_path):

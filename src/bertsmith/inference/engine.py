@@ -7,7 +7,6 @@ jobs into batches and runs the network. Each job's predictor then decodes the ou
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from types import GeneratorType
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from bertsmith.nn.memory import inference_batch_tokens
 from bertsmith.notes import Counts, Event, Heartbeat, option, warn_counts
 from bertsmith.runtime.cpu import run_in_workers, split_evenly
 from bertsmith.runtime.hardware import Download, Hardware
-from bertsmith.tasks.predictor import Forward, Pass, Predictor, Window, pack_windows
+from bertsmith.tasks.predictor import Forward, Pass, Predictor, Steps, Window, pack_windows, run_steps
 from bertsmith.text.tokenizer import BLANK, UNREADABLE, CountingTokenizer
 
 # On a CPU, a batch's largest tensor, that of the feed-forward network, should fit in the cache.
@@ -66,11 +65,11 @@ class Job:
     def outputs(self) -> list[Any]:
         return [each.output for each in self.passes]
 
-    def decode(self) -> Any:
-        """Once the passes have run, returns the prediction or the `Steps` to it."""
+    def decode(self) -> Steps[Any]:
+        """Returns the prediction, once the passes have run."""
         if self.skip_reason:
             return self.predictor.null_prediction(self.skip_reason)
-        return self.predictor.decode(self.texts, self.windows, self.outputs)
+        return (yield from self.predictor.decode_in_steps(self.texts, self.windows, self.outputs))
 
 
 def passes_of(jobs: list[Job]) -> list[Pass]:
@@ -136,13 +135,7 @@ class Engine:
     def complete(self, jobs: Iterator[Job]) -> Iterator[Job]:
         """Yields the jobs in order, each with its outputs and its prediction."""
         for job in self._run_overlapped(jobs) if self._on_cuda else self._run_in_groups(jobs):
-            result = job.decode()
-            try:
-                while isinstance(result, GeneratorType):
-                    self.run_passes(next(result))
-            except StopIteration as end:
-                result = end.value
-            job.prediction = result
+            job.prediction = run_steps(job.decode(), self.run_passes)
             yield job
 
     def _run_in_groups(self, jobs: Iterator[Job]) -> Iterator[Job]:

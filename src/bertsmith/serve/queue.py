@@ -2,19 +2,19 @@
 
 A request's work is a generator. Between batches it gets a little time for its own steps: tokenizing, decoding and
 writing JSON. Whenever it yields passes, it waits until batches, which all requests share, have run them.
+Slow decoding takes steps too. On a second thread it would compete for the GIL, and go on after its client left.
 """
 
 import asyncio
 import heapq
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from operator import attrgetter
 from queue import Empty, SimpleQueue
 from threading import Thread
 from time import monotonic
-from types import GeneratorType
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Gauge, Histogram
@@ -37,9 +37,6 @@ _PATIENCE = 0.2
 _TURN_SECONDS = 0.01
 _ALL_TURNS_SECONDS = 0.1
 _TOKENS_AHEAD = 8192  # enough is tokenized ahead to fill several batches
-# Decoding more tokens than this may outlast a turn, as Viterbi does, so it is done on a thread of its own.
-_LONG_JOB_TOKENS = 1024
-_DECODING_THREADS = ThreadPoolExecutor(2)
 _UNKNOWN_TOKENS = Event("unknown_tokens", "{counted} had words or characters that the vocabulary lacks.")
 
 
@@ -82,23 +79,12 @@ class Work:
     def _finish(self, jobs: list[Job], take: Callable[[Job], None]) -> Steps[None]:
         yield passes_of(jobs)
         for job in jobs:
-            result = (yield from _decode_on_a_thread(job)) if job.tokens > _LONG_JOB_TOKENS else job.decode()
-            job.prediction = (yield from result) if isinstance(result, GeneratorType) else result
+            job.prediction = yield from job.decode()
             self.tokens += job.tokens
             take(job)
             job.prediction = None  # it may be large
             if job is not jobs[-1]:
                 yield []
-
-
-def _decode_on_a_thread(job: Job) -> Steps[Any]:
-    decoding = _DECODING_THREADS.submit(job.decode)
-    try:
-        while wait([decoding], _TURN_SECONDS).not_done:
-            yield []
-    finally:
-        decoding.cancel()  # if the client has left
-    return decoding.result()
 
 
 class _Request:

@@ -12,22 +12,24 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from bertsmith.errors import InputError
-from bertsmith.inference.engine import Chooser, Job
+from bertsmith.inference.engine import Chooser
+from bertsmith.notes import Counts
 from bertsmith.serve import bodies
 from bertsmith.tasks.classify import Classify
 from bertsmith.tasks.fill import Fill
 from bertsmith.tasks.likelihood import Likelihood
 from bertsmith.tasks.multilabel import Multilabel
-from bertsmith.tasks.predictor import Predictor, Steps, mask_pattern
+from bertsmith.tasks.predictor import Predictor, Steps, Window, mask_pattern
 from bertsmith.tasks.tag import Tag
 from bertsmith.tasks.task import Classifier, SequenceTask, Task, softmax
+from bertsmith.text.readability import CountingTokenizer
 from bertsmith.text.tokenizer import Tokenizer
 
 MAX_RESPONSE_BYTES = 128 * 2**20
 # The usual bytes in JSON of a float, of a prediction's other fields, of a mask's guesses and of a scored token.
 FLOAT_BYTES, _PREDICTION_BYTES, _MASK_BYTES, _TOKEN_BYTES = 22, 40, 230, 360
-_SENT_AT_ONCE = 2**20
-_TOKENS_A_STEP = 1000
+_CHUNK_BYTES = 2**20
+_TOKENS_PER_STEP = 1000
 
 
 def dump_json(content: Any) -> bytes:
@@ -72,8 +74,8 @@ class LargeResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        for start in range(0, len(self._whole), _SENT_AT_ONCE):
-            end = start + _SENT_AT_ONCE
+        for start in range(0, len(self._whole), _CHUNK_BYTES):
+            end = start + _CHUNK_BYTES
             piece = bytes(self._whole[start:end])
             await send({"type": "http.response.body", "body": piece, "more_body": end < len(self._whole)})
 
@@ -120,10 +122,12 @@ def label_names(task: Task) -> Sequence[str]:
     return task.settings.labels or ["LABEL_0"]
 
 
-class LabelScores:
+class LabelScores(Predictor):
     """TEI's form of a classification: a list of `{label, score}`, best first. A regressor's score is its value."""
 
     def __init__(self, task: SequenceTask, body: bodies.Classify) -> None:
+        self.forward = task.forward
+        self.needs_both_texts = task.needs_both_texts
         self._task = task
         self._body = body
         self._labels = label_names(task)
@@ -134,14 +138,17 @@ class LabelScores:
         if body.min_score is not None and self._function not in ("softmax", "sigmoid"):
             raise InputError("min_score is for probabilities, and not for raw scores or a regressor's value.")
 
-    def bytes_an_input(self) -> int:
+    def bytes_per_input(self) -> int:
         result = [{"label": label, "score": 0} for label in self._labels[: self._body.top_k]]
         return len(dump_json(result)) + FLOAT_BYTES * len(result)
 
-    def of(self, job: Job) -> list[dict[str, Any]]:
-        if self._function is None and "value" in job.prediction:
-            return [{"label": self._labels[0], "score": job.prediction["value"]}]
-        logits = scores = self._task.logits(job.texts, job.outputs)
+    def encode(self, texts: Sequence[str], tokenizer: CountingTokenizer, counts: Counts) -> list[Window]:
+        return self._task.encode(texts, tokenizer, counts)
+
+    def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Any]) -> list[dict[str, Any]]:
+        if self._function is None and "value" in self._task.keys:
+            return [{"label": self._labels[0], "score": self._task.decode(texts, windows, outputs)["value"]}]
+        logits = scores = self._task.logits(texts, outputs)
         if self._function == "softmax":
             scores = softmax(logits)
         elif self._function == "sigmoid":
@@ -171,7 +178,7 @@ def write_tokens(results: JsonList, texts: Sequence[str], tokenizer: Tokenizer, 
             tokens.append(
                 {"id": index, "text": piece, "special": False, "start": offsets[start], "stop": offsets[end]}
             )
-            if tokens.length % _TOKENS_A_STEP == 0:
+            if tokens.length % _TOKENS_PER_STEP == 0:
                 yield []
         write_specials(tokenizer.template.closing)
         results.append_json(tokens.close())

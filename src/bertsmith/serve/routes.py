@@ -267,10 +267,10 @@ class Routes:
         task = self._model.task(body.text_options(self._defaults))
         assert isinstance(task, SequenceTask)
         scores = responses.LabelScores(task, body)
-        responses.check_response_size(len(work.inputs) * scores.bytes_an_input())
+        responses.check_response_size(len(work.inputs) * scores.bytes_per_input())
         opening, closing = (b"", b"") if is_single_input and not always_nested else (b"[", b"]")
         results = JsonList(opening)
-        await self.queue.run(work, work.predict(lambda _: task, lambda job: results.append(scores.of(job))))
+        await self.queue.run(work, work.predict(lambda _: scores, lambda job: results.append(job.prediction)))
         return self._respond(work, results.close(closing))
 
     def _respond(self, work: Work, body: bytes | bytearray) -> Response:

@@ -140,7 +140,9 @@ class NearestChoice(Predictor):
     def reduce(self, outputs: Tensor) -> Pooled:
         return self._embed.reduce(outputs)
 
-    def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Pooled]) -> Steps[Prediction]:
+    def decode_in_steps(
+        self, texts: Sequence[str], windows: list[Window], outputs: list[Pooled]
+    ) -> Steps[Prediction]:
         choices = list(texts[1:])
         if choices != self._choices:
             self._vectors = yield from self._embed_choices(choices)

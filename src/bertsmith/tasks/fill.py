@@ -144,7 +144,7 @@ class Fill(Predictor):
     def reduce(self, outputs: Tensor) -> list[Candidates]:
         return to_candidates(outputs)
 
-    def decode(
+    def decode_in_steps(
         self, texts: Sequence[str], windows: list[Window], outputs: list[list[Candidates]]
     ) -> Steps[Prediction]:
         by_mask, guesses = [], []

@@ -83,7 +83,9 @@ class Likelihood(Predictor):
     def reduce(self, outputs: Tensor) -> Tensor:
         return outputs.clone()
 
-    def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Tensor]) -> Steps[Prediction]:
+    def decode_in_steps(
+        self, texts: Sequence[str], windows: list[Window], outputs: list[Tensor]
+    ) -> Steps[Prediction]:
         tokens = []
         for segment, spans in enumerate(map(self._tokenizer.spans, texts)):
             for n, (start, end) in enumerate(spans.offsets):

@@ -33,7 +33,7 @@ class Window(NamedTuple):
     ids: list[int] | NDArray[Any]
     first_length: int  # how many of the tokens are in the first segment
     rows: Sequence[int]  # the positions whose outputs the task wants
-    part: int = 0  # which of an input's texts it holds, where they are encoded apart
+    part: int = 0  # the index of its text or choice, where an input's are encoded separately
     offsets: Sequence[tuple[int, int]] = ()  # the character offsets of its rows
     word_edges: NDArray[np.bool_] | None = None  # [R, 2]: whether a word starts at each row, and whether one ends
 
@@ -71,9 +71,20 @@ class Pass:
 
 
 Result = TypeVar("Result")
-# Work that needs the network several times, such as a beam search. The generator yields passes, is resumed once
-# they have run, and returns its result. An empty list only lets a server turn to other requests.
+# Work that is done in steps. The generator yields passes, as a beam search does, is resumed once they have run, and
+# returns its result. An empty list is only a pause in long work, in which a server can turn to other requests.
 Steps = Generator[list[Pass], None, Result]
+
+
+def run_steps(steps: Steps[Result], run_passes: Callable[[list[Pass]], None] | None = None) -> Result:
+    """Runs all the steps, and returns their result. Steps that only pause need no `run_passes`."""
+    try:
+        while True:
+            if passes := next(steps):
+                assert run_passes is not None
+                run_passes(passes)
+    except StopIteration as end:
+        return end.value
 
 
 class Predictor(ABC):
@@ -86,21 +97,26 @@ class Predictor(ABC):
 
     @abstractmethod
     def encode(self, texts: Sequence[str], tokenizer: CountingTokenizer, counts: Counts) -> list[Window]:
-        """`texts` is one text, a pair, or a prompt and its choices. What deserves a warning goes in `counts`."""
+        """`texts` is one text, a pair, or a prompt and its choices. Warnings are counted in `counts`."""
 
     def reduce(self, outputs: Tensor) -> Any:
         """Returns what `decode` needs of one window's outputs [R, C], which are on the CPU."""
         return outputs.numpy()
 
-    @abstractmethod
     def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Any]) -> Any:
-        """Returns the prediction, or the `Steps` to it. `outputs` has each window's reduced outputs."""
+        """Returns the prediction. `outputs` has each window's reduced outputs."""
+        raise NotImplementedError
+
+    def decode_in_steps(self, texts: Sequence[str], windows: list[Window], outputs: list[Any]) -> Steps[Any]:
+        """What the engine calls. Override it in place of `decode` if decoding is slow, or runs the network."""
+        yield from ()
+        return self.decode(texts, windows, outputs)
 
     def passes(self, windows: Sequence[Window]) -> list[Pass]:
         return [Pass(window, self.forward, self.reduce) for window in windows]
 
     def run(self, windows: Sequence[Window]) -> Steps[list[Any]]:
-        """Returns the reduced outputs of further windows, for a `decode` that takes several steps."""
+        """Returns the reduced outputs of further windows, for `decode_in_steps`."""
         passes = self.passes(windows)
         yield passes
         return [each.output for each in passes]
@@ -154,7 +170,7 @@ class JoinedText:
     def windows_for(
         self, wanted: Collection[int], length: int, counts: Counts
     ) -> Iterator[tuple[Window, list[int]]]:
-        """Yields overlapping windows, each with the wanted indices that it has outputs for. None is in two."""
+        """Yields overlapping windows, each with its own part of the `wanted` indices of `ids`."""
         spans = overlapping(len(self.ids), self._template.room(length))
         if wanted and len(spans) > 1:
             counts[WINDOWED.about(length)] += 1

@@ -21,7 +21,7 @@ from bertsmith.notes import Counts, Event, option
 from bertsmith.results import Evaluation, Prediction
 from bertsmith.runtime.hardware import to_device
 from bertsmith.tasks.metrics import Matches, bootstrap, confusion
-from bertsmith.tasks.predictor import JoinedText, Window
+from bertsmith.tasks.predictor import JoinedText, Steps, Window, run_steps
 from bertsmith.tasks.tag_words import WordRules, join_words
 from bertsmith.tasks.task import Floats, Task, TrainingDefaults, TrainingExample, softmax
 from bertsmith.text.tokenizer import CountingTokenizer
@@ -80,9 +80,7 @@ class Tag(Task):
             rules.may_start_entity(".")  # these two calls fail on a field of the wrong type
             rules.word_ranges("a-b")
         except TypeError:
-            raise InputError(
-                f"The bertsmith.json of {self.model.name} has invalid word_rules. Restore it."
-            ) from None
+            raise InputError(f"{self.model.name} has invalid word_rules in bertsmith.json. Restore it.") from None
         return rules
 
     def texts_to_check(self, texts: Sequence[str]) -> Sequence[str]:
@@ -122,9 +120,8 @@ class Tag(Task):
         """Each window is an example, whose target is the tag of each of its words."""
         starts = [start for window in windows for start, _ in window.offsets]
         ends = [end for window in windows for _, end in window.offsets]
-        tags = iter(
-            labels.tags_of(_align_to_words(label.entities, starts, ends, counts), len(starts), self._scheme)
-        )
+        entities = _align_to_words(label.entities, starts, ends, counts)
+        tags = iter(labels.tags_of(entities, len(starts), self._scheme))
         return [
             TrainingExample([window], np.array([self.label_ids[next(tags)] for _ in window.rows]), len(window.rows))
             for window in windows
@@ -140,15 +137,22 @@ class Tag(Task):
         return functional.cross_entropy(outputs, tags.long(), reduction="sum")
 
     def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Floats]) -> Prediction:
+        return run_steps(self.decode_in_steps(texts, windows, outputs))
+
+    def decode_in_steps(
+        self, texts: Sequence[str], windows: list[Window], outputs: list[Floats]
+    ) -> Steps[Prediction]:
+        """A long text or a large tag set takes seconds, so this pauses often."""
         if not windows:
             return {"entities": []}
         (text,) = texts
-        path = self._viterbi.best_path(np.concatenate(outputs))
+        path = yield from self._viterbi.best_path(np.concatenate(outputs))
         scores: list[float] = []
         for logits in outputs:
             tags = path[len(scores) : len(scores) + len(logits)]
             scores += softmax(logits)[np.arange(len(tags)), tags].tolist()
-        words = [place for window in windows for place in window.offsets]
+            yield []
+        words = [word for window in windows for word in window.offsets]
         bare = self._viterbi.bare
         tags_every_word = bare == "S"  # as with parts of speech
         entities: list[results.Entity] = []
@@ -159,8 +163,9 @@ class Tag(Task):
                 start, end = words[first][0], words[after - 1][1]
                 score = fmean(scores[first:after])
                 entities.append(
-                    {"text": text[start:end], "label": label, "start": start, "end": end, "score": score}
+                    results.Entity(text=text[start:end], label=label, start=start, end=end, score=score)
                 )
+            yield []
         return {"entities": entities}
 
     def to_label(self, prediction: Prediction) -> Annotation:
@@ -170,9 +175,8 @@ class Tag(Task):
         return ", ".join(f"{texts[0][start:end]} ({name})" for start, end, name in label.entities) or "no entity"
 
     def is_correct(self, example: Example, prediction: Prediction) -> bool:
-        return {*_scored_entities(example.label, example)} == {
-            *_scored_entities(self.to_label(prediction), example)
-        }
+        predicted = _scored_entities(self.to_label(prediction), example)
+        return set(predicted) == set(_scored_entities(example.label, example))
 
     def compute_metrics(self, examples: Sequence[Example], predictions: Iterable[Prediction]) -> Evaluation:
         truths, predicted, pairs = [], [], []
@@ -248,7 +252,7 @@ class Viterbi:
         continues = (self._predecessors[after] == before[:, None]).any(1)
         return bool(self._may_start[path[0]] and self._may_end[path[-1]] and (starts_anew | continues).all())
 
-    def best_path(self, logits: Floats) -> list[int]:
+    def best_path(self, logits: Floats) -> Steps[list[int]]:
         """From the logits [words, tags] to each word's tag."""
         greedy = logits.argmax(1)
         if self._is_allowed(greedy):
@@ -263,6 +267,7 @@ class Viterbi:
             # There are at most 20,000 tags, and a pointer for each of them at each word.
             pointers.append(sources[np.arange(len(sources)), arriving.argmax(1)].astype(np.int16))
             totals = arriving.max(1) + row
+            yield []
         path = [int(np.where(self._may_end, totals, -np.inf).argmax())]
         for previous in reversed(pointers):
             path.append(int(previous[path[-1]]))

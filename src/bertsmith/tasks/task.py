@@ -51,7 +51,7 @@ class TrainingDefaults:
 
 
 class Task(Predictor):
-    """A subclass sets `keys` and `defaults`, and writes the abstract methods. The others suit most tasks."""
+    """A subclass sets `keys` and `defaults`, and writes `decode` and the abstract methods."""
 
     defaults: ClassVar[TrainingDefaults]
 
