@@ -75,15 +75,12 @@ def reiterable(given: Any) -> Any:
 
 def text_and_pair(given: object) -> list[str]:
     """One string for a text, and two for a pair."""
+    texts: list[Any] = [given]
     if isinstance(given, Mapping):
         pair = _pair_of(given)
-        texts: list[Any] = [given.get("text")] if pair is None else [given.get("text"), pair]
-    else:
-        texts = (
-            list(given)
-            if isinstance(given, Sequence) and not is_single_input(given) and len(given) == 2
-            else [given]
-        )
+        texts = [given.get("text")] if pair is None else [given.get("text"), pair]
+    elif isinstance(given, Sequence) and not isinstance(given, str) and len(given) == 2:
+        texts = list(given)
     if all(isinstance(text, str) for text in texts):
         return texts
     raise InputError(
@@ -119,6 +116,6 @@ def unused_keys(given: object) -> list[str]:
 
 
 def _pair_of(given: Mapping[str, Any]) -> Any:
-    """`text_pair` is what `transformers` calls it."""
+    """The second text, which `transformers` calls `text_pair`."""
     pair = given.get("pair")
     return given.get("text_pair") if pair is None else pair

@@ -1,4 +1,4 @@
-"""Labelled examples, and pure functions on their labels: merge_label_variants, order, Python types and tag schemes.
+"""Labelled examples, and pure functions on labels: sorting, merging variants, Python types and tag schemes.
 
 `data/` produces these types, and tasks and model folders use them without importing any reader.
 """
@@ -92,7 +92,7 @@ class ColumnSchema:
 class Place(NamedTuple):
     """Where an example is in its file."""
 
-    row: int  # from 0, counting the data rows with a label and without
+    row: int  # from 0, counting labelled and unlabelled rows
     name: str  # the file and line
 
 
@@ -105,7 +105,7 @@ class Dataset:
     scheme: str = BIO
     by_character: bool = False  # whether the file tags characters rather than words
     places: Sequence[Place] = ()  # of each labelled example, if `read_dataset` was asked for them
-    rows_read: int = 0  # with a label or without
+    rows_read: int = 0  # labelled or not
     label_type: str = "str"  # the Python type of labels that were given in memory
 
 
@@ -124,7 +124,7 @@ def label_key(label: str) -> str:
 
 
 def in_order(labels: Iterable[str]) -> list[str]:
-    """Sorts numbers by value, and then names."""
+    """Sorts labels: numbers first, by value, and then names."""
     return sorted(labels, key=lambda label: (float(label) if _DECIMAL.fullmatch(label) else math.inf, label))
 
 
@@ -136,8 +136,7 @@ def merge_label_variants(labels: Iterable[str], known: Sequence[str], source: st
     standard = {}
     for label, _ in counts.most_common():
         standard[label] = label if label in exact else by_key.setdefault(label_key(label), label)
-    variants = [label for label in standard if standard[label] != label]
-    if variants:
+    if variants := [label for label in standard if standard[label] != label]:
         merged = counted(sum(counts[label] for label in variants), "label variant")
         warn(f"Merged {merged} in {source}, such as {variants[0]!r} into {standard[variants[0]]!r}.")
     return standard
@@ -170,14 +169,13 @@ def with_typed_labels(prediction: dict[str, Any], values: dict[str, Any]) -> dic
 def _letter_and_label(tag: str) -> tuple[str, str]:
     """`("B", "PER")` for `B-PER`, and `("", "PER")` for a tag with no prefix."""
     for form in _TAG_FORMS:
-        found = form.fullmatch(tag)
-        if found:
+        if found := form.fullmatch(tag):
             return found["letter"].upper(), found["label"] or _UNTYPED
     return "", tag
 
 
 def is_tag(text: str) -> bool:
-    """Whether it is a tag of IOB1, BIO, BIOES, BMES or BILOU."""
+    """Whether the text is a tag of IOB1, BIO, BIOES, BMES or BILOU."""
     letter, _ = _letter_and_label(text)
     return text.upper() == OUTSIDE or bool(letter)
 
@@ -193,7 +191,7 @@ def split_tag(tag: str, bare: str = "I") -> tuple[str, str]:
 
 
 def bare_role(tags: Iterable[str]) -> str:
-    """The role of tags with no prefix. Beside O, a run of `PER` is one entity. Parts of speech have no O."""
+    """The role of unprefixed tags. With O tags, a run of `PER` is one entity. Without, each word is its own."""
     return "I" if OUTSIDE in map(str.upper, tags) else "S"
 
 

@@ -18,6 +18,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import bertsmith
 from bertsmith import InputError
+from bertsmith.data.opening import open_files_as_one
 from support.beir import random_texts, write_beir
 from support.commands import COMMAND, call
 from support.samples import write
@@ -368,6 +369,20 @@ def test_bad_arguments_are_refused_before_any_embedding(encoder, cross_encoder, 
         with pytest.raises(InputError, match=message):
             search()
     assert embeddings_logged(caplog) == []
+
+
+def test_a_folder_of_texts_that_changes_while_it_is_opened_is_refused(encoder, tmp_path, monkeypatch):
+    """Otherwise the cache would keep the old texts under the hash of the new ones."""
+    first, _ = (write(tmp_path / "notes" / f"{text}.txt", text) for text in ("cat", "owl"))
+
+    def open_and_edit(*arguments, **keywords):
+        table = open_files_as_one(*arguments, **keywords)
+        write(first, "the hen")
+        return table
+
+    monkeypatch.setattr("bertsmith.search.documents.open_files_as_one", open_and_edit)
+    with pytest.raises(InputError, match=r"cat\.txt changed"):
+        ours(encoder).search("owl", first.parent)
 
 
 def trec_metrics(qrels, ids, scores):

@@ -60,10 +60,10 @@ def test_cased_keeps_capitals_and_accents():
 
 def test_the_sample_is_bounded_but_reaches_the_end_and_every_character(monkeypatch):
     monkeypatch.setattr(learning, "_SAMPLE_CHARACTERS", 2000)
-    survey = learning._collect_statistics(["early words"] * 3001 + ["鱻"] + ["late words"] * 3000)
-    assert sum(map(len, survey.sample)) <= 2000
-    assert survey.sample.count("late words") == pytest.approx(len(survey.sample) / 2, abs=2)
-    assert survey.characters["鱻"] == 1
+    sample, character_counts = learning._scan_corpus(["early words"] * 3001 + ["鱻"] + ["late words"] * 3000)
+    assert sum(map(len, sample)) <= 2000
+    assert sample.count("late words") == pytest.approx(len(sample) / 2, abs=2)
+    assert character_counts["鱻"] == 1
 
 
 @pytest.mark.parametrize(("words", "size"), [(60_000, 2048), (70_000, 4096)])

@@ -1,4 +1,6 @@
+import pickle
 import string
+from pathlib import Path
 
 import pytest
 import transformers
@@ -78,3 +80,10 @@ def test_unknown_characters_are_named_as_they_were_typed():
     unknowns.pieces([text])
     assert all(fact in unknowns.summary for fact in ("5 of 9", "55.56%", "high"))
     assert unknowns.summary.endswith("… “ 𠮷 ”")
+
+
+def test_tokenizers_pickled_by_an_earlier_release_give_the_same_tokens():
+    """The file has a WordPiece tokenizer with an added token and a Unigram one, each with what it returned then."""
+    wordpiece, unigram = pickle.loads(Path(__file__).with_name("tokenizers-0.1.pickle").read_bytes())
+    for tokenizer, recorded in (wordpiece, unigram):
+        assert tokenizer.tokenize("The owl hunts [E1].", "北京").items() >= recorded.items()

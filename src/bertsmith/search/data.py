@@ -43,7 +43,7 @@ class Query:
     grades: Mapping[int, int]  # of its relevant documents, by their numbers
     negatives: Sequence[int] = ()  # documents that are known, or assumed, to be irrelevant
     missing_grades: Sequence[int] = ()  # of relevant documents that the corpus lacks
-    own_copy: int | None = None  # the query itself among the documents, which is no hit
+    own_copy: int | None = None  # the query itself among the documents, which never counts as a hit
     rows: int = 1  # how many rows of a table of pairs have it
 
 

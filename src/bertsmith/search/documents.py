@@ -41,7 +41,7 @@ from bertsmith.options import ReadOptions
 BEIR_ID = "_id"
 QUERY_HEADERS = [("query",), ("question",), ("问题",)]
 DIGEST = np.dtype("S16")
-# A row with no text has a number, but is no document. `start` and `size` are in bytes, in the file of texts.
+# A row with no text has a number, but is not a document. `start` and `size` are in bytes, in the file of texts.
 _RECORD = np.dtype([("row", "<i8"), ("start", "<i8"), ("size", "<i8"), ("digest", DIGEST)])
 _CACHE_VERSION = 4  # of an entry's files, and of how sources are read into them
 # Tables up to this size are held in memory, so that an edit does not stop a search that is under way.

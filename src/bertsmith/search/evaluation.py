@@ -15,16 +15,9 @@ from bertsmith.notes import note, option, warn
 from bertsmith.options import EvaluateOptions
 from bertsmith.report import verdict
 from bertsmith.results import Evaluation
+from bertsmith.search import ranking
 from bertsmith.search.data import Judgements, Query, SearchData
-from bertsmith.search.ranking import (
-    BiEncoder,
-    Ranking,
-    bm25_rankings,
-    check_can_search,
-    dense_rankings,
-    scorer_for,
-    to_blocks,
-)
+from bertsmith.search.ranking import BiEncoder, Ranking
 from bertsmith.search.vector_index import Indexer
 from bertsmith.tasks.metrics import bootstrap, constant_warning
 from bertsmith.tasks.predictor import PLAIN, TextOptions
@@ -50,7 +43,7 @@ def evaluate_search(model: LoadedModel, data: SearchData, options: EvaluateOptio
         report = evaluator.evaluate_reranker(replace(model.engine, noun="pair"), depth, text_options)
         report["task"] = model.head.settings.task
     else:
-        check_can_search(model.bert)
+        ranking.check_can_search(model.bert)
         encoder = BiEncoder(model.bert, text_options, options.document_prompt)
         has_prompt = options.prompt is not None or options.prompt_name is not None
         if has_prompt and options.document_prompt is None and not judgements.is_beir:
@@ -86,9 +79,9 @@ class RankingEvaluator:
         if self.judgements.is_beir:
             blocks = indexer.index(documents, encoder).blocks()
         else:
-            blocks = to_blocks(engine.predict(zip(documents.texts()), encoder.documents))
+            blocks = ranking.to_blocks(engine.predict(zip(documents.texts()), encoder.documents))
         queries = encoder.embed_queries(self._texts, engine)
-        rankings = dense_rankings(queries, blocks, encoder.similarity, _DEPTH + 1)
+        rankings = ranking.dense_rankings(queries, blocks, encoder.similarity, _DEPTH + 1)
         return self._report(top_hits(rankings, self.judgements))
 
     def evaluate_reranker(self, engine: Engine, depth: int, options: TextOptions = PLAIN) -> Evaluation:
@@ -100,7 +93,8 @@ class RankingEvaluator:
             for query, numbers in zip(queries, candidates, strict=True)
             for text in documents.texts(numbers)
         )
-        scores = iter([score.raw for score in engine.predict(pairs, scorer_for(engine.model, options))])
+        scorer = ranking.scorer_for(engine.model, options)
+        scores = iter([score.raw for score in engine.predict(pairs, scorer)])
         rankings = []
         for numbers, hits in zip(candidates, self._bm25, strict=True):
             scored = Ranking(np.array(numbers, np.int64), np.fromiter(islice(scores, len(numbers)), np.float32))
@@ -110,7 +104,8 @@ class RankingEvaluator:
 
     @cached_property
     def _bm25(self) -> list[list[int]]:
-        return top_hits(bm25_rankings(self._texts, self.judgements.documents.texts(), _DEPTH + 1), self.judgements)
+        rankings = ranking.bm25_rankings(self._texts, self.judgements.documents.texts(), _DEPTH + 1)
+        return top_hits(rankings, self.judgements)
 
     def _candidates(self, query: Query, hits: list[int], depth: int) -> list[int]:
         if self.judgements.is_beir:
@@ -142,10 +137,10 @@ class RankingEvaluator:
 
 
 def top_hits(rankings: Iterable[Ranking], judgements: Judgements) -> list[list[int]]:
-    """Puts ties in a fixed order, and drops each query's own copy, for which a ranking has one spare hit."""
+    """Puts ties in a fixed order, and drops each query's own copy, which is why a ranking has one extra hit."""
     return [
-        ranking.take(ranking.documents != query.own_copy).best(_DEPTH, judgements.tie_order).documents.tolist()
-        for query, ranking in zip(judgements.queries, rankings, strict=True)
+        hits.take(hits.documents != query.own_copy).best(_DEPTH, judgements.tie_order).documents.tolist()
+        for query, hits in zip(judgements.queries, rankings, strict=True)
     ]
 
 

@@ -102,7 +102,7 @@ def _document_scores(queries: Floats, block: Block, similarity: str) -> Tensor:
 def dense_rankings(
     queries: Floats, blocks: Iterable[Block], similarity: str, count: int, max_scores: Floats | None = None
 ) -> list[Ranking]:
-    """Returns each query's `count` nearest documents. With `max_scores` [Q], none that scores above the query's."""
+    """Returns each query's `count` nearest documents, among those that score at most its `max_scores` [Q]."""
     best_scores = torch.full((len(queries), count), -torch.inf)
     best_documents = torch.zeros((len(queries), count), dtype=torch.int64)
     first_document = 0
@@ -165,7 +165,7 @@ def bm25_terms(texts: Iterable[str]) -> Iterator[list[str]]:
 class Score(NamedTuple):
     raw: float  # a cross-encoder's logit, or a bi-encoder's similarity
     shown: float  # the logit's sigmoid, or the similarity again
-    window: int  # the text's best
+    window: int  # the index of the text's best window
     reason: str | None = None  # why the text has no score
 
     def value(self, raw: bool) -> float | None:
@@ -221,18 +221,18 @@ class CrossEncoder(_PairScorer):
 class _EmbedWindows(Embed):
     """Predicts [W, D] for a text: a vector for each window, where `Embed` pools them into one."""
 
-    as_units = False
+    unit_length = False
 
     def texts_to_check(self, texts: Sequence[str]) -> Sequence[str]:
         return ()
 
     def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Any]) -> Floats:
         vectors = np.stack([self.pool([output]) for output in outputs])
-        return unit(vectors) if self.as_units else vectors
+        return unit(vectors) if self.unit_length else vectors
 
 
 class BiEncoder(_PairScorer):
-    """A sentence encoder, which embeds apart a query and each window of a document."""
+    """A sentence encoder, which embeds a query and each window of a document separately."""
 
     def __init__(
         self, model: TrainedBert, options: TextOptions = PLAIN, document_prompt: str | None = None
@@ -249,7 +249,7 @@ class BiEncoder(_PairScorer):
         self.similarity = pooling.similarity
         self.queries = Embed(model, options)
         self.documents = _EmbedWindows(model, replace(options, prompt=document_prompt, prompt_name=None))
-        self.documents.as_units = self.similarity == "cosine"
+        self.documents.unit_length = self.similarity == "cosine"
         self.forward = self.queries.forward
         # All that a document's vectors depend on, beside the model.
         self.document_settings = [self.documents.length, document_prompt, options.truncate, options.keep_end]
@@ -291,7 +291,7 @@ Scorer = BiEncoder | CrossEncoder
 
 
 def scorer_for(model: TrainedBert, options: TextOptions = PLAIN) -> Scorer:
-    """Returns whichever of the two the model is. A prompt applies to the query alone."""
+    """Returns the model as a bi-encoder or a cross-encoder. A prompt applies to the query alone."""
     if is_sentence_encoder(model):
         return BiEncoder(model, options)
     weights = logit_weights(model.own_head.settings) if model.own_head else None
@@ -308,7 +308,7 @@ def scorer_for(model: TrainedBert, options: TextOptions = PLAIN) -> Scorer:
 def check_can_search(model: TrainedBert) -> None:
     if is_cross_encoder(model):
         raise InputError(
-            f"{model.name} scores pairs, and gives no vectors that are fit for search. "
+            f"{model.name} scores pairs, and gives no embeddings to search with. "
             f"Search with a sentence encoder, and give this model to {option('rerank')}."
         )
     if not is_sentence_encoder(model):

@@ -108,7 +108,7 @@ class Retriever(Similarity):
         (example,) = examples
         logits = _LOGIT_SCALE * self._cosines(outputs, example.target)
         weights, is_negative = (to_device(matrix, outputs.device) for matrix in _pair_labels(example.target))
-        # Each positive pair competes with the negatives of its row, and apart from that with those of its column.
+        # Each positive pair competes with the negatives of its row, and separately with those of its column.
         negatives = logits.masked_fill(~is_negative, _MASKED_LOGIT)
         among_documents = functional.softplus(negatives.logsumexp(1, keepdim=True) - logits)
         among_queries = functional.softplus(negatives.logsumexp(0, keepdim=True) - logits)
@@ -260,7 +260,7 @@ class _Miner:
                 yield ranking.documents.tolist()
 
     def bm25_candidates(self, seed: int) -> Iterator[list[int]]:
-        """A third are random. If all shared words with their query, a model would take that for a bad sign."""
+        """A third are random. If all shared words with their query, a model would learn to penalize that."""
         rankings = bm25_rankings([query.text for query in self._queries], self._documents.texts(), self._depth)
         random = Random(seed)
         for query, count, ranking in zip(self._queries, self._wanted, rankings, strict=True):
@@ -268,7 +268,7 @@ class _Miner:
             yield hard + random.sample(range(len(self._documents)), self._depth)
 
     def pick(self, query: Query, candidates: list[int], count: int) -> list[int]:
-        """Returns the first candidates that are no near-duplicates of the query, a positive or another negative."""
+        """The first candidates that do not nearly duplicate the query, a positive or another negative."""
         key = duplicate_key([query.text])
         taken = {hash(key), *map(self._duplicate_hash, (*self._positives[key], *query.negatives))}
         found: list[int] = []

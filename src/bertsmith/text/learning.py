@@ -6,7 +6,7 @@ The same text always gives the same vocabulary.
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import sentencex
@@ -29,21 +29,16 @@ KINDS = ("wordpiece", "word", "char", "whitespace")
 MOST_TOKENS = 1_000_000
 _SAMPLE_CHARACTERS = 2**24
 _COUNTING_BATCH = 2**20
-_SMALLEST, _LARGEST = 2**11, 2**15
-_RARE = 1e-6
-# In bytes of UTF-8. Longer words are really phrases, as in ordinary Chinese.
-_LONGEST_MEAN_WORD = 20
+_MIN_DEFAULT_SIZE, _MAX_DEFAULT_SIZE = 2**11, 2**15
+_RARE = 1e-6  # a character with a smaller fraction of the corpus may be left out
+# Longer words are really phrases, as in ordinary Chinese.
+_MAX_MEAN_WORD_BYTES = 20
 # The sentence splitter's time grows with the square of a chunk in which a quote is never closed.
 _CHUNK = 4096
 
 
-@dataclass(frozen=True)
-class _Statistics:
-    sample: list[str]  # bounded, and spread evenly over the corpus
-    characters: dict[str, int]  # counted over all of it
-
-
-def _collect_statistics(texts: Iterable[str]) -> _Statistics:
+def _scan_corpus(texts: Iterable[str]) -> tuple[list[str], dict[str, int]]:
+    """Returns a bounded sample that is spread evenly over the corpus, and the count of each character."""
     sample: list[str] = []
     uncounted: list[str] = []
     counts = np.zeros(0x110000, dtype=np.int64)
@@ -67,11 +62,11 @@ def _collect_statistics(texts: Iterable[str]) -> _Statistics:
                 sample, stride = sample[::2], 2 * stride
                 sample_size = sum(map(len, sample))
     count()
-    return _Statistics(sample, {chr(code): int(counts[code]) for code in np.flatnonzero(counts)})
+    return sample, {chr(code): int(counts[code]) for code in np.flatnonzero(counts)}
 
 
 class _Alphabet:
-    """The corpus's characters once normalised, commonest first."""
+    """The corpus's characters once normalized, commonest first."""
 
     def __init__(self, characters: dict[str, int], blank: Vocabulary) -> None:
         backend = bert_backend(models.WordPiece(), blank)
@@ -81,6 +76,7 @@ class _Alphabet:
             for normalized in normalize(character).replace(" ", ""):
                 self.counts[normalized] += count
         self.total = self.counts.total()
+        self.words = max(1, characters.get(" ", 0))
         self.ranked = sorted(self.counts, key=lambda character: (-self.counts[character], character))
         # Hanzi and punctuation always stand alone, so they need no `##` form.
         self._standalone = {
@@ -90,14 +86,15 @@ class _Alphabet:
     def tokens(self, characters: list[str]) -> list[str]:
         return sorted(characters) + sorted(CONTINUATION + c for c in characters if c not in self._standalone)
 
-    def worth_keeping(self, size: int) -> list[str]:
+    def without_rare(self, size: int) -> list[str]:
         """All characters, unless rare ones from foreign names and formulas would crowd out word pieces."""
         is_chinese = sum(self.counts[c] for c in self._standalone if c.isalpha()) > self.total / 10
         if is_chinese or len(self.tokens(self.ranked)) <= size / 10:
             return self.ranked
         return [character for character in self.ranked if self.counts[character] >= _RARE * self.total]
 
-    def that_fit(self, characters: list[str], room: int) -> list[str]:
+    def truncate(self, characters: list[str], room: int) -> list[str]:
+        """The first characters, as many as have at most `room` tokens."""
         sizes = np.cumsum([1 if character in self._standalone else 2 for character in characters])
         return characters[: np.searchsorted(sizes, room, side="right")]
 
@@ -107,22 +104,21 @@ def learn_vocabulary(
 ) -> Vocabulary:
     if kind == "whitespace":
         return _learn_whitespace(texts, name, size or MOST_TOKENS, min_count)
-    statistics = _collect_statistics(texts)
+    sample, character_counts = _scan_corpus(texts)
     blank = Vocabulary((), lowercase=not cased)
-    alphabet = _Alphabet(statistics.characters, blank)
+    alphabet = _Alphabet(character_counts, blank)
     if not alphabet.total:
         raise _no_text(name)
     if kind == "word":
-        specials = list(blank.specials)
         trainer = trainers.WordLevelTrainer(
-            vocab_size=size or _LARGEST, special_tokens=specials, show_progress=False
+            vocab_size=size or _MAX_DEFAULT_SIZE, special_tokens=list(blank.specials), show_progress=False
         )
-        tokens = _train(statistics.sample, models.WordLevel(), trainer, blank)
+        tokens = _train(sample, models.WordLevel(), trainer, blank)
     elif kind == "char":
         room = size - len(blank.specials) if size else 2 * len(alphabet.ranked)
-        tokens = [*blank.specials, *alphabet.tokens(alphabet.that_fit(alphabet.ranked, room))]
+        tokens = [*blank.specials, *alphabet.tokens(alphabet.truncate(alphabet.ranked, room))]
     else:
-        tokens = _learn_word_pieces(statistics, alphabet, blank, size)
+        tokens = _learn_word_pieces(sample, alphabet, blank, size)
     if size and len(tokens) < size:
         warn(f"The text has only enough for {len(tokens):,} of the {size:,} tokens that were asked for.")
     if kind != "word" and (lost := alphabet.counts.keys() - set(tokens)):
@@ -157,7 +153,7 @@ def _learn_whitespace(texts: Iterable[str], name: str, size: int, min_count: int
             f"{name} looks like a vocabulary, and as a corpus its tokens get other ids. To keep them, give the "
             f"file itself to {option('vocab')}, or to `bert -v`."
         )
-    if sum(len(word.encode()) * count for word, count in counts.items()) > _LONGEST_MEAN_WORD * counts.total():
+    if sum(len(word.encode()) * count for word, count in counts.items()) > _MAX_MEAN_WORD_BYTES * counts.total():
         warn(
             f"There are few spaces in {name}, so whole phrases became tokens. Put spaces between its words, or "
             "use `bertsmith vocab --kind wordpiece`, which needs none."
@@ -165,19 +161,12 @@ def _learn_whitespace(texts: Iterable[str], name: str, size: int, min_count: int
     return whitespace_vocabulary(words)
 
 
-def _default_size(statistics: _Statistics) -> int:
-    """The size grows with the square root of the number of words, so that rarer pieces are still seen often."""
-    words = max(1, statistics.characters.get(" ", 0))
-    return min(max(_SMALLEST, 2 ** int(math.log2(16 * math.sqrt(words)))), _LARGEST)
-
-
-def _learn_word_pieces(
-    statistics: _Statistics, alphabet: _Alphabet, blank: Vocabulary, size: int | None
-) -> list[str]:
-    default = _default_size(statistics)
-    characters = alphabet.worth_keeping(size or default)
+def _learn_word_pieces(sample: list[str], alphabet: _Alphabet, blank: Vocabulary, size: int | None) -> list[str]:
+    # The default size grows with the square root of the number of words, so that rarer pieces are still seen often.
+    default = min(max(_MIN_DEFAULT_SIZE, 2 ** int(math.log2(16 * math.sqrt(alphabet.words)))), _MAX_DEFAULT_SIZE)
+    characters = alphabet.without_rare(size or default)
     size = size or max(default, len(alphabet.tokens(characters)) + default // 2)
-    characters = alphabet.that_fit(characters, size - len(blank.specials))
+    characters = alphabet.truncate(characters, size - len(blank.specials))
     # The trainer numbers `##` forms in hash order and breaks ties by number. Passing them sorted fixes both.
     first_tokens = [*blank.specials, *alphabet.tokens(characters)]
     trainer = trainers.WordPieceTrainer(
@@ -187,8 +176,8 @@ def _learn_word_pieces(
         limit_alphabet=len(characters),
         show_progress=False,
     )
-    tokens = _train(statistics.sample, models.WordPiece(), trainer, blank)[:size]
-    return tokens + alphabet.tokens(alphabet.that_fit(alphabet.ranked[len(characters) :], size - len(tokens)))
+    tokens = _train(sample, models.WordPiece(), trainer, blank)[:size]
+    return tokens + alphabet.tokens(alphabet.truncate(alphabet.ranked[len(characters) :], size - len(tokens)))
 
 
 def _train(sample: list[str], model: models.Model, trainer: trainers.Trainer, blank: Vocabulary) -> list[str]:

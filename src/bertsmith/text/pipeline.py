@@ -92,10 +92,10 @@ class Pipeline:
         model = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
         return _load(self.definition | {"model": model, "added_tokens": []})
 
-    def whole(self) -> tokenizers.Tokenizer:
+    def load(self) -> tokenizers.Tokenizer:
         return _load(self.definition)
 
-    def plain(self, specials: Collection[str], ids: dict[str, int]) -> tokenizers.Tokenizer:
+    def load_plain(self, specials: Collection[str], ids: dict[str, int]) -> tokenizers.Tokenizer:
         """A tokenizer that adds no special token, and reads one that occurs in a text as ordinary text.
 
         The special tokens are renamed, because a Unigram model would find `<s>` among its own pieces.

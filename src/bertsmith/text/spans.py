@@ -17,7 +17,7 @@ from bertsmith.text.pipeline import Pipeline
 from bertsmith.text.vocabulary import CONTINUATION, Vocabulary
 
 # How a token is shown if it is only white space, or only a part of a character that is not known.
-BLANK, FRAGMENT = "␣", "…"
+_SHOWN_SPACE, _SHOWN_FRAGMENT = "␣", "…"
 # Scripts that are written without spaces: kana and hanzi.
 UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
 _ONE_BYTE = re.compile("<0x([0-9A-F]{2})>")
@@ -26,9 +26,9 @@ _STANDALONE_LEAD_BYTES = {*range(0xE2, 0xEA), 0xEF, 0xF0}
 
 # A vocabulary knows a script if it has this many different pieces in it, or this fraction of all its tokens.
 # English ones have up to 313 in hanzi, and multilingual BERT has 122 in Burmese, its smallest script.
-_ENOUGH_HANZI, _ENOUGH_PIECES, _ENOUGH_FRACTION = 1000, 100, 0.01
+_MIN_HANZI, _MIN_PIECES, _MIN_FRACTION = 1000, 100, 0.01
 # A smaller vocabulary is little more than an alphabet, and does not show which languages its model has read.
-_FEWEST_TOKENS = 1000
+_MIN_TOKENS = 1000
 
 
 def _stands_alone(character: str) -> bool:
@@ -116,7 +116,7 @@ class Spelling:
             while end < len(whole) and _is_continuation_byte(whole[end]):
                 end += 1
             text = whole[start:end].decode(errors="ignore").strip()
-            shown.append(text or (BLANK if _is_valid_utf8(whole[start:end]) else FRAGMENT))
+            shown.append(text or (_SHOWN_SPACE if _is_valid_utf8(whole[start:end]) else _SHOWN_FRAGMENT))
         return shown
 
     @cached_property
@@ -199,9 +199,9 @@ class Scripts:
         return foreign
 
     def _has_enough_pieces(self, script: str | None) -> bool:
-        if script is None or self._size < _FEWEST_TOKENS:
+        if script is None or self._size < _MIN_TOKENS:
             return True
-        enough = min(_ENOUGH_HANZI if script == "CJK" else _ENOUGH_PIECES, _ENOUGH_FRACTION * self._size)
+        enough = min(_MIN_HANZI if script == "CJK" else _MIN_PIECES, _MIN_FRACTION * self._size)
         pieces = set()
         for index in range(self._size):
             piece = self._spelling.of(index).decode(errors="ignore").strip()
@@ -290,7 +290,7 @@ class Spans:
 
 
 def _opens_word(text: str, start: int, is_split_here: bool) -> bool:
-    """For a token that directly follows another. `is_split_here` is whether the pre-tokenizer starts a word."""
+    """Whether a token with no space before it starts a word. `is_split_here` is the pre-tokenizer's view."""
     if _is_combining(text[start]):
         return False
     base = start - 1

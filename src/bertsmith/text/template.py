@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import tokenizers
@@ -41,12 +41,9 @@ class Template:
         )
         if not (template.opening and template.separator and template.closing):
             return None
-        for encoding, segments in ((single, [[first_id]]), (pair, [[first_id], [second_id]])):
-            if encoding.ids != template.wrap(segments) or encoding.type_ids != template.token_types(
-                [1] * len(segments)
-            ):
-                return None
-        return template
+        texts = [[first_id], [second_id]]
+        expected = [(template.wrap(ids), template.token_types([1] * len(ids))) for ids in (texts[:1], texts)]
+        return template if [(single.ids, single.type_ids), (pair.ids, pair.type_ids)] == expected else None
 
     @property
     def ids(self) -> frozenset[int]:
@@ -89,10 +86,8 @@ class Template:
 
     def starts(self, lengths: Sequence[int]) -> list[int]:
         """Where each text starts in the model's input, for texts of these lengths."""
-        starts = [len(self.opening)]
-        for length in lengths[:-1]:
-            starts.append(starts[-1] + length + len(self.separator))
-        return starts
+        steps = (length + len(self.separator) for length in lengths[:-1])
+        return list(accumulate(steps, initial=len(self.opening)))
 
     def first_length(self, lengths: Sequence[int]) -> int:
         """How many tokens of the model's input have token type 0."""

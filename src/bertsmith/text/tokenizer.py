@@ -20,7 +20,6 @@ from bertsmith.text.vocabulary import CONTINUATION, Vocabulary, plain_backend, w
 from bertsmith.text.vocabulary_files import open_vocabulary
 
 _MAX_LENGTH = 2**20
-
 BLANK = "The text is blank."
 UNREADABLE = "The text is unreadable: the model's vocabulary lacks most of its words, or their script."
 # With this fraction of unknown tokens or fewer, a text is readable, and its words need no closer look.
@@ -299,7 +298,7 @@ class CountingTokenizer:
         return spans
 
     def why_unreadable(self, text: str) -> str | None:
-        """The function of this name, without tokenizing a prefetched or recent text again."""
+        """As the function `why_unreadable`, but a prefetched or recent text is not tokenized again."""
         return why_unreadable(self._tokenizer, text, self._prefetched.get(text) or dict(self._recent).get(text))
 
     def _count(self, text: str, ids: list[int]) -> None:

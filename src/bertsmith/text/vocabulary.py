@@ -1,4 +1,7 @@
-"""A vocabulary with its normalisation settings, and the `tokenizers.Tokenizer` that it describes."""
+"""A vocabulary with its normalization settings, and the `tokenizers.Tokenizer` that it describes.
+
+Pickled tokenizers name the classes here and `Pipeline`, so those must keep their modules and fields.
+"""
 
 import re
 from collections.abc import Iterable
@@ -43,7 +46,7 @@ class Vocabulary:
     split_hanzi: bool = True
     specials: Specials = Specials()  # noqa: RUF009 (immutable)
     added: tuple[Added, ...] = ()
-    whitespace: bool = False  # whether text is only split at white space, with no normalisation or subwords
+    whitespace: bool = False  # whether text is only split at white space, with no normalization or subwords
     # A tokenizer.json other than BERT's. It decides everything, and `lines` are just its tokens.
     pipeline: Pipeline | None = None
     settings: dict[str, Any] = field(default_factory=dict, compare=False)  # of the checkpoint, to be written back
@@ -133,7 +136,7 @@ def plain_backend(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
     """A tokenizer that adds no special token, and reads a `[SEP]` in a text as ordinary text."""
     if vocabulary.pipeline:
         specials = {*vocabulary.specials, *(vocabulary.tokens[index] for index in vocabulary.template.ids)}
-        return vocabulary.pipeline.plain(specials - {""}, vocabulary.ids)
+        return vocabulary.pipeline.load_plain(specials - {""}, vocabulary.ids)
     ids = {
         line if vocabulary.ids.get(line) == index else unusable_name(index): index
         for index, line in enumerate(vocabulary.lines)
@@ -149,9 +152,12 @@ def plain_backend(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
 
 
 def standard_backend(vocabulary: Vocabulary, typed: list[str] | None = None) -> tokenizers.Tokenizer:
-    """The tokenizer of `tokenizer.json`. It matches special tokens in a text: for BERT's, only any `typed`."""
+    """The tokenizer to save as `tokenizer.json`, which matches special tokens in a text.
+
+    For BERT's tokenizer, `typed` limits which special tokens are matched.
+    """
     if vocabulary.pipeline:
-        return vocabulary.pipeline.whole()
+        return vocabulary.pipeline.load()
     backend, specials = plain_backend(vocabulary), vocabulary.specials
     backend.add_special_tokens(list(specials) if typed is None else typed)
     backend.post_processor = vocabulary.post_processor

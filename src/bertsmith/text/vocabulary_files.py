@@ -85,8 +85,26 @@ def _is_bert_tokenizer(stored: dict[str, Any], settings: TokenizerSettings, spec
     added = (token for token in settings.added.values() if token["content"] not in specials)
     if any(token["single_word"] or token["lstrip"] or token["rstrip"] for token in added):
         return False
-    pipeline = Pipeline(stored)
-    return _has_bert_steps(pipeline) and _has_bert_template(pipeline, specials)
+    return _has_bert_steps(Pipeline(stored), specials)
+
+
+def _has_bert_steps(pipeline: Pipeline, specials: Specials) -> bool:
+    """Whether the normalizer, the pre-tokenizer, the model and the template are all BERT's."""
+    normalizer = pipeline.definition.get("normalizer") or {}
+    if not (
+        pipeline.kind == "WordPiece"
+        and pipeline.model.get("continuing_subword_prefix", CONTINUATION) == CONTINUATION
+        and pipeline.model.get("max_input_chars_per_word", 100) == 100
+        and normalizer.get("type") == "BertNormalizer"
+        and normalizer.get("clean_text", True)
+        and pipeline.definition.get("pre_tokenizer") == {"type": "BertPreTokenizer"}
+    ):
+        return False
+    post_processor = pipeline.without_vocabulary().post_processor
+    if post_processor is None:  # `BertTokenizer` then adds its own
+        return True
+    cls, sep = map(pipeline.model["vocab"].get, (specials.cls, specials.sep))
+    return Template.from_post_processor(post_processor) == Template((cls,), (sep,), (sep,), 1)
 
 
 def _bert_vocabulary(
@@ -127,27 +145,25 @@ def _splits_on_spaces(stored: dict[str, Any]) -> bool:
 
 
 def _token_lines(files: ModelFiles, stored: dict[str, Any], settings: TokenizerSettings) -> tuple[str, ...]:
+    """The tokens of vocab.txt, which must agree with those of tokenizer.json, or else those of tokenizer.json."""
     path = files.find("vocab.txt")
     if path is None:
         return Pipeline({"model": stored["model"]}).tokens()
     lines = read_token_lines(path)
-    if stored_ids := stored.get("model", {}).get("vocab"):
-        added_ids = {token["content"]: index for index, token in settings.added.items()}
-        _check_agreement(files, added_ids | Vocabulary(lines).ids, added_ids | stored_ids)
-    return lines
-
-
-def _check_agreement(files: ModelFiles, ids: dict[str, int], stored_ids: dict[str, int]) -> None:
+    if not (stored_ids := stored.get("model", {}).get("vocab")):
+        return lines
+    added_ids = {token["content"]: index for index, token in settings.added.items()}
+    ids, stored_ids = added_ids | Vocabulary(lines).ids, added_ids | stored_ids
     if ids == stored_ids:
-        return
+        return lines
     # Writers differ on the tokens that hold white space, which no text can have.
-    differing = sorted({token for token, _ in ids.items() ^ stored_ids.items() if token.split() == [token]})
-    if differing:
+    if differing := sorted({token for token, _ in ids.items() ^ stored_ids.items() if token.split() == [token]}):
         raise InputError(
             f"The vocab.txt ({len(ids):,} tokens) and tokenizer.json ({len(stored_ids):,}) of {files.name} "
             f"disagree on {counted(len(differing), 'token')}, such as {differing[0][:80]!r}. "
             f"Delete the one that is cut short or outdated, in {files.folder / files.subfolder}."
         )
+    return lines
 
 
 def read_token_lines(path: Path) -> tuple[str, ...]:
@@ -178,53 +194,6 @@ def _validate(vocabulary: Vocabulary, name: str, lowercase: bool | None) -> Voca
         casing = "uncased, as it has almost no capitals" if lowercase else "cased, as it has capitals"
         warn(f"The vocabulary {name} has no tokenizer settings. Reading it as {casing}.")
     return replace(vocabulary, lowercase=bool(lowercase))
-
-
-def write_token_lines(path: Path, vocabulary: Vocabulary) -> None:
-    write_text(path, "".join(f"{line}\n" for line in vocabulary.lines))
-
-
-def write_vocabulary(folder: Path, vocabulary: Vocabulary, max_length: int | None = None) -> None:
-    config = {f"{role}_token": name for role, name in vocabulary.specials._asdict().items() if name}
-    if vocabulary.pipeline:
-        write_text(folder / "tokenizer.json", json.dumps(vocabulary.pipeline.definition, ensure_ascii=False))
-        config = vocabulary.settings | config
-    else:
-        write_token_lines(folder / "vocab.txt", vocabulary)
-        write_text(folder / "tokenizer.json", standard_backend(vocabulary).to_str())
-        config = {
-            "tokenizer_class": "BertTokenizer",
-            **(_GENERIC_TOKENIZER if vocabulary.whitespace else vocabulary.settings),
-            "do_lower_case": vocabulary.lowercase,
-            "strip_accents": vocabulary.strip_accents,
-            "tokenize_chinese_chars": vocabulary.split_hanzi,
-            **config,
-        }
-    if max_length:
-        config["model_max_length"] = max_length
-    write_json(folder / "tokenizer_config.json", config)
-
-
-def _has_bert_steps(pipeline: Pipeline) -> bool:
-    normalizer = pipeline.definition.get("normalizer") or {}
-    return (
-        pipeline.kind == "WordPiece"
-        and pipeline.model.get("continuing_subword_prefix", CONTINUATION) == CONTINUATION
-        and pipeline.model.get("max_input_chars_per_word", 100) == 100
-        and normalizer.get("type") == "BertNormalizer"
-        and normalizer.get("clean_text", True)
-        and pipeline.definition.get("pre_tokenizer") == {"type": "BertPreTokenizer"}
-    )
-
-
-def _has_bert_template(pipeline: Pipeline, specials: Specials) -> bool:
-    """Whether the template is BERT's. It is if the file has none, as `BertTokenizer` then adds its own."""
-    post_processor = pipeline.without_vocabulary().post_processor
-    if post_processor is None:
-        return True
-    vocab = pipeline.model["vocab"]
-    cls, sep = vocab.get(specials.cls), vocab.get(specials.sep)
-    return Template.from_post_processor(post_processor) == Template((cls,), (sep,), (sep,), 1)
 
 
 def _build_tokenizer_json(files: ModelFiles, settings: TokenizerSettings) -> dict[str, Any]:
@@ -271,10 +240,10 @@ def _pipeline_vocabulary(name: str, stored: dict[str, Any], settings: TokenizerS
         raise InputError(f"The tokenizer.json of {name} lower-cases text. Leave out {option('cased', True)}.")
     specials = _find_specials(name, pipeline, tokens, template, settings)
     kept = settings.kept
-    if settings.is_bert and not (_has_bert_steps(pipeline) and _has_bert_template(pipeline, specials)):
+    if settings.is_bert and not _has_bert_steps(pipeline, specials):
         warn(
             f"The tokenizer.json of {name} differs from what {settings.class_name} does. bertsmith follows the "
-            "file, and transformers 5 the class."
+            "file, while transformers 5 follows the class."
         )
         kept["tokenizer_class"] = GENERIC_CLASS
     kept.setdefault("tokenizer_class", GENERIC_CLASS)
@@ -332,3 +301,28 @@ def _find_specials(
     if missing := [f"{role}_token" for role in ("pad", "mask") if not getattr(specials, role)]:
         raise InputError(f"The vocabulary {name} lacks {' and '.join(missing)}. Set it in tokenizer_config.json.")
     return specials
+
+
+def write_token_lines(path: Path, vocabulary: Vocabulary) -> None:
+    write_text(path, "".join(f"{line}\n" for line in vocabulary.lines))
+
+
+def write_vocabulary(folder: Path, vocabulary: Vocabulary, max_length: int | None = None) -> None:
+    config = {f"{role}_token": name for role, name in vocabulary.specials._asdict().items() if name}
+    if vocabulary.pipeline:
+        write_text(folder / "tokenizer.json", json.dumps(vocabulary.pipeline.definition, ensure_ascii=False))
+        config = vocabulary.settings | config
+    else:
+        write_token_lines(folder / "vocab.txt", vocabulary)
+        write_text(folder / "tokenizer.json", standard_backend(vocabulary).to_str())
+        config = {
+            "tokenizer_class": "BertTokenizer",
+            **(_GENERIC_TOKENIZER if vocabulary.whitespace else vocabulary.settings),
+            "do_lower_case": vocabulary.lowercase,
+            "strip_accents": vocabulary.strip_accents,
+            "tokenize_chinese_chars": vocabulary.split_hanzi,
+            **config,
+        }
+    if max_length:
+        config["model_max_length"] = max_length
+    write_json(folder / "tokenizer_config.json", config)
