@@ -1,7 +1,8 @@
-"""Reading and writing a whole model as a standard Hugging Face folder, or as the bytes that a pickle holds."""
+"""Reading and writing a whole model: a Hugging Face folder with its model card, or the bytes in a pickle."""
 
 import hashlib
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -12,22 +13,23 @@ from bertsmith.checkpoint import sbert, weights
 from bertsmith.checkpoint.families import FAMILIES
 from bertsmith.checkpoint.head import Head, read_head, read_head_settings, remove_pooling_layer
 from bertsmith.checkpoint.output import finish_killed_save
-from bertsmith.checkpoint.pooling import Pooling, read_pooling, write_model_settings, write_pooling
 from bertsmith.checkpoint.record import EXPORT, VOCABULARY, Record, read_record
 from bertsmith.errors import InputError, check_range
-from bertsmith.files.atomic import write_json
 from bertsmith.files.cache import cached
+from bertsmith.files.lines import write_json, write_text
 from bertsmith.files.model_files import GOOGLE_CONFIG_FILE, ModelFiles, refuse_foreign_checkpoint
 from bertsmith.files.paths import CONFIG_FILE, MODULES_FILE, SETTINGS_PATTERNS, WEIGHTS_FILE, hash_values
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.config import MAX_POSITIONS, Architecture
-from bertsmith.notes import option, warn
-from bertsmith.task_table import gives_embeddings
+from bertsmith.notes import counted, option, warn
+from bertsmith.task_table import LabelKind, gives_embeddings
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary_files import read_vocabulary, write_vocabulary
 
 MASKED_WORD, NEXT_SENTENCE = "masked_word", "next_sentence"
 HEAD_NAMES = {MASKED_WORD: "masked-word head", NEXT_SENTENCE: "next-sentence head"}
+_MAX_SHOWN_LABELS = 200
+_HOW_TRAINED = {"pretrain": "Pre-trained", "finetune": "Fine-tuned", "distill": "Distilled"}
 # These keys of config.json describe the head that a checkpoint had, or the way that it was stored.
 _OUTDATED_BY_TRAINING = (
     *("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "finetuning_task"),
@@ -47,7 +49,7 @@ class TrainedBert:
     positions: int = 0  # how many positions were trained
     sinusoidal: bool = False
     head: Head | None = None  # a task's head, on the same encoder
-    pooling: Callable[[], Pooling] = Pooling  # read on demand, as only embeddings need one that we can run
+    pooling: Callable[[], sbert.Pooling] = sbert.Pooling  # read on demand, as only embeddings need it
     sentence_order: bool = False  # the next-sentence head tells a pair from the same pair swapped
     cross_encoder: sbert.CrossEncoder = field(default_factory=sbert.CrossEncoder)
     continued_positions: bool = False  # the embeddings past `positions` continue the pattern of the trained ones
@@ -82,7 +84,7 @@ class TrainedBert:
 
 
 def read_model(files: ModelFiles, to_train: bool = False) -> tuple[TrainedBert, Record | None]:
-    """A head that we cannot run is refused. With `to_train` it is left out, as training can start a new one."""
+    """Loads a model and its record. A head that we cannot run is refused, or with `to_train` left out."""
     name = files.name
     finish_killed_save(files.folder)
     record = read_record(files)
@@ -103,7 +105,7 @@ def read_model(files: ModelFiles, to_train: bool = False) -> tuple[TrainedBert, 
             network = weights.empty_network(replace(config, num_hidden_layers=config.num_hidden_layers - 1), name)
         else:
             settings = replace(settings, pooling="")
-    lacking = weights.load_network(network, stored, naming, name)
+    absent = weights.load_network(network, stored, naming, name)
     is_json = tokenizer.vocabulary.pipeline is not None or files.has("tokenizer.json")
     weights.check_vocabulary_size(network, len(tokenizer), name, is_json)
 
@@ -111,10 +113,10 @@ def read_model(files: ModelFiles, to_train: bool = False) -> tuple[TrainedBert, 
     if unused:
         _refuse_unknown_head(name, unused, to_train)
     elif settings:
-        head = read_head(network.bert, settings, stored, name, has_pooler="bert.pooler" not in lacking)
-    pooling = cache(partial(read_pooling, files, config.hidden_size))
+        head = read_head(network.bert, settings, stored, name, has_pooler="bert.pooler" not in absent)
+    pooling = cache(partial(sbert.read_pooling, files, config.hidden_size))
     model = TrainedBert(
-        name, network, tokenizer, present_heads(config, lacking), positions, head=head, pooling=pooling
+        name, network, tokenizer, present_heads(config, absent), positions, head=head, pooling=pooling
     )
     if head and sbert.can_be_cross_encoder(head.settings.task):
         model = replace(model, cross_encoder=sbert.read_cross_encoder(files, head.settings.task))
@@ -130,10 +132,10 @@ def read_model(files: ModelFiles, to_train: bool = False) -> tuple[TrainedBert, 
     return model, record
 
 
-def present_heads(config: Architecture, lacking: set[str]) -> frozenset[str]:
-    """Returns the pre-training heads that work without the modules `lacking`."""
-    heads = set() if MASKED_WORD in lacking else {MASKED_WORD}
-    if config.has_next_sentence and lacking <= {MASKED_WORD}:  # it needs the pooler too
+def present_heads(config: Architecture, absent: set[str]) -> frozenset[str]:
+    """Returns the pre-training heads that work although these modules are missing."""
+    heads = set() if MASKED_WORD in absent else {MASKED_WORD}
+    if config.has_next_sentence and absent <= {MASKED_WORD}:  # it needs the pooler too
         heads.add(NEXT_SENTENCE)
     return frozenset(heads)
 
@@ -216,9 +218,9 @@ def write_model(folder: Path, model: TrainedBert) -> None:
     if not gives_embeddings(head.settings.task):
         sbert.write_cross_encoder(folder, model.cross_encoder, with_modules)
     elif with_modules:
-        write_pooling(folder, replace(model.pooling(), max_length=head.settings.length), config.hidden_size)
+        sbert.write_pooling(folder, replace(model.pooling(), max_length=head.settings.length), config.hidden_size)
     elif model.pooling().prompts:
-        write_model_settings(folder, model.pooling())
+        sbert.write_model_settings(folder, model.pooling())
 
 
 def write_config(folder: Path, config: Architecture, head_entries: dict[str, Any]) -> None:
@@ -236,6 +238,97 @@ def write_config(folder: Path, config: Architecture, head_entries: dict[str, Any
 def head_config(model: TrainedBert, head: Head | None) -> dict[str, Any]:
     """Returns the head's entries in config.json."""
     return head.config() | model.cross_encoder.config() if head else {}
+
+
+def write_card(folder: Path, model: TrainedBert, record: Record) -> None:
+    config, run = model.network.config, record.run
+    settings = model.head.settings if model.head else None
+    how = _HOW_TRAINED[record.command]
+    if settings and settings.frozen:
+        how = "Given a head on its frozen layers, which only bertsmith runs,"
+    state = "The run finished." if record.finished else "**The run has not finished.**"
+    casing = "uncased" if model.tokenizer.vocabulary.lowercase else "cased"
+    # As JSON, a name is one line of YAML or Markdown whatever it holds.
+    base = json.dumps(record.base_model.get("name"), ensure_ascii=False)
+    role = "Teacher" if record.command == "distill" else "Started from"
+    start = f"- {role}: `{base[1:-1].replace('`', '')}`.\n" if record.base_model else ""
+    # The hub refuses a card whose base_model is not one of its own.
+    metadata = f"base_model: {base}\n" if "revision" in record.base_model else ""
+    card = f"""\
+---
+library_name: transformers
+pipeline_tag: {settings.spec.pipeline if settings else "fill-mask"}
+tags: [{config.family}, bertsmith]
+{metadata}---
+
+# An encoder of type {config.family}, with {config.num_hidden_layers} layers and width {config.hidden_size}
+
+{how} with bertsmith for {run["steps"]:,} steps, on {run["tokens"]:,} tokens. {state}
+
+{start}- Vocabulary: {len(model.tokenizer):,} tokens, {casing}.
+- {_describe_heads(model, record)}.
+- Trained positions: {model.positions}. bertsmith reads a longer text in windows. Elsewhere, cut it to this length.
+
+{_describe_metrics(run)}
+{_describe_labels(settings.labels) if settings and settings.labels else ""}
+`bertsmith.json` has the settings, and `metrics.jsonl` has the curves.
+
+```python
+{_usage_example(model)}
+```
+"""
+    write_text(folder / "README.md", card)
+
+
+def _describe_heads(model: TrainedBert, record: Record) -> str:
+    if not model.head:
+        return f"Trained heads: {', '.join(HEAD_NAMES[head] for head in sorted(model.heads)) or 'none'}"
+    task = f"Task: {model.head.settings.task}, learned from {counted(record.settings['training_rows'], 'row')}"
+    if not model.head.settings.pooling:
+        return task
+    return (
+        f"{task}.\n- `config.json` counts one more layer, which only pools the text for the classifier. "
+        "To train this model further, use bertsmith"
+    )
+
+
+def _describe_metrics(run: dict[str, Any]) -> str:
+    # An unfinished run may have trained further since it was scored.
+    if not run["metrics"] or run.get("scored_at_step", run["steps"]) != run["steps"]:
+        return "These weights have not been scored on held-out data."
+    rows = "held-out text"
+    if "rows" in run:
+        rows = f"{counted(run['rows'], 'validation row')}, of which {run['distinct_rows']:,} are distinct"
+    summary = f"The metrics are on {rows}{', by cross-validation' if 'folds' in run else ''}."
+    if run["seen_rows"] is None:
+        summary += " Whether the starting model or the teacher was trained on this data is unknown."
+    if run.get("kept_start"):
+        summary += " Training scored lower, so the weights are those of the starting model."
+
+    lines = [summary, "", "| Metric | Value | 95% interval | Lexical baseline |", "|---|---|---|---|"]
+    for name, value in run["metrics"].items():
+        interval = " to ".join(f"{end:.4f}" for end in run.get("intervals", {}).get(name, ()))
+        lexical = f"{run['lexical'][name]:.4f}" if name in run.get("lexical", {}) else ""
+        lines.append(f"| {name} | {value:.4f} | {interval} | {lexical} |")
+    return "\n".join(lines)
+
+
+def _describe_labels(labels: Sequence[str]) -> str:
+    shown = json.dumps(list(labels[:_MAX_SHOWN_LABELS]), ensure_ascii=False)
+    which = f"The first {_MAX_SHOWN_LABELS} of its" if len(labels) > _MAX_SHOWN_LABELS else "Its"
+    return f"\n{which} {counted(len(labels), 'label')}:\n\n```json\n{shown}\n```\n"
+
+
+def _usage_example(model: TrainedBert) -> str:
+    if not model.head:
+        text = f"A text with a {model.tokenizer.vocabulary.specials.mask} in it."
+        return f'from transformers import pipeline\n\npipeline("fill-mask", model="path/to/this/folder")("{text}")'
+    example: dict[str, Any] = {"text": "A text."}
+    if model.head.settings.layout.sides == 2:
+        example["pair"] = "Another."
+    if model.head.settings.spec.label is LabelKind.CHOICE:
+        example["choices"] = ["One choice.", "Another."]
+    return f'import bertsmith\n\nbertsmith.load("path/to/this/folder").predict({json.dumps(example)})'
 
 
 # File contents by path within the folder. Built-in types only, so that a stored pickle depends on no class of ours.

@@ -7,7 +7,7 @@ FORMAT_VERSION = 2
 
 
 def migrate_record(stored: dict[str, Any]) -> dict[str, Any]:
-    """A damaged record may raise `KeyError`, `TypeError` or `AttributeError`."""
+    """Returns the record in today's format. A damaged one may raise `KeyError`, `TypeError` or `AttributeError`."""
     return _from_format_1(deepcopy(stored)) if stored.get("format_version") == 1 else stored
 
 

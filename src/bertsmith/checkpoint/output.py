@@ -15,10 +15,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from bertsmith.checkpoint.record import MODEL, Record, read_record, write_record
-from bertsmith.checkpoint.sbert import SBERT_FILES
 from bertsmith.errors import InputError
 from bertsmith.files import paths
-from bertsmith.files.cache import holding
+from bertsmith.files.cache import hold_lock
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import CONFIG_FILE, OPTIONAL_TOKENIZER_FILES, RECORD_FILE, real_path, user_path
 from bertsmith.notes import option, warn
@@ -37,11 +36,16 @@ _STAGING_FOLDER = ".bertsmith.saving"
 _LOCK_FILE = ".bertsmith.lock"
 # Nothing opens a folder as a model without these, so they are removed first and moved in last.
 _KEY_FILES = (CONFIG_FILE, RECORD_FILE)
-# A fixed list, so that a staging folder in a stranger's model cannot have anything else removed.
-_REMOVABLE = (SUCCESSOR_FOLDER, *CHECKPOINT_FILES, *_KEY_FILES, *OPTIONAL_TOKENIZER_FILES, *SBERT_FILES)
+# The files of sentence-transformers that one save may write, and the next must not leave behind.
+_SBERT_FILES = (
+    *(paths.MODULES_FILE, paths.SBERT_MODEL_FILE, paths.SBERT_TEXT_FILE),
+    *("1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"),
+)
+# A fixed list, so that a staging folder in a downloaded model cannot have anything else removed.
+_REMOVABLE = (SUCCESSOR_FOLDER, *CHECKPOINT_FILES, *_KEY_FILES, *OPTIONAL_TOKENIZER_FILES, *_SBERT_FILES)
 # All that a save may replace or remove.
 _SAVED_PATTERNS = (
-    *(*paths.WEIGHT_PATTERNS, *paths.SETTINGS_PATTERNS, *SBERT_FILES),
+    *(*paths.WEIGHT_PATTERNS, *paths.SETTINGS_PATTERNS, *_SBERT_FILES),
     *(REPORT_FILE, "README.md", "metrics.jsonl", "*.onnx*", f"{SUCCESSOR_FOLDER}/**/*", f"{_STAGING_FOLDER}/**/*"),
 )
 
@@ -78,8 +82,10 @@ class Output:
                 yield staging
             return
 
+        staging = self.folder / _STAGING_FOLDER
         try:
-            staging = _empty_staging_folder(self.folder)
+            _remove(staging)
+            staging.mkdir(parents=True)
             yield staging
             for name in self._outdated_by(record):
                 _removal_marker(staging, name).touch()
@@ -89,7 +95,7 @@ class Output:
             raise _save_error(self.folder, error) from None
         finally:
             if not _has_staged_save(self.folder):
-                shutil.rmtree(self.folder / _STAGING_FOLDER, ignore_errors=True)
+                shutil.rmtree(staging, ignore_errors=True)
 
         if self.replaces and not self.continues_previous:
             warn(f"Replaced the {self.replaces} that {self.folder} held.")
@@ -106,7 +112,7 @@ class Output:
             # A sentence encoder that is pre-trained further in its own folder keeps its pooling.
             was_fine_tuned = self.previous and self.previous.task != PRETRAINING_TASK
             if was_fine_tuned or record.task != PRETRAINING_TASK:
-                names += SBERT_FILES
+                names += _SBERT_FILES
         return names
 
 
@@ -134,7 +140,7 @@ def claim_output(
             if not folder.exists():
                 folder.mkdir(parents=True, exist_ok=True)
                 claim.callback(_remove_if_empty, folder)
-            claim.enter_context(holding(FileLock(folder / _LOCK_FILE, timeout=0)))
+            claim.enter_context(hold_lock(FileLock(folder / _LOCK_FILE, timeout=0)))
             _commit_staged_save(folder)
             _prepare_successor(folder / SUCCESSOR_FOLDER)
         except Timeout:
@@ -147,7 +153,7 @@ def claim_output(
 def finish_killed_save(folder: Path) -> None:
     """Commits a staged save before the folder is read. A folder that is locked or read-only is left as it is."""
     if _has_staged_save(folder):
-        with suppress(OSError), holding(FileLock(folder / _LOCK_FILE, timeout=0)):  # `Timeout` is an OSError
+        with suppress(OSError), hold_lock(FileLock(folder / _LOCK_FILE, timeout=0)):  # `Timeout` is an OSError
             _commit_staged_save(folder)
 
 
@@ -196,13 +202,6 @@ def _save_error(folder: Path, error: OSError) -> InputError:
     if _has_staged_save(folder):
         remedy += " The save itself is complete, and the next command on this folder moves it in."
     return InputError(f"Cannot save to {folder}: {error.strerror}. {remedy}")
-
-
-def _empty_staging_folder(folder: Path) -> Path:
-    staging = folder / _STAGING_FOLDER
-    _remove(staging)
-    staging.mkdir(parents=True)
-    return staging
 
 
 def _has_staged_save(folder: Path) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from bertsmith.checkpoint.families import FAMILIES
 from bertsmith.checkpoint.families.family import ENCODER, Naming
 from bertsmith.errors import InputError
-from bertsmith.files.atomic import replacing
+from bertsmith.files.lines import replacing
 from bertsmith.files.model_files import ModelFiles, refuse_foreign_checkpoint
 from bertsmith.files.paths import WEIGHT_FILES, WEIGHTS_FILE
 from bertsmith.nn.bert import MaskedWordHead, PretrainingBert
@@ -121,19 +121,19 @@ def empty_network(config: Architecture, name: str) -> PretrainingBert:
 def load_network(network: PretrainingBert, weights: dict[str, Tensor], naming: Naming, name: str) -> set[str]:
     """Returns the optional modules that the weights lack. They are initialized randomly."""
     missing = load_tensors(network, weights, naming, name)
-    lacking = {module for module in _OPTIONAL_MODULES for ours in missing if ours.startswith(f"{module}.")}
-    if needed := [ours for ours in missing if not any(ours.startswith(f"{module}.") for module in lacking)]:
+    absent = {module for module in _OPTIONAL_MODULES for ours in missing if ours.startswith(f"{module}.")}
+    if needed := [ours for ours in missing if not any(ours.startswith(f"{module}.") for module in absent)]:
         others = f" and {len(needed) - 1} more" if len(needed) > 1 else ""
         raise InputError(
             f"{name} lacks the tensor {naming.stored_name(needed[0])}{others}. Restore or download its weights."
         )
     if FAMILIES[network.config.family].has_untied_decoder(weights):
         warn(f"The masked-word head of {name} is not tied to its embeddings, as BERT's is. It is left out.")
-        lacking.add("masked_word")
+        absent.add("masked_word")
     with CPU.seeded(0):
-        for module in sorted(lacking):
+        for module in sorted(absent):
             network.set_submodule(module, _new_module(network.config, module))
-    return lacking
+    return absent
 
 
 def _new_module(config: Architecture, module: str) -> nn.Module:

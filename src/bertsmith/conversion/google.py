@@ -128,7 +128,7 @@ def _read_index(prefix: Path) -> dict[str, _Entry]:
 
 
 def _table_rows(table: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """The footer points to the index block, whose rows point to the data blocks."""
+    """Yields the keys and values. The footer points to the index block, whose rows point to the data blocks."""
     if not table.endswith(_MAGIC):
         raise ValueError("no table")
     footer = io.BytesIO(table[-_FOOTER_BYTES:])
@@ -181,7 +181,7 @@ def _parse_message(message: bytes) -> defaultdict[int, list[Any]]:
 
 
 def _number(fields: defaultdict[int, list[Any]], field: int) -> int:
-    """A field that is 0 is not stored."""
+    """Returns an integer field. Protocol buffers leave out one that is 0."""
     return int(fields[field][-1]) if fields[field] else 0
 
 

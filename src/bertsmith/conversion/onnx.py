@@ -16,7 +16,7 @@ from bertsmith.checkpoint.output import claim_output
 from bertsmith.checkpoint.record import EXPORT, Record
 from bertsmith.checkpoint.sbert import SCORE_RANGES
 from bertsmith.errors import InputError, require_extra
-from bertsmith.files.atomic import write_text
+from bertsmith.files.lines import write_text
 from bertsmith.inference.optimize import SAMPLES
 from bertsmith.nn.attention import PlainAttention
 from bertsmith.nn.batch import pack
@@ -34,7 +34,7 @@ _TOLERANCE = 1e-3  # relative to an output's largest value, or to 1. Rounding in
 
 
 def export_model(model: TrainedBert, output: AnyPath) -> Export:
-    """Takes the model as it was read, and not its copy that is optimized for inference."""
+    """Exports a model as it was read, not its copy that is optimized for inference."""
     require_extra("onnx", "export", "onnx", "onnxscript", "onnxruntime")
     padded, head = PaddedModel(model), model.own_head
     length = head.settings.length if head else model.positions
@@ -61,7 +61,7 @@ def export_model(model: TrainedBert, output: AnyPath) -> Export:
 
 
 class PaddedModel(nn.Module):
-    """A model as other runtimes take it: from padded tensors, through the same blocks and heads."""
+    """The model's own blocks and heads on padded batches, which is the input that other runtimes expect."""
 
     def __init__(self, model: TrainedBert) -> None:
         super().__init__()

@@ -14,7 +14,7 @@ from bertsmith.checkpoint.record import MODEL, Record
 from bertsmith.conversion.bert_pytorch import read_bert_pytorch_checkpoint
 from bertsmith.conversion.google import read_google_checkpoint
 from bertsmith.errors import InputError
-from bertsmith.files.archives import expand_archives
+from bertsmith.files.cache import expand_archives
 from bertsmith.files.model_files import TENSORFLOW, ForeignCheckpoint, checkpoints_among, find_foreign_checkpoints
 from bertsmith.files.paths import user_path
 from bertsmith.nn.config import Architecture
@@ -83,16 +83,16 @@ def _validate_weights(
             "Train a new head with `bertsmith finetune`."
         )
     naming = FAMILIES[config.family].naming(PRETRAINING)
-    lacking = weights.load_network(network, stored, naming, name)
-    for module in sorted(lacking):
+    absent = weights.load_network(network, stored, naming, name)
+    for module in sorted(absent):
         needed = [naming.stored_name(ours) for ours in network.state_dict() if ours.startswith(f"{module}.")]
         missing = [tensor for tensor in needed if tensor not in stored]
         if 0 < len(missing) < len(needed):
             raise InputError(f"{name} has only part of a layer or head: it lacks {missing[0]}. Restore it.")
     weights.check_vocabulary_size(network, tokens, name, is_json=False)
-    untrained = tuple(f"{module}." for module in lacking)
+    untrained = tuple(f"{module}." for module in absent)
     tensors = {ours: tensor for ours, tensor in network.state_dict().items() if not ours.startswith(untrained)}
-    return naming.store(tensors), present_heads(config, lacking)
+    return naming.store(tensors), present_heads(config, absent)
 
 
 def _find_checkpoint(given: AnyPath) -> ForeignCheckpoint:
@@ -118,7 +118,7 @@ def _latest(found: list[ForeignCheckpoint], given: Path) -> ForeignCheckpoint:
             "nor one of BERT-pytorch (bert.model.ep0). A folder with a config.json needs no conversion."
         )
     if len(found) > 1:
-        warn(f"{given} stands for {len(found)} checkpoints. Converting the last, {found[-1].path.name}.")
+        warn(f"{given} has {len(found)} checkpoints. Converting the last, {found[-1].path.name}.")
     return found[-1]
 
 

@@ -72,7 +72,7 @@ class ModelFiles:
 
     @staticmethod
     def locate(model: AnyPath) -> "ModelFiles":
-        """Takes a folder, or else NAME[@REVISION] on the hub."""
+        """Returns the files of a folder, or else of NAME[@REVISION] on the hub."""
         if isinstance(model, ModelFiles):
             return model
         if not isinstance(model, str | os.PathLike):
@@ -358,7 +358,7 @@ def refuse_foreign_checkpoint(path: Path) -> None:
 
 
 def find_foreign_checkpoints(path: Path) -> list[ForeignCheckpoint]:
-    """Returns the checkpoints that a folder, a file or a prefix stands for. The latest comes last."""
+    """Returns the checkpoints in a folder, or the one of a file or a prefix. The latest comes last."""
     if os.path.isdir(path) or path.name in (GOOGLE_CONFIG_FILE, "checkpoint"):
         folder = path if os.path.isdir(path) else path.parent
         files = [file for file in _files_in(folder) if _prefix_and_step(file)[0]]

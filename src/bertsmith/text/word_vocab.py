@@ -120,7 +120,7 @@ def _add_items(container: Any, items: list[Any]) -> None:
 
 
 def is_pickle(path: Path) -> bool:
-    """No UTF-8 text starts with the first byte of a pickle."""
+    """Tells by the first byte, with which no UTF-8 text can start."""
     with path.open("rb") as file:
         return file.read(1) == pickle.PROTO
 

@@ -58,7 +58,7 @@ class Family:
         return self.naming(ENCODER).stored_name("bert.embeddings.tokens").partition(".")[0]
 
     def naming(self, class_suffix: str, head_names: Names | None = None) -> "Naming":
-        """`head_names` are the names of a task's head, which the family may override."""
+        """Returns the tensor names of one class. The family may override `head_names`, those of a task's head."""
         names = {**self.names, **(head_names or {}), **self.names_by_class.get(class_suffix, {})}
         return Naming(names, stores_pooler=class_suffix in self.classes_with_pooler)
 

@@ -49,7 +49,7 @@ def _read_config(config: Config) -> Architecture:
 
 
 def _block_kinds(config: Config) -> tuple[BlockKind, ...]:
-    """`transformers` 4 and 5 write these settings under different keys."""
+    """Returns each block's attention window and rotary base, from the keys of `transformers` 4 or 5."""
     if config.get("rope_scaling"):
         raise InputError("it has rope_scaling, which bertsmith does not run.")
     global_base = config.get("global_rope_theta", 160_000.0)
