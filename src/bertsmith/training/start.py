@@ -10,9 +10,8 @@ import torch
 
 from bertsmith.checkpoint.folder import TrainedBert, read_model
 from bertsmith.checkpoint.head import Head, HeadSettings
-from bertsmith.checkpoint.pooling import Pooling
 from bertsmith.checkpoint.record import Record, read_record
-from bertsmith.checkpoint.sbert import SCORE_RANGES, CrossEncoder, can_be_cross_encoder
+from bertsmith.checkpoint.sbert import SCORE_RANGES, CrossEncoder, Pooling, can_be_cross_encoder
 from bertsmith.checkpoint.weights import weight_files
 from bertsmith.errors import InputError, check_range
 from bertsmith.files.model_files import ModelFiles
