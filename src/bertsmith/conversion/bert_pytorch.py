@@ -15,7 +15,7 @@ from torch import Tensor
 
 from bertsmith.checkpoint.weights import check_memory
 from bertsmith.errors import InputError
-from bertsmith.text.word_vocab import PICKLE_ERRORS, Call, items_of, read_pickle
+from bertsmith.text.pickles import PICKLE_ERRORS, Call, items_of, read_pickle
 
 _TOKENS, _POSITIONS, _SEGMENTS = "embedding.token.weight", "embedding.position.pe", "embedding.segment.weight"
 # From the parts of its names to those of `transformers`.

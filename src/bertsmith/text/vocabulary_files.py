@@ -18,10 +18,10 @@ from bertsmith.files.model_files import ModelFiles, refuse_foreign_checkpoint
 from bertsmith.files.paths import VOCABULARY_FILES, user_path
 from bertsmith.notes import counted, option, warn
 from bertsmith.options import AnyPath
+from bertsmith.text.pickles import is_pickle, read_word_vocab
 from bertsmith.text.pipeline import GENERIC_CLASS, Pipeline, TokenizerSettings, added_token
 from bertsmith.text.template import Template
 from bertsmith.text.vocabulary import CONTINUATION, SPACES, Added, Specials, Vocabulary, standard_backend
-from bertsmith.text.word_vocab import is_pickle, read_word_vocab
 
 _MAX_BYTES = 2**27
 _INPUT_NAMES = ["input_ids", "token_type_ids", "attention_mask"]
