@@ -80,9 +80,11 @@ class Search:
 
     def open_documents(self) -> Corpus:
         """`run` does this only if the model has not just searched them. Call it earlier to refuse a bad file."""
-        if self._corpus is None and self._paths:
+        if not self._paths:
+            return Corpus.from_memory(self._documents, self._options.reading)
+        if self._corpus is None:
             self._corpus = Corpus.from_paths(self._paths, self._options.reading)
-        return self._corpus or Corpus.from_memory(self._documents, self._options.reading)
+        return self._corpus
 
     def set_reranker(self, model: LoadedModel) -> None:
         scorer = scorer_for(model.bert, TextOptions(truncate=self._options.truncate))
