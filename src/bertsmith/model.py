@@ -96,15 +96,15 @@ class Model:
         Returns:
             A `bertsmith.results.SearchResult` for one query, and otherwise a list with one for each, in order.
         """
-        from bertsmith.search.run import search
+        from bertsmith.search.run import Search
 
-        reranker = None
+        search = Search(options)
         if isinstance(options.rerank, Model):
-            reranker = options.rerank._loaded
+            search.set_reranker(options.rerank._loaded)
         elif options.rerank is not None:
-            reranker = _reopen(ModelFiles.locate(options.rerank), *self._device_and_precision())._loaded
+            search.set_reranker(_reopen(ModelFiles.locate(options.rerank), *self._device_and_precision())._loaded)
         results: list[SearchResult] = []
-        search(self._loaded, options, reranker, lambda _, result: results.append(result))
+        search.run(self._loaded, lambda _, result: results.append(result))
         return results[0] if is_single_input(options.queries) else results
 
     @method_of(RerankOptions)

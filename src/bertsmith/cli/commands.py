@@ -305,7 +305,7 @@ def search(
     """
     if bool(texts) == (input is not None):
         raise InputError("Give either queries or --input FILE, after the model and the documents.")
-    from bertsmith.search.run import search
+    from bertsmith.search.run import Search
 
     def show(query: str, result: SearchResult) -> None:
         if json:
@@ -313,9 +313,11 @@ def search(
         elif not output:
             print_hits(query, result)
 
-    reranker = _load(replace(load_options, model=str(options.rerank))) if options.rerank else None
-    options = replace(options, queries=texts or [], documents=source)
-    search(_load(load_options), options, reranker, show, input, output)
+    planned = Search(replace(options, queries=texts or [], documents=source), input, output)
+    planned.open_documents()  # so that a bad file is refused before any model is loaded
+    if options.rerank:
+        planned.set_reranker(_load(replace(load_options, model=str(options.rerank))))
+    planned.run(_load(load_options), show)
 
 
 @command
