@@ -22,8 +22,7 @@ from bertsmith.tasks.multilabel import Multilabel
 from bertsmith.tasks.predictor import Predictor, Steps, Window, mask_pattern
 from bertsmith.tasks.tag import Tag
 from bertsmith.tasks.task import Classifier, SequenceTask, Task, softmax
-from bertsmith.text.readability import CountingTokenizer
-from bertsmith.text.tokenizer import Tokenizer
+from bertsmith.text.tokenizer import CountingTokenizer, Tokenizer
 
 MAX_RESPONSE_BYTES = 128 * 2**20
 # The usual bytes in JSON of a float, of a prediction's other fields, of a mask's guesses and of a scored token.
