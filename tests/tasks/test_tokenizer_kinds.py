@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 import bertsmith
 from bertsmith import InputError
 from bertsmith.checkpoint.sbert import Prompts
-from bertsmith.explain.influence import _GAP, _GapSkipper
+from bertsmith.explain.run import _GAP, _GapSkipper
 from bertsmith.labels import Annotation, Answer, Entity, tag_set
-from bertsmith.tasks.likelihood import Likelihood
 from bertsmith.tasks.predictor import TextOptions, TextPreparer
+from bertsmith.tasks.pretrained import Likelihood
 from bertsmith.text.tokenizer import CountingTokenizer
 from support.oracle import open_ours, task_on
 from support.samples import story

@@ -1,14 +1,17 @@
-"""A model in memory, ready for inference. The public `Model` holds one, and the features take one."""
+"""Loading a model for inference: a copy with optimized weights, and a predictor for each of its tasks."""
 
 import os
 from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import replace
 from functools import cache, partial
 from pkgutil import resolve_name
 from typing import cast
 
 import torch
+from torch import Tensor, nn
 
-from bertsmith.checkpoint.folder import MASKED_WORD, read_model
+from bertsmith.checkpoint.folder import MASKED_WORD, TrainedBert, read_model
 from bertsmith.checkpoint.head import Head, HeadSettings
 from bertsmith.checkpoint.sbert import refuse_setfit
 from bertsmith.checkpoint.weights import weight_files
@@ -16,25 +19,44 @@ from bertsmith.errors import InputError, check_choice
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import Stamp
 from bertsmith.inference.engine import SMALLER_MODEL, Chooser, Engine
-from bertsmith.inference.optimize import optimize_for_inference
+from bertsmith.kernels.fused_ops import LayerNorm
+from bertsmith.kernels.packed_linear import PackedLinear, PlainLinear, float_linear, int8_linear, int16_linear
+from bertsmith.nn.batch import pack
+from bertsmith.nn.bert import Block
 from bertsmith.nn.memory import describe_shape
 from bertsmith.notes import option
 from bertsmith.results import Info
+from bertsmith.runtime import native
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.task_table import PRETRAINING_TASK, TASKS, LabelKind, gives_embeddings, label_kind
 from bertsmith.tasks.embed import Embed, NearestChoice
 from bertsmith.tasks.predictor import PLAIN, Predictor, TextOptions, mask_pattern
 from bertsmith.tasks.task import Task, refuse_reranker, task_class, task_of
 
-# The tasks that need no fine-tuned head. As in the task table, each is imported only when it is needed.
+# The tasks that need no fine-tuned head. As in the task table, they are imported only when needed.
 _PRETRAINED_TASKS = {
-    "fill": "bertsmith.tasks.fill:Fill",
-    "next": "bertsmith.tasks.fill:NextSentence",
-    "likelihood": "bertsmith.tasks.likelihood:Likelihood",
+    "fill": "bertsmith.tasks.pretrained:Fill",
+    "next": "bertsmith.tasks.pretrained:NextSentence",
+    "likelihood": "bertsmith.tasks.pretrained:Likelihood",
 }
+# The texts that int8 is calibrated on, and that an export is checked on. They are the same for every user.
+SAMPLES: list[tuple[str, str | None]] = [
+    ("Hello.", None),
+    ("I wouldn't watch it again: the plot is slow, and the jokes are awful!", None),
+    ("服务很周到，房间也干净，就是离地铁站有点远。", None),
+    (
+        "When did Marie Curie move to Paris?",
+        "She left Warsaw in 1891 to study physics at the Sorbonne (then the University of Paris), where she later "
+        "became the first woman to teach. Her work on radium won two Nobel Prizes.",
+    ),
+    ("长江有多长？", "长江全长约6300公里，流入东海。"),
+    ("The drug lowered blood pressure by 12% in older patients, but had no effect on their sleep.", None),
+]
 
 
 class LoadedModel:
+    """A model in memory. The public `Model` holds one, and the features take one."""
+
     def __init__(self, files: ModelFiles, hardware: Hardware) -> None:
         _use_one_thread_after_fork()
         self.files = files
@@ -131,9 +153,7 @@ class LoadedModel:
         if gives_embeddings(task):
             refuse_reranker(bert)
             return task_class(task)(bert, Head.new(bert.network.bert, HeadSettings(task, bert.positions)))
-        raise InputError(
-            f"{bert.name} has no trained head for the task {task}. Train one with `bertsmith finetune`."
-        )
+        raise InputError(f"{bert.name} has no trained head for the task {task}. `bertsmith finetune` trains one.")
 
 
 @cache
@@ -141,3 +161,81 @@ def _use_one_thread_after_fork() -> None:
     """OpenMP's threads do not survive a fork, and a child that asked for them would wait for ever."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
+
+
+@torch.no_grad()
+def optimize_for_inference(model: TrainedBert, hardware: Hardware) -> TrainedBert:
+    """Returns an untrainable copy whose blocks have packed or quantized layers. The rest stays in fp32."""
+    fast = _copy_sharing_weights(model, hardware.device)
+    bert = fast.network.bert
+    if hardware.device.type != "cpu":
+        for layer in _linear_layers(bert.blocks).values():
+            layer.to(hardware.dtype)
+        return fast
+
+    dtype = hardware.for_inference().product_type
+    kernels = native.for_type(dtype)
+    samples = _sample_inputs(fast) if dtype == torch.int8 else {}
+
+    def packed(*layers: nn.Linear, after_activation: bool = False) -> nn.Module:
+        if kernels is None:
+            return PlainLinear(layers, hardware.dtype)
+        if dtype == torch.int8:
+            return int8_linear(kernels, layers, samples[layers[0]], after_activation)
+        if dtype == torch.int16:
+            return int16_linear(kernels, layers)
+        return float_linear(kernels, layers, dtype)
+
+    for block in bert.blocks:
+        assert isinstance(block, Block)
+        layers = _linear_layers(block)
+        block.joined_qkv = packed(layers.pop("query"), layers.pop("key"), layers.pop("value"))
+        for name, layer in layers.items():
+            setattr(block, name, packed(layer, after_activation=name == "contract" and not block.gate))
+        if not bert.architecture.norm_first:
+            block.attention_norm = _fuse_norm(block.attention_output, block.attention_norm)
+            block.output_norm = _fuse_norm(block.contract, block.output_norm)
+    bert.planner.for_cpu_inference = True
+    return fast
+
+
+def _fuse_norm(layer: nn.Module, norm: nn.Module) -> nn.Module:
+    """Fuses a norm into the layer before it, if the layer can take it. Returns what runs in the norm's place."""
+    if not (isinstance(layer, PackedLinear) and isinstance(norm, LayerNorm)):
+        return norm
+    layer.absorb(norm)
+    return nn.Identity()
+
+
+def _copy_sharing_weights(model: TrainedBert, device: torch.device) -> TrainedBert:
+    """Returns new modules around the same memory, unless the weights must move to another device."""
+    networks = nn.ModuleList([model.network, model.head.network] if model.head else [model.network])
+    shared = {id(weight): nn.Parameter(weight.to(device), requires_grad=False) for weight in networks.parameters()}
+    network, head = deepcopy((model.network, model.head), shared)
+    network.eval()
+    if head:
+        head.network.eval()
+    return replace(model, network=network, head=head)
+
+
+def _linear_layers(module: nn.Module) -> dict[str, nn.Linear]:
+    return {name: layer for name, layer in module.named_modules() if isinstance(layer, nn.Linear)}
+
+
+def _sample_inputs(model: TrainedBert) -> dict[nn.Module, Tensor]:
+    """Returns each linear layer's input when the model runs on the sample texts."""
+    bert = model.network.bert
+    rows = [model.tokenizer.tokenize(text, pair) for text, pair in SAMPLES]
+    has_segments = bert.config.type_vocab_size > 1
+    first_lengths = [row["segments"].count(0) if has_segments else model.positions for row in rows]
+    batch = pack([row["ids"][: model.positions] for row in rows], first_lengths)
+    inputs: dict[nn.Module, Tensor] = {}
+
+    def record(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        inputs[layer] = arguments[0][: len(batch.ids)]
+
+    hooks = [layer.register_forward_pre_hook(record) for layer in _linear_layers(bert.blocks).values()]
+    bert.encode(batch)
+    for hook in hooks:
+        hook.remove()
+    return inputs

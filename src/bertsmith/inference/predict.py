@@ -1,10 +1,14 @@
-"""`predict` and `embed`. The readers of files are imported only for a path or a data frame."""
+"""`predict` and `embed`, on texts, a data frame or a file, and saving the results in a file.
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+`bertsmith.data` is imported late, so that a program that only passes texts starts without it.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from heapq import nlargest
-from itertools import tee
+from itertools import islice, tee
 from numbers import Real
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,26 +24,29 @@ from bertsmith.inputs import (
     text_and_pair,
     with_choices,
 )
-from bertsmith.labels import typed_labels, with_typed_labels
-from bertsmith.notes import option
-from bertsmith.options import Input, Inputs, PredictOptions, PromptOptions
+from bertsmith.labels import ColumnSchema, typed_labels, with_typed_labels
+from bertsmith.notes import Counts, counted, note, option, warn_counts
+from bertsmith.options import Input, Inputs, PredictOptions, PromptOptions, ReadOptions
+from bertsmith.task_table import TASKS
+from bertsmith.tasks.embed import Vector
 from bertsmith.tasks.predictor import TextOptions
+from bertsmith.text.tokenizer import CountingTokenizer, check_readable
 
+if TYPE_CHECKING:
+    from bertsmith.data.texts import InputFile
+
+Given = dict[str, Any]  # `text`, and any `pair` or `choices`
 _NULL_UNDER_MIN_SCORE = ("label", "choice", "answer", "start", "end")
+# The output's columns are fixed before any row is predicted. A longer table is not tokenized twice for that.
+_ROWS_CHECKED_AHEAD = 10_000
 
 
 def predict(model: LoadedModel, inputs: Inputs, options: PredictOptions) -> Any:
     """Returns a prediction for one input, or a list of them for many."""
-    given: Iterable[Input]
-    if is_path_or_frame(inputs):
-        from bertsmith.inference.predict_file import open_to_predict
-
-        given = open_to_predict(model, inputs, options)
-    else:
-        given = inputs_in_memory(inputs)
-    predictions = list(stream_predictions(model, given, options))
-    own = model.head.settings if model.head else None
-    if own and options.task in (None, own.task) and (values := typed_labels(own.labels, own.label_type)):
+    source = _open_file(model, inputs, options) if is_path_or_frame(inputs) else inputs_in_memory(inputs)
+    predictions = list(stream_predictions(model, source, options))
+    head = model.head.settings if model.head else None
+    if head and options.task in (None, head.task) and (values := typed_labels(head.labels, head.label_type)):
         predictions = [with_typed_labels(prediction, values) for prediction in predictions]
     return predictions[0] if is_single_input(inputs) else predictions
 
@@ -61,16 +68,112 @@ def stream_predictions(
 def embed(model: LoadedModel, inputs: Inputs, options: PromptOptions) -> NDArray[np.float32]:
     """Returns an array [H] for one input, or [N, H] for many."""
     embedder = model.embedder(TextOptions.of(options))
-    given: Iterable[Input]
-    if is_path_or_frame(inputs):
-        from bertsmith.inference.predict_file import open_to_embed
-
-        given = open_to_embed(model, inputs)
-    else:
-        given = inputs_in_memory(inputs)
+    source = _open_file(model, inputs) if is_path_or_frame(inputs) else inputs_in_memory(inputs)
     row = np.dtype((np.float32, (embedder.width,)))
-    vectors: NDArray[Any] = np.fromiter(model.engine.predict(map(text_and_pair, given), embedder), row)
+    vectors: NDArray[Any] = np.fromiter(model.engine.predict(map(text_and_pair, source), embedder), row)
     return vectors[0] if is_single_input(inputs) else vectors
+
+
+# Files and data frames.
+
+
+def _open_file(
+    model: LoadedModel, source: Any, options: PredictOptions | None = None, reading: ReadOptions | None = None
+) -> "InputFile":
+    """Opens a path or a data frame, and refuses it if it is mostly unreadable. Embedding has no `options`."""
+    from bertsmith.data.texts import open_inputs, read_inputs
+
+    schema = None
+    if options and options.choices is None:
+        if model.head and options.task in (None, model.head.settings.task):
+            schema = model.head.settings.expected
+        elif options.task in TASKS:
+            schema = ColumnSchema(options.task)
+    file = read_inputs(source, reading, schema) if reading else open_inputs(source, schema)
+    texts = _texts_to_check(model, file.quietly(), options) if options else map(text_and_pair, file.quietly())
+    check_readable(model.tokenizer, texts, str(file.path), model.bert.name)
+    return file
+
+
+def predict_rows(
+    model: LoadedModel,
+    inputs: Path | list[Given],
+    reading: ReadOptions,
+    options: PredictOptions,
+    output: Path | None,
+    show: Callable[[Given, dict[str, Any]], None],
+) -> None:
+    """Passes each input and its prediction to `show`, and saves both to `output`, if given."""
+    from bertsmith.data.predictions import PredictionFile
+    from bertsmith.data.table import Row, Table
+
+    source = _open_file(model, inputs, options, reading) if isinstance(inputs, Path) else inputs
+
+    def rows(skipped: Counts) -> Iterator[tuple[Row, Given]]:
+        if isinstance(source, list):
+            return ((Row(number, [], given), given) for number, given in enumerate(source, 1))
+        return source.rows(skipped)
+
+    def predicted() -> Iterator[tuple[Row, dict[str, Any]]]:
+        skipped = Counts()
+        asked, kept = tee(rows(skipped))
+        predictions = stream_predictions(model, (given for _, given in asked), options)
+        for prediction, (row, given) in zip(predictions, kept, strict=True):
+            show(with_choices(given, options.choices), prediction)
+            yield row, prediction
+        warn_counts(skipped)
+
+    results = predicted()
+    if output is None:
+        for _ in results:
+            pass
+        return
+    path, data = (None, None) if isinstance(source, list) else (source.path, source.data)
+    table = data if isinstance(data, Table) else None
+    file = PredictionFile.plan(output, path, table, (row for row, _ in rows(Counts())))
+    if _may_skip_rows(model, _texts_to_check(model, (given for _, given in rows(Counts())), options)):
+        results = ((row, prediction | {"reason": prediction.get("reason")}) for row, prediction in results)
+    note(f"Saved {counted(file.write(results), 'row')} in {output}, as {file.kind}.")
+
+
+def embed_rows(
+    model: LoadedModel,
+    inputs: Path | list[Given],
+    reading: ReadOptions,
+    options: PromptOptions,
+    output: Path | None,
+) -> Iterator[Vector]:
+    """Yields each input's embedding, and saves them all to `output`, if given."""
+    from bertsmith.data.predictions import write_npy_rows
+
+    embedder = model.embedder(TextOptions.of(options))
+    source = _open_file(model, inputs, None, reading) if isinstance(inputs, Path) else inputs
+    vectors = model.engine.predict(map(text_and_pair, source), embedder)
+    count = 0
+    for vector in write_npy_rows(vectors, embedder.width, output) if output else vectors:
+        count += 1
+        yield vector
+    if output:
+        note(f"Saved {counted(count, 'vector')} in {output}.")
+
+
+def _texts_to_check(model: LoadedModel, rows: Iterable[Given], options: PredictOptions) -> Iterator[Sequence[str]]:
+    choose = model.chooser(options.task)
+    for given in rows:
+        texts = segments_of(with_choices(given, options.choices))
+        yield choose(texts).texts_to_check(texts)
+
+
+def _may_skip_rows(model: LoadedModel, rows: Iterator[Sequence[str]]) -> bool:
+    """Whether a row may get a null prediction, so that the output needs a column for the reason."""
+    tokenizer = CountingTokenizer(model.tokenizer)
+    for texts in tokenizer.read_ahead(islice(rows, _ROWS_CHECKED_AHEAD), list):
+        if any(map(tokenizer.why_unreadable, texts)):
+            return True
+    return next(rows, None) is not None
+
+
+# The options `min_score` and `top_k`.
 
 
 def filter_prediction(

@@ -16,10 +16,9 @@ from bertsmith.inference.engine import Chooser
 from bertsmith.notes import Counts
 from bertsmith.serve import bodies
 from bertsmith.tasks.classify import Classify
-from bertsmith.tasks.fill import Fill
-from bertsmith.tasks.likelihood import Likelihood
 from bertsmith.tasks.multilabel import Multilabel
 from bertsmith.tasks.predictor import Predictor, Steps, Window, mask_pattern
+from bertsmith.tasks.pretrained import Fill, Likelihood
 from bertsmith.tasks.tag import Tag
 from bertsmith.tasks.task import Classifier, SequenceTask, Task, softmax
 from bertsmith.text.tokenizer import CountingTokenizer, Tokenizer
