@@ -1,1 +1,0 @@
-"""`explain`: a page that follows one input through a model. Start at `run.py`."""
