@@ -100,7 +100,7 @@ def printed_keys(folder, trained, tuned):
         "predict next": ["predict", trained, text, "--pair", text, "--task", "next"],
         "predict likelihood": ["predict", trained, text, "--pair", text, "--task", "likelihood"],
     }
-    with patch("bertsmith.tasks.likelihood._SUSPECT_GAP", 0):  # so that so small a model has suspects
+    with patch("bertsmith.tasks.pretrained._SUSPECT_GAP", 0):  # so that so small a model has suspects
         for name, command in commands.items():
             yield from keys(name, call(*command, "--json").json)
     yield from keys("Model.rerank", bertsmith.load(tuned("similarity")).rerank(text, [text]))

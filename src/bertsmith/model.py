@@ -169,7 +169,7 @@ class Model:
         Returns:
             The page as a string, which a notebook shows as the page.
         """
-        from bertsmith.explain.run import explain
+        from bertsmith.explain import explain
 
         return explain(self._loaded, text, pair, choices, output)
 

@@ -13,8 +13,8 @@ import bertsmith
 from bertsmith import InputError
 from bertsmith.checkpoint.families import FAMILIES
 from bertsmith.checkpoint.folder import write_model
-from bertsmith.explain.run import attention_maps
-from bertsmith.inference.optimize import optimize_for_inference
+from bertsmith.explain import attention_maps
+from bertsmith.inference.loaded import optimize_for_inference
 from bertsmith.runtime.hardware import CPU, Hardware
 from support.families import VARIANTS, random_model, reference_class
 from support.folders import edit_json

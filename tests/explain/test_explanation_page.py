@@ -4,7 +4,7 @@ import torch
 import transformers
 
 import bertsmith
-from bertsmith.explain.run import Fragment, Influence
+from bertsmith.explain import Fragment, Influence
 from support.commands import call
 from support.oracle import random_reference, save_reference
 from support.samples import MARKUP

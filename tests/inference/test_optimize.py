@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.inference.optimize import optimize_for_inference
+from bertsmith.inference.loaded import optimize_for_inference
 from bertsmith.nn.batch import pack
 from bertsmith.runtime import native
 from bertsmith.runtime.hardware import CPU, Hardware

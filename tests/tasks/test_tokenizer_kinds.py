@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import bertsmith
 from bertsmith import InputError
 from bertsmith.checkpoint.sbert import Prompts
-from bertsmith.explain.run import _GAP, _GapSkipper
+from bertsmith.explain import _GAP, _GapSkipper
 from bertsmith.labels import Annotation, Answer, Entity, tag_set
 from bertsmith.tasks.predictor import TextOptions, TextPreparer
 from bertsmith.tasks.pretrained import Likelihood

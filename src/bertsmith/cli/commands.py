@@ -250,7 +250,7 @@ def predict(
     """
     inputs = _inputs(texts, input, pair)
     reading = replace(file_options.reading, label_column=label_column)
-    from bertsmith.inference.predict_file import predict_rows
+    from bertsmith.inference.predict import predict_rows
 
     def show(given: dict[str, Any], result: dict[str, Any]) -> None:
         if json:
@@ -277,7 +277,7 @@ def embed(
     Example: bertsmith embed my-bert --input sentences.txt -o vectors.npy
     """
     inputs = _inputs(texts, input)
-    from bertsmith.inference.predict_file import embed_rows
+    from bertsmith.inference.predict import embed_rows
 
     for vector in embed_rows(_load(load_options), inputs, file_options.reading, options, output):
         if json:

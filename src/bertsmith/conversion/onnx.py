@@ -17,7 +17,7 @@ from bertsmith.checkpoint.record import EXPORT, Record
 from bertsmith.checkpoint.sbert import SCORE_RANGES
 from bertsmith.errors import InputError, require_extra
 from bertsmith.files.lines import write_text
-from bertsmith.inference.optimize import SAMPLES
+from bertsmith.inference.loaded import SAMPLES
 from bertsmith.nn.attention import PlainAttention
 from bertsmith.nn.batch import pack
 from bertsmith.nn.layout import Layout

@@ -15,7 +15,7 @@ from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import hash_values
 from bertsmith.finetuning.forgetting import cache_sample
 from bertsmith.inference.engine import Engine
-from bertsmith.inference.optimize import optimize_for_inference
+from bertsmith.inference.loaded import optimize_for_inference
 from bertsmith.inputs import reiterable
 from bertsmith.labels import Example, PairsDataset
 from bertsmith.nn.memory import check_memory, describe_shape

@@ -25,7 +25,7 @@ from bertsmith.finetuning.probe import (
     sentence_pooling,
 )
 from bertsmith.inference.engine import SMALLER_MODEL
-from bertsmith.inference.optimize import optimize_for_inference
+from bertsmith.inference.loaded import optimize_for_inference
 from bertsmith.labels import Annotation, ColumnSchema, Dataset, Example
 from bertsmith.notes import counted, note, option, warn
 from bertsmith.options import AuditOptions, files_of

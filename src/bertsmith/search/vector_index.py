@@ -24,8 +24,7 @@ from bertsmith.files.cache import Entry, appendable_entry, entries_of_kind, lock
 from bertsmith.files.paths import Stamp, hash_values
 from bertsmith.indexing import Ints, positions_within
 from bertsmith.inference.engine import Engine
-from bertsmith.inference.loaded import LoadedModel
-from bertsmith.inference.optimize import optimize_for_inference
+from bertsmith.inference.loaded import LoadedModel, optimize_for_inference
 from bertsmith.notes import counted, note, warn
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.search.documents import DIGEST, Documents, Records
