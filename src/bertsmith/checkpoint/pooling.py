@@ -1,5 +1,0 @@
-"""Moved to `sbert`."""
-
-from bertsmith.checkpoint.sbert import Dense, Pooling
-
-__all__ = ["Dense", "Pooling"]
