@@ -371,6 +371,22 @@ def test_bad_arguments_are_refused_before_any_embedding(encoder, cross_encoder, 
     assert embeddings_logged(caplog) == []
 
 
+def test_the_command_refuses_bad_input_before_it_loads_a_model(tmp_path):
+    faq, model = write(tmp_path / "faq.csv", FAQ), tmp_path / "absent-model"
+    for named, arguments in {
+        "absent.txt": [faq, "--input", tmp_path / "absent.txt"],
+        "absent.csv": [tmp_path / "absent.csv", "owl"],
+        "--top-k": [faq, "owl", "--top-k", 0],
+        "--prompt-name": [faq, "owl", "--prompt", "a", "--prompt-name", "b"],
+        "headline": [faq, "owl", "--text-column", "headline"],
+        str(faq): [faq, "owl", "-o", faq],
+        "absent-model": [faq, "owl"],
+    }.items():
+        refused = call("search", model, *arguments, "--rerank", model)
+        assert refused.code != 0 and named in refused.err
+        assert ("absent-model" in refused.err) == (named == "absent-model")
+
+
 def test_a_folder_of_texts_that_changes_while_it_is_opened_is_refused(encoder, tmp_path, monkeypatch):
     """Otherwise the cache would keep the old texts under the hash of the new ones."""
     first, _ = (write(tmp_path / "notes" / f"{text}.txt", text) for text in ("cat", "owl"))

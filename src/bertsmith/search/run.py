@@ -144,20 +144,6 @@ class Search:
         return searcher
 
 
-def search(
-    model: LoadedModel,
-    options: SearchOptions,
-    reranker: LoadedModel | None,
-    on_result: Callable[[str, SearchResult], None],
-    query_file: Path | None = None,
-    output: Path | None = None,
-) -> None:
-    planned = Search(options, query_file, output)
-    if reranker:
-        planned.set_reranker(reranker)
-    planned.run(model, on_result)
-
-
 def rerank(model: LoadedModel, options: RerankOptions) -> list[Rank]:
     """Returns the texts in the order of their relevance to the query."""
     scorer = scorer_for(model.bert, TextOptions.of(options))
