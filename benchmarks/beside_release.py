@@ -55,7 +55,7 @@ JOBS = (
 def start(checkout: Path, data: Path) -> subprocess.Popen:
     paths = os.pathsep.join(str(checkout.resolve() / folder) for folder in ("src", "benchmarks"))
     return subprocess.Popen(
-        [sys.executable, "-c", WORKER, data],
+        [sys.executable, "-P", "-c", WORKER, data],  # -P keeps the working directory off the import path
         env=os.environ | {"PYTHONPATH": paths},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
