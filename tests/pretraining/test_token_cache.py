@@ -9,8 +9,8 @@ import bertsmith
 from bertsmith import InputError
 from bertsmith.data.texts import open_source
 from bertsmith.options import ReadOptions
-from bertsmith.pretraining import token_cache
-from bertsmith.pretraining.token_cache import prepare
+from bertsmith.pretraining import corpus as token_cache
+from bertsmith.pretraining.corpus import prepare
 from support.commands import python
 from support.samples import corpus_of, tokenizer_of, write
 
@@ -67,7 +67,7 @@ def test_a_killed_preparation_is_not_taken_as_complete(tmp_path, cache, caplog):
     path = write(tmp_path / "a.txt", "a b\n" * 50)
     code = """
 import os, sys
-from bertsmith.pretraining import token_cache
+from bertsmith.pretraining import corpus as token_cache
 from bertsmith.data.texts import open_source
 from bertsmith.options import ReadOptions
 from bertsmith.text.tokenizer import Tokenizer, Vocabulary
@@ -98,7 +98,7 @@ def test_nothing_to_train_on(tmp_path, text, message):
 PEAK_HEAP = """
 import sys
 from bertsmith import Tokenizer
-from bertsmith.pretraining.token_cache import prepare
+from bertsmith.pretraining.corpus import prepare
 from bertsmith.data.texts import open_source
 from bertsmith.options import ReadOptions
 for path in sys.argv[2:]:

@@ -6,7 +6,7 @@ import pytest
 import bertsmith
 from bertsmith import BertConfig, InputError
 from bertsmith.nn.memory import finetuning_micro_batch_tokens
-from bertsmith.runtime import cpu
+from bertsmith.runtime import hardware
 from bertsmith.runtime.hardware import CPU
 from support.commands import python
 from support.samples import story, write
@@ -21,8 +21,8 @@ def cgroups(tmp_path, monkeypatch):
     """Puts the process on a host of 64 GB, with these lines in /proc/self/cgroup and these files in /sys."""
 
     def enter(memberships, files):
-        monkeypatch.setattr(cpu, "_MEMBERSHIPS", write(tmp_path / "memberships", memberships))
-        monkeypatch.setattr(cpu, "_CGROUPS", tmp_path / "cgroup")
+        monkeypatch.setattr(hardware, "_MEMBERSHIPS", write(tmp_path / "memberships", memberships))
+        monkeypatch.setattr(hardware, "_CGROUPS", tmp_path / "cgroup")
         for name, limit in files.items():
             write(tmp_path / "cgroup" / name, f"{limit}\n")
 
@@ -62,7 +62,7 @@ def test_fine_tuning_takes_smaller_micro_batches_only_in_a_small_container(cgrou
     assert tokens[0] < 1100 and tokens[1:] == [2560, 2560]
 
 
-@pytest.mark.skipif(cpu.joblib.cpu_count(only_physical_cores=True) < 2, reason="needs two cores")
+@pytest.mark.skipif(hardware.joblib.cpu_count(only_physical_cores=True) < 2, reason="needs two cores")
 @pytest.mark.parametrize(
     ("asked", "pytorch", "openblas"),
     [({}, 1, 1), ({"OMP_NUM_THREADS": "2"}, 2, 2), ({"OPENBLAS_NUM_THREADS": "2"}, 1, 2)],

@@ -20,7 +20,7 @@ class CpuAttention(NamedTuple):
 
     @staticmethod
     def of(kernels: Kernels, query_counts: Ints, lengths: Ints, heads: int) -> "CpuAttention":
-        """Each text has `query_counts` queries and `lengths` keys, which stand in the order of the texts."""
+        """Each text has `query_counts` queries and `lengths` keys, both in the order of the texts."""
         offsets = np.zeros((2, len(lengths) + 1), dtype=np.int64)
         np.cumsum([query_counts, lengths], axis=1, out=offsets[:, 1:])
         return CpuAttention(kernels, torch.from_numpy(offsets), heads)

@@ -97,10 +97,9 @@ def int8_linear(
 ) -> PackedLinear:
     """Each token and each output channel has its own scale, so no text's result depends on another's.
 
-    BERT has a few outlier channels, which would use up a token's quantization levels. So the
-    input is centred and smoothed by what `sample` shows of each channel, and the weights make up for it, as in
-    SmoothQuant (Xiao et al., 2023). An input `after_activation` is left as it is, because a channel there fires on
-    rare tokens that no sample has.
+    BERT has a few outlier channels, which would use up a token's quantization levels. So each input channel is
+    centred and scaled by its statistics in `sample`, and the weights compensate, as in SmoothQuant (Xiao et al.,
+    2023). An input `after_activation` is left as it is: a channel there fires on rare tokens that no sample has.
     """
     weight, bias = _concatenate(layers)
     mean = sample.mean(0)

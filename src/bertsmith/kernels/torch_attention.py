@@ -120,7 +120,7 @@ class _Grids:
         self.shapes: list[tuple[int, int, int]] = []  # B, A and L
         self._rows = rows
 
-        # A slot holds one head of one token. The groups' grids stand end to end.
+        # A slot holds one head of one token. The groups' grids are concatenated.
         counts = np.bincount(text_of_row, minlength=sum(map(len, groups)))
         first_slots = np.empty_like(counts)
         padded_lengths = np.empty_like(counts)

@@ -58,7 +58,7 @@ class PlainAttention:
         return x.transpose(-3, -2).flatten(-2)
 
     def distances(self) -> Tensor:
-        """[T, T]: at [i, j], how many positions token j stands after token i."""
+        """[T, T]: at [i, j], how many positions token j comes after token i."""
         return self.positions[None, :] - self.positions[:, None]
 
 

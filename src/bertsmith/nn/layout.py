@@ -59,33 +59,33 @@ class Planner:
     for_cpu_inference: bool = False
     compiles: bool = False  # the blocks, when they train on a GPU with packed attention
 
-    @property
-    def heads(self) -> int:
-        return self.config.num_attention_heads
-
     def lay_out(self, batch: PackedBatch, rows: Ints | None, weight: Tensor, training: bool) -> Layout:
         """`rows` are those that the caller wants, or None for all. `weight` shows the encoder's device and type."""
         device = weight.device
         is_autocast = torch.is_autocast_enabled(device.type)
         dtype = torch.get_autocast_dtype(device.type) if is_autocast else weight.dtype
-        has_dropout = self.config.dropouts_when(training).attention_weights > 0
+        heads = self.config.num_attention_heads
         # A window, a rotation and a bias all need the position, which a query loses once it is selected.
         needs_positions = bool(self.config.block_kinds or self.config.relative_buckets)
 
         if needs_positions and rows is not None:
             return replace(self.lay_out(batch, None, weight, training), output_rows=to_device(rows, device))
         if kernels := native.for_type(dtype) if device.type == "cpu" else None:
-            return _without_padding(batch, rows, partial(CpuAttention.of, kernels, heads=self.heads))
+            return _without_padding(batch, rows, partial(CpuAttention.of, kernels, heads=heads))
         if self.for_cpu_inference:
-            return _without_padding(batch, rows, partial(SameLengthAttention, heads=self.heads))
-        if kernel := self._packed_kernel(batch, device, dtype, has_dropout):
-            return self._for_gpu(kernel, batch, rows, device)
-        return self._grouped(batch, rows, device, dtype)
+            return _without_padding(batch, rows, partial(SameLengthAttention, heads=heads))
 
-    def _grouped(self, batch: PackedBatch, rows: Ints | None, device: torch.device, dtype: torch.dtype) -> Layout:
         size = round_up(len(batch.ids), _ROW_MULTIPLE)
-        attention = GroupedAttention.of(batch.lengths, size, self.heads, device, dtype)
-        layout = _for_all_rows(batch, size, attention, device)
+        if kernel := self._packed_kernel(batch, device, dtype, training):
+            packed_attention = PackedAttention.of(kernel, batch.lengths, size, heads, device)
+            layout = _with_padding(batch, size, packed_attention, device)
+            if self.compiles and torch.is_grad_enabled():
+                layout = replace(layout, run_block=compiled_block())
+            # The last block updates every row, so that one compiled block serves all layers.
+            return layout if rows is None else replace(layout, output_rows=to_device(rows, device))
+
+        attention = GroupedAttention.of(batch.lengths, size, heads, device, dtype)
+        layout = _with_padding(batch, size, attention, device)
         if rows is None:
             return layout
         last_rows = _pad(rows, round_up(len(rows), _ROW_MULTIPLE), device)
@@ -93,28 +93,20 @@ class Planner:
         return replace(layout, last_rows=last_rows, last_attention=last_attention, output_rows=range(len(rows)))
 
     def _packed_kernel(
-        self, batch: PackedBatch, device: torch.device, dtype: torch.dtype, has_dropout: bool
+        self, batch: PackedBatch, device: torch.device, dtype: torch.dtype, training: bool
     ) -> PackedKernel | None:
         config = self.config
         if config.relative_buckets:
             return None
+        has_dropout = config.dropouts_when(training).attention_weights > 0
         has_window = any(kind.window is not None for kind in config.block_kinds)
         return choose_packed_kernel(
             device, dtype, config.head_width, len(batch.lengths), has_dropout=has_dropout, has_window=has_window
         )
 
-    def _for_gpu(self, kernel: PackedKernel, batch: PackedBatch, rows: Ints | None, device: torch.device) -> Layout:
-        """The last block updates every row, so that one compiled block serves all layers."""
-        size = round_up(len(batch.ids), _ROW_MULTIPLE)
-        attention = PackedAttention.of(kernel, batch.lengths, size, self.heads, device)
-        layout = _for_all_rows(batch, size, attention, device)
-        if self.compiles and torch.is_grad_enabled():
-            layout = replace(layout, run_block=compiled_block())
-        return layout if rows is None else replace(layout, output_rows=to_device(rows, device))
-
 
 def _without_padding(batch: PackedBatch, rows: Ints | None, attention_for: AttentionFor) -> Layout:
-    """For the two kinds of attention on a CPU that need no padding, and each text's queries together."""
+    """For the two kinds of CPU attention that take no padding. They need each text's queries to be adjacent."""
     lengths = batch.lengths
     ids, segments, positions = map(_as_tensor, (batch.ids, batch.segments, batch.positions))
     layout = Layout(ids, segments, positions, attention_for(lengths, lengths))
@@ -134,14 +126,9 @@ def _as_tensor(indices: Ints) -> Tensor:
     return torch.from_numpy(indices.astype(np.int64))
 
 
-def _for_all_rows(batch: PackedBatch, size: int, attention: Attention, device: torch.device) -> Layout:
-    return Layout(
-        ids=_pad(batch.ids, size, device),
-        segments=_pad(batch.segments, size, device),
-        positions=_pad(batch.positions, size, device),
-        attention=attention,
-        output_rows=range(len(batch.ids)),
-    )
+def _with_padding(batch: PackedBatch, size: int, attention: Attention, device: torch.device) -> Layout:
+    ids, segments, positions = (_pad(array, size, device) for array in (batch.ids, batch.segments, batch.positions))
+    return Layout(ids, segments, positions, attention, output_rows=range(len(batch.ids)))
 
 
 def _pad(indices: Ints, size: int, device: torch.device) -> Tensor:

@@ -39,7 +39,7 @@ _PARTS = {
 
 
 def describe_shape(config: BertConfig) -> dict[str, Any]:
-    """What `bertsmith info` says of a shape."""
+    """The dimensions and parameter counts that `bertsmith info` shows."""
     with torch.device("meta"):
         network = PretrainingBert(config)
     sizes: dict[str, int] = {}
@@ -97,7 +97,7 @@ def min_training_bytes(config: BertConfig, length: int, hardware: Hardware) -> i
 
 def check_memory(config: BertConfig, length: int, hardware: Hardware) -> None:
     needed = min_training_bytes(config, length, hardware)
-    if hardware.memory and needed > hardware.memory:
+    if needed > hardware.memory:
         smaller = ", ".join(map(option, ("preset", "hidden", "layers")))
         raise InputError(
             f"Training this model takes over {needed / 2**30:,.1f} GB, and the {hardware.device.type} has "
@@ -106,34 +106,31 @@ def check_memory(config: BertConfig, length: int, hardware: Hardware) -> None:
 
 
 def pretraining_micro_batch_tokens(config: BertConfig, mask_rate: float, length: int, hardware: Hardware) -> int:
-    """Follows the total memory and not the free memory, so that runs repeat."""
+    """Depends on the total memory and not the free memory, so that runs are reproducible."""
     limit = _GPU_MICRO_BATCH_TOKENS if hardware.device.type == "cuda" else _CPU_MICRO_BATCH_TOKENS
-    if hardware.memory is None:
-        return limit
     logit_bytes = mask_rate * config.vocab_size * _BYTES_PER_LOGIT
     token_bytes = activation_bytes(config, length, hardware.dtype) + logit_bytes
-    return min(max(_tokens_that_fit(config, token_bytes, hardware.memory), length), limit)
+    return min(max(_tokens_that_fit(config, token_bytes, hardware), length), limit)
 
 
-def _tokens_that_fit(config: BertConfig, token_bytes: float, memory: int) -> int:
-    return int(_TRAINING_MEMORY_FRACTION * (memory - parameter_bytes(config)) / token_bytes)
+def _tokens_that_fit(config: BertConfig, token_bytes: float, hardware: Hardware) -> int:
+    return int(_TRAINING_MEMORY_FRACTION * (hardware.memory - parameter_bytes(config)) / token_bytes)
 
 
 def finetuning_micro_batch_tokens(config: BertConfig, length: int, hardware: Hardware) -> int:
-    """Follows a GPU's memory. A CPU gains nothing from large batches, so there memory is only a limit."""
-    if hardware.device.type == "cuda" and hardware.memory:
-        fitting = _tokens_that_fit(config, activation_bytes(config, length, hardware.dtype), hardware.memory)
+    """As many as fit on a GPU. A CPU gains nothing from large batches, so there memory is only an upper limit."""
+    if hardware.device.type == "cuda":
+        fitting = _tokens_that_fit(config, activation_bytes(config, length, hardware.dtype), hardware)
         return min(max(fitting, length), _GPU_MICRO_BATCH_TOKENS)
     token_bytes = activation_bytes(config, 0, hardware.dtype)
-    fitting = round(_FINETUNING_ACTIVATION_BYTES / token_bytes)
-    if memory := hardware.memory:
-        fitting = min(fitting, _tokens_that_fit(config, token_bytes, memory))
+    fitting = min(
+        round(_FINETUNING_ACTIVATION_BYTES / token_bytes), _tokens_that_fit(config, token_bytes, hardware)
+    )
     return min(max(fitting, 512), 8192)
 
 
 def inference_batch_tokens(config: BertConfig, length: int, hardware: Hardware) -> int:
     """For a GPU. Only one block's tensors are alive at a time."""
-    assert hardware.memory is not None
     values = 8 * config.hidden_size + 3 * config.intermediate_size + config.num_attention_heads * min(length, 512)
     fitting = int(_INFERENCE_MEMORY_FRACTION * hardware.memory / (values * hardware.dtype.itemsize))
     return min(max(fitting, 2 * length), _GPU_INFERENCE_TOKENS)

@@ -98,7 +98,9 @@ class TaskBert(nn.Module):
 
     def _encode_rows(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
         if self.mix:
-            return self._frozen_layers(batch, rows)
+            self.bert.eval()
+            with torch.no_grad():
+                return torch.stack([self.gather(x, batch, rows) for x in self.bert.hidden_states(batch)], dim=-1)
         if self.reads_mean:
             return self.gather(self._encode(batch, None), batch, rows)
         return self._encode(batch, rows)
@@ -136,11 +138,6 @@ class TaskBert(nn.Module):
             remapped = replace(batch, ids=self._row_of_token[batch.ids])
             return self.bert.encode(remapped, rows, tokens=self.seen_tokens)
         return self.bert.encode(batch, rows)
-
-    @torch.no_grad()
-    def _frozen_layers(self, batch: PackedBatch, rows: Ints | None) -> Tensor:
-        self.bert.eval()
-        return torch.stack([self.gather(x, batch, rows) for x in self.bert.hidden_states(batch)], dim=-1)
 
     def train_pooler_if_used(self) -> None:
         self.bert.pooler.requires_grad_(self.uses_pooler)

@@ -239,10 +239,10 @@ def _shift_matrix(frequencies: Tensor, offset: int) -> Tensor:
 
 @torch.no_grad()
 def extrapolate_positions(bert: Bert, trained: int) -> bool:
-    """After training, readies the positions from `trained` on. Returns False if they are not `init_positions`'s.
+    """Updates the untrained positions, from `trained` on. Returns False unless `init_positions` made them.
 
     Training changes every position that it reaches in much the same way: by a linear function of that position's
-    sinusoids. The model no longer understands the others, so they are given the same change.
+    sinusoids. The untrained positions no longer match the model, so they are given the same change.
     """
     table = bert.embeddings.positions
     if table is None:

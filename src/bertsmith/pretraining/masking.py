@@ -22,7 +22,7 @@ NO_LABEL = -1  # of a text that is not a pair for the sentence objective
 _MASK_PROBABILITY, _RANDOM_PROBABILITY = 0.8, 0.1
 _HANZI = re.compile("[\u3400-\u9fff]")
 _NOT_HANZI = ord(" ")
-# The first byte of a hanzi in UTF-8. It also starts kana and CJK punctuation, which jieba leaves single.
+# The first byte of a hanzi in UTF-8. It also starts kana and CJK punctuation, which jieba never joins.
 _FIRST_BYTES_OF_HANZI = range(0xE3, 0xEA)
 
 
@@ -98,7 +98,7 @@ class Masker:
             starts_word[1:] &= self._words.starts(packed.ids)[1:] | ~eligible[:-1]
         rows, word_starts = np.flatnonzero(eligible), np.flatnonzero(starts_word)
         word_of_row = np.cumsum(starts_word)[rows] - 1
-        # Each text's words in random order. One is taken if its middle is within the wanted number, or it is first.
+        # Shuffle each text's words. Take the first, and each later one that is at least half within the budget.
         order = np.argsort(2 * text_of_row[word_starts] + draws[word_starts])
         sizes, texts = np.bincount(word_of_row)[order], text_of_row[word_starts][order]
         tokens_before = np.cumsum(sizes) - sizes - (np.cumsum(available) - available)[texts]

@@ -35,6 +35,7 @@ from bertsmith.training.split import held_out_fraction
 _SHAPE_OPTIONS = ("preset", "layers", "hidden", "heads")
 _DEFAULT_BUDGET = Budget(time=600, epochs=40)
 _DEFAULT_LENGTH = 128
+_SHORT_PROBABILITY = 0.1
 _MAX_BATCH_TOKENS = 2**17
 _CONTINUED_LR_DIVISOR = 5
 # The training tokens from which a preset beats the one before it in the same time. See docs/pretraining.md.
@@ -52,13 +53,12 @@ class Recipe:
     dropout: bool
     corpus_init: bool  # the initial weights of `initialization.py`
     schedule: Schedule  # its learning rate is for 4 layers of width 256
-    scales: bool  # the learning rate follows the shape, and the batch size the length of the run
-    # A tiny corpus is read hundreds of times. Cut alike each time, its pairs are told apart by length alone.
+    auto_scale: bool  # scales the learning rate with the model's size, and the batch size with the run's length
+    # A tiny corpus is read hundreds of times. If it were always cut alike, length would give NSP's labels away.
     tiny_corpus_short_probability: float
     nsp_weight: float
     sampled_softmax: bool
     overlap_weight: float
-    short_probability: float = 0.1
 
 
 RECIPES = {
@@ -67,7 +67,7 @@ RECIPES = {
         dropout=False,
         corpus_init=True,
         schedule=Schedule(lr=1e-3, warmup_share=0.05, decay_share=0.50, beta2=0.98, epsilon=1e-8),
-        scales=True,
+        auto_scale=True,
         tiny_corpus_short_probability=0.5,
         # A step has some thirty masked words for each pair, so the pairs' gradient is mostly noise beside theirs.
         nsp_weight=0.1,
@@ -79,7 +79,7 @@ RECIPES = {
         dropout=True,
         corpus_init=False,
         schedule=Schedule(lr=1e-4, warmup_share=0.01, decay_share=0.99, beta2=0.999, epsilon=1e-6),
-        scales=False,
+        auto_scale=False,
         tiny_corpus_short_probability=0.1,
         nsp_weight=1.0,
         sampled_softmax=False,
@@ -172,7 +172,7 @@ class Workload:
 
     @cached_property
     def _flops_per_second(self) -> float:
-        # The ranks must choose alike, and go at the pace of the slowest.
+        # All ranks must choose the same settings, and they run at the speed of the slowest.
         ranks = self.hardware.ranks
         return _UTILIZATION * ranks.size * ranks.all_min(matmul_speed(self.hardware))
 
@@ -187,7 +187,7 @@ def flops_per_token(config: BertConfig) -> float:
 
 
 def matmul_speed(hardware: Hardware) -> float:
-    """Measures FLOP/s, by the quickest matrix multiplication in a tenth of a second."""
+    """Measures FLOP/s, by the fastest matrix multiplication in a tenth of a second."""
     size = {"cpu": 512, "cuda": 8192}.get(hardware.device.type, 2048)
     square = torch.ones(size, size, device=hardware.device, dtype=hardware.dtype)
     durations: list[float] = []
@@ -203,7 +203,7 @@ def matmul_speed(hardware: Hardware) -> float:
 def choose_preset(options: PretrainOptions, tokenizer: Tokenizer, workload: Workload) -> BertConfig:
     """The largest preset that the run has enough tokens for, and that leaves half of every rank's memory free."""
     hardware = workload.hardware
-    memory = hardware.ranks.all_min(hardware.memory or math.inf)
+    memory = hardware.ranks.all_min(hardware.memory)
     for preset, min_tokens in reversed(_PRESET_MIN_TOKENS.items()):
         config = _new_config(replace(options, preset=preset), tokenizer)
         fits = 2 * min_training_bytes(config, _max_length(options, config), hardware) <= memory
@@ -251,7 +251,7 @@ class PretrainSettings(RunSettings):
             objective_why += " A small auxiliary loss asks which words the two segments of a pair share."
         if self.softmax_draws:
             objective_why += " For speed, training uses a sampled softmax."
-        length_why = "As in most of the paper's steps. A longer example costs more a token."
+        length_why = "As in most of the paper's steps. Longer examples cost more per token."
         return [
             SettingRow("Objective", self.objective, objective_why),
             SettingRow("Masking", masking, masking_why),
@@ -296,7 +296,7 @@ def choose(
         seed=options.seed,
         max_length=_max_length(options, config),
         mask_rate=recipe.mask_rate,
-        short_share=recipe.tiny_corpus_short_probability if is_tiny else recipe.short_probability,
+        short_share=recipe.tiny_corpus_short_probability if is_tiny else _SHORT_PROBABILITY,
         next_sentence=next_sentence,
         dropout=recipe.dropout,
         sentence_order=options.objective == "mlm+sop",
@@ -322,14 +322,14 @@ def _by_recipe(options: PretrainOptions) -> str:
 def _schedule(options: PretrainOptions, config: BertConfig, workload: Workload) -> tuple[Schedule, str]:
     recipe = RECIPES[options.recipe]
     schedule, lr, why = recipe.schedule, recipe.schedule.lr, _by_recipe(options)
-    if recipe.scales:
+    if recipe.auto_scale:
         lr *= min(2, 256 / config.hidden_size * math.sqrt(4 / config.num_hidden_layers))
         why += ": a wider or deeper model takes smaller steps"
     if options.model is not None:
         lr /= _CONTINUED_LR_DIVISOR
         why += ". It is lowered, to keep what the --model knows"
     elif recipe.corpus_init:
-        # A run that reads less text than was counted would wash out what the counts put in the embeddings.
+        # A run that reads less text than was counted would only add noise to the initial word vectors.
         passes = workload.tokens(config) / min(workload.corpus_tokens, SAMPLE_TOKENS)
         schedule = replace(schedule, embedding_share=round(min(max(0.8 * math.sqrt(passes), 0.1), 1), 2))
     return replace(schedule, lr=options.lr or two_digits(lr)), f"{why}."
@@ -337,11 +337,11 @@ def _schedule(options: PretrainOptions, config: BertConfig, workload: Workload) 
 
 def _batch_tokens(options: PretrainOptions, config: BertConfig, workload: Workload) -> tuple[int, str]:
     base = _base_batch_tokens(options, config)
-    if options.batch_tokens or options.steps or not RECIPES[options.recipe].scales:
+    if options.batch_tokens or options.steps or not RECIPES[options.recipe].auto_scale:
         return base, "The default for this width."
     # A longer run gains from larger steps, and so keeps a GPU busy.
     square_root = 2 ** round(math.log2(workload.useful_tokens(config)) / 2)
-    why = "From a floor, it grows with the square root of the run's tokens."
+    why = "Above a minimum, it grows with the square root of the run's tokens."
     return min(max(square_root, base // 2), _MAX_BATCH_TOKENS), why
 
 

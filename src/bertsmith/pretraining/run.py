@@ -29,8 +29,8 @@ from bertsmith.pretraining.corpus import (
     all_sentence_keys,
     find_sentences,
     hold_out,
+    prepare,
 )
-from bertsmith.pretraining.evaluate import exclude_seen, mark_seen, score
 from bertsmith.pretraining.masking import Words
 from bertsmith.pretraining.objective import (
     OverlapLoss,
@@ -38,10 +38,11 @@ from bertsmith.pretraining.objective import (
     PretrainingLoss,
     SampledSoftmax,
     describe_pretraining,
+    exclude_seen,
+    mark_seen,
 )
 from bertsmith.pretraining.recipes import RECIPES, PretrainSettings
 from bertsmith.pretraining.stream import Sampling, Stream
-from bertsmith.pretraining.token_cache import prepare
 from bertsmith.pretraining.vocabulary import add_words, cached_vocabulary, texts_of
 from bertsmith.pretraining.word_vectors import word_vectors
 from bertsmith.report import verdict
@@ -91,10 +92,14 @@ def pretrain(options: PretrainOptions) -> tuple[ModelFiles, Hardware]:
         trainer, objective = build_trainer(options, hardware, inputs, split, model, folder.earlier)
         folder.prepare(trainer, split.hash)
         if hardware.ranks.is_main:
-            # A run that has lost its split may have trained on any of the text.
+            # A resumed run that cannot rebuild its split may have trained on any of the text.
             trained_on = split.train if split.hash else CorpusPart.whole(split.train.corpus)
             mark_seen(split.seen, trained_on).remember_for(folder.record)
-            _score_starting_model(trainer, objective)
+            if MASKED_WORD in objective.model.heads and split.valid and not trainer.progress.steps:
+                note("Scoring the starting model.")
+                metrics = objective.score_starting_model(split.valid)
+                trainer.progress.history.append({"step": 0} | metrics)
+                note(f"Before training: {describe_pretraining(metrics)}.")
 
         # 5. Fit, with checkpoints, and save.
         folder.fit(lambda: _snapshot(options, split, trainer, objective, objective.model_after(trainer.progress)))
@@ -113,7 +118,7 @@ def prepare_only(options: PretrainOptions) -> CorpusSize:
 
 
 class Inputs(NamedTuple):
-    """What the options point to, opened."""
+    """The corpus and the other files that the options name, opened."""
 
     source: Source
     valid: Source | None
@@ -141,7 +146,7 @@ def read_inputs(options: PretrainOptions) -> Inputs:
 
 
 def _record(options: PretrainOptions, inputs: Inputs) -> Record:
-    """The options and the hashes of the inputs, which tell this run from any other."""
+    """The options and the hashes of the inputs, which identify the run."""
     hashes = {
         "data": inputs.source.fingerprint,
         "valid": inputs.valid.fingerprint if inputs.valid else inputs.valid_fraction,
@@ -270,7 +275,7 @@ def _new_model(options: PretrainOptions, config: BertConfig, source: Source, spl
         if sinusoidal:
             initialization.init_fixed_positions(network.bert)
         if RECIPES[options.recipe].corpus_init:
-            note("Counting which tokens stand together, for the initial weights.")
+            note("Counting token co-occurrences, for the initial weights.")
             layout = initialization.HiddenLayout(network.config, sinusoidal)
             vectors = word_vectors(split.train, split.tokenizer, texts_of(source), layout.word_width, options.seed)
             initialization.initialize(network, layout, torch.from_numpy(vectors), split.train.corpus.counts)
@@ -285,18 +290,8 @@ def _init_new_heads(options: PretrainOptions, settings: PretrainSettings, model:
             warn(f"{model.name} has no trained {HEAD_NAMES[head]}, so that head is new.")
 
 
-def _score_starting_model(trainer: Trainer, objective: Pretraining) -> None:
-    """Records its metrics as step 0, on the same examples that the trained model will be scored on."""
-    if MASKED_WORD in objective.model.heads and objective.valid and not trainer.progress.steps:
-        note("Scoring the starting model.")
-        sampling = objective.stream.sampling
-        model = objective.model_trained_on(masks=True, pairs=sampling.next_sentence, length=sampling.max_length)
-        metrics, _ = score(model, trainer.hardware, objective.valid, objective.counts)
-        trainer.progress.history.append({"step": 0} | metrics)
-        note(f"Before training: {describe_pretraining(metrics)}.")
-
-
 def _starting_metrics(trainer: Trainer) -> dict[str, float]:
+    """The history's row for step 0, which only a run from a pre-trained model has."""
     first = dict(trainer.progress.history[0]) if trainer.progress.history else {}
     return first if first.pop("step", None) == 0 else {}
 
@@ -304,7 +299,7 @@ def _starting_metrics(trainer: Trainer) -> dict[str, float]:
 def _final_snapshot(
     options: PretrainOptions, inputs: Inputs, split: Split, trainer: Trainer, objective: Pretraining
 ) -> Snapshot:
-    """Chooses the model to deliver, and adds the verdict."""
+    """Chooses between the trained and the starting model, and adds the verdict."""
     progress, sampling = trainer.progress, objective.stream.sampling
     model = objective.model_after(progress)
     results: dict[str, Any] = {}
@@ -324,18 +319,19 @@ def _final_snapshot(
             f"to length {sampling.max_length}. A larger {option('max_length')} keeps more."
         )
     if sampling.next_sentence and not progress.tallies["pairs"]:
-        warn("The text gave no true and false pairs to compare, so only masked words were trained.")
+        warn("The text gave no positive and negative pairs, so only masked words were trained.")
 
     snapshot = _snapshot(options, split, trainer, objective, model)
     results = snapshot.results | results
     run = results | {"metrics": trainer.metrics, "epochs": progress.epochs}
     results["verdict"] = verdict.of_pretrained(run, split.why_unscored)
-    is_sampled = bool(split.valid and objective.quick_part and objective.quick_part.tokens < split.valid.tokens)
+    sample = objective.valid_sample
+    is_sampled = bool(split.valid and sample and sample.tokens < split.valid.tokens)
     return snapshot._replace(results=results, report=replace(snapshot.report, curves_on_a_sample=is_sampled))
 
 
 def _starting_model_if_better(start: StartingModel, trained: TrainedBert, trainer: Trainer) -> TrainedBert | None:
-    """The starting model, if its loss was lower and training has taught no new head or positions."""
+    """The starting model, if its loss was lower and the run has trained no new head or positions."""
     if trainer.metrics.get("mlm_loss", 0) <= _starting_metrics(trainer).get("mlm_loss", math.inf):
         return None
     model = replace(start.read_again(), head=None)

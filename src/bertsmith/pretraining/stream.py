@@ -46,7 +46,7 @@ class Sampling:
 
     max_length: int
     next_sentence: bool
-    short_probability: float = 0.0  # of a shorter example, as the texts that a model meets later often are
+    short_probability: float = 0.0  # of a shorter example, because downstream texts are often short
     sentence_order: bool = False  # a negative is a true pair swapped (Lan et al., 2020)
 
 
@@ -162,7 +162,7 @@ class Cursor(NamedTuple):
 
 @dataclass(frozen=True)
 class MaskedStep:
-    """The data of one optimizer step. A rank may hold only some `batches`, but the rest describes the whole."""
+    """The data of one optimizer step. A rank holds only its own `batches`. The other fields cover all ranks."""
 
     batches: list[MaskedBatch]
     tokens: int

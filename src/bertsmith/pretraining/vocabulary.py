@@ -19,8 +19,7 @@ from bertsmith.files.paths import hash_values, protecting_inputs
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.notes import Counts, counted, note, option, warn, warn_counts
 from bertsmith.options import VocabOptions
-from bertsmith.pretraining.corpus import CorpusPart
-from bertsmith.pretraining.token_cache import prepare
+from bertsmith.pretraining.corpus import CorpusPart, prepare
 from bertsmith.text.learning import KINDS, MOST_TOKENS, learn_vocabulary
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary import Vocabulary
@@ -30,7 +29,7 @@ from bertsmith.text.vocabulary_files import read_token_lines, write_token_lines,
 _CACHE_VERSION = 3
 _MIN_VOCAB_SIZE = 8
 _WORD_SAMPLE_TOKENS = 2**23
-# A rarer word would keep its initial vector, which says less than its pieces do.
+# A rarer word would keep its initial vector, which carries less than its pieces do.
 _MIN_WORD_COUNT = 5
 
 
@@ -111,7 +110,7 @@ def add_words(model: TrainedBert, source: Source, count: int | None) -> TrainedB
     if len(words) < count:
         warn(
             f"Of the {count:,} words to add, the corpus has only {len(words):,} that are split and occur "
-            f"{_MIN_WORD_COUNT} times or more. Hanzi always stay single."
+            f"{_MIN_WORD_COUNT} times or more. Chinese characters are never merged."
         )
     if not words:
         return model

@@ -1,8 +1,8 @@
 """Static word vectors from corpus counts, which initialize the token embeddings. Two tokens get similar vectors if:
 
 - they have the same immediate neighbours, which mostly tells their part of speech;
-- they stand near the same uncommon words, which tells their topic;
-- they share character n-grams. That counts for a rare token, of which the counts say little;
+- they occur near the same uncommon words, which tells their topic;
+- they share character n-grams. This matters for a rare token, which has few co-occurrences;
 - they are capitalised about as often, which tells names from other words.
 
 The first two are each a truncated SVD of positive pointwise mutual information, PPMI (Levy and Goldberg, 2014).
@@ -29,7 +29,7 @@ _TOPIC_COMPONENT_FRACTION = 0.28
 _TOPIC_WINDOW = 5
 # Tokens that are more frequent than this say little of the topic, and are subsampled (Mikolov et al., 2013).
 _SUBSAMPLING_FREQUENCY = 1e-4
-# Context smoothing keeps a rare token from seeming tied to whatever it stood near (Levy et al., 2015).
+# Context smoothing keeps a rare token from seeming tied to whatever it occurred near (Levy et al., 2015).
 _TOPIC_SMOOTHING = 0.75
 _DISTANCE_WEIGHTS = (1.0, 0.7)  # of the neighbours at distance 1 and 2
 _TOPIC_WEIGHT, _CAPITAL_WEIGHT = 0.8, 0.6  # beside 1 for the neighbours
@@ -41,7 +41,7 @@ _LATER_WORD = re.compile(rf"(?<=[\w,;] )[^\W\d_]{{1,{_MAX_WORD_LENGTH}}}")
 _NGRAM_LENGTHS = (4, 5, 6)
 # An n-gram that more tokens have, such as a suffix, does not tell their meaning.
 _MAX_TOKENS_PER_NGRAM = 30
-# A token with this many occurrences leans as much on its own counts as on a token of the same spelling.
+# At this many occurrences, a token's own vector weighs as much as that of a token with the same spelling.
 _RELIABLE_COUNT = 100
 # Tokens with the very same neighbours must still differ.
 _NOISE = 0.1
@@ -50,7 +50,7 @@ _NOISE = 0.1
 def word_vectors(
     text: CorpusPart, tokenizer: Tokenizer, raw_texts: Iterable[str], width: int, seed: int
 ) -> Vectors:
-    """[V, width], with a standard deviation of about 1. A token of which nothing is known gets a random vector."""
+    """[V, width], with a standard deviation of about 1. A token with no statistics gets a random vector."""
     generator = np.random.default_rng(seed)
     vectors = generator.standard_normal((len(tokenizer), width), dtype=np.float32)
     sample = text.sample(SAMPLE_TOKENS)
@@ -85,12 +85,12 @@ def _neighbour_contexts(text: CorpusPart) -> sparse.csr_array:
 
 
 def neighbour_counts(text: CorpusPart, distance: int) -> sparse.csr_array:
-    """At [a, b], how often b stands `distance` positions after a."""
+    """At [a, b], how often b occurs `distance` positions after a."""
     return sum(_count_pairs(chunks, distance, len(text.corpus.counts)) for chunks in _batches(text))
 
 
 def topic_counts(text: CorpusPart, generator: np.random.Generator) -> sparse.csr_array:
-    """At [a, b], how often b stands near a, on either side, once frequent tokens are subsampled."""
+    """At [a, b], how often b occurs near a, on either side, once frequent tokens are subsampled."""
     frequencies = (text.corpus.counts + 1) / len(text.corpus.tokens)
     keep_probability = np.sqrt(_SUBSAMPLING_FREQUENCY / frequencies)
     size = len(frequencies)
@@ -102,7 +102,7 @@ def topic_counts(text: CorpusPart, generator: np.random.Generator) -> sparse.csr
 
 
 def _batches(text: CorpusPart) -> Iterator[list[Ints]]:
-    """Yields the token ids of each chunk, a few million at a time. One endless sentence is cut short."""
+    """Yields the token ids of each chunk, a few million at a time. A longer sentence than that is truncated."""
     count = len(text.starts)
     for chunks in np.array_split(np.arange(count), min(count, -(-text.tokens // _BATCH_TOKENS))):
         yield [ids[:_BATCH_TOKENS].astype(np.int64) for ids in text.select(chunks).chunk_tokens()]
@@ -116,7 +116,7 @@ def _count_pairs(chunks: list[Ints], distance: int, size: int) -> sparse.csr_arr
 
 
 def ppmi(counts: sparse.csr_array, smoothing_power: float = 1) -> sparse.csr_array:
-    """The log of how many times more often than by chance each pair stands together, where that is above 0."""
+    """Positive pointwise mutual information: max(0, log(P(a, b) / (P(a) P(b))))."""
     information = counts.copy()
     if counts.nnz:
         contexts = counts.sum(axis=0) ** smoothing_power

@@ -1,21 +1,30 @@
-"""Which device does the arithmetic and in what precision, and copying to and from that device."""
+"""The device and precision of a run, its memory and cores, copies to and from it, and the CPU's worker threads."""
 
+import heapq
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import count
-from typing import Any
+from pathlib import Path
+from threading import Barrier
+from typing import Any, TypeVar
 
+import joblib
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from bertsmith.errors import InputError, check_choice
 from bertsmith.notes import option, warn
 from bertsmith.runtime import native
-from bertsmith.runtime.cpu import keep_threads_within_quota, usable_memory
 from bertsmith.runtime.ranks import ALONE, Ranks, join, launched_rank
+
+Item = TypeVar("Item")
 
 PRECISIONS = {
     "fp32": torch.float32,
@@ -29,6 +38,14 @@ _QUANTIZED = ("int16", "int8")
 _NO_MEMORY = re.compile("can't allocate memory|not enough memory|out of memory|Cannot allocate memory")
 _MPS_BATCHES_PER_CLEARING = 32
 _mps_batches = count(1)
+_MEMBERSHIPS = Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
+# By controller, which has no name in version 2 of cgroups.
+_MEMORY_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
+# Each worker reads all the weights for itself, which takes this many tokens to pay off.
+_MIN_WORKER_TOKENS = 128
+# The lightest load over the heaviest, below which cores would idle for longer than the workers save.
+_MIN_LOAD_RATIO = 0.85
 
 
 @dataclass(frozen=True)
@@ -48,7 +65,7 @@ class Hardware:
         if is_quantized and native.active() is None:
             warn(f"{option('precision', precision)} needs bertsmith's CPU kernels. Using the default precision.")
             precision = "auto"
-        keep_threads_within_quota()
+        _keep_threads_within_quota()
         if precision == "auto":
             return Hardware(found, _native_precision(found), is_auto=True)
         return Hardware(found, precision)
@@ -84,11 +101,14 @@ class Hardware:
         return kernels.name if kernels else native.PLAIN
 
     @property
-    def memory(self) -> int | None:
-        """The device's memory in bytes, or None if the system does not say."""
+    def memory(self) -> int:
+        """The device's total memory in bytes. It is unlimited where the system does not report it."""
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
-        return usable_memory()
+        if not hasattr(os, "sysconf"):
+            return sys.maxsize
+        # Inside a container, the system still reports the host's memory.
+        return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_memory_limits()])
 
     @contextmanager
     def within_memory(self, remedy: str) -> Iterator[None]:
@@ -102,8 +122,8 @@ class Hardware:
             raise InputError(f"The model does not fit in the free memory of {self.device}. {remedy}") from None
 
     def autocast(self) -> torch.autocast:
-        low = self.dtype != torch.float32
-        return torch.autocast(self.device.type, self.dtype if low else None, enabled=low)
+        is_mixed = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype if is_mixed else None, enabled=is_mixed)
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
@@ -131,7 +151,7 @@ CPU = Hardware(torch.device("cpu"), "fp32")
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """Does not wait for a GPU's queued work, so the host can build the next batch while the GPU runs this one."""
+    """A non-blocking copy, so that the host can build the next batch while a GPU runs this one."""
     x = torch.as_tensor(values, dtype=dtype)
     return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
 
@@ -141,9 +161,7 @@ class Download:
 
     def __init__(self, x: Tensor) -> None:
         self._copy = x.to("cpu", non_blocking=x.is_cuda)
-        self._event = None
-        if x.is_cuda:
-            self._event = torch.cuda.current_stream(x.device).record_event()
+        self._event = torch.cuda.current_stream(x.device).record_event() if x.is_cuda else None
 
     def wait(self) -> Tensor:
         if self._event is not None:
@@ -152,6 +170,46 @@ class Download:
 
     def read(self) -> list[float]:
         return self.wait().tolist()
+
+
+def split_evenly(items: Sequence[Item], tokens: Callable[[Item], int], workers: int) -> list[list[Item]]:
+    """A list for each worker, or just one if their loads would be small or uneven. Each is sorted by size."""
+    ordered = sorted(items, key=tokens, reverse=True)
+    lists: list[list[Item]] = [[] for _ in range(workers)]
+    loads = [(0, worker) for worker in range(workers)]
+    for item in ordered:
+        load, worker = loads[0]
+        lists[worker].append(item)
+        heapq.heapreplace(loads, (load + tokens(item), worker))
+    lightest = min(loads)[0]
+    heaviest = max(loads)[0]
+    return lists if lightest >= max(_MIN_WORKER_TOKENS, _MIN_LOAD_RATIO * heaviest) else [ordered]
+
+
+def run_in_workers(work: Callable[[Item], None], items: Sequence[Item], workers: int) -> None:
+    """Each worker is a thread with one core. A single worker is the calling thread, with all the cores.
+
+    Cores that share one batch wait for each other, and for Python, at every operation. So each gets its own.
+    """
+    if workers == 1:
+        for item in items:
+            work(item)
+        return
+    threads = torch.get_num_threads()
+    ready = Barrier(workers)
+
+    def take_one_core(_: int) -> None:
+        torch.get_num_threads()  # a thread's first call would undo the setting
+        torch.set_num_threads(1)
+        ready.wait()
+
+    with ThreadPoolExecutor(workers) as pool:
+        try:
+            list(pool.map(take_one_core, range(workers)))
+        finally:
+            ready.abort()
+            torch.set_num_threads(threads)  # because the last call also sets what new threads start with
+        list(pool.map(work, items))
 
 
 def _find_device(name: str | None) -> torch.device:
@@ -164,7 +222,7 @@ def _find_device(name: str | None) -> torch.device:
         if "cuda" not in present:
             return torch.device("cpu")
         if problem := _missing_kernels(torch.device("cuda")):
-            warn(f"The CPU is used. {problem}")
+            warn(f"Using the CPU. {problem}")
             return torch.device("cpu")
         return torch.device("cuda")
     if str(name).lower() not in present:
@@ -214,3 +272,28 @@ def _native_precision(device: torch.device) -> str:
         return "bf16" if kernels.has_bf16 else "fp32"
     flags = torch.cpu.get_capabilities()
     return "bf16" if flags.get("avx512_bf16") or flags.get("amx_tile") else "fp32"
+
+
+def _cgroup_memory_limits() -> Iterator[int]:
+    """Yields the limit of this process's cgroup, and of each above it. A container may see its own as the root."""
+    for line in _MEMBERSHIPS.read_text(encoding="utf-8").splitlines() if _MEMBERSHIPS.exists() else ():
+        _, controller, name = line.split(":", 2)
+        if controller in _MEMORY_LIMIT_FILES:
+            own = Path(name.lstrip("/"))
+            for group in (own, *own.parents):
+                with suppress(OSError, ValueError):  # no limit is "max", or no file
+                    yield int((_CGROUPS / controller / group / _MEMORY_LIMIT_FILES[controller]).read_bytes())
+
+
+@cache
+def _keep_threads_within_quota() -> None:
+    """PyTorch and OpenBLAS start a thread for each of the host's cores, even where two may be used."""
+    if "OMP_NUM_THREADS" in os.environ:
+        return
+    usable = joblib.cpu_count()
+    if usable < torch.get_num_threads():
+        torch.set_num_threads(usable)
+    if usable < (os.cpu_count() or 1) and "OPENBLAS_NUM_THREADS" not in os.environ:
+        os.environ["OPENBLAS_NUM_THREADS"] = str(usable)  # for SciPy's own copy, which loads later
+        for library in ThreadpoolController().select(internal_api="openblas").lib_controllers:
+            library.set_num_threads(min(usable, library.num_threads))

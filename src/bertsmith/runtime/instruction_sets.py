@@ -32,9 +32,9 @@ SETS_FASTER_IN_INT16 = ("avx512_vnni", "avx2")
 def sets_for(machine: str) -> dict[str, tuple[str, ...]]:
     """`machine` is as `platform.machine` gives it."""
     if machine.lower() in ("x86_64", "amd64"):
-        return dict(X86_SETS)
+        return X86_SETS
     if machine.lower() in ("aarch64", "arm64"):
-        return dict(ARM_SETS)
+        return ARM_SETS
     return {PORTABLE: ()}
 
 

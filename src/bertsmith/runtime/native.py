@@ -17,13 +17,8 @@ from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from bertsmith.errors import InputError
 from bertsmith.notes import warn
-from bertsmith.runtime.instruction_sets import (
-    PORTABLE,
-    SETS_FASTER_IN_INT16,
-    SETS_WITH_BF16,
-    library_folder,
-    sets_for,
-)
+from bertsmith.runtime import instruction_sets
+from bertsmith.runtime.instruction_sets import PORTABLE, library_folder, sets_for
 
 VARIABLE = "BERTSMITH_KERNELS"
 PLAIN = "torch"
@@ -41,7 +36,7 @@ SIGNATURES = {
     "word_loss": "mmmmmmmm",
     "word_loss_backward": "mmmmmfmmm",
 }
-_NO_MEMORY = 1
+_NO_MEMORY = 1  # the status that a kernel returns when an allocation fails
 _pack_matrix = struct.Struct("=Q5q").pack
 
 
@@ -58,7 +53,7 @@ def _as_matrix(tensor: Tensor) -> bytes:
 class Constant:
     """A tensor whose struct is made once, because Python's overhead counts on a short text.
 
-    The struct holds an address, so the tensor must be one that nobody else has, and that nobody can move.
+    The struct holds an address, so no other code may hold the tensor or move its storage.
     """
 
     def __init__(self, tensor: Tensor) -> None:
@@ -77,37 +72,26 @@ class Kernels:
 
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
-        self.has_bf16 = name in SETS_WITH_BF16
-        self.is_faster_in_int16 = name in SETS_FASTER_IN_INT16
-        self._library = ctypes.CDLL(str(path))
-        self._library.share_threads(_torch_thread_runner())
-        self._library.passes_self_test.restype = ctypes.c_bool
-        self._library.can_run.restype = ctypes.c_bool
-        self._functions: dict[str, Callable[..., int]] = {}
+        self.has_bf16 = name in instruction_sets.SETS_WITH_BF16
+        self.is_faster_in_int16 = name in instruction_sets.SETS_FASTER_IN_INT16
+        self._library = library = ctypes.CDLL(str(path))
+        library.share_threads(_torch_thread_runner())
+        library.passes_self_test.restype = library.can_run.restype = ctypes.c_bool
         kinds = {"m": ctypes.c_char_p, "i": ctypes.c_int64, "f": ctypes.c_double}
         for function, signature in SIGNATURES.items():
-            compiled = getattr(self._library, function)
-            compiled.argtypes = [ctypes.c_int64, *(kinds[letter] for letter in signature)]
-            self._functions[function] = compiled
+            getattr(library, function).argtypes = [ctypes.c_int64, *(kinds[letter] for letter in signature)]
+        self.largest_int8_pair: int = library.largest_int8_pair()
+        self.passes_self_test: Callable[[], bool] = library.passes_self_test
+        self.can_run: Callable[[bytes], bool] = library.can_run  # takes the name of an instruction set
 
     def run(self, function: str, *arguments: Argument | float | None) -> None:
-        for_c = [_as_matrix(value) if isinstance(value, Tensor) else value for value in arguments]
-        status = self._functions[function](torch.get_num_threads(), *for_c)
+        c_arguments = [_as_matrix(value) if isinstance(value, Tensor) else value for value in arguments]
+        status = getattr(self._library, function)(torch.get_num_threads(), *c_arguments)
         if status == _NO_MEMORY:
             raise torch.OutOfMemoryError(f"There is not enough memory for {function}.")
         if status:
             shapes = [tuple(tensor.shape) for tensor in arguments if isinstance(tensor, Tensor)]
             raise RuntimeError(f"The arguments of {function} do not fit each other. Their shapes are {shapes}.")
-
-    @property
-    def largest_int8_pair(self) -> int:
-        return self._library.largest_int8_pair()
-
-    def passes_self_test(self) -> bool:
-        return self._library.passes_self_test()
-
-    def can_run(self, name: str) -> bool:
-        return self._library.can_run(name.encode())
 
     def __reduce__(self) -> tuple[Callable[[str], "Kernels"], tuple[str]]:
         return load, (self.name,)
@@ -132,7 +116,7 @@ def load(name: str) -> Kernels:
 def runnable_sets() -> list[str]:
     """The instruction sets that were built and that this processor has, fastest first."""
     built = [name for name in sets_for(platform.machine()) if (library_folder() / f"{name}.so").is_file()]
-    return [name for name in built if PORTABLE in built and load(PORTABLE).can_run(name)]
+    return [name for name in built if PORTABLE in built and load(PORTABLE).can_run(name.encode())]
 
 
 @cache

@@ -17,7 +17,7 @@ from torch import Tensor, distributed
 from bertsmith.errors import InputError
 from bertsmith.indexing import Ints
 
-# A rank may wait through a whole preparation or validation. One that dies is noticed at once all the same.
+# A rank may wait through a whole preparation or validation. A rank that dies is still noticed at once.
 _TIMEOUT = timedelta(days=14)
 Message = TypeVar("Message")
 
@@ -26,7 +26,7 @@ Message = TypeVar("Message")
 class Ranks:
     rank: int = 0
     size: int = 1
-    control: Any = None  # a group on the CPU, so that waiting holds no device
+    control: Any = None  # a gloo process group, so that waiting keeps no GPU busy
 
     @property
     def is_main(self) -> bool:
@@ -89,6 +89,7 @@ def launched_rank() -> int | None:
 
 @cache
 def join(device: torch.device) -> Ranks:
+    """Joins the process group, and silences the log on every rank but 0."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not distributed.is_initialized():
