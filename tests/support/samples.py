@@ -4,7 +4,7 @@ from random import Random
 
 from bertsmith.data.texts import open_source
 from bertsmith.options import ReadOptions
-from bertsmith.pretraining.token_cache import prepare
+from bertsmith.pretraining.corpus import prepare
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.text.vocabulary import Vocabulary
 

@@ -12,8 +12,8 @@ import bertsmith
 from bertsmith import InputError, Tokenizer
 from bertsmith.data.texts import open_source
 from bertsmith.options import ReadOptions
+from bertsmith.pretraining.corpus import prepare
 from bertsmith.pretraining.masking import Words
-from bertsmith.pretraining.token_cache import prepare
 from bertsmith.text import vocabulary_files
 from bertsmith.text.learning import split_sentences
 from bertsmith.text.vocabulary import Vocabulary

@@ -173,7 +173,7 @@ def optimize_for_inference(model: TrainedBert, hardware: Hardware) -> TrainedBer
             layer.to(hardware.dtype)
         return fast
 
-    dtype = hardware.for_inference().product_type
+    dtype = hardware.for_inference().matmul_dtype
     kernels = native.for_type(dtype)
     samples = _sample_inputs(fast) if dtype == torch.int8 else {}
 

@@ -86,18 +86,18 @@ class Hardware:
         return replace(self, precision="int16") if kernels and kernels.is_faster_in_int16 else self
 
     @property
-    def product_type(self) -> torch.dtype:
+    def matmul_dtype(self) -> torch.dtype:
         """The type that the blocks' linear layers multiply in."""
         return PRECISIONS[self.precision]
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.float32 if self.precision in _QUANTIZED else self.product_type
+        return torch.float32 if self.precision in _QUANTIZED else self.matmul_dtype
 
     @property
     def kernels(self) -> str:
         """What does the arithmetic: an instruction set of our CPU kernels, or `torch`."""
-        kernels = native.for_type(self.product_type) if self.device.type == "cpu" else None
+        kernels = native.for_type(self.matmul_dtype) if self.device.type == "cpu" else None
         return kernels.name if kernels else native.PLAIN
 
     @property
