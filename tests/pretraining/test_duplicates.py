@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertsmith.pretraining import corpus as repeats
+from bertsmith.pretraining import corpus as corpus_module
 from bertsmith.pretraining.corpus import hold_out
 from support.samples import corpus_of, numbered_documents, numbered_tokenizer
 
@@ -55,7 +55,7 @@ def test_a_corpus_that_is_one_repeated_text_has_nothing_to_hold_out():
 def test_documents_are_counted_as_a_set_counts_them(documents):
     corpus = corpus_of(["\n".join(sentences) for sentences in documents], TOKENIZER)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(repeats, "_HASH_BATCH_TOKENS", 3)
-        assert repeats.count_duplicate_documents(corpus) == len(documents) - len(set(map(tuple, documents)))
-    singly = [repeats.sentence_keys(corpus, a, b)[0] for a, b in pairwise(range(corpus.sentences + 1))]
-    assert singly == repeats.sentence_keys(corpus, 0, corpus.sentences).tolist()
+        patch.setattr(corpus_module, "_HASH_BATCH_TOKENS", 3)
+        assert corpus_module.count_duplicate_documents(corpus) == len(documents) - len(set(map(tuple, documents)))
+    singly = [corpus_module.sentence_keys(corpus, a, b)[0] for a, b in pairwise(range(corpus.sentences + 1))]
+    assert singly == corpus_module.sentence_keys(corpus, 0, corpus.sentences).tolist()

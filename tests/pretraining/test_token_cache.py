@@ -9,7 +9,7 @@ import bertsmith
 from bertsmith import InputError
 from bertsmith.data.texts import open_source
 from bertsmith.options import ReadOptions
-from bertsmith.pretraining import corpus as token_cache
+from bertsmith.pretraining import corpus as corpus_module
 from bertsmith.pretraining.corpus import prepare
 from support.commands import python
 from support.samples import corpus_of, tokenizer_of, write
@@ -23,7 +23,7 @@ def tokens_of(path, tokenizer=None):
 
 @pytest.mark.parametrize("batch_characters", [1, 2**19])
 def test_the_layout(cache, monkeypatch, caplog, batch_characters):
-    monkeypatch.setattr(token_cache, "_BATCH_CHARACTERS", batch_characters)
+    monkeypatch.setattr(corpus_module, "_BATCH_CHARACTERS", batch_characters)
     corpus = corpus_of(["Bb. Aa bb.\nBb", "\u200b", ("aa", "bb. Bb."), "aa"], tokenizer_of("aa", "bb", "."))
     assert corpus.tokens.tolist() == [6, 7, 5, 6, 7, 6, 5, 6, 7, 6, 7, 5]
     assert corpus.sentence_edges.tolist() == [0, 2, 5, 6, 7, 11, 12]
@@ -34,7 +34,7 @@ def test_the_layout(cache, monkeypatch, caplog, batch_characters):
 
 
 def test_a_long_corpus_logs_its_progress(cache, monkeypatch, caplog):
-    monkeypatch.setattr(token_cache, "_BATCH_CHARACTERS", 1)
+    monkeypatch.setattr(corpus_module, "_BATCH_CHARACTERS", 1)
     monkeypatch.setattr("bertsmith.notes.monotonic", count(step=25).__next__)
     corpus_of([("a", "b")] * 4, tokenizer_of(*WORDS))
     assert re.findall(r"(\d+) sentences", caplog.text) == ["6"]
@@ -67,13 +67,13 @@ def test_a_killed_preparation_is_not_taken_as_complete(tmp_path, cache, caplog):
     path = write(tmp_path / "a.txt", "a b\n" * 50)
     code = """
 import os, sys
-from bertsmith.pretraining import corpus as token_cache
+from bertsmith.pretraining import corpus as corpus_module
 from bertsmith.data.texts import open_source
 from bertsmith.options import ReadOptions
 from bertsmith.text.tokenizer import Tokenizer, Vocabulary
-token_cache.write_json = lambda *_: os._exit(9)
+corpus_module.write_json = lambda *_: os._exit(9)
 lines = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "A", ".")
-token_cache.prepare(open_source(sys.argv[1], None, ReadOptions()), Tokenizer(Vocabulary(lines)))
+corpus_module.prepare(open_source(sys.argv[1], None, ReadOptions()), Tokenizer(Vocabulary(lines)))
 """
     assert python(code, path).code == 9
     assert len(list(cache.glob("*/tokens"))) == 1

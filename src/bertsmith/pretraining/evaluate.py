@@ -1,1 +1,0 @@
-from bertsmith.pretraining.objective import evaluate_text as evaluate_text

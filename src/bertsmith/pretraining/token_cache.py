@@ -1,1 +1,0 @@
-from bertsmith.pretraining.corpus import prepare as prepare

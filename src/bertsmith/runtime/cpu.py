@@ -1,2 +1,0 @@
-from bertsmith.runtime.hardware import run_in_workers as run_in_workers
-from bertsmith.runtime.hardware import split_evenly as split_evenly
