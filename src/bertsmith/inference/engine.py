@@ -18,7 +18,7 @@ from bertsmith.errors import InputError
 from bertsmith.indexing import batch_slices
 from bertsmith.nn.memory import inference_batch_tokens
 from bertsmith.notes import Counts, Event, Heartbeat, option, warn_counts
-from bertsmith.runtime.hardware import Download, Hardware, run_in_workers, split_evenly
+from bertsmith.runtime.hardware import AsyncCopy, Hardware, run_in_workers, split_evenly
 from bertsmith.tasks.predictor import Forward, Pass, Predictor, Steps, Window, pack_windows, run_steps
 from bertsmith.text.tokenizer import BLANK, UNREADABLE, CountingTokenizer
 
@@ -147,7 +147,7 @@ class Engine:
         # A group stops a window short of a full batch, so that its last job does not spill into a second.
         group_tokens = max(self.batch_tokens - self.model.positions, 1)
         earlier_group: list[Job] = []
-        earlier_batches: list[tuple[list[Pass], Download]] = []
+        earlier_batches: list[tuple[list[Pass], AsyncCopy]] = []
         while (group := _take_jobs(jobs, group_tokens)) or earlier_group:
             batches = [batch for batches, _ in self._batches(passes_of(group)) for batch in batches]
             started = [(batch, self._start(batch)) for batch in batches]
@@ -175,15 +175,15 @@ class Engine:
             yield batches, len(shares)
 
     @torch.inference_mode()
-    def _start(self, batch: list[Pass]) -> Download:
+    def _start(self, batch: list[Pass]) -> AsyncCopy:
         """On CUDA this only queues the work."""
         with self.hardware.within_memory(SMALLER_MODEL), self.hardware.autocast():
             outputs = batch[0].forward(*pack_windows([each.window for each in batch])).float()
         self.hardware.after_batch()
-        return Download(outputs)
+        return AsyncCopy(outputs)
 
     @torch.inference_mode()
-    def _finish(self, batch: list[Pass], download: Download) -> None:
+    def _finish(self, batch: list[Pass], download: AsyncCopy) -> None:
         outputs = download.wait()
         if not is_finite(outputs):
             raise InputError(f"{self.model.name} overflows on {self.hardware}. Try {option('precision', 'fp32')}.")

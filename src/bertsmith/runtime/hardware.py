@@ -156,7 +156,7 @@ def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = Non
     return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
 
 
-class Download:
+class AsyncCopy:
     """An asynchronous copy to the host. Reading it waits for the work that made the tensor, and for none after."""
 
     def __init__(self, x: Tensor) -> None:

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from bertsmith.errors import InputError
 from bertsmith.notes import option
-from bertsmith.runtime.hardware import Download, Hardware
+from bertsmith.runtime.hardware import AsyncCopy, Hardware
 
 # Runs the forward pass of one micro-batch.
 Loss = Callable[[], Tensor]
@@ -88,7 +88,7 @@ class Optimizer:
             fused=hardware.device.type in _FUSED_DEVICES,
         )
         self.scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
-        self._unread = deque[Download]()
+        self._unread = deque[AsyncCopy]()
         self._ddp = None
         if hardware.ranks.size > 1:
             hardware.ranks.barrier()  # DDP's own wait would time out during another rank's preparation
@@ -120,7 +120,7 @@ class Optimizer:
             self.scaler.step(self.adamw)
         self.scaler.update()
         self.adamw.zero_grad()
-        self._unread.append(Download(torch.stack([loss, norm])))
+        self._unread.append(AsyncCopy(torch.stack([loss, norm])))
         return self.read_losses(leaving=_LEAD.get(self._hardware.device.type, 0))
 
     def _backward(self, losses: Sequence[Loss]) -> Tensor:
