@@ -48,7 +48,7 @@ def test_a_batch_waits_a_while_for_as_many_clients_as_the_last_had(
     model, requests, monkeypatch, patience, returning, batches
 ):
     sizes, run_passes = [], Engine.run_passes
-    monkeypatch.setattr(queue, "_PATIENCE", patience)
+    monkeypatch.setattr(queue, "_MAX_WAIT_FRACTION", patience)
     monkeypatch.setattr(
         Engine, "run_passes", lambda engine, batch: sizes.append(len(batch)) or run_passes(engine, batch)
     )

@@ -37,28 +37,28 @@ SMALLER_MODEL = "Use another device, or a smaller model, such as one from `berts
 Chooser = Callable[[Sequence[str]], Predictor]  # picks the predictor for an input's texts
 
 
+@dataclass(eq=False)
 class Job:
     """One input on its way through the engine."""
 
-    def __init__(self, predictor: Predictor, texts: Sequence[str], windows: list[Window]) -> None:
-        self.predictor = predictor
-        self.texts = texts
-        self.windows = windows
-        self.passes = predictor.passes(windows)
-        self.tokens = sum(len(window.ids) for window in windows)
-        self.skip_reason: str | None = None
-        self.prediction: Any = None
+    predictor: Predictor
+    texts: Sequence[str]
+    windows: list[Window]
+    skip_reason: str | None = None
+    prediction: Any = None
+
+    def __post_init__(self) -> None:
+        self.passes = self.predictor.passes(self.windows)
+        self.tokens = sum(len(window.ids) for window in self.windows)
 
     @staticmethod
     def encode(predictor: Predictor, texts: Sequence[str], tokenizer: CountingTokenizer, counts: Counts) -> "Job":
         """The job of a blank or unreadable input has no windows, and decodes to a null prediction."""
         windows = predictor.encode(texts, tokenizer, counts)  # first, as it refuses an input of the wrong form
-        reason = predictor.skip_reason(texts, tokenizer)
-        job = Job(predictor, texts, [] if reason else windows)
-        if reason:
-            job.skip_reason = reason
+        if reason := predictor.skip_reason(texts, tokenizer):
             counts[_SKIPPED[reason]] += 1
-        return job
+            return Job(predictor, texts, [], reason)
+        return Job(predictor, texts, windows)
 
     @property
     def outputs(self) -> list[Any]:

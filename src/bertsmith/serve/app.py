@@ -1,4 +1,4 @@
-"""The server: taking a port, what every request passes through, and how each failure is reported."""
+"""The server: listening on a port, the middleware, and error responses."""
 
 import asyncio
 import os
@@ -31,7 +31,7 @@ from bertsmith.tasks.predictor import PLAIN, TextOptions
 
 MAX_BODY_BYTES = 4 * 2**20
 MAX_STALL_SECONDS = 60
-# After a signal, requests get the first time to finish. The process has ended by the second, whatever it was doing.
+# After a signal: how long requests have to finish, and when the process exits whatever it is doing.
 GRACE_SECONDS, EXIT_SECONDS = 20, 27
 
 _PUBLIC_PATHS = ("/", "/health", "/metrics", "/openapi.json")  # readable without the key
@@ -44,9 +44,7 @@ def serve(options: LoadOptions, defaults: PromptOptions, host: str, port: int, a
     """Serves a model until a signal comes."""
     check_range(option("port"), port, 0, 65_535)
     if api_key is not None and not re.fullmatch("[!-~]+", api_key):
-        raise InputError(
-            f"The {option('api_key')} is empty, or has a space or a character outside ASCII. Give another."
-        )
+        raise InputError(f"The {option('api_key')} is empty, or has a space or a non-ASCII character.")
     # The port is taken before the model is loaded, so that one in use shows at once.
     with _listen(host, port) as listener:
         app = create_app(load_model(options), api_key, defaults)
@@ -64,7 +62,7 @@ def create_app(model: Model, api_key: str | None = None, defaults: PromptOptions
     app = FastAPI(
         title="bertsmith", version=__version__, docs_url=None, redoc_url=None, lifespan=routes.queue.lifespan
     )
-    app.add_middleware(_Gate, api_key=api_key, registry=routes.registry)
+    app.add_middleware(_Middleware, api_key=api_key, registry=routes.registry)
     for kind in (RequestValidationError, HTTPException, InputError, Exception):
         app.add_exception_handler(kind, _handle_error)
     routes.add_to(app)
@@ -73,9 +71,7 @@ def create_app(model: Model, api_key: str | None = None, defaults: PromptOptions
 
 def _listen(host: str, port: int) -> socket.socket:
     if not host.strip():
-        raise InputError(
-            f"The {option('host')} is empty. Give 127.0.0.1 for this machine alone, or 0.0.0.0 for all."
-        )
+        raise InputError(f"The {option('host')} is empty. Give 127.0.0.1 for this machine, or 0.0.0.0 for all.")
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, TypeError) as error:
@@ -131,8 +127,8 @@ def _error_response(path: str, status: int, message: str) -> Response:
     return json_response(content, status, _ERROR_HEADERS.get(status))
 
 
-class _Gate:
-    """Middleware that checks the API key, and counts and times each request."""
+class _Middleware:
+    """Checks the API key, and counts and times each request."""
 
     def __init__(self, app: ASGIApp, api_key: str | None, registry: CollectorRegistry) -> None:
         self._app = app

@@ -26,7 +26,7 @@ _TOKEN_IDS = (
 
 
 class Strict(BaseModel):
-    """A key that is not read is refused, as it may be a misspelt one."""
+    """An unknown key is refused, as it may be a misspelt one."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -46,7 +46,7 @@ class Body(Strict):
     @model_validator(mode="before")
     @classmethod
     def _flatten(cls, given: Any) -> Any:
-        """A key may stand at the top, as for TEI, or in `parameters`, as for the Inference API. Null is absent."""
+        """A key may be at the top, as in TEI, or in `parameters`, as in the Inference API. Null means absent."""
         if is_too_deep(given):
             raise HTTPException(400, f"The body is {TOO_DEEP}.")
         if not isinstance(given, dict):
@@ -57,9 +57,7 @@ class Body(Strict):
             raise HTTPException(422, 'parameters must be an object, such as {"truncate": true}.')
         for key, value in parameters.items():
             if value is not None and keys.setdefault(key, value) != value:
-                raise HTTPException(
-                    422, f"{key[:80]} has one value in parameters and another beside it. Give it once."
-                )
+                raise HTTPException(422, f"{key[:80]} differs inside and outside parameters. Give it once.")
         if unknown := [key for key in keys if key not in cls.model_fields or key == "parameters"]:
             known = ", ".join(sorted(cls.model_fields.keys() - Body.model_fields.keys()))
             raise HTTPException(422, f"{unknown[0][:80]!r} is not a key of this request. It takes {known}.")

@@ -31,7 +31,7 @@ MAX_WAITING_REQUESTS = 256
 MAX_WAITING_CHARACTERS = 16_000_000
 
 # The longest wait for the next batch to fill, as a fraction of the time that the last one took.
-_PATIENCE = 0.2
+_MAX_WAIT_FRACTION = 0.2
 # What one request, and all together, may spend on their own steps before and after each batch. The total must
 # cover a whole batch of small requests, or the batches would run part empty.
 _TURN_SECONDS = 0.01
@@ -92,7 +92,7 @@ class _Request:
         self._steps = steps
         self.outcome: Future[None] = Future()
         self.outcome.set_running_or_notify_cancel()  # so that the thread can always deliver it
-        self.wanted = True
+        self.has_client = True
         self.pending: deque[Pass] = deque()
         self.waiting_since = monotonic()
         self.seconds_used = 0.0
@@ -100,7 +100,7 @@ class _Request:
 
     @property
     def is_open(self) -> bool:
-        return self.wanted and not self.outcome.done()
+        return self.has_client and not self.outcome.done()
 
     def take_steps(self, deadline: float) -> None:
         """Takes at least one step, and stops when the request needs a batch."""
@@ -193,22 +193,23 @@ class RequestQueue:
             self._arrivals.put(request)
             await asyncio.wrap_future(request.outcome)
         finally:
-            request.wanted = False
+            request.has_client = False
             self._waiting -= 1
             self._characters -= work.characters
 
     def _work(self) -> None:
+        """Admits all new requests, takes a turn, and repeats. It waits briefly for `expected` requests."""
         requests: list[_Request] = []
         expected = 0
-        patient_until = 0.0
+        wait_until = 0.0
         while True:
-            patience = max(0, patient_until - monotonic()) if len(requests) < expected else 0
+            timeout = max(0, wait_until - monotonic()) if len(requests) < expected else 0
             try:
-                arrival = self._arrivals.get(timeout=patience if requests else None)
+                arrival = self._arrivals.get(timeout=timeout if requests else None)
             except Empty:
                 started = monotonic()
                 expected = self._take_turns(requests)
-                patient_until = monotonic() + _PATIENCE * (monotonic() - started)
+                wait_until = monotonic() + _MAX_WAIT_FRACTION * (monotonic() - started)
                 requests = [request for request in requests if request.is_open]
                 continue
             if arrival is None:

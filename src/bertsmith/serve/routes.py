@@ -46,12 +46,14 @@ class Routes:
 
         head = model.head.settings if model.head else None
         # How many texts an input has, or None where the model does not say. Only a cross-encoder has an activation.
-        self._texts = (head.layout.sides if head else None) or (2 if model.bert.cross_encoder.activation else None)
+        self._text_count = (head.layout.sides if head else None) or (
+            2 if model.bert.cross_encoder.activation else None
+        )
         # To TEI, any model that scores a whole text or pair is a classifier.
         self._is_classifier = bool(head and head.spec.problem_type)
         # A third-party model with one output is taken for a reranker, unless its config calls it a regressor.
         says_regression = model.bert.network.config.stored_config.get("problem_type") == "regression"
-        self._is_reranker = bool(head and is_reranker(head) and (self._texts == 2 or not says_regression))
+        self._is_reranker = bool(head and is_reranker(head) and (self._text_count == 2 or not says_regression))
         if defaults != PLAIN and head:  # so that a mistake shows before the first request
             model.task(defaults)
         elif defaults != PLAIN:
@@ -85,11 +87,9 @@ class Routes:
         choose = self._model.chooser(body.task, body.text_options(self._defaults if takes_defaults else PLAIN))
         work = Work(body.inputs, self._tokenizer)
         if bodies.is_two_strings(body.inputs) and is_own_task:
-            if self._texts == 2 or self._is_reranker:
-                raise InputError(
-                    f"A list of two strings is two inputs, and this model takes pairs. {_HOW_TO_PAIR}."
-                )
-            if self._texts is None and self._is_classifier:
+            if self._text_count == 2 or self._is_reranker:
+                raise InputError(f"A list of two strings is two inputs. This model takes pairs. {_HOW_TO_PAIR}.")
+            if self._text_count is None and self._is_classifier:
                 work.counts[_NOT_A_PAIR.about(_HOW_TO_PAIR)] = 2
         results = JsonList()
 
@@ -234,7 +234,7 @@ class Routes:
             "docker_label": None,
             **self._info,
             "model": self._name,
-            "texts": self._texts,
+            "texts": self._text_count,
             "reranker": self._is_reranker,
             "mask_token": model.tokenizer.vocabulary.specials.mask,
         }
@@ -252,8 +252,8 @@ class Routes:
         await self.queue.run(work, work.predict(lambda _: embedder, lambda job: take(job.prediction[:dimensions])))
 
     async def _classify(self, body: bodies.Classify, always_nested: bool) -> Response:
-        is_pair = bodies.is_two_strings(body.inputs) and self._texts != 1
-        if is_pair and always_nested and not (self._texts or self._is_reranker):
+        is_pair = bodies.is_two_strings(body.inputs) and self._text_count != 1
+        if is_pair and always_nested and not (self._text_count or self._is_reranker):
             raise InputError(
                 "Two strings are a pair to TEI, and two texts to the Inference API, whose `parameters` this has. "
                 f"{_HOW_TO_PAIR}, and for two texts [[first], [second]]."

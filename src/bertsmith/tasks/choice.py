@@ -13,17 +13,9 @@ from bertsmith.labels import Example
 from bertsmith.nn.task_bert import reduce_groups
 from bertsmith.notes import Counts, either
 from bertsmith.results import Evaluation, Prediction
-from bertsmith.tasks import metrics
+from bertsmith.tasks import metrics, task
 from bertsmith.tasks.predictor import PLAIN, WINDOWED, TextOptions, Window
-from bertsmith.tasks.task import (
-    Floats,
-    SequenceTask,
-    TrainingDefaults,
-    TrainingExample,
-    ragged_cross_entropy,
-    softmax_of_distinct,
-    targets,
-)
+from bertsmith.tasks.task import Floats, SequenceTask, TrainingDefaults, TrainingExample
 from bertsmith.text.tokenizer import CountingTokenizer
 
 
@@ -58,12 +50,12 @@ class Choice(SequenceTask):
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
         window_counts = [np.bincount([window.part for window in example.windows]) for example in examples]
         by_choice = reduce_groups(outputs, np.concatenate(window_counts))[:, 0]
-        return ragged_cross_entropy(by_choice, list(map(len, window_counts)), targets(examples, outputs))
+        return task.ragged_cross_entropy(by_choice, list(map(len, window_counts)), task.targets(examples, outputs))
 
     def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Floats]) -> Prediction:
         parts = [window.part for window in windows]
         logits = np.bincount(parts, np.concatenate(outputs)[:, 0]) / np.bincount(parts)
-        scores = softmax_of_distinct(logits, [choice.strip() for choice in texts[1:]])
+        scores = task.softmax_of_distinct(logits, [choice.strip() for choice in texts[1:]])
         return {"choice": int(scores.argmax()), "scores": scores.tolist()}
 
     def to_label(self, prediction: Prediction) -> int | None:

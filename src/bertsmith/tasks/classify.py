@@ -34,9 +34,7 @@ class Classify(Classifier):
     def head_settings(data: Dataset) -> dict[str, Any]:
         labels = in_order({example.label for example in data.examples})
         if len(labels) < 2:
-            raise InputError(
-                f"Every row of {data.name} has the label {labels[0][:40]!r}. It takes two to classify."
-            )
+            raise InputError(f"Every row of {data.name} has the label {labels[0][:40]!r}. Classifying takes two.")
         if len(labels) > max(20, 0.8 * len(data.examples)):
             raise InputError(
                 f"{data.name} has {len(labels):,} labels in {len(data.examples):,} rows, "
@@ -77,11 +75,11 @@ class Classify(Classifier):
         best = [(prediction["label"], prediction["score"] or 0.0) for prediction in predictions]
         predicted = [label for label, _ in best]
         scores = np.array([score for _, score in best])
-        is_right = np.array([label == truth for label, truth in zip(predicted, truths, strict=True)])
+        is_correct = np.array([label == truth for label, truth in zip(predicted, truths, strict=True)])
         matches = metrics.Matches(zip(truths), [() if label is None else (label,) for label in predicted])
 
         def measure(rows: Ints) -> Metrics:
-            return matches.classification(rows) | {"ece": metrics.calibration_error(scores[rows], is_right[rows])}
+            return matches.classification(rows) | {"ece": metrics.calibration_error(scores[rows], is_correct[rows])}
 
         intervals = metrics.bootstrap(measure, len(truths))
         intervals.pop("accuracy", None)  # Wilson's interval, which `with_intervals` adds, is better
@@ -92,7 +90,7 @@ class Classify(Classifier):
             "metrics": measure(matches.all_rows),
             "intervals": intervals,
             "baseline": {"name": f"always {commonest}", "metrics": baseline},
-            "coverage": metrics.coverage(scores, is_right),
+            "coverage": metrics.coverage(scores, is_correct),
             "labels": matches.by_label(),
             "confusion": metrics.confusion(zip(truths, predicted, strict=True)),
             "warnings": metrics.constant_warning(truths, predicted),

@@ -108,7 +108,7 @@ class Embed(Predictor):
 def encode_pair(
     first: Embed, second: Embed, texts: Sequence[str], tokenizer: CountingTokenizer, counts: Counts
 ) -> list[Window]:
-    """Encodes two texts apart, as windows with `part` 0 and 1. An event is counted once for the pair."""
+    """Encodes two texts separately, as windows with `part` 0 and 1. An event is counted once for the pair."""
     events = Counts()
     windows = first.encode(texts[:1], tokenizer, events)
     windows += [window._replace(part=1) for window in second.encode(texts[1:], tokenizer, events)]
@@ -148,9 +148,8 @@ class NearestChoice(Predictor):
             self._vectors = yield from self._embed_choices(choices)
             self._choices = choices
             self._choice_keys = [label_key(choice.replace("_", " ")) for choice in choices]
-        scores = softmax_of_distinct(
-            COSINE_SCALE * self._vectors @ unit(self._embed.pool(outputs)), self._choice_keys
-        )
+        cosines = self._vectors @ unit(self._embed.pool(outputs))
+        scores = softmax_of_distinct(COSINE_SCALE * cosines, self._choice_keys)
         best = int(scores.argmax())
         return {"choice": best, "label": choices[best], "score": float(scores[best]), "scores": scores.tolist()}
 
@@ -161,8 +160,6 @@ class NearestChoice(Predictor):
             words = choice.replace("_", " ")
             by_choice.append(self.encode([words], tokenizer, Counts()))
             if reason := tokenizer.why_unreadable(words):
-                raise InputError(
-                    f"{self._model.name} cannot choose {choice[:40]!r}. {reason} Give it another name."
-                )
+                raise InputError(f"{self._model.name} cannot choose {choice[:40]!r}. {reason} Rename the choice.")
         outputs = iter((yield from self.run(list(chain.from_iterable(by_choice)))))
         return unit(np.stack([self._embed.pool(list(islice(outputs, len(windows)))) for windows in by_choice]))

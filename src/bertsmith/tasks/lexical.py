@@ -162,7 +162,7 @@ class _TfIdf(Lexical):
         from sklearn.preprocessing import normalize
 
         counts.data = (1 + np.log(counts.data)) * self.arrays["idf"][counts.indices]
-        counts.data[counts.indices >= _BUCKETS] /= 2  # a word has many subwords, which would drown it
+        counts.data[counts.indices >= _BUCKETS] /= 2  # a word has many subwords, which would outweigh it
         return normalize(counts)
 
 
@@ -257,9 +257,7 @@ class _Gazetteer(Lexical):
         occurrences = Counter(
             phrase for (text,), _ in examples for phrase, _, _ in _matches(text, prefixes, labels_by_phrase)
         )
-        phrases = [
-            phrase for phrase, labels in labels_by_phrase.items() if 2 * labels.total() >= occurrences[phrase]
-        ]
+        phrases = [key for key, labels in labels_by_phrase.items() if 2 * labels.total() >= occurrences[key]]
         labels = [labels_by_phrase[phrase].most_common(1)[0][0] for phrase in phrases]
         return cls({"prefixes": np.array(list(prefixes)), "phrases": np.array(phrases), "labels": np.array(labels)})
 

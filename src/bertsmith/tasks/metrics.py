@@ -23,7 +23,7 @@ _CALIBRATION_BINS = 10
 _MIN_SCORES = (0.0, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 _Z = 1.96  # standard errors to either side
 _RESAMPLES, _MAX_RESAMPLED_ROWS = 200, 20_000
-# Fisher's transform of a correlation has this variance, divided by the rows less three (Fieller et al., 1957).
+# Fisher's transform of a correlation has this variance, divided by n - 3 (Fieller et al., 1957).
 _CORRELATION_VARIANCE = {"pearson": 1.0, "spearman": 1.06}
 
 
@@ -53,47 +53,32 @@ class Metric(NamedTuple):
 
 
 METRICS = {
-    "accuracy": Metric("accuracy", "The fraction of rows with the right answer"),
+    "accuracy": Metric("accuracy", "The fraction of rows that are predicted correctly"),
     "macro_f1": Metric("macro F1", "The mean of each label's F1, so a rare label counts as much as a common one"),
     "micro_f1": Metric("micro F1", "Precision and recall in one, over all the labels given"),
-    "matthews": Metric("Matthews correlation", "1 if every answer is right, and 0 for guessing", lowest=-1),
-    "ece": Metric(
-        "calibration error", "The usual gap between a score and how often it is right", lower_is_better=True
-    ),
-    "precision": Metric("precision", "The fraction of the model's answers that are right"),
-    "recall": Metric("recall", "The fraction of the right answers that the model finds"),
+    "matthews": Metric("Matthews correlation", "1 if every prediction is correct, and 0 for guessing", lowest=-1),
+    "ece": Metric("calibration error", "The mean gap between confidence and accuracy", lower_is_better=True),
+    "precision": Metric("precision", "The fraction of the model's predictions that are correct"),
+    "recall": Metric("recall", "The fraction of the true labels or entities that the model finds"),
     "f1": Metric("F1", "Precision and recall in one: their harmonic mean"),
     "exact_match": Metric("exact match", "The fraction of answers that are right word for word"),
-    "pearson": Metric("Pearson correlation", "How closely the answers follow the labels in a line", lowest=-1),
-    "spearman": Metric("Spearman correlation", "How closely the answers have the labels' order", lowest=-1),
-    "rmse": Metric(
-        "root mean square error", "The size of a typical error, in the labels' units", 0, math.inf, True
-    ),
-    "recall_at_1": Metric("recall at 1", "How often the nearest text is a right one"),
+    "pearson": Metric("Pearson correlation", "How linearly the predictions follow the labels", lowest=-1),
+    "spearman": Metric("Spearman correlation", "How well the predictions keep the labels' order", lowest=-1),
+    "rmse": Metric("root mean square error", "A typical error, in the labels' units", 0, math.inf, True),
+    "recall_at_1": Metric("recall at 1", "How often the first document is relevant"),
     "recall_at_100": Metric("recall at 100", "The fraction of the relevant documents that are in the first 100"),
     "mrr_at_10": Metric("MRR at 10", "The mean of 1 over the rank of the first relevant document, up to 10"),
     "ndcg_at_10": Metric("nDCG at 10", "How close the first 10 documents are to the best possible order"),
-    "mlm_loss": Metric(
-        "masked-word loss",
-        "Surprise at a masked word, in nats: minus the natural logarithm of its probability",
-        0,
-        math.inf,
-        True,
-    ),
+    "mlm_loss": Metric("masked-word loss", "The cross-entropy on masked words, in nats", 0, math.inf, True),
     "unigram_loss": Metric("unigram loss", "The loss of word frequency alone", 0, math.inf, True),
-    "context_gain": Metric(
-        "gain from context",
-        "How much lower the loss on a hidden word is than by word frequency alone",
-        -math.inf,
-        math.inf,
-    ),
+    "context_gain": Metric("gain from context", "The unigram loss minus the masked-word loss", -math.inf, math.inf),
     "mlm_accuracy": Metric("masked-word accuracy", "The fraction of masked words that are guessed exactly"),
-    "nsp_accuracy": Metric("next-sentence accuracy", "The fraction of pairs judged rightly, where chance is 0.5"),
+    "nsp_accuracy": Metric("next-sentence accuracy", "The fraction of pairs judged correctly, where chance is 0.5"),
 }
 
 
 def metric(name: str) -> Metric:
-    """A metric that is not in the table goes by its name, and higher is better."""
+    """Looks a metric up. An unknown one has its name as its title, and higher is better."""
     return METRICS.get(name) or Metric(name, "", -math.inf, math.inf)
 
 
@@ -101,7 +86,7 @@ class Matches:
     """Each row's true and predicted items, which are labels or entities, counted by label.
 
     scikit-learn would build the whole confusion matrix, which takes gigabytes at 15,000 labels. Each metric
-    takes the numbers of the rows to score, which a bootstrap repeats.
+    takes the indices of the rows to score, which may repeat in a bootstrap.
     """
 
     def __init__(
@@ -172,18 +157,18 @@ def _macro_f1(hits: NDArray[Any], predicted: NDArray[Any], support: NDArray[Any]
     return float(np.mean(2 * hits[occurs] / occurrences[occurs])) if occurs.any() else 0.0
 
 
-def calibration_error(scores: NDArray[np.float64], is_right: NDArray[np.bool_]) -> float:
+def calibration_error(scores: NDArray[np.float64], is_correct: NDArray[np.bool_]) -> float:
     """ECE (Guo et al., 2017): the gap between mean score and accuracy in bins of equal width, weighted by size."""
     bins = np.minimum(scores * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(np.int64)
-    return float(np.abs(np.bincount(bins, scores - is_right)).sum() / len(scores))
+    return float(np.abs(np.bincount(bins, scores - is_correct)).sum() / len(scores))
 
 
-def coverage(scores: NDArray[np.float64], is_right: NDArray[np.bool_]) -> list[Coverage]:
+def coverage(scores: NDArray[np.float64], is_correct: NDArray[np.bool_]) -> list[Coverage]:
     """For some values of `min_score`, the fraction of rows that get a label, and the accuracy on those rows."""
     table: list[Coverage] = []
     for min_score in _MIN_SCORES:
-        kept = is_right[scores >= min_score]
-        fraction = len(kept) / len(is_right)
+        kept = is_correct[scores >= min_score]
+        fraction = len(kept) / len(is_correct)
         if fraction and (not table or fraction < table[-1]["coverage"]):
             table.append({"min_score": min_score, "coverage": fraction, "accuracy": float(kept.mean())})
     return table
@@ -227,7 +212,7 @@ def commonest_mistakes(table: Confusion) -> list[tuple[str, str, int]]:
 
 
 def commonest_labels(by_label: dict[str, Metrics]) -> dict[str, Metrics]:
-    """Keeps as many labels as anyone would read, in their order."""
+    """Returns the labels with the most support, in their given order."""
     commonest = set(nlargest(_SHOWN_LABELS, by_label, lambda label: by_label[label]["support"]))
     return {label: metrics for label, metrics in by_label.items() if label in commonest}
 
@@ -236,7 +221,7 @@ def commonest_labels(by_label: dict[str, Metrics]) -> dict[str, Metrics]:
 
 
 def wilson(fraction: float, rows: float) -> list[float]:
-    """Wilson's (1927) interval for a proportion. For any other mean of values from 0 to 1, it errs wide."""
+    """Wilson's (1927) interval for a proportion. For any other mean of values from 0 to 1, it is conservative."""
     centre = fraction + _Z**2 / (2 * rows)
     radius = _Z * math.sqrt(max(0, fraction * (1 - fraction)) / rows + _Z**2 / (4 * rows**2))
     low, high = ((centre + sign * radius) / (1 + _Z**2 / rows) for sign in (-1, 1))
@@ -253,9 +238,9 @@ def standard_error(interval: list[float]) -> float:
 
 
 def bootstrap(measure: Callable[[Ints], Mapping[str, float]], rows: int) -> Intervals:
-    """`measure` returns the metrics of the rows with the given numbers, of which some are repeated.
+    """Returns each metric's bootstrap interval. `measure` computes the metrics of the rows at some indices.
 
-    A metric that no resample moves is left to `with_intervals`: 12 right answers of 12 do not prove perfection.
+    A metric that never varies is left to `with_intervals`: 12 right answers of 12 do not prove perfection.
     """
     generator = np.random.default_rng(0)
     drawn = min(rows, _MAX_RESAMPLED_ROWS)

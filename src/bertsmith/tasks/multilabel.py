@@ -33,7 +33,7 @@ def threshold_levels(scores: NDArray[np.float64]) -> NDArray[np.intp]:
 
 
 def best_threshold(histogram: NDArray[np.int64], positives: NDArray[np.int64]) -> float:
-    """Returns the threshold with the best F1, from the counts at each level of all scores and of the positives'."""
+    """Returns the threshold with the best F1, from histograms of all scores and of the positive rows' scores."""
     predicted = histogram.sum() - histogram.cumsum()[:-1]
     hits = positives.sum() - positives.cumsum()[:-1]
     f1 = hits / np.maximum(1, predicted + positives.sum())
@@ -50,9 +50,8 @@ class Multilabel(Classifier):
 
     @staticmethod
     def normalize_labels(data: Dataset, known: Sequence[str]) -> Dataset:
-        spelling = merge_label_variants(
-            (label for example in data.examples for label in example.label), known, data.name
-        )
+        given = (label for example in data.examples for label in example.label)
+        spelling = merge_label_variants(given, known, data.name)
         examples = [Example(texts, tuple(sorted({spelling[n] for n in names}))) for texts, names in data.examples]
         return replace(data, examples=examples)
 

@@ -233,7 +233,7 @@ class TextPreparer:
     def __call__(
         self, texts: Sequence[str], tokenizer: CountingTokenizer, counts: Counts
     ) -> tuple[list[int], list[list[int]]]:
-        """Returns the ids to repeat at the start of every window, and each text's other ids."""
+        """Returns the prompt ids to repeat in every window, and each text's other ids."""
         # The prompt is tokenized with the text, because its end and the text's start may make one token.
         segments = tokenizer.pieces([self.prompt + texts[0], *texts[1:]] if self.prompt else texts)
         lengths = list(map(len, segments))

@@ -17,27 +17,15 @@ from bertsmith.errors import InputError
 from bertsmith.labels import Answer, Dataset, Example
 from bertsmith.notes import Counts, Event
 from bertsmith.results import Baseline, Evaluation, Metrics, Prediction
+from bertsmith.tasks import task
 from bertsmith.tasks.predictor import WINDOWED, Window
-from bertsmith.tasks.task import (
-    Floats,
-    Task,
-    TrainingDefaults,
-    TrainingExample,
-    pair_needed,
-    ragged_cross_entropy,
-    softmax,
-    targets,
-)
+from bertsmith.tasks.task import Floats, Task, TrainingDefaults, TrainingExample, pair_needed, softmax
 from bertsmith.text.spans import Spans
 from bertsmith.text.template import overlapping, truncate_pair
 from bertsmith.text.tokenizer import CountingTokenizer
 
-_LONG_QUESTION = Event(
-    "long_question", "{counted} had a question of over {detail} tokens, of which only the end was read."
-)
-_LONG_ANSWER = Event(
-    "long_answer", "{counted} had an answer that fits in no window, and {were} left out of training."
-)
+_LONG_QUESTION = Event("long_question", "{counted} had a question that was cut to its last {detail} tokens.")
+_LONG_ANSWER = Event("long_answer", "{counted} had an answer that fits in no window, and {were} not trained on.")
 # A window's first row is its [CLS], which stands for "not in this window". The other rows are its context.
 _NOT_HERE = (0, 0)
 
@@ -88,7 +76,7 @@ class QuestionAnswering(Task):
         if not located:
             return []
         start, end = located[0]
-        tokens = [place for window in windows for place in window.offsets if place[1] > start and place[0] < end]
+        tokens = [token for window in windows for token in window.offsets if token[1] > start and token[0] < end]
         examples = [TrainingExample([window], _answer_rows(window, tokens)) for window in windows]
         if all(example.target == _NOT_HERE for example in examples):
             counts[_LONG_ANSWER] += 1
@@ -101,7 +89,7 @@ class QuestionAnswering(Task):
 
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
         lengths = [len(example.windows[0].rows) for example in examples]
-        return ragged_cross_entropy(outputs, lengths, targets(examples, outputs)) / 2
+        return task.ragged_cross_entropy(outputs, lengths, task.targets(examples, outputs)) / 2
 
     def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Floats]) -> Prediction:
         spans = [self._best_span(w, logits) for w, logits in zip(windows, outputs, strict=True) if w.offsets]
@@ -123,10 +111,10 @@ class QuestionAnswering(Task):
         starts = np.where(may_start, logits[1:, 0], -np.inf)
         ends = np.pad(np.where(may_end, logits[1:, 1], -np.inf), (0, longest - 1), constant_values=-np.inf)
         totals = starts[:, None] + sliding_window_view(ends, longest)
-        first, more = divmod(int(totals.argmax()), longest)
+        first, extra = divmod(int(totals.argmax()), longest)
         probabilities = softmax(logits.T)
-        score = probabilities[0, 1 + first] * probabilities[1, 1 + first + more]
-        return float(totals[first, more]), window.offsets[first][0], window.offsets[first + more][1], float(score)
+        score = probabilities[0, 1 + first] * probabilities[1, 1 + first + extra]
+        return float(totals[first, extra]), window.offsets[first][0], window.offsets[first + extra][1], float(score)
 
     def to_label(self, prediction: Prediction) -> tuple[Answer, ...]:
         return (Answer(prediction["answer"], prediction["start"]),) if prediction["answer"] else ()
@@ -165,7 +153,7 @@ def _answer_rows(window: Window, tokens: list[tuple[int, int]]) -> tuple[int, in
     if not tokens:
         return _NOT_HERE
     first, last = min(tokens), max(tokens)
-    inside = [n for n, place in enumerate(window.offsets) if first <= place <= last]
+    inside = [n for n, token in enumerate(window.offsets) if first <= token <= last]
     if not inside or (window.offsets[inside[0]], window.offsets[inside[-1]]) != (first, last):
         return _NOT_HERE
     return 1 + inside[0], 1 + inside[-1]
@@ -188,7 +176,7 @@ _HANZI = re.compile("[\u4e00-\u9fa5]")
 _ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLE = re.compile(r"\b(?:a|an|the)\b")
 _CMRC_PUNCTUATION = str.maketrans("", "", "-:_*^/\\~`+=，。：？！“”；’《》·、「」（）－～『』")
-# CMRC splits what lies between hanzi with NLTK. These are the marks that its tokenizer sets apart.
+# CMRC splits what lies between hanzi with NLTK. This is the punctuation that its tokenizer splits off.
 _NLTK_MARKS = re.compile(
     r"""\.{2,}|[;@#$%&?!()\[\]{}<>"«»‘„]|,(?!\d)|\.(?=[\])}>"'\s]*$)|(?<=\w)(?:'(?:s|m|d|ll|re|ve)|n't)\b|'(?=\s|$)"""
 )

@@ -51,12 +51,12 @@ class Similarity(Task):
         return encode_pair(self.embed, self.embed, texts, tokenizer, counts)
 
     def unit_vectors(self, outputs: Tensor, row_counts: list[int]) -> Tensor:
-        """For the loss: pools each run of so many token vectors to one embedding of length 1."""
+        """For the loss: pools groups of `row_counts` token vectors, each to an embedding of length 1."""
         pooled = reduce_groups(outputs, row_counts, "amax" if self.embed.pooling.mode == "max" else "mean")
         return functional.normalize(self._pooling_on(outputs.device).finish(pooled))
 
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
-        """CoSENT (Su, 2022): each pair's cosine should be under those of the pairs that have a higher score."""
+        """CoSENT (Su, 2022): each pair's cosine should be lower than those of pairs with a higher score."""
         row_counts = [
             sum(len(w.rows) for w in example.windows if w.part == part) for example in examples for part in (0, 1)
         ]

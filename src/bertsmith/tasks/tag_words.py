@@ -1,7 +1,7 @@
 """Splitting raw text into the words that a tagger tags.
 
-Where a file gives words, they are the model's words. Raw text comes unsplit, and the tokenizer sets every
-punctuation mark apart. So `WordRules` records which marks the training file keeps inside its words, and joins raw
+Where a file gives words, they are the model's words. Raw text comes unsplit, and the tokenizer splits off every
+punctuation mark. So `WordRules` records which marks the training file keeps inside its words, and joins raw
 text at those marks.
 """
 
@@ -17,7 +17,7 @@ from bertsmith.labels import Example, SplitText
 Range = tuple[int, int]
 
 _HANZI = "\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002ffff"
-_LETTER = rf"[^\W_{_HANZI}]"  # or digit. Raw Chinese shows no words, so each hanzi stays one
+_LETTER = rf"[^\W_{_HANZI}]"  # or digit. Raw Chinese has no spaces, so each hanzi stays a word
 _NOT_HANZI = re.compile(rf"[^{_HANZI}]+")
 _INNER_MARK = re.compile(rf"(?<={_LETTER})[^\w\s]|(?<={_LETTER})_")
 _CLITIC = rf"['’](?:s|re|ve|ll|d|m)(?!{_LETTER})"
@@ -64,7 +64,7 @@ class WordRules:
             leading[word[0]] += count if word[0] in "@#" and word[1].isalnum() else 0
 
         def usual_marks(inside: Counter[str]) -> str:
-            # A stop or a comma that stands alone has a space after it in raw text, so it is no evidence.
+            # A period or a comma that stands alone has a space after it in raw text, so it is no evidence.
             marks = (mark for mark, n in inside.items() if n and (mark in ".,:" or 4 * n >= counts[mark]))
             return "".join(sorted(marks))
 

@@ -96,16 +96,16 @@ class Task(Predictor):
     # Training.
 
     def encode_label(self, windows: list[Window], label: Any, counts: Counts) -> list[TrainingExample]:
-        """Returns the training examples of one row, whose texts `encode` has made these windows of."""
+        """Returns the training examples of one row, given the windows that `encode` made of its texts."""
         return [TrainingExample(windows, label)]
 
     def prior(self, examples: Sequence[TrainingExample]) -> tuple[NDArray[Any], float]:
-        """Returns the best constant outputs, and the scale of the outputs around those."""
+        """Returns the best constant outputs, and the usual deviation from them."""
         raise NotImplementedError
 
     @torch.no_grad()
     def init_head(self, examples: Sequence[TrainingExample], new_outputs: list[int]) -> None:
-        """Starts a new head at the task's `prior`, so that the first steps do not bend the encoder to learn it."""
+        """Starts a new head at the task's `prior`, or the first steps would distort the encoder to learn it."""
         layer = self.head.network.head
         if self.defaults.probe_penalty and layer is not None and len(new_outputs) == len(layer.bias):
             layer.bias.copy_(torch.from_numpy(self.prior(examples)[0]))
@@ -287,7 +287,7 @@ def is_sentence_encoder(model: TrainedBert) -> bool:
 
 
 def refuse_reranker(model: TrainedBert) -> None:
-    """Call it wherever embeddings are asked for. A reranker's are alike for any two texts."""
+    """Raises if a reranker is asked for embeddings. Those would be nearly equal for all texts."""
     if model.own_head and is_reranker(model.own_head.settings):
         raise InputError(
             f"{model.name} is a reranker: it scores pairs, and gives no usable embeddings. "
