@@ -57,7 +57,7 @@ def test_a_tagger_refuses_a_text_whose_scores_would_be_too_many(tuned, monkeypat
 
 @pytest.mark.parametrize("piece", [1, 7, 1000])
 def test_a_response_that_is_sent_in_pieces_arrives_whole(trained, monkeypatch, piece):
-    monkeypatch.setattr(responses, "_SENT_AT_ONCE", piece)
+    monkeypatch.setattr(responses, "_CHUNK_BYTES", piece)
     model = bertsmith.load(trained, precision="fp32")
     with serving(model) as client:
         vectors = client.post("/embed", json={"inputs": story(2), "normalize": False}).json()

@@ -69,7 +69,7 @@ METRICS = {
     "recall_at_100": Metric("recall at 100", "The fraction of the relevant documents that are in the first 100"),
     "mrr_at_10": Metric("MRR at 10", "The mean of 1 over the rank of the first relevant document, up to 10"),
     "ndcg_at_10": Metric("nDCG at 10", "How close the first 10 documents are to the best possible order"),
-    "mlm_loss": Metric("masked-word loss", "The cross-entropy on masked words, in nats", 0, math.inf, True),
+    "mlm_loss": Metric("masked-word loss", "Surprise at a masked word: cross-entropy, in nats", 0, math.inf, True),
     "unigram_loss": Metric("unigram loss", "The loss of word frequency alone", 0, math.inf, True),
     "context_gain": Metric("gain from context", "The unigram loss minus the masked-word loss", -math.inf, math.inf),
     "mlm_accuracy": Metric("masked-word accuracy", "The fraction of masked words that are guessed exactly"),
