@@ -20,7 +20,7 @@ from torch import Tensor
 
 from bertsmith.checkpoint.folder import MASKED_WORD, NEXT_SENTENCE
 from bertsmith.errors import InputError
-from bertsmith.files.paths import OutputFile
+from bertsmith.files.atomic import OutputFile
 from bertsmith.inference.engine import Engine, Job
 from bertsmith.inference.loaded import LoadedModel
 from bertsmith.inputs import segments_of

@@ -93,7 +93,7 @@ def test_an_archive_is_read_as_a_folder(tmp_path, caplog, monkeypatch, name):
 
 
 def test_an_archive_may_not_unpack_to_any_size(tmp_path, monkeypatch):
-    monkeypatch.setattr("bertsmith.files.cache.MAX_UNPACKED_BYTES", 2**20)
+    monkeypatch.setattr("bertsmith.files.archives.MAX_UNPACKED_BYTES", 2**20)
     with pytest.raises(InputError, match="1 MB"):
         paragraphs(archive_of(tmp_path / "a.zip", {"a.txt": b"a" * 2**21}))
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from bertsmith.data.predictions import write_npy_rows
-from bertsmith.files.lines import replacing
+from bertsmith.files.atomic import replacing
 from support.samples import write
 
 

@@ -12,7 +12,7 @@ import pytest
 import bertsmith
 from bertsmith import InputError
 from bertsmith.data.texts import Source, read_inputs
-from bertsmith.files.paths import OutputFile
+from bertsmith.files.atomic import OutputFile
 from bertsmith.options import ReadOptions
 from support.commands import COMMAND, call, python
 from support.outside import needs_posix_files, needs_resource

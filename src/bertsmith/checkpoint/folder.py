@@ -15,8 +15,8 @@ from bertsmith.checkpoint.head import Head, read_head, read_head_settings, remov
 from bertsmith.checkpoint.output import finish_killed_save
 from bertsmith.checkpoint.record import EXPORT, VOCABULARY, Record, read_record
 from bertsmith.errors import InputError, check_range
+from bertsmith.files.atomic import write_json, write_text
 from bertsmith.files.cache import cached
-from bertsmith.files.lines import write_json, write_text
 from bertsmith.files.model_files import GOOGLE_CONFIG_FILE, ModelFiles, refuse_foreign_checkpoint
 from bertsmith.files.paths import CONFIG_FILE, MODULES_FILE, SETTINGS_PATTERNS, WEIGHTS_FILE, hash_values
 from bertsmith.nn.bert import PretrainingBert

@@ -7,7 +7,7 @@ from typing import Any, get_origin
 from bertsmith import __version__
 from bertsmith.checkpoint.migrate import FORMAT_VERSION, migrate_record
 from bertsmith.errors import InputError
-from bertsmith.files.lines import write_json
+from bertsmith.files.atomic import write_json
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import RECORD_FILE, hash_values
 from bertsmith.task_table import PRETRAINING_TASK

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from bertsmith.checkpoint.weights import is_finite, read_weights, write_weights
 from bertsmith.errors import InputError, check_range
-from bertsmith.files.lines import write_json
+from bertsmith.files.atomic import write_json
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import CONFIG_FILE, MODULES_FILE, RECORD_FILE, SBERT_MODEL_FILE, SBERT_TEXT_FILE
 from bertsmith.notes import option

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from bertsmith.checkpoint.families import FAMILIES
 from bertsmith.checkpoint.families.family import ENCODER, Naming
 from bertsmith.errors import InputError
-from bertsmith.files.lines import replacing
+from bertsmith.files.atomic import replacing
 from bertsmith.files.model_files import ModelFiles, refuse_foreign_checkpoint
 from bertsmith.files.paths import WEIGHT_FILES, WEIGHTS_FILE
 from bertsmith.nn.bert import MaskedWordHead, PretrainingBert

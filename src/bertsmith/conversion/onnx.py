@@ -16,7 +16,7 @@ from bertsmith.checkpoint.output import claim_output
 from bertsmith.checkpoint.record import EXPORT, Record
 from bertsmith.checkpoint.sbert import SCORE_RANGES
 from bertsmith.errors import InputError, require_extra
-from bertsmith.files.lines import write_text
+from bertsmith.files.atomic import write_text
 from bertsmith.inference.loaded import SAMPLES
 from bertsmith.nn.attention import PlainAttention
 from bertsmith.nn.batch import pack

@@ -14,7 +14,7 @@ from bertsmith.checkpoint.record import MODEL, Record
 from bertsmith.conversion.bert_pytorch import read_bert_pytorch_checkpoint
 from bertsmith.conversion.google import read_google_checkpoint
 from bertsmith.errors import InputError
-from bertsmith.files.cache import expand_archives
+from bertsmith.files.archives import expand_archives
 from bertsmith.files.model_files import TENSORFLOW, ForeignCheckpoint, checkpoints_among, find_foreign_checkpoints
 from bertsmith.files.paths import user_path
 from bertsmith.nn.config import Architecture

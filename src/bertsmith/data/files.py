@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from bertsmith.data.cells import to_builtin
 from bertsmith.errors import InputError
-from bertsmith.files.cache import expand_archives, is_archive, unpack_archive
+from bertsmith.files.archives import expand_archives, is_archive, unpack_archive
 from bertsmith.files.lines import content_suffix, read_lines
 from bertsmith.files.paths import hash_files, hash_values, list_files, register_inputs, user_path
 from bertsmith.inputs import is_frame

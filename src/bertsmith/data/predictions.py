@@ -17,8 +17,8 @@ from bertsmith.data.formats.records import import_pyarrow
 from bertsmith.data.headers import PREDICTED, distinct_names, header_key, unused_name
 from bertsmith.data.table import Grid, Records, Row, Table
 from bertsmith.errors import InputError
+from bertsmith.files.atomic import OutputFile
 from bertsmith.files.lines import MAX_COLUMNS, content_suffix, json_line, too_many_columns, writing_text
-from bertsmith.files.paths import OutputFile
 from bertsmith.notes import Counts, note, option, warn, warn_counts
 
 _KIND_BY_SUFFIX = {

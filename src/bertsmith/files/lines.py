@@ -1,4 +1,4 @@
-"""Text and JSON files, compressed or not: reading them within the limits of docs/limits.md, and atomic writes."""
+"""Reading text and JSON files, compressed or not, within the limits that docs/limits.md states."""
 
 import bz2
 import gzip
@@ -6,11 +6,10 @@ import json
 import lzma
 import os
 import re
-import stat
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -29,7 +28,6 @@ MAX_WHOLE = 2**29  # characters of a data file that has to be in memory whole
 MAX_TOKENS = 4_000_000  # in a vocabulary
 MAX_DEPTH = 100
 TOO_DEEP = f"nested too deeply: the limit is {MAX_DEPTH} levels"
-PARTIAL_SUFFIX = ".partial"
 _MAX_SETTINGS_BYTES = 2**28
 _FRAGMENT = 2**16  # characters
 
@@ -254,39 +252,3 @@ def _require_object(value: Any, where: str, remedy: str) -> dict[str, Any]:
 
 def json_line(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str).translate(_ESCAPED_LINE_BREAKS)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, which replaces `path` atomically if the block succeeds. Mode and owner are kept."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
-    try:
-        partial.touch()
-        wanted = (path if path.exists() else partial).stat()
-        _copy_permissions(wanted, partial)  # before it holds anything private
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        _copy_permissions(wanted, partial)  # safetensors puts a file of its own there
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _copy_permissions(source: os.stat_result, path: Path) -> None:
-    # Only root may give a file away, and some file systems have neither owners nor modes.
-    if sys.platform != "win32":
-        with suppress(OSError):
-            os.chown(path, -1, source.st_gid)
-            os.chown(path, source.st_uid, -1)
-    with suppress(OSError):
-        path.chmod(stat.S_IMODE(source.st_mode))
-
-
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
-        partial.write_bytes(text.encode(errors="replace"))
-
-
-def write_json(path: Path, value: object) -> None:
-    write_text(path, json.dumps(value, indent=2) + "\n")

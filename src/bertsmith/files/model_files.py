@@ -1,29 +1,19 @@
-"""Finding a model's files, in a folder or on the Hugging Face hub, and recognizing checkpoints to convert first.
+"""Finding a model's files, in a folder or on the Hugging Face hub, and recognizing checkpoints to convert first."""
 
-A model on the hub is downloaded file by file into its snapshot, the folder of one commit in Hugging Face's cache.
-The commit's file list says which files exist. Without it, as on some mirrors, only the hub's own error code does:
-a bare 404 may be a temporary fault.
-
-`huggingface_hub` is imported inside the functions, so that a local folder never touches the network code.
-"""
-
-import errno
-import logging
 import os
 import re
 import shlex
 import zipfile
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from bertsmith.errors import InputError
-from bertsmith.files import paths
+from bertsmith.files import hub, paths
 from bertsmith.files.lines import read_json, read_object
 from bertsmith.files.paths import CONFIG_FILE, MODULES_FILE, VOCABULARY_FILES, WEIGHT_FILES
-from bertsmith.notes import logger, warn
+from bertsmith.notes import warn
 from bertsmith.options import AnyPath
 
 _PART = r"\w[\w.-]{0,95}"
@@ -34,7 +24,6 @@ _SBERT_SETTINGS = (paths.SBERT_MODEL_FILE, paths.SBERT_TEXT_FILE)
 _DOWNLOADED_AT_ONCE = re.compile(r"(\d_\w+/config|sentence_bert_config|config_sentence_transformers|modules)\.json")
 # A program that cached a vocabulary also cached the tokenizer's settings, if the model has any.
 _OPTIONAL_FILES = ("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json", paths.RECORD_FILE)
-_SET_A_TOKEN = "set HF_TOKEN to a token of an account that may read it"
 
 TENSORFLOW, BERT_PYTORCH = "TensorFlow", "BERT-pytorch"
 GOOGLE_CONFIG_FILE = "bert_config.json"
@@ -90,15 +79,15 @@ class ModelFiles:
             raise InputError(f"There is no folder {name[:200]!r}.")
         repository, revision = hub_name.groups()
         try:
-            first_file = _download_first_file(repository, revision)
-        except _NoSuchModel:
+            first_file = hub.download_first_file(repository, revision)
+        except hub.NoSuchModel:
             if "/" in name and os.path.isdir(folder.parent):  # most likely a mistyped local path
                 raise InputError(f"There is no folder {name!r}.") from None
             raise
         commit = first_file.parent.name
-        has_answered = _cache_file_list(repository, commit, first_file.name)
+        has_answered = hub.cache_file_list(repository, commit, first_file.name)
         files = ModelFiles(repository, first_file.parent, commit, hub_is_down=not has_answered)
-        for filename in filter(_DOWNLOADED_AT_ONCE.fullmatch, _file_list(repository, commit) or ()):
+        for filename in filter(_DOWNLOADED_AT_ONCE.fullmatch, hub.file_list(repository, commit) or ()):
             files.find(filename)
         return files.at_encoder()
 
@@ -127,7 +116,7 @@ class ModelFiles:
     def has(self, filename: str) -> bool:
         """Whether the file is known to exist. Nothing is downloaded."""
         filename = self._from_root(filename)
-        listed = _file_list(self.name, self.hub_commit) if self.hub_commit else None
+        listed = hub.file_list(self.name, self.hub_commit) if self.hub_commit else None
         return (self.folder / filename).is_file() or filename in (listed or ())
 
     def find(self, filename: str) -> Path | None:
@@ -159,7 +148,7 @@ class ModelFiles:
         from huggingface_hub import errors
 
         path, commit = self._from_root(filename), self.folder.name
-        if _is_known_absent(self.name, commit, path):
+        if hub.is_known_absent(self.name, commit, path):
             return
         is_listed = self.has(filename)
         can_do_without = self._can_do_without(filename, is_listed)
@@ -167,13 +156,13 @@ class ModelFiles:
             _warn_of_cached_copy(self.name)
             return
         try:
-            _download_file(self.name, commit, path)
+            hub.download_file(self.name, commit, path)
         except Exception as error:  # the library lets through the errors of its HTTP client and Rust downloader
             if isinstance(error, errors.RemoteEntryNotFoundError) and not is_listed:
                 return
             if not can_do_without:
                 advice = f" If you know that the cached copy is complete, give its folder instead: {self.folder}"
-                explanation = _explain(error, f"{path} of {self.name}")
+                explanation = hub.explain(error, f"{path} of {self.name}")
                 raise InputError(explanation + (advice if self.root._has_cached(WEIGHT_FILES) else "")) from None
             _warn_of_cached_copy(self.name)
 
@@ -197,139 +186,6 @@ def _parse_module(entry: dict[str, str]) -> Module:
     # A class from another package is custom code, whatever it is called.
     is_standard = package.partition(".")[0] == "sentence_transformers"
     return Module(name if is_standard else entry["type"][:80], entry["path"].rstrip("/"))
-
-
-class _NoSuchModel(InputError):
-    """The hub shows no model of this name."""
-
-
-def _download_first_file(name: str, revision: str | None) -> Path:
-    """Returns a file in the snapshot of a branch, a tag or a commit. Without the hub, it is the cached one.
-
-    This request cannot tell a model's name from a mistyped folder, so its messages allow for both.
-    """
-    from huggingface_hub import errors
-
-    no_folder = f"There is no folder {name!r}"
-    # A sentence-transformers model with its encoder in a subfolder may have only a modules.json at the top.
-    filenames = [CONFIG_FILE, MODULES_FILE]
-    with suppress(errors.HFValidationError):
-        if _is_known_absent(name, revision, CONFIG_FILE):
-            filenames.reverse()
-    for filename in filenames:
-        try:
-            return _download_file(name, revision, filename)
-        except errors.HFValidationError:
-            raise _NoSuchModel(f"{no_folder}.") from None
-        except Exception as error:
-            # The hub answers alike for a missing and a private model, so as not to reveal private names.
-            if type(error) is errors.RepositoryNotFoundError:
-                raise _NoSuchModel(
-                    f"{no_folder}, and no public model of that name on the hub. If it is private, {_SET_A_TOKEN}."
-                ) from None
-            if _http_status(error) != 404:
-                raise InputError(f"{no_folder}. {_explain(error, f'{filename} of {name}')}") from None
-    if revision:
-        raise InputError(f"The hub has no revision {revision!r} of {name} with a config.json. Check both names.")
-    raise _NoSuchModel(f"{no_folder}, and no model of that name with a config.json on the hub.")
-
-
-def _download_file(name: str, revision: str | None, filename: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    # The library's own bar shows only in a terminal.
-    bar = _hidden_progress_bar() if logger.level > logging.INFO else None
-    return Path(hf_hub_download(name, filename, revision=revision, tqdm_class=bar))
-
-
-def _hidden_progress_bar() -> Any:
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class Hidden(tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
-
-    return Hidden
-
-
-def _cache_file_list(name: str, commit: str, cached_file: str) -> bool:
-    """Returns False if the list is needed and the hub cannot be reached. A mirror may answer, and have no list."""
-    from huggingface_hub import HfApi, constants, snapshot_download
-
-    if _file_list(name, commit) is not None:
-        return True
-    try:
-        # `snapshot_download` has no timeout, and a firewall may never answer.
-        HfApi().model_info(name, timeout=constants.DEFAULT_ETAG_TIMEOUT)
-        snapshot_download(name, revision=commit, allow_patterns=cached_file, tqdm_class=_hidden_progress_bar())
-    except Exception as error:
-        return "Connect" not in type(error).__name__  # by name, as the library's HTTP client varies by release
-    return True
-
-
-def _file_list(name: str, revision: str | None) -> list[str] | None:
-    """Returns the commit's file list if it is in the cache."""
-    from huggingface_hub import errors, get_cached_repo_tree
-
-    with suppress(errors.CachedRepoTreeNotFoundError):
-        return [file.path for file in get_cached_repo_tree(name, revision=revision)]
-    return None
-
-
-def _is_known_absent(name: str, revision: str | None, filename: str) -> bool:
-    from huggingface_hub import try_to_load_from_cache
-
-    if (listed := _file_list(name, revision)) is not None:
-        return filename not in listed
-    # It returns a path, None for a file that was never asked for, or a marker for one that the hub lacked.
-    return not isinstance(try_to_load_from_cache(name, filename, revision=revision), str | None)
-
-
-def _http_status(error: BaseException) -> int | None:
-    from huggingface_hub import errors
-
-    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-    return cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
-
-
-def _explain(error: Exception, file: str) -> str:
-    """Returns the cause of a failed download, and the remedy."""
-    from huggingface_hub import constants, errors
-
-    hub, status = constants.ENDPOINT, _http_status(error)
-    had_started = not isinstance(error, errors.LocalEntryNotFoundError)
-    cause = error if had_started else error.__cause__ or error
-    kind = type(cause).__name__
-    if isinstance(cause, errors.GatedRepoError):
-        return f"Cannot read {file}, which is a gated model. Ask for access on {hub}, and {_SET_A_TOKEN}."
-    if status == 429:
-        return (
-            f"{hub} is limiting the rate of requests (HTTP 429), and did not send {file}. "
-            "Try again in a few minutes, or set HF_TOKEN for a higher limit."
-        )
-    if status in (401, 403):
-        return f"{hub} refused access to {file} (HTTP {status}). Check the proxy, and {_SET_A_TOKEN}."
-    if status:
-        return f"{hub} failed to send {file} (HTTP {status}). Try again later, or set HF_ENDPOINT to a mirror."
-    if isinstance(cause, errors.OfflineModeIsEnabled):
-        return f"HF_HUB_OFFLINE is set, and {file} is not in the cache. Unset it for one run."
-    if reason := _disk_failure(cause):
-        return (
-            f"Cannot save {file} in {constants.HF_HUB_CACHE}: {reason}. "
-            "Make room there, or set HF_HUB_CACHE to another folder."
-        )
-    # By name, because the library's HTTP client changes between its major releases.
-    if had_started and kind not in ("InvalidURL", "ProxyError", "UnsupportedProtocol"):
-        return f"The download of {file} from {hub} broke off ({kind}). Try again: the finished files are kept."
-    return f"{hub} could not be reached for {file} ({kind}). Check the network, or set HF_ENDPOINT to a mirror."
-
-
-def _disk_failure(error: BaseException) -> str | None:
-    if isinstance(error, OSError) and (error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT)):
-        return error.strerror
-    # The Rust downloader's errors have the system's message, and no error number.
-    no_space = os.strerror(errno.ENOSPC)
-    return no_space if no_space in str(error) else None
 
 
 @cache

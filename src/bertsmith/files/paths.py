@@ -1,28 +1,23 @@
-"""The user's paths: listing and hashing input files, writing the output file, and keeping the two apart."""
+"""The user's paths: listing and hashing input files, and checking that no output overwrites an input."""
 
 import hashlib
 import json
 import os
-import shutil
-import stat
-import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from fnmatch import fnmatch
-from glob import escape, glob
-from itertools import count
+from glob import glob
 from pathlib import Path
-from tempfile import TemporaryFile
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 from bertsmith.errors import InputError
-from bertsmith.files.lines import PARTIAL_SUFFIX, replacing
 from bertsmith.notes import counted, option, warn
 from bertsmith.options import AnyPath
 
+PARTIAL_SUFFIX = ".partial"
 STANDARD_OUTPUT = Path("-")  # as the value of -o
 
 # The files of a model folder.
@@ -45,9 +40,6 @@ SETTINGS_PATTERNS = (
 
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
 _MAX_THREADED_FILES = 5000  # with more, the files are small, and threads would cost more than they save
-# These stand for a stream that is already open, even if the shell has pointed it at a regular file.
-_OPEN_STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/*", "/proc/*/fd/*")
-_MAX_LINKS = 40  # as in Linux
 
 
 def user_path(given: AnyPath) -> Path:
@@ -246,128 +238,3 @@ def _matches(path: Path, pattern: Path) -> bool:
         return fnmatch(path.as_posix(), pattern.as_posix().replace("**/", "*"))
     # A folder that matches is read whole.
     return any(place.match(str(pattern)) for place in (path, *path.parents))
-
-
-@dataclass(frozen=True)
-class OutputFile:
-    """The file that -o names. It is checked before the work, and replaced only by a complete file."""
-
-    path: Path  # as the user named it, which may be a link
-
-    @staticmethod
-    def checked(given: AnyPath, suffixes: Collection[str] = ()) -> "OutputFile":
-        """Refuses a path that must not or cannot be written. With `suffixes`, it has to end in one of them."""
-        path = user_path(given)
-        if suffixes and path == STANDARD_OUTPUT:
-            raise InputError(f"This writes a file that ends in {' or '.join(suffixes)}, which cannot go to stdout.")
-        if not _is_stream(path):
-            _check_name(path, suffixes)
-            register_output(path)
-            _check_permissions(path)
-        elif path != STANDARD_OUTPUT and os.path.isfile(path):  # the shell has pointed the stream at a file
-            register_output(path)
-        return OutputFile(path)
-
-    @contextmanager
-    def writing(self) -> Iterator[IO[bytes]]:
-        """Yields a temporary file, which becomes the output if the block succeeds.
-
-        The temporary file has no name, so the system removes it even if the process is killed.
-        """
-        is_stream = _is_stream(self.path)
-        try:
-            with TemporaryFile(dir=None if is_stream else real_path(self.path).parent) as draft:
-                yield draft
-                draft.seek(0)
-                if self.path == STANDARD_OUTPUT:
-                    sys.stdout.flush()
-                    shutil.copyfileobj(draft, sys.stdout.buffer)
-                    sys.stdout.buffer.flush()
-                elif is_stream:
-                    with self.path.open("ab") as stream:
-                        shutil.copyfileobj(draft, stream)
-                else:
-                    self._replace_with(draft)
-        except BrokenPipeError:
-            raise  # the reader, such as `head`, has closed the pipe
-        except OSError as error:
-            raise InputError(f"Cannot write {self.path}: {error.strerror or error}.") from None
-
-    def _replace_with(self, draft: IO[bytes]) -> None:
-        target = real_path(self.path)
-        existed = target.exists()
-        try:
-            _copy_atomically(draft, target)
-        except PermissionError:
-            # On Windows, Excel may have opened the file since the work began.
-            names = (target.with_stem(f"{target.stem} ({number})") for number in count(2))
-            spare = next(name for name in names if not name.exists())
-            _copy_atomically(draft, spare)
-            raise InputError(
-                f"Cannot replace {self.path}, which another program may have open. The result is in {spare}."
-            ) from None
-        if existed:
-            warn(f"Replaced the earlier {self.path}.")
-        for leftover in target.parent.glob(f".{escape(target.name)}.[0-9]*{PARTIAL_SUFFIX}"):
-            with suppress(OSError):
-                leftover.unlink()
-
-
-def _copy_atomically(source: IO[bytes], path: Path) -> None:
-    source.seek(0)
-    with replacing(path) as partial, partial.open("wb") as file:
-        shutil.copyfileobj(source, file)
-
-
-def _is_stream(path: Path) -> bool:
-    """Whether the path is stdout, a device or a pipe. A stream is written into, and never replaced."""
-    if path == STANDARD_OUTPUT or (os.path.exists(path) and not (path.is_file() or path.is_dir())):
-        return True
-    for _ in range(_MAX_LINKS):
-        if any(fnmatch(os.path.normpath(path.absolute()), pattern) for pattern in _OPEN_STREAMS):
-            return True
-        if not os.path.islink(path):  # noqa: PTH114, as Path raises for a name that is too long
-            break
-        path = path.parent / path.readlink()
-    return False
-
-
-def _check_name(path: Path, suffixes: Collection[str]) -> None:
-    target, output = real_path(path), option("output")
-    if os.path.islink(target):  # noqa: PTH114
-        raise InputError(f"{path} is a link that leads in a circle. Give {output} another name.")
-    if os.path.isdir(target) or not os.path.isdir(target.parent):
-        raise InputError(f"{output} takes the name of a file in a folder that exists, not {path}.")
-    if suffixes and path.suffix.lower() not in suffixes:
-        raise InputError(f"{output} takes a file that ends in {' or '.join(suffixes)}, not {path.name}.")
-    if _belongs_to_a_model(path.absolute()) or _belongs_to_a_model(target):
-        raise InputError(f"{path} is one of a model's own files. Give {output} another name.")
-
-
-def _belongs_to_a_model(path: Path) -> bool:
-    patterns = (*WEIGHT_PATTERNS, *SETTINGS_PATTERNS, "*.onnx", "metrics.jsonl", "report.html")
-    if not any(fnmatch(path.name.lower(), pattern) for pattern in patterns):
-        return False
-    folder = path.parent
-    if (folder.parent / MODULES_FILE).exists() and path.name in (CONFIG_FILE, WEIGHTS_FILE):
-        return True
-    has_weights = any(any(folder.glob(pattern)) for pattern in WEIGHT_PATTERNS)
-    return (folder / RECORD_FILE).exists() or (has_weights and any(folder.glob("*config.json")))
-
-
-def _check_permissions(path: Path) -> None:
-    target, output = real_path(path), option("output")
-    if not os.access(target.parent, os.W_OK):
-        raise InputError(f"Cannot write in {target.parent}. Give {output} a file in another folder.")
-    if not os.path.exists(target):
-        return
-    # Root could write a read-only file, so the mode is checked too.
-    if not path.stat().st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH):
-        raise InputError(f"{path} is read-only. Give {output} another name, or make the file writable.")
-    try:
-        path.open("r+b").close()
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {path}: {error.strerror}. "
-            f"If a program such as Excel has it open, close it. Otherwise give {output} another name."
-        ) from None

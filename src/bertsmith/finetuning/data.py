@@ -102,7 +102,7 @@ def _with_mined_negatives(data: SearchData, options: FinetuneOptions) -> Dataset
         note(f"To see the negatives that would be mined, give {option('model')} too.")
         return data.pairs
     from bertsmith.runtime.hardware import Hardware
-    from bertsmith.search.tasks import mine_negatives
+    from bertsmith.search.negatives import mine_negatives
     from bertsmith.training.start import StartingModel
 
     model = StartingModel.at(files_of(options.model)).model

@@ -18,8 +18,9 @@ from numpy.typing import NDArray
 
 from bertsmith.data.texts import Source
 from bertsmith.errors import InputError
+from bertsmith.files.atomic import write_json
 from bertsmith.files.cache import Entry, cached
-from bertsmith.files.lines import read_object, write_json
+from bertsmith.files.lines import read_object
 from bertsmith.files.paths import hash_values
 from bertsmith.indexing import Ints
 from bertsmith.notes import Counts, Event, Heartbeat, counted, note, warn, warn_counts

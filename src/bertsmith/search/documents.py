@@ -29,8 +29,9 @@ from bertsmith.data.opening import open_data_file, open_files_as_one, table_in_m
 from bertsmith.data.roles import find_roles
 from bertsmith.data.table import Table
 from bertsmith.errors import InputError
+from bertsmith.files.atomic import write_json
 from bertsmith.files.cache import Entry, cached
-from bertsmith.files.lines import MAX_TEXT, first_object, open_bytes, read_object, read_objects, write_json
+from bertsmith.files.lines import MAX_TEXT, first_object, open_bytes, read_object, read_objects
 from bertsmith.files.paths import Stamp, hash_files, hash_values
 from bertsmith.indexing import Ints
 from bertsmith.inputs import is_frame

@@ -14,7 +14,8 @@ from bertsmith.options import FinetuneOptions
 from bertsmith.results import Evaluation
 from bertsmith.search.data import Judgements, SearchData, read_validation
 from bertsmith.search.evaluation import RankingEvaluator, unseen_queries
-from bertsmith.search.tasks import IRRELEVANT, RELEVANT, Reranker, Retriever, mine_negatives
+from bertsmith.search.negatives import mine_negatives
+from bertsmith.search.tasks import IRRELEVANT, RELEVANT, Reranker, Retriever
 from bertsmith.search.vector_index import Indexer
 from bertsmith.tasks.similarity import Similarity
 from bertsmith.tasks.task import Task, is_cross_encoder, is_sentence_encoder, logit_weights

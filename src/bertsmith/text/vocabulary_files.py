@@ -13,7 +13,8 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
 
 from bertsmith.errors import InputError
-from bertsmith.files.lines import MAX_TOKENS, check_bytes, write_json, write_text
+from bertsmith.files.atomic import write_json, write_text
+from bertsmith.files.lines import MAX_TOKENS, check_bytes
 from bertsmith.files.model_files import ModelFiles, refuse_foreign_checkpoint
 from bertsmith.files.paths import VOCABULARY_FILES, user_path
 from bertsmith.notes import counted, option, warn

@@ -20,7 +20,7 @@ from bertsmith.checkpoint.folder import TrainedBert, write_card, write_model
 from bertsmith.checkpoint.output import REPORT_FILE, Output, claim_output, has_successor, is_same_folder
 from bertsmith.checkpoint.record import MODEL, VOCABULARY, Record
 from bertsmith.errors import InputError
-from bertsmith.files.lines import write_text
+from bertsmith.files.atomic import write_text
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import user_path
 from bertsmith.notes import counted, note, option, warn
