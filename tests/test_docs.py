@@ -95,3 +95,9 @@ def test_every_link_leads_to_a_file_and_a_heading():
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
             target = page.parent / (file or page.name)
             assert target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {file}#{anchor}"
+
+
+def test_every_script_that_a_page_names_exists():
+    for page in PAGES:
+        for script in re.findall(r"\b(?:benchmarks|scripts)/\w+\.py", page.read_text(encoding="utf-8")):
+            assert (CHECKOUT / script).exists(), f"{page.name}: {script}"
