@@ -6,8 +6,8 @@ import torch
 
 import bertsmith
 from bertsmith.pretraining.corpus import CorpusPart
+from bertsmith.pretraining.evaluate import score
 from bertsmith.pretraining.initialization import init_output_bias
-from bertsmith.pretraining.objective import score
 from bertsmith.runtime.hardware import CPU
 from support.oracle import TOKENS, open_ours, random_reference, save_reference
 from support.samples import SPECK, corpus_of, story

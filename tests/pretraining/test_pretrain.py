@@ -79,7 +79,7 @@ def test_the_verdict_warns_of_a_run_that_learned_nothing(tmp_path, caplog):
     "texts", [["hi"], ["One line.", "Two lines.\nThree lines."], [("Why?", "Because.")]], ids=str
 )
 def test_the_smallest_corpora_train(tmp_path, monkeypatch, texts, precision):
-    monkeypatch.setattr("bertsmith.pretraining.objective._MIN_SCORED_TOKENS", 256)
+    monkeypatch.setattr("bertsmith.pretraining.evaluate._MIN_SCORED_TOKENS", 256)
     run = train(tmp_path, texts, batch_tokens=1, steps=5, precision=precision).run
     assert run["steps"] == 5 and run["tokens"] >= 15
     assert run["metrics"] == {}  # nothing could be held out

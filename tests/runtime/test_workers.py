@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bertsmith
-from bertsmith.runtime.hardware import run_in_workers, split_evenly
+from bertsmith.runtime.workers import run_in_workers, split_evenly
 from support.samples import story
 
 

@@ -31,6 +31,7 @@ from bertsmith.pretraining.corpus import (
     hold_out,
     prepare,
 )
+from bertsmith.pretraining.evaluate import exclude_seen, mark_seen
 from bertsmith.pretraining.masking import Words
 from bertsmith.pretraining.objective import (
     OverlapLoss,
@@ -38,8 +39,6 @@ from bertsmith.pretraining.objective import (
     PretrainingLoss,
     SampledSoftmax,
     describe_pretraining,
-    exclude_seen,
-    mark_seen,
 )
 from bertsmith.pretraining.recipes import RECIPES, PretrainSettings
 from bertsmith.pretraining.stream import Sampling, Stream

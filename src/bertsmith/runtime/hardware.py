@@ -1,18 +1,15 @@
-"""The device and precision of a run, its memory and cores, copies to and from it, and the CPU's worker threads."""
+"""The device and precision of a run, the memory and cores that it may use, and copies to and from the device."""
 
-import heapq
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import count
 from pathlib import Path
-from threading import Barrier
-from typing import Any, TypeVar
+from typing import Any
 
 import joblib
 import torch
@@ -23,8 +20,8 @@ from bertsmith.errors import InputError, check_choice
 from bertsmith.notes import option, warn
 from bertsmith.runtime import native
 from bertsmith.runtime.ranks import ALONE, Ranks, join, launched_rank
-
-Item = TypeVar("Item")
+from bertsmith.runtime.workers import run_in_workers as run_in_workers
+from bertsmith.runtime.workers import split_evenly as split_evenly
 
 PRECISIONS = {
     "fp32": torch.float32,
@@ -42,10 +39,6 @@ _MEMBERSHIPS = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
 # By controller, which has no name in version 2 of cgroups.
 _MEMORY_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
-# Each worker reads all the weights for itself, which takes this many tokens to pay off.
-_MIN_WORKER_TOKENS = 128
-# The lightest load over the heaviest, below which cores would idle for longer than the workers save.
-_MIN_LOAD_RATIO = 0.85
 
 
 @dataclass(frozen=True)
@@ -170,46 +163,6 @@ class AsyncCopy:
 
     def read(self) -> list[float]:
         return self.wait().tolist()
-
-
-def split_evenly(items: Sequence[Item], tokens: Callable[[Item], int], workers: int) -> list[list[Item]]:
-    """A list for each worker, or just one if their loads would be small or uneven. Each is sorted by size."""
-    ordered = sorted(items, key=tokens, reverse=True)
-    lists: list[list[Item]] = [[] for _ in range(workers)]
-    loads = [(0, worker) for worker in range(workers)]
-    for item in ordered:
-        load, worker = loads[0]
-        lists[worker].append(item)
-        heapq.heapreplace(loads, (load + tokens(item), worker))
-    lightest = min(loads)[0]
-    heaviest = max(loads)[0]
-    return lists if lightest >= max(_MIN_WORKER_TOKENS, _MIN_LOAD_RATIO * heaviest) else [ordered]
-
-
-def run_in_workers(work: Callable[[Item], None], items: Sequence[Item], workers: int) -> None:
-    """Each worker is a thread with one core. A single worker is the calling thread, with all the cores.
-
-    Cores that share one batch wait for each other, and for Python, at every operation. So each gets its own.
-    """
-    if workers == 1:
-        for item in items:
-            work(item)
-        return
-    threads = torch.get_num_threads()
-    ready = Barrier(workers)
-
-    def take_one_core(_: int) -> None:
-        torch.get_num_threads()  # a thread's first call would undo the setting
-        torch.set_num_threads(1)
-        ready.wait()
-
-    with ThreadPoolExecutor(workers) as pool:
-        try:
-            list(pool.map(take_one_core, range(workers)))
-        finally:
-            ready.abort()
-            torch.set_num_threads(threads)  # because the last call also sets what new threads start with
-        list(pool.map(work, items))
 
 
 def _find_device(name: str | None) -> torch.device:
