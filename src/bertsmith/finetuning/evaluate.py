@@ -16,7 +16,7 @@ from bertsmith.inputs import reiterable
 from bertsmith.labels import Dataset
 from bertsmith.notes import option, warn
 from bertsmith.options import EvaluateOptions
-from bertsmith.pretraining.objective import evaluate_text
+from bertsmith.pretraining.evaluate import evaluate_text
 from bertsmith.report import verdict
 from bertsmith.results import Evaluation
 from bertsmith.search.data import as_search_data, read_search_data

@@ -18,7 +18,8 @@ from bertsmith.errors import InputError
 from bertsmith.indexing import batch_slices
 from bertsmith.nn.memory import inference_batch_tokens
 from bertsmith.notes import Counts, Event, Heartbeat, option, warn_counts
-from bertsmith.runtime.hardware import AsyncCopy, Hardware, run_in_workers, split_evenly
+from bertsmith.runtime.hardware import AsyncCopy, Hardware
+from bertsmith.runtime.workers import run_in_workers, split_evenly
 from bertsmith.tasks.predictor import Forward, Pass, Predictor, Steps, Window, pack_windows, run_steps
 from bertsmith.text.tokenizer import BLANK, UNREADABLE, CountingTokenizer
 
