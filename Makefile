@@ -4,14 +4,12 @@ BIN := .venv/bin
 INSTALL = $(PYTHON) scripts/install.py $(if $(TORCH),--torch $(TORCH))
 KERNELS := $(wildcard src/bertsmith/kernels/c/*.[ch] src/bertsmith/kernels/c/sets/*.h)
 # They pass through each dependency, and need no real data.
-OLDEST_TESTS ?= tests/cli/test_commands.py tests/pretraining/test_words.py tests/data tests/files tests/runtime/test_streams.py \
-	tests/nn tests/serve/test_app.py tests/test_stored.py tests/text tests/training/test_display.py \
-	tests/conversion/test_export.py tests/pretraining/test_pretrain.py
+OLDEST_TESTS ?= tests/cli/test_commands.py tests/conversion tests/data tests/files tests/nn tests/pretraining tests/runtime \
+	tests/search/test_search.py tests/serve/test_app.py tests/test_stored.py tests/text tests/training/test_display.py
 # What they assert depends on how well a model has learned.
-TESTS ?= tests/cli/test_task_commands.py tests/inference/test_optimize.py tests/nn/test_further_positions.py \
-	tests/report tests/explain tests/training/test_fair_score.py tests/serve/test_page.py tests/conversion/test_convert.py tests/checkpoint/test_sbert.py \
-	tests/tasks tests/test_public_api.py \
-	tests/test_tutorial.py tests/test_library.py tests/finetuning tests/distillation tests/search tests/pretraining
+TESTS ?= tests/checkpoint/test_sbert.py tests/cli tests/conversion tests/distillation tests/explain tests/finetuning \
+	tests/inference tests/pretraining tests/report tests/search tests/serve/test_page.py tests/tasks \
+	tests/test_library.py tests/test_public_api.py tests/test_tutorial.py tests/training/test_fair_score.py
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 .PHONY: demo test test-steady test-install test-oldest test-torch lint

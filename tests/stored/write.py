@@ -133,7 +133,7 @@ def write_models(names):
         model = bertsmith.load(name, precision="fp32")
         commands[name] = function, keywords
         answers[name] = [(method, given, as_json(getattr(model, method)(*given))) for method, given in calls]
-        if name in ("classifier", "word-tagger"):
+        if name in ("classifier", "word-tagger", "student"):
             Path(f"{name}.pickle").write_bytes(pickle.dumps(model))
     for name, content in {"commands": commands, "answers": answers}.items():
         write(Path(f"{name}.json"), json.dumps(content, ensure_ascii=False) + "\n")

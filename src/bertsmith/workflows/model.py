@@ -1,4 +1,4 @@
-"""Pickles of format 1 name this module, so it must stay where it is."""
+"""Pickles of earlier releases name this module, so it must stay where it is."""
 
 from bertsmith.model import _from_snapshot
 
