@@ -20,7 +20,6 @@ from bertsmith.kernels.fused_ops import word_loss
 from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.pretraining.corpus import CorpusPart
-from bertsmith.pretraining.evaluate import evaluate_text as evaluate_text
 from bertsmith.pretraining.evaluate import score
 from bertsmith.pretraining.initialization import overlap_weights
 from bertsmith.pretraining.masking import MaskedBatch

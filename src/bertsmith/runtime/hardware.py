@@ -20,8 +20,6 @@ from bertsmith.errors import InputError, check_choice
 from bertsmith.notes import option, warn
 from bertsmith.runtime import native
 from bertsmith.runtime.ranks import ALONE, Ranks, join, launched_rank
-from bertsmith.runtime.workers import run_in_workers as run_in_workers
-from bertsmith.runtime.workers import split_evenly as split_evenly
 
 PRECISIONS = {
     "fp32": torch.float32,
