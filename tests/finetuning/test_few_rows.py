@@ -1,4 +1,5 @@
 import json
+import signal
 from random import Random
 from unittest.mock import patch
 
@@ -14,16 +15,18 @@ import bertsmith
 from bertsmith.checkpoint.folder import read_model
 from bertsmith.checkpoint.head import HeadSettings
 from bertsmith.files.model_files import ModelFiles
-from bertsmith.finetuning import few_rows
+from bertsmith.finetuning import calibration, few_rows
 from bertsmith.finetuning.few_rows import pair_loss
-from bertsmith.finetuning.probe import encode_rows, fit_linear, run_network
+from bertsmith.finetuning.probe import encode_rows, fit_linear, name_in_words, run_network
 from bertsmith.labels import Example
 from bertsmith.runtime.hardware import CPU
-from bertsmith.tasks.task import name_in_words, task_class
+from bertsmith.tasks.task import task_class
+from bertsmith.training import run_folder
 from bertsmith.training.loop import Trainer
 from bertsmith.training.split import fold_rows
 from bertsmith.training.start import new_task
 from support.commands import call
+from support.outside import needs_signals
 from support.samples import PLACES, write
 from support.tasks import ANIMALS, QUICK, rows_for, sentence
 from support.training import interrupted_after
@@ -120,6 +123,28 @@ def test_a_cross_validated_run_resumes_bit_for_bit(trained, few, tmp_path, in_a_
     assert bertsmith.finetune(**options).run["metrics"] == bertsmith.load(few).run["metrics"]
     whole, resumed = (load_file(folder / "model.safetensors") for folder in (few, tmp_path))
     torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
+
+
+@needs_signals
+@pytest.mark.parametrize(("name", "error"), [("SIGINT", KeyboardInterrupt), ("SIGTERM", SystemExit)])
+@pytest.mark.parametrize(
+    ("module", "function", "finishes"),
+    [(few_rows, "run_network", False), (calibration, "fit_calibration", True), (run_folder, "write_card", True)],
+    ids=["cross-validation", "calibration", "final save"],
+)
+def test_a_signal_after_training_loses_nothing(trained, few, tmp_path, name, error, module, function, finishes):
+    original = getattr(module, function)
+
+    def signalled(*arguments):
+        signal.raise_signal(signal.Signals[name])
+        return original(*arguments)
+
+    options = {"rows": ROWS, "output": tmp_path, "model": trained, "precision": "fp32"}
+    with patch.object(module, function, signalled), pytest.raises(error):
+        bertsmith.finetune(**options)
+    assert json.loads((tmp_path / "bertsmith.json").read_text("utf-8"))["finished"] == finishes
+    assert bertsmith.finetune(**options).run["metrics"] == bertsmith.load(few).run["metrics"]
+    assert (tmp_path / "model.safetensors").read_bytes() == (few / "model.safetensors").read_bytes()
 
 
 def test_a_labels_name_is_an_example(trained, tmp_path):

@@ -53,10 +53,10 @@ def test_a_coin_is_not_praised_for_beating_a_constant(task, chance):
     assert f"within the noise of guessing ({chance:.3f})" in of_evaluation(report, BEST_METRIC)
 
 
-def test_a_tagger_is_compared_with_a_look_up_and_its_labels_are_types_of_entity():
+def test_a_tagger_is_compared_with_a_look_up():
     report = {"task": "tag", "rows": 50, "metrics": {"f1": 0.022}, "intervals": {"f1": [0.01, 0.04]}}
     report |= {"baseline": {"name": "no entities", "metrics": {"f1": 0}}, "lexical": {"f1": 0.5}}
-    verdict = of_evaluation(report | {"labels": by_label(PER=(9, 10))}, "f1", ["O", "B-PER", "B-LOC", "I-LOC"])
+    verdict = of_evaluation(report | {"labels": by_label(PER=(9, 10))}, "f1", ["PER", "LOC"])
     assert "clearly worse than a look-up" in verdict and verdict.endswith('no scored row has: "LOC".')
 
 

@@ -61,7 +61,7 @@ def test_a_loss_that_is_not_finite_changes_no_weight():
 
 
 def test_a_host_that_runs_ahead_learns_of_divergence_late_and_loses_no_weight(monkeypatch):
-    monkeypatch.setattr("bertsmith.training.optimizer._LEAD", {"cpu": 1})
+    monkeypatch.setattr("bertsmith.training.optimizer._MAX_STEPS_AHEAD", {"cpu": 1})
     model = network()
     optimizer = Optimizer(model, PAPER, CPU)
     assert optimizer.update([lambda: model(torch.eye(4)).sum() * 0 + 7], 0.1) == []

@@ -15,6 +15,7 @@ from bertsmith.runtime.ranks import Ranks
 from support.commands import flags, spawn
 from support.samples import SPECK, story, write
 from support.tasks import rows_for
+from support.training import interrupted_after
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="loopback has another name there")
 
@@ -116,6 +117,17 @@ def test_a_signal_to_one_rank_saves_the_run_and_it_resumes_on_another_number(tmp
     whole = bertsmith.pretrain(text, tmp_path / "whole", **options).run
     assert resumed.json["tokens"] == whole["tokens"]
     assert resumed.json["metrics"]["mlm_loss"] == pytest.approx(whole["metrics"]["mlm_loss"], abs=1e-4)
+
+
+def test_a_cross_validated_run_resumes_on_several_ranks(trained, tmp_path):
+    table = write(tmp_path / "rows.jsonl", "".join(f"{json.dumps(row)}\n" for row in rows_for("classify", 30)))
+    with interrupted_after(2):
+        bertsmith.finetune(table, tmp_path / "out", model=trained)
+    resumed = torchrun(
+        2, "-m", "bertsmith", "finetune", table, "-o", tmp_path / "out", "--model", trained, "--json"
+    )
+    assert resumed.code == 0, resumed.err
+    assert (resumed.json["folds"], resumed.json["rows"]) == (3, 30)
 
 
 def test_one_ranks_error_ends_them_all(tmp_path):

@@ -14,7 +14,7 @@ from bertsmith.inputs import as_iterable, is_frame, reiterable, segments_of
 from bertsmith.labels import Dataset, Example
 from bertsmith.notes import counted, note, quietly, warn
 from bertsmith.options import DistillOptions, ReadOptions
-from bertsmith.task_table import LabelKind, gives_embeddings
+from bertsmith.task_table import gives_embeddings
 from bertsmith.training.labels import check_labels, known_labels, label_counts, read_like, with_numbers_as_labels
 from bertsmith.training.split import validation_data
 
@@ -71,7 +71,7 @@ def _in_the_teachers_form(examples: list[Example], teacher: str, head: HeadSetti
         warn("A sentence encoder is scored on pairs, so single texts are taken two at a time.")
         pairs = zip(singles[::2], [*singles[1::2], singles[0]], strict=False)
         return [example for example in examples if len(example.texts) > 1] + [Example(pair, None) for pair in pairs]
-    if singles and (head.spec.label in (LabelKind.ANSWERS, LabelKind.CHOICE) or head.layout.sides == 2):
+    if singles and 2 in (head.spec.text_columns[0], head.layout.sides):
         raise InputError(f"{teacher} takes several texts in a row. Give a table with a column for each.")
     return examples
 

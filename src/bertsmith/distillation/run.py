@@ -44,14 +44,7 @@ from bertsmith.training.split import (
     validation_rows,
 )
 from bertsmith.training.start import StartingModel
-from bertsmith.training.task_training import (
-    TaskTraining,
-    cached_baseline,
-    limit_window,
-    predict_rows,
-    resumed_settings,
-    start_run,
-)
+from bertsmith.training.task_training import TaskRun, TaskTraining, cached_baseline, predict_rows
 
 _TIMED_CHARACTERS = 8000
 _TIMED_ROUNDS = 3
@@ -70,7 +63,7 @@ def distill(options: DistillOptions) -> tuple[ModelFiles, Hardware]:
 def _train(folder: RunFolder, options: DistillOptions, start: StartingModel) -> None:
     hardware = folder.hardware
 
-    # Read the teacher and the data. The folder may hold this run already, finished or not.
+    # 1. Read the teacher and the data. The folder may already hold this run, finished or not.
     original, record = read_model(start.files)
     head, layers = _check_teacher(original, options)
     given, valid = training_and_validation(reiterable(options.data), reiterable(options.valid))
@@ -78,16 +71,17 @@ def _train(folder: RunFolder, options: DistillOptions, start: StartingModel) -> 
     data = read_student_data(options, original.name, head, may_be_numbered=record is None)
     check_readable(original.tokenizer, [example.texts for example in data.examples], "the data", original.name)
     valid_hash = hash_values(data.valid.examples) if data.valid else None
-    files = start_run(folder, options, start, head.task, hash_values(data.examples), valid_hash)
+    run = TaskRun(options, start, folder)
+    data_files = run.begin(head.task, hash_values(data.examples), valid_hash)
     if folder.is_finished:
         return
 
-    # Split. Both models are scored on rows that are new to the teacher.
+    # 2. Split. Both models are scored on rows that are new to the teacher.
     teacher = task_of(optimize_for_inference(original, hardware))
     seen = Seen.by(record)
     for dataset in filter(None, (data.labelled, data.valid)):
         seen = seen.with_known_dataset(dataset.examples)
-    split, on_labels = _split(options, data, teacher, seen, hardware)
+    split, on_labels = _split(run, data, teacher, seen)
     is_ranking = isinstance(data.valid, PairsDataset)
 
     def score(task: Task) -> Evaluation:
@@ -98,27 +92,24 @@ def _train(folder: RunFolder, options: DistillOptions, start: StartingModel) -> 
             return evaluator.evaluate_retriever(Indexer(task.model, Engine(task.model, hardware, None)))
         return task.compute_metrics(rows, predict_rows(task, rows, hardware, "validation row"))
 
-    # Build the student, and tokenize. A run that resumes gets all the trained weights from its checkpoint.
+    # 3. Build the student, and tokenize. A run that resumes gets all the trained weights from its checkpoint.
     note(f"The student has {counted(layers, 'layer')}.")
     student = task_of(new_student(original, layers, options.max_length))
     check_memory(student.model.network.config, 0, hardware)
     tokenized = tokenize(student, split.train, with_labels=False)
-    limit_window(student.head, student.model.positions, tokenized)
-    student = task_of(student.model)  # a task reads its window's length when it is made
+    student = tokenized.limit_window(student)
 
-    # Fit.
-    settings = resumed_settings(folder, default_settings(options, student, tokenized, hardware, distilling=True))
-    reasons = {"shape": "Fewer layers than the teacher: half, unless --layers says.", "length": "The teacher's."}
-    settings = replace(settings, reasons={**settings.reasons, **reasons})
+    # 4. Fit.
+    settings = run.resume_settings(default_settings(run, student, tokenized))
     objective = Distillation(student, tokenized, settings, hardware, teacher=teacher.head.network)
-    training = TaskTraining(folder, options, split, objective, score, "recall_at_1" if is_ranking else None)
+    training = TaskTraining(run, split, objective, score, "recall_at_1" if is_ranking else None)
     if hardware.ranks.is_main:
-        cache_sample(folder.record, student, split.train, files)
+        cache_sample(folder.record, student, split.train, data_files)
     outcome = training.fit()
     if not hardware.ranks.is_main:
         return
 
-    # Score and time both models, and save. The baseline is the teacher's, as the student's rows may have no labels.
+    # 5. Score and time both models, and save. The lexical baseline is the teacher's, as these rows may lack labels.
     note("Scoring the teacher, and timing both models." if split.valid.examples else "Timing both models.")
     with quietly():
         teacher_metrics = score(teacher)["metrics"] if split.valid.examples else {}
@@ -151,15 +142,11 @@ def _check_teacher(teacher: TrainedBert, options: DistillOptions) -> tuple[HeadS
     return head, int(options.layers or layers // 2)
 
 
-def _split(
-    options: DistillOptions, data: StudentData, teacher: Task, seen: Seen, hardware: Hardware
-) -> tuple[Split, bool]:
+def _split(run: TaskRun[DistillOptions], data: StudentData, teacher: Task, seen: Seen) -> tuple[Split, bool]:
     """Also returns whether the validation rows have true labels. If not, the teacher's predictions stand in."""
-    examples = data.examples
+    options, examples = run.options, data.examples
     if data.valid:
-        split = Split(examples, seen)
-        split.valid = ScoredRows.unseen(data.valid.examples, seen.plus(split.train_hashes), data.valid.name)
-        return split, True
+        return Split.given(examples, data.valid, seen), True
 
     def key(example: Example) -> str:
         return duplicate_key(teacher.group_texts(example))
@@ -186,7 +173,7 @@ def _split(
     note(f"Training on {counted(len(train), 'row')}, and scoring both models on {len(held_out):,} others.")
     if not on_labels:
         note("With no labels, the student is scored on how often it agrees with its teacher.")
-        predicted = zip(held_out, predict_rows(teacher, held_out, hardware), strict=True)
+        predicted = zip(held_out, predict_rows(teacher, held_out, run.hardware), strict=True)
         held_out = [Example(row.texts, teacher.to_label(own)) for row, own in predicted if "reason" not in own]
     valid = ScoredRows(held_out, seen.counted(rows - len(candidates)))
     return Split(train, seen, valid, is_held_out=True, why_unscored=TOO_FEW_ROWS), on_labels

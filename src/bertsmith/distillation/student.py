@@ -1,6 +1,5 @@
 """The student and its loss: it learns the teacher's hidden states and outputs, so it needs no labels."""
 
-import math
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -15,7 +14,7 @@ from bertsmith.nn.batch import PackedBatch
 from bertsmith.nn.config import Architecture
 from bertsmith.nn.task_bert import TaskBert
 from bertsmith.tasks.predictor import Window, pack_windows
-from bertsmith.training.objective import TaskObjective, TrainingStep, all_windows
+from bertsmith.training.objective import TaskObjective, TrainingStep, all_windows, evenly_spaced
 from bertsmith.training.optimizer import Loss
 
 # This fraction of the tokens is swapped for random ones, so the student also learns words that its text lacks.
@@ -93,9 +92,7 @@ class Distillation(TaskObjective):
     @cached_property
     def _variances(self) -> list[Tensor]:
         """The variance of each target over some of the text, so that a price, a logit and a layer count alike."""
-        examples = self.dataset.examples
-        stride = math.ceil(len(examples) / _MEASURED_EXAMPLES)
-        windows = [example.windows[0] for example in examples[::stride]]
+        windows = [example.windows[0] for example in evenly_spaced(self.dataset.examples, _MEASURED_EXAMPLES)]
         runs = batch_slices((len(window.ids) for window in windows), self.settings.micro_batch_tokens)
         by_batch = [self._targets(*pack_windows(windows[run])) for run in runs]
         targets = [torch.cat(parts) for parts in zip(*by_batch, strict=True)]

@@ -14,16 +14,8 @@ from bertsmith.data.predictions import PredictionFile
 from bertsmith.data.table import Row
 from bertsmith.errors import InputError, check_choice
 from bertsmith.files.paths import protecting_inputs, user_path
-from bertsmith.finetuning.probe import (
-    MAX_PROBED_LABELS,
-    EncodedRow,
-    RowOutputs,
-    encode_rows,
-    fit_linear,
-    label_name_examples,
-    run_network,
-    sentence_pooling,
-)
+from bertsmith.finetuning import probe
+from bertsmith.finetuning.probe import MAX_PROBED_LABELS, EncodedRow, RowOutputs
 from bertsmith.inference.engine import SMALLER_MODEL
 from bertsmith.inference.loaded import optimize_for_inference
 from bertsmith.labels import Annotation, ColumnSchema, Dataset, Example
@@ -37,8 +29,8 @@ from bertsmith.tasks.task import Task, softmax, task_class, task_of
 from bertsmith.text.tokenizer import check_readable
 from bertsmith.training.labels import note_labels
 from bertsmith.training.objective import count_outputs
-from bertsmith.training.split import Seen, duplicate_key, fold_rows
-from bertsmith.training.start import StartingModel, new_task, shares_labels, window_length
+from bertsmith.training.split import duplicate_key, fold_rows
+from bertsmith.training.start import StartingModel, new_task, window_length
 
 _TASKS = ("classify", "multilabel", "tag")
 _FOLDS = 5
@@ -66,9 +58,10 @@ def audit(options: AuditOptions) -> list[SuspectRow]:
     data = _read(options)
     with torch.inference_mode(False), hardware.within_memory(SMALLER_MODEL):
         task = _probe_task(data, StartingModel.at(files_of(options.model)), hardware)
-        rows = _encode_within_limit(task, [*data.examples, *label_name_examples(task)], data.name)
+        rows = _encode_within_limit(task, [*data.examples, *probe.label_name_examples(task)], data.name)
         note(f"Encoding {counted(len(data.examples), 'row')}.")
-        suggestions = _cross_validate(task, run_network(task, rows, hardware, vectors=True), data.examples)
+        vectors = probe.run_network(task, rows, hardware, vectors=True)
+        suggestions = _cross_validate(task, vectors, data.examples)
 
     suspects = _suspects(task, data, suggestions)
     note(f"Found {counted(len(suspects), 'suspect')} among {counted(len(data.examples), 'row')}.")
@@ -105,20 +98,18 @@ def _probe_task(data: Dataset, start: StartingModel, hardware: Hardware) -> Task
         raise InputError(f"{data.name} has {count:,} labels, and audit takes up to {MAX_PROBED_LABELS:,}.")
     model = start.model
     check_readable(model.tokenizer, [example.texts for example in data.examples], data.name, model.name)
-    pooling = "" if task_type is Tag else sentence_pooling(model)
-    head = HeadSettings(
-        data.task, window_length(model, data.task), layout=data.layout, pooling=pooling, **from_data
-    )
+    pooling = "" if task_type is Tag else probe.sentence_pooling(model)
+    length = window_length(model, data.task)
+    head = HeadSettings(data.task, length, layout=data.layout, pooling=pooling, **from_data)
 
-    if model.head and shares_labels(model.head.settings, head):
-        seen = Seen.by(start.record).with_known_dataset(data.examples)
-        count = int(seen.contains(data.examples).sum())
-        if count or not seen.is_complete:
-            trained = f"was trained on {count:,} of these rows" if count else "may have been trained on these rows"
-            raise InputError(
-                f"{model.name} {trained}, and would hide the mistakes that it has learned. "
-                f"Give {option('model')} the encoder that it started from."
-            )
+    seen = start.seen_rows(head, data.examples)
+    count = int(seen.contains(data.examples).sum())
+    if count or not seen.is_complete:
+        trained = f"was trained on {count:,} of these rows" if count else "may have been trained on these rows"
+        raise InputError(
+            f"{model.name} {trained}, and would hide the mistakes that it has learned. "
+            f"Give {option('model')} the encoder that it started from."
+        )
     if data.layout.sides == 2:
         note("A frozen encoder says little of a pair, so only equal pairs with different labels are listed.")
     return task_of(optimize_for_inference(new_task(task_type, model, head).model, hardware))
@@ -128,7 +119,7 @@ def _encode_within_limit(task: Task, examples: list[Example], name: str) -> list
     limit = _MAX_VALUES // (task.model.network.config.hidden_size + len(task.settings.labels))
     rows = []
     vectors = 0
-    for row in encode_rows(task, examples):
+    for row in probe.encode_rows(task, examples):
         rows.append(row)
         vectors += count_outputs(row.windows)
         if max(vectors, len(examples)) > limit:
@@ -150,17 +141,16 @@ def _cross_validate(task: Task, vectors: RowOutputs, examples: Sequence[Example]
         note(f"Predicting each row from the others, round {number}.")
         doubted = {row for row, suggestion in enumerate(suggestions) if suggestion.score >= _SURELY_WRONG}
         for fold in folds:
-            left_out = doubted.union(fold)
-            training = vectors.take(row for row in range(len(vectors.rows)) if row not in left_out)
+            training = vectors.without(doubted.union(fold))
             if training.targets:
-                logits = fit_linear(task, training)(vectors.take(fold))
+                logits = probe.fit_linear(task, training)(vectors.take(fold))
                 for index, prediction in enumerate(logits.predictions(task)):
                     suggestions[fold[index]] = _suggest(task, logits.rows[index], logits.of_row(index), prediction)
     return suggestions
 
 
 def _suggest(task: Task, row: EncodedRow, logits: torch.Tensor, prediction: Any) -> Suggestion:
-    """The score of a class or a tag is the best one's part of the probability that it and the given one have."""
+    """For a class or a tag, the score is p(best) / (p(best) + p(given))."""
     label = row.example.label
     if isinstance(task, Multilabel):
         scores = prediction["scores"]

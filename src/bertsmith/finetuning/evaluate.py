@@ -26,7 +26,7 @@ from bertsmith.tasks import lexical
 from bertsmith.tasks.predictor import TextOptions
 from bertsmith.tasks.task import Task, is_cross_encoder, task_of
 from bertsmith.text.tokenizer import check_readable
-from bertsmith.training.labels import check_labels, keys_and_classes, with_numbers_as_labels
+from bertsmith.training.labels import check_labels, keys_and_classes, known_labels, with_numbers_as_labels
 from bertsmith.training.split import ScoredRows, Seen, fold_rows
 from bertsmith.training.task_training import cached_baseline, predict_rows
 
@@ -92,5 +92,5 @@ def _evaluate_labels(model: LoadedModel, task: Task, data: Dataset) -> Evaluatio
             report |= {"lexical": metrics, "lexical_folds": len(folds)}
 
     report = cast(Evaluation, scored.describe({"task": head.task, **report}))
-    report["verdict"] = verdict.of_evaluation(report, task.defaults.best_metric, head.labels)
+    report["verdict"] = verdict.of_evaluation(report, task.defaults.best_metric, known_labels(head))
     return report

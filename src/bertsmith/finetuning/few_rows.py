@@ -31,16 +31,17 @@ from bertsmith.nn.batch import PackedBatch
 from bertsmith.notes import counted, note
 from bertsmith.options import FinetuneOptions
 from bertsmith.runtime.hardware import Hardware
-from bertsmith.task_table import LabelKind
+from bertsmith.runtime.ranks import ALONE
+from bertsmith.tasks.classify import Classify
 from bertsmith.tasks.task import SequenceTask, Task, TrainingExample, targets
 from bertsmith.training.budget import Budget, clock
 from bertsmith.training.hyperparameters import base_size_ratio, usual_learning_rate
 from bertsmith.training.loop import Trainer
 from bertsmith.training.objective import TaskObjective, TokenizedDataset
-from bertsmith.training.run_folder import EarlierRun
 from bertsmith.training.settings import TuningSettings, given_budget, two_digits
 from bertsmith.training.split import Seen
 from bertsmith.training.start import continued_head, new_task
+from bertsmith.training.task_training import FinetuneRun
 
 _FEW_ROWS = 2000
 _FEW_ROWS_PER_LABEL = 50
@@ -64,36 +65,29 @@ class Strategy(NamedTuple):
     pooling: str = ""  # of the sentence vector that the head reads, if it does not read the pooler
     folds: int = 0  # of cross-validation
 
-    @staticmethod
-    def choose(
-        options: FinetuneOptions,
-        data: Dataset,
-        head: HeadSettings,
-        start: TrainedBert,
-        seen: Seen,
-        hardware: Hardware,
-    ) -> "Strategy":
-        if old := continued_head(start, head):
-            return Strategy(pooling=old.settings.pooling)
-        rows = len(data.examples)
-        is_few = rows <= min(max(_FEW_ROWS, _FEW_ROWS_PER_LABEL * len(head.labels)), _MAX_ROWS)
-        # Never for pairs: a frozen encoder's vector says little of how two texts relate.
-        if not (is_few and head.layout.sides == 1 and not head.frozen and has_probe(head, start)):
-            return Strategy()
-        cross_validates = (
-            options.valid is None
-            and rows <= _MAX_CROSS_VALIDATED_ROWS
-            # The user's budget is for one model, and a long one needs held-out rows to pick its best epoch.
-            and not given_budget(options)
-            and hardware.ranks.size == 1
-            and not seen.contains(data.examples).any()
-        )
-        return Strategy(True, sentence_pooling(start), _FOLDS if cross_validates else 0)
 
-    @staticmethod
-    def of_run(earlier: EarlierRun) -> "Strategy":
-        head, tuning = earlier.settings["head"], earlier.settings["tuning"]
-        return Strategy(tuning.get("fixed_blocks") is not None, head.get("pooling", ""), tuning.get("folds", 0))
+def choose_strategy(run: FinetuneRun, data: Dataset, head: HeadSettings, seen: Seen) -> Strategy:
+    if run.earlier:
+        tuning = run.earlier.settings["tuning"]
+        pooling = run.earlier.settings["head"].get("pooling", "")
+        return Strategy(tuning.get("fixed_blocks") is not None, pooling, tuning.get("folds", 0))
+    start = run.start.model
+    if old := continued_head(start, head):
+        return Strategy(pooling=old.settings.pooling)
+    rows = len(data.examples)
+    is_few = rows <= min(max(_FEW_ROWS, _FEW_ROWS_PER_LABEL * len(head.labels)), _MAX_ROWS)
+    # Never for pairs: a frozen encoder's vector says little of how two texts relate.
+    if not (is_few and head.layout.sides == 1 and not head.frozen and has_probe(head, start)):
+        return Strategy()
+    cross_validates = (
+        run.options.valid is None
+        and rows <= _MAX_CROSS_VALIDATED_ROWS
+        # The user's budget is for one model, and a long one needs held-out rows to pick its best epoch.
+        and not given_budget(run.options)
+        and run.hardware.ranks.size == 1
+        and not seen.contains(data.examples).any()
+    )
+    return Strategy(True, sentence_pooling(start), _FOLDS if cross_validates else 0)
 
 
 def name_rows(task: Task) -> list[Example]:
@@ -113,19 +107,18 @@ def adjust_settings(
     steps_per_epoch = dataset.steps_per_epoch(batch_tokens)
     epochs = min(max(_MIN_EPOCHS, math.ceil(_WANTED_STEPS / steps_per_epoch)), _MAX_EPOCHS)
     # A dozen rows are soon memorized, and then the model is better the nearer it stays to the probe.
-    caution = min(1, epochs * steps_per_epoch / _WANTED_STEPS) ** 0.5
-    schedule = replace(
-        usual.schedule, lr=options.lr or two_digits(caution * _LR_MULTIPLIER * usual_learning_rate(config))
-    )
+    damping = min(1, epochs * steps_per_epoch / _WANTED_STEPS) ** 0.5
+    default_lr = two_digits(damping * _LR_MULTIPLIER * usual_learning_rate(config))
+    schedule = replace(usual.schedule, lr=options.lr or default_lr)
 
     budget = given_budget(options)
     if not budget:
         budget = Budget(epochs=round(epochs * max(1, base_size_ratio(config) / _MINILM_SIZE_RATIO) ** (1 / 3)))
-        schedule = replace(schedule, fewest_warmup_steps=1)  # a few dozen steps warm up for just their tenth
+        schedule = replace(schedule, fewest_warmup_steps=1)  # a few dozen steps are too few for the usual minimum
 
     # A step needs about two rows of each label, to have pairs of both kinds.
     has_pairs = has_small_batches and 2 * len(head.labels) <= _SMALL_BATCH
-    contrasts = has_pairs and head.spec.label is LabelKind.CLASS and bool(head.pooling)
+    contrasts = has_pairs and isinstance(task, Classify) and bool(head.pooling)
     method = "With few rows, the head starts from a linear probe and the lower layers stay frozen."
     if contrasts:
         method += " Rows with one label are drawn together, and then the head is fitted again."
@@ -138,6 +131,7 @@ def adjust_settings(
         folds=_FOLDS if cross_validates else 0,
         contrasts=contrasts,
         reasons={
+            **usual.reasons,
             "budget": "A head that starts from a linear probe needs only a few epochs.",
             "schedule": "It follows the model's size, and is higher for a head that starts from a linear probe.",
             "batch_tokens": f"{batch_size} rows of the mean length.",
@@ -148,16 +142,16 @@ def adjust_settings(
 
 def objective(task: Task, dataset: TokenizedDataset, settings: TuningSettings, hardware: Hardware) -> TaskObjective:
     task.head.network.freeze_lower_blocks(settings.fixed_blocks or 0)
-    return (Contrastive if settings.contrasts else TaskObjective)(task, dataset, settings, hardware)
+    return (ContrastiveObjective if settings.contrasts else TaskObjective)(task, dataset, settings, hardware)
 
 
 @dataclass
-class Contrastive(TaskObjective):
+class ContrastiveObjective(TaskObjective):
     """Adds a loss on all pairs of a step's rows, after SetFit (Tunstall et al., 2022).
 
     The cross-entropy of a few rows is soon satisfied, by whatever happens to tell them apart. Asking rows with one
-    label for the same vector goes on to remove what they do not share. The output layer stays frozen, and is fitted
-    again after training.
+    label for the same vector keeps removing the features that they do not share. The output layer stays frozen,
+    and is fitted again after training.
     """
 
     def __post_init__(self) -> None:
@@ -189,7 +183,7 @@ def pair_loss(vectors: Tensor, labels: Tensor) -> Tensor:
 
 
 def cross_validate(
-    probe: Probe, folds: Sequence[list[int]], start: TrainedBert, settings: TuningSettings, hardware: Hardware
+    probe: Probe, folds: Sequence[list[int]], start: TrainedBert, settings: TuningSettings
 ) -> RowOutputs:
     """Returns each fold's logits from a model that was trained without it, and sets the probe's likewise."""
     started = perf_counter()
@@ -198,29 +192,28 @@ def cross_validate(
         left = f", {clock((perf_counter() - started) * (len(folds) / done - 1))} left" if done else ""
         note(f"Cross-validating: fold {done + 1} of {len(folds)}{left}.")
         fold_probe = probe.without(fold)
-        task = _train_fold(fold_probe, start, settings, hardware)
+        # If torchrun has resumed the run, its other ranks are only waiting by now.
+        fold_probe.hardware = replace(probe.hardware, ranks=ALONE)
         held_out = probe.vectors.take(fold)
-        logits.append(run_network(task, held_out.rows, hardware))
+        logits.append(run_network(_train_fold(fold_probe, start, settings), held_out.rows, probe.hardware))
         probe_logits.append(fold_probe.layer(held_out))
     probe.held_out = RowOutputs.concatenate(probe_logits)
     return RowOutputs.concatenate(logits)
 
 
-def _train_fold(probe: Probe, start: TrainedBert, settings: TuningSettings, hardware: Hardware) -> Task:
+def _train_fold(probe: Probe, start: TrainedBert, settings: TuningSettings) -> Task:
     """Trains a copy of the starting model on the probe's rows, as the run's own model is trained."""
-    task = new_task(
-        type(probe.task), replace(probe.task.model, network=deepcopy(start.network)), probe.task.settings
-    )
+    model = replace(probe.task.model, network=deepcopy(start.network))
+    task = new_task(type(probe.task), model, probe.task.settings)
     dataset = TokenizedDataset.of(task, probe.vectors.targets, len(probe.vectors.rows))
     outputs = list(range(len(probe.layer.bias)))
     task.init_head(dataset.examples, outputs)
-    probe.init_head(task, outputs, hardware)
+    probe.init_head(task, outputs)
 
-    trainer = Trainer(
-        task.head.network, objective(task, dataset, settings, hardware), hardware, settings, dropout=True
-    )
+    fold_objective = objective(task, dataset, settings, probe.hardware)
+    trainer = Trainer(task.head.network, fold_objective, probe.hardware, settings, dropout=True)
     while settings.budget.spent(trainer.progress) < 1:
         trainer.step()
     if settings.contrasts:
-        probe.refit_head(task, hardware)
+        probe.refit_head(task)
     return task

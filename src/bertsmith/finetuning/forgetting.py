@@ -1,15 +1,14 @@
 """Keeping the starting model's labels that the training data lacks, against catastrophic forgetting.
 
 The data's own labels would spread over the texts of the others, and no row would show it. So the absent labels are
-rehearsed in training and spared by the loss. Afterwards the weights go back towards the starting model's,
-as far as the rows allow.
+rehearsed in training and masked in the loss. Afterwards the weights go back towards the starting model's,
+as far as the score on the training rows allows.
 """
 
 import gzip
 import json
-import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from heapq import nlargest
@@ -30,16 +29,16 @@ from bertsmith.finetuning.probe import label_name_examples
 from bertsmith.labels import Annotation, Dataset, Entity, Example, in_order, label_key
 from bertsmith.notes import counted, note, quietly
 from bertsmith.runtime.hardware import CPU, Hardware, to_device
-from bertsmith.task_table import LabelKind
+from bertsmith.tasks.multilabel import Multilabel
 from bertsmith.tasks.task import Classifier, Task, TrainingExample, task_class, task_of
 from bertsmith.training.labels import known_labels, label_counts, list_labels
-from bertsmith.training.objective import TaskObjective, count_outputs
-from bertsmith.training.split import duplicate_key
+from bertsmith.training.objective import TaskObjective, count_outputs, evenly_spaced
+from bertsmith.training.split import Split, duplicate_key
 from bertsmith.training.start import compatible_head, inherit_head
-from bertsmith.training.task_training import predict_rows
+from bertsmith.training.task_training import FinetuneRun, predict_rows
 
-# The kinds of label that can be rehearsed, and the metric that shows how much of an update to keep.
-_METRICS = {LabelKind.CLASS: "accuracy", LabelKind.LABEL_SET: "micro_f1", LabelKind.ENTITIES: "f1"}
+# The tasks whose labels can be rehearsed, and the metric that shows how much of an update to keep.
+_METRICS = {"classify": "accuracy", "multilabel": "micro_f1", "tag": "f1"}
 _MIN_PER_LABEL = 4
 _MAX_REHEARSED = 1000
 # The cached sample of a run's rows:
@@ -59,7 +58,7 @@ _MASKED_LOGIT = -1e4
 
 
 def head_settings(data: Dataset, start: TrainedBert, frozen: bool) -> HeadSettings:
-    """The settings of a head for the data, but for its length and pooling.
+    """The settings of a head for the data, except for its length and pooling.
 
     A head that continues from the starting model's keeps all its labels, whichever of them the data has.
     """
@@ -68,10 +67,10 @@ def head_settings(data: Dataset, start: TrainedBert, frozen: bool) -> HeadSettin
         old = old_head.settings
         present = set(map(label_key, label_counts(data)))
         absent = [label for label in known_labels(old) if label_key(label) not in present]
-        adds_one_class = len(present) == 1 and head.spec.label is LabelKind.CLASS and old.layout.sides is not None
+        adds_one_class = len(present) == 1 and head.task == "classify" and old.layout.sides is not None
         if adds_one_class or len(absent) < len(known_labels(old)):
             # Twice each, or many labels would look like a column of ids.
-            placeholders = 2 * [_placeholder(data, label, head.spec.label) for label in absent]
+            placeholders = 2 * [_placeholder(data, label) for label in absent]
             label_type = old.label_type if data.label_type == "str" else data.label_type  # a file's is always str
             data = replace(data, examples=[*data.examples, *placeholders], label_type=label_type)
     head = replace(head, **task_class(data.task).head_settings(data))
@@ -80,10 +79,11 @@ def head_settings(data: Dataset, start: TrainedBert, frozen: bool) -> HeadSettin
     return head
 
 
-def _placeholder(data: Dataset, label: str, kind: LabelKind) -> Example:
-    if kind is LabelKind.ENTITIES:
-        return Example(("x",), Annotation((Entity(0, 1, label),)))
-    return Example(data.examples[0].texts, (label,) if kind is LabelKind.LABEL_SET else label)
+def _placeholder(data: Dataset, label: str) -> Example:
+    task_type = task_class(data.task)
+    if issubclass(task_type, Classifier):
+        return Example(data.examples[0].texts, task_type.label_of(label))
+    return Example(("x",), Annotation((Entity(0, 1, label),)))
 
 
 def absent_labels(head: HeadSettings, data: Dataset) -> list[str]:
@@ -95,7 +95,7 @@ def absent_labels(head: HeadSettings, data: Dataset) -> list[str]:
 
 def cache_sample(record: Record, task: Task, rows: Sequence[Example], files: Sequence[Path]) -> None:
     """Keeps some rows of each label in the private cache, for a later run to rehearse, while their files exist."""
-    if task.settings.spec.label not in _METRICS or rows[0].label is None or rows[-1].label is None:
+    if task.settings.task not in _METRICS or rows[0].label is None or rows[-1].label is None:
         return
     limit = max(_MIN_PER_LABEL, min(_MAX_CACHED_PER_LABEL, _MAX_REHEARSED // len(known_labels(task.settings))))
     counts = Counter[Hashable]()
@@ -114,53 +114,46 @@ def cache_sample(record: Record, task: Task, rows: Sequence[Example], files: Seq
         cached("sample", record.run_id, write, files)
 
 
-def rehearsal_rows(
-    task: Task,
-    start: TrainedBert,
-    run_ids: Iterable[str],
-    rows: Sequence[Example],
-    absent: Sequence[str],
-    hardware: Hardware,
-) -> list[Example]:
+def rehearsal_rows(run: FinetuneRun, task: Task, split: Split, absent: Sequence[str]) -> list[Example]:
     """The cached rows of the starting model's runs, and synthetic ones for the `absent` labels that have none."""
     head = task.settings
-    if not absent or head.spec.label not in _METRICS:
+    if not absent or head.task not in _METRICS:
         return []
-    corrected = {duplicate_key(row.texts) for row in rows}
+    corrected = {duplicate_key(row.texts) for row in split.train}
     known = set(known_labels(head))
     examples = []
-    for entry in filter(None, (find_entry("sample", run_id) for run_id in run_ids)):
+    for entry in filter(None, (find_entry("sample", run_id) for run_id in split.seen.lineage)):
         sample = json.loads(gzip.decompress((entry / _SAMPLE_FILE).read_bytes()))
         for texts, stored in sample["rows"] if sample["task"] == head.task else ():
-            label = _label_from_json(stored, head.spec.label)
+            label = _label_from_json(stored, task)
             fits = len(texts) == head.layout.sides and known.issuperset(task.classes(label))
             if fits and duplicate_key(texts) not in corrected:
                 examples.append(Example(tuple(texts), label))
 
     covered = {name for example in examples for name in task.classes(example.label)}
     uncovered = [label for label in absent if label not in covered]
-    takes_pairs = 2 in (head.layout.sides, task_of(start).settings.layout.sides)
+    takes_pairs = 2 in (head.layout.sides, task_of(run.start.model).settings.layout.sides)
     if uncovered and isinstance(task, Classifier) and not takes_pairs:
-        examples += _synthetic_rows(task, start, rows, uncovered, hardware)
+        examples += _synthetic_rows(run, task, split.train, uncovered)
     return examples
 
 
-def _label_from_json(stored: Any, kind: LabelKind) -> Any:
-    if kind is LabelKind.ENTITIES:
+def _label_from_json(stored: Any, task: Task) -> Any:
+    if not isinstance(task, Classifier):
         return Annotation(tuple(Entity(*entity) for entity in stored))
-    return stored if kind is LabelKind.CLASS else tuple(stored)
+    return tuple(stored) if isinstance(stored, list) else stored
 
 
 def _synthetic_rows(
-    task: Classifier, start: TrainedBert, rows: Sequence[Example], labels: Sequence[str], hardware: Hardware
+    run: FinetuneRun, task: Classifier, rows: Sequence[Example], labels: list[str]
 ) -> list[Example]:
     """Single texts that the starting model gives these labels.
 
-    They are the data's own rows with some words swapped for a label's, so they lie where the labels would spread.
+    They are the data's own rows with some words swapped for a label's, so they resemble what it would forget.
     """
-    tokenizer = start.tokenizer
+    tokenizer = run.start.model.tokenizer
     ids = [index for index in tokenizer.vocabulary.ordinary_ids if tokenizer.spelling.shown(index).isalpha()]
-    words_by_label = _group_by_prediction(start, [[index] for index in ids[:_TRIED_WORDS]], hardware)
+    words_by_label = _group_by_prediction(run, [[index] for index in ids[:_TRIED_WORDS]])
     rows_per_label = len(rows) // max(1, len(task.settings.labels) - len(labels))
     wanted = max(_MIN_PER_LABEL, min(rows_per_label, _MAX_REHEARSED // len(labels)))
 
@@ -174,7 +167,7 @@ def _synthetic_rows(
             mixed.append(
                 [random.choice(words) if random.random() < rate else own for own in pieces[:_MAX_SYNTHETIC_TOKENS]]
             )
-    mixed_by_label = _group_by_prediction(start, mixed, hardware)
+    mixed_by_label = _group_by_prediction(run, mixed)
 
     examples = [name for name in label_name_examples(task) if set(task.classes(name.label)) <= set(labels)]
     for label in labels:
@@ -184,15 +177,13 @@ def _synthetic_rows(
     return examples
 
 
-def _group_by_prediction(
-    model: TrainedBert, texts: list[list[int]], hardware: Hardware
-) -> dict[str, list[tuple[float, list[int]]]]:
-    """For each label, the texts that the model gives it, with their scores. A text is a list of token ids."""
-    task = task_of(model)
-    task.head.network.to(hardware.device).eval()
-    rows = [Example((model.tokenizer.decode(pieces),), None) for pieces in texts]
+def _group_by_prediction(run: FinetuneRun, texts: list[list[int]]) -> dict[str, list[tuple[float, list[int]]]]:
+    """For each label, the texts (as token ids) that the starting model gives it, with their scores."""
+    task = task_of(run.start.model)
+    task.head.network.to(run.hardware.device).eval()
+    rows = [Example((task.tokenizer.decode(pieces),), None) for pieces in texts]
     by_label = defaultdict(list)
-    for pieces, prediction in zip(texts, predict_rows(task, rows, hardware), strict=True):
+    for pieces, prediction in zip(texts, predict_rows(task, rows, run.hardware), strict=True):
         if scores := prediction["scores"]:
             top = max(scores, key=scores.get)
             by_label[label_key(top)].append((scores[top], pieces))
@@ -200,7 +191,7 @@ def _group_by_prediction(
 
 
 @dataclass(kw_only=True)
-class KeepingLabels(TaskObjective):
+class AbsentLabelObjective(TaskObjective):
     """A label with no row would be pushed down at every step. Here it counts in the loss only where it wins."""
 
     labels: Sequence[str]  # that the model knows and the data lacks
@@ -208,19 +199,19 @@ class KeepingLabels(TaskObjective):
     def __post_init__(self) -> None:
         head, absent = self.task.settings, set(self.labels)
         names = (known_labels(replace(head, labels=[label])) for label in head.labels)  # a tag's is its entity type
-        self._outputs_kept = [output for output, own in enumerate(names) if not absent.isdisjoint(own)]
+        self._absent_outputs = [output for output, own in enumerate(names) if not absent.isdisjoint(own)]
 
     def summed_loss(self, outputs: Tensor, examples: list[TrainingExample]) -> Tensor:
-        is_kept = torch.zeros(outputs.shape[1], dtype=torch.bool, device=outputs.device)
-        is_kept[self._outputs_kept] = True
-        if self.task.settings.spec.label is LabelKind.LABEL_SET:
+        is_absent = torch.zeros(outputs.shape[1], dtype=torch.bool, device=outputs.device)
+        is_absent[self._absent_outputs] = True
+        if isinstance(self.task, Multilabel):
             wins = outputs > 0
         else:
-            wins = outputs > outputs.masked_fill(is_kept, -torch.inf).amax(1, keepdim=True)
-        has_kept_label = [np.isin(example.target, self._outputs_kept).any() for example in examples]
-        is_rehearsed = np.repeat(has_kept_label, [count_outputs(example.windows) for example in examples])
-        is_spared = is_kept & ~wins & ~to_device(is_rehearsed, outputs.device)[:, None]
-        return self.task.loss(outputs.masked_fill(is_spared, _MASKED_LOGIT), examples)
+            wins = outputs > outputs.masked_fill(is_absent, -torch.inf).amax(1, keepdim=True)
+        has_absent_label = [np.isin(example.target, self._absent_outputs).any() for example in examples]
+        is_rehearsed = np.repeat(has_absent_label, [count_outputs(example.windows) for example in examples])
+        is_masked = is_absent & ~wins & ~to_device(is_rehearsed, outputs.device)[:, None]
+        return self.task.loss(outputs.masked_fill(is_masked, _MASKED_LOGIT), examples)
 
 
 @torch.no_grad()
@@ -228,13 +219,13 @@ def shrink_update(task: Task, start: TrainedBert, examples: Sequence[Example], h
     """Keeps the smallest fraction of the update that has nearly all its gain (WiSE-FT; Wortsman et al., 2022)."""
     network = task.head.network.eval()
     trained = {name: tensor.cpu().clone() for name, tensor in network.tensors().items()}
-    network.seen_tokens = None  # they have been copied into the whole embedding matrix, and must not be again
-    sample = examples[:: math.ceil(len(examples) / _MAX_SCORED_ROWS)]
+    network.seen_tokens = None  # `tensors` has copied them into the whole embedding matrix
+    sample = evenly_spaced(examples, _MAX_SCORED_ROWS)
 
     def score_at(fraction: float) -> float:
         network.load_state_dict({name: initial[name].lerp(trained[name], fraction) for name in trained})
         metrics = task.compute_metrics(sample, predict_rows(task, sample, hardware))["metrics"]
-        return metrics[_METRICS[task.settings.spec.label]]
+        return metrics[_METRICS[task.settings.task]]
 
     with quietly(), CPU.seeded(0):
         head = Head.new(start.network.bert, task.settings)

@@ -4,6 +4,7 @@ It is a run's baseline, the start of a head that has few rows, and the saved mod
 """
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -25,12 +26,15 @@ from bertsmith.inference.engine import Engine
 from bertsmith.labels import Example
 from bertsmith.notes import Counts, Heartbeat, counted, note
 from bertsmith.runtime.hardware import Hardware
-from bertsmith.task_table import HeadKind, LabelKind
+from bertsmith.task_table import HeadKind
+from bertsmith.tasks.multilabel import Multilabel
 from bertsmith.tasks.predictor import Window
 from bertsmith.tasks.task import Classifier, Task, TrainingExample, task_class
 from bertsmith.text.tokenizer import CountingTokenizer
-from bertsmith.training.objective import count_outputs, count_tokens
+from bertsmith.training.objective import count_outputs, count_tokens, evenly_spaced
+from bertsmith.training.split import Split
 from bertsmith.training.start import new_task
+from bertsmith.training.task_training import FinetuneRun
 
 MAX_PROBED_LABELS = 2000
 _MAX_HELD_OUT_ROWS = 10_000
@@ -40,7 +44,6 @@ _SAMPLE_TOKENS = 200_000
 _SAMPLE_ROWS_PER_LABEL = 10
 _NAME_REPEATS = 2
 _WINDOWS_AT_ONCE = 4096
-_LBFGS_ITERATIONS = 40
 # A bias is penalized only so that a label with no rows has a finite one.
 _BIAS_PENALTY = 0.01
 # A head starts this far from chance towards certainty on its training rows, so that they still have much to teach.
@@ -51,8 +54,8 @@ _MULTILABEL_SOFTENING = 0.5
 def has_probe(head: HeadSettings, start: TrainedBert) -> bool:
     if not task_class(head.task).defaults.probe_penalty or head.spec.head is not HeadKind.PER_TEXT:
         return False
-    if head.spec.label is LabelKind.NUMBER and start.cross_encoder.activation in SCORE_RANGES:
-        return False
+    if head.task == "regress" and start.cross_encoder.activation in SCORE_RANGES:
+        return False  # its outputs go through the activation, so they are not linear
     return len(head.labels) <= MAX_PROBED_LABELS
 
 
@@ -70,10 +73,19 @@ def label_name_examples(task: Task) -> list[Example]:
     """The labels' names as rows, where the vocabulary can spell them. A pair's label makes no row."""
     if not isinstance(task, Classifier) or task.settings.layout.sides != 1:
         return []
-    examples = task.label_examples()
+    names = task.settings.labels
+    examples = [Example((words,), task.label_of(name)) for name in names if (words := name_in_words(name))]
     pieces = task.tokenizer.pieces([example.texts[0] for example in examples])
     spelled = [example for example, ids in zip(examples, pieces, strict=True) if task.tokenizer.unk_id not in ids]
     return spelled * _NAME_REPEATS
+
+
+def name_in_words(label: str) -> str | None:
+    """Returns "card arrival" for `card_arrival` or `CardArrival`, and None for a number or a code."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|_+", " ", label).strip()
+    if re.fullmatch(r"(?i)[\W\d]*(label|class|category|cluster|topic|[a-z])?[\W\d]*", words):
+        return None
+    return words if words == label else words.lower()
 
 
 def rows_per_label(task: Task, examples: Iterable[Example]) -> Tensor:
@@ -127,6 +139,10 @@ class RowOutputs:
         sizes = self._edges[indices + 1] - starts
         values = self.values[np.repeat(starts, sizes) + positions_within(sizes)]
         return RowOutputs([self.rows[index] for index in indices], values)
+
+    def without(self, rows: Iterable[int]) -> "RowOutputs":
+        left_out = set(rows)
+        return self.take(row for row in range(len(self.rows)) if row not in left_out)
 
     def predictions(self, task: Task) -> Iterator[Any]:
         """The task's prediction for each row, where these are its logits."""
@@ -188,9 +204,7 @@ def fit_linear(task: Task, vectors: RowOutputs, fixed: Tensor | None = None) -> 
 
 @torch.enable_grad()
 def minimize(loss: Callable[[], Tensor], parameters: list[Tensor]) -> None:
-    lbfgs = torch.optim.LBFGS(
-        parameters, max_iter=_LBFGS_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
-    )
+    lbfgs = torch.optim.LBFGS(parameters, max_iter=40, history_size=10, line_search_fn="strong_wolfe")
 
     def closure() -> Tensor:
         lbfgs.zero_grad()
@@ -207,39 +221,38 @@ class Probe:
     vectors: RowOutputs  # of the training rows, and then of the labels' names
     layer: LinearLayer
     counts: Tensor  # of each label, among all the training rows
+    hardware: Hardware
     held_out: RowOutputs = field(init=False)  # its logits on rows that did not train it
 
     @staticmethod
-    def fit(
-        like: Task,
-        start: TrainedBert,
-        examples: Sequence[Example],
-        hardware: Hardware,
-        seed: int,
-        on_a_sample: bool = True,
-    ) -> "Probe":
-        """Fits a probe for the task `like` on the encoder of `start`."""
+    def fit(run: FinetuneRun, like: Task, examples: Sequence[Example], on_all_rows: bool = False) -> "Probe":
+        """Fits a probe for the task `like`, on the starting model's encoder."""
+        start = run.start.model
         settings = replace(like.settings, frozen=False, pooling=like.settings.pooling or sentence_pooling(start))
         task = new_task(type(like), replace(like.model, network=start.network, positions=start.positions), settings)
-        rows = _sample(task, examples, seed) if on_a_sample else list(encode_rows(task, examples))
+        rows = list(encode_rows(task, examples)) if on_all_rows else _sample(task, examples, run.options.seed)
         if len(rows) < len(examples):
             note(f"The linear probe learns from a sample of {counted(len(rows), 'training row')}.")
         note("Fitting a linear probe on the frozen encoder.")
-        vectors = run_network(task, [*rows, *encode_rows(task, label_name_examples(task))], hardware, vectors=True)
-        return Probe(task, vectors, fit_linear(task, vectors), rows_per_label(task, examples))
+        rows += encode_rows(task, label_name_examples(task))
+        vectors = run_network(task, rows, run.hardware, vectors=True)
+        return Probe(task, vectors, fit_linear(task, vectors), rows_per_label(task, examples), run.hardware)
 
-    def without(self, rows: Sequence[int]) -> "Probe":
-        left_out = set(rows)
-        vectors = self.vectors.take(row for row in range(len(self.vectors.rows)) if row not in left_out)
-        return Probe(self.task, vectors, fit_linear(self.task, vectors), self.counts)
+    @staticmethod
+    def for_split(run: FinetuneRun, like: Task, split: Split, on_all_rows: bool) -> "Probe":
+        """Fits a probe on the training rows, and predicts the held-out rows before training changes the encoder."""
+        probe = Probe.fit(run, like, split.train, on_all_rows)
+        valid = split.valid.examples
+        if valid and not split.folds:
+            rows = list(encode_rows(probe.task, evenly_spaced(valid, _MAX_HELD_OUT_ROWS)))
+            probe.held_out = probe.layer(run_network(probe.task, rows, run.hardware, vectors=True))
+        return probe
 
-    def predict_held_out(self, examples: Sequence[Example], hardware: Hardware) -> None:
-        sample = examples[:: math.ceil(len(examples) / _MAX_HELD_OUT_ROWS)]
-        self.held_out = self.layer(
-            run_network(self.task, list(encode_rows(self.task, sample)), hardware, vectors=True)
-        )
+    def without(self, rows: Iterable[int]) -> "Probe":
+        vectors = self.vectors.without(rows)
+        return Probe(self.task, vectors, fit_linear(self.task, vectors), self.counts, self.hardware)
 
-    def init_head(self, task: Task, outputs: list[int], hardware: Hardware) -> None:
+    def init_head(self, task: Task, outputs: list[int]) -> None:
         """A new head starts as the probe, less confident. An old head's new outputs are fitted beside the rest."""
         network = task.head.network
         weight, bias = (network.tensors()[f"head.{kind}"].cpu().clone() for kind in ("weight", "bias"))
@@ -251,17 +264,16 @@ class Probe:
             layer = fit_linear(self.task, self.vectors, fixed)
         weight[outputs], bias[outputs] = layer.weight[outputs], layer.bias[outputs]
         # Devices round differently, and the ranks must start from the same weights.
-        ranks = hardware.ranks
-        network.set_output_layer(*(ranks.all_sum(x.to(hardware.device)) / ranks.size for x in (weight, bias)))
+        ranks, device = self.hardware.ranks, self.hardware.device
+        network.set_output_layer(*(ranks.all_sum(x.to(device)) / ranks.size for x in (weight, bias)))
 
     def _softened(self) -> LinearLayer:
         weight, bias = self.layer.weight, self.layer.bias
-        kind = self.task.settings.spec.label
-        if kind is LabelKind.LABEL_SET:  # towards the logits of an average text
+        if isinstance(self.task, Multilabel):  # towards the logits of an average text
             average = weight @ self.vectors.values.mean(0) + bias
             scale = _MULTILABEL_SOFTENING
             return LinearLayer(weight * scale, bias * scale + (1 - scale) * average)
-        if kind is not LabelKind.CLASS:
+        if not isinstance(self.task, Classifier):
             return self.layer
 
         logits = self.layer(self.vectors).values
@@ -276,9 +288,9 @@ class Probe:
                 high = middle
         return LinearLayer(weight * high, bias * high)
 
-    def refit_head(self, task: Task, hardware: Hardware) -> None:
+    def refit_head(self, task: Task) -> None:
         """Fits the task's output layer again, to the trained encoder's vectors of the probe's rows."""
-        layer = fit_linear(self.task, run_network(task, self.vectors.rows, hardware, vectors=True))
+        layer = fit_linear(self.task, run_network(task, self.vectors.rows, self.hardware, vectors=True))
         task.head.network.set_output_layer(layer.weight, layer.bias)
 
 

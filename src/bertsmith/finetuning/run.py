@@ -4,7 +4,6 @@
 """
 
 from dataclasses import replace
-from functools import partial
 
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.checkpoint.head import HeadSettings
@@ -12,55 +11,27 @@ from bertsmith.data.dataset import show_examples
 from bertsmith.errors import InputError
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import hash_values
-from bertsmith.finetuning import few_rows, forgetting
-from bertsmith.finetuning.calibration import apply_balance, calibrate_best
+from bertsmith.finetuning import calibration, few_rows, forgetting
 from bertsmith.finetuning.data import read_training_data, resolve_inputs
-from bertsmith.finetuning.few_rows import Strategy
 from bertsmith.finetuning.probe import Probe, has_probe, run_network
-from bertsmith.labels import Dataset, Example
+from bertsmith.labels import Dataset
 from bertsmith.notes import counted, note, option, quietly
 from bertsmith.options import FinetuneOptions, files_of
-from bertsmith.results import Evaluation
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.search.data import SearchData
 from bertsmith.search.train import train_for_search
 from bertsmith.task_table import gives_embeddings
 from bertsmith.tasks import lexical
-from bertsmith.tasks.task import Task, task_class, task_of
+from bertsmith.tasks.task import Task, task_class
 from bertsmith.text.tokenizer import check_readable
+from bertsmith.training import labels
 from bertsmith.training.hyperparameters import default_settings
-from bertsmith.training.labels import check_labels, keys_and_classes, note_labels, read_like
 from bertsmith.training.objective import TaskObjective, TokenizedDataset, tokenize
-from bertsmith.training.run_folder import EarlierRun, RunFolder, open_run
-from bertsmith.training.settings import validate_options
-from bertsmith.training.split import (
-    ScoredRows,
-    Seen,
-    Split,
-    fold_rows,
-    held_out_fraction,
-    hold_out,
-    validation_data,
-)
-from bertsmith.training.start import (
-    StartingModel,
-    embedding_task,
-    inherit_head,
-    inherit_sbert_settings,
-    new_task,
-    shares_labels,
-    window_length,
-)
-from bertsmith.training.task_training import (
-    Outcome,
-    TaskTraining,
-    cached_baseline,
-    limit_window,
-    model_to_train,
-    predict_rows,
-    resumed_settings,
-    start_run,
-)
+from bertsmith.training.run_folder import open_run
+from bertsmith.training.settings import TuningSettings, validate_options
+from bertsmith.training.split import ScoredRows, Seen, Split, fold_rows, hold_out, validation_data
+from bertsmith.training.start import StartingModel, continue_from, embedding_task, window_length
+from bertsmith.training.task_training import FinetuneRun, Outcome, TaskRun, TaskTraining, cached_baseline
 
 
 def finetune(options: FinetuneOptions) -> tuple[ModelFiles, Hardware]:
@@ -74,113 +45,109 @@ def finetune(options: FinetuneOptions) -> tuple[ModelFiles, Hardware]:
     with open_run(options, output, hardware, model) as folder:
         options = resolve_inputs(options)
         data = read_training_data(options)
+        run = TaskRun(options, StartingModel.at(model), folder)
         if isinstance(data, SearchData):
-            train_for_search(folder, options, data, StartingModel.at(model))
+            train_for_search(run, data)
         else:
-            _train(folder, options, data, StartingModel.at(model))
+            _train(run, data)
         return folder.files, hardware
 
 
-def _train(folder: RunFolder, options: FinetuneOptions, data: Dataset, start: StartingModel) -> None:
-    hardware = folder.hardware
+def _train(run: FinetuneRun, data: Dataset) -> None:
+    options, start, hardware = run.options, run.start, run.hardware
 
-    # Read the labels and the validation data. The folder may hold this run already, finished or not.
-    data, head, valid = _read(options, data, start)
-    valid_hash = hash_values(valid.examples) if valid else None
-    files = start_run(folder, options, start, data.task, hash_values(data.examples), valid_hash)
-    if folder.is_finished:
+    # 1. Read the labels and the validation data. The folder may already hold this run, finished or not.
+    data, head, valid = _read(run, data)
+    data_files = run.begin(data.task, hash_values(data.examples), hash_values(valid.examples) if valid else None)
+    if run.folder.is_finished:
         return
-    earlier = folder.earlier
-    model = model_to_train(folder, start, options.freeze)
-    if earlier:
-        head = forgetting.head_settings(data, model, options.freeze)  # it keeps the labels that it began with
+    model = run.model_to_train(options.freeze)
+    if run.earlier:
+        head = forgetting.head_settings(data, model, options.freeze)  # with the labels that the run began with
 
-    # Split. With few rows, all of them train, and cross-validation takes the place of held-out rows.
-    knows_the_job = start.model.head and shares_labels(start.model.head.settings, head)
-    seen = Seen.by(start.record).with_known_dataset(data.examples) if knows_the_job else Seen()
-    strategy = Strategy.of_run(earlier) if earlier else Strategy.choose(options, data, head, model, seen, hardware)
-    split = _split(options, data, valid, seen, strategy.folds)
+    # 2. Split. With few rows, all of them train, and cross-validation takes the place of held-out rows.
+    seen = start.seen_rows(head, data.examples)
+    strategy = few_rows.choose_strategy(run, data, head, seen)
+    split = Split.given(data.examples, valid, seen) if valid else _split(options, data, seen, strategy.folds)
 
-    # Build a head on the encoder. It continues from the starting model's head, if that has these labels.
-    task, new_outputs = _build(options, data, replace(head, pooling=strategy.pooling), model, earlier)
+    # 3. Build a head on the encoder. It continues from the starting model's head, if that has these labels.
+    task, new_outputs = _build(run, model, data, replace(head, pooling=strategy.pooling))
 
-    # Tokenize. With few rows, a label's name counts as a row. Labels that the data lacks get rows to rehearse.
+    # 4. Tokenize. With few rows, a label's name counts as a row. Labels that the data lacks get rows to rehearse.
     names = few_rows.name_rows(task) if strategy.few_rows else []
-    absent = forgetting.absent_labels(head, data)
-    rehearsed = forgetting.rehearsal_rows(task, start.model, seen.lineage, split.train, absent, hardware)
+    absent_labels = forgetting.absent_labels(head, data)
+    rehearsed = forgetting.rehearsal_rows(run, task, split, absent_labels)
     dataset = replace(tokenize(task, [*split.train, *names, *rehearsed]), rows=len(split.train))
-    limit_window(task.head, model.positions, dataset)
-    task = task_of(task.model)  # a task reads its window's length when it is made
+    task = dataset.limit_window(task)
+    head = replace(head, length=task.settings.length)
 
-    # Initialize the head, and fit a linear probe on the frozen encoder as a baseline.
+    # 5. Initialize the head. A linear probe on the frozen encoder is a baseline, and may give the first weights.
     task.init_head(dataset.examples, new_outputs)
-    probe = None
-    if has_probe(head, task.model):
-        probe = _fit_probe(task, new_outputs, start.model, split, rehearsed, strategy, options.seed, hardware)
+    probe = Probe.for_split(run, task, split, strategy.few_rows) if has_probe(head, task.model) else None
+    if probe and new_outputs and (strategy.few_rows or strategy.pooling):
+        # A new label must not start by taking the texts of the labels that have no row.
+        initializer = Probe.fit(run, task, [*split.train, *rehearsed]) if rehearsed else probe
+        initializer.init_head(task, new_outputs)
 
-    # Fit. The best epoch on the validation rows is kept.
-    objective = _objective(folder, options, task, dataset, strategy, split, absent, new_head=bool(new_outputs))
-    training = TaskTraining(folder, options, split, objective, partial(_validate, split, hardware))
-    training.score_start(_starting_task(options, data, head, task.settings.length, start.model))
+    # 6. Fine-tune. The best epoch on the validation rows is kept.
+    settings = default_settings(run, task, dataset, new_head=bool(new_outputs))
+    if strategy.few_rows:
+        settings = few_rows.adjust_settings(settings, options, task, dataset, bool(split.folds))
+    settings = run.resume_settings(settings)
+    training = TaskTraining(run, split, _objective(task, dataset, settings, hardware, absent_labels))
+    training.score_start(_starting_task(start.model, data, head))
     if hardware.ranks.is_main:
-        forgetting.cache_sample(folder.record, task, split.train, files)
+        forgetting.cache_sample(run.folder.record, task, split.train, data_files)
     outcome = training.fit()
     if not hardware.ranks.is_main:
-        return  # under torchrun, the main process does the rest
-    if absent:
+        return  # under torchrun, rank 0 does the rest
+    if absent_labels:
         forgetting.shrink_update(task, start.read_again(), [*split.train, *rehearsed], hardware)
-    if probe and objective.settings.contrasts:
-        probe.refit_head(task, hardware)
+    if probe and settings.contrasts:
+        probe.refit_head(task)
 
-    # Calibrate. If fine-tuning did clearly worse than the probe, the probe becomes the model.
+    # 7. Calibrate. If fine-tuning did clearly worse than the probe, the probe becomes the model.
     if probe and split.valid.examples:
-        outcome = _calibrate(folder, training, objective, probe, split, start)
+        outcome = _calibrate(training, probe)
     else:
-        outcome.details = apply_balance(task, split.train, options.balance)
-        if absent or options.balance:
-            outcome.scores = objective.evaluate()
+        outcome.details = calibration.apply_balance(task, split.train, options.balance)
+        if absent_labels or options.balance:
+            outcome.scores = training.objective.evaluate()
 
-    # Score against the starting model, unless the user asked for a shift that may cost some score. Then save.
+    # 8. Keep the starting model if it scores higher, unless the user asked for a balance at that cost. Then save.
     if training.is_worse_than_start(outcome) and not options.balance:
-        outcome = training.revert_to(_starting_task(options, data, head, task.settings.length, start.read_again()))
-    training.save(outcome, _lexical_baseline(outcome.task, data, split, start, bool(absent)))
+        outcome = training.revert_to(_starting_task(start.read_again(), data, head))
+    training.save(outcome, _lexical_baseline(start, outcome.task, data, split, absent_labels))
 
 
-def _read(
-    options: FinetuneOptions, data: Dataset, start: StartingModel
-) -> tuple[Dataset, HeadSettings, Dataset | None]:
+def _read(run: FinetuneRun, data: Dataset) -> tuple[Dataset, HeadSettings, Dataset | None]:
     """Returns the data with one spelling for each label, the settings of a head for it, and the validation data."""
+    options, model = run.options, run.start.model
     if options.balance is not None and data.task != "classify":
         raise InputError(f"{option('balance')} is for the task classify, and {data.name} is for {data.task}.")
-    # A model of ours keeps the spelling of its labels.
-    old = start.model.head.settings if start.model.head and start.record else None
+    # A model that bertsmith trained keeps the spelling of its labels.
+    old = model.head.settings if model.head and run.start.record else None
     data = task_class(data.task).normalize_labels(data, old.labels if old and old.task == data.task else ())
-    head = forgetting.head_settings(data, start.model, options.freeze)
-    note_labels(data)
+    head = forgetting.head_settings(data, model, options.freeze)
+    labels.note_labels(data)
     show_examples(data)
 
     valid = None
     if validation_data(options.valid) is not None:
-        valid = read_like(options.valid, options.reading, data.layout, head.labels)
-        check_labels(valid, head, "the training data")
+        valid = labels.read_like(options.valid, options.reading, data.layout, head.labels)
+        labels.check_labels(valid, head, "the training data")
     for dataset in filter(None, (data, valid)):
-        texts = [example.texts for example in dataset.examples]
-        check_readable(start.model.tokenizer, texts, dataset.name, start.model.name)
+        check_readable(model.tokenizer, [example.texts for example in dataset.examples], dataset.name, model.name)
     return data, head, valid
 
 
-def _split(options: FinetuneOptions, data: Dataset, valid: Dataset | None, seen: Seen, fold_count: int) -> Split:
+def _split(options: FinetuneOptions, data: Dataset, seen: Seen, fold_count: int) -> Split:
+    """Holds rows out, or divides them all into folds for cross-validation."""
     examples = data.examples
-    if valid:
-        split = Split(examples, seen)
-        trained = seen.with_known_dataset(valid.examples).plus(split.train_hashes)
-        split.valid = ScoredRows.unseen(valid.examples, trained, valid.name)
-        return split
-
-    keys, classes = keys_and_classes(data)
+    keys, classes = labels.keys_and_classes(data)
     folds = fold_rows(keys, classes, fold_count, options.seed) if fold_count else []
     if len(folds) < 2:
-        return hold_out(examples, keys, classes, seen, options.seed, held_out_fraction(options.valid))
+        return hold_out(examples, keys, classes, seen, options)
     note(
         f"Training on all {counted(len(examples), 'row')}. {len(folds)} more models, each without a part of them, "
         f"will measure it by cross-validation. They take most of the time, and {option('valid')} skips them."
@@ -189,116 +156,61 @@ def _split(options: FinetuneOptions, data: Dataset, valid: Dataset | None, seen:
     return Split(examples, seen, scored, folds=folds)
 
 
-def _build(
-    options: FinetuneOptions, data: Dataset, head: HeadSettings, model: TrainedBert, earlier: EarlierRun | None
-) -> tuple[Task, list[int]]:
+def _build(run: FinetuneRun, model: TrainedBert, data: Dataset, head: HeadSettings) -> tuple[Task, list[int]]:
     """Returns the task to train, and those of its outputs that `model` has not learned."""
-    if not earlier:
+    if not run.earlier:
         # A pair loses most by being cut into windows: each repeats one text, and sees only part of the other.
         is_pair = len(data.examples[0].texts) > 1 and not gives_embeddings(head.task)
-        past_trained = is_pair and model.continued_positions and not options.freeze
-        length = window_length(model, head.task, options.max_length, options.freeze, past_trained)
-        return _continue_from(model, replace(head, length=length), data, options.seed)
+        past_trained = is_pair and model.continued_positions and not head.frozen
+        length = window_length(model, head.task, run.options.max_length, head.frozen, past_trained)
+        return continue_from(model, replace(head, length=length), data.examples, run.options.seed)
 
     with quietly():
-        task, new_outputs = _continue_from(
-            model, replace(head, length=earlier.settings["length"]), data, options.seed
-        )
+        head = replace(head, length=run.earlier.settings["length"])
+        task, new_outputs = continue_from(model, head, data.examples, run.options.seed)
     if new_outputs and len(new_outputs) == len(head.labels):
         raise InputError(
-            f"{earlier.files.name} holds an unfinished run on other labels. "
+            f"{run.earlier.files.name} holds an unfinished run on other labels. "
             f"Pass {option('overwrite', True)} to replace it, or save elsewhere."
         )
     return task, new_outputs
 
 
-def _continue_from(model: TrainedBert, head: HeadSettings, data: Dataset, seed: int) -> tuple[Task, list[int]]:
-    task = new_task(task_class(head.task), inherit_sbert_settings(model, head, data.examples), head, seed)
-    return task, inherit_head(task.head, model)
-
-
-def _fit_probe(
-    task: Task,
-    new_outputs: list[int],
-    start: TrainedBert,
-    split: Split,
-    rehearsed: list[Example],
-    strategy: Strategy,
-    seed: int,
-    hardware: Hardware,
-) -> Probe:
-    """Also starts the new outputs of a head that reads the same sentence vector as the probe."""
-    probe = Probe.fit(task, start, split.train, hardware, seed, on_a_sample=not strategy.few_rows)
-    if new_outputs and (strategy.few_rows or strategy.pooling):
-        # A new label must not start by taking the texts of the labels that have no row.
-        starter = Probe.fit(task, start, [*split.train, *rehearsed], hardware, seed) if rehearsed else probe
-        starter.init_head(task, new_outputs, hardware)
-    if split.valid.examples and not split.folds:
-        probe.predict_held_out(split.valid.examples, hardware)  # now, as training will change its encoder
-    return probe
-
-
 def _objective(
-    folder: RunFolder,
-    options: FinetuneOptions,
-    task: Task,
-    dataset: TokenizedDataset,
-    strategy: Strategy,
-    split: Split,
-    absent_labels: list[str],
-    new_head: bool,
+    task: Task, dataset: TokenizedDataset, settings: TuningSettings, hardware: Hardware, absent_labels: list[str]
 ) -> TaskObjective:
-    """Chooses the hyperparameters, the weights to train and the loss."""
-    hardware = folder.hardware
-    settings = default_settings(options, task, dataset, hardware, new_head)
-    if strategy.few_rows:
-        settings = few_rows.adjust_settings(settings, options, task, dataset, bool(split.folds))
-        return few_rows.objective(task, dataset, resumed_settings(folder, settings), hardware)
-
-    settings = resumed_settings(folder, settings)
+    """Chooses the weights to train, and the loss."""
+    if settings.fixed_blocks is not None:
+        return few_rows.objective(task, dataset, settings, hardware)
     task.head.network.select_trainable_weights(dataset.token_ids)
     if absent_labels:
-        return forgetting.KeepingLabels(task, dataset, settings, hardware, labels=absent_labels)
+        return forgetting.AbsentLabelObjective(task, dataset, settings, hardware, labels=absent_labels)
     return TaskObjective(task, dataset, settings, hardware)
 
 
-def _validate(split: Split, hardware: Hardware, task: Task) -> Evaluation:
-    rows = split.valid.examples
-    return task.validation_metrics(rows, predict_rows(task, rows, hardware, "validation row"))
-
-
-def _starting_task(
-    options: FinetuneOptions, data: Dataset, head: HeadSettings, length: int, start: TrainedBert
-) -> Task | None:
+def _starting_task(start: TrainedBert, data: Dataset, head: HeadSettings) -> Task | None:
     """The task as the starting model does it without training. None if that model cannot do it."""
     old = start.head.settings if start.head else None
     with quietly():
         if gives_embeddings(head.task):
-            return embedding_task(task_class(head.task), start, replace(head, length=length))
+            return embedding_task(task_class(head.task), start, head)
         if not old or old.task != head.task or old.layout.sides not in (None, head.layout.sides):
             return None
-        head = replace(head, length=length, pooling=old.pooling, frozen=old.frozen)
-        task, new_outputs = _continue_from(start, head, data, options.seed)
+        head = replace(head, pooling=old.pooling, frozen=old.frozen)
+        task, new_outputs = continue_from(start, head, data.examples)
     return None if new_outputs else task
 
 
-def _calibrate(
-    folder: RunFolder,
-    training: TaskTraining,
-    objective: TaskObjective,
-    probe: Probe,
-    split: Split,
-    start: StartingModel,
-) -> Outcome:
+def _calibrate(training: TaskTraining, probe: Probe) -> Outcome:
     """Calibrates on the logits of rows that did not train the model: held out, or from cross-validation."""
-    task, settings, hardware = objective.task, objective.settings, objective.hardware
+    run, split, objective = training.run, training.split, training.objective
     if split.folds:
-        with folder.interruptible():
-            logits = few_rows.cross_validate(probe, split.folds, start.read_again(), settings, hardware)
+        with run.folder.interruptible():
+            logits = few_rows.cross_validate(probe, split.folds, run.start.read_again(), objective.settings)
     else:
-        logits = run_network(task, probe.held_out.rows, hardware)
+        logits = run_network(objective.task, probe.held_out.rows, run.hardware)
 
-    outcome = calibrate_best(task, logits, probe, start, settings.balance)
+    outcome = calibration.calibrate_best(objective.task, logits, probe, run.start, objective.settings.balance)
     if split.folds:
         outcome.details["folds"] = len(split.folds)
     elif len(logits.rows) < len(split.valid.examples):  # calibration took a sample
@@ -307,10 +219,10 @@ def _calibrate(
 
 
 def _lexical_baseline(
-    task: Task, data: Dataset, split: Split, start: StartingModel, lacks_labels: bool
+    start: StartingModel, task: Task, data: Dataset, split: Split, absent_labels: list[str]
 ) -> lexical.Lexical | None:
     """For a file of corrections it is the starting model's, as one fitted on that file is too easy to beat."""
-    if not lacks_labels and len(split.seen.keys) <= len(data.examples):
+    if not absent_labels and len(split.seen.keys) <= len(data.examples):
         return lexical.fit(task, split.train)
     old = start.model.head.settings if start.model.head else None
     if old and old.task == task.settings.task and set(old.labels) == set(task.settings.labels):

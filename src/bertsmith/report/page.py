@@ -5,11 +5,11 @@ model, so it quotes no row and no path.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from html import escape
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -18,8 +18,7 @@ from bertsmith.nn.config import BertConfig
 from bertsmith.nn.memory import describe_shape
 from bertsmith.notes import counted
 from bertsmith.report import verdict
-from bertsmith.report.verdict import number
-from bertsmith.task_table import LabelKind, label_kind
+from bertsmith.report.verdict import SavedModel, number
 from bertsmith.tasks.metrics import commonest_labels, commonest_mistakes, confused_labels, metric
 from bertsmith.text.vocabulary import without_surrogates
 
@@ -74,7 +73,7 @@ class ReportContent:
 
     settings: Sequence[SettingRow]
     baselines: dict[str, tuple[str, float]] = field(default_factory=dict)  # for a metric: a name, and its value
-    curves_on_a_sample: bool = False  # but for their first and last points
+    curves_on_a_sample: bool = False  # except for their first and last points
     loss_caption: str = ""
 
 
@@ -84,6 +83,49 @@ def describe_network(config: BertConfig) -> str:
         f"{counted(shape['layers'], 'layer')}, width {shape['hidden']}, {counted(shape['heads'], 'head')} "
         f"and {shape['parameters']:,} parameters"
     )
+
+
+def task_setting_rows(
+    config: BertConfig,
+    settings: Mapping[str, Any],
+    reasons: Mapping[str, str],
+    saved: SavedModel,
+    scored_rows: int,
+    best_metric: str | None,
+) -> list[SettingRow]:
+    """The table of a task's run, from the `settings` that it stores. `best_metric` chose the epoch, if any did."""
+    head, tuning = settings["head"], settings["tuning"]
+    data = f"{counted(settings['training_rows'], 'training row')}, {scored_rows:,} to score on"
+    window_why = reasons["length"]
+    if head["length"] < settings["length"]:
+        window_why = "The model has been trained on nothing longer. A longer text is read in several."
+
+    if saved is SavedModel.PROBE:
+        learns = "a linear probe on the frozen encoder", "Fine-tuning scored lower."
+    elif tuning["fixed_blocks"] is not None:
+        layers = config.num_hidden_layers
+        trained = f"the last {layers - tuning['fixed_blocks']} of {counted(layers, 'layer')}, and the head"
+        learns = trained, reasons["fixed_blocks"]
+    elif head["frozen"]:
+        learns = "the head, on a mix of the frozen layers", "Set by --freeze."
+    else:
+        learns = "the whole network", "That usually scores higher than a frozen encoder."
+
+    if saved is not SavedModel.TRAINED:
+        epoch = "none", f"The saved model is {saved.value}."
+    elif tuning["folds"]:
+        epoch = "the last", "Every row trains, and cross-validation gives the metrics."
+    elif best_metric:
+        epoch = f"the best by {metric(best_metric).title}", "On the validation data."
+    else:
+        epoch = "the last", "There are too few validation rows to choose by."
+    return [
+        SettingRow("Data", data, "Rows that the model is known to have trained on are not scored."),
+        SettingRow("Shape", describe_network(config), reasons["shape"]),
+        SettingRow("What learns", *learns),
+        SettingRow("Window", counted(head["length"], "token"), window_why),
+        SettingRow("Epoch kept", *epoch),
+    ]
 
 
 def run_page(
@@ -102,7 +144,6 @@ def run_page(
     classes = confused_labels(confusion)
     values = {
         "run": run,
-        "has_entities": label_kind(heading["task"]) is LabelKind.ENTITIES,
         "content": content,
         "verdict": verdict,
         "metrics": metrics,
@@ -220,7 +261,7 @@ class Chart:
 
     @cached_property
     def _points(self) -> list[Point]:
-        return list(chain.from_iterable(line.points for line in self.lines))
+        return [point for line in self.lines for point in line.points]
 
     @cached_property
     def _x_end(self) -> float:

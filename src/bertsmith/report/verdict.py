@@ -10,7 +10,6 @@ from enum import Enum
 from statistics import fmean
 from typing import Any
 
-from bertsmith.labels import entities_of
 from bertsmith.notes import counted, shortened
 from bertsmith.task_table import PRETRAINING_TASK, LabelKind, label_kind
 from bertsmith.tasks.metrics import metric
@@ -37,7 +36,7 @@ class SavedModel(Enum):
 
 
 def of_evaluation(report: Report, best_metric: str | None = None, labels: Sequence[str] = ()) -> str:
-    """`labels` are those of the model's head. By default the report's first metric is the one to compare."""
+    """`labels` are the model's classes or types of entity. `best_metric` defaults to the report's first."""
     sentences = _findings(report, best_metric, labels, SavedModel.TRAINED)
     if "ece" in report["intervals"] and report["intervals"]["ece"][0] > _POOR_CALIBRATION:
         gap = number(report["metrics"]["ece"])
@@ -144,9 +143,8 @@ def _seen_rows(report: Report) -> str:
     learner = "the model or its teacher" if "teacher" in report else "the model"
     if seen is None:
         return f"It is unknown whether {learner} trained on this data. If so, the score is too high."
-    return (
-        f"That leaves out {counted(seen, _row_noun(report, 'sentence'))} that {learner} trained on." if seen else ""
-    )
+    rows = counted(seen, _row_noun(report, "sentence"))
+    return f"That leaves out {rows} that {learner} trained on." if seen else ""
 
 
 def _measured(report: Report, name: str) -> str:
@@ -167,16 +165,16 @@ def _relation(report: Report, name: str, other: float) -> str:
 def _findings(report: Report, best_metric: str | None, labels: Sequence[str], saved: SavedModel) -> list[str]:
     # Accuracy and micro F1 can be high while the rare labels are never found.
     name = "macro_f1" if "macro_f1" in report["metrics"] else best_metric or next(iter(report["metrics"]))
-    rivals = _baselines(report, name)
+    baselines = _baselines(report, name)
     if "probe" in report and saved is SavedModel.TRAINED:
-        rivals.append(("a linear probe", report["probe"]))
+        baselines.append(("a linear probe", report["probe"]))
     if "metrics_before" in report and saved is not SavedModel.START:
-        rivals.append(("the starting model", report["metrics_before"]))
+        baselines.append(("the starting model", report["metrics_before"]))
     if report.get("scored_against") == "labels":
-        rivals.append(("its teacher", report["teacher"]["metrics"]))
+        baselines.append(("its teacher", report["teacher"]["metrics"]))
     clauses = [
-        f"{_relation(report, name, metrics[name])} {rival} ({number(metrics[name])})"
-        for rival, metrics in rivals
+        f"{_relation(report, name, metrics[name])} {baseline} ({number(metrics[name])})"
+        for baseline, metrics in baselines
         if name in metrics
     ]
     truth = ", with its teacher's predictions as the truth" if report.get("scored_against") == "teacher" else ""
@@ -210,15 +208,13 @@ def _weak_labels(report: Report, labels: Sequence[str]) -> list[str]:
     """Sentences on the labels that failed, commonest first, and on those that the scored rows lack."""
     if "labels" not in report or label_kind(report["task"]) is LabelKind.ANSWERS:
         return []
-    if label_kind(report["task"]) is LabelKind.ENTITIES:
-        labels = [entity.label for tag in labels for entity in entities_of([tag])]
     measured = {label: scores for label, scores in report["labels"].items() if scores["support"]}
     failed = [
         f'"{shortened(label, 40)}" (finds {round(scores["recall"] * scores["support"]):,} of {scores["support"]:,})'
         for label, scores in sorted(measured.items(), key=lambda item: -item[1]["support"])
         if scores["recall"] <= _FAILED_RECALL
     ]
-    absent = [f'"{shortened(label, 40)}"' for label in dict.fromkeys(labels) if label not in measured]
+    absent = [f'"{shortened(label, 40)}"' for label in labels if label not in measured]
     sentences = []
     if failed:
         sentences.append(f"It fails on {counted(len(failed), 'label')}: {_first_few(failed)}.")

@@ -1,7 +1,5 @@
 """`finetune` on queries and documents: training a sentence encoder to retrieve, or a cross-encoder to rerank."""
 
-from contextlib import nullcontext
-
 import torch
 
 from bertsmith.checkpoint.folder import TrainedBert
@@ -22,17 +20,9 @@ from bertsmith.tasks.task import Task, is_cross_encoder, is_sentence_encoder, lo
 from bertsmith.text.tokenizer import check_readable
 from bertsmith.training.hyperparameters import default_settings
 from bertsmith.training.objective import TaskObjective, TokenizedDataset, tokenize
-from bertsmith.training.run_folder import RunFolder
-from bertsmith.training.split import ScoredRows, Seen, Split, duplicate_key, held_out_fraction, hold_out
-from bertsmith.training.start import (
-    StartingModel,
-    embedding_task,
-    inherit_head,
-    inherit_sbert_settings,
-    new_task,
-    window_length,
-)
-from bertsmith.training.task_training import TaskTraining, limit_window, model_to_train, resumed_settings, start_run
+from bertsmith.training.split import ScoredRows, Seen, Split, duplicate_key, hold_out
+from bertsmith.training.start import embedding_task, inherit_head, inherit_sbert_settings, new_task, window_length
+from bertsmith.training.task_training import FinetuneRun, TaskTraining
 
 # Validation comes after every epoch, so it must cost far less than one.
 _VALIDATION_DOCUMENTS = 20_000
@@ -41,24 +31,22 @@ _RERANKED_QUERIES = 200
 _RERANKED_HITS = 10
 
 
-def train_for_search(folder: RunFolder, options: FinetuneOptions, data: SearchData, start: StartingModel) -> None:
-    hardware, pairs = folder.hardware, data.pairs
+def train_for_search(run: FinetuneRun, data: SearchData) -> None:
+    options, start, hardware, pairs = run.options, run.start, run.hardware, data.pairs
 
-    # Read the validation data. The folder may hold this run already, finished or not.
+    # 1. Read the validation data. The folder may already hold this run, finished or not.
     if options.balance is not None:
         raise InputError(f"{option('balance')} is for labelled rows, and {pairs.name} has queries and documents.")
     Similarity.head_settings(pairs)  # refuses pairs that all have one document
     show_examples(pairs)
     given_valid = read_validation(data, options.valid, options.reading)
     check_readable(start.model.tokenizer, [pair.texts for pair in pairs.examples], pairs.name, start.model.name)
-    start_run(
-        folder, options, start, pairs.task, data.rows_hash(), given_valid.rows_hash() if given_valid else None
-    )
-    if folder.is_finished:
+    run.begin(pairs.task, data.rows_hash(), given_valid.rows_hash() if given_valid else None)
+    if run.folder.is_finished:
         return
-    model = model_to_train(folder, start, options.freeze)
+    model = run.model_to_train(options.freeze)
 
-    # Split the queries, and mine hard negatives for those that train.
+    # 2. Split the queries, and mine hard negatives for those that train.
     seen = Seen.by(start.record).with_known_dataset(pairs.examples) if start.model.own_head else Seen()
     split, train, valid = _split(options, data, given_valid, seen)
     train = mine_negatives(train, data.for_reranker, options.negatives, start.model, hardware, options.seed)
@@ -73,28 +61,28 @@ def train_for_search(folder: RunFolder, options: FinetuneOptions, data: SearchDa
         with quietly():
             return evaluator.evaluate_retriever(indexer)
 
-    # Build the head, and tokenize.
-    if folder.earlier:
-        length = folder.earlier.settings["length"]
+    # 3. Build the head, and tokenize.
+    if run.earlier:
+        with quietly():
+            task, new_outputs = _build(data, model, run.earlier.settings["length"], options.freeze, options.seed)
     else:
         length = window_length(model, pairs.task, options.max_length, options.freeze)
-    with quietly() if folder.earlier else nullcontext():
         task, new_outputs = _build(data, model, length, options.freeze, options.seed)
     dataset = _tokenize(task, train, options.seed)
-    limit_window(task.head, model.positions, dataset)
+    task = dataset.limit_window(task)
     task.init_head(dataset.examples, new_outputs)
     task.head.network.select_trainable_weights(dataset.token_ids)
 
-    # Fit. A model that already ranks needs few steps, and loses by epochs that show no gain.
+    # 4. Fit. A model that already ranks needs few steps, and further epochs only make it forget.
     already_ranks = is_cross_encoder(start.model) if data.for_reranker else is_sentence_encoder(start.model)
-    settings = resumed_settings(folder, default_settings(options, task, dataset, hardware, adapting=already_ranks))
-    training = TaskTraining(folder, options, split, TaskObjective(task, dataset, settings, hardware), score)
+    settings = run.resume_settings(default_settings(run, task, dataset, adapting=already_ranks))
+    training = TaskTraining(run, split, TaskObjective(task, dataset, settings, hardware), score)
     training.score_start(_starting_task(data, start.model, task.settings.length), stay_near=already_ranks)
     outcome = training.fit()
     if not hardware.ranks.is_main:
         return
 
-    # Score against the starting model, and save.
+    # 5. Keep the starting model if it scores higher. Then save.
     if training.is_worse_than_start(outcome):
         outcome = training.revert_to(_starting_task(data, start.read_again(), task.settings.length))
     training.save(outcome)
@@ -113,7 +101,7 @@ def _split(
     # Of a table of pairs, a fraction of the rows is held out, and of a BEIR folder a fraction of the queries.
     rows = queries if data.beir else [Example(pair.texts[:1], None) for pair in data.pairs.examples]
     keys = [duplicate_key(row.texts) for row in rows]
-    split = hold_out(rows, keys, [()] * len(rows), seen, options.seed, held_out_fraction(options.valid))
+    split = hold_out(rows, keys, [()] * len(rows), seen, options)
     train = data.select({row.texts[0] for row in split.train})
     held_out = {row.texts[0] for row in split.valid.examples}
     return split, train, data.select(held_out) if held_out else None

@@ -1,16 +1,18 @@
 """The default learning rate, batch size and epochs of a task's run, from the sizes of the model and the data."""
 
 import math
+from typing import Any
 
 from bertsmith.nn.config import BertConfig
 from bertsmith.nn.memory import finetuning_micro_batch_tokens
-from bertsmith.options import RunOptions
-from bertsmith.runtime.hardware import Hardware
+from bertsmith.options import DistillOptions
 from bertsmith.tasks.task import Classifier, Task
 from bertsmith.training.budget import Budget
 from bertsmith.training.objective import TokenizedDataset
 from bertsmith.training.optimizer import Schedule
-from bertsmith.training.settings import TuningSettings, given_budget, two_digits
+from bertsmith.training.settings import TuningSettings, given_budget, set_by, two_digits
+from bertsmith.training.start import DEFAULT_MAX_LENGTH
+from bertsmith.training.task_training import TaskRun
 
 # BERT-Base's layers times its width, and the learning rate and number of steps that suit it.
 _BASE_SIZE = 12 * 768
@@ -28,18 +30,13 @@ _MAX_HEAD_LR = 1e-2
 
 
 def default_settings(
-    options: RunOptions,
-    task: Task,
-    dataset: TokenizedDataset,
-    hardware: Hardware,
-    new_head: bool = False,
-    distilling: bool = False,
-    adapting: bool = False,
+    run: TaskRun[Any], task: Task, dataset: TokenizedDataset, new_head: bool = False, adapting: bool = False
 ) -> TuningSettings:
     """The user's options, and defaults for the rest. `adapting` is for a model that already ranks documents."""
-    config = task.model.network.config
+    options, config = run.options, task.model.network.config
+    is_student = isinstance(options, DistillOptions)
     ratio = base_size_ratio(config)
-    default_lr, lr_why = _learning_rate(task, distilling)
+    default_lr, lr_why = _learning_rate(task, is_student)
     lr = options.lr or default_lr
 
     token_multiplier: float = 1
@@ -52,6 +49,13 @@ def default_settings(
 
     batch_tokens = options.batch_tokens or _batch_tokens(task, dataset)
     epochs, epochs_why = _epochs(task, dataset, batch_tokens, adapting)
+    shape_why = "That of the --model."
+    length_why = f"As long as the model was trained on, up to {DEFAULT_MAX_LENGTH}."
+    if is_student:
+        shape_why = "Fewer layers than the teacher: half, unless --layers says."
+        length_why = "The teacher's."
+    elif dataset.max_length > task.model.positions:
+        length_why = f"Up to {DEFAULT_MAX_LENGTH}, so that a pair is read whole. The model learns new positions."
     return TuningSettings(
         budget=given_budget(options) or Budget(epochs=epochs),
         schedule=Schedule(
@@ -64,13 +68,15 @@ def default_settings(
             head_factor=head_multiplier,
         ),
         batch_tokens=batch_tokens,
-        micro_batch_tokens=finetuning_micro_batch_tokens(config, task.settings.length, hardware),
+        micro_batch_tokens=finetuning_micro_batch_tokens(config, task.settings.length, run.hardware),
         seed=options.seed,
         balance=getattr(options, "balance", None),
         reasons={
             "budget": epochs_why,
             "schedule": lr_why,
             "batch_tokens": "From 8 to 128 rows of the mean length, more where there is more data.",
+            "length": set_by(options, "max_length") or f"{length_why} A longer text is read in several.",
+            "shape": shape_why,
         },
     )
 
@@ -93,7 +99,7 @@ def _pretraining_multiplier(task: Task) -> float:
     return 1 if tokens is None else min(max((1e9 / tokens) ** (1 / 3), 1), 4)
 
 
-def _learning_rate(task: Task, distilling: bool) -> tuple[float, str]:
+def _learning_rate(task: Task, is_student: bool) -> tuple[float, str]:
     if task.settings.frozen:
         return _FROZEN_LR, "The default for a head that learns alone."
     lr = usual_learning_rate(task.model.network.config)
@@ -101,7 +107,7 @@ def _learning_rate(task: Task, distilling: bool) -> tuple[float, str]:
     if task.defaults.high_lr:
         lr *= _pretraining_multiplier(task)
         why += " In this task, so does a model that had little pre-training."
-    if distilling:
+    if is_student:
         lr *= _STUDENT_LR_MULTIPLIER
         why += " A student's is higher, as its targets are not noisy."
     return two_digits(lr), why

@@ -1,7 +1,7 @@
 """Counting the labels of a data set, and comparing them with a head's."""
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -48,10 +48,10 @@ def note_labels(data: Dataset) -> None:
         note("The file is tagged by character, and the model will read raw text that way too.")
 
 
-def known_labels(head: HeadSettings) -> Collection[str]:
+def known_labels(head: HeadSettings) -> Sequence[str]:
     """A head's labels as data has them: for a tagger, the types of entity."""
     if head.spec.label is LabelKind.ENTITIES:
-        return {split_tag(tag)[1] for tag in head.labels if tag.upper() != OUTSIDE}
+        return list(dict.fromkeys(split_tag(tag)[1] for tag in head.labels if tag.upper() != OUTSIDE))
     return head.labels
 
 

@@ -35,9 +35,8 @@ SECONDS_BETWEEN_VALIDATIONS = 10
 SECONDS_BEFORE_COMPILING = 20
 # Compiling is taken to cost a minute and to save a fifth of the time, so less than this would not earn it back.
 _SECONDS_WORTH_COMPILING = 300
-# Validation takes at most this fraction of a run's time, and a long run needs no more than a curve's worth of it.
-_VALIDATION_FRACTION = 0.03
-_CURVE_GROWTH = 0.02
+_VALIDATION_FRACTION = 0.03  # of a run's time, at most
+_CURVE_GROWTH = 0.02  # a long run is validated only once its time has grown by this fraction
 
 
 @dataclass
@@ -116,7 +115,7 @@ class Trainer:
         self.budget = settings.budget
         self.dropout = dropout
         self.best = best
-        self.compiles = False  # once it does, it goes on to the end
+        self.compiles = False  # once true, it stays so
         self.progress = Progress()
         self.metrics: dict[str, float] = {}  # the latest
         self.signals = StopSignals()

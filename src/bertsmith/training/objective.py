@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, pairwise
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -27,6 +27,8 @@ from bertsmith.training.budget import Progress
 from bertsmith.training.optimizer import Loss
 from bertsmith.training.settings import TuningSettings
 
+Item = TypeVar("Item")
+
 
 def all_windows(examples: Iterable[TrainingExample]) -> list[Window]:
     return [window for example in examples for window in example.windows]
@@ -38,6 +40,10 @@ def count_tokens(windows: Sequence[Window]) -> int:
 
 def count_outputs(windows: Sequence[Window]) -> int:
     return sum(len(window.rows) for window in windows)
+
+
+def evenly_spaced(items: Sequence[Item], limit: int) -> Sequence[Item]:
+    return items[:: math.ceil(len(items) / limit)]
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,13 @@ class TokenizedDataset:
 
     def steps_per_epoch(self, batch_tokens: int) -> int:
         return min(len(self.sizes), math.ceil(self.sizes.sum() / batch_tokens))
+
+    def limit_window(self, task: Task) -> Task:
+        """Shortens the task's window to what training reaches, so that validation reads as the saved model will."""
+        longest = max(len(window.ids) for window in all_windows(self.examples))
+        length = min(task.settings.length, max(task.model.positions, longest))
+        task.head.settings = replace(task.settings, length=length)
+        return type(task)(task.model, task.head)  # a task reads its window's length when it is made
 
 
 def tokenize(task: Task, rows: Iterable[Example], with_labels: bool = True) -> TokenizedDataset:

@@ -21,7 +21,7 @@ _CLIP_NORM = 1.0
 # Where fused AdamW can clip, and skip a step.
 _FUSED_DEVICES = ("cpu", "cuda")
 # How many steps the host may be ahead of the losses that it has read.
-_LEAD = {"cuda": 1}
+_MAX_STEPS_AHEAD = {"cuda": 1}
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class Optimizer:
         self.scaler.update()
         self.adamw.zero_grad()
         self._unread.append(AsyncCopy(torch.stack([loss, norm])))
-        return self.read_losses(leaving=_LEAD.get(self._hardware.device.type, 0))
+        return self.read_losses(leaving=_MAX_STEPS_AHEAD.get(self._hardware.device.type, 0))
 
     def _backward(self, losses: Sequence[Loss]) -> Tensor:
         """Accumulates the gradients of this rank's micro-batches, and returns the loss summed over all ranks."""

@@ -1,6 +1,6 @@
 """The output folder of a training run: claiming it, resuming what is there, checkpointing and the final save.
 
-with open_run(options, hardware) as folder:
+with open_run(options, output, hardware) as folder:
     folder.start(record)  # once the inputs have been read and hashed
     folder.prepare(trainer, split_hash)
     folder.fit(snapshot_so_far)
@@ -92,23 +92,18 @@ def open_run(
             claimed = cleanup.enter_context(claim_output(output, replaces_any_model, starts_from=[model, vocab]))
         ranks.barrier()
         if not ranks.is_main:
-            claimed = _read_shared(output, ranks)
+            if not (path := user_path(output)).is_dir():
+                raise InputError(f"Rank {ranks.rank} cannot see {path}. Save in a folder that all machines share.")
+            claimed = Output.read(path)
         if is_same_folder(vocab, output) and claimed.replaces == VOCABULARY:
             claimed.replaces = None
         yield RunFolder(claimed, options, hardware, in_place, cleanup)
 
 
-def _read_shared(output: AnyPath, ranks: Ranks) -> Output:
-    folder = user_path(output)
-    if not folder.is_dir():
-        raise InputError(f"Rank {ranks.rank} cannot see {folder}. Save in a folder that all the machines share.")
-    return Output.read(folder)
-
-
-def check_ranks_agree(ranks: Ranks, hex_digest: str, otherwise: str) -> None:
+def check_ranks_agree(ranks: Ranks, hex_digest: str, message: str) -> None:
     digest = int(hex_digest[:12], 16)
     if ranks.all_max(digest, -digest) != [digest, -digest]:
-        raise InputError(otherwise)
+        raise InputError(message)
 
 
 class RunFolder:
@@ -131,8 +126,8 @@ class RunFolder:
         """Compares this run with what the folder holds, and sets `is_finished` or `earlier`."""
         self.record = record
         output = self._output
-        differ = "The ranks differ in their options, data or model. Give every machine the same."
-        check_ranks_agree(self.hardware.ranks, record.run_id, differ)
+        message = "The ranks differ in their options, data or model. Give every machine the same."
+        check_ranks_agree(self.hardware.ranks, record.run_id, message)
         same_run = self._find_same_run()
         if same_run and same_run.finished:
             warn(f"{output.folder} already holds this run, finished. Pass {option('overwrite', True)} to redo it.")
@@ -236,7 +231,7 @@ class RunFolder:
     def save(self, snapshot: Snapshot) -> None:
         """Saves the finished run."""
         self._write(snapshot, finished=True)
-        if self._output.successor:  # whose curves went with its folder
+        if self._output.successor:  # the curves were in the subfolder, which is now gone
             with closing(Curves(self._output.folder)) as curves:
                 curves.draw(self._trainer.progress.history)
         self._trainer.release_followers()
@@ -271,9 +266,8 @@ class RunFolder:
         )
         history: list[dict[str, Any]] = list(progress.history)
         if finished and history and not run["metrics"].items() <= history[-1].items():
-            history.append(
-                {"step": progress.steps, "saved": True} | run["metrics"]
-            )  # an earlier epoch, or calibrated
+            # The saved model is an earlier epoch, or has been calibrated.
+            history.append({"step": progress.steps, "saved": True} | run["metrics"])
         heading = {
             "name": self._output.folder.resolve().name,
             "command": record.command,
@@ -316,7 +310,7 @@ def _check_disk_space(output: Output, trainer: Trainer) -> None:
     copies = 4 if trainer.best else 3
     checkpoint_bytes = copies * sum(parameter.nbytes for parameter in parameters if parameter.requires_grad)
     one_save = model_bytes + checkpoint_bytes
-    # A save is written beside the last one, and the checkpoint before that.
+    # While a save is written, the disk also holds the last save and the checkpoint before that.
     peak = 2 * one_save + checkpoint_bytes
 
     free = shutil.disk_usage(output.folder).free

@@ -81,9 +81,8 @@ class RunSettings:
     schedule: Schedule
     batch_tokens: int
     seed: int
-    reasons: Mapping[str, str] = field(
-        default_factory=dict, compare=False
-    )  # for each default, by field; not stored
+    # Why each default was chosen, for the report. They are not stored.
+    reasons: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     def stored(self) -> dict[str, Any]:
         values = asdict(self)
@@ -109,7 +108,7 @@ class RunSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class TuningSettings(RunSettings):
-    """Those of a task's run."""
+    """The settings of `finetune` and `distill`."""
 
     micro_batch_tokens: int
     balance: float | None = None  # as it was given

@@ -26,8 +26,9 @@ from bertsmith.checkpoint.record import Record
 from bertsmith.errors import InputError
 from bertsmith.files.cache import find_entry, store_entry
 from bertsmith.files.paths import hash_values
-from bertsmith.labels import Example
+from bertsmith.labels import Dataset, Example
 from bertsmith.notes import counted, note, option, warn
+from bertsmith.options import RunOptions
 from bertsmith.tasks.metrics import with_intervals
 
 # For each row, the labels to stratify by.
@@ -35,8 +36,8 @@ Classes = Sequence[Sequence[Hashable]]
 _NOT_A_LETTER = re.compile(r"[\W_]+")
 _HTML_TAG = re.compile(r"</?[a-z]{1,6} ?/?>")
 _FRACTION = re.compile(r"(?P<number>\d*[.,]?\d+)(?P<percent>%?)")
-_MAX_ROWS = 2000
-_ENOUGH_ROWS = 50
+_MAX_HELD_OUT_ROWS = 2000
+_ENOUGH_HELD_OUT_ROWS = 50
 Hashes = NDArray[np.uint64]
 MAX_REMEMBERED = 2**23  # 64 MB of hashes
 TOO_FEW_ROWS = "It had too few distinct rows to hold any out."
@@ -86,8 +87,8 @@ def _letters(text: str) -> str:
 
 def default_fraction(rows: int) -> float:
     """A tenth of the rows, or up to a fifth of a small set."""
-    for_a_small_set = min(0.2 * rows, _ENOUGH_ROWS)
-    return min(max(0.1 * rows, for_a_small_set), _MAX_ROWS) / rows
+    for_a_small_set = min(0.2 * rows, _ENOUGH_HELD_OUT_ROWS)
+    return min(max(0.1 * rows, for_a_small_set), _MAX_HELD_OUT_ROWS) / rows
 
 
 def validation_rows(keys: Sequence[str], classes: Classes, seed: int, fraction: float | None = None) -> set[int]:
@@ -270,17 +271,21 @@ class Split:
     def train_hashes(self) -> Hashes:
         return row_hashes(texts for texts, _ in self.train)
 
+    @staticmethod
+    def given(train: Sequence[Example], valid: Dataset, seen: Seen) -> "Split":
+        """For the user's own validation data. Those of its rows that train the model are left out."""
+        split = Split(train, seen)
+        trained_on = seen.with_known_dataset(valid.examples).plus(split.train_hashes)
+        split.valid = ScoredRows.unseen(valid.examples, trained_on, valid.name)
+        return split
+
 
 def hold_out(
-    examples: Sequence[Example],
-    keys: Sequence[str],
-    classes: Classes,
-    seen: Seen,
-    seed: int,
-    fraction: float | None,
+    examples: Sequence[Example], keys: Sequence[str], classes: Classes, seen: Seen, options: RunOptions
 ) -> Split:
     """Rows with one key stay together. A row that the starting model has seen is never held out."""
-    chosen = sorted(validation_rows(keys, classes, seed, fraction))
+    fraction = held_out_fraction(options.valid)
+    chosen = sorted(validation_rows(keys, classes, options.seed, fraction))
     if fraction and not chosen:
         raise InputError(
             f"{option('valid', fraction)} holds out none of the {counted(len(keys), 'row')}, as near-duplicates "

@@ -21,10 +21,11 @@ from bertsmith.notes import note, option, quietly, warn
 from bertsmith.options import AnyPath
 from bertsmith.runtime.hardware import CPU
 from bertsmith.task_table import gives_embeddings
-from bertsmith.tasks.task import Task
+from bertsmith.tasks.task import Task, task_class
 from bertsmith.text.tokenizer import lowercase_if_needed
 from bertsmith.training.labels import known_labels, list_labels
 from bertsmith.training.settings import MIN_LENGTH
+from bertsmith.training.split import Seen
 
 DEFAULT_MAX_LENGTH = 512
 AnyTask = TypeVar("AnyTask", bound=Task)
@@ -46,6 +47,12 @@ class StartingModel:
     @cached_property
     def record(self) -> Record | None:
         return read_record(self.files)
+
+    def seen_rows(self, head: HeadSettings, examples: Sequence[Example]) -> Seen:
+        """The rows on which the model learned the job of this head. Empty if it has no such head."""
+        if not (self.model.head and shares_labels(self.model.head.settings, head)):
+            return Seen()
+        return Seen.by(self.record).with_known_dataset(examples)
 
     def weights_hash(self) -> str:
         return hash_files(weight_files(self.files))
@@ -80,12 +87,19 @@ def new_task(task_type: type[AnyTask], model: TrainedBert, settings: HeadSetting
     return task_type(replace(model, head=head, heads=frozenset()), head)
 
 
+def continue_from(
+    model: TrainedBert, head: HeadSettings, examples: Sequence[Example], seed: int = 0
+) -> tuple[Task, list[int]]:
+    """Returns a task whose new head inherits what it can from the model, and the outputs that inherit nothing."""
+    task = new_task(task_class(head.task), inherit_sbert_settings(model, head, examples), head, seed)
+    return task, inherit_head(task.head, model)
+
+
 def embedding_task(task_type: type[AnyTask], start: TrainedBert, settings: HeadSettings) -> AnyTask:
     """A task that gives the model's own sentence vectors, by its own pooling."""
     old = start.head.settings if start.head else None
-    task = new_task(
-        task_type, start, replace(settings, frozen=bool(old and old.frozen and gives_embeddings(old.task)))
-    )
+    is_frozen = bool(old and old.frozen and gives_embeddings(old.task))
+    task = new_task(task_type, start, replace(settings, frozen=is_frozen))
     inherit_head(task.head, start)
     return task
 
@@ -152,11 +166,8 @@ def _rows_by_label(old: HeadSettings, names: list[Any]) -> dict[Any, int]:
         return {row: row for row in range(len(names))}
     exact = set(names)
     spelling = {label_key(name): name for name in names}
-    rows = {}
-    for row, label in enumerate(old.labels):
-        name = label if label in exact else spelling.get(label_key(label), label)
-        rows[name] = row
-    return rows
+    respelled = [label if label in exact else spelling.get(label_key(label), label) for label in old.labels]
+    return {name: row for row, name in enumerate(respelled)}
 
 
 def inherit_sbert_settings(
