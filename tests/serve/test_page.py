@@ -37,6 +37,13 @@ def ask(page, text, second=None):
     assert page.locator("img, u").count() == 0
 
 
+def test_a_prediction_with_unknown_keys_is_listed(opened, tuned, monkeypatch):
+    with opened(tuned("classify")) as (page, _):
+        monkeypatch.setattr("bertsmith.tasks.classify.Classify.decode", lambda *_: {"grade": 3, "range": [2, 4]})
+        ask(page, "the owl")
+        assert page.locator("#result > *").all_inner_texts() == ["grade: 3", "range: [2,4]"]
+
+
 def test_masks_are_filled_and_markup_stays_text(opened, trained):
     with opened(trained) as (page, model):
         ask(page, text := f"{MARKUP} The [MASK] sleeps.")

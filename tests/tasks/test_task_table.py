@@ -8,6 +8,7 @@ import pytest
 
 import bertsmith
 from bertsmith import task_table, tasks
+from bertsmith.tasks.task import TrainingDefaults
 from support.commands import call
 from support.server import served
 from support.tasks import QUICK, rows_for
@@ -32,6 +33,7 @@ def test_the_task_learns_and_every_command_takes_its_model(trained, tmp_path):
     folder, text = tmp_path / "model", ROWS[0]["text"]
     run = bertsmith.finetune(rows=ROWS, output=folder, model=trained, task="count", steps=150, **QUICK).run
     assert run["metrics"]["rmse"] < run["baseline"]["metrics"]["rmse"] / 2
+    assert run["lexical"]["rmse"] < run["baseline"]["metrics"]["rmse"]
 
     model = bertsmith.load(folder, precision="fp32")
     value = model.predict(text)["value"]
@@ -45,3 +47,8 @@ def test_the_task_learns_and_every_command_takes_its_model(trained, tmp_path):
     del task_table.TASKS["count"]
     with pytest.raises(bertsmith.InputError, match="count"):
         bertsmith.load(folder)
+
+
+def test_a_best_metric_of_unknown_direction_is_refused():
+    with pytest.raises(ValueError, match="mae"):
+        TrainingDefaults(best_metric="mae")

@@ -6,7 +6,7 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import cache, partial
 from pkgutil import resolve_name
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +31,10 @@ from bertsmith.runtime.hardware import Hardware
 from bertsmith.task_table import PRETRAINING_TASK, TASKS, LabelKind, gives_embeddings, label_kind
 from bertsmith.tasks.embed import Embed, NearestChoice
 from bertsmith.tasks.predictor import PLAIN, Predictor, TextOptions, mask_pattern
-from bertsmith.tasks.task import Task, refuse_reranker, task_class, task_of
+from bertsmith.tasks.rerankers import refuse_reranker
+
+if TYPE_CHECKING:
+    from bertsmith.tasks.task import Task
 
 # The tasks that need no fine-tuned head. As in the task table, they are imported only when needed.
 _PRETRAINED_TASKS = {
@@ -93,10 +96,10 @@ class LoadedModel:
         }
         return cast(Info, info)
 
-    def task(self, options: TextOptions = PLAIN) -> Task:
+    def task(self, options: TextOptions = PLAIN) -> "Task":
         """Returns the task of the model's own head."""
         assert self.head is not None
-        return cast(Task, self._predictor(self.head.settings.task, options))
+        return cast("Task", self._predictor(self.head.settings.task, options))
 
     def embedder(self, options: TextOptions, normalize: bool = True) -> Embed:
         refuse_reranker(self.bert)
@@ -139,12 +142,15 @@ class LoadedModel:
         if task not in self._predictors:
             self._predictors[task] = self._new_predictor(task)
         predictor = self._predictors[task]
-        if isinstance(predictor, Task) and options != PLAIN:
-            return type(predictor)(self.bert, predictor.head, options)
+        if task in TASKS and options != PLAIN:
+            plain = cast("Task", predictor)
+            return type(plain)(self.bert, plain.head, options)
         options.refuse(task)
         return predictor
 
     def _new_predictor(self, task: str) -> Predictor:
+        from bertsmith.tasks.task import task_class, task_of  # embedding does without it
+
         bert = self.bert
         if task in _PRETRAINED_TASKS:
             return resolve_name(_PRETRAINED_TASKS[task])(bert)

@@ -25,7 +25,8 @@ from bertsmith.serve.responses import JsonList, dump_json, json_response
 from bertsmith.task_table import PRETRAINING_TASK, TASKS, LabelKind
 from bertsmith.tasks.embed import Embed, Vector, unit
 from bertsmith.tasks.predictor import PLAIN, Steps, TextOptions
-from bertsmith.tasks.task import SequenceTask, is_reranker, is_sentence_encoder
+from bertsmith.tasks.rerankers import is_reranker, is_sentence_encoder
+from bertsmith.tasks.task import SequenceTask
 from bertsmith.text.tokenizer import why_unreadable
 
 _PAGE_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"

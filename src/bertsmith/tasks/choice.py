@@ -14,7 +14,7 @@ from bertsmith.nn.task_bert import reduce_groups
 from bertsmith.notes import Counts, either
 from bertsmith.results import Evaluation, Prediction
 from bertsmith.tasks import metrics, task
-from bertsmith.tasks.predictor import PLAIN, WINDOWED, TextOptions, Window
+from bertsmith.tasks.predictor import PLAIN, WINDOWED, TextOptions, Window, softmax_of_distinct
 from bertsmith.tasks.task import Floats, SequenceTask, TrainingDefaults, TrainingExample
 from bertsmith.text.tokenizer import CountingTokenizer
 
@@ -55,7 +55,7 @@ class Choice(SequenceTask):
     def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Floats]) -> Prediction:
         parts = [window.part for window in windows]
         logits = np.bincount(parts, np.concatenate(outputs)[:, 0]) / np.bincount(parts)
-        scores = task.softmax_of_distinct(logits, [choice.strip() for choice in texts[1:]])
+        scores = softmax_of_distinct(logits, [choice.strip() for choice in texts[1:]])
         return {"choice": int(scores.argmax()), "scores": scores.tolist()}
 
     def to_label(self, prediction: Prediction) -> int | None:

@@ -24,8 +24,8 @@ from bertsmith.tasks.predictor import (
     TextOptions,
     TextPreparer,
     Window,
+    softmax_of_distinct,
 )
-from bertsmith.tasks.task import softmax_of_distinct
 from bertsmith.text.template import Span, even_cuts
 from bertsmith.text.tokenizer import CountingTokenizer
 

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from bertsmith.labels import Example
 from bertsmith.results import Metrics
+from bertsmith.task_table import LabelKind
 from bertsmith.tasks.task import Task
 from bertsmith.text.vocabulary import without_surrogates
 
@@ -72,7 +73,7 @@ class Lexical(ABC):
 
 def fit(task: Task, examples: Sequence[Example]) -> Lexical | None:
     """Returns None for a task that has no lexical baseline."""
-    kind = _KINDS.get(task.settings.task)
+    kind = _baseline_class(task)
     if kind is None or not examples or examples[0].label is None:  # bare pairs are for search, which has BM25
         return None
     shuffled = [examples[row] for row in np.random.default_rng(0).permutation(len(examples))]
@@ -81,8 +82,10 @@ def fit(task: Task, examples: Sequence[Example]) -> Lexical | None:
 
 
 def load(task: Task, folder: Path) -> Lexical:
+    kind = _baseline_class(task)
+    assert kind is not None
     with np.load(folder / _FILE) as file:
-        return _KINDS[task.settings.task](dict(file))
+        return kind(dict(file))
 
 
 def cross_validate(task: Task, examples: Sequence[Example], folds: Sequence[Sequence[int]]) -> Metrics | None:
@@ -290,10 +293,13 @@ def _matches(text: str, prefixes: set[int], phrases: Container[int]) -> Iterator
         first = last + 1
 
 
-_KINDS: dict[str, type[Lexical]] = {
-    "classify": _Classifier,
-    "multilabel": _Multilabel,
-    "regress": _Regressor,
-    "similarity": _TfIdf,
-    "tag": _Gazetteer,
-}
+def _baseline_class(task: Task) -> type[Lexical] | None:
+    """Picks by the kind of label and a prediction's first key, so an added task gets a baseline too."""
+    classes: dict[tuple[object, ...], type[Lexical]] = {
+        (LabelKind.CLASS, "label"): _Classifier,
+        (LabelKind.LABEL_SET, "labels"): _Multilabel,
+        (LabelKind.NUMBER, "value"): _Regressor,
+        (LabelKind.NUMBER, "similarity"): _TfIdf,
+        (LabelKind.ENTITIES, "entities"): _Gazetteer,
+    }
+    return classes.get((task.settings.spec.label, *task.keys[:1]))

@@ -91,7 +91,10 @@ class Predictor(ABC):
     """Encodes an input's texts as windows, and decodes the network's outputs for those windows."""
 
     forward: Forward  # predictors with the same one share batches
-    keys: ClassVar[tuple[str, ...]] = ()  # of a prediction
+    # A prediction's keys. `explain`, the server's page, `min_score`, `top_k` and the lexical baseline take `label`,
+    # `labels`, `score`, `scores`, `choice`, `entities`, `answer`, `value` and `similarity` to mean what they do in
+    # the built-in tasks. `reason` marks a null prediction. Any other key is shown and saved as it is.
+    keys: ClassVar[tuple[str, ...]] = ()
     reads_ahead: ClassVar[bool] = True  # whether `encode` needs only token ids, which are made in bulk beforehand
     needs_both_texts = True  # whether a pair with one blank text is skipped
 
@@ -134,6 +137,18 @@ class Predictor(ABC):
 
     def null_prediction(self, reason: str) -> Any:
         return dict.fromkeys(self.keys) | {"reason": reason}
+
+
+def softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
+    powers = np.exp(logits - logits.max(-1, keepdims=True), dtype=np.float64)
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def softmax_of_distinct(logits: NDArray[Any], choices: Sequence[str]) -> NDArray[np.float64]:
+    """A repeated choice gets its whole probability at its first place, and 0 at the others."""
+    firsts = {choice: index for index, choice in reversed(list(enumerate(choices)))}
+    is_first = [firsts[choice] == index for index, choice in enumerate(choices)]
+    return softmax(np.where(is_first, logits, -np.inf))
 
 
 def mask_pattern(tokenizer: Tokenizer) -> re.Pattern[str]:

@@ -1,6 +1,5 @@
 """`Task`: a `Predictor` that can also be trained and scored. Each row of `task_table.py` names a subclass."""
 
-import re
 from abc import abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -18,13 +17,19 @@ from torch.nn.utils.rnn import pad_sequence
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.checkpoint.head import Head, HeadSettings
 from bertsmith.errors import InputError
-from bertsmith.labels import Dataset, Example, as_boolean
+from bertsmith.labels import Dataset, Example
 from bertsmith.nn.task_bert import reduce_groups
 from bertsmith.notes import Counts, either
 from bertsmith.results import Evaluation, Prediction
 from bertsmith.runtime.hardware import to_device
-from bertsmith.task_table import TASKS, LabelKind, gives_embeddings
+from bertsmith.task_table import TASKS
+from bertsmith.tasks.metrics import METRICS
 from bertsmith.tasks.predictor import PLAIN, WINDOWED, Predictor, TextOptions, TextPreparer, Window
+from bertsmith.tasks.predictor import softmax as softmax
+from bertsmith.tasks.rerankers import has_label_column, is_reranker
+from bertsmith.tasks.rerankers import is_cross_encoder as is_cross_encoder
+from bertsmith.tasks.rerankers import is_sentence_encoder as is_sentence_encoder
+from bertsmith.tasks.rerankers import logit_weights as logit_weights
 from bertsmith.text.template import paired_cuts
 from bertsmith.text.tokenizer import CountingTokenizer
 
@@ -48,6 +53,10 @@ class TrainingDefaults:
     in_batch_loss: bool = False  # the loss compares a batch's examples, so the batch cannot be split
     slow_embeddings: bool = False  # lower the token embeddings' learning rate, or they would memorise the labels
     high_lr: bool = False  # raise the learning rate of a new head, and of a briefly pre-trained encoder
+
+    def __post_init__(self) -> None:
+        if self.best_metric not in METRICS:
+            raise ValueError(f"Add {self.best_metric!r} to tasks.metrics.METRICS, to say whether lower is better.")
 
 
 class Task(Predictor):
@@ -133,7 +142,10 @@ class Task(Predictor):
 
     @abstractmethod
     def compute_metrics(self, examples: Sequence[Example], predictions: Iterable[Prediction]) -> Evaluation:
-        """Returns at least `metrics`, `baseline` and `warnings`. A null prediction counts as a mistake."""
+        """Returns at least `metrics`, `baseline` and `warnings`. A null prediction counts as a mistake.
+
+        It also scores the lexical baseline, whose predictions have no `scores`.
+        """
 
     def validation_metrics(self, examples: Sequence[Example], predictions: Iterable[Prediction]) -> Evaluation:
         """As `compute_metrics`, but the task may also tune its settings on these examples."""
@@ -183,7 +195,7 @@ class SequenceTask(Task):
         logits = np.concatenate(outputs, dtype=np.float64)
         if len(logits) == 1:
             return logits[0]
-        if len(texts) == 2 and (weights := logit_weights(self.settings)) and not _has_label_column(self.settings):
+        if len(texts) == 2 and (weights := logit_weights(self.settings)) and not has_label_column(self.settings):
             return logits[(logits @ weights).argmax()]  # a document is as relevant as its best window
         return logits.max(0) if self.merge == "amax" else logits.mean(0)
 
@@ -195,11 +207,6 @@ class Classifier(SequenceTask):
     @abstractmethod
     def label_of(name: str) -> Any:
         """Returns the label of a row that has just this class."""
-
-    def label_examples(self) -> list[Example]:
-        """Returns a row for each label that has a meaningful name, with that name as its text."""
-        names = self.settings.labels
-        return [Example((words,), self.label_of(name)) for name in names if (words := name_in_words(name))]
 
 
 def task_class(name: str) -> type[Task]:
@@ -218,14 +225,6 @@ def pair_needed(who: str, advice: str = "") -> InputError:
     return InputError(f"{who} takes pairs of texts. Give the second {how}, or in a second column.{advice}")
 
 
-def name_in_words(label: str) -> str | None:
-    """Returns "card arrival" for `card_arrival` or `CardArrival`, and None for a number or a code."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|_+", " ", label).strip()
-    if re.fullmatch(r"(?i)[\W\d]*(label|class|category|cluster|topic|[a-z])?[\W\d]*", words):
-        return None
-    return words if words == label else words.lower()
-
-
 def targets(examples: Sequence[TrainingExample], like: Tensor) -> Tensor:
     """Returns the examples' targets as one tensor, on the device of `like`."""
     return to_device([example.target for example in examples], like.device)
@@ -235,61 +234,3 @@ def ragged_cross_entropy(logits: Tensor, lengths: list[int], target_rows: Tensor
     """The summed cross-entropy, where each example's softmax is over its own number of rows."""
     padded = pad_sequence(list(logits.split(lengths)), batch_first=True, padding_value=-torch.inf)
     return functional.cross_entropy(padded, target_rows, reduction="sum")
-
-
-def softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
-    powers = np.exp(logits - logits.max(-1, keepdims=True), dtype=np.float64)
-    return powers / powers.sum(-1, keepdims=True)
-
-
-def softmax_of_distinct(logits: NDArray[Any], choices: Sequence[str]) -> NDArray[np.float64]:
-    """A repeated choice gets its whole probability at its first place, and 0 at the others."""
-    firsts = {choice: index for index, choice in reversed(list(enumerate(choices)))}
-    is_first = [firsts[choice] == index for index, choice in enumerate(choices)]
-    return softmax(np.where(is_first, logits, -np.inf))
-
-
-# Which models can rank documents for a query.
-
-
-def logit_weights(settings: HeadSettings) -> list[float] | None:
-    """Returns the weights that make one relevance logit of a cross-encoder's outputs. None for any other head."""
-    if settings.layout.sides == 1 or not settings.spec.problem_type:
-        return None
-    if settings.spec.label is LabelKind.NUMBER:
-        return [1.0]
-    flags = [as_boolean(label.removeprefix("LABEL_")) for label in settings.labels]
-    if settings.spec.label is not LabelKind.CLASS or flags not in ([False, True], [True, False]):
-        return None
-    return [1.0 if flag else -1.0 for flag in flags]
-
-
-def _has_label_column(settings: HeadSettings) -> bool:
-    """Whether a head was fine-tuned on a column of labels, where the loss is on the mean of a row's windows."""
-    return settings.layout.label is not None
-
-
-def is_reranker(settings: HeadSettings) -> bool:
-    """Whether a head was trained on queries and documents, or is a third-party one with one output.
-
-    A third-party model with the labels 0 and 1 can rank too, but more often it classifies single texts.
-    """
-    takes_pairs = settings.layout.sides == 2 or settings.spec.label is LabelKind.NUMBER
-    return takes_pairs and not _has_label_column(settings) and logit_weights(settings) is not None
-
-
-def is_cross_encoder(model: TrainedBert) -> bool:
-    return model.own_head is not None and logit_weights(model.own_head.settings) is not None
-
-
-def is_sentence_encoder(model: TrainedBert) -> bool:
-    return model.own_head is not None and gives_embeddings(model.own_head.settings.task)
-
-
-def refuse_reranker(model: TrainedBert) -> None:
-    """Raises if a reranker is asked for embeddings. Those would be nearly equal for all texts."""
-    if model.own_head and is_reranker(model.own_head.settings):
-        raise InputError(
-            f"{model.name} is a reranker: it scores pairs, and gives no usable embeddings. "
-            "Embed with a sentence encoder, such as sentence-transformers/all-MiniLM-L6-v2."
-        )
