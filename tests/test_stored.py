@@ -103,7 +103,10 @@ def test_the_command_of_a_finished_run_leaves_it_as_it_is(stored, folder, caplog
 
 
 @each(UNFINISHED)
-def test_an_unfinished_run_resumes_with_its_step_weights_and_optimizer_state(stored, folder, tmp_path):
+def test_an_unfinished_run_resumes_with_its_step_weights_and_optimizer_state(stored, folder, tmp_path, cache):
+    if stored == CURRENT / "unfinished-student":
+        # The student's split depends on its teacher's rows, which the cache knew when the run began.
+        run_its_command(Path("unfinished-classifier"))
     steps, step = [], Trainer.step
 
     def watched(trainer):

@@ -125,7 +125,10 @@ class Head:
         """Returns the head's entries in config.json."""
         spec, family = self.settings.spec, FAMILIES[self.network.config.family]
         config: dict[str, Any] = {"architectures": [family.class_prefix + self.settings.class_suffix]}
-        if labels := spec.output_labels or self.settings.labels:
+        labels = spec.output_labels or self.settings.labels
+        if not labels and spec.pipeline == "text-classification":  # `transformers` counts the outputs by these
+            labels = [f"LABEL_{index}" for index in range(spec.outputs or 0)]
+        if labels:
             config["id2label"] = dict(enumerate(labels))
             config["label2id"] = {name: index for index, name in enumerate(labels)}
         if spec.problem_type:

@@ -15,6 +15,7 @@ from bertsmith.files.atomic import write_json
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import CONFIG_FILE, MODULES_FILE, RECORD_FILE, SBERT_MODEL_FILE, SBERT_TEXT_FILE
 from bertsmith.notes import option
+from bertsmith.task_table import TASKS
 from bertsmith.text.pipeline import Pipeline
 from bertsmith.text.vocabulary import Vocabulary
 
@@ -35,7 +36,11 @@ _UNSUPPORTED_TEXT_SETTINGS = (
 # The lowest and the highest score that each activation gives.
 SCORE_RANGES = {"Sigmoid": (0, 1), "Tanh": (-1, 1)}
 # A classifier's scores are always probabilities, so its activation must be one that gives the same.
-_ACTIVATIONS_BY_TASK = {"regress": ("Sigmoid", "Tanh"), "multilabel": ("Sigmoid",), "classify": ()}
+_ACTIVATIONS_BY_PROBLEM = {
+    "regression": ("Sigmoid", "Tanh"),
+    "multi_label_classification": ("Sigmoid",),
+    "single_label_classification": (),
+}
 
 
 @dataclass(frozen=True)
@@ -358,7 +363,7 @@ class CrossEncoder:
 
 
 def can_be_cross_encoder(task: str) -> bool:
-    return task in _ACTIVATIONS_BY_TASK
+    return TASKS[task].problem_type in _ACTIVATIONS_BY_PROBLEM
 
 
 def read_cross_encoder(files: ModelFiles, task: str) -> CrossEncoder:
@@ -378,7 +383,7 @@ def read_cross_encoder(files: ModelFiles, task: str) -> CrossEncoder:
         or config.get("sbert_ce_default_activation_function")
     )
     activation = _torch_class_name(declared) if declared else None
-    if activation not in (None, "Identity", *_ACTIVATIONS_BY_TASK[task]):
+    if activation not in (None, "Identity", *_ACTIVATIONS_BY_PROBLEM[TASKS[task].problem_type]):
         raise _unsupported(files.name, f"the activation {activation} for the task {task}")
     return CrossEncoder(activation, Prompts.read(settings, files.name))
 

@@ -30,7 +30,7 @@ _KIND_BY_SUFFIX = {
     ".xlsx": "Excel",
     ".parquet": "Parquet",
 }
-# Parquet's type for each key of a prediction that is not a string.
+# Parquet's type for each key of a prediction. Any other key is written as a string.
 _PARQUET_TYPES = {
     **dict.fromkeys(("score", "value", "similarity", "log_likelihood", "hit_score"), "float64"),
     **dict.fromkeys(("start", "end", "choice", "hit_rank", "hit_row"), "int64"),
@@ -155,7 +155,7 @@ class PredictionFile:
                 table = []
                 for row, prediction in batch:
                     cells = self._cells(row) if typed_source else list(map(as_text, self._cells(row)))
-                    table.append(cells + [_as_cell(key, prediction.get(key)) for key in added])
+                    table.append(cells + [_as_parquet_cell(key, prediction.get(key)) for key in added])
                 columns = [list(map(escape_surrogates, column)) for column in zip(*table, strict=True)]
                 writer.write_table(pyarrow.table(columns, schema=schema))
 
@@ -194,6 +194,11 @@ def _as_cell(key: str, value: Any) -> Any:
     if key == "labels" and value is not None and not any("," in label for label in value):
         return ",".join(value)
     return as_text(value) if isinstance(value, list | dict) else value
+
+
+def _as_parquet_cell(key: str, value: Any) -> Any:
+    cell = _as_cell(key, value)
+    return cell if key in _PARQUET_TYPES or cell is None else as_text(cell)
 
 
 def write_npy_rows(rows: Iterable[NDArray[np.float32]], width: int, path: Path) -> Iterator[NDArray[np.float32]]:
