@@ -34,10 +34,11 @@ from bertsmith.options import AnyPath, Input
 from bertsmith.pretraining.masking import NO_LABEL, Masker
 from bertsmith.report.page import Page, describe_network, render
 from bertsmith.results import Guess
-from bertsmith.tasks.predictor import Window, mask_pattern
+from bertsmith.tasks.predictor import Window, mask_pattern, softmax
 from bertsmith.tasks.pretrained import MaskedWordHead, ids_with_masks
+from bertsmith.tasks.rerankers import is_sentence_encoder
 from bertsmith.tasks.similarity import Similarity
-from bertsmith.tasks.task import Task, is_sentence_encoder, softmax
+from bertsmith.tasks.task import Task
 from bertsmith.text.spans import Spans
 from bertsmith.text.template import even_cuts, truncate_lengths
 from bertsmith.text.tokenizer import UNREADABLE, CountingTokenizer, Tokenizer, why_unreadable

@@ -24,8 +24,9 @@ from bertsmith.options import AuditOptions, files_of
 from bertsmith.results import SuspectRow
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.tasks.multilabel import Multilabel
+from bertsmith.tasks.predictor import softmax
 from bertsmith.tasks.tag import Tag
-from bertsmith.tasks.task import Task, softmax, task_class, task_of
+from bertsmith.tasks.task import Task, task_class, task_of
 from bertsmith.text.tokenizer import check_readable
 from bertsmith.training.labels import note_labels
 from bertsmith.training.objective import count_outputs

@@ -24,7 +24,8 @@ from bertsmith.search.evaluation import evaluate_search
 from bertsmith.task_table import gives_embeddings
 from bertsmith.tasks import lexical
 from bertsmith.tasks.predictor import TextOptions
-from bertsmith.tasks.task import Task, is_cross_encoder, task_of
+from bertsmith.tasks.rerankers import is_cross_encoder
+from bertsmith.tasks.task import Task, task_of
 from bertsmith.text.tokenizer import check_readable
 from bertsmith.training.labels import check_labels, keys_and_classes, known_labels, with_numbers_as_labels
 from bertsmith.training.split import ScoredRows, Seen, fold_rows

@@ -21,7 +21,7 @@ from bertsmith.search.ranking import BiEncoder, Ranking
 from bertsmith.search.vector_index import Indexer
 from bertsmith.tasks.metrics import bootstrap, constant_warning
 from bertsmith.tasks.predictor import PLAIN, TextOptions
-from bertsmith.tasks.task import is_cross_encoder
+from bertsmith.tasks.rerankers import is_cross_encoder
 from bertsmith.training.split import ScoredRows, Seen, unseen_rows
 
 _DEPTH = 100  # of recall, and of the hits that a reranker reorders

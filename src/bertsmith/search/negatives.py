@@ -13,7 +13,7 @@ from bertsmith.runtime.hardware import Hardware
 from bertsmith.search.data import Judgements, Query
 from bertsmith.search.ranking import BiEncoder, bm25_rankings, dense_rankings, window_scores
 from bertsmith.search.vector_index import Indexer
-from bertsmith.tasks.task import is_sentence_encoder
+from bertsmith.tasks.rerankers import is_sentence_encoder
 from bertsmith.training.split import duplicate_key
 
 # A document that scores above a query's best positive, or nearly as high, is probably relevant too (Moreira et al.,

@@ -24,7 +24,8 @@ from bertsmith.inference.engine import Engine
 from bertsmith.notes import Counts, option, warn
 from bertsmith.tasks.embed import Embed, encode_pair, unit
 from bertsmith.tasks.predictor import PLAIN, Predictor, TextOptions, Window
-from bertsmith.tasks.task import SequenceTask, is_cross_encoder, is_sentence_encoder, logit_weights, task_of
+from bertsmith.tasks.rerankers import is_cross_encoder, is_sentence_encoder, logit_weights
+from bertsmith.tasks.task import SequenceTask, task_of
 from bertsmith.text.template import even_cuts, paired_cuts
 from bertsmith.text.tokenizer import CountingTokenizer
 

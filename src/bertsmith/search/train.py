@@ -15,8 +15,9 @@ from bertsmith.search.evaluation import RankingEvaluator, unseen_queries
 from bertsmith.search.negatives import mine_negatives
 from bertsmith.search.tasks import IRRELEVANT, RELEVANT, Reranker, Retriever
 from bertsmith.search.vector_index import Indexer
+from bertsmith.tasks.rerankers import is_cross_encoder, is_sentence_encoder, logit_weights
 from bertsmith.tasks.similarity import Similarity
-from bertsmith.tasks.task import Task, is_cross_encoder, is_sentence_encoder, logit_weights
+from bertsmith.tasks.task import Task
 from bertsmith.text.tokenizer import check_readable
 from bertsmith.training.hyperparameters import default_settings
 from bertsmith.training.objective import TaskObjective, TokenizedDataset, tokenize

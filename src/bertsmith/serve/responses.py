@@ -17,10 +17,10 @@ from bertsmith.notes import Counts
 from bertsmith.serve import bodies
 from bertsmith.tasks.classify import Classify
 from bertsmith.tasks.multilabel import Multilabel
-from bertsmith.tasks.predictor import Predictor, Steps, Window, mask_pattern
+from bertsmith.tasks.predictor import Predictor, Steps, Window, mask_pattern, softmax
 from bertsmith.tasks.pretrained import Fill, Likelihood
 from bertsmith.tasks.tag import Tag
-from bertsmith.tasks.task import Classifier, SequenceTask, Task, softmax
+from bertsmith.tasks.task import Classifier, SequenceTask, Task
 from bertsmith.text.tokenizer import CountingTokenizer, Tokenizer
 
 MAX_RESPONSE_BYTES = 128 * 2**20

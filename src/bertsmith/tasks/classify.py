@@ -16,8 +16,8 @@ from bertsmith.labels import Dataset, Example, in_order, merge_label_variants
 from bertsmith.notes import Counts, option
 from bertsmith.results import Evaluation, Metrics, Prediction
 from bertsmith.tasks import metrics
-from bertsmith.tasks.predictor import Window
-from bertsmith.tasks.task import Classifier, Floats, TrainingDefaults, TrainingExample, softmax, targets
+from bertsmith.tasks.predictor import Window, softmax
+from bertsmith.tasks.task import Classifier, Floats, TrainingDefaults, TrainingExample, targets
 
 
 class Classify(Classifier):

@@ -18,8 +18,8 @@ from bertsmith.labels import Answer, Dataset, Example
 from bertsmith.notes import Counts, Event
 from bertsmith.results import Baseline, Evaluation, Metrics, Prediction
 from bertsmith.tasks import task
-from bertsmith.tasks.predictor import WINDOWED, Window
-from bertsmith.tasks.task import Floats, Task, TrainingDefaults, TrainingExample, pair_needed, softmax
+from bertsmith.tasks.predictor import WINDOWED, Window, softmax
+from bertsmith.tasks.task import Floats, Task, TrainingDefaults, TrainingExample, pair_needed
 from bertsmith.text.spans import Spans
 from bertsmith.text.template import overlapping, truncate_pair
 from bertsmith.text.tokenizer import CountingTokenizer

@@ -21,9 +21,9 @@ from bertsmith.notes import Counts, Event, option
 from bertsmith.results import Evaluation, Prediction
 from bertsmith.runtime.hardware import to_device
 from bertsmith.tasks.metrics import Matches, bootstrap, confusion
-from bertsmith.tasks.predictor import JoinedText, Steps, Window, run_steps
+from bertsmith.tasks.predictor import JoinedText, Steps, Window, run_steps, softmax
 from bertsmith.tasks.tag_words import WordRules, join_words
-from bertsmith.tasks.task import Floats, Task, TrainingDefaults, TrainingExample, softmax
+from bertsmith.tasks.task import Floats, Task, TrainingDefaults, TrainingExample
 from bertsmith.text.tokenizer import CountingTokenizer
 
 _INVISIBLE = Event("invisible_entity", "{counted} had an entity of invisible characters, which is not trained on.")
