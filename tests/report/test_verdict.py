@@ -41,6 +41,12 @@ def test_tf_idf_is_beaten_only_beyond_the_interval_and_the_trivial_baseline_earn
     assert verdict.endswith(f": {relation} TF-IDF (0.860).")
 
 
+def test_the_verdict_is_on_the_tasks_own_metric_even_if_no_baseline_has_it():
+    report = run_with(metrics={"macro_f1": 0.8, "rmse": 0.25})
+    assert "0.250" in of_evaluation(report, "rmse") and "0.800" not in of_evaluation(report, "rmse")
+    assert "macro F1 is 0.800" in of_evaluation(run_with(), "accuracy")
+
+
 def test_the_trivial_baseline_is_the_rival_where_it_is_the_better_one():
     report = {"task": "regress", "rows": 50, "metrics": {"rmse": 2.0}, "intervals": {"rmse": [1.5, 2.5]}}
     report |= {"baseline": {"name": "always 7", "metrics": {"rmse": 4.0}}, "lexical": {"rmse": 5.0}}

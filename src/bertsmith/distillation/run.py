@@ -44,7 +44,7 @@ from bertsmith.training.split import (
     validation_rows,
 )
 from bertsmith.training.start import StartingModel
-from bertsmith.training.task_training import TaskRun, TaskTraining, cached_baseline, predict_rows
+from bertsmith.training.task_training import TaskRun, TaskTraining, cached_baseline, predict_examples
 
 _TIMED_CHARACTERS = 8000
 _TIMED_ROUNDS = 3
@@ -90,7 +90,7 @@ def _train(folder: RunFolder, options: DistillOptions, start: StartingModel) -> 
         if is_ranking:
             evaluator = RankingEvaluator(Judgements.from_pairs("the validation data", rows))
             return evaluator.evaluate_retriever(Indexer(task.model, Engine(task.model, hardware, None)))
-        return task.compute_metrics(rows, predict_rows(task, rows, hardware, "validation row"))
+        return task.compute_metrics(rows, predict_examples(task, rows, hardware, "validation row"))
 
     # 3. Build the student, and tokenize. A run that resumes gets all the trained weights from its checkpoint.
     note(f"The student has {counted(layers, 'layer')}.")
@@ -173,7 +173,7 @@ def _split(run: TaskRun[DistillOptions], data: StudentData, teacher: Task, seen:
     note(f"Training on {counted(len(train), 'row')}, and scoring both models on {len(held_out):,} others.")
     if not on_labels:
         note("With no labels, the student is scored on how often it agrees with its teacher.")
-        predicted = zip(held_out, predict_rows(teacher, held_out, run.hardware), strict=True)
+        predicted = zip(held_out, predict_examples(teacher, held_out, run.hardware), strict=True)
         held_out = [Example(row.texts, teacher.to_label(own)) for row, own in predicted if "reason" not in own]
     valid = ScoredRows(held_out, seen.counted(rows - len(candidates)))
     return Split(train, seen, valid, is_held_out=True, why_unscored=TOO_FEW_ROWS), on_labels
@@ -192,7 +192,7 @@ def _rows_per_second(tasks: Sequence[Task], examples: Sequence[Example], hardwar
     for _ in range(_TIMED_ROUNDS):
         for index, task in enumerate(tasks):
             started = perf_counter()
-            list(predict_rows(task, rows, hardware))
+            list(predict_examples(task, rows, hardware))
             speeds[index] = max(speeds[index], len(rows) / (perf_counter() - started))
     return speeds
 

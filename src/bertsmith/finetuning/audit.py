@@ -23,6 +23,7 @@ from bertsmith.notes import counted, note, option, warn
 from bertsmith.options import AuditOptions, files_of
 from bertsmith.results import SuspectRow
 from bertsmith.runtime.hardware import Hardware
+from bertsmith.task_table import TASKS, LabelKind
 from bertsmith.tasks.multilabel import Multilabel
 from bertsmith.tasks.predictor import softmax
 from bertsmith.tasks.tag import Tag
@@ -33,7 +34,8 @@ from bertsmith.training.objective import count_outputs
 from bertsmith.training.split import duplicate_key, fold_rows
 from bertsmith.training.start import StartingModel, new_task, window_length
 
-_TASKS = ("classify", "multilabel", "tag")
+_LABEL_KINDS = (LabelKind.CLASS, LabelKind.LABEL_SET, LabelKind.ENTITIES)
+_TASKS = [name for name, spec in TASKS.items() if spec.label in _LABEL_KINDS]
 _FOLDS = 5
 # A row that scores this much in the first round is left out of the second round's probes.
 _SURELY_WRONG = 0.9
@@ -99,7 +101,7 @@ def _probe_task(data: Dataset, start: StartingModel, hardware: Hardware) -> Task
         raise InputError(f"{data.name} has {count:,} labels, and audit takes up to {MAX_PROBED_LABELS:,}.")
     model = start.model
     check_readable(model.tokenizer, [example.texts for example in data.examples], data.name, model.name)
-    pooling = "" if task_type is Tag else probe.sentence_pooling(model)
+    pooling = "" if issubclass(task_type, Tag) else probe.sentence_pooling(model)
     length = window_length(model, data.task)
     head = HeadSettings(data.task, length, layout=data.layout, pooling=pooling, **from_data)
 

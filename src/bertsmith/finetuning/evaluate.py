@@ -29,7 +29,7 @@ from bertsmith.tasks.task import Task, task_of
 from bertsmith.text.tokenizer import check_readable
 from bertsmith.training.labels import check_labels, keys_and_classes, known_labels, with_numbers_as_labels
 from bertsmith.training.split import ScoredRows, Seen, fold_rows
-from bertsmith.training.task_training import cached_baseline, predict_rows
+from bertsmith.training.task_training import cached_baseline, predict_examples
 
 _LEXICAL_FOLDS = 5
 
@@ -79,7 +79,7 @@ def _evaluate_labels(model: LoadedModel, task: Task, data: Dataset) -> Evaluatio
     check_readable(model.tokenizer, [example.texts for example in data.examples], data.name, model.bert.name)
     scored = ScoredRows.unseen(data.examples, Seen.by(model.record).with_known_dataset(data.examples), data.name)
     rows = scored.examples
-    report = task.compute_metrics(rows, predict_rows(task, rows, model.hardware, "row"))
+    report = task.compute_metrics(rows, predict_examples(task, rows, model.hardware, "row"))
     for warning in report["warnings"]:
         warn(warning)
 

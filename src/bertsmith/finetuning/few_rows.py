@@ -38,7 +38,7 @@ from bertsmith.training.budget import Budget, clock
 from bertsmith.training.hyperparameters import base_size_ratio, usual_learning_rate
 from bertsmith.training.loop import Trainer
 from bertsmith.training.objective import TaskObjective, TokenizedDataset
-from bertsmith.training.settings import TuningSettings, given_budget, two_digits
+from bertsmith.training.settings import TuningSettings, given_budget, two_digits, with_given_options
 from bertsmith.training.split import Seen
 from bertsmith.training.start import continued_head, new_task
 from bertsmith.training.task_training import FinetuneRun
@@ -109,7 +109,7 @@ def adjust_settings(
     # A dozen rows are soon memorized, and then the model is better the nearer it stays to the probe.
     damping = min(1, epochs * steps_per_epoch / _WANTED_STEPS) ** 0.5
     default_lr = two_digits(damping * _LR_MULTIPLIER * usual_learning_rate(config))
-    schedule = replace(usual.schedule, lr=options.lr or default_lr)
+    schedule = with_given_options(replace(usual.schedule, lr=default_lr), options)
 
     budget = given_budget(options)
     if not budget:

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from bertsmith.checkpoint.folder import TrainedBert
-from bertsmith.checkpoint.head import MAX_LABELS, Head, HeadSettings
+from bertsmith.checkpoint.head import Head, HeadSettings
 from bertsmith.checkpoint.record import Record
 from bertsmith.errors import InputError
 from bertsmith.files.cache import cached, find_entry
@@ -29,16 +29,17 @@ from bertsmith.finetuning.probe import label_name_examples
 from bertsmith.labels import Annotation, Dataset, Entity, Example, in_order, label_key
 from bertsmith.notes import counted, note, quietly
 from bertsmith.runtime.hardware import CPU, Hardware, to_device
+from bertsmith.task_table import LabelKind
 from bertsmith.tasks.multilabel import Multilabel
-from bertsmith.tasks.task import Classifier, Task, TrainingExample, task_class, task_of
+from bertsmith.tasks.task import Classifier, Task, TrainingExample, task_of
 from bertsmith.training.labels import known_labels, label_counts, list_labels
 from bertsmith.training.objective import TaskObjective, count_outputs, evenly_spaced
 from bertsmith.training.split import Split, duplicate_key
-from bertsmith.training.start import compatible_head, inherit_head
-from bertsmith.training.task_training import FinetuneRun, predict_rows
+from bertsmith.training.start import inherit_head
+from bertsmith.training.task_training import FinetuneRun, predict_examples
 
-# The tasks whose labels can be rehearsed, and the metric that shows how much of an update to keep.
-_METRICS = {"classify": "accuracy", "multilabel": "micro_f1", "tag": "f1"}
+# The kinds of label that can be rehearsed, and the metric that shows how much of an update to keep.
+_METRICS = {LabelKind.CLASS: "accuracy", LabelKind.LABEL_SET: "micro_f1", LabelKind.ENTITIES: "f1"}
 _MIN_PER_LABEL = 4
 _MAX_REHEARSED = 1000
 # The cached sample of a run's rows:
@@ -57,35 +58,6 @@ _MAX_SCORED_ROWS = 1000
 _MASKED_LOGIT = -1e4
 
 
-def head_settings(data: Dataset, start: TrainedBert, frozen: bool) -> HeadSettings:
-    """The settings of a head for the data, except for its length and pooling.
-
-    A head that continues from the starting model's keeps all its labels, whichever of them the data has.
-    """
-    head = HeadSettings(data.task, 0, frozen=frozen, layout=data.layout)
-    if old_head := compatible_head(start, head):
-        old = old_head.settings
-        present = set(map(label_key, label_counts(data)))
-        absent = [label for label in known_labels(old) if label_key(label) not in present]
-        adds_one_class = len(present) == 1 and head.task == "classify" and old.layout.sides is not None
-        if adds_one_class or len(absent) < len(known_labels(old)):
-            # Twice each, or many labels would look like a column of ids.
-            placeholders = 2 * [_placeholder(data, label) for label in absent]
-            label_type = old.label_type if data.label_type == "str" else data.label_type  # a file's is always str
-            data = replace(data, examples=[*data.examples, *placeholders], label_type=label_type)
-    head = replace(head, **task_class(data.task).head_settings(data))
-    if len(head.labels) > MAX_LABELS:
-        raise InputError(f"{data.name} has {len(head.labels):,} labels, and the limit is {MAX_LABELS:,}.")
-    return head
-
-
-def _placeholder(data: Dataset, label: str) -> Example:
-    task_type = task_class(data.task)
-    if issubclass(task_type, Classifier):
-        return Example(data.examples[0].texts, task_type.label_of(label))
-    return Example(("x",), Annotation((Entity(0, 1, label),)))
-
-
 def absent_labels(head: HeadSettings, data: Dataset) -> list[str]:
     absent = in_order(set(known_labels(head)) - label_counts(data).keys())
     if absent:
@@ -95,7 +67,7 @@ def absent_labels(head: HeadSettings, data: Dataset) -> list[str]:
 
 def cache_sample(record: Record, task: Task, rows: Sequence[Example], files: Sequence[Path]) -> None:
     """Keeps some rows of each label in the private cache, for a later run to rehearse, while their files exist."""
-    if task.settings.task not in _METRICS or rows[0].label is None or rows[-1].label is None:
+    if task.settings.spec.label not in _METRICS or rows[0].label is None or rows[-1].label is None:
         return
     limit = max(_MIN_PER_LABEL, min(_MAX_CACHED_PER_LABEL, _MAX_REHEARSED // len(known_labels(task.settings))))
     counts = Counter[Hashable]()
@@ -117,7 +89,7 @@ def cache_sample(record: Record, task: Task, rows: Sequence[Example], files: Seq
 def rehearsal_rows(run: FinetuneRun, task: Task, split: Split, absent: Sequence[str]) -> list[Example]:
     """The cached rows of the starting model's runs, and synthetic ones for the `absent` labels that have none."""
     head = task.settings
-    if not absent or head.task not in _METRICS:
+    if not absent or head.spec.label not in _METRICS:
         return []
     corrected = {duplicate_key(row.texts) for row in split.train}
     known = set(known_labels(head))
@@ -183,7 +155,7 @@ def _group_by_prediction(run: FinetuneRun, texts: list[list[int]]) -> dict[str, 
     task.head.network.to(run.hardware.device).eval()
     rows = [Example((task.tokenizer.decode(pieces),), None) for pieces in texts]
     by_label = defaultdict(list)
-    for pieces, prediction in zip(texts, predict_rows(task, rows, run.hardware), strict=True):
+    for pieces, prediction in zip(texts, predict_examples(task, rows, run.hardware), strict=True):
         if scores := prediction["scores"]:
             top = max(scores, key=scores.get)
             by_label[label_key(top)].append((scores[top], pieces))
@@ -224,8 +196,8 @@ def shrink_update(task: Task, start: TrainedBert, examples: Sequence[Example], h
 
     def score_at(fraction: float) -> float:
         network.load_state_dict({name: initial[name].lerp(trained[name], fraction) for name in trained})
-        metrics = task.compute_metrics(sample, predict_rows(task, sample, hardware))["metrics"]
-        return metrics[_METRICS[task.settings.task]]
+        metrics = task.compute_metrics(sample, predict_examples(task, sample, hardware))["metrics"]
+        return metrics[_METRICS[task.settings.spec.label]]
 
     with quietly(), CPU.seeded(0):
         head = Head.new(start.network.bert, task.settings)

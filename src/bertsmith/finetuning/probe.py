@@ -26,7 +26,7 @@ from bertsmith.inference.engine import Engine
 from bertsmith.labels import Example
 from bertsmith.notes import Counts, Heartbeat, counted, note
 from bertsmith.runtime.hardware import Hardware
-from bertsmith.task_table import HeadKind
+from bertsmith.task_table import HeadKind, LabelKind
 from bertsmith.tasks.multilabel import Multilabel
 from bertsmith.tasks.predictor import Window
 from bertsmith.tasks.task import Classifier, Task, TrainingExample, task_class
@@ -54,7 +54,7 @@ _MULTILABEL_SOFTENING = 0.5
 def has_probe(head: HeadSettings, start: TrainedBert) -> bool:
     if not task_class(head.task).defaults.probe_penalty or head.spec.head is not HeadKind.PER_TEXT:
         return False
-    if head.task == "regress" and start.cross_encoder.activation in SCORE_RANGES:
+    if head.spec.label is LabelKind.NUMBER and start.cross_encoder.activation in SCORE_RANGES:
         return False  # its outputs go through the activation, so they are not linear
     return len(head.labels) <= MAX_PROBED_LABELS
 

@@ -1,6 +1,7 @@
 """`finetune`: from labelled rows and a starting model to a saved model for their task.
 
 `_train` has the steps in order: read, split, build, tokenize, fit, calibrate, score and save.
+`few_rows.choose_strategy` decides between ordinary fine-tuning and the few-rows strategy.
 """
 
 from dataclasses import replace
@@ -22,6 +23,7 @@ from bertsmith.search.data import SearchData
 from bertsmith.search.train import train_for_search
 from bertsmith.task_table import gives_embeddings
 from bertsmith.tasks import lexical
+from bertsmith.tasks.classify import Classify
 from bertsmith.tasks.task import Task, task_class
 from bertsmith.text.tokenizer import check_readable
 from bertsmith.training import labels
@@ -30,7 +32,7 @@ from bertsmith.training.objective import TaskObjective, TokenizedDataset, tokeni
 from bertsmith.training.run_folder import open_run
 from bertsmith.training.settings import TuningSettings, validate_options
 from bertsmith.training.split import ScoredRows, Seen, Split, fold_rows, hold_out, validation_data
-from bertsmith.training.start import StartingModel, continue_from, embedding_task, window_length
+from bertsmith.training.start import StartingModel, continue_from, embedding_task, head_for_data, window_length
 from bertsmith.training.task_training import FinetuneRun, Outcome, TaskRun, TaskTraining, cached_baseline
 
 
@@ -63,9 +65,9 @@ def _train(run: FinetuneRun, data: Dataset) -> None:
         return
     model = run.model_to_train(options.freeze)
     if run.earlier:
-        head = forgetting.head_settings(data, model, options.freeze)  # with the labels that the run began with
+        head = head_for_data(data, model, options.freeze)  # with the labels that the run began with
 
-    # 2. Split. With few rows, all of them train, and cross-validation takes the place of held-out rows.
+    # 2. Choose the strategy, and split. With few rows, all train, and cross-validation replaces held-out rows.
     seen = start.seen_rows(head, data.examples)
     strategy = few_rows.choose_strategy(run, data, head, seen)
     split = Split.given(data.examples, valid, seen) if valid else _split(options, data, seen, strategy.folds)
@@ -123,12 +125,12 @@ def _train(run: FinetuneRun, data: Dataset) -> None:
 def _read(run: FinetuneRun, data: Dataset) -> tuple[Dataset, HeadSettings, Dataset | None]:
     """Returns the data with one spelling for each label, the settings of a head for it, and the validation data."""
     options, model = run.options, run.start.model
-    if options.balance is not None and data.task != "classify":
+    if options.balance is not None and not issubclass(task_class(data.task), Classify):
         raise InputError(f"{option('balance')} is for the task classify, and {data.name} is for {data.task}.")
     # A model that bertsmith trained keeps the spelling of its labels.
     old = model.head.settings if model.head and run.start.record else None
     data = task_class(data.task).normalize_labels(data, old.labels if old and old.task == data.task else ())
-    head = forgetting.head_settings(data, model, options.freeze)
+    head = head_for_data(data, model, options.freeze)
     labels.note_labels(data)
     show_examples(data)
 

@@ -19,6 +19,7 @@ from bertsmith.nn.memory import describe_shape
 from bertsmith.notes import counted
 from bertsmith.report import verdict
 from bertsmith.report.verdict import SavedModel, number
+from bertsmith.task_table import LabelKind, label_kind
 from bertsmith.tasks.metrics import commonest_labels, commonest_mistakes, confused_labels, metric
 from bertsmith.text.vocabulary import without_surrogates
 
@@ -144,6 +145,7 @@ def run_page(
     classes = confused_labels(confusion)
     values = {
         "run": run,
+        "has_entities": label_kind(heading["task"]) is LabelKind.ENTITIES,
         "content": content,
         "verdict": verdict,
         "metrics": metrics,

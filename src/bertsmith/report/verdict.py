@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from bertsmith.notes import counted, shortened
-from bertsmith.task_table import PRETRAINING_TASK, LabelKind, label_kind
+from bertsmith.task_table import PRETRAINING_TASK, LabelKind, gives_embeddings, label_kind
 from bertsmith.tasks.metrics import metric
 
 # A `results.Evaluation` or a `results.Run`.
@@ -126,7 +126,7 @@ def lexical_meaning(report: Report) -> str:
     rows = "these rows, by cross-validation" if "lexical_folds" in report else "the training rows"
     if lexical_name(report) == "look-up":
         return f"The look-up tags the phrases that are entities in {rows}."
-    if report["task"] == "similarity":
+    if gives_embeddings(report["task"]):
         return "TF-IDF is the cosine of the two texts' weighted word counts."
     return f"TF-IDF is a linear model of word counts, fitted on {rows}."
 
@@ -163,8 +163,9 @@ def _relation(report: Report, name: str, other: float) -> str:
 
 
 def _findings(report: Report, best_metric: str | None, labels: Sequence[str], saved: SavedModel) -> list[str]:
-    # Accuracy and micro F1 can be high while the rare labels are never found.
-    name = "macro_f1" if "macro_f1" in report["metrics"] else best_metric or next(iter(report["metrics"]))
+    name = best_metric or next(iter(report["metrics"]))
+    if name in ("accuracy", "micro_f1", "f1") and "macro_f1" in report["metrics"]:
+        name = "macro_f1"  # the others can be high while the rare labels are never found
     baselines = _baselines(report, name)
     if "probe" in report and saved is SavedModel.TRAINED:
         baselines.append(("a linear probe", report["probe"]))
@@ -178,7 +179,8 @@ def _findings(report: Report, best_metric: str | None, labels: Sequence[str], sa
         if name in metrics
     ]
     truth = ", with its teacher's predictions as the truth" if report.get("scored_against") == "teacher" else ""
-    comparison = f"On {scored_rows(report)}{truth}, its {_measured(report, name)}: {', and '.join(clauses)}."
+    against = f": {', and '.join(clauses)}" if clauses else ""
+    comparison = f"On {scored_rows(report)}{truth}, its {_measured(report, name)}{against}."
     return list(filter(None, [comparison, _seen_rows(report), *_weak_labels(report, labels)]))
 
 
@@ -192,8 +194,9 @@ def _baselines(report: Report, name: str) -> list[tuple[str, Mapping[str, float]
     trivial = [(f'the baseline "{shortened(report["baseline"]["name"], 50)}"', report["baseline"]["metrics"])]
     if name == "macro_f1" and "labels" in report:
         trivial.append(("guessing", {name: _chance_macro_f1(report)}))
-    best = max(lexical + trivial, key=lambda baseline: metric(name).gain(baseline[1][name], 0))
-    return lexical if best in lexical else [best, *lexical]
+    measured = [baseline for baseline in lexical + trivial if name in baseline[1]]
+    best = max(measured, key=lambda baseline: metric(name).gain(baseline[1][name], 0), default=None)
+    return lexical if best is None or best in lexical else [best, *lexical]
 
 
 def _chance_macro_f1(report: Report) -> float:

@@ -1,6 +1,7 @@
 """The default learning rate, batch size and epochs of a task's run, from the sizes of the model and the data."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from bertsmith.nn.config import BertConfig
@@ -10,7 +11,7 @@ from bertsmith.tasks.task import Classifier, Task
 from bertsmith.training.budget import Budget
 from bertsmith.training.objective import TokenizedDataset
 from bertsmith.training.optimizer import Schedule
-from bertsmith.training.settings import TuningSettings, given_budget, set_by, two_digits
+from bertsmith.training.settings import TuningSettings, given_budget, set_by, two_digits, with_given_options
 from bertsmith.training.start import DEFAULT_MAX_LENGTH
 from bertsmith.training.task_training import TaskRun
 
@@ -27,6 +28,7 @@ _FROZEN_STEPS = 1000
 _STUDENT_LR_MULTIPLIER = 4
 _MAX_EPOCHS = 30
 _MAX_HEAD_LR = 1e-2
+_OPTIMIZER = Schedule(_BASE_LR, warmup_share=0.1, decay_share=0.9, beta2=0.999, epsilon=1e-8)
 
 
 def default_settings(
@@ -36,8 +38,7 @@ def default_settings(
     options, config = run.options, task.model.network.config
     is_student = isinstance(options, DistillOptions)
     ratio = base_size_ratio(config)
-    default_lr, lr_why = _learning_rate(task, is_student)
-    lr = options.lr or default_lr
+    lr, lr_why = _learning_rate(task, is_student)
 
     token_multiplier: float = 1
     if task.defaults.slow_embeddings:
@@ -46,6 +47,7 @@ def default_settings(
     if new_head and task.defaults.high_lr and not task.settings.frozen and options.lr is None:
         # A narrow model has few weights to make a logit from, so each has further to go.
         head_multiplier = max(1, round(min(ratio**1.4, _MAX_HEAD_LR / lr)))
+    schedule = replace(_OPTIMIZER, lr=lr, token_share=token_multiplier, head_factor=head_multiplier)
 
     batch_tokens = options.batch_tokens or _batch_tokens(task, dataset)
     epochs, epochs_why = _epochs(task, dataset, batch_tokens, adapting)
@@ -58,15 +60,7 @@ def default_settings(
         length_why = f"Up to {DEFAULT_MAX_LENGTH}, so that a pair is read whole. The model learns new positions."
     return TuningSettings(
         budget=given_budget(options) or Budget(epochs=epochs),
-        schedule=Schedule(
-            lr,
-            warmup_share=0.1,
-            decay_share=0.9,
-            beta2=0.999,
-            epsilon=1e-8,
-            token_share=token_multiplier,
-            head_factor=head_multiplier,
-        ),
+        schedule=with_given_options(schedule, options),
         batch_tokens=batch_tokens,
         micro_batch_tokens=finetuning_micro_batch_tokens(config, task.settings.length, run.hardware),
         seed=options.seed,

@@ -26,7 +26,10 @@ _MAX_STEPS_AHEAD = {"cuda": 1}
 
 @dataclass(frozen=True)
 class Schedule:
-    """A linear warm-up, a constant rate and a linear decay. Runs store these fields by name."""
+    """AdamW's hyperparameters, and the learning rate schedule: a linear warm-up, a constant and a linear decay.
+
+    Runs store these fields by name, so a new field needs a default, which runs from before it resume with.
+    """
 
     lr: float
     warmup_share: float  # the first fraction of the budget

@@ -63,6 +63,13 @@ def given_budget(options: RunOptions) -> Budget | None:
     return None if budget == Budget() else budget
 
 
+def with_given_options(defaults: Schedule, options: RunOptions) -> Schedule:
+    """An option that the user gave, such as `lr`, replaces the optimizer's setting of the same name."""
+    given = {name: getattr(options, name, None) for name in asdict(defaults)}
+    changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    return replace(defaults, **changes)
+
+
 def set_by(options: RunOptions, *names: str) -> str:
     """The report's reason for a setting that these options decide. Empty if none of them was given."""
     given = [flag(name) for name in names if getattr(options, name)]

@@ -1,4 +1,4 @@
-"""The model that a run starts from, and what a new head inherits from it."""
+"""The model that a run starts from, and the head that it gets: its labels, window and initial weights."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,21 +9,21 @@ from typing import Any, TypeVar
 import torch
 
 from bertsmith.checkpoint.folder import TrainedBert, read_model
-from bertsmith.checkpoint.head import Head, HeadSettings
+from bertsmith.checkpoint.head import MAX_LABELS, Head, HeadSettings
 from bertsmith.checkpoint.record import Record, read_record
 from bertsmith.checkpoint.sbert import SCORE_RANGES, CrossEncoder, Pooling, can_be_cross_encoder
 from bertsmith.checkpoint.weights import weight_files
 from bertsmith.errors import InputError, check_range
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import hash_files
-from bertsmith.labels import Example, label_key
+from bertsmith.labels import Annotation, Dataset, Entity, Example, label_key
 from bertsmith.notes import note, option, quietly, warn
 from bertsmith.options import AnyPath
 from bertsmith.runtime.hardware import CPU
-from bertsmith.task_table import gives_embeddings
-from bertsmith.tasks.task import Task, task_class
+from bertsmith.task_table import LabelKind, gives_embeddings
+from bertsmith.tasks.task import Classifier, Task, task_class
 from bertsmith.text.tokenizer import lowercase_if_needed
-from bertsmith.training.labels import known_labels, list_labels
+from bertsmith.training.labels import known_labels, label_counts, list_labels
 from bertsmith.training.settings import MIN_LENGTH
 from bertsmith.training.split import Seen
 
@@ -64,6 +64,35 @@ class StartingModel:
     def _read(self) -> TrainedBert:
         model, _ = read_model(self.files, to_train=True)
         return replace(model, tokenizer=lowercase_if_needed(model.tokenizer))
+
+
+def head_for_data(data: Dataset, start: TrainedBert, frozen: bool) -> HeadSettings:
+    """The settings of a head for the data, except for its length and pooling.
+
+    A head that continues from the starting model's keeps all its labels, whichever of them the data has.
+    """
+    head = HeadSettings(data.task, 0, frozen=frozen, layout=data.layout)
+    if old_head := compatible_head(start, head):
+        old = old_head.settings
+        present = set(map(label_key, label_counts(data)))
+        absent = [label for label in known_labels(old) if label_key(label) not in present]
+        adds_one_class = len(present) == 1 and head.spec.label is LabelKind.CLASS and old.layout.sides is not None
+        if adds_one_class or len(absent) < len(known_labels(old)):
+            # Twice each, or many labels would look like a column of ids.
+            placeholders = 2 * [_placeholder(data, label) for label in absent]
+            label_type = old.label_type if data.label_type == "str" else data.label_type  # a file's is always str
+            data = replace(data, examples=[*data.examples, *placeholders], label_type=label_type)
+    head = replace(head, **task_class(data.task).head_settings(data))
+    if len(head.labels) > MAX_LABELS:
+        raise InputError(f"{data.name} has {len(head.labels):,} labels, and the limit is {MAX_LABELS:,}.")
+    return head
+
+
+def _placeholder(data: Dataset, label: str) -> Example:
+    task_type = task_class(data.task)
+    if issubclass(task_type, Classifier):
+        return Example(data.examples[0].texts, task_type.label_of(label))
+    return Example(("x",), Annotation((Entity(0, 1, label),)))
 
 
 def window_length(
@@ -220,7 +249,7 @@ def _inherited_cross_encoder(start: TrainedBert, head: HeadSettings, examples: S
         return CrossEncoder()
     if declared.activation not in SCORE_RANGES:
         return declared
-    if head.task == "regress":
+    if head.spec.label is LabelKind.NUMBER:
         lowest, highest = SCORE_RANGES[declared.activation]
         if all(lowest <= example.label <= highest for example in examples):
             return declared

@@ -97,7 +97,7 @@ class TaskRun(Generic[Options]):
 FinetuneRun = TaskRun[FinetuneOptions]
 
 
-def predict_rows(
+def predict_examples(
     task: Task, examples: Sequence[Example], hardware: Hardware, noun: str | None = None
 ) -> Iterator[Any]:
     """The task's prediction for each row. With a `noun`, it warns of what was odd about the rows."""
@@ -160,7 +160,7 @@ class TaskTraining:
 
     def _validate(self, task: Task) -> Evaluation:
         rows = self.split.valid.examples
-        return task.validation_metrics(rows, predict_rows(task, rows, self.run.hardware, "validation row"))
+        return task.validation_metrics(rows, predict_examples(task, rows, self.run.hardware, "validation row"))
 
     def _confirm_split(self) -> str:
         """Returns the split's hash. A resumed run that may have trained on today's held-out rows gets no score."""
