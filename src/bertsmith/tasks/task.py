@@ -25,11 +25,7 @@ from bertsmith.runtime.hardware import to_device
 from bertsmith.task_table import TASKS
 from bertsmith.tasks.metrics import METRICS
 from bertsmith.tasks.predictor import PLAIN, WINDOWED, Predictor, TextOptions, TextPreparer, Window
-from bertsmith.tasks.predictor import softmax as softmax
-from bertsmith.tasks.rerankers import has_label_column, is_reranker
-from bertsmith.tasks.rerankers import is_cross_encoder as is_cross_encoder
-from bertsmith.tasks.rerankers import is_sentence_encoder as is_sentence_encoder
-from bertsmith.tasks.rerankers import logit_weights as logit_weights
+from bertsmith.tasks.rerankers import has_label_column, is_reranker, logit_weights
 from bertsmith.text.template import paired_cuts
 from bertsmith.text.tokenizer import CountingTokenizer
 
