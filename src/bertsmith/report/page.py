@@ -103,6 +103,8 @@ def task_setting_rows(
 
     if saved is SavedModel.PROBE:
         learns = "a linear probe on the frozen encoder", "Fine-tuning scored lower."
+    elif saved is SavedModel.START:
+        learns = "nothing", "Training scored lower than the starting model."
     elif tuning["fixed_blocks"] is not None:
         layers = config.num_hidden_layers
         trained = f"the last {layers - tuning['fixed_blocks']} of {counted(layers, 'layer')}, and the head"
