@@ -10,7 +10,7 @@ from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.config import preset_config
 from bertsmith.pretraining.recipes import RECIPES
 from bertsmith.runtime.hardware import CPU
-from bertsmith.training.optimizer import Optimizer, Schedule
+from bertsmith.training.optimizer import Optimizer, OptimizerSettings
 
 PAPER = RECIPES["paper"].schedule
 
@@ -26,7 +26,7 @@ def test_the_paper_warms_up_and_then_decays_linearly(spent, lr):
 
 
 def test_a_short_run_still_warms_up():
-    assert Schedule(1.0, 0.05, 0.5, 0.98, 1e-8).lr_at(0.1, step=4) == pytest.approx(0.25)
+    assert OptimizerSettings(1.0, 0.05, 0.5, 0.98, 1e-8).lr_at(0.1, step=4) == pytest.approx(0.25)
 
 
 @pytest.fixture(params=["fused", "portable"])

@@ -21,7 +21,7 @@ from bertsmith.report.page import SettingRow, describe_network
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.text.tokenizer import Tokenizer
 from bertsmith.training.budget import Budget
-from bertsmith.training.optimizer import Schedule
+from bertsmith.training.optimizer import OptimizerSettings
 from bertsmith.training.settings import (
     MIN_LENGTH,
     RunSettings,
@@ -52,7 +52,7 @@ class Recipe:
     mask_rate: float
     dropout: bool
     corpus_init: bool  # the initial weights of `initialization.py`
-    schedule: Schedule  # its learning rate is for 4 layers of width 256
+    schedule: OptimizerSettings  # its learning rate is for 4 layers of width 256
     auto_scale: bool  # scales the learning rate with the model's size, and the batch size with the run's length
     # A tiny corpus is read hundreds of times. If it were always cut alike, length would give NSP's labels away.
     tiny_corpus_short_probability: float
@@ -66,7 +66,7 @@ RECIPES = {
         mask_rate=0.30,
         dropout=False,
         corpus_init=True,
-        schedule=Schedule(lr=1e-3, warmup_share=0.05, decay_share=0.50, beta2=0.98, epsilon=1e-8),
+        schedule=OptimizerSettings(lr=1e-3, warmup_share=0.05, decay_share=0.50, beta2=0.98, epsilon=1e-8),
         auto_scale=True,
         tiny_corpus_short_probability=0.5,
         # A step has some thirty masked words for each pair, so the pairs' gradient is mostly noise beside theirs.
@@ -78,7 +78,7 @@ RECIPES = {
         mask_rate=0.15,
         dropout=True,
         corpus_init=False,
-        schedule=Schedule(lr=1e-4, warmup_share=0.01, decay_share=0.99, beta2=0.999, epsilon=1e-6),
+        schedule=OptimizerSettings(lr=1e-4, warmup_share=0.01, decay_share=0.99, beta2=0.999, epsilon=1e-6),
         auto_scale=False,
         tiny_corpus_short_probability=0.1,
         nsp_weight=1.0,
@@ -319,7 +319,7 @@ def _by_recipe(options: PretrainOptions) -> str:
     return f"That of {flag('recipe', options.recipe)}"
 
 
-def _schedule(options: PretrainOptions, config: BertConfig, workload: Workload) -> tuple[Schedule, str]:
+def _schedule(options: PretrainOptions, config: BertConfig, workload: Workload) -> tuple[OptimizerSettings, str]:
     recipe = RECIPES[options.recipe]
     schedule, lr, why = recipe.schedule, recipe.schedule.lr, _by_recipe(options)
     if recipe.auto_scale:

@@ -10,7 +10,7 @@ from bertsmith.options import DistillOptions
 from bertsmith.tasks.task import Classifier, Task
 from bertsmith.training.budget import Budget
 from bertsmith.training.objective import TokenizedDataset
-from bertsmith.training.optimizer import Schedule
+from bertsmith.training.optimizer import OptimizerSettings
 from bertsmith.training.settings import TuningSettings, given_budget, set_by, two_digits, with_given_options
 from bertsmith.training.start import DEFAULT_MAX_LENGTH
 from bertsmith.training.task_training import TaskRun
@@ -28,7 +28,7 @@ _FROZEN_STEPS = 1000
 _STUDENT_LR_MULTIPLIER = 4
 _MAX_EPOCHS = 30
 _MAX_HEAD_LR = 1e-2
-_OPTIMIZER = Schedule(_BASE_LR, warmup_share=0.1, decay_share=0.9, beta2=0.999, epsilon=1e-8)
+_OPTIMIZER = OptimizerSettings(_BASE_LR, warmup_share=0.1, decay_share=0.9, beta2=0.999, epsilon=1e-8)
 
 
 def default_settings(

@@ -25,7 +25,7 @@ _MAX_STEPS_AHEAD = {"cuda": 1}
 
 
 @dataclass(frozen=True)
-class Schedule:
+class OptimizerSettings:
     """AdamW's hyperparameters, and the learning rate schedule: a linear warm-up, a constant and a linear decay.
 
     Runs store these fields by name, so a new field needs a default, which runs from before it resume with.
@@ -77,7 +77,7 @@ class _LossModule(nn.Module):
 
 
 class Optimizer:
-    def __init__(self, network: nn.Module, schedule: Schedule, hardware: Hardware) -> None:
+    def __init__(self, network: nn.Module, schedule: OptimizerSettings, hardware: Hardware) -> None:
         self._hardware = hardware
         self.parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
         groups: dict[tuple[float, float], list[nn.Parameter]] = {}

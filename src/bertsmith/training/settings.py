@@ -16,7 +16,7 @@ from bertsmith.notes import flag, option
 from bertsmith.options import DeviceOptions, ReadOptions, RunOptions
 from bertsmith.report.page import SettingRow
 from bertsmith.training.budget import BUDGET_OPTIONS, Budget
-from bertsmith.training.optimizer import Schedule
+from bertsmith.training.optimizer import OptimizerSettings
 
 MIN_LENGTH = 5  # tokens
 _RANGES = {
@@ -63,7 +63,7 @@ def given_budget(options: RunOptions) -> Budget | None:
     return None if budget == Budget() else budget
 
 
-def with_given_options(defaults: Schedule, options: RunOptions) -> Schedule:
+def with_given_options(defaults: OptimizerSettings, options: RunOptions) -> OptimizerSettings:
     """An option that the user gave, such as `lr`, replaces the optimizer's setting of the same name."""
     given = {name: getattr(options, name, None) for name in asdict(defaults)}
     changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
@@ -85,7 +85,7 @@ class RunSettings:
     """Stored by field name, so that a run resumes alike even if a later release has other defaults."""
 
     budget: Budget
-    schedule: Schedule
+    schedule: OptimizerSettings
     batch_tokens: int
     seed: int
     # Why each default was chosen, for the report. They are not stored.
@@ -98,7 +98,10 @@ class RunSettings:
 
     def restored(self, stored: dict[str, Any]) -> Self:
         """The values of an earlier run of the same command, with these reasons."""
-        nested: dict[str, Any] = {"budget": Budget(**stored["budget"]), "schedule": Schedule(**stored["schedule"])}
+        nested: dict[str, Any] = {
+            "budget": Budget(**stored["budget"]),
+            "schedule": OptimizerSettings(**stored["schedule"]),
+        }
         return type(self)(**stored | nested, reasons=self.reasons)
 
     def report_rows(self, options: RunOptions) -> list[SettingRow]:
