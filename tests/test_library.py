@@ -125,8 +125,18 @@ def test_a_column_is_many_texts_and_a_row_is_not(tuned):
     assert model.predict(pd.Series(TEXTS)) == model.predict(TEXTS)
     with pytest.raises(InputError, match="one row of a data frame"):
         model.predict(pd.DataFrame(ROWS).iloc[0])
-    with pytest.raises(InputError, match=r"frame\[\["):
+    with pytest.raises(InputError, match="text_column="):
         model.predict(pd.DataFrame([TEXTS, TEXTS[::-1]]))
+
+
+def test_predict_and_embed_take_the_reading_options(tuned, tmp_path):
+    model = bertsmith.load(tuned("classify"))
+    frame = pd.DataFrame({"甲": TEXTS, "乙": TEXTS[::-1]})
+    frame.to_csv(tmp_path / "a.csv", index=False, encoding="gbk")
+    assert model.predict(tmp_path / "a.csv", text_column="乙", encoding="gbk") == model.predict(TEXTS[::-1])
+    np.testing.assert_array_equal(model.embed(frame, text_column=1), model.embed(TEXTS))
+    with pytest.raises(InputError, match="text_column="):
+        model.predict([{"text": TEXTS[0], "title": TEXTS[1]}], text_column="title")
 
 
 def test_a_frame_with_a_repeated_column_is_refused(tuned):
@@ -252,7 +262,7 @@ def test_embedding_imports_nothing_of_training_or_of_reading_files(trained):
 
 
 def test_an_unknown_keyword_is_a_type_error_that_names_it(trained):
-    with pytest.raises(TypeError, match="epoch"):
+    with pytest.raises(TypeError, match=r"finetune.*epoch"):
         bertsmith.finetune(ROWS, "out", model=trained, epoch=1)
     with pytest.raises(TypeError, match="truncation"):
         bertsmith.load(trained).predict(TEXTS, truncation=True)

@@ -40,6 +40,8 @@ def load(options: LoadOptions) -> "Model":
 def train_vocab(options: VocabOptions) -> "Tokenizer":
     """Learns a vocabulary from raw text.
 
+    A data frame works wherever a file does.
+
     Returns:
         The tokenizer of the new vocabulary.
 
@@ -55,7 +57,7 @@ def train_vocab(options: VocabOptions) -> "Tokenizer":
 def pretrain(options: PretrainOptions) -> "Model | Any":
     """Pre-trains a BERT on raw text. The same call resumes its run.
 
-    With no budget it trains for 10 minutes, or for 40 epochs if that is sooner.
+    With no budget it trains for 10 minutes, or for 40 epochs if that is sooner. A data frame works as a corpus.
 
     Returns:
         The trained model, whose `run` has the metrics. With `prepare_only`, a `bertsmith.results.CorpusSize`.
@@ -71,6 +73,8 @@ def pretrain(options: PretrainOptions) -> "Model | Any":
 @function_of(FinetuneOptions)
 def finetune(options: FinetuneOptions) -> "Model | Any":
     """Fine-tunes a model on labelled data. The same call resumes its run.
+
+    A data frame works wherever a file does.
 
     Returns:
         The model of the best epoch, whose `run` has the validation metrics. With `dry_run`, a
@@ -92,6 +96,8 @@ def finetune(options: FinetuneOptions) -> "Model | Any":
 def distill(options: DistillOptions) -> "Model":
     """Trains a shallower, faster copy of a fine-tuned model. The same call resumes its run.
 
+    A data frame works wherever a file does.
+
     Returns:
         The student, whose `run` compares it with the teacher.
 
@@ -106,6 +112,8 @@ def distill(options: DistillOptions) -> "Model":
 @function_of(AuditOptions)
 def audit(options: AuditOptions) -> list[SuspectRow]:
     """Finds the rows that are most likely mislabelled, and equal texts with different labels.
+
+    A data frame works wherever a file does.
 
     Returns:
         A `bertsmith.results.SuspectRow` for each suspect, worst first.

@@ -93,10 +93,10 @@ def segments_of(given: object) -> list[str]:
     if not isinstance(given, Mapping) or given.get("choices") is None:
         return text_and_pair(given)
     choices = given["choices"]
-    if isinstance(choices, str) or not isinstance(choices, Sequence):
+    if isinstance(choices, str) or not isinstance(choices, Sequence) or len(choices) < 2:
         raise InputError("Give two or more choices, as a list of strings.")
-    if len(choices) < 2 or _pair_of(given):
-        raise InputError("Give two or more choices, and no pair beside them.")
+    if _pair_of(given):
+        raise InputError("Give either choices or a pair, and not both.")
     return [text_and_pair({"text": text})[0] for text in (given.get("text"), *choices)]
 
 

@@ -87,7 +87,7 @@ class Model:
         Returns:
             An array [H] for one input, and otherwise [N, H]. An unreadable text gets zeros.
         """
-        return embed(self._loaded, options.inputs, options)
+        return embed(self._loaded, options)
 
     @method_of(SearchOptions)
     def search(self, options: SearchOptions) -> Any:

@@ -46,10 +46,10 @@ def either(in_a_shell: str, in_python: str) -> str:
 
 
 @contextmanager
-def command_line_messages() -> Iterator[None]:
+def command_line_messages(enabled: bool = True) -> Iterator[None]:
     """Within this, messages name options as flags."""
     global _in_a_shell
-    before, _in_a_shell = _in_a_shell, True
+    before, _in_a_shell = _in_a_shell, enabled
     try:
         yield
     finally:

@@ -40,9 +40,7 @@ FILES = list[Path]  # on the command line
 OutputFolder = Annotated[AnyPath | None, Help("The folder to save in.", "DIR")]
 TextsInMemory = Annotated[Texts | None, Help("Texts or pairs in memory, in place of files.", python_only=True)]
 RowsInMemory = Annotated[Rows | None, Help("Labelled dicts or tuples, in place of files.", python_only=True)]
-LabelledFiles = Annotated[
-    Paths | Rows | None, Help("Labelled files or a folder, or a data frame.", "FILE...", FILES)
-]
+LabelledFiles = Annotated[Paths | Rows | None, Help("Labelled files, or a folder of them.", "FILE...", FILES)]
 DocumentPrompt = Annotated[str | None, Help('A prefix for each document, such as "passage: ".', "TEXT")]
 
 
@@ -182,9 +180,7 @@ class RunOptions(DeviceOptions):
 
 @dataclass(frozen=True)
 class CorpusOptions(FileOptions):
-    corpus: Annotated[
-        Paths | Frame | None, Help("Files or folders of text, or a data frame.", "CORPUS...", FILES)
-    ] = None
+    corpus: Annotated[Paths | Frame | None, Help("Files or folders of text.", "CORPUS...", FILES)] = None
     output: OutputFolder = None
     _: KW_ONLY
     texts: TextsInMemory = None
@@ -251,9 +247,7 @@ class FinetuneOptions(RunOptions, ReadOptions):
 @dataclass(frozen=True)
 class DistillOptions(RunOptions, ReadOptions):
     teacher: Annotated["AnyPath | Model", Help("A fine-tuned model: a folder or a hub name.", "TEACHER")]
-    data: Annotated[
-        Paths | Rows | None, Help("Files or a data frame, with labels or without.", "FILE...", FILES)
-    ] = None
+    data: Annotated[Paths | Rows | None, Help("Files of texts, with labels or without.", "FILE...", FILES)] = None
     output: OutputFolder = None
     _: KW_ONLY
     texts: TextsInMemory = None
@@ -290,12 +284,15 @@ class LoadOptions(DeviceOptions):
 
 
 @dataclass(frozen=True)
-class EmbedOptions(PromptOptions):
-    inputs: Annotated[Inputs, Help("A string, a dict of text and pair, a list of those, a data frame or a Path.")]
+class EmbedOptions(PromptOptions, FileOptions):
+    inputs: Annotated[
+        Inputs,
+        Help("A string, a dict of text and pair, a list of those, a frame or a Path.", python_only=True),
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictOptions(PromptOptions):
+class PredictOptions(PromptOptions, FileOptions):
     task: Annotated[
         str | None,
         Help(
@@ -309,6 +306,7 @@ class PredictOptions(PromptOptions):
     ] = None
     min_score: Annotated[float | None, Help("Give no label, answer or entity under this score.", "X")] = None
     top_k: Annotated[int | None, Help("Give only the best N scores.", "N")] = None
+    label_column: Annotated[str | int | None, Help("A column that is not the text.", "COL")] = None
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,10 @@ def expand_options(function: Callable[..., Any], options_type: Any) -> Any:
 
     @wraps(function)
     def public(*positional: Any, **keywords: Any) -> Any:
-        arguments = expanded.bind(*positional, **keywords).arguments
+        try:
+            arguments = expanded.bind(*positional, **keywords).arguments
+        except TypeError as error:
+            raise TypeError(f"{function.__qualname__}() {error}") from None
         own_arguments = [arguments.pop(parameter.name) for parameter in own]
         return function(*own_arguments, options_type(**arguments))
 

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import bertsmith
 from bertsmith import task_table, tasks
@@ -43,6 +44,9 @@ def test_the_task_learns_and_every_command_takes_its_model(trained, tmp_path):
         assert client.post("/predict", json={"inputs": text}).json() == [{"value": pytest.approx(value)}]
     assert run["task"] == model.evaluate(rows=ROWS)["task"] == model.export(tmp_path / "onnx")["task"] == "count"
     assert "task count" in model.explain(text)
+    theirs = AutoModelForSequenceClassification.from_pretrained(folder)
+    logits = theirs(**AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")).logits
+    assert logits.exp().item() == pytest.approx(value, rel=1e-4)
 
     del task_table.TASKS["count"]
     with pytest.raises(bertsmith.InputError, match="count"):

@@ -34,6 +34,7 @@ from bertsmith.options import (
     ConvertOptions,
     DeviceOptions,
     DistillOptions,
+    EmbedOptions,
     EvaluateOptions,
     FileOptions,
     FinetuneOptions,
@@ -166,7 +167,9 @@ def tokenize(
 
 @command
 def pretrain(options: PretrainOptions, json: Json = False) -> None:
-    """Pre-train a BERT on raw text, by default for 10 minutes or 40 epochs. The same command resumes it.
+    """Pre-train a BERT on raw text. The same command resumes it.
+
+    With no budget it trains for 10 minutes, or for 40 epochs if that is sooner.
 
     Example: bertsmith pretrain corpus/ -o my-bert --time 10m
     """
@@ -205,7 +208,7 @@ def distill(options: DistillOptions, json: Json = False) -> None:
 
 @command
 def evaluate(load_options: LoadOptions, options: EvaluateOptions, json: Json = False) -> None:
-    """Score a model on its task, beside the baselines.
+    """Score a model on labelled data, beside the baselines. A pre-trained model is scored on raw text.
 
     Example: bertsmith evaluate my-classifier test.csv
     """
@@ -240,8 +243,6 @@ def predict(
     output: OutputTable = None,
     *,
     options: PredictOptions,
-    file_options: FileOptions,
-    label_column: Annotated[str | None, Option(metavar="COL", help="A column that is not the text.")] = None,
     json: Json = False,
 ) -> None:
     """Predict with a model's task for each text, or fill its masks.
@@ -249,7 +250,6 @@ def predict(
     Example: bertsmith predict my-classifier --input reviews.xlsx -o answered.xlsx
     """
     inputs = _inputs(texts, input, pair)
-    reading = replace(file_options.reading, label_column=label_column)
     from bertsmith.inference.predict import predict_rows
 
     def show(given: dict[str, Any], result: dict[str, Any]) -> None:
@@ -258,7 +258,7 @@ def predict(
         elif not output:
             print_prediction(given, result, all_scores=options.top_k is not None)
 
-    predict_rows(_load(load_options), inputs, reading, options, output, show)
+    predict_rows(_load(load_options), inputs, options, output, show)
 
 
 @command
@@ -268,8 +268,7 @@ def embed(
     input: InputFile = None,
     output: Annotated[Path | None, Option("-o", "--output", metavar="FILE.npy", help="Save a NumPy array.")] = None,
     *,
-    options: PromptOptions,
-    file_options: FileOptions,
+    options: EmbedOptions,
     json: Json = False,
 ) -> None:
     """Turn each text into a vector.
@@ -279,7 +278,7 @@ def embed(
     inputs = _inputs(texts, input)
     from bertsmith.inference.predict import embed_rows
 
-    for vector in embed_rows(_load(load_options), inputs, file_options.reading, options, output):
+    for vector in embed_rows(_load(load_options), inputs, options, output):
         if json:
             print_json_beside(output, {"embedding": vector.tolist()})
         elif not output:
@@ -354,7 +353,7 @@ def explain(
     pair: Pair = None,
     choice: Annotated[list[str] | None, Option(metavar="TEXT", help="A choice, as for predict. Repeat it.")] = None,
 ) -> None:
-    """Follow one input through a model, on a page to open in a browser.
+    """Explain one prediction on a page. Open it in a browser.
 
     Example: bertsmith explain google-bert/bert-base-chinese "今天天气很好" -o page.html
     """
@@ -365,7 +364,7 @@ def explain(
 
 @command
 def convert(options: ConvertOptions, json: Json = False) -> None:
-    """Convert a checkpoint of Google's TensorFlow code, or of BERT-pytorch, to a model folder.
+    """Convert a checkpoint to a model folder. It reads those of Google's TensorFlow code, and of BERT-pytorch.
 
     Example: bertsmith convert chinese_L-12_H-768_A-12.zip -o chinese-bert
     """

@@ -210,8 +210,8 @@ def print_cache(summary: Mapping[str, Any]) -> None:
     if removed and removed["lost"]:
         print(
             f"What was known of the training rows of {counted(removed['lost'], 'model')} is lost, and cannot be "
-            "built again. The models still work, but `evaluate` can no longer leave those rows out, or compare "
-            "with the lexical baseline."
+            "built again. The models still work, but `evaluate` can no longer leave those rows out, and has "
+            "to fit its TF-IDF baseline on the scored rows."
         )
     print(f"{summary['folder']} holds {size(summary)}. Its limit is {summary['limit'] / 1e9:g} GB.")
     for kind, totals in summary["kinds"].items():

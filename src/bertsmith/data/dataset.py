@@ -37,7 +37,7 @@ def read_dataset(
 ) -> Dataset:
     """`keeps_places` fills in `Dataset.places`. Pairs with no labels give a `PairsDataset`."""
     if (data is None) == (rows is None):
-        raise InputError("Give either files or rows=, and not both.")
+        raise InputError("Give the data in one way: as files, as a data frame, or as rows=.")
     paths, rows = files_or_rows(data) if rows is None else (None, rows)
     if rows is not None:
         in_memory = regroup_rows(table_in_memory(rows), options, schema, labelled=True)

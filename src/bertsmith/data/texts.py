@@ -101,15 +101,11 @@ def read_frame_inputs(frame: Any, options: ReadOptions, schema: ColumnSchema | N
     return _table_inputs(Path(table.name), None, table, options, schema)
 
 
-def open_inputs(inputs: Any, schema: ColumnSchema | None) -> InputFile:
-    """Opens the `Path` or data frame that was given to a method of `Model`."""
+def open_inputs(inputs: Any, options: ReadOptions, schema: ColumnSchema | None) -> InputFile:
+    """Opens a path or a data frame."""
     if isinstance(inputs, os.PathLike):
-        return read_inputs(user_path(inputs), ReadOptions(), schema)
-    try:
-        return read_frame_inputs(inputs, ReadOptions(), schema)
-    except InputError as error:  # whose remedy is an option that these methods do not have
-        problem = " ".join(part for part in re.split(r"(?<=[.?]) ", str(error)) if "column=" not in part)
-        raise InputError(f'{problem} Give just the columns to read, as in frame[["text"]].') from None
+        return read_inputs(user_path(inputs), options, schema)
+    return read_frame_inputs(inputs, options, schema)
 
 
 def _table_inputs(

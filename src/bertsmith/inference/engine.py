@@ -31,7 +31,10 @@ _SORTED_BATCHES = 8
 _MAX_SORTED_JOBS = 1024
 _SKIPPED = {
     BLANK: Event("blank", "{counted} {were} blank, and got no prediction."),
-    UNREADABLE: Event("unreadable", "{counted} {were} unreadable with this vocabulary, and got no prediction."),
+    UNREADABLE: Event(
+        "unreadable",
+        "{counted} {were} unreadable with this vocabulary, and got a null or a vector of zeros.",
+    ),
 }
 SMALLER_MODEL = "Use another device, or a smaller model, such as one from `bertsmith distill`."
 

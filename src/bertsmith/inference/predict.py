@@ -26,7 +26,7 @@ from bertsmith.inputs import (
 )
 from bertsmith.labels import ColumnSchema, typed_labels, with_typed_labels
 from bertsmith.notes import Counts, counted, note, option, warn_counts
-from bertsmith.options import Input, Inputs, PredictOptions, PromptOptions, ReadOptions
+from bertsmith.options import EmbedOptions, Input, Inputs, PredictOptions
 from bertsmith.task_table import TASKS
 from bertsmith.tasks.embed import Vector
 from bertsmith.tasks.predictor import TextOptions
@@ -43,8 +43,7 @@ _ROWS_CHECKED_AHEAD = 10_000
 
 def predict(model: LoadedModel, inputs: Inputs, options: PredictOptions) -> Any:
     """Returns a prediction for one input, or a list of them for many."""
-    source = _open_file(model, inputs, options) if is_path_or_frame(inputs) else inputs_in_memory(inputs)
-    predictions = list(stream_predictions(model, source, options))
+    predictions = list(stream_predictions(model, _open_inputs(model, inputs, options), options))
     head = model.head.settings if model.head else None
     if head and options.task in (None, head.task) and (values := typed_labels(head.labels, head.label_type)):
         predictions = [with_typed_labels(prediction, values) for prediction in predictions]
@@ -65,40 +64,52 @@ def stream_predictions(
     return (filter_prediction(one, next(kept), options.min_score, options.top_k) for one in predictions)
 
 
-def embed(model: LoadedModel, inputs: Inputs, options: PromptOptions) -> NDArray[np.float32]:
+def embed(model: LoadedModel, options: EmbedOptions) -> NDArray[np.float32]:
     """Returns an array [H] for one input, or [N, H] for many."""
     embedder = model.embedder(TextOptions.of(options))
-    source = _open_file(model, inputs) if is_path_or_frame(inputs) else inputs_in_memory(inputs)
+    source = _open_inputs(model, options.inputs, options)
     row = np.dtype((np.float32, (embedder.width,)))
     vectors: NDArray[Any] = np.fromiter(model.engine.predict(map(text_and_pair, source), embedder), row)
-    return vectors[0] if is_single_input(inputs) else vectors
+    return vectors[0] if is_single_input(options.inputs) else vectors
+
+
+def _open_inputs(model: LoadedModel, inputs: Inputs, options: PredictOptions | EmbedOptions) -> Iterable[Any]:
+    if is_path_or_frame(inputs):
+        return _open_file(model, inputs, options)
+    if options.text_column is not None:
+        raise InputError(f'{option("text_column")} is for a file or a frame. A dict has its text under "text".')
+    return inputs_in_memory(inputs)
 
 
 # Files and data frames.
 
 
-def _open_file(
-    model: LoadedModel, source: Any, options: PredictOptions | None = None, reading: ReadOptions | None = None
-) -> "InputFile":
-    """Opens a path or a data frame, and refuses it if it is mostly unreadable. Embedding has no `options`."""
-    from bertsmith.data.texts import open_inputs, read_inputs
+def _open_file(model: LoadedModel, source: Any, options: PredictOptions | EmbedOptions) -> "InputFile":
+    """Opens a path or a data frame, and refuses it if it is mostly unreadable."""
+    from bertsmith.data.texts import open_inputs
 
-    schema = None
-    if options and options.choices is None:
-        if model.head and options.task in (None, model.head.settings.task):
-            schema = model.head.settings.expected
-        elif options.task in TASKS:
-            schema = ColumnSchema(options.task)
-    file = read_inputs(source, reading, schema) if reading else open_inputs(source, schema)
-    texts = _texts_to_check(model, file.quietly(), options) if options else map(text_and_pair, file.quietly())
+    texts: Iterable[Sequence[str]]
+    if isinstance(options, PredictOptions):
+        file = open_inputs(source, options.reading, _expected_columns(model, options))
+        texts = _texts_to_check(model, file.quietly(), options)
+    else:
+        file = open_inputs(source, options.reading, None)
+        texts = map(text_and_pair, file.quietly())
     check_readable(model.tokenizer, texts, str(file.path), model.bert.name)
     return file
+
+
+def _expected_columns(model: LoadedModel, options: PredictOptions) -> ColumnSchema | None:
+    if options.choices is not None:
+        return None
+    if model.head and options.task in (None, model.head.settings.task):
+        return model.head.settings.expected
+    return ColumnSchema(options.task) if options.task in TASKS else None
 
 
 def predict_rows(
     model: LoadedModel,
     inputs: Path | list[Given],
-    reading: ReadOptions,
     options: PredictOptions,
     output: Path | None,
     show: Callable[[Given, dict[str, Any]], None],
@@ -107,7 +118,7 @@ def predict_rows(
     from bertsmith.data.predictions import PredictionFile
     from bertsmith.data.table import Row, Table
 
-    source = _open_file(model, inputs, options, reading) if isinstance(inputs, Path) else inputs
+    source = _open_file(model, inputs, options) if isinstance(inputs, Path) else inputs
 
     def rows(skipped: Counts) -> Iterator[tuple[Row, Given]]:
         if isinstance(source, list):
@@ -139,15 +150,14 @@ def predict_rows(
 def embed_rows(
     model: LoadedModel,
     inputs: Path | list[Given],
-    reading: ReadOptions,
-    options: PromptOptions,
+    options: EmbedOptions,
     output: Path | None,
 ) -> Iterator[Vector]:
     """Yields each input's embedding, and saves them all to `output`, if given."""
     from bertsmith.data.predictions import write_npy_rows
 
     embedder = model.embedder(TextOptions.of(options))
-    source = _open_file(model, inputs, None, reading) if isinstance(inputs, Path) else inputs
+    source = _open_file(model, inputs, options) if isinstance(inputs, Path) else inputs
     vectors = model.engine.predict(map(text_and_pair, source), embedder)
     count = 0
     for vector in write_npy_rows(vectors, embedder.width, output) if output else vectors:

@@ -203,7 +203,7 @@ def tokenize_and_split(options: PretrainOptions, inputs: Inputs, model: TrainedB
         valid = held_out.without_keys(seen.keys)
         excluded = seen.counted(held_out.sentences - valid.sentences)
     else:
-        why = f"Holding text out takes {MIN_TOKENS_TO_SPLIT:,} tokens that do not repeat."
+        why = f"The corpus has under {MIN_TOKENS_TO_SPLIT:,} tokens without duplicates: too few to hold any out."
         note(f"{why} So the run has no score, unless {option('valid')} gives other text.")
         return split._replace(why_unscored=why)
     if not valid.tokens:

@@ -23,7 +23,7 @@ from bertsmith import __version__
 from bertsmith.errors import InputError, check_range
 from bertsmith.files.lines import TOO_DEEP
 from bertsmith.model import Model, load_model, loaded_model
-from bertsmith.notes import note, option, warn
+from bertsmith.notes import command_line_messages, note, option, warn
 from bertsmith.options import LoadOptions, PromptOptions
 from bertsmith.serve.responses import json_response
 from bertsmith.serve.routes import Routes
@@ -52,7 +52,9 @@ def serve(options: LoadOptions, defaults: PromptOptions, host: str, port: int, a
         if api_key is None and not ip_address(address).is_loopback:
             warn(f"Anyone who can reach this machine can use the model. Pass {option('api_key')} to limit that.")
         note(f"Serving {options.model} at http://{f'[{address}]' if ':' in address else address}:{port}/")
-        _Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS)).run([listener])
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS)
+        with command_line_messages(False):  # a request's keys are Python's keywords, and not the flags
+            _Server(config).run([listener])
 
 
 def create_app(model: Model, api_key: str | None = None, defaults: PromptOptions = PLAIN) -> FastAPI:
