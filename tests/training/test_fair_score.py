@@ -196,5 +196,5 @@ def test_an_older_run_whose_split_saw_markup_as_text_resumes_with_no_score(
 def test_without_the_cache_the_starting_models_training_file_is_refused_too(tuned, tmp_path, monkeypatch):
     later = bertsmith.finetune(rows=NEW, output=tmp_path / "later", model=tuned("classify"), steps=1)
     monkeypatch.setenv("BERTSMITH_CACHE", str(tmp_path / "cache"))
-    with pytest.raises(InputError, match="training data"):
+    with pytest.raises(InputError, match=r"training data.*cache"):
         later.evaluate(rows=TRAINED_ON)

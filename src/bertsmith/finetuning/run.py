@@ -37,10 +37,10 @@ from bertsmith.training.task_training import FinetuneRun, Outcome, TaskRun, Task
 
 
 def finetune(options: FinetuneOptions) -> tuple[ModelFiles, Hardware]:
-    if options.output is None or options.model is None:
-        raise InputError(
-            f"Give a folder to save in ({option('output')}), and the model to start from ({option('model')})."
-        )
+    if options.output is None:
+        raise InputError(f"Give an output folder to save the model in, with {option('output')}.")
+    if options.model is None:
+        raise InputError(f"Give the model to start from, with {option('model')}.")
     output, model = options.output, files_of(options.model)
     options = validate_options(options)
     hardware = Hardware.for_training(options.device, options.precision)

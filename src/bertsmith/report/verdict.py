@@ -179,7 +179,9 @@ def _findings(report: Report, best_metric: str | None, labels: Sequence[str], sa
         if name in metrics
     ]
     truth = ", with its teacher's predictions as the truth" if report.get("scored_against") == "teacher" else ""
-    against = f": {', and '.join(clauses)}" if clauses else ""
+    if len(clauses) > 1:
+        clauses[-1] = f"and {clauses[-1]}"
+    against = f": {', '.join(clauses)}" if clauses else ""
     comparison = f"On {scored_rows(report)}{truth}, its {_measured(report, name)}{against}."
     return list(filter(None, [comparison, _seen_rows(report), *_weak_labels(report, labels)]))
 

@@ -224,7 +224,8 @@ class RunFolder:
             signals.is_deferring = True
             if trainer.progress.steps:
                 self._save_checkpoint()
-                warn(f"Stopped after {counted(trainer.progress.steps, 'step')}. {_how_to_resume(self._output)}")
+                advice = _how_to_resume(self._output, self._options.overwrite)
+                warn(f"Stopped after {counted(trainer.progress.steps, 'step')}. {advice}")
             trainer.release_followers(signals.received)
             raise
 
@@ -291,16 +292,14 @@ def _show(name: str, value: Any) -> str:
     return clock(value) if name == "time" else str(value)
 
 
-def _how_to_resume(output: Output) -> str:
+def _how_to_resume(output: Output, overwrite: bool) -> str:
     if output.successor:
         return (
             f"What {output.folder} held is unchanged, and this run is saved in {output.successor.folder}. "
             "The same command resumes it."
         )
-    return (
-        "The model is saved and usable. "
-        f"The same command resumes the run, unless it has {option('overwrite', True)}, which starts again."
-    )
+    without = f" without {option('overwrite', True)}" if overwrite else ""
+    return f"The model is saved and usable. The same command{without} resumes the run."
 
 
 def _check_disk_space(output: Output, trainer: Trainer) -> None:

@@ -41,7 +41,7 @@ _ENOUGH_HELD_OUT_ROWS = 50
 Hashes = NDArray[np.uint64]
 MAX_REMEMBERED = 2**23  # 64 MB of hashes
 TOO_FEW_ROWS = "It had too few distinct rows to hold any out."
-ALL_SEEN = "The model that it learned from was trained on the rows that could be held out."
+ALL_SEEN = "No row could be held out, because the starting model or the teacher had already trained on them."
 
 
 def held_out_fraction(valid: object) -> float | None:
@@ -167,6 +167,7 @@ class Seen:
     is_complete: bool = True
     lineage: Mapping[str, str] = field(default_factory=dict)  # see `Record.lineage`
     lost_data: Collection[str] = ()  # the hashes of its data sets whose rows' hashes are no longer cached
+    is_assumed: bool = False  # whether all rows of such a data set count as seen, though some were held out
 
     @staticmethod
     def by(record: Record | None) -> "Seen":
@@ -198,7 +199,8 @@ class Seen:
         """Adds these rows if they are one of the model's data sets, which its record shows without the cache."""
         if not self.lost_data or hash_values(examples) not in self.lost_data:
             return self
-        return self.plus(row_hashes(texts[:1] if label is None else texts for texts, label in examples))
+        keys = row_hashes(texts[:1] if label is None else texts for texts, label in examples)
+        return replace(self.plus(keys), is_assumed=True)
 
     def contains(self, examples: Sequence[Example]) -> NDArray[np.bool_]:
         """Whether each row has been seen."""
@@ -218,6 +220,11 @@ class Seen:
 def unseen_rows(examples: Sequence[Example], seen: Seen, name: str, noun: str = "row") -> list[int]:
     """The indices of the rows that are new to a model. Warns of the others, and raises if none is new."""
     indices: list[int] = np.flatnonzero(~seen.contains(examples)).tolist()
+    if not indices and seen.is_assumed:
+        raise InputError(
+            f"{name} was the training data of the model, or of a model that it learned from, and the cache no "
+            f"longer knows whether any {noun} was held out. Give data that is new to the model."
+        )
     if not indices:
         raise InputError(
             f"Every {noun} of {name} is in the training data of the model, or of a model that it learned from, "
