@@ -29,6 +29,7 @@ from bertsmith.training.settings import (
     set_by,
     two_digits,
     validate_options,
+    with_given_options,
 )
 from bertsmith.training.split import held_out_fraction
 
@@ -332,7 +333,7 @@ def _schedule(options: PretrainOptions, config: BertConfig, workload: Workload) 
         # A run that reads less text than was counted would only add noise to the initial word vectors.
         passes = workload.tokens(config) / min(workload.corpus_tokens, SAMPLE_TOKENS)
         schedule = replace(schedule, embedding_share=round(min(max(0.8 * math.sqrt(passes), 0.1), 1), 2))
-    return replace(schedule, lr=options.lr or two_digits(lr)), f"{why}."
+    return with_given_options(replace(schedule, lr=two_digits(lr)), options), f"{why}."
 
 
 def _batch_tokens(options: PretrainOptions, config: BertConfig, workload: Workload) -> tuple[int, str]:
