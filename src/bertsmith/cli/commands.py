@@ -25,7 +25,7 @@ from bertsmith.cli.printing import (
 )
 from bertsmith.cli.reports import print_report, print_run
 from bertsmith.cli.signatures import with_flags
-from bertsmith.errors import InputError
+from bertsmith.errors import InputError, require_extra
 from bertsmith.files.paths import list_files
 from bertsmith.inputs import is_data_file_name
 from bertsmith.notes import counted, warn
@@ -415,6 +415,7 @@ def serve(
 
     Example: bertsmith serve my-classifier --precision int8
     """
+    require_extra("serve", "serve", "fastapi", "uvicorn", "prometheus_client")
     from bertsmith.serve.app import serve
 
     serve(load_options, options, host, port, api_key)
