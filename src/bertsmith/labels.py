@@ -27,6 +27,7 @@ _AS_BIOES = {"M": "I", "L": "E", "U": "S"}
 _UNTYPED = "_"  # the label of tags that are just a letter, as in word segmentation
 
 _INTEGER = re.compile(r"\+?(-?\d+)(?:\.0*)?")
+_EXPONENT = re.compile(r"-?\d(?:\.\d+)?[eE][-+]\d\d")
 _DECIMAL = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?", re.IGNORECASE)
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "是"), True) | dict.fromkeys(("0", "false", "no", "否"), False)
 _LABEL_TYPES: dict[str, Callable[[str], Any]] = {
@@ -87,6 +88,10 @@ class ColumnSchema:
     width: int | None = None  # of a table with no header. The column numbers hold only for a table of this width
     first_choice: int = 0  # whether the choices are numbered from 0 or from 1
     label_names: Sequence[str] = ()  # by the number that the training file gave each label
+    missing: Sequence[str] | None = None  # the cells that the user said mean "no label"
+
+
+NO_SCHEMA = ColumnSchema()
 
 
 class Place(NamedTuple):
@@ -117,8 +122,11 @@ class PairsDataset(Dataset):
 
 
 def label_key(label: str) -> str:
-    """A key that is equal for variants of one label: ` Good` and `good`, `1.0` and `1`."""
+    """A key that is equal for variants of one label: ` Good` and `good.`, `1.0` and `1`."""
     label = " ".join(normalize("NFKC", label).split())
+    label = label.rstrip(".。") or label
+    if _EXPONENT.fullmatch(label):  # as a spreadsheet may format any number
+        label = f"{float(label):.15g}"
     integer = _INTEGER.fullmatch(label)
     return integer[1] if integer else label.casefold()
 

@@ -1,6 +1,8 @@
 """Messages to the user: the logger `bertsmith`, the names of options in a message, and counted warnings."""
 
 import logging
+import re
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,7 +39,17 @@ def option(name: str, value: object = None) -> str:
 def flag(name: str, value: object = None) -> str:
     """An option as it is typed in a shell. For text that is stored, such as a run's report."""
     spelled = "-o" if name == "output" else f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
-    return spelled if value is None or isinstance(value, bool) else f"{spelled} {value}"
+    if value is None or isinstance(value, bool):
+        return spelled
+    values = value if isinstance(value, list) else [value]
+    return " ".join(f"{spelled} {_shell_word(str(one))}" for one in values)
+
+
+def _shell_word(text: str) -> str:
+    """Windows' shell knows only double quotes, so they are used for text in which no shell expands anything."""
+    if re.fullmatch(r"[\w@+=:,./-]+", text):
+        return text
+    return f'"{text}"' if re.fullmatch(r"[\w@+=:,./ #?()<>-]*", text) else shlex.quote(text)
 
 
 def either(in_a_shell: str, in_python: str) -> str:

@@ -19,7 +19,21 @@ if TYPE_CHECKING:
     from bertsmith.model import Model
     from bertsmith.text.tokenizer import Tokenizer
 
-FORMATS = ("text", "wiki", "jsonl", "csv", "tsv", "pairs", "json", "xlsx", "parquet", "squad", "conll")
+FORMATS = (
+    "text",
+    "paragraphs",
+    "wiki",
+    "html",
+    "jsonl",
+    "csv",
+    "tsv",
+    "pairs",
+    "json",
+    "xlsx",
+    "parquet",
+    "squad",
+    "conll",
+)
 
 
 class Frame(Protocol):
@@ -55,7 +69,11 @@ class FileOptions:
 
     text_column: Annotated[
         str | int | Sequence[str | int] | None,
-        Help("The column of texts, by header or by number from 1. Give two for pairs.", "COL", list[str]),
+        Help(
+            "The column of texts, by header or by number from 1. Further ones are the second text.",
+            "COL",
+            list[str],
+        ),
     ] = None
     header: Annotated[bool | None, Help("Whether a table's first row names its columns.")] = None
     format: Annotated[str | None, Help(f"{', '.join(FORMATS)}. Inferred by default.", "NAME")] = None
@@ -97,14 +115,21 @@ class FileOptions:
 class ReadOptions(FileOptions):
     """How to read files that may have labels."""
 
-    label_column: Annotated[str | int | None, Help("The column of labels. Inferred by default.", "COL")] = None
+    label_column: Annotated[str | int | None, Help('The column of labels, or "" for none.', "COL")] = None
     labels: Annotated[
         Sequence[str] | str | None,
         Help("Names for labels that the data gives as numbers, in order.", "NAME,NAME,..."),
     ] = None
+    missing: Annotated[
+        Sequence[str | int] | str | int | None,
+        Help('The cells that mean "no label", or "" for just the empty one.', "VALUE,...", list[str]),
+    ] = None
+    decimal: Annotated[str | None, Help("The labels' decimal mark, for numbers such as 1.200.", ".|,")] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.decimal not in (None, ".", ","):
+            raise InputError(f"{option('decimal')} is a point or a comma, not {self.decimal!r}.")
         names = self.label_names
         if self.labels is not None and (len(names) < 2 or not all(names) or len(set(names)) < len(names)):
             raise InputError(
@@ -124,6 +149,13 @@ class ReadOptions(FileOptions):
         names = self.labels.split(",") if isinstance(self.labels, str) else self.labels
         return () if names is None else tuple(str(name).strip() for name in names)
 
+    @property
+    def missing_cells(self) -> tuple[str, ...] | None:
+        if self.missing is None:
+            return None
+        cells = [self.missing] if isinstance(self.missing, str | int) else self.missing
+        return tuple(str(cell).strip() for cell in cells)
+
     def explicit(self) -> dict[str, Any]:
         """The options that differ from their defaults. Runs store a hash of this, so its keys must not change."""
         defaults = ReadOptions()._normalized()
@@ -132,6 +164,7 @@ class ReadOptions(FileOptions):
     def _normalized(self) -> dict[str, Any]:
         values = vars(self.reading) | {"text_columns": self.text_columns, "labels": self.label_names}
         values |= {"encoding": self.codec, "sheet": self.sheet_name, "label_column": self.label_header}
+        values["missing"] = self.missing_cells
         del values["text_column"]
         return values
 

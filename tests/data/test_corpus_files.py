@@ -11,7 +11,7 @@ import pytest
 from bertsmith import InputError
 from bertsmith.files.lines import zstd
 from support.outside import shared
-from support.reading import documents, warned, warnings
+from support.reading import documents, warned
 from support.samples import write
 
 ENGLISH = (
@@ -124,9 +124,9 @@ def test_real_corpora_that_are_not_wrapped_stay_as_they_are(name, caplog):
     assert not warned(caplog, "wrapped")
 
 
-def test_markup_is_named_once(tmp_path, caplog):
-    write(tmp_path / "a.html", "<p>The ferry leaves.")
-    write(tmp_path / "b.txt", "<p>It is late.</p>")
-    paragraphs(tmp_path)
-    assert len(warnings(caplog)) == 1
-    assert warned(caplog, "HTML", tmp_path / "a.html", "1 more")
+def test_a_web_page_is_its_text(tmp_path):
+    page = "<!DOCTYPE html><title>Ferries</title><style>p{}</style>"
+    page += "<p>The <b>fer</b>ry &amp;\n I<script>go()</script><p>Late."
+    for name in ("a.html", "saved.txt"):
+        assert documents(write(tmp_path / name, page)) == [["Ferries", "The ferry & I", "Late."]]
+    assert "<style>" in documents(tmp_path / "a.html", format="text")[0][0]

@@ -83,14 +83,14 @@ def test_a_label_beside_an_article_is_not_a_pair(tmp_path):
     [
         ("p.tsv", "Is it far?\tNot very.\nIs it late?\tA little.\nNo tab here\n", r"p.tsv, line 3: .*missing tab"),
         ("a.tsv", f"{FIRST}\t\n{SECOND}\t\n{FIRST}\tcheck this one again\n", "text_column="),
-        ("a.tsv", "Is it far?;Not very.\n" * 3, "semicolon.*format=.csv"),
+        ("a.tsv", "Is it far?;Not very.\n" * 3, "(?s)semicolon.*format=.csv"),
         ("p.txt", "Is it far?\\tNot very.\nIs it late?\\tA little.\n", r"p.txt, line 1: .*real tab"),
         ("a.csv", 'text\nfine\n"never closed\nmore\n', r"a.csv, line 3: .*quote"),
         ("a.csv", "id,text\n1,fine\n2,one, two\n", r"a.csv, line 3: 3 columns.* 2"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', r"a.jsonl, line 2: .*JSON"),
-        ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', r"a.jsonl, line 2: .*'text'"),
+        ("a.jsonl", '{"text": "a"}\n{"id": 2}\n', r"a.jsonl, line 2: .*'text'"),
         ("a.jsonl", '{"text": ' + "[" * 100_000, r"a.jsonl, line 1: .*100 levels"),
-        ("a.tsv", f"{FIRST}\t{FIRST}\t{FIRST}\n", r"text_column=.* 1 .*, 2 .*, 3"),
+        ("a.tsv", f"{FIRST}\t{FIRST}\t{FIRST}\n", "(?s)text_column=1.*text_column=2.*text_column=3"),
         ("a.txt", b"fine\n" + SECOND.encode("gbk"), r"a.txt, line 2: .*encoding="),
         ("a.txt", FIRST.encode("utf-16"), r"a.txt, line 1: .*encoding="),
         ("a.txt.gz", gzip.compress(FIRST.encode(), mtime=0)[:-12], r"a.txt.gz"),
@@ -168,11 +168,11 @@ def test_many_rows_of_one_cell_are_not_titles(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "empty_rows"), [('text\none\n""\n\ntwo\n', 1), ("sep=,\n\nid,text\n1,one\n2,\n,\n3,two\n", 2)]
+    "content", ['text\none\n""\n\ntwo\n', "sep=,\n\nid,text\n1,one\n2,\n3,two\n", "id,text\n1,one\n,\n3,two\n,\n"]
 )
-def test_an_empty_cell_is_an_input_and_an_empty_row_is_counted(tmp_path, caplog, content, empty_rows):
+def test_an_empty_row_keeps_its_place_unless_it_is_a_blank_line_or_at_the_end(tmp_path, caplog, content):
     assert texts(write(tmp_path / "a.csv", content)) == ["one", "", "two"]
-    assert warned(caplog, f"{empty_rows} empty")
+    assert warned(caplog, "empty")
 
 
 def test_a_typed_tab_is_named_beside_a_typed_newline(tmp_path):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from bertsmith import InputError
 from support.outside import shared
-from support.reading import as_windows_csv, as_xlsx, dataset, dry_run, entities, warned
+from support.reading import answers, as_windows_csv, as_xlsx, dataset, dry_run, entities, warned
 from support.samples import write
 
 ROWS = [
@@ -66,8 +66,7 @@ def test_sheets(tmp_path):
     book = write(
         tmp_path / "a.xlsx", as_xlsx(Train=ROWS, Test=[["text", "label"], [1984, 1], ["007", 2], ["lost"]])
     )
-    with pytest.raises(InputError, match=r"Train, Test.*sheet="):
-        dataset(book)
+    assert answers(dataset, book) == [{"sheet": "Train"}, {"sheet": "Test"}]
     assert pairs(dataset(book, sheet="test")) == pairs(dataset(book, sheet=2)) == [("1984", "1"), ("007", "2")]
 
 
@@ -97,21 +96,21 @@ def test_csv_round_trips(tmp_path, rows, separator):
         (["0.0", "1.0", "1.0", "1"], None, "classify", ["0.0", "1.0", "1.0", "1.0"]),
         (["3.8", "4"], None, "regress", [3.8, 4.0]),
         (["正面", " 负面 "], None, "classify", ["正面", "负面"]),
-        (["Good", "good", "good", "bad"], None, "classify", ["good", "good", "good", "bad"]),
-        (["4,27", "3", ""], None, "multilabel", [["4", "27"], ["3"], []]),
+        (["Good", "good.", "good", "good", "bad"], None, "classify", ["good", "good", "good", "good", "bad"]),
+        (["4,27", "3", "", "1,2,3"], None, "multilabel", [["4", "27"], ["3"], [], ["1", "2", "3"]]),
         (["4,27", "3"], "regress", "regress", [4.27, 3.0]),
-        (["joy; fear", "joy"], None, "multilabel", [["fear", "joy"], ["joy"]]),
+        (["joy; fear", "fear"], None, "multilabel", [["fear", "joy"], ["fear"]]),
         (["['a', 'b']", "[]"], None, "multilabel", [["a", "b"], []]),
         (["[0 2]", "[1]"], None, "multilabel", [["0", "2"], ["1"]]),
         (["[0, 1, 1]", "[1, 0, 0]"], None, "multilabel", [["1", "2"], ["0"]]),
-        (["a#b", "a", "C#"], None, "multilabel", [["a", "b"], ["a"], ["C#"]]),
+        (["a#b", "b", "C#"], None, "multilabel", [["a", "b"], ["b"], ["C#"]]),
         (['["pos"]', "[]", '["neg"]'], None, "classify", ["pos", "neg"]),
         (["Yes, fully", "Yes, partly", "No"], None, "classify", ["Yes, fully", "Yes, partly", "No"]),
         (["３．５", "4"], None, "regress", [3.5, 4.0]),
         (["$7.99", "$12"], None, "regress", [7.99, 12.0]),
         (["Arts, Culture", "Sport"], None, "classify", ["Arts, Culture", "Sport"]),
         ([str(n) for n in range(77)], None, "classify", [str(n) for n in range(77)]),
-        ([str(n * 1000) for n in range(30)], None, "regress", [n * 1000.0 for n in range(30)]),
+        ([str(n * 1000) for n in range(30)], "regress", "regress", [n * 1000.0 for n in range(30)]),
     ],
     ids=lambda value: ascii(value)[:24],
 )
@@ -144,9 +143,14 @@ def test_the_right_choice_by_number_letter_or_text(tmp_path, labels):
     [
         ("a.csv", "text,label\nfine,1\nlost\n", {}, r"a.csv, line 3: .*column 2"),
         ("a.csv", "text,label\nfine,1\nso, good,1\n", {}, r"line 3: 3 columns.* 2"),
-        ("a.csv", "text,label\na,1.5\nb,n/a\nc,2.5\n", {}, r"line 3: .*'n/a'"),
-        ("a.csv", 'text,label\na,"1,200"\nb,900\n', {"task": "regress"}, "line 2: .*1,200"),
-        ("a.csv", "text,colour,size\na,red,big\nb,blue,small\n", {}, r"label_column=.*colour \('red'\), size"),
+        ("a.csv", "text,label\na,1.5\nb,high\nc,2.5\n", {}, r"line 3: .*'high'.*missing="),
+        ("a.csv", 'text,label\na,"1,200"\nb,9\n', {"task": "regress"}, "line 2: .*1,200"),
+        (
+            "a.csv",
+            "text,colour,size\na,red,big\nb,blue,small\n",
+            {},
+            r"(?s)'red', pass label_column='colour'.*'size'",
+        ),
         ("a.csv", "text\nfine\n", {}, "label_column="),
         ("a.csv", "text,label\n", {}, "no rows"),
         ("a.csv", "text,label\nfine,\n", {}, "label_column="),
@@ -303,7 +307,7 @@ ASKED, TOLD = "Who won the race today?", "Ann won it, by a mile or more."
     ("row", "options", "task", "expected"),
     [
         ({"index": 0, "question": ASKED, "sentence": TOLD, "label": "yes"}, {}, "classify", (ASKED, TOLD, "yes")),
-        ({"Class Index": 3, "Title": ASKED, "Description": TOLD}, {}, "classify", (ASKED, TOLD, "3")),
+        ({"Class Index": 3, "Title": ASKED, "Description": TOLD}, {}, "classify", (f"{ASKED} {TOLD}", "3")),
         ({"question": ASKED, "passage": TOLD, "answer": True}, {}, "classify", (ASKED, TOLD, "True")),
         ({"text": TOLD, "truth": "a", "predicted_label": "b"}, {}, "classify", (TOLD, "a")),
         ({"q1": ASKED, "q2": TOLD, "same": False}, {"task": "similarity"}, "similarity", (ASKED, TOLD, 0)),
@@ -322,7 +326,7 @@ ASKED, TOLD = "Who won the race today?", "Ann won it, by a mile or more."
         ),
         ({"question": ASKED, "A": 7, "B": 8, "C": 9, "answer": "B"}, {}, "choice", (ASKED, *"789", 1)),
         (
-            {"startphrase": ASKED, "sent1": TOLD, "ending0": "Ann", "ending1": "Bo", "label": 0},
+            {"startphrase": ASKED, "sent1": ASKED[:16], "ending0": "Ann", "ending1": "Bo", "label": 0},
             {},
             "choice",
             (ASKED, "Ann", "Bo", 0),
@@ -376,11 +380,13 @@ def test_classes_that_look_like_tags_are_not_conll(tmp_path):
     assert pairs(dataset(write(tmp_path / "a.tsv", as_windows_csv(rows, "\t")))) == rows
 
 
-def test_offsets_after_an_emoji_are_shown_for_checking(caplog):
-    dry_run([{"text": "😀我在北京上班", "label": [[4, 6, "LOC"]]}])
-    assert warned(caplog, "UTF-16", "京上")
+@pytest.mark.parametrize(("text", "start", "end"), [("😀我在北京上班", 3, 5), ("😀 I left Lima today", 9, 13)])
+def test_offsets_after_an_emoji_are_checked_against_the_words(text, start, end):
+    assert entities(dry_run([{"text": text, "label": [[start, end, "LOC"]]}])) == [(text[start:end], "LOC")]
+    with pytest.raises(InputError, match="UTF-16"):
+        dry_run([{"text": text, "label": [[start + 1, end + 1, "LOC"]]}])
 
 
 def test_a_column_that_is_not_used_is_named(caplog):
-    dry_run([{"title": ASKED, "text": TOLD, "label": 1}])
-    assert "not using column title" in caplog.text
+    dry_run([{"remark": ASKED, "text": TOLD, "label": 1}])
+    assert "not using column remark" in caplog.text

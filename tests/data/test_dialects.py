@@ -5,13 +5,13 @@ import json
 from functools import partial
 
 import pytest
-from hypothesis import assume, example, given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from bertsmith import InputError
 from bertsmith.data.texts import read_terms
 from bertsmith.options import ReadOptions
-from support.reading import as_csv, as_windows_csv, as_xlsx, dataset, documents, texts, warned
+from support.reading import answers, as_csv, as_windows_csv, as_xlsx, dataset, documents, texts, warned
 from support.samples import write
 
 TEXTS = [
@@ -43,7 +43,7 @@ READERS = {
 LAYOUTS = {
     "clean": (CLEAN, ""),
     "padded names": ([[" ID", "Text ", "SCORE"], *BODY], ""),
-    "empty rows": ([[], HEADER, *BODY[:2], ["", "", ""], *BODY[2:], []], "empty"),
+    "empty rows": ([[], HEADER, *BODY, ["", "", ""], []], "empty"),
     "title": ([["Reviews"], [], *CLEAN], "1 title row"),
     "details": ([["Exported", "2024-02-29"], ["By", "Ann"], *CLEAN], "2 title rows"),
     "two-row header": ([["Guest", "", "Verdict"], *CLEAN], "1 title row"),
@@ -85,14 +85,14 @@ def test_a_header_shows_csv_under_another_name(tmp_path, name, separator):
 
 
 @pytest.mark.parametrize("separator", ",;")
-def test_without_a_header_the_separator_is_named(tmp_path, caplog, separator):
+def test_without_a_header_the_separator_is_a_question_unless_there_must_be_labels(tmp_path, separator):
     path = write(tmp_path / "a.tsv", as_windows_csv(BARE, separator))
     for read, expected in READERS.values():
-        with pytest.raises(InputError, match=r"tabs.*format=.csv"):
-            read(path)
         assert read(path, format="csv") == expected
-    assert len(texts(path.rename(tmp_path / "a.txt"))) == len(TEXTS)
-    assert warned(caplog, "format", "csv")
+    for name in ("a.tsv", "a.txt"):
+        path = path.rename(tmp_path / name)
+        assert answers(texts, path) == [{"format": "csv"}, {"format": "text"}]
+        assert examples(path) == READERS["finetune"][1]
 
 
 # Texts and labels that look like names of columns, units or totals.
@@ -107,8 +107,6 @@ ODD_ROWS = st.lists(st.tuples(st.sampled_from(ODD_TEXTS), st.sampled_from(ODD_LA
 @example(["Satz", "Klasse"], [("Loved it", "1"), ("No.", "off topic")], [])
 def test_a_clean_table_gives_back_every_row(tmp_path, header, first, last):
     rows = [*first, *BARE, *BARE, *last]
-    # A row such as `title,deny_intent` under an unknown header cannot be told from a header's second row.
-    assume(header[0] == "text" or not (rows[0][0] in ("评论", "title") and rows[0][1] in LABEL_HEADERS))
     path = write(tmp_path / "a.csv", as_windows_csv([header, *rows]))
     assert texts(path, text_column=1, header=True) == [row[0] for row in rows]
 
@@ -130,9 +128,12 @@ def test_a_title_with_a_comma_and_decimals_beside_semicolons_need_no_option(tmp_
     assert examples(titled) == examples(german) == expected
 
 
-def test_totals_that_do_not_add_up_are_kept_and_named(tmp_path, caplog):
-    path = write(tmp_path / "a.csv", as_windows_csv([["text", "score"], *BARE, ["Total", 14.5]]))
-    assert len(examples(path)) == 6 and warned(caplog, "line 7", "totals")
+@pytest.mark.parametrize(
+    ("last", "rows"),
+    [(["Total", 14.5], 5), (["Total (5 guests)", 15.5], 5), (["Total waste", 1], 6), (["Average", 3.5], 6)],
+)
+def test_totals_stand_out_from_their_column(tmp_path, last, rows):
+    assert len(examples(write(tmp_path / "a.csv", as_windows_csv([["text", "score"], *BARE, last])))) == rows
 
 
 def test_prose_with_commas_is_not_a_table(tmp_path):
@@ -140,11 +141,16 @@ def test_prose_with_commas_is_not_a_table(tmp_path):
     assert texts(write(tmp_path / "a.txt", "\n".join(lines))) == lines
 
 
-def test_a_guessed_header_is_quoted_in_a_warning(tmp_path, caplog):
-    path = write(tmp_path / "a.csv", as_windows_csv([["Great food"], *zip(TEXTS)]))
-    assert texts(path) == TEXTS
-    assert warned(caplog, "Great food", "header=False")
-    assert texts(path, header=False) == ["Great food", *TEXTS]
+def test_the_first_row_of_one_column(tmp_path):
+    def under(first):
+        return write(tmp_path / "a.csv", as_windows_csv([[first], *zip(TEXTS)]))
+
+    assert texts(under("Great food")) == ["Great food", *TEXTS]
+    assert texts(under("Feedback")) == texts(under("guest_says")) == TEXTS
+    assert [texts(under("Satz"), **options) for options in answers(texts, under("Satz"))] == [
+        TEXTS,
+        ["Satz", *TEXTS],
+    ]
 
 
 def test_a_title_above_one_column(tmp_path):

@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from bertsmith import InputError
-from support.reading import as_csv, as_jsonl, dry_run, entities, inputs, texts, warned, warnings
+from support.reading import answers, as_csv, as_jsonl, dataset, dry_run, entities, inputs, texts, warned
 from support.samples import write
 
 SENTENCES = [
@@ -69,6 +69,14 @@ TAGGED = {
     "document first.conll": lines("doc/7 0 {n} {word} {tag}"),
     "numbers restart.tsv": lines("{n}\t{word}\t{tag}", between=""),
     "ner.conllu": lines("{n}\t{word}\t_\tX\t_\t_\t0\tdep\t_\t{tag}"),
+    "misc.conllu": lines("{n}\t{word}\t_\tX\t_\t_\t0\tdep\t_\tSpaceAfter=No|name={tag}"),
+    "positions.jsonl": as_jsonl(
+        {
+            "text": text,
+            "entities": [{"entity_type": c, "start_position": a, "end_position": b} for a, b, c, _ in own],
+        }
+        for text, own in SPANNED
+    ),
     "ids.csv": "sentence_id,words,labels\n" + lines("{s},{word},{tag}", between=""),
     "ids.tsv": "sentence_id\twords\tlabels\n" + lines("{s}\t{word}\t{tag}", between=""),
     "a stray empty row.csv": "sentence_id,words,labels\n"
@@ -132,17 +140,18 @@ def test_a_data_frame_may_have_a_word_a_row():
     assert (found["rows"], entities(found)) == (3, FIRST)
 
 
-def test_the_other_field_of_tags_is_named_and_can_be_chosen(tmp_path, caplog):
+def test_an_inner_layer_of_tags_is_left_out_and_any_other_is_a_question(tmp_path):
     path = write(tmp_path / "a.tsv", "1\tBern\tB-ORG\tB-LOC\n2\tZoo\tI-ORG\tO\n3\tin\tO\tO\n4\tBern\tB-LOC\tO\n")
     assert entities(dry_run(path)) == [("Bern Zoo", "ORG"), ("Bern", "LOC")]
-    assert warned(caplog, "field 4", "label_column=")
     assert entities(dry_run(path, label_column=4)) == [("Bern", "LOC")]
+    write(path, "Bern\tB-LOC\tO\nis\tO\tO\nfine\tO\tB-GOOD\n")
+    assert answers(dry_run, path) == [{"label_column": 2}, {"label_column": 3}]
 
 
 def test_positions_after_characters_are_dropped(tmp_path, caplog):
     found = dry_run(write(tmp_path / "a.txt", "去0\tO\n无0\tB-LOC\n锡1\tI-LOC\n20\tO\n01\tO\n天0\tO\n"))
     assert (found["examples"][0]["text"], entities(found)) == ("去无锡20天", [("无锡", "LOC")])
-    assert warned(caplog, "去0")
+    assert "去0" in caplog.text
 
 
 CONLLU = """# text = We can't
@@ -224,11 +233,11 @@ def test_label_studio_counts_what_is_not_annotated(tmp_path, caplog):
     tasks = [twice, task("Bad.", bad), task("Skipped.", was_cancelled=True), task("New.") | {"annotations": []}]
     path = write(tmp_path / "a.json", json.dumps(tasks))
     assert dry_run(path)["examples"] == [{"text": "Twice.", "label": "good"}, {"text": "Bad.", "label": "bad"}]
-    assert warned(caplog, "1 cancelled") and warned(caplog, "1 task")
+    assert warned(caplog, "1 cancelled") and warned(caplog, "2 rows", "no label")
     assert len(inputs(path, ("classify", 1))) == 4
 
     write(path, json.dumps([task("Both.", good, result("stars", "rating", {"rating": 4}))]))
-    with pytest.raises(InputError, match=r"label_column=.*mood.*stars"):
+    with pytest.raises(InputError, match=r"(?s)label_column=.*mood.*stars"):
         dry_run(path)
 
 
@@ -323,6 +332,8 @@ TRIPLES = [
 @pytest.mark.parametrize("given_task", [None, "similarity"])
 def test_triplets(tmp_path, content, given_task):
     path = write(tmp_path / "a.txt", content)
+    if content == as_csv(TRIPLES, "\t") and not given_task:
+        given_task = answers(dry_run, path)[-1]["task"]
     found = dry_run(path, given_task)
     query, answer, wrong = TRIPLES[0]
     assert (found["task"], found["rows"]) == ("similarity", 6)
@@ -343,9 +354,121 @@ def test_columns_between_toutiaos_separators(tmp_path):
     assert found["examples"][0] == {"text": '"京城"最值得去的博物馆，你去过几个？', "label": "news_culture"}
 
 
-def test_a_score_column_with_another_name_warns(tmp_path, caplog):
+def test_an_amount_beside_questions_and_answers_is_a_question(tmp_path):
     rows = "".join(f"{query}\t{answer}\t{price}.5\n" for price, (query, answer, _) in enumerate(TRIPLES))
-    dry_run(write(tmp_path / "scored.tsv", f"question\tanswer\tscore\n{rows}"), "similarity")
-    assert not warnings(caplog)
-    dry_run(write(tmp_path / "faq.tsv", f"question\tanswer\tPrice\n{rows}"), "similarity")
-    assert warned(caplog, "Price")
+    assert (
+        dry_run(write(tmp_path / "a.tsv", f"question\tanswer\tscore\n{rows}"), "similarity")["examples"][0]["label"]
+        == 0.5
+    )
+    path = write(tmp_path / "faq.tsv", f"question\tanswer\tPrice\n{rows}")
+    assert answers(dry_run, path, "similarity") == [{"label_column": "Price"}, {"label_column": ""}]
+    assert "label" not in dry_run(path, label_column="")["examples"][0]
+
+
+def prodigy(text, answer, **fields):
+    return {"text": text, "_input_hash": len(text), "_task_hash": 1, "answer": answer, **fields}
+
+
+def test_prodigy_trains_on_what_was_accepted(tmp_path, caplog):
+    def read(*tasks):
+        return dry_run(write(tmp_path / "a.jsonl", as_jsonl(tasks)))["examples"]
+
+    late, broken = prodigy("It is late.", "accept", label="LATE"), prodigy("It broke.", "accept", label="BROKEN")
+    wrong, ignored = prodigy("It is fine.", "reject", label="LATE"), prodigy("Hm.", "ignore", label="LATE")
+    assert [example["label"] for example in read(late, wrong, broken, ignored)] == ["LATE", "BROKEN"]
+    assert warned(caplog, "2 annotations", "rejected")
+    assert [example["label"] for example in read(late, wrong, ignored)] == ["accept", "reject"]
+    assert read(late, broken, late | {"label": "BROKEN"})[0]["labels"] == ["BROKEN", "LATE"]
+
+    options = [{"id": name, "text": name} for name in "ab"]
+    chosen = [prodigy(text, "accept", options=options, accept=list(text)) for text in ("ab", "b")]
+    assert [example["labels"] for example in read(*chosen)] == [["a", "b"], ["b"]]
+
+    span = {"start": 0, "end": 4, "label": "PER"}
+    tasks = [
+        prodigy("Omar left.", "accept", spans=[span]),
+        prodigy("Rain fell.", "reject", spans=[span]),
+        prodigy("So.", "accept"),
+    ]
+    assert [len(example["entities"]) for example in read(*tasks)] == [1, 0]
+    with pytest.raises(InputError, match=r"ner\.teach"):
+        read(prodigy("Omar met Ann.", "accept", spans=[span | {"score": 0.5}]))
+
+
+def test_spacys_cats(tmp_path):
+    rows = [("Late.", {"LATE": 1.0, "RUDE": 0.0}), ("Rude.", {"LATE": False, "RUDE": True}), ("New.", {})]
+    found = dry_run(write(tmp_path / "a.json", json.dumps([(text, {"cats": cats}) for text, cats in rows])))
+    assert (found["task"], [example["label"] for example in found["examples"]]) == ("classify", ["LATE", "RUDE"])
+    rows = [{"text": text, "cats": cats} for text, cats in [*rows, ("Fine.", {"LATE": 0, "RUDE": 0})]]
+    assert [example["labels"] for example in dry_run(rows)["examples"]] == [["LATE"], ["RUDE"], []]
+    with pytest.raises(InputError, match=r"row 1: .*0\.7"):
+        dry_run([{"text": "Late.", "cats": {"LATE": 0.7}}])
+
+
+def test_label_studio_trains_on_the_control_and_not_on_an_imported_label(tmp_path):
+    records = [
+        {
+            "text": f"It is day {n}.",
+            "label": "old",
+            "id": n,
+            "mood": "ab"[n % 2],
+            "annotator": 1,
+            "annotation_id": n,
+        }
+        for n in range(1, 9)
+    ]
+    records[0]["label"] = "older"
+    assert dry_run(write(tmp_path / "a.json", json.dumps(records)))["labels"] == ["a", "b"]
+    names = sorted(records[0])
+    path = write(tmp_path / "a.csv", as_csv([names, *(map(record.get, names) for record in records)]))
+    assert answers(dry_run, path) == [{"label_column": "label"}, {"label_column": "mood"}]
+
+
+def test_a_region_may_have_two_labels_or_none(caplog):
+    regions = [{"start": 0, "end": 4, "labels": ["PER", "ORG"]}, {"start": 5, "end": 9, "labels": []}]
+    (example,) = dataset([task("Omar left.", *(result("who", "labels", region) for region in regions))]).examples
+    assert example.label.entities == ((0, 4, "ORG"), (0, 4, "PER")) and warned(caplog, "1 span", "no label")
+
+
+def test_doccanos_members_give_each_text_once(tmp_path):
+    def member(name, *labels):
+        rows = [{"id": n, "text": f"It is day {n}.", "label": own, "Comments": []} for n, own in enumerate(labels)]
+        write(tmp_path / f"{name}.jsonl", as_jsonl(rows))
+
+    member("admin")
+    member("first", ["a"], [], ["b"], [])
+    member("second", ["a"], ["b"], [], [])
+    assert [example["label"] for example in dry_run(tmp_path)["examples"]] == ["a", "b", "b"]
+    member("third", ["b"], [], [], [])
+    with pytest.raises(InputError, match=r"third.jsonl, line 1: another member"):
+        dry_run(tmp_path)
+
+
+def test_brat_counts_a_byte_order_mark(tmp_path):
+    write(tmp_path / "a.txt", "\ufeffOmar left.")
+    for start in (0, 1):
+        write(tmp_path / "a.ann", f"T1\tPER {start} {start + 4}\tOmar\n")
+        assert entities(dry_run(tmp_path)) == [("Omar", "PER")]
+
+
+def test_parquet_in_folders_that_name_a_column_and_with_binary_strings(tmp_path):
+    table = pyarrow.table({"text": ["很好吃".encode(), b"Cold and late."], "label": ["good/fine", "bad"]})
+    pyarrow.parquet.write_to_dataset(table, tmp_path, partition_cols=["label"])
+    write(tmp_path / "_SUCCESS", "")
+    assert dry_run(tmp_path)["examples"] == [
+        {"text": "Cold and late.", "label": "bad"},
+        {"text": "很好吃", "label": "good/fine"},
+    ]
+
+
+def test_choices_inside_the_question():
+    choices = [{"label": letter, "text": text} for letter, text in zip("ABC", ["rain", "ice", "sun"], strict=True)]
+    (example,) = dry_run([{"id": "q", "question": {"stem": "What dries?", "choices": choices}, "answerKey": "C"}])[
+        "examples"
+    ]
+    assert example == {"text": "What dries?", "choices": ["rain", "ice", "sun"], "label": 2}
+
+
+def test_a_class_number_and_a_space_before_each_text(tmp_path):
+    path = write(tmp_path / "a.txt", "".join(f"{n % 2} How far is gate {n} ?\n" for n in range(8)))
+    assert dry_run(path)["examples"][1] == {"text": "How far is gate 1 ?", "label": "1"}

@@ -57,8 +57,8 @@ def test_a_run_resumes_when_a_reader_has_changed(trained, tmp_path, monkeypatch,
     valid = write(tmp_path / "new.csv", as_csv([("text", "label"), *by_animal(30, 2)])) if valid else None
     options = QUICK | {"model": trained, "valid": valid, "steps": 6, "task": "classify"}
 
-    def skipping_five_rows(*arguments, read=data.read_dataset):
-        dataset = read(*arguments)
+    def skipping_five_rows(*arguments, read=data.read_dataset, **keywords):
+        dataset = read(*arguments, **keywords)
         return replace(dataset, examples=dataset.examples[5:])
 
     with monkeypatch.context() as patch, interrupted_after(3):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
 from bertsmith.options import ReadOptions
-from bertsmith.search.data import read_search_data
+from bertsmith.search.data import read_beir
 from bertsmith.search.evaluation import ranking_metrics, top_hits
 from bertsmith.search.ranking import Ranking, bm25_rankings, bm25_terms, dense_rankings, to_blocks
 from support.beir import write_beir
@@ -55,7 +55,7 @@ def test_metrics_equal_pytrec_evals_with_ties_grades_and_missing_documents(tmp_p
     }
     qrels |= {"q0": {"d1": 0}, "q1": {"lost": 2, "d5": 1}}
     folder = write_beir(tmp_path, {key: key for key in ids}, dict.fromkeys(qrels, "?"), test=qrels)
-    judgements = read_search_data(folder, None, ReadOptions(), None, "test").judgements
+    judgements = read_beir(folder, ReadOptions(), None, "test").judgements
     scores = random.integers(0, 40, (len(qrels), len(ids))).astype(np.float32)
     found = ranking_metrics(top_hits((Ranking(np.arange(len(ids)), own) for own in scores), judgements), judgements)
 

@@ -278,7 +278,12 @@ def test_a_list_that_changes_in_place_is_read_again(encoder):
             [(0, "the cat", {"tags": [1], "x": None})],
         ),
         ("lines.txt", "the cat\nthe owl\n", {}, [(0, "the cat", {}), (1, "the owl", {})]),
-        ("corpus.txt", "The cat.\nMilk.\n\nThe owl.\n", {}, [(0, "The cat.\nMilk.", {}), (1, "The owl.", {})]),
+        (
+            "corpus.txt",
+            "The cat.\nMilk.\n\nThe owl.\n",
+            {"format": "paragraphs"},
+            [(0, "The cat.\nMilk.", {}), (1, "The owl.", {})],
+        ),
         ("corpus.txt", "cat\nmilk\n\nowl\n", {"format": "text"}, [(0, "cat", {}), (1, "milk", {}), (3, "owl", {})]),
         (
             "wiki",
@@ -364,7 +369,7 @@ def test_bad_arguments_are_refused_before_any_embedding(encoder, cross_encoder, 
         "pathlib.Path": lambda: model.search("owl", [str(wide)]),
         "one text": lambda: model.search("owl", "one text"),
         "Document 1.*2,000,000": lambda: model.search("owl", ["cat", "a" * 2_000_001]),
-        "wide.csv.*text_column=": lambda: model.search("owl", wide, header=True),
+        "(?s)wide.csv.*text_column=": lambda: model.search("owl", wide, header=True),
     }.items():
         with pytest.raises(InputError, match=message):
             search()

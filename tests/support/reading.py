@@ -5,10 +5,12 @@ import io
 import json
 import re
 
+import pytest
 import xlsxwriter
 
 import bertsmith
 from bertsmith.data.dataset import read_dataset
+from bertsmith.data.questions import Question
 from bertsmith.data.texts import open_source, read_inputs
 from bertsmith.labels import ColumnSchema
 from bertsmith.notes import Counts, warn_counts
@@ -26,8 +28,7 @@ def dataset(data, task=None, **options):
 
 def inputs(path, model_columns=(), **options):
     """What `embed` reads, or `predict` with a model that has this `ColumnSchema`."""
-    schema = ColumnSchema(*model_columns) if model_columns else None
-    return list(read_inputs(path, ReadOptions(**options), schema))
+    return list(read_inputs(path, ReadOptions(**options), ColumnSchema(*model_columns)))
 
 
 def texts(path, model_columns=(), **options):
@@ -44,6 +45,13 @@ def documents(paths, **options):
         found[-1] += [part.strip() for part in (text, pair) if part]
     warn_counts(counts)
     return found
+
+
+def answers(read, *arguments, **options):
+    """The options that settle the question which this reading must ask."""
+    with pytest.raises(Question) as asked:
+        read(*arguments, **options)
+    return asked.value.answers
 
 
 def entities(found, row=0):

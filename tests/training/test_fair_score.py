@@ -140,7 +140,7 @@ def test_a_run_that_scores_under_its_start_saves_the_start(tuned, tmp_path, task
     Random(0).shuffle(wrong)
     rows[1:] = [row | {key: label} for row, label in zip(rows[1:], wrong, strict=False)]
     options = QUICK | {"model": tuned(task), "valid": rows_for(task, 60, seed=2), "epochs": 1, "lr": 0.5}
-    model = bertsmith.finetune(rows=rows, output=tmp_path, task=task, **options)
+    model = bertsmith.finetune(rows=rows, output=tmp_path, task=task, missing="NA", **options)
     assert model.run["kept_start"] and model.run["metrics"] == model.run["metrics_before"]
     test = rows_for(task, 40, seed=3)
     expected = bertsmith.load(tuned(task), precision="fp32").evaluate(rows=test)["metrics"]

@@ -49,7 +49,8 @@ class HeadSettings:
             settings = HeadSettings(**stored | {"layout": ColumnSchema(**stored["layout"])})
             check_range("length", settings.length, 5, MAX_POSITIONS)
             check_range("answer_length", settings.answer_length, 1, MAX_POSITIONS)
-            strings = (settings.task, *settings.labels, *settings.layout.texts, *settings.layout.label_names)
+            layout = settings.layout
+            strings = (settings.task, *settings.labels, *layout.texts, *layout.label_names, *(layout.missing or ()))
             if not (
                 all(isinstance(string, str) for string in strings)
                 and all(isinstance(threshold, Real) for threshold in settings.thresholds)

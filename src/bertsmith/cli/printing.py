@@ -191,7 +191,7 @@ def print_suspects(suspects: list[SuspectRow]) -> None:
 
 
 def print_dry_run(found: DryRun) -> None:
-    from bertsmith.data.dataset import format_example
+    from bertsmith.report.examples import format_example
 
     print(f"Task {found['task']}, on {counted(found['rows'], 'row')}.")
     if found["labels"]:

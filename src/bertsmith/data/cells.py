@@ -6,7 +6,7 @@ import math
 import re
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from statistics import median
@@ -15,26 +15,41 @@ from unicodedata import normalize
 
 from bertsmith.errors import InputError
 from bertsmith.files.lines import MAX_DEPTH, is_too_deep
-from bertsmith.labels import as_boolean
+from bertsmith.labels import as_boolean, label_key
+from bertsmith.notes import option
 
 Item = TypeVar("Item")
 SENTENCE_ENDS = tuple(".?!。？！")
-_SAMPLE_CHARACTERS = 2**20
+# What only programs write, and only for a value that is missing.
+NO_VALUE = ("nan", "null", "<na>", "\\n", "#n/a", "#value!", "#ref!", "#div/0!", "#name?", "#nv")
+_MARKERS = {
+    *NO_VALUE,
+    "na",
+    "n/a",
+    "n.a.",
+    "none",
+    "blank",
+    "tbd",
+    "todo",
+    "unlabeled",
+    "unlabelled",
+    "未标注",
+    "同上",
+}
+TICKS = ("1", "x", "√", "✓", "✔", "y", "yes", "是")
 _WORD = re.compile(r"[\u3400-\u9fff]|[^\s\u3400-\u9fff]+")
 
 _NUMPY_ITEM = r"""'[^']*'|"[^"]*"|-?\d++(?:\.\d*)?"""
 _NUMPY_LIST = re.compile(rf"\[\s*(?:(?:{_NUMPY_ITEM})\s+)+(?:{_NUMPY_ITEM})\s*\]")
 _NUMPY_ARRAY = re.compile(r"array\((\[[^\]]*\]),\s+dtype=\w+\)")
 _LONGEST_LITERAL = 2**18
-_LABEL_SEPARATOR = re.compile(r"[,;|，；、]|(?<=\w)#(?=\w)")
+_LABEL_SEPARATOR = re.compile(r";#|[,;|，；、\n]|(?<=\w)#(?=\w)")
 
 _NUMBER_OR_DATE = re.compile(r"[-+]?[\d.,:/ -]*\d%?")
 _UNIT = re.compile(r"^[$€£¥] ?|(?<=^[-+])[$€£¥]| ?[%$€£元]$")
 _SPACED_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(?:[ '’]\d{3})+(?:[.,]\d+)?")
-_INTEGER = re.compile(r"[-+]?\d+(?:\.0*)?")
 _WITH_DECIMAL_POINT = re.compile(r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?", re.I)
 _WITH_DECIMAL_COMMA = re.compile(r"[-+]?(?:[1-9]\d{0,2}(?:\.\d{3})+|\d+)(?:,\d+)?")
-_DECIMAL_POINT_CURRENCIES = tuple("$£¥￥")
 _LARGEST = 1e30
 
 
@@ -51,6 +66,16 @@ def as_text(cell: Any) -> str:
     return str(cell)
 
 
+def texts_in(cell: Any) -> list[str]:
+    """A text, the texts of a list, or those of objects that each have a `text`."""
+    value = parse_nested(cell)
+    if isinstance(value, dict):
+        value = value.get("text") or [item for item in value.values() if isinstance(item, str)]
+    items = value if isinstance(value, list) else [value]
+    texts = [as_text(item.get("text") if isinstance(item, dict) else item) for item in items]
+    return list(filter(str.strip, texts))
+
+
 def escape_surrogates(cell: Any) -> Any:
     """JSON can hold half an emoji, which UTF-8 cannot."""
     return cell.encode(errors="backslashreplace").decode() if isinstance(cell, str) else cell
@@ -61,6 +86,7 @@ def to_builtin(value: Any) -> Any:
     if type(value).__name__ in ("NAType", "NaTType"):  # pandas' missing values
         return None
     value = value.tolist() if hasattr(value, "tolist") else value
+    value = sorted(value, key=str) if isinstance(value, set | frozenset) else value
     if isinstance(value, Mapping):
         return {key: to_builtin(item) for key, item in value.items()}
     return list(map(to_builtin, value)) if isinstance(value, list | tuple) else value
@@ -68,7 +94,7 @@ def to_builtin(value: Any) -> Any:
 
 def parse_nested(cell: Any) -> Any:
     """Parses a list or object that is written as JSON, or as Python or NumPy prints it. Other cells stay."""
-    if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
+    if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{", "('")):
         return cell
     value = _parse_literal(cell)
     if cell.count("[") + cell.count("{") > MAX_DEPTH and is_too_deep(value):
@@ -91,10 +117,10 @@ def _parse_literal(cell: str) -> Any:
 
 
 def split_labels(cell: str) -> list[str]:
-    """The labels in `a, b`, or in a list."""
-    value = parse_nested(cell)
-    parts = map(as_text, value) if isinstance(value, list) else _LABEL_SEPARATOR.split(cell.strip().strip("[]"))
-    return [part.strip() for part in parts if part.strip()]
+    """The labels in `a, b`, in PostgreSQL's `{a,b}`, or in a list."""
+    value = [] if cell in ("()", "set()") else parse_nested(cell)
+    parts = map(as_text, value) if isinstance(value, list) else _LABEL_SEPARATOR.split(cell.strip().strip("[]{}"))
+    return [part.strip().strip('"') for part in parts if part.strip()]
 
 
 def is_boolean(cell: str) -> bool:
@@ -132,12 +158,19 @@ def is_score(cell: str) -> bool:
 
 
 def as_integer(cell: str) -> int | None:
-    number = _without_unit(cell)
-    return int(number.partition(".")[0]) if len(number) < 100 and _INTEGER.fullmatch(number) else None
+    number = label_key(_without_unit(cell[:100]))
+    return int(number) if len(cell) < 100 and number.removeprefix("-").isdecimal() else None
 
 
 def is_fractional(cell: str) -> bool:
     return is_number(cell) and as_integer(cell) is None
+
+
+def is_missing_marker(cell: str) -> bool:
+    """Whether it is what R, pandas, SQL, a spreadsheet or a person writes in place of a value."""
+    return len(cell) < 20 and (
+        cell.casefold().strip("()[]") in _MARKERS or (bool(cell) and not cell.strip('?？-–—/."'))
+    )
 
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
@@ -145,37 +178,28 @@ def decimal_marks(cells: Iterable[str]) -> set[str]:
     return {mark for values in map(possible_values, cells) if len(values) == 1 for mark in values}
 
 
-def parse_number(cell: str, marks: Collection[str]) -> float:
-    """`marks` are the column's `decimal_marks`, which decide what `1,200` and `1.200` mean."""
+def parse_number(cell: str, decimal_mark: str) -> float:
+    """`decimal_mark` decides what `1,200` and `1.200` mean."""
     if (boolean := as_boolean(cell)) is not None:
         return float(boolean)
     values = possible_values(cell)
-    if not values or not all(map(math.isfinite, values.values())):
-        raise InputError(f"the label {cell[:40]!r} is not a number. Correct it, or empty the cell to skip the row.")
-    if any(abs(value) >= _LARGEST for value in values.values()):
-        raise InputError(
-            f"the label {cell[:40]!r} is too large for a model's 32-bit numbers. Correct it, or scale all the "
-            f"labels to under {_LARGEST:g}."
-        )
-    if len(set(values.values())) == 1:
-        return next(iter(values.values()))
-    if len(marks) == 1:
-        return values[next(iter(marks))]
-    has_point_currency = cell.lstrip("-+").startswith(_DECIMAL_POINT_CURRENCIES)
-    if "," not in normalize("NFKC", cell) or (not marks and has_point_currency):
-        return values["."]
-    if not marks:
-        raise InputError(f"the comma in {cell} may mark thousands or decimals. Write the numbers without commas.")
-    return values[","]
+    if not values:
+        remedy = f"Correct it, or pass {option('missing', cell[:40])} to skip such rows."
+        raise InputError(f"the label {cell[:40]!r} is not a number. {remedy}")
+    value = values.get(decimal_mark, next(iter(values.values())))
+    if abs(value) >= _LARGEST:
+        remedy = f"Correct it, or scale all the labels to under {_LARGEST:g}."
+        raise InputError(f"the label {cell[:40]!r} is too large for a model's 32-bit numbers. {remedy}")
+    return value
 
 
-def first_rows(rows: Iterable[Item], max_rows: int = 200) -> list[Item]:
+def first_rows(rows: Iterable[Item], max_rows: int = 200, max_characters: int = 2**20) -> list[Item]:
     """A sample from the start of a file, bounded in rows and in size."""
     sample, size = [], 0
     for row in islice(rows, max_rows):
         sample.append(row)
         size += len(repr(row))
-        if size > _SAMPLE_CHARACTERS:
+        if size > max_characters:
             break
     return sample
 

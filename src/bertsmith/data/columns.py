@@ -1,70 +1,76 @@
-"""Statistics of a table's columns, from which their roles and the task are inferred."""
+"""What each column of a table holds, judged by its cells."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
+from enum import Enum, auto
 from functools import cached_property
-from itertools import islice
+from itertools import pairwise
+from statistics import median
 from typing import Any
 
-from bertsmith.data import headers
-from bertsmith.data.cells import (
-    SENTENCE_ENDS,
-    as_text,
-    fraction,
-    is_boolean,
-    is_fractional,
-    is_number,
-    is_score,
-    looks_numeric,
-    median_words,
-    sample_evenly,
-    split_labels,
-)
+from bertsmith.data import cells, headers
+from bertsmith.data.cells import SENTENCE_ENDS, as_text, fraction, sample_evenly
+from bertsmith.data.questions import Reading, quoted
 from bertsmith.data.spans import as_span, is_tag_sequence, listed_entities, words_in
 from bertsmith.data.table import Row, Table
 from bertsmith.errors import InputError
 from bertsmith.labels import label_key
-from bertsmith.notes import option
 
-_CODE = re.compile(r"(?=.*\d)[!-~]+")
-_TIME_OF_DAY = re.compile(r"\d:\d\d")
+_CODE = re.compile(r"(?=.*[\d@])[!-~]+|[a-z]{7}|https?://\S+")
+_DATE = re.compile(r"\d[-/.]\w+[-/.]\d|\d:\d\d")
+_PAIR_SUFFIX = re.compile(r"(?:^|(?<= ))[12ab](?= |$)|[12]$")
 _MAX_COMPARED = 50  # columns, so that a very wide table does not take quadratic time
+_FEW_ROWS = 8  # too few for a class to show by repeating
 
 
-def _is_code(cell: str) -> bool:
-    """Whether it is one ASCII word with a digit, such as `gj04`."""
-    return bool(_CODE.fullmatch(cell[:200]))
+class Kind(Enum):
+    EMPTY = auto()
+    IDS = auto()  # row numbers, dates, links and codes
+    NUMBERS = auto()
+    CLASSES = auto()  # short names that repeat, alone or in lists
+    NESTED = auto()  # other lists, and objects
+    NAMES = auto()  # a word or two, which differ from row to row
+    PROSE = auto()
 
 
-def _is_timestamp(cell: str) -> bool:
-    """Such as `Mon Apr 06 22:19:45 PDT 2009`: a time of day, and at least a third of the characters digits."""
-    return len(cell) <= 40 and bool(_TIME_OF_DAY.search(cell)) and fraction(map(str.isdigit, cell)) > 1 / 3
-
-
-def _is_not_text(cell: str) -> bool:
-    return looks_numeric(cell) or is_number(cell) or _is_code(cell) or _is_timestamp(cell)
+TEXT_KINDS = (Kind.PROSE, Kind.NAMES, Kind.CLASSES)
 
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """Counts are over all rows. What is costly to measure is measured on `sample`."""
+    """Counts are over all rows. What is costly to measure is measured on `sample`, which spans them."""
 
     index: int
-    title: str  # its name, or else its number from 1
-    key: str  # its `header_key`, which is empty if there is no header
+    name: str  # empty if there is no header
     rows: Sequence[Row]
-    strings_only: bool = False
+
+    @property
+    def key(self) -> str:
+        return headers.header_key(self.name)
+
+    @property
+    def title(self) -> str:
+        return self.name or str(self.index + 1)
 
     def cell(self, row: Row) -> Any:
-        cell = row.cells[self.index] if self.index < len(row.cells) else None
-        return None if self.strings_only and not isinstance(cell, str) else cell
+        return row.cells[self.index] if self.index < len(row.cells) else None
+
+    def where(self, table: Table, cell: str) -> str:
+        return table.where(self.rows[self.texts.index(cell)])
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """Each row's cell."""
+        index = self.index
+        return [as_text(row.cells[index]).strip() if index < len(row.cells) else "" for row in self.rows]
 
     @cached_property
     def cells(self) -> list[str]:
         """The cells that are not empty."""
-        return list(filter(None, (as_text(self.cell(row)).strip() for row in self.rows)))
+        return list(filter(None, self.texts))
 
     @cached_property
     def counts(self) -> Counter[str]:
@@ -76,114 +82,219 @@ class Column:
 
     @cached_property
     def words(self) -> float:
-        return median_words(self.sample)
+        return cells.median_words(self.sample)
+
+    @cached_property
+    def kind(self) -> Kind:
+        sample = [cell for cell in self.sample if not cells.is_missing_marker(cell) and cell not in ("[]", "{}")]
+        if not sample:
+            return Kind.EMPTY
+        if fraction(map(cells.is_score, sample)) > 0.9:
+            return Kind.IDS if self._are_row_numbers(sample) else Kind.NUMBERS
+        if fraction(map(_is_date, sample)) > 0.9:
+            return Kind.IDS
+        nested = [value for value in map(cells.parse_nested, sample) if isinstance(value, list | dict)]
+        are_flat = all(isinstance(value, list) and {list, dict}.isdisjoint(map(type, value)) for value in nested)
+        are_sentences = self.words >= 2 and fraction(cell.endswith(SENTENCE_ENDS) for cell in sample) > 0.5
+        if are_flat and not are_sentences and self._repeats_names():
+            return Kind.CLASSES
+        if len(nested) > len(sample) / 2:
+            return Kind.NESTED
+        if len(sample) >= _FEW_ROWS and fraction(bool(_CODE.fullmatch(cell[:200])) for cell in sample) > 0.9:
+            return Kind.IDS
+        return Kind.PROSE if are_sentences or self.words >= 3 else Kind.NAMES
+
+    def _are_row_numbers(self, sample: list[str]) -> bool:
+        """Whether they count up by one, or have no header and are too many or too long for classes."""
+        first = [int(cell) for cell in self.cells[:200] if cell.isdecimal() and len(cell) < 40]
+        if not all(map(str.isdecimal, sample)):
+            return False
+        count_up = fraction(after == before + 1 for before, after in pairwise(first)) > 0.5
+        are_many = len(self.counts) > max(200, len(self.cells) / 10) or min(map(len, sample)) > 5
+        return (count_up and len(set(sample)) == len(sample) > 2) or (not self.name and are_many)
+
+    def _repeats_names(self) -> bool:
+        names = {label_key(name) for cell in set(self.sample) for name in cells.split_labels(cell[:2000])}
+        if cells.median_words(list(names)) > 4 or self.words > 8:
+            return False
+        if len(self.cells) < _FEW_ROWS:
+            return len(self.counts) < len(self.cells)
+        return len(names) <= len(self.sample) / 2 or len(self.counts) <= len(self.cells) / 3
 
     @property
-    def filled(self) -> float:
-        return len(self.cells) / max(1, len(self.rows))
+    def is_filled(self) -> bool:
+        """Whether most rows have it, unlike a column of occasional remarks."""
+        return 2 * len(self.cells) >= len(self.rows)
+
+    @property
+    def is_running_text(self) -> bool:
+        return self.kind is Kind.PROSE and self.is_filled
+
+    @property
+    def is_constant(self) -> bool:
+        return len(set(self.sample)) <= 1 < len(self.rows) and len(self.counts) <= 1
+
+    @property
+    def can_be_label(self) -> bool:
+        is_named = headers.names_label(self.name) or headers.names_topic(self.name)
+        are_rare_classes = self.kind is Kind.NAMES and (is_named or len(self.cells) < _FEW_ROWS)
+        return (self.kind in (Kind.NUMBERS, Kind.CLASSES) or are_rare_classes) and not self.is_constant
 
     @property
     def holds_booleans(self) -> bool:
-        return bool(self.cells) and all(map(is_boolean, self.counts))
+        return self.kind is Kind.NUMBERS and all(map(cells.is_boolean, self.counts))
 
     @property
-    def holds_scores(self) -> bool:
-        return fraction(map(is_score, self.sample)) > 0.5
+    def is_flag(self) -> bool:
+        """Whether it has a header and says yes or no, perhaps by a tick or an empty cell."""
+        if self.is_constant:
+            return bool(self.name) and 0 < len(self.cells) < len(self.rows) and self.cells[0].lower() in cells.TICKS
+        return bool(self.name) and self.holds_booleans
 
     @property
-    def holds_fractions(self) -> bool:
-        return any(map(is_fractional, self.sample))
-
-    @property
-    def holds_codes(self) -> bool:
-        return all(_is_code(cell) and not looks_numeric(cell) for cell in self.sample)
-
-    @property
-    def holds_labels(self) -> bool:
-        """Whether it repeats a few short names, alone or in lists."""
-        names = {label_key(name) for cell in set(self.sample) for name in split_labels(cell)}
-        size = len(self.sample)
-        repeats = len(names) <= size / 4 or (size < 20 and len(self.counts) < size)
-        are_short = all(len(name) <= 60 and not name.endswith(SENTENCE_ENDS) for name in names)
-        return (repeats or self.holds_booleans) and are_short
-
-    def holds_text(self, longest: float) -> bool:
-        """`longest` is the `words` of the wordiest column."""
-        if not self.cells or fraction(map(_is_not_text, self.sample)) > 0.9:
+    def is_verdict(self) -> bool:
+        """Whether it accepts or rejects a row's label, corrects it, or adds one."""
+        if self.kind not in (Kind.NUMBERS, Kind.CLASSES, Kind.NAMES) or (self.is_constant and self.is_filled):
             return False
-        if self.words >= longest:
-            return True
-        # A short answer beside its question is text. A word or two beside a whole article is its label.
-        repeats = len(self.sample) >= 4 and len(set(self.sample)) <= min(len(self.sample) / 2, 30)
-        if self.words <= 2:
-            return not repeats and longest < 30
-        are_phrases = self.words <= 6 and fraction(cell.endswith(SENTENCE_ENDS) for cell in self.sample) < 0.5
-        return not (repeats and are_phrases)
+        rejects = self.kind is Kind.CLASSES and not headers.VERDICTS.isdisjoint(map(label_key, set(self.sample)))
+        adds = not self.is_filled and bool(re.fullmatch(r"label ?\d", self.key))
+        return rejects or adds or headers.names_verdict(self.name)
+
+    @property
+    def repeats(self) -> bool:
+        return 2 * len(set(self.sample)) <= len(self.sample)
+
+    @property
+    def lists_texts(self) -> bool:
+        is_list = self.kind is Kind.NESTED and self.sample[0].startswith(('["', "['"))
+        return is_list and self.key not in headers.WORDS
+
+    def is_title_of(self, body: "Column") -> bool:
+        """A `subject` of a word or two that repeats is a class, which may give the label away."""
+        is_class = self.kind is Kind.CLASSES and self.words <= 2
+        return headers.names_title_of(self.name, body.name) and self.kind in TEXT_KINDS and not is_class
 
     def picks_among(self, choices: int) -> bool:
-        """Whether its cells are the numbers or letters of this many choices."""
-        keys = set(map(label_key, self.sample))
-        numberings = ("0123456789"[:choices], "123456789"[:choices], "abcdefghij"[:choices])
-        return len(keys) > choices / 2 and any(keys <= set(numbering) for numbering in numberings)
+        """Whether its cells are just the numbers or the letters of this many choices."""
+        keys = {label_key(cell) for cell in self.sample if not cells.is_missing_marker(cell)}
+        return any(keys == set(numbering[:choices]) for numbering in ("0123456789", "123456789", "abcdefghij"))
+
+    def renames(self, other: "Column") -> bool:
+        """Whether it has another name for each of the other's classes."""
+        if not len(self.counts) == len(other.counts) <= len(self.rows) / 3:
+            return False
+        return len(set(zip(self.texts, other.texts, strict=True)) - {("", "")}) == len(self.counts)
+
+
+def _is_date(cell: str) -> bool:
+    """Such as `2024-02-29`, or `Mon Apr 06 22:19:45 PDT 2009`."""
+    return len(cell) <= 40 and bool(_DATE.search(cell)) and fraction(map(str.isdigit, cell)) > 1 / 3
+
+
+def example(texts: Sequence[Column], label: Column | None = None) -> str:
+    """The first row that has the last of these columns, for a message."""
+    row = next((row for row, cell in enumerate((label or texts[-1]).texts) if cell), 0)
+    parts = [quoted(*(column.texts[row] for column in texts)), quoted(label.texts[row]) if label else ""]
+    return " -> ".join(filter(None, parts))
+
+
+def explain_conflicts(texts: list[Column], labels: list[Column], others: list[Column]) -> list[Column]:
+    """If many equal texts have different labels, those of `others` that tell most of them apart."""
+
+    def count_distinct(columns: list[Column]) -> int:
+        return len(set(zip(*(column.texts for column in columns), strict=True)))
+
+    def count_conflicts(columns: list[Column]) -> int:
+        return count_distinct(columns + labels) - count_distinct(columns)
+
+    if not others or (conflicts := count_conflicts(texts)) <= len(labels[0].rows) / 10:
+        return []
+    return [column for column in others[:_MAX_COMPARED] if count_conflicts([*texts, column]) < conflicts / 2]
+
+
+def are_corrections(first: Column, second: Column) -> bool:
+    pairs = sample_evenly(list(zip(first.texts, second.texts, strict=True)), 50)
+    likeness = [SequenceMatcher(None, one[:150], other[:150]).ratio() for one, other in pairs]
+    return len(pairs) >= _FEW_ROWS and median(likeness) >= 0.85
 
 
 class Columns:
-    """All of a table's columns, with the tests that compare one with the others."""
-
-    def __init__(self, table: Table, rows: Sequence[Row], strings_only: bool = False) -> None:
+    def __init__(self, table: Table) -> None:
         self.table = table
-        self.has_header = bool(table.names)
-        self.all = [Column(n, table.title_of(n), key, rows, strings_only) for n, key in enumerate(table.keys)]
+        names = table.names or [""] * table.width
+        self.all = [Column(index, name.strip(), table.sample) for index, name in enumerate(names)]
 
-    def find(self, name: str, option_name: str = "text_column") -> Column:
+    def find(self, name: str) -> Column:
         """By its name, or by its number from 1."""
-        key, keys = headers.header_key(name), self.table.keys if self.has_header else []
-        if keys.count(key) > 1:
-            raise InputError(
-                f"{self.table.name} has several columns named {name!r}. Give {option(option_name)} a number from 1."
-            )
-        if key in keys:
-            return self.all[keys.index(key)]
-        if name.isdecimal() and 1 <= int(name) <= len(self.all):
+        found = [column for column in self.all if column.name and column.key == headers.header_key(name)]
+        if len(found) > 1:
+            remedy = "Rename one, or give a column's number from 1."
+            raise InputError(f"{self.table.name} has several columns named {name!r}. {remedy}")
+        if not found and name.isdecimal() and 1 <= int(name) <= len(self.all):
             return self.all[int(name) - 1]
-        raise InputError(f"{self.table.name} has no column {name!r}. Its columns are {describe_columns(self.all)}.")
+        if not found:
+            raise InputError(f"{self.table.name} has no column {name!r}. {self.describe()}")
+        return found[0]
 
-    def named(self, name_sets: Iterable[Sequence[str]]) -> tuple[Column, ...]:
+    def first_named(self, names: Iterable[str]) -> Column | None:
+        return next((self.find(name) for name in names if name in self.table.keys), None)
+
+    def named(self, name_sets: Iterable[Sequence[str]]) -> list[Column]:
         """The columns of the first set of names that the table has in full."""
-        keys = set(self.table.keys) if self.has_header else set()
-        return tuple(map(self.find, next((names for names in name_sets if set(names) <= keys), ())))
+        keys = set(self.table.keys) - {""}
+        return list(map(self.find, next((names for names in name_sets if set(names) <= keys), ())))
 
     def others(self, taken: Iterable[Column | None]) -> list[Column]:
-        """The columns that are not taken, and were not written by `predict`."""
+        """The columns that are not taken, and are not named as ids, dates or predictions."""
         taken = set(taken)
-        return [
-            column for column in self.all if column not in taken and not column.key.startswith(headers.PREDICTED)
-        ]
+        return [column for column in self._of_content if column not in taken]
 
     @cached_property
-    def choices(self) -> tuple[Column, ...]:
-        """The columns that are named as the choices of a multiple-choice task."""
-        named = tuple(column for column in self.all if headers.CHOICE_HEADER.fullmatch(column.key))
-        return self.named(headers.CHOICES_HEADERS) or (named if len(named) > 1 else ())
+    def _of_content(self) -> list[Column]:
+        first = self.all[0]
+        has_pandas_index = self.table.names and not first.name and first.kind in (Kind.NUMBERS, Kind.IDS)
+        columns = self.all[1:] if has_pandas_index else self.all
+        return [column for column in columns if not headers.names_bookkeeping(column.name)]
 
-    def has_id_header(self, column: Column) -> bool:
-        # A title above a table with no header passes for a header that names just its first column.
-        under_a_title = column.index > 0 and not any(islice(self.table.keys, 1, None))
-        return self.has_header and headers.is_id_header(column.key) and not under_a_title
+    def prose(self, taken: Iterable[Column | None]) -> list[Column]:
+        return [column for column in self.others(taken) if column.is_running_text]
 
-    def holds_ids(self, column: Column) -> bool:
-        cells = list(column.sample)
-        if self.has_id_header(column) or fraction(map(_is_timestamp, cells)) > 0.9:
-            return True
-        # Under a header, distinct numbers that do not count upwards are more likely scores.
-        if self.has_header and all(map(str.isdecimal, cells)) and cells != sorted(cells, key=lambda n: (len(n), n)):
-            return False
-        are_codes = all(_is_code(cell) or (cell.isascii() and cell.isalnum()) for cell in cells)
-        return are_codes and not column.holds_fractions and len(set(cells)) > max(2, len(cells) / 2)
+    def twins(self, free: list[Column]) -> list[Column]:
+        """Two texts whose names differ just in a number or a letter, such as `q1` and `q2`."""
+        by_stem = defaultdict(list)
+        for column in [column for column in free if column.is_running_text] or free:
+            stem, is_numbered = _PAIR_SUFFIX.subn("", headers.words_of(column.name))
+            if is_numbered and column.kind in (Kind.PROSE, Kind.NAMES):
+                by_stem[stem].append(column)
+        pairs = [columns for columns in by_stem.values() if len(columns) == 2]
+        return sorted(pairs[0], key=lambda column: column.key) if len(pairs) == 1 else []
+
+    def choices(self, among: list[Column]) -> list[Column]:
+        """The columns that are named as the choices of a multiple-choice task, or the one that lists them."""
+        among = among or self.all
+        listed = [column for column in among if headers.CHOICES.search(column.key) and column.sample]
+        listed = [column for column in listed if column.sample[0].startswith(("[", "{"))]
+        named = [column for column in among if headers.CHOICE.fullmatch(column.key)]
+        is_pair = len(named) == 2 and len(named[0].key) == 1  # `a` and `b`
+        return listed[:1] or (named if len(named) > 1 and not is_pair else [])
+
+    def reading(self, texts: Sequence[Column], label: Column | None = None) -> Reading:
+        """These texts, or else this label, as the answer to a question."""
+        if label:
+            return example(texts, label), {"label_column": self._as_option(label)}
+        names = list(map(self._as_option, texts))
+        return example(texts), {"text_column": names if len(names) > 1 else names[0]}
+
+    def _as_option(self, column: Column) -> str | int:
+        return column.name if column.name and self.table.keys.count(column.key) == 1 else column.index + 1
+
+    def describe(self) -> str:
+        shown = (f"{column.title[:60]} ({''.join(column.cells[:1])[:30]!r})" for column in self.all[:30])
+        return f"Its columns are {', '.join(shown)}."
 
     def holds_entities(self, column: Column) -> bool:
         """Whether it has spans, sequences of tags, or lists with an item for each word of another column."""
-        lists = [listed_entities(cell) or [] for cell in sample_evenly(list(column.counts))]
+        lists = [listed_entities(cell) or [] for cell in set(column.sample)]
         if any(as_span(items[0]) for items in lists if items):
             return True
         sequences = [items for items in lists if len(items) > 1]
@@ -201,18 +312,6 @@ def _has_one_tag_per_word(tags: Column, words: Column) -> bool:
         word_lists.append(words_in(words.cell(row), len(tag_lists[-1])))
     if fraction(len(own) == len(other) > 0 for own, other in zip(tag_lists, word_lists, strict=True)) < 0.9:
         return False
-    if (words.key,) in headers.WORDS_HEADERS:
-        return True
     lengths_vary = len(set(map(len, tag_lists))) > 2
-    return lengths_vary and len(set().union(*tag_lists)) < len(set().union(*word_lists)) / 2
-
-
-def prose_columns(columns: Sequence[Column]) -> list[Column]:
-    """The columns that hold running text, rather than labels, numbers or ids."""
-    longest = max((column.words for column in columns), default=0)
-    return [column for column in columns if column.holds_text(longest)]
-
-
-def describe_columns(columns: Iterable[Column]) -> str:
-    """Each column's title and first cell, for a message."""
-    return ", ".join(f"{column.title[:60]} ({''.join(column.cells[:1])[:30]!r})" for column in islice(columns, 30))
+    has_few_tags = len(set().union(*tag_lists)) < len(set().union(*word_lists)) / 2
+    return words.key in headers.WORDS or (lengths_vary and has_few_tags)

@@ -1,22 +1,22 @@
 """Turning a table's rows into examples, with one reader for each kind of label."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from string import ascii_lowercase
 from typing import Any
 
 from bertsmith.data import cells, spans
-from bertsmith.data.cells import SENTENCE_ENDS, as_text, fraction, parse_nested, sample_evenly, split_labels
-from bertsmith.data.headers import WORDS_HEADERS, header_key
+from bertsmith.data.cells import SENTENCE_ENDS, as_text, fraction, parse_nested, texts_in
+from bertsmith.data.columns import Kind
+from bertsmith.data.headers import WORDS, header_key
+from bertsmith.data.label_cells import LabelCells, are_multi_hot, is_ticked
+from bertsmith.data.questions import ask, quoted
 from bertsmith.data.roles import Roles
 from bertsmith.data.table import Row, Table
-from bertsmith.data.task_inference import are_multi_hot, missing_label_marker
 from bertsmith.errors import InputError
 from bertsmith.labels import (
     BIO,
-    OUTSIDE,
     ColumnSchema,
     Example,
     SplitText,
@@ -27,13 +27,13 @@ from bertsmith.labels import (
     label_key,
     scheme_of,
 )
-from bertsmith.notes import Counts, Event, counted, note, option, shortened, warn
+from bertsmith.notes import Counts, Event, counted, note, option, shortened
 from bertsmith.options import ReadOptions
 from bertsmith.task_table import LabelKind, gives_embeddings, label_kind
 
 _ATIS_SENTENCE = re.compile(r"BOS (.*) EOS")
 _ATIS = Event("atis", "Dropped BOS, EOS and the intent from {counted} in the format of ATIS.")
-_NO_ENTITY = Event("no_entity", "Found {counted} with no entity. Remove any that are just not annotated yet.")
+_NO_ENTITY = Event("no_entity", "Found {counted} with no entity.")
 _NO_PREFIX = Event("no_prefix", "Found {counted} with no prefix such as B-.", "tag")
 _EMPTY_SET = Event("empty_label_set", "Found {counted} with none of the labels.")
 
@@ -44,41 +44,33 @@ class KnownLabels:
     model_tags: Callable[[], Sequence[str]] = tuple  # called only for a file that numbers its tags
 
 
-def texts_of(table: Table, row: Row, columns: Sequence[int], task: str | None) -> tuple[str, ...]:
+def texts_of(table: Table, row: Row, roles: Roles) -> tuple[str, ...]:
+    task, segments = roles.task, roles.segments
+    first = row.cells[segments[0][0]]
     kind = label_kind(task)
-    first, last = row.cells[columns[0]], row.cells[columns[-1]]
+    if len(segments) == len(segments[0]) == 1 and type(first) is str and kind is not LabelKind.ENTITIES:
+        return (first,)
     if kind is LabelKind.ENTITIES and (isinstance(first, list) or spans.PADDLE_SEPARATOR in as_text(first)):
         words = spans.words_in(first)
         return (SplitText.of(words, "" if spans.is_by_character([words]) else " "),)
     if kind is LabelKind.ENTITIES and (between := _ATIS_SENTENCE.fullmatch(as_text(first))):
         return (between[1],)
+
+    parts = [table.text(row, column) for column in segments[0]]
+    text = parts[0] if len(parts) == 1 else " ".join(filter(str.strip, parts))
+    others = [row.cells[column] for segment in segments[1:] for column in segment]
     if kind is LabelKind.CHOICE:
-        return (table.text(row, columns[0]), *_choices_of(table, row, columns[1:]))
-    if isinstance(last, list) and len(columns) == 2 and gives_embeddings(task):
-        return table.text(row, columns[0]), "".join(listed_texts(last)[:1])
-    return tuple(table.text(row, column) for column in columns)
-
-
-def _choices_of(table: Table, row: Row, columns: Sequence[int]) -> list[str]:
-    given = [row.cells[column] for column in columns]
-    nested = parse_nested(given[0]) if len(given) == 1 else None
-    if isinstance(nested, dict):
-        nested = nested.get("text")
-    choices = list(map(as_text, nested if isinstance(nested, list) else given))
-    # A row may have fewer choices than the table has columns for.
-    while len(choices) > 2 and not choices[-1].strip():
-        choices.pop()
-    if len(choices) < 2:
-        raise InputError(f"{table.where(row)}: give two choices or more. Pass {option('text_column')} for each.")
-    return choices
-
-
-def listed_texts(cell: Any) -> list[str]:
-    """Parses a text, a list of texts, or a list of objects that each have a `text`."""
-    value = parse_nested(cell)
-    items = value if isinstance(value, list) else [cell]
-    texts = [as_text(item.get("text") if isinstance(item, dict) else item) for item in items]
-    return list(filter(str.strip, texts))
+        choices = texts_in(others[0]) if len(others) == 1 else list(map(as_text, others))
+        while len(choices) > 2 and not choices[-1].strip():  # a row may have fewer than the table has columns for
+            choices.pop()
+        if len(choices) < 2:
+            raise InputError(f"{table.where(row)}: give two choices or more, each as a {option('text_column')}.")
+        return (text, *choices)
+    if len(others) == 1 and not isinstance(others[0], list | dict):
+        return text, table.text(row, segments[1][0])
+    # An encoder's list has several right answers. Otherwise a space would not do, as Chinese tokenizers drop it.
+    items = [item for cell in others for item in texts_in(cell)]
+    return (text, "; ".join(items[:1] if gives_embeddings(task) else items)) if others else (text,)
 
 
 class Reader:
@@ -88,9 +80,10 @@ class Reader:
     by_character = False
 
     def __init__(
-        self, table: Table, roles: Roles, schema: ColumnSchema, options: ReadOptions, known: KnownLabels
+        self, labels: LabelCells, roles: Roles, schema: ColumnSchema, options: ReadOptions, known: KnownLabels
     ) -> None:
-        self.table = table
+        self.labels = labels
+        self.table = labels.table
         self.roles = roles
         self.schema = schema
         self.options = options
@@ -107,24 +100,27 @@ class Reader:
         """None for a row with no label."""
         return Example(self.texts(row), None)
 
-    def check(self, rows: list[Row], examples: list[Example]) -> None:
+    def check(self, examples: list[Example]) -> None:
         """Raises if the examples cannot be what the user meant."""
-        texts = [example.texts[0] for example in sample_evenly(examples)]
-        if (
-            not self.options.text_columns
-            and len(texts) >= spans.MIN_EVIDENCE
-            and all(map(cells.looks_numeric, texts))
-        ):
+        texts = [example.texts[0] for example in cells.sample_evenly(examples)]
+        for side, segment in enumerate(self.roles.segments[:2]):
+            if not any(example.texts[side].strip() for example in examples):
+                title = self.table.title_of(segment[-1])
+                raise InputError(f"its column {title} is empty. Name another with {option('text_column')}.")
+        are_numbers = len(texts) >= spans.MIN_EVIDENCE and all(map(cells.looks_numeric, texts))
+        if are_numbers and not self.options.text_columns:
             raise InputError(f"its texts would be numbers, such as {texts[0]!r}. Pass {option('text_column')}.")
 
     def texts(self, row: Row) -> tuple[str, ...]:
-        return texts_of(self.table, row, self.roles.texts, self.roles.task)
+        return texts_of(self.table, row, self.roles)
 
     def label_cell(self, row: Row) -> Any:
         return row.cells[self.roles.labels[0]]
 
     def label_text(self, row: Row) -> str:
-        return as_text(self.label_cell(row)).strip()
+        """Empty for a cell that means "no label"."""
+        text = as_text(row.cells[self.roles.labels[0]]).strip()
+        return text if text in self.labels.counts else ""
 
     def _names_in_the_file(self) -> Sequence[str]:
         return self.table.label_names.get(header_key(self.table.title_of(self.roles.labels[0])), ())
@@ -139,8 +135,7 @@ class Reader:
         self.label_names = list(names)
         self._name_by_number = {str(number): name for number, name in enumerate(names) if name}
         pairs = ", ".join(f"{number} is {name}" for number, name in self._name_by_number.items())
-        report = note if self.options.label_names else warn
-        report(f"The labels in {self.table.name} are numbers, named by {source}: {shortened(pairs, 400)}.")
+        note(f"The labels in {self.table.name} are numbers, named by {source}: {shortened(pairs, 400)}.")
 
     def _name_of(self, label: str) -> str:
         if not self._name_by_number:
@@ -159,7 +154,9 @@ class _NamedLabelReader(Reader):
 
     def _name_numbered_labels(self, distinct_cells: Iterable[str]) -> None:
         """By the option, or as in the training file. A label that is one of those names is not a number."""
-        numbered = [name for cell in distinct_cells for name in split_labels(cell) if label_key(name).isdecimal()]
+        numbered = [
+            name for cell in distinct_cells for name in self.labels.split(cell) if label_key(name).isdecimal()
+        ]
         if numbered and self.options.label_names:
             self._name_numbers(numbered, self.options.label_names, option("labels"))
         elif self.schema.label_names and not set(numbered) <= set(self.schema.label_names):
@@ -175,105 +172,81 @@ class _NamedLabelReader(Reader):
             raise InputError(f"{self.label_text(row)[:40]} is no label. {remedy}")
         return list(filter(None, (as_text(item).strip() for item in value)))
 
-    def check(self, rows: list[Row], examples: list[Example]) -> None:
-        if len(self.roles.labels) == 1:
-            self._check_labels(rows)
-        super().check(rows, examples)
-
-    def _check_labels(self, rows: list[Row]) -> None:
-        labels = list(filter(None, map(self.label_text, sample_evenly(rows))))
-        lists = (spans.listed_entities(label) or [] for label in labels)
+    def check(self, examples: list[Example]) -> None:
+        super().check(examples)
+        column = self.labels.column
+        lists = (spans.listed_entities(label) or [] for label in column.sample)
         if fraction(len(items) > 2 and spans.is_tag_sequence(items) for items in lists) > 0.5:
-            raise InputError(
-                f"its labels would be sequences of tags, such as {labels[0][:60]!r}. Pass {option('task', 'tag')}."
-            )
-        if OUTSIDE in labels and any(label.startswith("B-") for label in labels):
-            warn("The labels look like tags, and are read as classes. For entities, give a word a row.")
+            problem = f"its labels would be sequences of tags, such as {column.sample[0][:60]!r}."
+            raise InputError(f"{problem} Pass {option('task', 'tag')}.")
 
         is_deliberate = self.known.names or (self.schema.task and self.options.label_header)
-        if is_deliberate or len(labels) < spans.MIN_EVIDENCE or len(set(labels)) <= len(labels) / 2:
-            return
-        remedy = f"If these are classes, pass {option('task', 'classify')} with {option('label_column')}."
-        are_classes = isinstance(self, _ClassReader)
-        are_sentences = fraction(label.endswith(SENTENCE_ENDS) for label in labels) > 0.5
-        words = cells.median_words(labels)
-        if (are_sentences and words >= 2) or (are_classes and words >= 5):
-            raise InputError(
-                f"its labels would be sentences, such as {labels[0][:60]!r}. "
-                f"For pairs, give both to {option('text_column')}. {remedy}"
-            )
-        are_distinct = len(set(map(self.label_text, rows))) == len(rows) >= 2 * spans.MIN_EVIDENCE
-        if are_classes and are_distinct and not all(map(cells.is_number, labels)):
-            raise InputError(f"no two rows would have the same label, such as {labels[0][:60]!r}. {remedy}")
+        are_distinct = len(column.counts) == len(column.cells) >= 2 * spans.MIN_EVIDENCE
+        are_texts = column.kind is Kind.PROSE and len(column.cells) >= spans.MIN_EVIDENCE
+        if not is_deliberate and (are_texts or (are_distinct and not all(map(cells.is_number, column.sample)))):
+            text, label = examples[0].texts[0], column.cells[0]
+            texts = [*map(self.table.title_of, self.roles.texts), column.title]
+            readings = [
+                (f"the pair {quoted(text, label)}", {"text_column": texts}),
+                (f"{quoted(text)} -> {quoted(label)}", {"task": self.roles.task, "label_column": column.title}),
+            ]
+            what = "would be sentences" if are_texts else "would never repeat"
+            raise ask(self.table.name, f"its labels {what}. Is column {column.title} a second text?", readings)
 
 
 class _ClassReader(_NamedLabelReader):
     def survey(self, rows: list[Row]) -> None:
-        counts = Counter(filter(None, map(self.label_text, rows)))
-        self._name_numbered_labels(counts)
-        self._missing = missing_label_marker(counts, [*self.known.names, *self._name_by_number])
-        if self._missing:
-            warn(f"In {self.table.name}, {self._missing!r} is read as no label. If it is a class, rename it.")
+        self._name_numbered_labels(self.labels.counts)
         if self._names_in_the_file() and not self._name_by_number:
             names = shortened(",".join(self._names_in_the_file()))
             note(f"The file has names for its numbers. To use them, pass {option('labels', names)}.")
 
     def read(self, row: Row) -> Example | None:
-        names = self._listed_labels(row)
-        if names is not None and len(names) > 1:
-            remedy = f"For several, pass {option('task', 'multilabel')}."
-            raise InputError(f"{self.label_text(row)[:40]} is not one label. {remedy}")
-        label = self.label_text(row) if names is None else "".join(names)
-        if not label or (self._missing and label_key(label) == self._missing):
-            return None
-        return Example(self.texts(row), self._name_of(label))
+        label = self.label_text(row)
+        if label.startswith(("[", "{", "('")) and (names := self._listed_labels(row)) is not None:
+            if len(names) > 1:
+                raise InputError(f"{label[:40]} is not one label. Pass {option('task', 'multilabel')}.")
+            label = "".join(names)
+        return Example(self.texts(row), self._name_of(label)) if label else None
 
 
 class _LabelSetReader(_NamedLabelReader):
     def survey(self, rows: list[Row]) -> None:
-        distinct = set(map(self.label_text, rows))
-        self._multi_hot = are_multi_hot(distinct)
+        self._unlabelled = self.labels.unlabelled_rows("label")
+        self._multi_hot = are_multi_hot(self.labels.counts)
         if self._multi_hot:
-            warn("The lists of 0 and 1 are read as multi-hot vectors. Each label is named by its position, from 0.")
+            note("The lists of 0 and 1 are read as multi-hot vectors. Each label is named by its position, from 0.")
         if len(self.roles.labels) == 1:
-            self._name_numbered_labels(distinct)
+            self._name_numbered_labels(self.labels.counts)
 
-    def read(self, row: Row) -> Example:
+    def read(self, row: Row) -> Example | None:
+        if row.number in self._unlabelled:
+            return None
         if len(self.roles.labels) > 1:
             names = [self.table.title_of(n) for n in self.roles.labels if _is_true(as_text(row.cells[n]))]
         else:
             self._listed_labels(row)  # which refuses what is nested
-            names = split_labels(self.label_text(row))
+            names = self.labels.split(self.label_text(row))
             if self._multi_hot:
                 names = [str(position) for position, value in enumerate(names) if _is_true(value)]
-        if not names:
-            self.counts[_EMPTY_SET] += 1
+        self.counts[_EMPTY_SET] += not names
         return Example(self.texts(row), tuple(map(self._name_of, names)))
 
 
 def _is_true(cell: str) -> bool:
-    value = as_boolean(cell)
-    if value is None and cell.strip():
+    if not is_ticked(cell) and cell.strip() and as_boolean(cell) is None:
         raise InputError(f"{cell[:40]!r} is neither 0 nor 1.")
-    return bool(value)
+    return is_ticked(cell)
 
 
 class _NumberReader(Reader):
     def survey(self, rows: list[Row]) -> None:
-        distinct = dict.fromkeys(map(self.label_text, rows))
-        self._marks = cells.decimal_marks(distinct)
-        if len(self._marks) != 1:
-            return
-        (mark,) = self._marks
-        for cell in distinct:
-            if mark not in cell and len(set(cells.possible_values(cell).values())) > 1:
-                value = cells.parse_number(cell, self._marks)
-                warn(f"Other labels have {mark!r} as their decimal mark, so {cell} is read as {value:g}.")
-                break
+        self._mark = self.options.decimal or self.labels.decimal_mark()
 
     def read(self, row: Row) -> Example | None:
         label = self.label_text(row)
-        return Example(self.texts(row), cells.parse_number(label, self._marks)) if label else None
+        mark = "." if isinstance(self.label_cell(row), float) else self._mark
+        return Example(self.texts(row), cells.parse_number(label, mark)) if label else None
 
 
 class _ChoiceReader(Reader):
@@ -287,12 +260,18 @@ class _ChoiceReader(Reader):
         if self._by_text:
             return
         keys = {label_key(as_text(cell)) for cell, _ in given}
-        if "0" in keys:
-            self.first_choice = 0
-        elif str(max(len(choices) for _, choices in given)) in keys:
-            self.first_choice = 1
+        count = max(len(choices) for _, choices in given)
+        if self.options.label_names:
+            self.first_choice, self.label_names = int(self.options.label_names[0] == "1"), self.options.label_names
+        elif "0" in keys or str(count) in keys:
+            self.first_choice = int("0" not in keys)
+        elif not self.schema.texts and keys <= set(map(str, range(len(given[0][1])))):
+            label, choices = int(label_key(as_text(given[0][0]))), given[0][1]
+            numberings = [",".join(map(str, range(first, first + count))) for first in (0, 1)]
+            readings = [(quoted(choices[label - first]), {"labels": numberings[first]}) for first in (0, 1)]
+            raise ask(self.table.name, f"which choice is number {label}?", readings)
         if self.first_choice:
-            warn("The labels number the choices from 1. Predictions number them from 0.")
+            note("The labels number the choices from 1. Predictions number them from 0.")
 
     def read(self, row: Row) -> Example | None:
         texts = self.texts(row)
@@ -318,14 +297,15 @@ class _EntityReader(Reader):
     def survey(self, rows: list[Row]) -> None:
         lists = [spans.listed_entities(self.label_cell(row)) or [] for row in rows]
         tags = {as_text(item) for items in lists for item in items if isinstance(item, str | int | float)}
-        self._has_tags = bool(tags)
+        self._has_tags = bool(tags) and not any(spans.as_span(items[0]) for items in lists if items)
         self._all_quoted = False
-        if not tags:
+        self._unlabelled = self.labels.unlabelled_rows("entity")
+        if not self._has_tags:
             self._survey_spans(rows, lists)
             return
 
         keys = self.table.keys
-        self._words_column = next((keys.index(key) for (key,) in WORDS_HEADERS if key in keys), self.roles.texts[0])
+        self._words_column = next((keys.index(key) for key in WORDS if key in keys), self.roles.texts[0])
         if all(tag.lstrip("-").isdecimal() for tag in tags):
             self._name_numbers(tags, *self._tag_names())
             tags = set(filter(None, self.label_names))
@@ -345,11 +325,11 @@ class _EntityReader(Reader):
             for text, span in found
         ):
             raise InputError(f"{self.table.name}: its spans count words. Give character offsets, or a tag a word.")
-        quoted = [(text, span) for text, span in found if span.quote]
-        self._all_quoted = len(quoted) == len(found)
-        self._inclusive_ends = sum(span.matches(text, extra=1) - span.matches(text) for text, span in quoted) > 0
+        self._all_quoted = all(span.quote for _, span in found)
+        votes = (span.matches(text, extra=1) - span.matches(text) for text, span in found if span.quote)
+        self._inclusive_ends = sum(votes) > 0
         if self._inclusive_ends:
-            warn(f"In {self.table.name}, the spans' own texts show that their ends are inclusive.")
+            note(f"In {self.table.name}, the spans' own texts show that their ends are inclusive.")
 
     def _tag_names(self) -> tuple[Sequence[str], str]:
         """The names of numbered tags, and where they come from."""
@@ -373,7 +353,9 @@ class _EntityReader(Reader):
             return words[1:-1], tags[1:-1]
         return words, tags
 
-    def read(self, row: Row) -> Example:
+    def read(self, row: Row) -> Example | None:
+        if row.number in self._unlabelled:
+            return None
         items = spans.listed_entities(self.label_cell(row))
         if items is None:
             raise InputError(f"{self.label_text(row)[:40]} is no list of tags, or of [start, end, label].")
@@ -395,8 +377,12 @@ class _EntityReader(Reader):
         text, annotation = from_tags(words, tags, "" if self.by_character else " ", self._bare)
         return Example((text,), annotation)
 
-    def check(self, rows: list[Row], examples: list[Example]) -> None:
+    def check(self, examples: list[Example]) -> None:
         if not examples[0].label.word_starts:
+            if not self.known.names and not any(example.label.entities for example in examples):
+                raise InputError(
+                    "no span has a key `label` or `type`. Add one, or give each as [start, end, label]."
+                )
             if not self._all_quoted:
                 spans.check_unquoted_spans(examples)
             return
@@ -406,14 +392,11 @@ class _EntityReader(Reader):
         words = spans.words_of(examples[0])
         stops = sum(word in SENTENCE_ENDS for word in words)
         if stops >= spans.MIN_EVIDENCE:
-            problem = (
+            raise InputError(
                 f"all its {len(words):,} words would be one sentence, although {stops:,} of them end one. Put a "
                 "blank line between sentences, or number them in a column sentence_id. "
                 f"If it is one text, pass {option('format', 'conll')}."
             )
-            if not self.known.names:
-                raise InputError(problem)
-            warn(f"{self.table.name}: {problem}")
 
 
 class _AnswerReader(Reader):
@@ -426,6 +409,13 @@ class _AnswerReader(Reader):
             return Example(texts, spans.parse_answers(cell, offset, texts[1], self.counts))
         except (KeyError, TypeError, ValueError, OverflowError):
             raise InputError("each answer needs its text, and a whole number as any answer_start.") from None
+
+    def check(self, examples: list[Example]) -> None:
+        super().check(examples)
+        answers = [answer for example in examples for answer in example.label]
+        if len(answers) >= spans.MIN_EVIDENCE and fraction(answer.start is None for answer in answers) > 0.5:
+            remedy = f"For pairs of a question and its answer, pass {option('task', 'similarity')}."
+            raise InputError(f"most answers are not in their context, and the task qa only quotes it. {remedy}")
 
 
 READERS: dict[LabelKind | None, type[Reader]] = {

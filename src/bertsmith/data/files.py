@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from bertsmith.data.cells import to_builtin
 from bertsmith.errors import InputError
 from bertsmith.files.archives import expand_archives, is_archive, unpack_archive
-from bertsmith.files.lines import content_suffix, read_lines
+from bertsmith.files.lines import MAX_ROW, content_suffix, read_lines, row_too_long
 from bertsmith.files.paths import hash_files, hash_values, list_files, register_inputs, user_path
 from bertsmith.inputs import is_frame
 from bertsmith.notes import Counts, counted, note, quietly, warn, warn_counts
@@ -19,8 +19,8 @@ from bertsmith.options import Paths, ReadOptions
 
 _BINARY = """
     png jpg jpeg gif bmp ico tif tiff webp heic psd   mp3 wav flac ogg m4a mp4 mov avi mkv webm   ttf otf woff woff2
-    pdf doc docx odt ppt pptx epub mobi   zip tar tgz 7z rar jar iso dmg   db sqlite sqlite3 exe dll so pyc class
-    npy npz pkl pickle pt pth ckpt h5 safetensors onnx arrow
+    pdf doc docx rtf odt ppt pptx epub mobi   zip tar tgz 7z rar jar iso dmg   db sqlite sqlite3
+    exe dll so pyc class   npy npz pkl pickle pt pth ckpt h5 safetensors onnx arrow
 """
 BINARY_SUFFIXES = frozenset(f".{suffix}" for suffix in _BINARY.split())
 
@@ -72,6 +72,16 @@ def files_or_rows(given: Any) -> tuple[Any, Any]:
 
 def numbered_lines(path: Path, options: ReadOptions, newline: str | None = None) -> Iterator[tuple[int, str]]:
     return read_lines(path, options.codec, options.encoding_errors, newline)
+
+
+def whole_text(path: Path, options: ReadOptions, newline: str | None = None) -> str:
+    lines, size = [], 0
+    for _, line in numbered_lines(path, options, newline):
+        size += len(line)
+        if size > MAX_ROW:
+            raise row_too_long(str(path))
+        lines.append(line)
+    return "".join(lines)
 
 
 def warn_file_counts(name: Path | str, counts: Counts) -> None:

@@ -1,83 +1,133 @@
-"""Common column names, and finding the rows above a table's data: a title, the header, and a row of units.
-
-A row is skipped only on evidence that a row of data is very unlikely to show.
-"""
+"""The names of columns that say what a column holds. They are compared as `header_key` gives them."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import compress
-from typing import NamedTuple
+from collections.abc import Iterable
+from itertools import product
 
-from bertsmith.data.cells import SENTENCE_ENDS, looks_numeric, median_words
-
-MAX_TITLE_ROWS = 10
 PREDICTED = "predicted_"  # the prefix of the columns that `predict` writes
 
-# Each list has sets of column names, best first. A set applies if a table has all of its names.
-_TEXTS = ("text", "text_a", "sentence", "content", "body", "文本", "正文", "内容")
-_PAIRS = [
-    ("text", "pair"),
-    ("question", "answer"),
-    ("text_a", "text_b"),
-    ("sentence1", "sentence2"),
-    ("问题", "答案"),
-]
-POSITIVE_HEADERS = ("positive", "pos", "positives", "positive_passages", "positive_ctxs")
-TEXT_HEADERS = [*_PAIRS, *zip(_TEXTS)]
-PAIR_HEADERS = [
-    *_PAIRS,
-    *[("premise", "hypothesis"), ("text", "text_pair"), ("question", "passage")],
-    *((query, text) for query in ("question", "query", "问题") for text in _TEXTS),
-    *((query, text) for query in ("anchor", "query", "question") for text in POSITIVE_HEADERS),
-]
-QUESTION_HEADERS = [("question", "context"), ("question", "passage"), ("问题", "文章"), ("问题", "段落")]
-ANSWER_HEADERS = [("answers",), ("answer",), ("answer_text",), ("答案",)]
-PROMPT_HEADERS = [(name,) for name in ("startphrase", "prompt", "question", "ctx", "问题", "题目", *_TEXTS)]
-CHOICES_HEADERS = [("choices",), ("endings",), ("options",)]
-WORDS_HEADERS = [("tokens",), ("words",)]
-TAGS_HEADERS = [("ner_tags",), ("tags",), ("entities",), ("spans",), ("label",), ("labels",)]
-LABEL_HEADERS = [("label",), ("labels",), ("标签",)]
-CHOICE_HEADER = re.compile(r"(?:ending|choice|option|answer|选项)[ _]?[\da-h]|[a-h]")
-NEGATIVE_HEADER = re.compile(r"(?:hard[ _]?)?neg(?:ative)?s?(?:[ _]?(?:\d+|passages?|ctxs|texts?))?")
+TEXTS = ("text", "text_a", "sentence", "content", "body", "文本", "正文", "内容")
+WORDS = ("tokens", "words")
+QUERIES = ("query", "question", "anchor", "问题")
+POSITIVES = ("positive", "pos", "positives", "positive_passages", "positive_ctxs")
+REPLIES = ("answer", "reply", "response", "答案", "回答", "回复", *POSITIVES)
+CONTEXTS = ("context", "passage", "paragraph", "article", "文章", "段落")
+LABELS = ("label", "labels", "标签")
+ANSWERS = ("answers", "answer", "answer_text", "答案")
+PICKS = (*LABELS, *ANSWERS, "answerkey")
+TAGS = ("ner_tags", "tags", "entities", "spans", *LABELS)
 
-_KNOWN = {name for names in TEXT_HEADERS for name in names} | {
-    *("id", "label", "title", "abstract", "article", "review", "comment", "category", "url", "date"),
-    *("query", "prompt", "response", "reply", "source", "target", "标签", "标题", "类别", "评论", "回答", "编号"),
-    *("name", "feedback", "tweet", "message", "utterance", "description", "texts", "reviews", "comments"),
-}
-_KNOWN_CHINESE = re.compile(r"(?:评论|评价|用户|文本)?(?:内容|文本|正文|句子|评论|评价|留言|反馈)\d?")
-_LABEL = re.compile(
-    r"(?:\w+[ ._-])?(?:labels?|class|category|categories|sentiment|emotion|intent|topic|target|tags?|score|rating"
-    r"|stars?|gold)(?:[ _-]?(?:id|index|name))?"
-    r"|\w{0,4}(?:标签|类别|分类|情感|情绪|意图|评分|分数|星级)(?:倾向|极性)?"
+PAIRS = [
+    *[("text", "pair"), ("text", "text_pair"), ("text_a", "text_b"), ("sentence1", "sentence2")],
+    *[("premise", "hypothesis"), ("claim", "evidence"), ("question", "passage"), ("query", "title")],
+    *product(QUERIES, (*REPLIES, *TEXTS, "document")),
+]
+QUESTIONS = list(product(QUERIES, CONTEXTS))
+PROMPTS = [
+    *product((*CONTEXTS, *TEXTS, "premise"), QUERIES),
+    *zip(("startphrase", "prompt", *QUERIES, "ctx", "题目", *TEXTS)),
+    ("sent1", "sent2"),
+]
+
+# These are matched against `words_of` a name.
+_TEXT = re.compile(
+    r"(?:\w+ )?(?:text|sentence|content|body|review|comment|tweet|message|utterance|feedback|description|abstract"
+    r"|article|question|query|post)s?(?: \d)?|\w{0,4}(?:内容|文本|正文|句子|评论|评价|留言|反馈|问题)\d?"
 )
-_ID = re.compile(r"(?:.*[ _#-])?(?:id|idx|index|no\.?)|unnamed: 0|序号|编号|")
-_ANY_NAME = re.compile(r"(?:[\w #()（）/%-]|\.(?=\w)){0,40}")
-_TRAILING_BRACKETS = re.compile(r" ?[(（].*[)）]$")
-_BRACKETED = re.compile(r"[(（].{0,40}[)）]")
+_TITLE = re.compile(r"(?:(?P<owner>\w+) )?(?:title|subject|headline)|\w{0,2}标题")
+_LABEL = re.compile(
+    r"(?:\w+ )?(?:labels?|class|sentiment|polarity|emotion|intent|stance|rating|stars?|gold|relation"
+    r"|similarity|relevance)(?: id| index| name)?|label \w+|\w{0,4}(?:标签|情感|情绪|意图|评分|星级)(?:倾向|极性)?"
+)
+# Often the label, but as often a fact about the row.
+_TOPIC = re.compile(
+    r"(?:\w+ )?(?:category|categories|topic|target|tags?|score|price)(?: id| name)?|\w{0,4}(?:类别|分类|分数)"
+)
+_ID = re.compile(r"(?:.* )?(?:[pqsu]?id|idx|index|no|uuid|guid)(?: \d)?|unnamed 0|序号|编号")
+_RECORD = re.compile(
+    r"(?:.* )?(?:date|time|timestamp|created|updated|url|link|file|filename|split|fold|annotator|confidence|offset"
+    r"|length|views|hits|clicks|likes)(?: at)?|\w{0,4}(?:日期|时间|链接|浏览量|点击量|点赞数)"
+)
+# A field that says what in the text is asked about, or what the text is to be compared with.
+_QUALIFIER = re.compile(
+    r"(?:head|tail|subj(?:ect)? entity|obj(?:ect)?|subj|aspect|term|target|entity|mention|word|claim|hypothesis"
+    r"|context|question|options|choices|response|[eht])(?: \w+)?|(?:头|尾)?实体\d?|人物\d|方面|\w{0,2}对象"
+)
+# A field that passes judgement on the label, or replaces it.
+_VERDICT = re.compile(
+    r"(?:is )?(?:verdict|approved|accepted|rejected|reviewed|valid|correct(?:ed|ion)?|final|revised|done|labell?ed)"
+    r"(?: \w+)?|(?:new|true|gold) label|\w{0,2}(?:审核|复核|修正|是否正确|是否有效)\w{0,3}"
+)
+VERDICTS = {"reject", "rejected", "ignore", "wrong", "incorrect", "驳回", "不通过"}
+OPPOSITES = ({"positive", "negative"}, {"pos", "neg"}, {"good", "bad"}, {"好评", "差评"}, {"正面", "负面"})
+CHOICE = re.compile(r"(?:ending|choice|option|answer|ans|sol|op|选项)[ _]?[\da-h]|[a-h]")
+CHOICES = re.compile(r"choice|endings|options|candidate|选项")
+NEGATIVE = re.compile(r"(?:hard[ _]?)?neg(?:ative)?s?(?:[ _]?(?:\d+|passages?|ctxs|texts?))?")
+_BRACKETS = re.compile(r"[(（].*[)）]")
+_OTHERS = ("id", "url", "date", "timestamp", "name", "source", "prompt", "word", "token", "价格", "描述", *WORDS)
+_KNOWN = {*_OTHERS, *LABELS, *CONTEXTS, *(name for pair in PAIRS for name in pair)} - set(POSITIVES)
 
 
 def header_key(name: str) -> str:
-    """The form in which column names are compared."""
     return name.strip().casefold()
 
 
-def is_known_header(key: str) -> bool:
-    return key in _KNOWN or bool(_KNOWN_CHINESE.fullmatch(key))
+def words_of(name: str) -> str:
+    """`tweet id` for `TweetID`, `tweet_id` and `Tweet id (hashed)`."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z\d])", " ", _BRACKETS.sub("", name[:100]))
+    return " ".join(re.findall(r"[^\W_]+", name.casefold()))
 
 
-def is_label_header(key: str) -> bool:
-    return bool(_LABEL.fullmatch(_TRAILING_BRACKETS.sub("", key[:60])))
+def names_text(name: str) -> bool:
+    return bool(_TEXT.fullmatch(words_of(name)))
 
 
-def is_id_header(key: str) -> bool:
-    return bool(_ID.fullmatch(key)) and not is_label_header(key)
+def names_title_of(name: str, body: str) -> bool:
+    """`review_title` goes with `review_body`, and `product_title` does not."""
+    found = _TITLE.fullmatch(words_of(name))
+    return bool(found and words_of(body).startswith(found["owner"] or ""))
 
 
-def is_common_header(key: str) -> bool:
-    """Whether it is a known name, or has the form of a label's or an id's."""
-    return 0 < len(key) <= 100 and (is_known_header(key) or is_label_header(key) or is_id_header(key))
+def names_label(name: str) -> bool:
+    return bool(_LABEL.fullmatch(words_of(name)))
+
+
+def names_topic(name: str) -> bool:
+    return bool(_TOPIC.fullmatch(words_of(name)))
+
+
+def names_bookkeeping(name: str) -> bool:
+    """Whether it is an id, a date, a prediction or the like, which is neither a text nor a label."""
+    words = words_of(name)
+    is_id = _ID.fullmatch(words) and not (names_label(name) or names_topic(name))
+    return bool(is_id or _RECORD.fullmatch(words) or header_key(name).startswith(PREDICTED))
+
+
+def names_qualifier(name: str) -> bool:
+    return bool(_QUALIFIER.fullmatch(words_of(name)))
+
+
+def names_explanation(name: str) -> bool:
+    """Whether it gives the answer away."""
+    return bool(re.search("explanation|rationale|solution|reason|answer|解析|解释", words_of(name)))
+
+
+def names_verdict(name: str) -> bool:
+    return bool(_VERDICT.fullmatch(words_of(name)))
+
+
+def is_common_name(name: str) -> bool:
+    """Whether it has the form of a text's, a label's or an id's name, as a short text or a class may too."""
+    return len(name) <= 100 and any(
+        test(name) for test in (names_text, names_label, names_topic, names_bookkeeping)
+    )
+
+
+def is_known_name(name: str) -> bool:
+    """Whether it is a usual name in full."""
+    key = _BRACKETS.sub("", header_key(name[:100])).strip()
+    is_one_word = key.isalpha() and key != "no" and (key.isascii() or len(key) <= 4)
+    return key in _KNOWN or (is_one_word and (is_common_name(key) or names_title_of(key, "")))
 
 
 def unused_name(name: str, taken: set[str]) -> str:
@@ -94,170 +144,3 @@ def distinct_names(names: Iterable[str]) -> list[str]:
     """Renames the columns whose names are blank or repeated."""
     taken: set[str] = set()
     return [unused_name(name or f"column_{number}", taken) for number, name in enumerate(names, 1)]
-
-
-class Heading(NamedTuple):
-    """The rows above a table's data."""
-
-    titles: int = 0  # rows above the header, or above the data if there is no header
-    names: list[str] | None = None
-    units: bool = False  # whether a row of units or translations follows the header
-    guessed: bool = False  # whether the header was recognised by its shape alone
-
-    @property
-    def rows(self) -> int:
-        return self.titles + bool(self.names) + self.units
-
-
-def count_title_rows(rows: list[list[str]]) -> int | None:
-    """A title fills one cell of its row. None if no row near the top fills more."""
-    return next((n for n, cells in enumerate(rows[: MAX_TITLE_ROWS + 1]) if _count_filled(cells) > 1), None)
-
-
-def find_heading(
-    rows: list[list[str]], after_blank: Sequence[bool], width: int, header: bool | None, wanted: Sequence[str]
-) -> Heading:
-    """`rows` are the first that are not empty, and `wanted` are the column names that the caller looks for."""
-    if header is False or not rows:
-        return Heading()
-    wanted = [header_key(name) for name in wanted if not name.isdecimal()]
-    titles = count_title_rows(rows) or 0
-    top = [n for n in dict.fromkeys((titles if width > 1 else 0, 0)) if len(rows[n]) >= min(width, 2)]
-    candidates = [*_rows_after_a_preamble(rows, after_blank, width, header, wanted), *top]
-    index = next((n for n in candidates if _looks_like_header(rows[n], rows[n + 1 :], wanted)), None)
-    if index is None and header and top:
-        # A first row that starts with an empty cell is no title: pandas writes it over its index and one column.
-        index = max(top) if rows[0][0].strip() else min(top)
-    if index is None:
-        # With no header under it, a single cell may be a row that lacks its label. A title also stands apart.
-        single_cells = [n for n, cells in enumerate(rows) if _count_filled(cells) < 2]
-        is_title = after_blank[titles] and single_cells == list(range(titles)) and rows[0][0].strip()
-        return Heading(titles if is_title else 0)
-    names, *under = rows[index:]
-    units = bool(under) and under[0] != names and _are_units(under[0], names, [c for c in under[1:] if c != names])
-    return Heading(index, names, units, not header and not _count_common(names, wanted))
-
-
-def confirm_heading(heading: Heading, rows: Iterable[list[str]], wanted: Sequence[str]) -> Heading:
-    """Checks a header against all rows, if it rests on a name that a class may have too, such as `credit_score`."""
-    names = heading.names or []
-    keys = list(map(header_key, names))
-    labels: dict[int, set[str]] = {index: set() for index, key in enumerate(keys) if is_label_header(key)}
-    is_sure = any(map(is_known_header, keys)) or not set(keys).isdisjoint(map(header_key, wanted))
-    if heading.titles or is_sure or not labels:
-        return heading
-    header_row = [header_key(name[:200]) for name in names]
-    for cells in rows:
-        row = [header_key(cell[:200]) for cell in cells]
-        if row != header_row:
-            for index in labels.keys() & range(len(cells)):
-                labels[index].add(row[index])
-
-    questions = [key for key in keys if key.endswith(("?", "？"))]
-    has_a_sentence = any(key.endswith(SENTENCE_ENDS) or median_words([key]) >= 6 for key in {*keys} - {*questions})
-    for index, values in labels.items():
-        are_names = not all(map(looks_numeric, filter(None, values)))
-        is_spelled_alike = "_" in keys[index] and any("_" in value for value in values)
-        if keys[index] in values or (are_names and has_a_sentence) or (questions and is_spelled_alike):
-            return Heading()
-    return heading._replace(guessed=heading.guessed or bool(questions))
-
-
-def _rows_after_a_preamble(
-    rows: list[list[str]], after_blank: Sequence[bool], width: int, header: bool | None, wanted: Sequence[str]
-) -> Iterator[int]:
-    """Rows that may be a header under an export's details, groups of columns, or a title with a comma in it."""
-    common = [_count_common(cells, wanted) for cells in rows[: MAX_TITLE_ROWS + 1]]
-    for n in range(1, len(common)):
-        after_one_blank = after_blank[n] and not any(after_blank[n + 1 : n + 3])
-        is_wider = all(_count_filled(above) < _count_filled(rows[n]) for above in rows[:n])
-        is_best_named = common[n] >= min(2, width) and common[n] > max(common[:n])
-        under_prose = n == 1 and after_one_blank and common[0] < 2 and _is_prose(rows[0]) and not _is_prose(rows[1])
-        # Once the user says that the first row is the header, numbers alone do not make `No., 4 stars` one.
-        is_known = not header or any(key in wanted or is_known_header(key) for key in map(header_key, rows[n]))
-        stands_out = is_best_named and (
-            after_one_blank or is_wider or (is_known and _starts_numbers(rows, n, width))
-        )
-        if len(rows[n]) >= width and (under_prose or stands_out):
-            yield n
-
-
-def _starts_numbers(rows: list[list[str]], n: int, width: int) -> bool:
-    """Whether a column's numbers start under row `n`."""
-    columns = zip(_columns(rows[: n + 1], width), _columns(rows[n + 1 :], width), strict=True)
-    return any(_is_numeric(below) and not any(map(looks_numeric, above)) for above, below in columns)
-
-
-def _looks_like_header(first: list[str], rest: list[list[str]], wanted: Sequence[str]) -> bool:
-    keys = [header_key(cell) for cell in first]
-    if any(name in keys for name in wanted):
-        return True
-    # Files that were concatenated repeat their header.
-    columns = _columns([row for row in rest if row != first], len(first))
-    all_numbers = [bool(column) and all(map(looks_numeric, column)) for column in columns]
-    named = keys[1:] if keys[0] == "" else keys
-    if len(named) > 1 and named == list(map(str, range(len(named)))) and not all(all_numbers):
-        return True  # as pandas names columns that have no names
-    if _has_data(first, columns):
-        return False
-    if len(keys) > 1 and max(map(len, keys)) <= 100 and any(map(is_label_header, keys)):
-        return True
-    if not all(map(_ANY_NAME.fullmatch, keys)):
-        return False
-    if len(keys) > 2 and any(map(NEGATIVE_HEADER.fullmatch, keys)):
-        return True
-    are_ascii_names = all(len(key.split()) <= 2 and key.isascii() for key in keys)
-    is_over_prose = are_ascii_names and max(map(median_words, columns)) >= 8
-    is_over_classes = len(keys) > 1 and _are_short(keys) and any(map(_has_few_classes, columns))
-    return any(all_numbers) or is_over_prose or is_over_classes or any(map(is_known_header, keys))
-
-
-def _are_units(cells: list[str], names: list[str], rest: list[list[str]]) -> bool:
-    """Whether the row has units such as `(1 to 5)` or dashes above numbers, or is the header in another script."""
-    columns, keys = _columns(rest, len(cells)), list(map(header_key, cells))
-    plain = [key for key in keys if key and not _BRACKETED.fullmatch(key)]
-    if any(key.endswith(SENTENCE_ENDS) for key in plain) or not _are_short(plain) or _has_data(cells, columns):
-        return False
-    numeric = list(map(_is_numeric, columns))
-    if any(_BRACKETED.fullmatch(key) and not looks_numeric(key[1:-1]) for key in compress(keys, numeric)):
-        return True
-    if "".join(compress(cells, numeric)).strip() and not "".join(cells).strip("-–— "):
-        return True
-    is_translated = "".join(cells).isascii() != "".join(names).isascii()
-    return is_translated and _count_common(cells) == _count_common(names) == len(names) > 1
-
-
-def _columns(rows: list[list[str]], width: int) -> list[list[str]]:
-    """The cells of each column that are not empty."""
-    return [[row[n].strip() for row in rows if n < len(row) and row[n].strip()] for n in range(width)]
-
-
-def _count_filled(cells: Sequence[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def _count_common(cells: list[str], wanted: Sequence[str] = ()) -> int:
-    return sum(key in wanted or is_common_header(key) for key in map(header_key, cells))
-
-
-def _has_data(cells: list[str], columns: list[list[str]]) -> bool:
-    """Whether a cell is a number, or occurs again in its column."""
-    return any(looks_numeric(cell.strip()) or cell.strip() in own for cell, own in zip(cells, columns, strict=True))
-
-
-def _is_numeric(column: list[str]) -> bool:
-    return len(column) > 2 and all(map(looks_numeric, column))
-
-
-def _is_prose(cells: list[str]) -> bool:
-    """In prose, a space follows each comma."""
-    return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-
-
-def _are_short(cells: list[str]) -> bool:
-    return all(median_words([cell]) <= 2 for cell in cells)
-
-
-def _has_few_classes(column: list[str]) -> bool:
-    counts = Counter(column)
-    return 2 <= len(counts) <= 10 and min(counts.values()) >= 4

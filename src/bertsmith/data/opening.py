@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,27 +12,54 @@ import numpy as np
 
 from bertsmith.data.cells import first_rows, fraction, sample_evenly, to_builtin
 from bertsmith.data.files import BINARY_SUFFIXES
-from bertsmith.data.formats import conll, delimited, excel, folders, records
+from bertsmith.data.formats import (
+    ai2,
+    brat,
+    conll,
+    conllu,
+    delimited,
+    excel,
+    glue,
+    html,
+    json_files,
+    label_studio,
+    labelled_lines,
+    parquet,
+    partitions,
+    prodigy,
+    slash_tags,
+    spacy_cats,
+    text_files,
+)
 from bertsmith.data.formats.prose import WIKI_TAG, Prose
 from bertsmith.data.headers import header_key
+from bertsmith.data.questions import ask, quoted
 from bertsmith.data.table import Grid, Records, Table
 from bertsmith.errors import InputError
 from bertsmith.files.lines import content_suffix, read_fragments
 from bertsmith.inputs import frame_columns, is_frame
-from bertsmith.labels import ColumnSchema
+from bertsmith.labels import NO_SCHEMA, ColumnSchema
 from bertsmith.notes import option
 from bertsmith.options import ReadOptions
 from bertsmith.task_table import LabelKind, label_kind
 
 _FORMAT_BY_SUFFIX = {
-    **{f".{format}": format for format in ("csv", "tsv", "jsonl", "parquet")},
+    **{f".{format}": format for format in ("csv", "jsonl", "parquet", "conllu")},
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "xlsx"),
     ".ndjson": "jsonl",
 }
-_JSON_OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:')
-_JSON_DOCUMENT = re.compile(r'\s*\[?\s*\{\s*"[^"]*"\s*:')
-# An object whose first fields hold rows or columns, and not the cells of one row.
-_JSON_WRAPPER = re.compile(r'\s*\{\s*(?:"version"\s*:[^,]*,\s*)?"[^"]*"\s*:\s*[\[{]')
+_READERS: dict[str, Callable[[Path, ReadOptions], Table]] = {
+    "jsonl": json_files.read_lines,
+    "json": json_files.read_document,
+    "squad": json_files.read_document,
+    "conll": conll.read,
+    "conllu": conllu.read,
+    "word/tag": slash_tags.read,
+    "fasttext": partial(labelled_lines.read, labelled_lines.FASTTEXT),
+    "leading labels": partial(labelled_lines.read, labelled_lines.LEADING),
+}
+# Formats that come as a table. Each returns None unless it sees its sign.
+_EXPORTS = (label_studio.read, prodigy.read, spacy_cats.read, ai2.read, glue.read)
 # Not `\t` as in LaTeX or a Windows path: once in the line, and with no other backslash but a final `\n`.
 _TYPED_TAB = re.compile(r"[^\\\t]+\\t[^\\\t]+(?:\\n\s*)?")
 
@@ -40,74 +67,77 @@ Sample = list[tuple[int, str]]  # the first lines that are not blank, with their
 
 
 def open_data_file(
-    path: Path, options: ReadOptions, schema: ColumnSchema | None = None, labelled: bool = False
+    path: Path, options: ReadOptions, schema: ColumnSchema = NO_SCHEMA, labelled: bool = False
 ) -> Prose | Table:
-    """With no `schema`, only the file's texts are wanted."""
-    data = _open(path, options, schema)
-    return data if isinstance(data, Prose) else regroup_rows(data, options, schema, labelled)
+    """A `labelled` table is read whole. Of any other, only the start is read."""
+    options = options if labelled else replace(options, label_column=options.label_column or "")
+    data = _open(path, options, schema, labelled)
+    return data if isinstance(data, Prose) else read_export(data, options, schema, labelled)
 
 
 def open_files_as_one(files: list[Path], options: ReadOptions, labelled: bool) -> Table | None:
-    """Opens the formats in which each file is one row. None if the files are to be read one by one."""
-    if options.format not in (None, "text"):
+    """Opens the formats that take several files. None if the files are to be read one by one."""
+    if table := partitions.read(files, partial(open_table, options=options)):
+        return table
+    if options.format not in (None, "text", "html"):
         return None
-    if folders.is_brat(files):
-        return folders.read_brat(files, options)
-    if labelled and not folders.has_class_folders(files):
+    if table := brat.read(files, options):
+        return table
+    if labelled and not text_files.has_class_folders(files):
         return None
-    probed = sample_evenly(files, folders.PROBED_FILES)
-    if options.format == "text" or fraction(_is_plain_text(path, options) for path in probed) > 0.5:
-        return folders.read_text_files(files, options, labelled)
+    if options.format or fraction(_is_plain_text(path, options) for path in sample_evenly(files, 25)) > 0.5:
+        return text_files.read(files, options, labelled)
     return None
 
 
-def regroup_rows(table: Table, options: ReadOptions, schema: ColumnSchema | None, labelled: bool) -> Table:
-    """Turns a table with a row for each word or annotation into one with a row for each example."""
-    if table.fields_used is not None:
+def open_table(path: Path, options: ReadOptions, schema: ColumnSchema = NO_SCHEMA, labelled: bool = False) -> Table:
+    data = open_data_file(path, options, schema, labelled)
+    if isinstance(data, Prose):
+        remedy = f"Put a tab between each text and its label, or pass {option('format', 'csv')} if it has commas."
+        raise InputError(f"{path} is read as plain text, which has no column of labels. {remedy}")
+    return data
+
+
+def read_export(table: Table, options: ReadOptions, schema: ColumnSchema, labelled: bool) -> Table:
+    """Gives a row for each example, where the table has one for each word or annotation."""
+    table = table.loaded() if labelled else table
+    if table.fields_used is not None or not table.sample or options.label_header == "answer":
         return table
-    if records.is_label_studio(table):
-        return records.read_label_studio(table, labelled)
-    if labelled and records.is_flat_label_studio(table):
-        return records.read_flat_label_studio(table)
-    if _may_have_tags(schema) and conll.has_one_word_per_row(table):
-        return conll.read_word_table(table, options)
-    return table
+    exported = next(filter(None, (read(table, labelled) for read in _EXPORTS)), None)
+    return exported or (_may_have_tags(schema) and conll.read_table(table, options)) or table
 
 
-def _open(path: Path, options: ReadOptions, schema: ColumnSchema | None) -> Prose | Table:
+def _open(path: Path, options: ReadOptions, schema: ColumnSchema, labelled: bool) -> Prose | Table:
     suffix = content_suffix(path)
     if suffix in BINARY_SUFFIXES and not options.format:
         raise InputError(f"{path}: {suffix} files are not read. Save it as plain text or as CSV.")
-    if suffix == ".ann" and schema and not options.format:
+    if suffix == ".ann" and labelled and not options.format:
         raise InputError(f"{path} holds brat's annotations. Put their text beside it, as {path.stem}.txt.")
     wanted = [*options.text_columns, *filter(None, [options.label_header])]
-    if schema and not schema.width:
+    if not schema.width:
         wanted += [*schema.texts, *filter(None, [schema.label])]
     format = options.format or _FORMAT_BY_SUFFIX.get(suffix)
     if format == "xlsx":
         cells = excel.read_sheet(path, options.sheet_name)
         return Grid.open(str(path), partial(enumerate, cells, 1), None, options, wanted)
     if format == "parquet":
-        return records.read_parquet(path)
+        return parquet.read(path)
 
     sample = _first_lines(path, options)
     lines = [line for _, line in sample]
-    format = options.format or _detect_format(path, sample, options, schema)
+    format = (format if lines else options.format) or _detect_format(path, sample, options, schema)
+    if format == "conll" and conllu.matches(lines):
+        format = "conllu"
     if format in ("text", "tsv", "pairs") and options.format != "text":
         _refuse_typed_tabs(path, sample)
-    match format:
-        case "text" | "wiki":
-            return Prose.open(path, options, format == "wiki", lines)
-        case "conll":
-            return conll.read_conll(path, options)
-        case "word/tag":
-            return conll.read_slash_tags(path, options)
-        case "fasttext":
-            return records.read_fasttext(path, options)
-        case "jsonl":
-            return records.read_json_lines(path, options)
-        case "json" | "squad":
-            return records.read_json(path, options)
+    if format == "text" and not options.format:
+        format = _text_or_csv(path, lines, schema, labelled)
+    if format in ("text", "paragraphs", "wiki"):
+        return Prose(path, options, format == "wiki")
+    if format == "html":
+        return replace(text_files.read([path], options, labelled=False), name=str(path), kind="HTML")
+    if format in _READERS:
+        return _READERS[format](path, options)
     dialect = delimited.find_dialect(path, options, format, lines)
     grid = Grid.open(
         str(path), partial(delimited.read_cells, path, options, dialect), dialect.separator, options, wanted
@@ -120,73 +150,62 @@ def _first_lines(path: Path, options: ReadOptions) -> Sample:
     return first_rows((number, line) for number, line in fragments if line.strip())
 
 
-def _detect_format(path: Path, sample: Sample, options: ReadOptions, schema: ColumnSchema | None) -> str:
+def _detect_format(path: Path, sample: Sample, options: ReadOptions, schema: ColumnSchema) -> str:
     suffix = content_suffix(path)
-    by_suffix = _FORMAT_BY_SUFFIX.get(suffix)
     lines = [line for _, line in sample]
     if not lines:
         return "text"
-    if by_suffix not in (None, "tsv"):
-        return by_suffix
-    if by_suffix is None and any(map(WIKI_TAG.fullmatch, lines[:3])):
+    if any(map(WIKI_TAG.fullmatch, lines[:3])):
         return "wiki"
-    if by_suffix is None and (suffix == ".json" or _JSON_DOCUMENT.match("".join(lines[:3]))):
-        return "jsonl" if _is_json_lines(sample) else "json"
-    if records.is_fasttext(lines):
+    if html.matches(path, lines[0], options):
+        return "html"
+    if suffix == ".json" or json_files.START.match("".join(lines[:3])):
+        return "jsonl" if json_files.has_an_object_a_line(sample) else "json"
+    if labelled_lines.is_fasttext(lines):
         return "fasttext"
-    if conll.is_conllu(lines):
+    if conllu.matches(lines) or (_may_have_tags(schema) and conll.matches(sample, suffix)):
         return "conll"
-    if delimited.has_toutiao_separators(lines, options):
-        return "tsv"
-    if _may_have_tags(schema) and conll.looks_like_conll(sample, suffix):
-        return "conll"
-    if _may_have_tags(schema) and conll.has_slash_tags(lines):
+    if _may_have_tags(schema) and slash_tags.matches(lines):
         return "word/tag"
-
-    if 2 * sum("\t" in line.strip() for line in lines) >= len(lines):
+    if delimited.has_toutiao_separators(lines, options) or 2 * sum("\t" in own.strip() for own in lines) >= len(
+        lines
+    ):
         return "tsv"
-    if by_suffix == "tsv":
-        return _tsv_or_csv(path, lines)
-    return "csv" if options.text_columns or options.header or delimited.has_csv_header(lines) else "text"
+    if delimited.has_csv_header(lines):
+        return "csv"
+    if suffix == ".tsv" and not delimited.likely_separator(lines):
+        return "tsv"
+    return "csv" if options.text_columns or options.header else "text"
 
 
-def _may_have_tags(schema: ColumnSchema | None) -> bool:
-    return schema is not None and (schema.task is None or label_kind(schema.task) is LabelKind.ENTITIES)
+def _text_or_csv(path: Path, lines: list[str], schema: ColumnSchema, labelled: bool) -> str:
+    """The format of a file that shows no sign of one. With labels, it cannot be plain text."""
+    if labelled and label_kind(schema.task) is LabelKind.ENTITIES:
+        return "conll"
+    if labelled and labelled_lines.has_leading_labels(lines):
+        return "leading labels"
+    separator = delimited.likely_separator(lines)
+    if separator and not labelled:
+        readings = [
+            (f"the columns {quoted(*lines[-1].strip().split(separator)[:4])}", {"format": "csv"}),
+            (f"the text {quoted(lines[-1].strip())}", {"format": "text"}),
+        ]
+        raise ask(
+            str(path), f"does the {delimited.SEPARATOR_NAMES[separator]} in its lines separate columns?", readings
+        )
+    return "csv" if separator else "text"
+
+
+def _may_have_tags(schema: ColumnSchema) -> bool:
+    return schema.task is None or label_kind(schema.task) is LabelKind.ENTITIES
 
 
 def _is_plain_text(path: Path, options: ReadOptions) -> bool:
     if content_suffix(path) in _FORMAT_BY_SUFFIX:
         return False
     sample = _first_lines(path, options)
-    lines = [line for _, line in sample]
-    return _detect_format(path, sample, options, ColumnSchema()) == "text" and not delimited.likely_separator(lines)
-
-
-def _is_json_lines(sample: Sample) -> bool:
-    first_number = sample[0][0]
-    first_line = "".join(fragment for number, fragment in sample if number == first_number)
-    if not _JSON_OBJECT.match(first_line):
-        return False
-    if sample[-1][0] == first_number:
-        return not _JSON_WRAPPER.match(first_line)
-    return first_line.rstrip().endswith("}")
-
-
-def _tsv_or_csv(path: Path, lines: list[str]) -> str:
-    """The format of a `.tsv` file with few tabs or none."""
-    separator = delimited.find_separator(lines)
-    if separator == "\t":
-        return "tsv"
-    if delimited.has_csv_header(lines):
-        return "csv"
-    counts = {line.count(separator) for line in lines}
-    as_many_in_each = len(lines) > 2 and len(counts) == 1 and 0 not in counts
-    if not any("\t" in line for line in lines) and (as_many_in_each or delimited.likely_separator(lines)):
-        raise InputError(
-            f"{path} has no tabs, and a {delimited.SEPARATOR_NAMES[separator]} in its lines. Pass "
-            f"{option('format', 'csv')} if that separates its columns, or {option('format', 'tsv')} if it is text."
-        )
-    return "tsv"
+    format = _detect_format(path, sample, options, NO_SCHEMA)
+    return format == "html" or (format == "text" and not delimited.likely_separator([line for _, line in sample]))
 
 
 def _refuse_typed_tabs(path: Path, sample: Sample) -> None:
@@ -203,7 +222,7 @@ def table_in_memory(rows: Any) -> Table:
     if is_frame(rows):
         given = list(map(to_builtin, _frame_records(rows)))
         features = rows.features if hasattr(type(rows), "features") else {}  # of a Hugging Face dataset
-        names = {header_key(column): records.class_names(feature) for column, feature in features.items()}
+        names = {header_key(column): parquet.class_names(feature) for column, feature in features.items()}
         return Records.open("the data frame", "objects", "row", partial(enumerate, given, 1), label_names=names)
 
     given = list(map(to_builtin, rows)) if isinstance(rows, Iterable) else [rows]

@@ -10,11 +10,13 @@ import numpy as np
 from numpy.lib.format import write_array_header_1_0
 from numpy.typing import NDArray
 
-from bertsmith.data.cells import as_text, escape_surrogates
+from bertsmith.data.cells import as_text, decimal_marks, escape_surrogates
+from bertsmith.data.columns import Columns, Kind
 from bertsmith.data.formats.delimited import write_cells
 from bertsmith.data.formats.excel import EXCEL_CHARACTERS, EXCEL_COLUMNS, EXCEL_ROWS, write_sheet
-from bertsmith.data.formats.records import import_pyarrow
+from bertsmith.data.formats.parquet import import_pyarrow
 from bertsmith.data.headers import PREDICTED, distinct_names, header_key, unused_name
+from bertsmith.data.label_cells import are_lists_of_ids
 from bertsmith.data.table import Grid, Records, Row, Table
 from bertsmith.errors import InputError
 from bertsmith.files.atomic import OutputFile
@@ -124,6 +126,10 @@ class PredictionFile:
         separator = "\t" if self.kind == "TSV" else ","
         if self.kind == "CSV" and isinstance(self.source, Grid) and self.source.kind == "CSV":
             separator = self.source.separator or separator
+        if isinstance(self.source, Grid) and _has_decimal_commas(self.source):
+            grid = (
+                [str(cell).replace(".", ",") if isinstance(cell, float) else cell for cell in row] for row in grid
+            )
         # Excel reads a CSV file without a byte-order mark in the local code page.
         with writing_text(file, self.path.suffix, "utf-8-sig" if self.kind == "CSV" else "utf-8") as text:
             write_cells(text, separator, grid, counts)
@@ -178,6 +184,15 @@ def _output_kind(path: Path, source_path: Path | None, source: Table | None) -> 
             f"{option('output')} takes a file that ends in {', '.join(_KIND_BY_SUFFIX)}, not {path.name}."
         )
     return kind
+
+
+def _has_decimal_commas(table: Grid) -> bool:
+    """Only beside semicolons is `4,27` surely a number, and no list."""
+    numbers = [column.counts for column in Columns(table).all if table.separator and column.kind is Kind.NUMBERS]
+    amounts = (
+        cell for counts in numbers if table.separator == ";" or not are_lists_of_ids(counts) for cell in counts
+    )
+    return decimal_marks(amounts) == {","}
 
 
 def _check_fits_excel(row: Row, rows: int, width: int) -> None:

@@ -1,284 +1,375 @@
-"""Finding which columns of a table hold its texts, and which its labels. Every command does it here."""
+"""Which columns of a table hold its texts, and which its labels. Every command finds them here.
 
-from collections.abc import Callable, Sequence
+The user's options decide, then the columns that the model remembers, then the format, then known headers, and last
+the cells. Where several columns fit, the answer is a `Question`.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from bertsmith.data import headers
-from bertsmith.data.columns import Column, Columns, describe_columns, prose_columns
-from bertsmith.data.table import Row, Table
-from bertsmith.data.task_inference import task_by_columns, task_by_labels
+from bertsmith.data.columns import TEXT_KINDS, Column, Columns, Kind, are_corrections, example, explain_conflicts
+from bertsmith.data.questions import Question, ask, quoted
+from bertsmith.data.table import Table
 from bertsmith.errors import InputError
 from bertsmith.labels import ColumnSchema
-from bertsmith.notes import either, option, warn
+from bertsmith.notes import either, option
 from bertsmith.options import ReadOptions
 from bertsmith.task_table import TASKS, LabelKind, gives_embeddings, label_kind
 
-_TEXT_HEADERS: dict[LabelKind | None, Sequence[Sequence[str]]] = {
-    LabelKind.ANSWERS: headers.QUESTION_HEADERS,
-    LabelKind.CHOICE: headers.PROMPT_HEADERS,
-    LabelKind.ENTITIES: [*headers.TEXT_HEADERS, *headers.WORDS_HEADERS],
+_LABEL_NAMES: dict[LabelKind | None, Sequence[str]] = {
+    LabelKind.ANSWERS: (*headers.ANSWERS, *headers.LABELS),
+    LabelKind.ENTITIES: headers.TAGS,
+    LabelKind.CHOICE: headers.PICKS,
 }
-_LABEL_HEADERS: dict[LabelKind | None, Sequence[Sequence[str]]] = {
-    LabelKind.ANSWERS: [*headers.ANSWER_HEADERS, *headers.LABEL_HEADERS],
-    LabelKind.ENTITIES: [*headers.TAGS_HEADERS, *headers.LABEL_HEADERS],
-    LabelKind.CHOICE: [*headers.LABEL_HEADERS, *headers.ANSWER_HEADERS, ("answerkey",)],
-    LabelKind.CLASS: [*headers.LABEL_HEADERS, *headers.ANSWER_HEADERS, ("answerkey",)],
-}
-Found = tuple[Column, ...]
+_MAX_OFFERED = 12  # columns in one question
+
+Segments = list[list[int]]  # for each text of an example, the columns that are joined into it
 
 
 class Roles(NamedTuple):
     """The indices of the columns that a command reads."""
 
-    task: str | None  # None for texts that are read without labels
-    texts: tuple[int, ...]
-    labels: tuple[int, ...] = ()  # several if each label has a column of its own
-    negatives: tuple[int, ...] = ()
-    unread_pair: tuple[str, ...] = ()  # the titles of a likely pair, if only one text is read
+    task: str | None  # None if only the labels can tell, or if there are none
+    segments: Segments
+    labels: Sequence[int] = ()  # several if each label has a column of its own
+    negatives: Sequence[int] = ()
+
+    @property
+    def texts(self) -> list[int]:
+        return [column for segment in self.segments for column in segment]
 
     def describe(self, table: Table) -> str:
         if table.fields_used is not None:
             return "; ".join(filter(None, [table.kind, table.fields_used]))
-        used = self.texts + self.labels + self.negatives
+        used = {*self.texts, *self.labels, *self.negatives}
         roles = {
-            "pairs in" if len(self.texts) == 2 and not self.task else "text in": self.texts,
-            "label in": self.labels,
-            "negatives in": self.negatives,
-            "not using": tuple(index for index in range(table.width) if self.labels and index not in used),
+            "text in": [" + ".join(map(table.title_of, segment)) for segment in self.segments],
+            "label in": list(map(table.title_of, self.labels)),
+            "negatives in": list(map(table.title_of, self.negatives)),
+            "not using": [table.title_of(n) for n in range(table.width) if n not in used],
         }
-        parts = [table.layout]
-        for role, columns in roles.items():
-            if columns:
-                noun = "columns" if len(columns) > 1 else "column"
-                parts.append(f"{role} {noun} {', '.join(map(table.title_of, columns[:30]))}")
-        return "; ".join(parts)
+        parts = [f"{role} column{'s' * (len(own) > 1)} {', '.join(own[:30])}" for role, own in roles.items() if own]
+        return "; ".join([table.layout, *parts])
 
 
-def find_roles(
-    table: Table, rows: Sequence[Row], options: ReadOptions, schema: ColumnSchema | None, labelled: bool
-) -> Roles:
-    """The options come first, then the schema, then the headers, and last the cells.
+def find_roles(table: Table, options: ReadOptions, schema: ColumnSchema, labelled: bool) -> Roles:
+    """A pair of texts may come with no labels, even if `labelled`."""
+    finder = _Finder(table, schema, labelled)
+    finder.take_given(options)
+    has_given_texts, has_given_label = bool(finder.texts), bool(finder.label)
+    wants_label = labelled and options.label_header != ""
+    if labelled and not finder.task:
+        finder.task = finder.task_by_columns()
+    if wants_label and not finder.label and not table.annotated:
+        named = finder.columns.first_named(_LABEL_NAMES.get(finder.kind, headers.LABELS))
+        finder.label = None if named in finder.texts else named
+    if labelled and not finder.task and not finder.label:
+        finder.refuse_unlike_pairs()
 
-    With no schema, only the table's texts are wanted, as by `pretrain` and `embed`.
-    """
-    columns = Columns(table, rows, strings_only=schema is None)
-    texts, label = _from_options(columns, options) if table.fields_used is None else ((), None)
-    if schema is None:
-        return _texts_alone(columns, texts)
-    known_texts, known_label = _from_schema(columns, schema)
-    if not texts and label not in known_texts:
-        texts = known_texts
-    if label is None and known_label not in texts:
-        label = known_label
-    if label is None and table.annotated:
-        label = _only_label(columns, list(map(columns.find, table.annotated)))
-
-    task = schema.task or task_by_columns(columns, label)
-    if label is None:
-        named = columns.named(_LABEL_HEADERS.get(label_kind(task), headers.LABEL_HEADERS))
-        label = next((column for column in named if column not in texts), None)
-    negatives: Found = ()
-    if label is None and (task is None or gives_embeddings(task)):
-        texts, negatives = _triplets(columns, texts, task)
-    texts = texts or _text_columns(columns, task, schema.sides, label)
-    if task is None and len(texts) > 2:
-        task = "choice"
-    _check_text_count(table, task, schema.sides, len(texts))
-
-    labels: Found = ()
-    if labelled and not negatives:
-        labels = (label,) if label else _label_columns(columns, task, texts)
-    if labelled and task is None:
-        task = task_by_labels(columns, labels[0], bool(options.label_names)) if labels else "similarity"
-    return Roles(task, _indices(texts), _indices(labels), _indices(negatives))
+    negatives = finder.negatives()
+    finder.texts = [column for column in finder.texts if column not in negatives]
+    segments = finder.arrange() if has_given_texts else finder.find_texts(negatives)
+    finder.texts = [column for segment in segments for column in segment]
+    labels = finder.find_labels(len(segments)) if wants_label and not negatives else []
+    if labelled and not labels and (len(segments) != 2 or finder.kind is LabelKind.ANSWERS):
+        raise finder.no_labels()
+    if labels and not has_given_texts and table.fields_used is None:
+        finder.ask_about_other_texts(labels)
+    if len(labels) == 1 and not has_given_label and table.fields_used is None:
+        finder.ask_about_verdicts(labels[0])
+    return Roles(finder.task, list(map(_indices, segments)), _indices(labels), _indices(negatives))
 
 
-def _indices(columns: Sequence[Column]) -> tuple[int, ...]:
-    return tuple(column.index for column in columns)
+def _indices(columns: list[Column]) -> list[int]:
+    return [column.index for column in columns]
 
 
-def _from_options(columns: Columns, options: ReadOptions) -> tuple[Found, Column | None]:
-    names = options.text_columns or (("1", "2") if options.format == "pairs" else ())
-    texts = tuple(map(columns.find, names))
-    label = None if options.label_header is None else columns.find(options.label_header, "label_column")
-    if label in texts:
-        raise InputError(
-            f"{option('label_column')} is one of the {option('text_column')}. Give each column one role."
-        )
-    return texts, label
+class _Finder:
+    def __init__(self, table: Table, schema: ColumnSchema, labelled: bool) -> None:
+        self.table = table
+        self.columns = Columns(table)
+        self.schema = schema
+        self.labelled = labelled
+        self.task = schema.task or table.task
+        self.texts: list[Column] = []
+        self.label: Column | None = None
+
+    @property
+    def kind(self) -> LabelKind | None:
+        return label_kind(self.task)
+
+    @property
+    def text_range(self) -> tuple[int, int]:
+        """The fewest and the most texts that an example may have."""
+        if self.schema.sides:
+            return self.schema.sides, self.schema.sides
+        return TASKS[self.task].text_columns if self.task in TASKS else (1, 2)
+
+    def take_given(self, options: ReadOptions) -> None:
+        """Takes the columns that the options name, or else those of the model's training file."""
+        columns, schema = self.columns, self.schema
+        if self.table.fields_used is None:
+            self.texts = list(map(columns.find, options.text_columns or ("1", "2") * (options.format == "pairs")))
+            self.label = columns.find(options.label_header) if options.label_header else None
+        if self.label in self.texts:
+            raise InputError(f"{option('label_column')} is one of the {option('text_column')}. Give it one role.")
+
+        if schema.width != (None if self.table.names else self.table.width):
+            return
+        by_title = {headers.header_key(column.title): column for column in reversed(columns.all)}
+        *texts, label = (by_title.get(headers.header_key(title or "")) for title in (*schema.texts, schema.label))
+        # A column may have lost its texts, and an id and a text are as wide as a text and a label.
+        if any(column.kind in (Kind.EMPTY, Kind.IDS, Kind.NUMBERS) for column in texts[:1] if column):
+            return
+        if not self.texts and None not in texts and self.label not in texts:
+            self.texts = list(filter(None, texts))
+        if not self.label and label not in self.texts and options.label_header != "":
+            self.label = label
+
+    def task_by_columns(self) -> str | None:
+        columns = self.columns
+        if columns.choices(self.texts):
+            return "choice"
+        answers = columns.first_named(headers.ANSWERS)
+        if columns.named(headers.QUESTIONS) and answers and self.label in (None, answers):
+            self.label = answers
+            return "classify" if answers.holds_booleans else "qa"
+        named = self.label or (None if self.table.annotated else columns.first_named(headers.TAGS))
+        if spans := next(filter(columns.holds_entities, [named] if named else columns.all), None):
+            free = [] if self.label else [own for own in columns.others([spans]) if own.can_be_label]
+            rivals = [own for own in free if headers.names_label(own.name) or own.title in self.table.annotated]
+            if rivals := [own for own in rivals if not columns.holds_entities(own)]:
+                readings = [columns.reading([], column) for column in (spans, *rivals)]
+                raise ask(self.table.name, "which column holds the label?", readings)
+            return "tag"
+        # Three choices or more, and a column that picks among just that many, can only be multiple choice.
+        texts = self.texts or columns.prose([self.label])
+        pickers = [self.label] if self.label else columns.others(texts)
+        picker = next((column for column in pickers if len(texts) > 2 and column.picks_among(len(texts) - 1)), None)
+        if picker and len(self.texts) == 3:
+            readings = [(f"one of {example(texts[1:])}", {"task": "choice"}), ("a class", {"task": "classify"})]
+            raise ask(self.table.name, f"what does column {picker.title} give?", readings)
+        return "choice" if picker and len(texts) > 3 else None
+
+    def refuse_unlike_pairs(self) -> None:
+        """Corrections, or a column for each class, would train as texts that mean the same."""
+        pair = self.texts or self.columns.prose([])
+        has_label = any(own.can_be_label and not own.sample[0].startswith("[") for own in self.columns.others(pair))
+        if len(pair) != 2 or has_label:
+            return
+        if {column.key for column in pair} in headers.OPPOSITES:
+            problem = "each class has a column. Put the texts in one column, and their classes in another."
+        elif are_corrections(*pair):
+            problem = "these are pairs of a wrong and a corrected text, and no task corrects text."
+        else:
+            return
+        shown, options = self.columns.reading(pair)
+        raise ask(self.table.name, problem, [(f"{shown} as similar texts", options | {"task": "similarity"})])
+
+    def negatives(self) -> list[Column]:
+        is_encoder = gives_embeddings(self.task)
+        if self.label or not (is_encoder or self.task in (None, "classify")):
+            return []
+        if len(self.texts) > 2:
+            return self.texts[2:] if is_encoder else []
+        free = [own for own in self.columns.others(self.texts) if own.kind not in (Kind.NUMBERS, Kind.EMPTY)]
+        if is_encoder and not self.table.names and len(self.columns.prose([])) == self.table.width == 3:
+            return free[-1:]
+        named = [column for column in free if headers.NEGATIVE.fullmatch(column.key)]
+        return named if len(free) + len(self.texts) >= len(named) + 2 else []
+
+    def arrange(self) -> list[list[Column]]:
+        """Columns beyond those that the task takes are joined into its last text, or into a choice's prompt."""
+        given, (fewest, most) = self.texts, self.text_range
+        if len(given) < fewest or (len(given) > most and self.kind in (LabelKind.ENTITIES, LabelKind.ANSWERS)):
+            taker = "the model" if self.schema.sides else f"the task {self.task}"
+            raise InputError(
+                f"{self.table.name}: {taker} takes {fewest} text column{'s' * (fewest > 1)}, not {len(given)}. "
+                f"Pass {option('text_column')} {either('once for each', 'a list of them')}."
+            )
+        if self.kind is LabelKind.CHOICE:
+            choices = self.columns.choices(given[1:]) or given[1:]
+            return [[column for column in given if column not in choices], *([choice] for choice in choices)]
+        return list(filter(None, [*([column] for column in given[: most - 1]), given[most - 1 :]]))
+
+    def find_texts(self, negatives: list[Column]) -> list[list[Column]]:
+        columns = self.columns
+        choices = columns.choices([]) if self.kind is LabelKind.CHOICE else []
+        free = columns.others([self.label, *negatives, *choices])
+        if self.kind is LabelKind.ENTITIES:
+            free = [column for column in free if not columns.holds_entities(column)] or free
+        fewest, most = (1, 1) if choices else self.text_range
+        if choices and (prompt := columns.named(headers.PROMPTS)):
+            return [prompt, *([choice] for choice in choices)]
+
+        found = self._named_pair(free, fewest) if most == 2 else []
+        if not found and fewest == 1 and (body := self._named_text(free, most)):
+            titles = [column for column in free if column.is_title_of(body) and self.kind is not LabelKind.ENTITIES]
+            return [[*titles[:1], body], *([choice] for choice in choices)]
+        return [[column] for column in (found or self._texts_by_cells(free, fewest, most)) + choices]
+
+    def _named_pair(self, free: list[Column], fewest: int) -> list[Column]:
+        if self.kind is LabelKind.ANSWERS:
+            return self.columns.named(headers.QUESTIONS)
+        keys = {column.key for column in free}
+        pair = self.columns.named(names for names in headers.PAIRS if set(names) <= keys)
+        pair = pair or self.columns.twins(free)
+        if not pair or fewest == 2 or self.label or pair[1].key in headers.POSITIVES:
+            return pair
+        if not self.labelled and pair[1].key in headers.TEXTS:
+            raise self._which_text(pair, 1, 2)
+        # A question beside a few short answers is to be classified.
+        are_classes = pair[1].kind in (Kind.CLASSES, Kind.NUMBERS) or (self.task and pair[1].repeats)
+        return [] if are_classes and pair[1].key in headers.REPLIES else pair
+
+    def _named_text(self, free: list[Column], most: int) -> Column | None:
+        """The one column that is named as a text. A plain `text` goes before a name such as `clean_text`."""
+        prose = [column for column in free if column.is_running_text]
+        named = [column for column in free if column.key in headers.TEXTS]
+        if self.kind is LabelKind.ENTITIES:
+            named = named or [column for column in free if column.key in headers.WORDS]
+        if len(named) != 1:
+            named = [own for own in prose or free if headers.names_text(own.name) and own.kind in TEXT_KINDS]
+        if len(named) != 1:
+            return None
+        is_unlike_text = named[0].kind not in (*TEXT_KINDS, Kind.NESTED) or named[0].repeats
+        rivals = [own for own in prose if not own.repeats and own not in named and not own.is_title_of(named[0])]
+        if is_unlike_text and rivals:
+            raise self._which_text([*named, *rivals], 1, most)
+        return named[0]
+
+    def _texts_by_cells(self, free: list[Column], fewest: int, most: int) -> list[Column]:
+        if self.table.width == len(free) == fewest:
+            return free
+        in_use = [column for column in self.columns.all if not column.is_constant or column.kind is Kind.PROSE]
+        found = self._with_short_texts(free, in_use, fewest, most)
+        others = [column for column in {*free} & {*in_use} - {*found} if column.kind is not Kind.IDS]
+        # Under a header, the second of two texts may give the label away. Beside other columns, it may be a remark.
+        is_pair = not (self.table.names and (self.label or others)) if self.labelled else len(in_use) == 2
+        if len(found) != fewest and not (fewest < len(found) <= most and (is_pair or most > 2)):
+            raise self._which_text(found if len(found) >= fewest else in_use, fewest, most)
+        if self.kind is LabelKind.ANSWERS:
+            found.sort(key=lambda column: sum(map(len, column.sample)))  # the context is the longer
+        return found
+
+    def _with_short_texts(self, free: list[Column], in_use: list[Column], fewest: int, most: int) -> list[Column]:
+        """The columns of running text, and those of a word or two that must be texts too."""
+        prose = [column for column in free if column.is_running_text]
+        short = [column for column in free if column.kind is Kind.NAMES and column.is_filled]
+        short = [column for column in short if fewest > 1 or not column.can_be_label]
+        if len(prose) < fewest and (self.labelled or not self.table.names or fewest > 1):
+            repeated = [column for column in free if column.kind is Kind.CLASSES and column.words > 1]
+            return sorted(prose + short, key=lambda column: column.index) or repeated
+        if self.table.names or len(prose) >= most:
+            return prose
+        if len(in_use) == 2 and prose and short and (in_use[0] in prose or short[0].words > 1):
+            return in_use  # a question and its short answer
+        remarks = [column for column in free if column.kind is Kind.PROSE and not column.is_filled]
+        if doubtful := remarks + [column for column in short if column.words > 1]:
+            raise self._which_text(prose + doubtful, fewest, most)
+        return prose
+
+    def _which_text(self, candidates: list[Column], fewest: int, most: int) -> Question:
+        candidates = candidates[:_MAX_OFFERED]
+        groups = [[column] for column in candidates] if fewest == 1 else []
+        if most > 1 and len(prose := [column for column in candidates if column.kind in TEXT_KINDS]) > 1:
+            groups.append(prose)
+        readings = list(map(self.columns.reading, groups))
+        if self.labelled and not self.table.names and not self.task and len(candidates) == self.table.width == 3:
+            readings.append(("a query, a right and a wrong answer", {"task": "similarity"}))
+        remedy = "" if readings else f" Name them with {option('text_column')}. {self.columns.describe()}"
+        return ask(self.table.name, f"which columns hold the text?{remedy}", readings)
+
+    def find_labels(self, sides: int) -> list[Column]:
+        """Empty if no column can be the label."""
+        if self.label:
+            return [self.label]
+        free = [column for column in self.columns.others(self.texts) if column.cells]
+        if self.table.annotated:
+            free = [own for own in self.columns.all if own.title in self.table.annotated and own not in self.texts]
+            if len(free) == 1:
+                return free
+        fitting = [column for column in free if self._fits_the_task(column, free, sides)]
+        flags = [column for column in free if column.is_flag and not column.is_verdict]
+        # A column that is filled only where another says yes has the kinds of that class, and no label of its own.
+        are_alike = len({len(column.cells) for column in flags if not column.is_constant}) <= 1
+        are_all_flags = self.kind is None and len(flags) > 2 and are_alike and {*fitting} <= {*flags}
+        if len(flags) > 1 and (self.kind is LabelKind.LABEL_SET or are_all_flags):
+            return flags
+
+        found = fitting if self.table.annotated else _by_their_names(fitting)
+        if not found and len(free) == 1 and self.kind is not LabelKind.ANSWERS and free[0].kind is not Kind.NESTED:
+            found = free if sides != 2 or headers.names_label(free[0].name) else []
+        # Beside a question and its answer, a column is more likely a fact about them than their label.
+        is_faq = sides == 2 and (self.texts[0].key in headers.QUERIES or self.texts[1].key in headers.REPLIES)
+        facts = [own for own in found if not (headers.names_label(own.name) or own.is_flag or own.key == "score")]
+        if len(found) < 2 and not (is_faq and facts) and (found or len(flags) < 2):
+            return found
+
+        readings = [self.columns.reading(self.texts, column) for column in found[:_MAX_OFFERED]]
+        if len(flags) > 1:
+            titles = quoted(*(column.title for column in flags[:5]))
+            readings.insert(0, (f"a label in each of {titles}", {"task": "multilabel"}))
+        if sides == 2:
+            readings.append((f"{example(self.texts)} with no label", {"label_column": ""}))
+        raise ask(self.table.name, "which column holds the label?", readings)
+
+    def _fits_the_task(self, column: Column, free: list[Column], sides: int) -> bool:
+        if self.kind is LabelKind.ENTITIES:
+            return self.columns.holds_entities(column)
+        if self.kind is LabelKind.ANSWERS:
+            return not column.name and column.kind is not Kind.IDS
+        if self.kind is LabelKind.CHOICE and any(other.picks_among(sides - 1) for other in free[:50]):
+            return column.picks_among(sides - 1)
+        if self.table.annotated and column.kind is Kind.NESTED:
+            return True
+        return column.can_be_label and (self.kind is not LabelKind.NUMBER or column.kind is Kind.NUMBERS)
+
+    def no_labels(self) -> Question:
+        what = "answers" if self.kind is LabelKind.ANSWERS else "labels"
+        problem = f"there is no column of {what}. Add one, or name it with {option('label_column')}."
+        pairs = [self.texts] if len(self.texts) == 2 else []  # a title and its body
+        pairs = pairs or [[*self.texts, column] for column in self.columns.prose(self.texts)[:_MAX_OFFERED]]
+        readings = map(self.columns.reading, pairs if self.text_range == (1, 2) else [])
+        return ask(self.table.name, f"{problem} {self.columns.describe()}", readings)
+
+    def ask_about_other_texts(self, labels: list[Column]) -> None:
+        """A column is not left out unasked if the label may depend on it."""
+        if self.kind in (LabelKind.ENTITIES, LabelKind.ANSWERS):
+            return
+        free = [own for own in self.columns.others(self.texts + labels) if own.is_filled and not own.is_constant]
+        free = [own for own in free if own.kind in (*TEXT_KINDS, Kind.NESTED) and not own.renames(labels[0])]
+        new_texts = [own for own in free if own.is_running_text and own.texts[0] not in self.texts[0].texts[0]]
+        if self.kind is LabelKind.CHOICE:
+            found = [column for column in new_texts if not headers.names_explanation(column.name)]
+            with_them = found + self.texts
+        else:
+            found = [column for column in free if headers.names_qualifier(column.name) or column.lists_texts]
+            # Beside a question, another text may be its answer, and a column with no known name no label.
+            is_named = self.label or headers.names_label(labels[0].name) or len(labels) > 1
+            found = found or (new_texts if self.texts[0].key in headers.QUERIES and not is_named else [])
+            found = found or explain_conflicts(self.texts, labels, free)
+            with_them = self.texts + found
+        if found:
+            readings = map(self.columns.reading, (self.texts, with_them))
+            raise ask(self.table.name, f"does the label depend on column {found[0].title}?", readings)
+
+    def ask_about_verdicts(self, label: Column) -> None:
+        others = self.columns.others([*self.texts, label])
+        if verdicts := [column for column in others if column.is_verdict and not column.renames(label)]:
+            problem = f"column {verdicts[0].title} may reject or correct labels. If it does, mend those rows first."
+            readings = [self.columns.reading(self.texts, column) for column in (label, *verdicts)]
+            raise ask(self.table.name, problem, readings)
 
 
-def _from_schema(columns: Columns, schema: ColumnSchema) -> tuple[Found, Column | None]:
-    if not schema.width:
-        texts = columns.named([list(map(headers.header_key, schema.texts))])
-        labels = columns.named([[headers.header_key(schema.label)]]) if schema.label else ()
-        return texts, labels[0] if labels else None
-    if columns.has_header or len(columns.all) != schema.width:
-        return (), None
-    texts = tuple(map(columns.find, schema.texts))
-    # An id and a text are as wide as a text and a label.
-    prose = prose_columns(columns.all)
-    if len(prose) >= len(texts) and not set(texts) <= set(prose):
-        return (), None
-    return texts, columns.find(schema.label) if schema.label else None
-
-
-def _texts_alone(columns: Columns, given: Found) -> Roles:
-    if len(given) > 2:
-        how = either("once for a text, or twice", "one column for a text, or a list of two")
-        raise InputError(f"Give {option('text_column')} {how} for a pair.")
-    if given or len(columns.all) == 1:
-        return Roles(None, _indices(given) or (0,))
-    pair = columns.named(headers.PAIR_HEADERS)
-    if named := columns.named(headers.TEXT_HEADERS) or pair:
-        return Roles(None, _indices(named), unread_pair=tuple(column.title for column in pair if named != pair))
-    found = prose_columns(columns.all)
-    # A title beside an abstract, or a column of occasional comments, is not a pair.
-    is_pair = len(found) == sum(bool(column.cells) for column in columns.all) == 2
-    if len(found) == 1 or (is_pair and all(column.filled >= 0.5 for column in found)):
-        return Roles(None, _indices(found))
-    raise _which_text(columns, found, 1, 2)
-
-
-def _triplets(columns: Columns, texts: Found, task: str | None) -> tuple[Found, Found]:
-    """The query and positive columns, and the negative ones. With no negatives, `texts` is returned as it is."""
-    if len(texts) > 2:
-        return (texts[:2], texts[2:]) if task else (texts, ())
-    pair = columns.named(headers.PAIR_HEADERS)
-    if pair and pair[1].key in headers.POSITIVE_HEADERS and texts in ((), pair):
-        # Such headers hold even for a few short answers, which look like labels.
-        named = tuple(column for column in columns.others(pair) if headers.NEGATIVE_HEADER.fullmatch(column.key))
-        if named and not any(column.holds_booleans or column.holds_scores for column in (pair[1], *named)):
-            return pair, named
-    found = [column for column in prose_columns(columns.others([])) if not column.holds_labels]
-    negatives = tuple(c for c in found if headers.NEGATIVE_HEADER.fullmatch(c.key) and c not in texts)
-    rest = tuple(column for column in found if column not in negatives)
-    if negatives:
-        pair = texts or pair or rest
-        return (pair, negatives) if len(pair) == 2 else (texts, ())
-    in_use = sum(bool(column.cells) for column in columns.all)
-    if not columns.has_header and in_use == len(rest) == 3 and texts in ((), rest[:2]):
-        warn(
-            f"Reading the three texts as a query, a positive and a negative. If not, pass {option('text_column')}."
-        )
-        return rest[:2], rest[2:]
-    return texts, ()
-
-
-def _text_columns(columns: Columns, task: str | None, count: int | None, label: Column | None) -> Found:
-    kind = label_kind(task)
-    choices = columns.choices if kind is LabelKind.CHOICE else ()
-    fewest, most = (1, 1) if choices else _text_count_range(task, count)
-    name_sets = _TEXT_HEADERS.get(kind, [*headers.PAIR_HEADERS, *headers.TEXT_HEADERS])
-    named = columns.named(names for names in name_sets if fewest <= len(names) <= most)
-    if named and label not in named:
-        return named + choices
-
-    free = columns.others([label, *choices])
-    if kind is LabelKind.ENTITIES:
-        free = _prefer(free, lambda column: not columns.holds_entities(column))
-    found = [column for column in prose_columns(free) if not headers.is_label_header(column.key)]
-    if kind is not LabelKind.CHOICE or len(found) <= 3:
-        found = _prefer(found, lambda column: column.filled >= 0.5)
-    if kind is not LabelKind.CHOICE and len(found) > fewest:
-        found = _prefer(found, lambda column: not column.holds_labels and not columns.holds_ids(column))
-    if len(found) < fewest == len(free):
-        found = free
-    # Three choices or more, and a column that picks among just that many, can only be multiple choice.
-    if task is None and len(found) > 3 and any(c.picks_among(len(found) - 1) for c in columns.others(found)):
-        return tuple(found)
-    if not fewest <= len(found) <= most:
-        raise _which_text(columns, found, fewest, most)
-    if kind is LabelKind.ANSWERS:
-        found.sort(key=lambda column: sum(map(len, column.sample)))  # the context is the longer
-    return (*found, *choices)
-
-
-def _label_columns(columns: Columns, task: str | None, texts: Found) -> Found:
-    """Empty for pairs with no labels."""
-    kind = label_kind(task)
-    candidates = [column for column in columns.others(texts) if column.cells and not columns.has_id_header(column)]
-    booleans = [column for column in candidates if columns.has_header and column.holds_booleans]
-    if kind is LabelKind.LABEL_SET and len(booleans) > 1:
-        return tuple(booleans)
-    is_optional = len(texts) == 2 and (task is None or TASKS[task].label_optional)
-    if is_optional:
-        candidates = [c for c in candidates if headers.is_label_header(c.key) or not columns.holds_ids(c)]
-        candidates = [column for column in candidates if task is None or column.holds_scores]
-    if kind is LabelKind.ANSWERS and columns.has_header:
-        candidates = []
-    if not candidates and is_optional:
-        return ()
-    if not candidates:
-        raise InputError(
-            f"{columns.table.name} has no column of {'answers' if kind is LabelKind.ANSWERS else 'labels'}. "
-            f"Add one, or name it with {option('label_column')}. Its columns are {describe_columns(columns.all)}."
-        )
-
-    preferences: list[Callable[[Column], bool]] = [
-        lambda column: kind is LabelKind.NUMBER and column.holds_scores,
-        lambda column: kind is LabelKind.CHOICE and column.picks_among(len(texts) - 1),
-        lambda column: kind is LabelKind.ENTITIES and columns.holds_entities(column),
-        lambda column: headers.is_label_header(column.key),
-        lambda column: (kind is LabelKind.NUMBER or not (task or columns.has_header)) and column.holds_fractions,
-        lambda column: not columns.holds_ids(column),
-        lambda column: len(column.counts) > 1,
-        lambda column: column.filled >= 0.5 or (column.filled >= 0.1 and column.holds_labels),
-        lambda column: any(map(str.isalnum, "".join(column.sample))),
-        lambda column: column.holds_labels or column not in prose_columns([column, *texts]),
-        lambda column: columns.has_header or not column.holds_codes,
-    ]
-    for preference in preferences:
-        candidates = _prefer(candidates, preference)
-    label = _only_label(columns, candidates, may_be_multilabel=len(booleans) > 1)
-    if gives_embeddings(task) and columns.has_header and not headers.is_label_header(label.key):
-        warn(
-            f"Column {label.title} is read as how similar the two texts are. "
-            "If it is not that, delete it, and the rows are read as queries and their answers."
-        )
-    return (label,)
-
-
-def _prefer(columns: list[Column], test: Callable[[Column], bool]) -> list[Column]:
-    """The columns that pass the test, or all of them if none does."""
-    return columns if len(columns) < 2 else list(filter(test, columns)) or columns
-
-
-def _only_label(columns: Columns, candidates: Sequence[Column], may_be_multilabel: bool = False) -> Column:
-    if len(candidates) == 1:
-        return candidates[0]
-    or_each = f", or {option('task', 'multilabel')} if each is a label of its own" if may_be_multilabel else ""
-    raise InputError(
-        f"{columns.table.name}: which column holds the label? Pass {option('label_column')}{or_each}. "
-        f"The candidates are {describe_columns(candidates)}."
-    )
-
-
-def _which_text(columns: Columns, candidates: Sequence[Column], fewest: int, most: int) -> InputError:
-    how = {
-        (1, 1): either("once", "one column"),
-        (1, 2): either("or pass it twice for pairs", "or a list of two for pairs"),
-        (2, 2): either("twice", "a list of two"),
-    }.get((fewest, most), "for the prompt and for each choice")
-    return InputError(
-        f"{columns.table.name}: which column holds the text? Pass {option('text_column')}, {how}. "
-        f"The candidates are {describe_columns(candidates or columns.all)}."
-    )
-
-
-def _text_count_range(task: str | None, model_count: int | None) -> tuple[int, int]:
-    """The fewest and the most texts that a row may have."""
-    if model_count:
-        return model_count, model_count
-    return TASKS[task].text_columns if task in TASKS else (1, 2)
-
-
-def _check_text_count(table: Table, task: str | None, model_count: int | None, given: int) -> None:
-    fewest, most = _text_count_range(task, model_count)
-    if not fewest <= given <= most:
-        taker = "the model" if model_count else f"the task {task}"
-        wanted = f"{fewest}" if fewest == most else f"{fewest} to {most}"
-        raise InputError(
-            f"{table.name}: {taker} takes {wanted} text {'columns' if most > 1 else 'column'}, not {given}. "
-            f"Pass {option('text_column')} {either('once for each', 'a list of them')}."
-        )
+def _by_their_names(candidates: list[Column]) -> list[Column]:
+    """Beside a column such as `category` or `score`, classes may be the label too, but nameless amounts are not."""
+    found = [column for column in candidates if headers.names_label(column.name)]
+    found += [column for column in candidates if column.key == "target" and column.kind is Kind.NUMBERS]
+    topics = [column for column in candidates if headers.names_topic(column.name)]
+    if len(named := found or topics) == 2 and named[0].renames(named[1]):  # such as `category` and `category_id`
+        numbered = min(named, key=lambda column: column.kind is Kind.CLASSES)
+        return _by_their_names([column for column in candidates if column is not numbered])
+    classes = [own for own in candidates if own.is_filled and (own.is_flag or own.kind is not Kind.NUMBERS)]
+    return found or (list(dict.fromkeys(topics + classes)) if topics else candidates)

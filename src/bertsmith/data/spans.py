@@ -17,18 +17,14 @@ _OFFSET = re.compile(r"-?[0-9]{1,12}")
 _TWO_UTF16_UNITS = re.compile("[\U00010000-\U0010ffff]")
 _TWO_HANZI = re.compile("[\u3400-\u9fff]{2}")
 # What annotation tools call the parts of a span. `entity` is the label unless another key is.
-_OFFSET_SUFFIXES = ("", "_offset", "_idx", "_index", "_pos", "_char", "offset")
+_OFFSET_SUFFIXES = ("", "_offset", "_idx", "_index", "_pos", "_position", "_char", "offset")
 _START_KEYS = (*(f"start{suffix}" for suffix in _OFFSET_SUFFIXES), "begin")
 _END_KEYS = tuple(f"end{suffix}" for suffix in _OFFSET_SUFFIXES)
-_LABEL_KEYS = ("label", "type", "labels", "entity_type", "entity_group", "tag", "category", "entity")
+_LABEL_KEYS = ("label", "type", "labels", "entity_type", "entity_group", "tag", "tag_name", "category", "entity")
 _QUOTE_KEYS = ("text", "word", "mention", "entity")
 
-_AFTER_EMOJI = Event(
-    "after_emoji",
-    "Found {counted} after an emoji or a rare character, where offsets in UTF-16 units would be wrong. "
-    "Check that {detail!r} is meant.",
-    "span",
-)
+_UNLABELLED = Event("unlabelled_span", "Skipped {counted} with no label.", "span")
+_BLANK = Event("blank_span", "Skipped {counted} of only spaces.", "span")
 _TRIMMED = Event("trimmed_span", "Trimmed the spaces around {counted}.", "span")
 _DUPLICATE = Event("duplicate_span", "Skipped {counted}.", "duplicate span")
 _MOVED = Event("moved_answer", "Moved {counted} from a wrong offset to the nearest match in the context.", "answer")
@@ -39,7 +35,7 @@ _REPEATED = Event("repeated_answer", "Took the first of several matches for {cou
 class Span(NamedTuple):
     start: int
     end: int
-    label: str
+    labels: list[str]
     quote: str | None = None  # the text that the file says it covers
 
     def matches(self, text: str, extra: int = 0) -> bool:
@@ -104,19 +100,19 @@ def as_span(item: Any) -> Span | None:
     """Parses doccano's `[start, end, label]`, or an object with such fields."""
     quote = None
     if isinstance(item, dict):
-        fields = {str(key).lower(): value for key, value in item.items() if value is not None}
+        inner = next((value for value in item.values() if isinstance(value, dict)), {})  # may hold the offsets
+        fields = {str(key).lower(): value for key, value in (inner | item).items() if value is not None}
         start, end, label, quote = (
             _pop(fields, keys) for keys in (_START_KEYS, _END_KEYS, _LABEL_KEYS, _QUOTE_KEYS)
         )
-        if isinstance(label, list) and label:
-            label = label[0]
     elif isinstance(item, list | tuple) and len(item) >= 3:
         start, end, label = item[:3]
     else:
         return None
     if not _OFFSET.fullmatch(as_text(start)) or not _OFFSET.fullmatch(as_text(end)):
         return None
-    return Span(int(start), int(end), as_text(label).strip(), quote if isinstance(quote, str) else None)
+    labels = [as_text(own).strip() for own in (label if isinstance(label, list) else [label])]
+    return Span(int(start), int(end), list(filter(None, labels)), quote if isinstance(quote, str) else None)
 
 
 def _pop(fields: dict[str, Any], keys: Iterable[str]) -> Any:
@@ -124,40 +120,50 @@ def _pop(fields: dict[str, Any], keys: Iterable[str]) -> Any:
 
 
 def parse_spans(text: str, items: Sequence[Any], counts: Counts, inclusive_ends: bool) -> Annotation:
-    entities = set()
-    first_emoji = _TWO_UTF16_UNITS.search(text)
+    entities = []
     for item in items:
         span = as_span(item)
-        if span is None or not span.label:
+        if span is None:
             raise InputError(f"{repr(item)[:60]} is no entity. Give each as [start, end, label].")
-        if inclusive_ends:
-            span = span._replace(end=span.end + 1)
-        _check_offsets(span, text)
-
+        span = span._replace(end=span.end + inclusive_ends)
         covered = text[span.start : span.end]
-        if span.quote is None and first_emoji and first_emoji.start() < span.end:
-            # No row can prove which unit is meant, so the user is shown the first such span.
-            first = next((event for event in counts if event.code == _AFTER_EMOJI.code), None)
-            counts[first or _AFTER_EMOJI.about(covered[:40])] += 1
+        if covered.isspace() and (span.quote is None or span.quote.isspace()) and len(items) > 1:
+            counts[_BLANK] += 1
+            continue
+        _check_offsets(span, text)
         counts[_TRIMMED] += covered != covered.strip()
+        counts[_UNLABELLED] += not span.labels
         start = span.end - len(covered.lstrip())
-        entities.add(Entity(start, start + len(covered.strip()), span.label))
-    counts[_DUPLICATE] += len(items) - len(entities)
-    return Annotation(tuple(sorted(entities)))
+        entities += [Entity(start, start + len(covered.strip()), label) for label in span.labels]
+    counts[_DUPLICATE] += len(entities) - len(set(entities))
+    return Annotation(tuple(sorted(set(entities))))
 
 
 def _check_offsets(span: Span, text: str) -> None:
     start, end, _, quote = span
-    if 0 <= start < end <= len(text) and text[start:end].strip() and (quote is None or span.matches(text)):
+    is_inside = 0 <= start < end <= len(text) and bool(text[start:end].strip())
+    if is_inside and (span.matches(text) if quote is not None else not _TWO_UTF16_UNITS.search(text, 0, end)):
         return
+    # JavaScript counts an emoji as two. Without a quote, only the words' boundaries can show that a tool did.
     units = text.encode("utf-16-le", "surrogatepass")
-    in_utf16 = units[2 * start : 2 * end].decode("utf-16-le", "replace")
+    first, last = (len(units[: 2 * offset].decode("utf-16-le", "replace")) for offset in (start, end))
+    fits_units = last < end <= len(units) // 2 and (
+        quote == text[first:last] if quote else _is_words(text, first, last)
+    )
+    if is_inside and quote is None and (_is_words(text, start, end) or not fits_units):
+        return
     remedy = "Offsets count characters from 0, and the end is not included."
-    if len(units) // 2 != len(text) and 0 <= start < end <= len(units) // 2 and quote in (None, in_utf16):
+    if fits_units:
         remedy = "The offsets count UTF-16 units, as JavaScript does, where an emoji is two. Export code points."
     fault = f"is {text[start:end][:40]!r}" if end <= len(text) else f"ends past the text's {len(text)} characters"
     quoted = f" for {quote[:40]!r}" if quote else ""
     raise InputError(f"the entity [{start}, {end}){quoted} {fault}. {remedy}")
+
+
+def _is_words(text: str, start: int, end: int) -> bool:
+    """Whether a span starts and ends where words do."""
+    covered = text[start:end]
+    return covered == covered.strip() and not _is_inside_a_word(text, start) and not _ends_inside_a_word(text, end)
 
 
 def words_of(example: Example) -> list[str]:
@@ -191,7 +197,7 @@ def check_unquoted_spans(examples: Sequence[Example]) -> None:
         return
     if all(text[start:end] == label for text, (start, end, label) in spans):
         raise InputError("each entity's label would be its own text. Give each as [start, end, label].")
-    cut = [(text, e) for text, e in spans if _is_inside_a_word(text, e.start) or _ends_inside_a_word(text, e.end)]
+    cut = [(text, e) for text, e in spans if not _is_words(text, e.start, e.end)]
     if len(cut) > len(spans) / 2:
         text, (start, end, _) = cut[0]
         raise InputError(

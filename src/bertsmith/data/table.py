@@ -1,36 +1,28 @@
 """A table from any source: a `Grid` of cells, or `Records` with named fields."""
 
-import math
-import re
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
-from bertsmith.data.cells import as_text, commonest_width, first_rows, is_score, parse_number
+from bertsmith.data.cells import as_integer, as_text, commonest_width, first_rows
 from bertsmith.data.formats.delimited import SEPARATOR_NAMES, TOUTIAO_SEPARATOR
-from bertsmith.data.headers import Heading, confirm_heading, find_heading, header_key
+from bertsmith.data.headers import header_key
+from bertsmith.data.heading import TOTAL, Heading, are_totals, find_heading
 from bertsmith.errors import InputError
 from bertsmith.files.lines import MAX_COLUMNS, too_many_columns
 from bertsmith.notes import Counts, Event, option
 from bertsmith.options import ReadOptions
 
-FOOTER_ROWS = 4  # a sum, a mean, and a line or two on the source
-_TOTAL = re.compile(
-    r"(?:(?:grand )?totals?|sum|[合总總] ?[计計]|总和|(?P<mean>average|mean|平均值?))\s?[:：]?", re.I
-)
-
+_EMPTY = Event("empty_row", "Found {counted}.", "empty row")
 _TITLES = Event("title", "Skipped {counted} above the {detail}.", "title row")
 _UNITS = Event("units", "Skipped {counted} of units or names under the header.", "row")
-_GUESSED_HEADER = Event("guessed_header", "Took {counted} for a header. If {detail}.", "first row")
-_EMPTY = Event("empty_row", "Skipped {counted}.", "empty row")
 _REPEATED_HEADER = Event("repeated_header", "Skipped {counted}.", "repeated header")
-_TOTALS = Event("totals", "Skipped {counted} of totals, at {detail}.", "row")
+_TOTALS = Event("totals", "Skipped {counted} of totals.", "row")
 _EXTRA_CELLS = Event("extra_cell", "Skipped {counted} past the last column.", "cell")
-_STRAY_QUOTE = Event("stray_quote", "{counted} may hold several rows. Look for a stray quote in {detail}.", "text")
+_MAX_SUSPECTED_TOTALS = 100  # each takes a pass over a column
 
 
 class Row(NamedTuple):
@@ -44,16 +36,19 @@ class Table(ABC):
     name: str
     kind: str  # the format, as messages name it
     unit: str  # what a row's number counts, such as "line"
+    read: Callable[[], Iterator[tuple[int, Any]]]  # numbered lists of cells or records, from the start at each call
     names: list[str] | None
     width: int
-    sample: list[list[Any]]  # the first rows
+    sample: list[Row]  # the first rows, or all of a table that is `loaded`
     # Set if the format has chosen the fields itself, so that no option picks a column. Describes that choice.
     fields_used: str | None = None
-    annotated: Sequence[str] = ()  # the columns that the format declares to be labels
+    annotated: Sequence[str] = ()  # the columns among which the format keeps its labels
+    task: str | None = None  # if the format tells
     label_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column, for numbered labels
     # Random access, for formats that have it: from the text that starts with a row, or by row numbers from 0.
     parse_row: Callable[[str], list[Any] | Mapping[str, Any]] | None = None
     rows_at: Callable[[Iterable[int]], Iterator[Mapping[str, Any]]] | None = None
+    skipped: Counts | None = None  # of a table that is `loaded`
 
     @property
     def layout(self) -> str:
@@ -64,10 +59,6 @@ class Table(ABC):
         """Each column's `header_key`, which is empty if there is no header."""
         return list(map(header_key, self.names or [""] * self.width))
 
-    @property
-    def sample_rows(self) -> list[Row]:
-        return [Row(number, cells) for number, cells in enumerate(self.sample, 1)]
-
     def where(self, row: Row) -> str:
         return row.cells[0] if self.unit == "file" else f"{self.name}, {self.unit} {row.number}"
 
@@ -76,21 +67,33 @@ class Table(ABC):
         return (self.names[column].strip() if self.names else "") or str(column + 1)
 
     def text(self, row: Row, column: int) -> str:
-        if isinstance(row.cells[column], list | dict):
+        cell = row.cells[column]
+        if isinstance(cell, list | dict | bytes):
             problem = f"{self.title_of(column)!r} is not a string. Pick another with {option('text_column')}."
             raise InputError(f"{self.where(row)}: {problem}")
-        return as_text(row.cells[column])
+        return as_text(cell)
 
-    def with_all_columns(self) -> Self:
-        """The table with the columns that appear only after the first rows, too."""
-        return self
+    def loaded(self, limits: tuple[int, int] | None = None) -> Self:
+        """The table in memory, so that its file is not read again. Past `limits` (rows, characters), itself."""
+        if self.skipped is not None:
+            return self
+        reader = self.read()
+        numbered = first_rows(reader, *limits) if limits else list(reader)
+        if next(reader, None):
+            return self
+        whole, skipped = self._of(numbered), Counts()
+        return replace(whole, sample=list(whole._rows(skipped)), skipped=skipped)
 
     def rows(self, counts: Counts, texts: Sequence[int] = (), others: Sequence[int] = ()) -> Iterator[Row]:
         """Yields the data rows and counts the skipped ones. Each row must have the columns `texts` and `others`."""
-        for row in self._rows(counts):
+        counts.update(self.skipped)
+        for row in self._rows(counts) if self.skipped is None else self.sample:
             if texts or others:
                 self.check(row, texts, others)
             yield row
+
+    def _of(self, numbered: list[tuple[int, Any]]) -> Self:
+        return replace(self, read=partial(iter, numbered))
 
     @abstractmethod
     def _rows(self, counts: Counts) -> Iterator[Row]: ...
@@ -101,26 +104,20 @@ class Table(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Grid(Table):
-    """CSV, TSV, a spreadsheet, or tuples in memory."""
+    """CSV, TSV, a spreadsheet, or tuples in memory. As in pandas, `,,` is a row, and a blank line is not."""
 
-    read: Callable[[], Iterator[tuple[int, list[Any]]]]  # numbered rows, from the start at each call
     heading: Heading
+    heading_end: int  # the number of its last row
     separator: str | None
 
     @staticmethod
     def open(
-        name: str,
-        read: Callable[[], Iterator[tuple[int, list[Any]]]],
-        separator: str | None,
-        options: ReadOptions,
-        wanted: Sequence[str] = (),
+        name: str, read: Callable[[], Any], separator: str | None, options: ReadOptions, wanted: Sequence[str] = ()
     ) -> "Grid":
         """`wanted` are column names to look for."""
-
-        def filled_rows() -> Iterator[tuple[int, list[str]]]:
-            return ((number, list(map(as_text, cells))) for number, cells in read() if not _is_empty(cells))
-
-        numbered = first_rows(filled_rows())
+        numbered = first_rows(
+            (number, list(map(as_text, cells))) for number, cells in read() if not is_empty(cells)
+        )
         rows = [cells for _, cells in numbered]
         if any(len(cells) > MAX_COLUMNS for cells in rows):
             raise too_many_columns(name)
@@ -130,19 +127,20 @@ class Grid(Table):
         for (number, cells), (next_number, _) in pairwise(numbered):
             quoted_newlines = max("".join(cells).count(end) for end in "\r\n") if separator else 0
             after_blank.append(next_number > number + quoted_newlines + 1)
-        heading = find_heading(rows, after_blank, width, options.header, wanted)
-        if options.header is None:
-            heading = confirm_heading(heading, (cells for _, cells in filled_rows()), wanted)
-        sample = [cells for cells in rows[heading.rows :] if not _repeats_header(cells, heading.names)]
+        heading = find_heading(name, rows, after_blank, width, options.header, wanted)
+        end = numbered[heading.rows - 1][0] if heading.rows else 0
+        if heading.titles and not heading.names:
+            end = numbered[heading.titles][0] - 1  # with the empty row under the title
         return Grid(
             name=name,
             kind={None: "Excel", "\t": "TSV", TOUTIAO_SEPARATOR: "TSV"}.get(separator, "CSV"),
             unit="line" if separator else "row",
+            read=read,
             names=heading.names,
             width=len(heading.names) if heading.names else width,
-            sample=[cells for cells in sample if not looks_like_totals(cells)] or sample,
-            read=read,
+            sample=[Row(n, cells) for n, cells in numbered[heading.rows :] if cells != heading.names],
             heading=heading,
+            heading_end=end,
             separator=separator,
         )
 
@@ -151,13 +149,15 @@ class Grid(Table):
         return f"{self.kind} {'with' if self.names else 'without'} a header"
 
     def check(self, row: Row, texts: Sequence[int], others: Sequence[int]) -> None:
+        if len(row.cells) == self.width:
+            return
         last = max((*texts, *others))
-        # Without a header extra cells may be harmless, but a comma in unquoted text cuts that text short.
-        allows_extra = not self.names and not (self.kind == "CSV" and self.width - 1 in texts)
+        # Without a header, further tabs may be harmless. A further comma is more likely part of an unquoted text.
+        allows_extra = not self.names and self.kind != "CSV"
         separator = SEPARATOR_NAMES.get(self.separator or "", "cell")
         if len(row.cells) <= last:
             problem = f"there is no column {last + 1}. Add the missing {separator} or remove the line."
-        elif not allows_extra and self._has_extra_cells(row):
+        elif not allows_extra and not is_empty(row.cells[self.width :]):
             problem = f"{len(row.cells)} columns where the table has {self.width}."
             problem += f" Put quotes around a text with a {separator} in it."
         else:
@@ -165,134 +165,94 @@ class Grid(Table):
         or_text = "" if others else f" If the file is not a table, pass {option('format', 'text')}."
         raise InputError(f"{self.where(row)}: {problem}{or_text}")
 
-    def rows_inside(self, row: Row) -> list[list[str]]:
-        """The lines of a multi-line row, if each has the shape of a whole row, as between two stray quotes."""
-        if self.separator is None or self.width < 2 or not any("\n" in cell for cell in row.cells):
-            return []
-        lines = [line.split(self.separator) for line in self.separator.join(row.cells).split("\n")]
-        if len(lines) == 2:
-            are_rows = all(sum(bool(cell.strip()) for cell in cells) >= self.width for cells in lines)
-        else:
-            are_rows = min(map(len, lines)) >= self.width and all(len(cells) == self.width for cells in lines[1:-1])
-        return lines if are_rows else []
-
-    def _has_extra_cells(self, row: Row) -> bool:
-        return len(row.cells) > self.width and not _is_empty(row.cells[self.width :])
-
     def _rows(self, counts: Counts) -> Iterator[Row]:
-        stray_quote = None
-        for row in self._rows_above_totals(counts):
-            if self._has_extra_cells(row):
-                counts[_EXTRA_CELLS] += len(row.cells) - self.width
-            if self.rows_inside(row):
-                stray_quote = stray_quote or _STRAY_QUOTE.about(self.where(row))
-                counts[stray_quote] += 1
-            yield row
-
-    def _rows_above_totals(self, counts: Counts) -> Iterator[Row]:
-        footer: deque[Row] = deque()
-        for row in self._rows_under_heading(counts):
-            footer.append(row)
-            if len(footer) > FOOTER_ROWS:
-                yield footer.popleft()
-        suspects = [row.number for row in footer if looks_like_totals(row.cells)]
-        for row in footer:
-            above = (other.cells for other in self._rows_under_heading(Counts()) if other.number < suspects[0])
-            if row.number in suspects and _adds_up(row.cells, above):
-                counts[_TOTALS.about(f"{self.unit} {row.number}")] += 1
-            else:
-                yield row
-
-    def _rows_under_heading(self, counts: Counts) -> Iterator[Row]:
         counts[_TITLES.about("header" if self.names else "table")] += self.heading.titles
         counts[_UNITS] += self.heading.units
-        if self.names and self.heading.guessed:
-            shown = ", ".join(self.names)[:40]
-            counts[_GUESSED_HEADER.about(f"{shown!r} is data, pass {option('header', False)}")] += 1
-        heading_rows = self.heading.rows
+        first_key = next(filter(None, self.keys), None) if self.width > 1 else None
+        column_at = cache(self._plain_cells)  # read only for a row that may be totals
+        suspected_totals = 0
+        gaps: list[Row] = []  # rows that are no data keep their place, unless they end the table
         for number, cells in self.read():
-            # In a table of one column, `""` is how a writer tells an empty text from a blank line.
-            is_empty_text = not heading_rows and len(cells) == self.width == 1
-            if _is_empty(cells) and not is_empty_text:
+            first = as_text(next(filter(None, cells), ""))[:80].strip()
+            may_be_totals = suspected_totals < _MAX_SUSPECTED_TOTALS and bool(TOTAL.fullmatch(first))
+            suspected_totals += may_be_totals
+            if not first and is_empty(cells):
                 counts[_EMPTY] += 1
-            elif heading_rows:
-                heading_rows -= 1
-            elif self.width > 1 and _repeats_header(cells, self.names):
+            elif number <= self.heading_end:
+                continue
+            elif first.casefold() == first_key and [header_key(as_text(cell)) for cell in cells] == self.keys:
                 counts[_REPEATED_HEADER] += 1
+            elif may_be_totals and are_totals(cells, column_at):
+                counts[_TOTALS] += 1
             else:
+                if len(cells) > self.width and not is_empty(cells[self.width :]):
+                    counts[_EXTRA_CELLS] += len(cells) - self.width
+                if self.separator and "\n" in (line := self.separator.join(cells)):
+                    self._refuse_stray_quotes(number, [own.split(self.separator) for own in line.splitlines()])
+                yield from gaps
                 yield Row(number, cells)
+                gaps = []
+                continue
+            if cells and number > self.heading_end:
+                gaps.append(Row(number, [""] * self.width))
+
+    def _plain_cells(self, column: int) -> list[str]:
+        """A column's cells in the rows that are surely data."""
+        rows = (cells for number, cells in self.read() if number > self.heading_end and column < len(cells))
+        plain = (
+            cells for cells in rows if not TOTAL.fullmatch(as_text(next(filter(None, cells), ""))[:80].strip())
+        )
+        return [as_text(cells[column]).strip()[:100] for cells in plain]
+
+    def _refuse_stray_quotes(self, number: int, lines: list[list[str]]) -> None:
+        """Two stray quotes make one field of the rows between them, whose lines then hold labels or row numbers."""
+        if len(lines) < 2 or self.width < 2 or any(len(cells) != self.width for cells in lines):
+            return
+        for index, cells in enumerate(zip(*lines, strict=True)):
+            numbers = list(map(as_integer, cells))
+            count_up = all(before is not None and after == before + 1 for before, after in pairwise(numbers))
+            others = {row.cells[index] for row in self.sample if row.number != number and index < len(row.cells)}
+            if count_up or set(cells) <= others - {""}:
+                raise InputError(
+                    f"{self.name}, line {number}: a quote opens here and closes {len(lines) - 1:,} lines later, "
+                    'around rows of their own. Put each text with a " in quotes, and write the " inside it as "".'
+                )
 
 
-def _is_empty(cells: list[Any]) -> bool:
+def is_empty(cells: list[Any]) -> bool:
     return not any(map(str.strip, map(as_text, cells)))
-
-
-def _repeats_header(cells: list[Any], names: list[str] | None) -> bool:
-    if names is None or len(cells) != len(names):
-        return False
-    return all(header_key(as_text(cell)) == header_key(name) for cell, name in zip(cells, names, strict=True))
-
-
-def looks_like_totals(cells: list[Any]) -> bool:
-    """Whether the row is a word such as `Total`, followed only by numbers."""
-    filled = [text for text in map(str.strip, map(as_text, cells)) if text]
-    return len(filled) > 1 and bool(_TOTAL.fullmatch(filled[0])) and None not in map(_number_in, filled[1:])
-
-
-def _number_in(cell: Any) -> float | None:
-    text = as_text(cell).strip()
-    return parse_number(text, marks=".,") if len(text) < 25 and "e" not in text.lower() and is_score(text) else None
-
-
-def _adds_up(totals: list[Any], above: Iterable[list[Any]]) -> bool:
-    """`Average` may be a review too, so a number must be its column's sum, mean or count, and not a value in it."""
-    word = next(filter(None, (_TOTAL.fullmatch(as_text(cell).strip()) for cell in totals)))
-    claimed = {column: number for column, number in enumerate(map(_number_in, totals)) if number is not None}
-    sums, counts = dict.fromkeys(claimed, 0.0), dict.fromkeys(claimed, 0)
-    repeated = set()
-    for cells in above:
-        for column in claimed:
-            if column < len(cells) and (value := _number_in(cells[column])) is not None:
-                sums[column] += value
-                counts[column] += 1
-                if value == claimed[column]:
-                    repeated.add(column)
-
-    for column, number in claimed.items():
-        if column not in repeated and counts[column] >= 2:
-            expected = [sums[column] / counts[column]] if word["mean"] else [sums[column], counts[column]]
-            rounding = 0.0051 if number % 1 == 0 else 0.051
-            if any(math.isclose(number, total, rel_tol=1e-6, abs_tol=rounding) for total in expected):
-                return True
-    return False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Records(Table):
     """JSON objects, Parquet rows, CoNLL sentences, or dicts in memory. Their fields are the columns."""
 
-    read: Callable[[], Iterator[tuple[int, Mapping[str, Any]]]]  # numbered records, from the start at each call
-
     @staticmethod
     def open(name: str, kind: str, unit: str, read: Callable[[], Iterator[Any]], **fields: Any) -> "Records":
         """`fields` are the optional ones of `Table`."""
-        records = [record for _, record in first_rows(read())]
-        names = _field_names(name, records)
-        keys = list(map(header_key, names))
-        sample = [list(map(_by_key(record).get, keys)) for record in records]
-        return Records(
-            name=name, kind=kind, unit=unit, names=names, width=len(names), sample=sample, read=read, **fields
-        )
+        empty = Records(name=name, kind=kind, unit=unit, read=read, names=[], width=0, sample=[], **fields)
+        start = empty._of(first_rows(read()))
+        return replace(start, sample=list(start._rows(Counts())), read=read)
 
-    def with_all_columns(self) -> Self:
-        records = list(self.read())
-        names = _field_names(self.name, (record for _, record in records))
-        return replace(self, names=names, width=len(names), read=partial(iter, records))
+    @staticmethod
+    def like(table: Table, kind: str, numbered: list[tuple[int, Any]], **fields: Any) -> "Records":
+        """A table that a format has made of the rows of `table`."""
+        return Records.open(table.name, kind, table.unit, partial(iter, numbered), **fields)
+
+    def _of(self, numbered: list[tuple[int, Any]]) -> Self:
+        fields: dict[Any, Any] = {}
+        for _, record in numbered:
+            fields |= record
+            if len(fields) > MAX_COLUMNS:
+                raise too_many_columns(self.name)
+        names = list({header_key(str(name)): str(name) for name in fields}.values()) or ["text"]
+        return replace(super()._of(numbered), names=names, width=len(names))
 
     def _rows(self, counts: Counts) -> Iterator[Row]:
-        keys = self.keys
+        names = dict.fromkeys(self.names or ()).keys()
         for number, record in self.read():
-            yield Row(number, list(map(_by_key(record).get, keys)), record)
+            cells = map(record.get, names) if record.keys() <= names else map(_by_key(record).get, self.keys)
+            yield Row(number, list(cells), record)
 
     def missing_key(self, row: Row, columns: Sequence[int]) -> str | None:
         """The first of these columns that the record does not have, not even as null."""
@@ -302,18 +262,8 @@ class Records(Table):
         return None
 
     def check(self, row: Row, texts: Sequence[int], others: Sequence[int]) -> None:
-        if (key := self.missing_key(row, (*texts, *others))) is not None:
+        if None in row.cells and (key := self.missing_key(row, (*texts, *others))) is not None:
             raise InputError(f"{self.where(row)}: there is no {key!r}. Add it, or remove the {self.unit}.")
-
-
-def _field_names(table: str, records: Iterable[Mapping[str, Any]]) -> list[str]:
-    names: dict[str, str] = {}
-    for record in records:
-        for name in record:
-            names[header_key(str(name))] = str(name)
-        if len(names) > MAX_COLUMNS:
-            raise too_many_columns(table)
-    return list(names.values()) or ["text"]
 
 
 def _by_key(record: Mapping[str, Any]) -> dict[str, Any]:

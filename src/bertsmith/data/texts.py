@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from bertsmith.data.examples import texts_of
 from bertsmith.data.files import data_files, files_or_rows, numbered_lines, summarize_paths
-from bertsmith.data.formats.prose import WIKI_TAG, Prose, split_paragraphs, warn_if_not_prose
+from bertsmith.data.formats.prose import WIKI_TAG, Prose, split_paragraphs
 from bertsmith.data.opening import open_data_file, open_files_as_one, table_in_memory
 from bertsmith.data.roles import Roles, find_roles
 from bertsmith.data.table import Row, Table
@@ -19,7 +19,7 @@ from bertsmith.errors import InputError
 from bertsmith.files.lines import content_suffix
 from bertsmith.files.paths import Stamp, hash_files, hash_values, register_inputs, user_path
 from bertsmith.inputs import as_iterable, is_frame, text_and_pair
-from bertsmith.labels import ColumnSchema
+from bertsmith.labels import NO_SCHEMA, ColumnSchema
 from bertsmith.notes import Counts, Event, counted, note, option, warn, warn_counts
 from bertsmith.options import AnyPath, Frame, Paths, ReadOptions, Texts
 
@@ -27,6 +27,9 @@ _WIKI_TAGS = Event("wiki_tag", "Skipped {counted}.", "<doc> tag")
 _EMPTY_FILES = Event("empty_file", "Skipped {counted} with no text.", "file")
 _EMPTY_TEXTS = Event("empty_text", "Skipped {counted} with an empty text.", "row")
 
+# A table of up to so many rows and characters is read once. A larger one is streamed, and its first rows decide.
+_HELD_IN_MEMORY = (100_000, 2**24)
+_ONE_COLUMN = Roles(None, [[0]])
 _MAX_TERMS = 2_000_000
 _MAX_TERM_LENGTH = 200
 # jieba's lines go on with a frequency and a part of speech. In English those could be the term's own words.
@@ -42,15 +45,18 @@ class InputFile:
     path: Path
     stamp: Stamp | None  # None for a data frame
     data: Prose | Table
-    columns: tuple[int, ...] = (0,)
-    task: str | None = None
+    roles: Roles = _ONE_COLUMN
+
+    @property
+    def description(self) -> str:
+        return self.roles.describe(self.data) if isinstance(self.data, Table) else "one text a line"
 
     def rows(self, counts: Counts) -> Iterator[tuple[Row, dict[str, Any]]]:
         """Yields each row with the input that it holds, and counts the skipped ones."""
         with self.stamp.unchanged() if self.stamp else nullcontext():
             if isinstance(self.data, Table):
-                for row in self.data.rows(counts, self.columns):
-                    yield row, _as_input(texts_of(self.data, row, self.columns, self.task))
+                for row in self.data.rows(counts, self.roles.texts):
+                    yield row, _as_input(texts_of(self.data, row, self.roles))
                 return
             for number, line in numbered_lines(self.path, self.data.options):
                 if self.data.wiki and WIKI_TAG.fullmatch(line):
@@ -75,7 +81,7 @@ def _as_input(texts: Sequence[str]) -> dict[str, Any]:
     return dict(zip(("text", "pair"), texts, strict=False))
 
 
-def read_inputs(path: Path, options: ReadOptions, schema: ColumnSchema | None = None) -> InputFile:
+def read_inputs(path: Path, options: ReadOptions, schema: ColumnSchema = NO_SCHEMA) -> InputFile:
     """Opens the file at once, so that a mistake shows early."""
     files = data_files(path)
     if len(files) > 1 or path.is_dir():
@@ -92,16 +98,15 @@ def read_inputs(path: Path, options: ReadOptions, schema: ColumnSchema | None = 
     if isinstance(data, Table):
         return _table_inputs(file, stamp, data, options, schema)
     note(f"Reading {file} as one text a line.")
-    warn_if_not_prose([data])
     return InputFile(file, stamp, data)
 
 
-def read_frame_inputs(frame: Any, options: ReadOptions, schema: ColumnSchema | None) -> InputFile:
+def read_frame_inputs(frame: Any, options: ReadOptions, schema: ColumnSchema) -> InputFile:
     table = table_in_memory(frame)
     return _table_inputs(Path(table.name), None, table, options, schema)
 
 
-def open_inputs(inputs: Any, options: ReadOptions, schema: ColumnSchema | None) -> InputFile:
+def open_inputs(inputs: Any, options: ReadOptions, schema: ColumnSchema) -> InputFile:
     """Opens a path or a data frame."""
     if isinstance(inputs, os.PathLike):
         return read_inputs(user_path(inputs), options, schema)
@@ -109,27 +114,16 @@ def open_inputs(inputs: Any, options: ReadOptions, schema: ColumnSchema | None) 
 
 
 def _table_inputs(
-    path: Path, stamp: Stamp | None, table: Table, options: ReadOptions, schema: ColumnSchema | None
+    path: Path, stamp: Stamp | None, table: Table, options: ReadOptions, schema: ColumnSchema
 ) -> InputFile:
+    table = table.loaded(_HELD_IN_MEMORY)
     roles = _text_roles(table, options, schema)
-    _report_columns([path], roles.describe(table), roles.unread_pair)
-    return InputFile(path, stamp, table, roles.texts, roles.task)
+    note(f"Reading {path} as {roles.describe(table)}.")
+    return InputFile(path, stamp, table, roles)
 
 
-def _text_roles(table: Table, options: ReadOptions, schema: ColumnSchema | None) -> Roles:
-    """The first rows decide, because the file may be far larger than memory."""
-    if not table.sample:
-        return Roles(None, (0,))
-    return find_roles(table, table.sample_rows, options, schema, labelled=False)
-
-
-def _report_columns(paths: list[Path], description: str, unread_pair: tuple[str, ...]) -> None:
-    note(f"Reading {summarize_paths(paths)} as {description}.")
-    if unread_pair:
-        warn(
-            f"Only one column of {summarize_paths(paths)} is read. For pairs of {' and '.join(unread_pair)}, "
-            f"as `finetune` reads, pass {option('text_column')}."
-        )
+def _text_roles(table: Table, options: ReadOptions, schema: ColumnSchema) -> Roles:
+    return find_roles(table, options, schema, labelled=False) if table.sample else _ONE_COLUMN
 
 
 class Passage(NamedTuple):
@@ -171,8 +165,8 @@ def _file_passages(file: InputFile, counts: Counts) -> Iterator[Passage]:
         for paragraph, opens_document in file.data.paragraphs(counts):
             yield Passage(paragraph, opens_document)
     else:
-        for row in file.data.rows(counts, file.columns):
-            yield from _row_passages([file.data.text(row, column) for column in file.columns], counts)
+        for row in file.data.rows(counts, file.roles.texts):
+            yield from _row_passages(list(texts_of(file.data, row, file.roles)), counts)
 
 
 def _row_passages(texts: list[str], counts: Counts) -> Iterator[Passage]:
@@ -193,7 +187,7 @@ def open_source(
         raise InputError("Give either files or texts=, and not both.")
     paths, texts = files_or_rows(corpus) if texts is None else (None, texts)
     if texts is not None:
-        frame = read_frame_inputs(texts, options, None) if is_frame(texts) else None
+        frame = read_frame_inputs(texts, options, NO_SCHEMA) if is_frame(texts) else None
         rows = list(map(text_and_pair, frame.quietly() if frame else as_iterable(texts)))
         return Source(str(frame.path) if frame else "the given texts", hash_values(rows), in_memory=rows)
 
@@ -211,20 +205,21 @@ def open_source(
 def _open_corpus_files(paths: list[Path], options: ReadOptions) -> list[InputFile]:
     """Reports each way of reading once, however many files are read that way."""
     files = []
-    by_layout: dict[tuple[str, tuple[str, ...]], list[Path]] = defaultdict(list)
+    by_description: dict[str, list[Path]] = defaultdict(list)
     for path in paths:
         stamp = Stamp.of(path)
         data = open_data_file(path, options)
         if isinstance(data, Prose):
             files.append(InputFile(path, stamp, data))
-            by_layout[data.description, ()].append(path)
-        else:
-            roles = _text_roles(data, options, None)
-            files.append(InputFile(path, stamp, data, roles.texts))
-            by_layout[roles.describe(data), roles.unread_pair].append(path)
-    for (description, unread_pair), alike in by_layout.items():
-        _report_columns(alike, description, unread_pair)
-    warn_if_not_prose([file.data for file in files if isinstance(file.data, Prose)])
+            by_description[data.description].append(path)
+            continue
+        roles = _text_roles(data, options, NO_SCHEMA)
+        if not options.text_columns:  # a title is no sentence of its document
+            roles = roles._replace(segments=[segment[-1:] for segment in roles.segments])
+        files.append(InputFile(path, stamp, data, roles))
+        by_description[roles.describe(data)].append(path)
+    for description, alike in by_description.items():
+        note(f"Reading {summarize_paths(alike)} as {description}.")
     return files
 
 

@@ -5,15 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from bertsmith.checkpoint.head import HeadSettings
-from bertsmith.data.dataset import show_examples
 from bertsmith.data.files import data_files, files_or_rows
-from bertsmith.data.formats.prose import Prose
+from bertsmith.data.questions import Question
+from bertsmith.data.table import Table
 from bertsmith.data.texts import read_frame_inputs, read_inputs
 from bertsmith.errors import InputError
 from bertsmith.inputs import as_iterable, is_frame, reiterable, segments_of
 from bertsmith.labels import Dataset, Example
 from bertsmith.notes import counted, note, quietly, warn
 from bertsmith.options import DistillOptions, ReadOptions
+from bertsmith.report.examples import show_examples
 from bertsmith.task_table import gives_embeddings
 from bertsmith.training.labels import check_labels, known_labels, label_counts, read_like, with_numbers_as_labels
 from bertsmith.training.split import validation_data
@@ -102,22 +103,27 @@ class _Reader:
         read = read_inputs if isinstance(source, Path) else read_frame_inputs
         with quietly():  # if it has labels, their reader says how it was read
             file = read(source, self.reading, self.head.expected)
-        if not isinstance(file.data, Prose) and file.data.width > len(file.columns):
+        rows = _without_labels(file.quietly())
+        if (
+            isinstance(file.data, Table)
+            and file.data.width > len(file.roles.texts)
+            and self.reading.label_column != ""
+        ):
             try:
-                data = self.read_labelled(source)
+                data = self.read_labelled(file.data)
                 self._check_mostly_known(data)
             except InputError as error:
-                if self.reading.label_column is not None:
+                if self.reading.label_column is not None or (isinstance(error, Question) and error.answers):
                     raise
                 warn(f"Taking {file.path} as text with no labels, which is enough. As for its labels: {error}")
             else:
-                rows = _without_labels(file)
                 if len(rows) == len(data.examples):
                     return data, []
                 note(f"The rows of {file.path} that have no label are learned from too.")
                 labelled = {example.texts for example in data.examples}
                 return data, [row for row in rows if row.texts not in labelled]
-        return None, _without_labels(read(source, self.reading, self.head.expected))
+        note(f"Reading {file.path} as {file.description}: {counted(len(rows), 'row')}.")
+        return None, rows
 
     def _check_mostly_known(self, data: Dataset) -> None:
         counts = label_counts(data)

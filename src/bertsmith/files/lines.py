@@ -135,7 +135,8 @@ def _read_pieces(
             while text := file.readline(max_length):
                 if not text.isascii() and _UNDECODED_BYTE.search(text):
                     raise UnicodeError
-                if "\0" in text:
+                # UTF-16 and binary files are full of them. A stray one in a pasted log does no harm.
+                if "\0" in text and (number == 1 or text.count("\0") > len(text) / 4):
                     raise InputError(
                         f"{path}, line {number}: this has a NUL character, so it is not {encoding} text. "
                         f"{_encoding_advice()} Otherwise remove the character."
@@ -222,6 +223,11 @@ def _find_rows(document: Any) -> list[Any]:
     arrays = [value for value in document.values() if isinstance(value, list)]
     if len(arrays) == 1 and arrays[0] and isinstance(arrays[0][0], dict) and "text" not in document:
         return arrays[0]
+
+    # An object of rows by their ids
+    first = next(iter(document.values()), None)
+    if isinstance(first, dict) and len(first) < len(document) and not all(map(str.isdecimal, first)):
+        return list(document.values())
 
     # An object of columns, which is pandas' default
     columns = [list(value.values()) if isinstance(value, dict) else value for value in document.values()]

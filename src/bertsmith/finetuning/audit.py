@@ -87,8 +87,6 @@ def _read(options: AuditOptions) -> Dataset:
             f"{data.name} is for the task {data.task}, and audit takes {', '.join(_TASKS)}. "
             f"If it is for one of those, pass {option('task')}, or check {option('label_column')}."
         )
-    if not any(text.strip() for example in data.examples for text in example.texts):
-        raise InputError(f"Every text of {data.name} is empty. Check {option('text_column')}.")
     data = task_class(data.task).normalize_labels(data, ())
     note_labels(data)
     return data

@@ -3,20 +3,22 @@
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from bertsmith.checkpoint.record import read_record
-from bertsmith.data.dataset import example_as_dict, label_names, read_dataset
+from bertsmith.data.dataset import read_dataset
 from bertsmith.data.examples import KnownLabels
 from bertsmith.data.files import training_and_validation
 from bertsmith.errors import InputError, check_choice, check_range
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.inputs import reiterable
-from bertsmith.labels import ColumnSchema, Dataset, in_order, merge_label_variants
-from bertsmith.notes import note, option
+from bertsmith.labels import ColumnSchema, Dataset, Entity, Example, in_order, merge_label_variants
+from bertsmith.notes import counted, note, option, shortened, warn
 from bertsmith.options import AnyPath, FinetuneOptions, files_of
+from bertsmith.report.examples import example_as_dict, label_names
 from bertsmith.results import DryRun
-from bertsmith.search.data import SearchData, as_search_data, read_search_data, read_validation
-from bertsmith.task_table import TASKS
+from bertsmith.search.data import SearchData, as_search_data, read_beir, read_validation
+from bertsmith.task_table import TASKS, LabelKind, label_kind
 from bertsmith.training.split import validation_data
 
 MAX_NEGATIVES = 100
@@ -37,13 +39,18 @@ def resolve_inputs(options: FinetuneOptions) -> FinetuneOptions:
 
 def read_training_data(options: FinetuneOptions) -> Dataset | SearchData:
     """Labelled rows, or queries with their documents."""
-    data, rows, reading = options.data, options.rows, options.reading
+    data, task, reading = options.data, options.task, options.reading
     model = None if options.model is None else files_of(options.model)
-    if search_data := read_search_data(data, rows, reading, options.task, negatives=options.negatives):
-        return search_data
-    known = KnownLabels(model_tags=partial(_model_tags, model))
-    dataset = read_dataset(data, rows, reading, _expected_columns(options.task, model), known)
-    return as_search_data(dataset, options.negatives) or dataset
+    found: Dataset | SearchData | None = read_beir(data, reading, task) if options.rows is None else None
+    if found is None:
+        known = KnownLabels(model_tags=partial(_model_tags, model))
+        has_queries = task == "classify" and options.negatives is not None
+        schema = ColumnSchema("similarity") if has_queries else _expected_columns(task, model)
+        dataset = read_dataset(data, options.rows, reading, schema, known, takes_pairs=task == "classify")
+        found = as_search_data(dataset, task, options.negatives) or dataset
+    if isinstance(found, SearchData) and found.for_reranker:
+        note("These are queries and their documents, so the task classify trains a reranker.")
+    return found
 
 
 def _expected_columns(task: str | None, model: AnyPath | None) -> ColumnSchema:
@@ -83,6 +90,9 @@ def _preview(data: Dataset) -> DryRun:
     spelling = merge_label_variants(
         (name for example in data.examples for name in label_names(data, example)), (), data.name
     )
+    _warn_of_conflicts(data, spelling)
+    if label_kind(data.task) is LabelKind.ENTITIES:
+        data = _without_overlaps(data)
     examples = [example_as_dict(data, example) for example in data.examples[:_SHOWN_EXAMPLES]]
     for example in examples:
         for labelled in [example, *example.get("entities", [])]:
@@ -92,6 +102,36 @@ def _preview(data: Dataset) -> DryRun:
             example["labels"] = in_order({spelling[name] for name in example["labels"]})
     labels = in_order(set(spelling.values()))
     return {"task": data.task, "rows": len(data.examples), "labels": labels, "examples": examples}
+
+
+def _without_overlaps(data: Dataset) -> Dataset:
+    """The entities that would train. Of two that overlap, that is the one that starts first, or the longer."""
+    examples = []
+    for texts, annotation in data.examples:
+        kept: list[Entity] = []
+        for entity in sorted(annotation.entities, key=lambda entity: (entity.start, -entity.end)):
+            if not kept or entity.start >= kept[-1].end:
+                kept.append(entity)
+        examples.append(Example(texts, annotation._replace(entities=tuple(kept))))
+    if changed := sum(
+        len(new.label.entities) < len(old.label.entities) for new, old in zip(examples, data.examples, strict=True)
+    ):
+        warn(f"{counted(changed, 'row')} had overlapping entities. Only the first is trained on, and is shown.")
+    return replace(data, examples=examples)
+
+
+def _warn_of_conflicts(data: Dataset, spelling: dict[str, str]) -> None:
+    first_labels: dict[tuple[str, ...], Any] = {}
+    conflicts: dict[tuple[str, ...], None] = {}
+    for example in data.examples:
+        first = first_labels.setdefault(example.texts, example)
+        if first.label != example.label:
+            one, other = ({spelling[name] for name in label_names(data, own)} for own in (first, example))
+            conflicts |= {example.texts: None} if one != other else {}
+    if conflicts:
+        text = shortened(next(iter(conflicts))[0], 60)
+        found = f"{counted(len(conflicts), 'text')} with conflicting labels, such as {text!r}"
+        warn(f"{data.name} has {found}. `bertsmith audit` lists them.")
 
 
 def _with_mined_negatives(data: SearchData, options: FinetuneOptions) -> Dataset:

@@ -19,7 +19,7 @@ from bertsmith.options import EvaluateOptions
 from bertsmith.pretraining.evaluate import evaluate_text
 from bertsmith.report import verdict
 from bertsmith.results import Evaluation
-from bertsmith.search.data import as_search_data, read_search_data
+from bertsmith.search.data import as_search_data, read_beir
 from bertsmith.search.evaluation import evaluate_search
 from bertsmith.task_table import gives_embeddings
 from bertsmith.tasks import lexical
@@ -37,7 +37,7 @@ _LEXICAL_FOLDS = 5
 def evaluate(model: LoadedModel, options: EvaluateOptions) -> Evaluation:
     data, rows = without_training_split(reiterable(options.data)), reiterable(options.rows)
     task = "classify" if is_cross_encoder(model.bert) else None
-    if options.texts is None and (queries := read_search_data(data, rows, options.reading, task, "test")):
+    if options.texts is None and rows is None and (queries := read_beir(data, options.reading, task, "test")):
         return evaluate_search(model, queries, options)
 
     if model.head is None:
@@ -53,12 +53,12 @@ def evaluate(model: LoadedModel, options: EvaluateOptions) -> Evaluation:
         raise InputError(f"The task {head.task} is scored on labelled data. Give files or rows=.")
     known = KnownLabels(head.labels, model_tags=partial(list, head.labels))
     try:
-        dataset = read_dataset(data, rows, options.reading, head.expected, known)
+        dataset = read_dataset(data, rows, options.reading, head.expected, known, takes_pairs=bool(task))
     except InputError:
         if gives_embeddings(head.task):
             refuse_setfit(model.files)
         raise
-    if queries := as_search_data(dataset):
+    if queries := as_search_data(dataset, task):
         return evaluate_search(model, queries, options)
     if model.record is None:
         head = with_numbers_as_labels(head, dataset)

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.checkpoint.head import HeadSettings
-from bertsmith.data.dataset import show_examples
 from bertsmith.errors import InputError
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import hash_values
@@ -18,6 +17,7 @@ from bertsmith.finetuning.probe import Probe, has_probe, run_network
 from bertsmith.labels import Dataset
 from bertsmith.notes import counted, note, option, quietly
 from bertsmith.options import FinetuneOptions, files_of
+from bertsmith.report.examples import show_examples
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.search.data import SearchData
 from bertsmith.search.train import train_for_search

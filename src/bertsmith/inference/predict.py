@@ -24,7 +24,7 @@ from bertsmith.inputs import (
     text_and_pair,
     with_choices,
 )
-from bertsmith.labels import ColumnSchema, typed_labels, with_typed_labels
+from bertsmith.labels import NO_SCHEMA, ColumnSchema, typed_labels, with_typed_labels
 from bertsmith.notes import Counts, counted, note, option, warn_counts
 from bertsmith.options import EmbedOptions, Input, Inputs, PredictOptions
 from bertsmith.task_table import TASKS
@@ -93,18 +93,16 @@ def _open_file(model: LoadedModel, source: Any, options: PredictOptions | EmbedO
         file = open_inputs(source, options.reading, _expected_columns(model, options))
         texts = _texts_to_check(model, file.quietly(), options)
     else:
-        file = open_inputs(source, options.reading, None)
+        file = open_inputs(source, options.reading, NO_SCHEMA)
         texts = map(text_and_pair, file.quietly())
     check_readable(model.tokenizer, texts, str(file.path), model.bert.name)
     return file
 
 
-def _expected_columns(model: LoadedModel, options: PredictOptions) -> ColumnSchema | None:
-    if options.choices is not None:
-        return None
-    if model.head and options.task in (None, model.head.settings.task):
+def _expected_columns(model: LoadedModel, options: PredictOptions) -> ColumnSchema:
+    if options.choices is None and model.head and options.task in (None, model.head.settings.task):
         return model.head.settings.expected
-    return ColumnSchema(options.task) if options.task in TASKS else None
+    return ColumnSchema(options.task) if options.choices is None and options.task in TASKS else NO_SCHEMA
 
 
 def predict_rows(

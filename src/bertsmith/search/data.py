@@ -15,17 +15,15 @@ import numpy as np
 
 from bertsmith.data.cells import as_text
 from bertsmith.data.dataset import read_dataset
-from bertsmith.data.files import BeirFolder, data_files, files_or_rows
-from bertsmith.data.headers import POSITIVE_HEADERS, header_key
-from bertsmith.data.opening import open_data_file, table_in_memory
-from bertsmith.data.roles import find_roles
-from bertsmith.data.table import Table
+from bertsmith.data.files import BeirFolder
+from bertsmith.data.headers import header_key
+from bertsmith.data.opening import open_table
 from bertsmith.errors import InputError
 from bertsmith.files.paths import hash_values
 from bertsmith.indexing import Ints
 from bertsmith.inputs import reiterable
 from bertsmith.labels import ColumnSchema, Dataset, Example, PairsDataset
-from bertsmith.notes import Counts, Event, counted, note, option, quietly, warn, warn_counts
+from bertsmith.notes import Counts, Event, counted, note, option, warn, warn_counts
 from bertsmith.options import ReadOptions
 from bertsmith.search.documents import BEIR_ID, Corpus, Documents, check_length, read_beir_objects
 from bertsmith.training.split import held_out_fraction
@@ -33,8 +31,6 @@ from bertsmith.training.split import held_out_fraction
 _QRELS_HEADER = ("query-id", "corpus-id", "score")
 _MAX_GRADE = 1000
 _REPEATED = Event("repeated_judgement", "Skipped {counted} that a later line repeats.", "judgement")
-# If a smaller fraction of the second texts is distinct, they may be the classes of the first.
-_MIN_DISTINCT_FRACTION = 0.8
 
 
 @dataclass(frozen=True)
@@ -144,32 +140,30 @@ class SearchData:
         return hash_values(self.pairs.examples)
 
 
-def read_search_data(
-    data: Any, rows: Any, reading: ReadOptions, task: str | None, split: str = "train", negatives: int | None = None
-) -> SearchData | None:
-    """Reads a BEIR folder or, for the task classify, a reranker's pairs. Returns None for any other data."""
-    found = None
-    if rows is None and task in (None, "similarity", "classify") and (beir := BeirFolder.find(data)):
-        found = _read_beir(beir, beir.judgements_file(split), reading)
-    elif task == "classify" and (negatives is not None or _looks_like_search_pairs(data, rows, reading)):
-        found = as_search_data(read_dataset(data, rows, reading, ColumnSchema("similarity")), negatives)
-    if found is None or task != "classify":
-        return found
-    if split == "train":
-        note("These are queries and their documents, so the task classify trains a reranker.")
-    pairs = replace(found.pairs, task="classify", layout=ColumnSchema("classify", sides=2))
-    return replace(found, pairs=pairs, for_reranker=True)
+def read_beir(data: Any, reading: ReadOptions, task: str | None, split: str = "train") -> SearchData | None:
+    """Returns None for any data but a BEIR folder. With the task classify, it is for a reranker."""
+    if task not in (None, "similarity", "classify") or not (beir := BeirFolder.find(data)):
+        return None
+    return _for_task(_read_beir(beir, beir.judgements_file(split), reading), task)
 
 
-def as_search_data(dataset: Dataset, negatives: int | None = None) -> SearchData | None:
+def as_search_data(dataset: Dataset, task: str | None = None, negatives: int | None = None) -> SearchData | None:
     """Returns None for a dataset with labels, for which no `negatives` can be mined."""
     if isinstance(dataset, PairsDataset):
-        return SearchData(dataset, Judgements.from_pairs(dataset.name, dataset.examples, dataset.negatives))
+        judgements = Judgements.from_pairs(dataset.name, dataset.examples, dataset.negatives)
+        return _for_task(SearchData(dataset, judgements), task)
     if negatives is not None:
         raise InputError(
             f"{option('negatives')} is for queries and their documents, and {dataset.name} has labels."
         )
     return None
+
+
+def _for_task(data: SearchData, task: str | None) -> SearchData:
+    if task != "classify":
+        return data
+    pairs = replace(data.pairs, task="classify", layout=ColumnSchema("classify", sides=2))
+    return replace(data, pairs=pairs, for_reranker=True)
 
 
 def read_validation(data: SearchData, valid: Any, reading: ReadOptions) -> SearchData | None:
@@ -187,31 +181,6 @@ def read_validation(data: SearchData, valid: Any, reading: ReadOptions) -> Searc
     raise InputError(
         f"{dataset.name} has scores, and the training data has none. Give {option('valid')} pairs without scores."
     )
-
-
-def _looks_like_search_pairs(data: Any, rows: Any, options: ReadOptions) -> bool:
-    """Whether the first rows are pairs or triples with no label. Neither `data` nor `rows` may be an iterator."""
-    if options.label_header or options.label_names or (data is None) == (rows is None):
-        return False
-    with quietly():
-        try:
-            paths, rows = files_or_rows(data) if rows is None else (None, rows)
-            if rows is None:
-                table = open_data_file(data_files(paths or [])[0], options, ColumnSchema(), labelled=True)
-            else:
-                table = table_in_memory(rows)
-            if not (isinstance(table, Table) and table.sample):
-                return False
-            roles = find_roles(table, table.sample_rows, options, ColumnSchema(), labelled=True)
-        except InputError:
-            return False  # the reader of labelled data will say what is wrong
-    if roles.labels or len(roles.texts) != 2:
-        return False
-    column = roles.texts[1]
-    if roles.negatives or len(options.text_columns) == 2 or table.keys[column] in POSITIVE_HEADERS:
-        return True
-    second_texts = {as_text(cells[column]) for cells in table.sample if column < len(cells)}
-    return len(second_texts) > _MIN_DISTINCT_FRACTION * len(table.sample)
 
 
 def _read_beir(beir: BeirFolder, qrels_file: Path, options: ReadOptions) -> SearchData:
@@ -260,12 +229,11 @@ def _read_beir(beir: BeirFolder, qrels_file: Path, options: ReadOptions) -> Sear
 
 def _read_qrels(path: Path, options: ReadOptions) -> dict[str, dict[str, int]]:
     """Returns the grades by query id and document id. A grade above 0 means relevant."""
-    table = open_data_file(path, replace(options, format="tsv", header=False))
-    assert isinstance(table, Table)
+    table = open_table(path, replace(options, format="tsv", header=False))
     skipped = Counts()
     qrels: dict[str, dict[str, int]] = defaultdict(dict)
     columns: list[int] = []  # where the header puts the three, if it has BEIR's names
-    for index, row in enumerate(table.rows(skipped)):
+    for index, row in enumerate(row for row in table.rows(skipped) if any(row.cells)):
         cells = [cell.strip() for cell in row.cells]
         if index == 0:
             keys = [header_key(cell).replace("_", "-") for cell in cells]

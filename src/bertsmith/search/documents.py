@@ -13,7 +13,7 @@ from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from io import BytesIO, TextIOWrapper
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -21,9 +21,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bertsmith.data.cells import as_text
-from bertsmith.data.columns import Columns, describe_columns, prose_columns
 from bertsmith.data.files import BeirFolder, data_files, numbered_lines, summarize_paths
-from bertsmith.data.formats.prose import Prose, warn_if_not_prose
+from bertsmith.data.formats.prose import Prose
 from bertsmith.data.headers import distinct_names, header_key
 from bertsmith.data.opening import open_data_file, open_files_as_one, table_in_memory
 from bertsmith.data.roles import find_roles
@@ -35,20 +34,17 @@ from bertsmith.files.lines import MAX_TEXT, first_object, open_bytes, read_objec
 from bertsmith.files.paths import Stamp, hash_files, hash_values
 from bertsmith.indexing import Ints
 from bertsmith.inputs import is_frame
-from bertsmith.notes import Counts, Event, Heartbeat, note, option, warn_counts
+from bertsmith.labels import ColumnSchema
+from bertsmith.notes import Counts, Event, Heartbeat, note, warn_counts
 from bertsmith.options import ReadOptions
 
 BEIR_ID = "_id"
-QUERY_HEADERS = [("query",), ("question",), ("问题",)]
 DIGEST = np.dtype("S16")
 # A row with no text has a number, but is not a document. `start` and `size` are in bytes, in the file of texts.
 _RECORD = np.dtype([("row", "<i8"), ("start", "<i8"), ("size", "<i8"), ("digest", DIGEST)])
-_CACHE_VERSION = 4  # of an entry's files, and of how sources are read into them
+_CACHE_VERSION = 5  # of an entry's files, and of how sources are read into them
 # Tables up to this size are held in memory, so that an edit does not stop a search that is under way.
 _MAX_BYTES_HELD = 2**25
-# Blank lines separate a text file's documents if one comes this often. Otherwise each line is a document.
-_MAX_LINES_PER_DOCUMENT = 50
-_SAMPLE_LINES = 500
 _NO_TEXT = Event("no_text", "Skipped {counted} with no text.")
 
 Records = NDArray[np.void]
@@ -346,22 +342,10 @@ def _list_source(texts: list[str]) -> _Source:
     return _Source("the given list", "texts", lambda _: iter(documents))
 
 
-def searched_columns(table: Table, options: ReadOptions) -> tuple[int, ...]:
-    """Returns the columns that the user named, or else the column of text, or the questions of a table of pairs."""
-    if not table.sample:
-        return (0,)
-    columns = Columns(table, table.sample_rows, strings_only=True)
-    if options.text_columns:
-        return tuple(columns.find(name).index for name in options.text_columns)
-    try:
-        return find_roles(table, table.sample_rows, options, None, labelled=False).texts[:1]
-    except InputError:
-        if questions := columns.named(QUERY_HEADERS):
-            return (questions[0].index,)
-        raise InputError(
-            f"{table.name}: which column is to be searched? Pass {option('text_column')}. Several are searched as "
-            f"one text. The candidates are {describe_columns(prose_columns(columns.all) or columns.all)}."
-        ) from None
+def searched_columns(table: Table, options: ReadOptions) -> list[int]:
+    """Returns the columns that the user named, or else the text with its title, or the first of a pair."""
+    schema = ColumnSchema(sides=1 if options.text_columns else None)
+    return find_roles(table, options, schema, labelled=False).segments[0] if table.sample else [0]
 
 
 def _table_source(table: Table, columns: Sequence[int]) -> _Source:
@@ -393,7 +377,6 @@ def _table_source(table: Table, columns: Sequence[int]) -> _Source:
 
 def _text_source(prose: Prose) -> _Source:
     path, options = prose.path, prose.options
-    warn_if_not_prose([prose])
 
     def read_by_line(skipped: Counts) -> Iterator[_Document]:
         for number, line in numbered_lines(path, options):
@@ -412,15 +395,9 @@ def _text_source(prose: Prose) -> _Source:
         if text:
             yield _Document(text.strip(), {})
 
-    if prose.wiki or (options.format != "text" and _has_blank_separators(numbered_lines(path, options))):
+    if prose.has_paragraphs():
         return _Source(str(path), prose.description, read_by_paragraph, path)
     return _Source(str(path), "one document a line", read_by_line, path)
-
-
-def _has_blank_separators(lines: Iterable[tuple[int, str]]) -> bool:
-    numbers = [number for number, line in islice(lines, _SAMPLE_LINES) if line.strip()]
-    gaps = sum(after > before + 1 for before, after in pairwise(numbers))
-    return gaps > 0 and len(numbers) <= _MAX_LINES_PER_DOCUMENT * (gaps + 1)
 
 
 def _beir_source(corpus: Path, options: ReadOptions) -> _Source:

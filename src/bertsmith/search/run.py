@@ -14,10 +14,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from bertsmith.data.cells import as_text
-from bertsmith.data.columns import Columns
 from bertsmith.data.headers import unused_name
-from bertsmith.data.opening import open_data_file
 from bertsmith.data.predictions import PredictionFile
+from bertsmith.data.questions import Question
 from bertsmith.data.table import Row, Table
 from bertsmith.data.texts import InputFile, read_inputs
 from bertsmith.errors import InputError, check_range
@@ -25,10 +24,11 @@ from bertsmith.files.paths import Stamp, list_files, user_path
 from bertsmith.inference.engine import Engine
 from bertsmith.inference.loaded import LoadedModel
 from bertsmith.inputs import as_iterable, is_frame
+from bertsmith.labels import ColumnSchema
 from bertsmith.notes import Counts, counted, note, option, quietly, warn, warn_counts
 from bertsmith.options import ReadOptions, RerankOptions, SearchOptions
 from bertsmith.results import Hit, Rank, SearchResult
-from bertsmith.search.documents import QUERY_HEADERS, Corpus, Documents, searched_columns
+from bertsmith.search.documents import Corpus, Documents
 from bertsmith.search.ranking import (
     BiEncoder,
     Floats,
@@ -180,16 +180,13 @@ def _as_paths(documents: Any) -> list[Path]:
 def _open_queries(path: Path, options: SearchOptions) -> InputFile:
     """The other reading options describe the documents, so a file of queries gets only the encoding."""
     reading = ReadOptions(encoding=options.encoding, encoding_errors=options.encoding_errors)
-    table = open_data_file(path, reading) if list_files(path) == [path] else None
-    if not isinstance(table, Table):
-        return read_inputs(path, reading)
-    named = Columns(table, table.sample_rows, strings_only=True).named(QUERY_HEADERS)
     try:
-        column = named[0].index if named else searched_columns(table, ReadOptions())[0]
-    except InputError:
-        raise InputError(f"{table.name}: which column holds the queries? Give it the header query.") from None
-    note(f"Reading {path} as {table.layout}, queries in column {table.title_of(column)}.")
-    return InputFile(path, Stamp.of(path), table, (column,))
+        return read_inputs(path, reading, ColumnSchema(texts=["query"]))
+    except Question as question:
+        remedy = (
+            "The reading options are for the documents, so give the queries in one table, under the header query."
+        )
+        raise InputError(f"{str(question).splitlines()[0]} {remedy}") from None
 
 
 class _Reranker(NamedTuple):

@@ -4,11 +4,11 @@ import torch
 
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.checkpoint.head import Head, HeadSettings
-from bertsmith.data.dataset import show_examples
 from bertsmith.errors import InputError
 from bertsmith.labels import Example
 from bertsmith.notes import counted, note, option, quietly
 from bertsmith.options import FinetuneOptions
+from bertsmith.report.examples import show_examples
 from bertsmith.results import Evaluation
 from bertsmith.search.data import Judgements, SearchData, read_validation
 from bertsmith.search.evaluation import RankingEvaluator, unseen_queries

@@ -10,7 +10,8 @@ from typing import IO, Any, NamedTuple
 
 from bertsmith.data.cells import as_text, is_number
 from bertsmith.data.files import numbered_lines
-from bertsmith.data.headers import count_title_rows, header_key, is_common_header, is_known_header
+from bertsmith.data.headers import is_common_name, is_known_name
+from bertsmith.data.heading import count_title_rows
 from bertsmith.errors import InputError
 from bertsmith.files.lines import MAX_COLUMNS, MAX_ROW, row_too_long, too_many_columns
 from bertsmith.notes import Counts, Event
@@ -62,8 +63,9 @@ def has_csv_header(lines: list[str]) -> bool:
         return True
     rows = _rows_under_titles(lines, find_separator(lines))
     # In prose, a space follows a comma.
-    keys = [header_key(name) for name in rows[0] if not name.startswith(" ")] if rows else []
-    return sum(map(is_common_header, keys)) > 1 and any(map(is_known_header, keys)) and _are_equally_wide(rows, 0.5)
+    names = [name for name in rows[0] if not name.startswith(" ")] if rows else []
+    common = sum(is_known_name(name) or is_common_name(name) for name in names)
+    return common > 1 and any(map(is_known_name, names)) and _are_equally_wide(rows, 0.5)
 
 
 def likely_separator(lines: list[str]) -> str | None:
@@ -126,10 +128,10 @@ def _csv_reader(
 def read_cells(path: Path, options: ReadOptions, dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
     """Yields each row with the line that it starts on. A blank line has no cells."""
     first_line, last_line, size = 1, 0, 0
-    may_be_escaped = False
+    text, may_be_escaped = "", False
 
     def lines() -> Iterator[str]:
-        nonlocal first_line, last_line, size, may_be_escaped
+        nonlocal first_line, last_line, size, text, may_be_escaped
         newline = "" if dialect.quoted else None
         for last_line, line in numbered_lines(path, options, newline):
             if last_line == 1 and _EXCEL_HINT.fullmatch(line):
@@ -137,17 +139,18 @@ def read_cells(path: Path, options: ReadOptions, dialect: Dialect) -> Iterator[t
             elif (size := size + len(line)) > MAX_ROW:
                 raise row_too_long(f"{path}, line {first_line}", "Split it, or close the quote that is open.")
             else:
-                may_be_escaped = may_be_escaped or "'" in line
+                text, may_be_escaped = line, may_be_escaped or "'" in line
                 yield line
 
-    unquoted = (line.removesuffix("\n").split(dialect.separator) if line.strip() else [] for line in lines())
+    unquoted = (line.removesuffix("\n").split(dialect.separator) for line in lines())
     try:
         for cells in (
             _csv_reader(lines(), dialect.separator, dialect.padded, strict=True) if dialect.quoted else unquoted
         ):
             if len(cells) > MAX_COLUMNS:
                 raise too_many_columns(f"{path}, line {first_line}")
-            yield first_line, _unescape(cells) if may_be_escaped else cells
+            is_blank = len(cells) == 1 and not text.strip()  # unlike `""`, which is an empty text
+            yield first_line, [] if is_blank else _unescape(cells) if may_be_escaped else cells
             may_be_escaped = False
             first_line, size = last_line + 1, 0
     except csv.Error as error:

@@ -18,9 +18,10 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from bertsmith.data.cells import as_text, escape_surrogates
 from bertsmith.data.headers import header_key
+from bertsmith.data.questions import ask
 from bertsmith.errors import InputError
 from bertsmith.files.lines import MAX_ROW, MAX_WHOLE, row_too_long
-from bertsmith.notes import Counts, Event, note, option
+from bertsmith.notes import Counts, Event, counted, note
 
 EXCEL_ROWS = 1_048_576
 EXCEL_COLUMNS = 16_384
@@ -33,24 +34,39 @@ MAX_UNPACKED = 2**30  # bytes
 _CHUNK = 2**22
 _MEASURED = re.compile(r"sharedstrings|worksheets/[^/]*$|^content\.xml")
 
+Range = tuple[tuple[int, int], tuple[int, int]]  # the row and column of two corners, from 0
+
 
 def read_sheet(path: Path, sheet: str | None) -> list[list[Any]]:
     """Reads from cell A1 on, so that rows and columns have the numbers that the user sees."""
-    _check_size(path)
+    row_spans = _measure(path)
     try:
         with path.open("rb") as file:
             book = CalamineWorkbook.from_filelike(file)
         name = _only_sheet(book, path) if sheet is None else _named_sheet(book.sheet_names, sheet, path)
-        return book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
+        is_open_document = name in row_spans
+        found = book.get_sheet_by_name(name, load_merged_cells=not is_open_document)
+        rows = found.to_python(skip_empty_area=False)
+        merged = row_spans[name] if is_open_document else found.merged_cell_ranges
     except CalamineError as error:
         raise _unreadable(path, error) from None
+
+    # A merged cell gives its value to each of its rows. Across columns, that would make a header of a title.
+    filled_down_to: dict[int, int] = {}
+    for (top, column), (bottom, _) in sorted(merged):
+        if filled_down_to.get(column, -1) < top < len(rows) and column < len(rows[top]):
+            filled_down_to[column] = bottom
+            for cells in rows[top : bottom + 1]:
+                cells[column] = rows[top][column]
+    return rows
 
 
 def _only_sheet(book: CalamineWorkbook, path: Path) -> str:
     shown = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
-    filled = [name for name in shown if book.get_sheet_by_name(name, load_merged_cells=False).height]
+    heights = {name: book.get_sheet_by_name(name, load_merged_cells=False).height for name in shown}
+    filled = [name for name in shown if heights[name]]
     if len(filled) > 1:
-        raise InputError(f"{path} has several sheets: {', '.join(filled)}. Pick one with {option('sheet')}.")
+        raise ask(str(path), "which sheet?", ((counted(heights[own], "row"), {"sheet": own}) for own in filled))
     name = (filled or book.sheet_names)[0]
     if len(book.sheet_names) > 1:
         note(f"Reading the sheet {name!r} of {path}. The others are empty or hidden.")
@@ -104,10 +120,13 @@ def _keeps_its_type(cell: Any) -> bool:
     return isinstance(cell, tuple(_TIME_FORMATS))
 
 
-def _check_size(path: Path) -> None:
-    """Measures a zipped workbook as a stream, because calamine allocates whatever the file asks for."""
+def _measure(path: Path) -> dict[str, list[Range]]:
+    """Checks a zipped workbook's size as a stream, because calamine allocates whatever the file asks for.
+
+    Returns the merged cells of each OpenDocument sheet, which calamine does not read.
+    """
     if not is_zipfile(path):
-        return  # a sheet of the older .xls has at most 65,536 rows of 256 cells
+        return {}  # a sheet of the older .xls has at most 65,536 rows of 256 cells
     try:
         with ZipFile(path) as archive:
             parts = [part for part in archive.infolist() if part.filename.lower().endswith((".xml", ".rels"))]
@@ -119,6 +138,7 @@ def _check_size(path: Path) -> None:
                     # Some programs write XML that is not well-formed, and the reader forgives more than expat.
                     with archive.open(part) as stream, suppress(expat.ExpatError):
                         counter.measure(stream)
+            return counter.merged
     except InputError:
         raise
     except (BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
@@ -147,16 +167,13 @@ class _SizeCounter:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._shared_lengths: list[int] = []
-        self._total_characters = 0
-        self._cell_characters = 0
-        self._row = 0
-        self._column = 0
-        self._last_row = 0  # with a value
-        self._last_column = 0
-        self._row_repeats = 1
-        self._cell_repeats = 1
-        self._in_shared_strings = False
-        self._cell_is_shared = False
+        self._total_characters = self._cell_characters = 0
+        self._row = self._column = 0
+        self._last_row = self._last_column = 0  # with a value
+        self._row_repeats = self._cell_repeats = 1
+        self._in_shared_strings = self._cell_is_shared = False
+        self._sheet = ""
+        self.merged: dict[str, list[Range]] = {}
 
     def measure(self, stream: IO[bytes]) -> None:
         parser = expat.ParserCreate()
@@ -196,8 +213,13 @@ class _SizeCounter:
                 if "office:value-type" in attributes:
                     self._cell_repeats = column_repeats * self._row_repeats
                     self._count_filled_cell()
+                    if below := int(attributes.get("table:number-rows-spanned", 1)) - 1:
+                        top, left = self._row - 1, self._column - 1
+                        self.merged[self._sheet].append(((top, left), (top + below, left)))
             case "sst" | "worksheet" | "table" as part:
                 self._in_shared_strings = part == "sst"
+                self._sheet = attributes.get("table:name", "")
+                self.merged[self._sheet] = []
                 self._row = self._last_row = self._last_column = 0
 
     def _count_filled_cell(self) -> None:

@@ -3,22 +3,20 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import chain, groupby, pairwise
 from pathlib import Path
 
 from bertsmith.data.cells import first_rows
-from bertsmith.data.files import summarize_paths
-from bertsmith.data.formats.delimited import SEPARATOR_NAMES, likely_separator
+from bertsmith.data.questions import ask, quoted
 from bertsmith.files.lines import content_suffix, last_break, read_fragments
-from bertsmith.notes import Counts, Event, option, warn
+from bertsmith.notes import Counts, Event, option
 from bertsmith.options import ReadOptions
 
 WIKI_TAG = re.compile(r"\s*(?:<doc(?:\s[^\n]*)?>|</doc>)\s*")
-_MARKUP_SUFFIXES = (".html", ".htm", ".xhtml", ".xml", ".sgm", ".rtf")
-_CLOSING_TAG = re.compile(r"</[a-z][a-z0-9]*>|<br ?/?>", re.IGNORECASE)
 
 _JOINED = Event("wrapped_line", "Joined {counted}. To keep a file's lines apart, pass {detail}.", "wrapped line")
 _SAMPLE_LINES = 2000
+_MAX_LINES_PER_PARAGRAPH = 50
 _NARROWEST, _WIDEST = 30, 140  # the widths that text is wrapped at, in columns
 _LONGEST_JOINED = 2**16
 _WIDE = re.compile("[\u2e80-\u9fff\uff00-\uff60]")  # a character that takes two columns
@@ -31,15 +29,6 @@ class Prose:
     path: Path
     options: ReadOptions
     wiki: bool
-    separator: str | None  # one that would split its first lines into columns
-    has_markup: bool
-
-    @staticmethod
-    def open(path: Path, options: ReadOptions, wiki: bool, first_lines: list[str]) -> "Prose":
-        separator = None if options.format else likely_separator(first_lines)
-        tagged_lines = sum(bool(_CLOSING_TAG.search(line)) for line in first_lines)
-        has_markup = content_suffix(path) in _MARKUP_SUFFIXES or (not wiki and 3 * tagged_lines > len(first_lines))
-        return Prose(path, options, wiki, separator, has_markup)
 
     @property
     def description(self) -> str:
@@ -64,6 +53,27 @@ class Prose:
             elif not self.wiki:
                 opens_document = True
 
+    def has_paragraphs(self) -> bool:
+        """Whether blank lines separate the texts. Otherwise each line is one, and a blank line is a stray one."""
+        if self.wiki or self.options.format:
+            return self.options.format != "text"
+        lines = first_rows(self._lines(), _SAMPLE_LINES)
+        blocks = [list(block) for is_text, block in groupby(lines, lambda line: bool(line.strip())) if is_text]
+        sizes = list(map(len, blocks))
+        if len(blocks) < 2 or sum(sizes) > _MAX_LINES_PER_PARAGRAPH * len(blocks):
+            return False
+        is_habit = len(blocks) > 10 or (len(blocks) > 2 and len(set(sizes)) == 1) or max(sizes) == 1
+        if is_habit or content_suffix(self.path) in (".md", ".rst") or _wrap_width(lines):
+            return True
+        if len(blocks) == 2:
+            return False
+        first, second, *_ = map(str.strip, blocks[sizes.index(max(sizes))])
+        readings = [
+            (f"{quoted(first, second)} as two", {"format": "text"}),
+            ("those in one, up to the next blank line", {"format": "paragraphs"}),
+        ]
+        raise ask(str(self.path), "is a document a line, or a paragraph?", readings)
+
     def _lines(self) -> Iterator[str]:
         """A very long line comes in fragments, and a blank fragment is not a blank line."""
         previous = 0
@@ -71,18 +81,6 @@ class Prose:
             if text.strip() or number != previous:
                 yield text
             previous = number
-
-
-def warn_if_not_prose(files: Sequence[Prose]) -> None:
-    """Warns once of all files that may be tables, and once of all that have markup."""
-    for separator, name in SEPARATOR_NAMES.items():
-        if paths := [file.path for file in files if file.separator == separator]:
-            remedy = f"If it separates columns, pass {option('format', 'csv')}."
-            warn(f"The lines of {summarize_paths(paths)} have a {name} in them. {remedy}")
-    if paths := [file.path for file in files if file.has_markup]:
-        warn(
-            f"There is markup such as HTML tags in {summarize_paths(paths)}, which is read as text. Strip it first."
-        )
 
 
 def split_paragraphs(document: str, counts: Counts) -> Iterable[str]:
