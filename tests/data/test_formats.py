@@ -68,6 +68,7 @@ TAGGED = {
     "annotator last.iob2": lines("{n}\t{word}\t{tag}\t-\tsomeone", above="# text = any\n"),
     "document first.conll": lines("doc/7 0 {n} {word} {tag}"),
     "numbers restart.tsv": lines("{n}\t{word}\t{tag}", between=""),
+    "three fields.conllu": lines("{n}\t{word}\t{tag}"),
     "ner.conllu": lines("{n}\t{word}\t_\tX\t_\t_\t0\tdep\t_\t{tag}"),
     "misc.conllu": lines("{n}\t{word}\t_\tX\t_\t_\t0\tdep\t_\tSpaceAfter=No|name={tag}"),
     "positions.jsonl": as_jsonl(

@@ -76,6 +76,14 @@ def test_a_column_that_the_label_depends_on_is_a_question(names):
     assert dry_run(rows, text_column=["sentence", *names])["examples"][0]["pair"] == "Ann; kettle"
 
 
+@pytest.mark.parametrize(
+    ("name", "topics"), [("on", ["Cloth is best.", "Water is bad."]), ("topic", ["cloth", "water"])]
+)
+def test_the_topic_of_a_stance_is_a_question(name, topics):
+    rows = beside(beside([{"text": row["answer"]} for row in FAQ], name, topics), "label", ["pro", "pro", "con"])
+    assert answers(dry_run, rows) == [{"text_column": "text"}, {"text_column": ["text", name]}]
+
+
 def test_a_list_joins_the_second_text_only_when_it_is_named():
     rows = [
         {"abst": row["answer"], "keyword": [thing, "cloth"], "label": n % 2}

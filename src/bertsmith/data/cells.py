@@ -43,6 +43,7 @@ _NUMPY_ITEM = r"""'[^']*'|"[^"]*"|-?\d++(?:\.\d*)?"""
 _NUMPY_LIST = re.compile(rf"\[\s*(?:(?:{_NUMPY_ITEM})\s+)+(?:{_NUMPY_ITEM})\s*\]")
 _NUMPY_ARRAY = re.compile(r"array\((\[[^\]]*\]),\s+dtype=\w+\)")
 _LONGEST_LITERAL = 2**18
+_MULTI_HOT = re.compile(r"[01](?: [01]){2,}")
 _LABEL_SEPARATOR = re.compile(r";#|[,;|，；、\n]|(?<=\w)#(?=\w)")
 
 _NUMBER_OR_DATE = re.compile(r"[-+]?[\d.,:/ -]*\d%?")
@@ -118,6 +119,8 @@ def _parse_literal(cell: str) -> Any:
 
 def split_labels(cell: str) -> list[str]:
     """The labels in `a, b`, in PostgreSQL's `{a,b}`, or in a list."""
+    if _MULTI_HOT.fullmatch(cell):
+        return cell.split()
     value = [] if cell in ("()", "set()") else parse_nested(cell)
     parts = map(as_text, value) if isinstance(value, list) else _LABEL_SEPARATOR.split(cell.strip().strip("[]{}"))
     return [part.strip().strip('"') for part in parts if part.strip()]

@@ -85,6 +85,10 @@ class Column:
         return cells.median_words(self.sample)
 
     @cached_property
+    def holds_sentences(self) -> bool:
+        return self.words >= 2 and fraction(cell.endswith(SENTENCE_ENDS) for cell in self.sample) > 0.5
+
+    @cached_property
     def kind(self) -> Kind:
         sample = [cell for cell in self.sample if not cells.is_missing_marker(cell) and cell not in ("[]", "{}")]
         if not sample:
@@ -95,14 +99,13 @@ class Column:
             return Kind.IDS
         nested = [value for value in map(cells.parse_nested, sample) if isinstance(value, list | dict)]
         are_flat = all(isinstance(value, list) and {list, dict}.isdisjoint(map(type, value)) for value in nested)
-        are_sentences = self.words >= 2 and fraction(cell.endswith(SENTENCE_ENDS) for cell in sample) > 0.5
-        if are_flat and not are_sentences and self._repeats_names():
+        if are_flat and not self.holds_sentences and self._repeats_names():
             return Kind.CLASSES
         if len(nested) > len(sample) / 2:
             return Kind.NESTED
         if len(sample) >= _FEW_ROWS and fraction(bool(_CODE.fullmatch(cell[:200])) for cell in sample) > 0.9:
             return Kind.IDS
-        return Kind.PROSE if are_sentences or self.words >= 3 else Kind.NAMES
+        return Kind.PROSE if self.holds_sentences or self.words >= 3 else Kind.NAMES
 
     def _are_row_numbers(self, sample: list[str]) -> bool:
         """Whether they count up by one, or have no header and are too many or too long for classes."""
@@ -165,9 +168,13 @@ class Column:
         return 2 * len(set(self.sample)) <= len(self.sample)
 
     @property
-    def lists_texts(self) -> bool:
+    def is_qualifier(self) -> bool:
+        """Whether the label may be about it: an aspect, a list of keywords, or one of a few claims."""
+        has_topics = self.kind is Kind.PROSE and (
+            headers.names_topic(self.name) or (self.repeats and self.holds_sentences)
+        )
         is_list = self.kind is Kind.NESTED and self.sample[0].startswith(('["', "['"))
-        return is_list and self.key not in headers.WORDS
+        return headers.names_qualifier(self.name) or has_topics or (is_list and self.key not in headers.WORDS)
 
     def is_title_of(self, body: "Column") -> bool:
         """A `subject` of a word or two that repeats is a class, which may give the label away."""
@@ -281,7 +288,9 @@ class Columns:
     def reading(self, texts: Sequence[Column], label: Column | None = None) -> Reading:
         """These texts, or else this label, as the answer to a question."""
         if label:
-            return example(texts, label), {"label_column": self._as_option(label)}
+            return f"{example(texts, label)} (one of {len(label.counts):,})", {
+                "label_column": self._as_option(label)
+            }
         names = list(map(self._as_option, texts))
         return example(texts), {"text_column": names if len(names) > 1 else names[0]}
 

@@ -180,7 +180,9 @@ class _NamedLabelReader(Reader):
             problem = f"its labels would be sequences of tags, such as {column.sample[0][:60]!r}."
             raise InputError(f"{problem} Pass {option('task', 'tag')}.")
 
-        is_deliberate = self.known.names or (self.schema.task and self.options.label_header)
+        is_deliberate = (
+            self.known.names or (self.schema.task and self.options.label_header) or are_multi_hot(column.counts)
+        )
         are_distinct = len(column.counts) == len(column.cells) >= 2 * spans.MIN_EVIDENCE
         are_texts = column.kind is Kind.PROSE and len(column.cells) >= spans.MIN_EVIDENCE
         if not is_deliberate and (are_texts or (are_distinct and not all(map(cells.is_number, column.sample)))):

@@ -59,6 +59,7 @@ _VERDICT = re.compile(
     r"(?: \w+)?|(?:new|true|gold) label|\w{0,2}(?:审核|复核|修正|是否正确|是否有效)\w{0,3}"
 )
 VERDICTS = {"reject", "rejected", "ignore", "wrong", "incorrect", "驳回", "不通过"}
+STANCES = {"pro", "con", "favor", "favour", "against"}
 OPPOSITES = ({"positive", "negative"}, {"pos", "neg"}, {"good", "bad"}, {"好评", "差评"}, {"正面", "负面"})
 CHOICE = re.compile(r"(?:ending|choice|option|answer|ans|sol|op|选项)[ _]?[\da-h]|[a-h]")
 CHOICES = re.compile(r"choice|endings|options|candidate|选项")
@@ -100,7 +101,7 @@ def names_bookkeeping(name: str) -> bool:
     """Whether it is an id, a date, a prediction or the like, which is neither a text nor a label."""
     words = words_of(name)
     is_id = _ID.fullmatch(words) and not (names_label(name) or names_topic(name))
-    return bool(is_id or _RECORD.fullmatch(words) or header_key(name).startswith(PREDICTED))
+    return bool(is_id or _RECORD.fullmatch(words) or header_key(name).startswith((PREDICTED, "_")))
 
 
 def names_qualifier(name: str) -> bool:

@@ -3,7 +3,8 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -160,22 +161,36 @@ def _are_classes(column: Cells) -> bool:
     return min(Counter(column).values(), default=2) > 1
 
 
-def are_totals(cells: list[Any], column_at: Callable[[int], Collection[str]]) -> bool:
-    """For a row that starts with `TOTAL`. A review may be `Average` too, so a number must stand out.
-
-    `column_at` gives a column's cells in the other rows.
-    """
+def are_totals(cells: list[Any], summary_of: Callable[[int], "Summary"]) -> bool:
+    """For a row that starts with `TOTAL`. A review may be `Average` too, so a number must stand out."""
     (_, word), *numbers = [(n, text) for n, cell in enumerate(cells) if (text := as_text(cell).strip())]
-    if not all(is_number(text) and text not in column_at(n) for n, text in numbers):
+    if not all(is_number(text) for _, text in numbers):
         return False
-    found = TOTAL.fullmatch(word)
-    for n, text in numbers:
-        others = list(map(possible_values, filter(is_number, column_at(n))))
-        for mark, claimed in possible_values(text).items():
-            values = [other.get(mark, max(other.values())) for other in others]
-            if found and found["mean"]:
-                if values and math.isclose(claimed, sum(values) / len(values), abs_tol=0.051):
-                    return True
-            elif claimed > 2 * max(values, default=0) or math.isclose(claimed, sum(values)):
-                return len(column_at(n)) > 1
-    return False
+    new = [(summary_of(n), text) for n, text in numbers if text not in summary_of(n).cells]
+    if (found := TOTAL.fullmatch(word)) and found["mean"]:
+        return bool(new) and all(summary.has_mean(text) for summary, text in new)
+    return any(summary.has_sum(text) for summary, text in new)
+
+
+class Summary:
+    """The cells of a column that a row of totals may sum up."""
+
+    def __init__(self, cells: Iterable[str]) -> None:
+        self.cells = Counter(cells)
+
+    @cached_property
+    def _by_mark(self) -> dict[str, tuple[float, float, float]]:
+        """For each decimal mark, the sum, the mean and the largest of the numbers."""
+        numbers = [possible_values(cell) for cell in self.cells.elements() if is_number(cell)]
+        values = {mark: [own.get(mark, max(own.values())) for own in numbers] or [0] for mark in ".,"}
+        return {mark: (sum(own), sum(own) / len(own), max(own)) for mark, own in values.items()}
+
+    def has_mean(self, cell: str) -> bool:
+        return any(abs(value - self._by_mark[mark][1]) < 0.051 for mark, value in possible_values(cell).items())
+
+    def has_sum(self, cell: str) -> bool:
+        """A stale sum or a subtotal is still far above every number."""
+        claims = ((value, *self._by_mark[mark]) for mark, value in possible_values(cell).items())
+        return len(self.cells) > 1 and any(
+            math.isclose(own, total) or own > 2 * top for own, total, _, top in claims
+        )

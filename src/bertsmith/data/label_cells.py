@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from bertsmith.data import cells, headers
@@ -68,6 +69,8 @@ class LabelCells:
         numbers = list(filter(is_number, self.counts))
         if self.options.label_names:
             return "multilabel" if any(len(self.split(cell)) > 1 for cell in self.counts) else "classify"
+        if are_multi_hot(self.counts):
+            return "multilabel"
         if with_commas and are_lists_of_ids(self.counts):
             return self._sets_or_decimals(with_commas)
         measures = [cell for cell in self.counts if _MEASURE.fullmatch(cell) and not is_number(cell)]
@@ -221,7 +224,7 @@ def _find_gap(labels: Collection[str]) -> str | None:
 
 def are_multi_hot(distinct: Iterable[str]) -> bool:
     """Whether each cell is a list with a 0 or a 1 for every label."""
-    lists = list(map(split_labels, distinct))
+    lists = list(map(split_labels, islice(distinct, 10_000)))
     repeats = any(len(set(items)) < len(items) for items in lists)
     equally_long = len(set(map(len, lists))) == 1
     return repeats and equally_long and all(cells.is_boolean(item) for items in lists for item in items)
@@ -229,8 +232,6 @@ def are_multi_hot(distinct: Iterable[str]) -> bool:
 
 def are_lists_of_ids(distinct: Collection[str]) -> bool:
     """Whether cells such as `4,27` can be sets of labels. `4,05`, `4,4`, `17,0%` and `1,200` alone cannot."""
-    if are_multi_hot(distinct):
-        return True
     if not all(map(_ID_LIST.fullmatch, distinct)):
         return False
     lists = [cell.split(",") for cell in distinct]

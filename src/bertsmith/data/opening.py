@@ -44,7 +44,7 @@ from bertsmith.options import ReadOptions
 from bertsmith.task_table import LabelKind, label_kind
 
 _FORMAT_BY_SUFFIX = {
-    **{f".{format}": format for format in ("csv", "jsonl", "parquet", "conllu")},
+    **{f".{format}": format for format in ("csv", "jsonl", "parquet")},
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "xlsx"),
     ".ndjson": "jsonl",
 }

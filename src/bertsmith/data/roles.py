@@ -136,7 +136,7 @@ class _Finder:
             self.label = answers
             return "classify" if answers.holds_booleans else "qa"
         named = self.label or (None if self.table.annotated else columns.first_named(headers.TAGS))
-        if spans := next(filter(columns.holds_entities, [named] if named else columns.all), None):
+        if spans := next(filter(columns.holds_entities, [named] if named else columns.all[:200]), None):
             free = [] if self.label else [own for own in columns.others([spans]) if own.can_be_label]
             rivals = [own for own in free if headers.names_label(own.name) or own.title in self.table.annotated]
             if rivals := [own for own in rivals if not columns.holds_entities(own)]:
@@ -309,8 +309,8 @@ class _Finder:
 
         readings = [self.columns.reading(self.texts, column) for column in found[:_MAX_OFFERED]]
         if len(flags) > 1:
-            titles = quoted(*(column.title for column in flags[:5]))
-            readings.insert(0, (f"a label in each of {titles}", {"task": "multilabel"}))
+            shown = f"a label in each of {len(flags):,} columns such as {quoted(flags[0].title, flags[1].title)}"
+            readings.insert(0, (shown, {"task": "multilabel"}))
         if sides == 2:
             readings.append((f"{example(self.texts)} with no label", {"label_column": ""}))
         raise ask(self.table.name, "which column holds the label?", readings)
@@ -345,7 +345,12 @@ class _Finder:
             found = [column for column in new_texts if not headers.names_explanation(column.name)]
             with_them = found + self.texts
         else:
-            found = [column for column in free if headers.names_qualifier(column.name) or column.lists_texts]
+            is_stance = labels[0].key == "stance" or not headers.STANCES.isdisjoint(
+                map(str.lower, labels[0].sample)
+            )
+            found = [
+                column for column in free if column.is_qualifier or (is_stance and headers.names_topic(column.name))
+            ]
             # Beside a question, another text may be its answer, and a column with no known name no label.
             is_named = self.label or headers.names_label(labels[0].name) or len(labels) > 1
             found = found or (new_texts if self.texts[0].key in headers.QUERIES and not is_named else [])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 from bertsmith.data.cells import as_integer, as_text, commonest_width, first_rows
 from bertsmith.data.formats.delimited import SEPARATOR_NAMES, TOUTIAO_SEPARATOR
 from bertsmith.data.headers import header_key
-from bertsmith.data.heading import TOTAL, Heading, are_totals, find_heading
+from bertsmith.data.heading import TOTAL, Heading, Summary, are_totals, find_heading
 from bertsmith.errors import InputError
 from bertsmith.files.lines import MAX_COLUMNS, too_many_columns
 from bertsmith.notes import Counts, Event, option
@@ -22,7 +22,6 @@ _UNITS = Event("units", "Skipped {counted} of units or names under the header.",
 _REPEATED_HEADER = Event("repeated_header", "Skipped {counted}.", "repeated header")
 _TOTALS = Event("totals", "Skipped {counted} of totals.", "row")
 _EXTRA_CELLS = Event("extra_cell", "Skipped {counted} past the last column.", "cell")
-_MAX_SUSPECTED_TOTALS = 100  # each takes a pass over a column
 
 
 class Row(NamedTuple):
@@ -169,20 +168,17 @@ class Grid(Table):
         counts[_TITLES.about("header" if self.names else "table")] += self.heading.titles
         counts[_UNITS] += self.heading.units
         first_key = next(filter(None, self.keys), None) if self.width > 1 else None
-        column_at = cache(self._plain_cells)  # read only for a row that may be totals
-        suspected_totals = 0
+        summary_of = cache(self._summary)  # read only for a row that may be totals
         gaps: list[Row] = []  # rows that are no data keep their place, unless they end the table
         for number, cells in self.read():
             first = as_text(next(filter(None, cells), ""))[:80].strip()
-            may_be_totals = suspected_totals < _MAX_SUSPECTED_TOTALS and bool(TOTAL.fullmatch(first))
-            suspected_totals += may_be_totals
             if not first and is_empty(cells):
                 counts[_EMPTY] += 1
             elif number <= self.heading_end:
                 continue
             elif first.casefold() == first_key and [header_key(as_text(cell)) for cell in cells] == self.keys:
                 counts[_REPEATED_HEADER] += 1
-            elif may_be_totals and are_totals(cells, column_at):
+            elif TOTAL.fullmatch(first) and are_totals(cells, summary_of):
                 counts[_TOTALS] += 1
             else:
                 if len(cells) > self.width and not is_empty(cells[self.width :]):
@@ -196,13 +192,13 @@ class Grid(Table):
             if cells and number > self.heading_end:
                 gaps.append(Row(number, [""] * self.width))
 
-    def _plain_cells(self, column: int) -> list[str]:
-        """A column's cells in the rows that are surely data."""
+    def _summary(self, column: int) -> Summary:
+        """Of a column's cells in the rows that are surely data."""
         rows = (cells for number, cells in self.read() if number > self.heading_end and column < len(cells))
         plain = (
             cells for cells in rows if not TOTAL.fullmatch(as_text(next(filter(None, cells), ""))[:80].strip())
         )
-        return [as_text(cells[column]).strip()[:100] for cells in plain]
+        return Summary(as_text(cells[column]).strip()[:100] for cells in plain)
 
     def _refuse_stray_quotes(self, number: int, lines: list[list[str]]) -> None:
         """Two stray quotes make one field of the rows between them, whose lines then hold labels or row numbers."""

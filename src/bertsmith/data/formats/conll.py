@@ -22,7 +22,7 @@ from bertsmith.notes import Counts, Event, note, option
 from bertsmith.options import ReadOptions
 
 COMMENTS = Event("comment", "Skipped {counted} of titles, headers, comments or -DOCSTART-.", "line")
-_SUFFIXES = (".conll", ".bio", ".iob", ".iob2", ".bioes", ".bmes")
+_SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob2", ".bioes", ".bmes")
 _GAP = re.compile(r"[ \t]+")  # not `str.split`, because a no-break or an ideographic space can be a word
 _METADATA = re.compile(r"-DOCSTART-|# ?[\w.]+ ?= ")
 _TAG_SEQUENCE = re.compile(r"[ ,;|\x02](?:O\b|[BI]-)")
@@ -145,7 +145,7 @@ def read_table(table: Table, options: ReadOptions) -> Records | None:
     has_sentences = any(map(_SENTENCE_HEADER.fullmatch, table.keys)) or sum(w in SENTENCE_ENDS for w in words) > 2
     has_tags = any(OUTSIDE in own and any(c[:2] in ("B-", "I-") for c in own) and _are_tags(own) for own in columns)
     short = [words] if words and has_sentences else columns if has_tags else [[]]
-    if not all(fraction(len(cell.split()) < 3 for cell in cells) > 0.9 for cells in short):
+    if not all(fraction(len(cell) < 40 and len(cell.split()) < 3 for cell in cells) > 0.9 for cells in short):
         return None
 
     blocks: list[Block] = []
@@ -244,7 +244,8 @@ def _find_fields(
     if len(found) > 1:
         row = next((row for row, tag in enumerate(fields[found[-1]]) if tag != OUTSIDE), 0)
         readings = (
-            (f"{quoted(fields[word][row])} -> {quoted(fields[n][row])}", {"label_column": n + 1}) for n in found
+            (f"{quoted(fields[word][row])} -> {quoted(fields[n][row])}", {"label_column": keys[n] or n + 1})
+            for n in found
         )
         raise ask(name, "which field holds the tags?", readings)
     return word, found[0] if found else None
