@@ -89,6 +89,7 @@ class ColumnSchema:
     first_choice: int = 0  # whether the choices are numbered from 0 or from 1
     label_names: Sequence[str] = ()  # by the number that the training file gave each label
     missing: Sequence[str] | None = None  # the cells that the user said mean "no label"
+    decimal: str | None = None  # the labels' decimal mark, if they showed it or the user named it
 
 
 NO_SCHEMA = ColumnSchema()

@@ -78,6 +78,9 @@ TAGGED = {
         }
         for text, own in SPANNED
     ),
+    "standoff.jsonl": as_jsonl(
+        {"text": text, "entities": [["T1", c, a, b, name] for a, b, c, name in own]} for text, own in SPANNED
+    ),
     "ids.csv": "sentence_id,words,labels\n" + lines("{s},{word},{tag}", between=""),
     "ids.tsv": "sentence_id\twords\tlabels\n" + lines("{s}\t{word}\t{tag}", between=""),
     "a stray empty row.csv": "sentence_id,words,labels\n"

@@ -9,6 +9,8 @@ import pytest
 import xlsxwriter
 
 import bertsmith
+from bertsmith.data.dataset import read_dataset
+from bertsmith.options import ReadOptions
 from support.commands import call
 from support.reading import answers, as_csv, as_jsonl, dataset, dry_run, entities, texts, warned
 from support.samples import write
@@ -84,6 +86,13 @@ def test_the_topic_of_a_stance_is_a_question(name, topics):
     assert answers(dry_run, rows) == [{"text_column": "text"}, {"text_column": ["text", name]}]
 
 
+def test_a_third_text_beside_a_pair_is_a_question_and_a_parse_is_not():
+    pairs = beside([{"s1": row["question"], "s2": row["answer"]} for row in FAQ], "label", [0, 1])
+    assert dry_run([row | {"s1_parse": f"( {row['s1']} )"} for row in pairs]) == dry_run(pairs)
+    rows = [row | {"before": f"The {thing} was dusty."} for row, thing in zip(pairs, THINGS, strict=True)]
+    assert answers(dry_run, rows)[1] == {"text_column": ["s1", "s2", "before"]}
+
+
 def test_a_list_joins_the_second_text_only_when_it_is_named():
     rows = [
         {"abst": row["answer"], "keyword": [thing, "cloth"], "label": n % 2}
@@ -91,6 +100,12 @@ def test_a_list_joins_the_second_text_only_when_it_is_named():
     ]
     alone, joined = (dry_run(rows, **options)["examples"][0] for options in answers(dry_run, rows))
     assert "pair" not in alone and joined["pair"] == "kettle; cloth"
+    assert (
+        dry_run([row | {"keyword": str(row["keyword"])} for row in rows], text_column=["abst", "keyword"])[
+            "examples"
+        ][0]
+        == joined
+    )
 
 
 def test_listed_candidates_are_choices_and_a_passage_is_part_of_the_prompt():
@@ -265,6 +280,49 @@ def test_a_subtotal_is_no_example_and_keeps_its_place_among_inputs(tmp_path):
     rows.insert(7, ("North total", 615))
     path = write(tmp_path / "a.csv", as_csv(rows))
     assert dry_run(path)["rows"] == 24 and texts(path) == [*ANSWERS[:6], "", *ANSWERS[6:]]
+
+
+def test_a_total_mess_is_a_row_and_a_subtotal_keeps_its_cells(tuned, tmp_path):
+    rows = [
+        ("text", "votes"),
+        *((sentence("owl", "barn"), n) for n in (1, 2, 4)),
+        ("Subtotal", 7),
+        ("a total mess", 200),
+    ]
+    source = write(tmp_path / "in.csv", as_csv(rows))
+    assert texts(source)[3:] == ["", "a total mess"]
+    write(source, as_csv([*rows[:-1], rows[1]]))
+    assert call("predict", tuned("classify"), "--input", source, "-o", tmp_path / "out.csv").code == 0
+    assert pandas.read_csv(tmp_path / "out.csv")["votes"].tolist() == [1, 2, 4, 7, 1]
+
+
+@pytest.mark.parametrize("task", ["choice", "qa", "tag", "similarity"])
+def test_an_empty_row_gets_its_own_answer_in_every_task(tuned, tmp_path, task):
+    first, second = (
+        [json.dumps(cell) if isinstance(cell, list) else cell for cell in row.values()] for row in rows_for(task, 2)
+    )
+    path = write(tmp_path / "a.csv", as_csv([list(rows_for(task, 1)[0]), first, [""] * len(first), second]))
+    assert ["reason" in answer for answer in bertsmith.load(tuned(task)).predict(path)] == [False, True, False]
+
+
+def test_validation_data_has_the_training_files_decimal_mark(tmp_path):
+    rows = beside(REVIEWS, "label", ["6.775", "1.250.000"])
+    training = dataset(rows)
+    valid = read_dataset(rows[:1], None, ReadOptions(), training.layout)
+    assert training.examples[0].label == valid.examples[0].label == 6775
+
+
+def test_a_file_may_lack_a_models_title_and_not_its_body(tmp_path):
+    model = ("classify", 1, ["title", "body"], "label")
+    assert texts(write(tmp_path / "a.csv", "body\nThe owl hunts mice.\n"), model) == ["The owl hunts mice."]
+    with pytest.raises(bertsmith.InputError, match="no 'body'"):
+        texts(write(tmp_path / "a.csv", "title\nThe owl hunts mice.\n"), model)
+
+
+def test_a_label_beside_a_question_its_context_and_its_answer():
+    rows = beside([row | {"context": f"So: {row['answer']}"} for row in FAQ], "label", ["yes", "no"])
+    assert [dry_run(rows, **options)["task"] for options in answers(dry_run, rows)[:1]] == ["qa"]
+    assert dry_run(rows, text_column=["question", "answer", "context"])["labels"] == ["no", "yes"]
 
 
 def test_json_rows_by_their_ids_or_under_a_count(tmp_path):

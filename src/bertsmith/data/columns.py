@@ -176,6 +176,13 @@ class Column:
         is_list = self.kind is Kind.NESTED and self.sample[0].startswith(('["', "['"))
         return headers.names_qualifier(self.name) or has_topics or (is_list and self.key not in headers.WORDS)
 
+    def adds_to(self, texts: list["Column"]) -> bool:
+        """Whether it is running text that is no part or parse of these texts, and does not explain the label."""
+        is_derived = any(
+            self.texts[0] in own.texts[0] or (own.key and self.key.startswith(own.key)) for own in texts
+        )
+        return self.is_running_text and not is_derived and not headers.names_explanation(self.name)
+
     def is_title_of(self, body: "Column") -> bool:
         """A `subject` of a word or two that repeats is a class, which may give the label away."""
         is_class = self.kind is Kind.CLASSES and self.words <= 2

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from bertsmith.data.cells import as_text, texts_in
+from bertsmith.data.cells import as_text, parse_nested, texts_in
 from bertsmith.data.examples import READERS, KnownLabels, Reader
 from bertsmith.data.files import BeirFolder, data_files, files_or_rows, warn_file_counts
 from bertsmith.data.formats import doccano
@@ -108,17 +108,23 @@ def _read_table(
     """`is_typed` is for rows in memory, whose labels are given back in their Python type."""
     counts = Counts()
     all_rows = list(table.rows(counts))
-    table = replace(table, sample=[row for row in all_rows if row.cells[0] or not is_empty(row.cells)])
+    table = replace(
+        table, sample=[row for row in all_rows if row.is_data and (row.cells[0] or not is_empty(row.cells))]
+    )
     if not table.sample:
         raise InputError(f"{table.name} has no rows.")
     if options.missing is None:
         options = replace(options, missing=schema.missing)
 
     roles = find_roles(table, options, schema, labelled=True)
+    lacking = _check_rows(table, roles)
     labels = LabelCells(table, roles, options, known.names)
     task = (roles.task or labels.task()) if roles.labels else "similarity"
     roles = roles._replace(task=task)
-    rows = _complete_rows(table, roles, counts)
+    rows = table.sample
+    if lacking and label_kind(task) not in (LabelKind.LABEL_SET, LabelKind.ENTITIES):  # where that may mean "none"
+        counts[_NO_LABEL.about(f", first at {table.unit} {min(lacking)}")] += len(lacking)
+        rows = [row for row in rows if row.number not in lacking]
     reader = READERS[label_kind(task) if roles.labels else None](labels, roles, schema, options, known)
     reader.survey(rows)
     examples, example_rows = _read_rows(reader, rows)
@@ -139,6 +145,7 @@ def _read_table(
         first_choice=reader.first_choice,
         label_names=reader.label_names,
         missing=options.missing_cells,
+        decimal=reader.decimal,
     )
     if not roles.labels:
         return PairsDataset(table.name, task, examples, layout, negatives=negatives)
@@ -152,19 +159,13 @@ def _read_table(
     return dataset
 
 
-def _complete_rows(table: Table, roles: Roles, counts: Counts) -> list[Row]:
-    """One record with no key for its label is a mistake. Several are not labelled yet, or have none of a set."""
-    rows, texts, needed = table.sample, roles.texts, roles.labels
-    lacking = [row.number for row in rows if table.missing_key(row, needed)] if isinstance(table, Records) else []
-    if len(lacking) > 1 and label_kind(roles.task) in (LabelKind.LABEL_SET, LabelKind.ENTITIES):
-        needed = ()
-    elif len(lacking) > 1:
-        counts[_NO_LABEL.about(f", first at {table.unit} {lacking[0]}")] += len(lacking)
-        numbers = set(lacking)
-        rows = [row for row in rows if row.number not in numbers]
+def _check_rows(table: Table, roles: Roles) -> set[int]:
+    """Returns the records that have no key for their label. Just one is a mistake, and several are unlabelled."""
+    rows, texts = table.sample, roles.texts
+    lacking = {row.number for row in rows if isinstance(table, Records) and table.missing_key(row, roles.labels)}
     for row in rows:
-        table.check(row, texts, needed)
-    return rows
+        table.check(row, texts, () if len(lacking) > 1 else roles.labels)
+    return lacking
 
 
 def _read_rows(reader: Reader, rows: list[Row]) -> tuple[list[Example], list[Row]]:
@@ -189,7 +190,7 @@ def _expand_pairs(
     pairs = []
     negatives: Negatives = {}
     for (texts, _), row in zip(examples, rows, strict=True):
-        answers = row.cells[roles.segments[1][0]]
+        answers = parse_nested(row.cells[roles.segments[1][0]])
         wrong = [text for n in roles.negatives if n < len(row.cells) for text in texts_in(row.cells[n])]
         for answer in texts_in(answers) if isinstance(answers, list) else texts[1:]:
             pair = (texts[0], answer)

@@ -46,8 +46,10 @@ class KnownLabels:
 
 def texts_of(table: Table, row: Row, roles: Roles) -> tuple[str, ...]:
     task, segments = roles.task, roles.segments
-    first = row.cells[segments[0][0]]
     kind = label_kind(task)
+    if not row.is_data:
+        return ("",) * (3 if kind is LabelKind.CHOICE else len(segments))
+    first = row.cells[segments[0][0]]
     if len(segments) == len(segments[0]) == 1 and type(first) is str and kind is not LabelKind.ENTITIES:
         return (first,)
     if kind is LabelKind.ENTITIES and (isinstance(first, list) or spans.PADDLE_SEPARATOR in as_text(first)):
@@ -66,7 +68,7 @@ def texts_of(table: Table, row: Row, roles: Roles) -> tuple[str, ...]:
         if len(choices) < 2:
             raise InputError(f"{table.where(row)}: give two choices or more, each as a {option('text_column')}.")
         return (text, *choices)
-    if len(others) == 1 and not isinstance(others[0], list | dict):
+    if len(others) == 1 and not isinstance(parse_nested(others[0]), list | dict):
         return text, table.text(row, segments[1][0])
     # An encoder's list has several right answers. Otherwise a space would not do, as Chinese tokenizers drop it.
     items = [item for cell in others for item in texts_in(cell)]
@@ -90,6 +92,7 @@ class Reader:
         self.known = known
         self.first_choice = schema.first_choice
         self.label_names = schema.label_names
+        self.decimal = schema.decimal
         self.counts = Counts()
         self._name_by_number: dict[str, str] = {}
 
@@ -243,11 +246,11 @@ def _is_true(cell: str) -> bool:
 
 class _NumberReader(Reader):
     def survey(self, rows: list[Row]) -> None:
-        self._mark = self.options.decimal or self.labels.decimal_mark()
+        self.decimal = self.options.decimal or self.labels.decimal_mark(self.schema.decimal)
 
     def read(self, row: Row) -> Example | None:
         label = self.label_text(row)
-        mark = "." if isinstance(self.label_cell(row), float) else self._mark
+        mark = "." if isinstance(self.label_cell(row), float) else self.decimal or "."
         return Example(self.texts(row), cells.parse_number(label, mark)) if label else None
 
 

@@ -25,7 +25,7 @@ PAIRS = [
 QUESTIONS = list(product(QUERIES, CONTEXTS))
 PROMPTS = [
     *product((*CONTEXTS, *TEXTS, "premise"), QUERIES),
-    *zip(("startphrase", "prompt", *QUERIES, "ctx", "题目", *TEXTS)),
+    *zip(("startphrase", "prompt", *QUERIES, "ctx", "premise", "题目", *TEXTS)),
     ("sent1", "sent2"),
 ]
 
@@ -51,7 +51,7 @@ _RECORD = re.compile(
 # A field that says what in the text is asked about, or what the text is to be compared with.
 _QUALIFIER = re.compile(
     r"(?:head|tail|subj(?:ect)? entity|obj(?:ect)?|subj|aspect|term|target|entity|mention|word|claim|hypothesis"
-    r"|context|question|options|choices|response|[eht])(?: \w+)?|(?:头|尾)?实体\d?|人物\d|方面|\w{0,2}对象"
+    r"|context|question|asks? for|options|choices|response|[eht])(?: \w+)?|(?:头|尾)?实体\d?|人物\d|方面|\w{0,2}对象"
 )
 # A field that passes judgement on the label, or replaces it.
 _VERDICT = re.compile(
@@ -61,11 +61,25 @@ _VERDICT = re.compile(
 VERDICTS = {"reject", "rejected", "ignore", "wrong", "incorrect", "驳回", "不通过"}
 STANCES = {"pro", "con", "favor", "favour", "against"}
 OPPOSITES = ({"positive", "negative"}, {"pos", "neg"}, {"good", "bad"}, {"好评", "差评"}, {"正面", "负面"})
-CHOICE = re.compile(r"(?:ending|choice|option|answer|ans|sol|op|选项)[ _]?[\da-h]|[a-h]")
+CHOICE = re.compile(r"(?:ending|choice|option|answer|ans|sol|op|hyp|hypothesis|选项)[ _]?[\da-h]|[a-h]")
 CHOICES = re.compile(r"choice|endings|options|candidate|选项")
 NEGATIVE = re.compile(r"(?:hard[ _]?)?neg(?:ative)?s?(?:[ _]?(?:\d+|passages?|ctxs|texts?))?")
 _BRACKETS = re.compile(r"[(（].*[)）]")
-_OTHERS = ("id", "url", "date", "timestamp", "name", "source", "prompt", "word", "token", "价格", "描述", *WORDS)
+_OTHERS = (
+    "id",
+    "url",
+    "date",
+    "keyword",
+    "timestamp",
+    "name",
+    "source",
+    "prompt",
+    "word",
+    "token",
+    "价格",
+    "描述",
+    *WORDS,
+)
 _KNOWN = {*_OTHERS, *LABELS, *CONTEXTS, *(name for pair in PAIRS for name in pair)} - set(POSITIVES)
 
 
@@ -110,7 +124,7 @@ def names_qualifier(name: str) -> bool:
 
 def names_explanation(name: str) -> bool:
     """Whether it gives the answer away."""
-    return bool(re.search("explanation|rationale|solution|reason|answer|解析|解释", words_of(name)))
+    return bool(re.search("explanation|rationale|solution|reason|^answer|解析|解释", words_of(name)))
 
 
 def names_verdict(name: str) -> bool:

@@ -15,8 +15,9 @@ from bertsmith.data.questions import ask, quoted
 MAX_TITLE_ROWS = 10
 _ENOUGH_ROWS = 20  # for a class that occurs just once to be a surprise
 TOTAL = re.compile(
-    r"(?:\w+ ){0,2}(?:(?:sub-?)?totale?s?|sum(?:me)?|gesamt\w*|ergebnis|\w{0,6}[合总總小] ?[计計]|总和"
-    r"|(?P<mean>average|mean|平均[值分]?))(?: [\w.]+){0,2} ?(?:[(（].{0,30}[)）])? ?[:：]?",
+    r"(?P<before>(?:(?!grand )\w+ ){0,2})(?:grand )?(?:(?:sub-?)?totale?s?|sum(?:me)?|gesamt\w*|ergebnis|总和"
+    r"|\w{0,6}[合总總小] ?[计計]|(?P<mean>average|mean|平均[值分]?))(?P<after>(?: [\w.]+){0,2})"
+    r" ?(?:[(（].{0,30}[)）])? ?[:：]?",
     re.IGNORECASE,
 )
 _IDENTIFIER = re.compile(r"[A-Za-z]+(?:[_.]\w|[A-Z][a-z])[\w.]*")
@@ -161,36 +162,49 @@ def _are_classes(column: Cells) -> bool:
     return min(Counter(column).values(), default=2) > 1
 
 
-def are_totals(cells: list[Any], summary_of: Callable[[int], "Summary"]) -> bool:
-    """For a row that starts with `TOTAL`. A review may be `Average` too, so a number must stand out."""
-    (_, word), *numbers = [(n, text) for n, cell in enumerate(cells) if (text := as_text(cell).strip())]
+def are_totals(word: re.Match[str], number: int, cells: list[Any], summary_of: Callable[[int], "Summary"]) -> bool:
+    """For the row `number`, whose first cell matches `TOTAL`. A review may be `A total mess`, so it must add up."""
+    _, *numbers = [(n, text) for n, cell in enumerate(cells) if (text := as_text(cell).strip())]
     if not all(is_number(text) for _, text in numbers):
         return False
     new = [(summary_of(n), text) for n, text in numbers if text not in summary_of(n).cells]
-    if (found := TOTAL.fullmatch(word)) and found["mean"]:
+    if word["mean"]:
         return bool(new) and all(summary.has_mean(text) for summary, text in new)
-    return any(summary.has_sum(text) for summary, text in new)
+    return any(
+        summary.has_sum(text, number, may_be_stale=not word["before"] + word["after"]) for summary, text in new
+    )
 
 
 class Summary:
-    """The cells of a column that a row of totals may sum up."""
+    """The cells of one column, in the runs of rows that end where a row may be totals."""
 
-    def __init__(self, cells: Iterable[str]) -> None:
-        self.cells = Counter(cells)
+    def __init__(self, runs: dict[int, list[str]]) -> None:
+        self.runs = runs  # by the number of the row that ends each
+        self.cells = Counter(cell for run in runs.values() for cell in run)
 
     @cached_property
-    def _by_mark(self) -> dict[str, tuple[float, float, float]]:
-        """For each decimal mark, the sum, the mean and the largest of the numbers."""
-        numbers = [possible_values(cell) for cell in self.cells.elements() if is_number(cell)]
-        values = {mark: [own.get(mark, max(own.values())) for own in numbers] or [0] for mark in ".,"}
-        return {mark: (sum(own), sum(own) / len(own), max(own)) for mark, own in values.items()}
+    def _whole(self) -> dict[str, tuple[float, float, float]]:
+        return {mark: _statistics(self.cells.elements(), mark) for mark in ".,"}
 
     def has_mean(self, cell: str) -> bool:
-        return any(abs(value - self._by_mark[mark][1]) < 0.051 for mark, value in possible_values(cell).items())
+        return any(abs(value - self._whole[mark][1]) < 0.051 for mark, value in possible_values(cell).items())
 
-    def has_sum(self, cell: str) -> bool:
-        """A stale sum or a subtotal is still far above every number."""
-        claims = ((value, *self._by_mark[mark]) for mark, value in possible_values(cell).items())
-        return len(self.cells) > 1 and any(
-            math.isclose(own, total) or own > 2 * top for own, total, _, top in claims
-        )
+    def has_sum(self, cell: str, row: int, may_be_stale: bool) -> bool:
+        """Of the column, or of the run above this row. A stale sum is still far above every number."""
+        for mark, value in possible_values(cell).items():
+            total, _, largest = self._whole[mark]
+            subtotal, _, _ = _statistics(self.runs[row], mark)
+            if (
+                math.isclose(value, total)
+                or math.isclose(value, subtotal)
+                or (may_be_stale and value > 2 * largest)
+            ):
+                return self.cells.total() > 1 and value != 0
+        return False
+
+
+def _statistics(cells: Iterable[str], decimal_mark: str) -> tuple[float, float, float]:
+    """The sum, the mean and the largest of the cells that are numbers."""
+    numbers = map(possible_values, filter(is_number, cells))
+    values = [number.get(decimal_mark, max(number.values())) for number in numbers] or [0]
+    return sum(values), sum(values) / len(values), max(values)

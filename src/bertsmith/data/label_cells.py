@@ -167,13 +167,15 @@ class LabelCells:
     def _has_semicolons(self) -> bool:
         return isinstance(self.table, Grid) and self.table.separator == ";"
 
-    def decimal_mark(self) -> str:
-        """Which of the marks in `1.200` and `1,200` is the decimal one."""
+    def decimal_mark(self, remembered: str | None) -> str | None:
+        """Which of the marks in `1.200` and `1,200` is the decimal one. None if no cell has either."""
         typed = {cells.as_text(cell) for cell in map(self.column.cell, self.column.rows) if isinstance(cell, float)}
         unsure = [cell for cell in self.counts if cell not in typed and len({*possible_values(cell).values()}) > 1]
         marks = cells.decimal_marks(self.counts)
-        if not unsure or len(marks) == 1:
-            return marks.pop() if marks else "."
+        if len(marks) == 1:
+            return marks.pop()
+        if not unsure or (remembered and not marks):
+            return remembered
         cell = unsure[0]
         mark, other = (".", ",") if "." in cell else (",", ".")
         # A writer of three decimals gives them to every number, so beside `650` the mark sets thousands apart.

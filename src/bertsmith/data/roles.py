@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from bertsmith.data import headers
 from bertsmith.data.columns import TEXT_KINDS, Column, Columns, Kind, are_corrections, example, explain_conflicts
-from bertsmith.data.questions import Question, ask, quoted
+from bertsmith.data.questions import Question, Reading, ask, quoted
 from bertsmith.data.table import Table
 from bertsmith.errors import InputError
 from bertsmith.labels import ColumnSchema
@@ -75,7 +75,7 @@ def find_roles(table: Table, options: ReadOptions, schema: ColumnSchema, labelle
     if labelled and not labels and (len(segments) != 2 or finder.kind is LabelKind.ANSWERS):
         raise finder.no_labels()
     if labels and not has_given_texts and table.fields_used is None:
-        finder.ask_about_other_texts(labels)
+        finder.ask_about_other_texts(labels, len(segments))
     if len(labels) == 1 and not has_given_label and table.fields_used is None:
         finder.ask_about_verdicts(labels[0])
     return Roles(finder.task, list(map(_indices, segments)), _indices(labels), _indices(negatives))
@@ -122,26 +122,52 @@ class _Finder:
         # A column may have lost its texts, and an id and a text are as wide as a text and a label.
         if any(column.kind in (Kind.EMPTY, Kind.IDS, Kind.NUMBERS) for column in texts[:1] if column):
             return
+        self._refuse_a_part_of(texts)
         if not self.texts and None not in texts and self.label not in texts:
             self.texts = list(filter(None, texts))
         if not self.label and label not in self.texts and options.label_header != "":
             self.label = label
 
+    def _refuse_a_part_of(self, remembered: list[Column | None]) -> None:
+        """Of the columns that a model joins, a file may lack a title, or some choices."""
+        titles = self.schema.texts
+        absent = [title for title, column in zip(titles, remembered, strict=True) if not column]
+        absent = [
+            own
+            for own in absent
+            if not (headers.names_title_of(own, titles[-1]) or headers.CHOICE.fullmatch(own.lower()))
+        ]
+        if (
+            absent
+            and any(remembered)
+            and len(titles) > (self.schema.sides or 2)
+            and self.schema.task
+            and not self.texts
+        ):
+            problem = f"the model reads the columns {', '.join(titles)}, and there is no {absent[0]!r}."
+            raise InputError(f"{self.table.name}: {problem} Add it, or name each with {option('text_column')}.")
+
     def task_by_columns(self) -> str | None:
         columns = self.columns
-        if columns.choices(self.texts):
+        named = self.label or (None if self.table.annotated else columns.first_named(headers.TAGS))
+        if columns.choices(self.texts) and not (named and columns.holds_entities(named)):
             return "choice"
         answers = columns.first_named(headers.ANSWERS)
-        if columns.named(headers.QUESTIONS) and answers and self.label in (None, answers):
+        if (
+            columns.named(headers.QUESTIONS)
+            and answers
+            and answers not in self.texts
+            and self.label in (None, answers)
+        ):
+            if not self.label and (other := columns.first_named(headers.LABELS)) and other.can_be_label:
+                raise self._which_label([answers, other])
             self.label = answers
             return "classify" if answers.holds_booleans else "qa"
-        named = self.label or (None if self.table.annotated else columns.first_named(headers.TAGS))
         if spans := next(filter(columns.holds_entities, [named] if named else columns.all[:200]), None):
             free = [] if self.label else [own for own in columns.others([spans]) if own.can_be_label]
             rivals = [own for own in free if headers.names_label(own.name) or own.title in self.table.annotated]
             if rivals := [own for own in rivals if not columns.holds_entities(own)]:
-                readings = [columns.reading([], column) for column in (spans, *rivals)]
-                raise ask(self.table.name, "which column holds the label?", readings)
+                raise self._which_label([spans, *rivals])
             return "tag"
         # Three choices or more, and a column that picks among just that many, can only be multiple choice.
         texts = self.texts or columns.prose([self.label])
@@ -198,7 +224,9 @@ class _Finder:
         choices = columns.choices([]) if self.kind is LabelKind.CHOICE else []
         free = columns.others([self.label, *negatives, *choices])
         if self.kind is LabelKind.ENTITIES:
-            free = [column for column in free if not columns.holds_entities(column)] or free
+            free = [
+                column for column in free if column.key in headers.TEXTS or not columns.holds_entities(column)
+            ] or free
         fewest, most = (1, 1) if choices else self.text_range
         if choices and (prompt := columns.named(headers.PROMPTS)):
             return [prompt, *([choice] for choice in choices)]
@@ -273,7 +301,8 @@ class _Finder:
     def _which_text(self, candidates: list[Column], fewest: int, most: int) -> Question:
         candidates = candidates[:_MAX_OFFERED]
         groups = [[column] for column in candidates] if fewest == 1 else []
-        if most > 1 and len(prose := [column for column in candidates if column.kind in TEXT_KINDS]) > 1:
+        prose = [column for column in candidates if column.kind in TEXT_KINDS]
+        if len(prose) > 1 and self.kind is not LabelKind.ENTITIES:
             groups.append(prose)
         readings = list(map(self.columns.reading, groups))
         if self.labelled and not self.table.names and not self.task and len(candidates) == self.table.width == 3:
@@ -307,13 +336,17 @@ class _Finder:
         if len(found) < 2 and not (is_faq and facts) and (found or len(flags) < 2):
             return found
 
-        readings = [self.columns.reading(self.texts, column) for column in found[:_MAX_OFFERED]]
+        others: list[Reading] = []
         if len(flags) > 1:
             shown = f"a label in each of {len(flags):,} columns such as {quoted(flags[0].title, flags[1].title)}"
-            readings.insert(0, (shown, {"task": "multilabel"}))
+            others.append((shown, {"task": "multilabel"}))
         if sides == 2:
-            readings.append((f"{example(self.texts)} with no label", {"label_column": ""}))
-        raise ask(self.table.name, "which column holds the label?", readings)
+            others.append((f"{example(self.texts)} with no label", {"label_column": ""}))
+        raise self._which_label(found, others)
+
+    def _which_label(self, candidates: list[Column], others: Sequence[Reading] = ()) -> Question:
+        readings = [self.columns.reading(self.texts, column) for column in candidates[:_MAX_OFFERED]]
+        return ask(self.table.name, "which column holds the label?", [*readings, *others])
 
     def _fits_the_task(self, column: Column, free: list[Column], sides: int) -> bool:
         if self.kind is LabelKind.ENTITIES:
@@ -334,26 +367,25 @@ class _Finder:
         readings = map(self.columns.reading, pairs if self.text_range == (1, 2) else [])
         return ask(self.table.name, f"{problem} {self.columns.describe()}", readings)
 
-    def ask_about_other_texts(self, labels: list[Column]) -> None:
+    def ask_about_other_texts(self, labels: list[Column], sides: int) -> None:
         """A column is not left out unasked if the label may depend on it."""
         if self.kind in (LabelKind.ENTITIES, LabelKind.ANSWERS):
             return
         free = [own for own in self.columns.others(self.texts + labels) if own.is_filled and not own.is_constant]
         free = [own for own in free if own.kind in (*TEXT_KINDS, Kind.NESTED) and not own.renames(labels[0])]
-        new_texts = [own for own in free if own.is_running_text and own.texts[0] not in self.texts[0].texts[0]]
+        new_texts = [column for column in free if column.adds_to(self.texts)]
         if self.kind is LabelKind.CHOICE:
-            found = [column for column in new_texts if not headers.names_explanation(column.name)]
+            found = [column for column in free if column in new_texts or headers.names_qualifier(column.name)]
             with_them = found + self.texts
         else:
             is_stance = labels[0].key == "stance" or not headers.STANCES.isdisjoint(
                 map(str.lower, labels[0].sample)
             )
-            found = [
-                column for column in free if column.is_qualifier or (is_stance and headers.names_topic(column.name))
-            ]
-            # Beside a question, another text may be its answer, and a column with no known name no label.
+            found = [own for own in free if own.is_qualifier or (is_stance and headers.names_topic(own.name))]
+            # A pair may be two of three texts. Beside a question, a text may be its answer, and a number no label.
             is_named = self.label or headers.names_label(labels[0].name) or len(labels) > 1
-            found = found or (new_texts if self.texts[0].key in headers.QUERIES and not is_named else [])
+            if sides == 2 or (self.texts[0].key in headers.QUERIES and not is_named):
+                found = found or new_texts
             found = found or explain_conflicts(self.texts, labels, free)
             with_them = self.texts + found
         if found:

@@ -105,6 +105,8 @@ def as_span(item: Any) -> Span | None:
         start, end, label, quote = (
             _pop(fields, keys) for keys in (_START_KEYS, _END_KEYS, _LABEL_KEYS, _QUOTE_KEYS)
         )
+    elif isinstance(item, list) and list(map(type, item)) == [str, str, int, int, str]:  # a line of brat's
+        _, label, start, end, quote = item
     elif isinstance(item, list | tuple) and len(item) >= 3:
         start, end, label = item[:3]
     else:

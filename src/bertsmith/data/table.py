@@ -28,6 +28,7 @@ class Row(NamedTuple):
     number: int
     cells: list[Any]
     fields: Mapping[str, Any] | None = None  # the record that the cells were taken from
+    is_data: bool = True  # unlike totals or a repeated header, which only keep their place
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +71,7 @@ class Table(ABC):
         if isinstance(cell, list | dict | bytes):
             problem = f"{self.title_of(column)!r} is not a string. Pick another with {option('text_column')}."
             raise InputError(f"{self.where(row)}: {problem}")
-        return as_text(cell)
+        return as_text(cell) if row.is_data else ""
 
     def loaded(self, limits: tuple[int, int] | None = None) -> Self:
         """The table in memory, so that its file is not read again. Past `limits` (rows, characters), itself."""
@@ -171,14 +172,14 @@ class Grid(Table):
         summary_of = cache(self._summary)  # read only for a row that may be totals
         gaps: list[Row] = []  # rows that are no data keep their place, unless they end the table
         for number, cells in self.read():
-            first = as_text(next(filter(None, cells), ""))[:80].strip()
+            first = _first_text(cells)
             if not first and is_empty(cells):
                 counts[_EMPTY] += 1
             elif number <= self.heading_end:
                 continue
             elif first.casefold() == first_key and [header_key(as_text(cell)) for cell in cells] == self.keys:
                 counts[_REPEATED_HEADER] += 1
-            elif TOTAL.fullmatch(first) and are_totals(cells, summary_of):
+            elif (word := TOTAL.fullmatch(first)) and are_totals(word, number, cells, summary_of):
                 counts[_TOTALS] += 1
             else:
                 if len(cells) > self.width and not is_empty(cells[self.width :]):
@@ -190,15 +191,17 @@ class Grid(Table):
                 gaps = []
                 continue
             if cells and number > self.heading_end:
-                gaps.append(Row(number, [""] * self.width))
+                gaps.append(Row(number, [*cells, *[""] * self.width][: self.width], is_data=False))
 
     def _summary(self, column: int) -> Summary:
-        """Of a column's cells in the rows that are surely data."""
-        rows = (cells for number, cells in self.read() if number > self.heading_end and column < len(cells))
-        plain = (
-            cells for cells in rows if not TOTAL.fullmatch(as_text(next(filter(None, cells), ""))[:80].strip())
-        )
-        return Summary(as_text(cells[column]).strip()[:100] for cells in plain)
+        runs: dict[int, list[str]] = {}
+        run: list[str] = []
+        for number, cells in self.read():
+            if TOTAL.fullmatch(_first_text(cells)):
+                runs[number], run = run, []
+            elif number > self.heading_end and column < len(cells):
+                run.append(as_text(cells[column]).strip()[:100])
+        return Summary(runs | {-1: run})
 
     def _refuse_stray_quotes(self, number: int, lines: list[list[str]]) -> None:
         """Two stray quotes make one field of the rows between them, whose lines then hold labels or row numbers."""
@@ -213,6 +216,10 @@ class Grid(Table):
                     f"{self.name}, line {number}: a quote opens here and closes {len(lines) - 1:,} lines later, "
                     'around rows of their own. Put each text with a " in quotes, and write the " inside it as "".'
                 )
+
+
+def _first_text(cells: list[Any]) -> str:
+    return as_text(next(filter(None, cells), ""))[:80].strip()
 
 
 def is_empty(cells: list[Any]) -> bool:

@@ -61,7 +61,9 @@ def _expected_columns(task: str | None, model: AnyPath | None) -> ColumnSchema:
     layout = record.settings.get("head", {}).get("layout", {}) if record else {}
     if layout.get("width") or not layout.get("label") or task not in (None, layout.get("task")):
         return ColumnSchema(task)
-    return ColumnSchema(task, texts=layout.get("texts", ()), label=layout["label"])
+    return ColumnSchema(
+        task, **{key: layout[key] for key in ("texts", "label", "missing", "decimal") if key in layout}
+    )
 
 
 def _model_tags(model: AnyPath | None) -> list[str]:

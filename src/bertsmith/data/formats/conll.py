@@ -153,7 +153,7 @@ def read_table(table: Table, options: ReadOptions) -> Records | None:
     previous = None
     for row in table.rows(counts):
         fields = [as_text(cell).strip() for cell in row.cells[: table.width]]
-        if any(fields):
+        if row.is_data and any(fields):
             blocks += [] if row.number - 1 == previous else [[]]  # an empty row came between
             blocks[-1].append(Line(row.number, fields + [""] * (table.width - len(fields))))
             previous = row.number
