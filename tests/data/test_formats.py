@@ -237,7 +237,7 @@ def test_label_studio_counts_what_is_not_annotated(tmp_path, caplog):
     tasks = [twice, task("Bad.", bad), task("Skipped.", was_cancelled=True), task("New.") | {"annotations": []}]
     path = write(tmp_path / "a.json", json.dumps(tasks))
     assert dry_run(path)["examples"] == [{"text": "Twice.", "label": "good"}, {"text": "Bad.", "label": "bad"}]
-    assert warned(caplog, "1 cancelled") and warned(caplog, "2 rows", "no label")
+    assert warned(caplog, "1 cancelled") and warned(caplog, "2 tasks")
     assert len(inputs(path, ("classify", 1))) == 4
 
     write(path, json.dumps([task("Both.", good, result("stars", "rating", {"rating": 4}))]))
@@ -426,6 +426,12 @@ def test_label_studio_trains_on_the_control_and_not_on_an_imported_label(tmp_pat
     names = sorted(records[0])
     path = write(tmp_path / "a.csv", as_csv([names, *(map(record.get, names) for record in records)]))
     assert answers(dry_run, path) == [{"label_column": "label"}, {"label_column": "mood"}]
+
+
+def test_label_studios_csv_has_no_entities_only_where_a_task_was_annotated(tmp_path):
+    rows = [(1, 1, json.dumps(REGIONS[0][1]), TEXTS[0]), (2, 1, "", "So it is."), ("", "", "", "New.")]
+    found = dry_run(write(tmp_path / "a.csv", as_csv([("annotation_id", "annotator", "label", "text"), *rows])))
+    assert [len(example["entities"]) for example in found["examples"]] == [2, 0]
 
 
 def test_a_region_may_have_two_labels_or_none(caplog):

@@ -419,6 +419,13 @@ def test_the_documents_of_a_text_file(searched, tmp_path):
     assert [len(searched(saved(2, 5, 3), **options)) for options in answers(searched, saved(2, 5, 3))] == [10, 3]
 
 
+def test_search_reads_a_partitioned_table(searched, tmp_path):
+    pandas.DataFrame({"review": ["the owl hunts.", "the cat sleeps."], "year": [1, 2]}).to_parquet(
+        tmp_path, partition_cols=["year"]
+    )
+    assert [hit["fields"] for hit in searched(tmp_path)] == [{"year": "1"}, {"year": "2"}]
+
+
 def test_search_reads_titles_and_pages(searched, tmp_path):
     (hit,) = searched(write(tmp_path / "a.csv", "title,body,id\nthe barn,the owl hunts mice.,7\n"))
     assert (hit["text"], hit["fields"]) == ("the barn the owl hunts mice.", {"id": "7"})

@@ -50,8 +50,8 @@ _RECORD = re.compile(
 )
 # A field that says what in the text is asked about, or what the text is to be compared with.
 _QUALIFIER = re.compile(
-    r"(?:head|tail|subj(?:ect)? entity|obj(?:ect)?|subj|aspect|term|target|entity|mention|word|claim|hypothesis"
-    r"|context|question|asks? for|options|choices|response|[eht])(?: \w+)?|(?:头|尾)?实体\d?|人物\d|方面|\w{0,2}对象"
+    r"(?:head|tail|subj(?:ect)? entity|obj(?:ect)?|subj|aspect|term|target|entity|mention|word|[eht])(?: \w+)?"
+    r"|claim|hypothesis|context|question|asks? for|options|choices|response|[头尾]?实体\d?|人物\d|方面|\w{0,2}对象"
 )
 # A field that passes judgement on the label, or replaces it.
 _VERDICT = re.compile(
@@ -65,22 +65,8 @@ CHOICE = re.compile(r"(?:ending|choice|option|answer|ans|sol|op|hyp|hypothesis|�
 CHOICES = re.compile(r"choice|endings|options|candidate|选项")
 NEGATIVE = re.compile(r"(?:hard[ _]?)?neg(?:ative)?s?(?:[ _]?(?:\d+|passages?|ctxs|texts?))?")
 _BRACKETS = re.compile(r"[(（].*[)）]")
-_OTHERS = (
-    "id",
-    "url",
-    "date",
-    "keyword",
-    "timestamp",
-    "name",
-    "source",
-    "prompt",
-    "word",
-    "token",
-    "价格",
-    "描述",
-    *WORDS,
-)
-_KNOWN = {*_OTHERS, *LABELS, *CONTEXTS, *(name for pair in PAIRS for name in pair)} - set(POSITIVES)
+_KNOWN = {"id", "url", "date", "timestamp", "name", "source", "prompt", "keyword", "word", "token", "价格", "描述"}
+_KNOWN |= {*WORDS, *LABELS, *CONTEXTS, *(name for pair in PAIRS for name in pair)} - set(POSITIVES)
 
 
 def header_key(name: str) -> str:
@@ -133,9 +119,8 @@ def names_verdict(name: str) -> bool:
 
 def is_common_name(name: str) -> bool:
     """Whether it has the form of a text's, a label's or an id's name, as a short text or a class may too."""
-    return len(name) <= 100 and any(
-        test(name) for test in (names_text, names_label, names_topic, names_bookkeeping)
-    )
+    tests = (names_text, names_label, names_topic, names_bookkeeping)
+    return len(name) <= 100 and any(test(name) for test in tests)
 
 
 def is_known_name(name: str) -> bool:

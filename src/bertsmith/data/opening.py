@@ -167,9 +167,8 @@ def _detect_format(path: Path, sample: Sample, options: ReadOptions, schema: Col
         return "conll"
     if _may_have_tags(schema) and slash_tags.matches(lines):
         return "word/tag"
-    if delimited.has_toutiao_separators(lines, options) or 2 * sum("\t" in own.strip() for own in lines) >= len(
-        lines
-    ):
+    has_tabs = fraction("\t" in line.strip() for line in lines) >= 0.5
+    if has_tabs or delimited.has_toutiao_separators(lines, options):
         return "tsv"
     if delimited.has_csv_header(lines):
         return "csv"
@@ -190,9 +189,7 @@ def _text_or_csv(path: Path, lines: list[str], schema: ColumnSchema, labelled: b
             (f"the columns {quoted(*lines[-1].strip().split(separator)[:4])}", {"format": "csv"}),
             (f"the text {quoted(lines[-1].strip())}", {"format": "text"}),
         ]
-        raise ask(
-            str(path), f"does the {delimited.SEPARATOR_NAMES[separator]} in its lines separate columns?", readings
-        )
+        raise ask(str(path), f"does the {delimited.SEPARATOR_NAMES[separator]} separate columns?", readings)
     return "csv" if separator else "text"
 
 

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -188,6 +188,7 @@ def open_source(
     paths, texts = files_or_rows(corpus) if texts is None else (None, texts)
     if texts is not None:
         frame = read_frame_inputs(texts, options, NO_SCHEMA) if is_frame(texts) else None
+        frame = frame and replace(frame, roles=_without_titles(frame.roles, options))
         rows = list(map(text_and_pair, frame.quietly() if frame else as_iterable(texts)))
         return Source(str(frame.path) if frame else "the given texts", hash_values(rows), in_memory=rows)
 
@@ -213,14 +214,17 @@ def _open_corpus_files(paths: list[Path], options: ReadOptions) -> list[InputFil
             files.append(InputFile(path, stamp, data))
             by_description[data.description].append(path)
             continue
-        roles = _text_roles(data, options, NO_SCHEMA)
-        if not options.text_columns:  # a title is no sentence of its document
-            roles = roles._replace(segments=[segment[-1:] for segment in roles.segments])
+        roles = _without_titles(_text_roles(data, options, NO_SCHEMA), options)
         files.append(InputFile(path, stamp, data, roles))
         by_description[roles.describe(data)].append(path)
     for description, alike in by_description.items():
         note(f"Reading {summarize_paths(alike)} as {description}.")
     return files
+
+
+def _without_titles(roles: Roles, options: ReadOptions) -> Roles:
+    """A title is no sentence of its document."""
+    return roles if options.text_columns else roles._replace(segments=[own[-1:] for own in roles.segments])
 
 
 def _without_validation_files(paths: list[Path], valid: Source) -> list[Path]:

@@ -30,7 +30,7 @@ from bertsmith.text.tokenizer import CountingTokenizer, Tokenizer
 Hashes = NDArray[np.uint64]
 
 # Raise it when the files, or the way that text becomes sentences, change.
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 _BATCH_CHARACTERS = 2**19
 _INVISIBLE = Event("invisible_sentence", "Skipped {counted} with only invisible characters.", "sentence")
 _MIN_CHUNK_TOKENS, _MAX_CHUNK_TOKENS = 512, 2048

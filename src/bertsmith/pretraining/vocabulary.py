@@ -26,7 +26,7 @@ from bertsmith.text.vocabulary import Vocabulary
 from bertsmith.text.vocabulary_files import read_token_lines, write_token_lines, write_vocabulary
 
 # Raise it when the same text would give another vocabulary.
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 _MIN_VOCAB_SIZE = 8
 _WORD_SAMPLE_TOKENS = 2**23
 # A rarer word would keep its initial vector, which carries less than its pieces do.

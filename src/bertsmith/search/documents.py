@@ -317,8 +317,10 @@ class _Source:
 
 def _file_sources(files: list[Path], options: ReadOptions) -> list[_Source]:
     if len(files) > 1 and (table := open_files_as_one(files, options, labelled=False)):
-        note(f"Reading {table.name} as {table.kind}; a file is one document.")
-        return [_table_source(table, [(table.names or []).index("text")])]
+        source = _table_source(table, searched_columns(table, options))
+        how = f"{table.kind}; a file is one document" if table.unit == "file" else source.description
+        note(f"Reading {table.name} as {how}.")
+        return [source]
     sources = []
     for path in files:
         data = open_data_file(path, options)

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from itertools import groupby, pairwise
+from itertools import compress, count, groupby, pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -58,7 +58,7 @@ def _is_header(fields: list[str]) -> bool:
 def _are_tags(cells: Sequence[str]) -> bool:
     """Whether these are entity tags: `B-PER` and `O`, or `PER` among many `O`. Parts of speech are not."""
     counts = Counter(cells)
-    tags = sum(count for cell, count in counts.items() if is_tag(cell))
+    tags = sum(number for cell, number in counts.items() if is_tag(cell))
     return bool(cells) and (tags >= 0.8 * len(cells) or counts[OUTSIDE] >= 0.5 * len(cells))
 
 
@@ -114,10 +114,8 @@ def read(path: Path, options: ReadOptions) -> Records:
     rows = first_rows(line.fields for block in blocks for line in block if not line.fields[0].startswith("#"))
     shapes = {(len(row), _is_tagged(row)) for row in rows if not (len(row) > 2 and row[0].isdecimal())}
     for block in blocks if rows else ():
-        words = (
-            n for n, (_, own) in enumerate(block) if own[0][:1] != "#" or (len(own), _is_tagged(own)) in shapes
-        )
-        comments = next(words, len(block))
+        are_words = (own[0][:1] != "#" or (len(own), _is_tagged(own)) in shapes for _, own in block)
+        comments = next(compress(count(), are_words), len(block))
         del block[:comments]
         skipped += comments
     warn_file_counts(path, Counts({COMMENTS: skipped}))
@@ -127,9 +125,8 @@ def read(path: Path, options: ReadOptions) -> Records:
 def _count_title_lines(lines: list[str]) -> int:
     """Counts the untagged lines at the top of a tagged file, if a blank line, a header or a # sets them apart."""
     top = next((n for n, line in enumerate(lines[: MAX_TITLE_ROWS + 1]) if _is_tagged(_fields(line))), 0)
-    if not top or not all(
-        _is_tagged(_fields(own)) for own in lines[top:] if own.strip() and not _METADATA.match(own)
-    ):
+    rest = [line for line in lines[top:] if line.strip() and not _METADATA.match(line)]
+    if not top or not all(_is_tagged(_fields(line)) for line in rest):
         return 0
     last = lines[top - 1]
     return top if not last.strip() or last.startswith("#") or _is_header(_fields(last)) else 0
@@ -178,9 +175,8 @@ def sentence_table(
 
     numbering = _sentence_fields(fields, keys) if len(blocks) == 1 or any(keys) else []
     word, tag = _find_fields(name, fields, keys, numbering, options)
-    used = f"words in field {keys[word] or word + 1}" + (
-        "" if tag is None else f"; tags in field {keys[tag] or tag + 1}"
-    )
+    titles = [keys[index] or index + 1 for index in (word, tag) if index is not None]
+    used = "; ".join(map("{} in field {}".format, ("words", "tags"), titles))
     if tag == width - 1 > 0:
         tag = -1  # a word with a space in it makes its line longer, and the last field is still the last
     needed = word + 1 if tag is None else max(word + 1, tag + 1, 2)

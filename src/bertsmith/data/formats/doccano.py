@@ -9,10 +9,9 @@ from bertsmith.notes import Counts
 
 def merge(tables: list[Table]) -> Table | None:
     """Each text once, with the annotation of the members that have labelled it."""
-    key = next(
-        (key for key in ("label", "entities") if {"id", "text", "comments", key} <= set(tables[0].keys)), None
-    )
-    if key is None or any(table.keys != tables[0].keys for table in tables):
+    keys = tables[0].keys
+    key = "entities" if "entities" in keys else "label"
+    if not {"id", "text", "comments", key} <= set(keys) or any(table.keys != keys for table in tables):
         return None
     by_id: dict[str, dict[str, Any]] = {}
     for table in tables:

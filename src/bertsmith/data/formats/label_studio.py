@@ -8,21 +8,23 @@ from bertsmith.data.table import Records, Table
 from bertsmith.notes import Counts, Event
 
 _BOOKKEEPING = {"id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement", "history"}
+_NOT_ANNOTATED = Event("not_annotated", "Skipped {counted} with no annotation.", "task")
 _CANCELLED = Event("cancelled", "Skipped {counted}.", "cancelled annotation")
 _EXTRA = Event("extra_annotation", "Skipped {counted}, for a task's ground truth or its last.", "other annotation")
 _UNSUPPORTED = Event("unsupported_result", "Skipped {counted} of the type {detail}.", "result")
 
 Fields = dict[str, Any]
-Task = tuple[int, Fields, Fields | None]  # its row's number, its data, and each control's value if it is annotated
+Task = tuple[int, Any, Fields | None]  # its row's number, its data, and each control's value if it is annotated
 
 
 def read(table: Table, labelled: bool) -> Table | None:
-    """A row for each task: its data, and a column for each control."""
+    """A row for each annotated task: its data, and a column for each control."""
     counts = Counts()
     first = table.sample[0].fields or {}
+    tasks: list[Task]
     if "annotations" in first and isinstance(first.get("data"), dict):
         records = ((row.number, row.fields or {}) for row in table.rows(counts))
-        tasks = [(n, task.get("data") or {}, _results(task, counts) if labelled else {}) for n, task in records]
+        tasks = [(n, task.get("data"), _results(task, counts) if labelled else {}) for n, task in records]
     elif labelled and {"annotation_id", "annotator"} <= set(table.keys):
         rows = table.rows(counts, others=() if first else [table.width - 1])
         tasks = [
@@ -30,18 +32,19 @@ def read(table: Table, labelled: bool) -> Table | None:
         ]
     else:
         return None
+    annotated = [(n, data, results) for n, data, results in tasks if results is not None and isinstance(data, dict)]
+    counts[_NOT_ANNOTATED] += len(tasks) - len(annotated)
     warn_file_counts(table.name, counts)
 
     # A control that was left empty has no key, and a single choice may not be in a list.
-    controls = list(dict.fromkeys(name for _, _, results in tasks for name in results or ()))
-    listed = {name for _, _, results in tasks for name, cell in (results or {}).items() if isinstance(cell, list)}
-    numbered = []
-    for number, data, results in tasks:
-        cells = {name: (data if results is None and name in data else results or {}).get(name) for name in controls}
-        for name in listed if results is not None else ():
-            if not isinstance(cells[name], list):
-                cells[name] = [cells[name]] if as_text(cells[name]) else []
-        numbered.append((number, data | cells))
+    controls = list(dict.fromkeys(name for _, _, results in annotated for name in results))
+    listed = {name for _, _, results in annotated for name, cell in results.items() if isinstance(cell, list)}
+    for _, _, results in annotated:
+        for name in controls:
+            cell = results.setdefault(name, None)
+            if name in listed and not isinstance(cell, list):
+                results[name] = [cell] if as_text(cell) else []
+    numbered = [(number, data | results) for number, data, results in annotated]
     return Records.like(table, "Label Studio", numbered, annotated=controls)
 
 
@@ -76,10 +79,9 @@ def _dicts_in(value: Any) -> list[Fields]:
 def _flat_task(number: int, record: Any) -> Task:
     """JSON-MIN has its controls between `id` and `annotator`. CSV sorts its columns, so any may be a control."""
     names = list(record)
-    between = names[names.index("id") + 1 : names.index("annotator")] if {"id", "annotator"} <= set(names) else []
+    start, end = (names.index(name) if name in names else len(names) for name in ("id", "annotator"))
     fields = {name: _unwrap(cell) for name, cell in record.items() if name and name not in _BOOKKEEPING}
-    is_sorted = "id" not in names or names.index("annotator") < names.index("id")
-    results = {name: cell for name, cell in fields.items() if name in between or is_sorted}
+    results = {name: fields[name] for name in (names[start:end] if start < end else names) if name in fields}
     return number, fields, results if as_text(record.get("annotation_id")).strip() else None
 
 

@@ -13,9 +13,8 @@ from bertsmith.notes import Counts
 
 def read(files: list[Path], open_table: Callable[[Path], Table]) -> Table | None:
     root = common_folder(files)
-    folders = {
-        path: path.absolute().relative_to(root).parts[:-1] for path in files if not path.name.startswith("_")
-    }
+    files = [path for path in files if not path.name.startswith("_")]  # such as _SUCCESS
+    folders = {path: path.absolute().relative_to(root).parts[:-1] for path in files}
     if not folders or not all(own and all("=" in name for name in own) for own in folders.values()):
         return None
 

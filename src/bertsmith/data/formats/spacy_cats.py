@@ -18,12 +18,9 @@ def read(table: Table, labelled: bool) -> Table | None:
     numbered: list[tuple[int, Any]] = []
     for row, cats in rows:
         if odd := [value for value in cats.values() if value not in (0, 1)]:
-            raise InputError(
-                f"{table.where(row)}: spaCy's cats are 0 or 1, and one is {repr(odd[0])[:40]}. Round it."
-            )
+            raise InputError(f"{table.where(row)}: spaCy's cats are 0 or 1, and not {repr(odd[0])[:40]}.")
         names = [name for name, value in cats.items() if value] if cats else None
         numbered.append((row.number, dict(zip(table.keys, row.cells, strict=False)) | {"cats": names}))
     is_exclusive = all(fields["cats"] is None or len(fields["cats"]) == 1 for _, fields in numbered)
-    return Records.like(
-        table, "spaCy", numbered, annotated=["cats"], task="classify" if is_exclusive else "multilabel"
-    )
+    task = "classify" if is_exclusive else "multilabel"
+    return Records.like(table, "spaCy", numbered, annotated=["cats"], task=task)
