@@ -236,6 +236,12 @@ def test_a_column_for_each_label(yes, no):
         assert {"missing": ""} in answers(dry_run, half)
 
 
+def test_a_blank_among_zeros_and_ones_is_a_question():
+    rows = beside(beside([{"text": text} for text in ANSWERS], "late", [1, 0, 1]), "rude", [0, 1, ""])
+    found = [dry_run(rows, "multilabel", **options)["rows"] for options in answers(dry_run, rows, "multilabel")]
+    assert found == [16, 24]
+
+
 def test_the_kinds_of_one_class_are_not_labels_beside_it():
     kinds = [{"ironic": 0}, {"ironic": 1, "satire": 1, "pun": 0}, {"ironic": 1, "satire": 0, "pun": 1}]
     rows = [{"text": text, "satire": "", "pun": ""} | kinds[n % 3] for n, text in enumerate(ANSWERS)]

@@ -23,6 +23,7 @@ _CODE = re.compile(r"(?=.*[\d@])[!-~]+|[a-z]{7}|https?://\S+")
 _DATE = re.compile(r"\d[-/.]\w+[-/.]\d|\d:\d\d")
 _PAIR_SUFFIX = re.compile(r"(?:^|(?<= ))[12ab](?= |$)|[12]$")
 _MAX_COMPARED = 50  # columns, so that a very wide table does not take quadratic time
+_MANY_CLASSES = 2000  # more distinct phrases are texts, unless a header says otherwise
 _FEW_ROWS = 8  # too few for a class to show by repeating
 
 
@@ -108,13 +109,14 @@ class Column:
         return Kind.PROSE if self.holds_sentences or self.words >= 3 else Kind.NAMES
 
     def _are_row_numbers(self, sample: list[str]) -> bool:
-        """Whether they count up by one, or have no header and are too many or too long for classes."""
+        """Whether they count up by one, are padded with zeros, or have no header and are too many for classes."""
         first = [int(cell) for cell in self.cells[:200] if cell.isdecimal() and len(cell) < 40]
         if not all(map(str.isdecimal, sample)):
             return False
         count_up = fraction(after == before + 1 for before, after in pairwise(first)) > 0.5
         are_many = len(self.counts) > max(200, len(self.cells) / 10) or min(map(len, sample)) > 5
-        return (count_up and len(set(sample)) == len(sample) > 2) or (not self.name and are_many)
+        are_codes = len(self.counts) > 200 and min(map(len, sample)) > 4 and any(cell[0] == "0" for cell in sample)
+        return (count_up and len(set(sample)) == len(sample) > 2) or are_codes or (not self.name and are_many)
 
     def _repeats_names(self) -> bool:
         names = {label_key(name) for cell in set(self.sample) for name in cells.split_labels(cell[:2000])}
@@ -122,7 +124,7 @@ class Column:
             return False
         if len(self.cells) < _FEW_ROWS:
             return len(self.counts) < len(self.cells)
-        return len(names) <= len(self.sample) / 2 or len(self.counts) <= len(self.cells) / 3
+        return len(names) <= len(self.sample) / 2 or len(self.counts) <= min(len(self.cells) / 3, _MANY_CLASSES)
 
     @property
     def is_filled(self) -> bool:

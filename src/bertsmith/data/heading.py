@@ -92,7 +92,8 @@ def _is_header(first: Cells, rest: list[Cells], wanted: Sequence[str]) -> bool |
         return True
     has_a_statement = any(key.endswith((".", "!", "。", "！")) and not is_common_name(key) for key in keys)
     known = [key for key, column in zip(keys, columns, strict=True) if is_known_name(key) and key not in column]
-    if known and not has_a_statement:
+    spelled_as_names = [cell for cell in first if _IDENTIFIER.fullmatch(cell.strip()) and is_common_name(cell)]
+    if (known or len(spelled_as_names) > 1) and not has_a_statement:
         return True
     if _has_data(keys, columns) or not any(columns):
         return False

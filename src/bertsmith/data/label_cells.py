@@ -15,6 +15,7 @@ from bertsmith.data.questions import Question, ask, quoted
 from bertsmith.data.roles import Roles
 from bertsmith.data.table import Grid, Table
 from bertsmith.labels import as_boolean, label_key
+from bertsmith.notes import counted
 from bertsmith.options import ReadOptions
 from bertsmith.task_table import LabelKind, label_kind
 
@@ -196,10 +197,7 @@ class LabelCells:
         # An annotation tool tells an empty list from a row that nobody has seen, as a sheet does 0 from a blank.
         tells_blanks = has_lists and (bool(self.table.annotated) or self.table.fields_used is not None)
         if len(self.roles.labels) > 1:
-            columns = [column.texts for column in Columns(self.table).all if column.index in self.roles.labels]
-            tells_blanks = any(cell and not is_ticked(cell) for cell in set().union(*columns))
-            rows = zip(*columns, strict=True)
-            texts = ["[1]" if any(map(is_ticked, row)) else "[]" if any(row) else "" for row in rows]
+            texts, tells_blanks = self._flags_as_sets()
 
         empty = _EMPTY_SETS if tells_blanks else _EMPTY_SETS | {""}
         if self.options.missing is None and not self.table.annotated:
@@ -208,6 +206,19 @@ class LabelCells:
         skipped = {"", *self.column.counts} - self.counts.keys()
         skipped = skipped | empty if "" in self._markers else skipped - empty
         return {row.number for row, text in zip(self.table.sample, texts, strict=True) if text in skipped}
+
+    def _flags_as_sets(self) -> tuple[list[str], bool]:
+        """A column for each label, as one of sets. Also whether the table has zeros, so that a blank is unknown."""
+        columns = [column.texts for column in Columns(self.table).all if column.index in self.roles.labels]
+        has_zeros = any(cell and not is_ticked(cell) for cell in set().union(*columns))
+        rows = list(zip(*columns, strict=True))
+        partial = [index for index, row in enumerate(rows) if has_zeros and any(row) and not all(row)]
+        if partial and self.options.missing is None:
+            readings = [("leaving those rows out", {"missing": ""}), ("a blank as 0", {"missing": "NA"})]
+            problem = f"some labels are neither 0 nor 1 but blank, in {counted(len(partial), 'row')}."
+            raise ask(self.table.where(self.table.sample[partial[0]]), problem, readings)
+        is_known = all if has_zeros and "" in self._markers else any
+        return ["" if not is_known(row) else "[1]" if any(map(is_ticked, row)) else "[]" for row in rows], has_zeros
 
 
 @lru_cache(maxsize=256)

@@ -100,7 +100,8 @@ def as_span(item: Any) -> Span | None:
     """Parses doccano's `[start, end, label]`, or an object with such fields."""
     quote = None
     if isinstance(item, dict):
-        inner = next((value for value in item.values() if isinstance(value, dict)), {})  # may hold the offsets
+        values = (value[0] if isinstance(value, list) and len(value) == 1 else value for value in item.values())
+        inner = next((value for value in values if isinstance(value, dict)), {})  # may hold the offsets
         fields = {str(key).lower(): value for key, value in (inner | item).items() if value is not None}
         start, end, label, quote = (
             _pop(fields, keys) for keys in (_START_KEYS, _END_KEYS, _LABEL_KEYS, _QUOTE_KEYS)
