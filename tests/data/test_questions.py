@@ -242,6 +242,12 @@ def test_a_blank_among_zeros_and_ones_is_a_question():
     assert found == [16, 24]
 
 
+def test_lettered_labels_are_no_choices_and_a_span_tagged_o_is_no_entity():
+    rows = [{"text": text, "A": n % 2, "B": n % 3 % 2, "C": n % 5 % 2} for n, text in enumerate(ANSWERS)]
+    assert dry_run(rows)["labels"] == [*"ABC"]
+    assert dry_run([{"text": "Omar left.", "label": [[0, 4, "PER"], [5, 9, "O"]]}])["labels"] == ["PER"]
+
+
 def test_the_kinds_of_one_class_are_not_labels_beside_it():
     kinds = [{"ironic": 0}, {"ironic": 1, "satire": 1, "pun": 0}, {"ironic": 1, "satire": 0, "pun": 1}]
     rows = [{"text": text, "satire": "", "pun": ""} | kinds[n % 3] for n, text in enumerate(ANSWERS)]

@@ -161,7 +161,7 @@ class Column:
         """Whether it accepts or rejects a row's label, corrects it, or adds one."""
         if self.kind not in (Kind.NUMBERS, Kind.CLASSES, Kind.NAMES) or (self.is_constant and self.is_filled):
             return False
-        rejects = self.kind is Kind.CLASSES and not headers.VERDICTS.isdisjoint(map(label_key, set(self.sample)))
+        rejects = len(set(self.sample)) <= 5 and not headers.VERDICTS.isdisjoint(map(label_key, set(self.sample)))
         adds = not self.is_filled and bool(re.fullmatch(r"label ?\d", self.key))
         return rejects or adds or headers.names_verdict(self.name)
 
@@ -291,6 +291,7 @@ class Columns:
         listed = [column for column in among if headers.CHOICES.search(column.key) and column.sample]
         listed = [column for column in listed if column.sample[0].startswith(("[", "{"))]
         named = [column for column in among if headers.CHOICE.fullmatch(column.key)]
+        named = [] if all(column.is_flag for column in named) else named  # labels may be lettered too
         is_pair = len(named) == 2 and len(named[0].key) == 1  # `a` and `b`
         return listed[:1] or (named if len(named) > 1 and not is_pair else [])
 

@@ -115,7 +115,12 @@ def as_span(item: Any) -> Span | None:
     if not _OFFSET.fullmatch(as_text(start)) or not _OFFSET.fullmatch(as_text(end)):
         return None
     labels = [as_text(own).strip() for own in (label if isinstance(label, list) else [label])]
-    return Span(int(start), int(end), list(filter(None, labels)), quote if isinstance(quote, str) else None)
+    return Span(
+        int(start),
+        int(end),
+        [own for own in labels if own not in ("", OUTSIDE)],
+        quote if isinstance(quote, str) else None,
+    )
 
 
 def _pop(fields: dict[str, Any], keys: Iterable[str]) -> Any:
