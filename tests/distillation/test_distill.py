@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 import bertsmith
 from bertsmith import InputError
 from support.commands import call
-from support.samples import write
+from support.samples import HABITS, PLACES, write
 from support.tasks import QUICK, TASKS, as_input, rows_for
 from support.training import interrupted_after
 
@@ -134,3 +134,17 @@ def test_how_a_file_is_read_is_said_once(tuned, tmp_path, caplog, keys):
     caplog.clear()
     bertsmith.distill(teacher, data, tmp_path / "student", steps=1)
     assert caplog.text.count(f"Reading {data}") == 1
+
+
+def test_the_tags_of_a_conll_file_are_used(tuned, tmp_path):
+    blocks = [f"The O\n{animal} B-WHO\nand O\n{place} O\n" for animal in HABITS for place in PLACES]
+    data = write(tmp_path / "train.conll", "\n".join(blocks))
+    student = bertsmith.distill(tuned("tag"), data, tmp_path / "student", steps=1)
+    assert student.run["scored_against"] == "labels"
+
+
+def test_what_is_skipped_in_a_file_with_no_labels_is_counted(tuned, tmp_path, caplog):
+    texts = [row["text"] for row in rows_for("classify", 30)]
+    data = write(tmp_path / "wiki.txt", "\n".join(['<doc id="1" url="u" title="t">', *texts, "</doc>"]))
+    bertsmith.distill(tuned("classify"), data, tmp_path / "student", steps=1)
+    assert caplog.text.count("Skipped 2 <doc> tags.") == 1

@@ -28,7 +28,7 @@ Negatives = dict[tuple[str, ...], tuple[str, ...]]  # by an example's texts
 
 
 def read_dataset(
-    data: Paths | Rows | Table | None,
+    data: Paths | Rows | None,
     rows: Rows | None,
     options: ReadOptions,
     schema: ColumnSchema,
@@ -42,10 +42,9 @@ def read_dataset(
     """
     if (data is None) == (rows is None):
         raise InputError("Give the data in one way: as files, as a data frame, or as rows=.")
-    opened = data if isinstance(data, Table) else None
-    paths, rows = files_or_rows(data) if rows is None and not opened else (None, rows)
-    if opened or rows is not None:
-        tables = [read_export(opened or table_in_memory(rows), options, schema, labelled=True)]
+    paths, rows = files_or_rows(data) if rows is None else (None, rows)
+    if rows is not None:
+        tables = [read_export(table_in_memory(rows), options, schema, labelled=True)]
     else:
         tables = _open_tables(paths or [], options, schema)
 

@@ -12,7 +12,7 @@ from bertsmith.data.texts import read_frame_inputs, read_inputs
 from bertsmith.errors import InputError
 from bertsmith.inputs import as_iterable, is_frame, reiterable, segments_of
 from bertsmith.labels import Dataset, Example
-from bertsmith.notes import counted, note, quietly, warn
+from bertsmith.notes import Counts, counted, note, quietly, warn, warn_counts
 from bertsmith.options import DistillOptions, ReadOptions
 from bertsmith.report.examples import show_examples
 from bertsmith.task_table import gives_embeddings
@@ -103,14 +103,15 @@ class _Reader:
         read = read_inputs if isinstance(source, Path) else read_frame_inputs
         with quietly():  # if it has labels, their reader says how it was read
             file = read(source, self.reading, self.head.expected)
-        rows = _without_labels(file.quietly())
+        counts = Counts()
+        rows = _without_labels(given for _, given in file.rows(counts))
         if (
             isinstance(file.data, Table)
             and file.data.width > len(file.roles.texts)
             and self.reading.label_column != ""
         ):
             try:
-                data = self.read_labelled(file.data)
+                data = self.read_labelled(source)  # opened as inputs, a file may have left its labels out
                 self._check_mostly_known(data)
             except InputError as error:
                 if self.reading.label_column is not None or (isinstance(error, Question) and error.answers):
@@ -123,6 +124,7 @@ class _Reader:
                 labelled = {example.texts for example in data.examples}
                 return data, [row for row in rows if row.texts not in labelled]
         note(f"Reading {file.path} as {file.description}: {counted(len(rows), 'row')}.")
+        warn_counts(counts)
         return None, rows
 
     def _check_mostly_known(self, data: Dataset) -> None:
