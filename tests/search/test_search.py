@@ -354,6 +354,14 @@ def test_the_command_prints_a_line_a_query_and_saves_a_row_a_hit(encoder, tmp_pa
     assert str(faq) in call(*command, "owl", "-o", faq).err and faq.read_text("utf-8") == FAQ
 
 
+@pytest.mark.parametrize("header", ["query", "Question", "问题"])
+def test_queries_are_found_by_their_header_beside_another_text(encoder, tmp_path, header):
+    faq = write(tmp_path / "faq.csv", FAQ)
+    queries = write(tmp_path / "q.csv", f"text,{header}\nthe cat drinks milk,the owl hunts mice\n")
+    found = call("search", encoder, faq, "--precision", "fp32", "--input", queries, "--json").lines
+    assert found == ours(encoder).search(["the owl hunts mice"], faq)
+
+
 def test_bad_arguments_are_refused_before_any_embedding(encoder, cross_encoder, tuned, tmp_path, caplog):
     model = ours(encoder)
     wide = write(

@@ -15,6 +15,7 @@ import numpy as np
 
 from bertsmith.data.cells import as_text
 from bertsmith.data.headers import unused_name
+from bertsmith.data.opening import open_data_file
 from bertsmith.data.predictions import PredictionFile
 from bertsmith.data.questions import Question
 from bertsmith.data.table import Row, Table
@@ -44,6 +45,7 @@ from bertsmith.search.vector_index import Indexer, VectorIndex, unreadable_reaso
 from bertsmith.tasks.predictor import TextOptions
 from bertsmith.text.tokenizer import check_readable
 
+_QUERY_HEADERS = ("query", "question", "问题")
 _MAX_TOP_K = 10_000
 _RERANKED_HITS = 100
 _HITS_AT_ONCE = 2**16
@@ -180,8 +182,12 @@ def _as_paths(documents: Any) -> list[Path]:
 def _open_queries(path: Path, options: SearchOptions) -> InputFile:
     """The other reading options describe the documents, so a file of queries gets only the encoding."""
     reading = ReadOptions(encoding=options.encoding, encoding_errors=options.encoding_errors)
+    schema = ColumnSchema(texts=["query"])
     try:
-        return read_inputs(path, reading, ColumnSchema(texts=["query"]))
+        with quietly():
+            table = open_data_file(path, reading, schema) if list_files(path) == [path] else None
+        named = [header for header in _QUERY_HEADERS if isinstance(table, Table) and header in table.keys]
+        return read_inputs(path, reading, replace(schema, texts=named[:1]) if named else schema)
     except Question as question:
         remedy = (
             "The reading options are for the documents, so give the queries in one table, under the header query."
