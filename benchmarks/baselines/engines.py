@@ -56,8 +56,15 @@ def _attention(_: object, *given: torch.Tensor, **__: object) -> tuple[torch.Ten
 
 
 def convert(model: str, folder: Path) -> None:
-    """ONNX Runtime gets its own optimiser for transformers, and what that fused is printed."""
     from ctranslate2.converters import TransformersConverter
+
+    convert_to_onnx(model, folder)
+    if not (folder / "ctranslate2").exists():
+        TransformersConverter(model).convert(str(folder / "ctranslate2"))
+
+
+def convert_to_onnx(model: str, folder: Path) -> None:
+    """ONNX Runtime gets its own optimiser for transformers, and what that fused is printed."""
     from onnx import TensorProto
     from onnxruntime.quantization import quantize_dynamic
     from onnxruntime.transformers.optimizer import optimize_model
@@ -72,7 +79,7 @@ def convert(model: str, folder: Path) -> None:
             bias = (1.0 - mask[:, None, None, :].float()) * -10000.0
             return self.bert.encoder(self.bert.embeddings(ids, segments), bias)[0]
 
-    if (folder / "ctranslate2").exists():
+    if (folder / "int8-unfused.onnx").exists():  # the last to be written
         return
     folder.mkdir(parents=True, exist_ok=True)
     AttentionInterface.register("fusable", _attention)
@@ -96,7 +103,6 @@ def convert(model: str, folder: Path) -> None:
         quantize_dynamic(
             fp32, folder / f"int8{suffix}.onnx", extra_options={"DefaultTensorType": TensorProto.FLOAT}
         )
-    TransformersConverter(model).convert(str(folder / "ctranslate2"))
 
 
 def calibrate(model: str, folder: Path, texts: list[str]) -> None:
