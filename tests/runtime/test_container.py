@@ -2,6 +2,7 @@ import json
 import os
 
 import pytest
+import torch
 
 import bertsmith
 from bertsmith import BertConfig, InputError
@@ -62,7 +63,24 @@ def test_fine_tuning_takes_smaller_micro_batches_only_in_a_small_container(cgrou
     assert tokens[0] < 1100 and tokens[1:] == [2560, 2560]
 
 
-@pytest.mark.skipif(hardware.joblib.cpu_count(only_physical_cores=True) < 2, reason="needs two cores")
+@pytest.mark.parametrize(
+    ("memberships", "files", "cores"),
+    [
+        ("0::/\n", {"cpu.max": "150000 100000"}, 2),
+        ("0::/\n", {"cpu.max": "max 100000"}, 8),
+        ("0::/\n", {"cpu.max": "1600000 100000"}, 8),
+        ("0::/job/step\n", {"job/cpu.max": "50000 100000", "job/step/cpu.max": "max 100000"}, 1),
+        ("1:cpu,cpuacct:/docker/id\n", {"cpu/cpu.cfs_quota_us": 300000, "cpu/cpu.cfs_period_us": 100000}, 3),
+        ("1:cpu,cpuacct:/\n", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 8),
+    ],
+)
+def test_the_cores_are_the_lowest_quota_over_this_process(cgroups, monkeypatch, memberships, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    cgroups(memberships, files)
+    assert hardware._usable_cores() == cores
+
+
+@pytest.mark.skipif(torch.cpu.get_capabilities().get("num_physical_cores", 1) < 2, reason="needs two cores")
 @pytest.mark.parametrize(
     ("asked", "pytorch", "openblas"),
     [({}, 1, 1), ({"OMP_NUM_THREADS": "2"}, 2, 2), ({"OPENBLAS_NUM_THREADS": "2"}, 1, 2)],
@@ -71,10 +89,10 @@ def test_threads_stay_within_the_quota_unless_the_user_sets_them(monkeypatch, as
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
     code = """
-import joblib, threadpoolctl, torch
-from bertsmith.runtime.hardware import Hardware
-joblib.cpu_count = lambda: 1
-Hardware.choose("cpu", "fp32")
+import threadpoolctl, torch
+from bertsmith.runtime import hardware
+hardware._usable_cores = lambda: 1
+hardware.Hardware.choose("cpu", "fp32")
 import scipy.linalg
 pools = [pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["internal_api"] == "openblas"]
 print([torch.get_num_threads(), *pools])

@@ -1,5 +1,6 @@
 """The device and precision of a run, the memory and cores that it may use, and copies to and from the device."""
 
+import math
 import os
 import re
 import sys
@@ -11,9 +12,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import joblib
 import torch
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from bertsmith.errors import InputError, check_choice
@@ -36,7 +35,8 @@ _mps_batches = count(1)
 _MEMBERSHIPS = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
 # By controller, which has no name in version 2 of cgroups.
-_MEMORY_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
+_MEMORY_LIMIT_FILES = {"": ["memory.max"], "memory": ["memory.limit_in_bytes"]}
+_CPU_LIMIT_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,8 @@ class Hardware:
         if not hasattr(os, "sysconf"):
             return sys.maxsize
         # Inside a container, the system still reports the host's memory.
-        return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_memory_limits()])
+        limits = [limit for (limit,) in _cgroup_limits(_MEMORY_LIMIT_FILES)]
+        return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
 
     @contextmanager
     def within_memory(self, remedy: str) -> Iterator[None]:
@@ -225,15 +226,22 @@ def _native_precision(device: torch.device) -> str:
     return "bf16" if flags.get("avx512_bf16") or flags.get("amx_tile") else "fp32"
 
 
-def _cgroup_memory_limits() -> Iterator[int]:
+def _cgroup_limits(files: dict[str, list[str]]) -> Iterator[list[int]]:
     """Yields the limit of this process's cgroup, and of each above it. A container may see its own as the root."""
     for line in _MEMBERSHIPS.read_text(encoding="utf-8").splitlines() if _MEMBERSHIPS.exists() else ():
-        _, controller, name = line.split(":", 2)
-        if controller in _MEMORY_LIMIT_FILES:
+        _, controllers, name = line.split(":", 2)
+        for controller in files.keys() & controllers.split(","):
             own = Path(name.lstrip("/"))
             for group in (own, *own.parents):
                 with suppress(OSError, ValueError):  # no limit is "max", or no file
-                    yield int((_CGROUPS / controller / group / _MEMORY_LIMIT_FILES[controller]).read_bytes())
+                    paths = [_CGROUPS / controller / group / file for file in files[controller]]
+                    yield [int(number) for path in paths for number in path.read_bytes().split()]
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = [math.ceil(quota / period) for quota, period in _cgroup_limits(_CPU_LIMIT_FILES) if quota > 0]
+    return min([cores, *quotas])
 
 
 @cache
@@ -241,10 +249,12 @@ def _keep_threads_within_quota() -> None:
     """PyTorch and OpenBLAS start a thread for each of the host's cores, even where two may be used."""
     if "OMP_NUM_THREADS" in os.environ:
         return
-    usable = joblib.cpu_count()
+    usable = _usable_cores()
     if usable < torch.get_num_threads():
         torch.set_num_threads(usable)
     if usable < (os.cpu_count() or 1) and "OPENBLAS_NUM_THREADS" not in os.environ:
+        from threadpoolctl import ThreadpoolController
+
         os.environ["OPENBLAS_NUM_THREADS"] = str(usable)  # for SciPy's own copy, which loads later
         for library in ThreadpoolController().select(internal_api="openblas").lib_controllers:
             library.set_num_threads(min(usable, library.num_threads))
