@@ -74,11 +74,22 @@ def test_a_mistake_is_one_message_and_exit_code_2(tmp_path):
     assert "Traceback" not in done.err
 
 
+def imported_by(*arguments):
+    done = spawn(*arguments, PYTHONPROFILEIMPORTTIME="1")
+    assert done.code == 0, done.err
+    modules = {line.rpartition("|")[2].strip() for line in done.err.splitlines()}
+    assert "typer" in modules
+    return modules
+
+
 def test_help_imports_neither_torch_nor_the_readers():
-    code = "import sys\nfrom bertsmith.cli.main import run\ntry: run(['pretrain', '--help'])\n"
-    code += "except SystemExit: sys.exit('torch' in sys.modules or 'bertsmith.data.tables.table' in sys.modules)"
-    done = python(code)
-    assert done.code == 0 and "Example: bertsmith pretrain" in done.out
+    assert imported_by("pretrain", "--help").isdisjoint({"torch", "numpy", "bertsmith.data"})
+
+
+def test_embedding_a_typed_text_imports_only_what_it_uses(trained):
+    slow = {"huggingface_hub", "joblib", "rich.console", "scipy", "sklearn", "sympy", "torch._dynamo"}
+    ours = {"bertsmith.data", "bertsmith.report", "bertsmith.training.loop"}
+    assert imported_by("embed", trained, "The owl.").isdisjoint(slow | ours)
 
 
 def test_the_library_changes_no_global_state():

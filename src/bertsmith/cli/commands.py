@@ -23,7 +23,6 @@ from bertsmith.cli.printing import (
     print_suspects,
     print_tokens,
 )
-from bertsmith.cli.reports import print_report, print_run
 from bertsmith.cli.signatures import with_flags
 from bertsmith.errors import InputError, require_extra
 from bertsmith.files.paths import list_files
@@ -45,7 +44,6 @@ from bertsmith.options import (
     SearchOptions,
     VocabOptions,
 )
-from bertsmith.report.verdict import scored_rows
 from bertsmith.results import SearchResult
 
 if TYPE_CHECKING:
@@ -92,6 +90,8 @@ def demo(
 
     Example: bertsmith demo
     """
+    from bertsmith.cli.reports import print_run
+
     model = bertsmith.pretrain(
         texts=_demo_corpus(),
         output=output,
@@ -173,6 +173,8 @@ def pretrain(options: PretrainOptions, json: Json = False) -> None:
 
     Example: bertsmith pretrain corpus/ -o my-bert --time 10m
     """
+    from bertsmith.cli.reports import print_run
+
     result: Any = bertsmith.pretrain(**vars(options))
     if not options.prepare_only:
         print_run(options.output, result.run, json)
@@ -188,6 +190,8 @@ def finetune(options: FinetuneOptions, json: Json = False) -> None:
 
     Example: bertsmith finetune reviews.xlsx -o my-classifier --model google-bert/bert-base-chinese
     """
+    from bertsmith.cli.reports import print_run
+
     result: Any = bertsmith.finetune(**vars(options))
     if not options.dry_run:
         print_run(options.output, result.run, json)
@@ -203,6 +207,8 @@ def distill(options: DistillOptions, json: Json = False) -> None:
 
     Example: bertsmith distill my-classifier reviews.txt -o my-student --valid dev.csv
     """
+    from bertsmith.cli.reports import print_run
+
     print_run(options.output, bertsmith.distill(**vars(options)).run, json)
 
 
@@ -212,6 +218,9 @@ def evaluate(load_options: LoadOptions, options: EvaluateOptions, json: Json = F
 
     Example: bertsmith evaluate my-classifier test.csv
     """
+    from bertsmith.cli.reports import print_report
+    from bertsmith.report.verdict import scored_rows
+
     result = bertsmith.load(**vars(load_options)).evaluate(**vars(options))
     if json:
         print_json(result)

@@ -1,6 +1,8 @@
 """The `bertsmith` command: how the process starts and ends."""
 
+import atexit
 import ctypes
+import gc
 import io
 import logging
 import os
@@ -57,6 +59,13 @@ def keep_freed_memory() -> None:
         mallopt(_MMAP_MAX, 0)
 
 
+def collect_garbage_less() -> None:
+    """Importing PyTorch makes 300,000 objects that live to the end, and each full collection visits them all."""
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 100)  # short-lived cycles are freed as promptly as ever
+    atexit.register(gc.freeze)  # the system frees them faster. It is the last exit handler of ours to run
+
+
 def _print_version(asked: bool) -> None:
     if asked:
         print(f"bertsmith {__version__}")
@@ -87,6 +96,7 @@ def main() -> None:
         # Python then cannot pass on a Chinese argument or file name, and its UTF-8 mode is only set at its start.
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     keep_freed_memory()
+    collect_garbage_less()
     for exit_signal in exit_signals():
         signal.signal(exit_signal, lambda number, _: sys.exit(128 + number))
     for stream in (sys.stdout, sys.stderr):

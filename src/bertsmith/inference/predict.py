@@ -113,7 +113,6 @@ def predict_rows(
     show: Callable[[Given, dict[str, Any]], None],
 ) -> None:
     """Passes each input and its prediction to `show`, and saves both to `output`, if given."""
-    from bertsmith.data.predictions import PredictionFile
     from bertsmith.data.table import Row, Table
 
     source = _open_file(model, inputs, options) if isinstance(inputs, Path) else inputs
@@ -137,6 +136,8 @@ def predict_rows(
         for _ in results:
             pass
         return
+    from bertsmith.data.predictions import PredictionFile
+
     path, data = (None, None) if isinstance(source, list) else (source.path, source.data)
     table = data if isinstance(data, Table) else None
     file = PredictionFile.plan(output, path, table, (row for row, _ in rows(Counts())))
@@ -152,17 +153,19 @@ def embed_rows(
     output: Path | None,
 ) -> Iterator[Vector]:
     """Yields each input's embedding, and saves them all to `output`, if given."""
-    from bertsmith.data.predictions import write_npy_rows
-
     embedder = model.embedder(TextOptions.of(options))
     source = _open_file(model, inputs, options) if isinstance(inputs, Path) else inputs
     vectors = model.engine.predict(map(text_and_pair, source), embedder)
+    if output is None:
+        yield from vectors
+        return
+    from bertsmith.data.predictions import write_npy_rows
+
     count = 0
-    for vector in write_npy_rows(vectors, embedder.width, output) if output else vectors:
+    for vector in write_npy_rows(vectors, embedder.width, output):
         count += 1
         yield vector
-    if output:
-        note(f"Saved {counted(count, 'vector')} in {output}.")
+    note(f"Saved {counted(count, 'vector')} in {output}.")
 
 
 def _texts_to_check(model: LoadedModel, rows: Iterable[Given], options: PredictOptions) -> Iterator[Sequence[str]]:
