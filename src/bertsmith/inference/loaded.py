@@ -111,7 +111,6 @@ class LoadedModel:
             check_choice(option("task"), task, [*_PRETRAINED_TASKS, *TASKS])
         elif self.head:
             task = self.head.settings.task
-        mask = mask_pattern(self.tokenizer)
         predictor = cache(partial(self._predictor, options=options))
         if options != PLAIN:
             predictor(task or "fill")  # so that options are refused before any input is read
@@ -131,7 +130,8 @@ class LoadedModel:
                     f"To choose by this model's embeddings all the same, pass {option('task', 'similarity')}."
                 )
             if task is None:
-                return predictor("next" if len(texts) == 2 and not any(map(mask.search, texts)) else "fill")
+                has_mask = any(map(mask_pattern(self.tokenizer).search, texts))
+                return predictor("next" if len(texts) == 2 and not has_mask else "fill")
             if len(texts) == 1 and gives_embeddings(task):
                 refuse_setfit(self.files)
             return predictor(task)
@@ -202,6 +202,9 @@ def optimize_for_inference(model: TrainedBert, hardware: Hardware) -> TrainedBer
             block.attention_norm = _fuse_norm(block.attention_output, block.attention_norm)
             block.output_norm = _fuse_norm(block.contract, block.output_norm)
     bert.planner.for_cpu_inference = True
+    # `nn.Module` finds a submodule only after Python's own look-up has failed, which a short text would notice.
+    for module in bert.modules():
+        vars(module).update(module.named_children())
     return fast
 
 
@@ -210,7 +213,11 @@ def _fuse_norm(layer: nn.Module, norm: nn.Module) -> nn.Module:
     if not (isinstance(layer, PackedLinear) and isinstance(norm, LayerNorm)):
         return norm
     layer.absorb(norm)
-    return nn.Identity()
+    return _FusedNorm()
+
+
+class _FusedNorm(nn.Identity):
+    __call__ = nn.Identity.forward  # as in `PackedLinear`, it skips the hooks
 
 
 def _copy_sharing_weights(model: TrainedBert, device: torch.device) -> TrainedBert:

@@ -22,8 +22,8 @@ class CpuAttention(NamedTuple):
     def of(kernels: Kernels, query_counts: Ints, lengths: Ints, heads: int) -> "CpuAttention":
         """Each text has `query_counts` queries and `lengths` keys, both in the order of the texts."""
         offsets = np.zeros((2, len(lengths) + 1), dtype=np.int64)
-        np.cumsum([query_counts, lengths], axis=1, out=offsets[:, 1:])
-        return CpuAttention(kernels, torch.from_numpy(offsets), heads)
+        offsets[:, 1:] = query_counts, lengths
+        return CpuAttention(kernels, torch.from_numpy(offsets.cumsum(1)), heads)
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, window: int | None, bias: Tensor | None, dropout: float
@@ -46,7 +46,7 @@ class CpuAttention(NamedTuple):
         window: int | None,
         dropout: HashedDropout,
     ) -> Tensor:
-        output = value.new_empty(query.shape)
+        output = value.new_empty(*query.shape)
         radius = -1 if window is None else window
         self.kernels.run("attention", query, key, value, self.offsets, self.heads, radius, bias, *dropout, output)
         return output

@@ -70,7 +70,7 @@ class PackedLinear(nn.Module):
         gate: Tensor | None = None,
     ) -> Tensor:
         x = contiguous_rows(x)
-        y = x.new_empty((x.shape[0], self._outputs), dtype=self._dtype if residual is None else residual.dtype)
+        y = x.new_empty(x.shape[0], self._outputs, dtype=self._dtype if residual is None else residual.dtype)
         weight, bias = self._weight, self._bias
         run_linear(self._kernels, x, weight, y, bias, activation, gate, residual, self._scaling, norm=self._norm)
         return y

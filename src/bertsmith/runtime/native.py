@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
+from types import NoneType
 
 import torch
 from torch import Tensor
@@ -44,10 +45,12 @@ def _as_matrix(tensor: Tensor) -> bytes:
     """The C struct for a tensor of one or two dimensions."""
     if not tensor.is_cpu:
         raise TypeError(f"Expected a tensor on the CPU, and not on {tensor.device}.")
-    shape = tensor.shape
+    shape, strides = tensor.shape, tensor.stride()
     if len(shape) == 1:
-        return _pack_matrix(tensor.data_ptr(), TYPE_CODES[tensor.dtype], 1, *shape, 0, *tensor.stride())
-    return _pack_matrix(tensor.data_ptr(), TYPE_CODES[tensor.dtype], *shape, *tensor.stride())
+        shape, strides = (1, *shape), (0, *strides)  # type: ignore[assignment]
+    rows, columns = shape
+    row_stride, column_stride = strides
+    return _pack_matrix(tensor.data_ptr(), TYPE_CODES[tensor.dtype], rows, columns, row_stride, column_stride)
 
 
 class Constant:
@@ -65,6 +68,7 @@ class Constant:
 
 
 Argument = Tensor | Constant
+_PASSED_AS_IS = frozenset({NoneType, int, float, Constant})  # quicker to test for than `Tensor`, with its metaclass
 
 
 class Kernels:
@@ -85,7 +89,10 @@ class Kernels:
         self.can_run: Callable[[bytes], bool] = library.can_run  # takes the name of an instruction set
 
     def run(self, function: str, *arguments: Argument | float | None) -> None:
-        c_arguments = [_as_matrix(value) if isinstance(value, Tensor) else value for value in arguments]
+        c_arguments = [
+            value if type(value) in _PASSED_AS_IS or not isinstance(value, Tensor) else _as_matrix(value)
+            for value in arguments
+        ]
         status = getattr(self._library, function)(torch.get_num_threads(), *c_arguments)
         if status == _NO_MEMORY:
             raise torch.OutOfMemoryError(f"There is not enough memory for {function}.")
