@@ -10,7 +10,8 @@ Ints = NDArray[np.int64]
 
 def positions_within(lengths: Ints) -> Ints:
     """Counts from 0 in each group: lengths 2 and 3 give 0 1 0 1 2."""
-    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+    starts = (lengths.cumsum() - lengths).repeat(lengths)
+    return np.arange(len(starts)) - starts
 
 
 def round_up(size: int, multiple: int) -> int:

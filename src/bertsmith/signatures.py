@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, get_args
 
 Keywords = ParamSpec("Keywords")
@@ -54,12 +54,17 @@ def expand_options(function: Callable[..., Any], options_type: Any) -> Any:
     options = declared(options_type)
     expanded = signature.replace(parameters=[*own, *(parameter for parameter, _ in options)])
 
+    @cache  # binding is slow, and a program repeats a few forms of call
+    def check_call(positional: int, *keywords: str) -> None:
+        expanded.bind(*range(positional), **dict.fromkeys(keywords))
+
     @wraps(function)
     def public(*positional: Any, **keywords: Any) -> Any:
         try:
-            arguments = expanded.bind(*positional, **keywords).arguments
+            check_call(len(positional), *keywords)
         except TypeError as error:
             raise TypeError(f"{function.__qualname__}() {error}") from None
+        arguments = dict(zip(expanded.parameters, positional, strict=False)) | keywords
         own_arguments = [arguments.pop(parameter.name) for parameter in own]
         return function(*own_arguments, options_type(**arguments))
 

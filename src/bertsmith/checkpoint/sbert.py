@@ -189,8 +189,8 @@ class Pooling:
         for layer in self.dense:
             pooled = layer(pooled)
         if self.normalize:
-            pooled = functional.normalize(pooled, dim=-1)
-        return pooled[..., : self.dimensions]
+            pooled = pooled / torch.linalg.vector_norm(pooled, dim=-1, keepdim=True).clamp_min(1e-12)
+        return pooled[..., : self.dimensions] if self.dimensions else pooled
 
     def width(self, hidden_size: int) -> int:
         whole = len(self.dense[-1].weight) if self.dense else hidden_size

@@ -186,10 +186,10 @@ class Engine:
         self.hardware.after_batch()
         return AsyncCopy(outputs)
 
-    @torch.inference_mode()
     def _finish(self, batch: list[Pass], download: AsyncCopy) -> None:
         outputs = download.wait()
         if not is_finite(outputs):
             raise InputError(f"{self.model.name} overflows on {self.hardware}. Try {option('precision', 'fp32')}.")
-        for each, own in zip(batch, outputs.split([len(each.window.rows) for each in batch]), strict=True):
+        row_counts = [len(each.window.rows) for each in batch]
+        for each, own in zip(batch, outputs.split_with_sizes(row_counts), strict=True):
             each.output = each.reduce(own)

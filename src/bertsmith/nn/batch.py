@@ -34,17 +34,17 @@ class PackedBatch:
     @property
     def starts(self) -> Ints:
         """The row of each text's first token."""
-        return np.cumsum(self.lengths) - self.lengths
+        return self.lengths.cumsum() - self.lengths
 
     @property
     def text_of_row(self) -> Ints:
         """The text that each row belongs to."""
-        return np.repeat(np.arange(len(self.lengths)), self.lengths)
+        return np.arange(len(self.lengths)).repeat(self.lengths)
 
 
 def pack(texts: Sequence[Sequence[int] | Ints], first_lengths: Sequence[int]) -> PackedBatch:
     """Joins texts of token ids. Past its first length, a text's tokens are in the second segment."""
     lengths = np.array([len(text) for text in texts], dtype=np.int64)
     positions = positions_within(lengths)
-    segments = (positions >= np.repeat(first_lengths, lengths)).astype(np.int64)
+    segments = (positions >= np.array(first_lengths).repeat(lengths)).astype(np.int64)
     return PackedBatch(np.concatenate(texts, dtype=np.int64), segments, positions, lengths)

@@ -109,17 +109,13 @@ def _without_padding(batch: PackedBatch, rows: Ints | None, attention_for: Atten
     """For the two kinds of CPU attention that take no padding. They need each text's queries to be adjacent."""
     lengths = batch.lengths
     ids, segments, positions = map(_as_tensor, (batch.ids, batch.segments, batch.positions))
-    layout = Layout(ids, segments, positions, attention_for(lengths, lengths))
-    if rows is None or np.array_equal(rows, np.arange(len(ids))):
-        return layout
-    order = np.argsort(rows, kind="stable")
+    attention = attention_for(lengths, lengths)
+    if rows is None or np.array_equal(rows, np.arange(len(batch.ids))):
+        return Layout(ids, segments, positions, attention)
+    order = rows.argsort(kind="stable")
     query_counts = np.bincount(batch.text_of_row[rows], minlength=len(lengths))
-    return replace(
-        layout,
-        last_rows=_as_tensor(rows[order]),
-        last_attention=attention_for(query_counts, lengths),
-        output_rows=_as_tensor(np.argsort(order)),
-    )
+    last_rows, last_attention = _as_tensor(rows[order]), attention_for(query_counts, lengths)
+    return Layout(ids, segments, positions, attention, last_rows, last_attention, _as_tensor(order.argsort()))
 
 
 def _as_tensor(indices: Ints) -> Tensor:

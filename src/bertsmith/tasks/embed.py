@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import chain, islice, pairwise
 from typing import Any
 
@@ -32,7 +33,7 @@ from bertsmith.text.tokenizer import CountingTokenizer
 COSINE_SCALE = 20  # an inverse temperature: cosines lie close together, and a softmax needs them spread
 
 Vector = NDArray[np.float32]
-Pooled = tuple[Tensor, int]  # the sum or the maximum of one window's token vectors, and how many there were
+Pooled = tuple[Vector, int]  # the sum or the maximum of one window's token vectors, and how many there were
 
 
 def unit(vectors: NDArray[Any]) -> NDArray[Any]:
@@ -56,10 +57,11 @@ class Embed(Predictor):
     def __init__(self, model: TrainedBert, options: TextOptions = PLAIN, normalize: bool = True) -> None:
         """Without `normalize`, the vector keeps its length even if the model declares unit vectors."""
         self.pooling = model.pooling() if normalize else replace(model.pooling(), normalize=False)
+        self._combine: np.ufunc = np.maximum if self.pooling.mode == "max" else np.add
         self._template = model.tokenizer.template
         # A frozen sentence encoder's head holds its mix of layers.
         head = model.head if model.head and model.head.settings.task == "similarity" else None
-        self.forward = head.network if head else model.network.bert.encode
+        self.forward = head.network if head and head.settings.frozen else model.network.bert.encode
         self.length = model.embedding_length
         self.width = self.pooling.width(model.network.config.hidden_size)
         self.prepare = TextPreparer(model, self.pooling.prompts, self.length, options)
@@ -84,14 +86,16 @@ class Embed(Predictor):
         return range(first, first + 1 if self.pooling.mode == "cls" else tokens)
 
     def reduce(self, outputs: Tensor) -> Pooled:
-        return outputs.amax(0) if self.pooling.mode == "max" else outputs.sum(0), len(outputs)
+        vectors = outputs.numpy()  # NumPy's calls cost less than PyTorch's
+        return self._combine.reduce(vectors), len(vectors)
 
     def pool(self, outputs: Sequence[Pooled]) -> Vector:
         """Returns the embedding of these windows together."""
-        vector, _ = self.reduce(torch.stack([vector for vector, _ in outputs]))
+        vectors, rows = zip(*outputs, strict=True)
+        vector = reduce(self._combine, vectors)
         if self.pooling.mode != "max":
-            vector /= sum(rows for _, rows in outputs)
-        return self.pooling.finish(vector).numpy()
+            vector = vector / sum(rows)
+        return self.pooling.finish(torch.from_numpy(vector)).numpy()
 
     def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Pooled]) -> Vector:
         return self.pool(outputs)

@@ -54,7 +54,7 @@ def pack_windows(windows: Sequence[Window]) -> tuple[PackedBatch, Ints | None]:
     if sum(row_counts) == len(batch.ids):
         return batch, None
     rows = np.array([row for window in windows for row in window.rows], dtype=np.int64)
-    return batch, np.repeat(batch.starts, row_counts) + rows
+    return batch, batch.starts.repeat(row_counts) + rows
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@ import unicodedata
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from itertools import islice
 from string import ascii_lowercase, ascii_uppercase
 from typing import TypeVar, cast
@@ -264,7 +264,6 @@ class CountingTokenizer:
         self._prefetched: dict[str, list[int]] = {}
         self._recent: deque[tuple[str, list[int]]] = deque(maxlen=2)
         self._unknown_characters: Counter[str] = Counter()
-        self._is_unknown = cache(lambda character: tokenizer.unk_id in tokenizer.spans(character).ids)
 
     def read_ahead(self, items: Iterable[Item], texts_of: Callable[[Item], Iterable[str]]) -> Iterator[Item]:
         """Yields the items, after tokenizing their texts in batches on all cores, for `pieces` to look up."""
@@ -310,6 +309,11 @@ class CountingTokenizer:
         if unknown and self._find_characters and self._sampled < _SAMPLE_CHARACTERS:
             self._sampled += len(text)
             self._count_unknown_characters(text)
+
+    @cached_property
+    def _is_unknown(self) -> Callable[[str], bool]:
+        tokenizer = self._tokenizer
+        return cache(lambda character: tokenizer.unk_id in tokenizer.spans(character).ids)
 
     def _count_unknown_characters(self, text: str) -> None:
         spans = self._tokenizer.spans(text)
