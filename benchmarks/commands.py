@@ -6,7 +6,7 @@ A command is timed as a whole process, with bytecode cached. A method is timed o
 Each run starts with no vectors or tokens in our cache. A time is the median of as many runs as fit in half a
 second, so most are of one run. The ratio is the peer's time over ours. `serve` is in serve.py.
 
-The peers are in baselines/peers.py. They get our allocator setting, bf16 where the processor has it, and batches
+The peers are in baselines/peers.py. They get our allocator setting, bf16 where that is faster, and batches
 of like length. Both sides train for one epoch, with equal batches, and score a tenth of the data. We do more in
 `finetune` and `evaluate` (baselines, calibration, intervals), and in `explain` (each word's influence).
 
@@ -224,11 +224,10 @@ def main() -> None:
         job = JOBS[name]
         model = model_path(data, runs, job.model)
         files = [write_input(data, runs, job.source, size) for size in job.sizes]
-        interfaces = [("command", job.command, time_commands), ("method", job.method, time_methods)]
-        for interface, exists, measure in interfaces:
-            for size, (ours, *theirs) in zip(
-                job.sizes, measure(job, model, files, runs) if exists else (), strict=False
-            ):
+        for interface, measure in (("command", time_commands), ("method", time_methods)):
+            if not getattr(job, interface):
+                continue
+            for size, (ours, *theirs) in zip(job.sizes, measure(job, model, files, runs), strict=True):
                 rows = f"{size:,} {job.source if size > 1 else job.source[:-1]}" if size else ""
                 given = ", ".join(filter(None, (job.model, rows)))
                 peer = f"{job.peer} | {theirs[0]:.3g} | {theirs[0] / ours:.2f}" if theirs else "| |"

@@ -54,7 +54,7 @@ def tokenize(model):
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return lambda rows, _: [
-        {"tokens": row.tokens, "ids": row.ids, "segments": row.type_ids}
+        {"tokens": row.tokens, "ids": row.ids, "segments": row.type_ids, "offsets": row.offsets}
         for row in tokenizer.encode_batch(column(rows))
     ]
 
@@ -106,9 +106,10 @@ def finetune(model):
 
 
 def _pipeline(task, model, **options):
+    """BERT-Tiny's layers are so small that fp32 is the faster, unless the whole vocabulary is scored."""
     from transformers import pipeline
 
-    answer = pipeline(task, model, dtype=dtype(), batch_size=BATCH, **options)
+    answer = pipeline(task, model, batch_size=BATCH, **options)
     return lambda rows, _: answer(sorted(column(rows), key=len))  # sorted, so that a batch has little padding
 
 
@@ -121,7 +122,7 @@ def tag(model):
 
 
 def fill(model):
-    return _pipeline("fill-mask", model)
+    return _pipeline("fill-mask", model, dtype=dtype())
 
 
 def evaluate(model):
