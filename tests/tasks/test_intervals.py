@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from bertsmith.tasks.metrics import bootstrap, wilson, with_intervals
+from bertsmith.tasks.metrics import bootstrap, correlations, wilson, with_intervals
 
 
 @given(st.integers(1, 500), st.floats(0, 1))
@@ -12,6 +12,15 @@ def test_wilsons_interval_equals_scipys(rows, share):
     hits = round(share * rows)
     expected = stats.binomtest(hits, rows).proportion_ci(method="wilson")
     assert wilson(hits / rows, rows) == pytest.approx(list(expected), abs=1e-4)
+
+
+def test_correlations_equal_scipys_also_with_ties():
+    x, noise = np.random.default_rng(0).integers(5, size=(2, 40)) + 1e9
+    expected = {
+        "pearson": stats.pearsonr(x, x + noise).statistic,
+        "spearman": stats.spearmanr(x, x + noise).statistic,
+    }
+    assert correlations(x.tolist(), (x + noise).tolist()) == pytest.approx(expected)
 
 
 def test_a_correlations_interval_equals_scipys():

@@ -1,7 +1,6 @@
 """The metrics that tasks share, their 95% confidence intervals, and what each metric means."""
 
 import math
-import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from heapq import nlargest
@@ -176,15 +175,18 @@ def coverage(scores: NDArray[np.float64], is_correct: NDArray[np.bool_]) -> list
 
 def correlations(truths: Sequence[float], predicted: Sequence[float]) -> Metrics:
     """Both are 0 if either sequence is constant."""
-    from scipy import stats  # it takes a second to import
-
     if min(len(set(truths)), len(set(predicted))) < 2:
         return {"pearson": 0.0, "spearman": 0.0}
-    with warnings.catch_warnings(action="ignore", category=stats.NearConstantInputWarning):
-        return {
-            "pearson": float(stats.pearsonr(truths, predicted).statistic),
-            "spearman": float(stats.spearmanr(truths, predicted).statistic),
-        }
+    return {
+        "pearson": float(np.corrcoef(truths, predicted)[0, 1]),
+        "spearman": float(np.corrcoef(_ranks(truths), _ranks(predicted))[0, 1]),
+    }
+
+
+def _ranks(values: Sequence[float]) -> NDArray[np.float64]:
+    """Equal values share their mean rank. SciPy has this too, but takes a second to import."""
+    _, groups, sizes = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(sizes) - (sizes - 1) / 2)[groups]
 
 
 def constant_warning(truths: Sequence[Hashable], predicted: Sequence[Hashable]) -> list[str]:
