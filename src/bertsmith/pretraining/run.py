@@ -23,6 +23,7 @@ from bertsmith.nn.memory import check_memory, pretraining_micro_batch_tokens
 from bertsmith.notes import counted, note, option, quietly, shortened, warn
 from bertsmith.options import PretrainOptions, files_of
 from bertsmith.pretraining import initialization, recipes
+from bertsmith.pretraining.added_words import add_words
 from bertsmith.pretraining.corpus import (
     MIN_TOKENS_TO_SPLIT,
     CorpusPart,
@@ -42,7 +43,7 @@ from bertsmith.pretraining.objective import (
 )
 from bertsmith.pretraining.recipes import RECIPES, PretrainSettings
 from bertsmith.pretraining.stream import Sampling, Stream
-from bertsmith.pretraining.vocabulary import add_words, cached_vocabulary, texts_of
+from bertsmith.pretraining.vocabulary import cached_vocabulary, texts_of
 from bertsmith.pretraining.word_vectors import word_vectors
 from bertsmith.report import verdict
 from bertsmith.report.page import ReportContent, describe_network

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import sentencex
@@ -136,12 +137,13 @@ def _no_text(name: str) -> InputError:
 
 def _learn_whitespace(texts: Iterable[str], name: str, size: int, min_count: int) -> Vocabulary:
     """Words in BERT-pytorch's order: by frequency, and then alphabetically."""
-    counts = Counter(word for text in texts for word in without_surrogates(text).split())
+    counts = Counter(chain.from_iterable(without_surrogates(text).split() for text in texts))
     for special in WORD_VOCAB_SPECIALS:
         del counts[special]
     if not counts:
         raise _no_text(name)
-    ranked = sorted((word for word in counts if counts[word] >= min_count), key=lambda word: (-counts[word], word))
+    ranked = sorted(word for word, count in counts.items() if count >= min_count)
+    ranked.sort(key=counts.__getitem__, reverse=True)
     if not ranked:
         raise InputError(f"No word occurs {min_count:,} times in {name}. Give a lower {option('min_count')}.")
     words = ranked[: size - len(WORD_VOCAB_SPECIALS)]
