@@ -202,12 +202,20 @@ def fit_linear(task: Task, vectors: RowOutputs, fixed: Tensor | None = None) -> 
     return LinearLayer(scaled, start + unit * bias.detach() - scaled @ centre)
 
 
+class _Lbfgs(torch.optim.LBFGS):
+    """PyTorch's `add_param_group` and `zero_grad` import its compiler, which takes longer than most fits."""
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.param_groups.append(self.defaults | param_group)
+
+
 @torch.enable_grad()
 def minimize(loss: Callable[[], Tensor], parameters: list[Tensor]) -> None:
-    lbfgs = torch.optim.LBFGS(parameters, max_iter=40, history_size=10, line_search_fn="strong_wolfe")
+    lbfgs = _Lbfgs(parameters, max_iter=40, history_size=10, line_search_fn="strong_wolfe")
 
     def closure() -> Tensor:
-        lbfgs.zero_grad()
+        for parameter in parameters:
+            parameter.grad = None
         value = loss()
         value.backward()
         return value.detach()
