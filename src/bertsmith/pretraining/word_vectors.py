@@ -11,6 +11,7 @@ The first two are each a truncated SVD of positive pointwise mutual information,
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,9 +57,12 @@ def word_vectors(
     sample = text.sample(SAMPLE_TOKENS)
     components = min(width - 1, _MAX_COMPONENTS)  # one dimension is for capitals
     topic_components = int(_TOPIC_COMPONENT_FRACTION * components)
-    by_neighbours = _truncated_svd(_neighbour_contexts(sample), components - topic_components)
-    by_topic = _truncated_svd(ppmi(topic_counts(sample, generator), _TOPIC_SMOOTHING), topic_components)
-    features = _normalize(np.hstack([by_neighbours, _TOPIC_WEIGHT * by_topic]))
+    with ThreadPoolExecutor(1) as pool:  # a sparse SVD keeps one core busy, so the counting goes on beside it
+        by_neighbours = pool.submit(_truncated_svd, _neighbour_contexts(sample), components - topic_components)
+        topics = ppmi(topic_counts(sample, generator), _TOPIC_SMOOTHING)
+        by_topic = pool.submit(_truncated_svd, topics, topic_components)
+        capitals = _CAPITAL_WEIGHT * (capital_rates(tokenizer, raw_texts) - _USUAL_CAPITAL_RATE)
+    features = _normalize(np.hstack([by_neighbours.result(), _TOPIC_WEIGHT * by_topic.result()]))
 
     # A rare token's vector moves towards those of the tokens that share its n-grams.
     ngrams = _character_ngrams(tokenizer)
@@ -67,7 +71,6 @@ def word_vectors(
     features = _normalize(features * counts / _RELIABLE_COUNT + by_spelling)
 
     known = features.any(axis=1)
-    capitals = _CAPITAL_WEIGHT * (capital_rates(tokenizer, raw_texts) - _USUAL_CAPITAL_RATE)
     features = _normalize(np.column_stack([features, capitals])[known])
     # The rotation spreads the strong components over all dimensions, which suits Adam's equal steps.
     rotation = np.linalg.qr(generator.standard_normal((width, features.shape[1])))[0]
