@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,6 @@ from bertsmith.results import Baseline, Evaluation, Metrics, Prediction
 from bertsmith.tasks import task
 from bertsmith.tasks.predictor import WINDOWED, Window, softmax
 from bertsmith.tasks.task import Floats, Task, TrainingDefaults, TrainingExample, pair_needed
-from bertsmith.text.spans import Spans
 from bertsmith.text.template import overlapping, truncate_pair
 from bertsmith.text.tokenizer import CountingTokenizer
 
@@ -58,12 +58,12 @@ class QuestionAnswering(Task):
             counts[_LONG_QUESTION.about(room // 2)] += 1
             question = question[len(question) - kept :]
         _, first_row = template.starts([kept, len(context)])
-        word_edges = _word_edges(context)
         windows = []
         for start, end in dict.fromkeys(span[:2] for span in overlapping(len(context), room - kept)):
             rows = [0, *range(first_row, first_row + end - start)]
             window = Window.of(template, [question, context.ids[start:end]], rows)
-            windows.append(window._replace(offsets=context.offsets[start:end], word_edges=word_edges[start:end]))
+            word_edges = context.word_edges[start:end]
+            windows.append(window._replace(offsets=context.offsets[start:end], word_edges=word_edges))
         if len(windows) > 1:
             counts[WINDOWED.about(self.settings.length)] += 1
         return windows
@@ -159,17 +159,6 @@ def _answer_rows(window: Window, tokens: list[tuple[int, int]]) -> tuple[int, in
     return 1 + inside[0], 1 + inside[-1]
 
 
-def _word_edges(spans: Spans) -> NDArray[np.bool_]:
-    """[T, 2]: whether a word starts at each token, and whether one ends."""
-    edges = np.zeros((len(spans), 2), dtype=bool)
-    for tokens, start, _ in spans.words():
-        edges[tokens[0], 0] = True
-        if spans.offsets[tokens[0]] == (start, start):  # the word's first token is the space before it
-            edges[tokens[1], 0] = True
-        edges[tokens[-1], 1] = True
-    return edges
-
-
 # Exact match and F1 of one answer, by the rules of SQuAD's official script or of CMRC 2018's.
 
 _HANZI = re.compile("[\u4e00-\u9fa5]")
@@ -186,7 +175,7 @@ def squad_scores(prediction: str, answers: Sequence[str]) -> tuple[float, float]
     """F1 is over bags of words. With no answers, only an empty prediction is right."""
     words = _squad_words(prediction)
     truths = list(filter(None, map(_squad_words, answers))) or [[]]
-    f1 = max(_f1((Counter(words) & Counter(truth)).total(), words, truth) for truth in truths)
+    f1 = max(_f1((Counter(truth) & Counter(words)).total(), words, truth) for truth in truths)
     return float(words in truths), f1
 
 
@@ -202,10 +191,13 @@ def cmrc_scores(prediction: str, answers: Sequence[str]) -> tuple[float, float]:
     return float(prediction in truths), f1
 
 
+# The trivial baseline answers with the whole context, which several questions share.
+@lru_cache(maxsize=32)
 def _squad_words(text: str) -> list[str]:
     return _ARTICLE.sub(" ", text.lower().translate(_ASCII_PUNCTUATION)).split()
 
 
+@lru_cache(maxsize=32)
 def _cmrc_words(text: str) -> list[str]:
     parts = re.split(f"({_HANZI.pattern})", text)
     return [word for part in parts for word in _NLTK_MARKS.sub(r" \g<0> ", part).split()]

@@ -288,6 +288,17 @@ class Spans:
             first = after
         return words
 
+    @cached_property
+    def word_edges(self) -> NDArray[np.bool_]:
+        """[T, 2]: whether a word starts at each token, and whether one ends."""
+        edges = np.zeros((len(self), 2), dtype=bool)
+        for tokens, start, _ in self.words():
+            edges[tokens[0], 0] = True
+            if self.offsets[tokens[0]] == (start, start):  # the word's first token is the space before it
+                edges[tokens[1], 0] = True
+            edges[tokens[-1], 1] = True
+        return edges
+
 
 def _opens_word(text: str, start: int, is_split_here: bool) -> bool:
     """Whether a token with no space before it starts a word. `is_split_here` is the pre-tokenizer's view."""
