@@ -21,7 +21,7 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(PYTEST)
 
-# For an x86 processor. With avx2, `auto` trains in fp32 and answers in int16.
+# For an x86 processor. With avx2, `auto` trains in the coarsest int8 and answers in int16.
 test-steady: .venv/installed-dev
 	BERTSMITH_KERNELS=avx2 $(PYTEST) --seed 1 $(TESTS)
 	BERTSMITH_KERNELS=torch $(PYTEST) --seed 2 --auto-precision fp32 $(TESTS)

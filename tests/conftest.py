@@ -25,7 +25,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--seed", type=int, default=0, help="draw other first weights, dropout and orders of rows")
-    parser.addoption("--auto-precision", choices=["fp32", "bf16"], help="as on a CPU without or with bf16")
+    parser.addoption("--auto-precision", choices=["fp32", "bf16"], help="as on a CPU that does not train in int8")
 
 
 @pytest.fixture(scope="session", autouse=True)

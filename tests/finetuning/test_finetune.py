@@ -145,9 +145,12 @@ def test_the_best_epoch_is_the_one_saved(trained, tmp_path, monkeypatch):
     assert torch.equal(delivered, biases[1]) and not torch.equal(biases[1], biases[2])
 
 
-@pytest.mark.parametrize("task", ["regress", "multilabel", "qa", "similarity"])
-def test_an_interrupted_run_resumes_bit_for_bit(trained, tmp_path, caplog, task):
+@pytest.mark.parametrize(
+    ("task", "precision"), [("regress", "fp32"), ("multilabel", "int8"), ("qa", "int16"), ("similarity", "auto")]
+)
+def test_an_interrupted_run_resumes_bit_for_bit(trained, tmp_path, caplog, task, precision):
     options = {"rows": rows_for(task, 60), "model": trained, "task": task, "epochs": 3, **QUICK}
+    options["precision"] = precision
     whole = bertsmith.finetune(output=tmp_path / "whole", **options).run
     with interrupted_after(whole["steps"] // 3 + 1):  # in the second epoch
         bertsmith.finetune(output=tmp_path / "parts", **options)

@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bertsmith
-from bertsmith import InputError
 from bertsmith.inference.loaded import optimize_for_inference
 from bertsmith.nn.batch import pack
 from bertsmith.runtime import native
@@ -70,19 +69,20 @@ def test_integers_keep_the_vectors_of_bert_base(precision, least):
 
 
 @pytest.mark.parametrize("precision", ["int16", "int8"])
-def test_integers_are_refused_for_training_and_need_the_kernels(precision, caplog):
-    with pytest.raises(InputError, match="inference"):
-        Hardware.for_training("cpu", precision)
+def test_integers_need_the_kernels(precision, caplog):
     with native.using(None):
-        assert Hardware.choose(None, precision) == Hardware.choose("cpu", "auto")
+        assert (
+            Hardware.choose(None, precision)
+            == Hardware.for_training(None, precision)
+            == Hardware.choose("cpu", "auto")
+        )
     assert precision in caplog.text and "kernels" in caplog.text
 
 
-def test_on_avx2_the_default_trains_in_fp32_and_infers_in_int16(trained):
+def test_on_avx2_the_default_infers_in_int16(trained):
     if "avx2" not in native.runnable_sets():
         pytest.skip("needs AVX2")
     with native.using(native.load("avx2")):
-        assert Hardware.for_training("cpu", "auto").precision == "fp32"
         vectors = {
             name: bertsmith.load(trained, precision=name).embed("the owl") for name in ("auto", "int16", "fp32")
         }

@@ -15,8 +15,8 @@ from build_kernels import FLAGS, SOURCES
 import bertsmith
 from bertsmith import InputError
 from bertsmith.kernels.cpu_attention import CpuAttention
-from bertsmith.kernels.fused_ops import LayerNorm, Linear, word_loss
-from bertsmith.kernels.packed_linear import float_linear
+from bertsmith.kernels.fused_ops import LayerNorm, Linear, multiply_in_integers, word_loss
+from bertsmith.kernels.packed_linear import packed_linear
 from bertsmith.nn.batch import pack
 from bertsmith.nn.bert import Bert
 from bertsmith.nn.config import BertConfig
@@ -41,7 +41,7 @@ def variable(monkeypatch):
     forget()
 
 
-def small_loss(dropout, weight_type=torch.float32):
+def small_loss(dropout, weight_type=torch.float32, integers=None):
     config = BertConfig(
         vocab_size=300,
         hidden_size=96,
@@ -56,9 +56,11 @@ def small_loss(dropout, weight_type=torch.float32):
     batch = pack([random.integers(5, 300, length) for length in (90, 7, 200, 130)], [3] * 4)
     with CPU.seeded(0):
         bert = Bert(config).to(weight_type)
+        multiply_in_integers(bert.blocks, integers)
         vectors = bert.encode(batch)
     bias = torch.zeros(300, dtype=weight_type)
-    return word_loss(vectors, bert.embeddings.tokens, bias, torch.tensor(batch.ids), 300) / len(vectors), bert
+    loss = word_loss(vectors, bert.embeddings.tokens, bias, torch.tensor(batch.ids), 300, integers)
+    return loss / len(vectors), bert
 
 
 def test_each_build_passes_its_self_test(kernels):
@@ -85,14 +87,15 @@ def test_python_passes_what_the_header_declares():
     assert signatures == native.SIGNATURES
 
 
-def test_no_result_depends_on_the_number_of_threads():
+@pytest.mark.parametrize("integers", [None, torch.int8, torch.int16])
+def test_no_result_depends_on_the_number_of_threads(integers):
     threads = torch.get_num_threads()
     results = []
     try:
         for count in (1, 3):
             torch.set_num_threads(count)
             with torch.autocast("cpu", torch.bfloat16):
-                loss, bert = small_loss(dropout=0.1)
+                loss, bert = small_loss(dropout=0.1, integers=integers)
             weights = [weight for weight in bert.blocks.parameters() if weight.ndim == 2]
             results.append(torch.autograd.grad(loss, weights))
     finally:
@@ -100,10 +103,20 @@ def test_no_result_depends_on_the_number_of_threads():
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize(("integers", "lowest"), [(torch.int8, 0.995), (torch.int16, 0.99999)])
+def test_a_network_has_nearly_the_same_gradient_in_integers(kernels, integers, lowest):
+    gradients = []
+    for each in (integers, None):
+        loss, bert = small_loss(dropout=0.1, integers=each)
+        parts = torch.autograd.grad(loss, [bert.embeddings.tokens, *bert.blocks.parameters()])
+        gradients.append(torch.cat([part.flatten() for part in parts]).double())
+    assert lowest < torch.cosine_similarity(*gradients, dim=0) < 1 - 1e-9
+
+
 def test_a_copy_of_a_packed_layer_reads_its_own_memory():
     plain = torch.nn.Linear(40, 24).requires_grad_(False)
     x = torch.randn(3, 40)
-    layer = float_linear(native.load("portable"), [plain], torch.float32)
+    layer = packed_linear(native.load("portable"), [plain], torch.float32)
     copy = deepcopy(layer)
     layer._weight.tensor.zero_()
     torch.testing.assert_close(copy(x), plain(x))

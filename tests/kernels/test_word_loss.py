@@ -9,20 +9,22 @@ from bertsmith.runtime import native
 from support.kernels import assert_near, leaves, random
 
 
-def compare(rows, width, words, spare, dtype):
+def compare(rows, width, words, spare, dtype, integers=None):
     """With cross-entropy in fp64, without the spare rows."""
     weight = (random(words + spare, width, seed=1) / width**0.5).bfloat16().float()
     inputs = leaves(random(rows, width, dtype=dtype), weight, random(words + spare))
     targets = torch.randint(words, (rows,), generator=torch.Generator().manual_seed(0))
     targets[0] = words - 1
-    found = word_loss(*inputs, targets, words) * 0.75
+    found = word_loss(*inputs, targets, words, integers) * 0.75
     x, weight, bias = exact = leaves(*inputs, dtype=torch.float64)
     expected = functional.cross_entropy((x @ weight.T + bias)[:, :words], targets, reduction="sum") * 0.75
-    assert_near([found], [expected], torch.float32)
-    assert_near(torch.autograd.grad(found, inputs), torch.autograd.grad(expected, exact), dtype)
+    assert_near([found], [expected], integers or torch.float32)
+    coarsest = dtype if dtype == torch.bfloat16 and integers != torch.int8 else integers or dtype
+    assert_near(torch.autograd.grad(found, inputs), torch.autograd.grad(expected, exact), coarsest)
 
 
-@settings(max_examples=15)
+@pytest.mark.parametrize("integers", [None, torch.int8, torch.int16])
+@settings(max_examples=10)
 @given(
     rows=st.integers(1, 70),
     width=st.integers(1, 50),
@@ -31,8 +33,8 @@ def compare(rows, width, words, spare, dtype):
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
 )
 @example(rows=5, width=8, words=2600, spare=0, dtype=torch.float32)
-def test_loss_and_gradients(kernels, rows, width, words, spare, dtype):
-    compare(rows, width, words, spare, dtype)
+def test_loss_and_gradients(kernels, integers, rows, width, words, spare, dtype):
+    compare(rows, width, words, spare, dtype, integers)
 
 
 def test_loss_and_gradients_without_the_kernels():

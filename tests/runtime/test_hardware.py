@@ -1,3 +1,4 @@
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -8,6 +9,7 @@ from bertsmith import InputError
 from bertsmith.nn.bert import Embeddings
 from bertsmith.runtime import hardware, native, ranks
 from bertsmith.runtime.hardware import CPU, Hardware
+from bertsmith.runtime.instruction_sets import SETS_WITH_BF16
 from support.samples import SPECK, story
 
 
@@ -16,6 +18,25 @@ def test_bf16_only_where_the_processor_has_it(monkeypatch, avx, amx, chosen):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": avx, "amx_tile": amx})
     with native.using(None):
         assert Hardware.choose("cpu", "auto").precision == chosen
+
+
+@pytest.mark.parametrize(
+    ("kernels", "asked", "multiplies_in", "around"),
+    [
+        ("avx2", "auto", "int8", "fp32"),
+        ("avx512_bf16", "auto", "int8", "bf16"),
+        ("amx", "auto", None, "bf16"),
+        ("neon_dot", "auto", None, "fp32"),
+        ("amx", "int8", "int8", "bf16"),
+        ("avx2", "int16", "int16", "fp32"),
+        ("avx512_bf16", "fp32", None, "fp32"),
+        ("avx512_bf16", "bf16", None, "bf16"),
+    ],
+)
+def test_auto_trains_in_int8_where_that_was_measured(kernels, asked, multiplies_in, around):
+    with native.using(SimpleNamespace(name=kernels, has_bf16=kernels in SETS_WITH_BF16)):
+        chosen = Hardware.for_training("cpu", asked)
+    assert (chosen.integers, chosen.precision) == (multiplies_in, around)
 
 
 def test_a_missing_device_lists_those_that_exist(tmp_path):

@@ -35,7 +35,6 @@ class KernelsInAProgram:
     def __init__(self, name, command):
         self.name = name
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self.largest_int8_pair = self.ask("largest_int8_pair")
 
     def passes_self_test(self):
         return bool(self.ask("passes_self_test"))
@@ -80,7 +79,7 @@ def _memory_of(tensor):
 
 
 def _flags_of_the_stand_in():
-    """AMX's code, on the widest vectors that this machine has. Without VNNI its int8 weights are smaller."""
+    """AMX's code, on the widest vectors that this machine has."""
     widest = next(name for name in native.runnable_sets() if name != "amx")
     return (*X86_SETS.get(widest, ()), "-DWITH_AMX", "-include", str(HELPERS / "tiles.h"))
 
@@ -123,7 +122,7 @@ def with_gradients(output, inputs):
 
 def assert_near(found, expected, dtype):
     """Within the rounding of `dtype`, relative to the largest value of each tensor, or to 1."""
-    tolerance = 3e-6 if dtype == torch.float32 else 1.5e-2
+    tolerance = {torch.float32: 3e-6, torch.int16: 1e-3, torch.bfloat16: 1.5e-2, torch.int8: 6e-2}[dtype]
     for ours, theirs in zip(found, expected, strict=True):
         size = max(1, theirs.abs().max().item()) if theirs.numel() else 1
         torch.testing.assert_close(ours.double(), theirs.double(), atol=tolerance * size, rtol=0)

@@ -1,6 +1,7 @@
 """Stopping a run part of the way, and varying how runs train."""
 
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
@@ -44,7 +45,8 @@ def prepared_trainer(command, on=None, **options):
 @contextmanager
 def varied_training(seed, auto_precision):
     """Runs of this process draw other random numbers, under the seeds that they name, and `auto` is as given."""
-    seeded, default_rng = hardware.Hardware.seeded, np.random.default_rng
+    seeded, for_training = hardware.Hardware.seeded, hardware.Hardware.for_training
+    default_rng = np.random.default_rng
 
     def other_rng(given=None):
         # The orders and masks of a run are seeded by a list. A test's own data, seeded by a number, stays as it is.
@@ -54,6 +56,10 @@ def varied_training(seed, auto_precision):
         # A test that chooses other kernels is about their own precision.
         return auto_precision if native.active() is kernels else native_precision(device)
 
+    def in_floating_point(device, precision):
+        chosen = for_training(device, precision)
+        return replace(chosen, integers=None) if precision == "auto" and native.active() is kernels else chosen
+
     with pytest.MonkeyPatch.context() as varied:
         if seed:
             varied.setattr(hardware.Hardware, "seeded", lambda self, given: seeded(self, given ^ seed))
@@ -61,4 +67,5 @@ def varied_training(seed, auto_precision):
         if auto_precision:
             kernels, native_precision = native.active(), hardware._native_precision
             varied.setattr(hardware, "_native_precision", precision)
+            varied.setattr(hardware.Hardware, "for_training", staticmethod(in_floating_point))
         yield

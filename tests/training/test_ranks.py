@@ -24,17 +24,15 @@ JOBS = """
 import json, os, sys
 import bertsmith
 from safetensors.torch import save_file
-from torch.optim import AdamW
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from bertsmith.nn import memory
+from bertsmith.training.optimizer import AdamW
 memory._CPU_MICRO_BATCH_TOKENS = 100  # so that each rank has several
-steps = []
-def keep(adamw, *_):
-    if not isinstance(adamw, AdamW):
-        return  # the linear probe's own optimizer
+steps, step = [], AdamW.step
+def keep(adamw, *arguments, **options):
     gradients = enumerate(p.grad for group in adamw.param_groups for p in group["params"])
     steps.append({str(n): gradient.clone() for n, gradient in gradients if gradient is not None})
-register_optimizer_step_pre_hook(keep)
+    step(adamw, *arguments, **options)
+AdamW.step = keep
 for name, (command, options) in json.load(open("../jobs.json")).items():
     steps.clear()
     getattr(bertsmith, command)(output=name, **options)

@@ -20,7 +20,7 @@ from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import Stamp
 from bertsmith.inference.engine import SMALLER_MODEL, Chooser, Engine
 from bertsmith.kernels.fused_ops import LayerNorm
-from bertsmith.kernels.packed_linear import PackedLinear, PlainLinear, float_linear, int8_linear, int16_linear
+from bertsmith.kernels.packed_linear import PackedLinear, PlainLinear, int8_linear, packed_linear
 from bertsmith.nn.batch import pack
 from bertsmith.nn.bert import Block
 from bertsmith.nn.memory import describe_shape
@@ -188,9 +188,7 @@ def optimize_for_inference(model: TrainedBert, hardware: Hardware) -> TrainedBer
             return PlainLinear(layers, hardware.dtype)
         if dtype == torch.int8:
             return int8_linear(kernels, layers, samples[layers[0]], after_activation)
-        if dtype == torch.int16:
-            return int16_linear(kernels, layers)
-        return float_linear(kernels, layers, dtype)
+        return packed_linear(kernels, layers, dtype)
 
     for block in bert.blocks:
         assert isinstance(block, Block)

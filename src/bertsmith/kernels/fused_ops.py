@@ -5,17 +5,17 @@ Each calls a CPU kernel if one can serve its input, and otherwise PyTorch's oper
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from bertsmith.indexing import round_up
-from bertsmith.kernels.dropout import NO_DROPOUT, HashedDropout
+from bertsmith.kernels.dropout import HashedDropout
 from bertsmith.kernels.dropout import dropout as apply_dropout
 from bertsmith.runtime import native
-from bertsmith.runtime.native import FLOAT_TYPES, Argument, Kernels
+from bertsmith.runtime.native import FLOAT_TYPES, TYPE_CODES, Kernels
 
 # By their names in a `config.json`.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -27,13 +27,15 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
 }
 # Their numbers in c/kernels.h.
-_ACTIVATION_CODES = {None: 0, "gelu": 1, "gelu_new": 2, "gelu_pytorch_tanh": 2, "relu": 3, "silu": 4, "tanh": 5}
+ACTIVATION_CODES = {None: 0, "gelu": 1, "gelu_new": 2, "gelu_pytorch_tanh": 2, "relu": 3, "silu": 4, "tanh": 5}
 # A packed weight has blocks of this many outputs, whose inputs are padded to a multiple of this many bytes.
 _BLOCK_OUTPUTS, _INPUT_BYTES = 32, 64
+# In integers, each output also has a scale and an offset.
+_SCALING_BYTES = 8
 # With fewer rows, packing an fp32 weight takes longer than PyTorch's whole multiplication.
 _MIN_FP32_ROWS = 8
-# A sum over rows is taken in parts, whose number does not depend on the threads, so that runs repeat bit for bit.
-_ROWS_PER_PARTIAL_SUM = 128
+# The weight's gradient is a sum over the rows, and a longer one could overflow in int8.
+_MAX_INT8_ROWS = 65_536
 # A library's matrix multiplication is fastest when the vocabulary fills whole tiles.
 _VOCABULARY_MULTIPLE = 64
 # The MLM kernel takes this many tokens of the vocabulary at a time.
@@ -42,6 +44,9 @@ _VOCABULARY_CHUNK = 256
 
 class Linear(nn.Linear):
     """A linear layer that also applies what follows it: an activation, a gate, dropout and a residual."""
+
+    # While gradients are recorded, the CPU kernels multiply in this type. All else stays in floating point.
+    integers: torch.dtype | None = None
 
     def forward(
         self,
@@ -52,17 +57,21 @@ class Linear(nn.Linear):
         gate: Tensor | None = None,
     ) -> Tensor:
         """`residual + dropout(activation(input @ weight.T + bias) * gate)`."""
-        kernels = native.for_tensor(input)
+        needs_grad = torch.is_grad_enabled()
+        integers = self.integers if needs_grad else None
+        if integers and input.shape[0] > _MAX_INT8_ROWS:
+            integers = torch.int16
+        kernels = native.for_tensor(input, integers)
         dtype = self._kernel_dtype(input) if kernels else None
         if kernels is None or dtype is None:
             return epilogue(super().forward(input), activation, dropout, residual, gate)
         if gate is not None:  # only inference fuses it
             return epilogue(self.forward(input, activation), None, dropout, residual, gate)
-        settings = activation, HashedDropout.draw(dropout), dtype, kernels, torch.is_grad_enabled()
-        return _FusedLinear.apply(input, self.weight, self.bias, residual, *settings)
+        settings = _Settings(kernels, integers or dtype, dtype, activation, HashedDropout.draw(dropout), needs_grad)
+        return _FusedLinear.apply(input, self.weight, self.bias, residual, settings)
 
     def _kernel_dtype(self, input: Tensor) -> torch.dtype | None:
-        """The type that the kernel would multiply in, or None if PyTorch should do it."""
+        """The floating-point type that the kernel would work in, or None if PyTorch should do it."""
         dtype = self.weight.dtype
         if dtype not in FLOAT_TYPES:
             return None
@@ -70,6 +79,13 @@ class Linear(nn.Linear):
             return torch.bfloat16 if torch.get_autocast_dtype("cpu") == torch.bfloat16 else None
         is_slower = dtype == torch.float32 and len(input) < _MIN_FP32_ROWS
         return None if is_slower or input.dtype != dtype else dtype
+
+
+def multiply_in_integers(network: nn.Module, dtype: torch.dtype | None) -> None:
+    """Sets the type that its linear layers train in. None is floating point."""
+    for layer in network.modules():
+        if isinstance(layer, Linear):
+            layer.integers = dtype
 
 
 def epilogue(
@@ -83,97 +99,83 @@ def epilogue(
     return apply_dropout(y, dropout, residual)
 
 
+class _Settings(NamedTuple):
+    kernels: Kernels
+    multiplies_in: torch.dtype
+    dtype: torch.dtype  # of the activations
+    activation: str | None
+    dropout: HashedDropout
+    needs_grad: bool
+
+
 class _FusedLinear(torch.autograd.Function):
-    """The weight is packed at each use, straight from fp32. A kept copy would last one step, and cost memory."""
+    """The weight is packed straight from fp32, once for each direction. A kept copy would only cost memory."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        activation: str | None,
-        dropout: HashedDropout,
-        dtype: torch.dtype,
-        kernels: Kernels,
-        needs_grad: bool,
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, settings: _Settings
     ) -> Tensor:
+        kernels, multiplies_in, dtype, activation, dropout, needs_grad = settings
         output_dtype = dtype
         if residual is not None:
             output_dtype = torch.promote_types(dtype, residual.dtype)
             residual = contiguous_rows(residual)
-        y = x.new_empty((len(x), len(weight)), dtype=output_dtype)
+        x = contiguous_rows(x)
+        rows, inputs = x.shape
+        y = x.new_empty((rows, weight.shape[0]), dtype=output_dtype)
         slopes = torch.empty_like(y, dtype=dtype) if activation and needs_grad else None  # of the activation
-        rows, packed = contiguous_rows(x), pack_weight(kernels, weight, dtype)
-        run_linear(kernels, rows, packed, y, bias, activation, residual=residual, slopes=slopes, dropout=dropout)
-        ctx.save_for_backward(x, weight, slopes)
-        ctx.settings = dropout, dtype, kernels
+        # The weight's gradient reads the input. In integers, that is saved already transposed and quantized.
+        packed_input = row_gains = None
+        if ctx.needs_input_grad[1] and not multiplies_in.is_floating_point:
+            packed_input = _new_packed(inputs, rows, multiplies_in)
+            row_gains = x.new_empty(rows, dtype=torch.float32)
+
+        product = x, contiguous_rows(weight), TYPE_CODES[multiplies_in], y
+        epilogue = bias, ACTIVATION_CODES[activation], residual, *dropout
+        kernels.run("linear_forward", *product, *epilogue, slopes, packed_input, row_gains)
+        ctx.save_for_backward(x if multiplies_in.is_floating_point else packed_input, row_gains, weight, slopes)
+        ctx.settings = settings, x.dtype
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        x, weight, slopes = ctx.saved_tensors
-        dropout, dtype, kernels = ctx.settings
-        needs_x, needs_weight, needs_bias, needs_residual = ctx.needs_input_grad[:4]
-        grad_residual = grad if needs_residual else None
-        grad = contiguous_rows(grad)
-        grad_bias = None
-        has_epilogue = slopes is not None or dropout.rate
-        if has_epilogue or needs_bias:
-            grad_product = grad.new_empty(grad.shape, dtype=dtype) if has_epilogue else None
-            column_sums = _new_partial_sums(grad)
-            kernels.run("linear_backward", grad, grad_product, column_sums, slopes, *dropout)
-            grad = grad if grad_product is None else grad_product
-            grad_bias = column_sums.sum(0) if needs_bias else None
-        grad_x = _multiply(kernels, grad, weight.T, dtype, x.dtype) if needs_x else None
-        grad_weight = _multiply(kernels, grad.T, x.T, dtype, weight.dtype) if needs_weight else None
-        return grad_x, grad_weight, grad_bias, grad_residual, *[None] * 5
+        saved_input, row_gains, weight, slopes = ctx.saved_tensors
+        settings, input_dtype = ctx.settings
+        needs_x, needs_weight, needs_bias, needs_residual, _ = ctx.needs_input_grad
+        outputs, inputs = weight.shape
+        grad_x = grad.new_empty((grad.shape[0], inputs), dtype=input_dtype) if needs_x else None
+        grad_weight = weight.new_empty((outputs, inputs)) if needs_weight else None
+        grad_bias = weight.new_empty(outputs) if needs_bias else None
+        product = saved_input, row_gains, contiguous_rows(weight), TYPE_CODES[settings.multiplies_in]
+        grads = grad_x, grad_weight, grad_bias
+        settings.kernels.run("linear_backward", contiguous_rows(grad), *product, slopes, *settings.dropout, *grads)
+        return *grads, grad if needs_residual else None, None
+
+
+def _new_packed(outputs: int, inputs: int, dtype: torch.dtype) -> Tensor:
+    blocks = round_up(outputs, _BLOCK_OUTPUTS) // _BLOCK_OUTPUTS
+    line_bytes = round_up(inputs * dtype.itemsize, _INPUT_BYTES) + (
+        0 if dtype.is_floating_point else _SCALING_BYTES
+    )
+    return torch.empty((blocks, _BLOCK_OUTPUTS * line_bytes // dtype.itemsize), dtype=dtype, device="cpu")
 
 
 def pack_weight(kernels: Kernels, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Casts [N, K] and lays it out for the kernel, in one pass. A transposed weight needs no copy first."""
+    """Rounds [N, K] to `dtype` and lays it out for the kernel. A transposed weight needs no copy first."""
     outputs, inputs = weight.shape
-    blocks = round_up(outputs, _BLOCK_OUTPUTS) // _BLOCK_OUTPUTS
-    packed = weight.new_empty(
-        (blocks, _BLOCK_OUTPUTS * round_up(inputs, _INPUT_BYTES // dtype.itemsize)), dtype=dtype
-    )
+    packed = _new_packed(outputs, inputs, dtype)
     kernels.run("pack_weight", weight if 1 in weight.stride() else weight.contiguous(), packed)
     return packed
 
 
-def run_linear(
-    kernels: Kernels,
-    x: Tensor,
-    packed_weight: Argument,
-    output: Tensor,
-    bias: Argument | None = None,
-    activation: str | None = None,
-    gate: Tensor | None = None,
-    residual: Tensor | None = None,
-    scaling: tuple[Argument | None, Argument | None] = (None, None),
-    slopes: Tensor | None = None,
-    dropout: HashedDropout = NO_DROPOUT,
-    norm: tuple[Argument | None, float] = (None, 0),
-) -> None:
-    """Calls `linear` of c/kernels.h, which describes the arguments."""
-    code = _ACTIVATION_CODES[activation]
-    kernels.run("linear", x, packed_weight, output, bias, code, gate, residual, *scaling, slopes, *dropout, *norm)
-
-
-def _multiply(kernels: Kernels, x: Tensor, weight: Tensor, dtype: torch.dtype, y_dtype: torch.dtype) -> Tensor:
-    """`x @ weight.T`, with both rounded to `dtype`. Either may be transposed."""
-    y = x.new_empty((len(x), len(weight)), dtype=y_dtype)
-    run_linear(kernels, x, pack_weight(kernels, weight, dtype), y)
-    return y
-
-
-def matmul(x: Tensor, weight: Tensor) -> Tensor:
+def matmul(x: Tensor, weight: Tensor, integers: torch.dtype | None = None) -> Tensor:
     """`x @ weight.T` as the layers compute it, for measuring a device."""
-    if kernels := native.for_tensor(x):
-        return _multiply(kernels, x, weight, x.dtype, x.dtype)
-    return functional.linear(x, weight)
+    kernels = native.for_tensor(x, integers)
+    if kernels is None:
+        return functional.linear(x, weight)
+    settings = _Settings(kernels, integers or x.dtype, x.dtype, None, HashedDropout.draw(0), needs_grad=False)
+    return _FusedLinear.apply(x, weight, None, None, settings)
 
 
 class LayerNorm(nn.LayerNorm):
@@ -218,20 +220,23 @@ class _FusedLayerNorm(torch.autograd.Function):
         epsilon, kernels = ctx.settings
         x = contiguous_rows(x)
         grad_x = x.new_empty(x.shape)
-        gain_sums, bias_sums = _new_partial_sums(x), _new_partial_sums(x)
-        kernels.run("layer_norm_backward", x, contiguous_rows(grad), gain, epsilon, grad_x, gain_sums, bias_sums)
-        return grad_x, gain_sums.sum(0), bias_sums.sum(0) if ctx.needs_input_grad[2] else None, None, None
+        grad_gain = torch.empty_like(gain)
+        grad_bias = torch.empty_like(gain) if ctx.needs_input_grad[2] else None
+        kernels.run("layer_norm_backward", x, contiguous_rows(grad), gain, epsilon, grad_x, grad_gain, grad_bias)
+        return grad_x, grad_gain, grad_bias, None, None
 
 
-def word_loss(x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, classes: int) -> Tensor:
+def word_loss(
+    x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, classes: int, integers: torch.dtype | None = None
+) -> Tensor:
     """The MLM loss: the summed cross-entropy of the logits `x @ weight.T + bias`, over the first `classes` rows.
 
     In a small model this is a quarter of the work. The gradient of the logits is their softmax, minus 1 at the
     target. So the kernel needs one [R, V] buffer in low precision, where autograd would make several in fp32.
     """
-    kernels = native.for_tensor(x)
+    kernels = native.for_tensor(x, integers)
     if kernels and weight.dtype == bias.dtype == torch.float32:
-        return _FusedWordLoss.apply(x, weight, bias, targets, classes, kernels)
+        return _FusedWordLoss.apply(x, weight, bias, targets, classes, TYPE_CODES[integers or x.dtype], kernels)
     padding = round_up(classes, _VOCABULARY_MULTIPLE) - classes
     weight = functional.pad(weight[:classes], (0, 0, 0, padding))
     bias = functional.pad(bias[:classes], (0, padding), value=-torch.inf)  # so the padding gets no probability
@@ -241,7 +246,14 @@ def word_loss(x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, classes:
 class _FusedWordLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, classes: int, kernels: Kernels
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        targets: Tensor,
+        classes: int,
+        type_code: int,
+        kernels: Kernels,
     ) -> Tensor:
         rows = len(x)
         chunks = round_up(classes, _VOCABULARY_CHUNK) // _VOCABULARY_CHUNK
@@ -249,39 +261,34 @@ class _FusedWordLoss(torch.autograd.Function):
         exponentials = x.new_empty(chunks * rows, _VOCABULARY_CHUNK)
         maxima, sums = bias.new_empty(2, chunks, rows)
         target_logits = bias.new_empty(rows)
-        inputs = contiguous_rows(x), contiguous_rows(weight[:classes]), bias[:classes], targets
+        inputs = contiguous_rows(x), contiguous_rows(weight[:classes]), type_code, bias[:classes], targets
         kernels.run("word_loss", *inputs, exponentials, maxima, sums, target_logits)
 
         log_totals = (maxima + sums.log()).logsumexp(0)
         to_probabilities = (maxima - log_totals).exp()
         ctx.save_for_backward(x, weight, bias, targets, exponentials, to_probabilities)
-        ctx.settings = classes, kernels
+        ctx.settings = classes, type_code, kernels
         return (log_totals - target_logits).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         x, weight, bias, targets, exponentials, to_probabilities = ctx.saved_tensors
-        classes, kernels = ctx.settings
+        classes, type_code, kernels = ctx.settings
         # The chunks of the vocabulary are dealt to tasks, each of which sums into its own copy of `grad_x`.
         tasks = min(len(to_probabilities), max(8, torch.get_num_threads()))
         grad_x = bias.new_empty(tasks, *x.shape)
         grad_weight = weight.new_empty(weight.shape)
         grad_weight[classes:] = 0
         grad_bias = torch.zeros_like(bias)
-        inputs = contiguous_rows(x), contiguous_rows(weight[:classes]), targets, exponentials
+        inputs = contiguous_rows(x), contiguous_rows(weight[:classes]), type_code, targets, exponentials
         results = grad_x.flatten(0, 1), grad_weight[:classes], grad_bias[:classes]
         kernels.run("word_loss_backward", *inputs, to_probabilities * grad, float(grad), *results)
-        return grad_x.sum(0), grad_weight, grad_bias, None, None, None
+        return grad_x.sum(0), grad_weight, grad_bias, None, None, None, None
 
 
 def contiguous_rows(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
-
-
-def _new_partial_sums(x: Tensor) -> Tensor:
-    """A buffer for a kernel's partial sums of the columns of `x`."""
-    return x.new_empty((len(x) // _ROWS_PER_PARTIAL_SUM + 1, x.shape[1]), dtype=torch.float32)
 
 
 def refuse_double_backward() -> None:

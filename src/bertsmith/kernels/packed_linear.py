@@ -10,11 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bertsmith.kernels.fused_ops import contiguous_rows, epilogue, pack_weight, run_linear
+from bertsmith.kernels.fused_ops import ACTIVATION_CODES, contiguous_rows, epilogue, pack_weight
 from bertsmith.runtime.native import Constant, Kernels
-
-# The kernel's limit on the norm of a row of int16 weights, less some room for rounding.
-_MAX_INT16_ROW_NORM = 32_000
 
 
 class PlainLinear(nn.Module):
@@ -44,7 +41,7 @@ class PackedLinear(nn.Module):
         packed_weight: Tensor,
         bias: Tensor,
         dtype: torch.dtype,
-        scaling: tuple[Tensor | None, Tensor | None] = (None, None),
+        smoothing: Tensor | None = None,
     ) -> None:
         super().__init__()
         self._kernels = kernels
@@ -52,8 +49,7 @@ class PackedLinear(nn.Module):
         self._bias = Constant(bias.detach().clone())
         self._outputs = len(bias)
         self._dtype = dtype
-        for_input, for_weight = (None if part is None else Constant(part) for part in scaling)
-        self._scaling = for_input, for_weight
+        self._smoothing = None if smoothing is None else Constant(smoothing)
         self._norm: tuple[Constant | None, float] = None, 0
 
     def absorb(self, norm: nn.LayerNorm) -> None:
@@ -71,25 +67,18 @@ class PackedLinear(nn.Module):
     ) -> Tensor:
         x = contiguous_rows(x)
         y = x.new_empty(x.shape[0], self._outputs, dtype=self._dtype if residual is None else residual.dtype)
-        weight, bias = self._weight, self._bias
-        run_linear(self._kernels, x, weight, y, bias, activation, gate, residual, self._scaling, norm=self._norm)
+        epilogue = self._bias, ACTIVATION_CODES[activation], gate, residual
+        self._kernels.run("linear", x, self._weight, y, *epilogue, self._smoothing, *self._norm)
         return y
 
     __call__ = forward  # no hook is ever set, and a short text pays for each step in Python
 
 
-def float_linear(kernels: Kernels, layers: Sequence[nn.Linear], dtype: torch.dtype) -> PackedLinear:
+def packed_linear(kernels: Kernels, layers: Sequence[nn.Linear], dtype: torch.dtype) -> PackedLinear:
+    """In fp32, bf16 or int16, which is more precise than bf16."""
     weight, bias = _concatenate(layers)
-    return PackedLinear(kernels, pack_weight(kernels, weight, dtype), bias, dtype)
-
-
-def int16_linear(kernels: Kernels, layers: Sequence[nn.Linear]) -> PackedLinear:
-    """Each token and each output channel has its own scale. It is more precise than bf16, and needs no sample."""
-    weight, bias = _concatenate(layers)
-    scales = weight.norm(dim=1).clamp(min=1e-12) / _MAX_INT16_ROW_NORM
-    codes = (weight / scales[:, None]).round_()
-    packed = pack_weight(kernels, codes.to(torch.int16), torch.int16)
-    return PackedLinear(kernels, packed, bias, torch.float32, (None, torch.stack([scales, codes.sum(1)])))
+    output_dtype = dtype if dtype.is_floating_point else torch.float32
+    return PackedLinear(kernels, pack_weight(kernels, weight, dtype), bias, output_dtype)
 
 
 def int8_linear(
@@ -111,25 +100,13 @@ def int8_linear(
         gain = (weight_range / input_range).sqrt()
         shift = -mean * gain
 
-    smoothed = weight / gain
-    scales = _int8_scales(smoothed, kernels.largest_int8_pair)
-    codes = (smoothed / scales[:, None]).round_()
-    # The bias undoes the shift, and the weights' rounding error on the mean input.
-    bias = bias + weight @ mean - scales * (codes @ (mean * gain + shift))
-
-    packed = pack_weight(kernels, codes.to(torch.int8), torch.int8)
-    scaling = torch.stack([gain, shift]), torch.stack([scales, codes.sum(1)])
+    packed = pack_weight(kernels, weight / gain, torch.int8)
+    smoothing = torch.stack([gain, shift])
+    # The bias undoes the shift, and the mean rounding error on the sample.
+    unbiased = PackedLinear(kernels, packed, torch.zeros_like(bias), torch.float32, smoothing)
+    bias = bias + weight @ mean - unbiased(sample).mean(0)
     # Attention multiplies in the type of what it is given.
-    return PackedLinear(kernels, packed, bias, torch.bfloat16 if kernels.has_bf16 else torch.float32, scaling)
-
-
-def _int8_scales(weight: Tensor, largest_pair: int) -> Tensor:
-    """For each row, the finest scale at which each code fits in int8, and each pair's sum is within its limit."""
-    pairs = weight[:, :-1:2] + weight[:, 1::2]
-    scales = weight.abs().amax(1) / 127
-    if pairs.numel():
-        scales = scales.maximum(pairs.abs().amax(1) / (largest_pair - 1))  # both may be rounded up
-    return scales.clamp(min=1e-12)
+    return PackedLinear(kernels, packed, bias, torch.bfloat16 if kernels.has_bf16 else torch.float32, smoothing)
 
 
 def _concatenate(layers: Sequence[nn.Linear]) -> tuple[Tensor, Tensor]:

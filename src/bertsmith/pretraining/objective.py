@@ -125,7 +125,8 @@ class PretrainingLoss:
             masked, first_tokens, sampled = vectors.split(list(map(len, rows)))
             loss = torch.zeros((), device=device)
             if len(masked):
-                mlm = word_loss(network.masked_word(masked).to(masked.dtype), *output_layer)
+                x = network.masked_word(masked).to(masked.dtype)
+                mlm = word_loss(x, *output_layer, self.hardware.integer_dtype)
                 loss = loss + mlm / step.tallies["targets"]
             if len(first_tokens):
                 logits = network.next_logits(first_tokens).float()

@@ -196,7 +196,7 @@ def matmul_speed(hardware: Hardware) -> float:
     # The first try also loads the kernel.
     while len(durations) < 2 or perf_counter() < deadline:
         started = perf_counter()
-        matmul(square, square)[0, 0].item()
+        matmul(square, square, hardware.integer_dtype)[0, 0].item()
         durations.append(perf_counter() - started)
     return 2 * size**3 / min(durations)
 

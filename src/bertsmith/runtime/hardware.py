@@ -18,6 +18,7 @@ from torch import Tensor
 from bertsmith.errors import InputError, check_choice
 from bertsmith.notes import option, warn
 from bertsmith.runtime import native
+from bertsmith.runtime.instruction_sets import SETS_THAT_TRAIN_IN_INT8
 from bertsmith.runtime.ranks import ALONE, Ranks, join, launched_rank
 
 PRECISIONS = {
@@ -27,7 +28,7 @@ PRECISIONS = {
     "int16": torch.int16,
     "int8": torch.int8,
 }
-# These are for the blocks' matrix multiplications, in inference. All else is then in fp32.
+# These are for the large matrix multiplications alone. All else stays in floating point.
 _QUANTIZED = ("int16", "int8")
 _NO_MEMORY = re.compile("can't allocate memory|not enough memory|out of memory|Cannot allocate memory")
 _MPS_BATCHES_PER_CLEARING = 32
@@ -45,6 +46,7 @@ class Hardware:
     precision: str
     ranks: Ranks = ALONE
     is_auto: bool = field(default=False, compare=False)  # whether the precision was given as "auto"
+    integers: str | None = None  # what training multiplies in. `precision` is then that of all else
 
     @staticmethod
     def choose(device: str | None, precision: str) -> "Hardware":
@@ -64,15 +66,19 @@ class Hardware:
     @staticmethod
     def for_training(device: str | None, precision: str) -> "Hardware":
         """Under `torchrun`, also joins the other ranks and takes the GPU of this process's local rank."""
-        if precision in _QUANTIZED:
-            raise InputError(f"{option('precision', precision)} is for inference only. Train without it.")
-        if launched_rank() is None:
-            return Hardware.choose(device, precision)
-        chosen = Hardware.choose(_device_of_this_rank(device), precision)
-        return replace(chosen, ranks=join(chosen.device))
+        is_alone = launched_rank() is None
+        if precision in _QUANTIZED and device in (None, "auto"):
+            device = "cpu"
+        chosen = Hardware.choose(device if is_alone else _device_of_this_rank(device), precision)
+        kernels = native.active() if chosen.device.type == "cpu" else None
+        if chosen.precision in _QUANTIZED:
+            chosen = Hardware(chosen.device, _native_precision(chosen.device), is_auto=True, integers=precision)
+        elif chosen.is_auto and kernels and kernels.name in SETS_THAT_TRAIN_IN_INT8:
+            chosen = replace(chosen, integers="int8")
+        return chosen if is_alone else replace(chosen, ranks=join(chosen.device))
 
     def for_inference(self) -> "Hardware":
-        """Where a CPU has no bf16, `auto` trains in fp32 and runs inference in int16, if that is faster."""
+        """Where a CPU has no bf16, `auto` runs inference in int16, if that is faster."""
         kernels = native.active() if self.is_auto and self.device.type == "cpu" else None
         return replace(self, precision="int16") if kernels and kernels.is_faster_in_int16 else self
 
@@ -82,13 +88,17 @@ class Hardware:
         return PRECISIONS[self.precision]
 
     @property
+    def integer_dtype(self) -> torch.dtype | None:
+        return PRECISIONS[self.integers] if self.integers else None
+
+    @property
     def dtype(self) -> torch.dtype:
         return torch.float32 if self.precision in _QUANTIZED else self.matmul_dtype
 
     @property
     def kernels(self) -> str:
         """What does the arithmetic: an instruction set of our CPU kernels, or `torch`."""
-        kernels = native.for_type(self.matmul_dtype) if self.device.type == "cpu" else None
+        kernels = native.for_type(self.integer_dtype or self.matmul_dtype) if self.device.type == "cpu" else None
         return kernels.name if kernels else native.PLAIN
 
     @property
@@ -136,7 +146,7 @@ class Hardware:
     def __str__(self) -> str:
         where = self.device if self.ranks.size == 1 else f"{self.ranks.size} {self.device.type} ranks"
         kernels = f" ({self.kernels} kernels)" if self.device.type == "cpu" else ""
-        return f"{where} in {self.precision}{kernels}"
+        return f"{where} in {self.integers or self.precision}{kernels}"
 
 
 CPU = Hardware(torch.device("cpu"), "fp32")

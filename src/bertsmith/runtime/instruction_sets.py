@@ -27,6 +27,8 @@ ARM_SETS = {"neon_dot": ("-march=armv8.2-a+dotprod",), PORTABLE: ()}
 SETS_WITH_BF16 = ("amx", "avx512_bf16")
 # Without VNNI, AVX-512 takes two instructions for twice the products of fp32, on the same two ports.
 SETS_FASTER_IN_INT16 = ("avx512_vnni", "avx2")
+# Those on which int8 has been timed, and is the fastest. AMX's and ARM's have not been timed.
+SETS_THAT_TRAIN_IN_INT8 = ("avx512_bf16", "avx512_vnni", "avx512", "avx2")
 
 
 def sets_for(machine: str) -> dict[str, tuple[str, ...]]:

@@ -28,14 +28,15 @@ TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.int8: 2, torch.int16: 3
 # The arguments of each function after its number of threads: m for a matrix, i for an integer, f for a float.
 SIGNATURES = {
     "pack_weight": "mm",
-    "linear": "mmmmimmmmmfimf",
-    "linear_backward": "mmmmfi",
+    "linear": "mmmmimmmmf",
+    "linear_forward": "mmimmimfimmm",
+    "linear_backward": "mmmmimfimmm",
     "layer_norm": "mmmmf",
     "layer_norm_backward": "mmmfmmm",
     "attention": "mmmmiimfim",
     "attention_backward": "mmmmiimfimmmmm",
-    "word_loss": "mmmmmmmm",
-    "word_loss_backward": "mmmmmfmmm",
+    "word_loss": "mmimmmmmm",
+    "word_loss_backward": "mmimmmfmmm",
 }
 _NO_MEMORY = 1  # the status that a kernel returns when an allocation fails
 _pack_matrix = struct.Struct("=Q5q").pack
@@ -84,7 +85,6 @@ class Kernels:
         kinds = {"m": ctypes.c_char_p, "i": ctypes.c_int64, "f": ctypes.c_double}
         for function, signature in SIGNATURES.items():
             getattr(library, function).argtypes = [ctypes.c_int64, *(kinds[letter] for letter in signature)]
-        self.largest_int8_pair: int = library.largest_int8_pair()
         self.passes_self_test: Callable[[], bool] = library.passes_self_test
         self.can_run: Callable[[bytes], bool] = library.can_run  # takes the name of an instruction set
 
@@ -182,8 +182,9 @@ def for_type(dtype: torch.dtype) -> Kernels | None:
     return active() if dtype in (torch.int8, torch.int16) else None
 
 
-def for_tensor(x: Tensor) -> Kernels | None:
+def for_tensor(x: Tensor, integers: torch.dtype | None = None) -> Kernels | None:
     """`for_type`, if `x` is a matrix with real values on the CPU. Tracing and compiling cannot use the kernels."""
     if not x.is_cpu or torch.compiler.is_compiling() or is_tracing():
         return None
-    return for_type(x.dtype) if type(x) is Tensor and x.ndim == 2 and x.numel() else None
+    is_matrix = type(x) is Tensor and x.ndim == 2 and x.numel() and x.dtype in FLOAT_TYPES
+    return for_type(integers or x.dtype) if is_matrix else None

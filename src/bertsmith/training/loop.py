@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from bertsmith.checkpoint.output import CHECKPOINT_FILE, PREVIOUS_CHECKPOINT_FILE, SUCCESSOR_FOLDER
 from bertsmith.checkpoint.weights import standard_name, write_tensors
 from bertsmith.errors import InputError
+from bertsmith.kernels.fused_ops import multiply_in_integers
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.task_bert import TaskBert
 from bertsmith.notes import option, warn
@@ -24,11 +25,10 @@ from bertsmith.runtime.hardware import Hardware
 from bertsmith.tasks.metrics import metric
 from bertsmith.training.budget import Progress, Step
 from bertsmith.training.display import Curves, Display, describe_metrics
-from bertsmith.training.optimizer import Loss, Optimizer
+from bertsmith.training.optimizer import ADAM_STATE, Loss, Optimizer
 from bertsmith.training.settings import RunSettings
 from bertsmith.training.stopping import StopSignals
 
-_ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 SECONDS_BETWEEN_SAVES = 300
 SECONDS_BETWEEN_VALIDATIONS = 10
 # A run's speed is known after this long.
@@ -109,6 +109,7 @@ class Trainer:
         describe: Callable[[dict[str, float]], str] = describe_metrics,
     ) -> None:
         self.network = network.to(hardware.device)
+        multiply_in_integers(network.bert.blocks, hardware.integer_dtype)
         self.objective = objective
         self.hardware = hardware
         self.settings = settings
@@ -263,7 +264,7 @@ class Trainer:
                 if f"step/{standard_name(name)}" in stored:
                     optimizer.adamw.state[parameter] = {
                         kind: file.get_tensor(f"{kind}/{standard_name(name)}").to(parameter.device, copy=True)
-                        for kind in _ADAM_STATE
+                        for kind in ADAM_STATE
                     }
             if best and same_data:
                 keys = {name: f"best/{standard_name(name)}" for name in optimizer.parameters}

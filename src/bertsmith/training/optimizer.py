@@ -5,10 +5,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.adamw import adamw
 
 from bertsmith.errors import InputError
 from bertsmith.notes import option
@@ -18,6 +20,7 @@ from bertsmith.runtime.hardware import AsyncCopy, Hardware
 Loss = Callable[[], Tensor]
 _WEIGHT_DECAY = 0.01
 _CLIP_NORM = 1.0
+ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 # Where fused AdamW can clip, and skip a step.
 _FUSED_DEVICES = ("cpu", "cuda")
 # How many steps the host may be ahead of the losses that it has read.
@@ -57,8 +60,65 @@ class OptimizerSettings:
 def total_norm(gradients: Sequence[Tensor]) -> Tensor:
     if gradients[0].is_cpu:
         # A dot product is several times quicker on a CPU than PyTorch's norm.
-        return torch.stack([gradient.flatten() @ gradient.flatten() for gradient in gradients]).sum().sqrt()
+        return torch.stack([flat.dot(flat) for flat in map(Tensor.flatten, gradients)]).sum().sqrt()
     return nn.utils.get_total_norm(gradients)  # on CUDA, one launch takes many tensors
+
+
+class AdamW:
+    """PyTorch's AdamW, by its function. Its class imports the compiler, which adds a second to every run."""
+
+    def __init__(self, parameters: dict[str, nn.Parameter], settings: OptimizerSettings, fused: bool) -> None:
+        self._settings = settings
+        self._fused = fused
+        groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+        for name, parameter in parameters.items():
+            decay = _WEIGHT_DECAY if parameter.ndim > 1 else 0.0  # biases and norms are not decayed
+            groups.setdefault((decay, settings.lr_multiplier(name)), []).append(parameter)
+        self.param_groups: list[dict[str, Any]] = [  # `GradScaler` reads them too
+            {"params": group, "weight_decay": decay, "scale": scale} for (decay, scale), group in groups.items()
+        ]
+        self.state: dict[Tensor, dict[str, Tensor]] = {}
+
+    @torch.no_grad()
+    def step(self, lr: float, divisor: Tensor, skips: Tensor) -> None:
+        """Divides the gradients, takes a step unless it `skips`, and drops the gradients."""
+        for group in self.param_groups:
+            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+            if parameters and self._fused:
+                # It divides as it reads, so clipping needs no pass of its own, and a GPU need not wait for `skips`.
+                self._update(group, parameters, lr, fused=True, grad_scale=divisor, found_inf=skips.float())
+            elif parameters and not skips:
+                for parameter in parameters:
+                    parameter.grad /= divisor
+                self._update(group, parameters, lr)
+            for parameter in parameters:
+                parameter.grad = None
+
+    def _update(self, group: dict[str, Any], parameters: list[Any], lr: float, **options: Any) -> None:
+        states = [self.state.get(parameter) or self._start(parameter) for parameter in parameters]
+        steps, means, mean_squares = ([state[kind] for state in states] for kind in ADAM_STATE)
+        adamw(
+            parameters,
+            [parameter.grad for parameter in parameters],
+            exp_avgs=means,
+            exp_avg_sqs=mean_squares,
+            max_exp_avg_sqs=[],
+            state_steps=steps,
+            lr=lr * group["scale"],
+            beta1=0.9,
+            beta2=self._settings.beta2,
+            eps=self._settings.epsilon,
+            weight_decay=group["weight_decay"],
+            amsgrad=False,
+            maximize=False,
+            **options,
+        )
+
+    def _start(self, parameter: Tensor) -> dict[str, Tensor]:
+        step = torch.zeros((), dtype=torch.float32, device=parameter.device if self._fused else "cpu")
+        moments = torch.zeros_like(parameter), torch.zeros_like(parameter)
+        self.state[parameter] = dict(zip(ADAM_STATE, (step, *moments), strict=True))
+        return self.state[parameter]
 
 
 class _LossModule(nn.Module):
@@ -80,16 +140,7 @@ class Optimizer:
     def __init__(self, network: nn.Module, schedule: OptimizerSettings, hardware: Hardware) -> None:
         self._hardware = hardware
         self.parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
-        groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-        for name, parameter in self.parameters.items():
-            decay = _WEIGHT_DECAY if parameter.ndim > 1 else 0.0  # biases and norms are not decayed
-            groups.setdefault((decay, schedule.lr_multiplier(name)), []).append(parameter)
-        self.adamw = torch.optim.AdamW(
-            [{"params": group, "weight_decay": decay, "scale": scale} for (decay, scale), group in groups.items()],
-            betas=(0.9, schedule.beta2),
-            eps=schedule.epsilon,
-            fused=hardware.device.type in _FUSED_DEVICES,
-        )
+        self.adamw = AdamW(self.parameters, schedule, fused=hardware.device.type in _FUSED_DEVICES)
         self.scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         self._unread = deque[AsyncCopy]()
         self._ddp = None
@@ -106,23 +157,10 @@ class Optimizer:
         gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
         if not gradients:
             return []
-        self.scaler.unscale_(self.adamw)
+        self.scaler.unscale_(self.adamw)  # type: ignore[arg-type]
         norm = total_norm(gradients)
-        excess = (norm / _CLIP_NORM).clamp(min=1)
-        finite = (loss + norm).isfinite()
-        for group in self.adamw.param_groups:
-            group["lr"] = lr * group["scale"]
-        if fused := self.adamw.defaults["fused"]:
-            # Fused AdamW divides the gradients as it reads them, so clipping needs no pass of its own.
-            self.adamw.grad_scale = excess  # type: ignore[attr-defined]
-            self.adamw.found_inf = (~finite).float()  # type: ignore[attr-defined]
-        else:
-            for gradient in gradients:
-                gradient /= excess
-        if fused or finite:
-            self.scaler.step(self.adamw)
+        self.adamw.step(lr, divisor=(norm / _CLIP_NORM).clamp(min=1), skips=~(loss + norm).isfinite())
         self.scaler.update()
-        self.adamw.zero_grad()
         self._unread.append(AsyncCopy(torch.stack([loss, norm])))
         return self.read_losses(leaving=_MAX_STEPS_AHEAD.get(self._hardware.device.type, 0))
 

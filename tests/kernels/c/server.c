@@ -24,10 +24,13 @@ static int64_t call(const char *name, const Argument *a) {
     if (!strcmp(name, "pack_weight"))
         return pack_weight(3, a[0].m, a[1].m);
     if (!strcmp(name, "linear"))
-        return linear(3, a[0].m, a[1].m, a[2].m, a[3].m, a[4].i, a[5].m, a[6].m, a[7].m, a[8].m, a[9].m, a[10].f,
-                      a[11].i, a[12].m, a[13].f);
+        return linear(3, a[0].m, a[1].m, a[2].m, a[3].m, a[4].i, a[5].m, a[6].m, a[7].m, a[8].m, a[9].f);
+    if (!strcmp(name, "linear_forward"))
+        return linear_forward(3, a[0].m, a[1].m, a[2].i, a[3].m, a[4].m, a[5].i, a[6].m, a[7].f, a[8].i, a[9].m,
+                              a[10].m, a[11].m);
     if (!strcmp(name, "linear_backward"))
-        return linear_backward(3, a[0].m, a[1].m, a[2].m, a[3].m, a[4].f, a[5].i);
+        return linear_backward(3, a[0].m, a[1].m, a[2].m, a[3].m, a[4].i, a[5].m, a[6].f, a[7].i, a[8].m, a[9].m,
+                               a[10].m);
     if (!strcmp(name, "layer_norm"))
         return layer_norm(3, a[0].m, a[1].m, a[2].m, a[3].m, a[4].f);
     if (!strcmp(name, "layer_norm_backward"))
@@ -38,11 +41,10 @@ static int64_t call(const char *name, const Argument *a) {
         return attention_backward(3, a[0].m, a[1].m, a[2].m, a[3].m, a[4].i, a[5].i, a[6].m, a[7].f, a[8].i, a[9].m,
                                   a[10].m, a[11].m, a[12].m, a[13].m);
     if (!strcmp(name, "word_loss"))
-        return word_loss(3, a[0].m, a[1].m, a[2].m, a[3].m, a[4].m, a[5].m, a[6].m, a[7].m);
+        return word_loss(3, a[0].m, a[1].m, a[2].i, a[3].m, a[4].m, a[5].m, a[6].m, a[7].m, a[8].m);
     if (!strcmp(name, "word_loss_backward"))
-        return word_loss_backward(3, a[0].m, a[1].m, a[2].m, a[3].m, a[4].m, a[5].f, a[6].m, a[7].m, a[8].m);
-    if (!strcmp(name, "largest_int8_pair"))
-        return largest_int8_pair();
+        return word_loss_backward(3, a[0].m, a[1].m, a[2].i, a[3].m, a[4].m, a[5].m, a[6].f, a[7].m, a[8].m,
+                                  a[9].m);
     if (!strcmp(name, "passes_self_test"))
         return passes_self_test();
     if (!strcmp(name, "can_run_neon_dot"))

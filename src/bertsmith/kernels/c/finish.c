@@ -1,4 +1,4 @@
-// What follows a linear layer's multiplication, forward and backward. Each step is a pass over one block.
+// What follows a linear layer's multiplication. Each step is a pass over one block.
 #include "activations.h"
 #include "linear.h"
 
@@ -12,36 +12,23 @@ void list_destination(const Layer *layer, Index row, Index column, Index rows, C
             add_cache_lines(lines, part_of(places[place], row, column, rows, BLOCK));
 }
 
-INLINE void read_columns(const Matrix *matrix, Index row, Index column, Floats values[VECTORS]) {
+// `is_integer` is a constant wherever this is inlined.
+INLINE void add_bias(const Layer *layer, Index column, const BlockProduct *product, bool is_integer) {
+    Floats(*sums)[VECTORS] = (void *)product->sums;
+    const Scaling *left = product->left.scaling;
+    Index rows = product->rows;
+    Floats bias[VECTORS];
+    RightScaling right[VECTORS];
     UNROLL
-    for (int vector = 0; vector < VECTORS; vector++)
-        values[vector] = matrix ? read_at(row_of(matrix, row), column + vector * LANES) : all(0);
-}
-
-static void add_bias(const Layer *layer, Index column, Index rows, Floats sums[][VECTORS]) {
-    Floats bias[VECTORS];
-    read_columns(layer->bias, 0, column, bias);
-    for (Index row = 0; row < rows; row++) {
-        UNROLL
-        for (int vector = 0; vector < VECTORS; vector++)
-            sums[row][vector] += bias[vector];
+    for (int vector = 0; vector < VECTORS; vector++) {
+        bias[vector] = layer->bias ? read_at(row_of(layer->bias, 0), column + vector * LANES) : all(0);
+        right[vector] = is_integer ? right_scaling(product->right, vector * LANES) : (RightScaling){0};
     }
-}
-
-static void dequantize_and_add_bias(const Layer *layer, Index column, Index rows, Floats sums[][VECTORS],
-                                    const TokenScale *tokens) {
-    Floats bias[VECTORS];
-    Floats weight_scales[VECTORS];
-    Floats code_sums[VECTORS];
-    read_columns(layer->bias, 0, column, bias);
-    read_columns(layer->weight_scaling, 0, column, weight_scales);
-    read_columns(layer->weight_scaling, 1, column, code_sums);
     for (Index row = 0; row < rows; row++) {
-        TokenScale token = tokens[row];
         UNROLL
         for (int vector = 0; vector < VECTORS; vector++) {
-            Floats sum = __builtin_convertvector((Ints)sums[row][vector], Floats) - token.zero * code_sums[vector];
-            sums[row][vector] = sum * (token.scale * weight_scales[vector]) + bias[vector];
+            Floats sum = is_integer ? dequantize(sums[row][vector], left, row, right[vector]) : sums[row][vector];
+            sums[row][vector] = sum + bias[vector];
         }
     }
 }
@@ -106,12 +93,13 @@ INLINE void combine(Operation operation, const Matrix *matrix, Index row, Index 
         combine_as(operation, part, FP32, BLOCK, block);
 }
 
-void finish_block(const Layer *layer, Index row, Index column, Index rows, float *block, const TokenScale *scales) {
-    Floats(*sums)[VECTORS] = (void *)block;
+void finish_block(const Layer *layer, Index row, Index column, const BlockProduct *product) {
+    Floats(*sums)[VECTORS] = (void *)product->sums;
+    Index rows = product->rows;
     if (is_quantized(layer->weight.type))
-        dequantize_and_add_bias(layer, column, rows, sums, scales);
+        add_bias(layer, column, product, true);
     else if (layer->bias)
-        add_bias(layer, column, rows, sums);
+        add_bias(layer, column, product, false);
 
     if (layer->slopes) {
         Floats slopes[BLOCK][VECTORS];
@@ -128,49 +116,4 @@ void finish_block(const Layer *layer, Index row, Index column, Index rows, float
     if (layer->residual)
         combine(ADD, layer->residual, row, column, rows, sums);
     combine(WRITE_TO, layer->output, row, column, rows, sums);
-}
-
-typedef struct {
-    const Matrix *gradient;
-    const Matrix *result;
-    const Matrix *column_sums;
-    const Matrix *slopes;
-    Dropout dropout;
-} BackwardJob;
-
-static void backward_task(const void *argument, Index share, Scratch scratch) {
-    const BackwardJob job = *(const BackwardJob *)argument;
-    Index columns = job.gradient->columns;
-    Index padded = round_up(columns, LANES);
-    float *sums = memset(take(&scratch, 4 * padded), 0, 4 * padded);
-    Index end = share_start(job.gradient->rows, job.column_sums->rows, share + 1, 1);
-    for (Index row = share_start(job.gradient->rows, job.column_sums->rows, share, 1); row < end; row++) {
-        Row gradient = row_of(job.gradient, row);
-        Row slopes = job.slopes ? row_of(job.slopes, row) : gradient;
-        Row result = job.result ? row_of(job.result, row) : gradient;
-        uint32_t key = key_of_row(job.dropout, row);
-        for (Index column = 0; column < columns; column += LANES) {
-            Floats values = read_at(gradient, column);
-            if (job.dropout.threshold)
-                values *= dropout_factors(job.dropout, key, column);
-            if (job.slopes)
-                values *= read_at(slopes, column);
-            if (job.result)
-                write_at(result, column, values);
-            store(sums + column, load(sums + column) + values);
-        }
-    }
-    memcpy(fp32_row(job.column_sums, share), sums, 4 * columns);
-}
-
-Status linear_backward(Index threads, const Matrix *gradient, const Matrix *result, const Matrix *column_sums,
-                       const Matrix *slopes, double dropout_rate, int64_t seed) {
-    Index rows = gradient->rows;
-    Index columns = gradient->columns;
-    REQUIRE(is_floats(gradient, rows, columns) && is_floats(result, rows, columns));
-    REQUIRE(is_floats(slopes, rows, columns) && is_fp32(column_sums, column_sums->rows, columns));
-    REQUIRE(dropout_rate >= 0 && dropout_rate < 1);
-    BackwardJob job = {gradient, result, column_sums, slopes, dropout_of(dropout_rate, seed)};
-    threads = threads_for(threads, rows * columns / 4);
-    return run_tasks(threads, column_sums->rows, backward_task, &job, room_for(4 * columns));
 }

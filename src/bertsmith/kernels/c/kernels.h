@@ -31,35 +31,38 @@ EXPORT void share_threads(RunOnThreads *run);
 
 EXPORT bool can_run(const char *instruction_set);
 EXPORT bool passes_self_test(void);
-// The limit on the sum of the int8 weights 2n and 2n + 1 of a row, and on its negative.
-EXPORT int64_t largest_int8_pair(void);
 
-// Lays out a weight [N, K] for `linear`, in the type of `packed`. That has a row for every 32 of the weight's, and
-// each is 32 times as long as K rounded up to 64 bytes.
+// Lays out a weight [N, K] for `linear`, rounded to the type of `packed`. That has a row for every 32 of the
+// weight's, and each is 32 times as long as K rounded up to 64 bytes. In integers it has 256 bytes more.
 EXPORT Status pack_weight(Index threads, const Matrix *weight, const Matrix *packed);
 
-// output = norm(residual + dropout(activation(input @ weight.T + bias) * gate)). All after `output` is optional.
-// `slopes` receives the derivative of the activation, and `norm` [2, N] is the gain and bias of a layer norm.
-// A weight of integers needs `weight_scaling` [2, N], the scale of each output channel and the sum of its codes.
-// In int8 it also needs `input_scaling` [2, K], a gain and a shift for each input channel. In int16 the length of
-// each row, as a vector, must be under 32,768.
+// output = norm(residual + activation(input @ weight.T + bias) * gate). All after `output` is optional.
+// `smoothing` [2, K] is a gain and a shift for each channel of the input, for a weight of integers. `norm` [2, N]
+// is the gain and bias of a layer norm.
 EXPORT Status linear(Index threads, const Matrix *input, const Matrix *packed, const Matrix *output,
                      const Matrix *bias, int64_t activation, const Matrix *gate, const Matrix *residual,
-                     const Matrix *input_scaling, const Matrix *weight_scaling, const Matrix *slopes,
-                     double dropout_rate, int64_t seed, const Matrix *norm, double epsilon);
+                     const Matrix *smoothing, const Matrix *norm, double epsilon);
 
-// Takes the gradient of `linear`'s output back through its dropout and activation, into the optional `result`.
-// Each row of `column_sums` receives the sum over an equal share of the rows, for the gradient of the bias.
-EXPORT Status linear_backward(Index threads, const Matrix *gradient, const Matrix *result,
-                              const Matrix *column_sums, const Matrix *slopes, double dropout_rate, int64_t seed);
+// For training: output = residual + dropout(activation(input @ weight.T + bias)), multiplied in `type`. The last
+// three are optional, and receive what the backward pass needs: the activation's derivative and, in integers,
+// input.T as `pack_weight` would lay it out, with a gain for each row of the input.
+EXPORT Status linear_forward(Index threads, const Matrix *input, const Matrix *weight, int64_t type,
+                             const Matrix *output, const Matrix *bias, int64_t activation, const Matrix *residual,
+                             double dropout_rate, int64_t seed, const Matrix *slopes, const Matrix *packed_input,
+                             const Matrix *row_gains);
+// In integers, `input` is that `packed_input`. Each of the three gradients is optional.
+EXPORT Status linear_backward(Index threads, const Matrix *gradient, const Matrix *input, const Matrix *row_gains,
+                              const Matrix *weight, int64_t type, const Matrix *slopes, double dropout_rate,
+                              int64_t seed, const Matrix *input_gradient, const Matrix *weight_gradient,
+                              const Matrix *bias_gradient);
 
 // `bias` is optional.
 EXPORT Status layer_norm(Index threads, const Matrix *input, const Matrix *output, const Matrix *gain,
                          const Matrix *bias, double epsilon);
-// `gain_sums` and `bias_sums` are filled like `column_sums` above.
+// `bias_gradient` is optional.
 EXPORT Status layer_norm_backward(Index threads, const Matrix *input, const Matrix *gradient, const Matrix *gain,
-                                  double epsilon, const Matrix *input_gradient, const Matrix *gain_sums,
-                                  const Matrix *bias_sums);
+                                  double epsilon, const Matrix *input_gradient, const Matrix *gain_gradient,
+                                  const Matrix *bias_gradient);
 
 // `offsets` [2, texts + 1] says where each text's queries start, and where its keys do. A `window` of -1 is none.
 // `bias` [heads, 2M + 1] is optional. With a window or a bias, a text must have a query for each key.
@@ -73,15 +76,15 @@ EXPORT Status attention_backward(Index threads, const Matrix *query, const Matri
                                  const Matrix *query_gradient, const Matrix *key_gradient,
                                  const Matrix *value_gradient, const Matrix *bias_gradient);
 
-// The logits input @ weight.T + bias, a chunk of the vocabulary at a time. For each chunk and each row of the input
-// it gives the largest logit and the sum of exp(logit - largest), both [chunks, R], and those exponentials
-// [chunks * R, chunk]. `target_logits` [R] receives the logit of each row's target.
-EXPORT Status word_loss(Index threads, const Matrix *input, const Matrix *weight, const Matrix *bias,
+// The logits input @ weight.T + bias, multiplied in `type`, a chunk of the vocabulary at a time. For each chunk and
+// each row of the input it gives the largest logit and the sum of exp(logit - largest), both [chunks, R], and those
+// exponentials [chunks * R, chunk]. `target_logits` [R] receives the logit of each row's target.
+EXPORT Status word_loss(Index threads, const Matrix *input, const Matrix *weight, int64_t type, const Matrix *bias,
                         const Matrix *targets, const Matrix *exponentials, const Matrix *largest,
                         const Matrix *sums, const Matrix *target_logits);
 // The gradient of the logits is `exponentials * factors`, less `scale` at the targets. `factors` is [chunks, R].
 // `input_gradients` [shares * R, H] receives what each equal share of the chunks adds to the input's gradient.
-EXPORT Status word_loss_backward(Index threads, const Matrix *input, const Matrix *weight, const Matrix *targets,
-                                 const Matrix *exponentials, const Matrix *factors, double scale,
-                                 const Matrix *input_gradients, const Matrix *weight_gradient,
+EXPORT Status word_loss_backward(Index threads, const Matrix *input, const Matrix *weight, int64_t type,
+                                 const Matrix *targets, const Matrix *exponentials, const Matrix *factors,
+                                 double scale, const Matrix *input_gradients, const Matrix *weight_gradient,
                                  const Matrix *bias_gradient);

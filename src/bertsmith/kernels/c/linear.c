@@ -33,7 +33,7 @@ typedef struct {
 
 // With a `sums_stride` of 0, every block of rows uses the same sums.
 static void multiply_pass(const Layer *layer, Pass pass, Index first_row, Index column, Index rows, float *sums,
-                          Index sums_stride, const TokenScale *scales) {
+                          Index sums_stride) {
     // The blocks share the fetching of the weight that comes next, which is often in main memory.
     Ahead ahead = {(const char *)pass.next_weight, 4 * BLOCK * pass.words};
     Index bytes_in_block = bytes_in_turn(ahead, divide_up(rows, BLOCK));
@@ -55,7 +55,7 @@ static void multiply_pass(const Layer *layer, Pass pass, Index first_row, Index 
         }
         multiply_block(&product);
         if (pass.is_last)
-            finish_block(layer, first_row + row, column, product.rows, product.sums, scales + row);
+            finish_block(layer, first_row + row, column, &product);
     }
 }
 
@@ -83,11 +83,10 @@ static void task(const void *argument, Index number, Scratch scratch) {
 
     Index depth = layer->input->columns;
     Matrix input = part_of(layer->input, first_row, 0, rows, depth);
-    TokenScale *scales = take(&scratch, rows * sizeof(TokenScale));
     Packed codes = {0};
-    if (is_quantized(type)) {
+    if (is_quantized(type)) {  // a row's scale depends on all its slices
         codes = packed_at(take(&scratch, packed_bytes(type, rows, depth)), type, depth);
-        quantize(input, layer->input_scaling, codes, scales, take(&scratch, 4 * room_for(depth)));
+        quantize(input, layer->smoothing, LEFT, codes);
     }
 
     float *sums = take(&scratch, sums_bytes(job, rows, end_column - first_column));
@@ -109,7 +108,7 @@ static void task(const void *argument, Index number, Scratch scratch) {
             else
                 pass.next_weight = packed_from(layer->weight, first_column, pass.is_last ? 0 : start + slice).data;
             float *column_sums = sums + (column - first_column) / BLOCK * round_up(rows, BLOCK) * sums_stride;
-            multiply_pass(layer, pass, first_row, column, rows, column_sums, sums_stride, scales);
+            multiply_pass(layer, pass, first_row, column, rows, column_sums, sums_stride);
         }
     }
 
@@ -154,54 +153,56 @@ static Index scratch_bytes(const Job *job) {
     const Layer *layer = &job->layer;
     Index rows = round_up(divide_up(layer->output->rows, job->row_shares), ROW_STEP);
     Index columns = divide_up(layer->output->columns, job->column_shares);
-    Index bytes = room_for(rows * sizeof(TokenScale)) + sums_bytes(job, rows, columns);
     Index depth = is_quantized(layer->weight.type) ? layer->input->columns : slice_depth(job);
-    return bytes + packed_bytes(layer->weight.type, rows, depth) + 4 * room_for(depth) +
+    return sums_bytes(job, rows, columns) + packed_bytes(layer->weight.type, rows, depth) +
            norm_scratch_bytes(columns);
 }
 
+Status run_layer(Index threads, Layer layer) {
+    Type type = layer.weight.type;
+    Index rows = layer.output->rows;
+    Index depth = layer.input->columns;
+    Index columns = layer.output->columns;
+    REQUIRE(type != INT8 || depth <= DEEPEST_INT8);
+    if (layer.activation == GELU && (type == BF16 || type == INT8))
+        layer.activation = ROUGH_GELU;
+    // Even a single row takes as long as reading the weight does.
+    threads = threads_for(threads, MAX(rows, 8) * columns * words_for(type, depth) / LANES);
+    Job job = plan(layer, threads);
+    Status status = run_tasks(threads, job.row_shares * job.column_shares, task, &job, scratch_bytes(&job));
+    if (status != DONE || !layer.norm || job.column_shares == 1)
+        return status;
+    // No task had whole rows to normalise.
+    Matrix norm_gain = part_of(layer.norm, 0, 0, 1, columns);
+    Matrix norm_bias = part_of(layer.norm, 1, 0, 1, columns);
+    return layer_norm(threads, layer.output, layer.output, &norm_gain, &norm_bias, layer.epsilon);
+}
+
 Status linear(Index threads, const Matrix *input, const Matrix *packed, const Matrix *output, const Matrix *bias,
-              int64_t activation, const Matrix *gate, const Matrix *residual, const Matrix *input_scaling,
-              const Matrix *weight_scaling, const Matrix *slopes, double dropout_rate, int64_t seed,
+              int64_t activation, const Matrix *gate, const Matrix *residual, const Matrix *smoothing,
               const Matrix *norm, double epsilon) {
     Index rows = input->rows;
     Index depth = input->columns;
     Index columns = output->columns;
     REQUIRE(input->type <= BF16 && is_operand(input) && depth > 0);
     REQUIRE(packed->type <= INT16 && holds_packed(packed, columns, depth));
-    REQUIRE(is_floats(output, rows, columns) && is_floats(bias, 1, columns) && is_floats(slopes, rows, columns));
+    REQUIRE(is_floats(output, rows, columns) && is_floats(bias, 1, columns) && is_fp32(norm, 2, columns));
     REQUIRE(is_floats(gate, rows, columns) && is_floats(residual, rows, columns));
-    REQUIRE(is_fp32(input_scaling, 2, depth) && is_fp32(weight_scaling, 2, columns) && is_fp32(norm, 2, columns));
-    REQUIRE(!is_quantized(packed->type) || (weight_scaling && has_plain_rows(input)));
-    REQUIRE(packed->type != INT8 || input_scaling);
-    REQUIRE(dropout_rate >= 0 && dropout_rate < 1);
+    REQUIRE(!smoothing || (is_fp32(smoothing, 2, depth) && is_quantized(packed->type) && has_plain_rows(input)));
     if (rows == 0 || columns == 0)
         return DONE;
-
-    bool is_coarse = packed->type == BF16 || packed->type == INT8;
     Layer layer = {
         .input = input,
         .weight = packed_at(packed->data, packed->type, depth),
         .output = output,
         .bias = bias,
-        .activation = activation == GELU && is_coarse ? ROUGH_GELU : activation,
+        .activation = activation,
         .gate = gate,
         .residual = residual,
-        .input_scaling = input_scaling,
-        .weight_scaling = weight_scaling,
-        .slopes = slopes,
-        .dropout = dropout_of(dropout_rate, seed),
         .norm = norm,
         .epsilon = epsilon,
     };
-    // Even a single row takes as long as reading the weight does.
-    threads = threads_for(threads, MAX(rows, 8) * columns * words_for(packed->type, depth) / LANES);
-    Job job = plan(layer, threads);
-    Status status = run_tasks(threads, job.row_shares * job.column_shares, task, &job, scratch_bytes(&job));
-    if (status != DONE || !norm || job.column_shares == 1)
-        return status;
-    // No task had whole rows to normalise.
-    Matrix norm_gain = part_of(norm, 0, 0, 1, columns);
-    Matrix norm_bias = part_of(norm, 1, 0, 1, columns);
-    return layer_norm(threads, output, output, &norm_gain, &norm_bias, epsilon);
+    if (smoothing)
+        layer.smoothing = (Smoothing){fp32_row(smoothing, 0), fp32_row(smoothing, 1)};
+    return run_layer(threads, layer);
 }

@@ -1,10 +1,13 @@
-// What linear.c, quantize.c, finish.c and norm.c share.
+// What linear.c, training.c, finish.c and norm.c share.
 #pragma once
 
 #include "dropout.h"
 #include "multiply.h"
 
-// The arguments of `linear`.
+// A sum over rows is taken in parts, whose number does not depend on the threads, so that runs repeat bit for bit.
+enum { ROWS_IN_PARTIAL_SUM = 32 };
+
+// The arguments of `linear` and of `linear_forward`.
 typedef struct {
     const Matrix *input;
     Packed weight;
@@ -13,22 +16,14 @@ typedef struct {
     Activation activation;
     const Matrix *gate;
     const Matrix *residual;
-    const Matrix *input_scaling;
-    const Matrix *weight_scaling;
+    Smoothing smoothing;  // of the input
     const Matrix *slopes;
     Dropout dropout;
     const Matrix *norm;
     double epsilon;
 } Layer;
 
-// A token's value is (code - zero) * scale.
-typedef struct {
-    float scale;
-    float zero;
-} TokenScale;
-
-// `codes` is a left operand. `buffer` has room for one row, in whole vectors.
-void quantize(Matrix input, const Matrix *scaling, Packed codes, TokenScale *scales, float *buffer);
+Status run_layer(Index threads, Layer layer);
 
 // In place. It takes `norm_scratch_bytes`.
 void normalise_rows(Matrix rows, Matrix gain, Matrix bias, double epsilon, Scratch scratch);
@@ -40,4 +35,4 @@ INLINE Index norm_scratch_bytes(Index columns) {
 // What `finish_block` will read and write, so that it can be fetched while the block is being multiplied.
 void list_destination(const Layer *layer, Index row, Index column, Index rows, CacheLines *lines);
 // Does all that follows the multiplication, to a block of sums that is still in the cache, and writes the output.
-void finish_block(const Layer *layer, Index row, Index column, Index rows, float *sums, const TokenScale *scales);
+void finish_block(const Layer *layer, Index row, Index column, const BlockProduct *product);

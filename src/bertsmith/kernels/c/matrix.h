@@ -119,3 +119,12 @@ static inline void copy_values(Matrix from, Matrix to) {
             write_at(target, column, read_at(source, column));
     }
 }
+
+static inline void sum_rows(Matrix rows, Row total) {
+    for (Index column = 0; column < total.count; column += LANES) {
+        Floats sum = all(0);
+        for (Index row = 0; row < rows.rows; row++)
+            sum += read_at(row_of(&rows, row), column);
+        write_at(total, column, sum);
+    }
+}

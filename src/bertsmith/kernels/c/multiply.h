@@ -4,37 +4,67 @@
 // and words into steps of 16, with zeros after the last. Within a step,
 //   - a left block is [32 lines][16 words], and
 //   - a right block is [16 words][32 lines].
-// That is what AMX's tiles read, and it suits the vector instructions too.
+// That is what AMX's tiles read, and it suits the vector instructions too. A word of bf16 holds two successive
+// values, and a word of integers holds values that are 16 apart. A block of integers starts with its `Scaling`.
 #pragma once
 
 #include "matrix.h"
 #include "threads.h"
 
 enum { BLOCK = 32, STEP = 16, CACHE_LINE = 64 };
+// Deeper sums could overflow.
+enum { DEEPEST_INT8 = 65536 };
 typedef enum { LEFT, RIGHT } Side;
 
+// For integers: a value is (code - zero) * scale, where only a left operand in int8 has a zero that is not 0.
 typedef struct {
+    float scales[BLOCK];
+    float offsets[BLOCK];  // a left line's zero, or the sum of a right line's codes
+} Scaling;
+
+typedef struct {
+    Scaling *scaling;
     uint32_t *data;
     Type type;
     Index block_stride;  // in words
 } Packed;
 
+// Without VNNI, x86 sums int8 products twice as fast in 16 bits as in 32. Such a sum takes half a step, for which
+// quantize.c keeps the codes small enough.
+INLINE bool has_narrow_sums(Type type) {
+#ifdef WITH_AMX
+    (void)type;
+    return false;
+#else
+    return type == INT8 && SUMS_INT8_IN_HALVES;
+#endif
+}
+
 INLINE Index values_in_word(Type type) {
     return type == FP32 ? 1 : type == INT8 ? 4 : 2;
 }
 
+// With no real division.
 INLINE Index words_for(Type type, Index depth) {
-    return type == FP32   ? depth
-           : type == INT8 ? divide_up(depth, 4)
-                          : divide_up(depth, 2);  // with no real division
+    if (is_quantized(type))
+        return STEP * (type == INT8 ? divide_up(depth, 4 * STEP) : divide_up(depth, 2 * STEP));
+    return type == FP32 ? depth : divide_up(depth, 2);
 }
 
-INLINE Packed packed_at(void *data, Type type, Index depth) {
-    return (Packed){data, type, BLOCK * round_up(words_for(type, depth), STEP)};
+INLINE Index scaling_words(Type type) {
+    return is_quantized(type) ? sizeof(Scaling) / 4 : 0;
+}
+
+INLINE Index block_words(Type type, Index depth) {
+    return scaling_words(type) + BLOCK * round_up(words_for(type, depth), STEP);
+}
+
+INLINE Packed packed_at(void *memory, Type type, Index depth) {
+    return (Packed){memory, (uint32_t *)memory + scaling_words(type), type, block_words(type, depth)};
 }
 
 INLINE Index packed_bytes(Type type, Index lines, Index depth) {
-    return divide_up(lines, BLOCK) * packed_at(NULL, type, depth).block_stride * 4;
+    return divide_up(lines, BLOCK) * block_words(type, depth) * 4;
 }
 
 INLINE bool holds_packed(const Matrix *matrix, Index lines, Index depth) {
@@ -45,12 +75,44 @@ INLINE bool holds_packed(const Matrix *matrix, Index lines, Index depth) {
 
 // The rest of an operand, from the start of a block and of a step.
 INLINE Packed packed_from(Packed packed, Index line, Index depth) {
+    packed.scaling = (Scaling *)((uint32_t *)packed.scaling + line / BLOCK * packed.block_stride);
     packed.data += line / BLOCK * packed.block_stride + words_for(packed.type, depth) * BLOCK;
     return packed;
 }
 
-// `source` is [lines, depth]. Floats are converted to the type of `packed`. Integers make only a right operand.
+// Before it is rounded to an integer, a value is multiplied by the gain of its depth, and the shift is added. Both
+// are optional. A transposed source takes no shifts.
+typedef struct {
+    const float *gains;
+    const float *shifts;
+} Smoothing;
+
+// `source` is [lines, depth], in floats. They are rounded to the type of `packed`.
 void pack(Matrix source, Side side, Packed packed);
+void quantize(Matrix source, Smoothing smoothing, Side side, Packed packed);
+
+// `gains` are optional, and only integers use them.
+INLINE void pack_smoothed(Matrix source, const float *gains, Side side, Packed packed) {
+    if (is_quantized(packed.type))
+        quantize(source, (Smoothing){gains, NULL}, side, packed);
+    else
+        pack(source, side, packed);
+}
+
+// Likewise, for a right operand.
+Status pack_on_threads(Index threads, Matrix source, const float *gains, Packed packed);
+
+// Gains that even out a matrix, and their inverses for the operand that it is multiplied by.
+typedef struct {
+    float *down;
+    float *up;
+} Gains;
+
+INLINE Gains gains_at(float *memory, Index count) {
+    return (Gains){memory, memory + count};
+}
+
+Status find_gains(Index threads, const Matrix *values, Gains of_rows, Gains of_columns);
 
 INLINE Packed pack_into_scratch(Matrix source, Side side, Type type, Scratch *scratch) {
     Packed packed = packed_at(take(scratch, packed_bytes(type, source.rows, source.columns)), type, source.columns);
@@ -120,6 +182,24 @@ typedef struct {
     Ahead ahead;
     const CacheLines *destination;  // optional, and also to be fetched
 } BlockProduct;
+
+// Of LANES lines of a right block.
+typedef struct {
+    Floats scales;
+    Floats code_sums;
+} RightScaling;
+
+INLINE RightScaling right_scaling(Packed right, Index line) {
+    return (RightScaling){load(right.scaling->scales + line), load(right.scaling->offsets + line)};
+}
+
+// From the int32 sums of one row of a block to floats.
+INLINE Floats dequantize(Floats sums, const Scaling *left, Index row, RightScaling right) {
+    Floats values = __builtin_convertvector((Ints)sums, Floats);
+    if (!has_narrow_sums(INT8))
+        values -= left->offsets[row] * right.code_sums;
+    return values * (left->scales[row] * right.scales);
+}
 
 // Only these three differ between vector instructions and AMX. A thread calls the first two around its work.
 void start_multiplying(void);

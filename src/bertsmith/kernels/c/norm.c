@@ -1,4 +1,6 @@
 // Layer normalisation, forward and backward.
+#include <stdlib.h>
+
 #include "linear.h"
 
 typedef struct {
@@ -109,14 +111,19 @@ Status layer_norm(Index threads, const Matrix *input, const Matrix *output, cons
 }
 
 Status layer_norm_backward(Index threads, const Matrix *input, const Matrix *gradient, const Matrix *gain,
-                           double epsilon, const Matrix *input_gradient, const Matrix *gain_sums,
-                           const Matrix *bias_sums) {
+                           double epsilon, const Matrix *input_gradient, const Matrix *gain_gradient,
+                           const Matrix *bias_gradient) {
     Index rows = input->rows;
     Index columns = input->columns;
-    Index shares = gain_sums->rows;
     REQUIRE(is_floats(input, rows, columns) && is_floats(gradient, rows, columns) && is_floats(gain, 1, columns));
     REQUIRE(is_floats(input_gradient, rows, columns));
-    REQUIRE(is_fp32(gain_sums, shares, columns) && is_fp32(bias_sums, shares, columns));
+    REQUIRE(is_floats(gain_gradient, 1, columns) && is_floats(bias_gradient, 1, columns));
+    Index shares = rows / ROWS_IN_PARTIAL_SUM + 1;
+    float *memory = malloc(4 * 2 * shares * columns);
+    if (!memory)
+        return NO_MEMORY;
+    Matrix gain_sums = matrix_at(memory, FP32, shares, columns, columns);
+    Matrix bias_sums = matrix_at(memory + shares * columns, FP32, shares, columns, columns);
     Job job = {
         .input = input,
         .gain = gain,
@@ -124,8 +131,14 @@ Status layer_norm_backward(Index threads, const Matrix *input, const Matrix *gra
         .shares = shares,
         .gradient = gradient,
         .input_gradient = input_gradient,
-        .gain_sums = gain_sums,
-        .bias_sums = bias_sums,
+        .gain_sums = &gain_sums,
+        .bias_sums = &bias_sums,
     };
-    return run_tasks(threads_for(threads, rows * columns), shares, backward_task, &job, 4 * room_for(4 * columns));
+    threads = threads_for(threads, rows * columns);
+    Status status = run_tasks(threads, shares, backward_task, &job, 4 * room_for(4 * columns));
+    sum_rows(gain_sums, row_of(gain_gradient, 0));
+    if (bias_gradient)
+        sum_rows(bias_sums, row_of(bias_gradient, 0));
+    free(memory);
+    return status;
 }

@@ -1,4 +1,4 @@
-// Laying out an operand as multiply.h describes, a square of LANES lines by LANES words at a time.
+// Laying out an operand in floats as multiply.h describes, a square of LANES lines by LANES words at a time.
 #include "multiply.h"
 
 // Successive words of one line, from a square whose lines are contiguous.
@@ -74,7 +74,7 @@ INLINE void pack_as(Matrix source, Type from, Type to, Side side, Packed packed)
     packed.type = to;
     Index lines = round_up(source.rows, side == LEFT ? BLOCK / 2 : BLOCK);  // AMX reads half a left block or all
     Index words = round_up(words_for(to, source.columns), STEP);
-    if (is_quantized(from) || has_plain_rows(&source)) {
+    if (has_plain_rows(&source)) {
         source.column_stride = 1;
         for (Index line = 0; line < lines; line += LANES)
             for (Index word = 0; word < words; word += LANES)
@@ -88,10 +88,8 @@ INLINE void pack_as(Matrix source, Type from, Type to, Side side, Packed packed)
 }
 
 void pack(Matrix source, Side side, Packed packed) {
-    if (packed.type == INT8)
-        pack_as(source, INT8, INT8, RIGHT, packed);
-    else if (packed.type == INT16)
-        pack_as(source, INT16, INT16, RIGHT, packed);
+    if (is_quantized(packed.type))
+        quantize(source, (Smoothing){0}, side, packed);
     else if (packed.type == BF16 && source.type == BF16)
         pack_as(source, BF16, BF16, side, packed);
     else if (packed.type == BF16)
@@ -103,30 +101,43 @@ void pack(Matrix source, Side side, Packed packed) {
 }
 
 typedef struct {
-    Matrix weight;
+    Matrix source;
+    const float *gains;
     Packed packed;
+    Index tasks;
 } PackingJob;
 
-// A task takes this many of the source's contiguous runs.
-enum { RUNS_IN_TASK = 64 };
+// A task takes a share of the source's contiguous runs, or of its lines if each of those needs a scale.
+static bool is_shared_by_lines(const PackingJob *job) {
+    return has_plain_rows(&job->source) || is_quantized(job->packed.type);
+}
 
 static void packing_task(const void *argument, Index number, Scratch scratch) {
     (void)scratch;
     const PackingJob *job = argument;
-    const Matrix *weight = &job->weight;
-    Index start = number * RUNS_IN_TASK;
-    if (has_plain_rows(weight))
-        pack(part_of(weight, start, 0, RUNS_IN_TASK, weight->columns), RIGHT, packed_from(job->packed, start, 0));
+    const Matrix *source = &job->source;
+    Index total = is_shared_by_lines(job) ? source->rows : source->columns;
+    Index start = share_start(total, job->tasks, number, BLOCK);
+    Index count = share_start(total, job->tasks, number + 1, BLOCK) - start;
+    if (is_shared_by_lines(job))
+        pack_smoothed(part_of(source, start, 0, count, source->columns), job->gains, RIGHT,
+                      packed_from(job->packed, start, 0));
     else
-        pack(part_of(weight, 0, start, weight->rows, RUNS_IN_TASK), RIGHT, packed_from(job->packed, 0, start));
+        pack(part_of(source, 0, start, source->rows, count), RIGHT, packed_from(job->packed, 0, start));
+}
+
+Status pack_on_threads(Index threads, Matrix source, const float *gains, Packed packed) {
+    PackingJob job = {source, gains, packed, 0};
+    threads = threads_for(threads, source.rows * source.columns / 4);
+    Index blocks = divide_up(is_shared_by_lines(&job) ? source.rows : source.columns, BLOCK);
+    // Lines that lie side by side in memory are read fastest in wide strips.
+    bool takes_strips = is_shared_by_lines(&job) && !has_plain_rows(&source);
+    job.tasks = takes_strips ? MIN(blocks, threads) : divide_up(blocks, 2);
+    return run_tasks(threads, job.tasks, packing_task, &job, 0);
 }
 
 Status pack_weight(Index threads, const Matrix *weight, const Matrix *packed) {
-    REQUIRE(is_operand(weight) && packed->type <= INT16);
-    REQUIRE(is_quantized(packed->type) ? weight->type == packed->type && has_plain_rows(weight)
-                                       : weight->type <= BF16);
+    REQUIRE(weight->type <= BF16 && is_operand(weight) && packed->type <= INT16);
     REQUIRE(holds_packed(packed, weight->rows, weight->columns));
-    PackingJob job = {*weight, packed_at(packed->data, packed->type, weight->columns)};
-    Index tasks = divide_up(has_plain_rows(weight) ? weight->rows : weight->columns, RUNS_IN_TASK);
-    return run_tasks(threads_for(threads, weight->rows * weight->columns / 4), tasks, packing_task, &job, 0);
+    return pack_on_threads(threads, *weight, NULL, packed_at(packed->data, packed->type, weight->columns));
 }

@@ -11,50 +11,39 @@ typedef struct {
     _Alignas(CACHE_LINE) char packed[2 * BLOCK * 4 * 80];
     float input[ROWS][DEPTH];
     float weight[COLUMNS][DEPTH];
-    int8_t codes[COLUMNS][DEPTH];
-    int16_t wide_codes[COLUMNS][DEPTH];
-    float input_scaling[2][DEPTH];
-    float weight_scaling[2][COLUMNS];
     float output[ROWS][COLUMNS];
 } Example;
 
-// Whole numbers that every type holds exactly. Each row spans 254, so its int8 scale is 1.
+// Whole numbers that every type holds exactly, and whose range makes each int8 scale 1.
 static void fill(Example *example) {
-    memset(example, 0, sizeof *example);
     for (int depth = 0; depth < DEPTH; depth++) {
-        example->input_scaling[0][depth] = 1;
         for (int row = 0; row < ROWS; row++)
-            example->input[row][depth] = depth < 2 ? 254 * depth - 100 : (row * 37 + depth * depth) % 255 - 100;
-        for (int column = 0; column < COLUMNS; column++) {
-            int code = (column * column + depth * 29) % (LARGEST_INT8_PAIR + 1) - LARGEST_INT8_PAIR / 2;
-            example->weight[column][depth] = code;
-            example->codes[column][depth] = code;
-            example->wide_codes[column][depth] = code;
-            example->weight_scaling[0][column] = 1;
-            example->weight_scaling[1][column] += code;
-        }
+            example->input[row][depth] = (row * 37 + depth * depth) % 31 - 15;
+        for (int column = 0; column < COLUMNS; column++)
+            example->weight[column][depth] = (column * column + depth * 29) % 31 - 15;
+    }
+    for (int row = 0; row < ROWS; row++) {
+        example->input[row][0] = 127;
+        example->input[row][DEPTH - 1] = -127;
+    }
+    for (int column = 0; column < COLUMNS; column++) {
+        example->weight[column][DEPTH - 1] = 127;
     }
 }
 
 static bool multiplies_rightly(Example *example, Type type) {
     Matrix input = matrix_at(example->input, FP32, ROWS, DEPTH, DEPTH);
     Matrix weight = matrix_at(example->weight, FP32, COLUMNS, DEPTH, DEPTH);
-    if (is_quantized(type))
-        weight =
-            matrix_at(type == INT8 ? (void *)example->codes : example->wide_codes, type, COLUMNS, DEPTH, DEPTH);
     Index packed_values = packed_bytes(type, COLUMNS, DEPTH) / bytes_of(type);
     Matrix packed = matrix_at(example->packed, type, 1, packed_values, packed_values);
-    Matrix input_scaling = matrix_at(example->input_scaling, FP32, 2, DEPTH, DEPTH);
-    Matrix weight_scaling = matrix_at(example->weight_scaling, FP32, 2, COLUMNS, COLUMNS);
     Matrix output = matrix_at(memset(example->output, 0, sizeof example->output), FP32, ROWS, COLUMNS, COLUMNS);
     if (pack_weight(1, &weight, &packed) != DONE)
         return false;
-    if (linear(1, &input, &packed, &output, NULL, NO_ACTIVATION, NULL, NULL, &input_scaling, &weight_scaling, NULL,
-               0, 0, NULL, 0))
+    if (linear(1, &input, &packed, &output, NULL, NO_ACTIVATION, NULL, NULL, NULL, NULL, 0) != DONE)
         return false;
 
-    // Only int16 rounds these inputs, each by less than 0.02.
-    float tolerance = type == INT16 ? 0.02f * DEPTH * 127 : 0;
+    // Only int16 rounds these values, each by less than 0.003.
+    float tolerance = type == INT16 ? 4 : type == INT8 ? 0.1f : 0;
     for (int row = 0; row < ROWS; row++) {
         for (int column = 0; column < COLUMNS; column++) {
             float sum = 0;

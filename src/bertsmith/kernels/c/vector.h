@@ -56,6 +56,10 @@ INLINE Floats where(Ints condition, Floats if_true, Floats if_false) {
     return (Floats)((condition & (Ints)if_true) | (~condition & (Ints)if_false));
 }
 
+INLINE Floats magnitude(Floats values) {
+    return (Floats)((Words)values & 0x7fffffff);
+}
+
 INLINE Floats load(const void *from) {
     Floats values;
     memcpy(&values, from, sizeof values);
@@ -88,25 +92,34 @@ INLINE Floats add_bf16_products_in_fp32(Floats sums, Words left, Words right) {
 #include "sets/portable.h"
 #endif
 
-INLINE float sum_of_lanes(Floats values) {
+// Each lane gets the value of the one whose number differs from its own by this bit.
+INLINE Floats swap_lanes(Floats values, int bit) {
+#ifdef __clang__
+    return __builtin_shufflevector(values, lane_numbers() ^ bit);
+#else
+    return __builtin_shuffle(values, lane_numbers() ^ bit);
+#endif
+}
+
+typedef enum { SUM, LARGEST } Reduction;
+
+// In every lane, the sum or the largest of them all.
+INLINE Floats reduce(Reduction reduction, Floats values) {
     UNROLL
-    for (int lanes = LANES; lanes > 1; lanes /= 2)
-        values = (Floats)zip_first_halves((Words)values, (Words)values) +
-                 (Floats)zip_second_halves((Words)values, (Words)values);
-    return values[0];
+    for (int bit = LANES / 2; bit > 0; bit /= 2)
+        values = reduction == SUM ? values + swap_lanes(values, bit) : larger(values, swap_lanes(values, bit));
+    return values;
+}
+
+INLINE float sum_of_lanes(Floats values) {
+    return reduce(SUM, values)[0];
 }
 
 INLINE float largest_lane(Floats values) {
-    UNROLL
-    for (int lanes = LANES; lanes > 1; lanes /= 2)
-        values = larger((Floats)zip_first_halves((Words)values, (Words)values),
-                        (Floats)zip_second_halves((Words)values, (Words)values));
-    return values[0];
+    return reduce(LARGEST, values)[0];
 }
 
 // Lane n of the result is the sum, or the largest, of vector n. That takes a quarter of the work of each by itself.
-typedef enum { SUM, LARGEST } Reduction;
-
 INLINE Floats reduce_each(Reduction reduction, Floats vectors[LANES]) {
     UNROLL
     for (int half = LANES / 2; half > 0; half /= 2) {

@@ -17,11 +17,13 @@ typedef struct {
     const Matrix *exponentials;
     Packed input;
     // Forward
+    const float *gains;  // of the weight's columns, in integers
     const Matrix *bias;
     const Matrix *largest;
     const Matrix *sums;
     const Matrix *target_logits;
     // Backward
+    const Matrix *vectors;  // the input as it came
     const Matrix *factors;
     float scale;
     const Matrix *input_gradients;
@@ -69,7 +71,9 @@ static void exponentiate(const Job *job, Index chunk, Index row, float *logits, 
 
 static void forward_chunk(const Job *job, Index chunk, Scratch scratch) {
     Matrix weight = chunk_of(job, job->weight, chunk);
-    Packed packed_weight = pack_into_scratch(weight, RIGHT, job->type, &scratch);
+    Packed packed_weight =
+        packed_at(take(&scratch, packed_bytes(job->type, job->chunk, job->width)), job->type, job->width);
+    pack_smoothed(weight, job->gains, RIGHT, packed_weight);
 
     // Past the end of the vocabulary, the products stay zero and the bias gives them no probability.
     float *bias = take(&scratch, 4 * job->chunk);
@@ -97,7 +101,7 @@ static void forward_task(const void *argument, Index share, Scratch scratch) {
         forward_chunk(job, chunk, scratch);
 }
 
-// Fills `gradient` [R, chunk] with that of the logits, and gives the bias its own.
+// Fills `gradient` [R, chunk] with that of the logits, but for the targets, and gives the bias its own.
 static void logit_gradient(const Job *job, Index chunk, Matrix gradient, Index words, Scratch scratch) {
     Index count = job->chunk;
     float *column_sums = memset(take(&scratch, 4 * count), 0, 4 * count);
@@ -109,7 +113,7 @@ static void logit_gradient(const Job *job, Index chunk, Matrix gradient, Index w
         for (Index word = 0; word < count; word += LANES) {
             Floats values = read_at(exponentials, word) * factor;
             if (target >= word && target < word + LANES)
-                values -= where(lane_numbers() == (int32_t)(target - word), all(job->scale), all(0));
+                values = where(lane_numbers() == (int32_t)(target - word), all(0), values);
             write_at(result, word, values);
             store(column_sums + word, load(column_sums + word) + values);
         }
@@ -117,19 +121,40 @@ static void logit_gradient(const Job *job, Index chunk, Matrix gradient, Index w
     memcpy(fp32_row(job->bias_gradient, 0) + chunk * count, column_sums, 4 * words);
 }
 
+static void add_multiple(Row sums, float factor, Row values) {
+    for (Index column = 0; column < sums.count; column += LANES)
+        write_at(sums, column, read_at(sums, column) + factor * read_at(values, column));
+}
+
+// A target's gradient is far larger than the others', which would be rounded to zero beside it.
+static void add_targets(const Job *job, Index chunk, Matrix input_sums) {
+    for (Index row = 0; row < job->rows; row++) {
+        Index target = job->targets[row];
+        Index word = target - chunk * job->chunk;
+        if (word < 0 || word >= job->chunk)
+            continue;
+        float exponential = read_at(row_of(job->exponentials, chunk * job->rows + row), word)[0];
+        float gradient = exponential * fp32_row(job->factors, chunk)[row] - job->scale;
+        add_multiple(row_of(&input_sums, row), gradient, row_of(job->weight, target));
+        add_multiple(row_of(job->weight_gradient, target), gradient, row_of(job->vectors, row));
+        fp32_row(job->bias_gradient, 0)[target] += gradient;
+    }
+}
+
 static Index input_sums_bytes(const Job *job) {
     return 4 * round_up(job->rows, BLOCK) * round_up(job->width, BLOCK);
 }
 
 static Index gradient_bytes(const Job *job) {
-    return job->rows * job->chunk * bytes_of(job->type);
+    return job->rows * job->chunk * bytes_of(job->exponentials->type);
 }
 
 static void backward_task(const void *argument, Index share, Scratch scratch) {
     const Job *job = argument;
     void *zeros = memset(take(&scratch, input_sums_bytes(job)), 0, input_sums_bytes(job));
     Matrix input_sums = matrix_at(zeros, FP32, job->rows, job->width, round_up(job->width, BLOCK));
-    Matrix gradient = matrix_at(take(&scratch, gradient_bytes(job)), job->type, job->rows, job->chunk, job->chunk);
+    Matrix gradient =
+        matrix_at(take(&scratch, gradient_bytes(job)), job->exponentials->type, job->rows, job->chunk, job->chunk);
 
     Index end = share_start(job->chunks, job->shares, share + 1, 1);
     for (Index chunk = share_start(job->chunks, job->shares, share, 1); chunk < end; chunk++) {
@@ -147,14 +172,16 @@ static void backward_task(const void *argument, Index share, Scratch scratch) {
         Packed packed_weight = pack_into_scratch(transposed(weight), RIGHT, job->type, &rest);
         multiply(by_row, packed_weight, weight.rows, input_sums, true,
                  next_chunk(job, job->exponentials, chunk, job->rows));
+        add_targets(job, chunk, input_sums);
     }
     copy_values(input_sums, part_of(job->input_gradients, share * job->rows, 0, job->rows, job->width));
 }
 
 // What both passes share.
-static Status begin(Job *job, const Matrix *input, const Matrix *weight, const Matrix *targets,
+static Status begin(Job *job, const Matrix *input, const Matrix *weight, int64_t type, const Matrix *targets,
                     const Matrix *exponentials) {
-    job->type = input->type;
+    REQUIRE(type >= FP32 && type <= INT16 && (type != INT8 || MAX(input->rows, input->columns) <= DEEPEST_INT8));
+    job->type = type;
     job->rows = input->rows;
     job->width = input->columns;
     job->chunk = exponentials->columns;
@@ -171,47 +198,58 @@ static Status begin(Job *job, const Matrix *input, const Matrix *weight, const M
     return DONE;
 }
 
-// Packs the input once for all the tasks.
-static Status run(Index threads, Index tasks, Task *task, Job *job, Matrix input, Side side, Index scratch_bytes) {
-    void *packed = aligned_alloc(CACHE_LINE, packed_bytes(job->type, input.rows, input.columns));
-    if (!packed)
-        return NO_MEMORY;
-    job->input = packed_at(packed, job->type, input.columns);
-    pack(input, side, job->input);
-    Status status = run_tasks(threads, tasks, task, job, scratch_bytes);
-    free(packed);
-    return status;
-}
-
-Status word_loss(Index threads, const Matrix *input, const Matrix *weight, const Matrix *bias,
+Status word_loss(Index threads, const Matrix *input, const Matrix *weight, int64_t type, const Matrix *bias,
                  const Matrix *targets, const Matrix *exponentials, const Matrix *largest, const Matrix *sums,
                  const Matrix *target_logits) {
     Job job = {.bias = bias, .largest = largest, .sums = sums, .target_logits = target_logits};
-    REQUIRE(begin(&job, input, weight, targets, exponentials) == DONE);
+    REQUIRE(begin(&job, input, weight, type, targets, exponentials) == DONE);
     REQUIRE(is_fp32(bias, 1, weight->rows) && is_fp32(target_logits, 1, job.rows));
     REQUIRE(is_fp32(largest, job.chunks, job.rows) && is_fp32(sums, job.chunks, job.rows));
-    Index scratch_bytes = packed_bytes(job.type, job.chunk, job.width) + 4 * (BLOCK + 1) * job.chunk;
+    Index input_bytes = packed_bytes(type, job.rows, job.width);
+    char *memory = aligned_alloc(CACHE_LINE, input_bytes + room_for(4 * 2 * (job.rows + job.width)));
+    if (!memory)
+        return NO_MEMORY;
+    Gains of_columns = gains_at((float *)(memory + input_bytes), job.width);
+    Gains of_rows = gains_at(of_columns.up + job.width, job.rows);
+    Status status = is_quantized(type) ? find_gains(threads, input, of_rows, of_columns) : DONE;
+    job.input = packed_at(memory, type, job.width);
+    job.gains = of_columns.up;
     job.shares = MIN(job.chunks, 8 * threads);
-    return run(threads, job.shares, forward_task, &job, *input, LEFT, scratch_bytes);
+    Index scratch_bytes = packed_bytes(type, job.chunk, job.width) + 4 * (BLOCK + 1) * job.chunk;
+    if (status == DONE) {
+        pack_smoothed(*input, of_columns.down, LEFT, job.input);
+        status = run_tasks(threads, job.shares, forward_task, &job, scratch_bytes);
+    }
+    free(memory);
+    return status;
 }
 
-Status word_loss_backward(Index threads, const Matrix *input, const Matrix *weight, const Matrix *targets,
-                          const Matrix *exponentials, const Matrix *factors, double scale,
+Status word_loss_backward(Index threads, const Matrix *input, const Matrix *weight, int64_t type,
+                          const Matrix *targets, const Matrix *exponentials, const Matrix *factors, double scale,
                           const Matrix *input_gradients, const Matrix *weight_gradient,
                           const Matrix *bias_gradient) {
     Job job = {
+        .vectors = input,
         .factors = factors,
         .scale = scale,
         .input_gradients = input_gradients,
         .weight_gradient = weight_gradient,
         .bias_gradient = bias_gradient,
     };
-    REQUIRE(begin(&job, input, weight, targets, exponentials) == DONE);
+    REQUIRE(begin(&job, input, weight, type, targets, exponentials) == DONE);
     job.shares = input_gradients->rows / job.rows;
     REQUIRE(is_fp32(factors, job.chunks, job.rows) && is_floats(input_gradients, job.shares * job.rows, job.width));
     REQUIRE(is_floats(weight_gradient, weight->rows, job.width) && is_fp32(bias_gradient, 1, weight->rows));
-    Index packed = packed_bytes(job.type, round_up(job.rows, BLOCK), job.chunk);
-    packed += packed_bytes(job.type, job.width, job.chunk);
-    Index scratch_bytes = input_sums_bytes(&job) + room_for(gradient_bytes(&job)) + packed;
-    return run(threads, job.shares, backward_task, &job, transposed(*input), RIGHT, scratch_bytes);
+    Index by_row = packed_bytes(type, job.rows, job.chunk) + packed_bytes(type, job.width, job.chunk);
+    Index by_word = packed_bytes(type, job.chunk, job.rows);
+    Index scratch_bytes = input_sums_bytes(&job) + room_for(gradient_bytes(&job)) + MAX(by_row, by_word);
+    void *memory = aligned_alloc(CACHE_LINE, packed_bytes(type, job.width, job.rows));
+    if (!memory)
+        return NO_MEMORY;
+    job.input = packed_at(memory, type, job.rows);
+    Status status = pack_on_threads(threads, transposed(*input), NULL, job.input);
+    if (status == DONE)
+        status = run_tasks(threads, job.shares, backward_task, &job, scratch_bytes);
+    free(memory);
+    return status;
 }

@@ -14,6 +14,10 @@ INLINE Floats smaller(Floats a, Floats b) {
     return _mm256_min_ps(a, b);
 }
 
+INLINE Floats square_root(Floats values) {
+    return _mm256_sqrt_ps(values);
+}
+
 INLINE Words zip_first_halves(Words a, Words b) {
     return (Words){a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
 }
@@ -48,17 +52,6 @@ INLINE void store_bf16(void *to, Floats values) {
     _mm_storeu_si128(to, _mm256_castsi256_si128((__m256i)join_as_bf16(values, values)));
 }
 
-INLINE void store_lowest_bytes(void *to, Words words) {
-    __m256i gathered = _mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi32(0x0c080400));
-    __m128i bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128(gathered), _mm256_extracti128_si256(gathered, 1));
-    _mm_storel_epi64(to, bytes);
-}
-
-INLINE void store_lowest_halves(void *to, Words words) {
-    __m256i halves = (__m256i)(words & 0xffff);
-    _mm_storeu_si128(to, _mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
-}
-
 INLINE Ints add_int16_products(Ints sums, Words left, Words right) {
     return sums + (Ints)_mm256_madd_epi16((__m256i)left, (__m256i)right);
 }
@@ -67,11 +60,16 @@ INLINE Floats add_bf16_products(Floats sums, Words left, Words right) {
     return add_bf16_products_in_fp32(sums, left, right);
 }
 
-// Two products are first summed in 16 bits, which larger weights would overflow.
-#define LARGEST_INT8_PAIR 128
-#define LOWEST_INPUT_CODE 0
+#define HAS_SIGNED_BYTES 0
+#define SUMS_INT8_IN_HALVES 1
 
+// In assembly, because the compiler would reorder a step's additions, and run out of registers.
 INLINE Ints add_int8_products(Ints sums, Words inputs, Words weights) {
-    __m256i pairs = _mm256_maddubs_epi16((__m256i)inputs, (__m256i)weights);
-    return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+    Ints pairs;
+    __asm__("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+x"(sums), "=&x"(pairs) : "x"(inputs), "x"(weights));
+    return sums;
+}
+
+INLINE Ints widen_int8_sums(Ints sums) {
+    return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
 }

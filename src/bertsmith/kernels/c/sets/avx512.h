@@ -14,6 +14,10 @@ INLINE Floats smaller(Floats a, Floats b) {
     return _mm512_min_ps(a, b);
 }
 
+INLINE Floats square_root(Floats values) {
+    return _mm512_sqrt_ps(values);
+}
+
 INLINE Words zip_first_halves(Words a, Words b) {
     Words sources = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
     return (Words)_mm512_permutex2var_epi32((__m512i)a, (__m512i)sources, (__m512i)b);
@@ -34,14 +38,6 @@ INLINE void store_first_bytes(void *to, Words words, Index count) {
 
 INLINE Floats load_bf16(const void *from) {
     return (Floats)((Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
-}
-
-INLINE void store_lowest_halves(void *to, Words words) {
-    _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)words));
-}
-
-INLINE void store_lowest_bytes(void *to, Words words) {
-    _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)words));
 }
 
 #ifdef __AVX512BF16__
@@ -76,10 +72,10 @@ INLINE Floats add_bf16_products(Floats sums, Words left, Words right) {
 }
 #endif
 
-#define LOWEST_INPUT_CODE 0
+#define HAS_SIGNED_BYTES 0
 
 #ifdef __AVX512VNNI__
-#define LARGEST_INT8_PAIR 254
+#define SUMS_INT8_IN_HALVES 0
 
 INLINE Ints add_int16_products(Ints sums, Words left, Words right) {
     __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(left), "v"(right));
@@ -90,16 +86,24 @@ INLINE Ints add_int8_products(Ints sums, Words inputs, Words weights) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
     return sums;
 }
+
+INLINE Ints widen_int8_sums(Ints sums) {
+    return sums;
+}
 #else
 INLINE Ints add_int16_products(Ints sums, Words left, Words right) {
     return sums + (Ints)_mm512_madd_epi16((__m512i)left, (__m512i)right);
 }
 
-// Two products are first summed in 16 bits, which larger weights would overflow.
-#define LARGEST_INT8_PAIR 128
+#define SUMS_INT8_IN_HALVES 1
 
 INLINE Ints add_int8_products(Ints sums, Words inputs, Words weights) {
-    __m512i pairs = _mm512_maddubs_epi16((__m512i)inputs, (__m512i)weights);
-    return sums + (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+    Ints pairs;
+    __asm__("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+v"(sums), "=&v"(pairs) : "v"(inputs), "v"(weights));
+    return sums;
+}
+
+INLINE Ints widen_int8_sums(Ints sums) {
+    return (Ints)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1));
 }
 #endif

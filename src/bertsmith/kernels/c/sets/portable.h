@@ -6,7 +6,6 @@
 #define VECTORS_IN_REGISTERS 4
 
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
-typedef uint8_t Bytes __attribute__((vector_size(LANES)));
 
 // If either is a NaN, these two give `b`.
 INLINE Floats larger(Floats a, Floats b) {
@@ -15,6 +14,12 @@ INLINE Floats larger(Floats a, Floats b) {
 
 INLINE Floats smaller(Floats a, Floats b) {
     return where(a < b, a, b);
+}
+
+INLINE Floats square_root(Floats values) {
+    for (int lane = 0; lane < LANES; lane++)
+        values[lane] = __builtin_sqrtf(values[lane]);
+    return values;
 }
 
 INLINE Words zip_first_halves(Words a, Words b) {
@@ -55,16 +60,6 @@ INLINE Words join_as_bf16(Floats first, Floats second) {
     return joined;
 }
 
-INLINE void store_lowest_bytes(void *to, Words words) {
-    Bytes bytes = __builtin_convertvector(words, Bytes);
-    memcpy(to, &bytes, sizeof bytes);
-}
-
-INLINE void store_lowest_halves(void *to, Words words) {
-    Halves halves = __builtin_convertvector(words, Halves);
-    memcpy(to, &halves, sizeof halves);
-}
-
 // In each lane, these three multiply the values of one word by those of the other, and add them all to the sum.
 INLINE Floats add_bf16_products(Floats sums, Words left, Words right) {
     return add_bf16_products_in_fp32(sums, left, right);
@@ -75,19 +70,24 @@ INLINE Ints add_int16_products(Ints sums, Words left, Words right) {
     return sums + ((Ints)(left << 16) >> 16) * ((Ints)(right << 16) >> 16);
 }
 
-#define LARGEST_INT8_PAIR 254
+// Where this is 1, each half of a word keeps an int8 sum of its own, until `widen_int8_sums` adds the two.
+#define SUMS_INT8_IN_HALVES 0
+
+INLINE Ints widen_int8_sums(Ints sums) {
+    return sums;
+}
 
 #ifdef __ARM_FEATURE_DOTPROD
 #include <arm_neon.h>
 
-// An input's 256 codes start here. ARM multiplies signed bytes by signed ones.
-#define LOWEST_INPUT_CODE (-128)
+// Whether the left operand's bytes are signed, as the right one's always are.
+#define HAS_SIGNED_BYTES 1
 
 INLINE Ints add_int8_products(Ints sums, Words inputs, Words weights) {
     return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)inputs, (int8x16_t)weights);
 }
 #else
-#define LOWEST_INPUT_CODE 0
+#define HAS_SIGNED_BYTES 0
 
 INLINE Ints add_int8_products(Ints sums, Words inputs, Words weights) {
     UNROLL
