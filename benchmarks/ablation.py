@@ -57,7 +57,7 @@ VARIANTS = {
 
 
 def hardware() -> Hardware:
-    return Hardware.choose("cpu", "auto")
+    return Hardware.for_training("cpu", "auto")
 
 
 @contextmanager

@@ -3,7 +3,9 @@
     git worktree add ../release COMMIT
     python benchmarks/beside_release.py ../release DATA
 
-Pre-training is the `bertsmith` contender of each checkout's own `pretrain.py`. Inference is `Model.embed`.
+Pre-training is the `bertsmith` contender of each checkout's own `pretrain.py`, with 2,048 tokens a step.
+Fine-tuning is on `chemprot`, with 1,400. Inference is `Model.embed`. Each job has new processes, whose peak
+resident sizes are compared too.
 """
 
 import os
@@ -11,40 +13,52 @@ import subprocess
 import sys
 from pathlib import Path
 
-from common import BASE, MINILM, argument_parser, median_and_range
+from common import BASE, DISTILBERT, MINILM, argument_parser, median_and_range
 
 CHECKOUT = Path(__file__).parents[1]
-# Does its job once for each line that it reads, and prints the seconds.
+# For each line that it reads, repeats its job for half a second, and prints the seconds of one and its peak memory.
 WORKER = """
-import argparse, logging, sys, time
+import argparse, contextlib, logging, resource, sys, tempfile, time
 from pathlib import Path
+from unittest.mock import patch
 import bertsmith, pretrain
+from bertsmith.training.loop import Trainer
 
 logging.disable()
-data, jobs = Path(sys.argv[1]), {}
+data = Path(sys.argv[1])
 sentences = [line.split("\\t")[0] for line in (data / "sst2/dev.tsv").read_text("utf-8").splitlines()[1:]]
 
+def finetuning_step(name):
+    with tempfile.TemporaryDirectory() as output, contextlib.suppress(StopIteration):
+        with patch.object(Trainer, "fit", autospec=True, side_effect=StopIteration) as fit:
+            bertsmith.finetune(data / "chemprot/train.txt", output, model=name, batch_tokens=1400)
+    return fit.call_args.args[0].step
+
 def prepare(kind, name, precision):
+    pretrain.keep_freed_memory()
     if kind == "pretrain":
         corpus, vocab = data / "enwiki/valid", data / "vocab/bert-base-uncased/vocab.txt"
         options = {"batch_tokens": 2048, "device": "cpu", "no_dropout": False}
-        step = pretrain.ours(argparse.Namespace(corpus=corpus, vocab=vocab, preset=name, **options))
-        return lambda: [step() for _ in range(2)]
+        return pretrain.ours(argparse.Namespace(corpus=corpus, vocab=vocab, preset=name, **options))
+    if kind == "finetune":
+        return finetuning_step(name)
     model = bertsmith.load(name, precision=precision)
     if kind == "bulk":
         return lambda: model.embed(sentences[:50])
     return lambda: [model.embed(sentence) for sentence in sentences[:12]]
 
-for line in sys.stdin:
-    if line not in jobs:
-        jobs = {line: prepare(*line.split())}
-        jobs[line]()
-    started = time.perf_counter()
-    jobs[line]()
-    print(time.perf_counter() - started, flush=True)
+job = prepare(*sys.argv[2:])
+for _ in sys.stdin:
+    started, runs = time.perf_counter(), 0
+    while time.perf_counter() < started + 0.5:
+        job()
+        runs += 1
+    print((time.perf_counter() - started) / runs, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, flush=True)
 """
 JOBS = (
     "pretrain mini auto",
+    "pretrain base auto",
+    f"finetune {DISTILBERT} auto",
     f"bulk {BASE} auto",
     f"one-text {BASE} auto",
     f"bulk {BASE} int8",
@@ -52,10 +66,17 @@ JOBS = (
 )
 
 
-def start(checkout: Path, data: Path) -> subprocess.Popen:
+def start(checkout: Path, data: Path, job: str) -> subprocess.Popen:
     paths = os.pathsep.join(str(checkout.resolve() / folder) for folder in ("src", "benchmarks"))
     return subprocess.Popen(
-        [sys.executable, "-P", "-c", WORKER, data],  # -P keeps the working directory off the import path
+        [
+            sys.executable,
+            "-P",
+            "-c",
+            WORKER,
+            data,
+            *job.split(),
+        ],  # -P keeps the working directory off the import path
         env=os.environ | {"PYTHONPATH": paths},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -63,9 +84,11 @@ def start(checkout: Path, data: Path) -> subprocess.Popen:
     )
 
 
-def seconds(worker: subprocess.Popen, job: str) -> float:
-    print(job, file=worker.stdin, flush=True)
-    return float(worker.stdout.readline())
+def turn(worker: subprocess.Popen) -> tuple[float, float]:
+    """Seconds, and peak GB."""
+    print(file=worker.stdin, flush=True)
+    seconds, kilobytes = map(float, worker.stdout.readline().split())
+    return seconds, kilobytes * 1024 / 1e9
 
 
 def main() -> None:
@@ -74,11 +97,13 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
-    with start(CHECKOUT, arguments.data) as ours, start(arguments.other, arguments.data) as theirs:
-        print("| Job | Our speed-up (range) |\n|---|---|")
-        for job in JOBS:
-            ratios = [seconds(theirs, job) / seconds(ours, job) for _ in range(arguments.rounds)]
-            print(f"| {job} | {median_and_range(ratios)} |", flush=True)
+    print("| Job | Our speed-up (range) | Peak GB: ours, theirs |\n|---|---|---|")
+    for job in JOBS:
+        with start(CHECKOUT, arguments.data, job) as ours, start(arguments.other, arguments.data, job) as theirs:
+            _, *rounds = [(*turn(ours), *turn(theirs)) for _ in range(arguments.rounds + 1)]  # the first warms up
+        ratios = [their_seconds / our_seconds for our_seconds, _, their_seconds, _ in rounds]
+        _, our_peak, _, their_peak = rounds[-1]
+        print(f"| {job} | {median_and_range(ratios)} | {our_peak:.2f}, {their_peak:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ import bertsmith
 TINY = "google/bert_uncased_L-2_H-128_A-2"
 BASE = "google-bert/bert-base-uncased"
 CHINESE = "google-bert/bert-base-chinese"
+DISTILBERT = "distilbert/distilbert-base-uncased"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 

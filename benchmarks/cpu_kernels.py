@@ -17,7 +17,7 @@ from common import argument_parser, keep_freed_memory, seconds_of
 
 from bertsmith.kernels.cpu_attention import CpuAttention
 from bertsmith.kernels.fused_ops import LayerNorm, Linear, word_loss
-from bertsmith.kernels.packed_linear import PlainLinear, float_linear, int8_linear, int16_linear
+from bertsmith.kernels.packed_linear import PlainLinear, int8_linear, packed_linear
 from bertsmith.kernels.torch_attention import GroupedAttention
 from bertsmith.runtime import native
 from bertsmith.runtime.instruction_sets import PORTABLE
@@ -43,8 +43,8 @@ def jobs(kernels: Kernels | None, dtype: torch.dtype) -> dict[str, Work]:
     with torch.no_grad():
         if kernels:
             attention = CpuAttention.of(kernels, LENGTHS, LENGTHS, HEADS)
-            packed = float_linear(kernels, [expand], dtype)
-            int16 = int16_linear(kernels, [expand])
+            packed = packed_linear(kernels, [expand], dtype)
+            int16 = packed_linear(kernels, [expand], torch.int16)
             int8 = int8_linear(kernels, [expand], x.float(), False)
         else:
             attention = GroupedAttention.of(LENGTHS, rows, HEADS, x.device, dtype)

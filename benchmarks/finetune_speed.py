@@ -9,8 +9,8 @@ and they take turns. Loading, tokenizing and validation are not timed.
 With --steps, the rows are those of that many of the Trainer's batches, from its shortest to its longest. It groups
 the whole file first, because a small sample would cost it more padding than a real epoch does.
 
-With up to 2,000 rows, bertsmith uses its few-shot defaults, and freezes the embeddings and a third of the layers.
-The Trainer does not, so to compare equal work, give more rows: 65 steps of 32 are enough.
+The last contender is the most that `transformers` could do: a bare loop over ready batches of as many rows and
+tokens, cut so that none has padding or a mask. bertsmith's few-shot defaults, which freeze layers, are turned off.
 """
 
 import argparse
@@ -23,9 +23,10 @@ from math import ceil
 from pathlib import Path
 from statistics import mean, median
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import torch
-from common import argument_parser, keep_freed_memory, median_and_range
+from common import argument_parser, keep_freed_memory, median_and_range, seconds_of
 from readers import read_labelled
 
 import bertsmith
@@ -62,7 +63,7 @@ def time_bertsmith(arguments: argparse.Namespace, data: Dataset) -> float:
     ]
     # With a validation row of its own, every row trains.
     valid = [rows[0] | {"text": f"{rows[0]['text']} unseen"}]
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder, patch("bertsmith.finetuning.few_rows._MAX_ROWS", 0):
         model = bertsmith.finetune(
             rows=rows,
             output=folder,
@@ -98,11 +99,39 @@ def time_trainer(
     return trainer.train().metrics["train_runtime"]
 
 
+def time_without_padding(arguments: argparse.Namespace, data: Dataset) -> float:
+    from baselines.trainer import trainer_for
+
+    keep_freed_memory()
+    hardware = Hardware.choose(arguments.device, "auto")
+    trainer = trainer_for(arguments.model, data, max_length=512)
+    model, rows, batches = trainer.model.to(hardware.device).train(), trainer.train_dataset, []
+    for start in range(0, len(rows), arguments.batch):
+        batch = rows[start : start + arguments.batch]
+        ids = torch.tensor([token for row in batch for token in row["input_ids"]], device=hardware.device)
+        labels = torch.tensor([row["labels"] for row in batch], device=hardware.device)
+        batches.append((ids[: len(ids) // len(batch) * len(batch)].view(len(batch), -1), labels))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, fused=True)
+
+    def epoch() -> None:
+        for ids, labels in batches:
+            with hardware.autocast():
+                loss = model(ids, labels=labels).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        loss.item()  # waits for a GPU
+
+    return seconds_of(epoch)
+
+
 CONTENDERS: dict[str, Callable[[argparse.Namespace, Dataset], float]] = {
     OURS: time_bertsmith,
     "Trainer, sdpa": time_trainer,
     "Trainer, eager": partial(time_trainer, attention="eager"),
     "Trainer, our allocator": partial(time_trainer, allocator=True),
+    "A bare loop, with no padding": time_without_padding,
 }
 
 
@@ -123,7 +152,7 @@ def main() -> None:
         {name: pools[name].submit(CONTENDERS[name], arguments, data).result() for name in names}
         for _ in range(arguments.rounds)
     ]
-    print(f"{arguments.model} on {Hardware.choose(arguments.device, 'auto')}, {len(data.examples):,} rows\n")
+    print(f"{arguments.model} on {Hardware.for_training(arguments.device, 'auto')}, {len(data.examples):,} rows\n")
     print("| Contender | Seconds | Our speed-up (range) |\n|---|---|---|")
     for name in names:
         seconds = median(times[name] for times in rounds)

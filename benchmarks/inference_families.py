@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from common import (
     BASE,
+    DISTILBERT,
     MINILM,
     MULTILINGUAL,
     argument_parser,
@@ -34,7 +35,6 @@ from bertsmith.runtime.hardware import Hardware
 ROBERTA = "FacebookAI/roberta-base"
 XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
 MODERNBERT = "answerdotai/ModernBERT-base"
-DISTILBERT = "distilbert/distilbert-base-uncased"
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 PRECISIONS = ("fp32", "bf16", "int16", "int8")
 CHINESE_TEXTS = ["长江全长约6300公里，流入东海。", "服务很周到，房间也干净 😀"]

@@ -68,7 +68,17 @@ class NextToken:
         with self.hardware.autocast():
             x = bert.encode(replace(batch.packed, ids=ids), rows, tied=True)
             targets, words = torch.from_numpy(ids[rows + 1]), len(model.tokenizer)
-            return word_loss(head(x).to(x.dtype), bert.embeddings.tokens, head.bias, targets, words) / among
+            return (
+                word_loss(
+                    head(x).to(x.dtype),
+                    bert.embeddings.tokens,
+                    head.bias,
+                    targets,
+                    words,
+                    self.hardware.integer_dtype,
+                )
+                / among
+            )
 
     @torch.no_grad()
     def validate(self, progress: Progress, quick: bool) -> dict[str, float]:

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from common import seconds_of
 
-from bertsmith.kernels.packed_linear import float_linear, int8_linear, int16_linear
+from bertsmith.kernels.packed_linear import int8_linear, packed_linear
 from bertsmith.runtime import native
 from bertsmith.runtime.hardware import Hardware
 
@@ -41,9 +41,9 @@ def fastest_product(precision: str) -> Callable[[], object]:
         if precision == "int8":
             ours = int8_linear(kernels, [layer], x, False)
         elif precision == "int16":
-            ours = int16_linear(kernels, [layer])
+            ours = packed_linear(kernels, [layer], torch.int16)
         else:
-            ours = float_linear(kernels, [layer], dtype)
+            ours = packed_linear(kernels, [layer], dtype)
         products.append(partial(ours, x))
     return min(products, key=lambda product: min(seconds_of(product) for _ in range(4)))
 

@@ -70,7 +70,7 @@ def our_run(arguments: argparse.Namespace) -> tuple[Trainer, Pretraining]:
         batch_tokens=arguments.batch_tokens,
     )
     inputs = read_inputs(options)
-    return build_trainer(options, Hardware.choose("cpu", "auto"), inputs, tokenize_and_split(options, inputs))
+    return build_trainer(options, Hardware.for_training("cpu", "auto"), inputs, tokenize_and_split(options, inputs))
 
 
 def needed_operations(config: BertConfig, batch: MaskedBatch) -> float:
@@ -156,7 +156,8 @@ def with_transformers(
 
 def ceiling(_: argparse.Namespace) -> Work:
     keep_freed_memory()
-    product = fastest_product(Hardware.choose("cpu", "auto").precision)
+    hardware = Hardware.for_training("cpu", "auto")
+    product = fastest_product(hardware.integers or hardware.precision)
 
     def work() -> tuple[int, float]:
         for _ in range(_PRODUCTS_A_STEP):
@@ -250,7 +251,7 @@ def main() -> None:
         if not arguments.corpus:
             arguments.corpus, arguments.vocab = write_made_up_corpus(Path(folder))
         results = measure(arguments)
-    hardware = Hardware.choose("cpu", "auto")
+    hardware = Hardware.for_training("cpu", "auto")
     print(f"{arguments.preset} on {hardware}, {torch.get_num_threads()} threads, {platform.machine()}\n")
     report(results)
 
