@@ -28,11 +28,14 @@ logging.disable()
 data = Path(sys.argv[1])
 sentences = [line.split("\\t")[0] for line in (data / "sst2/dev.tsv").read_text("utf-8").splitlines()[1:]]
 
+class Prepared(Exception):
+    pass
+
 def finetuning_step(name):
-    with tempfile.TemporaryDirectory() as output, contextlib.suppress(StopIteration):
-        with patch.object(Trainer, "fit", autospec=True, side_effect=StopIteration) as fit:
+    with tempfile.TemporaryDirectory() as output, contextlib.suppress(Prepared):
+        with patch.object(Trainer, "step", autospec=True, side_effect=Prepared) as step:
             bertsmith.finetune(data / "chemprot/train.txt", output, model=name, batch_tokens=1400)
-    return fit.call_args.args[0].step
+    return step.call_args.args[0].step
 
 def prepare(kind, name, precision):
     pretrain.keep_freed_memory()
