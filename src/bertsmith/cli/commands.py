@@ -156,8 +156,8 @@ def tokenize(
     counting = CountingTokenizer(tokenizer)
     cut = 0
     for given in inputs:
-        result = tokenizer.tokenize(given["text"], given.get("pair"), max_length=max_length)
-        counting.pieces(list(given.values()))
+        segments = [counting.spans(given[name]) for name in ("text", "pair") if name in given]
+        result = tokenizer.assemble(segments, max_length)
         cut += result["cut"]
         (print_json if json else print_tokens)(result)
     counting.warn()

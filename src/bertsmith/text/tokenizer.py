@@ -102,7 +102,10 @@ class Tokenizer:
         Returns:
             A dict of `tokens`, `ids`, `segments` and `offsets`, and how many tokens were `cut`.
         """
-        segments = list(map(self.spans, [text] if pair is None else [text, pair]))
+        return self.assemble(list(map(self.spans, [text] if pair is None else [text, pair])), max_length)
+
+    def assemble(self, segments: Sequence[Spans], max_length: int | None) -> Tokens:
+        """Joins a text's `spans`, or those of a pair, with the special tokens."""
         template, lengths = self.template, [len(segment) for segment in segments]
         if max_length is not None:
             check_range(option("max_length"), max_length, template.size(len(segments)), _MAX_LENGTH)
