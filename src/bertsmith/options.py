@@ -173,7 +173,7 @@ class ReadOptions(FileOptions):
 class DeviceOptions:
     device: Annotated[str | None, Help("cpu, cuda, cuda:1 or mps. By default CUDA if there is one.", "NAME")] = None
     precision: Annotated[
-        str, Help("fp32, bf16, fp16, or on a CPU int16 or int8. auto follows the hardware.", "NAME")
+        str, Help("fp32, bf16, fp16, or on a CPU int16 or int8. On most CPUs, auto trains in int8.", "NAME")
     ] = "auto"
 
 

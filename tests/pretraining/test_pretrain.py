@@ -17,6 +17,7 @@ from bertsmith.runtime.hardware import Hardware
 from support.commands import spawn
 from support.oracle import assert_same_logits, open_ours, random_batch, random_reference, save_reference
 from support.samples import HABITS, SPECK, WORDS, story, tokenizer_of, write
+from support.training import interrupted_after
 
 
 def train(output, texts=None, **options):
@@ -162,6 +163,17 @@ def test_the_same_command_on_a_finished_run_gives_its_result(tmp_path, caplog):
     assert train(tmp_path).run == train(tmp_path).run
     assert caplog.text.count("Training on") == 1
     assert "overwrite=" in caplog.text
+
+
+def test_a_run_may_resume_in_another_precision_but_does_not_pass_for_one(tmp_path, caplog):
+    with interrupted_after(1):
+        train(tmp_path, precision="bf16")
+    train(tmp_path, precision="fp32")
+    assert "has trained in bf16, and goes on in fp32" in caplog.text
+    assert "earlier in bf16" in (tmp_path / "report.html").read_text("utf-8")
+    with pytest.raises(InputError, match=r"precision= was bf16 and fp32 and is now fp32"):
+        train(tmp_path, precision="fp32")
+    assert train(tmp_path, precision="auto").run["steps"] == 2
 
 
 def test_a_change_is_named_and_overwrite_accepts_it(tmp_path):

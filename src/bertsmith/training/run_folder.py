@@ -54,7 +54,8 @@ class EarlierRun(NamedTuple):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self.record.settings
+        """Those of the command's `Snapshot`."""
+        return {name: value for name, value in self.record.settings.items() if name != "precisions"}
 
     def has_same_data(self, split_hash: str) -> bool:
         """Whether the rows are read and split just as they were. A run that has lost its split has no hash."""
@@ -113,6 +114,7 @@ class RunFolder:
         self.hardware = hardware
         self.is_finished = False  # whether the folder already held this run, finished
         self.earlier: EarlierRun | None = None  # the run to resume
+        self._precisions = [hardware.integers or hardware.precision]  # those that the run has trained in, in order
         self._output = output
         self._options = options
         self._in_place = in_place
@@ -138,6 +140,10 @@ class RunFolder:
         if same_run:
             self.earlier = EarlierRun(ModelFiles.locate(output.working.folder), same_run)
             output.working.continues_previous = True
+            (precision,) = self._precisions
+            if others := [other for other in same_run.settings.get("precisions", []) if other != precision]:
+                note(f"The run has trained in {' and '.join(others)}, and goes on in {precision}.")
+                self._precisions = [*others, precision]
 
     def _find_same_run(self) -> Record | None:
         """Anything else in the folder needs `overwrite`, and stays until this run has finished in a subfolder."""
@@ -179,6 +185,11 @@ class RunFolder:
             old_value = earlier.options.get(name, getattr(type(self._options), name, None))
             if old_value != value:
                 differences.append(f"{option(name)} was {_show(name, old_value)} and is now {_show(name, value)}")
+        # An unfinished run may move to other hardware. A finished one must not pass for one in another precision.
+        precisions = earlier.settings.get("precisions", self._precisions)
+        if earlier.finished and self._options.precision != "auto" and precisions != self._precisions:
+            was, now = " and ".join(precisions), self._precisions[0]
+            differences.append(f"{option('precision')} was {was} and is now {now}")
         old, new = earlier.hashes, self.record.hashes
         for name, words in _INPUTS.items():
             # Data is the same if its bytes are, or else its rows. An unfinished run of format 1 has neither.
@@ -257,7 +268,7 @@ class RunFolder:
         record = replace(
             self.record,
             finished=finished,
-            settings=snapshot.settings,
+            settings=snapshot.settings | {"precisions": self._precisions},
             run=run,
             trained_heads=sorted(model.heads),
             trained_positions=model.positions,
@@ -273,7 +284,7 @@ class RunFolder:
             "name": self._output.folder.resolve().name,
             "command": record.command,
             "task": record.task,
-            "hardware": str(self.hardware),
+            "hardware": ", and earlier in ".join([str(self.hardware), *self._precisions[:-1]]),
             "duration": clock(progress.seconds),
         }
         page = run_page(heading, run, progress.history, progress.losses, snapshot.report)
