@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 import bertsmith
 from bertsmith.runtime.workers import run_in_workers, split_evenly
+from support.commands import python
+from support.outside import needs_fork
 from support.samples import story
 
 
@@ -58,6 +60,22 @@ def test_the_error_of_a_worker_reaches_the_caller(three_threads):
     with pytest.raises(ZeroDivisionError):
         run_in_workers(lambda number: 1 / number, [1, 0, 2], 3)
     assert threads_here_and_in_a_new_thread() == (3, 3)
+
+
+FORK = """
+import multiprocessing
+from bertsmith.runtime.workers import run_in_workers
+run_in_workers(abs, [1, 2], 2)
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    pool.apply_async(run_in_workers, (print, [1], 2)).get(60)
+    pool.close()
+    pool.join()
+"""
+
+
+@needs_fork
+def test_a_forked_child_gets_workers_of_its_own():
+    assert python(FORK).json == 1
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "int16", "int8"])

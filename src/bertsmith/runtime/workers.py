@@ -4,8 +4,10 @@ Cores that share one batch wait for each other, and for Python, at every operati
 """
 
 import heapq
+import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
 from threading import Barrier
 from typing import TypeVar
 
@@ -39,6 +41,17 @@ def run_in_workers(work: Callable[[Item], None], items: Sequence[Item], workers:
         for item in items:
             work(item)
         return
+    futures = [_pool(workers, os.getpid()).submit(work, item) for item in items]
+    try:
+        for future in futures:
+            future.result()
+    finally:
+        wait([future for future in futures if not future.cancel()])
+
+
+@cache
+def _pool(workers: int, process: int) -> ThreadPoolExecutor:
+    """It is kept, because starting threads can take milliseconds. A forked `process` needs its own."""
     threads = torch.get_num_threads()
     ready = Barrier(workers)
 
@@ -47,10 +60,10 @@ def run_in_workers(work: Callable[[Item], None], items: Sequence[Item], workers:
         torch.set_num_threads(1)
         ready.wait()
 
-    with ThreadPoolExecutor(workers) as pool:
-        try:
-            list(pool.map(take_one_core, range(workers)))
-        finally:
-            ready.abort()
-            torch.set_num_threads(threads)  # because the last call also sets what new threads start with
-        list(pool.map(work, items))
+    pool = ThreadPoolExecutor(workers)
+    try:
+        list(pool.map(take_one_core, range(workers)))
+    finally:
+        ready.abort()
+        torch.set_num_threads(threads)  # because the last call also sets what new threads start with
+    return pool
