@@ -1,7 +1,6 @@
-"""Adds the compiled kernels to the wheel. Without a C compiler there are none, and the wheel is pure Python."""
+"""Adds the compiled kernels to the wheel. If no compiler can be had, the wheel is pure Python."""
 
 import runpy
-import sysconfig
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,7 +10,8 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 class KernelsHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        build = runpy.run_path(str(Path(self.root, "scripts", "build_kernels.py")))["build"]
+        script = runpy.run_path(str(Path(self.root, "scripts", "build_kernels.py")))
+        build = script["build"]
         self._scratch = TemporaryDirectory()
         if version == "editable":
             build()
@@ -20,7 +20,7 @@ class KernelsHook(BuildHookInterface):
         for library in build(scratch / "bertsmith"):
             build_data["force_include"][str(library)] = library.relative_to(scratch).as_posix()
             # The libraries have a plain C interface, so one wheel serves every release of Python and PyTorch.
-            build_data["tag"] = f"py3-none-{sysconfig.get_platform().replace('-', '_').replace('.', '_')}"
+            build_data["tag"] = f"py3-none-{script['sets'].this_platform()}"
             build_data["pure_python"] = False
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:

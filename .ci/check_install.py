@@ -3,7 +3,7 @@
     python .ci/check_install.py         # a wheel, built from the working tree
     python .ci/check_install.py --git   # the last commit, by git+file://
 
-The commands run with no terminal, in a locale of ASCII. Last comes an install with no compiler.
+The commands run with no terminal, in a locale of ASCII. Last comes an install that can get no compiler.
 """
 
 import json
@@ -75,10 +75,12 @@ def check_kernels(scripts: Path) -> None:
     bertsmith = scripts / "bertsmith"
     assert json.loads(run(bertsmith, "info", "my-classifier", "--json"))["kernels"] != "torch"
 
-    completed(scripts / "python", "-m", "pip", "install", "--force-reinstall", "--no-deps", CHECKOUT, CC="false")
+    Path("no-zig.txt").write_text("ziglang==0", encoding="utf-8")
+    neither = {"CC": "false", "PIP_CONSTRAINT": str(Path("no-zig.txt").absolute())}
+    completed(scripts / "python", "-m", "pip", "install", "--force-reinstall", "--no-deps", CHECKOUT, **neither)
     done = completed(bertsmith, "predict", "my-classifier", "第1家的汤很好吃。", "--json")
     assert json.loads(done.stdout)["label"] == "好评"
-    assert done.stderr.count("Install a C compiler") == 1
+    assert done.stderr.count("kernels are not built") == 1
 
 
 def main() -> None:

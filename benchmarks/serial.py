@@ -72,7 +72,7 @@ def main() -> None:
         return
 
     parallel = ctypes.c_double.in_dll(clock, "parallel_seconds")
-    with patch.object(native, "_torch_thread_runner", lambda: ctypes.cast(clock.GOMP_parallel, ctypes.c_void_p)):
+    with patch.object(native, "_torch_thread_starters", lambda: [clock.GOMP_parallel, None]):
         step = pretrain.ours(arguments)
 
     def times(threads: int) -> tuple[float, float]:

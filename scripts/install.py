@@ -114,6 +114,8 @@ def main() -> None:
     parser.add_argument("--cpu-index", default=CPU_INDEX, metavar="URL", help="a mirror of PyTorch's CPU builds")
     options = parser.parse_args()
     scripts = install(options.extras, options.torch, options.cpu_index)
+    # pip hides what a build prints. This says what is lost, if no kernels could be built.
+    subprocess.run([scripts / "python", "-c", "from bertsmith.runtime import native; native.active()"])
     say(f"Installed. The command is {scripts / 'bertsmith'}")
 
 

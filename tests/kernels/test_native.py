@@ -1,7 +1,6 @@
 """Choosing the kernels, and what holds of all of them together."""
 
 import pickle
-import platform
 import re
 import subprocess
 import sys
@@ -22,11 +21,13 @@ from bertsmith.nn.bert import Bert
 from bertsmith.nn.config import BertConfig
 from bertsmith.runtime import native
 from bertsmith.runtime.hardware import CPU, Hardware
-from bertsmith.runtime.instruction_sets import sets_for
-from support.kernels import ARM, WARNINGS
-from support.outside import program
+from bertsmith.runtime.instruction_sets import flags_of, sets_for, this_platform
+from support.commands import python, spawn
+from support.kernels import ARM, WARNINGS, assert_near, leaves, random, with_gradients
+from support.outside import needs_fork, needs_linux, program
 
 pytestmark = pytest.mark.usefixtures("builds")
+SETS = sets_for(this_platform())
 
 
 @pytest.fixture
@@ -67,13 +68,41 @@ def test_each_build_passes_its_self_test(kernels):
     assert kernels.passes_self_test()
 
 
-def test_an_arm_processor_knows_its_dot_products(builds):
-    assert builds(ARM + "neon_dot").ask("can_run_neon_dot")
+AVX2 = "avx2 fma3"
+SKYLAKE = f"{AVX2} avx512_f avx512_bw avx512_dq avx512_vl"
 
 
-@pytest.mark.parametrize("name", sets_for(platform.machine()))
+@pytest.mark.parametrize(
+    ("tag", "features", "expected"),
+    [
+        ("linux_x86_64", "avx", "portable"),
+        ("linux_x86_64", f"{AVX2} avx512_f", "avx2 portable"),
+        ("win_amd64", f"{AVX2} avx_vnni", "avx_vnni avx2 portable"),
+        ("win_amd64", f"{SKYLAKE} avx512_vnni", "avx512_vnni avx512 avx2 portable"),
+        ("linux_aarch64", "neon", "portable"),
+        ("macosx_11_0_arm64", "neon dot", "neon_dot portable"),
+    ],
+)
+def test_a_set_needs_every_one_of_its_features(monkeypatch, tag, features, expected):
+    monkeypatch.setattr(native, "this_platform", lambda: tag)
+    monkeypatch.setattr(native, "library_path", lambda *_: SOURCES / "kernels.h")
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features.split(), True))
+    assert native.runnable_sets() == expected.split()
+
+
+@pytest.mark.slow
+@needs_linux
+@pytest.mark.skipif("avx2" not in SETS, reason="needs an x86 Python")
+def test_a_hygon_processor_gets_avx2():
+    emulated = [program("qemu-x86_64"), "-cpu", "Dhyana", sys.executable, "-c"]
+    code = "from bertsmith.runtime import native; print(native.active().name)"
+    assert spawn(code, program=emulated, BERTSMITH_KERNELS="").out == "avx2\n"
+
+
+@needs_linux
+@pytest.mark.parametrize("name", SETS)
 def test_the_compiler_has_no_warning(name):
-    flags = [*FLAGS, *WARNINGS, *sets_for(platform.machine())[name], "-fsyntax-only"]
+    flags = [*FLAGS, *WARNINGS, *flags_of(SETS[name]), "-fsyntax-only"]
     subprocess.run([program("cc"), *flags, *SOURCES.glob("*.c")], check=True)
 
 
@@ -103,6 +132,33 @@ def test_no_result_depends_on_the_number_of_threads(integers):
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
+def test_the_word_loss_has_the_same_gradient_on_many_threads():
+    x, weight = leaves(random(20, 32), random(12_000, 32))
+    threads = torch.get_num_threads()
+    results = []
+    try:
+        for count in (1, 9, 40):
+            torch.set_num_threads(count)
+            loss = word_loss(x, weight, torch.zeros(12_000), torch.arange(20), 12_000)
+            results.append(torch.autograd.grad(loss, [x, weight]))
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(results[1:], results[:1] * 2, atol=0, rtol=0)
+
+
+@pytest.mark.skipif("avx_vnni" not in native.runnable_sets(), reason="needs AVX-VNNI")
+def test_arm_trains_in_the_same_int8_as_x86(builds):
+    """So what was measured of learning with VNNI holds for ARM."""
+    (x,) = leaves(random(70, 130))
+    layer = Linear(130, 50)
+    multiply_in_integers(layer, torch.int8)
+    results = []
+    for name in ("avx_vnni", ARM + "neon_dot"):
+        with native.using(builds(name)):
+            results.append(with_gradients(layer(x), [x, layer.weight]))
+    assert_near(*results, torch.float32)
+
+
 @pytest.mark.parametrize(("integers", "lowest"), [(torch.int8, 0.995), (torch.int16, 0.99999)])
 def test_a_network_has_nearly_the_same_gradient_in_integers(kernels, integers, lowest):
     gradients = []
@@ -128,13 +184,31 @@ def test_unpickled_kernels_run_in_a_new_process():
 
 
 def test_kernels_from_another_processor_are_refused():
-    foreign = "avx2" if "neon_dot" in sets_for(platform.machine()) else "neon_dot"
+    foreign = "avx2" if "neon_dot" in SETS else "neon_dot"
     with pytest.raises(InputError, match=foreign):
         native.load(foreign)
 
 
 def test_the_kernels_run_on_the_threads_of_pytorch():
-    assert native._torch_thread_runner()
+    assert any(native._torch_thread_starters())
+
+
+FORK = """
+import multiprocessing, torch
+from bertsmith import Bert, BertConfig
+torch.set_num_threads(2)
+bert = Bert(BertConfig(vocab_size=50, hidden_size=128, num_hidden_layers=1, num_attention_heads=2))
+def work(_):
+    return len(bert(torch.ones(4, 100, dtype=torch.long)))
+print(work(0))
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(*pool.map_async(work, [0]).get(60))
+"""
+
+
+@needs_fork
+def test_the_network_alone_works_after_a_fork():
+    assert python(FORK, OMP_NUM_THREADS="2").lines == [4, 4]
 
 
 def test_a_gradient_penalty_is_refused_with_a_remedy_that_works(variable):
@@ -197,8 +271,12 @@ def test_a_set_that_fails_its_self_test_is_skipped(variable, monkeypatch, caplog
     assert best in caplog.text and "self-test" in caplog.text
 
 
-def test_without_a_build_there_is_one_warning(variable, monkeypatch, tmp_path, trained, caplog):
-    monkeypatch.setattr(native, "library_folder", lambda: tmp_path)
+@pytest.mark.parametrize("content", [None, b"a library for another system" * 10])
+def test_without_a_build_there_is_one_warning(variable, monkeypatch, tmp_path, trained, caplog, content):
+    if content:
+        (tmp_path / "library").write_bytes(content)
+    monkeypatch.setattr(native, "library_path", lambda *_: tmp_path / "library")
+    monkeypatch.setattr(native, "load", native.load.__wrapped__)
     variable("")
     assert [bertsmith.load(trained).info()["kernels"] for _ in range(2)] == ["torch"] * 2
     assert caplog.text.count("C compiler") == 1

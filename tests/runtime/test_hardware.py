@@ -26,17 +26,25 @@ def test_bf16_only_where_the_processor_has_it(monkeypatch, avx, amx, chosen):
         ("avx2", "auto", "int8", "fp32"),
         ("avx512_bf16", "auto", "int8", "bf16"),
         ("amx", "auto", None, "bf16"),
-        ("neon_dot", "auto", None, "fp32"),
+        ("neon_dot", "auto", "int8", "fp32"),
         ("amx", "int8", "int8", "bf16"),
         ("avx2", "int16", "int16", "fp32"),
         ("avx512_bf16", "fp32", None, "fp32"),
         ("avx512_bf16", "bf16", None, "bf16"),
     ],
 )
-def test_auto_trains_in_int8_where_that_was_measured(kernels, asked, multiplies_in, around):
+def test_auto_trains_in_int8_where_that_is_fastest(monkeypatch, kernels, asked, multiplies_in, around):
+    monkeypatch.setattr(native, "sys", SimpleNamespace(platform="linux"))
     with native.using(SimpleNamespace(name=kernels, has_bf16=kernels in SETS_WITH_BF16)):
         chosen = Hardware.for_training("cpu", asked)
     assert (chosen.integers, chosen.precision) == (multiplies_in, around)
+
+
+def test_a_mac_trains_in_floats_for_its_matrix_unit(monkeypatch):
+    monkeypatch.setattr(native, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(native, "_requested_set", lambda: "")
+    with native.using(SimpleNamespace(name="neon_dot", has_bf16=False)):
+        assert str(Hardware.for_training("cpu", "auto")) == "cpu in fp32 (torch kernels)"
 
 
 def test_a_missing_device_lists_those_that_exist(tmp_path):

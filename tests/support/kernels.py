@@ -3,23 +3,28 @@
 import os
 import struct
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from build_kernels import SOURCES, compile_kernels
+from build_kernels import SOURCES, Compiler
 
 from bertsmith.runtime import native
-from bertsmith.runtime.instruction_sets import ARM_SETS, PORTABLE, X86_SETS
+from bertsmith.runtime.instruction_sets import ARM_SETS, PORTABLE, X86_SETS, flags_of
 from support.outside import program
 
 HELPERS = Path(__file__).parents[1] / "kernels" / "c"
 WARNINGS = ("-Wall", "-Wextra", "-Wshadow", "-Wvla", "-Werror")
 STAND_IN, ARM, SANITIZED = "amx-stand-in", "arm-", "sanitized-"
+# AVX-VNNI's code in the encoding of AVX-512, for a processor that has only that.
+OTHER_ENCODING = "avx_vnni-as-avx512"
+_LACKS_AVX_VNNI = {"avx512_vnni", "avx_vnni"} & set(native.runnable_sets()) == {"avx512_vnni"}
 _SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g")
 BUILDS = [
     *native.runnable_sets(),
     STAND_IN,
+    pytest.param(OTHER_ENCODING, marks=[] if _LACKS_AVX_VNNI else pytest.mark.slow),
     ARM + "neon_dot",
     # These take a minute each to compile.
     pytest.param(ARM + PORTABLE, marks=pytest.mark.slow),
@@ -78,29 +83,36 @@ def _memory_of(tensor):
     return tensor.detach().as_strided((span if tensor.numel() else 0,), (1,)).view(torch.uint8).numpy()
 
 
-def _flags_of_the_stand_in():
-    """AMX's code, on the widest vectors that this machine has."""
-    widest = next(name for name in native.runnable_sets() if name != "amx")
-    return (*X86_SETS.get(widest, ()), "-DWITH_AMX", "-include", str(HELPERS / "tiles.h"))
+def _flags_of(name):
+    if name == STAND_IN:  # AMX's code, on the widest vectors that this machine has
+        widest = next(name for name in native.runnable_sets() if name != "amx")
+        return [*_flags_of(widest), "-DWITH_AMX", "-include", str(HELPERS / "tiles.h")]
+    if name == OTHER_ENCODING:
+        return [*_flags_of("avx_vnni"), '-DVNNI_ENCODING=""']
+    return flags_of((X86_SETS | ARM_SETS)[name])
 
 
 def start_program(build, folder):
+    if sys.platform != "linux":
+        pytest.skip("needs Linux's compilers and emulator")
+    if build == OTHER_ENCODING and "avx512_vnni" not in native.runnable_sets():
+        pytest.skip("needs AVX-512 VNNI")
     name = build.removeprefix(SANITIZED).removeprefix(ARM)
     if build.startswith(ARM):
         compiler, launcher, flags = (
             program("aarch64-linux-gnu-gcc"),
             [program("qemu-aarch64")],
-            ["-static", *ARM_SETS[name]],
+            ["-static", *flags_of(ARM_SETS[name])],
         )
     else:
         compiler, launcher = os.environ.get("CC") or program("cc"), []
-        flags = list(_flags_of_the_stand_in() if name == STAND_IN else (X86_SETS | ARM_SETS)[name])
+        flags = _flags_of(name)
     if build.startswith(SANITIZED):
         flags += _SANITIZERS
     else:
         flags += WARNINGS
     server = folder / "server"
-    complaint = compile_kernels(server, [*flags, f"-I{SOURCES}", str(HELPERS / "server.c")], compiler)
+    complaint = Compiler(compiler).compile(server, [*flags, f"-I{SOURCES}", str(HELPERS / "server.c")])
     assert not complaint, complaint
     return KernelsInAProgram(build, [*launcher, server])
 

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -18,6 +19,7 @@ REPOSITORY = Path(__file__).parents[2]
 # Windows, so name them inside a test, not in its decorators.
 _WINDOWS = sys.platform == "win32"
 needs_signals = pytest.mark.skipif(_WINDOWS, reason="needs POSIX signals, which Windows lacks")
+needs_windows = pytest.mark.skipif(not _WINDOWS, reason="needs Windows, or `make test-windows`")
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="needs a fork that is safe with PyTorch: Linux's")
 needs_resource = pytest.mark.skipif(_WINDOWS, reason="needs the module resource, which Windows lacks")
 needs_memory_limit = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS, enforced only by Linux")
@@ -50,6 +52,12 @@ def package(name):
     if not importlib.util.find_spec(name.partition(".")[0]):
         _unavailable(f"needs the package {name}, of the dev extra")
     return importlib.import_module(name)
+
+
+def on_index(name):
+    command = [sys.executable, "-m", "pip", "index", "versions", "--retries", "0", name]
+    if subprocess.run(command, capture_output=True).returncode:
+        _unavailable(f"needs to download {name} with pip")
 
 
 def program(name):

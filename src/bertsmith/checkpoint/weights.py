@@ -103,7 +103,7 @@ def is_finite(tensor: Tensor) -> bool:
 
 def check_memory(name: str, size: int) -> None:
     # Linux would grant the memory, and then kill the process without a message.
-    if CPU.memory and size > CPU.memory:
+    if size > CPU.memory:
         raise InputError(
             f"The weights of {name} need {size / 2**30:,.1f} GB of memory, and this machine has "
             f"{CPU.memory / 2**30:.1f}. Use a smaller model, or a machine with more memory."

@@ -1,6 +1,5 @@
 """Loading a model for inference: a copy with optimized weights, and a predictor for each of its tasks."""
 
-import os
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -61,7 +60,6 @@ class LoadedModel:
     """A model in memory. The public `Model` holds one, and the features take one."""
 
     def __init__(self, files: ModelFiles, hardware: Hardware) -> None:
-        _use_one_thread_after_fork()
         self.files = files
         self.hardware = hardware.for_inference()
         with self.hardware.within_memory(SMALLER_MODEL), torch.inference_mode(False):
@@ -160,13 +158,6 @@ class LoadedModel:
             refuse_reranker(bert)
             return task_class(task)(bert, Head.new(bert.network.bert, HeadSettings(task, bert.positions)))
         raise InputError(f"{bert.name} has no trained head for the task {task}. `bertsmith finetune` trains one.")
-
-
-@cache
-def _use_one_thread_after_fork() -> None:
-    """OpenMP's threads do not survive a fork, and a child that asked for them would wait for ever."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
 
 
 @torch.no_grad()

@@ -40,6 +40,8 @@ _MAX_INT8_ROWS = 65_536
 _VOCABULARY_MULTIPLE = 64
 # The MLM kernel takes this many tokens of the vocabulary at a time.
 _VOCABULARY_CHUNK = 256
+# It is the same for any number of threads, because it decides the order of a sum.
+_WORD_LOSS_TASKS = 32
 
 
 class Linear(nn.Linear):
@@ -276,7 +278,7 @@ class _FusedWordLoss(torch.autograd.Function):
         x, weight, bias, targets, exponentials, to_probabilities = ctx.saved_tensors
         classes, type_code, kernels = ctx.settings
         # The chunks of the vocabulary are dealt to tasks, each of which sums into its own copy of `grad_x`.
-        tasks = min(len(to_probabilities), max(8, torch.get_num_threads()))
+        tasks = min(len(to_probabilities), _WORD_LOSS_TASKS)
         grad_x = bias.new_empty(tasks, *x.shape)
         grad_weight = weight.new_empty(weight.shape)
         grad_weight[classes:] = 0

@@ -1,5 +1,6 @@
 """The device and precision of a run, the memory and cores that it may use, and copies to and from the device."""
 
+import ctypes
 import math
 import os
 import re
@@ -70,7 +71,8 @@ class Hardware:
         if precision in _QUANTIZED and device in (None, "auto"):
             device = "cpu"
         chosen = Hardware.choose(device if is_alone else _device_of_this_rank(device), precision)
-        kernels = native.active() if chosen.device.type == "cpu" else None
+        # On a Mac this is None, because floats have the matrix unit there.
+        kernels = native.for_type(torch.float32) if chosen.device.type == "cpu" else None
         if chosen.precision in _QUANTIZED:
             chosen = Hardware(chosen.device, _native_precision(chosen.device), is_auto=True, integers=precision)
         elif chosen.is_auto and kernels and kernels.name in SETS_THAT_TRAIN_IN_INT8:
@@ -103,11 +105,13 @@ class Hardware:
 
     @property
     def memory(self) -> int:
-        """The device's total memory in bytes. It is unlimited where the system does not report it."""
+        """The device's total memory in bytes."""
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
-        if not hasattr(os, "sysconf"):
-            return sys.maxsize
+        if sys.platform == "win32":
+            status = (ctypes.c_uint64 * 8)(64)  # a MEMORYSTATUSEX: its own size, and then the total memory
+            ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+            return status[1]
         # Inside a container, the system still reports the host's memory.
         limits = [limit for (limit,) in _cgroup_limits(_MEMORY_LIMIT_FILES)]
         return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])

@@ -2,14 +2,12 @@
 
 import ctypes
 import os
-import platform
 import struct
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
-from pathlib import Path
+from functools import cache, partial
 from types import NoneType
 
 import torch
@@ -19,7 +17,7 @@ from torch.jit import is_tracing  # type: ignore[attr-defined]
 from bertsmith.errors import InputError
 from bertsmith.notes import warn
 from bertsmith.runtime import instruction_sets
-from bertsmith.runtime.instruction_sets import PORTABLE, library_folder, sets_for
+from bertsmith.runtime.instruction_sets import PORTABLE, library_path, sets_for, this_platform
 
 VARIABLE = "BERTSMITH_KERNELS"
 PLAIN = "torch"
@@ -38,7 +36,13 @@ SIGNATURES = {
     "word_loss": "mmimmmmmm",
     "word_loss_backward": "mmimmmfmmm",
 }
+_WITHOUT_KERNELS = (
+    "PyTorch's slower operators are used, with no int8. To build the kernels, install bertsmith again on this "
+    "machine, with a C compiler or with access to PyPI."
+)
 _NO_MEMORY = 1  # the status that a kernel returns when an allocation fails
+# Linux's arch_prctl on x86, with ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA.
+_REQUEST_TILES = (158, 0x1023, 18)
 _pack_matrix = struct.Struct("=Q5q").pack
 
 
@@ -75,18 +79,17 @@ _PASSED_AS_IS = frozenset({NoneType, int, float, Constant})  # quicker to test f
 class Kernels:
     """The library, as it was built for one instruction set."""
 
-    def __init__(self, name: str, path: Path) -> None:
+    def __init__(self, name: str) -> None:
         self.name = name
         self.has_bf16 = name in instruction_sets.SETS_WITH_BF16
         self.is_faster_in_int16 = name in instruction_sets.SETS_FASTER_IN_INT16
-        self._library = library = ctypes.CDLL(str(path))
-        library.share_threads(_torch_thread_runner())
-        library.passes_self_test.restype = library.can_run.restype = ctypes.c_bool
+        self._library = library = ctypes.CDLL(str(library_path(name, this_platform())))
+        library.share_threads(*_torch_thread_starters())
+        library.passes_self_test.restype = ctypes.c_bool
         kinds = {"m": ctypes.c_char_p, "i": ctypes.c_int64, "f": ctypes.c_double}
         for function, signature in SIGNATURES.items():
             getattr(library, function).argtypes = [ctypes.c_int64, *(kinds[letter] for letter in signature)]
         self.passes_self_test: Callable[[], bool] = library.passes_self_test
-        self.can_run: Callable[[bytes], bool] = library.can_run  # takes the name of an instruction set
 
     def run(self, function: str, *arguments: Argument | float | None) -> None:
         c_arguments = [
@@ -105,45 +108,62 @@ class Kernels:
 
 
 @cache
-def _torch_thread_runner() -> ctypes.c_void_p:
+def _torch_thread_starters() -> list[ctypes.c_void_p]:
     """A second pool of threads would fight PyTorch's for the cores, so the kernels run on its OpenMP."""
-    # Looking a name up in a library also searches the libraries that it depends on.
-    runner = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    return ctypes.cast(runner, ctypes.c_void_p) if runner else ctypes.c_void_p()
+    # Windows finds a loaded library by its name. Elsewhere, a look-up also searches a library's dependencies.
+    try:
+        openmp = ctypes.CDLL("libiomp5md.dll" if sys.platform == "win32" else torch._C.__file__)
+    except OSError:
+        openmp = None
+    functions = (getattr(openmp, name, 0) for name in ("GOMP_parallel", "__kmpc_fork_call"))
+    return [ctypes.cast(function, ctypes.c_void_p) for function in functions]
 
 
 @cache
 def load(name: str) -> Kernels:
     # An unpickled model comes straight here. `runnable_sets` also gets this process Linux's permission for AMX.
-    if name != PORTABLE and name not in runnable_sets():
+    if name not in runnable_sets():
         raise InputError(f"The {name} kernels cannot run here. Load the model from its folder instead.")
-    return Kernels(name, library_folder() / f"{name}.so")
+    return Kernels(name)
 
 
 def runnable_sets() -> list[str]:
     """The instruction sets that were built and that this processor has, fastest first."""
-    built = [name for name in sets_for(platform.machine()) if (library_folder() / f"{name}.so").is_file()]
-    return [name for name in built if PORTABLE in built and load(PORTABLE).can_run(name.encode())]
+    tag = this_platform()
+    capabilities = torch.cpu.get_capabilities()
+    present = [name for name, features in sets_for(tag).items() if all(map(capabilities.get, features))]
+    return [name for name in present if library_path(name, tag).is_file() and (name != "amx" or _may_use_tiles())]
+
+
+def _may_use_tiles() -> bool:
+    """Linux lets a process use AMX only once it has asked. On other systems it has not been tried."""
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _REQUEST_TILES)) == 0
 
 
 @cache
 def _choose(requested: str) -> Kernels | None:
+    # OpenMP's threads do not survive a fork, and a child that asked for them would wait for ever.
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
     if requested == PLAIN:
         return None
     runnable = runnable_sets()
     if requested and requested not in runnable:
         raise InputError(f"{VARIABLE} is {requested!r}. Here it can be {', '.join([*runnable, PLAIN])}.")
     if not runnable:
-        install = "Install a C compiler (gcc or clang), and then install bertsmith again."
-        remedy = install if os.name == "posix" else "On Windows they run under WSL."
-        warn(f"bertsmith's CPU kernels are not built, so PyTorch's slower operators are used. {remedy}")
-    elif not requested and not _torch_thread_runner() and torch.get_num_threads() > 1:
+        warn(f"bertsmith's CPU kernels are not built for this system. {_WITHOUT_KERNELS}")
+    elif not requested and not any(_torch_thread_starters()) and torch.get_num_threads() > 1:
         warn("This PyTorch's threads cannot run bertsmith's CPU kernels, so its own operators are used instead.")
         return None
     # The portable build has only the oldest vector instructions, and PyTorch's operators are faster.
     for name in [requested] if requested else [name for name in runnable if name != PORTABLE]:
-        if load(name).passes_self_test():
-            return load(name)
+        try:
+            kernels = load(name)
+        except OSError as error:
+            warn(f"bertsmith's CPU kernels do not load on this system ({error}). {_WITHOUT_KERNELS}")
+            return None
+        if kernels.passes_self_test():
+            return kernels
         warn(f"The {name} kernels failed their self-test on this processor, and are not used. Please report this.")
     return None
 

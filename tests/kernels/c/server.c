@@ -47,8 +47,6 @@ static int64_t call(const char *name, const Argument *a) {
                                   a[9].m);
     if (!strcmp(name, "passes_self_test"))
         return passes_self_test();
-    if (!strcmp(name, "can_run_neon_dot"))
-        return can_run("neon_dot");
     abort();
 }
 

@@ -7,7 +7,11 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
 #define EXPORT __attribute__((visibility("default")))
+#endif
 
 typedef int64_t Index;
 typedef enum { DONE, NO_MEMORY, BAD_ARGUMENT } Status;
@@ -25,11 +29,12 @@ typedef struct {
     Index column_stride;
 } Matrix;
 
-// OpenMP's GOMP_parallel, from the runtime that PyTorch has loaded. Without it, one thread does everything.
-typedef void RunOnThreads(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
-EXPORT void share_threads(RunOnThreads *run);
+// How to start work on the OpenMP runtime that PyTorch has loaded: GCC's GOMP_parallel, or else the
+// __kmpc_fork_call of Intel's and LLVM's. With neither, one thread does everything.
+typedef void GompParallel(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
+typedef void KmpcForkCall(const void *location, int32_t arguments, void (*work)(int32_t *, int32_t *, void *), ...);
+EXPORT void share_threads(GompParallel *gomp, KmpcForkCall *kmpc);
 
-EXPORT bool can_run(const char *instruction_set);
 EXPORT bool passes_self_test(void);
 
 // Lays out a weight [N, K] for `linear`, rounded to the type of `packed`. That has a row for every 32 of the

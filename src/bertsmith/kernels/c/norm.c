@@ -1,6 +1,4 @@
 // Layer normalisation, forward and backward.
-#include <stdlib.h>
-
 #include "linear.h"
 
 typedef struct {
@@ -119,7 +117,7 @@ Status layer_norm_backward(Index threads, const Matrix *input, const Matrix *gra
     REQUIRE(is_floats(input_gradient, rows, columns));
     REQUIRE(is_floats(gain_gradient, 1, columns) && is_floats(bias_gradient, 1, columns));
     Index shares = rows / ROWS_IN_PARTIAL_SUM + 1;
-    float *memory = malloc(4 * 2 * shares * columns);
+    float *memory = allocate(4 * 2 * shares * columns);
     if (!memory)
         return NO_MEMORY;
     Matrix gain_sums = matrix_at(memory, FP32, shares, columns, columns);
@@ -139,6 +137,6 @@ Status layer_norm_backward(Index threads, const Matrix *input, const Matrix *gra
     sum_rows(gain_sums, row_of(gain_gradient, 0));
     if (bias_gradient)
         sum_rows(bias_sums, row_of(bias_gradient, 0));
-    free(memory);
+    release(memory);
     return status;
 }

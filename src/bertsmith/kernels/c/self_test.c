@@ -1,6 +1,4 @@
 // A check at load that this build computes rightly on this processor, against plain loops. It takes 2 ms.
-#include <stdlib.h>
-
 #include "activations.h"
 #include "multiply.h"
 
@@ -68,13 +66,13 @@ static bool has_right_functions(void) {
 }
 
 bool passes_self_test(void) {
-    Example *example = aligned_alloc(CACHE_LINE, sizeof(Example));
+    Example *example = allocate(sizeof(Example));
     if (!example)
         return false;
     fill(example);
     bool passes = has_right_functions();
     for (Type type = FP32; type <= INT16; type++)
         passes = passes && multiplies_rightly(example, type);
-    free(example);
+    release(example);
     return passes;
 }

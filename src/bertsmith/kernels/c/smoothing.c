@@ -1,8 +1,6 @@
 // A few channels and tokens of a Transformer are a hundred times as large as the rest, and would use up a line's
 // codes. As in SmoothQuant (Xiao et al., 2023), each is divided by the root of its largest value, and the other
 // operand is multiplied by that root.
-#include <stdlib.h>
-
 #include "multiply.h"
 
 // For a row or a column of zeros.
@@ -52,7 +50,7 @@ static void take_roots(Gains gains, Index count) {
 Status find_gains(Index threads, const Matrix *values, Gains of_rows, Gains of_columns) {
     threads = threads_for(threads, values->rows * values->columns / LANES);
     Index padded = round_up(values->columns, STEP);
-    float *partial = aligned_alloc(CACHE_LINE, 4 * threads * padded);
+    float *partial = allocate(4 * threads * padded);
     if (!partial)
         return NO_MEMORY;
     Job job = {values, of_rows.up, matrix_at(partial, FP32, threads, padded, padded)};
@@ -63,7 +61,7 @@ Status find_gains(Index threads, const Matrix *values, Gains of_rows, Gains of_c
             largest = larger(largest, load(partial + share * padded + column));
         store_values((char *)of_columns.up, FP32, column, values->columns, largest);
     }
-    free(partial);
+    release(partial);
     take_roots(of_rows, values->rows);
     take_roots(of_columns, values->columns);
     return status;

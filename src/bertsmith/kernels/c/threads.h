@@ -3,6 +3,10 @@
 
 #include "vector.h"
 
+// Memory that starts a cache line, or NULL. These two are in memory.c.
+void *allocate(Index bytes);
+void release(void *memory);
+
 // A thread's working memory, from which a task takes its buffers in turn.
 typedef struct {
     char *next;

@@ -1,18 +1,16 @@
 // A linear layer in training: its three multiplications, each with the packing of its right operand.
-#include <stdlib.h>
-
 #include "linear.h"
 
 // Packs `right`, and runs `layer` with it.
 static Status multiply_by(Index threads, Layer layer, Matrix right, const float *gains, Type type) {
-    void *memory = aligned_alloc(CACHE_LINE, packed_bytes(type, right.rows, right.columns));
+    void *memory = allocate(packed_bytes(type, right.rows, right.columns));
     if (!memory)
         return NO_MEMORY;
     layer.weight = packed_at(memory, type, right.columns);
     Status status = pack_on_threads(threads, right, gains, layer.weight);
     if (status == DONE)
         status = run_layer(threads, layer);
-    free(memory);
+    release(memory);
     return status;
 }
 
@@ -20,7 +18,7 @@ static Status multiply_by(Index threads, Layer layer, Matrix right, const float 
 static Status forward_in_integers(Index threads, Layer layer, const Matrix *weight, Type type,
                                   const Matrix *packed_input, const Matrix *row_gains) {
     const Matrix *input = layer.input;
-    float *memory = malloc(4 * 2 * (input->rows + input->columns));
+    float *memory = allocate(4 * 2 * (input->rows + input->columns));
     if (!memory)
         return NO_MEMORY;
     Gains of_rows = gains_at(memory, input->rows);
@@ -34,7 +32,7 @@ static Status forward_in_integers(Index threads, Layer layer, const Matrix *weig
     layer.smoothing.gains = of_columns.down;
     if (status == DONE)
         status = multiply_by(threads, layer, *weight, of_columns.up, type);
-    free(memory);
+    release(memory);
     return status;
 }
 
@@ -117,7 +115,7 @@ Status linear_backward(Index threads, const Matrix *gradient, const Matrix *inpu
     Index result_bytes = slopes || dropout_rate ? rows * columns * bytes_of(result_type) : 0;
     Index parts = divide_up(rows, ROWS_IN_PARTIAL_SUM);
     Index padded = round_up(columns, STEP);
-    char *memory = aligned_alloc(CACHE_LINE, 4 * parts * padded + room_for(result_bytes));
+    char *memory = allocate(4 * parts * padded + room_for(result_bytes));
     if (!memory)
         return NO_MEMORY;
     epilogue.column_sums = matrix_at(memory, FP32, parts, padded, padded);
@@ -142,6 +140,6 @@ Status linear_backward(Index threads, const Matrix *gradient, const Matrix *inpu
     } else if (status == DONE && weight_gradient) {
         status = multiply_by(threads, to_weight, transposed(*input), NULL, type);
     }
-    free(memory);
+    release(memory);
     return status;
 }

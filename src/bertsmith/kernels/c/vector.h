@@ -6,6 +6,10 @@
 
 #include "kernels.h"
 
+#if defined(_WIN32) && !defined(__clang__)
+#error "On Windows the kernels need Clang: GCC does not align AVX vectors on the stack there."
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 // For a loop whose count is a constant once it is inlined. Its arrays can then stay in registers.
 #ifdef __clang__

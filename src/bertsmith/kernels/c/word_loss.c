@@ -1,7 +1,6 @@
 // The projection onto the vocabulary with its softmax, forward and backward. A chunk of the vocabulary is done at
 // a time, so the weight is read from memory once in each pass, and the logits never leave the cache.
 #include <math.h>
-#include <stdlib.h>
 
 #include "multiply.h"
 
@@ -206,7 +205,7 @@ Status word_loss(Index threads, const Matrix *input, const Matrix *weight, int64
     REQUIRE(is_fp32(bias, 1, weight->rows) && is_fp32(target_logits, 1, job.rows));
     REQUIRE(is_fp32(largest, job.chunks, job.rows) && is_fp32(sums, job.chunks, job.rows));
     Index input_bytes = packed_bytes(type, job.rows, job.width);
-    char *memory = aligned_alloc(CACHE_LINE, input_bytes + room_for(4 * 2 * (job.rows + job.width)));
+    char *memory = allocate(input_bytes + room_for(4 * 2 * (job.rows + job.width)));
     if (!memory)
         return NO_MEMORY;
     Gains of_columns = gains_at((float *)(memory + input_bytes), job.width);
@@ -220,7 +219,7 @@ Status word_loss(Index threads, const Matrix *input, const Matrix *weight, int64
         pack_smoothed(*input, of_columns.down, LEFT, job.input);
         status = run_tasks(threads, job.shares, forward_task, &job, scratch_bytes);
     }
-    free(memory);
+    release(memory);
     return status;
 }
 
@@ -243,13 +242,13 @@ Status word_loss_backward(Index threads, const Matrix *input, const Matrix *weig
     Index by_row = packed_bytes(type, job.rows, job.chunk) + packed_bytes(type, job.width, job.chunk);
     Index by_word = packed_bytes(type, job.chunk, job.rows);
     Index scratch_bytes = input_sums_bytes(&job) + room_for(gradient_bytes(&job)) + MAX(by_row, by_word);
-    void *memory = aligned_alloc(CACHE_LINE, packed_bytes(type, job.width, job.rows));
+    void *memory = allocate(packed_bytes(type, job.width, job.rows));
     if (!memory)
         return NO_MEMORY;
     job.input = packed_at(memory, type, job.rows);
     Status status = pack_on_threads(threads, transposed(*input), NULL, job.input);
     if (status == DONE)
         status = run_tasks(threads, job.shares, backward_task, &job, scratch_bytes);
-    free(memory);
+    release(memory);
     return status;
 }

@@ -1,4 +1,4 @@
-// The functions of portable.h for AVX2.
+// The functions of portable.h for AVX2, with VNNI where the build has it.
 #pragma once
 
 #include <immintrin.h>
@@ -52,15 +52,38 @@ INLINE void store_bf16(void *to, Floats values) {
     _mm_storeu_si128(to, _mm256_castsi256_si128((__m256i)join_as_bf16(values, values)));
 }
 
-INLINE Ints add_int16_products(Ints sums, Words left, Words right) {
-    return sums + (Ints)_mm256_madd_epi16((__m256i)left, (__m256i)right);
-}
-
 INLINE Floats add_bf16_products(Floats sums, Words left, Words right) {
     return add_bf16_products_in_fp32(sums, left, right);
 }
 
 #define HAS_SIGNED_BYTES 0
+
+#ifdef WITH_AVX_VNNI
+#define SUMS_INT8_IN_HALVES 0
+
+// The tests define this as "", which gives the same instructions in the encoding of AVX-512.
+#ifndef VNNI_ENCODING
+#define VNNI_ENCODING "%{vex%} "
+#endif
+
+INLINE Ints add_int16_products(Ints sums, Words left, Words right) {
+    __asm__(VNNI_ENCODING "vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(left), "x"(right));
+    return sums;
+}
+
+INLINE Ints add_int8_products(Ints sums, Words inputs, Words weights) {
+    __asm__(VNNI_ENCODING "vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(inputs), "x"(weights));
+    return sums;
+}
+
+INLINE Ints widen_int8_sums(Ints sums) {
+    return sums;
+}
+#else
+INLINE Ints add_int16_products(Ints sums, Words left, Words right) {
+    return sums + (Ints)_mm256_madd_epi16((__m256i)left, (__m256i)right);
+}
+
 #define SUMS_INT8_IN_HALVES 1
 
 // In assembly, because the compiler would reorder a step's additions, and run out of registers.
@@ -73,3 +96,4 @@ INLINE Ints add_int8_products(Ints sums, Words inputs, Words weights) {
 INLINE Ints widen_int8_sums(Ints sums) {
     return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
 }
+#endif
