@@ -1,5 +1,7 @@
+import ctypes
 import functools
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -12,6 +14,8 @@ from support.tasks import QUICK, rows_for
 from support.training import varied_training
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+if sys.platform == "win32":  # the tests read the command's pipes as UTF-8
+    ctypes.windll.kernel32.SetConsoleOutputCP(65001)
 settings.register_profile(
     "seeded",
     derandomize=True,

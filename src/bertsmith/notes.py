@@ -42,14 +42,14 @@ def flag(name: str, value: object = None) -> str:
     if value is None or isinstance(value, bool):
         return spelled
     values = value if isinstance(value, list) else [value]
-    return " ".join(f"{spelled} {_shell_word(str(one))}" for one in values)
+    return " ".join(f"{spelled} {shell_word(str(one))}" for one in values)
 
 
-def _shell_word(text: str) -> str:
+def shell_word(text: str) -> str:
     """Windows' shell knows only double quotes, so they are used for text in which no shell expands anything."""
     if re.fullmatch(r"[\w@+=:,./-]+", text):
         return text
-    return f'"{text}"' if re.fullmatch(r"[\w@+=:,./ #?()<>-]*", text) else shlex.quote(text)
+    return f'"{text}"' if re.fullmatch(r"(?:[\w@+=:,./ #?()<>~&-]|\\[\w.])*", text) else shlex.quote(text)
 
 
 def either(in_a_shell: str, in_python: str) -> str:

@@ -1,3 +1,6 @@
+import re
+import shlex
+
 import numpy as np
 import pytest
 import typer
@@ -64,7 +67,9 @@ def test_embed_saves_what_it_prints(tmp_path, trained):
 def test_the_demo_fills_masks_and_says_what_to_try(tmp_path):
     done = call("demo", "-o", tmp_path, "--time", "1s")
     assert done.code == 0
-    assert done.out.count("%") >= 20 and f"bertsmith predict {tmp_path}" in done.out
+    assert done.out.count("%") >= 20
+    (suggested,) = re.findall(r"bertsmith predict .*", done.out)
+    assert shlex.split(suggested)[2] == str(tmp_path) and "'" not in suggested  # cmd knows no single quotes
 
 
 def test_a_mistake_is_one_message_and_exit_code_2(tmp_path):

@@ -109,7 +109,7 @@ def test_only_new_texts_are_embedded_and_only_by_the_same_model(encoder, tmp_pat
 
     model.search("owl", path, document_prompt="")
     ours(save_encoder(tmp_path / "other", mode="max", prompts=PROMPTS)).search("owl", path)
-    shutil.rmtree(cache)
+    shutil.rmtree(cache, ignore_errors=True)  # Windows keeps the empty files that mark an entry as in use
     model.search("owl", path, document_prompt="")
     assert embeddings_logged(caplog) == [(21,)] * 3
     assert pickle.loads(pickle.dumps(model)).search("owl", DOCUMENTS[:20]) == first

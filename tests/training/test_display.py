@@ -33,7 +33,8 @@ def test_a_terminal_gets_a_bar(monkeypatch, caplog, capsys):
     monkeypatch.setenv("TERM", "xterm")
     show()
     out, err = capsys.readouterr()
-    assert STATUS in err and FIGURES in err and "━" in err
+    assert STATUS in err and FIGURES in err
+    assert "━" in err or "---" in err  # the second in Windows' older console
     assert not out and not caplog.messages
 
 

@@ -15,19 +15,19 @@ from bertsmith import InputError
 from bertsmith.training import display as curves
 from bertsmith.training import loop
 from support.commands import flags, python, spawn
-from support.outside import needs_posix_files, needs_signals
+from support.outside import needs_posix_files, needs_windows
 from support.samples import SPECK, story, write
 from support.training import interrupted_after
 
 # The command line, with a signal that arrives in the middle of one step.
 SIGNALLED = """
-import os, sys
+import signal, sys
 from bertsmith.cli.main import main
 from bertsmith.training.loop import Trainer
 number, at, step = int(sys.argv.pop(1)), int(sys.argv.pop(1)), Trainer.step
 def signalled(self):
     if self.progress.steps + 1 == at:
-        os.kill(os.getpid(), number)
+        signal.raise_signal(number)
     step(self)
 Trainer.step = signalled
 main()
@@ -69,8 +69,10 @@ def history(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
-@needs_signals
-@pytest.mark.parametrize(("name", "at", "code"), [("SIGINT", 3, 130), ("SIGTERM", 7, 143)])
+@pytest.mark.parametrize(
+    ("name", "at", "code"),
+    [("SIGINT", 3, 130), ("SIGTERM", 7, 143), pytest.param("SIGBREAK", 5, 149, marks=needs_windows)],
+)
 def test_a_signal_leaves_a_usable_model_that_resumes_bit_for_bit(
     tmp_path, text, undisturbed, caplog, name, at, code
 ):

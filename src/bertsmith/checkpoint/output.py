@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 from bertsmith.checkpoint.record import MODEL, Record, read_record, write_record
 from bertsmith.errors import InputError
 from bertsmith.files import paths
+from bertsmith.files.atomic import once_closed, remove
 from bertsmith.files.cache import hold_lock
 from bertsmith.files.model_files import ModelFiles
 from bertsmith.files.paths import CONFIG_FILE, OPTIONAL_TOKENIZER_FILES, RECORD_FILE, real_path, user_path
@@ -84,7 +85,7 @@ class Output:
 
         staging = self.folder / _STAGING_FOLDER
         try:
-            _remove(staging)
+            remove(staging)
             staging.mkdir(parents=True)
             yield staging
             for name in self._outdated_by(record):
@@ -217,17 +218,17 @@ def _commit_staged_save(folder: Path) -> None:
     for name in _REMOVABLE:
         marker = _removal_marker(staging, name)
         if marker.exists():
-            _remove(_path_inside(folder, name))
+            remove(_path_inside(folder, name))
             marker.unlink()
 
     if (staging / CHECKPOINT_FILE).exists() and (folder / CHECKPOINT_FILE).exists():
-        (folder / CHECKPOINT_FILE).replace(folder / PREVIOUS_CHECKPOINT_FILE)
+        once_closed(os.replace, folder / CHECKPOINT_FILE, folder / PREVIOUS_CHECKPOINT_FILE)
 
     names = {path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file()}
     for name in sorted(names - set(_KEY_FILES)) + [name for name in _KEY_FILES if name in names]:
         target = _path_inside(folder, name)
         target.parent.mkdir(exist_ok=True)
-        (staging / name).replace(target)
+        once_closed(os.replace, staging / name, target)
     shutil.rmtree(staging, ignore_errors=True)
 
 
@@ -241,14 +242,6 @@ def _path_inside(folder: Path, name: str) -> Path:
 
 def _removal_marker(staging: Path, name: str) -> Path:
     return staging / f"{name.replace('/', '.')}.remove"
-
-
-def _remove(path: Path) -> None:
-    """A link is removed, and not what it leads to."""
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -1,13 +1,12 @@
 """`bert-vocab` and `bert`: the commands of BERT-pytorch, translated to `vocab` and `pretrain`."""
 
-import shlex
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import NoReturn
 
 from typer import Context
 
 from bertsmith.errors import InputError
-from bertsmith.notes import note, warn
+from bertsmith.notes import note, shell_word, warn
 
 # argparse reads the flags, as it does there: typer has no list after one flag, and no abbreviations.
 UNPARSED = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
@@ -158,5 +157,5 @@ def _run(context: Context, command: str, corpus: str, options: dict[str, object]
         if value is not None:
             arguments += [name, str(value)]
     arguments += others
-    note(f"Running: {shlex.join(['bertsmith', *arguments])}")
+    note(f"Running: bertsmith {' '.join(map(shell_word, arguments))}")
     context.find_root().command.main(arguments, prog_name="bertsmith")

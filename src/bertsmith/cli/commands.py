@@ -1,7 +1,6 @@
 """The commands. Each takes its options, calls the library and prints the result. Its docstring is its --help."""
 
 import os
-import shlex
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,7 +26,7 @@ from bertsmith.cli.signatures import with_flags
 from bertsmith.errors import InputError, require_extra
 from bertsmith.files.paths import list_files
 from bertsmith.inputs import is_data_file_name
-from bertsmith.notes import counted, warn
+from bertsmith.notes import counted, shell_word, warn
 from bertsmith.options import (
     AuditOptions,
     ConvertOptions,
@@ -109,8 +108,8 @@ def demo(
         print_prediction({"text": question}, result)
     print(
         "\nWhat to try next:\n"
-        f'  bertsmith predict {shlex.quote(output)} "The [MASK] statement ends the loop."\n'
-        f"  bertsmith info {shlex.quote(output)}\n"
+        f'  bertsmith predict {shell_word(output)} "The [MASK] statement ends the loop."\n'
+        f"  bertsmith info {shell_word(output)}\n"
         "  bertsmith pretrain your-text.txt -o my-bert --time 10m"
     )
 

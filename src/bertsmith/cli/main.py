@@ -8,6 +8,7 @@ import logging
 import os
 import platform
 import signal
+import stat
 import sys
 from typing import Annotated
 
@@ -25,6 +26,8 @@ from bertsmith.training.stopping import exit_signals
 # From malloc.h.
 _TRIM_THRESHOLD = -1
 _MMAP_MAX = -4
+# Windows' code pages.
+_NO_CONSOLE, _UTF_8 = 0, 65001
 
 
 for translated in (bert_vocab, bert):
@@ -49,10 +52,12 @@ def flush_streams() -> None:
 
 
 def keep_freed_memory() -> None:
-    """By default glibc frees each large tensor to the system, and the next step faults its pages in again.
+    """By default each large tensor is freed to the system, and the next step faults its pages in again.
 
     This changes the whole process, so the library never calls it.
     """
+    if sys.platform == "win32":
+        os.environ.setdefault("MIMALLOC_PURGE_DELAY", "-1")  # PyTorch's allocator reads it as PyTorch is imported
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_TRIM_THRESHOLD, 2**31 - 1)
@@ -64,6 +69,15 @@ def collect_garbage_less() -> None:
     young, middle, _ = gc.get_threshold()
     gc.set_threshold(young, middle, 100)  # short-lived cycles are freed as promptly as ever
     atexit.register(gc.freeze)  # the system frees them faster. It is the last exit handler of ours to run
+
+
+def _encoding_for(stream: io.TextIOWrapper) -> str:
+    """UTF-8, except that PowerShell and `more` read a pipe in their console's code page, such as 936."""
+    if sys.platform == "win32" and not sys.flags.utf8_mode and stat.S_ISFIFO(os.fstat(stream.fileno()).st_mode):
+        code_page = ctypes.windll.kernel32.GetConsoleOutputCP()
+        if code_page not in (_NO_CONSOLE, _UTF_8):
+            return f"cp{code_page}"
+    return "utf-8"
 
 
 def _print_version(asked: bool) -> None:
@@ -101,7 +115,7 @@ def main() -> None:
         signal.signal(exit_signal, lambda number, _: sys.exit(128 + number))
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+            stream.reconfigure(encoding=_encoding_for(stream), errors="backslashreplace")
     logger.addHandler(StderrHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False  # a library that sets up the root logger would print every line again

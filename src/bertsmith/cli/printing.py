@@ -1,6 +1,7 @@
 """Results, as JSON or for people."""
 
 import errno
+import json
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -37,7 +38,9 @@ _SHOWN_SUSPECTS = 20
 
 
 def print_json(value: Any) -> None:
-    print(json_line(value))
+    # Escapes mean the same in whichever code page a pipe is read.
+    is_utf_8 = (sys.stdout.encoding or "utf-8").lower() == "utf-8"
+    print(json_line(value) if is_utf_8 else json.dumps(value, default=str))
 
 
 def print_json_beside(output: Path | None, value: Any) -> None:

@@ -5,7 +5,8 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Collection, Iterator
+import time
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -35,6 +36,26 @@ from bertsmith.options import AnyPath
 # These stand for a stream that is already open, even if the shell has pointed it at a regular file.
 _OPEN_STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/*", "/proc/*/fd/*")
 _MAX_LINKS = 40  # as in Linux
+_SECONDS_FOR_A_READER = 5
+
+
+def once_closed(change: Callable[..., object], *paths: Path) -> None:
+    """Renames or removes a file. Windows refuses that while a virus scanner or another reader has it open."""
+    deadline = time.monotonic() + _SECONDS_FOR_A_READER
+    while sys.platform == "win32" and time.monotonic() < deadline:
+        with suppress(PermissionError):
+            change(*paths)
+            return
+        time.sleep(0.05)
+    change(*paths)
+
+
+def remove(path: Path) -> None:
+    """Removes a file or a folder, if it is there. A link is removed, and not what it leads to."""
+    if path.is_dir() and not path.is_symlink():
+        once_closed(shutil.rmtree, path)
+    elif os.path.lexists(path):
+        once_closed(os.unlink, path)
 
 
 @contextmanager
@@ -49,7 +70,7 @@ def replacing(path: Path) -> Iterator[Path]:
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         _copy_permissions(wanted, partial)  # safetensors puts a file of its own there
-        partial.replace(path)
+        once_closed(os.replace, partial, path)
     finally:
         partial.unlink(missing_ok=True)
 

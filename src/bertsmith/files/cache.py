@@ -21,6 +21,7 @@ from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 from bertsmith.errors import InputError
+from bertsmith.files.atomic import once_closed, remove
 from bertsmith.files.paths import PARTIAL_SUFFIX, Stamp, hash_values
 from bertsmith.notes import note
 
@@ -83,7 +84,7 @@ class _Manifest:
         draft = folder / f"{_MANIFEST}.{os.getpid()}"
         draft.touch(0o600)
         draft.write_bytes(b"%d\n%b" % (zlib.crc32(text), text))
-        draft.replace(folder / _MANIFEST)
+        once_closed(os.replace, draft, folder / _MANIFEST)
 
     @property
     def is_orphan(self) -> bool:
@@ -269,11 +270,22 @@ def _build(folder: Path, write: Callable[[Path], None], manifest: _Manifest) -> 
             path.chmod(0o600)
         manifest = replace(manifest, contents=_checksum(partial), size=_size(partial))
         manifest.write(partial)
-        shutil.rmtree(folder, ignore_errors=True)
-        partial.rename(folder)
+        _move_in(partial, folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return manifest
+
+
+def _move_in(partial: Path, folder: Path) -> None:
+    """A damaged entry keeps its folder and its marker, which Windows cannot remove while an `Entry` holds them."""
+    folder.mkdir(0o700, exist_ok=True)
+    for path in folder.iterdir():
+        if path.name != _IN_USE:
+            remove(path)
+    # The marker comes first, so that a kill leaves an entry that is known as ours.
+    for path in sorted(partial.iterdir(), key=lambda path: (path.name != _IN_USE, path.name == _MANIFEST)):
+        if not (folder / path.name).exists():
+            once_closed(os.rename, path, folder / path.name)
 
 
 def _verify(folder: Path) -> _Manifest | None:
@@ -343,11 +355,16 @@ def _remove(folder: Path) -> bool:
         return False
     partial = folder.with_suffix(PARTIAL_SUFFIX)
     with suppress(OSError), _lock_entry(folder, timeout=0), ExitStack() as held:
-        if sys.platform != "win32":  # this fails if another process holds an `Entry`
-            fcntl.flock(held.enter_context((folder / _IN_USE).open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # Either of these fails if another process holds an `Entry`.
+        marker = held.enter_context((folder / _IN_USE).open("ab"))
+        if sys.platform == "win32":
+            marker.close()
+            (folder / _IN_USE).rename(folder / _IN_USE)
+        else:
+            fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
         if folder != partial:
             shutil.rmtree(partial, ignore_errors=True)
-            folder.rename(partial)  # Windows refuses this while a file in it is open
+            folder.rename(partial)
         shutil.rmtree(partial)
         return True
     return False

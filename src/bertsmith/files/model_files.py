@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import zipfile
 from dataclasses import dataclass, replace
 from functools import cache
@@ -13,7 +12,7 @@ from bertsmith.errors import InputError
 from bertsmith.files import hub, paths
 from bertsmith.files.lines import read_json, read_object
 from bertsmith.files.paths import CONFIG_FILE, MODULES_FILE, VOCABULARY_FILES, WEIGHT_FILES
-from bertsmith.notes import warn
+from bertsmith.notes import shell_word, warn
 from bertsmith.options import AnyPath
 
 _PART = r"\w[\w.-]{0,95}"
@@ -209,7 +208,7 @@ def refuse_foreign_checkpoint(path: Path) -> None:
         vocabulary = " --vocab YOUR_VOCAB" if tool == BERT_PYTORCH else ""
         raise InputError(
             f"{checkpoint} is a checkpoint of {tool}. Convert it once, and then use the new folder: "
-            f"`bertsmith convert {shlex.quote(str(checkpoint))}{vocabulary} -o converted`"
+            f"`bertsmith convert {shell_word(str(checkpoint))}{vocabulary} -o converted`"
         )
 
 

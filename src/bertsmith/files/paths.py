@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -43,7 +44,9 @@ _MAX_THREADED_FILES = 5000  # with more, the files are small, and threads would 
 
 
 def user_path(given: AnyPath) -> Path:
-    # `Path.expanduser` fails on a name such as `~draft.csv`.
+    # `Path.expanduser` fails on a name such as `~draft.csv`, and Windows would take that for another user's home.
+    if sys.platform == "win32" and Path(given).parts[:1] != ("~",):
+        return Path(given)
     return Path(os.path.expanduser(given))  # noqa: PTH111
 
 

@@ -1,17 +1,16 @@
 """Ctrl-C, SIGTERM and SIGHUP, deferred while stopping would leave the weights or the files half changed."""
 
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 def exit_signals() -> list[signal.Signals]:
-    """SIGTERM, and the SIGHUP of a closed terminal. Windows has no SIGHUP, and under `nohup` it stays ignored."""
-    hangup = getattr(signal, "SIGHUP", None)
-    if hangup is None or signal.getsignal(hangup) == signal.SIG_IGN:
-        return [signal.SIGTERM]
-    return [signal.SIGTERM, hangup]
+    """SIGTERM, and Windows' Ctrl-Break or the SIGHUP of a closed terminal. Under `nohup`, that stays ignored."""
+    other = signal.Signals["SIGBREAK" if sys.platform == "win32" else "SIGHUP"]
+    return [signal.SIGTERM] if signal.getsignal(other) == signal.SIG_IGN else [signal.SIGTERM, other]
 
 
 class StopSignals:
