@@ -12,7 +12,7 @@ TESTS ?= tests/checkpoint/test_sbert.py tests/cli tests/conversion tests/distill
 	tests/test_library.py tests/test_public_api.py tests/test_tutorial.py tests/training/test_fair_score.py
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-steady test-install test-oldest test-torch lint
+.PHONY: demo test test-steady test-install test-windows test-wheels test-oldest test-torch lint
 
 demo: .venv/installed
 	@$(BIN)/bertsmith demo
@@ -29,6 +29,15 @@ test-steady: .venv/installed-dev
 
 test-install:
 	$(PYTHON) .ci/check_install.py
+
+# Windows' own Python and PyTorch, under Wine. It needs wine and micromamba. WINDOWS_TESTS= narrows it.
+test-windows: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python scripts/wine.py -m pytest --numprocesses 2 --dist worksteal $(WINDOWS_TESTS)
+
+# Cross-compiles each platform's wheel. It needs actionlint, for the workflow that builds the real ones.
+test-wheels: .venv/installed-dev
+	actionlint
+	$(BIN)/pytest -m slow tests/test_build.py
 
 # Each dependency at its floor, for which Python 3.11 has wheels. The tests' own tools are the newest that work with those.
 test-oldest:
@@ -50,7 +59,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(KERNELS) $(wildcard tests/kernels/c/*)
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS) $(wildcard tests/kernels/c/* scripts/*.c)
 
 .venv/installed: pyproject.toml $(KERNELS)
 	@$(INSTALL)
