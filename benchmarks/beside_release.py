@@ -11,6 +11,7 @@ resident sizes are compared too.
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from common import BASE, DISTILBERT, MINILM, argument_parser, median_and_range
@@ -18,7 +19,7 @@ from common import BASE, DISTILBERT, MINILM, argument_parser, median_and_range
 CHECKOUT = Path(__file__).parents[1]
 # For each line that it reads, repeats its job for half a second, and prints the seconds of one and its peak memory.
 WORKER = """
-import argparse, contextlib, logging, resource, sys, tempfile, time
+import argparse, contextlib, logging, sys, tempfile, time
 from pathlib import Path
 from unittest.mock import patch
 import bertsmith, pretrain
@@ -46,8 +47,8 @@ def prepare(kind, name, precision):
     if kind == "finetune":
         return finetuning_step(name)
     model = bertsmith.load(name, precision=precision)
-    if kind == "bulk":
-        return lambda: model.embed(sentences[:50])
+    if kind in ("bulk", "file"):
+        return lambda: model.embed(sentences[:50] if kind == "bulk" else sentences)
     return lambda: [model.embed(sentence) for sentence in sentences[:12]]
 
 job = prepare(*sys.argv[2:])
@@ -56,7 +57,11 @@ for _ in sys.stdin:
     while time.perf_counter() < started + 0.5:
         job()
         runs += 1
-    print((time.perf_counter() - started) / runs, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, flush=True)
+    seconds, peak = (time.perf_counter() - started) / runs, 0
+    if sys.platform == "linux":
+        import resource
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(seconds, peak, flush=True)
 """
 JOBS = (
     "pretrain mini auto",
@@ -71,24 +76,19 @@ JOBS = (
 
 def start(checkout: Path, data: Path, job: str) -> subprocess.Popen:
     paths = os.pathsep.join(str(checkout.resolve() / folder) for folder in ("src", "benchmarks"))
-    return subprocess.Popen(
-        [
-            sys.executable,
-            "-P",
-            "-c",
-            WORKER,
-            data,
-            *job.split(),
-        ],  # -P keeps the working directory off the import path
-        env=os.environ | {"PYTHONPATH": paths},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
+    return start_worker([sys.executable], paths, data, job)
+
+
+def start_worker(python: list, paths: str, data: Path, job: str) -> subprocess.Popen:
+    # -P keeps the working directory off the import path.
+    command = [*python, "-P", "-W", "ignore", "-c", WORKER, data, *job.split()]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": paths}, text=True, **pipes)
 
 
 def turn(worker: subprocess.Popen) -> tuple[float, float]:
     """Seconds, and peak GB."""
+    time.sleep(0.3)  # Intel's OpenMP keeps the other worker's threads spinning for 0.2 seconds
     print(file=worker.stdin, flush=True)
     seconds, kilobytes = map(float, worker.stdout.readline().split())
     return seconds, kilobytes * 1024 / 1e9

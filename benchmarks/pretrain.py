@@ -14,7 +14,6 @@ bf16, pass `--skip bf16`, because emulating it takes minutes for each round.
 import argparse
 import multiprocessing
 import platform
-import resource
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -182,6 +181,8 @@ CONTENDERS: dict[str, Callable[[argparse.Namespace], Work]] = {
 
 
 def serve(name: str, arguments: argparse.Namespace, pipe: Connection) -> None:
+    import resource  # here, because windows.py uses the rest of this file
+
     work = CONTENDERS[name](arguments)
     while steps := pipe.recv():
         started = perf_counter()
