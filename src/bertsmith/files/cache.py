@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 from bertsmith.errors import InputError
-from bertsmith.files.atomic import once_closed, remove
+from bertsmith.files.atomic import once_closed
 from bertsmith.files.paths import PARTIAL_SUFFIX, Stamp, hash_values
 from bertsmith.notes import note
 
@@ -277,15 +277,14 @@ def _build(folder: Path, write: Callable[[Path], None], manifest: _Manifest) -> 
 
 
 def _move_in(partial: Path, folder: Path) -> None:
-    """A damaged entry keeps its folder and its marker, which Windows cannot remove while an `Entry` holds them."""
-    folder.mkdir(0o700, exist_ok=True)
-    for path in folder.iterdir():
+    shutil.rmtree(folder, ignore_errors=True)
+    if sys.platform != "win32" or not folder.exists():
+        once_closed(os.rename, partial, folder)
+        return
+    # The marker of a damaged entry stays while an `Entry` holds it open, and so does its folder.
+    for path in partial.iterdir():
         if path.name != _IN_USE:
-            remove(path)
-    # The marker comes first, so that a kill leaves an entry that is known as ours.
-    for path in sorted(partial.iterdir(), key=lambda path: (path.name != _IN_USE, path.name == _MANIFEST)):
-        if not (folder / path.name).exists():
-            once_closed(os.rename, path, folder / path.name)
+            once_closed(os.replace, path, folder / path.name)
 
 
 def _verify(folder: Path) -> _Manifest | None:
