@@ -199,7 +199,7 @@ from bertsmith import Bert, BertConfig
 torch.set_num_threads(2)
 bert = Bert(BertConfig(vocab_size=50, hidden_size=128, num_hidden_layers=1, num_attention_heads=2))
 def work(_):
-    return len(bert(torch.ones(4, 100, dtype=torch.long)))
+    return len(bert(torch.ones(4, 100, dtype=torch.long)).last_hidden_state)
 print(work(0))
 with multiprocessing.get_context("fork").Pool(1) as pool:
     print(*pool.map_async(work, [0]).get(60))

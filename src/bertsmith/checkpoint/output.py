@@ -222,13 +222,13 @@ def _commit_staged_save(folder: Path) -> None:
             marker.unlink()
 
     if (staging / CHECKPOINT_FILE).exists() and (folder / CHECKPOINT_FILE).exists():
-        once_closed(os.replace, folder / CHECKPOINT_FILE, folder / PREVIOUS_CHECKPOINT_FILE)
+        once_closed(Path.replace, folder / CHECKPOINT_FILE, folder / PREVIOUS_CHECKPOINT_FILE)
 
     names = {path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file()}
     for name in sorted(names - set(_KEY_FILES)) + [name for name in _KEY_FILES if name in names]:
         target = _path_inside(folder, name)
         target.parent.mkdir(exist_ok=True)
-        once_closed(os.replace, staging / name, target)
+        once_closed(Path.replace, staging / name, target)
     shutil.rmtree(staging, ignore_errors=True)
 
 

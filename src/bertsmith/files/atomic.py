@@ -55,7 +55,7 @@ def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         once_closed(shutil.rmtree, path)
     elif os.path.lexists(path):
-        once_closed(os.unlink, path)
+        once_closed(Path.unlink, path)
 
 
 @contextmanager
@@ -70,7 +70,7 @@ def replacing(path: Path) -> Iterator[Path]:
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         _copy_permissions(wanted, partial)  # safetensors puts a file of its own there
-        once_closed(os.replace, partial, path)
+        once_closed(Path.replace, partial, path)
     finally:
         partial.unlink(missing_ok=True)
 

@@ -84,7 +84,7 @@ class _Manifest:
         draft = folder / f"{_MANIFEST}.{os.getpid()}"
         draft.touch(0o600)
         draft.write_bytes(b"%d\n%b" % (zlib.crc32(text), text))
-        once_closed(os.replace, draft, folder / _MANIFEST)
+        once_closed(Path.replace, draft, folder / _MANIFEST)
 
     @property
     def is_orphan(self) -> bool:
@@ -279,12 +279,12 @@ def _build(folder: Path, write: Callable[[Path], None], manifest: _Manifest) -> 
 def _move_in(partial: Path, folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     if sys.platform != "win32" or not folder.exists():
-        once_closed(os.rename, partial, folder)
+        once_closed(Path.rename, partial, folder)
         return
     # The marker of a damaged entry stays while an `Entry` holds it open, and so does its folder.
     for path in partial.iterdir():
         if path.name != _IN_USE:
-            once_closed(os.replace, path, folder / path.name)
+            once_closed(Path.replace, path, folder / path.name)
 
 
 def _verify(folder: Path) -> _Manifest | None:
