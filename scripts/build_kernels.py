@@ -38,8 +38,9 @@ PLATFORM_VARIABLE = "_PYTHON_HOST_PLATFORM"
 # By the first word of a platform's tag.
 _ZIG_SYSTEMS = {"linux": "linux-gnu.2.17", "win": "windows-gnu", "macosx": f"macos.{sets.OLDEST_MACOS}"}
 _ZIG_MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
-_DLL_START = Path(__file__).with_name("dll_start.c")
-_WINDOWS_LIBRARIES = ("-nostdlib", "-lucrtbase", "-ladvapi32")
+_STACK_PROBE = Path(__file__).with_name("stack_probe.c")
+# All that the kernels call on Windows.
+_DLL_IMPORTS = "LIBRARY ucrtbase.dll\nEXPORTS\nmemcpy\nmemset\n_aligned_malloc\n_aligned_free\n"
 _ZIG_FLAGS = {"-march=armv8.2-a+dotprod": "-mcpu=generic+v8_2a+dotprod"}
 
 
@@ -47,7 +48,7 @@ def complaint_of(command: Sequence[str | Path], **variables: str) -> str | None:
     """Runs a tool, and returns its message if it fails."""
     environment = {name: value for name, value in os.environ.items() if name != PLATFORM_VARIABLE} | variables
     try:
-        done = subprocess.run(command, env=environment, capture_output=True, errors="replace")
+        done = subprocess.run(command, env=environment, capture_output=True, encoding="utf-8", errors="replace")
     except OSError as error:
         return f"{command[0]}: {error.strerror}"
     return done.stderr.strip() or f"{command[0]} failed." if done.returncode else None
@@ -86,24 +87,34 @@ class Zig(Compiler):
         return complaint_of([sys.executable, "-I", "-m", "venv", self.folder]) or complaint_of(install)
 
     def run(self, *arguments: str | Path) -> str | None:
-        command = [self.folder / "ziglang" / "zig", "cc", "-target", self.target, "-s"]
-        command += [_ZIG_FLAGS.get(argument, argument) for argument in arguments]
         cache = str(self.folder / "cache")
+        command = [self.folder / "ziglang" / "zig", *arguments]
         return complaint_of(command, ZIG_GLOBAL_CACHE_DIR=cache, ZIG_LOCAL_CACHE_DIR=cache)
 
-    def compile(self, output: Path, flags: Sequence[str], sources: Sequence[Path] = ()) -> str | None:
-        """Makes a library. In one step, Zig would build its own libraries again for each instruction set."""
-        is_windows = self.target == "x86_64-windows-gnu"
-        sources = [*(sources or sorted(SOURCES.glob("*.c"))), *[_DLL_START] * is_windows]
-        objects = [self.folder / f"{output.stem}-{source.stem}.o" for source in sources]
-        for source, compiled in zip(sources, objects, strict=True):
-            if complaint := self.run(*FLAGS, *flags, "-c", source, "-o", compiled):
+    def compile(self, output: Path, flags: Sequence[str]) -> str | None:
+        sources = sorted(SOURCES.glob("*.c"))
+        if self.target == "x86_64-windows-gnu":
+            return self.compile_dll(output, flags, sources, _DLL_IMPORTS)
+        flags = [_ZIG_FLAGS.get(flag, flag) for flag in flags]
+        return self.run("cc", "-target", self.target, "-s", *FLAGS, *flags, *sources, "-o", output)
+
+    def compile_dll(self, output: Path, flags: Sequence[str], sources: Sequence[Path], imports: str) -> str | None:
+        """`zig cc` would spend minutes on MinGW's runtime, and does not run under Wine. The tools under it do."""
+        work = self.folder / f"{output.stem}-build"
+        work.mkdir(exist_ok=True)
+        (work / "imports.def").write_text(imports, encoding="utf-8")
+        library = self.folder / "ziglang" / "lib"
+        headers = ["-isystem", library / "include", "-isystem", library / "libc/include/any-windows-any"]
+        flags = [flag for flag in flags if flag not in LIBRARY_FLAGS]
+        clang = ["clang", f"--target={self.target}", "-nostdinc", *headers, *FLAGS, *flags, "-c"]
+        objects = {source: work / f"{source.stem}.o" for source in (*sources, _STACK_PROBE)}
+        steps = [[*clang, source, "-o", compiled] for source, compiled in objects.items()]
+        steps.append(["dlltool", "-m", "i386:x86-64", "-d", work / "imports.def", "-l", work / "imports.lib"])
+        linker = ["lld-link", "-lldmingw", "-dll", "-noentry", "-noimplib", f"-out:{output}"]
+        steps.append([*linker, *objects.values(), work / "imports.lib"])
+        for step in steps:
+            if complaint := self.run(*step):
                 return complaint
-        libraries = _WINDOWS_LIBRARIES if is_windows else ()
-        linked = self.folder / output.name  # the linker leaves other files beside it
-        if complaint := self.run("-O2", *LIBRARY_FLAGS, *objects, *libraries, "-o", linked):
-            return complaint
-        shutil.move(linked, output)
         return None
 
 
@@ -115,8 +126,9 @@ def is_this_machine(tag: str) -> bool:
 
 def compilers(tag: str, scratch: Path) -> Iterator[Compiler]:
     """Yields those to try in turn. Zig is fetched only when its turn comes."""
-    if is_this_machine(tag):
-        yield Compiler()
+    own = Compiler()
+    if is_this_machine(tag) and shutil.which(own.command[0]):
+        yield own
     print(f"There is no working C compiler for {tag}. Fetching {ZIG} with pip.", file=sys.stderr)
     zig = Zig(scratch, tag)
     if complaint := zig.fetch():

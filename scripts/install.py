@@ -104,6 +104,10 @@ def install(extras: str, torch: str | None, cpu_index: str) -> Path:
     pins = [f"torch=={torch}"] if torch else []
     if not pip_install(python, "--editable", package, *pins):
         sys.exit("pip failed, as it says above. Run this again to go on from there.")
+    # Before 3.13, Python reads this file in the locale's encoding, which loses a Chinese path on Windows.
+    packages = "Lib/site-packages" if os.name == "nt" else "lib/*/site-packages"
+    for link in (CHECKOUT / ".venv").glob(f"{packages}/*bertsmith.pth"):
+        link.write_text(os.path.relpath(CHECKOUT / "src", link.parent), encoding="utf-8")
     return python.parent
 
 
@@ -115,7 +119,9 @@ def main() -> None:
     options = parser.parse_args()
     scripts = install(options.extras, options.torch, options.cpu_index)
     # pip hides what a build prints. This says what is lost, if no kernels could be built.
-    subprocess.run([scripts / "python", "-c", "from bertsmith.runtime import native; native.active()"])
+    check = "from bertsmith.runtime import native; native.active()"
+    if subprocess.run([scripts / "python", "-c", check]).returncode:
+        sys.exit("bertsmith was installed, but does not start, as it says above.")
     say(f"Installed. The command is {scripts / 'bertsmith'}")
 
 

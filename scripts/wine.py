@@ -40,6 +40,7 @@ __declspec(dllexport) BOOL ProcessPrng(BYTE *bytes, SIZE_T count) {
     return RtlGenRandom(bytes, count);
 }
 """
+PRNG_IMPORTS = "LIBRARY advapi32.dll\nEXPORTS\nSystemFunction036\n"  # the real name of RtlGenRandom
 
 
 def run(*command: str | Path) -> None:
@@ -66,7 +67,7 @@ def compile_libraries() -> None:
         zig = Zig(Path(scratch), TAG)
         source = Path(scratch, "prng.c")
         source.write_text(PROCESS_PRNG, encoding="utf-8")
-        if complaint := zig.fetch() or zig.compile(PRNG_LIBRARY, [], [source]):
+        if complaint := zig.fetch() or zig.compile_dll(PRNG_LIBRARY, [], [source], PRNG_IMPORTS):
             sys.exit(complaint)
         if len(build_with(zig, TAG)) < len(sets.sets_for(TAG)):
             sys.exit("Some of the kernels do not compile for Windows.")

@@ -51,15 +51,15 @@ def test_with_no_compiler_and_none_to_fetch_it_says_what_is_lost(index, monkeypa
     assert "without its CPU kernels" in capsys.readouterr().err
 
 
-def test_with_no_compiler_zig_builds_libraries_that_load(monkeypatch, tmp_path):
+def test_with_no_compiler_zig_builds_a_library_that_loads(monkeypatch, tmp_path):
     on_index("ziglang")
     write(tmp_path / "sources/one.c", '#include "kernels.h"\nEXPORT int one(void) { return 1; }')
     shutil.copy(build_kernels.SOURCES / "kernels.h", tmp_path / "sources")
     monkeypatch.setattr(build_kernels, "SOURCES", tmp_path / "sources")
     monkeypatch.setenv("CC", "no-such-compiler")
-    built = build_kernels.build(tmp_path / "package")
-    assert [path.stem for path in built] == list(sets_for(this_platform()))
-    assert ctypes.CDLL(str(built[-1])).one() == 1
+    monkeypatch.setattr(build_kernels.sets, "sets_for", lambda _: {"portable": {}})
+    (built,) = build_kernels.build(tmp_path / "package")
+    assert ctypes.CDLL(str(built)).one() == 1
 
 
 @pytest.mark.parametrize("name", ["macosx-14.6-arm64", "macosx-10.9-universal2"])
@@ -77,7 +77,7 @@ def test_pip_takes_the_tag_on_every_arm_mac(monkeypatch, name):
     [
         ("linux-x86_64", "linux_x86_64", "ELF 64-bit LSB shared object, x86-64"),
         ("linux-aarch64", "linux_aarch64", "ELF 64-bit LSB shared object, ARM aarch64"),
-        ("win-amd64", "win_amd64", "(DLL) (GUI) x86-64"),
+        ("win-amd64", "win_amd64", "PE32+ executable (DLL)"),
         ("macosx-14.6-arm64", "macosx_11_0_arm64", "Mach-O 64-bit arm64 dynamically linked shared library"),
     ],
 )

@@ -140,6 +140,15 @@ def test_only_linux_without_a_driver_needs_the_cpu_build(monkeypatch, platform, 
         assert install.needs_cpu_build() == needed
 
 
+def test_the_link_to_the_checkout_is_in_ascii(installed, project):
+    (packages,) = {path.resolve() for path in project.glob(".venv/**/site-packages")}
+    link = write(packages / "_editable_impl_bertsmith.pth", str(project / "src"))
+    with refusing() as nowhere:
+        installed(nowhere, has_driver=True)
+    assert set(Path(link.read_text("ascii")).parts) == {"..", "src"}
+    assert (packages / link.read_text("ascii")).resolve() == (project / "src").resolve()
+
+
 def test_an_old_python_is_refused_before_anything_is_made(tmp_path):
     script = write(tmp_path / "scripts/install.py", (CHECKOUT / "scripts/install.py").read_bytes())
     outcome = python("import runpy, sys; sys.version_info = (3, 10); runpy.run_path(sys.argv[1])", script)

@@ -38,7 +38,7 @@ SIGNATURES = {
 }
 _WITHOUT_KERNELS = (
     "PyTorch's slower operators are used, with no int8. To build the kernels, install bertsmith again on this "
-    "machine, with a C compiler or with access to PyPI."
+    "machine, with a C compiler or with access to PyPI. `pip install -v` shows what fails."
 )
 _NO_MEMORY = 1  # the status that a kernel returns when an allocation fails
 # Linux's arch_prctl on x86, with ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA.

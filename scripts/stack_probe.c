@@ -1,9 +1,5 @@
-// All that the kernels need of MinGW's start-up code on x86, which Zig would take a minute or two to compile.
-
-int DllMainCRTStartup(void) {
-    return 1;
-}
-
+// All that the kernels need of MinGW's runtime on x86.
+//
 // Windows grows a stack one page at a time. So a function with a large frame, of `rax` bytes, first calls this to
 // touch each page in turn. It must keep every register.
 __asm__(".text\n"
