@@ -123,6 +123,7 @@ def main() -> None:
     if subprocess.run([scripts / "python", "-c", check]).returncode:
         sys.exit("bertsmith was installed, but does not start, as it says above.")
     say(f"Installed. The command is {scripts / 'bertsmith'}")
+    say(f"To put it on your PATH, run {'' if os.name == 'nt' else 'source '}{scripts / 'activate'}")
 
 
 if __name__ == "__main__":

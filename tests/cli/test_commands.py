@@ -121,3 +121,9 @@ def test_chinese_arguments_in_an_ascii_locale(tmp_path, trained):
     locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     done = spawn("predict", trained, "--input", table, "--text-column", "文本", "-o", output, **locale)
     assert done.code == 0 and str(output) in done.err
+
+
+def test_the_advice_for_a_file_name_can_be_typed(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "my texts.txt", "The [MASK] drinks milk.")
+    assert '--input "my texts.txt"' in call("predict", trained, "my texts.txt").err

@@ -26,7 +26,7 @@ from bertsmith.cli.signatures import with_flags
 from bertsmith.errors import InputError, require_extra
 from bertsmith.files.paths import list_files
 from bertsmith.inputs import is_data_file_name
-from bertsmith.notes import counted, shell_word, warn
+from bertsmith.notes import counted, flag, shell_word, warn
 from bertsmith.options import (
     AuditOptions,
     ConvertOptions,
@@ -494,4 +494,5 @@ def _inputs(texts: list[str] | None, file: Path | None, pair: str | None = None)
 
 def _refuse_file_names(texts: list[str]) -> None:
     if all(map(is_data_file_name, texts)):
-        raise InputError(f"{texts[0]} is the name of a file, and not a text. To read it, pass --input {texts[0]}.")
+        name = texts[0]
+        raise InputError(f"{name} is the name of a file, and not a text. To read it, pass {flag('input', name)}.")
