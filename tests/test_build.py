@@ -19,14 +19,10 @@ from support.samples import write
 
 
 @pytest.fixture
-def index(monkeypatch, tmp_path):
+def index(monkeypatch, tmp_path, unconfigured_pip):
     """The requests to an index that has no packages. The sources are one quick file."""
     write(tmp_path / "sources/one.c", "int one(void) { return 1; }")
     monkeypatch.setattr(build_kernels, "SOURCES", tmp_path / "sources")
-    for name in [name for name in os.environ if name.startswith("PIP_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     requests = []
     with answering(lambda request: requests.append(request.path) or (404, {}, b"")) as address:
         monkeypatch.setenv("PIP_INDEX_URL", address)

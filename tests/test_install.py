@@ -73,17 +73,11 @@ def environment(tmp_path_factory):
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
+def project(tmp_path, monkeypatch, unconfigured_pip):
     write(tmp_path / "pyproject.toml", PYPROJECT)
     write(tmp_path / "backend.py", BACKEND)
     write(tmp_path / "project-1-py3-none-any.whl", wheel("project", "1", "torch>=2.11,<2.17"))
     monkeypatch.setattr(install, "CHECKOUT", tmp_path)
-    for name in [name for name in os.environ if name.startswith("PIP_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
-    monkeypatch.setenv("PIP_DISABLE_PIP_VERSION_CHECK", "1")
-    monkeypatch.setenv("PIP_NO_CACHE_DIR", "1")
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     return tmp_path
 
 
