@@ -217,8 +217,9 @@ def entities_of(tags: Sequence[str], bare: str = "I") -> list[Entity]:
     """Entities with word offsets. As in conlleval, a tag that cannot continue an entity starts a new one."""
     entities: list[Entity] = []
     is_open = False
+    split = {tag: split_tag(tag, bare) for tag in set(tags)}
     for index, tag in enumerate(tags):
-        role, label = split_tag(tag, bare)
+        role, label = split[tag]
         if role in "IE" and is_open and entities[-1].label == label:
             entities[-1] = Entity(entities[-1].start, index + 1, label)
         elif role != OUTSIDE:

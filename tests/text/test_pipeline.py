@@ -78,16 +78,16 @@ def test_a_typed_special_token_is_text_also_after_pickling(opened, kind):
 @given(texts)
 def test_words_are_in_order_and_hold_every_letter_and_no_outer_space(opened, kind, text):
     words = opened(kind)[0].spans(text).words()
-    assert all(one.end <= other.start and one.tokens.stop <= other.tokens.start for one, other in pairwise(words))
-    assert all(text[start:end] == text[start:end].strip() != "" for _, start, end in words)
-    covered = {place for _, start, end in words for place in range(start, end)}
+    assert all(one.end <= other.start and one.end_token <= other.first_token for one, other in pairwise(words))
+    assert all(text[word.start : word.end] == text[word.start : word.end].strip() != "" for word in words)
+    covered = {place for word in words for place in range(word.start, word.end)}
     assert covered >= {place for place, character in enumerate(text) if character.isalnum()}
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_word_ends_at_punctuation_hanzi_and_emoji(opened, kind):
     text = "  Ann  去了 Oslo, 😀我在be\u0301rn."
-    words = [text[start:end] for _, start, end in opened(kind)[0].spans(text).words()]
+    words = [text[word.start : word.end] for word in opened(kind)[0].spans(text).words()]
     assert words == ["Ann", "去", "了", "Oslo", ",", "😀", "我", "在", "be\u0301rn", "."]
 
 

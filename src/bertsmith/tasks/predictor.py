@@ -191,7 +191,8 @@ class JoinedText:
             counts[WINDOWED.about(length)] += 1
         for span in spans:
             if indices := [index for index in span.owned if index in wanted]:
-                yield self.window(span, [self.row(span, index) for index in indices]), indices
+                shift = self.row(span, 0)
+                yield self.window(span, [shift + index for index in indices]), indices
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -101,16 +101,18 @@ class Tag(Task):
         spans = tokenizer.spans(" ".join(text) if spaced else text)
         words: dict[int, tuple[int, int]] = {}
         first = 0
-        for tokens, start, end in spans.words():
+        is_ascii = text.isascii()
+        for word in spans.words():
+            start, end = word.start, word.end
             if spaced:
                 start, end = start // 2, (end + 1) // 2
             # A stripped accent has no token, and still belongs to its letter.
-            while end < len(text) and unicodedata.category(text[end]) == "Mn":
+            while not is_ascii and end < len(text) and unicodedata.category(text[end]) == "Mn":
                 end += 1
             if words and start < words[first][1]:  # one character was normalised into two words
                 start = words[first][0]
             else:
-                first = tokens.start
+                first = word.first_token
             words[first] = (start, end)
         if self._rules.joins_words and not spaced:
             words = join_words(words, self._rules.word_ranges(text))
@@ -153,10 +155,10 @@ class Tag(Task):
             scores += softmax(logits)[np.arange(len(tags)), tags].tolist()
             yield []
         words = [word for window in windows for word in window.offsets]
-        bare = self._viterbi.bare
+        bare, names = self._viterbi.bare, self.settings.labels
         tags_every_word = bare == "S"  # as with parts of speech
         entities: list[results.Entity] = []
-        for first, after, label in labels.entities_of([self.settings.labels[tag] for tag in path], bare):
+        for first, after, label in labels.entities_of([names[tag] for tag in path], bare):
             while first < after and not (tags_every_word or self._rules.may_start_entity(text[words[first][0]])):
                 first += 1
             if first < after:

@@ -23,7 +23,7 @@ _INNER_MARK = re.compile(rf"(?<={_LETTER})[^\w\s]|(?<={_LETTER})_")
 _CLITIC = rf"['’](?:s|re|ve|ll|d|m)(?!{_LETTER})"
 _INITIALS = r"(?:[^\W\d_]\.){2,}|[A-Z]\.(?= [A-Z])"
 _URL = r"https?://\S*[\w/]"
-_CHUNK = re.compile(r"(?<!\S)\S{2,40}(?!\S)")
+_MARKED_CHUNK = re.compile(r"(?<!\S)(?![^\W_]+(?!\S))\S{2,40}(?!\S)")  # between spaces, and not alphanumeric
 _CONTACT_DETAIL = re.compile(r"\d|@")
 _MAX_WHOLE_WORDS = 2000
 # The list is saved with the model, which may be shared. A rarer word may be someone's address or number.
@@ -121,10 +121,9 @@ class WordRules:
         return sorted([*by_rule, *self._listed_words(text)], key=lambda span: (span[0], -span[1]))
 
     def _listed_words(self, text: str) -> Iterator[Range]:
-        for chunk in _CHUNK.finditer(text) if self._whole_words else ():
-            if not chunk[0].isalnum():
-                spans = _without_outer_marks(text, *chunk.span())
-                yield from [span for span in spans if text[slice(*span)] in self._whole_words][:1]
+        for chunk in _MARKED_CHUNK.finditer(text) if self._whole_words else ():
+            spans = _without_outer_marks(text, *chunk.span())
+            yield from [span for span in spans if text[slice(*span)] in self._whole_words][:1]
 
     def may_start_entity(self, character: str) -> bool:
         return not self.joins_words or not _is_punctuation(character) or character in self.opening_marks

@@ -5,8 +5,7 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import accumulate, groupby, pairwise
-from typing import NamedTuple
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -213,8 +212,10 @@ class Scripts:
         return False
 
 
-class Word(NamedTuple):
-    tokens: range
+@dataclass(slots=True)  # a named tuple takes twice as long to make
+class Word:
+    first_token: int
+    end_token: int
     start: int
     end: int
 
@@ -280,23 +281,24 @@ class Spans:
     def words(self) -> list[Word]:
         """The text's words, without the white space between them."""
         words, first = [], 0
-        for _, group in groupby(self.word_ids):
-            after = first + len(list(group))
-            start, end = self.offsets[first][0], self.offsets[after - 1][1]
-            if start < end:
-                words.append(Word(range(first, after), start, end))
-            first = after
+        offsets = self.offsets
+        for after, (word, following) in enumerate(pairwise([*self.word_ids, None]), 1):
+            if word != following:
+                start, end = offsets[first][0], offsets[after - 1][1]
+                if start < end:
+                    words.append(Word(first, after, start, end))
+                first = after
         return words
 
     @cached_property
     def word_edges(self) -> NDArray[np.bool_]:
         """[T, 2]: whether a word starts at each token, and whether one ends."""
         edges = np.zeros((len(self), 2), dtype=bool)
-        for tokens, start, _ in self.words():
-            edges[tokens[0], 0] = True
-            if self.offsets[tokens[0]] == (start, start):  # the word's first token is the space before it
-                edges[tokens[1], 0] = True
-            edges[tokens[-1], 1] = True
+        for word in self.words():
+            edges[word.first_token, 0] = True
+            if self.offsets[word.first_token] == (word.start, word.start):  # that token is the space before it
+                edges[word.first_token + 1, 0] = True
+            edges[word.end_token - 1, 1] = True
         return edges
 
 

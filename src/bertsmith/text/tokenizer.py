@@ -210,10 +210,10 @@ def _is_mostly_unknown(tokenizer: Tokenizer, text: str, foreign: set[str]) -> bo
     """Counts words. Emoji, numbers and punctuation count only in a text that has nothing else."""
     spans = tokenizer.spans(text)
     known_words = unknown_words = known_symbols = unknown_symbols = 0.0
-    for tokens, start, end in spans.words():
-        word = text[start:end]
+    for place in spans.words():
+        word = text[place.start : place.end]
         is_foreign = 2 * sum(character in foreign for character in word) > sum(map(str.isalpha, word))
-        is_unknown = is_foreign or tokenizer.unk_id in spans.ids[tokens.start : tokens.stop]
+        is_unknown = is_foreign or tokenizer.unk_id in spans.ids[place.first_token : place.end_token]
         if any(map(str.isalpha, word)):
             size = len(UNSPACED.findall(word)) / 2 or 1  # a Chinese word has about two characters
             unknown_words += size * is_unknown
