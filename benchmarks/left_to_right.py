@@ -40,10 +40,14 @@ class CausalBert(Bert):
         hiding_later_tokens = by_distance.expand(self.config.num_attention_heads, -1)
 
         def causal(query, key, value, window, bias, dropout):
-            return layout.attention(query, key, value, window, hiding_later_tokens, dropout)
+            return layout.attention(len(hiding_later_tokens))(
+                query, key, value, window, hiding_later_tokens, dropout
+            )
 
         return replace(
-            layout, attention=causal, output_rows=layout.output_rows if rows is None else torch.from_numpy(rows)
+            layout,
+            attention=lambda _: causal,
+            output_rows=layout.output_rows if rows is None else torch.from_numpy(rows),
         )
 
 

@@ -9,6 +9,7 @@ from base64 import b64encode
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from heapq import nlargest
 from itertools import chain, pairwise
 from statistics import fmean
@@ -247,11 +248,16 @@ class _RecordingAttention(PlainAttention):
 
 @torch.no_grad()
 def attention_maps(bert: Bert, text: PackedBatch) -> Tensor:
-    """Returns the weights [layers, heads, T, T] for a batch of one text. Each query's row sums to 1."""
+    """Returns the weights [layers, heads, T, T] of one text. A query's row sums to 1, or in a pruned head to 0."""
     ids, segments, positions = map(torch.from_numpy, (text.ids, text.segments, text.positions))
-    attention = _RecordingAttention(torch.from_numpy(text.text_of_row), positions, bert.config.num_attention_heads)
+    recorded: list[Tensor] = []
+    attention = partial(_RecordingAttention, torch.from_numpy(text.text_of_row), positions, recorded=recorded)
     deque(bert.eval().layers(Layout(ids, segments, positions, attention)), maxlen=0)
-    return torch.stack(attention.recorded)
+    maps = torch.zeros(len(bert.blocks), bert.config.num_attention_heads, len(ids), len(ids))
+    for block, own_maps in zip(bert.block_list, maps, strict=True):
+        if block.shape.heads:
+            own_maps[list(block.shape.heads)] = recorded.pop(0)
+    return maps
 
 
 # Which words drove the prediction.

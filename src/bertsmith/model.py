@@ -137,18 +137,19 @@ class Model:
         """
         return self._loaded.info()
 
-    def export(self, output: AnyPath) -> Export:
-        """Writes fp32 ONNX with its tokenizer and labels, once it has been checked against the model.
+    def export(self, output: AnyPath, *, precision: str = "fp32") -> Export:
+        """Writes ONNX with its tokenizer and labels, once it has been checked against the model.
 
         Args:
             output: The folder to write.
+            precision: "fp32", or "int8" for a quarter of the size.
 
         Returns:
             A `bertsmith.results.Export`: the graph's inputs and outputs, and how closely it matches the model.
         """
         from bertsmith.conversion.onnx import export_model
 
-        return export_model(self._loaded.stored, output)
+        return export_model(self._loaded.stored, output, precision)
 
     def explain(
         self,

@@ -1,7 +1,5 @@
 """Each family against `transformers` on tiny random models: on every path, and saved by either side."""
 
-import inspect
-
 import numpy as np
 import onnxruntime
 import pytest
@@ -16,44 +14,19 @@ from bertsmith.checkpoint.folder import write_model
 from bertsmith.explain import attention_maps
 from bertsmith.inference.loaded import optimize_for_inference
 from bertsmith.runtime.hardware import CPU, Hardware
-from support.families import VARIANTS, random_model, reference_class
+from support.families import BATCH, VARIANTS, our_outputs, random_model, reference_class, their_outputs
 from support.folders import edit_json
-from support.oracle import TOKENS, open_ours, padded_inputs, random_batch, save_reference
+from support.oracle import open_ours, padded_inputs, random_batch, save_reference
 from support.outside import hub
 from support.samples import story, write
 from support.tasks import QUICK, TASKS, as_input, rows_for
 from support.tokenizer_kinds import backend_of, save_tokenizer
 
 EXACT = {"atol": 1e-5, "rtol": 0}
-# Long enough for MPNet's farthest bucket, and for ModernBERT's window to be taken in tiles.
-BATCH = random_batch([2, 200, 17, 17, 60])
 TASK_CLASSES = ["ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice"]
 # The others differ from one of these in names alone.
 DISTINCT = ["roberta", "distilbert", "mpnet", "modernbert", "electra", "ernie"]
 every_variant = pytest.mark.parametrize("variant", VARIANTS)
-
-
-def their_outputs(reference, batch=BATCH, **options):
-    inputs = padded_inputs(batch, pad_id=reference.config.pad_token_id)
-    is_token = inputs["attention_mask"].bool()
-    if "token_type_ids" not in inspect.signature(reference.forward).parameters:
-        del inputs["token_type_ids"]
-    kind = type(reference).__name__
-    if kind.endswith("MultipleChoice"):
-        return reference(**{name: tensor[None] for name, tensor in inputs.items()}).logits.T
-    output = reference(**inputs, **options)
-    if options:
-        return output
-    if kind.endswith("Answering"):
-        return torch.stack([output.start_logits, output.end_logits], dim=-1)[is_token]
-    return output.logits if kind.endswith("SequenceClassification") else output.logits[is_token]
-
-
-def our_outputs(model, batch=BATCH):
-    if model.head is None:
-        return model.network.word_logits(model.network.bert.encode(batch), len(TOKENS))
-    network = model.head.network.eval()
-    return network(batch, batch.starts if network.pooled else None)
 
 
 def loss_of(logits):

@@ -3,6 +3,7 @@ import re
 import shutil
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -12,8 +13,10 @@ from tokenizers import Tokenizer
 
 import bertsmith
 from bertsmith import InputError
+from bertsmith.checkpoint.folder import write_model
 from bertsmith.nn.attention import PlainAttention
 from support.commands import call, python
+from support.families import pruned_model, random_model
 from support.folders import declare_pooling
 from support.oracle import random_reference, save_reference
 from support.outside import REPOSITORY
@@ -105,6 +108,43 @@ def test_a_file_that_ignores_the_padding_is_not_saved(tuned, tmp_path, monkeypat
     with pytest.raises(InputError, match="differs from"):
         bertsmith.load(tuned("tag")).export(tmp_path / "onnx")
     assert not (tmp_path / "onnx").exists()
+
+
+@pytest.mark.parametrize(("variant", "suffix"), [("bert", "ForMaskedLM"), ("modernbert", "ForTokenClassification")])
+def test_int8_is_near_transformers_and_a_text_does_not_depend_on_its_batch(tmp_path, variant, suffix):
+    reference = random_model(variant, suffix)
+    result = call("export", save_reference(reference, tmp_path / "m"), "-o", tmp_path / "o", "--precision", "int8")
+    assert float(re.search(r"cosine of (\S+)", result.out)[1]) > 0.995
+    feed, outputs = run_export(tmp_path / "o", TEXTS)
+    expected = reference(*(torch.from_numpy(feed[name]) for name in ("input_ids", "attention_mask"))).logits
+    real = feed["attention_mask"] == 1
+    assert torch.cosine_similarity(torch.from_numpy(outputs["logits"])[real], expected[real]).mean() > 0.998
+    alone = run_export(tmp_path / "o", TEXTS[2:])[1]["logits"][0]
+    np.testing.assert_allclose(alone, outputs["logits"][2][real[2]], atol=1e-4)
+    matrices = [one for one in onnx.load(tmp_path / "o/model.onnx").graph.initializer if len(one.dims) == 2]
+    in_bytes = [one for one in matrices if one.data_type in (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)]
+    assert len(in_bytes) == 1 + 4 * reference.config.num_hidden_layers
+
+
+def test_an_int8_file_that_strays_is_not_saved(tuned, tmp_path, monkeypatch):
+    monkeypatch.setattr("bertsmith.conversion.onnx_int8._LARGEST_CODE", 0.6)
+    with pytest.raises(InputError, match=r"cosine of only.*fp32"):
+        bertsmith.load(tuned("tag")).export(tmp_path / "onnx", precision="int8")
+    assert not (tmp_path / "onnx").exists()
+
+
+def test_a_pruned_model_is_exported_without_its_zeros(tmp_path):
+    (tmp_path / "pruned").mkdir()
+    write_model(tmp_path / "pruned", pruned_model("mpnet", "ForTokenClassification", tmp_path / "whole"))
+    bertsmith.load(tmp_path / "pruned").export(tmp_path / "onnx")
+    feed, outputs = run_export(tmp_path / "onnx", TEXTS[:1])
+    reference = transformers.AutoModelForTokenClassification.from_pretrained(tmp_path / "pruned")
+    np.testing.assert_allclose(
+        outputs["logits"], reference(torch.from_numpy(feed["input_ids"])).logits.detach(), atol=1e-4
+    )
+    # Two heads of 8 in the first block, and 4 units in the second. A whole projection would be 32 by 32.
+    shapes = [sorted(one.dims) for one in onnx.load(tmp_path / "onnx/model.onnx").graph.initializer]
+    assert (shapes.count([16, 32]), shapes.count([32, 32]), shapes.count([32, 48])) == (4, 0, 0)
 
 
 def test_a_model_is_never_written_over(trained, tmp_path):

@@ -50,7 +50,7 @@ def test_every_block_reads_and_writes_low_precision(name, dtype):
         with hardware.autocast():
             layers = list(bert.hidden_states(random_batch([5, 9])))
             assert torch.nn.functional.layer_norm(layers[0], [64]).dtype == torch.float32  # CUDA's own rule
-            assert isinstance(bert.lay_out(random_batch([5, 9]), None).attention, PackedAttention)
+            assert isinstance(bert.lay_out(random_batch([5, 9]), None).attention(2), PackedAttention)
     assert [x.dtype for x in layers] == [dtype] * 3
 
 

@@ -203,7 +203,7 @@ def test_only_what_a_kernel_can_do_is_sent_to_it(hardware, kernel):
     def attention(lengths=(3, 9), training=False, **architecture):
         weight = torch.zeros(1, device=hardware.device, dtype=hardware.dtype)
         config = Architecture(hidden_size=64, num_attention_heads=2, num_hidden_layers=1, **architecture)
-        return layout.Planner(config).lay_out(random_batch(lengths), None, weight, training).attention
+        return layout.Planner(config).lay_out(random_batch(lengths), None, weight, training).attention(2)
 
     assert attention().offsets.tolist() == [0, 3, 12, 16]
     assert attention(lengths=(7, 9)).offsets.tolist() == [0, 7, 16]

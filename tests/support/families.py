@@ -1,10 +1,16 @@
 """Tiny random models of each family, made by `transformers`."""
 
+import inspect
+from itertools import cycle
+
 import torch
 import transformers
 
-from support.oracle import TOKENS
+from bertsmith.nn.pruned import record_shapes, sublayers_of
+from support.oracle import TOKENS, open_ours, padded_inputs, random_batch, save_reference
 
+# Long enough for MPNet's farthest bucket, and for ModernBERT's window to be taken in tiles.
+BATCH = random_batch([2, 200, 17, 17, 60])
 _BERT_SHAPE = {
     "hidden_size": 32,
     "num_hidden_layers": 2,
@@ -43,3 +49,36 @@ def random_model(variant, suffix, **changes):
         for parameter in model.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
     return model.eval()
+
+
+def their_outputs(reference, batch=BATCH, **options):
+    inputs = padded_inputs(batch, pad_id=reference.config.pad_token_id)
+    is_token = inputs["attention_mask"].bool()
+    if "token_type_ids" not in inspect.signature(reference.forward).parameters:
+        del inputs["token_type_ids"]
+    kind = type(reference).__name__
+    if kind.endswith("MultipleChoice"):
+        return reference(**{name: tensor[None] for name, tensor in inputs.items()}).logits.T
+    output = reference(**inputs, **options)
+    if options:
+        return output
+    if kind.endswith("Answering"):
+        return torch.stack([output.start_logits, output.end_logits], dim=-1)[is_token]
+    return output.logits if kind.endswith("SequenceClassification") else output.logits[is_token]
+
+
+def our_outputs(model, batch=BATCH):
+    if model.head is None:
+        return model.network.word_logits(model.network.bert.encode(batch), len(TOKENS))
+    network = model.head.network.eval()
+    return network(batch, batch.starts if network.pooled else None)
+
+
+def pruned_model(variant, suffix, folder):
+    """Our model with blocks of every kind: without heads, without units, and with some of each."""
+    model = open_ours(save_reference(random_model(variant, suffix), folder))
+    bert = model.network.bert
+    for sublayer, kept in zip(sublayers_of(bert), cycle([[1, 3], [], [], [0, 5, 6, 40]])):
+        sublayer.keep(torch.tensor(kept, dtype=torch.int64))
+    record_shapes(bert, model.network, *([model.head.network] if model.head else []))
+    return model

@@ -21,6 +21,7 @@ from bertsmith.files.model_files import GOOGLE_CONFIG_FILE, ModelFiles, refuse_f
 from bertsmith.files.paths import CONFIG_FILE, MODULES_FILE, SETTINGS_PATTERNS, WEIGHTS_FILE, hash_values
 from bertsmith.nn.bert import PretrainingBert
 from bertsmith.nn.config import MAX_POSITIONS, Architecture
+from bertsmith.nn.pruned import remove_zeros, with_zeros
 from bertsmith.notes import counted, option, warn
 from bertsmith.task_table import LabelKind, gives_embeddings
 from bertsmith.text.tokenizer import Tokenizer
@@ -106,6 +107,7 @@ def read_model(files: ModelFiles, to_train: bool = False) -> tuple[TrainedBert, 
         else:
             settings = replace(settings, pooling="")
     absent = weights.load_network(network, stored, naming, name)
+    remove_zeros(network.bert, network)
     is_json = tokenizer.vocabulary.pipeline is not None or files.has("tokenizer.json")
     weights.check_vocabulary_size(network, len(tokenizer), name, is_json)
 
@@ -207,7 +209,8 @@ def write_model(folder: Path, model: TrainedBert) -> None:
     if head:
         weights.write_weights(folder, head.tensors())
     else:
-        weights.write_weights(folder, family.naming(family.pretraining_class).store(model.network.state_dict()))
+        tensors = with_zeros(model.network.state_dict(), config)
+        weights.write_weights(folder, family.naming(family.pretraining_class).store(tensors))
     write_vocabulary(folder, model.tokenizer.vocabulary, model.positions)
     stored_layers = config.num_hidden_layers + bool(head and head.settings.pooling)
     write_config(folder, replace(config, num_hidden_layers=stored_layers), head_config(model, head))

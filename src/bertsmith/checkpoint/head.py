@@ -18,6 +18,7 @@ from bertsmith.files.paths import CONFIG_FILE, MODULES_FILE
 from bertsmith.labels import ColumnSchema
 from bertsmith.nn.bert import Bert
 from bertsmith.nn.config import MAX_POSITIONS, Architecture
+from bertsmith.nn.pruned import with_zeros
 from bertsmith.nn.task_bert import TaskBert
 from bertsmith.notes import warn
 from bertsmith.task_table import TASKS, HeadKind, TaskSpec
@@ -117,7 +118,7 @@ class Head:
 
     def tensors(self) -> dict[str, Tensor]:
         """Returns the tensors to save, named as in the head's class in `transformers`."""
-        tensors = self.network.tensors()
+        tensors = with_zeros(self.network.tensors(), self.network.config)
         if self.settings.pooling:
             tensors = add_pooling_layer(tensors, self.network.config, self.settings.pooling)
         return self.naming.store(tensors)

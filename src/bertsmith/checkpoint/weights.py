@@ -98,7 +98,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
 
 def is_finite(tensor: Tensor) -> bool:
     # One pass and no temporary: a NaN or an infinity shows in the extremes.
-    return all(math.isfinite(extreme.item()) for extreme in tensor.aminmax())
+    return not tensor.numel() or all(math.isfinite(extreme.item()) for extreme in tensor.aminmax())
 
 
 def check_memory(name: str, size: int) -> None:

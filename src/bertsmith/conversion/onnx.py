@@ -3,6 +3,8 @@
 import logging
 import os
 import warnings
+from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,7 +17,8 @@ from bertsmith.checkpoint.folder import MASKED_WORD, TrainedBert, head_config, w
 from bertsmith.checkpoint.output import claim_output
 from bertsmith.checkpoint.record import EXPORT, Record
 from bertsmith.checkpoint.sbert import SCORE_RANGES
-from bertsmith.errors import InputError, require_extra
+from bertsmith.conversion.onnx_int8 import quantized
+from bertsmith.errors import InputError, check_choice, require_extra
 from bertsmith.files.atomic import write_text
 from bertsmith.inference.loaded import SAMPLES
 from bertsmith.nn.attention import PlainAttention
@@ -25,16 +28,19 @@ from bertsmith.notes import option, warn
 from bertsmith.options import AnyPath
 from bertsmith.results import Export
 from bertsmith.task_table import PRETRAINING_TASK, gives_embeddings
+from bertsmith.tasks.embed import unit
 from bertsmith.text.vocabulary import standard_backend
 from bertsmith.text.vocabulary_files import write_vocabulary
 
 _ONNX_FILE = "model.onnx"
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _TOLERANCE = 1e-3  # relative to an output's largest value, or to 1. Rounding in fp32 gives a hundredth of it
+_MIN_INT8_COSINE = 0.98
 
 
-def export_model(model: TrainedBert, output: AnyPath) -> Export:
+def export_model(model: TrainedBert, output: AnyPath, precision: str) -> Export:
     """Exports a model as it was read, not its copy that is optimized for inference."""
+    check_choice(option("precision"), precision, ("fp32", "int8"))
     require_extra("onnx", "export", "onnx", "onnxscript", "onnxruntime")
     padded, head = PaddedModel(model), model.own_head
     length = head.settings.length if head else model.positions
@@ -49,14 +55,16 @@ def export_model(model: TrainedBert, output: AnyPath) -> Export:
             "outputs": padded.outputs,
             "labels": list(head.settings.labels) if head else [],
             "max_length": length,
+            "precision": precision,
             **_settings_outside_graph(model, padded),
         }
         settings = {"head": head.settings.stored()} if head else {}
         with out.saving(Record(EXPORT, task=padded.task or "", settings=settings, run=result)) as folder:
-            _write_graph(folder / _ONNX_FILE, padded)
+            _write_graph(folder / _ONNX_FILE, PaddedModel(quantized(model)) if precision == "int8" else padded)
             write_config(folder, model.network.config, head_config(model, head))
             _write_tokenizer(folder, model, length)
             result |= _check_export(folder, model, padded, length)  # the record is written after this block
+            _refuse_if_unfaithful(model, result)
     return cast(Export, result)
 
 
@@ -85,7 +93,7 @@ class PaddedModel(nn.Module):
         bert, head, mask = self.network.bert, self.head, attention_mask.float()[:, :, None]
         positions = torch.arange(input_ids.shape[1])
         # A row's padding counts as a second text, which the first cannot see.
-        attention = PlainAttention(attention_mask, positions, bert.config.num_attention_heads)
+        attention = partial(PlainAttention, attention_mask, positions)
         layers = list(bert.layers(Layout(input_ids, token_type_ids, positions, attention)))
         x = layers[-1]
         if head:
@@ -176,7 +184,7 @@ def _check_export(folder: Path, model: TrainedBert, padded: PaddedModel, length:
     long_text = " ".join(text for text, _ in SAMPLES)
     if not model.tokenizer.vocabulary.pipeline:  # a checkpoint's own tokenizer.json is exported as it is
         long_text = long_text.replace(".", " [SEP]", 1)
-    difference = 0.0
+    compared = defaultdict(list)  # for each output, pairs of the graph's values and the model's
     for batch in (texts, [(long_text * 8, None)]):
         encodings = tokenizer.encode_batch([text if pair is None else (text, pair) for text, pair in batch])
         # The fourth column is a prompt length of 1, for a graph that takes one.
@@ -187,15 +195,28 @@ def _check_export(folder: Path, model: TrainedBert, padded: PaddedModel, length:
             fitted = min(length, len(model.tokenizer.encode(text, pair)))
             tokens = model.tokenizer.tokenize(text, pair, max_length=fitted)
             outputs = _packed_outputs(model, padded, tokens["ids"], tokens["segments"])
-            for result, expected in zip(results, map(Tensor.numpy, outputs), strict=True):
-                gap = np.abs(result[row, : len(expected)] - expected).max() / max(1, np.abs(expected).max())
-                difference = float(np.maximum(difference, gap))  # unlike `max`, this keeps a NaN
-    if not difference <= _TOLERANCE:
+            for name, result, expected in zip(padded.outputs, results, map(Tensor.numpy, outputs), strict=True):
+                compared[name].append((result[row, : len(expected)].ravel(), expected.ravel()))
+    gaps, cosines = [], []
+    for pairs in compared.values():
+        gaps += [np.abs(found - expected).max() / max(1, np.abs(expected).max()) for found, expected in pairs]
+        all_found, all_expected = (np.concatenate(side, dtype=np.float64) for side in zip(*pairs, strict=True))
+        cosines.append(unit(all_found) @ unit(all_expected))
+    return {"texts": len(texts) + 1, "difference": float(np.max(gaps)), "cosine": float(np.min(cosines))}
+
+
+def _refuse_if_unfaithful(model: TrainedBert, result: dict[str, Any]) -> None:
+    """The comparisons are negated, so that a NaN fails them."""
+    if result["precision"] == "fp32" and not result["difference"] <= _TOLERANCE:
         raise InputError(
-            f"The ONNX file differs from {model.name} by {difference:.2g}, so nothing was saved. "
+            f"The ONNX file differs from {model.name} by {result['difference']:.2g}, so nothing was saved. "
             "Upgrade torch, onnxscript and onnxruntime, and try again."
         )
-    return {"texts": len(texts) + 1, "difference": difference}
+    if result["precision"] == "int8" and not result["cosine"] >= _MIN_INT8_COSINE:
+        raise InputError(
+            f"In int8, the outputs have a cosine of only {result['cosine']:.3f} with those of {model.name}, "
+            f"so nothing was saved. Export it with {option('precision', 'fp32')}."
+        )
 
 
 def _packed_outputs(model: TrainedBert, padded: PaddedModel, ids: list[int], segments: list[int]) -> list[Tensor]:

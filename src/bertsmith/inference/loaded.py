@@ -1,6 +1,6 @@
 """Loading a model for inference: a copy with optimized weights, and a predictor for each of its tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache, partial
@@ -21,7 +21,7 @@ from bertsmith.inference.engine import SMALLER_MODEL, Chooser, Engine
 from bertsmith.kernels.fused_ops import LayerNorm
 from bertsmith.kernels.packed_linear import PackedLinear, PlainLinear, int8_linear, packed_linear
 from bertsmith.nn.batch import pack
-from bertsmith.nn.bert import Block
+from bertsmith.nn.bert import Bert
 from bertsmith.nn.memory import describe_shape
 from bertsmith.notes import option
 from bertsmith.results import Info
@@ -163,7 +163,7 @@ class LoadedModel:
 @torch.no_grad()
 def optimize_for_inference(model: TrainedBert, hardware: Hardware) -> TrainedBert:
     """Returns an untrainable copy whose blocks have packed or quantized layers. The rest stays in fp32."""
-    fast = _copy_sharing_weights(model, hardware.device)
+    fast = copy_sharing_weights(model, hardware.device)
     bert = fast.network.bert
     if hardware.device.type != "cpu":
         for layer in _linear_layers(bert.blocks).values():
@@ -172,22 +172,18 @@ def optimize_for_inference(model: TrainedBert, hardware: Hardware) -> TrainedBer
 
     dtype = hardware.for_inference().matmul_dtype
     kernels = native.for_type(dtype)
-    samples = _sample_inputs(fast) if dtype == torch.int8 else {}
+    samples = sample_inputs(fast) if dtype == torch.int8 else {}
 
-    def packed(*layers: nn.Linear, after_activation: bool = False) -> nn.Module:
+    def packed(layers: Sequence[nn.Linear], after_activation: bool) -> nn.Module:
         if kernels is None:
             return PlainLinear(layers, hardware.dtype)
         if dtype == torch.int8:
             return int8_linear(kernels, layers, samples[layers[0]], after_activation)
         return packed_linear(kernels, layers, dtype)
 
-    for block in bert.blocks:
-        assert isinstance(block, Block)
-        layers = _linear_layers(block)
-        block.joined_qkv = packed(layers.pop("query"), layers.pop("key"), layers.pop("value"))
-        for name, layer in layers.items():
-            setattr(block, name, packed(layer, after_activation=name == "contract" and not block.gate))
-        if not bert.architecture.norm_first:
+    replace_linear_layers(bert, packed)
+    if not bert.architecture.norm_first:
+        for block in bert.block_list:
             block.attention_norm = _fuse_norm(block.attention_output, block.attention_norm)
             block.output_norm = _fuse_norm(block.contract, block.output_norm)
     bert.planner.for_cpu_inference = True
@@ -195,6 +191,17 @@ def optimize_for_inference(model: TrainedBert, hardware: Hardware) -> TrainedBer
     for module in bert.modules():
         vars(module).update(module.named_children())
     return fast
+
+
+def replace_linear_layers(bert: Bert, make: Callable[[Sequence[nn.Linear], bool], nn.Module]) -> None:
+    """`make` takes the layers that read one input, and whether that input is straight from an activation."""
+    for block in bert.block_list:
+        # A pruned block may have layers with no weights, which never multiply.
+        layers = {name: layer for name, layer in _linear_layers(block).items() if layer.weight.numel()}
+        if block.shape.heads:
+            block.joined_qkv = make([layers.pop("query"), layers.pop("key"), layers.pop("value")], False)
+        for name, layer in layers.items():
+            setattr(block, name, make([layer], name == "contract" and not block.gate))
 
 
 def _fuse_norm(layer: nn.Module, norm: nn.Module) -> nn.Module:
@@ -209,7 +216,7 @@ class _FusedNorm(nn.Identity):
     __call__ = nn.Identity.forward  # as in `PackedLinear`, it skips the hooks
 
 
-def _copy_sharing_weights(model: TrainedBert, device: torch.device) -> TrainedBert:
+def copy_sharing_weights(model: TrainedBert, device: torch.device) -> TrainedBert:
     """Returns new modules around the same memory, unless the weights must move to another device."""
     networks = nn.ModuleList([model.network, model.head.network] if model.head else [model.network])
     shared = {id(weight): nn.Parameter(weight.to(device), requires_grad=False) for weight in networks.parameters()}
@@ -224,7 +231,7 @@ def _linear_layers(module: nn.Module) -> dict[str, nn.Linear]:
     return {name: layer for name, layer in module.named_modules() if isinstance(layer, nn.Linear)}
 
 
-def _sample_inputs(model: TrainedBert) -> dict[nn.Module, Tensor]:
+def sample_inputs(model: TrainedBert) -> dict[nn.Module, Tensor]:
     """Returns each linear layer's input when the model runs on the sample texts."""
     bert = model.network.bert
     rows = [model.tokenizer.tokenize(text, pair) for text, pair in SAMPLES]

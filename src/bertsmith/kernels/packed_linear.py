@@ -19,7 +19,7 @@ class PlainLinear(nn.Module):
 
     def __init__(self, layers: Sequence[nn.Linear], dtype: torch.dtype) -> None:
         super().__init__()
-        self._weight, self._bias = (tensor.to(dtype) for tensor in _concatenate(layers))
+        self._weight, self._bias = (tensor.to(dtype) for tensor in concatenate(layers))
 
     def forward(
         self,
@@ -76,7 +76,7 @@ class PackedLinear(nn.Module):
 
 def packed_linear(kernels: Kernels, layers: Sequence[nn.Linear], dtype: torch.dtype) -> PackedLinear:
     """In fp32, bf16 or int16, which is more precise than bf16."""
-    weight, bias = _concatenate(layers)
+    weight, bias = concatenate(layers)
     output_dtype = dtype if dtype.is_floating_point else torch.float32
     return PackedLinear(kernels, pack_weight(kernels, weight, dtype), bias, output_dtype)
 
@@ -84,32 +84,35 @@ def packed_linear(kernels: Kernels, layers: Sequence[nn.Linear], dtype: torch.dt
 def int8_linear(
     kernels: Kernels, layers: Sequence[nn.Linear], sample: Tensor, after_activation: bool
 ) -> PackedLinear:
-    """Each token and each output channel has its own scale, so no text's result depends on another's.
+    """Each token and each output channel has its own scale, so no text's result depends on another's."""
+    weight, bias = concatenate(layers)
+    gain, shift = smoothing_for(weight, sample, after_activation)
+    packed = pack_weight(kernels, weight / gain, torch.int8)
+    smoothing = torch.stack([gain, shift])
+    # The bias undoes the shift, and the mean rounding error on the sample.
+    unbiased = PackedLinear(kernels, packed, torch.zeros_like(bias), torch.float32, smoothing)
+    bias = bias + weight @ sample.mean(0) - unbiased(sample).mean(0)
+    # Attention multiplies in the type of what it is given.
+    return PackedLinear(kernels, packed, bias, torch.bfloat16 if kernels.has_bf16 else torch.float32, smoothing)
+
+
+def smoothing_for(weight: Tensor, sample: Tensor, after_activation: bool) -> tuple[Tensor, Tensor]:
+    """Returns the gain and the shift of each input channel. The weight is to be divided by the gain.
 
     BERT has a few outlier channels, which would use up a token's quantization levels. So each input channel is
     centred and scaled by its statistics in `sample`, and the weights compensate, as in SmoothQuant (Xiao et al.,
     2023). An input `after_activation` is left as it is: a channel there fires on rare tokens that no sample has.
     """
-    weight, bias = _concatenate(layers)
     mean = sample.mean(0)
-    gain = torch.ones_like(mean)
-    shift = torch.zeros_like(mean)
-    if not after_activation:
-        input_range = _with_floor((sample - mean).abs().amax(0))
-        weight_range = _with_floor(weight.abs().amax(0))
-        gain = (weight_range / input_range).sqrt()
-        shift = -mean * gain
-
-    packed = pack_weight(kernels, weight / gain, torch.int8)
-    smoothing = torch.stack([gain, shift])
-    # The bias undoes the shift, and the mean rounding error on the sample.
-    unbiased = PackedLinear(kernels, packed, torch.zeros_like(bias), torch.float32, smoothing)
-    bias = bias + weight @ mean - unbiased(sample).mean(0)
-    # Attention multiplies in the type of what it is given.
-    return PackedLinear(kernels, packed, bias, torch.bfloat16 if kernels.has_bf16 else torch.float32, smoothing)
+    if after_activation:
+        return torch.ones_like(mean), torch.zeros_like(mean)
+    input_range = _with_floor((sample - mean).abs().amax(0))
+    weight_range = _with_floor(weight.abs().amax(0))
+    gain = (weight_range / input_range).sqrt()
+    return gain, -mean * gain
 
 
-def _concatenate(layers: Sequence[nn.Linear]) -> tuple[Tensor, Tensor]:
+def concatenate(layers: Sequence[nn.Linear]) -> tuple[Tensor, Tensor]:
     weight = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight.detach()
     if layers[0].bias is None:
         return weight, weight.new_zeros(len(weight))

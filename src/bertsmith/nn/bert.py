@@ -7,11 +7,11 @@ Three things differ from the usual code. `__init__.py` explains the letters in s
 - `dense` makes a linear layer that also applies what follows it, so that a fast kernel can do it all in one pass:
   `layer(x, activation, dropout, residual)` is `residual + dropout(activation(x @ weight.T + bias))`.
 - The same code runs BERT's relatives, whose differences `config.py` lists. A first reading can skip each line
-  that is marked with another model's name, or with "for speed".
+  that is marked with another model's name, with "pruned" or with "for speed".
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -75,12 +75,14 @@ class Block(nn.Module):
     def __init__(self, config: Architecture, index: int) -> None:
         super().__init__()
         self.config = config
-        hidden, intermediate = config.hidden_size, config.intermediate_size
+        self.shape = config.shape_of_block(index)  # pruned: it may have fewer heads and units than the config says
+        hidden, intermediate = config.hidden_size, self.shape.units
+        all_heads = len(self.shape.heads) * config.head_width  # H in BERT
 
-        self.query = dense(hidden, hidden, config, config.attention_bias)
-        self.key = dense(hidden, hidden, config, config.attention_bias)
-        self.value = dense(hidden, hidden, config, config.attention_bias)
-        self.attention_output = dense(hidden, hidden, config, config.attention_bias)
+        self.query = dense(hidden, all_heads, config, config.attention_bias)
+        self.key = dense(hidden, all_heads, config, config.attention_bias)
+        self.value = dense(hidden, all_heads, config, config.attention_bias)
+        self.attention_output = dense(all_heads, hidden, config, config.attention_bias)
         self.attention_norm = layer_norm(hidden, config, present=index > 0 or config.has_first_norm)
 
         self.expand = dense(hidden, intermediate, config, config.feed_forward_bias)
@@ -120,6 +122,10 @@ class Block(nn.Module):
         score_bias: Tensor | None,
         residual: Tensor,
     ) -> Tensor:
+        if not self.shape.heads:  # pruned
+            return _add_bias(_select(residual, rows), self.attention_output)
+        if score_bias is not None and len(score_bias) > len(self.shape.heads):  # pruned
+            score_bias = score_bias[list(self.shape.heads)]
         dropouts = self.config.dropouts_when(self.training)
         query, key, value = self.query_key_value(x, rows)
         if rotation:  # ModernBERT
@@ -134,6 +140,8 @@ class Block(nn.Module):
         return self.query(_select(x, rows)), self.key(x), self.value(x)
 
     def feed_forward(self, x: Tensor, residual: Tensor) -> Tensor:
+        if not self.shape.units:  # pruned
+            return _add_bias(residual, self.contract)
         dropouts = self.config.dropouts_when(self.training)
         gate = self.gate(x) if self.gate else None  # ModernBERT multiplies the next line's result by this
         expanded = self.expand(x, activation=self.config.hidden_act, gate=gate)  # [T, 4H], through GELU
@@ -178,12 +186,13 @@ class Bert(nn.Module):
 
         rotations = rotations_for(self.architecture, layout.positions)  # ModernBERT
         score_bias = None if self.relative_positions is None else relative_bias(self.relative_positions)  # MPNet
-        for number, block in enumerate(self.blocks, 1):
+        for number, block in enumerate(self.block_list, 1):
+            heads = len(block.shape.heads) or 1  # pruned: a block with none never calls its attention
             is_last = number == len(self.blocks)
             if is_last and layout.last_attention:  # for speed: nothing reads the other rows of the last block
-                x = block(x, layout.last_attention, layout.last_rows)
+                x = block(x, layout.last_attention(heads), layout.last_rows)
             else:  # `run_block` calls `block(x, attention, ...)`, and on a GPU it may compile it
-                x = layout.run_block(block, x, layout.attention, None, rotations.get(block.kind), score_bias)
+                x = layout.run_block(block, x, layout.attention(heads), None, rotations.get(block.kind), score_bias)
             if is_last:
                 x = low_precision(self.final_norm(x))  # ModernBERT
             yield x
@@ -250,6 +259,10 @@ class Bert(nn.Module):
     def architecture(self) -> Architecture:
         return self.embeddings.config
 
+    @property
+    def block_list(self) -> list[Block]:
+        return cast(list[Block], list(self.blocks))
+
 
 class MaskedWordHead(nn.Module):
     """The masked language model's head, up to its output layer, which `PretrainingBert.word_logits` applies.
@@ -288,6 +301,11 @@ class PretrainingBert(nn.Module):
         """Next sentence prediction: [B, H] to [B, 2]. The classes are `IS_NEXT` and `NOT_NEXT`."""
         assert self.next_sentence is not None
         return self.next_sentence(self.bert.pool(first_tokens))
+
+
+def _add_bias(residual: Tensor, layer: nn.Linear) -> Tensor:
+    """All that a layer with no inputs adds."""
+    return residual if layer.bias is None else residual + layer.bias.to(residual.dtype)
 
 
 def _select(x: Tensor, rows: Tensor | None) -> Tensor:

@@ -109,6 +109,11 @@ class BlockKind(NamedTuple):
     rotary_base: float | None = None
 
 
+class BlockShape(NamedTuple):
+    heads: tuple[int, ...]  # their numbers, which skip those that were pruned
+    units: int  # of the feed-forward network
+
+
 @dataclass(frozen=True, kw_only=True)
 class Architecture(BertConfig):
     """Any encoder that `Bert` can run. Every default is BERT's own.
@@ -129,6 +134,7 @@ class Architecture(BertConfig):
 
     # Blocks
     block_kinds: tuple[BlockKind, ...] = ()  # one for each block, if they are not all BERT's
+    block_shapes: tuple[BlockShape, ...] = field(default=(), repr=False)  # one for each block, if any is pruned
     relative_buckets: int = 0  # for a bias of the attention scores by distance
     norm_first: bool = False
     has_first_norm: bool = True  # the norm before the first block's attention
@@ -188,6 +194,11 @@ class Architecture(BertConfig):
 
     def kind_of_block(self, index: int) -> BlockKind:
         return self.block_kinds[index] if self.block_kinds else BlockKind()
+
+    def shape_of_block(self, index: int) -> BlockShape:
+        if self.block_shapes:
+            return self.block_shapes[index]
+        return BlockShape(tuple(range(self.num_attention_heads)), self.intermediate_size)
 
 
 _NO_DROPOUT = Dropouts()

@@ -22,7 +22,8 @@ def table(rows: int, columns: int, config: BertConfig) -> nn.Parameter:
 
 
 def dense(inputs: int, outputs: int, config: BertConfig, bias: bool = True) -> Linear:
-    layer = Linear(inputs, outputs, bias=bias, device="meta")
+    layer = Linear(1, 1, bias=bias, device="meta")  # PyTorch's own initialization would warn of a pruned size of 0
+    layer.in_features, layer.out_features = inputs, outputs
     layer.weight = table(outputs, inputs, config)
     if bias:
         layer.bias = nn.Parameter(torch.zeros(outputs))
@@ -58,7 +59,7 @@ class Rotation(NamedTuple):
     # Both are [T, H], with the same angles for every head. PyTorch is slow to broadcast over so few dimensions.
     cos: Tensor
     sin: Tensor  # negative in the first half of each head
-    heads: int
+    head_width: int
 
     @staticmethod
     def of(positions: Tensor, base: float, config: Architecture) -> "Rotation":
@@ -66,12 +67,13 @@ class Rotation(NamedTuple):
         frequencies = 1 / base ** (torch.arange(0, head_width, 2, device=positions.device) / head_width)
         angles = positions[:, None] * frequencies  # [T, D / 2]
         cos, sin = low_precision(angles.cos()), low_precision(angles.sin())
-        return Rotation(cos.repeat(1, 2 * heads), torch.cat([-sin, sin], dim=1).repeat(1, heads), heads)
+        return Rotation(cos.repeat(1, 2 * heads), torch.cat([-sin, sin], dim=1).repeat(1, heads), head_width)
 
     def __call__(self, x: Tensor) -> Tensor:
         """[T, H] to [T, H]. Each dimension in a head's first half is paired with the same one in the second."""
-        swapped = x.unflatten(-1, (self.heads, 2, -1)).flip(-2).flatten(-3)
-        return torch.addcmul(x * self.cos, swapped, self.sin)
+        swapped = x.unflatten(-1, (-1, 2, self.head_width // 2)).flip(-2).flatten(-3)
+        width = x.shape[-1]  # a pruned block has fewer heads
+        return torch.addcmul(x * self.cos[:, :width], swapped, self.sin[:, :width])
 
 
 def rotations_for(config: Architecture, positions: Tensor) -> dict[Any, Rotation]:

@@ -25,8 +25,10 @@ from bertsmith.runtime.hardware import to_device
 
 # PyTorch compiles a kernel for each new shape, so a few padding rows keep the number of shapes small.
 _ROW_MULTIPLE = 16
-# Takes how many queries and how many keys each text has.
-AttentionFor = Callable[[Ints, Ints], Attention]
+# A batch's attention for a number of heads, which differs between the blocks of a pruned model.
+AttentionByHeads = Callable[[int], Attention]
+# Takes how many queries and how many keys each text has, and the number of heads.
+AttentionFor = Callable[[Ints, Ints, int], Attention]
 
 
 def _call(block: nn.Module, *arguments: object) -> Tensor:
@@ -38,10 +40,10 @@ class Layout:
     ids: Tensor  # [T]
     segments: Tensor  # [T]
     positions: Tensor  # [T]
-    attention: Attention
+    attention: AttentionByHeads
     # A head often reads only some rows, and then the last block updates those alone.
     last_rows: Tensor | None = None
-    last_attention: Attention | None = None
+    last_attention: AttentionByHeads | None = None
     output_rows: Tensor | range | None = None  # the rows of the last block's output that the caller asked for
     run_block: Callable[..., Tensor] = _call
 
@@ -64,32 +66,35 @@ class Planner:
         device = weight.device
         is_autocast = torch.is_autocast_enabled(device.type)
         dtype = torch.get_autocast_dtype(device.type) if is_autocast else weight.dtype
-        heads = self.config.num_attention_heads
         # A window, a rotation and a bias all need the position, which a query loses once it is selected.
         needs_positions = bool(self.config.block_kinds or self.config.relative_buckets)
 
         if needs_positions and rows is not None:
             return replace(self.lay_out(batch, None, weight, training), output_rows=to_device(rows, device))
         if kernels := native.for_type(dtype) if device.type == "cpu" else None:
-            return _without_padding(batch, rows, partial(CpuAttention.of, kernels, heads=heads))
+            return _without_padding(batch, rows, partial(CpuAttention.of, kernels))
         if self.for_cpu_inference:
-            return _without_padding(batch, rows, partial(SameLengthAttention, heads=heads))
+            return _without_padding(batch, rows, SameLengthAttention)
 
         size = round_up(len(batch.ids), _ROW_MULTIPLE)
         if kernel := self._packed_kernel(batch, device, dtype, training):
-            packed_attention = PackedAttention.of(kernel, batch.lengths, size, heads, device)
+            packed_attention = cache(partial(PackedAttention.of, kernel, batch.lengths, size, device=device))
             layout = _with_padding(batch, size, packed_attention, device)
-            if self.compiles and torch.is_grad_enabled():
+            # Each block of a pruned model would need its own compilation.
+            if self.compiles and torch.is_grad_enabled() and not self.config.block_shapes:
                 layout = replace(layout, run_block=compiled_block())
             # The last block updates every row, so that one compiled block serves all layers.
             return layout if rows is None else replace(layout, output_rows=to_device(rows, device))
 
-        attention = GroupedAttention.of(batch.lengths, size, heads, device, dtype)
+        attention = cache(partial(GroupedAttention.of, batch.lengths, size, device=device, dtype=dtype))
         layout = _with_padding(batch, size, attention, device)
         if rows is None:
             return layout
         last_rows = _pad(rows, round_up(len(rows), _ROW_MULTIPLE), device)
-        last_attention = attention.for_queries(batch.text_of_row[rows], len(last_rows))
+
+        def last_attention(heads: int) -> Attention:
+            return attention(heads).for_queries(batch.text_of_row[rows], len(last_rows))
+
         return replace(layout, last_rows=last_rows, last_attention=last_attention, output_rows=range(len(rows)))
 
     def _packed_kernel(
@@ -109,12 +114,12 @@ def _without_padding(batch: PackedBatch, rows: Ints | None, attention_for: Atten
     """For the two kinds of CPU attention that take no padding. They need each text's queries to be adjacent."""
     lengths = batch.lengths
     ids, segments, positions = map(_as_tensor, (batch.ids, batch.segments, batch.positions))
-    attention = attention_for(lengths, lengths)
+    attention = cache(partial(attention_for, lengths, lengths))
     if rows is None or np.array_equal(rows, np.arange(len(batch.ids))):
         return Layout(ids, segments, positions, attention)
     order = rows.argsort(kind="stable")
     query_counts = np.bincount(batch.text_of_row[rows], minlength=len(lengths))
-    last_rows, last_attention = _as_tensor(rows[order]), attention_for(query_counts, lengths)
+    last_rows, last_attention = _as_tensor(rows[order]), partial(attention_for, query_counts, lengths)
     return Layout(ids, segments, positions, attention, last_rows, last_attention, _as_tensor(order.argsort()))
 
 
@@ -122,7 +127,7 @@ def _as_tensor(indices: Ints) -> Tensor:
     return torch.from_numpy(indices.astype(np.int64))
 
 
-def _with_padding(batch: PackedBatch, size: int, attention: Attention, device: torch.device) -> Layout:
+def _with_padding(batch: PackedBatch, size: int, attention: AttentionByHeads, device: torch.device) -> Layout:
     ids, segments, positions = (_pad(array, size, device) for array in (batch.ids, batch.segments, batch.positions))
     return Layout(ids, segments, positions, attention, output_rows=range(len(batch.ids)))
 

@@ -37,7 +37,11 @@ DISTILBERT = Family(
     model_type="distilbert",
     class_prefix="DistilBert",
     read_config=_read_config,
-    write_config=lambda config: {"vocab_size": config.vocab_size, "n_layers": config.num_hidden_layers},
+    write_config=lambda config: {
+        "vocab_size": config.vocab_size,
+        "n_layers": config.num_hidden_layers,
+        "hidden_dim": config.intermediate_size,
+    },
     names={
         "bert.embeddings.tokens": "distilbert.embeddings.word_embeddings.weight",
         "bert.embeddings.positions": "distilbert.embeddings.position_embeddings.weight",

@@ -36,7 +36,12 @@ def _read_config(config: Config) -> Architecture:
 
 
 def _write_config(config: Architecture) -> Config:
-    return {"vocab_size": config.vocab_size, "num_hidden_layers": config.num_hidden_layers, **_SUMMARY}
+    return {
+        "vocab_size": config.vocab_size,
+        "num_hidden_layers": config.num_hidden_layers,
+        "intermediate_size": config.intermediate_size,
+        **_SUMMARY,
+    }
 
 
 ELECTRA = Family(

@@ -50,6 +50,7 @@ class Family:
     write_config: Callable[[Architecture], Config] = lambda config: {
         "vocab_size": config.vocab_size,
         "num_hidden_layers": config.num_hidden_layers,
+        "intermediate_size": config.intermediate_size,
     }
 
     @property

@@ -74,6 +74,7 @@ def _write_config(config: Architecture) -> Config:
     return {
         "vocab_size": config.vocab_size,
         "num_hidden_layers": config.num_hidden_layers,
+        "intermediate_size": config.intermediate_size,
         "layer_types": [_GLOBAL if kind.window is None else _LOCAL for kind in kinds],
         "decoder_bias": True,
     }

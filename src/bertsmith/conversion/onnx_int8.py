@@ -1,0 +1,90 @@
+"""A model whose large weights are int8, in ONNX's standard operators.
+
+It is quantized as our own kernels do it: smoothed inputs, and a scale for each token and each output channel. So no
+text's result depends on the others in its batch, or on their padding.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from bertsmith.checkpoint.folder import TrainedBert
+from bertsmith.inference.loaded import copy_sharing_weights, replace_linear_layers, sample_inputs
+from bertsmith.kernels.fused_ops import epilogue
+from bertsmith.kernels.packed_linear import concatenate, smoothing_for
+from bertsmith.runtime.hardware import CPU
+
+_LARGEST_CODE = 127
+# Both operands are unsigned. With signed weights, ONNX Runtime's sums saturate on an x86 CPU that lacks VNNI.
+_ZERO_POINT = 128
+
+
+@torch.no_grad()
+def quantized(model: TrainedBert) -> TrainedBert:
+    """Returns a copy that runs only under the ONNX exporter."""
+    copy = copy_sharing_weights(model, CPU.device)
+    samples = sample_inputs(copy)
+
+    def int8_linear(layers: Sequence[nn.Linear], after_activation: bool) -> nn.Module:
+        return _Int8Linear(layers, samples[layers[0]], after_activation)
+
+    replace_linear_layers(copy.network.bert, int8_linear)
+    embeddings = copy.network.bert.embeddings
+    table = _Int8Table(embeddings.tokens)
+    del embeddings.tokens
+    embeddings.add_module("tokens", table)
+    vars(embeddings)["look_up"] = table.__getitem__
+    return copy
+
+
+def _scales(x: Tensor) -> Tensor:
+    return x.abs().amax(-1, keepdim=True).clamp(min=1e-12) / _LARGEST_CODE
+
+
+class _Int8Table(nn.Module):
+    def __init__(self, table: Tensor) -> None:
+        super().__init__()
+        self.scales = nn.Buffer(_scales(table))
+        self.codes = nn.Buffer((table / self.scales).round().to(torch.int8))
+
+    def __getitem__(self, rows: Tensor | slice) -> Tensor:
+        return self.codes[rows].float() * self.scales[rows]
+
+
+class _Int8Linear(nn.Module):
+    def __init__(self, layers: Sequence[nn.Linear], sample: Tensor, after_activation: bool) -> None:
+        super().__init__()
+        weight, bias = concatenate(layers)
+        gain, shift = smoothing_for(weight, sample, after_activation)
+        self.smooths = not after_activation
+        self.gain = nn.Buffer(gain)
+        self.shift = nn.Buffer(shift)
+        scales = _scales(weight / gain)
+        codes = (weight / gain / scales).round()
+        self.codes = nn.Buffer((codes.T + _ZERO_POINT).to(torch.uint8).contiguous())
+        self.scales = nn.Buffer(scales[:, 0])
+        # The bias undoes the shift, and the weight's mean rounding error on the sample.
+        mean = sample.mean(0)
+        self.bias = nn.Buffer(bias + weight @ mean - (codes * scales) @ (mean * gain + shift))
+
+    def forward(
+        self,
+        x: Tensor,
+        activation: str | None = None,
+        dropout: float = 0,
+        residual: Tensor | None = None,
+        gate: Tensor | None = None,
+    ) -> Tensor:
+        if self.smooths:
+            x = x * self.gain + self.shift
+        scales = _scales(x)
+        zero_point = torch.tensor(_ZERO_POINT, dtype=torch.uint8)
+        operator = torch.onnx.ops.symbolic
+        inputs = x / scales, torch.tensor(1.0), zero_point
+        codes = operator("QuantizeLinear", inputs, dtype=torch.uint8, shape=x.shape)
+        shape = (*x.shape[:-1], len(self.bias))
+        sums = operator(
+            "MatMulInteger", (codes, self.codes, zero_point, zero_point), dtype=torch.int32, shape=shape
+        )
+        return epilogue(sums.float() * self.scales * scales + self.bias, activation, 0, residual, gate)
