@@ -1,4 +1,4 @@
-"""Draws the README's pictures: its table of speeds, the scores against BERT-Tiny, and its `explain` page.
+"""Draws the README's pictures: its table of speeds, the scores against BERT-Tiny, the students, and `explain`.
 
 python benchmarks/pictures.py
 """
@@ -68,6 +68,34 @@ def score_chart(accuracy_page: str, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def student_chart(accuracy_page: str, path: Path) -> None:
+    """From the table under Distilling, whose rows are a teacher and then each of its students."""
+    _, *rows = first_table(accuracy_page.partition("## Distilling")[2])
+    markers = {"--speedup": "o", "--student": "^", "--layers": "s"}
+    figure = Figure(figsize=(7.5, 3.9), layout="constrained")
+    axes = figure.subplots()
+    teachers = 0
+    for name, *cells in rows:
+        if not name.startswith("--"):
+            teachers += 1
+            axes.plot([], [], color=f"C{teachers - 1}", linewidth=5, label=name.partition(",")[0])
+            continue
+        method, colour = name.split()[0], f"C{teachers - 1}"
+        kept, speedup = float(cells[1].rstrip("%")), float(cells[2].split()[0])
+        fill = colour if method == "--speedup" else "white"
+        axes.plot(
+            speedup, kept, markers[method], markersize=9, color=colour, markerfacecolor=fill, markeredgewidth=1.5
+        )
+    for method, marker in markers.items():
+        axes.plot([], [], marker, color="grey", markerfacecolor="grey" if marker == "o" else "white", label=method)
+    axes.axhline(100, color="grey", linestyle="--", linewidth=1)
+    axes.set(xlim=(1, None), xlabel="Times as fast as the teacher", ylabel="Percent of the teacher's score")
+    axes.set_title("Students trained in minutes on two CPU cores, with no labels", fontsize=11, loc="left")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=110)
+
+
 def screenshot(readme: str, path: Path) -> None:
     ((model, text),) = re.findall(r'^bertsmith explain (\S+) "(.+)"', readme, re.MULTILINE)
     with sync_playwright() as playwright:
@@ -84,5 +112,7 @@ def screenshot(readme: str, path: Path) -> None:
 if __name__ == "__main__":
     page = (CHECKOUT / "README.md").read_text(encoding="utf-8")
     speed_chart(page, CHECKOUT / "docs/speed.png")
-    score_chart((CHECKOUT / "docs/accuracy.md").read_text(encoding="utf-8"), CHECKOUT / "docs/scores.png")
+    accuracy = (CHECKOUT / "docs/accuracy.md").read_text(encoding="utf-8")
+    score_chart(accuracy, CHECKOUT / "docs/scores.png")
+    student_chart(accuracy, CHECKOUT / "docs/students.png")
     screenshot(page, CHECKOUT / "docs/explain.png")

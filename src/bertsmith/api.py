@@ -94,7 +94,7 @@ def finetune(options: FinetuneOptions) -> "Model | Any":
 
 @function_of(DistillOptions)
 def distill(options: DistillOptions) -> "Model":
-    """Trains a shallower, faster copy of a fine-tuned model. The same call resumes its run.
+    """Trains a smaller, faster copy of a fine-tuned model. The same call resumes its run.
 
     A data frame works wherever a file does.
 

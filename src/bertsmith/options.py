@@ -286,6 +286,10 @@ class DistillOptions(RunOptions, ReadOptions):
     texts: TextsInMemory = None
     rows: RowsInMemory = None
     layers: Annotated[int | None, Help("The student's layers. By default half of the teacher's.", "N")] = None
+    speedup: Annotated[
+        float | None, Help("Prune the teacher until it is this many times as fast on this CPU, such as 8.", "X")
+    ] = None
+    student: Annotated["AnyPath | Model | None", Help("A small pre-trained model to teach.", "MODEL")] = None
 
 
 @dataclass(frozen=True)

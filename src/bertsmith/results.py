@@ -156,7 +156,8 @@ class Run(Evaluation, total=False):
     temperature: float  # what the logits were divided by, in the saved weights
     scored_at_step: int | None  # of an unfinished run, whose saved weights may be later ones
     metrics_before: Metrics  # of the starting model
-    scored_against: str  # from `distill`, as are teacher and student
+    scored_against: str  # from `distill`, as are the next three
+    speedup: float  # of the student, as it was measured
     teacher: ComparedModel
     student: ComparedModel
 
@@ -229,8 +230,10 @@ class Export(TypedDict):
     outputs: list[str]
     labels: list[str]
     max_length: int
+    precision: str
     texts: int  # how many the export was checked on
     difference: float  # the largest that the check found
+    cosine: float  # with the model's values on those texts, for the output where it is lowest
     # What a sentence-transformers folder declares, and the graph does not do:
     prompts: NotRequired[dict[str, str]]
     default_prompt_name: NotRequired[str | None]

@@ -1,4 +1,5 @@
 import json
+from random import Random
 
 import pytest
 import torch
@@ -7,10 +8,13 @@ from safetensors.torch import load_file
 
 import bertsmith
 from bertsmith import InputError
+from bertsmith.distillation.student import Distillation
 from support.commands import call
+from support.families import random_model
+from support.oracle import save_reference
 from support.samples import HABITS, PLACES, write
-from support.tasks import QUICK, TASKS, as_input, rows_for
-from support.training import interrupted_after
+from support.tasks import QUICK, TASKS, as_input, rows_for, sentence
+from support.training import interrupted_after, timed_by_weights
 
 HEADLINES = {"classify": "accuracy", "multilabel": "micro_f1", "tag": "f1", "qa": "f1", "choice": "accuracy"}
 
@@ -23,18 +27,39 @@ def start(corpus_file, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def other_start(corpus_file, tmp_path_factory):
+    """With another width, and a vocabulary that cuts the words into other pieces."""
+    folder = tmp_path_factory.mktemp("other")
+    shape = {"layers": 1, "hidden": 48, "heads": 4, "max_length": 96, "vocab_size": 75}
+    bertsmith.pretrain(corpus_file, folder, recipe="paper", steps=1, **shape)
+    return folder
+
+
 @pytest.mark.parametrize("task", TASKS)
-def test_a_student_learns_any_task_from_text_alone(start, tmp_path, task):
+def test_each_kind_of_student_learns_any_task_from_text_alone(start, other_start, tmp_path, task):
     rows, folder, metric = rows_for(task, 300), tmp_path / "teacher", HEADLINES.get(task, "pearson")
     teacher = bertsmith.finetune(rows=rows, output=folder, model=start, task=task, epochs=4, **QUICK)
-    student = bertsmith.distill(folder, texts=map(as_input, rows), output=tmp_path / "student", epochs=4, **QUICK)
-    run = student.run
-    assert run["scored_against"] == "teacher" and run["teacher"]["metrics"][metric] == pytest.approx(1)
-    assert (run["teacher"]["layers"], run["student"]["layers"], student.info()["task"]) == (2, 1, task)
-    kept, full = (
-        model.evaluate(rows=rows_for(task, 100, seed=2))["metrics"][metric] for model in (student, teacher)
+    test_rows = rows_for(task, 100, seed=2)
+    full = teacher.evaluate(rows=test_rows)["metrics"][metric]
+    for name, method in {
+        "layers": {},
+        "pruned": {"speedup": 2},
+        "other": {"student": other_start, "epochs": 12},
+    }.items():
+        with timed_by_weights():
+            student = bertsmith.distill(
+                folder, texts=map(as_input, rows), output=tmp_path / name, **QUICK | {"epochs": 4} | method
+            )
+        run = student.run
+        assert run["scored_against"] == "teacher" and run["teacher"]["metrics"][metric] == pytest.approx(1)
+        layers = 2 if name == "pruned" else 1
+        assert (run["teacher"]["layers"], run["student"]["layers"], student.info()["task"]) == (2, layers, task)
+        assert student.evaluate(rows=test_rows)["metrics"][metric] > 0.9 * full > 0.4, name
+        assert name != "pruned" or 2 < run["speedup"] < 3
+    assert len(student.tokenizer.encode(sentence("owl", "barn"))) > len(
+        teacher.tokenizer.encode(sentence("owl", "barn"))
     )
-    assert kept > 0.9 * full > 0.4
 
 
 def test_the_report_has_both_models_true_figures_and_the_student_is_a_standard_folder(tuned, tmp_path):
@@ -52,7 +77,8 @@ def test_the_report_has_both_models_true_figures_and_the_student_is_a_standard_f
         assert run[name]["metrics"] == pytest.approx(
             bertsmith.load(folder, precision="fp32").evaluate(valid)["metrics"]
         )
-    assert "rows_per_second" in call(*command).out
+    assert run["speedup"] == pytest.approx(run["student"]["rows_per_second"] / run["teacher"]["rows_per_second"])
+    assert f"{run['speedup']:.1f} times as fast" in call(*command).out
 
 
 @pytest.mark.parametrize(
@@ -91,13 +117,17 @@ def test_a_sentence_encoder_is_scored_on_pairs_with_no_scores_by_its_ranking(tun
     assert run["teacher"]["metrics"] == pytest.approx(ranked, abs=0.06) and run["metrics"].keys() == ranked.keys()
 
 
-def test_a_stopped_run_resumes_to_the_same_weights(tuned, tmp_path):
+@pytest.mark.parametrize("method", ["layers", "speedup", "student"])
+def test_a_stopped_run_resumes_to_the_same_weights(tuned, other_start, tmp_path, method):
+    options = {method: {"layers": 1, "speedup": 3, "student": other_start}[method]} | QUICK
+
     def distill(name):
-        bertsmith.distill(tuned("tag"), rows=rows_for("tag", 60), output=tmp_path / name, steps=12, **QUICK)
+        with timed_by_weights():
+            bertsmith.distill(tuned("tag"), rows=rows_for("tag", 60), output=tmp_path / name, steps=12, **options)
         return load_file(tmp_path / name / "model.safetensors")
 
     whole = distill("whole")
-    with interrupted_after(7):
+    with interrupted_after(3):
         distill("stopped")
     torch.testing.assert_close(distill("stopped"), whole, atol=0, rtol=0)
     with pytest.raises(InputError, match=r"distill.*overwrite"):
@@ -108,6 +138,10 @@ def test_a_stopped_run_resumes_to_the_same_weights(tuned, tmp_path):
     ("options", "message"),
     [
         ({"layers": 2}, r"layers.*1 to 1"),
+        ({"speedup": 1}, "above 1"),
+        ({"speedup": "8x"}, "such as 8"),
+        ({"speedup": 90}, r"pruning cannot save.*at most about \d"),
+        ({"speedup": 2, "layers": 1}, "only one of"),
         ({"texts": ["", " "]}, "no text"),
         ({"texts": None}, r"texts=.*rows="),
         ({"texts": [{"text": "a", "pair": "b"}]}, "single"),
@@ -117,6 +151,35 @@ def test_mistakes_are_named_and_leave_nothing(tuned, tmp_path, options, message)
     with pytest.raises(InputError, match=message):
         bertsmith.distill(tuned("classify"), output=tmp_path / "s", **{"texts": ["the owl"]} | options)
     assert not (tmp_path / "s").exists()
+
+
+@pytest.mark.parametrize("budget", [{"steps": 1}, {"time": 0.001}])
+def test_the_smallest_budget_still_ends_at_the_speed_that_was_asked_for(tuned, tmp_path, budget):
+    with timed_by_weights():
+        run = bertsmith.distill(tuned("tag"), rows=rows_for("tag", 60), output=tmp_path, speedup=3, **budget).run
+    assert run["speedup"] > 3
+
+
+def test_the_teacher_reads_a_text_once_and_only_a_sample_of_a_large_file(tuned, tmp_path, monkeypatch, caplog):
+    read, teach = [], Distillation._teach
+    monkeypatch.setattr(Distillation, "_teach", lambda self, windows: read.extend(windows) or teach(self, windows))
+    monkeypatch.setattr("bertsmith.distillation.settings._MIN_LESSON_TOKENS", 0)
+    monkeypatch.setattr("bertsmith.distillation.data.MAX_SIZE", 200_000)
+    rows = [" ".join(Random(number).choices(list(HABITS), k=12)) for number in range(3000)]
+    table = write(tmp_path / "rows.csv", "".join(["text,label\n", *(f"{row},beast\n" for row in rows)]))
+    outcome = call("distill", tuned("classify"), table, "-o", tmp_path / "s", "--tokens", 9000, "--json")
+    # A row has 47 characters, and is counted as 200 more.
+    assert "a random 809 of the 3,000" in caplog.text and outcome.json["scored_against"] == "teacher"
+    assert outcome.json["tokens"] >= 9000 and 2500 < sum(len(window.ids) for window in read) < 3500
+
+
+def test_the_student_of_a_third_party_model_also_takes_its_labels_by_number(tmp_path):
+    reference = random_model("bert", "ForSequenceClassification", id2label={0: "bad", 1: "good"})
+    student = bertsmith.distill(
+        save_reference(reference, tmp_path / "t"), texts=["the"], output=tmp_path / "s", steps=1
+    )
+    number = ["bad", "good"].index(student.predict("the the")["label"])
+    assert student.evaluate(rows=[{"text": "the the", "label": str(number)}])["metrics"]["accuracy"] == 1
 
 
 def test_a_teacher_needs_a_task_and_is_never_written_over(trained, tuned, tmp_path):

@@ -8,6 +8,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
+from bertsmith.distillation.speed import Stopwatch
 from bertsmith.runtime import hardware, native
 from bertsmith.training.loop import Trainer
 
@@ -24,6 +25,20 @@ def interrupted_after(steps, error=KeyboardInterrupt):
 
     with patch.object(Trainer, "step", stopping), pytest.raises(error):
         yield
+
+
+def timed_by_weights(fixed=0.05):
+    """A `fixed` fraction of the teacher's time stays, and the rest goes by the weights of the blocks."""
+
+    def weights(model):
+        config = model.network.config
+        shapes = map(config.shape_of_block, range(config.num_hidden_layers))
+        return sum(4 * config.head_width * len(heads) + (2 + config.gated) * units for heads, units in shapes)
+
+    def rows_per_second(stopwatch, student):
+        return 1, 1 / (fixed + (1 - fixed) * weights(student) / weights(stopwatch.teacher.model))
+
+    return patch.object(Stopwatch, "rows_per_second", rows_per_second)
 
 
 class _Prepared(Exception):

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -54,6 +55,15 @@ def befallen(self):
     step(self)
 Trainer.step = befallen
 main()
+"""
+# The command line, with a stopwatch that counts weights.
+COUNTING = f"""
+import sys
+sys.path.append({str(Path(__file__).parents[1])!r})
+from bertsmith.cli.main import main
+from support.training import timed_by_weights
+with timed_by_weights():
+    main()
 """
 NAMES = ("pretrain", "one example", "classify", "one row", "tag", "similarity", "one pair", "frozen")
 
@@ -126,6 +136,18 @@ def test_a_cross_validated_run_resumes_on_several_ranks(trained, tmp_path):
     )
     assert resumed.code == 0, resumed.err
     assert (resumed.json["folds"], resumed.json["rows"]) == (3, 30)
+
+
+def test_several_ranks_prune_alike(tuned, tmp_path):
+    texts = write(tmp_path / "texts.txt", "".join(f"{row['text']}\n" for row in rows_for("classify", 60, seed=2)))
+    script = write(tmp_path / "script.py", COUNTING)
+    command = ["distill", tuned("classify"), texts, "-o", tmp_path / "out", "--speedup", 2, "--steps", 6, "--json"]
+    done = torchrun(2, script, *command)
+    assert done.code == 0, done.err
+    assert 2 < done.json["speedup"] < 3.5
+    texts = [row["text"] for row in rows_for("classify", 40, seed=3)]
+    teacher, student = (bertsmith.load(folder).predict(texts) for folder in (tuned("classify"), tmp_path / "out"))
+    assert sum(ours["label"] == theirs["label"] for ours, theirs in zip(student, teacher, strict=True)) > 32
 
 
 def test_one_ranks_error_ends_them_all(tmp_path):

@@ -202,9 +202,9 @@ def finetune(options: FinetuneOptions, json: Json = False) -> None:
 
 @command
 def distill(options: DistillOptions, json: Json = False) -> None:
-    """Train a shallower, faster copy of a fine-tuned model. The same command resumes it.
+    """Train a smaller, faster copy of a fine-tuned model. The same command resumes it.
 
-    Example: bertsmith distill my-classifier reviews.txt -o my-student --valid dev.csv
+    Example: bertsmith distill my-classifier reviews.txt -o my-student --speedup 8
     """
     from bertsmith.cli.reports import print_run
 
@@ -392,19 +392,23 @@ def convert(options: ConvertOptions, json: Json = False) -> None:
 def export(
     model: Annotated[str, Argument(metavar="MODEL", help="A model folder, or a name on the Hugging Face hub.")],
     output: OutputFolder,
+    precision: Annotated[str, Option(metavar="fp32|int8", help="int8 has a quarter of the size.")] = "fp32",
     json: Json = False,
 ) -> None:
     """Write a model as ONNX, with its tokenizer and labels.
 
     Example: bertsmith export my-classifier -o my-classifier-onnx
     """
-    result = bertsmith.load(model, device="cpu", precision="fp32").export(output)
+    result = bertsmith.load(model, device="cpu", precision="fp32").export(output, precision=precision)
     if json:
         print_json(result)
     else:
+        fidelity = f"it differs from {model} by at most {result['difference']:.1e}"
+        if precision == "int8":
+            fidelity = f"its outputs have a cosine of {result['cosine']:.4f} with those of {model}"
         print(
             f"{output}: model.onnx gives {' and '.join(result['outputs'])}, for up to {result['max_length']} "
-            f"tokens. On {result['texts']} texts it differs from {model} by at most {result['difference']:.1e}."
+            f"tokens. On {result['texts']} texts {fidelity}."
         )
 
 

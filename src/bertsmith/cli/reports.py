@@ -114,6 +114,8 @@ def _print_comparison(run: Mapping[str, Any], heading: str) -> None:
         header.append(lexical_name(run))
         rows = [[*row, lexical.get(row[0], "")] for row in rows]
     _print_table(header, rows)
+    if "speedup" in run:
+        print(f"  The student is {run['speedup']:.1f} times as fast as its teacher.")
     if run["metrics"] and run["scored_against"] == "teacher":
         print("  The teacher's own answers stand for the truth. Pass --valid to score both on labels.")
     _print_verdict(run)

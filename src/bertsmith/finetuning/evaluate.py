@@ -60,8 +60,7 @@ def evaluate(model: LoadedModel, options: EvaluateOptions) -> Evaluation:
         raise
     if queries := as_search_data(dataset, task):
         return evaluate_search(model, queries, options)
-    if model.record is None:
-        head = with_numbers_as_labels(head, dataset)
+    head = with_numbers_as_labels(head, dataset)
     renamed = replace(model.bert, head=Head(head, model.head.network))
     return _evaluate_labels(model, task_of(renamed, _text_options(options)), dataset)
 

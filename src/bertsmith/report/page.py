@@ -121,7 +121,7 @@ def task_setting_rows(
     elif best_metric:
         epoch = f"the best by {metric(best_metric).title}", "On the validation data."
     else:
-        epoch = "the last", "There are too few validation rows to choose by."
+        epoch = "the last", reasons.get("epoch", "There are too few validation rows to choose by.")
     return [
         SettingRow("Data", data, "Rows that the model is known to have trained on are not scored."),
         SettingRow("Shape", describe_network(config), reasons["shape"]),

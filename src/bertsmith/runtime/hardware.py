@@ -84,6 +84,10 @@ class Hardware:
         kernels = native.active() if self.is_auto and self.device.type == "cpu" else None
         return replace(self, precision="int16") if kernels and kernels.is_faster_in_int16 else self
 
+    def for_teaching(self) -> "Hardware":
+        """A teacher runs in the integers that its student trains in."""
+        return Hardware(self.device, self.integers) if self.integers else self.for_inference()
+
     @property
     def matmul_dtype(self) -> torch.dtype:
         """The type that the blocks' linear layers multiply in."""

@@ -54,6 +54,7 @@ class Progress:
     seconds: float = 0.0
     epochs: float = 0.0
     longest: int = 0  # the longest sequence that has been trained on
+    pruning_rounds: int = 0
     cursor: Sequence[int] = ()
     tallies: dict[str, int] = field(default_factory=dict)
     history: list[dict[str, float]] = field(default_factory=list)  # a row for each validation

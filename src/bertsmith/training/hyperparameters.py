@@ -6,7 +6,6 @@ from typing import Any
 
 from bertsmith.nn.config import BertConfig
 from bertsmith.nn.memory import finetuning_micro_batch_tokens
-from bertsmith.options import DistillOptions
 from bertsmith.tasks.task import Classifier, Task
 from bertsmith.training.budget import Budget
 from bertsmith.training.objective import TokenizedDataset
@@ -24,8 +23,6 @@ _STEPS_PER_LABEL = 20
 _MAX_STEPS_FOR_LABELS = 10_000
 _FROZEN_LR = 1e-3
 _FROZEN_STEPS = 1000
-# A student has far to go from where it starts, and a teacher's targets are not noisy, as labels are.
-_STUDENT_LR_MULTIPLIER = 4
 _MAX_EPOCHS = 30
 _MAX_HEAD_LR = 1e-2
 _OPTIMIZER = OptimizerSettings(_BASE_LR, warmup_share=0.1, decay_share=0.9, beta2=0.999, epsilon=1e-8)
@@ -36,9 +33,8 @@ def default_settings(
 ) -> TuningSettings:
     """The user's options, and defaults for the rest. `adapting` is for a model that already ranks documents."""
     options, config = run.options, task.model.network.config
-    is_student = isinstance(options, DistillOptions)
     ratio = base_size_ratio(config)
-    lr, lr_why = _learning_rate(task, is_student)
+    lr, lr_why = _learning_rate(task)
 
     token_multiplier: float = 1
     if task.defaults.slow_embeddings:
@@ -51,12 +47,8 @@ def default_settings(
 
     batch_tokens = options.batch_tokens or _batch_tokens(task, dataset)
     epochs, epochs_why = _epochs(task, dataset, batch_tokens, adapting)
-    shape_why = "That of the --model."
     length_why = f"As long as the model was trained on, up to {DEFAULT_MAX_LENGTH}."
-    if is_student:
-        shape_why = "Fewer layers than the teacher: half, unless --layers says."
-        length_why = "The teacher's."
-    elif dataset.max_length > task.model.positions:
+    if dataset.max_length > task.model.positions:
         length_why = f"Up to {DEFAULT_MAX_LENGTH}, so that a pair is read whole. The model learns new positions."
     return TuningSettings(
         budget=given_budget(options) or Budget(epochs=epochs),
@@ -70,7 +62,7 @@ def default_settings(
             "schedule": lr_why,
             "batch_tokens": "From 8 to 128 rows of the mean length, more where there is more data.",
             "length": set_by(options, "max_length") or f"{length_why} A longer text is read in several.",
-            "shape": shape_why,
+            "shape": "That of the --model.",
         },
     )
 
@@ -93,7 +85,7 @@ def _pretraining_multiplier(task: Task) -> float:
     return 1 if tokens is None else min(max((1e9 / tokens) ** (1 / 3), 1), 4)
 
 
-def _learning_rate(task: Task, is_student: bool) -> tuple[float, str]:
+def _learning_rate(task: Task) -> tuple[float, str]:
     if task.settings.frozen:
         return _FROZEN_LR, "The default for a head that learns alone."
     lr = usual_learning_rate(task.model.network.config)
@@ -101,9 +93,6 @@ def _learning_rate(task: Task, is_student: bool) -> tuple[float, str]:
     if task.defaults.high_lr:
         lr *= _pretraining_multiplier(task)
         why += " In this task, so does a model that had little pre-training."
-    if is_student:
-        lr *= _STUDENT_LR_MULTIPLIER
-        why += " A student's is higher, as its targets are not noisy."
     return two_digits(lr), why
 
 

@@ -60,7 +60,8 @@ def with_numbers_as_labels(head: HeadSettings, data: Dataset) -> HeadSettings:
     given = set(map(label_key, label_counts(data)))
     numbers = list(map(str, range(len(head.labels))))
     is_numbered = given and given <= set(numbers) and given.isdisjoint(map(label_key, head.labels))
-    if not is_numbered or head.spec.label is LabelKind.ENTITIES:
+    is_third_party = head.layout.sides is None  # or its student: it remembers no columns
+    if not (is_numbered and is_third_party) or head.spec.label is LabelKind.ENTITIES:
         return head
     warn(f"Taking the labels for the model's numbers: {list_labels(map('{} is {}'.format, numbers, head.labels))}.")
     return replace(head, labels=numbers)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from random import Random
@@ -87,6 +87,10 @@ class Objective(Protocol):
         """Returns the metrics. A `quick` validation is only for the curves, and may use a sample or give none."""
 
 
+# Takes the progress and the fraction of the budget that is spent. Returns whether it has replaced any weights.
+Prune = Callable[[Progress, float], bool]
+
+
 def compiling_pays(seconds: float, spent: float) -> bool:
     """Whether enough is left of a run that has taken `seconds` for the fraction `spent` of its budget."""
     if seconds < SECONDS_BEFORE_COMPILING or not spent:
@@ -107,6 +111,7 @@ class Trainer:
         dropout: bool,
         best: BestEpoch | None = None,
         describe: Callable[[dict[str, float]], str] = describe_metrics,
+        prune: Prune | None = None,
     ) -> None:
         self.network = network.to(hardware.device)
         multiply_in_integers(network.bert.blocks, hardware.integer_dtype)
@@ -121,6 +126,7 @@ class Trainer:
         self.metrics: dict[str, float] = {}  # the latest
         self.signals = StopSignals()
         self._describe = describe
+        self._prune = prune
         self._optimizer = Optimizer(network, settings.schedule, hardware)
         self._steps = objective.steps(())
         self._lr = 0.0
@@ -134,11 +140,28 @@ class Trainer:
         self.network.train(self.dropout)
         self.compiles = self.compiles or compiling_pays(progress.seconds, self.budget.spent(progress))
         self.network.bert.planner.compiles = self.compiles
-        # A step's dropout follows from its number alone, so neither a resume nor a validation changes it.
-        seed = Random(f"{self.settings.seed} {progress.steps}").getrandbits(63) ^ self.hardware.ranks.rank
-        with self.hardware.seeded(seed), torch.enable_grad():
+        with self._seeded(), torch.enable_grad():
             self._record(self._optimizer.update(self.objective.losses(step), self._lr))
         progress.add(step, perf_counter() - started)
+        if self._prune:
+            self._prune_while_due(self._prune)
+
+    def _seeded(self) -> AbstractContextManager[None]:
+        """A step's dropout follows from its number alone, so neither a resume nor a validation changes it."""
+        seed = Random(f"{self.settings.seed} {self.progress.steps}").getrandbits(63) ^ self.hardware.ranks.rank
+        return self.hardware.seeded(seed)
+
+    def _prune_while_due(self, prune: Prune) -> None:
+        """Pruning counts as training time, so it may itself spend the budget and make the next round due."""
+        while True:
+            started = perf_counter()
+            (spent,) = self.hardware.ranks.all_max(self.budget.spent(self.progress))
+            with self._seeded():
+                if not prune(self.progress, spent):
+                    return
+            self._record(self._optimizer.read_losses())
+            self._optimizer.start_again()
+            self.progress.seconds += perf_counter() - started
 
     def _record(self, losses: list[float]) -> None:
         self._recent_losses += losses

@@ -78,6 +78,7 @@ class TokenizedDataset:
 
 
 def tokenize(task: Task, rows: Iterable[Example], with_labels: bool = True) -> TokenizedDataset:
+    """Without labels, an example's target is its texts."""
     tokenizer = CountingTokenizer(task.tokenizer)
     counts = Counts()
     heartbeat = Heartbeat("Tokenized", "row")
@@ -88,7 +89,7 @@ def tokenize(task: Task, rows: Iterable[Example], with_labels: bool = True) -> T
         if with_labels:
             examples += map(_compact, task.encode_label(windows, label, counts))
         elif windows:
-            examples.append(_compact(TrainingExample(windows, None)))
+            examples.append(_compact(TrainingExample(windows, texts)))
         row_count += 1
         heartbeat.add()
     tokenizer.warn()

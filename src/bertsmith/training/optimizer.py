@@ -139,10 +139,17 @@ class _LossModule(nn.Module):
 class Optimizer:
     def __init__(self, network: nn.Module, schedule: OptimizerSettings, hardware: Hardware) -> None:
         self._hardware = hardware
-        self.parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
-        self.adamw = AdamW(self.parameters, schedule, fused=hardware.device.type in _FUSED_DEVICES)
+        self._network = network
+        self._schedule = schedule
         self.scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         self._unread = deque[AsyncCopy]()
+        self.start_again()
+
+    def start_again(self) -> None:
+        """Takes the network's parameters as they are now, with no memory of earlier steps."""
+        network, hardware = self._network, self._hardware
+        self.parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
+        self.adamw = AdamW(self.parameters, self._schedule, fused=hardware.device.type in _FUSED_DEVICES)
         self._ddp = None
         if hardware.ranks.size > 1:
             hardware.ranks.barrier()  # DDP's own wait would time out during another rank's preparation

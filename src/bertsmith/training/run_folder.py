@@ -41,6 +41,7 @@ _INPUTS = {
     "vocab": "the vocabulary",
     "model": "the starting model",
     "teacher": "the teacher",
+    "student": "the student's starting model",
     "dictionary": "the dictionary",
 }
 _ROWS_OF = {"data": "rows", "valid": "valid_rows"}

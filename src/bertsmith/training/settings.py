@@ -30,7 +30,7 @@ _RANGES = {
 }
 # A run stores hashes of its inputs, and nothing of where or how it ran.
 _NOT_STORED = {
-    *("corpus", "data", "rows", "texts", "valid", "model", "teacher", "vocab", "dictionary"),
+    *("corpus", "data", "rows", "texts", "valid", "model", "teacher", "student", "vocab", "dictionary"),
     *("output", "overwrite", "dry_run", "prepare_only"),
     *(entry.name for entry in (*fields(ReadOptions), *fields(DeviceOptions))),
 }
@@ -122,6 +122,7 @@ class TuningSettings(RunSettings):
 
     micro_batch_tokens: int
     balance: float | None = None  # as it was given
+    lesson_tokens: int | None = None  # how many tokens a teacher is to read, if not all the data
     # Of the few-rows strategy:
     fixed_blocks: int | None = None  # the embeddings and so many of the first layers are frozen
     folds: int = 0  # of cross-validation, which takes the place of held-out rows

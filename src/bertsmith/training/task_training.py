@@ -19,7 +19,7 @@ from bertsmith.inference.engine import Engine
 from bertsmith.labels import Example
 from bertsmith.nn.memory import check_memory
 from bertsmith.notes import counted, note, option, quietly, warn
-from bertsmith.options import DistillOptions, FinetuneOptions
+from bertsmith.options import DistillOptions, FinetuneOptions, files_of
 from bertsmith.report import verdict
 from bertsmith.report.page import ReportContent, task_setting_rows
 from bertsmith.report.verdict import SavedModel
@@ -29,7 +29,7 @@ from bertsmith.tasks import lexical
 from bertsmith.tasks.metrics import metric
 from bertsmith.tasks.task import Task
 from bertsmith.training.labels import known_labels
-from bertsmith.training.loop import BestEpoch, Trainer
+from bertsmith.training.loop import BestEpoch, Prune, Trainer
 from bertsmith.training.objective import TaskObjective
 from bertsmith.training.run_folder import SPLIT_LOST, EarlierRun, RunFolder, Snapshot, check_ranks_agree
 from bertsmith.training.settings import TuningSettings, stored_options
@@ -69,6 +69,8 @@ class TaskRun(Generic[Options]):
         stored = stored_options(options)
         if isinstance(options, DistillOptions):
             hashes["teacher"] = start.weights_hash()
+            if options.student is not None:
+                hashes["student"] = StartingModel.at(files_of(options.student)).weights_hash()
             stored |= {"task": None, "freeze": False, "negatives": None, "balance": None}  # part of every run's id
         else:
             hashes["model"] = start.weights_hash()
@@ -130,6 +132,7 @@ class TaskTraining:
         objective: TaskObjective,
         score: Callable[[Task], Evaluation] | None = None,
         best_metric: str | None = None,
+        prune: Prune | None = None,
     ) -> None:
         """Restores the unfinished run, if there is one. `score` and `best_metric` replace the task's own."""
         task, settings = objective.task, objective.settings
@@ -146,7 +149,7 @@ class TaskTraining:
         self._best = None
         if split.valid.examples and not split.folds:
             too_few = len(np.unique(split.valid.hashes)) < _MIN_ROWS_TO_PICK_AN_EPOCH
-            self._best = BestEpoch(self._best_metric, keeps_last=too_few)
+            self._best = None if prune else BestEpoch(self._best_metric, keeps_last=too_few)
             objective.score = self._score
         if task.model.sinusoidal:
             task.head.network.bert.embeddings.train_positions(False)
@@ -155,7 +158,9 @@ class TaskTraining:
             f"{counted(int(objective.dataset.sizes.sum()), 'token')} an epoch, {settings.batch_tokens:,} a step, "
             f"length {task.settings.length}, learning rate {settings.describe_lr()}, seed {settings.seed}."
         )
-        self._trainer = Trainer(task.head.network, objective, run.hardware, settings, objective.dropout, self._best)
+        self._trainer = Trainer(
+            task.head.network, objective, run.hardware, settings, objective.dropout, self._best, prune=prune
+        )
         run.folder.prepare(self._trainer, self._split_hash)
 
     def _validate(self, task: Task) -> Evaluation:
