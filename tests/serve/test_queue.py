@@ -140,8 +140,9 @@ def test_endless_decodings_hold_up_nobody_and_end_when_their_clients_leave(tuned
 def test_a_tagger_pauses_at_every_word_of_a_path_that_needs_a_search(tuned):
     task, text = loaded_model(bertsmith.load(tuned("tag"))).task(), "owl " * 300
     windows = windows_of(task, text)
-    inside = np.eye(len(task.settings.labels))[task.label_ids["I-WHERE"]]  # which cannot open an entity
-    outputs = [np.tile(inside, (len(window.rows), 1)) for window in windows]
+    # No entity can open with I-, so every word is a fault.
+    inside = np.eye(len(task.settings.labels))[[task.label_ids["I-WHERE"], task.label_ids["I-WHO"]]]
+    outputs = [inside[np.arange(len(window.rows)) % 2] for window in windows]
     assert len(list(task.decode_in_steps([text], windows, outputs))) >= 300
 
 

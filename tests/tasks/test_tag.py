@@ -162,6 +162,26 @@ def test_decoding_finds_the_best_possible_sequence(scheme, words, seed):
     assert tuple(run_steps(Viterbi(tags, opens_with_inside=False).best_path(logits))) == best
 
 
+@given(st.integers(1, 80), st.floats(0, 4), st.integers(0, 10**6))
+def test_mending_the_faults_of_a_long_text_equals_a_search_of_all_of_it(words, outside_bonus, seed):
+    tags = tag_set("XY", "BMES")
+    logits = np.random.default_rng(seed).normal(size=(words, len(tags)))
+    logits[:, tags.index("O")] += outside_bonus
+
+    def may_follow(before, after):
+        return after[0] in "ME" and after[1:] == before[1:] if before[0] in "BM" else after[0] in "OBS"
+
+    totals = {"O": 0}
+    for row in logits:
+        totals = {
+            tag: logit + max((total for last, total in totals.items() if may_follow(last, tag)), default=-np.inf)
+            for tag, logit in zip(tags, row, strict=True)
+        }
+    path = run_steps(Viterbi(tags, opens_with_inside=False).best_path(logits))
+    best = max(total for tag, total in totals.items() if may_follow(tag, "O"))
+    assert logits[range(words), path].sum() == pytest.approx(best)
+
+
 def test_a_third_party_model_may_open_an_entity_with_i():
     viterbi = Viterbi(["O", "B-X", "I-X"], opens_with_inside=True)
     assert run_steps(viterbi.best_path(np.array([[1.0, 0, 2]]))) == [2]

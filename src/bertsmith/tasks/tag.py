@@ -247,30 +247,56 @@ class Viterbi:
         self._predecessors = np.full((len(tags), max(map(len, open_tags.values()), default=0)), -1)
         for tag in np.flatnonzero(continues):
             self._predecessors[tag, : len(open_tags[types[tag]])] = open_tags[types[tag]]
+        # As indices into the tags' totals, after which come the best total that may end, and minus infinity.
+        self._sources = np.column_stack([np.where(self._may_start, len(tags), -1), self._predecessors])
 
-    def _is_allowed(self, path: NDArray[np.intp]) -> bool:
+    def _faults(self, path: NDArray[np.intp]) -> NDArray[np.intp]:
+        """The words whose tag may not stand where it does."""
         before, after = path[:-1], path[1:]
         starts_anew = self._may_end[before] & self._may_start[after]
         continues = (self._predecessors[after] == before[:, None]).any(1)
-        return bool(self._may_start[path[0]] and self._may_end[path[-1]] and (starts_anew | continues).all())
+        is_allowed = np.concatenate([self._may_start[path[:1]], starts_anew | continues])
+        is_allowed[-1] &= self._may_end[path[-1]]
+        return np.flatnonzero(~is_allowed)
 
     def best_path(self, logits: Floats) -> Steps[list[int]]:
-        """From the logits [words, tags] to each word's tag."""
-        greedy = logits.argmax(1)
-        if self._is_allowed(greedy):
-            return greedy.tolist()
-        totals = np.where(self._may_start, logits[0].astype(np.float64), -np.inf)
+        """From the logits [words, tags] to each word's tag.
+
+        Each word's own best tag is nearly always allowed, so only stretches around the faults are searched, with
+        their ends left free. If the parts then fit together, no allowed path is better. If not, they grow.
+        """
+        path = logits.argmax(1)
+        is_searched = np.zeros(len(path), dtype=bool)
+        reach = 2
+        while len(faults := self._faults(path)):
+            for fault in faults.tolist():
+                is_searched[max(0, fault - reach) : fault + reach] = True
+            edges = np.flatnonzero(np.diff(is_searched, prepend=False, append=False))
+            for start, end in edges.reshape(-1, 2).tolist():
+                path[start:end] = yield from self._search(logits[start:end], start == 0, end == len(path))
+            if is_searched.all():  # even if the tags allow no path at all
+                break
+            reach *= 4
+        return path.tolist()
+
+    def _search(self, logits: Floats, is_first: bool, is_last: bool) -> Steps[list[int]]:
+        """The best allowed tags of a stretch, which may be the first or the last of its text."""
+        tags = logits.shape[1]
+        end_penalty = np.where(self._may_end, 0, -np.inf)
+        totals = np.full(tags + 2, -np.inf)
+        totals[:tags] = np.where(self._may_start | (not is_first), logits[0], -np.inf)
         pointers = []
         for row in logits[1:]:
-            best_end = np.where(self._may_end, totals, -np.inf).argmax()
-            after_end = np.where(self._may_start & self._may_end[best_end], best_end, -1)
-            sources = np.column_stack([after_end, self._predecessors])
-            arriving = np.where(sources < 0, -np.inf, totals[sources])
+            ending = totals[:tags] + end_penalty
+            best_end = ending.argmax()
+            totals[tags] = ending[best_end]
+            arriving = totals[self._sources]
             # There are at most 20,000 tags, and a pointer for each of them at each word.
-            pointers.append(sources[np.arange(len(sources)), arriving.argmax(1)].astype(np.int16))
-            totals = arriving.max(1) + row
+            pointers.append((best_end, arriving.argmax(1).astype(np.int16)))
+            totals[:tags] = arriving.max(1) + row
             yield []
-        path = [int(np.where(self._may_end, totals, -np.inf).argmax())]
-        for previous in reversed(pointers):
-            path.append(int(previous[path[-1]]))
+        path = [int((totals[:tags] + (end_penalty if is_last else 0)).argmax())]
+        for best_end, choices in reversed(pointers):
+            source = self._sources[path[-1], choices[path[-1]]]
+            path.append(int(best_end if source == tags else source))
         return path[::-1]
