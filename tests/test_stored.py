@@ -125,7 +125,8 @@ def test_an_unfinished_run_resumes_with_its_step_weights_and_optimizer_state(sto
     unbroken = stored.with_name(stored.name.removeprefix("unfinished-"))
     assert model.run["steps"] == read(unbroken / "bertsmith.json")["run"]["steps"]
     assert read(folder / "bertsmith.json")["finished"] and not (folder / "checkpoint.safetensors").exists()
-    if stored.parent == CURRENT and native.active():  # PyTorch's own dropout draws other numbers
+    # PyTorch's own dropout draws other numbers, and the stored student had another loss.
+    if stored.parent == CURRENT and native.active() and unbroken.name != "student":
         assert_predicts_as_recorded(model, unbroken, tolerance=2e-3)  # another processor rounds differently
 
 

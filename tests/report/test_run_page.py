@@ -132,7 +132,8 @@ def test_a_student_stands_beside_its_teacher(view, tuned, tmp_path):
     rows, valid = rows_for("classify", 60), rows_for("classify", 30, seed=2)
     run = bertsmith.distill(tuned("classify"), rows=rows, valid=valid, output=tmp_path, steps=3).run
     figures = view(tmp_path / "report.html").inner_text("#figures")
-    assert f"the teacher: {run['teacher']['metrics']['accuracy']:.3f}" in figures and "1 of its 2 layers" in figures
+    assert f"the teacher: {run['teacher']['metrics']['accuracy']:.3f}" in figures
+    assert f"{run['student']['parameters']:,} parameters against its {run['teacher']['parameters']:,}" in figures
 
 
 @pytest.mark.parametrize("command", ["pretrain", "finetune", "distill"])

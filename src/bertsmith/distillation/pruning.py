@@ -51,6 +51,9 @@ class Pruning:
         for sublayer in sublayers_of(empty.network.bert):
             sublayer.keep(torch.arange(0))
         record_shapes(empty.network.bert, empty.network)
+        assert empty.head is not None
+        for parameter in empty.head.network.parameters():
+            parameter.detach().zero_()  # random tags would be slow to decode
         self._fixed_time = self._time(empty)
 
     def check_reachable(self) -> None:
