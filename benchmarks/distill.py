@@ -1,9 +1,9 @@
 """The score and the speed of students, beside their teachers.
 
-    python benchmarks/distill.py DATA RUNS [EXPERIMENT...] [--methods speedup layers student]
+    python benchmarks/distill.py DATA RUNS [EXPERIMENT...] [--methods speedup layers student] [--time TIME]
 
-`speedup` has the default budget, and the other methods get the time that it took. No student sees the test rows.
-The speed is that of `predict` on a sample of the test texts, as the median of five rounds.
+Without --time, `speedup` has the default budget, and the other methods get the time that it took. No student sees
+the test rows. The speed is that of `predict` on a sample of the test texts, as the median of five rounds.
 """
 
 import json
@@ -110,7 +110,7 @@ def speedups(teacher: bertsmith.Model, student: bertsmith.Model, inputs: list[di
     ]
 
 
-def measure(name: str, methods: list[str], data: Path, runs: Path) -> None:
+def measure(name: str, methods: list[str], time: str | None, data: Path, runs: Path) -> None:
     experiment = EXPERIMENTS[name]
     teacher = load_teacher(name, data, runs)
     inputs, score = read_test(name, data, teacher)
@@ -118,8 +118,8 @@ def measure(name: str, methods: list[str], data: Path, runs: Path) -> None:
     for method in methods:
         if getattr(experiment, method) is None:
             continue
-        options = {method: getattr(experiment, method)}
-        if method != "speedup":
+        options = {method: getattr(experiment, method), "time": time}
+        if method != "speedup" and not time:
             options["time"] = round(bertsmith.load(runs / f"{name}-speedup").run["train_seconds"])
         started = perf_counter()
         student = bertsmith.distill(
@@ -139,10 +139,11 @@ def main() -> None:
     parser = argument_parser(__doc__, "data", "runs")
     parser.add_argument("experiments", nargs="*", help=f"by default all: {', '.join(EXPERIMENTS)}")
     parser.add_argument("--methods", nargs="+", default=["speedup", "layers", "student"])
+    parser.add_argument("--time", help="one budget for every method, such as 3m. Give it another RUNS")
     arguments = parser.parse_args()
     keep_freed_memory()
     for name in arguments.experiments or EXPERIMENTS:
-        measure(name, arguments.methods, arguments.data, arguments.runs)
+        measure(name, arguments.methods, arguments.time, arguments.data, arguments.runs)
 
 
 if __name__ == "__main__":

@@ -122,8 +122,10 @@ def test_int8_is_near_transformers_and_a_text_does_not_depend_on_its_batch(tmp_p
     alone = run_export(tmp_path / "o", TEXTS[2:])[1]["logits"][0]
     np.testing.assert_allclose(alone, outputs["logits"][2][real[2]], atol=1e-4)
     matrices = [one for one in onnx.load(tmp_path / "o/model.onnx").graph.initializer if len(one.dims) == 2]
-    in_bytes = [one for one in matrices if one.data_type in (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)]
-    assert len(in_bytes) == 1 + 4 * reference.config.num_hidden_layers
+    in_bytes = [onnx.numpy_helper.to_array(one) for one in matrices if one.data_type == onnx.TensorProto.INT8]
+    # All but the embeddings leave room for two products with 255 in 16 bits.
+    assert sum(2 * 255 * int(np.abs(codes).max()) >= 2**15 for codes in in_bytes) == 1
+    assert len(in_bytes) == 1 + (5 if variant == "modernbert" else 4) * reference.config.num_hidden_layers
 
 
 def test_an_int8_file_that_strays_is_not_saved(tuned, tmp_path, monkeypatch):

@@ -16,8 +16,9 @@ from bertsmith.kernels.packed_linear import concatenate, smoothing_for
 from bertsmith.runtime.hardware import CPU
 
 _LARGEST_CODE = 127
-# Both operands are unsigned. With signed weights, ONNX Runtime's sums saturate on an x86 CPU that lacks VNNI.
-_ZERO_POINT = 128
+# On an x86 CPU without VNNI, ONNX Runtime adds two products in 16 bits, which larger weights would saturate.
+_LARGEST_WEIGHT_CODE = 64
+_ZERO_POINT = 128  # of the inputs, which it multiplies fastest if they are unsigned
 
 
 @torch.no_grad()
@@ -38,14 +39,14 @@ def quantized(model: TrainedBert) -> TrainedBert:
     return copy
 
 
-def _scales(x: Tensor) -> Tensor:
-    return x.abs().amax(-1, keepdim=True).clamp(min=1e-12) / _LARGEST_CODE
+def _scales(x: Tensor, largest_code: int) -> Tensor:
+    return x.abs().amax(-1, keepdim=True).clamp(min=1e-12) / largest_code
 
 
 class _Int8Table(nn.Module):
     def __init__(self, table: Tensor) -> None:
         super().__init__()
-        self.scales = nn.Buffer(_scales(table))
+        self.scales = nn.Buffer(_scales(table, _LARGEST_CODE))
         self.codes = nn.Buffer((table / self.scales).round().to(torch.int8))
 
     def __getitem__(self, rows: Tensor | slice) -> Tensor:
@@ -60,9 +61,9 @@ class _Int8Linear(nn.Module):
         self.smooths = not after_activation
         self.gain = nn.Buffer(gain)
         self.shift = nn.Buffer(shift)
-        scales = _scales(weight / gain)
+        scales = _scales(weight / gain, _LARGEST_WEIGHT_CODE)
         codes = (weight / gain / scales).round()
-        self.codes = nn.Buffer((codes.T + _ZERO_POINT).to(torch.uint8).contiguous())
+        self.codes = nn.Buffer(codes.T.to(torch.int8).contiguous())
         self.scales = nn.Buffer(scales[:, 0])
         # The bias undoes the shift, and the weight's mean rounding error on the sample.
         mean = sample.mean(0)
@@ -78,13 +79,11 @@ class _Int8Linear(nn.Module):
     ) -> Tensor:
         if self.smooths:
             x = x * self.gain + self.shift
-        scales = _scales(x)
+        scales = _scales(x, _LARGEST_CODE)
         zero_point = torch.tensor(_ZERO_POINT, dtype=torch.uint8)
         operator = torch.onnx.ops.symbolic
         inputs = x / scales, torch.tensor(1.0), zero_point
         codes = operator("QuantizeLinear", inputs, dtype=torch.uint8, shape=x.shape)
         shape = (*x.shape[:-1], len(self.bias))
-        sums = operator(
-            "MatMulInteger", (codes, self.codes, zero_point, zero_point), dtype=torch.int32, shape=shape
-        )
+        sums = operator("MatMulInteger", (codes, self.codes, zero_point), dtype=torch.int32, shape=shape)
         return epilogue(sums.float() * self.scales * scales + self.bias, activation, 0, residual, gate)
