@@ -89,7 +89,11 @@ def student_chart(accuracy_page: str, path: Path) -> None:
     for method, marker in markers.items():
         axes.plot([], [], marker, color="grey", markerfacecolor="grey" if marker == "o" else "white", label=method)
     axes.axhline(100, color="grey", linestyle="--", linewidth=1)
-    axes.set(xlim=(1, None), xlabel="Times as fast as the teacher", ylabel="Percent of the teacher's score")
+    axes.set(
+        xlim=(1, axes.get_xlim()[1] + 0.5),
+        xlabel="Times as fast as the teacher",
+        ylabel="Percent of the teacher's score",
+    )
     axes.set_title("Students trained in minutes on two CPU cores, with no labels", fontsize=11, loc="left")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right center", frameon=False)

@@ -12,6 +12,7 @@ from support.commands import COMMAND, call
 from support.samples import story, write
 from support.server import client_of
 from support.tasks import rows_for
+from support.training import timed_by_weights
 
 CHECKOUT = Path(__file__).parents[1]
 PAGES = [*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")]
@@ -22,6 +23,7 @@ SMALL = {
     "sentence-transformers/all-MiniLM-L6-v2": "my-bert",
     "tickets.csv": "reviews.csv",
     "faq.csv": "reviews.csv",
+    "texts.txt -o quick": "corpus/story.txt -o quick --steps 2",
 }
 
 
@@ -44,7 +46,8 @@ def test_the_readmes_commands_lead_from_raw_text_to_a_served_classifier(tmp_path
     assert commands("README.zh.md") == commands("README.md")
     for command in commands("README.md"):
         if command[0] != "serve":
-            assert (done := call(*command)).code == 0, done.err
+            with timed_by_weights():
+                assert (done := call(*command)).code == 0, done.err
             continue
         with subprocess.Popen(
             [*COMMAND, *command, "--port", "0"], stderr=subprocess.PIPE, encoding="utf-8"
