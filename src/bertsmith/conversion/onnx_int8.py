@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.inference.loaded import copy_sharing_weights, replace_linear_layers, sample_inputs
 from bertsmith.kernels.fused_ops import epilogue
-from bertsmith.kernels.packed_linear import concatenate, smoothing_for
+from bertsmith.kernels.packed_linear import concatenate, row_scales, smoothing_for
 from bertsmith.runtime.hardware import CPU
 
 _LARGEST_CODE = 127
@@ -39,14 +39,10 @@ def quantized(model: TrainedBert) -> TrainedBert:
     return copy
 
 
-def _scales(x: Tensor, largest_code: int) -> Tensor:
-    return x.abs().amax(-1, keepdim=True).clamp(min=1e-12) / largest_code
-
-
 class _Int8Table(nn.Module):
     def __init__(self, table: Tensor) -> None:
         super().__init__()
-        self.scales = nn.Buffer(_scales(table, _LARGEST_CODE))
+        self.scales = nn.Buffer(row_scales(table, _LARGEST_CODE))
         self.codes = nn.Buffer((table / self.scales).round().to(torch.int8))
 
     def __getitem__(self, rows: Tensor | slice) -> Tensor:
@@ -61,7 +57,7 @@ class _Int8Linear(nn.Module):
         self.smooths = not after_activation
         self.gain = nn.Buffer(gain)
         self.shift = nn.Buffer(shift)
-        scales = _scales(weight / gain, _LARGEST_WEIGHT_CODE)
+        scales = row_scales(weight / gain, _LARGEST_WEIGHT_CODE)
         codes = (weight / gain / scales).round()
         self.codes = nn.Buffer(codes.T.to(torch.int8).contiguous())
         self.scales = nn.Buffer(scales[:, 0])
@@ -79,7 +75,7 @@ class _Int8Linear(nn.Module):
     ) -> Tensor:
         if self.smooths:
             x = x * self.gain + self.shift
-        scales = _scales(x, _LARGEST_CODE)
+        scales = row_scales(x, _LARGEST_CODE)
         zero_point = torch.tensor(_ZERO_POINT, dtype=torch.uint8)
         operator = torch.onnx.ops.symbolic
         inputs = x / scales, torch.tensor(1.0), zero_point

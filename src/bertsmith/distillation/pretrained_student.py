@@ -45,20 +45,23 @@ class OutputDistillation(TaskObjective):
         network.select_trainable_weights(self.dataset.token_ids)
         if network.head is not None:
             network.head.bias.copy_(self._sample.mean(0))
-            network.standardize_targets(float(self._sample.mean()), float(variance(self._sample).sqrt()))
+            network.standardize_targets(float(self._sample.mean()), self._variance**0.5)
 
     @cached_property
     def _sample(self) -> Tensor:
         return self._targets(evenly_spaced(self.dataset.examples, MEASURED_EXAMPLES))
 
+    @cached_property
+    def _variance(self) -> float:
+        sample = self._sample
+        return float(variance((sample @ sample.T).view(-1, 1) if isinstance(self.task, Similarity) else sample))
+
     def summed_loss(self, outputs: Tensor, examples: list[TrainingExample]) -> Tensor:
         ours = _merged(self.task, outputs, [example.windows for example in examples])
         targets = self._targets(examples).to(ours.device)
-        sample = self._sample
         if isinstance(self.task, Similarity):
             ours, targets = ours @ ours.T, targets @ targets.T
-            sample = (sample @ sample.T).view(-1, 1)
-        return functional.mse_loss(ours, targets) / float(variance(sample)) * len(examples)
+        return functional.mse_loss(ours, targets) / self._variance * len(examples)
 
     @torch.no_grad()
     def _targets(self, examples: Sequence[TrainingExample]) -> Tensor:
@@ -115,8 +118,9 @@ def _aligned(ours: list[Window], theirs: list[Window], outputs: list[Tensor], ta
         targets = at([start for start, _ in window.offsets])
         if extra:  # an answer's end is scored at a token's last character
             targets[:, 1] = at([end - 1 for _, end in window.offsets])[:, 1]
-        nearest = np.argmin([abs(_middle(other) - _middle(window)) for other in theirs])
-        parts += [outputs[nearest][:extra], targets]
+            nearest = np.argmin([abs(_middle(other) - _middle(window)) for other in theirs])
+            parts.append(outputs[nearest][:extra])
+        parts.append(targets)
     return torch.cat(parts)
 
 

@@ -17,6 +17,7 @@ from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.distillation.settings import variant_count
 from bertsmith.indexing import Ints, batch_slices
 from bertsmith.inference.engine import Engine
+from bertsmith.kernels.packed_linear import row_scales
 from bertsmith.nn.config import Architecture
 from bertsmith.nn.pruned import record_shapes
 from bertsmith.tasks.predictor import Window, pack_windows
@@ -161,7 +162,7 @@ class Distillation(TaskObjective):
         engine = Engine(self.teacher.model, self.hardware.for_teaching())
         hidden = torch.cat(engine.run(whole, self.teacher.head.network.bert.encode))
         outputs = _outputs_from(hidden.to(self.hardware.device), windows, self.teacher).cpu()
-        scales = hidden.abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
+        scales = row_scales(hidden)
         codes = (hidden / scales).round().to(torch.int8)
         lengths = [len(window.ids) for window in windows]
         counts = list(map(self._output_count, windows))

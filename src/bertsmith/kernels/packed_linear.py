@@ -112,6 +112,11 @@ def smoothing_for(weight: Tensor, sample: Tensor, after_activation: bool) -> tup
     return gain, -mean * gain
 
 
+def row_scales(x: Tensor, largest_code: int = 127) -> Tensor:
+    """[..., 1]: what each row is divided by, so that its largest value becomes that code."""
+    return x.abs().amax(-1, keepdim=True).clamp(min=1e-12) / largest_code
+
+
 def concatenate(layers: Sequence[nn.Linear]) -> tuple[Tensor, Tensor]:
     weight = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight.detach()
     if layers[0].bias is None:

@@ -4,7 +4,7 @@ Only its generators have a masked-word head. A discriminator's own head is left 
 """
 
 from bertsmith.checkpoint.families.bert import bert_fields, encoder_names, require_value
-from bertsmith.checkpoint.families.family import CHOICE, SEQUENCE, Config, Family
+from bertsmith.checkpoint.families.family import CHOICE, SEQUENCE, Config, Family, shape_entries
 from bertsmith.checkpoint.families.roberta import CLASSIFICATION_HEAD
 from bertsmith.nn.config import Architecture
 
@@ -37,9 +37,7 @@ def _read_config(config: Config) -> Architecture:
 
 def _write_config(config: Architecture) -> Config:
     return {
-        "vocab_size": config.vocab_size,
-        "num_hidden_layers": config.num_hidden_layers,
-        "intermediate_size": config.intermediate_size,
+        **shape_entries(config),
         **_SUMMARY,
     }
 

@@ -35,6 +35,10 @@ class Slice(NamedTuple):
 Names = Mapping[str, str | Slice]
 
 
+def shape_entries(config: Architecture) -> Config:
+    return {key: getattr(config, key) for key in ("vocab_size", "num_hidden_layers", "intermediate_size")}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     model_type: str
@@ -47,11 +51,7 @@ class Family:
     classes_with_pooler: Collection[str]
     pretraining_class: str = MASKED_LM
     # The entries of config.json that training can change.
-    write_config: Callable[[Architecture], Config] = lambda config: {
-        "vocab_size": config.vocab_size,
-        "num_hidden_layers": config.num_hidden_layers,
-        "intermediate_size": config.intermediate_size,
-    }
+    write_config: Callable[[Architecture], Config] = shape_entries
 
     @property
     def prefix(self) -> str:

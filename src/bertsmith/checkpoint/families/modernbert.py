@@ -1,7 +1,16 @@
 """ModernBERT (Warner et al., 2024): rotary positions, norms first, a gate, and local windows in most blocks."""
 
 from bertsmith.checkpoint.families.bert import bert_fields, require_value
-from bertsmith.checkpoint.families.family import CHOICE, QUESTIONS, SEQUENCE, TOKENS, Config, Family, Slice
+from bertsmith.checkpoint.families.family import (
+    CHOICE,
+    QUESTIONS,
+    SEQUENCE,
+    TOKENS,
+    Config,
+    Family,
+    Slice,
+    shape_entries,
+)
 from bertsmith.errors import InputError, check_choice, check_range
 from bertsmith.nn.config import Architecture, BlockKind, Dropouts
 
@@ -72,9 +81,7 @@ def _block_kinds(config: Config) -> tuple[BlockKind, ...]:
 def _write_config(config: Architecture) -> Config:
     kinds = map(config.kind_of_block, range(config.num_hidden_layers))
     return {
-        "vocab_size": config.vocab_size,
-        "num_hidden_layers": config.num_hidden_layers,
-        "intermediate_size": config.intermediate_size,
+        **shape_entries(config),
         "layer_types": [_GLOBAL if kind.window is None else _LOCAL for kind in kinds],
         "decoder_bias": True,
     }
