@@ -21,7 +21,7 @@ from support.families import random_model
 from support.samples import HABITS, PLACES, SPECK, story, write
 from support.tasks import ANIMALS, QUICK, rows_for, sentence
 from support.tokenizer_kinds import backend_of, save_tokenizer
-from support.training import interrupted_after
+from support.training import interrupted_after, timed_by_weights
 
 PHONE = "+1(555)010-4477"
 OWL, CAT = sentence("owl", "barn"), sentence("cat", "field")
@@ -111,6 +111,11 @@ def commands_and_calls():
         "reranker": finetune(ranking, data="data/triples.tsv", task="classify"),
         "roberta": finetune(texts, data="data/rows.csv", model="data/roberta"),
         "student": ("distill", QUICK | {"teacher": "classifier", "data": "data/rows.csv", "steps": 12}, texts),
+        "pruned": (
+            "distill",
+            QUICK | {"teacher": "classifier", "data": "data/rows.csv", "steps": 24, "speedup": 2},
+            texts,
+        ),
     }
     unfinished = ("pretrained", "classifier", "few-rows", "pairs", "word-tagger", "search", "student")
     return table | {f"unfinished-{name}": table[name] for name in unfinished}
@@ -127,7 +132,7 @@ def write_models(names):
             continue
         if name == "roberta":
             write_random_roberta()
-        with interrupted_after(7) if name.startswith("unfinished") else nullcontext():
+        with interrupted_after(7) if name.startswith("unfinished") else nullcontext(), timed_by_weights():
             getattr(bertsmith, function)(output=name, **keywords)
         shutil.rmtree(Path(name, "tensorboard"), ignore_errors=True)  # its files name the machine
         model = bertsmith.load(name, precision="fp32")
