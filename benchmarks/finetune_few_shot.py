@@ -1,4 +1,4 @@
-"""Few-shot fine-tuning, zero-shot classification by the labels' names, and finding wrong labels.
+"""Few-shot fine-tuning, and finding wrong labels.
 
     python benchmarks/finetune_few_shot.py DATA EXPERIMENT [--draws N...] [--setfit PYTHON]
 
@@ -122,12 +122,6 @@ class Training:
         return json.loads(done.stdout.splitlines()[-1])
 
 
-def zero_shot(data: Path) -> dict[str, float]:
-    test = read_rows(data, "banking77", "test")
-    results = bertsmith.load(MINILM).predict(texts(test), choices=sorted(set(labels(test))))
-    return {"accuracy": fmean(result["label"] == row["label"] for result, row in zip(results, test, strict=True))}
-
-
 def audit(data: Path, seed: int) -> dict[str, float]:
     random = Random(seed)
     rows = random.sample(read_rows(data, "banking77", "train"), AUDITED_ROWS)
@@ -145,7 +139,7 @@ def audit(data: Path, seed: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argument_parser(__doc__, "data")
-    parser.add_argument("experiment", choices=[*TRAINED, "names", "audit"])
+    parser.add_argument("experiment", choices=[*TRAINED, "audit"])
     parser.add_argument("--draws", type=int, nargs="+", default=range(5), help="their seeds")
     parser.add_argument("--setfit", metavar="PYTHON", help="of an environment that has setfit")
     parser.add_argument("--characters", type=int, help="cut each text to this many")
@@ -153,9 +147,6 @@ def main() -> None:
     parser.add_argument("--keep", metavar="FOLDER", help="for the models, so that a stopped draw resumes")
     arguments = parser.parse_args()
 
-    if arguments.experiment == "names":
-        print(zero_shot(arguments.data))
-        return
     measure = Training(arguments) if arguments.experiment in TRAINED else lambda seed: audit(arguments.data, seed)
     draws = []
     for seed in arguments.draws:

@@ -3,6 +3,8 @@
     python benchmarks/search.py DATA RUNS EXPERIMENT...
 
 - `nfcorpus` scores 323 test queries among 3,633 abstracts, of which 2,829 are longer than MiniLM's window.
+- `methods` scores dense search, BM25 and hybrid search on further sets, in English and Chinese.
+- `codes` gives each of 3,080 banking questions a part number, and asks for 300 of them in other words.
 - `nfcorpus_trained` first trains with the default settings, on the 110,575 training judgements.
 - `zh_pairs` tests on the first 2,000 pairs, whose 1,948 distinct answers are the documents, and trains on the
   others.
@@ -33,6 +35,8 @@ from common import (
     argument_parser,
     keep_freed_memory,
     read_lines,
+    read_rows,
+    texts,
 )
 
 import bertsmith
@@ -75,6 +79,45 @@ def nfcorpus(data: Path, runs: Path) -> None:
         report = bertsmith.load(MINILM).evaluate(data / "nfcorpus", truncate=truncate)
         show("truncated" if truncate else "in windows", report["metrics"])
     show("BM25", report["baseline"]["metrics"])
+    show("hybrid", report["hybrid"])
+
+
+def methods(data: Path, runs: Path) -> None:
+    def paragraphs(name: str, count: int) -> list[tuple[str, str]]:
+        articles = json.loads("".join(read_lines(data / name)))["data"]
+        found = [paragraph for article in articles for paragraph in article["paragraphs"]][:count]
+        return [(one["question"], paragraph["context"]) for paragraph in found for one in paragraph["qas"][:2]]
+
+    stored = {row["label"]: row["text"] for row in read_rows(data, "banking77", "train")}
+    scored = [line.split("\t") for line in read_lines(data / "stsb" / "sts-test.csv")]
+    kbqa = read_lines(data / "zh_pairs" / "nlpcc2016.tsv")[:HELD_OUT_QUESTIONS]
+    for name, model, pairs in (
+        ("squad1", MINILM, paragraphs("squad1/dev-v1.1.json", 1000)),
+        (
+            "banking77",
+            MINILM,
+            [(row["text"], stored[row["label"]]) for row in read_rows(data, "banking77", "test")],
+        ),
+        ("stsb", MINILM, [cells[5:7] for cells in scored if float(cells[4]) >= 3]),
+        ("cmrc2018", MULTILINGUAL, paragraphs("cmrc2018/cmrc2018_dev.json", 400)),
+        ("zh_pairs", MULTILINGUAL, [line.split("\t") for line in kbqa]),
+    ):
+        report = bertsmith.load(model).evaluate(rows=[{"query": query, "positive": text} for query, text in pairs])
+        found = {"dense": report["metrics"], "BM25": report["baseline"]["metrics"], "hybrid": report["hybrid"]}
+        show(name, {method: metrics["ndcg_at_10"] for method, metrics in found.items()})
+
+
+def codes(data: Path, runs: Path) -> None:
+    """A query has the words of another row, and types its code in one of three ways."""
+    random, rows = Random(0), texts(read_rows(data, "banking77", "test"))
+    numbers = random.sample(range(1000, 10_000), len(rows))
+    documents = [f"{text} (part TX-{number})" for text, number in zip(rows, numbers, strict=True)]
+    wanted = random.sample(range(len(rows)), 300)
+    queries = [f"{random.choice(rows)} {random.choice(['TX-', 'tx', 'TX_'])}{numbers[row]}" for row in wanted]
+    for method in ("dense", "bm25", "hybrid"):
+        results = bertsmith.load(MINILM).search(queries, documents, method=method, top_k=1)
+        first = [result["hits"][0]["row"] for result in results]
+        show(method, {"first": sum(map(operator.eq, first, wanted)) / len(wanted)})
 
 
 def nfcorpus_trained(data: Path, runs: Path) -> None:
@@ -123,7 +166,9 @@ def zh_pairs(data: Path, runs: Path) -> None:
     show("before", report["metrics"])
     with timed("finetune"):
         model = bertsmith.finetune(train, runs / "zh_pairs", model=MULTILINGUAL)
-    show("trained", model.evaluate(test)["metrics"])
+    report = model.evaluate(test)
+    show("trained", report["metrics"])
+    show("trained, hybrid", report["hybrid"])
 
 
 def short_texts(data: Path) -> list[str]:
@@ -147,11 +192,11 @@ def large_corpus(count: int) -> Callable[[Path, Path], None]:
     def measure(data: Path, runs: Path) -> None:
         path = runs / f"{count}.jsonl"
         if not path.exists():
-            texts = short_texts(data)
+            pool = short_texts(data)
             with path.open("w", encoding="utf-8") as file:
                 for row in range(count):
-                    print(json.dumps({"id": row, "text": f"{texts[row % len(texts)]} {row}"}), file=file)
-        queries = questions(data / "nfcorpus")
+                    print(json.dumps({"id": row, "text": f"{pool[row % len(pool)]} {row}"}), file=file)
+        queries = texts(read_rows(data, "sst2", "test"))  # long ones, whose words many documents have
         model = bertsmith.load(MINILM)
         seconds = []
         with (
@@ -172,6 +217,8 @@ def large_corpus(count: int) -> Callable[[Path, Path], None]:
 EXPERIMENTS = {
     "nfcorpus": nfcorpus,
     "nfcorpus_trained": nfcorpus_trained,
+    "methods": methods,
+    "codes": codes,
     "rerank": rerank,
     "zh_pairs": zh_pairs,
     "100k": large_corpus(100_000),

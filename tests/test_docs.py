@@ -22,6 +22,7 @@ SMALL = {
     "google-bert/bert-base-chinese": "my-bert",
     "sentence-transformers/all-MiniLM-L6-v2": "my-bert",
     "tickets.csv": "reviews.csv",
+    "intents texts.txt": "intents corpus/story.txt",
     "faq.csv": "reviews.csv",
     "texts.txt -o quick": "corpus/story.txt -o quick --steps 2",
 }

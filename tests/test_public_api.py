@@ -103,6 +103,11 @@ def printed_keys(folder, trained, tuned):
     with patch("bertsmith.tasks.pretrained._SUSPECT_GAP", 0):  # so that so small a model has suspects
         for name, command in commands.items():
             yield from keys(name, call(*command, "--json").json)
+    yield from keys("pick", call("pick", tuned("classify"), unlabelled, "--rows", 1, "--json").json)
+    compared = bertsmith.load(tuned("classify")).evaluate(
+        rows=rows_for("classify", 9, 2), against=tuned("classify")
+    )
+    yield from keys("evaluate --against", {key: compared[key] for key in ("against", "difference", "changed")})
     yield from keys("Model.rerank", bertsmith.load(tuned("similarity")).rerank(text, [text]))
     clashing = [*rows_for("classify", 20), *({"text": "owl", "label": label} for label in ("鸟", "beast"))]
     yield from keys("audit", bertsmith.audit(rows=clashing, model=trained))

@@ -7,6 +7,7 @@ from bertsmith.api import audit, convert, distill, finetune, load, pretrain, tra
 from bertsmith.errors import InputError
 
 if TYPE_CHECKING:
+    from bertsmith.estimators import TextClassifier, TextEncoder, TextRegressor
     from bertsmith.model import Model
     from bertsmith.nn.bert import Bert
     from bertsmith.nn.config import BertConfig
@@ -18,6 +19,9 @@ __all__ = [
     "BertConfig",
     "InputError",
     "Model",
+    "TextClassifier",
+    "TextEncoder",
+    "TextRegressor",
     "Tokenizer",
     "audit",
     "convert",
@@ -30,6 +34,7 @@ __all__ = [
 
 # Imported on first use, because importing torch takes seconds.
 _LAZY_CLASSES = {"Bert": "nn.bert", "BertConfig": "nn.config", "Model": "model", "Tokenizer": "text.tokenizer"}
+_LAZY_CLASSES |= dict.fromkeys(("TextClassifier", "TextEncoder", "TextRegressor"), "estimators")
 
 
 def __getattr__(name: str) -> Any:

@@ -13,6 +13,17 @@ _DATA_SUFFIXES = (
 )
 
 
+class Description(str):
+    """A choice that the model reads in place of its name."""
+
+    __slots__ = ("name",)
+    name: Any
+
+
+def choice_name(choice: str) -> Any:
+    return choice.name if isinstance(choice, Description) else choice
+
+
 def is_single_input(inputs: object) -> bool:
     return isinstance(inputs, str | Mapping)
 
@@ -93,6 +104,8 @@ def segments_of(given: object) -> list[str]:
     if not isinstance(given, Mapping) or given.get("choices") is None:
         return text_and_pair(given)
     choices = given["choices"]
+    if isinstance(choices, Mapping):
+        choices = [_described(name, text) for name, text in choices.items()]
     if isinstance(choices, str) or not isinstance(choices, Sequence) or len(choices) < 2:
         raise InputError("Give two or more choices, as a list of strings.")
     if _pair_of(given):
@@ -100,7 +113,13 @@ def segments_of(given: object) -> list[str]:
     return [text_and_pair({"text": text})[0] for text in (given.get("text"), *choices)]
 
 
-def with_choices(given: Any, choices: Sequence[str] | None) -> Any:
+def _described(name: Any, text: Any) -> Description:
+    description = Description(text_and_pair({"text": text})[0])
+    description.name = name
+    return description
+
+
+def with_choices(given: Any, choices: Sequence[str] | Mapping[Any, str] | None) -> Any:
     """Adds the choices that all inputs share to one input."""
     if choices is None:
         return given

@@ -27,11 +27,12 @@ from bertsmith.options import (
     Input,
     Inputs,
     LoadOptions,
+    PickOptions,
     PredictOptions,
     RerankOptions,
     SearchOptions,
 )
-from bertsmith.results import Evaluation, Export, Info, Prediction, Rank, Run, SearchResult
+from bertsmith.results import Evaluation, Export, Info, PickedRow, Prediction, Rank, Run, SearchResult
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.signatures import Keywords, expand_options, method_of
 
@@ -91,7 +92,7 @@ class Model:
 
     @method_of(SearchOptions)
     def search(self, options: SearchOptions) -> Any:
-        """Finds the documents that best match each query. Their vectors are cached for the next search.
+        """Finds the documents that best match each query, by meaning and by words. Their index is cached.
 
         Returns:
             A `bertsmith.results.SearchResult` for one query, and otherwise a list with one for each, in order.
@@ -99,10 +100,8 @@ class Model:
         from bertsmith.search.run import Search
 
         search = Search(options)
-        if isinstance(options.rerank, Model):
-            search.set_reranker(options.rerank._loaded)
-        elif options.rerank is not None:
-            search.set_reranker(_reopen(ModelFiles.locate(options.rerank), *self._device_and_precision())._loaded)
+        if options.rerank is not None:
+            search.set_reranker(self._load_beside(options.rerank))
         results: list[SearchResult] = []
         search.run(self._loaded, lambda _, result: results.append(result))
         return results[0] if is_single_input(options.queries) else results
@@ -127,7 +126,19 @@ class Model:
         """
         from bertsmith.finetuning.evaluate import evaluate
 
-        return evaluate(self._loaded, options)
+        other = None if options.against is None else self._load_beside(options.against)
+        return evaluate(self._loaded, options, other)
+
+    @method_of(PickOptions)
+    def pick(self, options: PickOptions) -> list[PickedRow]:
+        """Chooses the unlabelled rows that are most worth labelling: unsure, and unlike each other.
+
+        Returns:
+            A `bertsmith.results.PickedRow` for each, the most useful first.
+        """
+        from bertsmith.finetuning.pick import pick
+
+        return pick(self._loaded, options)
 
     def info(self) -> Info:
         """Describes the model.
@@ -173,6 +184,12 @@ class Model:
         from bertsmith.explain import explain
 
         return explain(self._loaded, text, pair, choices, output)
+
+    def _load_beside(self, other: "AnyPath | Model") -> LoadedModel:
+        """Another model, on this one's device."""
+        if not isinstance(other, Model):
+            other = _reopen(ModelFiles.locate(other), *self._device_and_precision())
+        return other._loaded
 
     def _unchanged_files(self) -> ModelFiles:
         return self._loaded.unchanged_files()

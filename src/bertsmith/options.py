@@ -338,9 +338,10 @@ class PredictOptions(PromptOptions, FileOptions):
         ),
     ] = None
     choices: Annotated[
-        Sequence[str] | None,
-        Help("Choices for every input. For a sentence encoder, the labels' names.", "TEXT", list[str], "--choice"),
+        Sequence[str] | Mapping[Any, str] | None,
+        Help("Choices for every input. For zero-shot classification, the labels.", "TEXT", list[str], "--choice"),
     ] = None
+    template: Annotated[str | None, Help('A sentence for each choice, such as "This is about {}."', "TEXT")] = None
     min_score: Annotated[float | None, Help("Give no label, answer or entity under this score.", "X")] = None
     top_k: Annotated[int | None, Help("Give only the best N scores.", "N")] = None
     label_column: Annotated[str | int | None, Help("A column that is not the text.", "COL")] = None
@@ -356,6 +357,24 @@ class EvaluateOptions(PromptOptions, ReadOptions):
     texts: TextsInMemory = None
     rows: RowsInMemory = None
     document_prompt: DocumentPrompt = None
+    against: Annotated[
+        "AnyPath | Model | None", Help("Another model, to compare with on the same rows.", "MODEL")
+    ] = None
+    output: Annotated[
+        AnyPath | None,
+        Help("A table for the mistakes, surest first, or for the rows that two models differ on.", "FILE"),
+    ] = None
+
+
+@dataclass(frozen=True)
+class PickOptions(FileOptions):
+    inputs: Annotated[Inputs, Help("The pool: a list of strings or dicts, a frame or a Path.", python_only=True)]
+    _: KW_ONLY
+    rows: Annotated[int, Help("How many rows to pick.", "N")] = 100
+    output: Annotated[AnyPath | None, Help("A sheet to fill in, such as a .xlsx file.", "FILE")] = None
+    label_column: Annotated[
+        str | int | None, Help('Rows with a label in this column are left out. "" for none.', "COL")
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -366,6 +385,12 @@ class SearchOptions(PromptOptions, FileOptions):
     ]
     _: KW_ONLY
     top_k: Annotated[int, Help("How many hits each query gets.", "N")] = 10
+    method: Annotated[
+        str, Help("dense goes by meaning, bm25 by words, and hybrid by both.", "hybrid|dense|bm25")
+    ] = "hybrid"
+    min_score: Annotated[
+        float | None, Help("Drop the hits under this score, unless they have a code that the query has.", "X")
+    ] = None
     rerank: Annotated["AnyPath | Model | None", Help("A cross-encoder to rescore the best 100 hits.", "MODEL")] = (
         None
     )

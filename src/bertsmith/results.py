@@ -75,9 +75,12 @@ class Prediction(TypedDict, total=False):
 class Hit(TypedDict):
     row: int  # from 0
     text: str  # the document, or the best passage of a long one
-    score: float
+    score: float  # the model's similarity, or the reranker's score
+    rank_score: float  # what the hits are ordered by
     start: int  # where `text` stands in the document, in characters
     end: int
+    line: NotRequired[int]  # in a text file, from 1
+    heading: NotRequired[str | None]  # the nearest above it there
     fields: dict[str, Any]  # the row's other columns
 
 
@@ -112,6 +115,32 @@ class Coverage(TypedDict):
     accuracy: float
 
 
+class Difference(TypedDict):
+    """A model's metric, minus another model's on the same rows."""
+
+    value: float
+    interval: list[float]  # paired, at 95%
+
+
+class OtherModel(TypedDict):
+    name: str
+    metrics: Metrics
+    labels: NotRequired[dict[str, Metrics]]
+
+
+class ChangedRow(TypedDict):
+    """A row that two models answer differently. Its labels are worded for a reader."""
+
+    row: int  # from 0
+    where: str
+    text: str
+    pair: NotRequired[str]
+    label: str
+    predicted: str
+    other: str  # the other model's prediction
+    change: str  # "better", "worse" or "neither"
+
+
 class Evaluation(TypedDict, total=False):
     """From `Model.evaluate`."""
 
@@ -124,6 +153,7 @@ class Evaluation(TypedDict, total=False):
     verdict: str
     baseline: Baseline
     lexical: Metrics  # of TF-IDF with a linear model, or for tags of a look-up
+    hybrid: Metrics  # of hybrid search, where `metrics` are of the model alone
     lexical_folds: int  # if that was cross-validated on the scored rows
     coverage: list[Coverage]  # classify
     labels: dict[str, Metrics]
@@ -132,6 +162,10 @@ class Evaluation(TypedDict, total=False):
     queries: int  # of a ranking, as is candidates
     candidates: int  # the documents
     warnings: list[str]
+    against: OtherModel  # with `against`, as are the next three
+    difference: dict[str, Difference]
+    label_differences: Metrics  # of each label's F1
+    changed: list[ChangedRow]  # the worst first
 
 
 class ComparedModel(TypedDict):
@@ -173,6 +207,16 @@ class SuspectRow(TypedDict):
     suggested: Any
     score: float  # from 0 to 1: the higher, the more likely the label is wrong
     reason: str
+
+
+class PickedRow(TypedDict):
+    """From `Model.pick`."""
+
+    row: int  # from 0
+    text: str
+    pair: NotRequired[str]
+    label: Any  # the model's guess: a class, a list of labels, or None from an encoder
+    score: float | None  # of the class, or of the least sure among several labels
 
 
 class Info(TypedDict):

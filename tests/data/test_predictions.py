@@ -26,6 +26,7 @@ from support.samples import write
 from support.tasks import sentence
 
 OWL, CAT = sentence("owl", "barn"), sentence("cat", "barn")
+RUNNER_UP = ["predicted_runner_up", "predicted_runner_up_score"]
 ADDED = ["predicted_label", "predicted_score", "predicted_scores"]
 
 
@@ -47,7 +48,7 @@ def cells(path, separator=","):
 def test_a_table_comes_back_with_its_own_columns_first(predict, tmp_path):
     source = write(tmp_path / "in.csv", f"id;label;Text;remark\n007;old;{OWL};see this\n8;;;\n9;x;{CAT};\n")
     header, *rows = cells(predict(source, "out.csv"), ";")
-    added = [*ADDED, "predicted_reason"]
+    added = [*ADDED, "predicted_reason", *RUNNER_UP]
     assert header == ["id", "label", "Text", "remark", *added]
     assert [row[:4] for row in rows] == [["007", "old", OWL, "see this"], ["8", "", "", ""], ["9", "x", CAT, ""]]
     assert [rows[0][4], rows[2][4]] == ["鸟", "beast"]
@@ -158,7 +159,7 @@ def test_json_keeps_its_fields_and_nests_the_predictions(predict, tmp_path):
     lines = gzip.decompress(predict(source, "out.jsonl.gz", "tag").read_bytes()).decode().splitlines()
     assert array == list(map(json.loads, lines))
     assert [row.pop("predicted_entities")[0]["text"] for row in array] == ["owl"] * 300 + ["cat"]
-    assert array == objects and cells(predict(source, "out.csv"))[0] == ["text", "meta", "late", *ADDED]
+    assert array == objects and cells(predict(source, "out.csv"))[0] == ["text", "meta", "late", *ADDED, *RUNNER_UP]
 
 
 @pytest.mark.parametrize(

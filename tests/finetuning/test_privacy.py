@@ -15,7 +15,19 @@ from support.tasks import TASKS, rows_for
 # Each stands in one row, or in the path of the data.
 SECRETS = ("zyxq", "555-0199", "ann@mail.example", "Qwyk!", "confidential")
 TAIL = " zyxq 555-0199 ann@mail.example Qwyk!"
-SAVE_NO_MODEL = {"tokenize", "evaluate", "audit", "predict", "embed", "search", "info", "explain", "serve", "cache"}
+SAVE_NO_MODEL = {
+    "pick",
+    "tokenize",
+    "evaluate",
+    "audit",
+    "predict",
+    "embed",
+    "search",
+    "info",
+    "explain",
+    "serve",
+    "cache",
+}
 # These save a vocabulary, weights that were no user's text, or else go through `pretrain` and `vocab`.
 COVERED_OTHERWISE = {"vocab", "convert", "demo", "bert", "bert_vocab"}
 

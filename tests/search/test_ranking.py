@@ -1,6 +1,5 @@
-"""Exact search, BM25 and the metrics, each against a plain calculation or pytrec_eval."""
+"""Exact search and the metrics, each against a plain calculation or pytrec_eval."""
 
-import math
 from unittest.mock import patch
 
 import numpy as np
@@ -13,7 +12,7 @@ from scipy.spatial.distance import cdist
 from bertsmith.options import ReadOptions
 from bertsmith.search.data import read_beir
 from bertsmith.search.evaluation import ranking_metrics, top_hits
-from bertsmith.search.ranking import Ranking, bm25_rankings, bm25_terms, dense_rankings, to_blocks
+from bertsmith.search.ranking import Ranking, dense_rankings, to_blocks
 from support.beir import write_beir
 
 PLAIN_SCORES = {
@@ -69,18 +68,3 @@ def test_metrics_equal_pytrec_evals_with_ties_grades_and_missing_documents(tmp_p
         },
         abs=1e-12,
     )
-
-
-def test_bm25_follows_lucenes_formula():
-    documents = ["owls hunt mice at night", "an owl, another owl", "cows chew grass", ""]
-    owl, nothing, stopwords = bm25_rankings(["The OWL", "bees", "the"], documents, 10)
-    idf, mean_length = math.log(1 + (4 - 2 + 0.5) / (2 + 0.5)), (4 + 3 + 3 + 1) / 4
-    expected = [idf * tf / (tf + 1.5 * (0.25 + 0.75 * length / mean_length)) for tf, length in ((2, 3), (1, 4))]
-    assert owl.documents.tolist() == [1, 0] and owl.scores.tolist() == pytest.approx(expected)
-    assert len(nothing.documents) == len(stopwords.documents) == 0
-
-
-def test_bm25_splits_chinese_into_words_and_stems_english():
-    chinese, english = bm25_terms(["武汉大学的ＩＳＢＮ码", "Berries and a berry, hunted by hunting"])
-    assert chinese == ["武汉", "大学", "武汉大学", "的", "isbn", "码"]
-    assert english == ["berri", "berri", "hunt", "hunt"]

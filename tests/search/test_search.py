@@ -18,7 +18,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import bertsmith
 from bertsmith import InputError
-from bertsmith.data.opening import open_files_as_one
+from bertsmith.data.opening import are_texts
 from support.beir import random_texts, write_beir
 from support.commands import COMMAND, call
 from support.samples import write
@@ -64,7 +64,7 @@ def embeddings_logged(caplog):
 def test_hits_equal_those_of_sentence_transformers(tmp_path, similarity):
     folder = save_encoder(tmp_path / "model", prompts=PROMPTS, similarity_fn_name=similarity)
     documents = [*DOCUMENTS, " ".join(PASSAGES)]
-    results = ours(folder).search(QUERIES, documents, top_k=500, truncate=True)
+    results = ours(folder).search(QUERIES, documents, top_k=500, truncate=True, method="dense")
     for result, scores in zip(results, their_scores(folder, QUERIES, documents), strict=True):
         rows, found = ([hit[key] for hit in result["hits"]] for key in ("row", "score"))
         assert sorted(rows) == list(range(len(documents))) and found == sorted(found, reverse=True)
@@ -99,7 +99,8 @@ def test_only_new_texts_are_embedded_and_only_by_the_same_model(encoder, tmp_pat
     model = ours(encoder)
     first = model.search("owl", path)
     assert embeddings_logged(caplog) == [(20,)]
-    assert ours(shutil.copytree(encoder, tmp_path / "copy")).search("owl", DOCUMENTS[:20]) == first
+    in_memory = ours(shutil.copytree(encoder, tmp_path / "copy")).search("owl", DOCUMENTS[:20])
+    assert [hit | {"line": hit["row"] + 1, "heading": None} for hit in in_memory["hits"]] == first["hits"]
     assert model.search("owl", path) == first and embeddings_logged(caplog) == []
 
     write(path, "\n".join(["the owl", *DOCUMENTS[:20]]))
@@ -112,7 +113,7 @@ def test_only_new_texts_are_embedded_and_only_by_the_same_model(encoder, tmp_pat
     shutil.rmtree(cache, ignore_errors=True)  # Windows keeps the empty files that mark an entry as in use
     model.search("owl", path, document_prompt="")
     assert embeddings_logged(caplog) == [(21,)] * 3
-    assert pickle.loads(pickle.dumps(model)).search("owl", DOCUMENTS[:20]) == first
+    assert pickle.loads(pickle.dumps(model)).search("owl", DOCUMENTS[:20]) == in_memory
 
 
 def cache_holds(cache, text):
@@ -216,7 +217,9 @@ def test_damage_to_any_file_of_the_cache_is_repaired(encoder, tmp_path, cache):
             opened.seek(size - min(size, 8) if file.name != "texts" else 4)
             opened.write(np.float32("nan").tobytes())
         hits = ours(encoder).search("owl", path)["hits"]
-        assert hits == [hit | {"score": pytest.approx(hit["score"], abs=1e-5)} for hit in expected]
+        assert hits == [
+            hit | {key: pytest.approx(hit[key], abs=1e-5) for key in ("score", "rank_score")} for hit in expected
+        ]
 
 
 def test_text_that_the_model_cannot_read_neither_finds_nor_is_found(encoder, cross_encoder, tmp_path):
@@ -405,11 +408,11 @@ def test_a_folder_of_texts_that_changes_while_it_is_opened_is_refused(encoder, t
     first, _ = (write(tmp_path / "notes" / f"{text}.txt", text) for text in ("cat", "owl"))
 
     def open_and_edit(*arguments, **keywords):
-        table = open_files_as_one(*arguments, **keywords)
+        answer = are_texts(*arguments, **keywords)
         write(first, "the hen")
-        return table
+        return answer
 
-    monkeypatch.setattr("bertsmith.search.documents.open_files_as_one", open_and_edit)
+    monkeypatch.setattr("bertsmith.search.documents.are_texts", open_and_edit)
     with pytest.raises(InputError, match=r"cat\.txt changed"):
         ours(encoder).search("owl", first.parent)
 

@@ -28,7 +28,7 @@ def test_any_answer_is_encoded_and_decoded_beside_any_question(question_words, b
     assert examples and all(len(example.windows[0].ids) <= 24 for example in examples)
     windows, readings = [example.windows[0] for example in examples], []
     assert len({place for window in windows for place in window.offsets}) == before + 2 + after
-    for (window,), target, _ in examples:
+    for (window,), target, *_ in examples:
         readings.append(np.zeros((len(window.rows), 2)))
         readings[-1][target, [0, 1]] = 9
     answer = task.decode([question, context], windows, readings)

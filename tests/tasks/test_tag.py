@@ -27,7 +27,7 @@ def tagged_tokens(task, text, annotation):
     tokens = task.tokenizer.vocabulary.tokens
     rows = [
         (window.ids[row], tag)
-        for (window,), tags, _ in examples
+        for (window,), tags, *_ in examples
         for row, tag in zip(window.rows, tags, strict=True)
     ]
     return [(tokens[token], LABELS[tag]) for token, tag in rows], events

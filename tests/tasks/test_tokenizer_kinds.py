@@ -47,8 +47,8 @@ def test_an_entity_is_encoded_and_decoded_once_as_its_text(model_of, kind, befor
     task, text = task_on(model_of(kind), "tag", labels=LABELS, length=24), f"{before}{name}, {after}"
     entity = Entity(len(before), len(before) + len(name), "L")
     examples, events = training_examples(task, [text], Annotation((entity,)))
-    windows = [window for (window,), _, _ in examples]
-    answer = task.decode([text], windows, [20 * np.eye(len(LABELS))[tags] for _, tags, _ in examples])
+    windows = [window for (window,), *_ in examples]
+    answer = task.decode([text], windows, [20 * np.eye(len(LABELS))[tags] for _, tags, *_ in examples])
     assert all(len(window.ids) <= 24 for window in windows)
     assert [(found["text"], found["start"]) for found in answer["entities"]] == [(name, len(before))]
     assert not events
@@ -66,8 +66,8 @@ def test_a_model_of_characters_tags_each_character_once(model_of, kind):
 def test_an_answer_is_encoded_and_decoded_as_its_text(model_of, kind, question, before, name, after):
     task, sides = task_on(model_of(kind), "qa", length=48), (f"{name} {question}", f"{before}{name}, {after}")
     examples, _ = training_examples(task, sides, (Answer(name, len(before)),))
-    windows, readings = [window for (window,), _, _ in examples], []
-    for (window,), target, _ in examples:
+    windows, readings = [window for (window,), *_ in examples], []
+    for (window,), target, *_ in examples:
         readings.append(np.zeros((len(window.rows), 2)))
         readings[-1][target, [0, 1]] = 9
     answer = task.decode(sides, windows, readings)

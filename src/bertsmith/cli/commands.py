@@ -18,6 +18,7 @@ from bertsmith.cli.printing import (
     print_info,
     print_json,
     print_json_beside,
+    print_picked,
     print_prediction,
     print_suspects,
     print_tokens,
@@ -37,6 +38,7 @@ from bertsmith.options import (
     FileOptions,
     FinetuneOptions,
     LoadOptions,
+    PickOptions,
     PredictOptions,
     PretrainOptions,
     PromptOptions,
@@ -243,6 +245,27 @@ def audit(options: AuditOptions, json: Json = False) -> None:
 
 
 @command
+def pick(
+    load_options: LoadOptions,
+    pool: Annotated[Path, Argument(metavar="FILE", help="Unlabelled texts, one for each line or row.")],
+    options: PickOptions,
+    json: Json = False,
+) -> None:
+    """Choose the rows that are most worth labelling, and write a sheet to fill in.
+
+    Example: bertsmith pick my-classifier tickets.csv --rows 100 -o round-2.xlsx
+    """
+    list_files(pool)  # refuses a missing one before a model is loaded
+    picked = bertsmith.load(**vars(load_options)).pick(**vars(replace(options, inputs=pool)))
+    with even_if_unread(sys.stdout):
+        if json:
+            for row in picked:
+                print_json(row)
+        elif not options.output:
+            print_picked(picked)
+
+
+@command
 def predict(
     load_options: LoadOptions,
     texts: Texts = None,
@@ -306,7 +329,7 @@ def search(
     options: SearchOptions,
     json: Json = False,
 ) -> None:
-    """Find the documents that best match each query. Their vectors are cached for the next search.
+    """Find the documents that best match each query, by meaning and by words. Their index is cached.
 
     Example: bertsmith search sentence-transformers/all-MiniLM-L6-v2 faq.csv "How do I reset my password?"
     """

@@ -14,7 +14,7 @@ from rich.cells import cell_len
 
 from bertsmith.files.lines import json_line
 from bertsmith.notes import counted, shortened
-from bertsmith.results import DryRun, SearchResult, SuspectRow
+from bertsmith.results import DryRun, PickedRow, SearchResult, SuspectRow
 
 # A closed pipe, a closed terminal, and a closed pipe on Windows.
 _READER_HAS_GONE = (errno.EPIPE, errno.EIO, errno.EINVAL)
@@ -169,14 +169,15 @@ def print_info(name: str, info: Mapping[str, Any]) -> None:
 
 def print_hits(query: str, result: SearchResult) -> None:
     print(shortened(plain(query), 200))
-    if "reason" in result:
-        print(f"  No hits. {result['reason']}")
+    if not result["hits"]:
+        print(f"  No hits. {result.get('reason', '')}".rstrip())
     for rank, hit in enumerate(result["hits"]):
         opening = "..." if hit["start"] else ""
         # What matched may be anywhere in a passage, so the best one is shown whole.
         passage = shortened(plain(hit["text"]), 300 if rank else 5000)
-        print(f"  {hit['score']:.3f}  row {hit['row']}  {opening}{passage}")
-        for name, value in list(hit["fields"].items())[:_SHOWN_FIELDS]:
+        place = f"line {hit['line']}" if "line" in hit else f"row {hit['row']}"
+        print(f"  {hit['score']:.3f}  {place}  {opening}{passage}")
+        for name, value in [*list(hit["fields"].items())[:_SHOWN_FIELDS], ("heading", hit.get("heading"))]:
             if value not in (None, "", {}, []):
                 print(f"         {shortened(plain(f'{name}: {value}'), 300)}")
 
@@ -191,6 +192,16 @@ def print_suspects(suspects: list[SuspectRow]) -> None:
         print(plain(f"       Labelled: {label}. {suspect['reason']}"))
     if len(suspects) > _SHOWN_SUSPECTS:
         print(f"These are the first {_SHOWN_SUSPECTS} of {len(suspects):,}. -o suspects.xlsx writes them all.")
+
+
+def print_picked(picked: list[PickedRow]) -> None:
+    for row in picked:
+        print(
+            plain(f"row {row['row']}  {shortened(' | '.join(filter(None, [row['text'], row.get('pair')])), 200)}")
+        )
+        if row["score"] is not None:
+            labels = row["label"] if isinstance(row["label"], list) else [row["label"]]
+            print(f"  {plain(', '.join(map(str, labels))) or '(no label)'} {row['score']:.1%}")
 
 
 def print_dry_run(found: DryRun) -> None:

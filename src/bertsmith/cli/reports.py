@@ -10,12 +10,13 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from bertsmith.cli.printing import even_if_unread, plain, print_json
-from bertsmith.notes import counted
+from bertsmith.notes import counted, shortened
 from bertsmith.report.verdict import LINEAR_PROBE, lexical_meaning, lexical_name, scored_rows
 from bertsmith.tasks.metrics import commonest_labels, commonest_mistakes, confused_labels, metric
 
 _WIDEST_MATRIX = 16
 _WIDEST_LABEL = 32
+_SHOWN_CHANGES = 3  # of each kind
 
 
 def print_run(output: object, run: Any, json: bool) -> None:
@@ -51,8 +52,10 @@ def _run_heading(output: object, run: Mapping[str, Any]) -> str:
 def print_report(report: Mapping[str, Any], heading: str) -> None:
     """The headline comes last, so that a long table of labels does not push it off the screen."""
     if labels := report.get("labels"):
+        gains = report.get("label_differences", {})
         rows = [[label, *metrics.values()] for label, metrics in commonest_labels(labels).items()]
-        _print_table(["", *next(iter(labels.values()))], rows)
+        rows = [[*row, f"{gains[row[0]]:+.4f}"] for row in rows] if gains else rows
+        _print_table(["", *next(iter(labels.values())), *(["f1 difference"] if gains else [])], rows)
         if len(labels) > len(rows):
             print(f"  --json has the {len(labels) - len(rows):,} rarer labels too.")
         print()
@@ -64,12 +67,27 @@ def print_report(report: Mapping[str, Any], heading: str) -> None:
         rows = [[f"{row['min_score']:g}", row["coverage"], row["accuracy"]] for row in report["coverage"]]
         _print_table(["min score", "coverage", "accuracy"], rows)
         print()
+    if "changed" in report:
+        _print_changes(report["changed"])
     print(heading)
     if report["metrics"]:
         _print_metrics(report)
     if "candidates" in report:
         print(f"  Among {counted(report['candidates'], 'document')}.")
     _print_verdict(report)
+
+
+def _print_changes(changed: Sequence[Mapping[str, Any]]) -> None:
+    by_kind = {kind: [row for row in changed if row["change"] == kind] for kind in ("worse", "better")}
+    tally = " and ".join(f"{len(rows):,} {kind}" for kind, rows in by_kind.items())
+    print(
+        f"  The two models differ on {counted(len(changed), 'row')}, where this one is {tally}. -o writes them all."
+    )
+    for row in [*by_kind["worse"][:_SHOWN_CHANGES], *by_kind["better"][-_SHOWN_CHANGES:]]:
+        print(plain(f"  {row['change']:<6}  {row['where']}: {shortened(row['text'], 100)}"))
+        labels = (shortened(row[key], 100) for key in ("label", "predicted", "other"))
+        print(plain("          Labelled: {}. This model: {}. The other: {}.".format(*labels)))
+    print()
 
 
 def _print_metrics(report: Mapping[str, Any]) -> None:
@@ -80,6 +98,13 @@ def _print_metrics(report: Mapping[str, Any]) -> None:
     }
     if report.get("lexical"):
         columns[lexical_name(report)] = report["lexical"]
+    if differences := report.get("difference"):
+        columns["other model"] = report["against"]["metrics"]
+        columns["difference"] = {
+            name: "{:+.4f} ({:+.4f} to {:+.4f})".format(one["value"], *one["interval"])
+            for name, one in differences.items()
+        }
+    columns["hybrid search"] = report.get("hybrid")
     columns |= {"before training": report.get("metrics_before"), "linear probe": report.get("probe")}
     if baseline := report.get("baseline"):
         columns[f"baseline ({baseline['name'][:_WIDEST_LABEL]})"] = baseline["metrics"]

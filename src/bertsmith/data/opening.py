@@ -31,7 +31,7 @@ from bertsmith.data.formats import (
     spacy_cats,
     text_files,
 )
-from bertsmith.data.formats.prose import WIKI_TAG, Prose
+from bertsmith.data.formats.prose import MARKUP_SUFFIXES, WIKI_TAG, Prose
 from bertsmith.data.headers import header_key
 from bertsmith.data.questions import ask, quoted
 from bertsmith.data.table import Grid, Records, Table
@@ -48,6 +48,7 @@ _FORMAT_BY_SUFFIX = {
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "xlsx"),
     ".ndjson": "jsonl",
 }
+_TEXT_FORMATS = (None, "text", "html")
 _READERS: dict[str, Callable[[Path, ReadOptions], Table]] = {
     "jsonl": json_files.read_lines,
     "json": json_files.read_document,
@@ -77,17 +78,25 @@ def open_data_file(
 
 def open_files_as_one(files: list[Path], options: ReadOptions, labelled: bool) -> Table | None:
     """Opens the formats that take several files. None if the files are to be read one by one."""
-    if table := partitions.read(files, partial(open_table, options=options)):
+    if table := open_linked_files(files, options):
         return table
-    if options.format not in (None, "text", "html"):
-        return None
-    if table := brat.read(files, options):
-        return table
-    if labelled and not text_files.has_class_folders(files):
-        return None
-    if options.format or fraction(_is_plain_text(path, options) for path in sample_evenly(files, 25)) > 0.5:
+    if (text_files.has_class_folders(files) or not labelled) and are_texts(files, options):
         return text_files.read(files, options, labelled)
     return None
+
+
+def open_linked_files(files: list[Path], options: ReadOptions) -> Table | None:
+    """Opens the parts of one table, or texts with their annotations."""
+    if table := partitions.read(files, partial(open_table, options=options)):
+        return table
+    return brat.read(files, options) if options.format in _TEXT_FORMATS else None
+
+
+def are_texts(files: list[Path], options: ReadOptions) -> bool:
+    """Whether these are mostly plain texts or web pages, and not tables."""
+    if options.format:
+        return options.format in _TEXT_FORMATS
+    return fraction(_is_plain_text(path, options) for path in sample_evenly(files, 25)) > 0.5
 
 
 def open_table(path: Path, options: ReadOptions, schema: ColumnSchema = NO_SCHEMA, labelled: bool = False) -> Table:
@@ -197,9 +206,16 @@ def _may_have_tags(schema: ColumnSchema) -> bool:
     return schema.task is None or label_kind(schema.task) is LabelKind.ENTITIES
 
 
+def may_be_text(path: Path) -> bool:
+    """By its name alone."""
+    return content_suffix(path) not in _FORMAT_BY_SUFFIX and content_suffix(path) not in BINARY_SUFFIXES
+
+
 def _is_plain_text(path: Path, options: ReadOptions) -> bool:
-    if content_suffix(path) in _FORMAT_BY_SUFFIX:
+    if not may_be_text(path):
         return False
+    if content_suffix(path) in MARKUP_SUFFIXES and not options.text_columns:
+        return True
     sample = _first_lines(path, options)
     format = _detect_format(path, sample, options, NO_SCHEMA)
     return format == "html" or (format == "text" and not delimited.likely_separator([line for _, line in sample]))

@@ -1,6 +1,6 @@
 """Writing predictions: the input's rows with new columns beside them, or embeddings as a `.npy` file."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, islice
 from pathlib import Path
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from bertsmith.data.cells import as_text, decimal_marks, escape_surrogates
 from bertsmith.data.columns import Columns, Kind
 from bertsmith.data.formats.delimited import write_cells
-from bertsmith.data.formats.excel import EXCEL_CHARACTERS, EXCEL_COLUMNS, EXCEL_ROWS, write_sheet
+from bertsmith.data.formats.excel import EXCEL_CHARACTERS, EXCEL_COLUMNS, EXCEL_ROWS, write_sheets
 from bertsmith.data.formats.parquet import import_pyarrow
 from bertsmith.data.headers import PREDICTED, distinct_names, header_key, unused_name
 from bertsmith.data.label_cells import are_lists_of_ids
@@ -21,7 +21,7 @@ from bertsmith.data.table import Grid, Records, Row, Table
 from bertsmith.errors import InputError
 from bertsmith.files.atomic import OutputFile
 from bertsmith.files.lines import MAX_COLUMNS, content_suffix, json_line, too_many_columns, writing_text
-from bertsmith.notes import Counts, note, option, warn, warn_counts
+from bertsmith.notes import Counts, counted, note, option, warn, warn_counts
 
 _KIND_BY_SUFFIX = {
     ".csv": "CSV",
@@ -34,11 +34,12 @@ _KIND_BY_SUFFIX = {
 }
 # Parquet's type for each key of a prediction. Any other key is written as a string.
 _PARQUET_TYPES = {
-    **dict.fromkeys(("score", "value", "similarity", "log_likelihood", "hit_score"), "float64"),
-    **dict.fromkeys(("start", "end", "choice", "hit_rank", "hit_row"), "int64"),
+    **dict.fromkeys(("score", "runner_up_score", "value", "similarity", "log_likelihood", "hit_score"), "float64"),
+    **dict.fromkeys(("start", "end", "choice", "hit_rank", "hit_row", "hit_line"), "int64"),
 }
 _ROW_GROUP = 4096
 _NEW_COLUMNS = 8  # the room that predictions may need
+_ENTITY_KEYS = ("text", "label", "start", "end", "score")
 
 Predictions = Iterable[tuple[Row, Mapping[str, Any]]]
 
@@ -88,7 +89,7 @@ class PredictionFile:
             if self.kind in ("CSV", "TSV"):
                 self._write_delimited(file, self._grid(rows, added), counts)
             elif self.kind == "Excel":
-                write_sheet(file, self._grid(rows, added), counts)
+                write_sheets(file, self._sheets(rows, added), counts)
             elif self.kind == "Parquet":
                 self._write_parquet(file, rows, added)
             else:
@@ -120,7 +121,23 @@ class PredictionFile:
                 f"{self.path} has no header, as the input has none. Its last columns: {', '.join(added.values())}."
             )
         for row, prediction in rows:
-            yield self._cells(row) + [_as_cell(key, prediction.get(key)) for key in added]
+            yield self._cells(row) + [as_cell(key, prediction.get(key)) for key in added]
+
+    def _sheets(self, rows: Predictions, added: dict[str, str]) -> Iterator[tuple[str | None, Iterable[list[Any]]]]:
+        """Entities are listed again on a second sheet, each with the number that its row has on the first."""
+        entities: list[list[Any]] = []
+
+        def noting_entities() -> Predictions:
+            first_row = 2 if self.source is None or self.source.names else 1
+            for number, (row, prediction) in enumerate(rows, first_row):
+                entities.extend([number, *map(one.get, _ENTITY_KEYS)] for one in prediction.get("entities") or ())
+                yield row, prediction
+
+        yield None, self._grid(noting_entities(), added)
+        names: set[str] = set()
+        for start in range(0, len(entities) or int("entities" in added), EXCEL_ROWS - 1):
+            own = entities[start : start + EXCEL_ROWS - 1]
+            yield unused_name(f"{PREDICTED}entities", names), [["sheet_row", *_ENTITY_KEYS], *own]
 
     def _write_delimited(self, file: IO[bytes], grid: Iterable[list[Any]], counts: Counts) -> None:
         separator = "\t" if self.kind == "TSV" else ","
@@ -166,6 +183,14 @@ class PredictionFile:
                 writer.write_table(pyarrow.table(columns, schema=schema))
 
 
+def save_records(records: Sequence[Mapping[str, Any]], path: Path, empty_header: Sequence[str] = ()) -> None:
+    """Saves a table that has only our own columns."""
+    rows = [Row(number, [], record) for number, record in enumerate(records, 1)]
+    file = PredictionFile.plan(path, None, None, rows)
+    file.names = file.names if rows else list(empty_header)
+    note(f"Saved {counted(file.write((row, {}) for row in rows), 'row')} in {path}, as {file.kind}.")
+
+
 def _output_kind(path: Path, source_path: Path | None, source: Table | None) -> str:
     """The format that the suffix names. With `.txt` or no suffix, the output has the input's format."""
     suffix = content_suffix(path)
@@ -204,7 +229,7 @@ def _check_fits_excel(row: Row, rows: int, width: int) -> None:
         )
 
 
-def _as_cell(key: str, value: Any) -> Any:
+def as_cell(key: str, value: Any) -> Any:
     """Labels are written as training data has them, and any other list or object as JSON."""
     if key == "labels" and value is not None and not any("," in label for label in value):
         return ",".join(value)
@@ -212,7 +237,7 @@ def _as_cell(key: str, value: Any) -> Any:
 
 
 def _as_parquet_cell(key: str, value: Any) -> Any:
-    cell = _as_cell(key, value)
+    cell = as_cell(key, value)
     return cell if key in _PARQUET_TYPES or cell is None else as_text(cell)
 
 

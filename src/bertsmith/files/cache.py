@@ -161,6 +161,10 @@ def entries_of_kind(kind: str) -> Iterator[Entry]:
     return (Entry(folder) for folder in sorted(cache_folder().glob(f"{kind}-*")) if _is_entry(folder))
 
 
+def is_intact(entry: Entry) -> bool:
+    return _verify(entry.folder) is not None
+
+
 def store_entry(kind: str, key: str, write: Callable[[Path], None]) -> None:
     """Stores or replaces an entry that cannot be built again. `write` fills its folder."""
     folder = _entry_folder(kind, key)
@@ -172,7 +176,7 @@ def store_entry(kind: str, key: str, write: Callable[[Path], None]) -> None:
 def find_entry(kind: str, key: str) -> Path | None:
     """Returns the folder of a stored entry, or None if it is absent or damaged."""
     entry = Entry(_entry_folder(kind, key))
-    return entry.folder if _verify(entry.folder) else None
+    return entry.folder if is_intact(entry) else None
 
 
 def stored_entries() -> list[EntryInfo]:

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -10,8 +9,7 @@ import torch
 
 from bertsmith.checkpoint.head import HeadSettings
 from bertsmith.data.dataset import read_dataset
-from bertsmith.data.predictions import PredictionFile
-from bertsmith.data.table import Row
+from bertsmith.data.predictions import PredictionFile, save_records
 from bertsmith.errors import InputError, check_choice
 from bertsmith.files.paths import protecting_inputs, user_path
 from bertsmith.finetuning import probe
@@ -57,7 +55,7 @@ def audit(options: AuditOptions) -> list[SuspectRow]:
     if options.model is None:
         raise InputError(f"Give {option('model')} an encoder, such as sentence-transformers/all-MiniLM-L6-v2.")
     hardware = Hardware.choose(options.device, options.precision)
-    path = None if options.output is None else PredictionFile.plan(user_path(options.output), None, None, ()).path
+    file = None if options.output is None else PredictionFile.plan(user_path(options.output), None, None, ())
     data = _read(options)
     with torch.inference_mode(False), hardware.within_memory(SMALLER_MODEL):
         task = _probe_task(data, StartingModel.at(files_of(options.model)), hardware)
@@ -73,8 +71,8 @@ def audit(options: AuditOptions) -> list[SuspectRow]:
             "The other rows predict these labels poorly, so most suspects are only hard rows. Read the first few, "
             "and stop when they look right. A sentence encoder in the data's language, or more rows, would help."
         )
-    if path:
-        _save(suspects, path)
+    if file:
+        _save(suspects, file)
     return suspects
 
 
@@ -237,13 +235,9 @@ def format_label(label: str | list[Any]) -> str:
     return ", ".join(item if isinstance(item, str) else f"{item['text']} ({item['label']})" for item in label)
 
 
-def _save(suspects: list[SuspectRow], path: Path) -> None:
+def _save(suspects: list[SuspectRow], file: PredictionFile) -> None:
     lines: list[dict[str, Any]] = [dict(suspect) for suspect in suspects]
-    rows = [Row(number, [], line) for number, line in enumerate(lines, 1)]
-    file = PredictionFile.plan(path, None, None, rows)
     if not file.kind.startswith("JSON"):
         for line in lines:
             line |= {key: format_label(line[key]) for key in ("label", "suggested")}
-    if not rows:
-        file.names = ["row", "where", "text", "label", "suggested", "score", "reason"]
-    note(f"Saved {counted(file.write((row, {}) for row in rows), 'row')} in {path}, as {file.kind}.")
+    save_records(lines, file.path, ["row", "where", "text", "label", "suggested", "score", "reason"])

@@ -31,7 +31,7 @@ from bertsmith.tasks.multilabel import Multilabel
 from bertsmith.tasks.predictor import Window
 from bertsmith.tasks.task import Classifier, Task, TrainingExample, task_class
 from bertsmith.text.tokenizer import CountingTokenizer
-from bertsmith.training.objective import count_outputs, count_tokens, evenly_spaced
+from bertsmith.training.objective import count_outputs, count_tokens, evenly_spaced, weighted
 from bertsmith.training.split import Split
 from bertsmith.training.start import new_task
 from bertsmith.training.task_training import FinetuneRun
@@ -243,6 +243,7 @@ class Probe:
             note(f"The linear probe learns from a sample of {counted(len(rows), 'training row')}.")
         note("Fitting a linear probe on the frozen encoder.")
         rows += encode_rows(task, label_name_examples(task))
+        rows = [row._replace(targets=weighted(row.targets, row.example, run.row_weights)) for row in rows]
         vectors = run_network(task, rows, run.hardware, vectors=True)
         return Probe(task, vectors, fit_linear(task, vectors), rows_per_label(task, examples), run.hardware)
 

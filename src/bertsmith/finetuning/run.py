@@ -4,6 +4,8 @@
 `few_rows.choose_strategy` decides between ordinary fine-tuning and the few-rows strategy.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from bertsmith.checkpoint.folder import TrainedBert
@@ -16,7 +18,7 @@ from bertsmith.finetuning.data import read_training_data, resolve_inputs
 from bertsmith.finetuning.probe import Probe, has_probe, run_network
 from bertsmith.labels import Dataset
 from bertsmith.notes import counted, note, option, quietly
-from bertsmith.options import FinetuneOptions, files_of
+from bertsmith.options import AnyPath, FinetuneOptions, files_of
 from bertsmith.report.examples import show_examples
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.search.data import SearchData
@@ -28,8 +30,8 @@ from bertsmith.tasks.task import Task, task_class
 from bertsmith.text.tokenizer import check_readable
 from bertsmith.training import labels
 from bertsmith.training.hyperparameters import default_settings
-from bertsmith.training.objective import TaskObjective, TokenizedDataset, tokenize
-from bertsmith.training.run_folder import open_run
+from bertsmith.training.objective import RowWeights, TaskObjective, TokenizedDataset, tokenize
+from bertsmith.training.run_folder import RunFolder, open_run
 from bertsmith.training.settings import TuningSettings, validate_options
 from bertsmith.training.split import ScoredRows, Seen, Split, fold_rows, hold_out, validation_data
 from bertsmith.training.start import StartingModel, continue_from, embedding_task, head_for_data, window_length
@@ -37,14 +39,7 @@ from bertsmith.training.task_training import FinetuneRun, Outcome, TaskRun, Task
 
 
 def finetune(options: FinetuneOptions) -> tuple[ModelFiles, Hardware]:
-    if options.output is None:
-        raise InputError(f"Give an output folder to save the model in, with {option('output')}.")
-    if options.model is None:
-        raise InputError(f"Give the model to start from, with {option('model')}.")
-    output, model = options.output, files_of(options.model)
-    options = validate_options(options)
-    hardware = Hardware.for_training(options.device, options.precision)
-    with open_run(options, output, hardware, model) as folder:
+    with _open(options) as (options, model, folder):
         options = resolve_inputs(options)
         data = read_training_data(options)
         run = TaskRun(options, StartingModel.at(model), folder)
@@ -52,7 +47,27 @@ def finetune(options: FinetuneOptions) -> tuple[ModelFiles, Hardware]:
             train_for_search(run, data)
         else:
             _train(run, data)
-        return folder.files, hardware
+        return folder.files, folder.hardware
+
+
+def fit(options: FinetuneOptions, data: Dataset, row_weights: RowWeights) -> tuple[ModelFiles, Hardware]:
+    """For a scikit-learn estimator, whose rows are in memory, and whose folder nobody reads."""
+    with _open(options) as (options, model, folder):
+        _train(TaskRun(options, StartingModel.at(model), folder, row_weights, reports=False), data)
+        return folder.files, folder.hardware
+
+
+@contextmanager
+def _open(options: FinetuneOptions) -> Iterator[tuple[FinetuneOptions, AnyPath, RunFolder]]:
+    """Yields the validated options, the starting model and the output folder."""
+    if options.output is None:
+        raise InputError(f"Give an output folder to save the model in, with {option('output')}.")
+    if options.model is None:
+        raise InputError(f"Give the model to start from, with {option('model')}.")
+    output, model = options.output, files_of(options.model)
+    options = validate_options(options)
+    with open_run(options, output, Hardware.for_training(options.device, options.precision), model) as folder:
+        yield options, model, folder
 
 
 def _train(run: FinetuneRun, data: Dataset) -> None:
@@ -70,7 +85,7 @@ def _train(run: FinetuneRun, data: Dataset) -> None:
     # 2. Choose the strategy, and split. With few rows, all train, and cross-validation replaces held-out rows.
     seen = start.seen_rows(head, data.examples)
     strategy = few_rows.choose_strategy(run, data, head, seen)
-    split = Split.given(data.examples, valid, seen) if valid else _split(options, data, seen, strategy.folds)
+    split = Split.given(data.examples, valid, seen) if valid else _split(run, data, seen, strategy.folds)
 
     # 3. Build a head on the encoder. It continues from the starting model's head, if that has these labels.
     task, new_outputs = _build(run, model, data, replace(head, pooling=strategy.pooling))
@@ -79,7 +94,9 @@ def _train(run: FinetuneRun, data: Dataset) -> None:
     names = few_rows.name_rows(task) if strategy.few_rows else []
     absent_labels = forgetting.absent_labels(head, data)
     rehearsed = forgetting.rehearsal_rows(run, task, split, absent_labels)
-    dataset = replace(tokenize(task, [*split.train, *names, *rehearsed]), rows=len(split.train))
+    dataset = replace(
+        tokenize(task, [*split.train, *names, *rehearsed], row_weights=run.row_weights), rows=len(split.train)
+    )
     task = dataset.limit_window(task)
     head = replace(head, length=task.settings.length)
 
@@ -98,7 +115,7 @@ def _train(run: FinetuneRun, data: Dataset) -> None:
     settings = run.resume_settings(settings)
     training = TaskTraining(run, split, _objective(task, dataset, settings, hardware, absent_labels))
     training.score_start(_starting_task(start.model, data, head))
-    if hardware.ranks.is_main:
+    if hardware.ranks.is_main and run.reports:
         forgetting.cache_sample(run.folder.record, task, split.train, data_files)
     outcome = training.fit()
     if not hardware.ranks.is_main:
@@ -119,7 +136,9 @@ def _train(run: FinetuneRun, data: Dataset) -> None:
     # 8. Keep the starting model if it scores higher, unless the user asked for a balance at that cost. Then save.
     if training.is_worse_than_start(outcome) and not options.balance:
         outcome = training.revert_to(_starting_task(start.read_again(), data, head))
-    training.save(outcome, _lexical_baseline(start, outcome.task, data, split, absent_labels))
+    training.save(
+        outcome, _lexical_baseline(start, outcome.task, data, split, absent_labels) if run.reports else None
+    )
 
 
 def _read(run: FinetuneRun, data: Dataset) -> tuple[Dataset, HeadSettings, Dataset | None]:
@@ -143,9 +162,11 @@ def _read(run: FinetuneRun, data: Dataset) -> tuple[Dataset, HeadSettings, Datas
     return data, head, valid
 
 
-def _split(options: FinetuneOptions, data: Dataset, seen: Seen, fold_count: int) -> Split:
+def _split(run: FinetuneRun, data: Dataset, seen: Seen, fold_count: int) -> Split:
     """Holds rows out, or divides them all into folds for cross-validation."""
-    examples = data.examples
+    examples, options = data.examples, run.options
+    if fold_count and not run.reports:
+        return Split(examples, seen)
     keys, classes = labels.keys_and_classes(data)
     folds = fold_rows(keys, classes, fold_count, options.seed) if fold_count else []
     if len(folds) < 2:

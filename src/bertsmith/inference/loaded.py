@@ -28,7 +28,7 @@ from bertsmith.results import Info
 from bertsmith.runtime import native
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.task_table import PRETRAINING_TASK, TASKS, LabelKind, gives_embeddings, label_kind
-from bertsmith.tasks.embed import Embed, NearestChoice
+from bertsmith.tasks.embed import Embed
 from bertsmith.tasks.predictor import PLAIN, Predictor, TextOptions, mask_pattern
 from bertsmith.tasks.rerankers import refuse_reranker
 
@@ -114,19 +114,26 @@ class LoadedModel:
             predictor(task or "fill")  # so that options are refused before any input is read
 
         @cache
-        def nearest_choice() -> Predictor:
-            refuse_setfit(self.files)
-            refuse_reranker(self.bert)
-            return NearestChoice(self.bert, options)
+        def zero_shot() -> Predictor:
+            from bertsmith.tasks import zero_shot
+
+            if gives_embeddings(task):
+                refuse_setfit(self.files)
+                refuse_reranker(self.bert)
+                return zero_shot.NearestChoice(self.bert, options)
+            if task == "classify" and zero_shot.entailment_output(self.bert) is not None:
+                return zero_shot.EntailedChoice(self.bert, options)
+            raise InputError(
+                f"Choices are for the task choice, a sentence encoder, or an NLI model with the label entailment, "
+                f"and this is {task or 'fill'}. For zero-shot labels, take a model such as "
+                "sentence-transformers/all-MiniLM-L6-v2 or cross-encoder/nli-MiniLM2-L6-H768."
+            )
 
         def choose(texts: Sequence[str]) -> Predictor:
-            if len(texts) > 2 and gives_embeddings(task):
-                return nearest_choice()
             if len(texts) > 2 and label_kind(task) is not LabelKind.CHOICE:
-                raise InputError(
-                    f"Choices are for the task choice or a sentence encoder, and this is {task or 'fill'}. "
-                    f"To choose by this model's embeddings all the same, pass {option('task', 'similarity')}."
-                )
+                return zero_shot()
+            if options.template is not None:
+                raise InputError(f"{option('template')} is for choices, with a sentence encoder or an NLI model.")
             if task is None:
                 has_mask = any(map(mask_pattern(self.tokenizer).search, texts))
                 return predictor("next" if len(texts) == 2 and not has_mask else "fill")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from heapq import nlargest
 from itertools import islice, tee
 from numbers import Real
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from bertsmith.checkpoint.head import MAX_LABELS
 from bertsmith.errors import InputError, check_range
 from bertsmith.inference.loaded import LoadedModel
 from bertsmith.inputs import (
+    choice_name,
     inputs_in_memory,
     is_path_or_frame,
     is_single_input,
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 
 Given = dict[str, Any]  # `text`, and any `pair` or `choices`
 _NULL_UNDER_MIN_SCORE = ("label", "choice", "answer", "start", "end")
+_SCORES = ("score", "scores", "runner_up_score")
 # The output's columns are fixed before any row is predicted. A longer table is not tokenized twice for that.
 _ROWS_CHECKED_AHEAD = 10_000
 
@@ -122,18 +125,18 @@ def predict_rows(
             return ((Row(number, [], given), given) for number, given in enumerate(source, 1))
         return source.rows(skipped)
 
-    def predicted() -> Iterator[tuple[Row, dict[str, Any]]]:
+    def predicted() -> Iterator[tuple[Row, Given, dict[str, Any]]]:
         skipped = Counts()
         asked, kept = tee(rows(skipped))
         predictions = stream_predictions(model, (given for _, given in asked), options)
         for prediction, (row, given) in zip(predictions, kept, strict=True):
-            show(with_choices(given, options.choices), prediction)
-            yield row, prediction
+            given = with_choices(given, options.choices)
+            show(given, prediction)
+            yield row, given, prediction
         warn_counts(skipped)
 
-    results = predicted()
     if output is None:
-        for _ in results:
+        for _ in predicted():
             pass
         return
     from bertsmith.data.predictions import PredictionFile
@@ -141,9 +144,38 @@ def predict_rows(
     path, data = (None, None) if isinstance(source, list) else (source.path, source.data)
     table = data if isinstance(data, Table) else None
     file = PredictionFile.plan(output, path, table, (row for row, _ in rows(Counts())))
-    if _may_skip_rows(model, _texts_to_check(model, (given for _, given in rows(Counts())), options)):
-        results = ((row, prediction | {"reason": prediction.get("reason")}) for row, prediction in results)
+    may_skip = _may_skip_rows(model, _texts_to_check(model, (given for _, given in rows(Counts())), options))
+
+    def columns(given: Given, prediction: dict[str, Any]) -> dict[str, Any]:
+        if may_skip:
+            prediction = prediction | {"reason": prediction.get("reason")}
+        return (
+            prediction
+            if file.kind.startswith("JSON")
+            else _round_scores(prediction | _runner_up(given, prediction))
+        )
+
+    results = ((row, columns(given, prediction)) for row, given, prediction in predicted())
     note(f"Saved {counted(file.write(results), 'row')} in {output}, as {file.kind}.")
+
+
+def _runner_up(given: Given, prediction: dict[str, Any]) -> dict[str, Any]:
+    """The columns of the second best label or choice, for the tasks that pick one."""
+    if "scores" not in prediction or "labels" in prediction:
+        return {}
+    scores = prediction["scores"] or {}
+    pairs = scores.items() if isinstance(scores, Mapping) else zip(given["choices"], scores, strict=True)
+    name, score = (nlargest(2, pairs, itemgetter(1))[1:] or [(None, None)])[0]
+    return {"runner_up": name, "runner_up_score": score}
+
+
+def _round_scores(value: Any, is_score: bool = False) -> Any:
+    """People read a table, and the further digits are noise."""
+    if isinstance(value, dict):
+        return {key: _round_scores(item, is_score or key in _SCORES) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_round_scores(item, is_score) for item in value]
+    return round(value, 4) if is_score and isinstance(value, float) else value
 
 
 def embed_rows(
@@ -224,7 +256,7 @@ def _apply_top_k(prediction: dict[str, Any], texts: Sequence[str], top_k: int) -
         case {"choice": _, "scores": by_choice}:
             scores = {}  # by each choice's text, as a shorter list would lose the choices' places
             for choice, score in zip(texts[1:], by_choice, strict=True):
-                scores.setdefault(choice, score)
+                scores.setdefault(choice_name(choice), score)
         case _:
             raise InputError(f"{option('top_k')} is for the tasks classify, multilabel and choice.")
     best = nlargest(top_k, scores, scores.__getitem__)

@@ -41,7 +41,17 @@ def of_evaluation(report: Report, best_metric: str | None = None, labels: Sequen
     if "ece" in report["intervals"] and report["intervals"]["ece"][0] > _POOR_CALIBRATION:
         gap = number(report["metrics"]["ece"])
         sentences.append(f"Its scores are off by {gap} on average, so do not read them as probabilities.")
+    if "difference" in report:
+        sentences.append(_paired_finding(report, _headline_metric(report, best_metric)))
     return " ".join(sentences)
+
+
+def _paired_finding(report: Report, name: str) -> str:
+    value, (low, high) = report["difference"][name]["value"], report["difference"][name]["interval"]
+    relation = _WITHIN_NOISE if low <= 0 <= high else _BETTER if metric(name).gain(value, 0) > 0 else _WORSE
+    other = number(report["against"]["metrics"][name])
+    difference = f"{value:+.3f} (95% interval {low:+.3f} to {high:+.3f})"
+    return f"Row by row, it is {relation} the other model ({other}): the difference is {difference}."
 
 
 def of_finetuned(
@@ -162,10 +172,15 @@ def _relation(report: Report, name: str, other: float) -> str:
     return _BETTER if metric(name).gain(value, other) > 0 else _WORSE
 
 
-def _findings(report: Report, best_metric: str | None, labels: Sequence[str], saved: SavedModel) -> list[str]:
+def _headline_metric(report: Report, best_metric: str | None) -> str:
     name = best_metric or next(iter(report["metrics"]))
     if name in ("accuracy", "micro_f1", "f1") and "macro_f1" in report["metrics"]:
-        name = "macro_f1"  # the others can be high while the rare labels are never found
+        return "macro_f1"  # the others can be high while the rare labels are never found
+    return name
+
+
+def _findings(report: Report, best_metric: str | None, labels: Sequence[str], saved: SavedModel) -> list[str]:
+    name = _headline_metric(report, best_metric)
     baselines = _baselines(report, name)
     if "probe" in report and saved is SavedModel.TRAINED:
         baselines.append(("a linear probe", report["probe"]))

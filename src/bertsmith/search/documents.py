@@ -8,12 +8,13 @@ import hashlib
 import json
 import os
 from array import array
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from io import BytesIO, TextIOWrapper
-from itertools import accumulate
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -22,27 +23,30 @@ from numpy.typing import NDArray
 
 from bertsmith.data.cells import as_text
 from bertsmith.data.files import BeirFolder, data_files, numbered_lines, summarize_paths
-from bertsmith.data.formats.prose import Prose
+from bertsmith.data.formats.prose import MARKUP_SUFFIXES, Prose
 from bertsmith.data.headers import distinct_names, header_key
-from bertsmith.data.opening import open_data_file, open_files_as_one, table_in_memory
+from bertsmith.data.opening import are_texts, may_be_text, open_data_file, open_linked_files, table_in_memory
 from bertsmith.data.roles import find_roles
 from bertsmith.data.table import Table
 from bertsmith.errors import InputError
 from bertsmith.files.atomic import write_json
 from bertsmith.files.cache import Entry, cached
-from bertsmith.files.lines import MAX_TEXT, first_object, open_bytes, read_object, read_objects
+from bertsmith.files.lines import MAX_TEXT, content_suffix, first_object, open_bytes, read_object, read_objects
 from bertsmith.files.paths import Stamp, hash_files, hash_values
 from bertsmith.indexing import Ints
 from bertsmith.inputs import is_frame
 from bertsmith.labels import ColumnSchema
 from bertsmith.notes import Counts, Event, Heartbeat, note, warn_counts
 from bertsmith.options import ReadOptions
+from bertsmith.search.passages import is_page, read_passages
 
 BEIR_ID = "_id"
 DIGEST = np.dtype("S16")
 # A row with no text has a number, but is not a document. `start` and `size` are in bytes, in the file of texts.
-_RECORD = np.dtype([("row", "<i8"), ("start", "<i8"), ("size", "<i8"), ("digest", DIGEST)])
-_CACHE_VERSION = 5  # of an entry's files, and of how sources are read into them
+# `line` is 0 but for a text file's document. A passage's text follows its headings, from the character `body`.
+_NUMBERS = ("row", "line", "body", "start", "size")
+_RECORD = np.dtype([*((name, "<i8") for name in _NUMBERS), ("digest", DIGEST)])
+_CACHE_VERSION = 6  # of an entry's files, and of how sources are read into them
 # Tables up to this size are held in memory, so that an edit does not stop a search that is under way.
 _MAX_BYTES_HELD = 2**25
 _NO_TEXT = Event("no_text", "Skipped {counted} with no text.")
@@ -66,7 +70,7 @@ class Documents:
     def from_texts(name: str, texts: Iterable[str]) -> "Documents":
         """Keeps even a blank text, so that a document's number is its index in `texts`."""
         file = BytesIO()
-        records = _write_texts(file, enumerate(texts))
+        records = _write_texts(file, ((text, row, 0, 0) for row, text in enumerate(texts)))
         return Documents(name, records, file.getvalue())
 
     def __len__(self) -> int:
@@ -87,10 +91,10 @@ class Documents:
     def fields_as_json(self, numbers: Ints) -> Iterator[str]:
         """`numbers` must ascend, so that a compressed file is read only once."""
         rows = self.records["row"][numbers]
-        for reader in self.field_readers:
-            start, end = rows.searchsorted([reader.rows.start, reader.rows.stop])
-            if start < end:
-                yield from reader.read(rows[start:end] - reader.rows.start)
+        reader_of = partial(bisect_right, self.field_readers, key=lambda reader: reader.rows.stop)
+        for index, own in groupby(rows.tolist(), reader_of):
+            reader = self.field_readers[index]
+            yield from reader.read(np.array(list(own)) - reader.rows.start)
 
 
 @dataclass(frozen=True)
@@ -182,15 +186,15 @@ class Corpus:
         offsets: list[Ints] = []
         sources: list[tuple[int, int, list[str]]] = []  # each one's number of rows and of offsets, and its fields
 
-        def numbered_texts() -> Iterator[tuple[int, str]]:
+        def numbered_texts() -> Iterator[tuple[str, int, int, int]]:
             row = 0
             for source in self.sources:
                 lines = array("q")
                 names: dict[str, None] = {}
-                for text, fields, line in source.read(skipped):
+                for text, fields, line, body in source.read(skipped):
                     if text.strip():
                         names |= dict.fromkeys(fields)
-                        yield row, text
+                        yield text, row, line if source.is_text else 0, body
                     else:
                         skipped[_NO_TEXT] += 1
                     lines.append(line)
@@ -218,19 +222,20 @@ class Corpus:
             yield reader
 
 
-def _write_texts(file: IO[bytes], texts: Iterable[tuple[int, str]]) -> Records:
-    """`texts` come with their rows' numbers."""
+def _write_texts(file: IO[bytes], texts: Iterable[tuple[str, int, int, int]]) -> Records:
+    """Each text comes with the `row`, `line` and `body` of its record."""
     numbers = array("q")
     digests = bytearray()
     heartbeat = Heartbeat("Read", "document")
-    for row, text in texts:
+    for text, *place in texts:
         content = text.encode(errors="surrogatepass")
-        numbers.extend((row, file.tell(), len(content)))
+        numbers.extend((*place, file.tell(), len(content)))
         digests += hashlib.sha256(content).digest()[: DIGEST.itemsize]
         file.write(content)
         heartbeat.add()
-    records = np.empty(len(numbers) // 3, _RECORD)
-    records["row"], records["start"], records["size"] = np.frombuffer(numbers, np.int64).reshape(-1, 3).T
+    records = np.empty(len(numbers) // len(_NUMBERS), _RECORD)
+    for column, name in enumerate(_NUMBERS):
+        records[name] = np.frombuffer(numbers, np.int64)[column :: len(_NUMBERS)]
     records["digest"] = np.frombuffer(digests, DIGEST)
     return records
 
@@ -299,7 +304,8 @@ def _json_safe(value: Any) -> Any:
 class _Document(NamedTuple):
     text: str
     fields: Fields  # the columns of its row that are not searched
-    line: int = 0  # on which its row starts
+    line: int = 0  # on which it starts
+    body: int = 0  # the character at which a passage starts, after its headings
 
 
 @dataclass(frozen=True)
@@ -313,16 +319,20 @@ class _Source:
     # Random access to fields, if the format allows: from a row's own lines, or by the rows' numbers from 0.
     parse_fields: Callable[[str], Fields] | None = None
     fields_at: Callable[[Iterable[int]], Iterator[Fields]] | None = None
+    is_text: bool = False  # and not a table
 
 
 def _file_sources(files: list[Path], options: ReadOptions) -> list[_Source]:
-    if len(files) > 1 and (table := open_files_as_one(files, options, labelled=False)):
+    if len(files) > 1 and (table := open_linked_files(files, options)):
         source = _table_source(table, searched_columns(table, options))
-        how = f"{table.kind}; a file is one document" if table.unit == "file" else source.description
-        note(f"Reading {table.name} as {how}.")
+        note(f"Reading {table.name} as {source.description}.")
         return [source]
+    is_folder_of_texts = len(files) > 1 and are_texts(files, options)
     sources = []
     for path in files:
+        if may_be_text(path) and (is_folder_of_texts or _has_markup(path, options)):
+            sources.append(_passage_source(path, options))
+            continue
         data = open_data_file(path, options)
         if isinstance(data, Table):
             sources.append(replace(_table_source(data, searched_columns(data, options)), path=path))
@@ -382,24 +392,41 @@ def _text_source(prose: Prose) -> _Source:
 
     def read_by_line(skipped: Counts) -> Iterator[_Document]:
         for number, line in numbered_lines(path, options):
-            yield _Document(check_length(line.removesuffix("\n"), f"{path}, line {number}"), {})
+            yield _Document(check_length(line.removesuffix("\n"), f"{path}, line {number}"), {}, number)
 
     def read_by_paragraph(skipped: Counts) -> Iterator[_Document]:
         text = ""
-        number = 0
+        lines = prose.opening_lines()
+        line = 0
         for paragraph, opens_document in prose.paragraphs(skipped):
-            if opens_document and text:
-                yield _Document(text.strip(), {})
-                text = ""
-            number += opens_document
-            text += paragraph
-            check_length(text, f"{path}, document {number}")
+            if opens_document:
+                if text:
+                    yield _Document(text.strip(), {}, line)
+                text, line = "", next(lines)
+            text = check_length(text + paragraph, f"{path}, line {line}")
         if text:
-            yield _Document(text.strip(), {})
+            yield _Document(text.strip(), {}, line)
 
     if prose.has_paragraphs():
-        return _Source(str(path), prose.description, read_by_paragraph, path)
-    return _Source(str(path), "one document a line", read_by_line, path)
+        return _Source(str(path), prose.description, read_by_paragraph, path, is_text=True)
+    return _Source(str(path), "one document a line", read_by_line, path, is_text=True)
+
+
+def _has_markup(path: Path, options: ReadOptions) -> bool:
+    if content_suffix(path) in MARKUP_SUFFIXES and not (options.format or options.text_columns):
+        return True
+    return is_page(path, options)
+
+
+def _passage_source(path: Path, options: ReadOptions) -> _Source:
+    """A passage is searched with its headings, which often say what it is about."""
+
+    def read(skipped: Counts) -> Iterator[_Document]:
+        for text, line, headings in read_passages(path, options):
+            context = "".join(f"{heading}\n" for heading in headings)
+            yield _Document(check_length(context + text, f"{path}, line {line}"), {}, line, len(context))
+
+    return _Source(str(path), "passages, cut at headings and paragraphs", read, path, is_text=True)
 
 
 def _beir_source(corpus: Path, options: ReadOptions) -> _Source:

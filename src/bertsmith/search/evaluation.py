@@ -17,9 +17,10 @@ from bertsmith.report import verdict
 from bertsmith.results import Evaluation
 from bertsmith.search import ranking
 from bertsmith.search.data import Judgements, Query, SearchData
-from bertsmith.search.ranking import BiEncoder, Ranking
+from bertsmith.search.ranking import FUSED_HITS, BiEncoder, Ranking, WordMatches
 from bertsmith.search.vector_index import Indexer
-from bertsmith.tasks.metrics import bootstrap, constant_warning
+from bertsmith.search.word_index import WordIndex
+from bertsmith.tasks.metrics import Measure, bootstrap, constant_warning, paired_differences
 from bertsmith.tasks.predictor import PLAIN, TextOptions
 from bertsmith.tasks.rerankers import is_cross_encoder
 from bertsmith.training.split import ScoredRows, Seen, unseen_rows
@@ -28,34 +29,55 @@ _DEPTH = 100  # of recall, and of the hits that a reranker reorders
 _CANDIDATES_OF_PAIRS = 10  # that a reranker reorders, if the data is a table of pairs
 _DISCOUNTS = 1 / np.log2(np.arange(10) + 2)
 
+Hits = list[list[int]]  # for each query, the numbers of its best documents
 
-def evaluate_search(model: LoadedModel, data: SearchData, options: EvaluateOptions) -> Evaluation:
-    seen = Seen.by(model.record).with_known_dataset(data.pairs.examples)
+
+def evaluate_search(
+    model: LoadedModel, data: SearchData, options: EvaluateOptions, other: LoadedModel | None = None
+) -> Evaluation:
+    if options.output is not None:
+        raise InputError(f"{option('output')} is for labelled rows. For each query's hits, use `bertsmith search`.")
+    if other and is_cross_encoder(other.bert) != is_cross_encoder(model.bert):
+        raise InputError("A reranker and a sentence encoder rank different candidates, so they cannot be compared.")
+    seen = Seen.by_any((each.record for each in (model, other) if each), data.pairs.examples)
     judgements, scored = unseen_queries(data.judgements, seen)
     evaluator = RankingEvaluator(judgements)
-    text_options = TextOptions.of(options)
+
+    rankings, details = _rank(model, evaluator, options)
+    report = evaluator.report(rankings) | details
+    if other:
+        theirs, _ = _rank(other, evaluator, options)
+        measures = _measure(rankings, judgements), _measure(theirs, judgements)
+        report["against"] = {"name": other.bert.name, "metrics": ranking_metrics(theirs, judgements)}
+        report["difference"] = paired_differences(*measures, len(rankings), scored.independent_rows)
+    for warning in report["warnings"]:
+        warn(warning)
+    report = cast(Evaluation, scored.describe(report))
+    report["verdict"] = verdict.of_evaluation(report)
+    return report
+
+
+def _rank(model: LoadedModel, evaluator: "RankingEvaluator", options: EvaluateOptions) -> tuple[Hits, Evaluation]:
+    """Returns the model's hits, and what else to report of it."""
+    judgements, text_options = evaluator.judgements, TextOptions.of(options)
     if model.head and is_cross_encoder(model.bert):
         if options.document_prompt is not None:
             raise InputError(f"{option('document_prompt')} is for a sentence encoder, and this is a cross-encoder.")
         depth = _DEPTH if judgements.is_beir else _CANDIDATES_OF_PAIRS
         candidates = "BM25's best hits" if judgements.is_beir else "its own texts and BM25's best others"
         note(f"For each query, the model reorders {depth} candidates: {candidates}.")
-        report = evaluator.evaluate_reranker(replace(model.engine, noun="pair"), depth, text_options)
-        report["task"] = model.head.settings.task
-    else:
-        ranking.check_can_search(model.bert)
-        encoder = BiEncoder(model.bert, text_options, options.document_prompt)
-        has_prompt = options.prompt is not None or options.prompt_name is not None
-        if has_prompt and options.document_prompt is None and not judgements.is_beir:
-            # As for scored pairs, the prompt applies to both texts.
-            encoder = BiEncoder(model.bert, text_options, encoder.queries.prepare.prompt)
-        report = evaluator.evaluate_retriever(Indexer.for_loaded(model), encoder)
-        report["task"] = "similarity"
-    for warning in report["warnings"]:
-        warn(warning)
-    report = cast(Evaluation, scored.describe(report))
-    report["verdict"] = verdict.of_evaluation(report)
-    return report
+        hits = evaluator.rerank(replace(model.engine, noun="pair"), depth, text_options)
+        return hits, {"task": model.head.settings.task}
+
+    ranking.check_can_search(model.bert)
+    encoder = BiEncoder(model.bert, text_options, options.document_prompt)
+    has_prompt = options.prompt is not None or options.prompt_name is not None
+    if has_prompt and options.document_prompt is None and not judgements.is_beir:
+        # As for scored pairs, the prompt applies to both texts.
+        encoder = BiEncoder(model.bert, text_options, encoder.queries.prepare.prompt)
+    dense = evaluator.retrieve(Indexer.for_loaded(model), encoder)
+    hybrid = top_hits(map(ranking.fuse, dense, evaluator.word_matches), judgements)
+    return top_hits(dense, judgements), {"task": "similarity", "hybrid": ranking_metrics(hybrid, judgements)}
 
 
 def unseen_queries(judgements: Judgements, seen: Seen) -> tuple[Judgements, ScoredRows]:
@@ -71,20 +93,21 @@ class RankingEvaluator:
         self.judgements = judgements
         self._texts = [query.text for query in judgements.queries]
 
-    def evaluate_retriever(self, indexer: Indexer, encoder: BiEncoder | None = None) -> Evaluation:
+    def evaluate_retriever(self, indexer: Indexer) -> Evaluation:
+        return self.report(top_hits(self.retrieve(indexer, BiEncoder(indexer.engine.model)), self.judgements))
+
+    def retrieve(self, indexer: Indexer, encoder: BiEncoder) -> list[Ranking]:
         """A BEIR corpus goes through the cache, which it shares with searches."""
         engine = replace(indexer.engine, noun="text" if indexer.engine.noun else None)
-        encoder = encoder or BiEncoder(engine.model)
         documents = self.judgements.documents
         if self.judgements.is_beir:
             blocks = indexer.index(documents, encoder).blocks()
         else:
             blocks = ranking.to_blocks(engine.predict(zip(documents.texts()), encoder.documents))
         queries = encoder.embed_queries(self._texts, engine)
-        rankings = ranking.dense_rankings(queries, blocks, encoder.similarity, _DEPTH + 1)
-        return self._report(top_hits(rankings, self.judgements))
+        return ranking.dense_rankings(queries, blocks, encoder.similarity, FUSED_HITS)
 
-    def evaluate_reranker(self, engine: Engine, depth: int, options: TextOptions = PLAIN) -> Evaluation:
+    def rerank(self, engine: Engine, depth: int, options: TextOptions = PLAIN) -> Hits:
         """The model reorders `depth` candidates for each query, and BM25's other hits follow them."""
         queries, documents = self.judgements.queries, self.judgements.documents
         candidates = [self._candidates(query, hits, depth) for query, hits in zip(queries, self._bm25, strict=True)]
@@ -100,12 +123,16 @@ class RankingEvaluator:
             scored = Ranking(np.array(numbers, np.int64), np.fromiter(islice(scores, len(numbers)), np.float32))
             reordered = scored.best(tie_order=self.judgements.tie_order).documents.tolist()
             rankings.append(list(dict.fromkeys(reordered + hits)))
-        return self._report(rankings)
+        return rankings
 
     @cached_property
-    def _bm25(self) -> list[list[int]]:
-        rankings = ranking.bm25_rankings(self._texts, self.judgements.documents.texts(), _DEPTH + 1)
-        return top_hits(rankings, self.judgements)
+    def word_matches(self) -> list[WordMatches]:
+        words = WordIndex.of(self.judgements.documents)
+        return [words.match(text, FUSED_HITS) for text in self._texts]
+
+    @cached_property
+    def _bm25(self) -> Hits:
+        return top_hits((matches.bm25 for matches in self.word_matches), self.judgements)
 
     def _candidates(self, query: Query, hits: list[int], depth: int) -> list[int]:
         if self.judgements.is_beir:
@@ -119,15 +146,12 @@ class RankingEvaluator:
     def _filler_documents(self) -> list[int]:
         return self.judgements.tie_order.argsort()[:_DEPTH].tolist()
 
-    def _report(self, rankings: list[list[int]]) -> Evaluation:
+    def report(self, rankings: Hits) -> Evaluation:
         queries = self.judgements.queries
-        by_query = _metrics_by_query(rankings, queries)
         relevant = [tuple(query.grades) for query in queries]
         return {
             "metrics": ranking_metrics(rankings, self.judgements),
-            "intervals": bootstrap(
-                lambda drawn: {name: float(values[drawn].mean()) for name, values in by_query.items()}, len(queries)
-            ),
+            "intervals": bootstrap(_measure(rankings, self.judgements), len(queries)),
             "baseline": {"name": "BM25", "metrics": ranking_metrics(self._bm25, self.judgements)},
             "rows": sum(query.rows for query in queries),
             "queries": len(queries),
@@ -136,8 +160,8 @@ class RankingEvaluator:
         }
 
 
-def top_hits(rankings: Iterable[Ranking], judgements: Judgements) -> list[list[int]]:
-    """Puts ties in a fixed order, and drops each query's own copy, which is why a ranking has one extra hit."""
+def top_hits(rankings: Iterable[Ranking], judgements: Judgements) -> Hits:
+    """Puts ties in a fixed order, and drops each query's own copy."""
     return [
         hits.take(hits.documents != query.own_copy).best(_DEPTH, judgements.tie_order).documents.tolist()
         for query, hits in zip(judgements.queries, rankings, strict=True)
@@ -152,6 +176,11 @@ def ranking_metrics(rankings: Sequence[list[int]], judgements: Judgements) -> di
         is_right = [bool(hits) and hits[0] in query.grades for query, hits in zip(queries, rankings, strict=True)]
         metrics["recall_at_1"] = float(np.average(is_right, weights=[query.rows for query in queries]))
     return metrics
+
+
+def _measure(rankings: Hits, judgements: Judgements) -> Measure:
+    by_query = _metrics_by_query(rankings, judgements.queries)
+    return lambda drawn: {name: float(values[drawn].mean()) for name, values in by_query.items()}
 
 
 def _metrics_by_query(rankings: Sequence[list[int]], queries: Sequence[Query]) -> dict[str, np.ndarray]:

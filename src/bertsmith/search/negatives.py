@@ -11,8 +11,9 @@ from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.notes import counted, note, warn
 from bertsmith.runtime.hardware import Hardware
 from bertsmith.search.data import Judgements, Query
-from bertsmith.search.ranking import BiEncoder, bm25_rankings, dense_rankings, window_scores
+from bertsmith.search.ranking import BiEncoder, dense_rankings, window_scores
 from bertsmith.search.vector_index import Indexer
+from bertsmith.search.word_index import WordIndex
 from bertsmith.tasks.rerankers import is_sentence_encoder
 from bertsmith.training.split import duplicate_key
 
@@ -112,7 +113,8 @@ class _Miner:
 
     def bm25_candidates(self, seed: int) -> Iterator[list[int]]:
         """A third are random. If all shared words with their query, a model would learn to penalize that."""
-        rankings = bm25_rankings([query.text for query in self._queries], self._documents.texts(), self._depth)
+        words = WordIndex.of(self._documents)
+        rankings = (words.match(query.text, self._depth).bm25 for query in self._queries)
         random = Random(seed)
         for query, count, ranking in zip(self._queries, self._wanted, rankings, strict=True):
             hard = self.pick(query, ranking.documents.tolist(), count - count // 3)

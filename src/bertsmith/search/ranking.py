@@ -1,14 +1,12 @@
-"""Ranking documents for a query: by the nearest vectors, by BM25, or by scoring each pair with a model.
+"""Ranking documents for a query: by the nearest vectors, fused with BM25, or by scoring each pair with a model.
 
 A long document scores by its best window. `search`, `Model.rerank` and the server's /rerank all use these scorers.
 """
 
 import math
-import re
-import unicodedata
-from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -31,9 +29,8 @@ from bertsmith.text.tokenizer import CountingTokenizer
 
 Floats = NDArray[np.float32]
 BLOCK_WINDOWS = 2**14
+FUSED_HITS = 200  # of each method
 _SCORES_AT_ONCE = 2**22
-_HANZI = "\u3400-\u9fff\U00020000-\U0003ffff"
-_HANZI_OR_WORD = re.compile(rf"(?P<hanzi>[{_HANZI}]+)|[^\W_{_HANZI}]+")
 
 
 class Ranking(NamedTuple):
@@ -49,6 +46,14 @@ class Ranking(NamedTuple):
         """Sorts by score. Ties go by `tie_order`, or else by the documents' numbers."""
         ties = self.documents if tie_order is None else tie_order[self.documents]
         return self.take(np.lexsort((ties, -self.scores))[:count])
+
+
+class WordMatches(NamedTuple):
+    """What the words of one query find."""
+
+    bm25: Ranking
+    strength: float  # of the best match: about 1 for a good one, and far less if it shares only a common word
+    codes: Ranking  # every document with a code of the query. A code counts 1 if it is unique, and less if not
 
 
 class Block(NamedTuple):
@@ -124,43 +129,27 @@ def dense_rankings(
     return [ranking.take(ranking.scores > -np.inf).best() for ranking in rankings]
 
 
-def bm25_rankings(queries: Sequence[str], documents: Iterable[str], count: int) -> Iterator[Ranking]:
-    """Yields each query's `count` best documents, among those that share a term with it."""
-    import bm25s
+def fuse(dense: Ranking, words: WordMatches) -> Ranking:
+    """Hybrid search: a weighted mean of the two scores, each scaled from 0 to 1, plus the score of any codes.
 
-    # A term that no query has matters only for a document's length, so all such terms get the id 0.
-    vocabulary = {"": 0}
-    query_ids = [[vocabulary.setdefault(term, len(vocabulary)) for term in terms] for terms in bm25_terms(queries)]
-    corpus = [array("i", [vocabulary.get(term, 0) for term in terms] or [0]) for terms in bm25_terms(documents)]
-    index = bm25s.BM25()
-    index.index(bm25s.tokenization.Tokenized(corpus, vocabulary), show_progress=False)
-    del corpus
+    BM25 weighs by the strength of its match. An even mean would let one shared word outvote a paraphrase.
+    """
+    word_weight = words.strength / 2
+    documents = np.unique(np.concatenate([dense.documents, words.bm25.documents, words.codes.documents]))
+    scores = np.zeros(len(documents), np.float32)
+    # With fewer hits than were asked for, the next document's BM25 is known to be 0.
+    for ranking, weight, floor in ((dense, 1, None), (words.bm25, word_weight, 0)):
+        if best := ranking.scores[:FUSED_HITS].tolist():
+            lowest = best[-1] if floor is None or len(best) == FUSED_HITS else floor
+            spread = best[0] - lowest
+            scaled = (ranking.scores - lowest) / spread if spread else 1.0 * (ranking.scores == lowest)
+            scores[documents.searchsorted(ranking.documents)] += weight * scaled.clip(min=0) / (1 + word_weight)
+    scores[documents.searchsorted(words.codes.documents)] += words.codes.scores
 
-    for ids in query_ids:
-        scores = index.get_scores_from_ids(ids)
-        found = np.flatnonzero(scores > 0)
-        if len(found) > count:
-            lowest = np.partition(scores[found], -count)[-count]
-            found = found[scores[found] >= lowest]
-        yield Ranking(found, scores[found]).best(count)
-
-
-def bm25_terms(texts: Iterable[str]) -> Iterator[list[str]]:
-    """Yields each text's terms: Chinese words, and the English stems of other words that are no stop words."""
-    # These take a second to import, so only BM25 does it.
-    import rjieba
-    from bm25s.stopwords import STOPWORDS_EN
-    from Stemmer import Stemmer
-
-    stemmer, stop_words = Stemmer("english"), set(STOPWORDS_EN)
-    for text in texts:
-        terms = []
-        for match in _HANZI_OR_WORD.finditer(unicodedata.normalize("NFKC", text).casefold()):
-            if match["hanzi"]:
-                terms += rjieba.cut_for_search(match[0])
-            elif match[0] not in stop_words:
-                terms.append(stemmer.stemWord(match[0]))
-        yield terms
+    # Past the best hits of both methods all scores are 0, and the dense order holds.
+    dense_ranks = np.full(len(documents), len(documents))
+    dense_ranks[documents.searchsorted(dense.documents)] = np.arange(len(dense.documents))
+    return Ranking(documents, scores).take(np.lexsort((dense_ranks, -scores)))
 
 
 class Score(NamedTuple):
@@ -276,16 +265,22 @@ class BiEncoder(_PairScorer):
         return Score(float(scores[best]), float(scores[best]), best)
 
     def window_span(self, query: str, text: str, window: int) -> tuple[int, int]:
-        """Returns the characters of `text` at which one of its windows starts and ends."""
+        return self.window_spans(text)[window]
+
+    def window_spans(self, text: str) -> list[tuple[int, int]]:
+        """Returns the characters of `text` at which each of its windows starts and ends."""
         prepare = self.documents.prepare
         prompt_ids, (ids,) = prepare([text], CountingTokenizer(self._tokenizer, False), Counts())
         edges = even_cuts(0, len(ids), self._tokenizer.template.room(self.documents.length) - len(prompt_ids))
         if len(edges) == 2:
-            return 0, len(text)
-        first, last = (len(prompt_ids) + edge for edge in edges[window : window + 2])
-        start, end = self._tokenizer.spans(prepare.prompt + text).characters(first, last)
-        is_last = window == len(edges) - 2
-        return max(0, start - len(prepare.prompt)), len(text) if is_last else end - len(prepare.prompt)
+            return [(0, len(text))]
+        tokens = self._tokenizer.spans(prepare.prompt + text)
+        spans = []
+        for first, last in pairwise(edges):
+            start, end = tokens.characters(len(prompt_ids) + first, len(prompt_ids) + last)
+            end = len(text) if last == edges[-1] else end - len(prepare.prompt)
+            spans.append((max(0, start - len(prepare.prompt)), end))
+        return spans
 
 
 Scorer = BiEncoder | CrossEncoder

@@ -1,17 +1,16 @@
 """`search` and `rerank`: read the queries, index the documents, rank them, rerank the best, and save the hits."""
 
-import json
+import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass, replace
-from itertools import islice, tee
+from dataclasses import replace
+from itertools import tee
+from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
-
-import numpy as np
 
 from bertsmith.data.cells import as_text
 from bertsmith.data.headers import unused_name
@@ -20,39 +19,30 @@ from bertsmith.data.predictions import PredictionFile
 from bertsmith.data.questions import Question
 from bertsmith.data.table import Row, Table
 from bertsmith.data.texts import InputFile, read_inputs
-from bertsmith.errors import InputError, check_range
-from bertsmith.files.paths import Stamp, list_files, user_path
-from bertsmith.inference.engine import Engine
+from bertsmith.errors import InputError, check_choice, check_range
+from bertsmith.files.paths import list_files, user_path
 from bertsmith.inference.loaded import LoadedModel
 from bertsmith.inputs import as_iterable, is_frame
 from bertsmith.labels import ColumnSchema
-from bertsmith.notes import Counts, counted, note, option, quietly, warn, warn_counts
+from bertsmith.notes import Counts, counted, note, option, quietly, warn_counts
 from bertsmith.options import ReadOptions, RerankOptions, SearchOptions
-from bertsmith.results import Hit, Rank, SearchResult
+from bertsmith.results import Rank, SearchResult
 from bertsmith.search.documents import Corpus, Documents
 from bertsmith.search.ranking import (
     BiEncoder,
-    Floats,
-    Ranking,
-    Scorer,
     best_first,
     check_can_search,
-    dense_rankings,
     scorer_for,
-    window_scores,
 )
-from bertsmith.search.vector_index import Indexer, VectorIndex, unreadable_reasons
+from bertsmith.search.searcher import METHODS, PairModel, Searcher
 from bertsmith.tasks.predictor import TextOptions
 from bertsmith.text.tokenizer import check_readable
 
 _QUERY_HEADERS = ("query", "question", "问题")
 _MAX_TOP_K = 10_000
-_RERANKED_HITS = 100
-_HITS_AT_ONCE = 2**16
-_MAX_QUERIES_AT_ONCE = 1024
 
 # Each model's last searcher, with what it was made from. A further search of the same documents reads nothing.
-_last_searchers: WeakKeyDictionary[LoadedModel, tuple[object, "_Searcher"]] = WeakKeyDictionary()
+_last_searchers: WeakKeyDictionary[LoadedModel, tuple[object, Searcher]] = WeakKeyDictionary()
 
 
 class Search:
@@ -61,9 +51,13 @@ class Search:
     def __init__(self, options: SearchOptions, query_file: Path | None = None, output: Path | None = None) -> None:
         """The queries are those of `query_file`, or else of `options`. The hits are saved in the table `output`."""
         check_range(option("top_k"), options.top_k, 1, _MAX_TOP_K)
+        check_choice(option("method"), options.method, METHODS)
+        score = options.min_score
+        if score is not None and not (isinstance(score, Real) and math.isfinite(score)):
+            raise InputError(f"{option('min_score')} must be a number, such as 0.3, not {repr(score)[:60]}.")
         self._options = options
         self._text_options = TextOptions.of(options)
-        self._reranker: _Reranker | None = None
+        self._reranker: PairModel | None = None
         self._corpus: Corpus | None = None
         given: Any = options.documents
         self._paths = _as_paths(given)
@@ -90,7 +84,7 @@ class Search:
 
     def set_reranker(self, model: LoadedModel) -> None:
         scorer = scorer_for(model.bert, TextOptions(truncate=self._options.truncate))
-        self._reranker = _Reranker(replace(model.engine, noun="hit"), scorer)
+        self._reranker = PairModel(replace(model.engine, noun="hit"), scorer)
 
     def run(self, model: LoadedModel, on_result: Callable[[str, SearchResult], None]) -> None:
         """Gives `on_result` each query with its result, in order. Queries stream, so memory use is bounded."""
@@ -102,14 +96,14 @@ class Search:
         def results() -> Iterator[tuple[Row, SearchResult]]:
             skipped = Counts()
             to_search, rows = tee(self._query_rows(skipped))
-            found = searcher.search((query for _, query in to_search), self._options.top_k, self._reranker)
+            found = searcher.search((query for _, query in to_search), self._options, self._reranker)
             for result, (row, query) in zip(found, rows, strict=True):
                 on_result(query, result)
                 yield row, result
             warn_counts(skipped)
 
         if self._hit_file:
-            _save_hits(results(), searcher.documents.field_names, self._hit_file)
+            _save_hits(results(), searcher.documents, self._hit_file)
         else:
             for _ in results():
                 pass
@@ -125,11 +119,17 @@ class Search:
         rows = (row for row, _ in self._query_rows(Counts()))
         return replace(PredictionFile.plan(output, file.path if file else None, table, rows), prefix="")
 
-    def _searcher(self, model: LoadedModel) -> "_Searcher":
+    def _searcher(self, model: LoadedModel) -> Searcher:
         """Reads and indexes the documents, unless they are those of the model's last search."""
         # There is no quick way to tell whether a data frame has changed.
         contents = object() if is_frame(self._documents) else self._documents
-        key = (contents, self._options.reading, self._text_options, self._options.document_prompt)
+        key = (
+            contents,
+            self._options.reading,
+            self._text_options,
+            self._options.document_prompt,
+            self._options.method,
+        )
         if last := _last_searchers.get(model):
             with suppress(ValueError, TypeError):  # some cells, such as arrays, have no plain equality
                 if last[0] == key and last[1].is_current():
@@ -141,7 +141,7 @@ class Search:
         check_can_search(model.bert)
         encoder = BiEncoder(model.bert, self._text_options, self._options.document_prompt)
         documents = self.open_documents().read()
-        searcher = _Searcher(model.engine, encoder, documents, Indexer.for_loaded(model).index(documents, encoder))
+        searcher = Searcher.open(model, encoder, documents, self._options.method)
         _last_searchers[model] = (deepcopy(key), searcher)
         return searcher
 
@@ -195,92 +195,14 @@ def _open_queries(path: Path, options: SearchOptions) -> InputFile:
         raise InputError(f"{str(question).splitlines()[0]} {remedy}") from None
 
 
-class _Reranker(NamedTuple):
-    engine: Engine
-    scorer: Scorer
-
-
-@dataclass(frozen=True)
-class _Searcher:
-    """A model with the vectors of one set of documents."""
-
-    engine: Engine
-    encoder: BiEncoder
-    documents: Documents
-    index: VectorIndex
-
-    def is_current(self) -> bool:
-        """Whether the user's files and the cache's are as they were."""
-        stamps = (*self.documents.stamps, *self.documents.cache_stamps, self.index.stamp)
-        return all(Stamp.of(stamp.path) == stamp for stamp in stamps)
-
-    def search(self, queries: Iterator[str], top_k: int, reranker: _Reranker | None) -> Iterator[SearchResult]:
-        depth = min(max(top_k, _RERANKED_HITS) if reranker else top_k, len(self.documents))
-        skipped = 0
-        while batch := list(islice(queries, min(_MAX_QUERIES_AT_ONCE, _HITS_AT_ONCE // depth))):
-            reasons = list(unreadable_reasons(self.engine.model.tokenizer, batch))
-            readable = [query for query, reason in zip(batch, reasons, strict=True) if not reason]
-            skipped += len(batch) - len(readable)
-
-            vectors = self.encoder.embed_queries(readable, replace(self.engine, noun="query"))
-            rankings = dense_rankings(vectors, self.index.blocks(), self.encoder.similarity, depth)
-            # One pass over the user's file gives the fields of all the batch's hits.
-            numbers = sorted({number for ranking in rankings for number in ranking.documents.tolist()})
-            fields = dict(zip(numbers, self.documents.fields_as_json(np.array(numbers, np.int64)), strict=True))
-            if reranker:
-                results = self._reranked_results(readable, rankings, fields, reranker, top_k)
-            else:
-                results = self._dense_results(vectors, rankings, fields)
-            for reason in reasons:
-                yield {"hits": [], "reason": reason} if reason else next(results)
-        if skipped:
-            warn(f"Found nothing for {counted(skipped, 'blank or unreadable query')}.")
-
-    def _dense_results(
-        self, vectors: Floats, rankings: list[Ranking], fields: dict[int, str]
-    ) -> Iterator[SearchResult]:
-        for vector, (numbers, scores) in zip(vectors, rankings, strict=True):
-            hits = []
-            for number, score, text in zip(numbers.tolist(), scores, self.documents.texts(numbers), strict=True):
-                span = (0, len(text))
-                if self.index.window_counts[number] > 1:
-                    windows = self.index.read_block(np.array([number])).vectors
-                    best = window_scores(vector[None], windows, self.encoder.similarity).argmax()
-                    span = self.encoder.window_span("", text, int(best))
-                hits.append(self._hit(number, text, span, float(score), fields[number]))
-            yield {"hits": hits}
-
-    def _reranked_results(
-        self, queries: list[str], rankings: list[Ranking], fields: dict[int, str], reranker: _Reranker, top_k: int
-    ) -> Iterator[SearchResult]:
-        candidates = [(query, ranking.documents) for query, ranking in zip(queries, rankings, strict=True)]
-        pairs = ((query, text) for query, numbers in candidates for text in self.documents.texts(numbers))
-        all_scores = iter(list(reranker.engine.predict(pairs, reranker.scorer)))
-        for query, numbers in candidates:
-            scores = list(islice(all_scores, len(numbers)))
-            best = [index for index in best_first(scores)[:top_k] if not scores[index].reason]
-            hits = []
-            for index, text in zip(best, self.documents.texts(numbers[best]), strict=True):
-                span = reranker.scorer.window_span(query, text, scores[index].window)
-                hits.append(self._hit(numbers[index], text, span, scores[index].shown, fields[numbers[index]]))
-            reason = scores[0].reason if scores and not hits else None
-            yield {"hits": [], "reason": reason} if reason else {"hits": hits}
-
-    def _hit(self, number: int, text: str, span: tuple[int, int], score: float, fields: str) -> Hit:
-        start, end = span
-        row = int(self.documents.records["row"][number])
-        return Hit(row=row, text=text[start:end], score=score, start=start, end=end, fields=json.loads(fields))
-
-
-def _save_hits(
-    results: Iterable[tuple[Row, SearchResult]], field_names: Sequence[str], file: PredictionFile
-) -> None:
+def _save_hits(results: Iterable[tuple[Row, SearchResult]], documents: Documents, file: PredictionFile) -> None:
     """Writes a row for each hit, which repeats its query's row. A query with no hit gets one row."""
-    taken = {"rank", "row", "score", "text"}
-    columns = {name: f"hit_{unused_name(name, taken)}" for name in field_names}
+    keys = ["row", "score", "text", *(["line", "heading"] if documents.records["line"].any() else [])]
+    taken = {"rank", *keys}
+    columns = {name: f"hit_{unused_name(name, taken)}" for name in documents.field_names}
 
     def cells(rank: int | None, hit: Mapping[str, Any]) -> dict[str, Any]:
-        own = {"hit_rank": rank} | {f"hit_{key}": hit.get(key) for key in ("row", "score", "text")}
+        own = {"hit_rank": rank} | {f"hit_{key}": hit.get(key) for key in keys}
         for name, column in columns.items():
             value = hit.get("fields", {}).get(name)
             own[column] = value if file.kind.startswith("JSON") else as_text(value)

@@ -58,7 +58,7 @@ def train_for_search(run: FinetuneRun, data: SearchData) -> None:
     def score(task: Task) -> Evaluation:
         indexer = Indexer.for_training(task.model, hardware)
         if data.for_reranker:
-            return evaluator.evaluate_reranker(indexer.engine, _RERANKED_HITS)
+            return evaluator.report(evaluator.rerank(indexer.engine, _RERANKED_HITS))
         with quietly():
             return evaluator.evaluate_retriever(indexer)
 

@@ -17,7 +17,7 @@ from bertsmith.notes import Counts, option
 from bertsmith.results import Evaluation, Metrics, Prediction
 from bertsmith.tasks import metrics
 from bertsmith.tasks.predictor import Window, softmax
-from bertsmith.tasks.task import Classifier, Floats, TrainingDefaults, TrainingExample, targets
+from bertsmith.tasks.task import Classifier, Floats, TrainingDefaults, TrainingExample, targets, weighted_sum
 
 
 class Classify(Classifier):
@@ -59,7 +59,10 @@ class Classify(Classifier):
         return np.log(counts / counts.mean()), 1
 
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
-        return functional.cross_entropy(self.merged(outputs, examples), targets(examples, outputs), reduction="sum")
+        logits = self.merged(outputs, examples)
+        return weighted_sum(
+            functional.cross_entropy(logits, targets(examples, outputs), reduction="none"), examples
+        )
 
     def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Floats]) -> Prediction:
         probabilities = softmax(self.logits(texts, outputs))
@@ -70,28 +73,39 @@ class Classify(Classifier):
     def to_label(self, prediction: Prediction) -> str | None:
         return prediction["label"]
 
+    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> metrics.Measure:
+        return _Answers(examples, predictions).measure
+
     def compute_metrics(self, examples: Sequence[Example], predictions: Iterable[Prediction]) -> Evaluation:
-        truths = [example.label for example in examples]
-        best = [(prediction["label"], prediction["score"] or 0.0) for prediction in predictions]
-        predicted = [label for label, _ in best]
-        scores = np.array([score for _, score in best])
-        is_correct = np.array([label == truth for label, truth in zip(predicted, truths, strict=True)])
-        matches = metrics.Matches(zip(truths), [() if label is None else (label,) for label in predicted])
-
-        def measure(rows: Ints) -> Metrics:
-            return matches.classification(rows) | {"ece": metrics.calibration_error(scores[rows], is_correct[rows])}
-
-        intervals = metrics.bootstrap(measure, len(truths))
+        answers = _Answers(examples, predictions)
+        truths, predicted, matches = answers.truths, answers.predicted, answers.matches
+        intervals = metrics.bootstrap(answers.measure, len(truths))
         intervals.pop("accuracy", None)  # Wilson's interval, which `with_intervals` adds, is better
         ((commonest, _),) = Counter(truths).most_common(1)
         baseline = metrics.Matches(zip(truths), [(commonest,)] * len(truths)).classification(matches.all_rows)
         baseline["ece"] = 1 - baseline["accuracy"]  # it is always certain
         return {
-            "metrics": measure(matches.all_rows),
+            "metrics": answers.measure(matches.all_rows),
             "intervals": intervals,
             "baseline": {"name": f"always {commonest}", "metrics": baseline},
-            "coverage": metrics.coverage(scores, is_correct),
+            "coverage": metrics.coverage(answers.scores, answers.is_correct),
             "labels": matches.by_label(),
             "confusion": metrics.confusion(zip(truths, predicted, strict=True)),
             "warnings": metrics.constant_warning(truths, predicted),
         }
+
+
+class _Answers:
+    def __init__(self, examples: Sequence[Example], predictions: Iterable[Prediction]) -> None:
+        self.truths = [example.label for example in examples]
+        best = [(prediction["label"], prediction["score"] or 0.0) for prediction in predictions]
+        self.predicted = [label for label, _ in best]
+        self.scores = np.array([score for _, score in best])
+        self.is_correct = np.array(
+            [label == truth for label, truth in zip(self.predicted, self.truths, strict=True)]
+        )
+        self.matches = metrics.Matches(zip(self.truths), [() if one is None else (one,) for one in self.predicted])
+
+    def measure(self, rows: Ints) -> Metrics:
+        ece = metrics.calibration_error(self.scores[rows], self.is_correct[rows])
+        return self.matches.classification(rows) | {"ece": ece}

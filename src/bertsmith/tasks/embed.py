@@ -1,9 +1,9 @@
-"""Embedding a text as one vector, comparing two vectors, and picking the choice that is nearest to a text."""
+"""Embedding a text as one vector, and comparing two vectors."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
-from itertools import chain, islice, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,20 +12,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bertsmith.checkpoint.folder import TrainedBert
-from bertsmith.errors import InputError
-from bertsmith.labels import label_key
 from bertsmith.notes import Counts
-from bertsmith.results import Prediction
 from bertsmith.tasks.predictor import (
     PLAIN,
     WINDOWED,
     JoinedText,
     Predictor,
-    Steps,
     TextOptions,
     TextPreparer,
     Window,
-    softmax_of_distinct,
 )
 from bertsmith.text.template import Span, even_cuts
 from bertsmith.text.tokenizer import CountingTokenizer
@@ -118,52 +113,3 @@ def encode_pair(
     windows += [window._replace(part=1) for window in second.encode(texts[1:], tokenizer, events)]
     counts.update(events.keys())
     return windows
-
-
-class NearestChoice(Predictor):
-    """Zero-shot classification: the choice whose embedding is nearest to the text's."""
-
-    keys = ("choice", "label", "score", "scores")
-    reads_ahead = False
-
-    def __init__(self, model: TrainedBert, options: TextOptions = PLAIN) -> None:
-        self._model = model
-        self._embed = Embed(model, options)
-        self.forward = self._embed.forward
-        # Every row of a file has the same choices, so they are embedded once.
-        self._choices: Sequence[str] = ()
-        self._choice_keys: Sequence[str] = ()
-        self._vectors: Vector = np.empty(0, np.float32)
-
-    def texts_to_check(self, texts: Sequence[str]) -> Sequence[str]:
-        return texts[:1]
-
-    def encode(self, texts: Sequence[str], tokenizer: CountingTokenizer, counts: Counts) -> list[Window]:
-        return self._embed.encode(texts[:1], tokenizer, counts)
-
-    def reduce(self, outputs: Tensor) -> Pooled:
-        return self._embed.reduce(outputs)
-
-    def decode_in_steps(
-        self, texts: Sequence[str], windows: list[Window], outputs: list[Pooled]
-    ) -> Steps[Prediction]:
-        choices = list(texts[1:])
-        if choices != self._choices:
-            self._vectors = yield from self._embed_choices(choices)
-            self._choices = choices
-            self._choice_keys = [label_key(choice.replace("_", " ")) for choice in choices]
-        cosines = self._vectors @ unit(self._embed.pool(outputs))
-        scores = softmax_of_distinct(COSINE_SCALE * cosines, self._choice_keys)
-        best = int(scores.argmax())
-        return {"choice": best, "label": choices[best], "score": float(scores[best]), "scores": scores.tolist()}
-
-    def _embed_choices(self, choices: Sequence[str]) -> Steps[Vector]:
-        tokenizer = CountingTokenizer(self._model.tokenizer, False)
-        by_choice = []
-        for choice in choices:
-            words = choice.replace("_", " ")
-            by_choice.append(self.encode([words], tokenizer, Counts()))
-            if reason := tokenizer.why_unreadable(words):
-                raise InputError(f"{self._model.name} cannot choose {choice[:40]!r}. {reason} Rename the choice.")
-        outputs = iter((yield from self.run(list(chain.from_iterable(by_choice)))))
-        return unit(np.stack([self._embed.pool(list(islice(outputs, len(windows)))) for windows in by_choice]))

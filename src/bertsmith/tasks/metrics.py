@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from bertsmith.indexing import Ints
 from bertsmith.labels import Entity, in_order
-from bertsmith.results import Coverage, Metrics
+from bertsmith.results import Coverage, Difference, Metrics
 
 Intervals = dict[str, list[float]]
+Measure = Callable[[Ints], Metrics]  # the metrics of the rows at some indices, which may repeat
 Confusion = dict[str, dict[str, int]]  # from true label to predicted label to count
 
 _NO_ANSWER = "(no answer)"
@@ -179,11 +180,11 @@ def correlations(truths: Sequence[float], predicted: Sequence[float]) -> Metrics
         return {"pearson": 0.0, "spearman": 0.0}
     return {
         "pearson": float(np.corrcoef(truths, predicted)[0, 1]),
-        "spearman": float(np.corrcoef(_ranks(truths), _ranks(predicted))[0, 1]),
+        "spearman": float(np.corrcoef(ranks(truths), ranks(predicted))[0, 1]),
     }
 
 
-def _ranks(values: Sequence[float]) -> NDArray[np.float64]:
+def ranks(values: Sequence[float]) -> NDArray[np.float64]:
     """Equal values share their mean rank. SciPy has this too, but takes a second to import."""
     _, groups, sizes = np.unique(values, return_inverse=True, return_counts=True)
     return (np.cumsum(sizes) - (sizes - 1) / 2)[groups]
@@ -239,20 +240,41 @@ def standard_error(interval: list[float]) -> float:
     return (interval[1] - interval[0]) / (2 * _Z)
 
 
-def bootstrap(measure: Callable[[Ints], Mapping[str, float]], rows: int) -> Intervals:
-    """Returns each metric's bootstrap interval. `measure` computes the metrics of the rows at some indices.
-
-    A metric that never varies is left to `with_intervals`: 12 right answers of 12 do not prove perfection.
-    """
+def _standard_errors(measure: Measure, rows: int) -> Metrics:
     generator = np.random.default_rng(0)
     drawn = min(rows, _MAX_RESAMPLED_ROWS)
     resamples = [measure(generator.integers(rows, size=drawn)) for _ in range(_RESAMPLES)]
-    intervals = {}
-    for name, value in measure(np.arange(rows)).items():
-        error = float(np.std([resample[name] for resample in resamples])) * math.sqrt(drawn / rows)
-        if error > 1e-12 or math.isinf(metric(name).highest):
-            intervals[name] = around(name, value, error)
-    return intervals
+    return {
+        name: float(np.std([one[name] for one in resamples])) * math.sqrt(drawn / rows) for name in resamples[0]
+    }
+
+
+def bootstrap(measure: Measure, rows: int) -> Intervals:
+    """Returns each metric's bootstrap interval.
+
+    A metric that never varies is left to `with_intervals`: 12 right answers of 12 do not prove perfection.
+    """
+    errors = _standard_errors(measure, rows)
+    return {
+        name: around(name, value, errors[name])
+        for name, value in measure(np.arange(rows)).items()
+        if errors[name] > 1e-12 or math.isinf(metric(name).highest)
+    }
+
+
+def paired_differences(own: Measure, other: Measure, rows: int, independent_rows: float) -> dict[str, Difference]:
+    """Each resample scores both models on the same rows, so what is hard for both adds no noise."""
+
+    def differences(drawn: Ints) -> Metrics:
+        theirs = other(drawn)
+        return {name: value - theirs[name] for name, value in own(drawn).items()}
+
+    errors = _standard_errors(differences, rows)
+    found: dict[str, Difference] = {}
+    for name, value in differences(np.arange(rows)).items():
+        radius = _Z * errors[name] * math.sqrt(rows / independent_rows)
+        found[name] = {"value": value, "interval": [value - radius, value + radius]}
+    return found
 
 
 def with_intervals(report: Mapping[str, Any], independent_rows: float | None = None) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from bertsmith.labels import Dataset, Example, in_order, merge_label_variants
 from bertsmith.notes import Counts, option
 from bertsmith.results import Evaluation, Prediction
 from bertsmith.runtime.hardware import to_device
-from bertsmith.tasks.metrics import Matches, bootstrap, constant_warning
+from bertsmith.tasks.metrics import Matches, Measure, bootstrap, constant_warning
 from bertsmith.tasks.predictor import Window
 from bertsmith.tasks.task import Classifier, Floats, TrainingDefaults, TrainingExample
 
@@ -107,6 +107,12 @@ class Multilabel(Classifier):
 
     def describe(self, label: Sequence[str], texts: Sequence[str]) -> str:
         return ", ".join(label) or "no label"
+
+    def is_correct(self, example: Example, prediction: Prediction) -> bool:
+        return set(self.to_label(prediction)) == set(example.label)
+
+    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Measure:
+        return Matches((label for _, label in examples), map(self.to_label, predictions)).micro_and_macro_f1
 
     def compute_metrics(self, examples: Sequence[Example], predictions: Iterable[Prediction]) -> Evaluation:
         truths = [example.label for example in examples]

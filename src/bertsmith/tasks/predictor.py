@@ -197,18 +197,22 @@ class JoinedText:
 
 @dataclass(frozen=True, kw_only=True)
 class TextOptions(PromptOptions):
-    """The user's `PromptOptions`, validated, and the server's choice of which end of a text to cut."""
+    """The user's `PromptOptions`, validated, with those that only `predict` or the server has."""
 
     keep_end: bool | None = None  # by default, as the model's tokenizer says
+    template: str | None = None  # that each choice is put in
 
     @staticmethod
     def of(options: PromptOptions) -> "TextOptions":
-        return TextOptions(truncate=options.truncate, prompt=options.prompt, prompt_name=options.prompt_name)
+        given = {name: getattr(options, name, None) for name in ("prompt", "prompt_name", "template")}
+        return TextOptions(truncate=options.truncate, **given)
 
     def __post_init__(self) -> None:
         for name, value in (("prompt", self.prompt), ("prompt_name", self.prompt_name)):
             if not isinstance(value, str | None):
                 raise InputError(f"{option(name)} must be a string, not {repr(value)[:60]}.")
+        if self.template is not None and not (isinstance(self.template, str) and "{}" in self.template):
+            raise InputError(f'{option("template")} needs {{}} where a choice goes, as in "This is about {{}}."')
         if self.prompt is not None and self.prompt_name is not None:
             raise InputError(f"Give only one of {option('prompt')} and {option('prompt_name')}.")
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from bertsmith.labels import Answer, Dataset, Example
 from bertsmith.notes import Counts, Event
 from bertsmith.results import Baseline, Evaluation, Metrics, Prediction
 from bertsmith.tasks import task
+from bertsmith.tasks.metrics import Measure
 from bertsmith.tasks.predictor import WINDOWED, Window, softmax
 from bertsmith.tasks.task import Floats, Task, TrainingDefaults, TrainingExample, pair_needed
 from bertsmith.text.template import overlapping, truncate_pair
@@ -84,7 +85,7 @@ class QuestionAnswering(Task):
         return examples
 
     def init_head(self, examples: Sequence[TrainingExample], new_outputs: list[int]) -> None:
-        lengths = [last - first + 1 for _, (first, last), _ in examples]
+        lengths = [last - first + 1 for _, (first, last), *_ in examples]
         self.head.settings = replace(self.settings, answer_length=max(30, int(np.quantile(lengths, 0.995))))
 
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
@@ -122,28 +123,29 @@ class QuestionAnswering(Task):
     def describe(self, label: Sequence[Answer], texts: Sequence[str]) -> str:
         return " / ".join(dict.fromkeys(answer.text for answer in label)) or "no answer"
 
+    def errors(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> NDArray[np.float64]:
+        return 1 - _row_scores(examples, [prediction["answer"] or "" for prediction in predictions])[:, 0]
+
+    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Measure:
+        scores = _row_scores(examples, [prediction["answer"] or "" for prediction in predictions])
+        return lambda rows: _means(scores[rows])
+
     def compute_metrics(self, examples: Sequence[Example], predictions: Iterable[Prediction]) -> Evaluation:
-        is_chinese = 2 * sum(bool(_HANZI.search(example.texts[0])) for example in examples) > len(examples)
-        rule = cmrc_scores if is_chinese else squad_scores
-        truths = [[answer.text for answer in example.label] for example in examples]
-
-        def row_scores(predicted: Sequence[str]) -> NDArray[np.float64]:
-            return np.array([rule(text, truth) for text, truth in zip(predicted, truths, strict=True)])
-
+        row_scores = partial(_row_scores, examples)
         predicted = [prediction["answer"] or "" for prediction in predictions]
         scores = row_scores(predicted)
         baselines: list[Baseline] = [
             {"name": "never an answer", "metrics": _means(row_scores([""] * len(examples)))},
             {"name": "the whole context", "metrics": _means(row_scores([texts[1] for texts, _ in examples]))},
         ]
-        answerable = np.array(list(map(bool, truths)))
+        answerable = np.array([bool(example.label) for example in examples])
         kinds = {"with an answer": answerable, "with none": ~answerable} if 0 < answerable.mean() < 1 else {}
         never = answerable.any() and not any(predicted)
         return {
             "metrics": _means(scores),
             "baseline": max(baselines, key=lambda baseline: baseline["metrics"]["f1"]),
             "labels": {kind: _means(scores[rows]) | {"support": int(rows.sum())} for kind, rows in kinds.items()},
-            "scoring": "CMRC 2018" if is_chinese else "SQuAD",
+            "scoring": "CMRC 2018" if _is_chinese(examples) else "SQuAD",
             "warnings": ["The predictions are constant: the model never gives an answer."] if never else [],
         }
 
@@ -169,6 +171,17 @@ _CMRC_PUNCTUATION = str.maketrans("", "", "-:_*^/\\~`+=，。：？！“”；�
 _NLTK_MARKS = re.compile(
     r"""\.{2,}|[;@#$%&?!()\[\]{}<>"«»‘„]|,(?!\d)|\.(?=[\])}>"'\s]*$)|(?<=\w)(?:'(?:s|m|d|ll|re|ve)|n't)\b|'(?=\s|$)"""
 )
+
+
+def _is_chinese(examples: Sequence[Example]) -> bool:
+    return 2 * sum(bool(_HANZI.search(example.texts[0])) for example in examples) > len(examples)
+
+
+def _row_scores(examples: Sequence[Example], predicted: Sequence[str]) -> NDArray[np.float64]:
+    """[N, 2]: each row's exact match and F1."""
+    rule = cmrc_scores if _is_chinese(examples) else squad_scores
+    truths = ([answer.text for answer in example.label] for example in examples)
+    return np.array([rule(text, truth) for text, truth in zip(predicted, truths, strict=True)])
 
 
 def squad_scores(prediction: str, answers: Sequence[str]) -> tuple[float, float]:

@@ -15,9 +15,9 @@ from bertsmith.errors import InputError
 from bertsmith.labels import Dataset, Example
 from bertsmith.notes import option
 from bertsmith.results import Evaluation, Metrics, Prediction
-from bertsmith.tasks.metrics import bootstrap, constant_warning, correlations
+from bertsmith.tasks.metrics import Measure, bootstrap, constant_warning, correlations
 from bertsmith.tasks.predictor import Window, pack_windows
-from bertsmith.tasks.task import Floats, SequenceTask, TrainingDefaults, TrainingExample, targets
+from bertsmith.tasks.task import Floats, SequenceTask, TrainingDefaults, TrainingExample, targets, weighted_sum
 
 _MIN_SCALE = 1e-30  # fp32 ends near 1e-38, and the weights are smaller than the scores
 _MAX_FP32_STEP = 0.1  # between neighbouring outputs, in standard deviations of the scores
@@ -98,7 +98,7 @@ class Regress(SequenceTask):
 
     def loss(self, outputs: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
         values = self.model.cross_encoder.activate(self.merged(outputs, examples)[:, 0])
-        return ((values - targets(examples, outputs)) / self._std).square().sum()
+        return weighted_sum(((values - targets(examples, outputs)) / self._std).square(), examples)
 
     def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Floats]) -> Prediction:
         output = torch.from_numpy(self.logits(texts, outputs))
@@ -107,10 +107,17 @@ class Regress(SequenceTask):
     def to_label(self, prediction: Prediction) -> float:
         return prediction["value"]
 
+    def errors(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> NDArray[np.float64]:
+        return abs(np.subtract(*_values(examples, predictions)))
+
+    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Measure:
+        truths, predicted = map(np.array, _values(examples, predictions))
+        errors = truths - predicted
+        return lambda rows: correlations(truths[rows].tolist(), predicted[rows].tolist()) | _rmse(errors[rows])
+
     def compute_metrics(self, examples: Sequence[Example], predictions: Iterable[Prediction]) -> Evaluation:
-        truths = [example.label for example in examples]
+        truths, predicted = _values(examples, predictions)
         mean = fmean(truths)
-        predicted = [mean if "reason" in prediction else prediction["value"] for prediction in predictions]
         errors = np.subtract(truths, predicted)
         baseline = {"pearson": 0.0, "spearman": 0.0} | _rmse(np.subtract(truths, mean))
         return {
@@ -119,6 +126,13 @@ class Regress(SequenceTask):
             "baseline": {"name": f"always {mean:.4g}", "metrics": baseline},
             "warnings": constant_warning(truths, predicted),
         }
+
+
+def _values(examples: Sequence[Example], predictions: Iterable[Prediction]) -> tuple[list[float], list[float]]:
+    """The true and the predicted values. A null prediction counts as the mean."""
+    truths = [example.label for example in examples]
+    mean = fmean(truths)
+    return truths, [mean if "reason" in prediction else prediction["value"] for prediction in predictions]
 
 
 def _rmse(errors: NDArray[np.float64]) -> Metrics:

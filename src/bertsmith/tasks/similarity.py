@@ -5,7 +5,9 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -17,7 +19,7 @@ from bertsmith.nn.task_bert import reduce_groups
 from bertsmith.notes import Counts, option
 from bertsmith.results import Evaluation, Prediction
 from bertsmith.tasks.embed import COSINE_SCALE, Embed, Pooled, encode_pair, similarities
-from bertsmith.tasks.metrics import constant_warning, correlations
+from bertsmith.tasks.metrics import constant_warning, correlations, ranks
 from bertsmith.tasks.predictor import PLAIN, TextOptions, Window
 from bertsmith.tasks.regress import check_scores_vary
 from bertsmith.tasks.task import Task, TrainingDefaults, TrainingExample, pair_needed, targets
@@ -77,6 +79,11 @@ class Similarity(Task):
 
     def to_label(self, prediction: Prediction) -> float:
         return prediction["similarity"]
+
+    def errors(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> NDArray[np.float64]:
+        """A cosine is not on the labels' scale, so a pair is as wrong as its rank is, as a fraction of all."""
+        predicted = [prediction["similarity"] or 0.0 for prediction in predictions]
+        return abs(ranks([example.label for example in examples]) - ranks(predicted)) / len(examples)
 
     def compute_metrics(self, examples: Sequence[Example], predictions: Iterable[Prediction]) -> Evaluation:
         """For pairs with scores. Pairs without are queries and documents, which `search/` scores."""

@@ -20,7 +20,7 @@ from bertsmith.labels import OUTSIDE, Annotation, Dataset, Entity, Example
 from bertsmith.notes import Counts, Event, option
 from bertsmith.results import Evaluation, Prediction
 from bertsmith.runtime.hardware import to_device
-from bertsmith.tasks.metrics import Matches, bootstrap, confusion
+from bertsmith.tasks.metrics import Matches, Measure, bootstrap, confusion
 from bertsmith.tasks.predictor import JoinedText, Steps, Window, run_steps, softmax
 from bertsmith.tasks.tag_words import WordRules, join_words
 from bertsmith.tasks.task import Floats, Task, TrainingDefaults, TrainingExample
@@ -179,6 +179,10 @@ class Tag(Task):
     def is_correct(self, example: Example, prediction: Prediction) -> bool:
         predicted = _scored_entities(self.to_label(prediction), example)
         return set(predicted) == set(_scored_entities(example.label, example))
+
+    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Measure:
+        truths = (_scored_entities(example.label, example) for example in examples)
+        return Matches(truths, map(_scored_entities, map(self.to_label, predictions), examples)).precision_recall_f1
 
     def compute_metrics(self, examples: Sequence[Example], predictions: Iterable[Prediction]) -> Evaluation:
         truths, predicted, pairs = [], [], []

@@ -17,13 +17,14 @@ from torch.nn.utils.rnn import pad_sequence
 from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.checkpoint.head import Head, HeadSettings
 from bertsmith.errors import InputError
+from bertsmith.indexing import Ints
 from bertsmith.labels import Dataset, Example
 from bertsmith.nn.task_bert import reduce_groups
 from bertsmith.notes import Counts, either
-from bertsmith.results import Evaluation, Prediction
+from bertsmith.results import Evaluation, Metrics, Prediction
 from bertsmith.runtime.hardware import to_device
 from bertsmith.task_table import TASKS
-from bertsmith.tasks.metrics import METRICS
+from bertsmith.tasks.metrics import METRICS, Measure
 from bertsmith.tasks.predictor import PLAIN, WINDOWED, Predictor, TextOptions, TextPreparer, Window
 from bertsmith.tasks.rerankers import has_label_column, is_reranker, logit_weights
 from bertsmith.text.template import paired_cuts
@@ -38,6 +39,7 @@ class TrainingExample(NamedTuple):
     windows: Sequence[Window]
     target: Any
     weight: int = 1  # how many predictions that term sums over
+    row_weight: float = 1  # by which the user's `sample_weight` multiplies that term
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,21 @@ class Task(Predictor):
         It also scores the lexical baseline, whose predictions have no `scores`.
         """
 
+    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Measure:
+        """For resampling. Override it if `compute_metrics` is slow, or resamples too."""
+
+        def of_rows(rows: Ints) -> Metrics:
+            return self.compute_metrics([examples[n] for n in rows], [predictions[n] for n in rows])["metrics"]
+
+        return of_rows
+
+    def is_correct(self, example: Example, prediction: Prediction) -> bool:
+        return bool(self.to_label(prediction) == example.label)
+
+    def errors(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> NDArray[np.float64]:
+        """How wrong each prediction is: 0 or 1, unless the labels are numbers."""
+        return 1.0 - np.array(list(map(self.is_correct, examples, predictions)))
+
     def validation_metrics(self, examples: Sequence[Example], predictions: Iterable[Prediction]) -> Evaluation:
         """As `compute_metrics`, but the task may also tune its settings on these examples."""
         return self.compute_metrics(examples, predictions)
@@ -224,6 +241,11 @@ def pair_needed(who: str, advice: str = "") -> InputError:
 def targets(examples: Sequence[TrainingExample], like: Tensor) -> Tensor:
     """Returns the examples' targets as one tensor, on the device of `like`."""
     return to_device([example.target for example in examples], like.device)
+
+
+def weighted_sum(losses: Tensor, examples: Sequence[TrainingExample]) -> Tensor:
+    weights = [example.row_weight for example in examples]
+    return losses.sum() if min(weights) == max(weights) == 1 else (losses * to_device(weights, losses.device)).sum()
 
 
 def ragged_cross_entropy(logits: Tensor, lengths: list[int], target_rows: Tensor) -> Tensor:

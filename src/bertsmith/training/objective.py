@@ -1,7 +1,7 @@
 """A task's rows as the training loop takes them: tokenized, drawn into steps, and turned into losses."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -28,6 +28,7 @@ from bertsmith.training.optimizer import Loss
 from bertsmith.training.settings import TuningSettings
 
 Item = TypeVar("Item")
+RowWeights = Mapping[Example, float]  # in the loss. A row that is absent weighs 1
 
 
 def all_windows(examples: Iterable[TrainingExample]) -> list[Window]:
@@ -77,7 +78,9 @@ class TokenizedDataset:
         return type(task)(task.model, task.head)  # a task reads its window's length when it is made
 
 
-def tokenize(task: Task, rows: Iterable[Example], with_labels: bool = True) -> TokenizedDataset:
+def tokenize(
+    task: Task, rows: Iterable[Example], with_labels: bool = True, row_weights: RowWeights | None = None
+) -> TokenizedDataset:
     """Without labels, an example's target is its texts."""
     tokenizer = CountingTokenizer(task.tokenizer)
     counts = Counts()
@@ -87,7 +90,9 @@ def tokenize(task: Task, rows: Iterable[Example], with_labels: bool = True) -> T
     for texts, label in tokenizer.read_ahead(rows, lambda row: row.texts if task.reads_ahead else ()):
         windows = task.encode(texts, tokenizer, counts)
         if with_labels:
-            examples += map(_compact, task.encode_label(windows, label, counts))
+            examples += map(
+                _compact, weighted(task.encode_label(windows, label, counts), Example(texts, label), row_weights)
+            )
         elif windows:
             examples.append(_compact(TrainingExample(windows, texts)))
         row_count += 1
@@ -98,7 +103,11 @@ def tokenize(task: Task, rows: Iterable[Example], with_labels: bool = True) -> T
 
 
 def _compact(example: TrainingExample) -> TrainingExample:
-    return TrainingExample([window.compact() for window in example.windows], example.target, example.weight)
+    return example._replace(windows=[window.compact() for window in example.windows])
+
+
+def weighted(examples: list[TrainingExample], row: Example, weights: RowWeights | None) -> list[TrainingExample]:
+    return [example._replace(row_weight=weights.get(row, 1)) for example in examples] if weights else examples
 
 
 @dataclass(frozen=True)

@@ -190,6 +190,14 @@ class Seen:
         with suppress(InputError):  # with no cache to write in, its rows will be reported as unknown
             store_entry("rows", record.run_id, write)
 
+    @staticmethod
+    def by_any(records: Iterable[Record | None], examples: Sequence[Example]) -> "Seen":
+        """For scoring several models on these rows."""
+        seen, *others = (Seen.by(record).with_known_dataset(examples) for record in records)
+        for other in others:
+            seen = replace(seen, is_complete=seen.is_complete and other.is_complete).plus(other.keys)
+        return seen
+
     def plus(self, keys: Hashes) -> "Seen":
         both = np.union1d(self.keys, keys)
         is_complete = self.is_complete and len(both) <= MAX_REMEMBERED
@@ -254,13 +262,17 @@ class ScoredRows:
     def hashes(self) -> Hashes:
         return row_hashes(texts for texts, _ in self.examples)
 
+    @property
+    def independent_rows(self) -> float:
+        """Fewer than the rows, if some repeat (Kish, 1965)."""
+        _, copies = np.unique(self.hashes, return_counts=True)
+        return float(copies.sum() ** 2 / np.square(copies).sum())
+
     def describe(self, report: Mapping[str, Any]) -> dict[str, Any]:
         """Adds the numbers of rows to their report, and intervals that count a repeated row once."""
-        _, copies = np.unique(self.hashes, return_counts=True)
-        effective_rows = float(copies.sum() ** 2 / np.square(copies).sum())  # Kish (1965)
         rows = report.get("rows", len(self.examples))
-        counts = {"rows": rows, "distinct_rows": len(copies), "seen_rows": self.seen_rows}
-        return with_intervals({**report, **counts}, effective_rows)
+        counts = {"rows": rows, "distinct_rows": len(np.unique(self.hashes)), "seen_rows": self.seen_rows}
+        return with_intervals({**report, **counts}, self.independent_rows)
 
 
 @dataclass

@@ -30,7 +30,7 @@ from bertsmith.tasks.metrics import metric
 from bertsmith.tasks.task import Task
 from bertsmith.training.labels import known_labels
 from bertsmith.training.loop import BestEpoch, Prune, Trainer
-from bertsmith.training.objective import TaskObjective
+from bertsmith.training.objective import RowWeights, TaskObjective
 from bertsmith.training.run_folder import SPLIT_LOST, EarlierRun, RunFolder, Snapshot, check_ranks_agree
 from bertsmith.training.settings import TuningSettings, stored_options
 from bertsmith.training.split import ScoredRows, Split, has_markup, held_out_fraction, validation_data
@@ -48,6 +48,8 @@ class TaskRun(Generic[Options]):
     options: Options
     start: StartingModel  # in distillation, the teacher
     folder: RunFolder
+    row_weights: RowWeights = field(default_factory=dict)
+    reports: bool = True  # if not, there is no cross-validation, lexical baseline or entry in the cache
 
     @property
     def hardware(self) -> Hardware:
@@ -216,7 +218,7 @@ class TaskTraining:
     def fit(self) -> Outcome:
         """Trains, and returns the best epoch. Only rank 0 has its scores, and goes on to `save`."""
         objective, folder = self.objective, self.run.folder
-        if self.run.hardware.ranks.is_main:
+        if self.run.hardware.ranks.is_main and self.run.reports:
             self.split.seen.plus(self._trained_hashes).remember_for(folder.record)
         folder.fit(lambda: self._snapshot(Outcome(objective.task, objective.scores)))
         return Outcome(objective.task, objective.scores)

@@ -17,7 +17,7 @@ from zipfile import BadZipFile, ZipFile, is_zipfile
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from bertsmith.data.cells import as_text, escape_surrogates
-from bertsmith.data.headers import header_key
+from bertsmith.data.headers import PREDICTED, header_key
 from bertsmith.data.questions import ask
 from bertsmith.errors import InputError
 from bertsmith.files.lines import MAX_ROW, MAX_WHOLE, row_too_long
@@ -35,6 +35,7 @@ _CHUNK = 2**22
 _MEASURED = re.compile(r"sharedstrings|worksheets/[^/]*$|^content\.xml")
 
 Range = tuple[tuple[int, int], tuple[int, int]]  # the row and column of two corners, from 0
+Sheets = Iterable[tuple[str | None, Iterable[list[Any]]]]  # each one's name, if it has its own, and its rows
 
 
 def read_sheet(path: Path, sheet: str | None) -> list[list[Any]]:
@@ -65,11 +66,12 @@ def _only_sheet(book: CalamineWorkbook, path: Path) -> str:
     shown = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
     heights = {name: book.get_sheet_by_name(name, load_merged_cells=False).height for name in shown}
     filled = [name for name in shown if heights[name]]
+    filled = [name for name in filled if not name.startswith(PREDICTED)] or filled
     if len(filled) > 1:
         raise ask(str(path), "which sheet?", ((counted(heights[own], "row"), {"sheet": own}) for own in filled))
     name = (filled or book.sheet_names)[0]
     if len(book.sheet_names) > 1:
-        note(f"Reading the sheet {name!r} of {path}. The others are empty or hidden.")
+        note(f"Reading the sheet {name!r} of {path}. The others are empty, hidden or predicted.")
     return name
 
 
@@ -81,13 +83,13 @@ def _named_sheet(names: list[str], wanted: str, path: Path) -> str:
     return by_key[header_key(wanted)]
 
 
-def write_sheet(file: IO[bytes], rows: Iterable[list[Any]], counts: Counts) -> None:
+def write_sheets(file: IO[bytes], sheets: Sheets, counts: Counts) -> None:
     from xlsxwriter.exceptions import FileCreateError
 
     # A zip file that fails halfway complains again when it is collected, so it is built in memory.
     packed = BytesIO()
     try:
-        _write_workbook(packed, rows, counts)
+        _write_workbook(packed, sheets, counts)
     except FileCreateError as error:
         cause = error.args[0]
         clear_frames(cause.__traceback__)  # so that the zip file is collected while `packed` is open
@@ -95,20 +97,21 @@ def write_sheet(file: IO[bytes], rows: Iterable[list[Any]], counts: Counts) -> N
     file.write(packed.getbuffer())
 
 
-def _write_workbook(file: IO[bytes], rows: Iterable[list[Any]], counts: Counts) -> None:
+def _write_workbook(file: IO[bytes], sheets: Sheets, counts: Counts) -> None:
     from xlsxwriter import Workbook
 
     with Workbook(file, {"constant_memory": True, "remove_timezone": True}) as book:
-        sheet = book.add_worksheet()
         formats = {kind: book.add_format({"num_format": code}) for kind, code in _TIME_FORMATS.items()}
-        for number, cells in enumerate(rows):
-            for column, cell in enumerate(cells):
-                if _keeps_its_type(cell):
-                    sheet.write(number, column, cell, formats.get(type(cell)))
-                elif text := escape_surrogates(as_text(cell)):
-                    if len(text) > EXCEL_CHARACTERS:
-                        counts[_TRUNCATED] += 1
-                    sheet.write_string(number, column, text)
+        for name, rows in sheets:
+            sheet = book.add_worksheet(name)
+            for number, cells in enumerate(rows):
+                for column, cell in enumerate(cells):
+                    if _keeps_its_type(cell):
+                        sheet.write(number, column, cell, formats.get(type(cell)))
+                    elif text := escape_surrogates(as_text(cell)):
+                        if len(text) > EXCEL_CHARACTERS:
+                            counts[_TRUNCATED] += 1
+                        sheet.write_string(number, column, text)
 
 
 def _keeps_its_type(cell: Any) -> bool:

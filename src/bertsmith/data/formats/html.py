@@ -3,6 +3,7 @@
 import re
 from html.parser import HTMLParser
 from pathlib import Path
+from typing import NamedTuple
 
 from bertsmith.files.lines import content_suffix
 from bertsmith.options import ReadOptions
@@ -13,6 +14,15 @@ _HIDDEN = {"script", "style", "template", "noscript", "svg"}
 _INLINE = re.compile(
     "a|abbr|b|bdi|cite|code|del|em|font|i|ins|kbd|mark|q|s|small|span|strong|su[bp]|time|u|var|wbr"
 )
+_HEADINGS = {f"h{level}": level for level in range(1, 7)}
+
+
+class Block(NamedTuple):
+    """A paragraph, a table's cell, a heading or the like."""
+
+    text: str
+    line: int  # on which it starts, from 1
+    level: int = 0  # of a heading, where 1 is the outermost
 
 
 def matches(path: Path, start: str, options: ReadOptions) -> bool:
@@ -22,17 +32,25 @@ def matches(path: Path, start: str, options: ReadOptions) -> bool:
 
 
 def page_text(markup: str) -> str:
-    """A line for each block, such as a paragraph or a table's cell."""
+    """A line for each block."""
+    return "\n".join(block.text for block in page_blocks(markup))
+
+
+def page_blocks(markup: str) -> list[Block]:
     parser = _TextParser()
     parser.feed(markup)
     parser.close()
-    return "\n".join(filter(None, (" ".join("".join(block).split()) for block in parser.blocks)))
+    parser.end_block()
+    return parser.blocks
 
 
 class _TextParser(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
-        self.blocks: list[list[str]] = [[]]
+        self.blocks: list[Block] = []
+        self._parts: list[str] = []  # of the open block
+        self._line = 0  # of its first word
+        self._level = 0  # of the open heading
         self._hidden = 0  # how many hidden elements are open
 
     def handle_starttag(self, tag: str, attrs: object) -> None:
@@ -45,8 +63,18 @@ class _TextParser(HTMLParser):
         if tag in _HIDDEN:
             self._hidden = max(0, self._hidden + depth)
         elif not _INLINE.fullmatch(tag):
-            self.blocks.append([])
+            self.end_block()
+        if tag in _HEADINGS:
+            self._level = _HEADINGS[tag] if depth > 0 else 0
 
     def handle_data(self, data: str) -> None:
-        if not self._hidden:
-            self.blocks[-1].append(data)
+        if self._hidden:
+            return
+        self._parts.append(data)
+        if not self._line and data.strip():
+            self._line = self.getpos()[0] + data.removesuffix(data.lstrip()).count("\n")
+
+    def end_block(self) -> None:
+        if self._line:
+            self.blocks.append(Block(" ".join("".join(self._parts).split()), self._line, self._level))
+        self._parts, self._line = [], 0

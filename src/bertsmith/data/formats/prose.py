@@ -13,6 +13,7 @@ from bertsmith.notes import Counts, Event, option
 from bertsmith.options import ReadOptions
 
 WIKI_TAG = re.compile(r"\s*(?:<doc(?:\s[^\n]*)?>|</doc>)\s*")
+MARKUP_SUFFIXES = (".md", ".markdown", ".mdx", ".rst")
 
 _JOINED = Event("wrapped_line", "Joined {counted}. To keep a file's lines apart, pass {detail}.", "wrapped line")
 _SAMPLE_LINES = 2000
@@ -53,6 +54,18 @@ class Prose:
             elif not self.wiki:
                 opens_document = True
 
+    def opening_lines(self) -> Iterator[int]:
+        """Yields the number of the line on which each document of `paragraphs` opens."""
+        opens_document = True
+        previous = 0
+        for number, text in read_fragments(self.path, self.options.codec, self.options.encoding_errors):
+            if WIKI_TAG.fullmatch(text) if self.wiki else not text.strip() and number != previous:
+                opens_document = True
+            elif opens_document and text.strip():
+                yield number
+                opens_document = False
+            previous = number
+
     def has_paragraphs(self) -> bool:
         """Whether blank lines separate the texts. Otherwise each line is one, and a blank line is a stray one."""
         if self.wiki or self.options.format:
@@ -63,7 +76,7 @@ class Prose:
         if len(blocks) < 2 or sum(sizes) > _MAX_LINES_PER_PARAGRAPH * len(blocks):
             return False
         is_habit = len(blocks) > 10 or (len(blocks) > 2 and len(set(sizes)) == 1) or max(sizes) == 1
-        if is_habit or content_suffix(self.path) in (".md", ".rst") or _wrap_width(lines):
+        if is_habit or content_suffix(self.path) in MARKUP_SUFFIXES or _wrap_width(lines):
             return True
         if len(blocks) == 2:
             return False
