@@ -9,10 +9,12 @@ from safetensors.torch import load_file
 import bertsmith
 from bertsmith import InputError
 from bertsmith.distillation.student import Distillation
+from support.beir import random_texts
 from support.commands import call
 from support.families import random_model
 from support.oracle import save_reference
 from support.samples import HABITS, PLACES, write
+from support.sbert import save_cross_encoder
 from support.tasks import QUICK, TASKS, as_input, rows_for, sentence
 from support.training import interrupted_after, timed_by_weights
 
@@ -149,7 +151,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(tuned, other_start, tmp_path,
 )
 def test_mistakes_are_named_and_leave_nothing(tuned, tmp_path, options, message):
     with pytest.raises(InputError, match=message):
-        bertsmith.distill(tuned("classify"), output=tmp_path / "s", **{"texts": ["the owl"]} | options)
+        bertsmith.distill(tuned("classify"), output=tmp_path / "s", **{"texts": random_texts(30)} | options)
     assert not (tmp_path / "s").exists()
 
 
@@ -211,3 +213,22 @@ def test_what_is_skipped_in_a_file_with_no_labels_is_counted(tuned, tmp_path, ca
     data = write(tmp_path / "wiki.txt", "\n".join(['<doc id="1" url="u" title="t">', *texts, "</doc>"]))
     bertsmith.distill(tuned("classify"), data, tmp_path / "student", steps=1)
     assert caplog.text.count("Skipped 2 <doc> tags.") == 1
+
+
+def test_a_handful_of_rows_is_refused_for_pruning(tuned, tmp_path):
+    with pytest.raises(InputError, match="1 distinct row,"):
+        bertsmith.distill(tuned("classify"), output=tmp_path / "student", texts=["the owl"] * 30, speedup=2)
+
+
+def test_a_student_of_unlabelled_text_is_held_to_its_teachers_lexical_baseline(tuned, tmp_path):
+    texts, test = [row["text"] for row in rows_for("classify", 40, seed=2)], rows_for("classify", 20, seed=3)
+    student = bertsmith.distill(tuned("classify"), output=tmp_path, texts=texts, steps=1)
+    own, teachers = student.evaluate(rows=test), bertsmith.load(tuned("classify")).evaluate(rows=test)
+    assert "lexical_folds" not in own and own["lexical"] == teachers["lexical"]
+
+
+def test_a_reranker_learns_from_queries_and_passages(tmp_path, caplog):
+    lines = [f"the {row['text'][4:7]}\t{row['text']}\n" for row in rows_for("classify", 40)]
+    pairs = write(tmp_path / "pairs.tsv", "query\tpassage\n" + "".join(lines))
+    bertsmith.distill(save_cross_encoder(tmp_path / "teacher"), pairs, tmp_path / "student", steps=1)
+    assert "text in columns query, passage" in caplog.text

@@ -19,8 +19,8 @@ TAGS = ("ner_tags", "tags", "entities", "spans", *LABELS)
 
 PAIRS = [
     *[("text", "pair"), ("text", "text_pair"), ("text_a", "text_b"), ("sentence1", "sentence2")],
-    *[("premise", "hypothesis"), ("claim", "evidence"), ("question", "passage"), ("query", "title")],
-    *product(QUERIES, (*REPLIES, *TEXTS, "document")),
+    *[("premise", "hypothesis"), ("claim", "evidence"), ("query", "title")],
+    *product(QUERIES, (*REPLIES, *TEXTS, "document", "passage")),
 ]
 QUESTIONS = list(product(QUERIES, CONTEXTS))
 PROMPTS = [

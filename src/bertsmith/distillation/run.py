@@ -51,6 +51,7 @@ from bertsmith.training.start import StartingModel
 from bertsmith.training.task_training import TaskRun, TaskTraining, cached_baseline, predict_examples
 
 _MAX_SPEEDUP = 40
+_MIN_ROWS = 20
 
 
 def distill(options: DistillOptions) -> tuple[ModelFiles, Hardware]:
@@ -74,6 +75,8 @@ def _train(folder: RunFolder, options: DistillOptions, start: StartingModel) -> 
     given, valid = training_and_validation(reiterable(options.data), reiterable(options.valid))
     options = validate_options(replace(options, data=given, valid=valid))
     data = read_student_data(options, original.name, head)
+    if options.layers is None:
+        _check_enough_rows(data.examples, head)
     pretrained = None if options.student is None else StartingModel.at(files_of(options.student))
     for model in [original, pretrained.model] if pretrained else [original]:
         check_readable(model.tokenizer, [example.texts for example in data.examples], "the data", model.name)
@@ -141,14 +144,17 @@ def _train(folder: RunFolder, options: DistillOptions, start: StartingModel) -> 
     note("Timing both models.")
     teacher_speed, student_speed = stopwatch.rows_per_second(student.model)
     if student_speed < (options.speedup or 0) * teacher_speed:
-        warn(f"In the last timing, the student fell short of {option('speedup', options.speedup)}.")
+        warn(
+            f"In the last timing, the student fell short of {option('speedup', options.speedup)}. "
+            "If the machine was busy, time it again. If not, ask for a little more, or use int8."
+        )
     outcome.details = {
         "scored_against": "labels" if on_labels else "teacher",
         "speedup": student_speed / teacher_speed,
         "teacher": _summary(teacher, teacher_metrics, teacher_speed),
         "student": _summary(student, outcome.scores["metrics"], student_speed),
     }
-    training.save(outcome, cached_baseline(student, record) if on_labels and not is_ranking else None)
+    training.save(outcome, None if is_ranking else cached_baseline(student, record))
 
 
 def _check_method(teacher: TrainedBert, options: DistillOptions) -> tuple[HeadSettings, DistillOptions]:
@@ -181,6 +187,16 @@ def _check_method(teacher: TrainedBert, options: DistillOptions) -> tuple[HeadSe
     if options.layers is not None:
         check_range(f"With this teacher, {option('layers')}", options.layers, 1, layers - 1)
     return head, replace(options, layers=int(options.layers or layers // 2))
+
+
+def _check_enough_rows(examples: Sequence[Example], head: HeadSettings) -> None:
+    """Pruning keeps only what the texts use, and a new student knows nothing else."""
+    rows = len({example.texts for example in examples})
+    if rows < (needed := max(_MIN_ROWS, len(head.labels))):
+        raise InputError(
+            f"The data has {counted(rows, 'distinct row')}, and a student would learn next to nothing. "
+            f"Give at least {needed:,}, and thousands if you can. They need no labels."
+        )
 
 
 def _new_student(run: TaskRun[DistillOptions], teacher: TrainedBert, pretrained: StartingModel | None) -> Task:
