@@ -41,8 +41,8 @@ def _varied_training(pytestconfig):
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("BERTSMITH_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield
+        patch.setenv("BERTSMITH_CACHE", folder := str(tmp_path_factory.mktemp("cache")))
+        yield folder
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def trained(tmp_path_factory, corpus_file):
 
 
 @pytest.fixture(scope="session")
-def tuned(tmp_path_factory, trained):
+def tuned(tmp_path_factory, trained, _private_cache):
     """Gives the folder of a finished run on a task. Copy it before changing it."""
 
     @functools.cache
@@ -89,7 +89,9 @@ def tuned(tmp_path_factory, trained):
         folder, rows, valid = tmp_path_factory.mktemp(task), rows_for(task, 300), rows_for(task, 60, seed=1)
         # Answers are learned more surely at the default rate, with its faster head.
         options = QUICK | {"lr": None} if task == "qa" else QUICK
-        bertsmith.finetune(rows=rows, output=folder, model=trained, task=task, valid=valid, epochs=4, **options)
+        with pytest.MonkeyPatch.context() as patch:  # the first test to ask may have a cache of its own
+            patch.setenv("BERTSMITH_CACHE", _private_cache)
+            bertsmith.finetune(rows=rows, output=folder, model=trained, task=task, valid=valid, epochs=4, **options)
         return folder
 
     return folder_for

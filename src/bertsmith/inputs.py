@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from bertsmith.errors import InputError
-from bertsmith.notes import warn
+from bertsmith.notes import either, warn
 
 _DATA_SUFFIXES = (
     *(".txt", ".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".xlsx", ".xls", ".ods", ".parquet", ".conll"),
@@ -107,7 +107,7 @@ def segments_of(given: object) -> list[str]:
     if isinstance(choices, Mapping):
         choices = [_described(name, text) for name, text in choices.items()]
     if isinstance(choices, str) or not isinstance(choices, Sequence) or len(choices) < 2:
-        raise InputError("Give two or more choices, as a list of strings.")
+        raise InputError(f"Give two or more choices, {either('each with --choice', 'as a list of strings')}.")
     if _pair_of(given):
         raise InputError("Give either choices or a pair, and not both.")
     return [text_and_pair({"text": text})[0] for text in (given.get("text"), *choices)]

@@ -61,7 +61,6 @@ def test_finetune_reads_the_sheet_back_and_its_labels_are_never_written_over(tra
     pd.DataFrame(rows_for("classify", 20)).set_axis(["ticket", "dept"], axis=1).to_csv(first, index=False)
     bertsmith.finetune(first, tmp_path / "model", model=trained, steps=1, **QUICK)
     command = ["pick", tmp_path / "model", write(tmp_path / "pool.txt", "\n".join(POOL)), "--rows", 12, "-o", sheet]
-    assert call(*command).code == 0
     picked = call(*command, "--json").lines
 
     read = {"csv": pd.read_csv, "xlsx": partial(pd.read_excel, engine="calamine")}
@@ -79,7 +78,7 @@ def test_finetune_reads_the_sheet_back_and_its_labels_are_never_written_over(tra
     assert (alone["rows"], both["rows"], both["labels"]) == (10, 30, ["beast", "鸟"])
     assert alone["examples"][0] == {"text": picked[0]["text"], "label": "beast"}
     filled = sheet.read_bytes()
-    assert "has labels" in call(*command).err and sheet.read_bytes() == filled
+    assert "would be lost" in call(*command).err and sheet.read_bytes() == filled
 
 
 def test_an_encoder_picks_rows_with_no_guess(tuned, tmp_path):

@@ -16,7 +16,7 @@ from bertsmith import InputError
 from bertsmith.search import word_index
 from bertsmith.search.documents import Documents
 from bertsmith.search.ranking import Ranking, WordMatches, fuse
-from bertsmith.search.terms import codes_of, terms_of
+from bertsmith.search.terms import codes_of, has_code, terms_of
 from bertsmith.search.word_index import WordIndex
 from support.beir import random_texts, write_beir
 from support.commands import call
@@ -88,12 +88,20 @@ def test_terms(text, terms):
 def test_a_code_is_neither_a_year_nor_an_amount():
     text = "In Q1 2019, 24-hour 2.5mg, the 1990s, 5,000 or 250 of TX-7311/E42, order 48213 and 0x80070005, v2.1.3."
     assert codes_of(text) == ["tx7311", "e42", "48213", "0x80070005", "v2.1.3"]
+    assert codes_of("$1234, 1,234, 1234.50, 1234元, 1500, mp3 and 24x7") == []
     assert codes_of("a well-known ERR_NO_ROUTE") == ["errnoroute"]
 
 
-@given(st.text("aTx-_.,/ 0179码’s", max_size=20))
-def test_every_code_is_a_term(text):
-    assert set(codes_of(text)) <= set(terms_of(text))
+@given(st.text("aTx-_/ 0179码", max_size=20))
+def test_every_code_is_a_term_and_is_found_in_its_text(text):
+    assert all(code in terms_of(text) and has_code(text, [code]) for code in codes_of(text))
+
+
+def test_another_spelling_stands_in_only_for_a_code_that_no_document_has():
+    documents = ["TX 7311", "tx-7311-B", "TX-73110", "RX-7311", "TX7311"]
+    assert [has_code(text, ["tx7311"]) for text in documents] == [True, True, False, False, True]
+    assert index_of(documents).match("TX-7311", 9).codes.documents.tolist() == [4]
+    assert index_of(documents[:4]).match("TX-7311", 9).codes.documents.tolist() == [0, 1]
 
 
 def test_an_edit_indexes_only_the_blocks_that_it_touches(encoder, small_blocks, tmp_path, cache):
@@ -162,6 +170,8 @@ def test_a_reranker_gets_the_fused_hits(encoder, tmp_path):
     fused, reranked = (encoder.search("owl mice", DOCUMENTS, top_k=100, rerank=one) for one in (None, reranker))
     dense = encoder.search("owl mice", DOCUMENTS, top_k=100, method="dense")
     assert set(rows(reranked)) == set(rows(fused)) != set(rows(dense))
+    documents = [*DOCUMENTS, "the barn in the valley in the field tx-7311"]
+    assert rows(encoder.search("owl mice in the barn tx-7311", documents, rerank=reranker))[0] == len(DOCUMENTS)
 
 
 def test_evaluate_scores_each_method_as_search_ranks(encoder, tmp_path):

@@ -44,6 +44,7 @@ def encoder(tmp_path_factory):
             f"<html><h1>Farm</h1>\n<script>x</script><p>\n{OWL}</p>\n<h2><b>Big</b> cats</h2><p>{CAT}",
             [(OWL, 3, ("Farm",)), (CAT, 4, ("Farm", "Big cats"))],
         ),
+        ("faq.txt", f"{OWL}\n# of cats in the barn?\n", [(OWL, 1, ()), ("# of cats in the barn?", 2, ())]),
         (
             "novel.txt",
             f"第一回 宴桃园\n{'话说天下大势。' * 40}\n{'分久必合。' * 10}\n第二回 张翼德\n且说董卓。",

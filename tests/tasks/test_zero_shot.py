@@ -57,6 +57,7 @@ def test_what_cannot_work_is_refused(tmp_path, tuned):
     for message, predict in {
         "template=.*{}": lambda: model.predict("owl", choices=CHOICES, template="the owl"),
         "template=.*for choices": lambda: model.predict({"text": "owl", "pair": "cat"}, template="the {}"),
+        "cannot read the template": lambda: model.predict("owl", choices=CHOICES, template="Это про {}"),
         "cannot choose 'Привет'": lambda: model.predict("owl", choices=["cat", "Привет"]),
         "NLI model": lambda: bertsmith.load(tuned("classify")).predict("owl", choices=CHOICES),
     }.items():

@@ -16,7 +16,6 @@ import numpy as np
 from bertsmith.data.cells import as_text
 from bertsmith.data.columns import Columns
 from bertsmith.data.headers import LABELS, PREDICTED, header_key
-from bertsmith.data.opening import open_data_file
 from bertsmith.data.predictions import PredictionFile, as_cell, save_records
 from bertsmith.data.table import Row, Table
 from bertsmith.data.texts import open_inputs
@@ -66,7 +65,7 @@ def pick(model: LoadedModel, options: PickOptions) -> list[PickedRow]:
         raise InputError(f"{takes}, and {model.bert.name} is for {head.task}.")
     embedder = model.embedder(PLAIN)
     schema = head.expected if head else ColumnSchema("classify")
-    path = None if options.output is None else _checked_sheet(user_path(options.output), schema)
+    path = None if options.output is None else _checked_sheet(user_path(options.output))
 
     left_out = Counts()
     rows = _new_rows(_read_pool(model, options, schema, left_out), Seen.by(model.record), left_out)
@@ -203,16 +202,11 @@ def _sheet_names(schema: ColumnSchema) -> dict[str, str]:
     return names
 
 
-def _checked_sheet(path: Path, schema: ColumnSchema) -> Path:
-    """Labels that a person has typed are never written over."""
+def _checked_sheet(path: Path) -> Path:
+    """A person may have typed labels anywhere in an earlier sheet."""
     path = PredictionFile.plan(path, None, None, ()).path
-    if path.is_file():
-        with quietly():
-            table = open_data_file(path, ReadOptions())
-        if isinstance(table, Table):
-            column = _label_column(table, ReadOptions(), schema)
-            if any(_has_label(row, column) for row in table.rows(Counts())):
-                raise InputError(f"{path} has labels, which would be lost. Give {option('output')} another file.")
+    if path.is_file() and path.stat().st_size:
+        raise InputError(f"{path} exists, and any labels in it would be lost. Give {option('output')} a new file.")
     return path
 
 

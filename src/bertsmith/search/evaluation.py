@@ -9,12 +9,13 @@ from typing import cast
 import numpy as np
 
 from bertsmith.errors import InputError
+from bertsmith.indexing import Ints
 from bertsmith.inference.engine import Engine
 from bertsmith.inference.loaded import LoadedModel
 from bertsmith.notes import note, option, warn
 from bertsmith.options import EvaluateOptions
 from bertsmith.report import verdict
-from bertsmith.results import Evaluation
+from bertsmith.results import Evaluation, Metrics
 from bertsmith.search import ranking
 from bertsmith.search.data import Judgements, Query, SearchData
 from bertsmith.search.ranking import FUSED_HITS, BiEncoder, Ranking, WordMatches
@@ -170,17 +171,24 @@ def top_hits(rankings: Iterable[Ranking], judgements: Judgements) -> Hits:
 
 def ranking_metrics(rankings: Sequence[list[int]], judgements: Judgements) -> dict[str, float]:
     """Means over the queries. A table of pairs also gets `recall_at_1`, which is a fraction of its rows."""
+    return _measure(rankings, judgements)(np.arange(len(rankings)))
+
+
+def _measure(rankings: Sequence[list[int]], judgements: Judgements) -> Measure:
     queries = judgements.queries
-    metrics = {name: float(values.mean()) for name, values in _metrics_by_query(rankings, queries).items()}
-    if not judgements.is_beir:
-        is_right = [bool(hits) and hits[0] in query.grades for query, hits in zip(queries, rankings, strict=True)]
-        metrics["recall_at_1"] = float(np.average(is_right, weights=[query.rows for query in queries]))
-    return metrics
+    by_query = _metrics_by_query(rankings, queries)
+    rows = np.array([query.rows for query in queries])
+    is_right = np.array(
+        [bool(hits) and hits[0] in query.grades for query, hits in zip(queries, rankings, strict=True)]
+    )
 
+    def measure(drawn: Ints) -> Metrics:
+        metrics = {name: float(values[drawn].mean()) for name, values in by_query.items()}
+        if not judgements.is_beir:
+            metrics["recall_at_1"] = float(np.average(is_right[drawn], weights=rows[drawn]))
+        return metrics
 
-def _measure(rankings: Hits, judgements: Judgements) -> Measure:
-    by_query = _metrics_by_query(rankings, judgements.queries)
-    return lambda drawn: {name: float(values[drawn].mean()) for name, values in by_query.items()}
+    return measure
 
 
 def _metrics_by_query(rankings: Sequence[list[int]], queries: Sequence[Query]) -> dict[str, np.ndarray]:

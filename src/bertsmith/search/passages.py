@@ -9,6 +9,7 @@ from typing import NamedTuple
 from bertsmith.data.files import numbered_lines, whole_text
 from bertsmith.data.formats import html
 from bertsmith.data.formats.html import Block
+from bertsmith.data.formats.prose import MARKUP_SUFFIXES
 from bertsmith.files.lines import content_suffix, read_fragments
 from bertsmith.options import ReadOptions
 
@@ -20,7 +21,7 @@ _SENTENCE_ENDS = tuple(".!?。！？”")
 _MAX_HEADING = 200
 # In bytes, which say about as much in Chinese as in English. A shorter paragraph is joined to the next. A longer
 # one is cut after a line that ends a sentence, and at twice that length after any line.
-_SHORTEST, _LONGEST = 30, 800
+_SHORTEST, _LONGEST = 16, 800
 
 
 class Passage(NamedTuple):
@@ -33,7 +34,7 @@ def read_passages(path: Path, options: ReadOptions) -> Iterator[Passage]:
     if is_page(path, options):
         return cut_passages(html.page_blocks(whole_text(path, options)))
     lines = (line.rstrip() for _, line in numbered_lines(path, options))
-    return cut_passages(text_blocks(lines, has_fences=content_suffix(path) != ".rst"))
+    return cut_passages(text_blocks(lines, content_suffix(path)))
 
 
 def is_page(path: Path, options: ReadOptions) -> bool:
@@ -50,7 +51,7 @@ def cut_passages(blocks: Iterable[Block]) -> Iterator[Passage]:
     def passage() -> Passage:
         own = paragraphs or headings[-1:]
         text = "\n".join(block.text for block in own)
-        return Passage(text, own[0].line, tuple(heading.text for heading in headings))
+        return Passage(text, own[0].line, tuple(heading.text.rstrip("¶ ") for heading in headings))
 
     for block in blocks:
         if block.level and len(block.text) <= _MAX_HEADING:
@@ -68,8 +69,10 @@ def cut_passages(blocks: Iterable[Block]) -> Iterator[Passage]:
         yield passage()
 
 
-def text_blocks(lines: Iterable[str], has_fences: bool = True) -> Iterator[Block]:
+def text_blocks(lines: Iterable[str], suffix: str = ".md") -> Iterator[Block]:
     """The headings and paragraphs of plain text, Markdown or reStructuredText. Fenced code has no headings."""
+    is_plain = suffix not in MARKUP_SUFFIXES
+    is_markdown = not is_plain and suffix != ".rst"
     paragraph: list[str] = []
     first = size = 0
     fence = ""
@@ -81,11 +84,13 @@ def text_blocks(lines: Iterable[str], has_fences: bool = True) -> Iterator[Block
             line, is_underline = "", False
         elif fence:
             fence = "" if line.strip().startswith(fence) else fence
-        elif has_fences and (opening := _FENCE.match(line)):
+        elif suffix != ".rst" and (opening := _FENCE.match(line)):
             fence = opening[1]
         elif _UNDERLINE.fullmatch(line):  # a rule, or the line over a title
             line = ""
-        elif marked := _HASH_HEADING.fullmatch(line):
+        elif (marked := _HASH_HEADING.fullmatch(line)) and (
+            is_markdown or (is_plain and not marked[2][0].islower())
+        ):
             heading = Block(marked[2], number, len(marked[1]))
         elif chapter := _CHAPTER.fullmatch(line):
             heading = Block(line.strip(), number, 2 if chapter[1] == "节" else 1)
@@ -97,7 +102,8 @@ def text_blocks(lines: Iterable[str], has_fences: bool = True) -> Iterator[Block
             first = first if paragraph else number
             paragraph.append(line)
             size += len(line.encode(errors="replace"))
-        is_full = size >= (_LONGEST if line.endswith(_SENTENCE_ENDS) else 2 * _LONGEST)
+        is_one_line = is_plain and len(paragraph) == 1  # plain text often has no blank line between paragraphs
+        is_full = size >= 2 * _LONGEST or (line.endswith(_SENTENCE_ENDS) and (size >= _LONGEST or is_one_line))
         if paragraph and (heading or is_full or not (line or fence)):
             yield Block("\n".join(paragraph).strip(), first)
             paragraph, size = [], 0

@@ -28,7 +28,7 @@ from bertsmith.search.ranking import (
     fuse,
     window_scores,
 )
-from bertsmith.search.terms import codes_of, terms_of
+from bertsmith.search.terms import codes_of, has_code
 from bertsmith.search.vector_index import Indexer, VectorIndex, unreadable_reasons
 from bertsmith.search.word_index import WordIndex
 
@@ -115,8 +115,8 @@ class Searcher:
                 map(_Candidate, numbers, self.documents.texts(numbers), scores, ranking.scores.tolist())
             )
             if reranker:
-                candidates = [candidates[n]._replace(rank_score=scores[n].raw) for n in best_first(scores)]
-            codes = set(codes_of(query))
+                candidates = self._reranked(candidates)
+            codes = codes_of(query)
             kept = (candidate for candidate in candidates if _is_kept(candidate, codes, options.min_score))
             hits = []
             for candidate in islice(kept, options.top_k):
@@ -131,6 +131,15 @@ class Searcher:
             for hit in hits_by_document[number]:
                 hit["fields"] = json.loads(fields)
         return iter(results)
+
+    def _reranked(self, candidates: list[_Candidate]) -> list[_Candidate]:
+        """Only a code lifts a fused score above 1. Such hits stay first, as a reranker confuses codes."""
+        reranked = []
+        for index in best_first([candidate.score for candidate in candidates]):
+            candidate = candidates[index]
+            stays_first = bool(self.words and self.vectors and candidate.rank_score > 1 + 1e-6)
+            reranked.append(candidate._replace(rank_score=candidate.score.shown + stays_first))
+        return sorted(reranked, key=lambda candidate: -candidate.rank_score)
 
     def _dense_rankings(self, vectors: Floats, depth: int) -> list[Ranking]:
         count = min(max(depth, FUSED_HITS), len(self.documents)) if self.words else depth
@@ -167,7 +176,7 @@ class Searcher:
             scores.append(Score(known[number], known[number], window))
         return scores
 
-    def _span(self, query: str, codes: set[str], hit: _Candidate, reranker: PairModel | None) -> tuple[int, int]:
+    def _span(self, query: str, codes: list[str], hit: _Candidate, reranker: PairModel | None) -> tuple[int, int]:
         """The part of a long document to show: its best window, or else one that has a code of the query."""
         if reranker:
             return reranker.scorer.window_span(query, hit.text, hit.score.window)
@@ -175,7 +184,7 @@ class Searcher:
             return 0, len(hit.text)
         spans = self.encoder.window_spans(hit.text)
         spans.insert(0, spans[hit.score.window])
-        return next((span for span in spans if _has_code(hit.text[slice(*span)], codes)), spans[0])
+        return next((span for span in spans if has_code(hit.text[slice(*span)], codes)), spans[0])
 
     def _hit(self, candidate: _Candidate, span: tuple[int, int]) -> Hit:
         row, line, body = self.documents.records[["row", "line", "body"]][candidate.number].item()
@@ -196,11 +205,7 @@ class Searcher:
         return hit
 
 
-def _is_kept(candidate: _Candidate, codes: set[str], min_score: float | None) -> bool:
+def _is_kept(candidate: _Candidate, codes: list[str], min_score: float | None) -> bool:
     if candidate.score.reason:
         return False
-    return min_score is None or candidate.score.shown >= min_score or _has_code(candidate.text, codes)
-
-
-def _has_code(text: str, codes: set[str]) -> bool:
-    return bool(codes) and not codes.isdisjoint(terms_of(text))
+    return min_score is None or candidate.score.shown >= min_score or has_code(candidate.text, codes)

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
 
@@ -15,8 +16,10 @@ _RUN = re.compile(rf"([{_UNSPACED}]+)|({_CHARACTER}+(?:(?:[{_DASHES}]|(?<=\d)\.(
 _PART = re.compile(r"\d+(?:\.\d+)*|[^\W\d_]+")
 # The comma of 1,200, and the ending of `owl's`.
 _DROPPED = re.compile(r",(?<=\d,)(?=\d{3}(?!\d))|['’](?<=\w.)(?:[stdm]|re|ve|ll)\b")
-# These have a digit, and are no codes: 250, 2.5mg, 24hour, 1990s, 5000, q1.
-_NO_CODE = re.compile(r"(?:\d{1,3}(?:\.\d+)?|(?:1[89]|20)\d\d|\d{1,3}000)\D*|\D\d")
+# These have a digit, and are no codes: 250, 2.5mg, 24hour, 24x7, 1990s, 1500, mp3.
+_NO_CODE = re.compile(r"(?:\d{1,3}(?:\.\d+|x\d)?|(?:1[89]|20)\d\d|\d\d00|\d{1,3}000)\D*|\D+\d\D*")
+_AMOUNT = re.compile(r"[$€£¥]\s?\d[\d,.]*|(?<![\d.,])(?:\d{1,3}(?:,\d{3})+|\d+\.\d\d(?![\d.])|\d+\s?[元块€])")
+_MAX_CODES, _MAX_CODE_LENGTH = 100, 200
 _DIGIT_OR_UNDERSCORE = re.compile(r"[\d_]")
 _STOP_WORDS = frozenset(
     """a about am an and any are as at be been being but by can could did do does doing for from had has have having
@@ -39,9 +42,23 @@ def terms_of(text: str) -> list[str]:
 
 
 def codes_of(text: str) -> list[str]:
-    """The terms that name one thing, such as a part, an order or ERR_TIMEOUT. Each is among `terms_of`."""
-    joined = (_joined(word) for _, word in _RUN.findall(_normalize(text)))
-    return [term for term in dict.fromkeys(joined) if term and not _NO_CODE.fullmatch(term)]
+    """The terms that name one thing, such as a part, an order or ERR_TIMEOUT."""
+    without_amounts = _AMOUNT.sub(" ", unicodedata.normalize("NFKC", text))
+    joined = dict.fromkeys(_joined(word) for _, word in _RUN.findall(_normalize(without_amounts)))
+    return [term for term in joined if 0 < len(term) <= _MAX_CODE_LENGTH and not _NO_CODE.fullmatch(term)][
+        :_MAX_CODES
+    ]
+
+
+def has_code(text: str, codes: Sequence[str]) -> bool:
+    """`tx7311` is also in `TX 7311` and `TX-7311-B`, and not in `TX-73110`."""
+    if not codes:
+        return False
+    spellings = (
+        f"[{_DASHES} ]?".join(map(re.escape, code)) + (r"(?!\d)" if code[-1].isdigit() else "(?![a-z])")
+        for code in codes
+    )
+    return bool(re.search(f"(?<![a-z\\d])(?:{'|'.join(spellings)})", _normalize(text)))
 
 
 def _normalize(text: str) -> str:

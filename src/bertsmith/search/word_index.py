@@ -7,10 +7,11 @@ number in its block, and the term's count there. A block's postings are sorted, 
 
 import hashlib
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -97,7 +98,7 @@ class WordIndex:
             weight = self._idf(len(documents))
             total_weight += weight
             scores[documents] += np.float32(weight) * counts / (counts + self._saturation[documents])
-        for documents, _ in self._look_up(codes):
+        for documents in map(self._with_code, codes):
             code_scores[documents] += self._idf(len(documents)) / self._idf(1)
         if hidden is not None:
             scores[hidden] = 0
@@ -112,6 +113,13 @@ class WordIndex:
         good_score = (total_weight * self._idf(1)) ** 0.5 / (1 + _K1)
         strength = float(best.scores[0]) / good_score if len(found) else 0
         return WordMatches(best, strength, Ranking(with_code, code_scores[with_code]))
+
+    def _with_code(self, code: str) -> Ints:
+        """If no document has the code as it is, those with all its parts count: `TX 7311` or `TX-7311-B`."""
+        *parts, (exact, _) = self._look_up(terms_of(code) if re.search(r"\d{3}", code) else [code])
+        if len(exact) or not parts:
+            return exact
+        return reduce(np.intersect1d, (documents for documents, _ in parts))
 
     def _idf(self, frequency: int) -> float:
         """A term that no document has counts as much as the rarest."""

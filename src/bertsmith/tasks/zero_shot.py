@@ -12,13 +12,13 @@ from bertsmith.checkpoint.folder import TrainedBert
 from bertsmith.errors import InputError
 from bertsmith.inputs import choice_name
 from bertsmith.labels import label_key
-from bertsmith.notes import Counts
+from bertsmith.notes import Counts, option
 from bertsmith.results import Prediction
 from bertsmith.task_table import LabelKind
 from bertsmith.tasks.embed import COSINE_SCALE, Embed, Pooled, Vector, unit
 from bertsmith.tasks.predictor import PLAIN, Predictor, Steps, TextOptions, Window, softmax_of_distinct
 from bertsmith.tasks.task import Floats, SequenceTask, task_of
-from bertsmith.text.tokenizer import CountingTokenizer
+from bertsmith.text.tokenizer import UNREADABLE, CountingTokenizer
 
 _NLI_TEMPLATE = "This example is {}."  # as in transformers' zero-shot pipeline
 
@@ -35,9 +35,12 @@ class _ZeroShot(Predictor):
     keys = ("choice", "label", "score", "scores")
     reads_ahead = False
 
-    def __init__(self, model: TrainedBert, template: str) -> None:
+    def __init__(self, model: TrainedBert, template: str | None, default: str) -> None:
+        words = (template or "").replace("{}", " ")
+        if CountingTokenizer(model.tokenizer, False).why_unreadable(words) == UNREADABLE:
+            raise InputError(f"{model.name} cannot read the template. Give {option('template')} in its language.")
         self._model = model
-        self._template = template
+        self._template = template or default
         self._checked: Sequence[str] = ()  # every row of a file has the same choices
 
     def texts_to_check(self, texts: Sequence[str]) -> Sequence[str]:
@@ -66,7 +69,7 @@ class EntailedChoice(_ZeroShot):
     """The choice whose sentence follows most surely from the text (Yin et al., 2019)."""
 
     def __init__(self, model: TrainedBert, options: TextOptions = PLAIN) -> None:
-        super().__init__(model, options.template or _NLI_TEMPLATE)
+        super().__init__(model, options.template, _NLI_TEMPLATE)
         task = task_of(model, options)
         assert isinstance(task, SequenceTask)
         self._task = task
@@ -93,7 +96,7 @@ class NearestChoice(_ZeroShot):
     """The choice whose embedding is nearest to the text's."""
 
     def __init__(self, model: TrainedBert, options: TextOptions = PLAIN) -> None:
-        super().__init__(model, options.template or "{}")
+        super().__init__(model, options.template, "{}")
         self._embed = Embed(model, options)
         self.forward = self._embed.forward
         self._choices: Sequence[str] = ()  # that were last embedded
