@@ -89,7 +89,7 @@ def test_a_code_is_neither_a_year_nor_an_amount():
     text = "In Q1 2019, 24-hour 2.5mg, the 1990s, 5,000 or 250 of TX-7311/E42, order 48213 and 0x80070005, v2.1.3."
     assert codes_of(text) == ["tx7311", "e42", "48213", "0x80070005", "v2.1.3"]
     assert codes_of("$1234, 1,234, 1234.50, 1234元, 1500, mp3 and 24x7") == []
-    assert codes_of("a well-known ERR_NO_ROUTE") == ["errnoroute"]
+    assert codes_of("a well-known ERR_NO_ROUTE in v10.12") == ["errnoroute", "v10.12"]
 
 
 @given(st.text("aTx-_/ 0179码", max_size=20))

@@ -69,10 +69,15 @@ def cut_passages(blocks: Iterable[Block]) -> Iterator[Passage]:
         yield passage()
 
 
+def _hash_heading(line: str, suffix: str) -> re.Match[str] | None:
+    """Outside Markdown, the line may be a comment in code, or start with `# of`."""
+    marked = _HASH_HEADING.fullmatch(line) if suffix != ".rst" else None
+    return marked if marked and (suffix in MARKUP_SUFFIXES or not marked[2][0].islower()) else None
+
+
 def text_blocks(lines: Iterable[str], suffix: str = ".md") -> Iterator[Block]:
     """The headings and paragraphs of plain text, Markdown or reStructuredText. Fenced code has no headings."""
     is_plain = suffix not in MARKUP_SUFFIXES
-    is_markdown = not is_plain and suffix != ".rst"
     paragraph: list[str] = []
     first = size = 0
     fence = ""
@@ -88,9 +93,7 @@ def text_blocks(lines: Iterable[str], suffix: str = ".md") -> Iterator[Block]:
             fence = opening[1]
         elif _UNDERLINE.fullmatch(line):  # a rule, or the line over a title
             line = ""
-        elif (marked := _HASH_HEADING.fullmatch(line)) and (
-            is_markdown or (is_plain and not marked[2][0].islower())
-        ):
+        elif marked := _hash_heading(line, suffix):
             heading = Block(marked[2], number, len(marked[1]))
         elif chapter := _CHAPTER.fullmatch(line):
             heading = Block(line.strip(), number, 2 if chapter[1] == "节" else 1)

@@ -111,9 +111,8 @@ class Searcher:
         hits_by_document: dict[int, list[Hit]] = {}
         for query, ranking, scores in zip(queries, rankings, all_scores, strict=True):
             numbers = ranking.documents.tolist()
-            candidates = list(
-                map(_Candidate, numbers, self.documents.texts(numbers), scores, ranking.scores.tolist())
-            )
+            texts = self.documents.texts(numbers)
+            candidates = list(map(_Candidate, numbers, texts, scores, ranking.scores.tolist()))
             if reranker:
                 candidates = self._reranked(candidates)
             codes = codes_of(query)
@@ -143,9 +142,8 @@ class Searcher:
 
     def _dense_rankings(self, vectors: Floats, depth: int) -> list[Ranking]:
         count = min(max(depth, FUSED_HITS), len(self.documents)) if self.words else depth
-        return dense_rankings(
-            vectors, self.vectors.blocks() if self.vectors else (), self.encoder.similarity, count
-        )
+        blocks = self.vectors.blocks() if self.vectors else ()
+        return dense_rankings(vectors, blocks, self.encoder.similarity, count)
 
     def _rankings(self, queries: list[str], dense: list[Ranking], depth: int) -> list[Ranking]:
         if not self.words:

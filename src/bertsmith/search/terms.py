@@ -18,7 +18,9 @@ _PART = re.compile(r"\d+(?:\.\d+)*|[^\W\d_]+")
 _DROPPED = re.compile(r",(?<=\d,)(?=\d{3}(?!\d))|['’](?<=\w.)(?:[stdm]|re|ve|ll)\b")
 # These have a digit, and are no codes: 250, 2.5mg, 24hour, 24x7, 1990s, 1500, mp3.
 _NO_CODE = re.compile(r"(?:\d{1,3}(?:\.\d+|x\d)?|(?:1[89]|20)\d\d|\d\d00|\d{1,3}000)\D*|\D+\d\D*")
-_AMOUNT = re.compile(r"[$€£¥]\s?\d[\d,.]*|(?<![\d.,])(?:\d{1,3}(?:,\d{3})+|\d+\.\d\d(?![\d.])|\d+\s?[元块€])")
+_AMOUNT = re.compile(
+    r"[$€£¥]\s?\d[\d,.]*|(?<![-A-Za-z\d.,_])(?:\d{1,3}(?:,\d{3})+|\d+\.\d\d(?![\d.])|\d+\s?[元块€])"
+)
 _MAX_CODES, _MAX_CODE_LENGTH = 100, 200
 _DIGIT_OR_UNDERSCORE = re.compile(r"[\d_]")
 _STOP_WORDS = frozenset(
@@ -45,9 +47,8 @@ def codes_of(text: str) -> list[str]:
     """The terms that name one thing, such as a part, an order or ERR_TIMEOUT."""
     without_amounts = _AMOUNT.sub(" ", unicodedata.normalize("NFKC", text))
     joined = dict.fromkeys(_joined(word) for _, word in _RUN.findall(_normalize(without_amounts)))
-    return [term for term in joined if 0 < len(term) <= _MAX_CODE_LENGTH and not _NO_CODE.fullmatch(term)][
-        :_MAX_CODES
-    ]
+    codes = [term for term in joined if 0 < len(term) <= _MAX_CODE_LENGTH and not _NO_CODE.fullmatch(term)]
+    return codes[:_MAX_CODES]
 
 
 def has_code(text: str, codes: Sequence[str]) -> bool:
