@@ -248,7 +248,9 @@ def test_the_types_declare_the_keys_that_results_have(commands, kind):
     promised = json.loads((Path(__file__).parent / "public_api.json").read_text(encoding="utf-8"))
     keys = {found[1] for line in promised if (found := re.fullmatch(rf"(?:{commands})( \..+)", line))}
     # Under these, the keys are names of metrics or of parts.
-    open_ended = re.compile(r"\.(metrics(_before)?|intervals|lexical|probe|parameters_by_part|head_parameters) \.")
+    open_ended = re.compile(
+        r"\.(metrics(_before)?|intervals|lexical|hybrid|probe|parameters_by_part|head_parameters) \."
+    )
     assert {key for key in keys if not open_ended.search(key)} <= set(declared_keys(kind))
 
 

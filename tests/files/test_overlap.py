@@ -53,6 +53,11 @@ REFUSED = {
         "tables/a.csv tables/b.csv --model out -o tables/b.csv": OVER,
         "tables --model out -o tables/new.csv": NEXT_TIME,
     },
+    "evaluate": {
+        "CLASSIFIER tables/a.csv -o tables/a.csv": OVER,
+        "CLASSIFIER tables -o tables/new.csv": NEXT_TIME,
+    },
+    "pick": {"out tables/a.csv -o tables/a.csv": OVER, "out texts -o texts/new.csv": NEXT_TIME},
     "predict": {
         "CLASSIFIER --input tables/a.csv -o texts/../tables/a.csv": OVER,
         "CLASSIFIER --input texts -o texts/a.txt": OVER,
