@@ -1,14 +1,20 @@
 """Clients of Text Embeddings Inference (TEI) and of OpenAI, against models of `transformers`."""
 
+from pathlib import Path
+
+import cohere
 import numpy as np
 import openai
 import pytest
 import torch
 import transformers
+from fastapi.testclient import TestClient
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import HfHubHTTPError
 
 import bertsmith
+from bertsmith.serve.app import _checked_origin, create_app
+from support.commands import call
 from support.oracle import random_reference, save_reference
 from support.server import served, serving
 
@@ -159,6 +165,46 @@ def test_info_has_the_keys_of_tei(encoder, classifier, cross_encoder):
     ]
     assert (infos[0]["model_dtype"], infos[0]["max_client_batch_size"]) == ("float32", 2048)
     assert (infos[0]["model_id"], infos[0]["max_input_length"]) == (infos[0]["model"], infos[0]["max_length"])
+
+
+def test_reranking_in_the_form_of_cohere_open_webui_and_dify(cross_encoder):
+    (outputs, client), texts = cross_encoder, ["the cat", "a dog", "the cat dog"]
+    expected = [pytest.approx(float(outputs("owl", text).sigmoid()), abs=1e-5) for text in texts]
+    order = sorted(range(3), key=lambda index: -expected[index].expected)
+    request = {"model": "any", "query": "owl", "documents": texts}
+
+    settings = {"api_key": KEY, "base_url": str(client.base_url)}
+    second = cohere.ClientV2(**settings).rerank(**request, top_n=2, max_tokens_per_doc=4000).results
+    assert [(one.index, one.relevance_score) for one in second] == [(index, expected[index]) for index in order[:2]]
+    objects = {"documents": [{"text": text, "id": "x"} for text in texts], "return_documents": True}
+    first = cohere.Client(**settings).rerank(**request | objects).results
+    assert [one.document.text for one in first] == [texts[index] for index in order]
+
+    open_webui = client.post("/v1/rerank", json=request | {"top_n": 3}).json()["results"]
+    assert [one["relevance_score"] for one in sorted(open_webui, key=lambda one: one["index"])] == expected
+    dify = request | {"documents": [" ", *texts], "top_n": None, "return_documents": True}
+    last = client.post("/rerank", json=dify).json()["results"][-1]
+    assert (last["index"], last["relevance_score"], last["document"]) == (0, 0, {"text": " "})
+    assert client.post("/v1/rerank", json=request | {"texts": texts}).status_code == 422
+
+
+def test_a_reranker_that_we_trained_says_so_in_its_info():
+    with served(Path(__file__).parents[1] / "stored" / "format-1-568657c" / "reranker") as client:
+        assert list(client.get("/info").json()["model_type"]) == ["reranker"]
+
+
+def test_only_an_allowed_origin_passes_a_browsers_preflight(trained):
+    def allowed(origins, origin):
+        with TestClient(create_app(bertsmith.load(trained), KEY, origins=origins)) as client:
+            asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+            preflight = client.options("/embed", headers={"Origin": origin} | asked)
+            assert client.post("/embed", json={"inputs": "owl"}, headers={"Origin": origin}).status_code == 401
+        return preflight.status_code == 200 and preflight.headers["Access-Control-Allow-Origin"] == origin
+
+    origins = [_checked_origin("HTTPS://App.example:443/")]
+    assert allowed(origins, "https://app.example")
+    assert not allowed(origins, "https://other.example") and not allowed([], "https://app.example")
+    assert "--allow-origin" in call("serve", trained, "--allow-origin", "app.example").err
 
 
 def test_openai_lists_the_model_and_is_told_how_to_stop_sending_ids(encoder, encoder_folder):

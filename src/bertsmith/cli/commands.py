@@ -445,6 +445,9 @@ def serve(
         str | None,
         Option(metavar="KEY", envvar="BERTSMITH_API_KEY", help="Clients must send it as a bearer token."),
     ] = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(metavar="URL", help="A site whose pages may call the server. Repeat it.")
+    ] = None,
 ) -> None:
     """Serve a model over HTTP, with a page for trying it.
 
@@ -453,7 +456,7 @@ def serve(
     require_extra("serve", "serve", "fastapi", "uvicorn", "prometheus_client")
     from bertsmith.serve.app import serve
 
-    serve(load_options, options, host, port, api_key)
+    serve(load_options, options, host, port, api_key, allow_origin or ())
 
 
 @command

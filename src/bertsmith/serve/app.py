@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import socket
+from collections.abc import Sequence
 from hmac import compare_digest
 from ipaddress import ip_address
 from threading import Timer
@@ -17,6 +18,7 @@ from fastapi.exceptions import RequestValidationError
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from bertsmith import __version__
@@ -40,14 +42,22 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "clos
 _ERROR_TYPES = {401: "unauthorized", 429: "overloaded", 500: "backend", 503: "unhealthy"}
 
 
-def serve(options: LoadOptions, defaults: PromptOptions, host: str, port: int, api_key: str | None) -> None:
+def serve(
+    options: LoadOptions,
+    defaults: PromptOptions,
+    host: str,
+    port: int,
+    api_key: str | None,
+    origins: Sequence[str] = (),
+) -> None:
     """Serves a model until a signal comes."""
     check_range(option("port"), port, 0, 65_535)
     if api_key is not None and not re.fullmatch("[!-~]+", api_key):
         raise InputError(f"The {option('api_key')} is empty, or has a space or a non-ASCII character.")
+    origins = list(map(_checked_origin, origins))
     # The port is taken before the model is loaded, so that one in use shows at once.
     with _listen(host, port) as listener:
-        app = create_app(load_model(options), api_key, defaults)
+        app = create_app(load_model(options), api_key, defaults, origins)
         address, port = listener.getsockname()[:2]
         if api_key is None and not ip_address(address).is_loopback:
             warn(f"Anyone who can reach this machine can use the model. Pass {option('api_key')} to limit that.")
@@ -57,18 +67,38 @@ def serve(options: LoadOptions, defaults: PromptOptions, host: str, port: int, a
             _Server(config).run([listener])
 
 
-def create_app(model: Model, api_key: str | None = None, defaults: PromptOptions = PLAIN) -> FastAPI:
-    """`defaults` are the options of requests that give none."""
+def create_app(
+    model: Model, api_key: str | None = None, defaults: PromptOptions = PLAIN, origins: Sequence[str] = ()
+) -> FastAPI:
+    """`defaults` are the options of requests that give none. Web pages of the `origins` may call the server."""
     routes = Routes(loaded_model(model), TextOptions.of(defaults))
     # FastAPI's own documentation pages are off, as they load their scripts from outside.
     app = FastAPI(
         title="bertsmith", version=__version__, docs_url=None, redoc_url=None, lifespan=routes.queue.lifespan
     )
     app.add_middleware(_Middleware, api_key=api_key, registry=routes.registry)
+    if origins:  # added last, so that it answers a browser's preflight, which has no API key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["X-Bertsmith-Notes"],
+        )
     for kind in (RequestValidationError, HTTPException, InputError, Exception):
         app.add_exception_handler(kind, _handle_error)
     routes.add_to(app)
     return app
+
+
+def _checked_origin(given: str) -> str:
+    """Returns it as a browser spells it."""
+    origin = given.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z+.-]*://[^\s/?#*,]+", origin):
+        raise InputError(
+            f"{option('allow_origin')} takes a site, such as https://example.com, or *, not {given!r}."
+        )
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
 
 
 def _listen(host: str, port: int) -> socket.socket:

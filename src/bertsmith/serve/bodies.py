@@ -1,7 +1,8 @@
-"""What each route takes, and the limits on it. Names and defaults are those of TEI and of OpenAI."""
+"""What each route takes, and the limits on it. Names and defaults are those of TEI, OpenAI and Cohere."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Literal, Self
 
 from fastapi.exceptions import RequestValidationError
@@ -107,13 +108,32 @@ class Embed(TextBody):
     encoding_format: Literal["float"] = "float"
 
 
+class Document(BaseModel):
+    """Its other keys are the client's own."""
+
+    text: str
+
+
 class Rerank(TextBody):
+    """TEI's form has `texts`, and that of Cohere and Jina has `documents`."""
+
     query: str
-    texts: list[str]
+    texts: list[str] | None = None
+    documents: list[str | Document] | None = None
     raw_scores: bool = False
     return_text: bool = False
     top_n: PositiveInt | None = None
     top_k: PositiveInt | None = None  # another name for it
+    return_documents: bool = False
+    # Cohere's limits on a document, which is read whole here.
+    max_tokens_per_doc: int | None = None
+    max_chunks_per_doc: int | None = None
+
+    @cached_property
+    def candidates(self) -> list[str]:
+        if (self.texts is None) == (self.documents is None):
+            raise InputError("Give either texts or documents, as a list of strings.")
+        return [one if isinstance(one, str) else one.text for one in self.texts or self.documents or ()]
 
     @property
     def max_ranks(self) -> int | None:

@@ -67,7 +67,8 @@ class Routes:
     def add_to(self, app: FastAPI) -> None:
         app.post("/predict")(self.predict)
         app.post("/embed")(self.embed)
-        app.post("/rerank")(self.rerank)
+        for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
+            app.post(path)(self.rerank)
         app.post("/similarity")(self.similarity)
         app.post("/tokenize")(self.tokenize)
         app.post("/")(self.by_model_type)
@@ -136,9 +137,9 @@ class Routes:
         return self._respond(work, dump_json([float(vectors[0] @ other) for other in vectors[1:]]))
 
     async def rerank(self, body: bodies.Rerank) -> Response:
-        """The texts' indices and scores, best first, as Text Embeddings Inference gives them."""
+        """Indices and scores, best first: in TEI's form for `texts`, and in Cohere's for `documents`."""
         scorer = scorer_for(self._model.bert, body.text_options(self._defaults))
-        work = Work([[body.query, text] for text in body.texts], self._tokenizer)
+        work = Work([[body.query, text] for text in body.candidates], self._tokenizer)
         scores: list[Score] = []
 
         def steps() -> Steps[None]:
@@ -147,6 +148,10 @@ class Routes:
             yield from work.predict(lambda _: scorer, lambda job: scores.append(job.prediction), nullable=True)
 
         await self.queue.run(work, steps())
+        if body.documents is not None:
+            usage = {"prompt_tokens": work.tokens, "total_tokens": work.tokens}
+            content = {"model": self._name, "results": _cohere_results(body, scores), "usage": usage}
+            return self._respond(work, dump_json(content))
         ranks: list[dict[str, Any]] = []
         for index in best_first(scores)[: body.max_ranks]:
             score = scores[index]
@@ -154,7 +159,7 @@ class Routes:
             if score.reason:
                 ranks[-1]["reason"] = score.reason
             if body.return_text:
-                ranks[-1]["text"] = body.texts[index]
+                ranks[-1]["text"] = body.candidates[index]
         return self._respond(work, dump_json(ranks))
 
     async def tokenize(self, body: bodies.Tokenize) -> Response:
@@ -215,7 +220,7 @@ class Routes:
             labels = dict(enumerate(responses.label_names(model.task())))
             scores_pairs = not model.head.settings.labels and model.head.settings.layout.sides != 1
             names = {"id2label": labels, "label2id": {label: index for index, label in labels.items()}}
-            model_type = {"reranker" if scores_pairs else "classifier": names}
+            model_type = {"reranker" if scores_pairs or self._is_reranker else "classifier": names}
         else:
             model_type = {model.head.settings.spec.pipeline: {}}  # TEI lacks it, so it has its `transformers` name
         return {
@@ -280,6 +285,21 @@ class Routes:
             self._events.labels(event.code).inc(count)
             notes.append(event.sentence(count, "input").removesuffix("."))
         return responses.LargeResponse(body, {"X-Bertsmith-Notes": "; ".join(notes)} if notes else {})
+
+
+def _cohere_results(body: bodies.Rerank, scores: list[Score]) -> list[dict[str, Any]]:
+    """These clients take no null, so a document with no score gets 0, or the lowest score if that is lower."""
+    values = [score.value(body.raw_scores) for score in scores]
+    lowest = min([0.0, *filter(None, values)])
+    results = []
+    for index in best_first(scores)[: body.max_ranks]:
+        result: dict[str, Any] = {"index": index, "relevance_score": values[index]}
+        if reason := scores[index].reason:
+            result |= {"relevance_score": lowest, "reason": reason}
+        if body.return_documents:
+            result["document"] = {"text": body.candidates[index]}
+        results.append(result)
+    return results
 
 
 def _refuse_choices(work: Work) -> None:
