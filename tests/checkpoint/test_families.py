@@ -127,6 +127,7 @@ def test_modernberts_older_keys_mean_the_same(tmp_path):
     reference = random_model("modernbert with biases", "ForMaskedLM", rope_parameters=bases)
     save_reference(reference, tmp_path)
     older = {"global_rope_theta": 500.0, "local_rope_theta": 20.0, "global_attn_every_n_layers": 2}
+    older["position_embedding_type"] = "sans_pos"
     edit_json(tmp_path / "config.json", removed=("rope_parameters", "layer_types"), **older)
     torch.testing.assert_close(our_outputs(open_ours(tmp_path)), their_outputs(reference), **EXACT)
 

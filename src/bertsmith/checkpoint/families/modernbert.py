@@ -22,6 +22,7 @@ def _read_config(config: Config) -> Architecture:
     pooling = config.get("classifier_pooling", "cls")
     check_choice("classifier_pooling", pooling, ("cls", "mean"))
     head_activation = config.get("classifier_activation", "gelu")
+    config = {**config, "position_embedding_type": None}  # mmBERT sets it, and `transformers` never reads it
     found = bert_fields(config, max_position_embeddings=8192, pad_token_id=50283)
     found |= {
         "hidden_act": config.get("hidden_activation", "gelu"),
