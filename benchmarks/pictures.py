@@ -87,7 +87,7 @@ def student_chart(accuracy_page: str, path: Path) -> None:
             speedup, kept, markers[method], markersize=9, color=colour, markerfacecolor=fill, markeredgewidth=1.5
         )
         if "--time" in name:
-            axes.annotate(name.split()[-1], (speedup, kept), (7, -3), textcoords="offset points", fontsize=8)
+            axes.annotate(name.split()[-1], (speedup, kept), (-21, -3), textcoords="offset points", fontsize=8)
     for method, marker in markers.items():
         axes.plot([], [], marker, color="grey", markerfacecolor="grey" if marker == "o" else "white", label=method)
     axes.axhline(100, color="grey", linestyle="--", linewidth=1)
