@@ -21,7 +21,9 @@ from bertsmith.data.table import Grid, Records, Row, Table
 from bertsmith.errors import InputError
 from bertsmith.files.atomic import OutputFile
 from bertsmith.files.lines import MAX_COLUMNS, content_suffix, json_line, too_many_columns, writing_text
+from bertsmith.files.paths import user_path
 from bertsmith.notes import Counts, counted, note, option, warn, warn_counts
+from bertsmith.options import AnyPath
 
 _KIND_BY_SUFFIX = {
     ".csv": "CSV",
@@ -76,6 +78,11 @@ class PredictionFile:
         else:
             names = list(fields) or ["text"]
         return PredictionFile(path, kind, source, names)
+
+    @staticmethod
+    def for_records(output: AnyPath) -> "PredictionFile":
+        """Checks an output for `save_records`, before any work is done."""
+        return PredictionFile.plan(user_path(output), None, None, ())
 
     def write(self, predictions: Predictions) -> int:
         """Returns the number of rows. The file appears once it is complete."""

@@ -11,7 +11,7 @@ from bertsmith.checkpoint.head import HeadSettings
 from bertsmith.data.dataset import read_dataset
 from bertsmith.data.predictions import PredictionFile, save_records
 from bertsmith.errors import InputError, check_choice
-from bertsmith.files.paths import protecting_inputs, user_path
+from bertsmith.files.paths import protecting_inputs
 from bertsmith.finetuning import probe
 from bertsmith.finetuning.probe import MAX_PROBED_LABELS, EncodedRow, RowOutputs
 from bertsmith.inference.engine import SMALLER_MODEL
@@ -55,7 +55,7 @@ def audit(options: AuditOptions) -> list[SuspectRow]:
     if options.model is None:
         raise InputError(f"Give {option('model')} an encoder, such as sentence-transformers/all-MiniLM-L6-v2.")
     hardware = Hardware.choose(options.device, options.precision)
-    file = None if options.output is None else PredictionFile.plan(user_path(options.output), None, None, ())
+    file = None if options.output is None else PredictionFile.for_records(options.output)
     data = _read(options)
     with torch.inference_mode(False), hardware.within_memory(SMALLER_MODEL):
         task = _probe_task(data, StartingModel.at(files_of(options.model)), hardware)

@@ -13,7 +13,7 @@ from bertsmith.data.files import without_training_split
 from bertsmith.data.predictions import PredictionFile, save_records
 from bertsmith.data.texts import open_source
 from bertsmith.errors import InputError
-from bertsmith.files.paths import protecting_inputs, user_path
+from bertsmith.files.paths import protecting_inputs
 from bertsmith.finetuning.mistakes import CHANGE_COLUMNS, MISTAKE_COLUMNS, Answers
 from bertsmith.inference.loaded import LoadedModel
 from bertsmith.inputs import reiterable
@@ -43,7 +43,7 @@ _LEXICAL_FOLDS = 5
 @protecting_inputs()
 def evaluate(model: LoadedModel, options: EvaluateOptions, other: LoadedModel | None = None) -> Evaluation:
     """`other` is the model that `options.against` names."""
-    output = None if options.output is None else PredictionFile.plan(user_path(options.output), None, None, ()).path
+    output = None if options.output is None else PredictionFile.for_records(options.output).path
     data, rows = without_training_split(reiterable(options.data)), reiterable(options.rows)
     task = "classify" if is_cross_encoder(model.bert) else None
     if options.texts is None and rows is None and (queries := read_beir(data, options.reading, task, "test")):

@@ -20,12 +20,12 @@ from bertsmith.data.predictions import PredictionFile, as_cell, save_records
 from bertsmith.data.table import Row, Table
 from bertsmith.data.texts import open_inputs
 from bertsmith.errors import InputError, check_range
-from bertsmith.files.paths import protecting_inputs, user_path
+from bertsmith.files.paths import protecting_inputs
 from bertsmith.inference.loaded import LoadedModel
 from bertsmith.inputs import inputs_in_memory, is_path_or_frame, text_and_pair
 from bertsmith.labels import ColumnSchema, Example, typed_labels, with_typed_labels
 from bertsmith.notes import Counts, Event, counted, note, option, quietly, warn_counts
-from bertsmith.options import PickOptions, ReadOptions
+from bertsmith.options import AnyPath, PickOptions, ReadOptions
 from bertsmith.results import PickedRow
 from bertsmith.task_table import gives_embeddings
 from bertsmith.tasks.embed import unit
@@ -65,7 +65,7 @@ def pick(model: LoadedModel, options: PickOptions) -> list[PickedRow]:
         raise InputError(f"{takes}, and {model.bert.name} is for {head.task}.")
     embedder = model.embedder(PLAIN)
     schema = head.expected if head else ColumnSchema("classify")
-    path = None if options.output is None else _checked_sheet(user_path(options.output))
+    path = None if options.output is None else _checked_sheet(options.output)
 
     left_out = Counts()
     rows = _new_rows(_read_pool(model, options, schema, left_out), Seen.by(model.record), left_out)
@@ -202,9 +202,9 @@ def _sheet_names(schema: ColumnSchema) -> dict[str, str]:
     return names
 
 
-def _checked_sheet(path: Path) -> Path:
+def _checked_sheet(output: AnyPath) -> Path:
     """A person may have typed labels anywhere in an earlier sheet."""
-    path = PredictionFile.plan(path, None, None, ()).path
+    path = PredictionFile.for_records(output).path
     if path.is_file() and path.stat().st_size:
         raise InputError(f"{path} exists, and any labels in it would be lost. Give {option('output')} a new file.")
     return path

@@ -149,10 +149,11 @@ class RankingEvaluator:
 
     def report(self, rankings: Hits) -> Evaluation:
         queries = self.judgements.queries
+        measure = _measure(rankings, self.judgements)
         relevant = [tuple(query.grades) for query in queries]
         return {
-            "metrics": ranking_metrics(rankings, self.judgements),
-            "intervals": bootstrap(_measure(rankings, self.judgements), len(queries)),
+            "metrics": measure(np.arange(len(queries))),
+            "intervals": bootstrap(measure, len(queries)),
             "baseline": {"name": "BM25", "metrics": ranking_metrics(self._bm25, self.judgements)},
             "rows": sum(query.rows for query in queries),
             "queries": len(queries),

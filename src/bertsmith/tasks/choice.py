@@ -14,7 +14,7 @@ from bertsmith.nn.task_bert import reduce_groups
 from bertsmith.notes import Counts, either
 from bertsmith.results import Evaluation, Prediction
 from bertsmith.tasks import metrics, task
-from bertsmith.tasks.predictor import PLAIN, WINDOWED, TextOptions, Window, softmax_of_distinct
+from bertsmith.tasks.predictor import PLAIN, WINDOWED, TextOptions, Window, choice_scores
 from bertsmith.tasks.task import Floats, SequenceTask, TrainingDefaults, TrainingExample
 from bertsmith.text.tokenizer import CountingTokenizer
 
@@ -53,9 +53,7 @@ class Choice(SequenceTask):
         return task.ragged_cross_entropy(by_choice, list(map(len, window_counts)), task.targets(examples, outputs))
 
     def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Floats]) -> Prediction:
-        parts = [window.part for window in windows]
-        logits = np.bincount(parts, np.concatenate(outputs)[:, 0]) / np.bincount(parts)
-        scores = softmax_of_distinct(logits, [choice.strip() for choice in texts[1:]])
+        scores = choice_scores(texts[1:], windows, np.concatenate(outputs)[:, 0])
         return {"choice": int(scores.argmax()), "scores": scores.tolist()}
 
     def to_label(self, prediction: Prediction) -> int | None:

@@ -151,6 +151,13 @@ def softmax_of_distinct(logits: NDArray[Any], choices: Sequence[str]) -> NDArray
     return softmax(np.where(is_first, logits, -np.inf))
 
 
+def choice_scores(choices: Sequence[str], windows: Sequence[Window], logits: NDArray[Any]) -> NDArray[np.float64]:
+    """From a logit for each window to a probability for each choice, which goes by the mean of its windows."""
+    parts = [window.part for window in windows]
+    means = np.bincount(parts, logits) / np.bincount(parts)
+    return softmax_of_distinct(means, [choice.strip() for choice in choices])
+
+
 def mask_pattern(tokenizer: Tokenizer) -> re.Pattern[str]:
     """`[MASK]` and the model's own mask token both stand for a mask."""
     return re.compile(rf"\[MASK\]|{re.escape(tokenizer.vocabulary.specials.mask)}", re.IGNORECASE)

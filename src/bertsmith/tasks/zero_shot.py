@@ -16,7 +16,15 @@ from bertsmith.notes import Counts, option
 from bertsmith.results import Prediction
 from bertsmith.task_table import LabelKind
 from bertsmith.tasks.embed import COSINE_SCALE, Embed, Pooled, Vector, unit
-from bertsmith.tasks.predictor import PLAIN, Predictor, Steps, TextOptions, Window, softmax_of_distinct
+from bertsmith.tasks.predictor import (
+    PLAIN,
+    Predictor,
+    Steps,
+    TextOptions,
+    Window,
+    choice_scores,
+    softmax_of_distinct,
+)
 from bertsmith.tasks.task import Floats, SequenceTask, task_of
 from bertsmith.text.tokenizer import UNREADABLE, CountingTokenizer
 
@@ -87,9 +95,8 @@ class EntailedChoice(_ZeroShot):
         return windows
 
     def decode(self, texts: Sequence[str], windows: list[Window], outputs: list[Floats]) -> Prediction:
-        parts = [window.part for window in windows]
-        logits = np.bincount(parts, np.concatenate(outputs)[:, self._entailment]) / np.bincount(parts)
-        return self.prediction(texts[1:], softmax_of_distinct(logits, [choice.strip() for choice in texts[1:]]))
+        logits = np.concatenate(outputs)[:, self._entailment]
+        return self.prediction(texts[1:], choice_scores(texts[1:], windows, logits))
 
 
 class NearestChoice(_ZeroShot):
