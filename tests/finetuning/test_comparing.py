@@ -8,6 +8,8 @@ import pytest
 
 import bertsmith
 from bertsmith import InputError
+from bertsmith.finetuning.mistakes import Answers
+from bertsmith.labels import Example, Place
 from support.beir import habits_folder, random_texts
 from support.commands import call
 from support.samples import write
@@ -67,6 +69,13 @@ def test_the_interval_is_paired_and_the_rows_are_those_that_changed(tuned, train
     assert mistakes["score"].to_dict() == pytest.approx(own["score"][own["label"] != truth].to_dict(), abs=1e-4)
     assert all(where.endswith(f"line {row + 2}") for row, where in mistakes["where"].items())
     assert str(path) in call(*command, "-o", path).err and len(pd.read_csv(path)) == len(rows)
+
+
+def test_mistakes_whose_scores_round_alike_are_still_surest_first(tuned):
+    examples, places = [Example(("the owl",), "鸟")] * 2, [Place(0, "first"), Place(1, "second")]
+    predictions = [{"label": "beast", "score": score} for score in (0.99996, 0.99999)]
+    answers = Answers.collect(ours(tuned("classify"))._loaded.task(), examples, places, predictions)
+    assert [row["where"] for row in answers.mistakes()] == ["second", "first"]
 
 
 def test_rows_that_either_model_trained_on_are_left_out(tuned, trained, tmp_path):

@@ -14,6 +14,7 @@ import pyarrow
 import pytest
 import pytrec_eval
 import torch
+from scipy.stats import binomtest
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import bertsmith
@@ -458,6 +459,9 @@ def test_a_file_of_pairs_has_the_same_metrics(encoder):
     scores, ids = their_scores(encoder, queries, answers), list(map(str, range(30)))
     expected = trec_metrics({key: {key: 1} for key in ids}, ids, scores)
     assert report["metrics"] == pytest.approx(expected | {"recall_at_1": np.mean(scores.argmax(1) == range(30))})
+
+    wilson = binomtest(int((scores.argmax(1) == range(30)).sum()), 30).proportion_ci(method="wilson")
+    assert report["intervals"]["recall_at_1"] == pytest.approx(list(wilson), abs=1e-4)
 
     ranks = 1 + (scores > scores.diagonal()[:, None]).sum(1)
     standard_error = np.std((ranks <= 10) / ranks) / 30**0.5

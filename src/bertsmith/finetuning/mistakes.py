@@ -41,11 +41,12 @@ class Answers:
 
     def mistakes(self) -> list[dict[str, Any]]:
         """The surest first. Where the label is a number, the largest first."""
-        rows = []
+        scores = {}
         for row in np.flatnonzero(self.errors).tolist():
             score = self.predictions[row]["score"]
-            rows.append(self._describe(row) | {"score": round(self.errors[row] if score is None else score, 4)})
-        return sorted(rows, key=lambda row: -row["score"])
+            scores[row] = self.errors[row] if score is None else score
+        order = sorted(scores, key=lambda row: -scores[row])
+        return [self._describe(row) | {"score": round(scores[row], 4)} for row in order]
 
     def changes(self, other: "Answers") -> list[ChangedRow]:
         """The rows that got worse come first, and those that got better last."""

@@ -150,10 +150,12 @@ class RankingEvaluator:
     def report(self, rankings: Hits) -> Evaluation:
         queries = self.judgements.queries
         measure = _measure(rankings, self.judgements)
+        intervals = bootstrap(measure, len(queries))
+        intervals.pop("recall_at_1", None)  # Wilson's interval, which `with_intervals` adds, is better
         relevant = [tuple(query.grades) for query in queries]
         return {
             "metrics": measure(np.arange(len(queries))),
-            "intervals": bootstrap(measure, len(queries)),
+            "intervals": intervals,
             "baseline": {"name": "BM25", "metrics": ranking_metrics(self._bm25, self.judgements)},
             "rows": sum(query.rows for query in queries),
             "queries": len(queries),
